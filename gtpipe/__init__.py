@@ -1,0 +1,1 @@
+"""From Unity Perception ground truth to training tensors."""

@@ -1,0 +1,66 @@
+"""Compiling with numba into gtpipe's own kernel cache. Importing this module does not load numba."""
+
+import atexit
+import functools
+import os
+import shutil
+import tempfile
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+_compiling = threading.RLock()
+
+
+@functools.cache
+def cache_dir() -> Path:
+    """The folder of compiled kernels; a temporary one where the user's cannot be written."""
+    folder = Path(os.environ.get("GTPIPE_CACHE_DIR") or platformdirs.user_cache_dir("gtpipe"))
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:
+        folder = Path(tempfile.mkdtemp(prefix="gtpipe-"))
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
+
+
+def compile_kernel(function: Callable[..., Any], signature: str) -> Callable[..., Any]:
+    """Compile `function`, or load it from the cache. It runs without the GIL.
+
+    One signature a function keeps concurrent first runs safe: numba numbers a function's cache files, so
+    two processes that compiled different signatures at once could each claim the same number.
+    """
+    import numba
+
+    with _compiling:
+        users_setting, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(cache_dir() / "numba")
+        try:
+            compiled: Callable[..., Any] = numba.njit(signature, nogil=True, cache=True, error_model="numpy")(
+                function
+            )
+        finally:
+            numba.config.CACHE_DIR = users_setting
+    return compiled
+
+
+def kernel(signature: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Decorate a function to be compiled for `signature` when it is first called."""
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        compiled: list[Callable[..., Any]] = []
+
+        @functools.wraps(function)
+        def call(*arguments: Any) -> Any:
+            if not compiled:
+                with _compiling:
+                    if not compiled:
+                        compiled.append(compile_kernel(function, signature))
+            return compiled[0](*arguments)
+
+        return call
+
+    return decorate

@@ -1,0 +1,83 @@
+"""Everything gtpipe raises or warns. A message gives the place, the cause and the remedy."""
+
+import difflib
+from collections.abc import Iterable
+
+__all__ = [
+    "ArgumentError",
+    "ArgumentTypeError",
+    "BackendError",
+    "DataError",
+    "DestinationExistsError",
+    "GtpipeError",
+    "GtpipeWarning",
+    "MissingPathError",
+    "OutOfRangeError",
+    "PipelineError",
+    "StorageError",
+    "UnknownColumnError",
+    "UsageError",
+]
+
+
+class GtpipeError(Exception):
+    """The base of every gtpipe error."""
+
+
+class GtpipeWarning(UserWarning):
+    """Something in the data that gtpipe worked around."""
+
+
+class DataError(GtpipeError, ValueError):
+    """A file or a value in the data is damaged, or is not what it claims to be."""
+
+
+class StorageError(GtpipeError, OSError):
+    """The file system refused a read or a write."""
+
+
+class BackendError(GtpipeError, RuntimeError):
+    """The chosen backend cannot run here."""
+
+
+class UsageError(GtpipeError):
+    """The call is at fault, not the data. The command line exits with status 2."""
+
+
+class ArgumentError(UsageError, ValueError):
+    """An argument has a wrong value."""
+
+
+class ArgumentTypeError(UsageError, TypeError):
+    """An argument has a wrong type."""
+
+
+class OutOfRangeError(ArgumentError, IndexError):
+    """An index or an axis lies outside its range."""
+
+
+class PipelineError(UsageError, ValueError):
+    """A pipeline cannot be read, or does not fit the source."""
+
+
+class MissingPathError(UsageError, FileNotFoundError):
+    """A path that the caller named does not exist."""
+
+
+class DestinationExistsError(UsageError, FileExistsError):
+    """The destination already holds something."""
+
+
+class UnknownColumnError(UsageError, KeyError):
+    """No column has that name."""
+
+    # KeyError would print the message as a quoted literal.
+    __str__ = Exception.__str__
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the known name nearest to a mistyped one, or else the choices."""
+    by_folded = {candidate.casefold(): candidate for candidate in known}
+    if near := difflib.get_close_matches(name.casefold(), by_folded, n=1):
+        return f"Did you mean '{by_folded[near[0]]}'?"
+    return f"Choose from: {', '.join(by_folded.values())}." if by_folded else "There are none."

@@ -1,0 +1,113 @@
+"""What moves from a source, through steps, to a sink: a few captures, their pixels not yet decoded."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from gtpipe.perception.element_type import Array
+from gtpipe.perception.schema import KEYS, Schema
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+
+class Key(NamedTuple):
+    """What names a capture. Rows are in key order."""
+
+    run: str
+    sequence: int
+    step: int
+    sensor: str
+
+    def __str__(self) -> str:
+        return f"{self.run}, sequence {self.sequence}, step {self.step}, sensor '{self.sensor}'"
+
+
+class Cell(ABC):
+    """One capture's tensor. Making a cell is cheap; `read` does the work, and mostly without the GIL."""
+
+    shape: tuple[int, ...]
+
+    @abstractmethod
+    def read(self, out: Array | None = None) -> Array:
+        """The values, C-contiguous; in `out` if given. Without `out` the array may be read-only.
+
+        Raises DataError, naming the file, if the stored values are damaged.
+        """
+
+
+class ArrayCell(Cell):
+    """A tensor that is already in memory."""
+
+    def __init__(self, array: Array) -> None:
+        self.shape = array.shape
+        self._array = np.asarray(array, order="C")
+
+    def read(self, out: Array | None = None) -> Array:
+        if out is None:
+            return self._array
+        out[...] = self._array
+        return out
+
+
+@dataclass(frozen=True)
+class Captures:
+    """Some rows: the keys and label columns as a table, and a cell or None a row for each tensor column."""
+
+    records: pa.Table
+    tensors: Mapping[str, Sequence[Cell | None]]
+
+    def __len__(self) -> int:
+        return int(self.records.num_rows)
+
+    def key(self, row: int) -> Key:
+        return Key(*(self.records[name][row].as_py() for name in KEYS))
+
+    def take(self, rows: Sequence[int]) -> "Captures":
+        return Captures(
+            self.records.take(pa.array(rows, pa.int64())),
+            {name: [cells[row] for row in rows] for name, cells in self.tensors.items()},
+        )
+
+
+class Skipped(NamedTuple):
+    """A file or a capture that was left out, and why."""
+
+    what: str
+    reason: str
+
+
+class Source(ABC):
+    """Captures in key order, read at random and from several threads at once."""
+
+    format: str
+    schema: Schema
+    unconfirmed: frozenset[str] = frozenset()
+    """Alpha columns that were opaque wherever the source looked. They are in `schema`, so that a sink can
+    keep one that turns out to say something, but users are not shown them."""
+    warnings: Sequence[str] = ()
+    """One summary line for each kind of trouble that the source worked around."""
+    skipped: Sequence[Skipped] = ()
+    provenance: Sequence[Mapping[str, Any]] = ()
+    """JSON records of where the data came from and what was done to it, oldest first."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def read(self, rows: Sequence[int], columns: Sequence[str]) -> Captures:
+        """These rows, in this order, with the keys and the named columns. Decodes no pixels."""
+
+
+class ParallelMap(Protocol):
+    """`map` on worker threads. Results come in order; the first error is raised when all have ended."""
+
+    def __call__(self, function: Callable[[_Item], _Result], items: Iterable[_Item], /) -> list[_Result]: ...
+
+
+Progress = Callable[[str, int, int], None]
+"""Told what is being done, how many items are done, and how many there are."""

@@ -1,0 +1,45 @@
+"""The eight element types of Perception's tensors."""
+
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from gtpipe._enums import NamedEnum
+from gtpipe.errors import ArgumentTypeError
+
+Array = npt.NDArray[Any]
+
+
+class ElementType(NamedEnum):
+    """An element type, with Unity's enum value. Char is one UTF-16 code unit."""
+
+    BYTE = 0
+    CHAR = 1
+    BOOL = 2
+    INT = 3
+    UINT = 4
+    FLOAT = 5
+    DOUBLE = 6
+    LONG = 7
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The NumPy type with the same bytes."""
+        return _DTYPES[self.value]
+
+    @classmethod
+    def from_dtype(cls, dtype: npt.DTypeLike) -> "ElementType":
+        """The element type with the bytes of `dtype`."""
+        if np.dtype(dtype) not in _DTYPES:
+            raise ArgumentTypeError(
+                f"No element type matches {np.dtype(dtype)}. "
+                f"Convert the array to one of {', '.join(map(str, _DTYPES))}."
+            )
+        return cls(_DTYPES.index(np.dtype(dtype)))
+
+    def __str__(self) -> str:
+        return self.name.title()
+
+
+_DTYPES = tuple(map(np.dtype, ("u1", "<u2", "?", "<i4", "<u4", "<f4", "<f8", "<i8")))

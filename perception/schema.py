@@ -1,0 +1,98 @@
+"""Columns and schemas: what a source holds, known before any pixel is read."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+
+from gtpipe.errors import UnknownColumnError, suggest
+from gtpipe.perception import kinds
+from gtpipe.perception.element_type import ElementType
+from gtpipe.perception.kinds import Kind
+
+
+@dataclass(frozen=True)
+class Column:
+    """One column's name and meaning."""
+
+    name: str
+    kind: Kind
+    element_type: ElementType | None = None
+    """None unless the column holds tensors."""
+    shape: tuple[int | None, ...] = ()
+    """One capture's tensor, with None for a length that varies by row."""
+    dims: tuple[str, ...] = ()
+    """"height", "width" or "channel" for each axis of a tensor that lies over the frame; else empty."""
+    units: str | None = None
+    axes: str | None = None
+    encoding: str | None = None
+    labels: Mapping[int, str] = field(default_factory=dict)
+    objects: str | None = None
+    """For an instance mask, the column that lists its objects."""
+    details: Mapping[str, Any] = field(default_factory=dict)
+    """JSON values from the source, such as a keypoint template or a palette."""
+
+    @classmethod
+    def of_kind(
+        cls, name: str, kind: Kind, height: int | None = None, width: int | None = None, **fields: Any
+    ) -> "Column":
+        """A column as a reader delivers `kind`, for frames of that size."""
+        fields = {"units": kind.units, "axes": kind.axes, "encoding": kind.encoding, **fields}
+        if kind.element_type is None:
+            return cls(name, kind, **fields)
+        sizes = {kinds.HEIGHT: height, kinds.WIDTH: width}
+        if kind.channels:
+            sizes[kinds.CHANNEL] = kind.channels
+        return cls(name, kind, kind.element_type, tuple(sizes.values()), tuple(sizes), **fields)
+
+    @property
+    def is_tensor(self) -> bool:
+        return self.element_type is not None
+
+
+KEY_COLUMNS = (
+    Column("run", kinds.TEXT_KEY),
+    Column("sequence", kinds.NUMBER_KEY),
+    Column("step", kinds.NUMBER_KEY),
+    Column("sensor", kinds.TEXT_KEY),
+)
+KEYS = tuple(column.name for column in KEY_COLUMNS)
+
+
+class Schema(Mapping[str, Column]):
+    """Columns by name, in order. The four key columns always come first."""
+
+    def __init__(self, columns: Iterable[Column]) -> None:
+        self._columns = {column.name: column for column in (*KEY_COLUMNS, *columns)}
+
+    def __getitem__(self, name: str) -> Column:
+        if name not in self._columns:
+            raise UnknownColumnError(f"There is no column '{name}'. {suggest(str(name), self._columns)}")
+        return self._columns[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._columns
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._columns)
+
+    def __len__(self) -> int:
+        return len(self._columns)
+
+    def __repr__(self) -> str:
+        return f"Schema({', '.join(self._columns)})"
+
+    def select(self, names: Iterable[str]) -> "Schema":
+        """The keys and the named columns."""
+        return Schema(self[name] for name in names)
+
+    def of_kind(self, *wanted: Kind) -> list[Column]:
+        """The columns of any of these kinds."""
+        return [column for column in self.values() if column.kind in wanted]
+
+    def records_schema(self) -> pa.Schema:
+        """The Arrow schema of the columns that are not tensors."""
+        return pa.schema(
+            {column.name: column.kind.arrow_type for column in self.values() if not column.is_tensor}
+        )
