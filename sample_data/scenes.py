@@ -156,7 +156,7 @@ def label_table(options: Options) -> tuple[Label, ...]:
     rng, products = stream("products"), []
     for i in range(27):
         sphere = i % 9 == 0
-        size = (rng.uniform(0.16, 0.28), rng.uniform(0.2, 0.33), rng.uniform(0.06, 0.14))
+        size = (rng.uniform(0.125, 0.21), rng.uniform(0.165, 0.25), rng.uniform(0.06, 0.12))
         r, g, b = (round(255 * c) for c in colorsys.hsv_to_rgb(i / 27, 0.85, 0.9 - 0.2 * (i % 2)))
         name = f"product_{'fruit' if sphere else 'packet'}_{i:02}"
         products.append(Label(1 + 3 * i, name, sphere, (size[0],) * 3 if sphere else size, PRINT, (r, g, b)))
@@ -165,7 +165,7 @@ def label_table(options: Options) -> tuple[Label, ...]:
 
 def cameras_at(options: Options, sequence: int, step: int) -> list[Camera]:
     rng = stream(options.seed, "cameras", sequence)
-    yaw = rng.uniform(-20, 25) + 7 * step  # with the sun behind the cameras
+    yaw = rng.uniform(-20, 25)  # with the sun behind the cameras
     size = options.width, options.height
 
     def orbit(pitch: float, yaw: float, roll: float, distance: float, aim: float) -> tuple[Floats, Floats]:
@@ -173,9 +173,11 @@ def cameras_at(options: Options, sequence: int, step: int) -> list[Camera]:
         return (0, aim, 0) - distance * rotation_matrix(rotation)[:, 2], rotation
 
     if options.like_groceries:
+        yaw += 3 * math.sin(step)  # only a sway, as the goods are placed in the first step's view
         first = orbit(rng.uniform(55, 65), yaw, rng.uniform(-5, 5), 3.4, 0.0)
         second = orbit(rng.uniform(55, 65), yaw + 25, 5, 4.0, 0.0)
     else:
+        yaw += 7 * step
         first = orbit(rng.uniform(5, 8), yaw, 0, 6.2, 1.7)
         second = orbit(rng.uniform(7, 10), yaw + 65, 0, 7.4, 1.5)
     return [
@@ -200,7 +202,7 @@ def bodies_at(options: Options, sequence: int, step: int) -> list[Body]:
         scale = shrink * stream(options.seed, "scale", instance_id).uniform(0.8, 1.25)
         if options.like_groceries:
             # Goods stand upright in the picture, and upright edges make a mask's file small.
-            tilt = euler(rng.uniform(-2, 2), rng.uniform(-30, 30), rng.uniform(-2, 2))
+            tilt = euler(rng.uniform(-8, 8), rng.uniform(-45, 45), rng.uniform(-4, 4))
             rotation = multiply(camera.rotation, tilt)
         else:
             rotation = euler(rng.uniform(-50, 50), rng.uniform(0, 360), rng.uniform(-50, 50))
@@ -210,7 +212,8 @@ def bodies_at(options: Options, sequence: int, step: int) -> list[Body]:
                 position = spot_in_view(camera, rng)
             else:
                 position = spot_near_ground(body.radius, 0.01 * attempt, rng)
-            if (np.linalg.norm(centres[:i] - position, axis=1) > radii[:i] + body.radius).all():
+            gaps = np.linalg.norm(centres[:i] - position, axis=1) - radii[:i]
+            if gaps.min(initial=position[1]) >= body.radius:
                 break
         centres[i], radii[i] = position, body.radius
         spin = turn((0, 1, 0), step * rng.uniform(-30, 30))
@@ -225,6 +228,6 @@ def spot_near_ground(radius: float, lift: float, rng: Random) -> Floats:
 
 
 def spot_in_view(camera: Camera, rng: Random) -> Floats:
-    m = camera.matrix
-    ray = np.array([rng.uniform(-1.05, 1.05) / m[0], rng.uniform(-1.05, 1.05) / m[4], 1])
+    """A point in or just outside a 4:3 view, whatever the image's shape, so that there is always room."""
+    ray = np.array([rng.uniform(-0.8, 0.8), rng.uniform(-0.6, 0.6), 1])
     return camera.position + rotation_matrix(camera.rotation) @ ray * rng.uniform(1.3, 2.3)
