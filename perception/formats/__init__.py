@@ -1,1 +1,1 @@
-"""Outside formats, one module or package each."""
+"""Formats that other programs write and read, and what their readers share."""

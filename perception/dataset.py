@@ -1,0 +1,140 @@
+"""A source as Python users see it: a sequence of captures."""
+
+import operator
+import os
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, SupportsIndex, overload
+
+import pyarrow as pa
+
+from gtpipe.errors import ArgumentTypeError, GtpipeWarning, OutOfRangeError
+from gtpipe.perception.captures import Captures, Source
+from gtpipe.perception.objects import join_objects, object_columns
+from gtpipe.perception.schema import Schema
+from gtpipe.perception.sources import open_source
+from gtpipe.perception.tensor import Tensor
+from gtpipe.perception.values import python_value
+
+_ROWS_PER_STEP = 16
+_ROWS_PER_TABLE_CHUNK = 256
+
+
+def open(src: str | os.PathLike[str], *, columns: Iterable[str] | None = None) -> "Dataset":
+    """Open a SOLO folder or a gtpipe dataset, with all its columns or with the keys and `columns`."""
+    dataset = Dataset(open_source(src), columns=columns)
+    for message in dataset._source.warnings:
+        warnings.warn(message, GtpipeWarning, stacklevel=2)
+    return dataset
+
+
+class Dataset:
+    """Captures in key order. `dataset[i]` is a mapping from column name to value; a slice is a view."""
+
+    def __init__(
+        self, source: Source, rows: range | None = None, columns: Iterable[str] | None = None
+    ) -> None:
+        if columns is None:
+            columns = (name for name in source.schema if name not in source.unconfirmed)
+        self._source = source
+        self._rows = range(len(source)) if rows is None else rows
+        self._schema = source.schema.select([columns] if isinstance(columns, str) else columns)
+
+    @property
+    def schema(self) -> Schema:
+        """What each column means, by name."""
+        return self._schema
+
+    @property
+    def columns(self) -> list[str]:
+        return list(self._schema)
+
+    def labels(self, column: str) -> dict[int, str]:
+        """The name of each label id of that column."""
+        return dict(self._schema[column].labels)
+
+    def table(self) -> pa.Table:
+        """A row per capture, with every column but the tensors. `metrics` and `extras` are JSON text."""
+        return self._records(self._schema)
+
+    def objects(self) -> pa.Table:
+        """A row per object and capture: the keys, `instance_id`, and the fields of every list of objects.
+
+        An object that a list lacks has nulls for that list's fields. A field that several columns have is
+        named `<column>_<field>`, except that columns which share a label table share `label_id` and `label`.
+        """
+        columns = object_columns(self._schema)
+        return join_objects(self._records(Schema(columns)), columns)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    @overload
+    def __getitem__(self, index: SupportsIndex) -> Mapping[str, Any]: ...
+    @overload
+    def __getitem__(self, index: slice) -> "Dataset": ...
+    def __getitem__(self, index: SupportsIndex | slice) -> "Mapping[str, Any] | Dataset":
+        try:
+            if isinstance(index, slice):
+                return Dataset(self._source, self._rows[index], self._schema)
+            row = self._rows[operator.index(index)]
+        except IndexError:
+            raise OutOfRangeError(f"There is no row {index}: the dataset has {len(self)}.") from None
+        except (TypeError, ValueError):
+            raise ArgumentTypeError(
+                f"A dataset takes a row number or a slice, but got {index!r}. "
+                "For a column, use dataset[row][name] or dataset.table()."
+            ) from None
+        return _Row(self._schema, self._source.read([row], self.columns), 0)
+
+    def __iter__(self) -> Iterator[Mapping[str, Any]]:
+        for captures in self._read(self.columns, _ROWS_PER_STEP):
+            for row in range(len(captures)):
+                yield _Row(self._schema, captures, row)
+
+    def __repr__(self) -> str:
+        return f"Dataset({self._source.format}, {len(self)} captures: {', '.join(self._schema)})"
+
+    def _read(self, columns: Sequence[str], rows_at_once: int) -> Iterator[Captures]:
+        for start in range(0, len(self), rows_at_once):
+            yield self._source.read(self._rows[start : start + rows_at_once], columns)
+
+    def _records(self, schema: Schema) -> pa.Table:
+        arrow_schema = schema.records_schema()
+        names = arrow_schema.names
+        parts = [captures.records.select(names) for captures in self._read(names, _ROWS_PER_TABLE_CHUNK)]
+        return pa.concat_tables(parts) if parts else arrow_schema.empty_table()
+
+
+class _Row(Mapping[str, Any]):
+    """One capture. A value is decoded when it is first asked for."""
+
+    def __init__(self, schema: Schema, captures: Captures, row: int) -> None:
+        self._schema, self._captures, self._row = schema, captures, row
+        self._values: dict[str, Any] = {}
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._values:
+            column = self._schema[name]
+            if column.is_tensor:
+                cell = self._captures.tensors[name][self._row]
+                self._values[name] = None if cell is None else Tensor.from_numpy(cell.read())
+            else:
+                self._values[name] = python_value(column, self._captures.records[name][self._row])
+        return self._values[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._schema
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._schema)
+
+    def __len__(self) -> int:
+        return len(self._schema)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A data loader's worker sends rows to its parent, and should be the one that decodes them.
+        return dict, (dict(self),)
+
+    def __repr__(self) -> str:
+        return f"Capture({self._captures.key(self._row)}: {', '.join(self._schema)})"

@@ -1,0 +1,105 @@
+"""Reading a source's files, with errors that name the file, the cause and the remedy."""
+
+import json
+import os
+import posixpath
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from gtpipe.errors import DataError, GtpipeError, StorageError
+from gtpipe.perception.formats.limits import MAX_JSON_BYTES, MAX_JSON_DEPTH
+
+_TOO_DEEP = f"its JSON is nested deeper than the limit of {MAX_JSON_DEPTH} levels"
+
+
+class Damage(Exception):
+    """What is wrong with a file, said by code that does not know the file's name. See `reading`."""
+
+
+class DamagedFileError(DataError):
+    """A `Damage`, with the file's name and the remedy."""
+
+    def __init__(self, path: Path, cause: str) -> None:
+        super().__init__(path, cause)
+        self.path, self.cause = path, cause
+
+    def __str__(self) -> str:
+        return f"{self.path}: {self.cause}. Repair the file, or leave it out with --on-error skip."
+
+
+@contextmanager
+def storage_errors(path: Path) -> Iterator[None]:
+    """Turn the file system's refusals into StorageError."""
+    try:
+        yield
+    except GtpipeError:
+        raise
+    except OSError as error:
+        raise StorageError(f"{error.filename or path} cannot be read: {error.strerror or error}.") from error
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Blame `path` for any `Damage` found inside the block."""
+    try:
+        with storage_errors(path):
+            yield
+    except Damage as damage:
+        raise DamagedFileError(path, str(damage)) from None
+
+
+def read_bytes(path: Path, limit: int) -> bytes:
+    with path.open("rb", buffering=0) as file:
+        size = os.fstat(file.fileno()).st_size
+        if size > limit:
+            raise Damage(f"the file has {size:,} bytes, more than the limit of {limit:,}")
+        if size == 0:
+            raise Damage("the file is empty")
+        return file.readall()
+
+
+def read_json(path: Path) -> Any:
+    """The file's value. A bare NaN or Infinity becomes the string that Unity writes for it."""
+    try:
+        return json.loads(read_bytes(path, MAX_JSON_BYTES), parse_constant=str)
+    except json.JSONDecodeError as error:
+        cause = error.msg.removesuffix(" at").removesuffix(" starting")
+        raise Damage(
+            f"the JSON is cut off or invalid at line {error.lineno}, column {error.colno} ({cause})"
+        ) from None
+    except UnicodeDecodeError as error:
+        raise Damage(f"byte {error.start} is not {error.encoding.upper()} text") from None
+    except ValueError:
+        raise Damage("the JSON holds a number with thousands of digits") from None
+    except RecursionError:
+        raise Damage(_TOO_DEEP) from None
+
+
+def check_depth(value: Any) -> None:
+    """Refuse a JSON value too deep to be written, pickled and parsed again from any call stack."""
+    level = [value]
+    for _ in range(MAX_JSON_DEPTH + 1):
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if type(parent) is dict else parent)
+            if type(child) is dict or type(child) is list
+        ]
+        if not level:
+            return
+    raise Damage(_TOO_DEEP)
+
+
+def path_inside(folder: str, filename: str) -> str:
+    """The path from the source's root of a file that a record in `folder` names.
+
+    Only the name is judged. Links that the owner put in the folder are followed, as data version control
+    tools expect.
+    """
+    name = filename.replace("\\", "/")
+    path = posixpath.normpath(f"{folder}/{name}")
+    if name.startswith("/") or name[1:2] == ":" or path[1:2] == ":" or path.partition("/")[0] == "..":
+        raise Damage(f"the filename {filename!r} leads outside the dataset's folder")
+    return path

@@ -1,0 +1,13 @@
+"""What readers refuse, so that a damaged header or file cannot exhaust memory."""
+
+MAX_PIXELS = 8192 * 8192
+"""Per image. A 5376x3040 frame has a quarter of this."""
+
+MAX_IMAGE_BYTES = 2 * 1024**3
+"""Per image, as a file and once decoded: twice the largest image in four float channels."""
+
+MAX_JSON_BYTES = 1024**3
+"""Per file. A frame of 100,000 objects, each with boxes, a mask and metrics, takes about 200 MB."""
+
+MAX_JSON_DEPTH = 100
+"""Lists and objects inside one another. Unity's own records reach 10."""

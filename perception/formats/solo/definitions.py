@@ -1,0 +1,74 @@
+"""The four files at the top of a run, which Unity writes only when the run ends cleanly."""
+
+from pathlib import Path
+from typing import Any
+
+from gtpipe.perception.formats.fields import INTEGER, TEXT, JsonObject, Node
+from gtpipe.perception.formats.files import check_depth, read_json
+from gtpipe.perception.formats.solo import record_types
+
+METADATA = "metadata.json"
+SENSORS, ANNOTATIONS, METRICS = (f"{what}_definitions.json" for what in ("sensor", "annotation", "metric"))
+TOP_FILES = (METADATA, SENSORS, ANNOTATIONS, METRICS)
+
+_BOILERPLATE = ("@type", "description")
+
+
+def find_top_file(root: Path, name: str) -> Path | None:
+    # Unity's cloud service keeps them in a folder of their own.
+    return next((path for path in (root / name, root / "metadata" / name) if path.is_file()), None)
+
+
+class Definitions:
+    """What the top files say. Records are joined to their definitions by id: early builds' types differ."""
+
+    def __init__(self) -> None:
+        self.files: dict[str, JsonObject] = {}
+        self.labels: dict[str, list[tuple[int, str]]] = {}
+        self.templates: dict[str, JsonObject] = {}
+        self._boilerplate: dict[str, dict[str, JsonObject]] = {}
+
+    def load(self, path: Path) -> None:
+        """Take in one top file; or raise Damage, and take in none of it."""
+        top = Node(read_json(path))
+        check_depth(top.fields)
+        if path.name != METADATA:
+            entries = top.objects(path.name.replace("_definitions.json", "Definitions")).nodes()
+            by_id = {entry.required("id", TEXT): entry for entry in entries}
+            if path.name == ANNOTATIONS:
+                self.labels, self.templates = _label_tables(by_id), _templates(by_id)
+            self._boilerplate[path.name] = {
+                id_: {key: entry.fields[key] for key in _BOILERPLATE if key in entry.fields}
+                for id_, entry in by_id.items()
+            }
+        self.files[path.name] = top.fields
+
+    def boilerplate(self, file: str, record_id: Any) -> JsonObject:
+        """The fields that a record repeats from its definition in `file`."""
+        return self._boilerplate.get(file, {}).get(record_id, {}) if type(record_id) is str else {}
+
+
+def _label_tables(entries: dict[str, Node]) -> dict[str, list[tuple[int, str]]]:
+    tables = {}
+    for id_, entry in entries.items():
+        # A custom annotation's `spec` may be anything.
+        if entry.fields.get("@type") in record_types.DEFINED_WITH_LABELS or _has_label_spec(entry):
+            spec = entry.objects("spec")
+            ids, names = spec.required("label_id", INTEGER), spec.required("label_name", TEXT)
+            tables[id_] = list(zip(ids, names, strict=True))
+    return tables
+
+
+def _has_label_spec(entry: Node) -> bool:
+    spec = entry.fields.get("spec")
+    return type(spec) is list and all(
+        type(label) is dict and type(label.get("label_id")) is int and "label_name" in label for label in spec
+    )
+
+
+def _templates(entries: dict[str, Node]) -> dict[str, JsonObject]:
+    return {
+        id_: template
+        for id_, entry in entries.items()
+        if type(template := entry.fields.get("template")) is dict
+    }

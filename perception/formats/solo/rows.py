@@ -1,0 +1,116 @@
+"""The cells of one capture, for every column but `metrics` and `extras`."""
+
+from collections.abc import Container, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from gtpipe.perception import camera as optics
+from gtpipe.perception.formats import images
+from gtpipe.perception.formats.fields import NUMBER, QUATERNION, VECTOR3, Node, choice, vector
+from gtpipe.perception.formats.files import Damage
+from gtpipe.perception.formats.solo import record_types
+from gtpipe.perception.formats.solo.columns import ALPHA, CAMERA, RGB, Target
+from gtpipe.perception.formats.solo.frames import Camera, Frame, LabelerKey, Record, image_size
+from gtpipe.perception.formats.solo.scan import is_file
+from gtpipe.perception.schema import Column
+
+CHANGED = "the file has changed since the dataset was opened"
+
+_MATRIX = vector(9, NUMBER)
+_PROJECTION = choice(optics.PROJECTIONS)
+
+
+class Row:
+    """Raises Damage."""
+
+    def __init__(self, frame: Frame, camera: Camera, targets: Mapping[LabelerKey, Target]) -> None:
+        if not targets.keys() >= camera.labelers.keys():
+            raise Damage(CHANGED)
+        self.frame, self.camera = frame, camera
+        self.targets = {record: targets[key] for key, record in camera.labelers.items()}
+        self._paths: dict[Node, Path | None] = {}
+
+    def cells(self, wanted: Container[str]) -> dict[str, Any]:
+        """Cells for tensors, and Python values that Arrow converts for the others. Null ones are left out."""
+        cells = self._picture_cells(wanted)
+        if CAMERA in wanted:
+            cells[CAMERA] = self._camera_record()
+        for record, target in self.targets.items():
+            if target.objects and target.objects.name in wanted:
+                cells[target.objects.name] = self._object_records(record, target, target.objects)
+            has_image = record.type.image is not None
+            if has_image and target.image and target.image.name in wanted:
+                cells[target.image.name] = self._image_cell(record, target, target.image)
+        return cells
+
+    def image_path(self, node: Node) -> Path | None:
+        """None if no file is named, or if it is missing."""
+        if node not in self._paths:
+            name = self.frame.side_file(node)
+            self._paths[node] = path if name and is_file(path := self.frame.root / name) else None
+        return self._paths[node]
+
+    @cached_property
+    def matrix(self) -> list[float]:
+        matrix: list[float] = self.camera.node.required("matrix", _MATRIX)
+        return matrix
+
+    @cached_property
+    def projection(self) -> str:
+        return self.camera.node.optional("projection", _PROJECTION) or optics.projection_of(self.matrix)
+
+    @cached_property
+    def visible_pixels(self) -> dict[int, int]:
+        """By instance id. Where several metrics count an object, the first is taken."""
+        counts: dict[int, int] = {}
+        for metric in reversed(self.camera.of_type(record_types.OBJECT_INFO)):
+            values = metric.values()
+            counts.update(zip(values["instance_id"], values["visible_pixels"], strict=True))
+        return counts
+
+    def _picture_cells(self, wanted: Container[str]) -> dict[str, Any]:
+        if not ((RGB in wanted or ALPHA in wanted) and (path := self.image_path(self.camera.node))):
+            return {}
+        size = image_size(self.camera.node)
+        if ALPHA not in wanted:
+            return {RGB: images.RgbCell(path, size)}
+        if RGB not in wanted:
+            return {ALPHA: images.AlphaCell(path, size)}
+        return dict(zip((RGB, ALPHA), images.rgb_and_alpha_cells(path, size), strict=True))
+
+    def _camera_record(self) -> dict[str, Any]:
+        node = self.camera.node
+        height, width = image_size(node)
+        return {
+            "width": width,
+            "height": height,
+            **optics.intrinsics(self.matrix, self.projection, width, height)._asdict(),
+            "position": node.required("position", VECTOR3),
+            "rotation": node.required("rotation", QUATERNION),
+            "projection": self.projection,
+        }
+
+    def _object_records(self, record: Record, target: Target, column: Column) -> list[tuple[Any, ...]]:
+        values = dict(record.values())
+        if "label_id" in values and "label" not in values:
+            values["label"] = list(map(target.names.get, values["label_id"]))
+        if record.type is record_types.INSTANCE_MASK:
+            values["visible_pixels"] = list(map(self.visible_pixels.get, values["instance_id"]))
+        return record_types.as_records(values, column.kind.arrow_type)
+
+    def _image_cell(self, record: Record, target: Target, column: Column) -> images.ImageCell | None:
+        path = self.image_path(record.node)
+        if path is None:
+            return None
+        size = self.frame.annotation_size(self.camera, record.node)
+        if not record.type.fields:
+            return images.FloatCell(path, size, column.kind.channels)
+        values = record.values()
+        if record.type is record_types.INSTANCE_MASK:
+            return images.MaskCell(path, size, values["color"], values["instance_id"])
+        if not target.class_ids.keys() >= set(values["label"]):
+            raise Damage(CHANGED)
+        return images.MaskCell(
+            path, size, values["color"], [target.class_ids[name] for name in values["label"]]
+        )
