@@ -1,0 +1,1 @@
+"""Tracing a function over `Ops` into a graph, and fusing the graph into kernels."""

@@ -1,0 +1,83 @@
+"""The CPU backend: numba kernels that run without the GIL."""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from gtpipe.sentis.cpu.compiler import compile_source
+from gtpipe.sentis.cpu.memory import MemoryPool
+from gtpipe.sentis.cpu.printer import NumbaPrinter
+from gtpipe.sentis.cpu.statistics import id_stats
+from gtpipe.sentis.cpu.threads import available_cores, run_together
+from gtpipe.sentis.device import Device, Launcher
+from gtpipe.sentis.eager import EagerOps
+from gtpipe.sentis.enums import BackendType
+from gtpipe.sentis.graph.kernel import Buffer, MapKernel
+from gtpipe.sentis.storage import ArrayTensorData, HostArray
+
+_ELEMENTS_A_THREAD = 1 << 18
+
+
+class CPUDevice(Device):
+    """Splits a large kernel over up to `threads` threads."""
+
+    name = "cpu"
+    storage = ArrayTensorData
+    own_kernels: ClassVar[Mapping[str, Callable[..., None]]] = {"id_stats": id_stats}
+    arrays = np
+
+    def __init__(self, threads: int = 1) -> None:
+        self._threads = threads
+        self._memory = MemoryPool()
+
+    def empty(self, shape: Sequence[int], dtype: np.dtype[Any]) -> HostArray:
+        return self._memory.empty(shape, dtype)
+
+    staging = empty
+
+    def upload(self, array: HostArray) -> HostArray:
+        return array
+
+    download = upload
+
+    def synchronize(self) -> None:
+        """A launch returns when its kernel has ended."""
+
+    def compile(self, kernel: MapKernel) -> Launcher:
+        printer = NumbaPrinter(kernel)
+        function = compile_source(printer.source)
+        buffers, parameters = list(printer.buffers), printer.parameter_words()
+        first, *inner = (loop.extent for loop in kernel.loops)
+        inner_bounds = [bound for extent in inner for bound in (0, extent)]
+
+        def launch(count: int, arrays: Mapping[Buffer, HostArray]) -> None:
+            addresses = [arrays[buffer].ctypes.data for buffer in buffers]
+            words = np.array([0, count * first, *inner_bounds, *addresses, *parameters], np.int64)
+            threads = min(self._threads, count * kernel.output.length // _ELEMENTS_A_THREAD)
+            if threads > 1:
+                run_together(function, _shares(words, [count * first, *inner], threads))
+            else:
+                function(words)
+
+        return launch
+
+
+def _shares(words: HostArray, extents: Sequence[int], threads: int) -> list[HostArray]:
+    """The words of each thread: a part of the outermost loop that divides about evenly."""
+    loop = next((at for at, extent in enumerate(extents) if extent >= 8 * threads), int(np.argmax(extents)))
+    shares = []
+    for bounds in itertools.pairwise(extents[loop] * thread // threads for thread in range(threads + 1)):
+        shares.append(words.copy())
+        shares[-1][2 * loop : 2 * loop + 2] = bounds
+    return shares
+
+
+class CPUOps(EagerOps):
+    """Sentis's operations on the CPU."""
+
+    backend_type = BackendType.CPU
+
+    def __init__(self) -> None:
+        super().__init__(CPUDevice(available_cores()))

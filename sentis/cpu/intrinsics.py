@@ -1,0 +1,97 @@
+"""What generated kernels import: typed operations on raw addresses that LLVM can vectorise.
+
+numba's own arrays wrap negative indices and may alias each other, and either stops a loop from being
+vectorised. Here loads and stores are marked as never touching the same memory, which holds because a kernel
+writes only its output and never reads it.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+
+def _output_scope(module: Any) -> Any:
+    domain = module.add_metadata([ir.MetaDataString(module, "gtpipe")])
+    return module.add_metadata([module.add_metadata([ir.MetaDataString(module, "gtpipe.output"), domain])])
+
+
+def _element(builder: Any, address: Any, offset: Any, element_type: Any) -> Any:
+    return builder.gep(builder.inttoptr(address, element_type.as_pointer()), [offset], inbounds=True)
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def load(typing_context: Any, address: Any, offset: Any, element: Any) -> Any:
+    """`address[offset]`, as the numba type `element`."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointer = _element(builder, args[0], args[1], context.get_value_type(signature.return_type))
+        value = builder.load(pointer, align=1)
+        value.set_metadata("noalias", _output_scope(builder.module))
+        return value
+
+    return element.instance_type(types.int64, types.int64, element), build
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def store(typing_context: Any, address: Any, offset: Any, value: Any) -> Any:
+    """`address[offset] = value`."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        stored = builder.store(args[2], _element(builder, args[0], args[1], args[2].type), align=1)
+        stored.set_metadata("alias.scope", _output_scope(builder.module))
+        return context.get_dummy_value()
+
+    return types.none(types.int64, types.int64, value), build
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def table(typing_context: Any, length: Any, element: Any) -> Any:
+    """An array on the stack."""
+    if not isinstance(length, types.IntegerLiteral):
+        return None
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return cgutils.alloca_once(
+            builder, context.get_data_type(element.instance_type), length.literal_value
+        )
+
+    return types.CPointer(element.instance_type)(length, element), build
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def select(typing_context: Any, condition: Any, if_true: Any, if_false: Any) -> Any:
+    """`if_true if condition else if_false`, without a branch."""
+    result = types.unliteral(if_true)
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.select(*args)
+
+    return result(types.boolean, result, result), build
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def quotient(typing_context: Any, dividend: Any, divisor: Any) -> Any:
+    """int64 division toward zero, and 0 where the divisor is 0."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        zero, one = args[1].type(0), args[1].type(1)
+        by_zero = builder.icmp_signed("==", args[1], zero)
+        return builder.select(by_zero, zero, builder.sdiv(args[0], builder.select(by_zero, one, args[1])))
+
+    return types.int64(types.int64, types.int64), build
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def llvm(typing_context: Any, name: Any, value: Any) -> Any:
+    """The LLVM intrinsic of that name, on one float32."""
+    if not isinstance(name, types.StringLiteral):
+        return None
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        function = builder.module.declare_intrinsic(f"llvm.{name.literal_value}", [args[1].type])
+        return builder.call(function, [args[1]])
+
+    return types.float32(name, types.float32), build

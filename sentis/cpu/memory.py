@@ -1,0 +1,42 @@
+"""Host memory that is used again. A fresh block costs a page fault for every 4 KiB, as much as a kernel."""
+
+import functools
+import math
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gtpipe.sentis.storage import HostArray
+
+_POOLED_FROM_BYTES = 1 << 17
+_ALIGNMENT = 64
+_SIZES_KEPT = 24
+
+
+class MemoryPool:
+    """Hands out arrays, and takes their memory back when the last view of one is gone."""
+
+    def __init__(self) -> None:
+        # Deques, not a lock: the garbage collector may return a block at any point of any thread.
+        # Sizes that are no longer asked for fall out of the cache, and their blocks with them.
+        self._free_blocks = functools.lru_cache(_SIZES_KEPT)(lambda capacity: deque[HostArray]())
+
+    def empty(self, shape: Sequence[int], dtype: np.dtype[Any]) -> HostArray:
+        size = math.prod(shape) * dtype.itemsize
+        if size < _POOLED_FROM_BYTES:
+            return np.empty(shape, dtype)
+        granule = 1 << (size.bit_length() - 4)
+        capacity = -(-size // granule) * granule
+        free = self._free_blocks(capacity)
+        try:
+            block = free.pop()
+        except IndexError:
+            spare = np.empty(capacity + _ALIGNMENT, np.uint8)
+            block = spare[-spare.ctypes.data % _ALIGNMENT :][:capacity]
+        # Through a memoryview, so that NumPy makes `lease`, and not the block, the base of all views.
+        lease = np.frombuffer(block.data, dtype, math.prod(shape))
+        weakref.finalize(lease, free.append, block).atexit = False
+        return lease.reshape(shape)

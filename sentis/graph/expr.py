@@ -1,0 +1,338 @@
+"""Typed scalar expressions: what one output element is, in terms of its index.
+
+Equal expressions are one object, so sharing needs no later pass. Index arithmetic is kept as sums of
+multiples with known bounds, which lets needless clamps and a reshape's divisions cancel as they are built.
+"""
+
+import math
+import operator
+import threading
+import weakref
+from collections.abc import Callable, Container, Iterable, Iterator
+from enum import Enum
+from typing import Any
+
+import numpy as np
+
+
+class Type(Enum):
+    FLOAT = "float32"
+    INT = "int32"
+    BOOL = "bool"
+    INDEX = "index"
+
+
+INT_MIN, INT_MAX = -(2**31), 2**31 - 1
+FLOAT_MAX = float(np.finfo(np.float32).max)
+_UNROLLED_TERMS = 9
+
+
+class Expr:
+    """One value. `op` names a primitive that each backend can print; `detail` is what it needs besides `args`."""
+
+    __slots__ = ("__weakref__", "args", "detail", "high", "low", "op", "type", "variables")
+
+    def __init__(
+        self, op: str, type: Type, args: tuple["Expr", ...], detail: Any, bounds: tuple[int, int]
+    ) -> None:
+        self.op, self.type, self.args, self.detail = op, type, args, detail
+        self.low, self.high = bounds
+        self.variables: frozenset[Expr] = frozenset().union(*(arg.variables for arg in args))
+        if op == "variable":
+            self.variables = frozenset([self])
+        elif op == "fold":
+            self.variables -= {args[0]}
+
+    def __add__(self, other: "Value") -> "Expr":
+        return _sum((self, 1), (other, 1)) if self.type is Type.INDEX else primitive("add", self, other)
+
+    def __sub__(self, other: "Value") -> "Expr":
+        return _sum((self, 1), (other, -1)) if self.type is Type.INDEX else primitive("sub", self, other)
+
+    def __rsub__(self, other: float) -> "Expr":
+        return constant(other, self.type) - self
+
+    def __mul__(self, other: "Value") -> "Expr":
+        if self.type is Type.INDEX and isinstance(other, int):
+            return _sum((self, other))
+        return primitive("mul", self, other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> "Expr":
+        return primitive("neg", self) if self.type is Type.FLOAT else 0 - self
+
+    def __truediv__(self, other: "Value") -> "Expr":
+        """Float division, or int32 division toward zero in which x / 0 is 0."""
+        return primitive("div", self, other)
+
+    def __rtruediv__(self, other: float) -> "Expr":
+        return primitive("div", other, self)
+
+    def __floordiv__(self, divisor: int) -> "Expr":
+        """Of an index that is not negative."""
+        assert self.type is Type.INDEX and self.low >= 0 and divisor > 0
+        multiples, offset = terms(self)
+        whole = [(atom, factor // divisor) for atom, factor in multiples.items() if factor % divisor == 0]
+        quotient = _sum(*whole, (offset // divisor, 1))
+        rest = self - quotient * divisor
+        if rest.low // divisor == rest.high // divisor:
+            return quotient + rest.low // divisor
+        if rest.low < 0:
+            quotient, rest = constant(0, Type.INDEX), self
+        bounds = rest.low // divisor, rest.high // divisor
+        return quotient + _make("div", Type.INDEX, (rest, constant(divisor, Type.INDEX)), bounds=bounds)
+
+    def __mod__(self, divisor: int) -> "Expr":
+        quotient = self // divisor
+        rest = self - quotient * divisor
+        if rest.low >= 0 and rest.high < divisor:
+            return rest
+        multiples, offset = terms(rest)
+        return _make(
+            "sum", Type.INDEX, tuple(multiples), (tuple(multiples.values()), offset), (0, divisor - 1)
+        )
+
+    def __lt__(self, other: "Value") -> "Expr":
+        return _compare("lt", self, other)
+
+    def __le__(self, other: "Value") -> "Expr":
+        return _compare("le", self, other)
+
+    def __gt__(self, other: "Value") -> "Expr":
+        return _compare("lt", other, self)
+
+    def __ge__(self, other: "Value") -> "Expr":
+        return _compare("le", other, self)
+
+    def eq(self, other: "Value") -> "Expr":
+        return _compare("eq", self, other)
+
+    def ne(self, other: "Value") -> "Expr":
+        return ~self.eq(other)
+
+    def __and__(self, other: "Expr") -> "Expr":
+        return _logic("and", self, other, neutral=True)
+
+    def __or__(self, other: "Expr") -> "Expr":
+        return _logic("or", self, other, neutral=False)
+
+    def __invert__(self) -> "Expr":
+        return constant(not self.detail, Type.BOOL) if self.op == "constant" else primitive("not", self)
+
+    def __bool__(self) -> bool:
+        raise TypeError("An expression has no truth value yet: use where().")
+
+    def to(self, type: Type) -> "Expr":
+        """Convert. Floats go toward zero and saturate, and NaN gives 0."""
+        if type is self.type:
+            return self
+        if self.type is Type.FLOAT:
+            assert type is Type.INT
+            in_range = clamp(where(self.eq(self), self, 0.0), float(INT_MIN), 2147483520.0)
+            return where(self >= 2.0**31, INT_MAX, _make("convert", type, (in_range,)))
+        if self.op == "constant":
+            return constant(self.detail, type)
+        return _make("convert", type, (self,))
+
+
+Value = Expr | float
+Index = tuple[Expr, ...]
+
+_interned: "weakref.WeakValueDictionary[Any, Expr]" = weakref.WeakValueDictionary()
+_interning = threading.Lock()
+
+
+def _make(
+    op: str,
+    type: Type,
+    args: tuple[Expr, ...] = (),
+    detail: Any = None,
+    bounds: tuple[int, int] = (INT_MIN, INT_MAX),
+) -> Expr:
+    # hex() tells -0.0 from 0.0, and makes NaN equal to itself.
+    key = op, type, args, detail.hex() if isinstance(detail, float) else detail, bounds
+    with _interning:
+        if (expr := _interned.get(key)) is None:
+            expr = _interned[key] = Expr(op, type, args, detail, bounds)
+    return expr
+
+
+def constant(value: float, type: Type) -> Expr:
+    """A value that is part of the kernel's source."""
+    if type is Type.FLOAT:
+        with np.errstate(over="ignore"):
+            return _make("constant", type, detail=float(np.float32(value)))
+    return _make("constant", type, detail=int(value), bounds=(int(value), int(value)))
+
+
+def parameter(value: float, type: Type) -> Expr:
+    """A value that is passed at launch, so that another value needs no other kernel."""
+    return _make("parameter", type, detail=constant(value, type).detail)
+
+
+def variable(extent: int) -> Expr:
+    """A new loop variable over range(extent)."""
+    return Expr("variable", Type.INDEX, (), extent, (0, extent - 1))
+
+
+def opaque(op: str, type: Type, args: Index, detail: Any) -> Expr:
+    """A value from outside the expression, such as a load."""
+    return _make(op, type, args, detail)
+
+
+def _unified(*values: Value) -> tuple[Expr, ...]:
+    types = {value.type for value in values if isinstance(value, Expr)}
+    assert len(types) <= 1, f"Mixed types: {types}"
+    type = types.pop() if types else Type.FLOAT if isinstance(values[0], float) else Type.INT
+    return tuple(value if isinstance(value, Expr) else constant(value, type) for value in values)
+
+
+def primitive(op: str, *values: Value) -> Expr:
+    """An operation whose operands and result have one type."""
+    args = _unified(*values)
+    assert args[0].type is not Type.INDEX, f"An index has no {op}"
+    return _make(op, args[0].type, args)
+
+
+def terms(index: Value) -> tuple[dict[Expr, int], int]:
+    """An index as {atom: factor} and an offset."""
+    if not isinstance(index, Expr):
+        return {}, int(index)
+    assert index.type is Type.INDEX
+    if index.op == "sum":
+        return dict(zip(index.args, index.detail[0], strict=True)), index.detail[1]
+    return ({}, index.detail) if index.op == "constant" else ({index: 1}, 0)
+
+
+def _sum(*scaled: tuple[Value, int]) -> Expr:
+    multiples: dict[Expr, int] = {}
+    offset = 0
+    for index, scale in scaled:
+        inner, inner_offset = terms(index)
+        offset += inner_offset * scale
+        for atom, factor in inner.items():
+            multiples[atom] = multiples.get(atom, 0) + factor * scale
+    multiples = {atom: factor for atom, factor in multiples.items() if factor}
+    if not multiples:
+        return constant(offset, Type.INDEX)
+    if offset == 0 and list(multiples.values()) == [1]:
+        return next(iter(multiples))
+    # Bounds follow from the atoms, and also from the summands, which may know better (a remainder does).
+    lows, highs = zip(_span([*multiples.items(), (offset, 1)]), _span(scaled), strict=True)
+    detail = tuple(multiples.values()), offset
+    return _make("sum", Type.INDEX, tuple(multiples), detail, (max(lows), min(highs)))
+
+
+def _span(scaled: Iterable[tuple[Value, int]]) -> tuple[int, int]:
+    low = high = 0
+    for index, scale in scaled:
+        ends = (index.low, index.high) if isinstance(index, Expr) else (int(index),)
+        low += min(end * scale for end in ends)
+        high += max(end * scale for end in ends)
+    return low, high
+
+
+def _compare(op: str, left: Value, right: Value) -> Expr:
+    a, b = _unified(left, right)
+    if a.type is Type.INDEX:
+        test = getattr(operator, op)
+        gap = a - b
+        outcomes = {test(gap.low, 0), test(gap.high, 0), test(min(max(0, gap.low), gap.high), 0)}
+        if len(outcomes) == 1:
+            return constant(outcomes.pop(), Type.BOOL)
+    return _make(op, Type.BOOL, (a, b))
+
+
+def _logic(op: str, a: Expr, b: Expr, neutral: bool) -> Expr:
+    for known, other in ((a, b), (b, a)):
+        if known.type is Type.BOOL and known.op == "constant":
+            return other if known.detail == neutral else known
+    return primitive(op, a, b)
+
+
+def where(condition: Expr, if_true: Value, if_false: Value) -> Expr:
+    """Both sides are computed, so the loads of both must be in bounds."""
+    a, b = _unified(if_true, if_false)
+    return _select(condition, a, b, (min(a.low, b.low), max(a.high, b.high)))
+
+
+def _select(condition: Expr, a: Expr, b: Expr, bounds: tuple[int, int]) -> Expr:
+    assert condition.type is Type.BOOL
+    if condition.op == "constant":
+        return a if condition.detail else b
+    return _make("select", a.type, (condition, a, b), bounds=bounds)
+
+
+def minimum(left: Value, right: Value) -> Expr:
+    """A NaN on the left stays."""
+    a, b = _unified(left, right)
+    if a.type is Type.INDEX and b.high <= a.low:
+        return b
+    return _select(b < a, b, a, (min(a.low, b.low), min(a.high, b.high)))
+
+
+def maximum(left: Value, right: Value) -> Expr:
+    """A NaN on the left stays."""
+    a, b = _unified(left, right)
+    if a.type is Type.INDEX and a.high <= b.low:
+        return b
+    return _select(a < b, b, a, (max(a.low, b.low), max(a.high, b.high)))
+
+
+def clamp(value: Expr, low: Value, high: Value) -> Expr:
+    return minimum(maximum(value, low), high)
+
+
+def all_of(conditions: Iterable[Expr]) -> Expr:
+    result = constant(True, Type.BOOL)
+    for condition in conditions:
+        result &= condition
+    return result
+
+
+def flatten(index: Iterable[Value], sizes: Iterable[int]) -> Expr:
+    """The row-major position of an index."""
+    position = constant(0, Type.INDEX)
+    for at, size in zip(index, sizes, strict=True):
+        position = position * size + at
+    return position
+
+
+def unflatten(position: Expr, sizes: tuple[int, ...]) -> Index:
+    """The index of a row-major position."""
+    index = []
+    for size in sizes[:0:-1]:
+        index.append(position % size)
+        position //= size
+    return (position, *index[::-1]) if sizes else ()
+
+
+def fold(
+    extents: tuple[int, ...], start: Expr, step: Callable[[Expr, Index], Expr], prefix: Index = ()
+) -> Expr:
+    """`total = step(total, index)` for every index of `extents` in row-major order, from `start`."""
+    if not extents:
+        return step(start, prefix)
+    if math.prod(extents) <= _UNROLLED_TERMS or extents[0] == 1:
+        for at in range(extents[0] if all(extents) else 0):
+            start = fold(extents[1:], start, step, (*prefix, constant(at, Type.INDEX)))
+        return start
+    counter = variable(extents[0])
+    total = Expr("total", start.type, (counter,), None, (INT_MIN, INT_MAX))
+    body = fold(extents[1:], total, step, (*prefix, counter))
+    return _make("fold", start.type, (counter, total, start, body))
+
+
+def walk(roots: Iterable[Expr], skip: Container[Expr] = ()) -> Iterator[Expr]:
+    """Every distinct expression under `roots`, operands first."""
+    seen: set[Expr] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        expr, expanded = stack.pop()
+        if expanded:
+            yield expr
+        elif expr not in seen and expr not in skip:
+            seen.add(expr)
+            stack += [(expr, True), *((arg, False) for arg in reversed(expr.args))]

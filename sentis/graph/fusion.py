@@ -1,0 +1,179 @@
+"""Fusion: choosing which tensors of a graph get memory, and folding all others into their readers."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gtpipe.sentis.graph.expr import Expr, Index, Type, opaque, variable, walk
+from gtpipe.sentis.graph.kernel import Buffer, Kernel, OwnKernel, map_kernel
+from gtpipe.sentis.graph.tracing import Call, Constant, Symbol, ancestors
+from gtpipe.sentis.ops.declaration import Operand, replace_operands
+from gtpipe.sentis.storage import HostArray
+from gtpipe.sentis.symbolic import SymbolicTensorShape
+
+# Writing an element and reading it back costs about as much as this many scalar operations.
+_MEMORY_COST = 24
+# Bounds on one kernel's source, and on the recursion that builds it.
+_MOST_READS = 32
+_MOST_DEPTH = 40
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A graph for inputs of known shapes: its buffers, and its kernels in order."""
+
+    inputs: Sequence[Buffer]
+    outputs: Sequence[Buffer]
+    constants: Mapping[Buffer, HostArray]
+    kernels: Sequence[Kernel]
+
+
+class _Node(Operand):
+    """A symbol whose shape is known."""
+
+    def __init__(
+        self, symbol: Symbol, shape: SymbolicTensorShape, read: Callable[["_Node", Index], Expr]
+    ) -> None:
+        super().__init__(symbol.data_type, shape)
+        self.length = math.prod(self.sizes)
+        self.call: Call | None = None
+        self.arguments: dict[str, Any] = {}
+        self.operands: list[_Node] = []
+        self.formula: Callable[[Index], Expr] | None = None
+        self.buffer: Buffer | None = None
+        self._read = read
+
+    def element(self, index: Index) -> Expr:
+        return self._read(self, index)
+
+    def store(self) -> Buffer:
+        self.buffer = self.buffer or Buffer(self.sizes, self.data_type.dtype)
+        return self.buffer
+
+    def any_index(self) -> Index:
+        return tuple(map(variable, self.sizes))
+
+
+class _Fuser:
+    def __init__(self, inputs: Mapping[Symbol, Buffer], outputs: Sequence[Symbol]) -> None:
+        self.nodes: dict[Symbol, _Node] = {}
+        self.constants: dict[Buffer, HostArray] = {}
+        # The batch size is left open: `detail` is this loop's extent for one item.
+        self.item = Expr("variable", Type.INDEX, (), 1, (0, 2**31))
+        self.values: dict[tuple[_Node, Index], Expr] | None = None
+        for symbol in ancestors(outputs, stop_at=inputs):
+            self.nodes[symbol] = self._node(symbol, inputs.get(symbol))
+
+    def _node(self, symbol: Symbol, given: Buffer | None) -> _Node:
+        if isinstance(symbol, Constant):
+            given = Buffer(symbol.values.shape, symbol.values.dtype, shared=True)
+            self.constants[given] = symbol.values
+        if given:
+            node = _Node(symbol, SymbolicTensorShape(given.sizes), self._read)
+            node.buffer = given
+            return node
+        assert isinstance(symbol, Call), "The graph has an input that was not supplied"
+        arguments, result = symbol.op.infer(
+            {name: replace_operands(value, self.nodes.get) for name, value in symbol.arguments.items()}
+        )
+        node = _Node(symbol, result.shape, self._read)
+        node.call, node.arguments, node.formula = symbol, arguments, result.element
+        node.operands = [self.nodes[operand] for operand in symbol.operands]
+        return node
+
+    def _read(self, node: _Node, index: Index) -> Expr:
+        """A placeholder while buffers are being chosen; after that, a load or the node's formula."""
+        if self.values is None:
+            return opaque("read", node.type, index, node)
+        if node.buffer:
+            return opaque("load", node.type, (node.buffer.offset(self.item, index),), node.buffer)
+        if (node, index) not in self.values:
+            assert node.formula
+            self.values[node, index] = node.formula(index)
+        return self.values[node, index]
+
+    def _costs(self) -> dict[_Node, float]:
+        """Scalar operations for one element of each node, if nothing before it is stored."""
+        costs: dict[_Node, float] = {}
+        for node in self.nodes.values():
+            costs[node] = 0
+            if node.formula and node.length:
+                index = node.any_index()
+                for expr in walk([node.formula(index)]):
+                    if expr.op == "read" and not expr.detail.buffer:
+                        costs[node] += costs[expr.detail] * _repeats(expr, index)
+                    elif expr.args and expr.type is not Type.INDEX and expr.op != "read":
+                        costs[node] += _repeats(expr, index)
+        return costs
+
+    def choose_buffers(self) -> None:
+        """Going from outputs to inputs, store a node where recomputing it for each reader costs more."""
+        for node in self.nodes.values():
+            if node.call and not node.formula:
+                for stored in (node, *node.operands):
+                    stored.store()
+        costs = self._costs()
+        # For each node, the places that kernels read it at: (the kernel's index, its size, the index read).
+        reads: dict[_Node, dict[tuple[Index, int, Index], None]] = {node: {} for node in self.nodes.values()}
+        depths = dict.fromkeys(self.nodes.values(), 0)
+        for node in reversed(self.nodes.values()):
+            if not node.formula or not node.length:
+                continue
+            evaluations = sum(
+                size * _repeats(opaque("read", node.type, at, node), loops) for loops, size, at in reads[node]
+            )
+            wasted = (evaluations - node.length) * costs[node]
+            too_big = len(reads[node]) > _MOST_READS or depths[node] > _MOST_DEPTH
+            if too_big or wasted > _MEMORY_COST * node.length:
+                node.store()
+            if node.buffer:
+                index = node.any_index()
+                reads[node], depths[node] = {(index, node.length, index): None}, 0
+            for loops, size, at in reads[node]:
+                for expr in walk([node.formula(at)]):
+                    if expr.op == "read" and expr.detail in node.operands:
+                        reads[expr.detail][loops, size, expr.args] = None
+                        depths[expr.detail] = max(depths[expr.detail], depths[node] + 1)
+
+    def kernels(self) -> list[Kernel]:
+        self.values = {}
+        kernels: list[Kernel] = []
+        for node in self.nodes.values():
+            if node.call and node.buffer and node.length:
+                if node.formula:
+                    kernels.append(map_kernel(node.buffer, self.item, node.formula))
+                else:
+                    arguments = {
+                        key: replace_operands(value, _Node.store) for key, value in node.arguments.items()
+                    }
+                    inputs = [operand.store() for operand in node.operands]
+                    floats = frozenset(
+                        operand.store() for operand in node.operands if operand.type is Type.FLOAT
+                    )
+                    kernels.append(OwnKernel(node.call.op, arguments, node.buffer, inputs, floats))
+        return kernels
+
+
+def _repeats(expr: Expr, loops: Index) -> int:
+    """How often one element of a kernel computes `expr`: more than once inside a fold."""
+    return math.prod(counter.detail for counter in expr.variables.difference(loops))
+
+
+def fuse(inputs: Mapping[Symbol, Buffer], outputs: Sequence[tuple[Symbol, np.dtype[Any]]]) -> Schedule:
+    """Kernels that compute each output, stored as its dtype, from the inputs."""
+    fuser = _Fuser(inputs, [symbol for symbol, _ in outputs])
+    buffers, copies = [], []
+    for symbol, dtype in outputs:
+        node = fuser.nodes[symbol]
+        buffers.append(Buffer(node.sizes, dtype))
+        if node.buffer is None and (node.formula or dtype == node.data_type.dtype):
+            node.buffer = buffers[-1]
+        elif node.length:
+            copies.append((buffers[-1], node))
+    fuser.choose_buffers()
+    kernels = fuser.kernels()
+    kernels += [map_kernel(buffer, fuser.item, node.element) for buffer, node in copies]
+    return Schedule(list(inputs.values()), buffers, fuser.constants, kernels)

@@ -1,0 +1,142 @@
+"""The part of printing a kernel that both backends share: names, order, and which loop a line is in."""
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
+from gtpipe.sentis.graph.expr import Expr, Type, constant, terms, walk
+from gtpipe.sentis.graph.kernel import Buffer, MapKernel
+
+# Larger whole numbers, which are sizes and strides, are passed at launch: one kernel then serves all sizes.
+_LARGEST_LITERAL = 8
+
+
+def indented(lines: Sequence[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
+
+
+class Printer(ABC):
+    """Prints a kernel's expressions as assignments, each in the outermost loop that it can be in."""
+
+    templates: ClassVar[Mapping[str | tuple[str, Type], str]]
+    """Source text by primitive, or by primitive and operand type."""
+
+    def __init__(self, kernel: MapKernel) -> None:
+        self.kernel = kernel
+        self.buffers = {buffer: f"b{n}" for n, buffer in enumerate([kernel.output, *kernel.inputs])}
+        self.parameters: dict[Expr, str] = {}
+        self.blocks: list[list[str]] = [[] for _ in range(len(kernel.loops) + 1)]
+        """The lines before any loop, then those at the start of each loop's body."""
+        self.names: dict[Expr, str] = {}
+        self.depths: dict[Expr, int] = {}
+        self.merged = {axis for loop in kernel.loops for axis in loop.merged}
+        self._assigned: dict[tuple[str, int], str] = {}
+        self._numbers = itertools.count()
+        for depth, loop in enumerate(kernel.loops, start=1):
+            self.names[loop.counter] = f"i{depth}"
+            self.depths.update(dict.fromkeys((loop.counter, *loop.merged), depth))
+
+    @abstractmethod
+    def literal(self, value: float, type: Type) -> str: ...
+
+    @abstractmethod
+    def load(self, buffer: Buffer, offset: str, type: Type) -> str: ...
+
+    @abstractmethod
+    def store(self, offset: str, value: str, type: Type) -> str: ...
+
+    @abstractmethod
+    def convert(self, value: str, source: Type, target: Type) -> str: ...
+
+    @abstractmethod
+    def assignment(self, name: str, value: str, type: Type | None) -> str:
+        """Of a new variable of that type, or with None of an existing one."""
+
+    @abstractmethod
+    def loop(self, counter: str, extent: str, body: Sequence[str]) -> list[str]: ...
+
+    def stores(self) -> list[str]:
+        """Print all that the stores need, and return the stores."""
+        return [
+            self.store(self.name(offset), self.name(value), value.type)
+            for offset, value in self.kernel.stores
+        ]
+
+    def depth(self, expr: Expr) -> int:
+        return max((self.depths[counter] for counter in expr.variables), default=0)
+
+    def number(self, value: int) -> str:
+        return self.name(constant(value, Type.INDEX))
+
+    def name(self, expr: Expr) -> str:
+        """The text that stands for `expr`, after printing what it needs."""
+        if expr not in self.names:
+            # Operands first and without recursion, since chains of ops get long. A fold prints its own body.
+            for needed in list(walk([expr], skip=self.names)):
+                if (
+                    needed not in self.names
+                    and needed not in self.merged
+                    and needed.variables <= self.depths.keys()
+                ):
+                    self.names[needed] = self._print(needed)
+        return self.names[expr]
+
+    def _print(self, expr: Expr) -> str:
+        if expr.op == "constant" and (expr.type is not Type.INDEX or abs(expr.detail) <= _LARGEST_LITERAL):
+            return self.literal(expr.detail, expr.type)
+        if expr.op in ("constant", "parameter"):
+            return self.parameters.setdefault(expr, f"p{len(self.parameters)}")
+        if expr.op == "sum":
+            return self._sum(expr)
+        if expr.op == "fold":
+            return self._fold(*expr.args, depth=self.depth(expr))
+        args = [self.names[arg] for arg in expr.args]
+        if expr.op == "load":
+            text = self.load(expr.detail, args[0], expr.type)
+        elif expr.op == "convert":
+            text = self.convert(args[0], expr.args[0].type, expr.type)
+        else:
+            text = (self.templates.get((expr.op, expr.args[-1].type)) or self.templates[expr.op]).format(
+                *args
+            )
+        return self.assign(text, expr.type, self.depth(expr))
+
+    def assign(self, text: str, type: Type, depth: int) -> str:
+        if (text, depth) not in self._assigned:
+            self._assigned[text, depth] = name = f"v{next(self._numbers)}"
+            self.blocks[depth].append(self.assignment(name, text, type))
+        return self._assigned[text, depth]
+
+    def forget(self, depth: int) -> None:
+        """Start the body of the loop at `depth` afresh, for a second loop over the same counter."""
+        self.blocks[depth] = []
+        self._assigned = {key: name for key, name in self._assigned.items() if key[1] < depth}
+        self.names = {
+            expr: name
+            for expr, name in self.names.items()
+            if expr.op == "variable" or self.depth(expr) < depth
+        }
+
+    def _sum(self, expr: Expr) -> str:
+        """Outer loops' terms first, so that their partial sums are shared and hoisted."""
+        multiples, offset = terms(expr)
+        total, depth = "", 0
+        for atom in sorted((atom for atom in multiples if atom not in self.merged), key=self.depth):
+            term = self.names[atom] + ("" if multiples[atom] == 1 else f" * {self.number(multiples[atom])}")
+            depth = self.depth(atom)
+            total = self.assign(f"{total} + {term}" if total else term, Type.INDEX, depth)
+        return self.assign(f"{total} + {self.number(offset)}", Type.INDEX, depth) if offset else total
+
+    def _fold(self, counter: Expr, total: Expr, start: Expr, body: Expr, depth: int) -> str:
+        self.blocks.append([])
+        inner = self.depths[counter] = len(self.blocks) - 1
+        self.names[counter], self.names[total] = f"k{inner}", f"t{inner}"
+        update = self.assignment(f"t{inner}", self.name(body), None)
+        del self.depths[counter]
+        self.names = {expr: name for expr, name in self.names.items() if counter not in expr.variables}
+        self.blocks[depth] += [
+            self.assignment(f"t{inner}", self.names[start], start.type),
+            *self.loop(f"k{inner}", self.number(counter.detail), [*self.blocks[inner], update]),
+        ]
+        return f"t{inner}"

@@ -1,0 +1,85 @@
+"""A traced graph, ready to run over batches on one device."""
+
+import functools
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from gtpipe.sentis.device import Device, DeviceArray
+from gtpipe.sentis.graph.fusion import Schedule, fuse
+from gtpipe.sentis.graph.kernel import Buffer
+from gtpipe.sentis.graph.tracing import Symbol
+
+Shapes = tuple[tuple[int, ...], ...]
+Stored = tuple[Symbol, np.dtype[Any]]
+"""A symbol and the type of the array that holds it. An output's values must fit that type."""
+
+
+class Executable:
+    """A program's kernels for inputs of known shapes."""
+
+    def __init__(self, schedule: Schedule, device: Device) -> None:
+        self.schedule = schedule
+        self._device = device
+        self._constants = {buffer: device.upload(values) for buffer, values in schedule.constants.items()}
+        self._launchers = [device.launcher(kernel) for kernel in schedule.kernels]
+        last_reader = {buffer: at for at, kernel in enumerate(schedule.kernels) for buffer in kernel.inputs}
+        self._finished = [
+            [buffer for buffer in kernel.inputs if last_reader[buffer] == at]
+            for at, kernel in enumerate(schedule.kernels)
+        ]
+
+    def allocate(self, count: int) -> list[DeviceArray]:
+        """Arrays for the outputs of `count` items."""
+        return [self._device.empty((count, *buffer.sizes), buffer.dtype) for buffer in self.schedule.outputs]
+
+    def run(self, count: int, inputs: Sequence[DeviceArray], outputs: Sequence[DeviceArray]) -> None:
+        """Compute `count` items, each as if it were alone. The arrays hold the items one after another."""
+        arrays = dict(self._constants)
+        for buffer, array in zip(
+            (*self.schedule.inputs, *self.schedule.outputs), (*inputs, *outputs), strict=True
+        ):
+            # Kernels see only addresses, so this is what keeps them in bounds.
+            assert (
+                array.size == count * buffer.length
+                and array.dtype == buffer.dtype
+                and array.flags.c_contiguous
+            )
+            arrays[buffer] = array
+        if count == 0:
+            return
+        for kernel, launch, finished in zip(
+            self.schedule.kernels, self._launchers, self._finished, strict=True
+        ):
+            if kernel.output not in arrays:
+                arrays[kernel.output] = self._device.empty((count, *kernel.output.sizes), kernel.output.dtype)
+            for buffer in kernel.inputs:
+                if buffer not in arrays:  # an empty tensor, which no kernel fills
+                    arrays[buffer] = self._device.empty((count, *buffer.sizes), buffer.dtype)
+            launch(count, arrays)
+            for buffer in finished:
+                arrays.pop(buffer, None)
+
+
+class Program:
+    """Computes some symbols from others. The graph describes one item; a run adds the batch axis."""
+
+    def __init__(
+        self, inputs: Mapping[Symbol, np.dtype[Any]], outputs: Sequence[Stored], device: Device
+    ) -> None:
+        def build(shapes: Shapes) -> Executable:
+            buffers = {
+                symbol: Buffer(shape, dtype)
+                for (symbol, dtype), shape in zip(inputs.items(), shapes, strict=True)
+            }
+            return Executable(fuse(buffers, outputs), device)
+
+        self._build = functools.lru_cache(maxsize=64)(build)
+        self._building = threading.Lock()
+
+    def for_shapes(self, shapes: Shapes) -> Executable:
+        """The kernels for items whose inputs have these shapes. Raises if the ops do not accept them."""
+        with self._building:
+            return self._build(shapes)

@@ -1,0 +1,35 @@
+"""`Ops`: one method for each declared op."""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from gtpipe.errors import suggest
+from gtpipe.sentis.ops import OPS
+from gtpipe.sentis.ops.declaration import Op
+
+
+class Ops(ABC):
+    """Sentis's operations. Each call returns a new tensor and leaves its operands as they are."""
+
+    @abstractmethod
+    def _apply(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any: ...
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        raise AttributeError(f"There is no op '{name}'. {suggest(name, OPS)}")
+
+
+def _method(op: Op) -> Callable[..., Any]:
+    def call(self: Ops, *args: Any, **kwargs: Any) -> Any:
+        return self._apply(op, args, kwargs)
+
+    plain = [entry.replace(annotation=entry.empty) for entry in op.signature.parameters.values()]
+    self = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+    call.__signature__ = inspect.Signature([self, *plain])  # type: ignore[attr-defined]
+    call.__name__, call.__qualname__, call.__doc__ = op.name, f"Ops.{op.name}", op.rule.__doc__
+    return call
+
+
+for _op in OPS.values():
+    setattr(Ops, _op.name, _method(_op))

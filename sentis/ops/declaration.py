@@ -1,0 +1,181 @@
+"""How an op is declared.
+
+An op is one function. Its annotations give its types, and its body checks the arguments and gives the
+result's shape, without seeing data. It runs on symbolic shapes when a graph is traced, and again on known
+shapes when kernels are made; only then is the result's `element` called.
+"""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, get_args, get_origin
+
+from gtpipe._arguments import choices, coerce
+from gtpipe.errors import ArgumentError, ArgumentTypeError
+from gtpipe.sentis.enums import DataType
+from gtpipe.sentis.graph.expr import Expr, Index, Type, Value, constant
+from gtpipe.sentis.symbolic import DimLike, SymbolicTensorShape
+
+EXPRESSION_TYPES = {DataType.FLOAT: Type.FLOAT, DataType.INT: Type.INT}
+
+
+class Operand:
+    """A tensor as a declaration sees it: a data type, a shape, and an expression for each element."""
+
+    def __init__(self, data_type: DataType, shape: SymbolicTensorShape) -> None:
+        self.data_type = data_type
+        self.shape = shape
+
+    @property
+    def rank(self) -> int:
+        return self.shape.rank
+
+    @property
+    def type(self) -> Type:
+        return EXPRESSION_TYPES[self.data_type]
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The lengths, which are known inside `element`."""
+        return tuple(dim.value for dim in self.shape)
+
+    def element(self, index: Index) -> Expr:
+        raise NotImplementedError
+
+    def __getitem__(self, index: Iterable[Value]) -> Expr:
+        """One element. The index must be provably in bounds."""
+        exprs = tuple(at if isinstance(at, Expr) else constant(at, Type.INDEX) for at in index)
+        assert all(at.low >= 0 and at.high < size for at, size in zip(exprs, self.sizes, strict=True))
+        return self.element(exprs)
+
+    def broadcast(self, index: Index) -> Expr:
+        """The element that broadcasting puts at an index of the result."""
+        aligned = index[len(index) - self.rank :]
+        return self[(0 if size == 1 else at for at, size in zip(aligned, self.sizes, strict=True))]
+
+    def __repr__(self) -> str:
+        return f"Tensor{self.data_type}{self.shape}"
+
+
+@dataclass(frozen=True)
+class TensorOf:
+    """The annotation rule of a parameter that takes a tensor."""
+
+    data_types: tuple[DataType, ...]
+
+    def accept(self, value: Any) -> Operand | None:
+        return value if isinstance(value, Operand) and value.data_type in self.data_types else None
+
+    def describe(self, plural: bool) -> str:
+        names = " or ".join(map(str, self.data_types))
+        return f"{names} tensors" if plural else f"a{'n' * names.startswith('I')} {names} tensor"
+
+
+Floats = Annotated[Operand, TensorOf((DataType.FLOAT,))]
+Ints = Annotated[Operand, TensorOf((DataType.INT,))]
+Numbers = Annotated[Operand, TensorOf((DataType.FLOAT, DataType.INT))]
+
+
+class Result:
+    """What an op gives. Without `element`, each backend has a kernel of its own for the op."""
+
+    def __init__(
+        self, data_type: DataType, shape: Iterable[DimLike], element: Callable[[Index], Expr] | None = None
+    ) -> None:
+        self.data_type = data_type
+        self.shape = SymbolicTensorShape(list(shape))
+        self.element = element
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """One op's declaration."""
+
+    name: str
+    rule: Callable[..., Result]
+    signature: inspect.Signature
+    reference: Callable[..., Any]
+    """The same op in plain NumPy: the slow twin that tests hold the kernels to."""
+    onnx: str | None = None
+    extension: bool = False
+    """Not one of Unity's."""
+    elementwise: bool = False
+    """Every value stays where it is."""
+    moves_only: bool = False
+    """Every value of the result is a value of the first operand."""
+    channels_first: bool = False
+    """The first operand is (N, C, spatial axes...)."""
+    tensor_parameters: Mapping[str, TensorOf] = field(default_factory=dict)
+
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """A call's arguments by name, defaults included."""
+        try:
+            bound = self.signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise ArgumentTypeError(
+                f"{self.name}({', '.join(self.signature.parameters)}): {error}."
+            ) from None
+        bound.apply_defaults()
+        return bound.arguments
+
+    def infer(self, arguments: Mapping[str, Any]) -> tuple[dict[str, Any], Result]:
+        """The checked arguments and the result. An error names the op."""
+        try:
+            checked = {
+                name: coerce(name, arguments[name], parameter.annotation)
+                for name, parameter in self.signature.parameters.items()
+            }
+            return checked, self.rule(**checked)
+        except (ArgumentError, ArgumentTypeError) as error:
+            raise type(error)(f"{self.name}: {error}") from None
+
+
+OPS: dict[str, Op] = {}
+
+
+def _tensor_rule(annotation: Any) -> TensorOf | None:
+    for choice in choices(annotation):
+        inner = get_args(choice)[0] if get_origin(choice) is Sequence else choice
+        if get_origin(inner) is Annotated and isinstance(rule := inner.__metadata__[0], TensorOf):
+            return rule
+    return None
+
+
+def register(name: str, rule: Callable[..., Result], signature: inspect.Signature, **declared: Any) -> None:
+    rules = {key: _tensor_rule(parameter.annotation) for key, parameter in signature.parameters.items()}
+    tensors = {key: rule for key, rule in rules.items() if rule}
+    OPS[name] = Op(name, rule, signature, tensor_parameters=tensors, **declared)
+
+
+def op(onnx: str | None, reference: Callable[..., Any], **traits: bool) -> Callable[[Any], None]:
+    """Declare the decorated function as an op. A leading underscore, which spares a built-in, is dropped."""
+
+    def declare(rule: Callable[..., Result]) -> None:
+        name = rule.__name__.removeprefix("_")
+        register(name, rule, inspect.signature(rule), onnx=onnx, reference=reference, **traits)
+
+    return declare
+
+
+def require(condition: bool, argument: str, wanted: str, came: object) -> None:
+    if not condition:
+        shown = list(came) if isinstance(came, tuple) else came
+        raise ArgumentError(f"'{argument}' must {wanted}, but {shown} came.")
+
+
+def common_type(operands: Sequence[Operand]) -> DataType:
+    """The one data type of some tensors: Sentis never promotes."""
+    if len({operand.data_type for operand in operands}) > 1:
+        raise ArgumentTypeError(
+            f"The tensors must have one data type, but {' and '.join(map(repr, operands))} came. Cast one."
+        )
+    return operands[0].data_type
+
+
+def replace_operands(value: Any, replacement: Callable[[Any], Any], kind: Any = Operand) -> Any:
+    """An argument with `replacement` applied to the tensor that it is, or to those that it lists."""
+    if isinstance(value, kind):
+        return replacement(value)
+    if isinstance(value, list | tuple):
+        return tuple(replacement(item) if isinstance(item, kind) else item for item in value)
+    return value

@@ -1,0 +1,221 @@
+"""Ops that only move data: each output index maps to an input index."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from gtpipe.sentis.enums import PadMode
+from gtpipe.sentis.graph.expr import (
+    Expr,
+    Index,
+    Type,
+    all_of,
+    clamp,
+    flatten,
+    parameter,
+    unflatten,
+    where,
+)
+from gtpipe.sentis.ops.declaration import Floats, Ints, Numbers, Result, common_type, op, require
+from gtpipe.sentis.shape import wrap_axes, wrap_axis
+from gtpipe.sentis.storage import HostArray
+from gtpipe.sentis.symbolic import DimLike, SymbolicTensorShape, broadcast, conflict
+
+
+def replaced(index: Index, axis: int, at: Expr) -> Index:
+    return (*index[:axis], at, *index[axis + 1 :])
+
+
+def position(index: Expr, size: int) -> Expr:
+    """Where an index value points on an axis: negative ones count from the end, and strays are clamped."""
+    at = index.to(Type.INDEX)
+    return clamp(where(at < 0, at + size, at), 0, size - 1)
+
+
+@op("Transpose", np.transpose, moves_only=True)
+def transpose(x: Numbers, permutations: Sequence[int] | None = None) -> Result:
+    """x with its axes in the given order; reversed by default."""
+    order = list(range(x.rank))[::-1] if permutations is None else list(permutations)
+    require(sorted(order) == list(range(x.rank)), "permutations", f"list each axis of {x!r} once", order)
+    return Result(
+        x.data_type,
+        [x.shape[axis] for axis in order],
+        lambda index: x[(index[order.index(axis)] for axis in range(x.rank))],
+    )
+
+
+@op("Reshape", np.reshape, moves_only=True)
+def reshape(x: Numbers, shape: Sequence[int]) -> Result:
+    """The values of x, in row-major order, in a shape of the same length."""
+    require(all(size >= 0 for size in shape), "shape", "give every length outright", shape)
+    fits = not x.shape.is_fully_known() or math.prod(shape) == math.prod(x.sizes)
+    require(fits, "shape", f"have as many elements as {x!r}", shape)
+    return Result(x.data_type, shape, lambda index: x[unflatten(flatten(index, shape), x.sizes)])
+
+
+@op("Unsqueeze", np.expand_dims, moves_only=True, extension=True)
+def unsqueeze(x: Numbers, axes: Sequence[int]) -> Result:
+    """x with new axes of length 1, at these places of the result."""
+    added = wrap_axes(axes, x.rank + len(axes))
+    dims = iter(x.shape)
+    return Result(
+        x.data_type,
+        [1 if axis in added else next(dims) for axis in range(x.rank + len(axes))],
+        lambda index: x[(at for axis, at in enumerate(index) if axis not in added)],
+    )
+
+
+@op("Squeeze", np.squeeze, moves_only=True, extension=True)
+def squeeze(x: Numbers, axes: Sequence[int]) -> Result:
+    """x without these axes of length 1."""
+    removed = wrap_axes(axes, x.rank)
+    fits = all(x.shape[axis] == 1 or not x.shape[axis].is_value for axis in removed)
+    require(fits, "axes", f"name axes of {x!r} that have length 1", axes)
+
+    def element(index: Index) -> Expr:
+        kept = iter(index)
+        return x[(0 if axis in removed else next(kept) for axis in range(x.rank))]
+
+    return Result(x.data_type, [dim for axis, dim in enumerate(x.shape) if axis not in removed], element)
+
+
+@op("Expand", lambda x, shape: np.broadcast_to(x, np.broadcast_shapes(x.shape, shape)), moves_only=True)
+def expand(x: Numbers, shape: Sequence[int]) -> Result:
+    """x broadcast against a shape."""
+    return Result(x.data_type, broadcast(x.shape, SymbolicTensorShape(shape)), x.broadcast)
+
+
+def _slice_range(size: int, start: int, end: int, step: int) -> range:
+    start, end = (bound + size if bound < 0 else bound for bound in (start, end))
+    if step > 0:
+        return range(min(max(start, 0), size), min(max(end, 0), size), step)
+    return range(min(max(start, 0), size - 1), min(max(end, -1), size - 1), step)
+
+
+def _slice_numpy(
+    x: HostArray,
+    starts: Sequence[int],
+    ends: Sequence[int],
+    axes: Sequence[int] | None,
+    steps: Sequence[int] | None,
+) -> HostArray:
+    for at, (start, end) in enumerate(zip(starts, ends, strict=True)):
+        axis = at if axes is None else axes[at]
+        picked = slice(max(start, -x.shape[axis]), end, 1 if steps is None else steps[at])
+        x = np.take(x, np.arange(x.shape[axis])[picked], axis)
+    return x
+
+
+@op("Slice", _slice_numpy, moves_only=True)
+def _slice(
+    x: Numbers,
+    starts: Sequence[int],
+    ends: Sequence[int],
+    axes: Sequence[int] | None = None,
+    steps: Sequence[int] | None = None,
+) -> Result:
+    """x[start:end:step] on each of the axes, which are the first ones by default."""
+    axes = range(len(starts)) if axes is None else axes
+    steps = [1] * len(starts) if steps is None else steps
+    for name, values in (("ends", ends), ("axes", axes), ("steps", steps)):
+        require(len(values) == len(starts), name, f"have {len(starts)} entries, like 'starts'", values)
+    require(0 not in steps, "steps", "not hold 0", steps)
+    bounds = dict(zip(wrap_axes(axes, x.rank), zip(starts, ends, steps, strict=True), strict=True))
+    shape: list[DimLike] = list(x.shape)
+    for axis, bound in bounds.items():
+        shape[axis] = len(_slice_range(x.shape[axis].value, *bound)) if x.shape[axis].is_value else None
+
+    def element(index: Index) -> Expr:
+        for axis, bound in bounds.items():
+            picked = _slice_range(x.sizes[axis], *bound)
+            index = replaced(index, axis, index[axis] * picked.step + picked.start)
+        return x[index]
+
+    return Result(x.data_type, shape, element)
+
+
+@op("Concat", np.concatenate)
+def concat(tensors: Sequence[Numbers], axis: int) -> Result:
+    """The tensors joined along an axis."""
+    require(len(tensors) > 0, "tensors", "hold at least one tensor", tensors)
+    axis = wrap_axis(axis, tensors[0].rank)
+    shape = SymbolicTensorShape(tensors[0].shape)
+    for tensor in tensors[1:]:
+        others = [other for other in range(shape.rank) if other != axis]
+        fits = tensor.rank == shape.rank and not any(conflict(shape[at], tensor.shape[at]) for at in others)
+        require(fits, "tensors", f"agree on every axis but {axis}", tensors)
+        shape[axis] += tensor.shape[axis]
+
+    def element(index: Index) -> Expr:
+        value, end = None, 0
+        for tensor in tensors:
+            start, end = end, end + tensor.sizes[axis]
+            if start < end:
+                piece = tensor[replaced(index, axis, clamp(index[axis] - start, 0, end - start - 1))]
+                value = piece if value is None else where(index[axis] < start, value, piece)
+        assert value is not None
+        return value
+
+    return Result(common_type(tensors), shape, element)
+
+
+def _pad_numpy(x: HostArray, pad: Sequence[int], pad_mode: PadMode, constant: float) -> HostArray:
+    for axis, (size, before, after) in enumerate(zip(x.shape, pad[: x.ndim], pad[x.ndim :], strict=True)):
+        widths = [(0, 0)] * x.ndim
+        widths[axis] = max(before, 0), max(after, 0)
+        if pad_mode is PadMode.CONSTANT:
+            x = np.pad(x, widths, constant_values=constant)
+        else:
+            mirror = {PadMode.REFLECT: size - 1, PadMode.SYMMETRIC: size, PadMode.EDGE: 0}[pad_mode]
+            once = np.minimum(widths, mirror)
+            x = np.pad(x, once, "reflect" if pad_mode is PadMode.REFLECT else "symmetric")
+            x = np.pad(x, widths - once, "edge")
+        x = np.take(x, range(max(-before, 0), x.shape[axis] - max(-after, 0)), axis)
+    return x
+
+
+@op("Pad", _pad_numpy)
+def pad(x: Floats, pad: Sequence[int], pad_mode: PadMode = PadMode.CONSTANT, constant: float = 0.0) -> Result:
+    """x with a border. `pad` lists all begins, then all ends; negative entries crop."""
+    require(len(pad) == 2 * x.rank, "pad", f"have {2 * x.rank} entries for {x!r}", pad)
+    require(pad_mode is PadMode.CONSTANT or 0 not in x.shape, "x", "have elements to repeat", x)
+    shape = []
+    for dim, before, after in zip(x.shape, pad[: x.rank], pad[x.rank :], strict=True):
+        growth = before + after
+        require(not dim.is_value or dim.value + growth >= 0, "pad", f"not crop more than {x!r} has", pad)
+        shape.append(dim + growth if growth >= 0 else dim - -growth)
+
+    def element(index: Index) -> Expr:
+        fill = parameter(constant, Type.FLOAT)
+        if 0 in x.sizes:
+            return fill
+        inside, source = [], []
+        for shifted, before, size in zip(index, pad, x.sizes, strict=False):
+            at = shifted - before
+            inside += [at >= 0, at < size]
+            if pad_mode in (PadMode.REFLECT, PadMode.SYMMETRIC):
+                repeat = int(pad_mode is PadMode.SYMMETRIC)
+                at = where(at < 0, -at - repeat, where(at < size, at, 2 * size - 2 + repeat - at))
+            source.append(clamp(at, 0, size - 1))
+        return where(all_of(inside), x[source], fill) if pad_mode is PadMode.CONSTANT else x[source]
+
+    return Result(x.data_type, shape, element)
+
+
+def _gather_numpy(x: HostArray, indices: HostArray, axis: int) -> HostArray:
+    wrapped = np.where(indices < 0, indices.astype(np.int64) + x.shape[axis], indices)
+    return np.asarray(np.take(x, wrapped, axis, mode="clip"))
+
+
+@op("Gather", _gather_numpy, moves_only=True)
+def gather(x: Numbers, indices: Ints, axis: int) -> Result:
+    """The slices of x at `indices` on an axis. Negative indices count from the end; strays are clamped."""
+    axis = wrap_axis(axis, x.rank)
+    require(x.shape[axis] != 0 or 0 in indices.shape, "x", f"have elements on axis {axis}", x)
+    dims, after = list(x.shape), axis + indices.rank
+
+    def element(index: Index) -> Expr:
+        return x[(*index[:axis], position(indices[index[axis:after]], x.sizes[axis]), *index[after:])]
+
+    return Result(x.data_type, [*dims[:axis], *indices.shape, *dims[axis + 1 :]], element)

@@ -1,0 +1,173 @@
+"""Shapes whose lengths may be named or unknown, for checking a computation before there is data."""
+
+from collections.abc import Iterable, Iterator
+from itertools import zip_longest
+
+from gtpipe.errors import ArgumentError
+from gtpipe.sentis.enums import DimType
+from gtpipe.sentis.shape import TensorShape, as_length, unpack_dims, wrap_axis
+
+
+class SymbolicTensorDim:
+    """A length that is a value (`3`), a one-character param (`"H"`) or unknown (None or `"?"`)."""
+
+    __slots__ = ("_content",)
+    _content: int | str | None
+
+    def __init__(self, dim: "DimLike" = None) -> None:
+        if isinstance(dim, SymbolicTensorDim):
+            self._content = dim._content
+        elif dim is None or dim == "?":
+            self._content = None
+        elif isinstance(dim, str):
+            if len(dim) != 1:
+                raise ArgumentError(f"A param is one character, but {dim!r} came.")
+            self._content = dim
+        else:
+            self._content = as_length(dim)
+
+    @property
+    def dim_type(self) -> DimType:
+        return DimType.VALUE if self.is_value else DimType.PARAM if self.is_param else DimType.UNKNOWN
+
+    @property
+    def is_value(self) -> bool:
+        return isinstance(self._content, int)
+
+    @property
+    def is_param(self) -> bool:
+        return isinstance(self._content, str)
+
+    @property
+    def value(self) -> int:
+        if not isinstance(self._content, int):
+            raise ArgumentError(f"The dim {self} is not a value.")
+        return self._content
+
+    @property
+    def param(self) -> str:
+        if not isinstance(self._content, str):
+            raise ArgumentError(f"The dim {self} is not a param.")
+        return self._content
+
+    def __add__(self, other: "DimLike") -> "SymbolicTensorDim":
+        other = SymbolicTensorDim(other)
+        if self.is_value and other.is_value:
+            return SymbolicTensorDim(self.value + other.value)
+        return self if other == 0 else other if self == 0 else SymbolicTensorDim()
+
+    def __sub__(self, other: "DimLike") -> "SymbolicTensorDim":
+        other = SymbolicTensorDim(other)
+        if self.is_value and other.is_value:
+            return SymbolicTensorDim(self.value - other.value)
+        return self if other == 0 else SymbolicTensorDim(0 if self.is_param and self == other else None)
+
+    def __mul__(self, other: "DimLike") -> "SymbolicTensorDim":
+        other = SymbolicTensorDim(other)
+        if self.is_value and other.is_value:
+            return SymbolicTensorDim(self.value * other.value)
+        if other == 1 or self == 0:
+            return self
+        return other if self == 1 or other == 0 else SymbolicTensorDim()
+
+    def __truediv__(self, other: "DimLike") -> "SymbolicTensorDim":
+        other = SymbolicTensorDim(other)
+        if self.is_value and other.is_value:
+            if other.value == 0 or self.value % other.value:
+                raise ArgumentError(f"The dim {self} cannot be divided exactly by {other}.")
+            return SymbolicTensorDim(self.value // other.value)
+        if self == 0 or other == 1:
+            return self
+        return SymbolicTensorDim(1 if self.is_param and self == other else None)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __rsub__(self, other: int) -> "SymbolicTensorDim":
+        return SymbolicTensorDim(other) - self
+
+    def __rtruediv__(self, other: int) -> "SymbolicTensorDim":
+        return SymbolicTensorDim(other) / self
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, SymbolicTensorDim):
+            return self._content == other._content
+        return self._content == other if isinstance(other, int) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._content)
+
+    def __str__(self) -> str:
+        return "?" if self._content is None else str(self._content)
+
+    def __repr__(self) -> str:
+        return f"SymbolicTensorDim({self._content!r})"
+
+
+DimLike = SymbolicTensorDim | int | str | None
+
+
+class SymbolicTensorShape:
+    """Up to 8 symbolic dims, outermost first: `SymbolicTensorShape("N", 3, None, None)`."""
+
+    __slots__ = ("_dims",)
+
+    def __init__(self, *dims: DimLike | Iterable[DimLike]) -> None:
+        given = dims if dims and isinstance(dims[0], str) and len(dims) == 1 else unpack_dims(dims)
+        self._dims = [SymbolicTensorDim(dim) for dim in given]  # type: ignore[arg-type]
+
+    @property
+    def rank(self) -> int:
+        return len(self._dims)
+
+    def is_fully_known(self) -> bool:
+        return all(dim.is_value for dim in self._dims)
+
+    def to_tensor_shape(self) -> TensorShape:
+        if not self.is_fully_known():
+            raise ArgumentError(f"The shape {self} is not fully known.")
+        return TensorShape(dim.value for dim in self._dims)
+
+    def equals(self, other: object) -> bool:
+        return self == other
+
+    def __getitem__(self, axis: int) -> SymbolicTensorDim:
+        return self._dims[wrap_axis(axis, self.rank)]
+
+    def __setitem__(self, axis: int, dim: DimLike) -> None:
+        self._dims[wrap_axis(axis, self.rank)] = SymbolicTensorDim(dim)
+
+    def __len__(self) -> int:
+        return len(self._dims)
+
+    def __iter__(self) -> Iterator[SymbolicTensorDim]:
+        return iter(self._dims)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, SymbolicTensorShape) and self._dims == other._dims
+
+    def __hash__(self) -> int:
+        return hash(tuple(self._dims))
+
+    def __str__(self) -> str:
+        return f"({', '.join(map(str, self._dims))})"
+
+    def __repr__(self) -> str:
+        return f"SymbolicTensorShape{self}"
+
+
+def conflict(a: SymbolicTensorDim, b: SymbolicTensorDim) -> bool:
+    """Whether two dims are known to differ."""
+    return a.is_value and b.is_value and a != b
+
+
+def broadcast(*shapes: SymbolicTensorShape) -> SymbolicTensorShape:
+    """The shape that NumPy's broadcasting gives."""
+    dims = []
+    for aligned in zip_longest(*(list(shape)[::-1] for shape in shapes), fillvalue=SymbolicTensorDim(1)):
+        distinct = {dim for dim in aligned if dim != 1} or {SymbolicTensorDim(1)}
+        values = {dim for dim in distinct if dim.is_value}
+        if len(values) > 1:
+            raise ArgumentError(f"The shapes {' and '.join(map(str, shapes))} do not broadcast.")
+        dims.append(values.pop() if values else distinct.pop() if len(distinct) == 1 else None)
+    return SymbolicTensorShape(dims[::-1])
