@@ -1,0 +1,7 @@
+"""gtpipe's own dataset format, which `docs/format.md` describes."""
+
+from gtpipe.perception.store.manifest import FORMAT_VERSION, Layout
+from gtpipe.perception.store.source import StoreSource, is_store
+from gtpipe.perception.store.writer import ShardRecord, StoreWriter
+
+__all__ = ["FORMAT_VERSION", "Layout", "ShardRecord", "StoreSource", "StoreWriter", "is_store"]

@@ -1,0 +1,150 @@
+"""A shard's Parquet file: keys, labels and the index of its tensors.
+
+Parquet's own checksums leave out the page headers and the footer. So a table of checksums, one for each
+field of each row group, goes just before the footer, where other readers do not look; the manifest vouches
+for both. Arrow is never handed a byte that has not been verified.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import xxhash
+
+from gtpipe.perception.element_type import Array
+from gtpipe.perception.schema import KEYS, Schema
+from gtpipe.perception.store import names
+from gtpipe.perception.store.cells import INDEX_TYPE
+from gtpipe.perception.store.files import Files
+from gtpipe.perception.store.manifest import CapturesFile, Shard
+
+# A row group is the least that one random row costs, so it is kept small.
+_GROUP_ROWS = 512
+_GROUP_SIZE = 2 * 1024 * 1024
+# Measured: a parsed footer takes about this many times its stored size.
+_FOOTER_GROWTH = 16
+
+_CHUNK = np.dtype([("offset", "<u8"), ("length", "<u8"), ("checksum", "<u8")])
+
+
+def parquet_schema(schema: Schema, stored_names: Mapping[str, str]) -> pa.Schema:
+    """The fields that hold these columns: the records in order, then an index for each tensor column."""
+    records = {stored_names[field.name]: field.type for field in schema.records_schema()}
+    tensors = [stored_names[column.name] for column in schema.values() if column.is_tensor]
+    return pa.schema(records | dict.fromkeys(map(names.index_field, tensors), INDEX_TYPE))
+
+
+class CapturesWriter:
+    """Compresses rows as they come, and writes the file at the end."""
+
+    def __init__(self, fields: pa.Schema) -> None:
+        self.rows = 0
+        self._pending: list[pa.Table] = []
+        self._pending_rows = self._pending_size = 0
+        self._sink = pa.BufferOutputStream()
+        self._writer = pq.ParquetWriter(
+            self._sink,
+            fields,
+            compression="zstd",
+            use_dictionary=False,
+            write_statistics=list(KEYS),
+            write_page_checksum=True,
+            data_page_version="1.0",
+            store_schema=False,
+        )
+
+    def append(self, table: pa.Table) -> None:
+        self._pending.append(table)
+        self.rows += len(table)
+        self._pending_rows += len(table)
+        self._pending_size += table.nbytes
+        if self._pending_rows >= _GROUP_ROWS or self._pending_size >= _GROUP_SIZE:
+            self._flush()
+
+    def finish(self, files: Files, name: str) -> CapturesFile:
+        self._flush()
+        self._writer.close()
+        content = self._sink.getvalue()
+        metadata = pq.read_metadata(pa.BufferReader(content))
+        footer_start = len(content) - metadata.serialized_size - 8  # the footer's length and "PAR1"
+        chunks = [
+            (start, end - start, xxhash.xxh3_64_intdigest(content[start:end]))
+            for start, end in _chunk_ranges(metadata)
+        ]
+        tail = np.array(chunks, _CHUNK).tobytes() + content[footer_start:].to_pybytes()
+        with contextlib.closing(files.create(name)) as file:
+            file.write(content[:footer_start])
+            file.write(tail)
+            return CapturesFile(file.finish(), len(tail), xxhash.xxh3_64_intdigest(tail))
+
+    def _flush(self) -> None:
+        if self._pending_rows:
+            groups = max(1, self._pending_rows // _GROUP_ROWS, self._pending_size // _GROUP_SIZE)
+            self._writer.write_table(pa.concat_tables(self._pending), -(-self._pending_rows // groups))
+        self._pending, self._pending_rows, self._pending_size = [], 0, 0
+
+
+def _chunk_ranges(metadata: pq.FileMetaData) -> Iterator[tuple[int, int]]:
+    """The bytes of each field of each row group. The leaves of a nested field lie side by side."""
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        leaves = map(group.column, range(group.num_columns))
+        for _, field in itertools.groupby(leaves, lambda leaf: leaf.path_in_schema.partition(".")[0]):
+            ranges = [(leaf.data_page_offset, leaf.total_compressed_size) for leaf in field]
+            yield ranges[0][0], sum(ranges[-1])
+
+
+class CapturesReader:
+    """A verified footer, from which any thread can read some fields of a row group."""
+
+    def __init__(self, files: Files, shard: Shard) -> None:
+        self._files, self._file = files, shard.captures.file
+        size, tail_size = self._file.size, shard.captures.tail_size
+        self.nbytes = tail_size * _FOOTER_GROWTH
+        # This reads nothing, but holds the claimed size against the real one before anything is allocated.
+        files.read_into(self._file, 0, np.empty(0, np.uint8))
+        tail = np.empty(min(tail_size, size), np.uint8)
+        self._fetch(size - len(tail), tail, shard.captures.tail_checksum, "its footer")
+        with self._parsing():
+            self._metadata = pq.read_metadata(pa.BufferReader(tail))
+            groups = map(self._metadata.row_group, range(self._metadata.num_row_groups))
+            self.group_starts: list[int] = [0, *itertools.accumulate(group.num_rows for group in groups)]
+            self._fields: list[str] = self._metadata.schema.to_arrow_schema().names
+            shape = self._metadata.num_row_groups, len(self._fields)
+            self._chunks = np.frombuffer(tail, _CHUNK, shape[0] * shape[1]).reshape(shape)
+        if self.group_starts[-1] != shard.rows:
+            raise files.damaged(self._file.name, f"it has {self.group_starts[-1]:,} rows, not {shard.rows:,}")
+
+    def read(self, group: int, fields: pa.Schema) -> pa.RecordBatch:
+        # Arrow wants each chunk at its place in the file. The pages between are never touched.
+        sparse = np.empty(self._file.size, np.uint8)
+        for name in fields.names:
+            if name not in self._fields:
+                raise self._files.damaged(self._file.name, f"it lacks the field '{name}'")
+            offset, length, checksum = self._chunks[group, self._fields.index(name)].item()
+            place = f"field '{name}' of row group {group}"
+            self._fetch(offset, sparse[offset : offset + length], checksum, place)
+        with self._parsing():
+            file = pq.ParquetFile(pa.BufferReader(sparse), metadata=self._metadata, pre_buffer=False)
+            table = file.read_row_group(group, fields.names, use_threads=False)
+            batch = pa.concat_batches(table.cast(fields).to_batches())
+            if len(batch) != self.group_starts[group + 1] - self.group_starts[group]:
+                raise ValueError(f"row group {group} is short of rows")
+        return batch
+
+    def _fetch(self, offset: int, out: Array, checksum: int, place: str) -> None:
+        self._files.read_into(self._file, offset, out)
+        if xxhash.xxh3_64_intdigest(out.data) != checksum:
+            raise self._files.damaged(self._file.name, f"{place} does not match its checksum")
+
+    @contextlib.contextmanager
+    def _parsing(self) -> Iterator[None]:
+        try:
+            yield
+        except MemoryError:
+            raise
+        except (pa.ArrowException, OSError, ValueError) as error:
+            cause = f"it is not the Parquet that the manifest describes ({str(error).strip()})"
+            raise self._files.damaged(self._file.name, cause) from error

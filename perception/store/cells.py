@@ -1,0 +1,174 @@
+"""Stored tensors: the index that finds one in its file, and reading it."""
+
+import itertools
+import math
+import threading
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from gtpipe.errors import DataError
+from gtpipe.perception.captures import Cell
+from gtpipe.perception.element_type import Array
+from gtpipe.perception.schema import Column
+from gtpipe.perception.store import bands
+from gtpipe.perception.store.bands import Packing
+from gtpipe.perception.store.files import Files, StoredFile
+
+# Arrow counts the elements of a tensor in 32 bits.
+MAX_TENSOR_SIZE = 2**31 - 1
+
+INDEX_TYPE = pa.struct(
+    {
+        "offset": pa.int64(),
+        "length": pa.int64(),
+        "checksum": pa.uint64(),
+        "shape": pa.list_(pa.int32()),
+        "filter": pa.uint8(),
+        "row_size": pa.int32(),
+        "band_size": pa.int32(),
+    }
+)
+
+_thread = threading.local()
+
+
+class Entry(NamedTuple):
+    """Where a cell's bytes are, and what they decode to."""
+
+    offset: int
+    length: int
+    checksum: int
+    shape: tuple[int, ...]
+    packing: Packing
+
+
+def index_array(entries: Sequence[Entry | None]) -> pa.Array:
+    return pa.array([entry and (*entry[:-1], *entry.packing) for entry in entries], INDEX_TYPE)
+
+
+def index_entries(index: pa.StructArray) -> list[Entry | None]:
+    """The inverse of `index_array`. Raises ValueError if an entry lacks a value."""
+    if index.null_count:
+        present = iter(index_entries(index.drop_null()))
+        return [next(present) if valid else None for valid in index.is_valid().to_pylist()]
+    # By field and through NumPy, since Arrow makes Python values several times more slowly.
+    offsets, lengths, checksums, shapes, *packings = map(index.field, range(INDEX_TYPE.num_fields))
+    ends, axes = _numbers(shapes.offsets), _numbers(shapes.values)
+    return list(
+        map(
+            Entry,
+            _numbers(offsets),
+            _numbers(lengths),
+            _numbers(checksums),
+            [tuple(axes[start:end]) for start, end in itertools.pairwise(ends)],
+            map(Packing, *map(_numbers, packings)),
+        )
+    )
+
+
+def _numbers(array: pa.Array) -> list[int]:
+    numbers: list[int] = array.to_numpy().tolist()
+    return numbers
+
+
+def element_dtype(column: Column) -> np.dtype[Any]:
+    assert column.element_type is not None
+    return column.element_type.dtype
+
+
+def shape_fault(shape: tuple[int, ...], column: Column) -> str | None:
+    """Why the column cannot hold a tensor of that shape, if it cannot."""
+    if shape != column.shape and (
+        len(shape) != len(column.shape)
+        or any(got < 0 or wanted not in (None, got) for got, wanted in zip(shape, column.shape, strict=True))
+    ):
+        return f"has shape {shape}, but column '{column.name}' holds {column.shape}"
+    # Empty axes are left out, or they would hide the others.
+    if math.prod(filter(None, shape)) * element_dtype(column).itemsize > MAX_TENSOR_SIZE:
+        return f"has shape {shape}, which is past the limit of 2 GiB for a tensor"
+    return None
+
+
+class StoredCell(Cell):
+    """A tensor in a dataset's file. Its claims are checked here, since callers allocate by its shape."""
+
+    def __init__(self, files: Files, file: StoredFile, column: Column, entry: Entry) -> None:
+        self._files, self._file = files, file
+        self.entry, self.shape, self.dtype = entry, entry.shape, element_dtype(column)
+        if fault := shape_fault(entry.shape, column):
+            raise self._damaged(fault)
+        size = math.prod(entry.shape) * self.dtype.itemsize
+        if not (0 <= entry.offset <= entry.offset + entry.length <= file.size and self._could_hold(size)):
+            raise self._damaged("has an index entry that cannot be right")
+
+    def read(self, out: Array | None = None) -> Array:
+        if out is None:
+            out = np.empty(self.shape, self.dtype)
+        if out.shape == self.shape and out.dtype == self.dtype and out.flags.carray:
+            self._fill(bands.as_bytes(out))
+        else:
+            out[...] = self.read()
+        return out
+
+    def stored_bytes(self, out: Array | None = None) -> Array:
+        """The cell as it is in the file, verified; in `out` if given."""
+        if out is None:
+            out = np.empty(self.entry.length, np.uint8)
+        self._files.read_into(self._file, self.entry.offset, out)
+        return self._verified(out)
+
+    @abstractmethod
+    def _could_hold(self, size: int) -> bool:
+        """Whether the stored bytes could decode to `size` bytes."""
+
+    @abstractmethod
+    def _fill(self, out: Array) -> None:
+        """Put the tensor's bytes in `out`."""
+
+    def _verified(self, stored: Array) -> Array:
+        if xxhash.xxh3_64_intdigest(stored.data) != self.entry.checksum:
+            raise self._damaged("does not match its checksum")
+        return stored
+
+    def _damaged(self, fault: str) -> DataError:
+        return self._files.damaged(self._file.name, f"the tensor at byte {self.entry.offset:,} {fault}")
+
+
+class PlainCell(StoredCell):
+    """A tensor stored as it is. Without `out` it is mapped; with it, read straight there."""
+
+    def read(self, out: Array | None = None) -> Array:
+        if out is not None:
+            return super().read(out)
+        stored = self._files.map(self._file)[self.entry.offset :][: self.entry.length]
+        return self._verified(stored).view(self.dtype).reshape(self.shape)
+
+    def _could_hold(self, size: int) -> bool:
+        return size == self.entry.length
+
+    def _fill(self, out: Array) -> None:
+        self.stored_bytes(out)
+
+
+class PackedCell(StoredCell):
+    """A tensor stored as zstd bands. It is read, not mapped, so that resident memory stays flat."""
+
+    def _could_hold(self, size: int) -> bool:
+        return bands.can_unpack(self.entry.packing, self.entry.length, size)
+
+    def _fill(self, out: Array) -> None:
+        if not bands.unpack(self.stored_bytes(_scratch(self.entry.length)), self.entry.packing, out):
+            raise self._damaged("does not decompress to its shape")
+
+
+def _scratch(size: int) -> Array:
+    """Bytes that are this thread's until it asks again."""
+    buffer: Array | None = getattr(_thread, "buffer", None)
+    if buffer is None or len(buffer) < size:
+        buffer = _thread.buffer = np.empty(size + size // 4, np.uint8)
+    return buffer[:size]

@@ -1,0 +1,212 @@
+"""All the store's file access. Names are relative to the dataset and use `/`, like an object store's keys."""
+
+import contextlib
+import functools
+import os
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from gtpipe.errors import DataError, GtpipeError, StorageError
+from gtpipe.perception.element_type import Array
+
+# Well under macOS's default limit of 256 descriptors, even with a few datasets open.
+_KEPT_OPEN = 48
+_KEPT_MAPPED = 16
+
+
+class StoredFile(NamedTuple):
+    """A finished file, as the manifest knows it."""
+
+    name: str
+    size: int
+    checksum: int
+
+
+class Files:
+    """A dataset's folder on a local disk. Safe across threads, forks and pickling."""
+
+    def __init__(self, root: Path, durable: bool = False) -> None:
+        """With `durable`, each new file is on the disk itself before it counts as finished."""
+        self.root = root.absolute()
+        self._durable = durable
+        self._prefix = f"{self.root}{os.sep}"
+        self._descriptor = functools.lru_cache(_KEPT_OPEN)(_Descriptor)
+        self._mapping = functools.lru_cache(_KEPT_MAPPED)(_map)
+
+    def __reduce__(self) -> tuple[type["Files"], tuple[Path, bool]]:
+        return Files, (self.root, self._durable)
+
+    def damaged(self, name: str, cause: str) -> DataError:
+        """The error for a file that is not what was written."""
+        return DataError(
+            f"{self.root / name} is damaged: {cause}. Restore it from a copy, or write the dataset again."
+        )
+
+    def read(self, name: str) -> bytes:
+        """All of a small file."""
+        try:
+            return (self.root / name).read_bytes()
+        except OSError as error:
+            raise self._unreadable(name, error) from error
+
+    def read_into(self, file: StoredFile, offset: int, out: Array) -> None:
+        """Fill the bytes of `out` from that place in the file."""
+        try:
+            if hasattr(os, "preadv"):
+                # One system call, so one release of the GIL; opening the file each time would take five.
+                descriptor = self._descriptor(self._prefix + file.name)
+                self._check_size(file, descriptor.size)
+                while len(out) and (count := os.preadv(descriptor.number, [out.data], offset)):
+                    out, offset = out[count:], offset + count
+            else:
+                # Windows cannot delete an open file, so none is kept open there.
+                with (self.root / file.name).open("rb") as stream:
+                    self._check_size(file, stream.seek(0, os.SEEK_END))
+                    stream.seek(offset)
+                    out = out[stream.readinto(out.data) :]
+        except OSError as error:
+            raise self._unreadable(file.name, error) from error
+        if len(out):
+            raise self.damaged(file.name, "it is cut off")
+
+    def map(self, file: StoredFile) -> Array:
+        """The file's bytes, read-only and not copied."""
+        try:
+            content = self._mapping(self._prefix + file.name)
+        except OSError as error:
+            raise self._unreadable(file.name, error) from error
+        self._check_size(file, len(content))
+        return content
+
+    def create(self, name: str) -> "NewFile":
+        """Start a file under a name that nothing else uses."""
+        return NewFile(self.root, name, self._durable)
+
+    def publish(self, name: str, content: bytes) -> bool:
+        """Make a file appear whole, unless the name is taken. Says whether it did."""
+        draft, path = f"{name}.{secrets.token_hex(4)}.tmp", self.root / name
+        try:
+            with contextlib.closing(self.create(draft)) as file:
+                file.write(content)
+                file.finish()
+            try:
+                os.link(self.root / draft, path)
+            except OSError:
+                # Drives such as exFAT have no hard links. Claim the name with an empty file, then fill it.
+                path.touch(exist_ok=False)
+                (self.root / draft).replace(path)
+        except StorageError:
+            raise
+        except FileExistsError:
+            return False
+        except OSError as error:
+            raise _unwritable(path, error) from error
+        finally:
+            self.delete(draft)
+        return True
+
+    def list(self, folder: str = "", *, deep: bool = True) -> Iterator[str]:
+        """The names of the files in `folder`, which is empty or ends in `/`. Links are not followed."""
+        try:
+            with os.scandir(self.root / folder) as scan:
+                entries = [(folder + entry.name, entry.is_dir(follow_symlinks=False)) for entry in scan]
+        except (FileNotFoundError, NotADirectoryError):
+            return
+        except OSError as error:
+            raise self._unreadable(folder, error) from error
+        for name, is_folder in entries:
+            if not is_folder:
+                yield name
+            elif deep:
+                yield from self.list(f"{name}/")
+
+    def delete(self, name: str) -> None:
+        """Remove a file and the folders that it leaves empty. One that stays is a harmless leftover."""
+        with contextlib.suppress(OSError):
+            (self.root / name).unlink()
+            for folder in Path(name).parents[:-1]:
+                (self.root / folder).rmdir()
+
+    def _check_size(self, file: StoredFile, size: int) -> None:
+        if size != file.size:
+            raise self.damaged(file.name, f"it has {size:,} bytes, but {file.size:,} were written")
+
+    def _unreadable(self, name: str, error: OSError) -> GtpipeError:
+        if isinstance(error, FileNotFoundError):
+            return DataError(
+                f"{self.root / name} is missing. If the dataset was replaced while open, open it again; "
+                "otherwise restore the file from a copy."
+            )
+        return StorageError(
+            f"Cannot read {self.root / name}: {error.strerror or error}. Check its permissions."
+        )
+
+
+class NewFile:
+    """A file being written front to back."""
+
+    def __init__(self, root: Path, name: str, durable: bool) -> None:
+        self.size = 0
+        self._name, self._path, self._durable = name, root / name, durable
+        self._hash = xxhash.xxh3_64()
+        with self._reporting():
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._stream: BinaryIO = self._path.open("xb")
+
+    def write(self, content: bytes | pa.Buffer) -> None:
+        with self._reporting():
+            self.size += self._stream.write(content)
+        self._hash.update(content)
+
+    def finish(self) -> StoredFile:
+        with self._reporting():
+            self._stream.flush()
+            if self._durable:
+                os.fsync(self._stream.fileno())
+            self._stream.close()
+        return StoredFile(self._name, self.size, self._hash.intdigest())
+
+    def close(self) -> None:
+        """Let go of the file, finished or not."""
+        with contextlib.suppress(OSError):
+            self._stream.close()
+
+    @contextlib.contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise _unwritable(self._path, error) from error
+
+
+class _Descriptor:
+    """An open file that closes when the last reader lets go, so that eviction cannot cut a read short."""
+
+    number = -1
+
+    def __init__(self, path: str) -> None:
+        self._close = os.close  # the module may be gone by the time the interpreter exits
+        self.number = os.open(path, os.O_RDONLY)
+        self.size = os.fstat(self.number).st_size
+
+    def __del__(self) -> None:
+        if self.number >= 0:
+            self._close(self.number)
+
+
+def _map(path: str) -> Array:
+    # Unlike the standard library's, Arrow's mapping holds no descriptor once the file is closed.
+    with pa.memory_map(path) as file:
+        return np.frombuffer(file.read_buffer(), np.uint8)
+
+
+def _unwritable(path: Path, error: OSError) -> StorageError:
+    return StorageError(
+        f"Cannot write {path}: {error.strerror or error}. Check the free space and the permissions there."
+    )

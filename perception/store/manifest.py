@@ -1,0 +1,262 @@
+"""The manifest: the one file that says what a dataset is made of."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import xxhash
+
+from gtpipe._enums import NamedEnum
+from gtpipe.errors import DataError
+from gtpipe.perception.captures import Skipped
+from gtpipe.perception.element_type import ElementType
+from gtpipe.perception.kinds import KINDS
+from gtpipe.perception.schema import KEY_COLUMNS, Column, Schema
+from gtpipe.perception.store import names
+from gtpipe.perception.store.files import Files, StoredFile
+
+FORMAT_VERSION = 1
+MAX_RANK = 32
+
+_Value = TypeVar("_Value")
+
+
+class Layout(NamedEnum):
+    """How tensors are stored: as filtered zstd bands, or as Arrow's own tensor types."""
+
+    PACKED = "packed"
+    PLAIN = "plain"
+
+
+_CODECS = {Layout.PACKED: "zstd_bands", Layout.PLAIN: "raw"}
+_ELEMENT_TYPES = {str(element_type): element_type for element_type in ElementType}
+
+
+class CapturesFile(NamedTuple):
+    """A Parquet file, and the last bytes of it, which vouch for the rest."""
+
+    file: StoredFile
+    tail_size: int
+    tail_checksum: int
+
+
+class Shard(NamedTuple):
+    """Consecutive rows and their files."""
+
+    name: str
+    rows: int
+    captures: CapturesFile
+    tensors: Mapping[str, StoredFile]
+    """By stored name. A column that is null throughout the shard has no file."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """A finished dataset."""
+
+    layout: Layout
+    schema: Schema
+    stored_names: Mapping[str, str]
+    shards: Sequence[Shard]
+    provenance: Sequence[Mapping[str, Any]]
+    skipped: Sequence[Skipped]
+    format_version: int = FORMAT_VERSION
+
+    def encode(self) -> bytes:
+        fields = {
+            "format_version": self.format_version,
+            "layout": self.layout.value,
+            "codec": _CODECS[self.layout],
+            "columns": [_column_json(each, self.stored_names[name]) for name, each in self.schema.items()],
+            "provenance": [dict(record) for record in self.provenance],
+            "skipped": [entry._asdict() for entry in self.skipped],
+            "shards": [_shard_json(shard) for shard in self.shards],
+        }
+        body = json.dumps(fields, separators=(",", ":")).removeprefix("{").encode() + b"\n"
+        return _first_line(body) + b"\n" + body
+
+
+class _UnknownError(Exception):
+    """The manifest uses something that a later release added."""
+
+
+def load_manifest(files: Files) -> Manifest:
+    """The newest manifest, verified."""
+    numbers = names.manifest_numbers(files.list(names.MANIFESTS))
+    for name in map(names.manifest_file, numbers):
+        # An empty one only claims its name; see `Files.publish`.
+        if content := files.read(name):
+            return _decode(content, files, name)
+    if is_unfinished(files):
+        raise DataError(
+            f"{files.root} was never finished: the run that writes it was stopped, or is still going. "
+            "Run the same command again."
+        )
+    if numbers:
+        raise files.damaged(names.manifest_file(numbers[0]), "it is empty")
+    raise DataError(f"{files.root} has no manifest, so it is no gtpipe dataset. Check the path.")
+
+
+def is_unfinished(files: Files) -> bool:
+    """Whether a writer has begun here and has not ended."""
+    return any(map(names.MARKER.fullmatch, files.list(deep=False)))
+
+
+def _first_line(body: bytes) -> bytes:
+    return f'{{"format":"gtpipe","checksum":"{xxhash.xxh3_64_hexdigest(body)}",'.encode()
+
+
+def _decode(content: bytes, files: Files, name: str) -> Manifest:
+    first_line, _, body = content.partition(b"\n")
+    try:
+        fields = json.loads(content)
+        # The version comes first, because a later one may be checked in another way.
+        if (version := _count(fields["format_version"])) > FORMAT_VERSION:
+            raise _UnknownError(f"format version {version}")
+        if first_line != _first_line(body):
+            raise ValueError("its checksum does not match")
+        return _manifest(fields)
+    except _UnknownError as error:
+        raise DataError(
+            f"{files.root / name} uses {error}, which this gtpipe does not know. Upgrade gtpipe."
+        ) from None
+    except json.JSONDecodeError as error:
+        raise files.damaged(name, f"its JSON is broken or cut off at byte {error.pos:,}") from error
+    except KeyError as error:
+        raise files.damaged(name, f"it lacks the key {error}") from error
+    except (ValueError, TypeError, RecursionError) as error:
+        raise files.damaged(name, str(error)) from error
+
+
+def _manifest(fields: Any) -> Manifest:
+    layout = _known("layout", fields["layout"], {layout.value: layout for layout in Layout})
+    _known("codec", fields["codec"], {_CODECS[layout]: layout})
+    columns = [_column(column) for column in _typed(fields["columns"], list)]
+    stored = {column["name"]: _safe(column["stored_name"], names.STORED_NAME) for column in fields["columns"]}
+    if len(set(stored.values())) != len(columns):
+        raise ValueError("two columns have the same name")
+    keys = [(column.name, column.kind) for column in KEY_COLUMNS]
+    if [(column.name, column.kind) for column in columns[: len(keys)]] != keys:
+        raise ValueError("its first columns are not the keys")
+    return Manifest(
+        layout,
+        Schema(columns),
+        stored,
+        [_shard(shard) for shard in _typed(fields["shards"], list)],
+        tuple(_typed(record, dict) for record in fields["provenance"]),
+        tuple(Skipped(_typed(each["what"], str), _typed(each["reason"], str)) for each in fields["skipped"]),
+        fields["format_version"],
+    )
+
+
+def _column_json(column: Column, stored_name: str) -> dict[str, Any]:
+    return {
+        "name": column.name,
+        "stored_name": stored_name,
+        "kind": column.kind.name,
+        "element_type": str(column.element_type) if column.is_tensor else None,
+        "shape": [None if length is None else int(length) for length in column.shape],
+        "dims": column.dims,
+        "units": column.units,
+        "axes": column.axes,
+        "encoding": column.encoding,
+        "labels": [(int(label_id), label) for label_id, label in column.labels.items()],
+        "objects": column.objects,
+        "details": dict(column.details),
+    }
+
+
+def _column(fields: Any) -> Column:
+    element_type = fields["element_type"]
+    column = Column(
+        name=_typed(fields["name"], str),
+        kind=_known("column kind", fields["kind"], KINDS),
+        element_type=None if element_type is None else _known("element type", element_type, _ELEMENT_TYPES),
+        shape=tuple(None if length is None else _count(length) for length in fields["shape"]),
+        dims=tuple(_typed(dim, str) for dim in fields["dims"]),
+        units=_text_or_none(fields["units"]),
+        axes=_text_or_none(fields["axes"]),
+        encoding=_text_or_none(fields["encoding"]),
+        labels={_typed(label_id, int): _typed(label, str) for label_id, label in fields["labels"]},
+        objects=_text_or_none(fields["objects"]),
+        details=_typed(fields["details"], dict),
+    )
+    if fault := column_fault(column):
+        raise ValueError(fault)
+    return column
+
+
+def column_fault(column: Column) -> str | None:
+    """Why the format cannot hold this column, if it cannot."""
+    if column.is_tensor != (column.kind.arrow_type is None):
+        return f"column '{column.name}' has kind {column.kind} and element type {column.element_type}"
+    if len(column.shape) > MAX_RANK:
+        return f"column '{column.name}' has more than {MAX_RANK} axes"
+    if column.dims and len(column.dims) != len(column.shape):
+        return f"column '{column.name}' has shape {column.shape} but the axes {column.dims}"
+    return None
+
+
+def _shard_json(shard: Shard) -> dict[str, Any]:
+    file, tail_size, tail_checksum = shard.captures
+    return {
+        "name": shard.name,
+        "rows": shard.rows,
+        "captures": {**_file_json(file), "tail_size": tail_size, "tail_checksum": f"{tail_checksum:016x}"},
+        "tensors": {stored: _file_json(file) for stored, file in shard.tensors.items()},
+    }
+
+
+def _shard(fields: Any) -> Shard:
+    name, captures = _safe(fields["name"], names.SHARD), fields["captures"]
+    return Shard(
+        name,
+        _count(fields["rows"]),
+        CapturesFile(
+            _file(names.captures_file(name), captures),
+            _count(captures["tail_size"]),
+            int(captures["tail_checksum"], 16),
+        ),
+        {
+            stored: _file(names.tensor_file(_safe(stored, names.STORED_NAME), name), file)
+            for stored, file in _typed(fields["tensors"], dict).items()
+        },
+    )
+
+
+def _file_json(file: StoredFile) -> dict[str, Any]:
+    return {"size": file.size, "checksum": f"{file.checksum:016x}"}
+
+
+def _file(name: str, fields: Any) -> StoredFile:
+    return StoredFile(name, _count(fields["size"]), int(fields["checksum"], 16))
+
+
+def _typed(value: Any, expected: type[_Value]) -> _Value:
+    if type(value) is not expected:
+        raise TypeError(f"{value!r:.60} is no {expected.__name__}")
+    return value
+
+
+def _text_or_none(value: Any) -> str | None:
+    return None if value is None else _typed(value, str)
+
+
+def _count(value: Any) -> int:
+    if not 0 <= (count := _typed(value, int)) < 2**48:
+        raise ValueError(f"{value!r:.60} is no possible size")
+    return count
+
+
+def _safe(value: Any, pattern: re.Pattern[str]) -> str:
+    if not pattern.fullmatch(name := _typed(value, str)):
+        raise ValueError(f"{value!r:.60} cannot name a file of a dataset")
+    return name
+
+
+def _known(what: str, value: Any, choices: Mapping[str, _Value]) -> _Value:
+    if _typed(value, str) not in choices:
+        raise _UnknownError(f"the {what} {value!r:.60}")
+    return choices[value]

@@ -1,0 +1,208 @@
+"""Writing a dataset: shards first, in any order and from any thread, then the manifest."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from gtpipe.errors import ArgumentError, DataError
+from gtpipe.perception.captures import Captures, Key, ParallelMap, Skipped
+from gtpipe.perception.element_type import Array
+from gtpipe.perception.schema import Column, Schema
+from gtpipe.perception.store import bands, names
+from gtpipe.perception.store.captures_file import CapturesWriter, parquet_schema
+from gtpipe.perception.store.cells import PackedCell, element_dtype, index_array, shape_fault
+from gtpipe.perception.store.destination import Destination
+from gtpipe.perception.store.manifest import Layout, Manifest, Shard, column_fault
+from gtpipe.perception.store.tensor_file import EncodedCell, TensorFileWriter
+
+OnDamage = Callable[[Key, DataError], None]
+
+_OPAQUE = 255
+
+
+class ShardRecord(NamedTuple):
+    """What `commit` needs to know of a shard that was written."""
+
+    number: int
+    shard: Shard | None
+    """None if no row was left."""
+    confirmed: frozenset[str]
+    """The unconfirmed columns that said something here."""
+
+    @property
+    def rows(self) -> int:
+        return self.shard.rows if self.shard else 0
+
+
+class _EncodedCapture(NamedTuple):
+    cells: Mapping[str, EncodedCell | None]
+    confirmed: frozenset[str]
+
+
+def _stop(key: Key, error: DataError) -> None:
+    raise error
+
+
+class StoreWriter:
+    """Writes one dataset. Leaving the `with` block before `commit` removes all that it wrote."""
+
+    def __init__(
+        self,
+        path: Path,
+        schema: Schema,
+        *,
+        layout: Layout = Layout.PACKED,
+        overwrite: bool = False,
+        unconfirmed: frozenset[str] = frozenset(),
+    ) -> None:
+        for column in schema.values():
+            if fault := column_fault(column):
+                raise ArgumentError(f"Cannot write {path}: {fault}. Correct the column.")
+        self.bytes_written = 0
+        self._schema, self._layout, self._unconfirmed = schema, Layout(layout), unconfirmed
+        self._tensors = [column for column in schema.values() if column.is_tensor]
+        self._stored_names = names.stored_names(schema)
+        self._records = schema.records_schema()
+        self._fields = parquet_schema(schema, self._stored_names)
+        self._destination = Destination(path, overwrite)
+        self._is_committed = False
+
+    def __enter__(self) -> Self:
+        try:
+            self._destination.begin()
+        except BaseException:
+            self._destination.abandon()
+            raise
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if not self._is_committed:
+            self._destination.abandon()
+
+    def write_shard(
+        self, number: int, batches: Iterable[Captures], parallel_map: ParallelMap, on_damage: OnDamage = _stop
+    ) -> ShardRecord:
+        """Write consecutive captures, one batch at a time. Shards take their order from `number`.
+
+        `on_damage` is told of each capture that cannot be read. If it returns, the capture is left out.
+        """
+        files, name = self._destination.files, self._destination.new_shard_name(number)
+        captures = CapturesWriter(self._fields)
+        confirmed: set[str] = set()
+        with contextlib.ExitStack() as stack:
+            writers: dict[str, TensorFileWriter] = {}
+            for column in self._tensors:
+                file = names.tensor_file(self._stored_names[column.name], name)
+                writers[column.name] = TensorFileWriter(files, file, column, self._layout)
+                stack.callback(writers[column.name].close)
+            for batch in batches:
+                records, encoded = self._encode_batch(batch, parallel_map, on_damage)
+                indexes = [
+                    index_array(writer.append([capture.cells[column] for capture in encoded]))
+                    for column, writer in writers.items()
+                ]
+                captures.append(pa.Table.from_arrays([*records.columns, *indexes], schema=self._fields))
+                confirmed.update(*(capture.confirmed for capture in encoded))
+                del batch, encoded  # or two batches of pixels would be held while the next is made
+            finished = {self._stored_names[column]: writer.finish() for column, writer in writers.items()}
+        if not captures.rows:
+            return ShardRecord(number, None, frozenset())
+        tensors = {stored: file for stored, file in finished.items() if file}
+        shard = Shard(name, captures.rows, captures.finish(files, names.captures_file(name)), tensors)
+        return ShardRecord(number, shard, frozenset(confirmed))
+
+    def commit(
+        self,
+        shards: Sequence[ShardRecord],
+        *,
+        provenance: Sequence[Mapping[str, Any]] = (),
+        skipped: Sequence[Skipped] = (),
+    ) -> Schema:
+        """Make these shards the dataset. Returns its schema, which lacks the columns never confirmed."""
+        dropped = self._unconfirmed.difference(*(record.confirmed for record in shards))
+        schema = self._schema.select(name for name in self._schema if name not in dropped)
+        kept = {self._stored_names[name] for name in schema}
+        written = [
+            shard._replace(tensors={name: file for name, file in shard.tensors.items() if name in kept})
+            for record in sorted(shards, key=lambda record: record.number)
+            if (shard := record.shard)
+        ]
+        manifest = Manifest(self._layout, schema, self._stored_names, written, provenance, skipped).encode()
+        files = [file for shard in written for file in (shard.captures.file, *shard.tensors.values())]
+        self._destination.commit(manifest, {file.name for file in files})
+        self._is_committed = True
+        self.bytes_written = len(manifest) + sum(file.size for file in files)
+        return schema
+
+    def _encode_batch(
+        self, batch: Captures, parallel_map: ParallelMap, on_damage: OnDamage
+    ) -> tuple[pa.Table, list[_EncodedCapture]]:
+        """The records and tensors of the captures that can be read."""
+        results = parallel_map(functools.partial(self._encode_capture, batch), range(len(batch)))
+        encoded = {}
+        for row, result in enumerate(results):
+            if isinstance(result, DataError):
+                on_damage(batch.key(row), result)
+            else:
+                encoded[row] = result
+        records = batch.records.select(self._records.names)
+        if len(encoded) < len(batch):
+            records = records.take(pa.array(list(encoded), pa.int64()))
+        return records, list(encoded.values())
+
+    def _encode_capture(self, batch: Captures, row: int) -> _EncodedCapture | DataError:
+        # All of a capture's columns in one task, since cells that come from one file share its decoding.
+        cells: dict[str, EncodedCell | None] = dict.fromkeys(column.name for column in self._tensors)
+        confirmed = set()
+        try:
+            for column in self._tensors:
+                if (cell := batch.tensors[column.name][row]) is None:
+                    continue
+                if fault := shape_fault(tuple(cell.shape), column):
+                    raise _contradiction(batch.key(row), fault)
+                if isinstance(cell, PackedCell) and self._can_copy(cell, column):
+                    entry = cell.entry
+                    cells[column.name] = EncodedCell(
+                        cell.stored_bytes(), entry.checksum, entry.shape, entry.packing
+                    )
+                    continue
+                array = cell.read()
+                if fault := shape_fault(array.shape, column) or _type_fault(array, column):
+                    raise _contradiction(batch.key(row), fault)
+                if column.name in self._unconfirmed and (array != _OPAQUE).any():
+                    confirmed.add(column.name)
+                cells[column.name] = self._encode(np.asarray(array, order="C"), column)
+        except DataError as error:
+            return error
+        return _EncodedCapture(cells, frozenset(confirmed))
+
+    def _can_copy(self, cell: PackedCell, column: Column) -> bool:
+        return (
+            self._layout is Layout.PACKED
+            and cell.dtype == element_dtype(column)
+            and column.name not in self._unconfirmed
+        )
+
+    def _encode(self, array: Array, column: Column) -> EncodedCell:
+        if self._layout is Layout.PACKED:
+            packed, packing = bands.pack(array, column.dims)
+            data = np.frombuffer(packed, np.uint8)
+        else:
+            data, packing = bands.as_bytes(array), bands.Packing()
+        return EncodedCell(data, xxhash.xxh3_64_intdigest(data.data), array.shape, packing)
+
+
+def _type_fault(array: Array, column: Column) -> str | None:
+    if array.dtype == element_dtype(column):
+        return None
+    return f"has elements of {array.dtype}, but column '{column.name}' holds {column.element_type}"
+
+
+def _contradiction(key: Key, fault: str) -> DataError:
+    return DataError(f"The tensor of {key} {fault}. Correct it, or leave that capture out.")
