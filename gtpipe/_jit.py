@@ -39,9 +39,7 @@ def compile_kernel(function: Callable[..., Any], signature: str) -> Callable[...
     with _compiling:
         users_setting, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(cache_dir() / "numba")
         try:
-            compiled: Callable[..., Any] = numba.njit(signature, nogil=True, cache=True, error_model="numpy")(
-                function
-            )
+            compiled: Callable[..., Any] = numba.njit(signature, nogil=True, cache=True, error_model="numpy")(function)
         finally:
             numba.config.CACHE_DIR = users_setting
     return compiled

@@ -77,9 +77,7 @@ KEYPOINTS = Kind(
     "keypoints", _objects(**_LABEL, pose=pa.string(), points=pa.list_(_POINT)), units="px", axes=_UNITY_CAMERA
 )
 INSTANCES = Kind("instances", _objects(**_LABEL, color=pa.list_(pa.uint8()), visible_pixels=pa.int64()))
-OCCLUSION = Kind(
-    "occlusion", _objects(**_floats("percent_visible", "percent_in_frame", "visibility_in_frame"))
-)
+OCCLUSION = Kind("occlusion", _objects(**_floats("percent_visible", "percent_in_frame", "visibility_in_frame")))
 CAMERA = Kind(
     "camera",
     pa.struct(

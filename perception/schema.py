@@ -93,6 +93,4 @@ class Schema(Mapping[str, Column]):
 
     def records_schema(self) -> pa.Schema:
         """The Arrow schema of the columns that are not tensors."""
-        return pa.schema(
-            {column.name: column.kind.arrow_type for column in self.values() if not column.is_tensor}
-        )
+        return pa.schema({column.name: column.kind.arrow_type for column in self.values() if not column.is_tensor})

@@ -3,7 +3,7 @@
 from gtpipe.sentis.cpu.backend import CPUOps
 from gtpipe.sentis.enums import BackendType, DataType, DeviceType, DimType, PadMode
 from gtpipe.sentis.gpu.backend import GPUPixelOps
-from gtpipe.sentis.ops.base import Ops
+from gtpipe.sentis.interface import Ops
 from gtpipe.sentis.shape import TensorShape
 from gtpipe.sentis.storage import ArrayTensorData
 from gtpipe.sentis.symbolic import SymbolicTensorDim, SymbolicTensorShape

@@ -9,7 +9,7 @@ from gtpipe.sentis.device import Device, DeviceArray
 from gtpipe.sentis.enums import BackendType
 from gtpipe.sentis.graph.program import Executable, Program
 from gtpipe.sentis.graph.tracing import Call, Input, Symbol
-from gtpipe.sentis.ops.base import Ops
+from gtpipe.sentis.interface import Ops
 from gtpipe.sentis.ops.declaration import Op, replace_operands
 from gtpipe.sentis.tensor import TENSOR_CLASSES, Tensor
 
@@ -39,9 +39,7 @@ class EagerOps(Ops):
             inputs.append(Input(tensor.data_type, tensor.shape))
             return inputs[-1]
 
-        arguments = {
-            name: replace_operands(value, as_input, Tensor) for name, value in op.bind(args, kwargs).items()
-        }
+        arguments = {name: replace_operands(value, as_input, Tensor) for name, value in op.bind(args, kwargs).items()}
         call = Call(op, arguments)
         key = op, repr(call.arguments)
         if (known := self._calls.get(key)) is None:

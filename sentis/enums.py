@@ -43,3 +43,49 @@ class PadMode(NamedEnum):
     REFLECT = 1
     EDGE = 2
     SYMMETRIC = 3
+
+
+class AllocScope(NamedEnum):
+    LAYER_OUTPUT = 0
+    INTERNAL_TO_LAYER = 1
+
+
+class FusableActivation(NamedEnum):
+    NONE = 0
+    RELU = 1
+
+
+class InterpolationMode(NamedEnum):
+    NEAREST = 0
+    LINEAR = 1
+    CUBIC = 2
+
+
+class NearestMode(NamedEnum):
+    ROUND_PREFER_FLOOR = 0
+    ROUND_PREFER_CEIL = 1
+    FLOOR = 2
+    CEIL = 3
+
+
+class CoordTransformMode(NamedEnum):
+    HALF_PIXEL = 0
+    PYTORCH_HALF_PIXEL = 1
+    ALIGN_CORNERS = 2
+    ASYMMETRIC = 3
+
+
+class DepthToSpaceMode(NamedEnum):
+    DEPTH_COLUMN_ROW = 0
+    COLUMN_ROW_DEPTH = 1
+
+
+class RoiPoolingMode(NamedEnum):
+    AVG = 0
+    MAX = 1
+
+
+class ScatterReductionMode(NamedEnum):
+    NONE = 0
+    ADD = 1
+    MUL = 2

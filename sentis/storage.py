@@ -80,7 +80,8 @@ class ArrayTensorData(TensorData):
         clear_on_init: bool = True,
     ) -> None:
         if isinstance(array, bool):  # Unity's (shape, clearOnInit) overload
-            array, clear_on_init = None, array
+            clear_on_init = array
+            array = None
         self._shape = TensorShape(shape)
         self._cells = (np.zeros if clear_on_init else np.empty)(self._shape.length, np.float32)
         if array is not None:

@@ -140,6 +140,9 @@ class SymbolicTensorShape:
     def __len__(self) -> int:
         return len(self._dims)
 
+    def __contains__(self, dim: object) -> bool:
+        return dim in self._dims
+
     def __iter__(self) -> Iterator[SymbolicTensorDim]:
         return iter(self._dims)
 

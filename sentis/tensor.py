@@ -43,9 +43,7 @@ class Tensor:
         with np.errstate(invalid="ignore", over="ignore"):
             array = np.asarray(given, cls.data_type.dtype, order="C")
         if cls.data_type is DataType.INT and array.dtype != given.dtype and not np.array_equal(array, given):
-            raise ArgumentError(
-                f"Some of these {given.dtype} values are not int32 values. Convert them first."
-            )
+            raise ArgumentError(f"Some of these {given.dtype} values are not int32 values. Convert them first.")
         return array
 
     @classmethod

@@ -1,15 +1,15 @@
 """The CPU backend: numba kernels that run without the GIL."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from gtpipe.sentis.cpu.compiler import compile_source
 from gtpipe.sentis.cpu.memory import MemoryPool
+from gtpipe.sentis.cpu.own_kernels import OWN_KERNELS
 from gtpipe.sentis.cpu.printer import NumbaPrinter
-from gtpipe.sentis.cpu.statistics import id_stats
 from gtpipe.sentis.cpu.threads import available_cores, run_together
 from gtpipe.sentis.device import Device, Launcher
 from gtpipe.sentis.eager import EagerOps
@@ -25,7 +25,7 @@ class CPUDevice(Device):
 
     name = "cpu"
     storage = ArrayTensorData
-    own_kernels: ClassVar[Mapping[str, Callable[..., None]]] = {"id_stats": id_stats}
+    own_kernels = OWN_KERNELS
     arrays = np
 
     def __init__(self, threads: int = 1) -> None:

@@ -54,9 +54,7 @@ def table(typing_context: Any, length: Any, element: Any) -> Any:
         return None
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return cgutils.alloca_once(
-            builder, context.get_data_type(element.instance_type), length.literal_value
-        )
+        return cgutils.alloca_once(builder, context.get_data_type(element.instance_type), length.literal_value)
 
     return types.CPointer(element.instance_type)(length, element), build
 

@@ -6,6 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from gtpipe.sentis.cpu.gathers import load_whole_pixels, scattering_atoms
 from gtpipe.sentis.graph.expr import Expr, Type, walk
 from gtpipe.sentis.graph.kernel import Buffer, MapKernel
 from gtpipe.sentis.graph.printing import Printer, indented
@@ -20,6 +21,7 @@ from gtpipe.sentis.cpu.intrinsics import llvm, load, quotient, select, store, ta
 
 """
 _TYPES = {Type.FLOAT: "float32", Type.INT: "int32", Type.BOOL: "boolean", Type.INDEX: "int64"}
+_TABLE_TYPES = {**_TYPES, Type.BOOL: "int32"}
 
 
 def _stored_as(buffer: Buffer) -> str:
@@ -39,6 +41,8 @@ class NumbaPrinter(Printer):
         "and": "{0} & {1}",
         "or": "{0} | {1}",
         "not": "not {0}",
+        "shr": "int32({0} >> {1})",
+        "word": "load({0} + {1}, 0, int32)",
         "lt": "{0} < {1}",
         "le": "{0} <= {1}",
         "eq": "{0} == {1}",
@@ -54,33 +58,17 @@ class NumbaPrinter(Printer):
     }
 
     def __init__(self, kernel: MapKernel) -> None:
-        super().__init__(kernel)
-        tables, tile_fill = self._tabulate()
-        innermost = len(kernel.loops)
-        body = self.stores()
-        for depth in range(innermost, 0, -1):
-            body = [*self.blocks[depth], *body]
-            if tables and depth == innermost:
-                body = self._over_tile(body)
-            else:
-                body = [f"for i{depth} in range(start{depth}, stop{depth}):", *indented(body)]
-            if tables and depth == innermost - 1:
-                width = f"width = min({_TILE}, stop{innermost} - tile)"
-                tile = [width, *self._over_tile(tile_fill), *body]
-                body = [f"for tile in range(start{innermost}, stop{innermost}, {_TILE}):", *indented(tile)]
-        words = [f"{end}{depth}" for depth in range(1, innermost + 1) for end in ("start", "stop")]
-        words += [*self.buffers.values(), *self.parameters.values()]
-        types = ["int64"] * (len(words) - len(self.parameters)) + [
-            _TYPES[expr.type] for expr in self.parameters
-        ]
-        unpack = [
-            f"{word} = words[{at}]"
-            if type == "int64"
-            else f"{word} = load(words.ctypes.data + {8 * at}, 0, {type})"
-            for at, (word, type) in enumerate(zip(words, types, strict=True))
-        ]
-        lines = ["def kernel(words):", *indented([*unpack, *tables, *self.blocks[0], *body])]
-        self.source = "\n".join([_HEADER, *lines, ""])
+        super().__init__(load_whole_pixels(kernel))
+        self._innermost = len(kernel.loops)
+        self._tables: dict[Expr, str] = {}
+        loops = self._loops()
+        words = [f"{end}{depth}" for depth in range(1, self._innermost + 1) for end in ("start", "stop")]
+        words += self.buffers.values()
+        lines = [f"{word} = words[{at}]" for at, word in enumerate(words)]
+        for at, (expr, name) in enumerate(self.parameters.items(), start=len(words)):
+            lines.append(f"{name} = load(words.ctypes.data + {8 * at}, 0, {_TYPES[expr.type]})")
+        lines += [f"{name} = table({_TILE}, {_TABLE_TYPES[expr.type]})" for expr, name in self._tables.items()]
+        self.source = "\n".join([_HEADER, "def kernel(words):", *indented([*lines, *self.blocks[0], *loops]), ""])
 
     def parameter_words(self) -> list[int]:
         return [
@@ -88,31 +76,65 @@ class NumbaPrinter(Printer):
             for expr in self.parameters
         ]
 
-    def _over_tile(self, body: Sequence[str]) -> list[str]:
-        return ["for at in range(width):", *indented([f"i{len(self.kernel.loops)} = tile + at", *body])]
+    def _loops(self) -> list[str]:
+        """The loop nest. With tables, the last two loops go over tiles, then rows, then a tile's columns."""
+        for_all_rows = self._tabulate(self._column_values())
+        for_each_row = self._tabulate(self._gathers())
+        body = self.stores()
+        for depth in range(self._innermost, 0, -1):
+            body = [*self.blocks[depth], *body]
+            if self._tables and depth == self._innermost:
+                body = [*for_each_row, *self._over_tile(body)]
+            else:
+                body = [f"for i{depth} in range(start{depth}, stop{depth}):", *indented(body)]
+            if self._tables and depth == self._innermost - bool(for_all_rows):
+                start, stop = f"start{self._innermost}", f"stop{self._innermost}"
+                tile = [f"width = min({_TILE}, {stop} - tile)", *for_all_rows, *body]
+                body = [f"for tile in range({start}, {stop}, {_TILE}):", *indented(tile)]
+        return body
 
-    def _tabulate(self) -> tuple[list[str], list[str]]:
-        """Compute once for all rows what depends on the column alone, such as a resize's source columns."""
-        innermost = len(self.kernel.loops)
-        if innermost < 2:
-            return [], []
+    def _over_tile(self, body: Sequence[str]) -> list[str]:
+        return ["for at in range(width):", *indented([f"i{self._innermost} = tile + at", *body])]
+
+    def _tabulate(self, exprs: Sequence[Expr]) -> list[str]:
+        """A loop that stores `exprs` for one tile. What is printed later reads them from there."""
+        if not exprs:
+            return []
+        stores = []
+        for expr in exprs:
+            self._tables[expr] = f"table{len(self._tables)}"
+            stores.append(f"{self._tables[expr]}[at] = {self.name(expr)}")
+        loop = self._over_tile([*self.blocks[self._innermost], *stores])
+        self.forget(self._innermost)
+        for expr, table in self._tables.items():
+            self.names[expr] = f"({table}[at] != 0)" if expr.type is Type.BOOL else f"{table}[at]"
+        return loop
+
+    def _column_values(self) -> list[Expr]:
+        """What depends on the column and not on the row, such as a resize's source columns."""
 
         def by_column_alone(expr: Expr) -> bool:
             depths = {self.depths.get(counter, math.inf) for counter in expr.variables}
-            return max(depths, default=0) == innermost and innermost - 1 not in depths
+            return max(depths, default=0) == self._innermost > 1 and self._innermost - 1 not in depths
 
         def is_free(expr: Expr) -> bool:
-            return expr.op == "variable" or (expr.op in ("sum", "load") and all(map(is_free, expr.args)))
+            return not expr.args or (expr.op in ("sum", "load") and all(map(is_free, expr.args)))
 
-        exprs = walk(expr for store in self.kernel.stores for expr in store)
-        used = dict.fromkeys(arg for expr in exprs if not by_column_alone(expr) for arg in expr.args)
-        tabled = [expr for expr in used if by_column_alone(expr) and not is_free(expr)]
-        values = [self.name(expr) for expr in tabled]
-        fill = [*self.blocks[innermost], *(f"table{n}[at] = {value}" for n, value in enumerate(values))]
-        self.forget(innermost)
-        for n, expr in enumerate(tabled):
-            self.names[expr] = self.assign(f"table{n}[at]", expr.type, innermost)
-        return [f"table{n} = table({_TILE}, {_TYPES[expr.type]})" for n, expr in enumerate(tabled)], fill
+        readers = (expr for expr in walk(self.kernel.expressions) if not by_column_alone(expr))
+        read = dict.fromkeys(arg for expr in readers for arg in expr.args)
+        return [expr for expr in read if by_column_alone(expr) and not is_free(expr)]
+
+    def _gathers(self) -> list[Expr]:
+        """Scattered loads that feed arithmetic. In a loop of their own, they let the arithmetic vectorise."""
+        counter, stored = self.kernel.loops[-1].counter, self.kernel.expressions
+        return [
+            expr
+            for expr in walk(stored, skip=self._tables)
+            if expr.op in ("load", "word")
+            and scattering_atoms(expr, counter)
+            and expr.variables <= self.depths.keys()
+            and expr not in stored
+        ]
 
     def literal(self, value: float, type: Type) -> str:
         return str(value) if type is Type.INDEX else f"{_TYPES[type]}({value!r})"

@@ -6,32 +6,22 @@ PyTorch's too, so memory that a trainer has let go of is never reused before the
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
 from gtpipe.errors import BackendError
 from gtpipe.sentis.device import Device, DeviceArray, Launcher
 from gtpipe.sentis.eager import EagerOps
-from gtpipe.sentis.enums import BackendType, DeviceType
+from gtpipe.sentis.enums import BackendType
 from gtpipe.sentis.gpu import runtime
+from gtpipe.sentis.gpu.own_kernels import OWN_KERNELS
 from gtpipe.sentis.gpu.printer import CudaPrinter
-from gtpipe.sentis.gpu.statistics import id_stats
+from gtpipe.sentis.gpu.storage import TextureTensorData
 from gtpipe.sentis.graph.kernel import Buffer, MapKernel
-from gtpipe.sentis.storage import HostArray, TensorData, check_range
-
-
-class TextureTensorData(TensorData):
-    """Cells in GPU memory. The name is Unity's; the memory is linear."""
-
-    device_type = DeviceType.GPU
-
-    def download(self, dst_count: int, src_offset: int = 0) -> HostArray:
-        check_range(src_offset, dst_count, self.max_capacity)
-        cells: HostArray = self._cells[src_offset : src_offset + dst_count].get()
-        return cells
+from gtpipe.sentis.storage import HostArray
 
 
 @contextmanager
@@ -39,9 +29,7 @@ def _explaining_memory(shape: Sequence[int]) -> Iterator[None]:
     try:
         yield
     except MemoryError:
-        raise BackendError(
-            f"The GPU has no memory left for a tensor of {tuple(shape)}. Use smaller batches."
-        ) from None
+        raise BackendError(f"The GPU has no memory left for a tensor of {tuple(shape)}. Use smaller batches.") from None
 
 
 class GPUDevice(Device):
@@ -49,7 +37,7 @@ class GPUDevice(Device):
 
     name = "gpu"
     storage = TextureTensorData
-    own_kernels: ClassVar[Mapping[str, Callable[..., None]]] = {"id_stats": id_stats}
+    own_kernels = OWN_KERNELS
 
     def __init__(self) -> None:
         self.arrays = runtime.cupy()
@@ -61,9 +49,7 @@ class GPUDevice(Device):
 
     def staging(self, shape: Sequence[int], dtype: np.dtype[Any]) -> HostArray:
         length = math.prod(shape)
-        return np.frombuffer(self._pinned.malloc(max(length * dtype.itemsize, 1)), dtype, length).reshape(
-            shape
-        )
+        return np.frombuffer(self._pinned.malloc(max(length * dtype.itemsize, 1)), dtype, length).reshape(shape)
 
     def upload(self, array: HostArray) -> DeviceArray:
         uploaded = self.empty(array.shape, array.dtype)

@@ -76,10 +76,8 @@ class CudaPrinter(Printer):
             *(line for block in self.blocks[: len(kernel.loops) + 1] for line in block),
             *stores,
         ]
-        self._text = "\n".join(
-            [f'extern "C" __global__ void kernel({", ".join(signature)}) {{', *indented(body), "}"]
-        )
-        exprs = walk(expr for store in kernel.stores for expr in store)
+        self._text = "\n".join([f'extern "C" __global__ void kernel({", ".join(signature)}) {{', *indented(body), "}"])
+        exprs = walk(kernel.expressions)
         self._largest_constant = max(
             (abs(expr.detail) for expr in exprs if expr.op == "constant" and expr.type is Type.INDEX),
             default=0,

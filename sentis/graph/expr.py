@@ -8,7 +8,7 @@ import math
 import operator
 import threading
 import weakref
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from enum import Enum
 from typing import Any
 
@@ -32,9 +32,7 @@ class Expr:
 
     __slots__ = ("__weakref__", "args", "detail", "high", "low", "op", "type", "variables")
 
-    def __init__(
-        self, op: str, type: Type, args: tuple["Expr", ...], detail: Any, bounds: tuple[int, int]
-    ) -> None:
+    def __init__(self, op: str, type: Type, args: tuple["Expr", ...], detail: Any, bounds: tuple[int, int]) -> None:
         self.op, self.type, self.args, self.detail = op, type, args, detail
         self.low, self.high = bounds
         self.variables: frozenset[Expr] = frozenset().union(*(arg.variables for arg in args))
@@ -90,9 +88,7 @@ class Expr:
         if rest.low >= 0 and rest.high < divisor:
             return rest
         multiples, offset = terms(rest)
-        return _make(
-            "sum", Type.INDEX, tuple(multiples), (tuple(multiples.values()), offset), (0, divisor - 1)
-        )
+        return _make("sum", Type.INDEX, tuple(multiples), (tuple(multiples.values()), offset), (0, divisor - 1))
 
     def __lt__(self, other: "Value") -> "Expr":
         return _compare("lt", self, other)
@@ -309,9 +305,7 @@ def unflatten(position: Expr, sizes: tuple[int, ...]) -> Index:
     return (position, *index[::-1]) if sizes else ()
 
 
-def fold(
-    extents: tuple[int, ...], start: Expr, step: Callable[[Expr, Index], Expr], prefix: Index = ()
-) -> Expr:
+def fold(extents: tuple[int, ...], start: Expr, step: Callable[[Expr, Index], Expr], prefix: Index = ()) -> Expr:
     """`total = step(total, index)` for every index of `extents` in row-major order, from `start`."""
     if not extents:
         return step(start, prefix)
@@ -336,3 +330,12 @@ def walk(roots: Iterable[Expr], skip: Container[Expr] = ()) -> Iterator[Expr]:
         elif expr not in seen and expr not in skip:
             seen.add(expr)
             stack += [(expr, True), *((arg, False) for arg in reversed(expr.args))]
+
+
+def replace(roots: Sequence[Expr], replacements: Mapping[Expr, Expr]) -> list[Expr]:
+    """`roots` with some expressions swapped for others of equal value."""
+    new = dict(replacements)
+    for expr in walk(roots, skip=replacements):
+        args = tuple(new[arg] for arg in expr.args)
+        new[expr] = expr if args == expr.args else _make(expr.op, expr.type, args, expr.detail, (expr.low, expr.high))
+    return [new[root] for root in roots]

@@ -34,9 +34,7 @@ class Schedule:
 class _Node(Operand):
     """A symbol whose shape is known."""
 
-    def __init__(
-        self, symbol: Symbol, shape: SymbolicTensorShape, read: Callable[["_Node", Index], Expr]
-    ) -> None:
+    def __init__(self, symbol: Symbol, shape: SymbolicTensorShape, read: Callable[["_Node", Index], Expr]) -> None:
         super().__init__(symbol.data_type, shape)
         self.length = math.prod(self.sizes)
         self.call: Call | None = None
@@ -146,13 +144,9 @@ class _Fuser:
                 if node.formula:
                     kernels.append(map_kernel(node.buffer, self.item, node.formula))
                 else:
-                    arguments = {
-                        key: replace_operands(value, _Node.store) for key, value in node.arguments.items()
-                    }
+                    arguments = {key: replace_operands(value, _Node.store) for key, value in node.arguments.items()}
                     inputs = [operand.store() for operand in node.operands]
-                    floats = frozenset(
-                        operand.store() for operand in node.operands if operand.type is Type.FLOAT
-                    )
+                    floats = frozenset(operand.store() for operand in node.operands if operand.type is Type.FLOAT)
                     kernels.append(OwnKernel(node.call.op, arguments, node.buffer, inputs, floats))
         return kernels
 

@@ -54,6 +54,11 @@ class MapKernel:
     output: Buffer
     inputs: Sequence[Buffer]
 
+    @property
+    def expressions(self) -> list[Expr]:
+        """Each store's offset and value."""
+        return [expr for store in self.stores for expr in store]
+
 
 @dataclass(frozen=True)
 class OwnKernel:
@@ -88,9 +93,7 @@ def map_kernel(output: Buffer, item: Expr, element: Callable[[Index], Expr]) -> 
         return rolled
     # A colour axis: its values share their index arithmetic, and the loop around it can be vectorised.
     axis = short[-1]
-    indices = [
-        tuple(constant(n, Type.INDEX) if at is axis else at for at in index) for n in range(axis.detail)
-    ]
+    indices = [tuple(constant(n, Type.INDEX) if at is axis else at for at in index) for n in range(axis.detail)]
     return kernel(indices, [counter for counter in counters if counter is not axis])[0]
 
 

@@ -58,10 +58,7 @@ class Printer(ABC):
 
     def stores(self) -> list[str]:
         """Print all that the stores need, and return the stores."""
-        return [
-            self.store(self.name(offset), self.name(value), value.type)
-            for offset, value in self.kernel.stores
-        ]
+        return [self.store(self.name(offset), self.name(value), value.type) for offset, value in self.kernel.stores]
 
     def depth(self, expr: Expr) -> int:
         return max((self.depths[counter] for counter in expr.variables), default=0)
@@ -74,11 +71,7 @@ class Printer(ABC):
         if expr not in self.names:
             # Operands first and without recursion, since chains of ops get long. A fold prints its own body.
             for needed in list(walk([expr], skip=self.names)):
-                if (
-                    needed not in self.names
-                    and needed not in self.merged
-                    and needed.variables <= self.depths.keys()
-                ):
+                if needed not in self.names and needed not in self.merged and needed.variables <= self.depths.keys():
                     self.names[needed] = self._print(needed)
         return self.names[expr]
 
@@ -90,16 +83,16 @@ class Printer(ABC):
         if expr.op == "sum":
             return self._sum(expr)
         if expr.op == "fold":
-            return self._fold(*expr.args, depth=self.depth(expr))
+            return self._fold(expr)
         args = [self.names[arg] for arg in expr.args]
         if expr.op == "load":
             text = self.load(expr.detail, args[0], expr.type)
+        elif expr.op == "word":
+            text = self.templates["word"].format(self.buffers[expr.detail], *args)
         elif expr.op == "convert":
             text = self.convert(args[0], expr.args[0].type, expr.type)
         else:
-            text = (self.templates.get((expr.op, expr.args[-1].type)) or self.templates[expr.op]).format(
-                *args
-            )
+            text = (self.templates.get((expr.op, expr.args[-1].type)) or self.templates[expr.op]).format(*args)
         return self.assign(text, expr.type, self.depth(expr))
 
     def assign(self, text: str, type: Type, depth: int) -> str:
@@ -113,9 +106,7 @@ class Printer(ABC):
         self.blocks[depth] = []
         self._assigned = {key: name for key, name in self._assigned.items() if key[1] < depth}
         self.names = {
-            expr: name
-            for expr, name in self.names.items()
-            if expr.op == "variable" or self.depth(expr) < depth
+            expr: name for expr, name in self.names.items() if expr.op == "variable" or self.depth(expr) < depth
         }
 
     def _sum(self, expr: Expr) -> str:
@@ -128,14 +119,15 @@ class Printer(ABC):
             total = self.assign(f"{total} + {term}" if total else term, Type.INDEX, depth)
         return self.assign(f"{total} + {self.number(offset)}", Type.INDEX, depth) if offset else total
 
-    def _fold(self, counter: Expr, total: Expr, start: Expr, body: Expr, depth: int) -> str:
+    def _fold(self, expr: Expr) -> str:
+        counter, total, start, body = expr.args
         self.blocks.append([])
         inner = self.depths[counter] = len(self.blocks) - 1
         self.names[counter], self.names[total] = f"k{inner}", f"t{inner}"
         update = self.assignment(f"t{inner}", self.name(body), None)
         del self.depths[counter]
         self.names = {expr: name for expr, name in self.names.items() if counter not in expr.variables}
-        self.blocks[depth] += [
+        self.blocks[self.depth(expr)] += [
             self.assignment(f"t{inner}", self.names[start], start.type),
             *self.loop(f"k{inner}", self.number(counter.detail), [*self.blocks[inner], update]),
         ]

@@ -38,21 +38,13 @@ class Executable:
     def run(self, count: int, inputs: Sequence[DeviceArray], outputs: Sequence[DeviceArray]) -> None:
         """Compute `count` items, each as if it were alone. The arrays hold the items one after another."""
         arrays = dict(self._constants)
-        for buffer, array in zip(
-            (*self.schedule.inputs, *self.schedule.outputs), (*inputs, *outputs), strict=True
-        ):
+        for buffer, array in zip((*self.schedule.inputs, *self.schedule.outputs), (*inputs, *outputs), strict=True):
             # Kernels see only addresses, so this is what keeps them in bounds.
-            assert (
-                array.size == count * buffer.length
-                and array.dtype == buffer.dtype
-                and array.flags.c_contiguous
-            )
+            assert array.size == count * buffer.length and array.dtype == buffer.dtype and array.flags.c_contiguous
             arrays[buffer] = array
         if count == 0:
             return
-        for kernel, launch, finished in zip(
-            self.schedule.kernels, self._launchers, self._finished, strict=True
-        ):
+        for kernel, launch, finished in zip(self.schedule.kernels, self._launchers, self._finished, strict=True):
             if kernel.output not in arrays:
                 arrays[kernel.output] = self._device.empty((count, *kernel.output.sizes), kernel.output.dtype)
             for buffer in kernel.inputs:
@@ -66,13 +58,10 @@ class Executable:
 class Program:
     """Computes some symbols from others. The graph describes one item; a run adds the batch axis."""
 
-    def __init__(
-        self, inputs: Mapping[Symbol, np.dtype[Any]], outputs: Sequence[Stored], device: Device
-    ) -> None:
+    def __init__(self, inputs: Mapping[Symbol, np.dtype[Any]], outputs: Sequence[Stored], device: Device) -> None:
         def build(shapes: Shapes) -> Executable:
             buffers = {
-                symbol: Buffer(shape, dtype)
-                for (symbol, dtype), shape in zip(inputs.items(), shapes, strict=True)
+                symbol: Buffer(shape, dtype) for (symbol, dtype), shape in zip(inputs.items(), shapes, strict=True)
             }
             return Executable(fuse(buffers, outputs), device)
 

@@ -7,7 +7,7 @@ import numpy as np
 import numpy.typing as npt
 
 from gtpipe.sentis.enums import DataType
-from gtpipe.sentis.ops.base import Ops
+from gtpipe.sentis.interface import Ops
 from gtpipe.sentis.ops.declaration import Op, Operand, replace_operands
 from gtpipe.sentis.storage import HostArray
 from gtpipe.sentis.symbolic import DimLike, SymbolicTensorShape
@@ -23,9 +23,7 @@ class Symbol(Operand):
 class Input(Symbol):
     """A tensor that each run supplies. Kernels convert it from `dtype` as they load it."""
 
-    def __init__(
-        self, data_type: DataType, shape: Iterable[DimLike], dtype: npt.DTypeLike | None = None
-    ) -> None:
+    def __init__(self, data_type: DataType, shape: Iterable[DimLike], dtype: npt.DTypeLike | None = None) -> None:
         super().__init__(data_type, SymbolicTensorShape(list(shape)))
         self.dtype = data_type.dtype if dtype is None else np.dtype(dtype)
 
@@ -56,9 +54,7 @@ class TracingOps(Ops):
 
     def _apply(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Symbol:
         arguments = op.bind(args, kwargs)
-        return Call(
-            op, {name: replace_operands(value, Constant, Tensor) for name, value in arguments.items()}
-        )
+        return Call(op, {name: replace_operands(value, Constant, Tensor) for name, value in arguments.items()})
 
 
 def ancestors(symbols: Iterable[Symbol], stop_at: Container[Symbol] = ()) -> list[Symbol]:

@@ -1,6 +1,11 @@
-"""Every op, declared once, by family. Importing a family adds its ops to `OPS`."""
+"""Every op, declared once. Each module here is a family, and importing it adds its ops to `OPS`."""
 
-from gtpipe.sentis.ops import elementwise, movement, pooling, statistics  # noqa: F401
+import importlib
+import pkgutil
+
 from gtpipe.sentis.ops.declaration import OPS
 
 __all__ = ["OPS"]
+
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_family.name}")

@@ -112,9 +112,7 @@ class Op:
         try:
             bound = self.signature.bind(*args, **kwargs)
         except TypeError as error:
-            raise ArgumentTypeError(
-                f"{self.name}({', '.join(self.signature.parameters)}): {error}."
-            ) from None
+            raise ArgumentTypeError(f"{self.name}({', '.join(self.signature.parameters)}): {error}.") from None
         bound.apply_defaults()
         return bound.arguments
 

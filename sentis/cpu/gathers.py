@@ -1,0 +1,42 @@
+"""Loads from scattered places, which are what a resampling kernel spends its time on."""
+
+import dataclasses
+from collections import defaultdict
+
+import numpy as np
+
+from gtpipe.sentis.graph.expr import Expr, Type, maximum, opaque, primitive, replace, terms, walk, where
+from gtpipe.sentis.graph.kernel import MapKernel
+
+
+def scattering_atoms(load: Expr, counter: Expr) -> list[Expr]:
+    """The parts of a load's offset that do not advance in even steps with `counter`."""
+    return [atom for atom in terms(load.args[0])[0] if counter in atom.variables and atom is not counter]
+
+
+def load_whole_pixels(kernel: MapKernel) -> MapKernel:
+    """The kernel with the three bytes of each gathered pixel read as one 32-bit word."""
+    counter = kernel.loops[-1].counter
+    pixels: dict[object, dict[int, Expr]] = defaultdict(dict)
+    for expr in walk(kernel.expressions):
+        if expr.op == "load" and expr.detail.dtype == np.uint8:
+            multiples, offset = terms(expr.args[0])
+            pixels[expr.detail, expr.type, tuple(multiples.items())][offset] = expr
+    replacements = {}
+    for channels in pixels.values():
+        first = channels[min(channels)]
+        multiples, offset = terms(first.args[0])
+        columns = [atom for atom in scattering_atoms(first, counter) if multiples[atom] == 3]
+        if sorted(channels) != [offset, offset + 1, offset + 2] or not columns or min(multiples.values()) < 0:
+            continue
+        column = columns[0]
+        if column.low != 0 or column.high < 1:
+            continue
+        # The fourth byte is the pixel's left neighbour's, or in column 0 its right neighbour's: always in bounds.
+        start = first.args[0] - column * 3 + maximum(column * 3 - 1, 0)
+        word = primitive("shr", opaque("word", Type.INT, (start,), first.detail), where(column < 1, 0, 8))
+        for channel in range(3):
+            byte = primitive("and", primitive("shr", word, 8 * channel), 255)
+            replacements[channels[offset + channel]] = byte.to(first.type)
+    exprs = replace(kernel.expressions, replacements)
+    return dataclasses.replace(kernel, stores=list(zip(exprs[::2], exprs[1::2], strict=True)))

@@ -1,0 +1,7 @@
+"""The ops that have a hand-written CPU kernel."""
+
+from collections.abc import Callable, Mapping
+
+from gtpipe.sentis.cpu.statistics import id_stats
+
+OWN_KERNELS: Mapping[str, Callable[..., None]] = {"id_stats": id_stats}
