@@ -3,6 +3,11 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from gtpipe.errors import BackendError
+from gtpipe.sentis import CPUOps, GPUPixelOps
+from gtpipe.sentis.cpu.backend import CPUDevice
+from gtpipe.sentis.gpu.backend import GPUDevice
+
 ROOT = Path(__file__).resolve().parents[1]
 
 settings.register_profile(
@@ -29,3 +34,24 @@ def real_data():
     if not folder.is_dir():
         pytest.skip("Unity's datasets are not beside the checkout")
     return folder
+
+
+@pytest.fixture(scope="session", params=["cpu", "gpu"])
+def backend(request):
+    """Each backend's name. The GPU is skipped where there is none."""
+    if request.param == "gpu":
+        try:
+            GPUDevice()
+        except BackendError as error:
+            pytest.skip(str(error))
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def device(backend):
+    return GPUDevice() if backend == "gpu" else CPUDevice(threads=2)
+
+
+@pytest.fixture(scope="session")
+def ops(backend):
+    return GPUPixelOps() if backend == "gpu" else CPUOps()
