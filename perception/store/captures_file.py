@@ -25,7 +25,7 @@ from gtpipe.perception.store.manifest import CapturesFile, Shard
 _GROUP_ROWS = 512
 _GROUP_SIZE = 2 * 1024 * 1024
 # Measured: a parsed footer takes about this many times its stored size.
-_FOOTER_GROWTH = 16
+_FOOTER_GROWTH = 12
 
 _CHUNK = np.dtype([("offset", "<u8"), ("length", "<u8"), ("checksum", "<u8")])
 
@@ -71,8 +71,7 @@ class CapturesWriter:
         metadata = pq.read_metadata(pa.BufferReader(content))
         footer_start = len(content) - metadata.serialized_size - 8  # the footer's length and "PAR1"
         chunks = [
-            (start, end - start, xxhash.xxh3_64_intdigest(content[start:end]))
-            for start, end in _chunk_ranges(metadata)
+            (start, end - start, xxhash.xxh3_64_intdigest(content[start:end])) for start, end in _chunk_ranges(metadata)
         ]
         tail = np.array(chunks, _CHUNK).tobytes() + content[footer_start:].to_pybytes()
         with contextlib.closing(files.create(name)) as file:

@@ -7,7 +7,7 @@ two writers at once cannot harm each other's work, and the old dataset is whole 
 import contextlib
 import os
 import secrets
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from gtpipe.errors import DataError, DestinationExistsError
@@ -55,28 +55,28 @@ class Destination:
         if not self.files.publish(names.manifest_file(self._number), manifest):
             raise self._lost_race()
         # Old manifests go first, so that none is ever left without its files.
-        for name in sorted(present - set(needed), key=lambda name: not name.startswith(names.MANIFESTS)):
-            self.files.delete(name)
+        self._remove(sorted(present - set(needed), key=lambda name: not name.startswith(names.MANIFESTS)))
 
     def abandon(self) -> None:
         """Remove what this writer made, unless its manifest is out."""
         if self._is_published():
             return
-        marker = names.marker_file(self._writer)
-        for name in list(self.files.list()):
-            if f"-{self._writer}" in name and name != marker:
-                self.files.delete(name)
-        self.files.delete(marker)
+        # The marker sorts last, so that the folder is known as unfinished for as long as anything is left.
+        self._remove(sorted(name for name in self.files.list() if f"-{self._writer}" in name))
         with contextlib.suppress(OSError):
             for folder in self._new_folders:
                 folder.rmdir()
 
+    def _remove(self, files: Iterable[str]) -> None:
+        for name in files:
+            self.files.delete(name)
+        for folder in names.FOLDERS:
+            self.files.prune(folder)
+
     def _is_published(self) -> bool:
         # Read back rather than remembered: an interrupt can come between publishing and taking note of it.
         try:
-            return (
-                bool(self._manifest) and self.files.read(names.manifest_file(self._number)) == self._manifest
-            )
+            return bool(self._manifest) and self.files.read(names.manifest_file(self._number)) == self._manifest
         except DataError:
             return False
 
@@ -101,8 +101,7 @@ def _replaceable_files(files: Files, overwrite: bool) -> list[str]:
     is_finished = any(map(files.read, manifests)) or not is_unfinished(files)
     if present and is_finished and not overwrite:
         raise DestinationExistsError(
-            f"{files.root} already holds a dataset. "
-            "Pass --overwrite to replace it, or choose another destination."
+            f"{files.root} already holds a dataset. Pass --overwrite to replace it, or choose another destination."
         )
     if present and present == manifests:
         # Unlike the other names, this one could be another program's.

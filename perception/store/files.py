@@ -44,9 +44,7 @@ class Files:
 
     def damaged(self, name: str, cause: str) -> DataError:
         """The error for a file that is not what was written."""
-        return DataError(
-            f"{self.root / name} is damaged: {cause}. Restore it from a copy, or write the dataset again."
-        )
+        return DataError(f"{self.root / name} is damaged: {cause}. Restore it from a copy, or write the dataset again.")
 
     def read(self, name: str) -> bytes:
         """All of a small file."""
@@ -127,11 +125,15 @@ class Files:
                 yield from self.list(f"{name}/")
 
     def delete(self, name: str) -> None:
-        """Remove a file and the folders that it leaves empty. One that stays is a harmless leftover."""
+        """Remove a file if that can be done. One that stays is a harmless leftover."""
         with contextlib.suppress(OSError):
             (self.root / name).unlink()
-            for folder in Path(name).parents[:-1]:
-                (self.root / folder).rmdir()
+
+    def prune(self, folder: str) -> None:
+        """Remove the empty folders in `folder`, and then itself if it is empty."""
+        for path, _, _ in os.walk(self.root / folder, topdown=False):
+            with contextlib.suppress(OSError):
+                Path(path).rmdir()
 
     def _check_size(self, file: StoredFile, size: int) -> None:
         if size != file.size:
@@ -143,9 +145,7 @@ class Files:
                 f"{self.root / name} is missing. If the dataset was replaced while open, open it again; "
                 "otherwise restore the file from a copy."
             )
-        return StorageError(
-            f"Cannot read {self.root / name}: {error.strerror or error}. Check its permissions."
-        )
+        return StorageError(f"Cannot read {self.root / name}: {error.strerror or error}. Check its permissions.")
 
 
 class NewFile:

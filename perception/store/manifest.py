@@ -119,9 +119,7 @@ def _decode(content: bytes, files: Files, name: str) -> Manifest:
             raise ValueError("its checksum does not match")
         return _manifest(fields)
     except _UnknownError as error:
-        raise DataError(
-            f"{files.root / name} uses {error}, which this gtpipe does not know. Upgrade gtpipe."
-        ) from None
+        raise DataError(f"{files.root / name} uses {error}, which this gtpipe does not know. Upgrade gtpipe.") from None
     except json.JSONDecodeError as error:
         raise files.damaged(name, f"its JSON is broken or cut off at byte {error.pos:,}") from error
     except KeyError as error:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-MANIFESTS = "manifest/"
+FOLDERS = MANIFESTS, CAPTURES, TENSORS = "manifest/", "captures/", "tensors/"
 
 SHARD = re.compile(r"[0-9]{6,}-[0-9a-f]{16}")
 STORED_NAME = re.compile(r"[a-z0-9][a-z0-9_]{0,63}(-[0-9]+)?")
@@ -48,8 +48,8 @@ def marker_file(writer: str) -> str:
 
 
 def captures_file(shard: str) -> str:
-    return f"captures/{shard}.parquet"
+    return f"{CAPTURES}{shard}.parquet"
 
 
 def tensor_file(stored_name: str, shard: str) -> str:
-    return f"tensors/{stored_name}/{shard}.arrow"
+    return f"{TENSORS}{stored_name}/{shard}.arrow"

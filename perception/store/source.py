@@ -78,9 +78,7 @@ class StoreSource(Source):
             if self.schema[name].is_tensor:
                 sizes[name] = sum(shard.tensors[stored].size for shard in shards if stored in shard.tensors)
         # A tensor column may itself be called "captures"; the total must stay right.
-        return sizes | {
-            "captures": sizes.get("captures", 0) + sum(each.captures.file.size for each in shards)
-        }
+        return sizes | {"captures": sizes.get("captures", 0) + sum(each.captures.file.size for each in shards)}
 
     def read(self, rows: Sequence[int], columns: Sequence[str]) -> Captures:
         selection = self._select(frozenset(columns))
@@ -129,9 +127,7 @@ class StoreSource(Source):
         shard, row = self._manifest.shards[number], row - self._shard_starts[number]
         reader = self._cache.get(number, lambda: CapturesReader(self._files, shard))
         group = bisect.bisect_right(reader.group_starts, row) - 1
-        batch = self._cache.get(
-            (number, group, selection.columns), lambda: reader.read(group, selection.fields)
-        )
+        batch = self._cache.get((number, group, selection.columns), lambda: reader.read(group, selection.fields))
         return _Run(shard, batch, row - reader.group_starts[group])
 
     def _cells(self, column: Column, index: pa.StructArray, shards: Sequence[Shard]) -> list[Cell | None]:
@@ -144,7 +140,7 @@ class StoreSource(Source):
             ]
         except (KeyError, pa.ArrowInvalid) as error:
             cause = f"the index of column '{column.name}' lacks a value or a file"
-            raise self._files.damaged("captures", cause) from error
+            raise self._files.damaged(names.CAPTURES, cause) from error
 
 
 def _joined(pieces: Sequence[pa.RecordBatch]) -> list[pa.Array | pa.ChunkedArray]:

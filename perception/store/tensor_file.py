@@ -99,9 +99,7 @@ class TensorFileWriter:
             for cell, offset in zip(cells, offsets[:-1].tolist(), strict=True)
         ]
 
-    def _packed_columns(
-        self, cells: Sequence[EncodedCell | None], offsets: Array, data: pa.Buffer
-    ) -> list[pa.Array]:
+    def _packed_columns(self, cells: Sequence[EncodedCell | None], offsets: Array, data: pa.Buffer) -> list[pa.Array]:
         rows = [cell and (cell.shape, cell.checksum, *cell.packing) for cell in cells]
         buffers = [_validity(cells), pa.py_buffer(offsets), data]
         return [
@@ -109,9 +107,7 @@ class TensorFileWriter:
             pa.Array.from_buffers(pa.large_binary(), len(cells), buffers),
         ]
 
-    def _plain_columns(
-        self, cells: Sequence[EncodedCell | None], offsets: Array, data: pa.Buffer
-    ) -> list[pa.Array]:
+    def _plain_columns(self, cells: Sequence[EncodedCell | None], offsets: Array, data: pa.Buffer) -> list[pa.Array]:
         tensor, shape = self._schema.field("tensor").type, self._column.shape
         ends = offsets // element_dtype(self._column).itemsize
         values = pa.Array.from_buffers(_value_type(self._column), ends[-1], [None, data])
@@ -122,9 +118,7 @@ class TensorFileWriter:
                 pa.array(shapes, tensor.field("shape").type),
             ]
             return [pa.Array.from_buffers(tensor, len(cells), [_validity(cells)], children=children)]
-        storage = pa.Array.from_buffers(
-            tensor.storage_type, len(cells), [_validity(cells)], children=[values]
-        )
+        storage = pa.Array.from_buffers(tensor.storage_type, len(cells), [_validity(cells)], children=[values])
         return [pa.ExtensionArray.from_storage(tensor, storage)]
 
 

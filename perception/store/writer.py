@@ -168,9 +168,7 @@ class StoreWriter:
                     raise _contradiction(batch.key(row), fault)
                 if isinstance(cell, PackedCell) and self._can_copy(cell, column):
                     entry = cell.entry
-                    cells[column.name] = EncodedCell(
-                        cell.stored_bytes(), entry.checksum, entry.shape, entry.packing
-                    )
+                    cells[column.name] = EncodedCell(cell.stored_bytes(), entry.checksum, entry.shape, entry.packing)
                     continue
                 array = cell.read()
                 if fault := shape_fault(array.shape, column) or _type_fault(array, column):
