@@ -41,9 +41,7 @@ class Kit:
             records = []
             for start in rows[::shard_rows]:
                 shard = rows[start : start + shard_rows]
-                batches = (
-                    everything.take(shard[at:][:batch_rows]) for at in range(0, len(shard), batch_rows)
-                )
+                batches = (everything.take(shard[at:][:batch_rows]) for at in range(0, len(shard), batch_rows))
                 records.append(writer.write_shard(len(records), batches, self.serial_map))
             writer.commit(records)
         return StoreSource(path)
@@ -56,8 +54,7 @@ class Kit:
         """Every value of a source, in a form that compares bit for bit."""
         captures = source.read(range(len(source)), list(source.schema))
         return captures.records.to_pydict() | {
-            name: self.bits(cell and cell.read() for cell in cells)
-            for name, cells in captures.tensors.items()
+            name: self.bits(cell and cell.read() for cell in cells) for name, cells in captures.tensors.items()
         }
 
     def small(self, path, value=1, **options):

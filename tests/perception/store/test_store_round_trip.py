@@ -35,8 +35,7 @@ def test_any_bits_of_any_shape_come_back(kit, tmp_path, layout, element_type):
 
     columns = [kit.tensor(name, dtype, shape) for name, (shape, _) in SHAPES.items()]
     values = {
-        name: [None if shape is None else any_bits(shape) for shape in shapes]
-        for name, (_, shapes) in SHAPES.items()
+        name: [None if shape is None else any_bits(shape) for shape in shapes] for name, (_, shapes) in SHAPES.items()
     }
     source = kit.write(tmp_path, columns, values, layout=layout)
     stored = kit.contents(source)
@@ -89,9 +88,7 @@ def test_rows_come_in_the_order_asked_across_shards_and_row_groups(kit, tmp_path
     values = {
         "camera": [{"width": row, "position": [1.0]} if row % 5 else None for row in range(count)],
         "t": [np.array(row, "i8") for row in range(count)],
-        "ids": [
-            [{"instance_id": row, "color": [1]}] * (row % 3) if row % 7 else None for row in range(count)
-        ],
+        "ids": [[{"instance_id": row, "color": [1]}] * (row % 3) if row % 7 else None for row in range(count)],
     }
     source = kit.write(tmp_path, columns, values, shard_rows=1200, batch_rows=100)
     expected = kit.captures(source.schema, values)
@@ -117,9 +114,7 @@ def test_any_text_can_name_a_column(kit, tmp_path, layout):
     names += ["_a", "a-8", "a_b", "x" * 300, "captures", "Run", "\0"]
     for swap in 0, 1:
         is_tensor = {name: position % 2 == swap for position, name in enumerate(names)}
-        columns = [
-            kit.tensor(name, "i4", ()) if is_tensor[name] else Column(name, kinds.JSON) for name in names
-        ]
+        columns = [kit.tensor(name, "i4", ()) if is_tensor[name] else Column(name, kinds.JSON) for name in names]
         values = {name: [np.array(at, "i4") if is_tensor[name] else name] for at, name in enumerate(names)}
         stored = kit.contents(kit.write(tmp_path / "data", columns, values, layout=layout, overwrite=True))
         for name in names:
