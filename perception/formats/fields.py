@@ -5,9 +5,10 @@ is looked for only after one of them has failed.
 """
 
 import json
+from array import array
 from collections.abc import Callable, Mapping
-from itertools import chain
-from operator import itemgetter
+from functools import partial, reduce
+from operator import countOf, iadd, itemgetter
 from typing import Any, NamedTuple
 
 from gtpipe.perception.formats.files import Damage
@@ -27,7 +28,7 @@ class ValueType(NamedTuple):
 
 
 def _all_are(wanted: type, values: list[Any]) -> bool:
-    return set(map(type, values)) <= {wanted}
+    return countOf(map(type, values), wanted) == len(values)
 
 
 def _texts(values: list[Any]) -> list[Any]:
@@ -45,14 +46,15 @@ def _numbers(values: list[Any]) -> list[Any]:
     return list(map(float, values))
 
 
-def integer(low: int, high: int) -> ValueType:
+def _integer(low: int, high: int, pack: Callable[[list[int]], object]) -> ValueType:
+    """`pack` raises for a value out of range, several times sooner than `min` and `max` would find it."""
+
     def convert(values: list[Any]) -> list[Any]:
         if not _all_are(int, values):
             if not all(number.is_integer() for number in _numbers(values)):
                 raise ValueError
             values = list(map(int, values))
-        if values and (min(values) < low or max(values) > high):
-            raise ValueError
+        pack(values)
         return values
 
     return ValueType(f"a whole number from {low} to {high}", convert)
@@ -60,9 +62,9 @@ def integer(low: int, high: int) -> ValueType:
 
 def vector(length: int, element: ValueType) -> ValueType:
     def convert(values: list[Any]) -> list[Any]:
-        if not _all_are(list, values) or not set(map(len, values)) <= {length}:
+        if not _all_are(list, values) or countOf(map(len, values), length) < len(values):
             raise ValueError
-        flat = list(chain.from_iterable(values))
+        flat: list[Any] = reduce(iadd, values, [])
         converted = element.convert(flat)
         if converted is flat:
             return values
@@ -85,10 +87,10 @@ def choice(meanings: Mapping[str, Any]) -> ValueType:
 
 TEXT = ValueType("text", _texts)
 NUMBER = ValueType("a number", _numbers)
-INTEGER = integer(-_INT32_MAX - 1, _INT32_MAX)
-NATURAL = integer(0, _INT32_MAX)
+INTEGER = _integer(-_INT32_MAX - 1, _INT32_MAX, partial(array, "i"))
+NATURAL = _integer(0, _INT32_MAX, lambda values: (array("i", values), array("I", values)))
 VECTOR2, VECTOR3, QUATERNION = (vector(length, NUMBER) for length in (2, 3, 4))
-COLOR = vector(4, integer(0, 255))
+COLOR = vector(4, _integer(0, 255, bytes))
 
 
 def _wrong(place: str, expected: str, value: Any) -> Damage:

@@ -66,9 +66,7 @@ def read_json(path: Path) -> Any:
         return json.loads(read_bytes(path, MAX_JSON_BYTES), parse_constant=str)
     except json.JSONDecodeError as error:
         cause = error.msg.removesuffix(" at").removesuffix(" starting")
-        raise Damage(
-            f"the JSON is cut off or invalid at line {error.lineno}, column {error.colno} ({cause})"
-        ) from None
+        raise Damage(f"the JSON is cut off or invalid at line {error.lineno}, column {error.colno} ({cause})") from None
     except UnicodeDecodeError as error:
         raise Damage(f"byte {error.start} is not {error.encoding.upper()} text") from None
     except ValueError:

@@ -14,7 +14,6 @@ class Troubles:
 
     def warnings(self, run: str) -> list[str]:
         return [
-            f"{run}: {trouble}: {self._first_cases[trouble]}"
-            + (f", and {count - 1:,} more." if count > 1 else ".")
+            f"{run}: {trouble}: {self._first_cases[trouble]}" + (f", and {count - 1:,} more." if count > 1 else ".")
             for trouble, count in self._counts.items()
         ]

@@ -67,8 +67,4 @@ def _has_label_spec(entry: Node) -> bool:
 
 
 def _templates(entries: dict[str, Node]) -> dict[str, JsonObject]:
-    return {
-        id_: template
-        for id_, entry in entries.items()
-        if type(template := entry.fields.get("template")) is dict
-    }
+    return {id_: template for id_, entry in entries.items() if type(template := entry.fields.get("template")) is dict}

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from gtpipe.perception.formats.decoders import Size, png_size
-from gtpipe.perception.formats.fields import TEXT, Node, Objects, integer, vector
+from gtpipe.perception.formats.fields import NATURAL, TEXT, Node, Objects, vector
 from gtpipe.perception.formats.files import Damage, path_inside, read_json
 from gtpipe.perception.formats.limits import MAX_PIXELS
 from gtpipe.perception.formats.solo import record_types
@@ -14,7 +14,7 @@ LabelerKey = tuple[str, str]
 """The name of the first kind that a record fills, and the record's id."""
 
 _CAMERA_TYPE = record_types.NAMESPACE + "RGBCamera"
-_DIMENSION = vector(2, integer(1, MAX_PIXELS))
+_DIMENSION = vector(2, NATURAL)
 
 
 class Record:
@@ -113,10 +113,8 @@ class Frame:
 
 def image_size(node: Node) -> Size:
     width, height = node.required("dimension", _DIMENSION)
-    if width * height > MAX_PIXELS:
-        raise Damage(
-            f"{node.place_of('dimension')} is {width}x{height}, more than the limit of {MAX_PIXELS:,} pixels"
-        )
+    if not 0 < width * height <= MAX_PIXELS:
+        raise Damage(f"{node.place_of('dimension')} is {width}x{height}, but an image has 1 to {MAX_PIXELS:,} pixels")
     return height, width
 
 

@@ -91,7 +91,5 @@ def _numbered(root: Path, folder: str, pattern: re.Pattern[str], troubles: Troub
     numbered.sort()
     for (number, name), (next_number, next_name) in pairwise(numbered):
         if number == next_number:
-            raise DataError(
-                f"{root / folder}: '{name}' and '{next_name}' have the same number. Rename or remove one."
-            )
+            raise DataError(f"{root / folder}: '{name}' and '{next_name}' have the same number. Rename or remove one.")
     return numbered

@@ -14,7 +14,14 @@ from gtpipe.perception.formats.solo import record_types
 from gtpipe.perception.formats.solo.columns import Target
 from gtpipe.perception.formats.solo.definitions import ANNOTATIONS, METRICS, SENSORS, Definitions
 from gtpipe.perception.formats.solo.frames import Frame, Record, image_size
-from gtpipe.perception.formats.solo.record_types import CLASS_COLOR, LABEL_NAME, VISIBLE_PIXELS, Field
+from gtpipe.perception.formats.solo.record_types import (
+    CLASS_COLOR,
+    INSTANCE_COLOR,
+    LABEL_ID,
+    LABEL_NAME,
+    VISIBLE_PIXELS,
+    Field,
+)
 from gtpipe.perception.formats.solo.rows import Row
 
 _HELD_BY_CAMERA = ("id", "position", "rotation", "dimension")
@@ -68,9 +75,7 @@ def _as_text(value: Any) -> str:
 def _without(fields: JsonObject, implied: Mapping[str, Any], held: Container[str] = ()) -> JsonObject:
     """A record less the keys that a column holds, and less the values that are as `implied`."""
     rest = {
-        key: value
-        for key, value in fields.items()
-        if key not in held and (key not in implied or implied[key] != value)
+        key: value for key, value in fields.items() if key not in held and (key not in implied or implied[key] != value)
     }
     if absent := [key for key in implied if key not in fields]:
         rest["@absent"] = absent
@@ -84,17 +89,13 @@ def _metric_positions(row: Row) -> list[int]:
 
 def _capture(row: Row, definitions: Definitions) -> JsonObject:
     camera = row.camera
-    implied = definitions.boilerplate(SENSORS, camera.sensor) | {
-        "projection": optics.UNITY_NAMES[row.projection]
-    }
+    implied = definitions.boilerplate(SENSORS, camera.sensor) | {"projection": optics.UNITY_NAMES[row.projection]}
     rest = _without(camera.node.fields, implied, _HELD_BY_CAMERA)
     held = optics.INTRINSIC_ENTRIES[row.projection]
     rest["matrix"] = [None if at in held else entry for at, entry in enumerate(rest["matrix"])]
     if camera.annotations:
         records = {record.node: record for record in camera.records}
-        rest["annotations"] = [
-            _annotation(node, records.get(node), row, definitions) for node in camera.annotations
-        ]
+        rest["annotations"] = [_annotation(node, records.get(node), row, definitions) for node in camera.annotations]
     return rest
 
 
@@ -125,8 +126,7 @@ def _drop_columns(rest: JsonObject, record: Record, row: Row) -> None:
     constant = {
         key: items[0][key]
         for key in record.type.usually_constant
-        if items[0].get(key) is not None
-        and [item.get(key) for item in items].count(items[0][key]) == len(items)
+        if items[0].get(key) is not None and [item.get(key) for item in items].count(items[0][key]) == len(items)
     }
     if constant:
         rest["@each"] = constant
@@ -145,7 +145,10 @@ def _custom_fields(
         for field in fields
         if not isinstance(field.holds, ValueType)
     }
-    if known.issuperset(set().union(*items)) and not any(map(any, nested.values())):
+    # An object has every required key, so one that is no longer than that has no other.
+    required = len(known) - sum(field.is_optional or field.key in nested for field in fields)
+    is_plain = sum(map(len, items)) == required * len(items) or known.issuperset(set().union(*items))
+    if is_plain and not any(map(any, nested.values())):
         return []
     known.remove(fields[0].key)
     objects = [{key: value for key, value in item.items() if key not in known} for item in items]
@@ -171,16 +174,16 @@ def _unjoined_info(metric: Record, row: Row) -> list[JsonObject]:
     """RenderedObjectInfo's objects, less what the lists of the instance masks say of them."""
     listed: dict[int, tuple[int, list[int]]] = {}
     for mask in reversed(row.camera.of_type(record_types.INSTANCE_MASK)):
-        values = mask.values()
-        listed.update(
-            zip(values["instance_id"], zip(values["label_id"], values["color"], strict=True), strict=True)
-        )
-    label_key, color_key = record_types.LABEL_ID.key, record_types.INSTANCE_COLOR.key
-    objects = [dict(item) for item in metric.objects.items]
-    for instance_id, rest in zip(metric.values()["instance_id"], objects, strict=True):
-        if instance_id in listed:
-            if rest[VISIBLE_PIXELS.key] == row.visible_pixels[instance_id]:
-                del rest[VISIBLE_PIXELS.key]
-            if (rest[label_key], rest.get(color_key)) == listed[instance_id]:
-                del rest[label_key], rest[color_key]
+        listed.update(_labels_and_colors(mask))
+    objects = list(map(dict.copy, metric.objects.items))
+    for (instance_id, label_and_color), rest in zip(_labels_and_colors(metric), objects, strict=True):
+        if instance_id in listed and rest[VISIBLE_PIXELS.key] == row.visible_pixels[instance_id]:
+            del rest[VISIBLE_PIXELS.key]
+        if listed.get(instance_id) == label_and_color:
+            del rest[LABEL_ID.key], rest[INSTANCE_COLOR.key]
     return objects
+
+
+def _labels_and_colors(record: Record) -> Iterable[tuple[int, tuple[int, list[int]]]]:
+    values = record.values()
+    return zip(values["instance_id"], zip(values["label_id"], values["color"], strict=True), strict=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any
 
 import pyarrow as pa
@@ -176,7 +177,7 @@ def read_fields(objects: Objects, fields: tuple[Field, ...]) -> FieldValues:
         if isinstance(declared.into, str):
             found[declared.into] = values
         else:
-            found |= {name: [value[at] for value in values] for at, name in enumerate(declared.into)}
+            found |= {name: list(map(itemgetter(at), values)) for at, name in enumerate(declared.into)}
     return found
 
 

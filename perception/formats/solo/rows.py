@@ -111,6 +111,4 @@ class Row:
             return images.MaskCell(path, size, values["color"], values["instance_id"])
         if not target.class_ids.keys() >= set(values["label"]):
             raise Damage(CHANGED)
-        return images.MaskCell(
-            path, size, values["color"], [target.class_ids[name] for name in values["label"]]
-        )
+        return images.MaskCell(path, size, values["color"], [target.class_ids[name] for name in values["label"]])

@@ -109,9 +109,7 @@ class Scan:
             self._add_row(file, sighting)
         self.frames.append(file)
         for name in custom_files:
-            self.troubles.add(
-                "files of custom annotations and sensors are not stored, only their names", name
-            )
+            self.troubles.add("files of custom annotations and sensors are not stored, only their names", name)
         for key, number in (("sequence", file.sequence), ("step", file.step)):
             if (stated := frame.node.fields.get(key, number)) != number:
                 shown = stated if type(stated) is int else "something else"
@@ -166,18 +164,13 @@ def _sight(frame: Frame, camera: Camera) -> _Sighting:
     troubles = []
     if any(map(_has_twin_colors, camera.of_type(record_types.INSTANCE_MASK))):
         troubles.append("objects share a mask colour, and the lowest id gets the pixels")
-    if any(
-        seen.sizes and image_size(camera.labelers[key].node) not in seen.sizes
-        for key, seen in labelers.items()
-    ):
+    if any(seen.sizes and image_size(camera.labelers[key].node) not in seen.sizes for key, seen in labelers.items()):
         troubles.append("masks have their camera's size and not the one stated for them, and the file wins")
     return _Sighting(
         sensor=camera.sensor,
         picture=(picture, image_size(camera.node)) if picture else None,
         labelers=labelers,
-        counted_labels=[
-            label for record in camera.of_type(record_types.OBJECT_COUNT) for label in _named_ids(record)
-        ],
+        counted_labels=[label for record in camera.of_type(record_types.OBJECT_COUNT) for label in _named_ids(record)],
         side_files=[name for name in (picture, *images) if name],
         troubles=troubles,
     )
