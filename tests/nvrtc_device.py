@@ -1,0 +1,64 @@
+"""Checking CUDA source where there is no GPU: NVRTC compiles it, and nothing runs it."""
+
+import ctypes
+import functools
+from importlib import metadata
+
+import pytest
+
+from gtpipe.sentis.cpu.backend import CPUDevice
+from gtpipe.sentis.gpu.printer import COMPILE_OPTIONS, CudaPrinter
+
+# The oldest GPUs that CUDA 13 supports, so that no kernel depends on a newer one by accident.
+OPTIONS = [option.encode() for option in (*COMPILE_OPTIONS, "--gpu-architecture=compute_75", "--std=c++17")]
+
+
+class CudaCompileError(Exception):
+    """NVRTC refused a source. The message is its log, then the source."""
+
+
+@functools.cache
+def _nvrtc():
+    try:
+        files = metadata.files("nvidia-cuda-nvrtc")
+    except metadata.PackageNotFoundError:
+        pytest.skip("NVRTC is not installed")
+    libraries = [file for file in files if "nvrtc" in file.name and (".so" in file.name or file.suffix == ".dll")]
+    # NVRTC opens its built-ins by name, which finds them only once they are loaded.
+    for file in libraries:
+        if "builtins" in file.name:
+            ctypes.CDLL(str(file.locate()))
+    return ctypes.CDLL(str(next(file for file in libraries if "builtins" not in file.name).locate()))
+
+
+@functools.cache
+def compile_cuda(source):
+    """Compile `source` with the backend's options, or raise CudaCompileError."""
+    nvrtc, program, size = _nvrtc(), ctypes.c_void_p(), ctypes.c_size_t()
+    assert nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"kernel.cu", 0, None, None) == 0
+    try:
+        if nvrtc.nvrtcCompileProgram(program, len(OPTIONS), (ctypes.c_char_p * len(OPTIONS))(*OPTIONS)):
+            nvrtc.nvrtcGetProgramLogSize(program, ctypes.byref(size))
+            log = ctypes.create_string_buffer(size.value)
+            nvrtc.nvrtcGetProgramLog(program, log)
+            raise CudaCompileError(f"{log.value.decode()}\n{source}")
+    finally:
+        nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
+
+
+class NvrtcDevice(CPUDevice):
+    """Computes on the CPU, and also compiles the CUDA form of each printed kernel, which it adds to `sources`.
+
+    `wide` chooses the form with 64-bit offsets, which the GPU takes for very large tensors.
+    """
+
+    def __init__(self, wide=False):
+        super().__init__()
+        self.wide = wide
+        self.sources = []
+
+    def compile(self, kernel):
+        source = CudaPrinter(kernel).source(self.wide)
+        compile_cuda(source)
+        self.sources.append(source)
+        return super().compile(kernel)
