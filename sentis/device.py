@@ -7,7 +7,6 @@ from typing import Any, ClassVar
 import numpy as np
 
 from gtpipe.sentis.graph.kernel import Buffer, Kernel, MapKernel, OwnKernel
-from gtpipe.sentis.ops.declaration import replace_operands
 from gtpipe.sentis.storage import HostArray, TensorData
 
 DeviceArray = Any
@@ -23,7 +22,12 @@ class Device(ABC):
     name: ClassVar[str]
     storage: ClassVar[type[TensorData]]
     own_kernels: ClassVar[Mapping[str, Callable[..., None]]]
-    """By op name. Each takes `out` and the op's arguments; every array has a leading batch axis."""
+    """By op name. Each takes the device, `out` and the op's arguments.
+
+    Every array has a leading batch axis. Its length is 1 for an operand that all items share, such as weights.
+    """
+    threads: int = 1
+    """How many host threads one kernel may use."""
     arrays: Any
     """The NumPy-like module whose arrays live on this device."""
 
@@ -51,17 +55,22 @@ class Device(ABC):
         return self.compile(kernel) if isinstance(kernel, MapKernel) else self._own_launcher(kernel)
 
     def _own_launcher(self, kernel: OwnKernel) -> Launcher:
-        run = self.own_kernels[kernel.op.name]
+        run, output = self.own_kernels[kernel.op.name], kernel.output
+        wide = {buffer: np.dtype(np.float32 if buffer in kernel.floats else np.int32) for buffer in kernel.inputs}
+        same_for_all = all(buffer.shared for buffer in kernel.inputs)
 
         def launch(count: int, arrays: Mapping[Buffer, DeviceArray]) -> None:
-            def operand(buffer: Buffer) -> DeviceArray:
-                array = arrays[buffer]
-                if buffer.shared:
-                    array = self.arrays.repeat(array.reshape(1, *buffer.sizes), count, axis=0)
-                wide = np.float32 if buffer in kernel.floats else np.int32
-                return array.astype(wide, copy=False).reshape(count, *buffer.sizes)
-
-            arguments = [replace_operands(value, operand, Buffer) for value in kernel.arguments.values()]
-            run(arrays[kernel.output].reshape(count, *kernel.output.sizes), *arguments)
+            arguments = []
+            for value in kernel.arguments.values():
+                if isinstance(value, Buffer):
+                    array = arrays[value].reshape(1 if value.shared else count, *value.sizes)
+                    value = array if value.dtype == wide[value] else array.astype(wide[value])
+                arguments.append(value)
+            out = arrays[output].reshape(count, *output.sizes)
+            if same_for_all:
+                run(self, out[:1], *arguments)
+                out[1:] = out[:1]
+            else:
+                run(self, out, *arguments)
 
         return launch

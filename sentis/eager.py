@@ -2,13 +2,13 @@
 
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 from gtpipe.errors import ArgumentError
 from gtpipe.sentis.device import Device, DeviceArray
 from gtpipe.sentis.enums import BackendType
 from gtpipe.sentis.graph.program import Executable, Program
-from gtpipe.sentis.graph.tracing import Call, Input, Symbol
+from gtpipe.sentis.graph.tracing import Call, Input, RaggedSymbol, Symbol, trace
 from gtpipe.sentis.interface import Ops
 from gtpipe.sentis.ops.declaration import Op, replace_operands
 from gtpipe.sentis.tensor import TENSOR_CLASSES, Tensor
@@ -23,10 +23,10 @@ class EagerOps(Ops):
 
     def __init__(self, device: Device) -> None:
         self._device: Device | None = device
-        self._calls: dict[Any, tuple[Executable, type[Tensor]]] = {}
+        self._calls: dict[Any, Executable] = {}
         self._results: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
-    def _apply(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor:
+    def _apply(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor | list[Tensor]:
         device = self._device
         if device is None:
             raise ArgumentError(f"This {type(self).__name__} has been disposed.")
@@ -40,19 +40,29 @@ class EagerOps(Ops):
             return inputs[-1]
 
         arguments = {name: replace_operands(value, as_input, Tensor) for name, value in op.bind(args, kwargs).items()}
-        call = Call(op, arguments)
-        key = op, repr(call.arguments)
-        if (known := self._calls.get(key)) is None:
+        traced = trace(op, arguments)
+        outputs = (
+            traced if isinstance(traced, list) else traced.operands if isinstance(traced, RaggedSymbol) else [traced]
+        )
+        key = op, repr(cast(Call, outputs[0]).arguments)
+        if (executable := self._calls.get(key)) is None:
             dtypes = {symbol: symbol.data_type.dtype for symbol in inputs}
-            program = Program(dtypes, [(call, call.data_type.dtype)], device)
+            program = Program(dtypes, [(symbol, symbol.data_type.dtype) for symbol in outputs], device)
             if len(self._calls) >= _REMEMBERED_CALLS:
                 self._calls.clear()
-            executable = program.for_shapes(tuple(symbol.sizes for symbol in inputs))
-            known = self._calls[key] = executable, TENSOR_CLASSES[call.data_type]
-        executable, tensor_class = known
-        out = device.empty(call.sizes, call.data_type.dtype)
-        executable.run(1, operands, [out])
-        result = tensor_class._over(device.storage._wrap(out), call.sizes)
+            executable = self._calls[key] = program.for_shapes(tuple(symbol.sizes for symbol in inputs))
+        arrays = [device.empty(symbol.sizes, symbol.data_type.dtype) for symbol in outputs]
+        executable.run(1, operands, arrays)
+        if isinstance(traced, RaggedSymbol):
+            padded, count = arrays
+            return self._result(
+                device, traced, padded[(slice(None),) * traced.ragged_axis + (slice(int(count)),)].copy()
+            )
+        results = [self._result(device, symbol, array) for symbol, array in zip(outputs, arrays, strict=True)]
+        return results if isinstance(traced, list) else results[0]
+
+    def _result(self, device: Device, symbol: Symbol, array: DeviceArray) -> Tensor:
+        result = TENSOR_CLASSES[symbol.data_type]._over(device.storage._wrap(array), array.shape)
         result._owned_by_ops = True
         self._results[id(result)] = result
         return result

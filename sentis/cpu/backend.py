@@ -29,7 +29,7 @@ class CPUDevice(Device):
     arrays = np
 
     def __init__(self, threads: int = 1) -> None:
-        self._threads = threads
+        self.threads = threads
         self._memory = MemoryPool()
 
     def empty(self, shape: Sequence[int], dtype: np.dtype[Any]) -> HostArray:
@@ -55,7 +55,7 @@ class CPUDevice(Device):
         def launch(count: int, arrays: Mapping[Buffer, HostArray]) -> None:
             addresses = [arrays[buffer].ctypes.data for buffer in buffers]
             words = np.array([0, count * first, *inner_bounds, *addresses, *parameters], np.int64)
-            threads = min(self._threads, count * kernel.output.length // _ELEMENTS_A_THREAD)
+            threads = min(self.threads, count * kernel.output.length // _ELEMENTS_A_THREAD)
             if threads > 1:
                 run_together(function, _shares(words, [count * first, *inner], threads))
             else:

@@ -3,11 +3,16 @@
 import numpy as np
 
 from gtpipe._jit import kernel
+from gtpipe.sentis.device import Device
 from gtpipe.sentis.storage import HostArray
 
 
+def id_stats(device: Device, out: HostArray, x: HostArray, ids: HostArray) -> None:
+    _scan_runs(out, x, ids)
+
+
 @kernel("void(int32[:, :, ::1], Array(int32, 3, 'C', readonly=True), Array(int32, 2, 'C', readonly=True))")
-def id_stats(out: HostArray, x: HostArray, ids: HostArray) -> None:
+def _scan_runs(out: HostArray, x: HostArray, ids: HostArray) -> None:
     width, count = x.shape[2], ids.shape[1]
     # An open-addressed table from an id to its first place in `ids`, at most a quarter full.
     bits = 2
@@ -24,14 +29,14 @@ def id_stats(out: HostArray, x: HostArray, ids: HostArray) -> None:
             slot = slot + 1 & (1 << bits) - 1
         return slot
 
-    for item in range(len(x)):
-        stats, wanted = out[item], ids[item]
+    for item in range(len(out)):
+        stats, image, wanted = out[item], x[item % len(x)], ids[item % len(ids)]
         stats[:] = 0
         places[:] = -1
         for place in range(count - 1, -1, -1):
             places[slot_of(wanted[place], wanted)] = place
         for y in range(x.shape[1] if width else 0):
-            row, following = x[item, y], x[item, y, 1:]
+            row, following = image[y], image[y, 1:]
             # Mark where runs end with a loop that vectorises, then pass over eight unmarked pixels at a time.
             for column in range(width - 1):
                 changes[column] = row[column] != following[column]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gtpipe.sentis.device import DeviceArray
+from gtpipe.sentis.device import Device, DeviceArray
 from gtpipe.sentis.gpu.runtime import cupy, launch
 
 _SEGMENT = 16
@@ -10,12 +10,13 @@ _SEGMENT = 16
 # `places` is an open-addressed table for each item, from an id to 1 + a place of it in `ids`.
 _PROLOGUE = """
 extern "C" __global__ void kernel(long long threads, int* out, int* sums, int* tables, const int* x,
-                                  const int* all_ids, int height, int width, int count, int bits) {
+                                  const int* all_ids, int height, int width, int count, int bits,
+                                  int x_items, int ids_items) {
     long long thread = (long long)blockIdx.x * blockDim.x + threadIdx.x;
     if (thread >= threads) return;
     int segments = (width + SEGMENT - 1) / SEGMENT;
     long long item = thread / (PER_ITEM);
-    const int* ids = all_ids + item * count;
+    const int* ids = all_ids + item % ids_items * count;
     int* places = tables + (item << bits);
     auto home = [&](int id) { return (unsigned)id * 2654435761u >> (32 - bits); };
     auto next = [&](unsigned slot) { return (slot + 1) & ((1u << bits) - 1); };
@@ -38,7 +39,7 @@ _INSERT = """
 _SCAN = f"""
     int y = thread / segments % height, start = thread % segments * {_SEGMENT};
     int stop = min(start + {_SEGMENT}, width);
-    const int* row = x + (item * height + y) * width;
+    const int* row = x + (item % x_items * height + y) * width;
     for (int end = start + 1; end <= stop; ++end) {{
         if (end < stop && row[end] == row[start]) continue;
         if (int* sum = sums_of(row[start])) {{
@@ -66,10 +67,10 @@ SOURCES = (
 )
 
 
-def id_stats(out: DeviceArray, x: DeviceArray, ids: DeviceArray) -> None:
-    (items, height, width), count = x.shape, ids.shape[1]
+def id_stats(device: Device, out: DeviceArray, x: DeviceArray, ids: DeviceArray) -> None:
+    (items, count, _), (height, width) = out.shape, x.shape[1:]
     bits = (4 * count - 1).bit_length()
     sums, tables = cupy().zeros_like(out), cupy().zeros(items << bits, np.int32)
-    arguments = out, sums, tables, x, ids, *map(np.int32, (height, width, count, bits))
+    arguments = out, sums, tables, x, ids, *map(np.int32, (height, width, count, bits, len(x), len(ids)))
     for source, per_item in zip(SOURCES, (count, height * -(-width // _SEGMENT), count), strict=True):
         launch(source, items * per_item, (np.int64(items * per_item), *arguments))

@@ -3,16 +3,20 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
+from gtpipe.errors import ArgumentError
+from gtpipe.sentis.enums import DataType
 from gtpipe.sentis.graph.expr import Expr, Index, Type, opaque, variable, walk
 from gtpipe.sentis.graph.kernel import Buffer, Kernel, OwnKernel, map_kernel
 from gtpipe.sentis.graph.tracing import Call, Constant, Symbol, ancestors
-from gtpipe.sentis.ops.declaration import Operand, replace_operands
+from gtpipe.sentis.interface import Ops
+from gtpipe.sentis.ops.declaration import Op, operands_of, parts, replace_operands
 from gtpipe.sentis.storage import HostArray
-from gtpipe.sentis.symbolic import SymbolicTensorShape
+from gtpipe.sentis.symbolic import SymbolicTensorShape, conflict
+from gtpipe.sentis.tensor import Tensor
 
 # Writing an element and reading it back costs about as much as this many scalar operations.
 _MEMORY_COST = 24
@@ -31,15 +35,16 @@ class Schedule:
     kernels: Sequence[Kernel]
 
 
-class _Node(Operand):
+class _Node(Symbol):
     """A symbol whose shape is known."""
 
-    def __init__(self, symbol: Symbol, shape: SymbolicTensorShape, read: Callable[["_Node", Index], Expr]) -> None:
-        super().__init__(symbol.data_type, shape)
+    operands: Sequence["_Node"] = ()
+
+    def __init__(self, data_type: DataType, shape: SymbolicTensorShape, read: Callable[["_Node", Index], Expr]) -> None:
+        super().__init__(data_type, shape)
         self.length = math.prod(self.sizes)
-        self.call: Call | None = None
+        self.op: Op | None = None
         self.arguments: dict[str, Any] = {}
-        self.operands: list[_Node] = []
         self.formula: Callable[[Index], Expr] | None = None
         self.buffer: Buffer | None = None
         self._read = read
@@ -55,31 +60,52 @@ class _Node(Operand):
         return tuple(map(variable, self.sizes))
 
 
-class _Fuser:
+class _Fuser(Ops):
+    """Replays a graph on known shapes. It is the `Ops` that composites are then expanded on."""
+
     def __init__(self, inputs: Mapping[Symbol, Buffer], outputs: Sequence[Symbol]) -> None:
-        self.nodes: dict[Symbol, _Node] = {}
         self.constants: dict[Buffer, HostArray] = {}
         # The batch size is left open: `detail` is this loop's extent for one item.
         self.item = Expr("variable", Type.INDEX, (), 1, (0, 2**31))
         self.values: dict[tuple[_Node, Index], Expr] | None = None
+        known = {symbol: self._stored(symbol, buffer) for symbol, buffer in inputs.items()}
+        replayed: dict[int, Any] = {}
         for symbol in ancestors(outputs, stop_at=inputs):
-            self.nodes[symbol] = self._node(symbol, inputs.get(symbol))
+            if symbol in known:
+                continue
+            if isinstance(symbol, Constant):
+                known[symbol] = self._constant(symbol)
+                continue
+            assert isinstance(symbol, Call), "The graph has an input that was not supplied"
+            if id(symbol.arguments) not in replayed:
+                arguments = {name: replace_operands(value, known.get) for name, value in symbol.arguments.items()}
+                replayed[id(symbol.arguments)] = parts(self._apply(symbol.op, (), arguments))
+            node = known[symbol] = replayed[id(symbol.arguments)][symbol.part]
+            if any(map(conflict, symbol.shape, node.shape)):
+                raise ArgumentError(f"{symbol.op.name}: An empty axis makes the result {node!r}, not {symbol!r}.")
+        self.outputs = [known[symbol] for symbol in outputs]
+        self.nodes = cast(list[_Node], ancestors(self.outputs))
 
-    def _node(self, symbol: Symbol, given: Buffer | None) -> _Node:
-        if isinstance(symbol, Constant):
-            given = Buffer(symbol.values.shape, symbol.values.dtype, shared=True)
-            self.constants[given] = symbol.values
-        if given:
-            node = _Node(symbol, SymbolicTensorShape(given.sizes), self._read)
-            node.buffer = given
-            return node
-        assert isinstance(symbol, Call), "The graph has an input that was not supplied"
-        arguments, result = symbol.op.infer(
-            {name: replace_operands(value, self.nodes.get) for name, value in symbol.arguments.items()}
-        )
-        node = _Node(symbol, result.shape, self._read)
-        node.call, node.arguments, node.formula = symbol, arguments, result.element
-        node.operands = [self.nodes[operand] for operand in symbol.operands]
+    def _stored(self, symbol: Symbol, buffer: Buffer) -> _Node:
+        node = _Node(symbol.data_type, SymbolicTensorShape(buffer.sizes), self._read)
+        node.buffer = buffer
+        return node
+
+    def _constant(self, symbol: Constant) -> _Node:
+        buffer = Buffer(symbol.values.shape, symbol.values.dtype, shared=True)
+        self.constants[buffer] = symbol.values
+        return self._stored(symbol, buffer)
+
+    def _apply(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        given = {
+            name: replace_operands(value, lambda tensor: self._constant(Constant(tensor)), Tensor)
+            for name, value in op.bind(args, kwargs).items()
+        }
+        arguments, result = op.infer(given, self)
+        if op.composite:
+            return result
+        node = _Node(result.data_type, result.shape, self._read)
+        node.op, node.arguments, node.formula, node.operands = op, arguments, result.element, operands_of(arguments)
         return node
 
     def _read(self, node: _Node, index: Index) -> Expr:
@@ -96,7 +122,7 @@ class _Fuser:
     def _costs(self) -> dict[_Node, float]:
         """Scalar operations for one element of each node, if nothing before it is stored."""
         costs: dict[_Node, float] = {}
-        for node in self.nodes.values():
+        for node in self.nodes:
             costs[node] = 0
             if node.formula and node.length:
                 index = node.any_index()
@@ -109,15 +135,15 @@ class _Fuser:
 
     def choose_buffers(self) -> None:
         """Going from outputs to inputs, store a node where recomputing it for each reader costs more."""
-        for node in self.nodes.values():
-            if node.call and not node.formula:
+        for node in self.nodes:
+            if node.op and not node.formula:
                 for stored in (node, *node.operands):
                     stored.store()
         costs = self._costs()
         # For each node, the places that kernels read it at: (the kernel's index, its size, the index read).
-        reads: dict[_Node, dict[tuple[Index, int, Index], None]] = {node: {} for node in self.nodes.values()}
-        depths = dict.fromkeys(self.nodes.values(), 0)
-        for node in reversed(self.nodes.values()):
+        reads: dict[_Node, dict[tuple[Index, int, Index], None]] = {node: {} for node in self.nodes}
+        depths = dict.fromkeys(self.nodes, 0)
+        for node in reversed(self.nodes):
             if not node.formula or not node.length:
                 continue
             evaluations = sum(
@@ -139,15 +165,15 @@ class _Fuser:
     def kernels(self) -> list[Kernel]:
         self.values = {}
         kernels: list[Kernel] = []
-        for node in self.nodes.values():
-            if node.call and node.buffer and node.length:
+        for node in self.nodes:
+            if node.op and node.buffer and node.length:
                 if node.formula:
                     kernels.append(map_kernel(node.buffer, self.item, node.formula))
                 else:
                     arguments = {key: replace_operands(value, _Node.store) for key, value in node.arguments.items()}
                     inputs = [operand.store() for operand in node.operands]
                     floats = frozenset(operand.store() for operand in node.operands if operand.type is Type.FLOAT)
-                    kernels.append(OwnKernel(node.call.op, arguments, node.buffer, inputs, floats))
+                    kernels.append(OwnKernel(node.op, arguments, node.buffer, inputs, floats))
         return kernels
 
 
@@ -160,8 +186,7 @@ def fuse(inputs: Mapping[Symbol, Buffer], outputs: Sequence[tuple[Symbol, np.dty
     """Kernels that compute each output, stored as its dtype, from the inputs."""
     fuser = _Fuser(inputs, [symbol for symbol, _ in outputs])
     buffers, copies = [], []
-    for symbol, dtype in outputs:
-        node = fuser.nodes[symbol]
+    for node, (_, dtype) in zip(fuser.outputs, outputs, strict=True):
         buffers.append(Buffer(node.sizes, dtype))
         if node.buffer is None and (node.formula or dtype == node.data_type.dtype):
             node.buffer = buffers[-1]

@@ -3,6 +3,9 @@
 An op is one function. Its annotations give its types, and its body checks the arguments and gives the
 result's shape, without seeing data. It runs on symbolic shapes when a graph is traced, and again on known
 shapes when kernels are made; only then is the result's `element` called.
+
+A composite op is a function over other ops instead. It too runs twice, so it may choose its ops by the lengths
+where they are known. Only a composite can give several results, or one whose length depends on the data.
 """
 
 import inspect
@@ -87,15 +90,38 @@ class Result:
         self.element = element
 
 
+@dataclass(frozen=True)
+class Ragged:
+    """A result of which only the first `count` entries on `axis` exist. `count` is an Int of rank 0."""
+
+    padded: Operand
+    count: Operand
+    axis: int
+
+
+Composed = Operand | list[Operand] | Ragged
+"""What a composite op gives."""
+
+Builder = Any
+"""The `Ops` that a composite op is written on. Its methods are made from these declarations."""
+
+
+def parts(result: Composed) -> list[Operand]:
+    """The tensors that a composite's result is made of."""
+    if isinstance(result, Ragged):
+        return [result.padded, result.count]
+    return result if isinstance(result, list) else [result]
+
+
 @dataclass(frozen=True, eq=False)
 class Op:
     """One op's declaration."""
 
     name: str
-    rule: Callable[..., Result]
+    rule: Callable[..., Any]
     signature: inspect.Signature
-    reference: Callable[..., Any]
-    """The same op in plain NumPy: the slow twin that tests hold the kernels to."""
+    reference: Any
+    """The same op in plain NumPy: the slow twin that tests hold the kernels to. A stage has none."""
     onnx: str | None = None
     extension: bool = False
     """Not one of Unity's."""
@@ -105,7 +131,12 @@ class Op:
     """Every value of the result is a value of the first operand."""
     channels_first: bool = False
     """The first operand is (N, C, spatial axes...)."""
+    composite: bool = False
+    """The rule takes a `Builder` before the parameters, and gives `Composed` instead of a `Result`."""
     tensor_parameters: Mapping[str, TensorOf] = field(default_factory=dict)
+
+    def __call__(self, ops: Builder, *args: Any, **kwargs: Any) -> Any:
+        return ops._apply(self, args, kwargs)
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """A call's arguments by name, defaults included."""
@@ -116,14 +147,14 @@ class Op:
         bound.apply_defaults()
         return bound.arguments
 
-    def infer(self, arguments: Mapping[str, Any]) -> tuple[dict[str, Any], Result]:
-        """The checked arguments and the result. An error names the op."""
+    def infer(self, arguments: Mapping[str, Any], ops: Builder = None) -> tuple[dict[str, Any], Any]:
+        """The checked arguments and what the rule gives. Only a composite needs `ops`. An error names the op."""
         try:
             checked = {
                 name: coerce(name, arguments[name], parameter.annotation)
                 for name, parameter in self.signature.parameters.items()
             }
-            return checked, self.rule(**checked)
+            return checked, self.rule(ops, **checked) if self.composite else self.rule(**checked)
         except (ArgumentError, ArgumentTypeError) as error:
             raise type(error)(f"{self.name}: {error}") from None
 
@@ -139,7 +170,7 @@ def _tensor_rule(annotation: Any) -> TensorOf | None:
     return None
 
 
-def register(name: str, rule: Callable[..., Result], signature: inspect.Signature, **declared: Any) -> None:
+def register(name: str, rule: Callable[..., Any], signature: inspect.Signature, **declared: Any) -> None:
     rules = {key: _tensor_rule(parameter.annotation) for key, parameter in signature.parameters.items()}
     tensors = {key: rule for key, rule in rules.items() if rule}
     OPS[name] = Op(name, rule, signature, tensor_parameters=tensors, **declared)
@@ -153,6 +184,21 @@ def op(onnx: str | None, reference: Callable[..., Any], **traits: bool) -> Calla
         register(name, rule, inspect.signature(rule), onnx=onnx, reference=reference, **traits)
 
     return declare
+
+
+def composite(onnx: str | None, reference: Callable[..., Any], **traits: bool) -> Callable[[Any], None]:
+    """Declare the decorated function, whose first parameter is a `Builder`, as an op."""
+
+    def declare(rule: Callable[..., Composed]) -> None:
+        signature = inspect.Signature(list(inspect.signature(rule).parameters.values())[1:])
+        register(rule.__name__, rule, signature, onnx=onnx, reference=reference, composite=True, **traits)
+
+    return declare
+
+
+def stage(rule: Callable[..., Result]) -> Op:
+    """An op that is not in `OPS`: composites alone call it, as `name(ops, ...)`."""
+    return Op(rule.__name__, rule, inspect.signature(rule), reference=None)
 
 
 def require(condition: bool, argument: str, wanted: str, came: object) -> None:
@@ -177,3 +223,11 @@ def replace_operands(value: Any, replacement: Callable[[Any], Any], kind: Any = 
     if isinstance(value, list | tuple):
         return tuple(replacement(item) if isinstance(item, kind) else item for item in value)
     return value
+
+
+def operands_of(arguments: Mapping[str, Any]) -> list[Any]:
+    """The tensors among some arguments, in order."""
+    operands: list[Any] = []
+    for value in arguments.values():
+        replace_operands(value, operands.append)
+    return operands
