@@ -1,79 +1,161 @@
 """`Ops` that compute at once: each call is a graph of one op, compiled the first time it is seen."""
 
-import weakref
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Self, cast
+import functools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from enum import Enum
+from typing import Any, ClassVar, Self
 
-from gtpipe.errors import ArgumentError
+import numpy as np
+
+from gtpipe.errors import ArgumentError, ArgumentTypeError
+from gtpipe.sentis.allocator import TensorCachingAllocator
 from gtpipe.sentis.device import Device, DeviceArray
 from gtpipe.sentis.enums import BackendType
-from gtpipe.sentis.graph.program import Executable, Program
-from gtpipe.sentis.graph.tracing import Call, Input, RaggedSymbol, Symbol, trace
+from gtpipe.sentis.graph.program import Program
+from gtpipe.sentis.graph.tracing import Input, RaggedSymbol, Symbol, trace
 from gtpipe.sentis.interface import Ops
 from gtpipe.sentis.ops.declaration import Op, replace_operands
+from gtpipe.sentis.storage import TensorData
 from gtpipe.sentis.tensor import TENSOR_CLASSES, Tensor
 
-_REMEMBERED_CALLS = 1024
+_REMEMBERED_CALLS = 4096
+
+
+class _CompiledCall:
+    """An op, checked and compiled for some plain arguments and the types and shapes of some tensors."""
+
+    def __init__(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], device: Device) -> None:
+        inputs: dict[Symbol, np.dtype[Any]] = {}
+
+        def as_input(tensor: Tensor) -> Symbol:
+            symbol = Input(tensor.data_type, tensor.shape)
+            inputs[symbol] = tensor._dtype
+            return symbol
+
+        args = [replace_operands(value, as_input, Tensor) for value in args]
+        kwargs = {name: replace_operands(value, as_input, Tensor) for name, value in kwargs.items()}
+        traced = trace(op, op.bind(args, kwargs))
+        self.gives_list = isinstance(traced, list)
+        self.ragged_axis = traced.ragged_axis if isinstance(traced, RaggedSymbol) else None
+        outputs = traced if isinstance(traced, list) else [traced] if self.ragged_axis is None else traced.operands
+        self.results = [(TENSOR_CLASSES[symbol.data_type], symbol.sizes) for symbol in outputs]
+        program = Program(inputs, [(symbol, symbol.data_type.dtype) for symbol in outputs], device)
+        self.run = program.for_shapes(tuple(symbol.sizes for symbol in inputs)).run
+
+
+@functools.cache
+def _compiled_calls(device: Device) -> dict[Any, _CompiledCall]:
+    """Shared by all Ops on a device, so that a short-lived one starts warm."""
+    return {}
+
+
+def _fingerprint(values: Iterable[Any], key: list[Any], tensors: list[Tensor]) -> None:
+    """Add to `key` all that checking and compiling depend on, and collect the tensors."""
+    for value in values:
+        kind = type(value)
+        if isinstance(value, Tensor):
+            tensors.append(value)
+            key += kind, value._sizes
+        elif kind is int or kind is bool or value is None or isinstance(value, str | Enum):
+            key += kind, value
+        elif isinstance(value, float):
+            key += kind, value.hex()  # which tells -0.0 from 0.0, and equals itself for NaN
+        elif kind is list or kind is tuple or isinstance(value, Sequence):
+            key += kind, len(value)
+            _fingerprint(value, key, tensors)
+        elif isinstance(value, np.generic | np.ndarray) and value.ndim <= 1:
+            key += value.dtype, value.shape, value.tobytes()
+        else:
+            key.append(object())  # equal to nothing, so the call is checked in full
 
 
 class EagerOps(Ops):
-    """The base of the backends."""
+    """The base of the backends. Several threads may use one at once."""
 
-    backend_type: ClassVar[BackendType]
+    _backend_type: ClassVar[BackendType]
 
-    def __init__(self, device: Device) -> None:
-        self._device: Device | None = device
-        self._calls: dict[Any, Executable] = {}
-        self._results: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+    def __init__(
+        self, device: Device, allocator: TensorCachingAllocator | None = None, storage: type[TensorData] | None = None
+    ) -> None:
+        if not isinstance(allocator, TensorCachingAllocator | None):
+            raise ArgumentTypeError(f"'allocator' must be a TensorCachingAllocator or None, not {allocator!r:.80}.")
+        self._device = device
+        self._storage = storage or device.storage
+        self._calls = _compiled_calls(device)
+        self._allocator = TensorCachingAllocator() if allocator is None else allocator
+        self._disposed = False
+
+    @property
+    def backend_type(self) -> BackendType:
+        return self._backend_type
 
     def _apply(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor | list[Tensor]:
-        device = self._device
-        if device is None:
+        if self._disposed:
             raise ArgumentError(f"This {type(self).__name__} has been disposed.")
-        operands: list[DeviceArray] = []
-        inputs: list[Symbol] = []
-
-        def as_input(tensor: Tensor) -> Symbol:
-            on_device = tensor._storage().device_type is device.storage.device_type
-            operands.append(tensor._array() if on_device else device.upload(tensor.numpy()))
-            inputs.append(Input(tensor.data_type, tensor.shape))
-            return inputs[-1]
-
-        arguments = {name: replace_operands(value, as_input, Tensor) for name, value in op.bind(args, kwargs).items()}
-        traced = trace(op, arguments)
-        outputs = (
-            traced if isinstance(traced, list) else traced.operands if isinstance(traced, RaggedSymbol) else [traced]
-        )
-        key = op, repr(cast(Call, outputs[0]).arguments)
-        if (executable := self._calls.get(key)) is None:
-            dtypes = {symbol: symbol.data_type.dtype for symbol in inputs}
-            program = Program(dtypes, [(symbol, symbol.data_type.dtype) for symbol in outputs], device)
+        parts: list[Any] = [op]
+        tensors: list[Tensor] = []
+        _fingerprint(args, parts, tensors)
+        if kwargs:
+            parts.append(tuple(kwargs))
+            _fingerprint(kwargs.values(), parts, tensors)
+        key = tuple(parts)
+        if (call := self._calls.get(key)) is None:
             if len(self._calls) >= _REMEMBERED_CALLS:
                 self._calls.clear()
-            executable = self._calls[key] = program.for_shapes(tuple(symbol.sizes for symbol in inputs))
-        arrays = [device.empty(symbol.sizes, symbol.data_type.dtype) for symbol in outputs]
-        executable.run(1, operands, arrays)
-        if isinstance(traced, RaggedSymbol):
-            padded, count = arrays
-            return self._result(
-                device, traced, padded[(slice(None),) * traced.ragged_axis + (slice(int(count)),)].copy()
-            )
-        results = [self._result(device, symbol, array) for symbol, array in zip(outputs, arrays, strict=True)]
-        return results if isinstance(traced, list) else results[0]
+            call = self._calls[key] = _CompiledCall(op, args, kwargs, self._device)
+        operands = list(map(self._operand, tensors))
+        results, arrays = [], []
+        for kind, sizes in call.results:
+            result, array = self._result(kind, sizes)
+            results.append(result)
+            arrays.append(array)
+        call.run(1, operands, arrays)
+        if call.ragged_axis is not None:
+            return self._trimmed(*results, axis=call.ragged_axis)
+        return results if call.gives_list else results[0]
 
-    def _result(self, device: Device, symbol: Symbol, array: DeviceArray) -> Tensor:
-        result = TENSOR_CLASSES[symbol.data_type]._over(device.storage._wrap(array), array.shape)
-        result._owned_by_ops = True
-        self._results[id(result)] = result
+    def _operand(self, tensor: Tensor) -> DeviceArray:
+        data = tensor._data or tensor._storage()
+        if data.device_type is self._storage.device_type:
+            memory = data._memory
+            if memory is not None and memory.dtype is tensor._dtype and memory.shape == tensor._sizes:
+                return memory
+            return tensor._values()
+        # The tensor stays where it is. Its copy is kept, unless an outside array could change it unseen.
+        if (mirror := data._mirror) is None:
+            cells = data._cells()
+            mirror = self._device.upload(cells) if tensor._on_host() else data.download(len(cells))
+            if not data._is_exposed():
+                data._mirror = mirror
+        return tensor._typed(mirror)
+
+    def _result(self, kind: type[Tensor], sizes: tuple[int, ...]) -> tuple[Tensor, DeviceArray]:
+        allocator, data = self._allocator, None
+        if allocator._free:
+            # Not a much larger buffer, which a small result would keep for as long as it lives.
+            length = math.prod(sizes)
+            data = allocator._take(length, 2 * length, self._storage.device_type)
+        if data is None:
+            array = self._device.empty(sizes, kind._dtype)
+            result = kind._over(self._storage._own(array, sizes), sizes)
+        else:
+            result = kind._over(data, sizes)
+            array = self._operand(result)
+        allocator._adopt(result)
+        return result, array
+
+    def _trimmed(self, padded: Tensor, count: Tensor, *, axis: int) -> Tensor:
+        """The first `count` entries on an axis."""
+        kept = padded._values().reshape(padded._sizes)[(slice(None),) * axis + (slice(int(count.numpy())),)]
+        result, array = self._result(type(padded), kept.shape)
+        array.reshape(kept.shape)[...] = kept
         return result
 
     def dispose(self) -> None:
-        """Dispose every result that was not taken with `take_ownership()`. Their NumPy arrays stay valid."""
-        for result in list(self._results.values()):
-            if result._owned_by_ops:
-                result.dispose()
-        self._device = None
-        self._calls.clear()
+        """Dispose the allocator, and so every result not taken with `take_ownership()`. Their arrays stay valid."""
+        self._disposed = True
+        self._allocator.dispose()
 
     def __enter__(self) -> Self:
         return self

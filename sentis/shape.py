@@ -1,25 +1,39 @@
 """TensorShape: a shape whose every length is known."""
 
+import builtins
 import math
 import operator
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, SupportsIndex, overload
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import zip_longest
+from typing import Any, overload
 
 from gtpipe.errors import ArgumentError, ArgumentTypeError, OutOfRangeError
+from gtpipe.sentis.enums import DataType
 
 MAX_RANK = 8
 
 
+def as_whole(value: Any, meaning: str) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise ArgumentTypeError(f"{meaning} must be a whole number, not {value!r}.") from None
+
+
 def wrap_axis(axis: int, rank: int) -> int:
     """The non-negative form of an axis in [-rank, rank)."""
-    if not -rank <= axis < rank:
+    if not -rank <= as_whole(axis, "An axis") < rank:
         raise OutOfRangeError(f"Axis {axis} is out of range for rank {rank}.")
     return axis % rank
 
 
+def _listed(axes: int | Iterable[int]) -> list[int]:
+    return list(axes) if isinstance(axes, Iterable) else [axes]
+
+
 def wrap_axes(axes: int | Iterable[int], rank: int) -> list[int]:
     """The non-negative forms of distinct axes."""
-    given = list(axes) if isinstance(axes, Iterable) else [axes]
+    given = _listed(axes)
     wrapped = [wrap_axis(axis, rank) for axis in given]
     if len(set(wrapped)) < len(wrapped):
         raise ArgumentError(f"The axes {given} name one axis twice.")
@@ -28,11 +42,9 @@ def wrap_axes(axes: int | Iterable[int], rank: int) -> list[int]:
 
 def as_length(value: Any) -> int:
     """A whole number that is not negative."""
-    if not isinstance(value, SupportsIndex):
-        raise ArgumentTypeError(f"A length must be a whole number, not {value!r}.")
-    if operator.index(value) < 0:
+    if (length := as_whole(value, "A length")) < 0:
         raise ArgumentError(f"A length cannot be negative, but {value} came.")
-    return operator.index(value)
+    return length
 
 
 def unpack_dims(dims: tuple[Any, ...]) -> list[Any]:
@@ -48,13 +60,17 @@ def row_major_strides(sizes: Sequence[int]) -> list[int]:
 
 
 class TensorShape(Sequence[int]):
-    """Up to 8 lengths, outermost first: `TensorShape(2, 3)` or `TensorShape([2, 3])`."""
+    """Up to 8 lengths, outermost first: `TensorShape(2, 3)` or `TensorShape([2, 3])`. Methods return new shapes."""
 
     __slots__ = ("_dims",)
     max_rank = MAX_RANK
 
     def __init__(self, *dims: int | Iterable[int]) -> None:
-        self._dims = [as_length(dim) for dim in unpack_dims(dims)]
+        self._dims = tuple(map(as_length, unpack_dims(dims)))
+
+    @staticmethod
+    def ones(rank: int) -> "TensorShape":
+        return TensorShape().broadcast_to_rank(rank)
 
     @property
     def rank(self) -> int:
@@ -64,6 +80,10 @@ class TensorShape(Sequence[int]):
     def length(self) -> int:
         """The number of elements: 1 at rank 0."""
         return math.prod(self._dims)
+
+    def length_of(self, start: int, end: int | None = None) -> int:
+        """Unity's `Length(start, end)`: the product of `shape[start:end]`."""
+        return math.prod(self._dims[start:end])
 
     def has_zero_dims(self) -> bool:
         return 0 in self._dims
@@ -76,8 +96,9 @@ class TensorShape(Sequence[int]):
         """The product of the lengths after `axis`."""
         return math.prod(self._dims[self.axis(axis) + 1 :])
 
-    def ravel_index(self, *index: int) -> int:
+    def ravel_index(self, *indices: int | Iterable[int]) -> int:
         """The flat position of a full index."""
+        index = tuple(as_whole(at, "An index") for at in unpack_dims(indices))
         if len(index) != self.rank or not all(0 <= at < dim for at, dim in zip(index, self, strict=True)):
             raise OutOfRangeError(f"Index {index} is out of range for shape {self}.")
         return sum(map(operator.mul, index, row_major_strides(self._dims)))
@@ -85,15 +106,86 @@ class TensorShape(Sequence[int]):
     def to_array(self) -> list[int]:
         return list(self._dims)
 
+    def squeeze(self, axes: int | Iterable[int] | None = None) -> "TensorShape":
+        """Without the named axes of length 1, or without all of them."""
+        if self.rank == 0:
+            raise ArgumentError("A shape of rank 0 has no axis to squeeze.")
+        if named := [] if axes is None else wrap_axes(axes, self.rank):
+            return _traced(lambda ops, tensor: ops.squeeze(tensor(self), named))
+        return TensorShape(dim for dim in self if dim != 1)
+
+    def unsqueeze(self, axes: int | Iterable[int]) -> "TensorShape":
+        """With new axes of length 1, at these places of the result."""
+        return _traced(lambda ops, tensor: ops.unsqueeze(tensor(self), _listed(axes)))
+
+    def reshape(self, shape: Iterable[int], allow_zero: bool = False) -> "TensorShape":
+        """ONNX's rules: one -1 is inferred, and 0 keeps the length of that axis unless `allow_zero`."""
+        asked = [as_whole(dim, "A length") for dim in shape]
+        dims = [self[axis] if dim == 0 and not allow_zero else dim for axis, dim in enumerate(asked)]
+        if dims.count(-1) == 1 and (rest := -math.prod(dims)) > 0:
+            dims[dims.index(-1)] = self.length // rest
+        if min(dims, default=0) < 0 or math.prod(dims) != self.length:
+            raise ArgumentError(f"The shape {self} cannot be reshaped to {asked}.")
+        return TensorShape(dims)
+
+    def flatten(self, axis: int = 1) -> "TensorShape":
+        """Rank 2: the axes before `axis`, and the rest."""
+        split = axis if axis == self.rank else self.axis(axis)
+        return TensorShape(self.length_of(0, split), self.length_of(split))
+
+    def broadcast_to_rank(self, rank: int) -> "TensorShape":
+        """With leading axes of length 1."""
+        if not self.rank <= as_whole(rank, "A rank") <= MAX_RANK:
+            raise ArgumentError(f"The rank must be from {self.rank} to {MAX_RANK} for {self}, but {rank} came.")
+        return TensorShape((1,) * (rank - self.rank) + self._dims)
+
+    def broadcast(self, other: Iterable[int]) -> "TensorShape":
+        """NumPy's rules, except that 0 fits any length, and then this shape's length wins."""
+        other = TensorShape(other)
+        pairs = list(zip_longest(self._dims[::-1], other._dims[::-1], fillvalue=1))[::-1]
+        if any(mine != theirs and min(mine, theirs) > 1 for mine, theirs in pairs):
+            raise ArgumentError(f"The shapes {self} and {other} do not broadcast.")
+        return TensorShape(theirs if mine == 1 else mine for mine, theirs in pairs)
+
+    def tile(self, repeats: Sequence[int]) -> "TensorShape":
+        return _traced(lambda ops, tensor: ops.tile(tensor(self), repeats))
+
+    def concat(self, other: Iterable[int], axis: int) -> "TensorShape":
+        return _traced(lambda ops, tensor: ops.concat([tensor(self), tensor(other)], axis))
+
+    def reduce(self, axes: int | Iterable[int] | None, keep_dim: bool = True) -> "TensorShape":
+        return _traced(
+            lambda ops, tensor: ops.reduce_sum(tensor(self), None if axes is None else _listed(axes), keep_dim)
+        )
+
+    def transpose(self, permutations: Sequence[int] | None = None) -> "TensorShape":
+        return _traced(lambda ops, tensor: ops.transpose(tensor(self), permutations))
+
+    def pad(self, pad: Sequence[int]) -> "TensorShape":
+        return _traced(lambda ops, tensor: ops.pad(tensor(self), pad))
+
+    def mat_mul(self, other: Iterable[int]) -> "TensorShape":
+        return _traced(lambda ops, tensor: ops.mat_mul(tensor(self), tensor(other)))
+
+    def slice(
+        self,
+        starts: Sequence[int],
+        ends: Sequence[int],
+        axes: Sequence[int] | None = None,
+        steps: Sequence[int] | None = None,
+    ) -> "TensorShape":
+        return _traced(lambda ops, tensor: ops.slice(tensor(self), starts, ends, axes, steps))
+
     @overload
     def __getitem__(self, axis: int) -> int: ...
     @overload
-    def __getitem__(self, axis: slice) -> "TensorShape": ...
-    def __getitem__(self, axis: int | slice) -> "int | TensorShape":
+    def __getitem__(self, axis: builtins.slice) -> "TensorShape": ...
+    def __getitem__(self, axis: int | builtins.slice) -> "int | TensorShape":
         return TensorShape(self._dims[axis]) if isinstance(axis, slice) else self._dims[self.axis(axis)]
 
     def __setitem__(self, axis: int, length: int) -> None:
-        self._dims[self.axis(axis)] = as_length(length)
+        axis = self.axis(axis)
+        self._dims = (*self._dims[:axis], as_length(length), *self._dims[axis + 1 :])
 
     def __len__(self) -> int:
         return len(self._dims)
@@ -105,10 +197,17 @@ class TensorShape(Sequence[int]):
         return tuple(self) == tuple(other) if isinstance(other, TensorShape | tuple) else NotImplemented
 
     def __hash__(self) -> int:
-        return hash(tuple(self._dims))
+        return hash(self._dims)
 
     def __str__(self) -> str:
         return f"({', '.join(map(str, self._dims))})"
 
     def __repr__(self) -> str:
         return f"TensorShape{self}"
+
+
+def _traced(call: Callable[[Any, Callable[[Iterable[int]], Any]], Any]) -> TensorShape:
+    """The shape of an op's result, from the op's own rule. `call` gets an Ops and a maker of tensors."""
+    from gtpipe.sentis.graph.tracing import Input, TracingOps  # the ops are themselves built on shapes
+
+    return TensorShape(call(TracingOps(), lambda shape: Input(DataType.FLOAT, shape)).sizes)

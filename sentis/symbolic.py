@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator
 from itertools import zip_longest
 
+import numpy as np
+
 from gtpipe.errors import ArgumentError
 from gtpipe.sentis.enums import DimType
 from gtpipe.sentis.shape import TensorShape, as_length, unpack_dims, wrap_axis
@@ -92,7 +94,23 @@ class SymbolicTensorDim:
     def __eq__(self, other: object) -> bool:
         if isinstance(other, SymbolicTensorDim):
             return self._content == other._content
-        return self._content == other if isinstance(other, int) else NotImplemented
+        return bool(self._content == other) if isinstance(other, int | np.integer) else NotImplemented
+
+    def __lt__(self, other: int) -> bool:
+        """Like the other orderings, False unless this is a value."""
+        return self.is_value and self.value < other
+
+    def __le__(self, other: int) -> bool:
+        return self.is_value and self.value <= other
+
+    def __gt__(self, other: int) -> bool:
+        return self.is_value and self.value > other
+
+    def __ge__(self, other: int) -> bool:
+        return self.is_value and self.value >= other
+
+    def equals(self, other: object) -> bool:
+        return self == other
 
     def __hash__(self) -> int:
         return hash(self._content)
@@ -110,18 +128,39 @@ DimLike = SymbolicTensorDim | int | str | None
 class SymbolicTensorShape:
     """Up to 8 symbolic dims, outermost first: `SymbolicTensorShape("N", 3, None, None)`."""
 
-    __slots__ = ("_dims",)
+    __slots__ = ("_dims", "_has_rank")
 
     def __init__(self, *dims: DimLike | Iterable[DimLike]) -> None:
         given = dims if dims and isinstance(dims[0], str) and len(dims) == 1 else unpack_dims(dims)
-        self._dims = [SymbolicTensorDim(dim) for dim in given]  # type: ignore[arg-type]
+        self._dims = tuple(SymbolicTensorDim(dim) for dim in given)  # type: ignore[arg-type]
+        self._has_rank: bool = not dims or not isinstance(dims[0], SymbolicTensorShape) or dims[0]._has_rank
+
+    @staticmethod
+    def unknown_shape() -> "SymbolicTensorShape":
+        """A shape whose rank is unknown too. Its `rank` is 0, every axis reads `?`, and writes are ignored."""
+        shape = SymbolicTensorShape()
+        shape._has_rank = False
+        return shape
+
+    @property
+    def has_rank(self) -> bool:
+        return self._has_rank
 
     @property
     def rank(self) -> int:
         return len(self._dims)
 
     def is_fully_known(self) -> bool:
-        return all(dim.is_value for dim in self._dims)
+        return self._has_rank and all(dim.is_value for dim in self._dims)
+
+    def is_compatible(self, other: "SymbolicTensorShape") -> bool:
+        """Whether one tensor could have both shapes."""
+        if not (self._has_rank and other._has_rank):
+            return True
+        return self.rank == other.rank and not any(map(conflict, self, other))
+
+    def broadcast(self, other: "SymbolicTensorShape") -> "SymbolicTensorShape":
+        return broadcast(self, other)
 
     def to_tensor_shape(self) -> TensorShape:
         if not self.is_fully_known():
@@ -132,10 +171,12 @@ class SymbolicTensorShape:
         return self == other
 
     def __getitem__(self, axis: int) -> SymbolicTensorDim:
-        return self._dims[wrap_axis(axis, self.rank)]
+        return self._dims[wrap_axis(axis, self.rank)] if self._has_rank else SymbolicTensorDim()
 
     def __setitem__(self, axis: int, dim: DimLike) -> None:
-        self._dims[wrap_axis(axis, self.rank)] = SymbolicTensorDim(dim)
+        if self._has_rank:
+            axis = wrap_axis(axis, self.rank)
+            self._dims = (*self._dims[:axis], SymbolicTensorDim(dim), *self._dims[axis + 1 :])
 
     def __len__(self) -> int:
         return len(self._dims)
@@ -147,16 +188,16 @@ class SymbolicTensorShape:
         return iter(self._dims)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, SymbolicTensorShape) and self._dims == other._dims
+        return isinstance(other, SymbolicTensorShape) and (self._has_rank, self._dims) == (other._has_rank, other._dims)
 
     def __hash__(self) -> int:
-        return hash(tuple(self._dims))
+        return hash((self._has_rank, self._dims))
 
     def __str__(self) -> str:
-        return f"({', '.join(map(str, self._dims))})"
+        return f"({', '.join(map(str, self._dims))})" if self._has_rank else "UnknownShape"
 
     def __repr__(self) -> str:
-        return f"SymbolicTensorShape{self}"
+        return f"SymbolicTensorShape{self}" if self._has_rank else "SymbolicTensorShape.unknown_shape()"
 
 
 def conflict(a: SymbolicTensorDim, b: SymbolicTensorDim) -> bool:
@@ -166,6 +207,8 @@ def conflict(a: SymbolicTensorDim, b: SymbolicTensorDim) -> bool:
 
 def broadcast(*shapes: SymbolicTensorShape) -> SymbolicTensorShape:
     """The shape that NumPy's broadcasting gives."""
+    if not all(shape.has_rank for shape in shapes):
+        return SymbolicTensorShape.unknown_shape()
     dims = []
     for aligned in zip_longest(*(list(shape)[::-1] for shape in shapes), fillvalue=SymbolicTensorDim(1)):
         distinct = {dim for dim in aligned if dim != 1} or {SymbolicTensorDim(1)}

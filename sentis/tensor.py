@@ -1,8 +1,10 @@
 """Sentis's tensors: a shape and a data type over some storage."""
 
+import math
 import numbers
-from collections.abc import Iterable
-from typing import Any, ClassVar, Self
+import weakref
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 import numpy.typing as npt
@@ -10,7 +12,13 @@ import numpy.typing as npt
 from gtpipe.errors import ArgumentError, ArgumentTypeError
 from gtpipe.sentis.enums import DataType, DeviceType
 from gtpipe.sentis.shape import TensorShape
-from gtpipe.sentis.storage import ArrayTensorData, HostArray, TensorData, check_range
+from gtpipe.sentis.storage import ArrayTensorData, HostArray, TensorData, as_cells, check_range
+
+if TYPE_CHECKING:
+    from gtpipe.sentis.allocator import TensorCachingAllocator
+
+# DLPack's codes for CUDA memory and for CUDA managed memory.
+_DLPACK_GPU = (2, 13)
 
 
 class Tensor:
@@ -20,9 +28,11 @@ class Tensor:
     """
 
     data_type: ClassVar[DataType]
+    _dtype: ClassVar[np.dtype[Any]]
     _sizes: tuple[int, ...]
-    _data: TensorData | None
-    _owned_by_ops = False
+    _data: TensorData | None = None
+    _allocator: "TensorCachingAllocator | None" = None
+    _disposed = False
 
     def __init__(
         self, shape: Iterable[int] | float, src_data: npt.ArrayLike | None = None, data_start_index: int = 0
@@ -32,36 +42,63 @@ class Tensor:
         if src_data is None or not isinstance(shape, Iterable):
             raise ArgumentTypeError(f"{type(self).__name__} takes a shape and its values, or one number.")
         self._sizes = tuple(TensorShape(shape))
-        values = self._converted(src_data).reshape(-1)
-        self._data = ArrayTensorData(self._sizes, values, data_start_index)
+        self._hold(ArrayTensorData(self._sizes, self._converted(_as_array(src_data)), data_start_index))
 
     @classmethod
-    def _converted(cls, data: npt.ArrayLike) -> HostArray:
-        given = np.asarray(data)
+    def _require_data_type(cls) -> None:
+        if cls is Tensor:
+            raise ArgumentTypeError("Tensor has no data type. Use TensorFloat or TensorInt.")
+
+    @classmethod
+    def _converted(cls, given: Any) -> Any:
+        """A NumPy or CuPy array as a contiguous one of this type: itself, if it is that already."""
+        cls._require_data_type()
         if given.dtype.kind not in "buif":
             raise ArgumentTypeError(f"{cls.__name__} holds numbers, not {given.dtype}.")
+        TensorShape(given.shape)
         with np.errstate(invalid="ignore", over="ignore"):
-            array = np.asarray(given, cls.data_type.dtype, order="C")
-        if cls.data_type is DataType.INT and array.dtype != given.dtype and not np.array_equal(array, given):
+            array = given.astype(cls._dtype, order="C", copy=False)
+        if cls.data_type is DataType.INT and array.dtype != given.dtype and not (array == given).all():
             raise ArgumentError(f"Some of these {given.dtype} values are not int32 values. Convert them first.")
         return array
 
     @classmethod
-    def _over(cls, data: TensorData, sizes: tuple[int, ...]) -> Self:
+    def _over(cls, data: TensorData | None, sizes: tuple[int, ...]) -> Self:
         tensor = cls.__new__(cls)
-        tensor._sizes, tensor._data = sizes, data
+        tensor._sizes = sizes
+        tensor._hold(data)
         return tensor
+
+    @classmethod
+    def _from_array(cls, given: Any, storage: type[TensorData]) -> Self:
+        values = cls._converted(given)
+        return cls._over(storage._wrap(values) if values is given else storage._own(values, values.shape), values.shape)
 
     @classmethod
     def from_numpy(cls, array: npt.ArrayLike) -> Self:
         """A tensor with the array's values. It shares a contiguous array of its own type, and copies others."""
-        values = cls._converted(array)
-        return cls._over(ArrayTensorData._wrap(values), values.shape)
+        return cls._from_array(_as_array(array), ArrayTensorData)
+
+    @classmethod
+    def from_dlpack(cls, array: Any) -> Self:
+        """As `from_numpy`, for a NumPy, CuPy or PyTorch array. The tensor is on the array's device."""
+        from gtpipe.sentis.gpu import runtime, storage  # which build on this module
+
+        if not hasattr(array, "__dlpack__"):
+            raise ArgumentTypeError(f"from_dlpack takes an array that supports DLPack, not {type(array).__name__}.")
+        on_gpu = array.__dlpack_device__()[0] in _DLPACK_GPU
+        import_array = runtime.cupy().from_dlpack if on_gpu else np.from_dlpack
+        try:
+            given = import_array(array)
+        except (BufferError, RuntimeError) as error:
+            raise ArgumentError(f"This {type(array).__name__} cannot be shared by DLPack: {error}") from None
+        return cls._from_array(given, storage.ComputeTensorData) if on_gpu else cls.from_numpy(given)
 
     @classmethod
     def zeros(cls, shape: Iterable[int]) -> Self:
-        data = ArrayTensorData(shape)
-        return cls._over(data, tuple(data.shape))
+        cls._require_data_type()
+        sizes = tuple(TensorShape(shape))
+        return cls._over(ArrayTensorData._own(np.zeros(sizes, cls._dtype), sizes), sizes)
 
     @property
     def shape(self) -> TensorShape:
@@ -69,62 +106,156 @@ class Tensor:
 
     @property
     def tensor_on_device(self) -> TensorData | None:
-        """The storage; None once disposed."""
+        """The storage, if there is any."""
         return self._data
 
-    def _storage(self) -> TensorData:
-        if self._data is None:
-            raise ArgumentError(
-                f"{self!r} has been disposed. To use a result after its Ops, call take_ownership() on it."
-            )
-        return self._data
-
-    def _array(self) -> Any:
-        """The values as a NumPy or CuPy array over the storage."""
-        cells, length = self._storage()._live_cells(), self.shape.length
-        check_range(0, length, len(cells))
-        return cells[:length].view(self.data_type.dtype).reshape(self._sizes)
+    @property
+    def allocator(self) -> "TensorCachingAllocator | None":
+        """The allocator that owns this tensor; None if the user does."""
+        return self._allocator
 
     def numpy(self) -> HostArray:
         """The values: shared on the CPU, downloaded from the GPU. The array outlives the tensor."""
-        array: HostArray = self._array() if self._on_host() else self._array().get()
+        array: HostArray = self._array() if self._on_host() else self._values().reshape(self._sizes).get()
         return array
 
     def to_read_only_array(self) -> HostArray:
         """A flat copy of the values."""
-        return self.numpy().flatten()
+        return self._storage().download(math.prod(self._sizes)).view(self._dtype)
 
     def make_readable(self) -> None:
-        """Move the values to the host."""
-        if not self._on_host():
-            self._data = ArrayTensorData._wrap(self.numpy())
+        """Wait for the values, and move them to the host."""
+        if self._data is None or not self._on_host():
+            ArrayTensorData.pin(self)
+
+    def async_readback_request(self, callback: Callable[[bool], object] | None = None) -> None:
+        self._storage().async_readback_request(callback)
+
+    def is_async_readback_request_done(self) -> bool:
+        return self._storage().is_async_readback_request_done()
+
+    def complete_all_pending_operations(self) -> None:
+        """Wait for the kernels that compute the values."""
+        self._storage().complete_all_pending_operations()
+
+    def shallow_copy(self) -> Self:
+        """A tensor with the same storage and the same owner."""
+        return self.shallow_reshape(self._sizes)
+
+    def shallow_reshape(self, new_shape: Iterable[int]) -> Self:
+        """A shallow copy with another shape of the same length."""
+        self._require_alive()
+        if (shape := TensorShape(new_shape)).length != self.shape.length:
+            raise ArgumentError(f"The new shape must have as many elements as {self!r}, but {shape} came.")
+        copy = self._over(self._data, tuple(shape))
+        if self._allocator is not None:
+            self._allocator._adopt(copy)
+        return copy
+
+    def deep_copy(self) -> Self:
+        """An independent copy on the same device, which the caller owns."""
+        return self._over(self._storage()._own(self._values().copy(), self._sizes), self._sizes)
+
+    def attach_to_device(self, source: TensorData) -> None:
+        """Take `source` as the storage, with the values that it has. The old storage is disposed."""
+        self._require_room(source)
+        self._swap(source, dispose_old=True)
+
+    def upload_to_device(self, destination: TensorData) -> None:
+        """Copy the values into `destination`, and take it as the storage. The old storage is disposed."""
+        self._require_room(destination)
+        if self._data is not None and destination is not self._data:
+            destination.upload(self.numpy(), self.shape.length)
+        self._swap(destination, dispose_old=True)
+
+    def detach_from_device(self, dispose_device_data: bool = True) -> TensorData | None:
+        """Drop the storage. It is either disposed or returned."""
+        old = self._hold(None)
+        if old is not None and dispose_device_data and not old._holders:
+            old.dispose()
+        return None if dispose_device_data else old
 
     def take_ownership(self) -> None:
-        """Keep this result when the Ops that made it is disposed."""
-        self._owned_by_ops = False
+        """Leave the allocator, and so outlive the Ops that made this tensor."""
+        self._require_alive()
+        if self._allocator is not None:
+            self._allocator.waive_ownership(self)
 
     def dispose(self) -> None:
-        self._data = None
+        """Hand the storage back to the allocator, or free it. Arrays that were taken from it stay valid."""
+        if self._allocator is not None:
+            self._allocator.release(self, True)
+        else:
+            self.detach_from_device()
+            self._disposed = True
+
+    def _hold(self, data: TensorData | None) -> TensorData | None:
+        """Take `data` as the storage, and return the old one."""
+        old, self._data = self._data, data
+        if old is not None:
+            old._holders.discard(weakref.ref(self))
+        if data is not None:
+            data._holders.add(weakref.ref(self, data._holders.discard))
+        return old
+
+    def _swap(self, new: TensorData, dispose_old: bool) -> None:
+        if self._allocator is not None:
+            self._allocator.move_to_device(self, new, self._data, dispose_old)
+        elif new is not self._data:
+            self.detach_from_device(dispose_old)
+            self._hold(new)
+
+    def _require_alive(self) -> None:
+        if self._disposed:
+            raise ArgumentError(
+                f"{self!r} has been disposed. To use a result after its Ops, call take_ownership() on it."
+            )
+
+    def _require_room(self, data: TensorData) -> None:
+        self._require_alive()
+        if not isinstance(data, TensorData):
+            raise ArgumentTypeError(f"A tensor's storage is a TensorData, not {type(data).__name__}.")
+        if data.max_capacity < self.shape.length:
+            raise ArgumentError(f"{self!r} needs {self.shape.length} cells, but the storage has {data.max_capacity}.")
+
+    def _storage(self) -> TensorData:
+        if self._data is None:
+            self._require_alive()
+            raise ArgumentError(f"{self!r} has no storage yet. Pin it first, as with ArrayTensorData.pin(tensor).")
+        return self._data
 
     def _on_host(self) -> bool:
         return self._storage().device_type is DeviceType.CPU
 
-    def _locate(self, index: int | tuple[int, ...]) -> tuple[HostArray, int]:
+    def _typed(self, cells: Any) -> Any:
+        length = math.prod(self._sizes)
+        check_range(0, length, len(cells))
+        return cells[:length].view(self._dtype)
+
+    def _values(self) -> Any:
+        """The values as a flat NumPy or CuPy array, for use at once."""
+        return self._typed(self._storage()._cells())
+
+    def _array(self) -> Any:
+        """The values as a NumPy or CuPy array over the storage, which may be kept."""
+        return self._typed(self._storage()._lease()).reshape(self._sizes)
+
+    def _position(self, index: int | tuple[int, ...]) -> int:
         if not self._on_host():
             raise ArgumentError(f"{self!r} is on the GPU. Call make_readable() before indexing it.")
-        flat = self._array().reshape(-1)
         if isinstance(index, tuple):
-            return flat, self.shape.ravel_index(*index)
-        return flat, TensorShape(len(flat)).ravel_index(index)
+            return self.shape.ravel_index(index)
+        return TensorShape(self.shape.length).ravel_index(index)
 
     def __getitem__(self, index: int | tuple[int, ...]) -> Any:
         """One value. A single index counts through all elements in row-major order."""
-        flat, position = self._locate(index)
-        return flat[position].item()
+        return self._values()[self._position(index)].item()
 
     def __setitem__(self, index: int | tuple[int, ...], value: float) -> None:
-        flat, position = self._locate(index)
-        flat[position] = self._converted(value)
+        position = self._position(index)
+        if not isinstance(value, numbers.Real):
+            raise ArgumentTypeError(f"An element is one number, not {value!r:.80}.")
+        self._storage()._write(as_cells(self._converted(_as_array(value))), position)
 
     def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> HostArray:
         return np.array(self.numpy(), dtype, copy=copy)
@@ -133,7 +264,17 @@ class Tensor:
         return self._array().__dlpack__(**options)
 
     def __dlpack_device__(self) -> Any:
-        return self._array().__dlpack_device__()
+        return self._values().__dlpack_device__()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickled tensor comes back on the host, owned by the user."""
+        return type(self), (self._sizes, self.numpy())
+
+    def __copy__(self) -> Self:
+        return self.shallow_copy()
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self.deep_copy()
 
     def __enter__(self) -> Self:
         return self
@@ -145,16 +286,25 @@ class Tensor:
         return f"{type(self).__name__}{self.shape}"
 
 
+def _as_array(data: npt.ArrayLike) -> HostArray:
+    try:
+        return np.require(np.asarray(data), requirements="A")
+    except ValueError as error:
+        raise ArgumentError(f"These values do not make an array: {error}") from None
+
+
 class TensorFloat(Tensor):
     """A tensor of float32."""
 
     data_type = DataType.FLOAT
+    _dtype = data_type.dtype
 
 
 class TensorInt(Tensor):
     """A tensor of int32. Truth values are 0 and 1."""
 
     data_type = DataType.INT
+    _dtype = data_type.dtype
 
 
 TENSOR_CLASSES: dict[DataType, type[Tensor]] = {DataType.FLOAT: TensorFloat, DataType.INT: TensorInt}

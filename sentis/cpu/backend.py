@@ -10,10 +10,8 @@ from gtpipe.sentis.cpu.compiler import compile_source
 from gtpipe.sentis.cpu.memory import MemoryPool
 from gtpipe.sentis.cpu.own_kernels import OWN_KERNELS
 from gtpipe.sentis.cpu.printer import NumbaPrinter
-from gtpipe.sentis.cpu.threads import available_cores, run_together
+from gtpipe.sentis.cpu.threads import run_together
 from gtpipe.sentis.device import Device, Launcher
-from gtpipe.sentis.eager import EagerOps
-from gtpipe.sentis.enums import BackendType
 from gtpipe.sentis.graph.kernel import Buffer, MapKernel
 from gtpipe.sentis.storage import ArrayTensorData, HostArray
 
@@ -72,12 +70,3 @@ def _shares(words: HostArray, extents: Sequence[int], threads: int) -> list[Host
         shares.append(words.copy())
         shares[-1][2 * loop : 2 * loop + 2] = bounds
     return shares
-
-
-class CPUOps(EagerOps):
-    """Sentis's operations on the CPU."""
-
-    backend_type = BackendType.CPU
-
-    def __init__(self) -> None:
-        super().__init__(CPUDevice(available_cores()))

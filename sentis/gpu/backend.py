@@ -14,8 +14,6 @@ import numpy as np
 
 from gtpipe.errors import BackendError
 from gtpipe.sentis.device import Device, DeviceArray, Launcher
-from gtpipe.sentis.eager import EagerOps
-from gtpipe.sentis.enums import BackendType
 from gtpipe.sentis.gpu import runtime
 from gtpipe.sentis.gpu.own_kernels import OWN_KERNELS
 from gtpipe.sentis.gpu.printer import CudaPrinter
@@ -81,12 +79,3 @@ class GPUDevice(Device):
             runtime.launch(source(wide), threads, (*sizes, *buffers, *parameters(wide)))
 
         return launch
-
-
-class GPUPixelOps(EagerOps):
-    """Sentis's operations on an NVIDIA GPU. Raises BackendError where none is usable."""
-
-    backend_type = BackendType.GPU_PIXEL
-
-    def __init__(self) -> None:
-        super().__init__(GPUDevice())

@@ -1,16 +1,11 @@
 """Every CUDA kernel compiles, shown without a GPU."""
 
-import importlib
-import pkgutil
-
 import pytest
 from nvrtc_device import CudaCompileError, NvrtcDevice, compile_cuda
 
-from gtpipe.sentis import TensorFloat, gpu
+from gtpipe.sentis import TensorFloat
 from gtpipe.sentis.eager import EagerOps
-
-MODULES = [importlib.import_module(f"{gpu.__name__}.{module.name}") for module in pkgutil.iter_modules(gpu.__path__)]
-HAND_WRITTEN = [module for module in MODULES if hasattr(module, "SOURCES")]
+from gtpipe.sentis.gpu.own_kernels import CUDA_SOURCES
 
 
 def test_a_faulty_source_is_refused():
@@ -18,11 +13,9 @@ def test_a_faulty_source_is_refused():
         compile_cuda('extern "C" __global__ void kernel(float* x) { *x = missing_name; }')
 
 
-@pytest.mark.parametrize("module", HAND_WRITTEN, ids=lambda module: module.__name__)
-def test_hand_written_kernels_compile(module):
-    assert module.SOURCES
-    for source in module.SOURCES:
-        compile_cuda(source)
+@pytest.mark.parametrize("source", CUDA_SOURCES, ids=range(len(CUDA_SOURCES)))
+def test_hand_written_kernels_compile(source):
+    compile_cuda(source)
 
 
 @pytest.mark.parametrize("wide", [False, True])
