@@ -93,3 +93,16 @@ def llvm(typing_context: Any, name: Any, value: Any) -> Any:
         return builder.call(function, [args[1]])
 
     return types.float32(name, types.float32), build
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def fma(typing_context: Any, a: Any, b: Any, c: Any) -> Any:
+    """`a * b + c`, rounded once."""
+    return a(a, b, c), lambda context, builder, signature, args: builder.fma(*args)
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def reinterpret(typing_context: Any, value: Any) -> Any:
+    """A float32's bits as an int32, or the reverse."""
+    result = types.int32 if value == types.float32 else types.float32
+    return result(value), lambda context, builder, _, args: builder.bitcast(args[0], context.get_value_type(result))

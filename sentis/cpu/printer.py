@@ -17,7 +17,7 @@ from math import inf, nan
 
 from numba import boolean, float32, float64, int32, int64, uint8, uint16, uint32
 
-from gtpipe.sentis.cpu.intrinsics import llvm, load, quotient, select, store, table
+from gtpipe.sentis.cpu.intrinsics import fma, llvm, load, quotient, reinterpret, select, store, table
 
 """
 _TYPES = {Type.FLOAT: "float32", Type.INT: "int32", Type.BOOL: "boolean", Type.INDEX: "int64"}
@@ -42,6 +42,10 @@ class NumbaPrinter(Printer):
         "or": "{0} | {1}",
         "not": "not {0}",
         "shr": "int32({0} >> {1})",
+        "shl": "int32({0} << {1})",
+        "xor": "int32({0} ^ {1})",
+        "fma": "fma({0}, {1}, {2})",
+        "reinterpret": "reinterpret({0})",
         "word": "load({0} + {1}, 0, int32)",
         "lt": "{0} < {1}",
         "le": "{0} <= {1}",

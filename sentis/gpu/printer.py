@@ -43,6 +43,12 @@ class CudaPrinter(Printer):
         "le": "{0} <= {1}",
         "eq": "{0} == {1}",
         "select": "{0} ? {1} : {2}",
+        "xor": "{0} ^ {1}",
+        "shl": "(int)((unsigned){0} << {1})",
+        "shr": "{0} >> {1}",
+        "fma": "fmaf({0}, {1}, {2})",
+        ("reinterpret", Type.FLOAT): "__float_as_int({0})",
+        ("reinterpret", Type.INT): "__int_as_float({0})",
         "abs": "fabsf({0})",
         **{name: f"{name}f({{0}})" for name in ("ceil", "floor", "rint", "sqrt")},
         **{

@@ -108,11 +108,21 @@ class Expr:
     def ne(self, other: "Value") -> "Expr":
         return ~self.eq(other)
 
-    def __and__(self, other: "Expr") -> "Expr":
+    def __and__(self, other: "Value") -> "Expr":
         return _logic("and", self, other, neutral=True)
 
-    def __or__(self, other: "Expr") -> "Expr":
+    def __or__(self, other: "Value") -> "Expr":
         return _logic("or", self, other, neutral=False)
+
+    def __xor__(self, other: "Value") -> "Expr":
+        return primitive("xor", self, other)
+
+    def __lshift__(self, count: int) -> "Expr":
+        return primitive("shl", self, count)
+
+    def __rshift__(self, count: "Value") -> "Expr":
+        """Keeps the sign."""
+        return primitive("shr", self, count)
 
     def __invert__(self) -> "Expr":
         return constant(not self.detail, Type.BOOL) if self.op == "constant" else primitive("not", self)
@@ -192,6 +202,18 @@ def primitive(op: str, *values: Value) -> Expr:
     return _make(op, args[0].type, args)
 
 
+def reinterpret(value: Expr) -> Expr:
+    """A Float's bits as an Int, or an Int's as a Float."""
+    if value.op == "reinterpret":
+        return value.args[0]
+    return _make("reinterpret", Type.INT if value.type is Type.FLOAT else Type.FLOAT, (value,))
+
+
+def library(function: str, rarely: Expr, usual: Expr, *operands: Expr) -> Expr:
+    """`usual`, but where `rarely` holds the C library's function of that name, which is slow."""
+    return _make("library", Type.FLOAT, (rarely, usual, *operands), function)
+
+
 def terms(index: Value) -> tuple[dict[Expr, int], int]:
     """An index as {atom: factor} and an offset."""
     if not isinstance(index, Expr):
@@ -241,7 +263,8 @@ def _compare(op: str, left: Value, right: Value) -> Expr:
     return _make(op, Type.BOOL, (a, b))
 
 
-def _logic(op: str, a: Expr, b: Expr, neutral: bool) -> Expr:
+def _logic(op: str, left: Value, right: Value, neutral: bool) -> Expr:
+    a, b = _unified(left, right)
     for known, other in ((a, b), (b, a)):
         if known.type is Type.BOOL and known.op == "constant":
             return other if known.detail == neutral else known

@@ -10,7 +10,7 @@ import numpy as np
 
 from gtpipe.errors import ArgumentTypeError
 from gtpipe.sentis.enums import DataType
-from gtpipe.sentis.graph import expr
+from gtpipe.sentis.graph import expr, functions
 from gtpipe.sentis.graph.expr import INT_MAX, INT_MIN, Expr, Index, Type, clamp, parameter, primitive, where
 from gtpipe.sentis.ops.declaration import (
     EXPRESSION_TYPES,
@@ -76,10 +76,6 @@ def _divide_numpy(a: HostArray, b: HostArray | float) -> Any:
     return np.where(b == 0, 0, np.trunc(a / np.where(b == 0, 1, b))).astype(np.int64).astype(np.int32)
 
 
-def _absolute(x: Expr) -> Expr:
-    return primitive("abs", x) if x.type is Type.FLOAT else where(x < 0, -x, x)
-
-
 def _named(function: str) -> Callable[[Expr], Expr]:
     return lambda x: primitive(function, x)
 
@@ -105,7 +101,7 @@ elementwise("or_", "Or", [Ints, Ints], lambda a, b: a | b, np.bitwise_or, "Bitwi
 elementwise("not_", "Not", [Ints], lambda x: x.eq(0), np.logical_not, "1 where x is 0, else 0.")
 elementwise("is_nan", "IsNaN", [Floats], lambda x: x.ne(x), np.isnan, "1 where x is NaN, else 0.")
 
-elementwise("abs", "Abs", [Numbers], _absolute, np.abs, "The absolute value.")
+elementwise("abs", "Abs", [Numbers], functions.absolute, np.abs, "The absolute value.")
 elementwise("neg", "Neg", [Numbers], lambda x: -x, np.negative, "-x.")
 elementwise("ceil", "Ceil", [Floats], _named("ceil"), np.ceil, "The nearest whole number upward.")
 elementwise("floor", "Floor", [Floats], _named("floor"), np.floor, "The nearest whole number downward.")
@@ -116,7 +112,24 @@ elementwise("reciprocal", "Reciprocal", [Floats], lambda x: 1.0 / x, np.reciproc
 elementwise("clip", "Clip", [Floats, float, float], lambda x, min, max: clamp(x, min, max), np.clip,
             "x held between min and max; max wins if they cross.")
 elementwise("relu", "Relu", [Floats], lambda x: expr.maximum(x, 0.0), lambda x: np.maximum(x, 0), "max(x, 0).")
+elementwise("exp", "Exp", [Floats], functions.exp, np.exp, "e to the power of x.")
+elementwise("log", "Log", [Floats], functions.log, np.log, "The natural logarithm.")
+elementwise("tanh", "Tanh", [Floats], functions.tanh, np.tanh, "The hyperbolic tangent.")
+elementwise("erf", "Erf", [Floats], functions.erf, np.vectorize(math.erf, [np.float32]), "The error function.")
 # fmt: on
+
+
+@op("Pow", lambda a, b: np.power(a.astype(np.float64), b.astype(np.float32)).astype(np.float32), elementwise=True)
+def _pow(a: Floats, b: Numbers) -> Result:
+    """a to the power of b.
+
+    Unlike Unity's GPU backends, a negative base with a fractional exponent gives NaN.
+    """
+    return Result(
+        DataType.FLOAT,
+        broadcast(a.shape, b.shape),
+        lambda index: functions.power(a.broadcast(index), b.broadcast(index).to(Type.FLOAT)),
+    )
 
 
 def _over_list(tensors: Sequence[Operand], combine: Callable[[Expr, Expr], Expr]) -> Result:
