@@ -1,1 +1,32 @@
-"""From Unity Perception ground truth to training tensors."""
+"""From Unity Perception ground truth to training tensors, with labels that stay right."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from gtpipe._version import __version__
+from gtpipe.errors import GtpipeError, GtpipeWarning
+
+if TYPE_CHECKING:
+    from gtpipe.perception.dataset import open
+    from gtpipe.pipelines.engine import convert, process
+    from gtpipe.pipelines.feed import batches
+
+__all__ = ["GtpipeError", "GtpipeWarning", "__version__", "batches", "convert", "open", "process"]
+
+# Loaded on first use, so that `gtpipe --help` does not wait for NumPy and Arrow.
+_HOMES = {
+    "batches": "pipelines.feed",
+    "convert": "pipelines.engine",
+    "open": "perception.dataset",
+    "process": "pipelines.engine",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'gtpipe' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"gtpipe.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

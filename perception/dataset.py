@@ -31,9 +31,7 @@ def open(src: str | os.PathLike[str], *, columns: Iterable[str] | None = None) -
 class Dataset:
     """Captures in key order. `dataset[i]` is a mapping from column name to value; a slice is a view."""
 
-    def __init__(
-        self, source: Source, rows: range | None = None, columns: Iterable[str] | None = None
-    ) -> None:
+    def __init__(self, source: Source, rows: range | None = None, columns: Iterable[str] | None = None) -> None:
         if columns is None:
             columns = (name for name in source.schema if name not in source.unconfirmed)
         self._source = source

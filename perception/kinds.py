@@ -7,6 +7,7 @@ import pyarrow as pa
 from gtpipe.perception.element_type import ElementType
 
 HEIGHT, WIDTH, CHANNEL = "height", "width", "channel"
+CHANNELS_FIRST = CHANNEL, HEIGHT, WIDTH
 
 
 @dataclass(frozen=True, repr=False)
@@ -26,6 +27,9 @@ class Kind:
 
     def __repr__(self) -> str:
         return self.name
+
+    def __hash__(self) -> int:
+        return hash(self.name)
 
 
 _VECTOR = pa.list_(pa.float64())
@@ -93,4 +97,7 @@ CAMERA = Kind(
     axes="unity_world",
 )
 
+KEYS = TEXT_KEY, NUMBER_KEY
+IDS = INSTANCE, SEMANTIC
+OBJECT_LISTS = BOXES2D, BOXES3D, KEYPOINTS, INSTANCES, OCCLUSION
 KINDS = {kind.name: kind for kind in globals().values() if isinstance(kind, Kind)}

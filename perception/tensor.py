@@ -18,9 +18,7 @@ class Tensor:
 
     __slots__ = ("_array",)
 
-    def __init__(
-        self, element_type: ElementType | str, shape: Iterable[SupportsIndex], buffer: Any = None
-    ) -> None:
+    def __init__(self, element_type: ElementType | str, shape: Iterable[SupportsIndex], buffer: Any = None) -> None:
         element_type = ElementType(element_type)
         lengths = _whole_numbers(shape, "shape")
         if any(length < 0 for length in lengths):
@@ -84,9 +82,7 @@ class Tensor:
         value: bool | int | float = self._array[index].item()
         return chr(int(value)) if self.element_type is ElementType.CHAR else value
 
-    def set_element_at(
-        self, indices: Iterable[SupportsIndex], value: bool | int | float | str | np.generic
-    ) -> None:
+    def set_element_at(self, indices: Iterable[SupportsIndex], value: bool | int | float | str | np.generic) -> None:
         """Store a NumPy scalar of exactly the element type, or the Python type that stands for it."""
         index = self._checked_index(indices)
         element = self._checked_element(value)

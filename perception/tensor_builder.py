@@ -39,8 +39,7 @@ class TensorBuilder:
         is_color = element_type is ElementType.BYTE
         if is_color and (array.dtype.kind == "f" or array.min() < 0 or array.max() > 255):
             raise ArgumentError(
-                f"A Color32 is four integers from 0 to 255, but got {value!r}. "
-                "For a quaternion, use Tensor.from_numpy."
+                f"A Color32 is four integers from 0 to 255, but got {value!r}. For a quaternion, use Tensor.from_numpy."
             )
         return Tensor.from_numpy(array.T.astype(element_type.dtype))
 

@@ -85,9 +85,7 @@ def main() -> None:
     ):
         defaults = f"default {getattr(SAMPLE, name)}; like groceries {getattr(GROCERIES, name)}"
         parser.add_argument(f"--{name}", type=kind, metavar="N", help=f"{meaning} ({defaults})")
-    parser.add_argument(
-        "--workers", type=integer(1), metavar="N", help="processes (default: up to one a core)"
-    )
+    parser.add_argument("--workers", type=integer(1), metavar="N", help="processes (default: up to one a core)")
     parser.add_argument(
         "--annotations",
         type=annotation_list,

@@ -211,9 +211,7 @@ def _cast_ground(size: tuple[int, int], k: Intrinsics, eye: Floats, to_world: Fl
 
 
 @njit(cache=True)
-def _cast_bodies(
-    shapes: Shapes, rectangles: Ints, k: Intrinsics, index: Ints, depth: Floats
-) -> tuple[Ints, Ints]:
+def _cast_bodies(shapes: Shapes, rectangles: Ints, k: Intrinsics, index: Ints, depth: Floats) -> tuple[Ints, Ints]:
     height, width = index.shape
     in_frame, whole = np.zeros(len(rectangles), np.int64), np.zeros(len(rectangles), np.int64)
     for i in range(len(rectangles)):

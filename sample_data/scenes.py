@@ -16,9 +16,7 @@ T = TypeVar("T")
 
 CHECKS, PLANKS, STRIPES, DOTS, PRINT = range(5)
 CORNERS = np.array(list(itertools.product((-1.0, 1.0), repeat=3)))
-CORNER_NAMES = [
-    "_".join(p) for p in itertools.product(("left", "right"), ("bottom", "top"), ("back", "front"))
-]
+CORNER_NAMES = ["_".join(p) for p in itertools.product(("left", "right"), ("bottom", "top"), ("back", "front"))]
 NEAR, FAR = 0.3, 1000.0
 
 
@@ -181,9 +179,7 @@ def cameras_at(options: Options, sequence: int, step: int) -> list[Camera]:
         first = orbit(rng.uniform(5, 8), yaw, 0, 6.2, 1.7)
         second = orbit(rng.uniform(7, 10), yaw + 65, 0, 7.4, 1.5)
     return [
-        Camera(
-            *first, *size, fov=60 if options.like_groceries else 46, measures_range=options.like_groceries
-        ),
+        Camera(*first, *size, fov=60 if options.like_groceries else 46, measures_range=options.like_groceries),
         Camera(*second, *size, fov=38, shift=(0.15, 0.1), measures_range=True),
     ][: options.cameras]
 

@@ -116,9 +116,7 @@ def identify(body: Body) -> Record:
 
 def boxes2d(shot: Shot) -> Record:
     start, end = np.hsplit(shot.view.extent.astype(float), 2)
-    return {
-        "values": [identify(b) | {"origin": start[i], "dimension": end[i] - start[i]} for i, b in shot.seen]
-    }
+    return {"values": [identify(b) | {"origin": start[i], "dimension": end[i] - start[i]} for i, b in shot.seen]}
 
 
 def boxes3d(shot: Shot) -> Record:
@@ -138,9 +136,7 @@ def instance(shot: Shot) -> Record:
 def semantic(shot: Shot) -> Record:
     labels = dict.fromkeys(body.label for _, body in shot.seen)
     instances = [{"labelName": label.name, "pixelValue": (*label.color, 255)} for label in labels]
-    return write_mask(shot, [(*body.label.color, 255) for body in shot.view.bodies]) | {
-        "instances": instances
-    }
+    return write_mask(shot, [(*body.label.color, 255) for body in shot.view.bodies]) | {"instances": instances}
 
 
 def keypoints(shot: Shot) -> Record:

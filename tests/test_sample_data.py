@@ -81,9 +81,7 @@ def captures_in(folder):
 
 
 CAPTURES = captures_in(SOLO)
-each_capture = pytest.mark.parametrize(
-    "capture", CAPTURES, ids=lambda c: f"{c.folder.name}/{c.record['filename']}"
-)
+each_capture = pytest.mark.parametrize("capture", CAPTURES, ids=lambda c: f"{c.folder.name}/{c.record['filename']}")
 
 
 def assert_same_json(got, wanted):
@@ -152,9 +150,7 @@ def test_boxes_and_counts_are_those_of_the_mask(capture):
         assert info[instance_id]["visiblePixels"] == len(rows)
         shares = occlusion[instance_id]
         assert 0 < shares["percentVisible"] <= 1
-        assert_allclose(
-            shares["percentVisible"], shares["percentInFrame"] * shares["visibilityInFrame"], 1e-6
-        )
+        assert_allclose(shares["percentVisible"], shares["percentInFrame"] * shares["visibilityInFrame"], 1e-6)
 
 
 @each_capture

@@ -1,0 +1,40 @@
+"""The steps. Each module here is a family, and importing it adds its steps to `STEPS`."""
+
+import importlib
+import pkgutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from gtpipe.errors import PipelineError, suggest
+from gtpipe.pipelines.flow import match_name
+from gtpipe.pipelines.steps.declaration import STEPS, Step
+from gtpipe.pipelines.steps.function import FunctionStep, import_function
+from gtpipe.pipelines.steps.op import OpStep
+from gtpipe.sentis.ops import OPS
+
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_family.name}")
+
+
+def step_name(typed: str) -> str:
+    """The built-in step or the `ops.<name>` that was meant."""
+    names = [*STEPS, *(f"ops.{name}" for name in OPS)]
+    if name := match_name(typed, names) or match_name(f"{typed}_", names):
+        return name
+    if typed.strip().casefold() in OPS:
+        raise PipelineError(f"There is no step '{typed}'. Did you mean 'ops.{typed.strip().casefold()}'?")
+    hint = suggest(typed, names)
+    raise PipelineError(f"There is no step '{typed}'. {hint if hint.endswith('?') else '`gtpipe steps` lists them.'}")
+
+
+def make_step(use: Any, table: Mapping[str, Any], folder: Path) -> Step:
+    """The step that `use` names, with these keys. A Python file is looked for from `folder`."""
+    if callable(use):
+        return FunctionStep(use, table)
+    if not isinstance(use, str):
+        raise PipelineError(f"'use' must be the name of a step, not {use!r:.80}.")
+    if ":" in use:
+        return FunctionStep(import_function(use, folder), table)
+    name = step_name(use)
+    return STEPS[name].from_table(table) if name in STEPS else OpStep(OPS[name.removeprefix("ops.")], table)

@@ -1,0 +1,47 @@
+"""Errors, warnings and progress bars, which all go to stderr."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
+from rich.text import Text
+
+from gtpipe.errors import GtpipeError, GtpipeWarning, UsageError
+
+# Without markup, so that names from the data stay text.
+out = Console(markup=False, highlight=False, emoji=False)
+err = Console(markup=False, highlight=False, emoji=False, stderr=True, soft_wrap=True)
+
+
+def notice(word: str, style: str, message: object) -> None:
+    err.print(Text.assemble((f"{word}: ", style), str(message)))
+
+
+@contextmanager
+def reporting() -> Iterator[Callable[[str, int, int], None]]:
+    """Run a command's work: gives a progress callback, prints warnings, and turns errors into exit statuses."""
+    columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+    bars = Progress(*columns, console=err, transient=True, disable=not err.is_terminal, redirect_stdout=False)
+    tasks: dict[str, TaskID] = {}
+
+    def progress(doing: str, done: int, total: int) -> None:
+        if doing not in tasks:
+            tasks[doing] = bars.add_task(doing)
+        bars.update(tasks[doing], completed=done, total=total)
+
+    try:
+        with bars, warnings.catch_warnings(action="always", category=GtpipeWarning):
+            warnings.showwarning = lambda message, *_, **__: notice("warning", "yellow", message)
+            yield progress
+    except GtpipeError as error:
+        notice("error", "bold red", error)
+        raise typer.Exit(2 if isinstance(error, UsageError) else 1) from None
+    except MemoryError:
+        notice("error", "bold red", "There is not enough memory. Use smaller frames, or fewer --workers.")
+        raise typer.Exit(1) from None
+    except KeyboardInterrupt:
+        notice("error", "bold red", "Interrupted.")
+        raise typer.Exit(130) from None

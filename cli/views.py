@@ -1,0 +1,86 @@
+"""How results are printed."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from rich import filesize
+from rich.table import Table
+
+from gtpipe.cli.terminal import err, notice, out
+
+if TYPE_CHECKING:
+    from gtpipe.pipelines.describe import StepHelp
+    from gtpipe.pipelines.result import Result
+
+_MOST_LISTED = 10
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _some(names: Iterable[str], most: int = _MOST_LISTED) -> str:
+    listed = list(names)
+    return ", ".join(listed[:most]) + (f" and {len(listed) - most:,} more" if len(listed) > most else "")
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(box=None, pad_edge=False)
+    for heading in headings:
+        table.add_column(heading, overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    out.print(table)
+
+
+def _skipped(skipped: Sequence[Sequence[str]]) -> None:
+    for what, reason in skipped[:_MOST_LISTED]:
+        notice("skipped", "yellow", f"{what}: {reason}")
+    if len(skipped) > _MOST_LISTED:
+        err.print(f"... and {len(skipped) - _MOST_LISTED:,} more, which `gtpipe info --json` lists.")
+
+
+def summary(result: "Result") -> None:
+    _skipped(result.skipped)
+    out.print(
+        f"Read {_counted(result.read, 'capture')}, wrote {result.written:,} to {result.destination} "
+        f"({filesize.decimal(result.bytes_written)}), skipped {len(result.skipped):,}. "
+        f"Backend: {result.backend}, {result.seconds:.1f} s.",
+        soft_wrap=True,
+    )
+
+
+def dry_run(result: "Result") -> None:
+    out.print(f"{result.plan}\nDry run: nothing was written. Backend: {result.backend}.", soft_wrap=True)
+
+
+def info(facts: Mapping[str, Any]) -> None:
+    stored = [facts["layout"], filesize.decimal(facts["bytes"])] if "layout" in facts else []
+    out.print(f"{facts['path']}: {', '.join([facts['format'], *stored])}", soft_wrap=True)
+    out.print(f"{_counted(facts['captures'], 'capture')} in {_counted(facts['sequences'], 'sequence')}")
+    out.print(f"runs: {_some(facts['runs'])}\nsensors: {_some(facts['sensors'])}\n")
+    rows = [
+        (
+            name,
+            column["kind"],
+            column["holds"] if column["element_type"] else "",
+            filesize.decimal(column["bytes"]) if column["bytes"] else "",
+            _some(column["labels"].values(), 3),
+        )
+        for name, column in facts["columns"].items()
+    ]
+    _table(["column", "kind", "tensor", "size" if stored else "", "labels"], rows)
+    for warning in facts["warnings"]:
+        notice("warning", "yellow", warning)
+    _skipped([(each["what"], each["reason"]) for each in facts["skipped"]])
+
+
+def step_list(steps: Iterable["StepHelp"], ops: Iterable[str]) -> None:
+    _table(["step", "what it does"], [(step.name, step.summary) for step in steps])
+    out.print(f'\nEvery op is a step too, as in use = "ops.relu":\n{", ".join(ops)}')
+    out.print("\n`gtpipe steps NAME` shows a step's keys.")
+
+
+def step(help: "StepHelp") -> None:
+    out.print(f"{help.name}: {help.text}\n")
+    _table(["key", "takes", "default", "meaning"], help.keys)

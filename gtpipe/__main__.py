@@ -1,0 +1,3 @@
+from gtpipe.cli import main
+
+main()

@@ -1,0 +1,61 @@
+"""Each listed object's pixel count and tight box, measured on an instance mask."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from gtpipe.perception import kinds
+from gtpipe.perception.element_type import Array
+from gtpipe.perception.schema import Column
+from gtpipe.pipelines.flow import Flow
+from gtpipe.pipelines.host import Host
+from gtpipe.pipelines.records import Lists
+from gtpipe.sentis.enums import DataType
+
+BOX_FIELDS = "x", "y", "width", "height"
+
+
+class Census(NamedTuple):
+    """What a group's masks show."""
+
+    objects: Lists
+    stats: Array | None
+    """A row for each of `objects`: pixels, x, y, width, height. None where the mask is null."""
+
+    def of(self, objects: Lists) -> Array:
+        """The row of each of `objects`, with -1 throughout for one that the mask does not list."""
+        if self.stats is None:
+            return np.full((len(objects.owners), 5), -1)
+        return np.append(self.stats, [[-1] * 5], axis=0)[self.objects.find(objects.keys)]
+
+
+def listing(flow: Flow, mask: Column) -> str | None:
+    """The column that says which objects a mask paints. Without its own list, the boxes stand in."""
+    lists = (mask.objects, *(column.name for column in flow.of_kind(kinds.BOXES2D)))
+    return next((name for name in lists if name in flow.entries), None)
+
+
+def census(flow: Flow, mask: Column, listed: str) -> Host:
+    """A Census of the objects in the column `listed`."""
+    key = flow.entry(mask.name).value, flow.members(listed)
+    if key not in flow.shared:
+        objects = Host(Lists.of, flow.members(listed))
+        ids = flow.feed(Host(lambda lists: lists.padded(lists["instance_id"]), objects), DataType.INT, [None])
+        stats = flow.ops.id_stats(flow.tensor(mask.name, DataType.INT), ids)
+        flow.shared[key] = Host(
+            lambda lists, rows: Census(lists, None if rows is None else rows[lists.places]), objects, stats
+        )
+    result: Host = flow.shared[key]
+    return result
+
+
+def tightened(boxes: Lists, stats: Array) -> Lists:
+    """Boxes as `Census.of` measured them. Those that the mask does not list stay as they are."""
+    fields = {name: np.where(stats[:, 0] < 0, boxes[name], stats[:, at]) for at, name in enumerate(BOX_FIELDS, 1)}
+    return boxes.with_fields(**fields)
+
+
+def recounted(instances: Lists, stats: Array) -> Lists:
+    """Instances with the pixel counts of `Census.of`, and null where the mask does not list them."""
+    return instances.with_fields(visible_pixels=pa.array(stats[:, 0], pa.int64(), mask=stats[:, 0] < 0))

@@ -1,0 +1,90 @@
+"""After a warp: which objects are still in the frame, and their boxes and pixel counts on the new mask."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gtpipe.perception import kinds
+from gtpipe.perception.element_type import Array
+from gtpipe.perception.kinds import Kind
+from gtpipe.pipelines.census import Census, census, listing, recounted, tightened
+from gtpipe.pipelines.flow import Flow
+from gtpipe.pipelines.geometry.warp import Warp
+from gtpipe.pipelines.host import Host
+from gtpipe.pipelines.records import Lists
+
+Evidence = tuple[Array, Array]
+"""The keys of some objects, and whether each is in the frame."""
+
+
+def _from_mask(found: Census) -> Evidence:
+    if found.stats is None:
+        return np.empty(0, np.int64), np.empty(0, bool)
+    return found.objects.keys, found.stats[:, 0] > 0
+
+
+def _from_boxes(lists: pa.ListArray) -> Evidence:
+    boxes = Lists.of(lists)
+    return boxes.keys, (boxes["width"] > 0) & (boxes["height"] > 0)
+
+
+def _from_keypoints(lists: pa.ListArray) -> Evidence:
+    objects = Lists.of(lists)
+    points = Lists.of(pc.struct_field(objects.items, "points"))
+    return objects.keys, np.bincount(points.owners, points["state"] > 0, len(objects.owners)) > 0
+
+
+_EVIDENCE: dict[Kind, Callable[[pa.ListArray], Evidence]] = {
+    kinds.BOXES2D: _from_boxes,
+    kinds.KEYPOINTS: _from_keypoints,
+}
+
+
+def _gone(*evidence: Evidence) -> Array:
+    """The keys of the objects that left, each judged by the first evidence that knows it."""
+    keys, is_inside = (np.concatenate(part) for part in zip(*evidence, strict=True))
+    distinct, first = np.unique(keys, return_index=True)
+    gone: Array = distinct[~is_inside[first]]
+    return gone
+
+
+def _without(lists: pa.ListArray, gone: Array) -> pa.ListArray:
+    objects = Lists.of(lists)
+    return objects.take(~np.isin(objects.keys, gone)).to_arrow()
+
+
+def _measured(update: Callable[[Lists, Array], Lists], lists: pa.ListArray, *found: Census) -> pa.ListArray:
+    objects = Lists.of(lists)
+    stats = functools.reduce(lambda a, b: np.where(a < 0, b, a), (each.of(objects) for each in found))
+    return update(objects, stats).to_arrow()
+
+
+def measure_objects(flow: Flow, warp: Warp) -> None:
+    """Bring the lists that `warp` has just moved into line with the masks and with each other."""
+    moved = {name: entry for name, entry in flow.entries.items() if entry.warps[-1:] == (warp,) and not entry.fault}
+    lists = {name: entry for name, entry in moved.items() if entry.column.kind in kinds.OBJECT_LISTS}
+    censuses = {
+        mask.name: census(flow, mask, listed)
+        for mask in flow.of_kind(kinds.INSTANCE)
+        if mask.name in moved and (listed := listing(flow, mask)) in lists
+    }
+    evidence = [Host(_from_mask, found) for found in censuses.values()]
+    for kind, witness in _EVIDENCE.items():
+        evidence += [Host(witness, entry.value) for entry in lists.values() if entry.column.kind == kind]
+    gone = Host(_gone, *evidence)
+    for name, entry in lists.items():
+        assert isinstance(entry.value, Host)
+        value, traits = entry.value, [each.traits for each in entry.warps]
+        is_cut = any(each.crops or not each.is_aligned for each in traits)
+        own_masks = [found for mask, found in censuses.items() if flow.column(mask).objects == name]
+        if entry.column.kind == kinds.BOXES2D and is_cut and censuses:
+            value = Host(functools.partial(_measured, tightened), value, *censuses.values())
+        if own_masks and (is_cut or not all(each.whole_pixels for each in traits)):
+            value = Host(functools.partial(_measured, recounted), value, *own_masks)
+        if evidence and any(each.crops for each in traits):
+            value = Host(_without, value, gone)
+        flow.entries[name] = dataclasses.replace(entry, value=value, members=entry.value)

@@ -1,0 +1,56 @@
+"""Values that are computed on the host, once for each group of captures.
+
+A plan is a graph of two sorts of node. Pixels are Sentis symbols, and run fused on the backend. Labels,
+sampling tables and random draws are `Host` values, and run in NumPy and Arrow. Each can depend on the other.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from gtpipe.perception.captures import Captures
+from gtpipe.sentis.enums import DataType
+from gtpipe.sentis.graph.tracing import Input, Symbol
+from gtpipe.sentis.symbolic import DimLike
+
+
+class Host:
+    """`function(*operands)`. A symbol arrives as an array with a leading batch axis, or None where null."""
+
+    def __init__(self, function: Callable[..., Any], *operands: "Host | Symbol") -> None:
+        self.function = function
+        self.operands = operands
+
+
+@dataclass(frozen=True)
+class Group:
+    """Captures in which each tensor column has one shape, or is null throughout."""
+
+    captures: Captures
+    seed: int
+    epoch: int
+
+
+GROUP = Host(lambda: None)
+"""The group itself. Its value is given, not computed."""
+
+
+class SourceColumn(Host):
+    """A column as the source gives it: an Arrow array of records, or a list of cells."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(self._value, GROUP)
+        self.name = name
+
+    def _value(self, group: Group) -> Any:
+        if self.name in group.captures.tensors:
+            return group.captures.tensors[self.name]
+        return group.captures.records[self.name].combine_chunks()
+
+
+class Fed(Input):
+    """A tensor that a host value supplies: an array with a leading batch axis, cells, or None for null."""
+
+    def __init__(self, host: Host, data_type: DataType, shape: Iterable[DimLike], dtype: Any = None) -> None:
+        super().__init__(data_type, shape, dtype)
+        self.host = host

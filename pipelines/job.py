@@ -1,0 +1,59 @@
+"""A source and a plan, ready to give processed captures: the part that every sink shares."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from gtpipe.errors import DataError
+from gtpipe.perception.captures import Captures, ParallelMap, Source
+from gtpipe.perception.formats.files import DamagedFileError
+from gtpipe.perception.schema import Schema
+from gtpipe.pipelines.plan import Plan, Runner, concatenate
+from gtpipe.sentis.device import Device
+
+OnDamage = Callable[[str, DataError], None]
+"""Told which capture cannot be read or processed. If it returns, the capture is left out."""
+
+# The plan does not know a length that varies by row.
+_USUAL_LENGTH = 1024
+
+
+def stop(capture: str, error: DataError) -> None:
+    """Raise the error, with the capture's name unless it already names a file."""
+    raise error if isinstance(error, DamagedFileError) else DataError(f"{capture}: {error}") from None
+
+
+def bytes_per_capture(schema: Schema) -> int:
+    """Roughly, once decoded."""
+    return sum(
+        math.prod(_USUAL_LENGTH if length is None else length for length in column.shape) * type.dtype.itemsize
+        for column in schema.values()
+        if (type := column.element_type)
+    )
+
+
+class Job:
+    """Safe to call from several threads."""
+
+    def __init__(
+        self, source: Source, plan: Plan, device: Device, parallel_map: ParallelMap, seed: int = 0, epoch: int = 0
+    ) -> None:
+        self._source, self._columns = source, list(plan.reads)
+        self._runner = Runner(plan, device, parallel_map, seed, epoch)
+
+    def run(self, rows: Sequence[int], on_damage: OnDamage = stop) -> Captures | None:
+        """These rows of the source after the steps; None if none is left."""
+        try:
+            return self._runner(self._source.read(rows, self._columns))
+        except DataError as error:
+            if len(rows) == 1:
+                on_damage(self._describe(rows[0]), error)
+                return None
+        # One at a time, to learn whose fault it is.
+        parts = [part for row in rows if (part := self.run([row], on_damage)) is not None]
+        return concatenate(parts) if parts else None
+
+    def _describe(self, row: int) -> str:
+        try:
+            return str(self._source.read([row], []).key(0))
+        except DataError:
+            return f"row {row}"

@@ -1,0 +1,29 @@
+"""What `convert` and `process` return."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from gtpipe.perception.captures import Skipped
+from gtpipe.perception.schema import Schema
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """What a run read, wrote and skipped."""
+
+    destination: Path
+    backend: str
+    """"cpu" or "gpu"."""
+    schema: Schema
+    """The columns written."""
+    read: int
+    written: int
+    """Captures. A dry run reads and writes none."""
+    skipped: Sequence[Skipped]
+    """Each has `what` and `reason`."""
+    warnings: Sequence[str]
+    bytes_written: int
+    seconds: float
+    plan: str
+    """What is read, what each step makes of it, and what is written, as text."""

@@ -1,0 +1,62 @@
+"""Steps that make boxes."""
+
+import functools
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gtpipe.errors import PipelineError
+from gtpipe.perception import kinds
+from gtpipe.perception.schema import Column
+from gtpipe.pipelines.census import BOX_FIELDS, Census, census, listing, tightened
+from gtpipe.pipelines.flow import Entry, Flow
+from gtpipe.pipelines.host import Host
+from gtpipe.pipelines.records import Lists
+from gtpipe.pipelines.steps.declaration import BuiltInStep, setting
+
+INSTANCE_SUPPLIER = "Unity's instance segmentation labeler"
+
+
+class BoxesFromMask(BuiltInStep, name="boxes_from_mask"):
+    """Make the 2D boxes tight on the instance mask, and drop those of objects that have no pixel.
+
+    Without a box labeler, the boxes are made for the objects that the mask lists. A box stays as it is where
+    the capture has no mask, or the mask does not list its object.
+    """
+
+    input: str | None = setting("The instance mask. By default, the only one.", default=None)
+    output: str | None = setting("The boxes. By default, the only column of them, or a new 'boxes2d'.", default=None)
+
+    def apply(self, flow: Flow) -> None:
+        mask = flow.pick(self.input, [kinds.INSTANCE], "input", INSTANCE_SUPPLIER)
+        listed = listing(flow, mask)
+        if listed is None:
+            raise PipelineError(f"Nothing says which objects '{mask.name}' shows. Keep '{mask.objects}' beside it.")
+        found, labels = census(flow, mask, listed), flow.column(listed).labels
+        name = flow.output_name(self.output, kinds.BOXES2D.name)
+        if name in flow.entries or (self.output is None and flow.of_kind(kinds.BOXES2D)):
+            boxes = flow.pick(self.output, [kinds.BOXES2D], "output", "")
+            same_labels = all(boxes.labels.get(label_id) == label for label_id, label in labels.items())
+            value = Host(functools.partial(_tight_boxes, fill_nulls=same_labels), flow.members(boxes.name), found)
+            flow.put(Entry(boxes, value))
+        else:
+            flow.put(Entry(Column.of_kind(name, kinds.BOXES2D, labels=labels), Host(_new_boxes, found)))
+
+
+def _tight_boxes(lists: pa.ListArray, found: Census, fill_nulls: bool) -> pa.ListArray:
+    boxes = Lists.of(lists)
+    stats = found.of(boxes)
+    tight = tightened(boxes, stats).take(stats[:, 0] != 0).to_arrow()
+    return pc.coalesce(tight, _new_boxes(found)) if fill_nulls and tight.null_count else tight
+
+
+def _new_boxes(found: Census) -> pa.ListArray:
+    objects, stats = found
+    if stats is None:
+        return pa.nulls(len(objects.is_null), kinds.BOXES2D.arrow_type)
+    named = [pc.struct_field(objects.items, name) for name in ("instance_id", "label_id", "label")]
+    measured = [stats[:, at].astype(np.float64) for at, _ in enumerate(BOX_FIELDS, 1)]
+    assert kinds.BOXES2D.arrow_type
+    items = pa.StructArray.from_arrays([*named, *measured], fields=list(kinds.BOXES2D.arrow_type.value_type))
+    return Lists(items, objects.owners, objects.is_null).take(stats[:, 0] > 0).to_arrow()

@@ -1,0 +1,101 @@
+"""How a step is declared: a frozen dataclass whose fields are its TOML keys, checks and help."""
+
+import dataclasses
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from enum import Enum
+from typing import Any, ClassVar, Self, dataclass_transform
+
+from gtpipe._arguments import coerce
+from gtpipe.errors import PipelineError, suggest
+from gtpipe.pipelines.flow import Flow, match_name
+
+MAX_SIDE = 32768
+
+
+def setting(help: str, *, default: Any = dataclasses.MISSING, least: float = -math.inf, most: float = math.inf) -> Any:
+    """A key of a step. Its numbers must be finite, and within the bounds."""
+    return dataclasses.field(default=default, metadata={"help": help, "bounds": (least, most)})
+
+
+def side(help: str, *, default: Any = dataclasses.MISSING) -> Any:
+    """A key that is a length in pixels."""
+    return setting(help, default=default, least=1, most=MAX_SIDE)
+
+
+def known_keys(table: Mapping[str, Any], known: Iterable[str]) -> dict[str, Any]:
+    """The table under the keys' proper spellings. Raises for any other key."""
+    names, result = list(known), {}
+    for key, value in table.items():
+        name = match_name(str(key), names)
+        if name is None:
+            raise PipelineError(f"There is no key '{key}'. {suggest(str(key), names)}")
+        if name in result:
+            raise PipelineError(f"The key '{name}' is given twice.")
+        result[name] = value
+    return result
+
+
+def plain(value: Any) -> Any:
+    """A setting as a JSON value."""
+    if isinstance(value, Enum):
+        return value.name.lower()
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if hasattr(value, "tolist"):
+        return plain(value.tolist())
+    is_json = isinstance(value, str | int | None) or (isinstance(value, float) and math.isfinite(value))
+    return value if is_json else repr(value)
+
+
+class Step(ABC):
+    """Something that a pipeline does to every capture."""
+
+    name: str
+
+    @abstractmethod
+    def apply(self, flow: Flow) -> None:
+        """Trace the step. Raises a UsageError if the columns do not suit it."""
+
+    @abstractmethod
+    def settings(self) -> dict[str, Any]:
+        """Its keys and their values, as JSON."""
+
+
+STEPS: dict[str, type["BuiltInStep"]] = {}
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(setting, side))
+class BuiltInStep(Step):
+    """`class Resize(BuiltInStep, name="resize")` declares a step. Its docstring is its help."""
+
+    __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
+
+    def __init_subclass__(cls, name: str | None = None) -> None:
+        dataclasses.dataclass(frozen=True, kw_only=True)(cls)
+        if name:
+            cls.name, STEPS[name] = name, cls
+
+    @classmethod
+    def from_table(cls, table: Mapping[str, Any]) -> Self:
+        fields = {field.name: field for field in dataclasses.fields(cls)}
+        values = {key: coerce(key, value, fields[key].type) for key, value in known_keys(table, fields).items()}
+        for key, field in fields.items():
+            if key not in values and field.default is dataclasses.MISSING:
+                raise PipelineError(f"It needs the key '{key}'. {field.metadata['help']}")
+            _check_bounds(key, values.get(key), *field.metadata["bounds"])
+        return cls(**values)
+
+    def settings(self) -> dict[str, Any]:
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return {key: plain(value) for key, value in values.items() if value is not None}
+
+
+def _check_bounds(key: str, value: Any, least: float, most: float) -> None:
+    for number in value if isinstance(value, tuple) else [value]:
+        if isinstance(number, int | float) and not (least <= number <= most and abs(number) < 1e38):
+            limits = [f"at least {least:g}"] * (least > -math.inf) + [f"at most {most:g}"] * (most < math.inf)
+            raise PipelineError(f"'{key}' must be {' and '.join(limits) or 'a finite float32'}, not {number}.")

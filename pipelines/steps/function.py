@@ -1,0 +1,64 @@
+"""A user's function over `Ops` as a step."""
+
+import importlib
+import runpy
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from gtpipe.errors import PipelineError, UsageError, suggest
+from gtpipe.pipelines.flow import Flow, match_name
+from gtpipe.pipelines.steps.custom import COMMON_KEYS, TensorStep, entering_type, names_in
+
+
+class FunctionStep(TensorStep):
+    """`function(ops, *input columns, **other keys)`, traced once and fused like a built-in step."""
+
+    def __init__(self, function: Callable[..., Any], table: Mapping[str, Any]) -> None:
+        table = {match_name(str(key), list(COMMON_KEYS)) or key: value for key, value in table.items()}
+        super().__init__(getattr(function, "__name__", type(function).__name__), table)
+        self.function = function
+
+    def apply(self, flow: Flow) -> None:
+        entries = [flow.entry(name) for name in names_in("input", self._table.get("input"))]
+        symbols = [flow.symbol(entry, entering_type(entry.column)) for entry in entries]
+        with _users_code():
+            results = self.function(flow.ops, *symbols, **self._arguments)
+        self._write(flow, results, dict(zip(symbols, entries, strict=True)))
+
+
+@contextmanager
+def _users_code() -> Iterator[None]:
+    """Report an exception with the last line of the user's code that it passed through."""
+    try:
+        yield
+    except Exception as error:
+        frames = [
+            (frame.f_code.co_filename, line)
+            for frame, line in traceback.walk_tb(error.__traceback__)
+            if frame.f_globals.get("__name__", "").partition(".")[0] not in ("gtpipe", *sys.stdlib_module_names)
+        ]
+        place = "{}, line {}: ".format(*frames[-1]) if frames else ""
+        cause = str(error) if isinstance(error, UsageError) else f"{type(error).__name__}: {error}"
+        raise PipelineError(place + cause) from error
+
+
+def import_function(reference: str, folder: Path) -> Callable[..., Any]:
+    """The function that "package.module:name" or "file.py:name" means."""
+    where, _, name = (part.strip() for part in reference.rpartition(":"))
+    path = folder / where.replace("\\", "/")
+    if path.suffix.casefold() == ".py" and not path.is_file():
+        raise PipelineError(f"{path} does not exist.")
+    with _users_code():
+        if path.suffix.casefold() == ".py":
+            names = runpy.run_path(str(path), run_name=path.stem)
+        else:
+            names = vars(importlib.import_module(where))
+    functions = {key: value for key, value in names.items() if callable(value)}
+    if name not in functions:
+        raise PipelineError(f"{where} has no function '{name}'. {suggest(name, functions)}")
+    function: Callable[..., Any] = functions[name]
+    return function

@@ -1,0 +1,65 @@
+"""The threads of one run. Workers decode, compute and encode single captures; a few drivers hand them batches."""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Self, TypeVar
+
+from gtpipe._arguments import coerce
+from gtpipe.errors import ArgumentError
+from gtpipe.sentis.cpu.threads import available_cores
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+MAX_WORKERS = 1024
+# Beyond this, the default would add memory but no speed: the Python between the kernels runs on one core.
+_MOST_BY_DEFAULT = 32
+
+
+def whole_number(name: str, value: object, least: int, most: int = 2**63 - 1) -> int:
+    number: int = coerce(name, value, int)
+    if not least <= number <= most:
+        bound = f"at least {least}" if number < least else f"at most {most}"
+        raise ArgumentError(f"'{name}' must be {bound}, not {number}.")
+    return number
+
+
+def worker_count(workers: int | None) -> int:
+    if workers is None:
+        return min(available_cores(), _MOST_BY_DEFAULT)
+    return whole_number("workers", workers, 1, MAX_WORKERS)
+
+
+class Workers:
+    """Leaving the `with` block cancels what has not started, and waits for the rest."""
+
+    def __init__(self, count: int, drivers: int) -> None:
+        self.count, self._depth = count, drivers
+        self._workers = ThreadPoolExecutor(count, "gtpipe-worker")
+        self._drivers = ThreadPoolExecutor(drivers, "gtpipe-driver")
+
+    def map(self, function: Callable[[_Item], _Result], items: Iterable[_Item], /) -> list[_Result]:
+        """On the workers, in order. The first error is raised when all have ended."""
+        futures = [self._workers.submit(function, item) for item in items]
+        for future in reversed(futures):  # the last ends last, so this thread wakes about once
+            future.exception()
+        return [future.result() for future in futures]
+
+    def ahead(self, function: Callable[[_Item], _Result], items: Iterable[_Item]) -> Generator[_Result, None, None]:
+        """On the drivers, in order, with no more results waiting or under way than there are drivers."""
+        submitted = (self._drivers.submit(function, item) for item in items)
+        futures = deque(itertools.islice(submitted, self._depth))
+        while futures:
+            wait([futures[0]])
+            futures.extend(itertools.islice(submitted, 1))
+            yield futures.popleft().result()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        # Workers first: a driver that then asks them for more gets an error, and ends.
+        self._workers.shutdown(cancel_futures=True)
+        self._drivers.shutdown(cancel_futures=True)
