@@ -1,5 +1,6 @@
 """What moves from a source, through steps, to a sink: a few captures, their pixels not yet decoded."""
 
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -91,6 +92,8 @@ class Source(ABC):
     keep one that turns out to say something, but users are not shown them."""
     warnings: Sequence[str] = ()
     """One summary line for each kind of trouble that the source worked around."""
+    notes: Sequence[str] = ()
+    """What the source did as asked that a user should know of, such as renumbering labels. Never an error."""
     skipped: Sequence[Skipped] = ()
     provenance: Sequence[Mapping[str, Any]] = ()
     """JSON records of where the data came from and what was done to it, oldest first."""
@@ -101,6 +104,13 @@ class Source(ABC):
     @abstractmethod
     def read(self, rows: Sequence[int], columns: Sequence[str]) -> Captures:
         """These rows, in this order, with the keys and the named columns. Decodes no pixels."""
+
+    def fingerprint(self) -> str:
+        """Text that changes when any file that the source would read changes, appears or goes.
+
+        A source that has no files gives a new one each time, since nothing vouches for its content.
+        """
+        return uuid.uuid4().hex
 
 
 class ParallelMap(Protocol):

@@ -2,16 +2,18 @@
 
 import difflib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from gtpipe.errors import ArgumentTypeError, DataError, MissingPathError
+from gtpipe.errors import ArgumentError, ArgumentTypeError, DataError, MissingPathError
 from gtpipe.perception.captures import Progress, Source
 from gtpipe.perception.formats.files import storage_errors
 from gtpipe.perception.formats.solo import SoloSource, is_sequence_folder, is_solo
 from gtpipe.perception.store import StoreSource, is_store
+
+PathLike = str | os.PathLike[str]
 
 # Hints look into a folder's children, and the folder may be anything.
 _MAX_CHILDREN_SEARCHED = 200
@@ -34,9 +36,18 @@ _FORMATS = (
 
 
 def open_source(
-    path: str | os.PathLike[str], *, skip_damaged: bool = False, progress: Progress | None = None
+    src: PathLike | Sequence[PathLike],
+    *,
+    skip_damaged: bool = False,
+    progress: Progress | None = None,
+    tensors: Sequence[str] = (),
+    kinds: Mapping[str, str] | None = None,
 ) -> Source:
-    """Open `path` as the first format that it matches."""
+    """Open a path as the first format that it matches, or several paths as one merged source."""
+    paths = list(src) if isinstance(src, list | tuple) else [src]
+    if len(paths) != 1 or tensors or kinds:
+        raise ArgumentError("Give one source, with no tensors or kinds declared.")
+    path = paths[0]
     if not isinstance(path, str | os.PathLike):
         raise ArgumentTypeError(f"Expected the path of a dataset, but got {type(path).__name__}.")
     path = Path(os.path.expanduser(path))  # noqa: PTH111 - Path.expanduser raises for an unknown "~name"

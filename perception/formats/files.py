@@ -3,10 +3,12 @@
 import json
 import os
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+import xxhash
 
 from gtpipe.errors import DataError, GtpipeError, StorageError
 from gtpipe.perception.formats.limits import MAX_JSON_BYTES, MAX_JSON_DEPTH
@@ -88,6 +90,23 @@ def check_depth(value: Any) -> None:
         if not level:
             return
     raise Damage(_TOO_DEEP)
+
+
+def fingerprint_of(paths: Iterable[Path]) -> str:
+    """A hash of the names, sizes and modification times of these files, and of the files in these folders."""
+    digest = xxhash.xxh3_128()
+    for path in paths:
+        with storage_errors(path):
+            files: list[Path | os.DirEntry[str]] = list(os.scandir(path)) if os.path.isdir(path) else [path]  # noqa: PTH112
+            stats = sorted((file.name, file.stat()) for file in files if os.path.isfile(file))  # noqa: PTH113
+        found = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats if not is_litter(name)]
+        digest.update(ascii((str(path), found)).encode())
+    return digest.hexdigest()
+
+
+def is_litter(name: str) -> bool:
+    """Whether a file manager or an archiver, not the dataset's author, left this file or folder."""
+    return name.startswith(".") or name.casefold() in ("__macosx", "thumbs.db", "desktop.ini")
 
 
 def path_inside(folder: str, filename: str) -> str:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pyarrow as pa
+import xxhash
 
 from gtpipe.errors import OutOfRangeError
 from gtpipe.perception.captures import Captures, Cell, Source
@@ -69,6 +70,9 @@ class StoreSource(Source):
 
     def __len__(self) -> int:
         return self._shard_starts[-1]
+
+    def fingerprint(self) -> str:
+        return xxhash.xxh3_128_hexdigest(self._manifest.encode())
 
     @functools.cached_property
     def size_bytes(self) -> Mapping[str, int]:

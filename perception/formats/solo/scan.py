@@ -68,6 +68,8 @@ class Scan:
         self.picture_sizes: set[Size] = set()
         self.sample_pictures: dict[str, list[tuple[str, Size]]] = {}
         """Each camera's first and last picture on disk."""
+        self.folders: set[str] = set()
+        """Those that hold frames, or that frames name a file in."""
         self.troubles = Troubles()
         self.skipped: list[Skipped] = []
         self._root, self._skip_damaged = root, skip_damaged
@@ -78,6 +80,7 @@ class Scan:
             self._load_top_files()
             files = list_frames(root, self.troubles)
         for done, file in enumerate(files, 1):
+            self.folders.add(file.folder)
             self._attempt(root / str(file), partial(self._add_frame, file))
             if progress:
                 progress("Scanning frames", done, len(files))
@@ -123,6 +126,7 @@ class Scan:
             self.labelers.setdefault(key, labeler).absorb(labeler)
         self.met.update(frozenset((a, b)) for a, b in combinations(sighting.labelers, 2) if a[0] == b[0])
         self.counted_labels.update(sighting.counted_labels)
+        self.folders.update(name.rpartition("/")[0] for name in sighting.side_files)
         missing = [name for name in sighting.side_files if not self._exists(file.folder, name)]
         for name in missing:
             self.troubles.add("files that the frames name are missing, so their cells are null", name)

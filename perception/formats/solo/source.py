@@ -12,10 +12,11 @@ from gtpipe.errors import DataError, OutOfRangeError
 from gtpipe.perception.captures import Captures, Key, Progress, Source
 from gtpipe.perception.element_type import Array
 from gtpipe.perception.formats.fields import JsonObject
-from gtpipe.perception.formats.files import Damage, reading
+from gtpipe.perception.formats.files import Damage, fingerprint_of, reading
 from gtpipe.perception.formats.images import shows_transparency
 from gtpipe.perception.formats.solo import leftovers
 from gtpipe.perception.formats.solo.columns import ALPHA, EXTRAS, METRICS, plan_columns
+from gtpipe.perception.formats.solo.definitions import TOP_FILES, find_top_file
 from gtpipe.perception.formats.solo.frames import Frame
 from gtpipe.perception.formats.solo.rows import CHANGED, Row
 from gtpipe.perception.formats.solo.scan import Scan
@@ -43,6 +44,7 @@ class SoloSource(Source):
             scan.row_sensors,
             [*scan.sensors],
         )
+        self._folders = sorted(scan.folders)
         self._keepers = _keepers(np.asarray(scan.frames.sequences), np.asarray(scan.row_frames))
 
         self.schema, self._targets = plan_columns(scan)
@@ -64,6 +66,10 @@ class SoloSource(Source):
         records = pa.array(cells, pa.struct(arrow_schema))
         tensors = {name: [row.get(name) for row in cells] for name in schema if schema[name].is_tensor}
         return Captures(pa.Table.from_struct_array(records), tensors)
+
+    def fingerprint(self) -> str:
+        tops = (find_top_file(self._root, name) for name in TOP_FILES)
+        return fingerprint_of([*filter(None, tops), *(self._root / folder for folder in self._folders)])
 
     def _cells(self, rows: Sequence[int], schema: Schema) -> Iterator[dict[str, Any]]:
         frame: Frame | None = None
