@@ -87,7 +87,7 @@ def _as_picture(column: Column, values: Array) -> Array:
         values = (values * column.details["std"] + column.details["mean"]) * 255
     elif column.kind != kinds.RGB:
         values = (values - values.min()) * (255 / (np.ptp(values) or 1))
-    return values.take([0, 1, 2] if values.shape[2] >= 3 else [0, 0, 0], axis=2)
+    return np.take(values, [0, 1, 2] if values.shape[2] >= 3 else [0, 0, 0], axis=2)
 
 
 def _color(instance_id: int) -> Color:
