@@ -2,7 +2,7 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from gtpipe.errors import suggest
@@ -20,16 +20,21 @@ class Ops(ABC):
         raise AttributeError(f"There is no op '{name}'. {suggest(name, OPS)}")
 
 
-def _method(op: Op) -> Callable[..., Any]:
+def _method(owner: type, op: Op) -> Callable[..., Any]:
     def call(self: Ops, *args: Any, **kwargs: Any) -> Any:
         return self._apply(op, args, kwargs)
 
     plain = [entry.replace(annotation=entry.empty) for entry in op.signature.parameters.values()]
     self = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
     call.__signature__ = inspect.Signature([self, *plain])  # type: ignore[attr-defined]
-    call.__name__, call.__qualname__, call.__doc__ = op.name, f"Ops.{op.name}", op.rule.__doc__
+    call.__name__, call.__qualname__, call.__doc__ = op.name, f"{owner.__name__}.{op.name}", op.rule.__doc__
     return call
 
 
-for _op in OPS.values():
-    setattr(Ops, _op.name, _method(_op))
+def add_methods(owner: type, ops: Iterable[Op]) -> None:
+    """Give a class that has `_apply` a method for each op."""
+    for op in ops:
+        setattr(owner, op.name, _method(owner, op))
+
+
+add_methods(Ops, OPS.values())
