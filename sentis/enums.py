@@ -89,3 +89,13 @@ class ScatterReductionMode(NamedEnum):
     NONE = 0
     ADD = 1
     MUL = 2
+
+
+class GridSampleMode(NamedEnum):
+    BILINEAR = 0
+    NEAREST = 1
+
+
+class GridPaddingMode(NamedEnum):
+    ZEROS = 0
+    BORDER = 1

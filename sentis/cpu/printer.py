@@ -15,6 +15,7 @@ _TILE = 512
 _HEADER = """\
 from math import inf, nan
 
+import numpy as np
 from numba import boolean, float32, float64, int32, int64, uint8, uint16, uint32
 
 from gtpipe.sentis.cpu.intrinsics import fma, llvm, load, quotient, reinterpret, select, store, table
@@ -46,6 +47,7 @@ class NumbaPrinter(Printer):
         "xor": "int32({0} ^ {1})",
         "fma": "fma({0}, {1}, {2})",
         "reinterpret": "reinterpret({0})",
+        "library": "float32(np.{2}({3})) if {0} else {1}",
         "word": "load({0} + {1}, 0, int32)",
         "lt": "{0} < {1}",
         "le": "{0} <= {1}",

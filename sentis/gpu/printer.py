@@ -49,6 +49,7 @@ class CudaPrinter(Printer):
         "fma": "fmaf({0}, {1}, {2})",
         ("reinterpret", Type.FLOAT): "__float_as_int({0})",
         ("reinterpret", Type.INT): "__int_as_float({0})",
+        "library": "{0} ? {2}f({3}) : {1}",
         "abs": "fabsf({0})",
         **{name: f"{name}f({{0}})" for name in ("ceil", "floor", "rint", "sqrt")},
         **{

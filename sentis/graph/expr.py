@@ -300,6 +300,15 @@ def maximum(left: Value, right: Value) -> Expr:
     return _select(a < b, b, a, (max(a.low, b.low), max(a.high, b.high)))
 
 
+def to_index(whole: Expr, low: int, high: int) -> Expr:
+    """A Float as an index, held between bounds. NaN gives `low`."""
+    # Past 2^24 a bound may round outward as a Float, so there the clamp is repeated on the index.
+    if max(-low, high) > 2**24:
+        return clamp(whole.to(Type.INT).to(Type.INDEX), low, high)
+    held = minimum(where(whole > low, whole, low), high)
+    return _make("convert", Type.INDEX, (held,), bounds=(low, high))
+
+
 def clamp(value: Expr, low: Value, high: Value) -> Expr:
     return minimum(maximum(value, low), high)
 
@@ -336,10 +345,15 @@ def fold(extents: tuple[int, ...], start: Expr, step: Callable[[Expr, Index], Ex
         for at in range(extents[0] if all(extents) else 0):
             start = fold(extents[1:], start, step, (*prefix, constant(at, Type.INDEX)))
         return start
-    counter = variable(extents[0])
+    length = constant(extents[0], Type.INDEX)
+    return fold_range(length, start, lambda total, at: fold(extents[1:], total, step, (*prefix, at)))
+
+
+def fold_range(length: Expr, start: Expr, step: Callable[[Expr, Expr], Expr], settles: bool = False) -> Expr:
+    """`total = step(total, at)` for `at` in range(length). One that `settles` ends when a step changes nothing."""
+    counter = variable(length.high)
     total = Expr("total", start.type, (counter,), None, (INT_MIN, INT_MAX))
-    body = fold(extents[1:], total, step, (*prefix, counter))
-    return _make("fold", start.type, (counter, total, start, body))
+    return _make("fold", start.type, (counter, total, start, step(total, counter), length), settles)
 
 
 def walk(roots: Iterable[Expr], skip: Container[Expr] = ()) -> Iterator[Expr]:
@@ -356,9 +370,22 @@ def walk(roots: Iterable[Expr], skip: Container[Expr] = ()) -> Iterator[Expr]:
 
 
 def replace(roots: Sequence[Expr], replacements: Mapping[Expr, Expr]) -> list[Expr]:
-    """`roots` with some expressions swapped for others of equal value."""
+    """`roots` with some expressions swapped for others of equal value. Tests that narrower bounds decide go."""
     new = dict(replacements)
     for expr in walk(roots, skip=replacements):
         args = tuple(new[arg] for arg in expr.args)
-        new[expr] = expr if args == expr.args else _make(expr.op, expr.type, args, expr.detail, (expr.low, expr.high))
+        if args == expr.args:
+            new[expr] = expr
+        elif expr.op == "sum":
+            new[expr] = _sum(*zip(args, expr.detail[0], strict=True), (expr.detail[1], 1))
+        elif expr.op in ("lt", "le", "eq"):
+            new[expr] = _compare(expr.op, *args)
+        elif expr.op in ("and", "or"):
+            new[expr] = _logic(expr.op, args[0], args[1], neutral=expr.op == "and")
+        elif expr.op == "not":
+            new[expr] = ~args[0]
+        elif expr.op == "select":
+            new[expr] = _select(args[0], args[1], args[2], (expr.low, expr.high))
+        else:
+            new[expr] = _make(expr.op, expr.type, args, expr.detail, (expr.low, expr.high))
     return [new[root] for root in roots]

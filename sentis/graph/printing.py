@@ -89,6 +89,8 @@ class Printer(ABC):
             text = self.load(expr.detail, args[0], expr.type)
         elif expr.op == "word":
             text = self.templates["word"].format(self.buffers[expr.detail], *args)
+        elif expr.op == "library":
+            text = self.templates["library"].format(args[0], args[1], expr.detail, ", ".join(args[2:]))
         elif expr.op == "convert":
             text = self.convert(args[0], expr.args[0].type, expr.type)
         else:
@@ -120,7 +122,7 @@ class Printer(ABC):
         return self.assign(f"{total} + {self.number(offset)}", Type.INDEX, depth) if offset else total
 
     def _fold(self, expr: Expr) -> str:
-        counter, total, start, body = expr.args
+        counter, total, start, body, length = expr.args
         self.blocks.append([])
         inner = self.depths[counter] = len(self.blocks) - 1
         self.names[counter], self.names[total] = f"k{inner}", f"t{inner}"
@@ -129,6 +131,6 @@ class Printer(ABC):
         self.names = {expr: name for expr, name in self.names.items() if counter not in expr.variables}
         self.blocks[self.depth(expr)] += [
             self.assignment(f"t{inner}", self.names[start], start.type),
-            *self.loop(f"k{inner}", self.number(counter.detail), [*self.blocks[inner], update]),
+            *self.loop(f"k{inner}", self.names[length], [*self.blocks[inner], update]),
         ]
         return f"t{inner}"

@@ -1,12 +1,14 @@
 """Ops that only move data: each output index maps to an input index."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from itertools import zip_longest
 
 import numpy as np
 
-from gtpipe.sentis.enums import PadMode
+from gtpipe.sentis.enums import DepthToSpaceMode, PadMode
 from gtpipe.sentis.graph.expr import (
+    INT_MAX,
     Expr,
     Index,
     Type,
@@ -17,7 +19,7 @@ from gtpipe.sentis.graph.expr import (
     unflatten,
     where,
 )
-from gtpipe.sentis.ops.declaration import Floats, Ints, Numbers, Result, common_type, op, require
+from gtpipe.sentis.ops.declaration import Floats, Ints, Numbers, Operand, Result, common_type, op, require
 from gtpipe.sentis.shape import wrap_axes, wrap_axis
 from gtpipe.sentis.storage import HostArray
 from gtpipe.sentis.symbolic import DimLike, SymbolicTensorShape, broadcast, conflict
@@ -27,10 +29,10 @@ def replaced(index: Index, axis: int, at: Expr) -> Index:
     return (*index[:axis], at, *index[axis + 1 :])
 
 
-def position(index: Expr, size: int) -> Expr:
-    """Where an index value points on an axis: negative ones count from the end, and strays are clamped."""
-    at = index.to(Type.INDEX)
-    return clamp(where(at < 0, at + size, at), 0, size - 1)
+def broadcasts_to(shape: SymbolicTensorShape, target: SymbolicTensorShape) -> bool:
+    """False if broadcasting is known not to turn `shape` into `target`."""
+    aligned = zip(list(shape)[::-1], list(target)[::-1], strict=False)
+    return shape.rank <= target.rank and not any(dim != 1 and conflict(dim, wanted) for dim, wanted in aligned)
 
 
 @op("Transpose", np.transpose, moves_only=True)
@@ -115,7 +117,10 @@ def _slice(
     axes: Sequence[int] | None = None,
     steps: Sequence[int] | None = None,
 ) -> Result:
-    """x[start:end:step] on each of the axes, which are the first ones by default."""
+    """x[start:end:step] on each of the axes, which are the first ones by default.
+
+    Unlike Unity, a start below minus the axis's length is clamped for the values as well as for the shape.
+    """
     axes = range(len(starts)) if axes is None else axes
     steps = [1] * len(starts) if steps is None else steps
     for name, values in (("ends", ends), ("axes", axes), ("steps", steps)):
@@ -132,6 +137,130 @@ def _slice(
             index = replaced(index, axis, index[axis] * picked.step + picked.start)
         return x[index]
 
+    return Result(x.data_type, shape, element)
+
+
+@op("Split", lambda x, axis, start, end: np.split(x, [start, end], axis)[1], moves_only=True)
+def split(x: Numbers, axis: int, start: int = 0, end: int = INT_MAX) -> Result:
+    """The one piece start:end of an axis.
+
+    Unlike Unity, the default `end` works, and means the end of the axis.
+    """
+    axis = wrap_axis(axis, x.rank)
+    shape = SymbolicTensorShape(x.shape)
+    size = shape[axis].value if shape[axis].is_value else INT_MAX
+    require(end == INT_MAX or 0 <= end <= size, "end", f"lie within axis {axis} of {x!r}", end)
+    require(0 <= start <= min(end, size), "start", f"lie between 0 and {min(end, size)}", start)
+    shape[axis] = shape[axis] - start if end == INT_MAX else end - start
+    return Result(x.data_type, shape, lambda index: x[replaced(index, axis, index[axis] + start)])
+
+
+def _set_numpy(a: HostArray, b: HostArray, axis: int, start: int, end: int) -> HostArray:
+    result = a.copy()
+    result[(*[slice(None)] * (axis % a.ndim), slice(start, end))] = b
+    return result
+
+
+@op(None, _set_numpy)
+def _set(a: Numbers, b: Numbers, axis: int, start: int, end: int) -> Result:
+    """a with start:end on an axis replaced by b, which is broadcast to that piece."""
+    axis = wrap_axis(axis, a.rank)
+    piece = SymbolicTensorShape(a.shape)
+    piece[axis] = len(_slice_range(piece[axis].value, start, end, 1)) if piece[axis].is_value else None
+    require(broadcasts_to(b.shape, piece), "b", f"broadcast to the piece {piece}", b)
+
+    def element(index: Index) -> Expr:
+        replacing = _slice_range(a.sizes[axis], start, end, 1)
+        if not replacing:
+            return a[index]
+        at = index[axis] - replacing.start
+        new = b.broadcast(replaced(index, axis, clamp(at, 0, len(replacing) - 1)))
+        return where((at >= 0) & (at < len(replacing)), new, a[index])
+
+    return Result(common_type([a, b]), a.shape, element)
+
+
+@op("Tile", np.tile, moves_only=True)
+def tile(x: Numbers, repeats: Sequence[int]) -> Result:
+    """x repeated along each axis. `repeats` is aligned with the last axes."""
+    require(all(count >= 0 for count in repeats), "repeats", "not be negative", repeats)
+    pairs = zip_longest(list(x.shape)[::-1], repeats[::-1], fillvalue=1)
+    return Result(
+        x.data_type,
+        [dim * count for dim, count in pairs][::-1],
+        lambda index: x[(at % size for at, size in zip(index[len(index) - x.rank :], x.sizes, strict=True))],
+    )
+
+
+def _triangle(x: Operand, k: int, keep: Callable[[Expr, Expr], Expr]) -> Result:
+    require(x.rank >= 2, "x", "have rank 2 or more", x)
+
+    def element(index: Index) -> Expr:
+        diagonal = min(max(k, -x.sizes[-2]), x.sizes[-1])
+        return where(keep(index[-1], index[-2] + diagonal), x[index], 0)
+
+    return Result(x.data_type, x.shape, element)
+
+
+@op("Trilu", np.tril)
+def tril(x: Numbers, k: int = 0) -> Result:
+    """x with zeros above the k-th diagonal of its last two axes."""
+    return _triangle(x, k, Expr.__le__)
+
+
+@op("Trilu", np.triu)
+def triu(x: Numbers, k: int = 0) -> Result:
+    """x with zeros below the k-th diagonal of its last two axes."""
+    return _triangle(x, k, Expr.__ge__)
+
+
+def _require_blocks(x: Operand, blocksize: int, divisors: Mapping[int, int]) -> None:
+    require(x.rank == 4, "x", "have rank 4", x)
+    require(blocksize >= 1, "blocksize", "be at least 1", blocksize)
+    for axis, divisor in divisors.items():
+        fits = not x.shape[axis].is_value or x.shape[axis].value % divisor == 0
+        require(fits, "x", f"have a multiple of {divisor} on axis {axis}", x)
+
+
+def _depth_to_space_numpy(x: HostArray, blocksize: int, mode: DepthToSpaceMode) -> HostArray:
+    (n, c, h, w), b = x.shape, blocksize
+    if mode is DepthToSpaceMode.DEPTH_COLUMN_ROW:
+        blocks = x.reshape(n, b, b, c // b**2, h, w).transpose(0, 3, 4, 1, 5, 2)
+    else:
+        blocks = x.reshape(n, c // b**2, b, b, h, w).transpose(0, 1, 4, 2, 5, 3)
+    return blocks.reshape(n, c // b**2, h * b, w * b)
+
+
+@op("DepthToSpace", _depth_to_space_numpy, moves_only=True, channels_first=True)
+def depth_to_space(x: Floats, blocksize: int, mode: DepthToSpaceMode) -> Result:
+    """Channels spread out into square blocks of pixels."""
+    area = blocksize**2
+    _require_blocks(x, blocksize, {1: area})
+
+    def element(index: Index) -> Expr:
+        n, c, row, column = index
+        cell = row % blocksize * blocksize + column % blocksize
+        channel = cell * (x.sizes[1] // area) + c if mode is DepthToSpaceMode.DEPTH_COLUMN_ROW else c * area + cell
+        return x[n, channel, row // blocksize, column // blocksize]
+
+    return Result(x.data_type, [x.shape[0], x.shape[1] / area, x.shape[2] * blocksize, x.shape[3] * blocksize], element)
+
+
+def _space_to_depth_numpy(x: HostArray, blocksize: int) -> HostArray:
+    (n, c, h, w), b = x.shape, blocksize
+    return x.reshape(n, c, h // b, b, w // b, b).transpose(0, 3, 5, 1, 2, 4).reshape(n, c * b * b, h // b, w // b)
+
+
+@op("SpaceToDepth", _space_to_depth_numpy, moves_only=True, channels_first=True)
+def space_to_depth(x: Floats, blocksize: int) -> Result:
+    """Square blocks of pixels gathered into channels: the inverse of depth_to_space's DEPTH_COLUMN_ROW."""
+    _require_blocks(x, blocksize, {2: blocksize, 3: blocksize})
+
+    def element(index: Index) -> Expr:
+        down, across, c = unflatten(index[1], (blocksize, blocksize, x.sizes[1]))
+        return x[index[0], c, index[2] * blocksize + down, index[3] * blocksize + across]
+
+    shape = [x.shape[0], x.shape[1] * blocksize**2, x.shape[2] / blocksize, x.shape[3] / blocksize]
     return Result(x.data_type, shape, element)
 
 
@@ -203,19 +332,3 @@ def pad(x: Floats, pad: Sequence[int], pad_mode: PadMode = PadMode.CONSTANT, con
     return Result(x.data_type, shape, element)
 
 
-def _gather_numpy(x: HostArray, indices: HostArray, axis: int) -> HostArray:
-    wrapped = np.where(indices < 0, indices.astype(np.int64) + x.shape[axis], indices)
-    return np.asarray(np.take(x, wrapped, axis, mode="clip"))
-
-
-@op("Gather", _gather_numpy, moves_only=True)
-def gather(x: Numbers, indices: Ints, axis: int) -> Result:
-    """The slices of x at `indices` on an axis. Negative indices count from the end; strays are clamped."""
-    axis = wrap_axis(axis, x.rank)
-    require(x.shape[axis] != 0 or 0 in indices.shape, "x", f"have elements on axis {axis}", x)
-    dims, after = list(x.shape), axis + indices.rank
-
-    def element(index: Index) -> Expr:
-        return x[(*index[:axis], position(indices[index[axis:after]], x.sizes[axis]), *index[after:])]
-
-    return Result(x.data_type, [*dims[:axis], *indices.shape, *dims[axis + 1 :]], element)

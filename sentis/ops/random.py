@@ -1,0 +1,131 @@
+"""Random ops. Each element has a generator of its own, seeded by the op's seed plus its flat position."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from gtpipe.sentis.enums import DataType
+from gtpipe.sentis.graph.expr import (
+    INT_MAX,
+    Expr,
+    Index,
+    Type,
+    constant,
+    flatten,
+    fold_range,
+    parameter,
+    reinterpret,
+    where,
+)
+from gtpipe.sentis.graph.functions import log, shift_right_unsigned, sqrt
+from gtpipe.sentis.ops.declaration import EXPRESSION_TYPES, Floats, Ints, Operand, Result, op, require
+from gtpipe.sentis.seeds import seed_bits
+from gtpipe.sentis.storage import HostArray
+
+# A point misses the unit disc with probability 0.215, so this many never all do.
+_MOST_POINTS = 64
+
+_Seed = Ints | float | None
+
+
+def _first_state(seed: _Seed) -> Callable[[Expr], Expr]:
+    """The state of the generator at a flat position: Wang's hash."""
+    if isinstance(seed, Operand):
+        require(seed.rank == 0, "seed", "be a number, or an Int tensor of rank 0", seed)
+    bits = seed if isinstance(seed, Operand) else parameter(seed_bits(seed), Type.INT)
+
+    def state(position: Expr) -> Expr:
+        n = (bits[()] if isinstance(bits, Operand) else bits) + position.to(Type.INT)
+        h = where(n.eq(-1), INT_MAX, n) + 62
+        h = (h ^ 61 ^ shift_right_unsigned(h, 16)) * 9
+        h = (h ^ shift_right_unsigned(h, 4)) * 0x27D4EB2D
+        return h ^ shift_right_unsigned(h, 15)
+
+    return state
+
+
+def _stepped(state: Expr) -> Expr:
+    """xorshift32."""
+    state ^= state << 13
+    state ^= shift_right_unsigned(state, 17)
+    return state ^ (state << 5)
+
+
+def _draw(state: Expr) -> Expr:
+    """The next value in [0, 1)."""
+    return reinterpret(shift_right_unsigned(_stepped(state), 9) | 0x3F800000) - 1.0
+
+
+def _draws_numpy(shape: Sequence[int], seed: HostArray | float) -> Iterator[HostArray]:
+    n = np.arange(math.prod(shape), dtype=np.uint32) + np.int32(
+        seed_bits(seed) if isinstance(seed, float) else seed
+    ).view(np.uint32)
+    h: Any = np.where(n == 0xFFFFFFFF, np.uint32(INT_MAX), n) + 62
+    h = (h ^ 61 ^ h >> 16) * 9
+    h = (h ^ h >> 4) * 0x27D4EB2D
+    h ^= h >> 15
+    while True:
+        h ^= h << 13
+        h ^= h >> 17
+        h ^= h << 5
+        yield ((h >> 9) / 2**23).astype(np.float32).reshape(shape)
+
+
+def _random(s: Sequence[int], seed: _Seed, value: Callable[[Expr], Expr]) -> Result:
+    require(all(size >= 0 for size in s), "s", "hold no negative length", s)
+    state = _first_state(seed)
+    return Result(DataType.FLOAT, s, lambda index: value(state(flatten(index, s))))
+
+
+def _uniform_numpy(s: Sequence[int], low: float, high: float, seed: HostArray | float) -> Any:
+    return low + (np.float32(high) - low) * next(_draws_numpy(s, seed))
+
+
+@op("RandomUniform", _uniform_numpy)
+def random_uniform(s: Sequence[int], low: float, high: float, seed: _Seed) -> Result:
+    """A tensor of the shape s, uniform from low to high. A seed of None is drawn from `Random`."""
+    start, end = parameter(low, Type.FLOAT), parameter(high, Type.FLOAT)
+    return _random(s, seed, lambda state: start + (end - start) * _draw(state))
+
+
+def _normal_numpy(s: Sequence[int], mean: float, scale: float, seed: HostArray | float) -> Any:
+    draws, normal = _draws_numpy(s, seed), np.full(s, np.nan, np.float32)
+    while np.isnan(normal).any():
+        u, v = 2 * next(draws) - 1, 2 * next(draws) - 1
+        square = u * u + v * v
+        square = np.where((square > 0) & (square < 1), square, np.nan)
+        normal = np.where(np.isnan(normal), u * np.sqrt(-2 * np.log(square) / square), normal)
+    return mean + scale * normal
+
+
+@op("RandomNormal", _normal_numpy)
+def random_normal(s: Sequence[int], mean: float, scale: float, seed: _Seed) -> Result:
+    """A tensor of the shape s, normal with the standard deviation `scale`. A seed of None is drawn from `Random`."""
+
+    def point(state: Expr) -> tuple[Expr, Expr]:
+        """Marsaglia's polar method: a point's first coordinate, and its squared distance from the origin."""
+        u, v = _draw(state) * 2.0 - 1.0, _draw(_stepped(state)) * 2.0 - 1.0
+        return u, u * u + v * v
+
+    def pass_over_a_miss(state: Expr, _: Expr) -> Expr:
+        square = point(state)[1]
+        return where((square > 0.0) & (square < 1.0), state, _stepped(_stepped(state)))
+
+    def value(state: Expr) -> Expr:
+        u, square = point(fold_range(constant(_MOST_POINTS, Type.INDEX), state, pass_over_a_miss, settles=True))
+        return parameter(mean, Type.FLOAT) + parameter(scale, Type.FLOAT) * (u * sqrt(log(square) * -2.0 / square))
+
+    return _random(s, seed, value)
+
+
+@op("Bernoulli", lambda x, data_type, seed: x > next(_draws_numpy(x.shape, seed)), elementwise=True)
+def bernoulli(x: Floats, data_type: DataType, seed: _Seed) -> Result:
+    """1 with the probability x, else 0. A seed of None is drawn from `Random`."""
+    state = _first_state(seed)
+
+    def element(index: Index) -> Expr:
+        return (x[index] > _draw(state(flatten(index, x.sizes)))).to(EXPRESSION_TYPES[data_type])
+
+    return Result(data_type, x.shape, element)

@@ -1,0 +1,25 @@
+"""The seeds of the random ops."""
+
+import random
+
+import numpy as np
+
+from gtpipe._arguments import coerce
+
+_generator = random.Random()
+
+
+class Random:
+    """The generator that seeds a random op whose `seed` is None."""
+
+    @staticmethod
+    def set_seed(seed: int) -> None:
+        """Start afresh, so that the same calls give the same tensors again."""
+        _generator.seed(coerce("seed", seed, int) % 2**32)
+
+
+def seed_bits(seed: float | None) -> int:
+    """A seed's float32 bit pattern, or fresh bits for None, as an int32."""
+    if seed is None:
+        return _generator.getrandbits(32) - 2**31
+    return int(np.float32(seed).view(np.int32))
