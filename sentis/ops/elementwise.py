@@ -160,12 +160,15 @@ for _name, _doc in {
     elementwise(_name, _name.title(), [Floats], getattr(functions, _name), getattr(np, _name), _doc)
 
 
-@op("IsInf", lambda x, detect_negative, detect_positive: np.isinf(x) & np.where(x < 0, detect_negative, detect_positive), elementwise=True)
+@op(
+    "IsInf",
+    lambda x, detect_negative, detect_positive: np.isinf(x) & np.where(x < 0, detect_negative, detect_positive),
+    elementwise=True,
+)
 def is_inf(x: Floats, detect_negative: bool, detect_positive: bool) -> Result:
     """1 where x is an infinity of a sign that is asked for, else 0."""
     infinities = -math.inf if detect_negative else math.nan, math.inf if detect_positive else math.nan
     return pointwise(lambda x, low, high: x.eq(low) | x.eq(high), [x, *infinities], is_test=True)
-
 
 
 @op("Pow", lambda a, b: np.power(a.astype(np.float64), b.astype(np.float32)).astype(np.float32), elementwise=True)
@@ -181,7 +184,9 @@ def _pow(a: Floats, b: Numbers) -> Result:
     )
 
 
-def _over_list(tensors: Sequence[Operand], combine: Callable[[Expr, Expr], Expr], each: Callable[[Expr], Expr] = lambda x: x) -> Result:
+def _over_list(
+    tensors: Sequence[Operand], combine: Callable[[Expr, Expr], Expr], each: Callable[[Expr], Expr] = lambda x: x
+) -> Result:
     require(len(tensors) > 0, "tensors", "hold at least one tensor", tensors)
     return pointwise(lambda *values: functools.reduce(combine, map(each, values)), tensors)
 

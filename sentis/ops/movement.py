@@ -19,7 +19,7 @@ from gtpipe.sentis.graph.expr import (
     unflatten,
     where,
 )
-from gtpipe.sentis.ops.declaration import Floats, Ints, Numbers, Operand, Result, common_type, op, require
+from gtpipe.sentis.ops.declaration import Floats, Numbers, Operand, Result, common_type, op, require
 from gtpipe.sentis.shape import wrap_axes, wrap_axis
 from gtpipe.sentis.storage import HostArray
 from gtpipe.sentis.symbolic import DimLike, SymbolicTensorShape, broadcast, conflict
@@ -330,5 +330,3 @@ def pad(x: Floats, pad: Sequence[int], pad_mode: PadMode = PadMode.CONSTANT, con
         return where(all_of(inside), x[source], fill) if pad_mode is PadMode.CONSTANT else x[source]
 
     return Result(x.data_type, shape, element)
-
-
