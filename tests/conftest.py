@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+import gtpipe
 from gtpipe.errors import BackendError
 from gtpipe.sentis import CPUOps, GPUPixelOps
 from gtpipe.sentis.cpu.backend import CPUDevice
@@ -55,3 +56,15 @@ def device(backend):
 @pytest.fixture(scope="session")
 def ops(backend):
     return GPUPixelOps() if backend == "gpu" else CPUOps()
+
+
+@pytest.fixture(scope="session")
+def stored(sample, tmp_path_factory):
+    """The sample as a packed dataset. Tests must not change it."""
+    return gtpipe.convert(sample, tmp_path_factory.mktemp("stored") / "data").destination
+
+
+@pytest.fixture(scope="session")
+def feed():
+    """The training feed's pipeline file."""
+    return ROOT / "examples" / "feed.toml"

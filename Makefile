@@ -1,0 +1,35 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+
+.PHONY: demo test lint docs dev
+
+demo: $(VENV)/core.installed
+	$(BIN)/gtpipe convert sample_data/solo demo/data --overwrite
+	$(BIN)/gtpipe process demo/data demo/small --pipeline examples/feed.toml --overwrite
+	$(BIN)/gtpipe info demo/small
+	$(BIN)/python examples/read_back.py demo/small
+	$(BIN)/gtpipe preview demo/small demo/preview.png --row 1
+
+test: dev
+	$(BIN)/python -m pytest -q -n auto --dist worksteal
+
+lint: dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: dev
+	for page in docs/*_page.py; do $(BIN)/python $$page || exit; done
+
+dev: $(VENV)/dev.installed
+
+$(VENV)/core.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable .
+	touch $@
+
+$(VENV)/dev.installed: $(VENV)/core.installed
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[dev]"
+	touch $@
