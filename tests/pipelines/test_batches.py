@@ -14,7 +14,7 @@ def keys(stored, **options):
 
 
 def test_without_a_pipeline_batches_hold_the_datasets_rows(stored, backend):
-    columns = ["sequence", "rgb", "normal", "boxes3d", "camera"]
+    columns = ["run", *KEYS, "rgb", "normal", "boxes3d", "camera"]
     batches = gtpipe.batches(stored, batch_size=3, columns=columns, backend=backend)
     assert (len(batches), [batch.size for batch in batches], batches.backend) == (3, [3, 3, 2], backend)
     assert rows_in(batches) == [{name: row[name] for name in columns} for row in rows_of(stored)]
