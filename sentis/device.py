@@ -1,5 +1,6 @@
 """What a backend provides to run a graph."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
@@ -74,3 +75,10 @@ class Device(ABC):
                 run(self, out, *arguments)
 
         return launch
+
+
+def around_axes(shape: Sequence[int], start: int, stop: int | None = None) -> tuple[int, int, int]:
+    """A batch's shape as the elements before, on and after an item's axes start:stop, or its one axis `start`."""
+    start = start + 1 if start >= 0 else start + len(shape)
+    stop = start + 1 if stop is None else stop + 1
+    return math.prod(shape[:start]), math.prod(shape[start:stop]), math.prod(shape[stop:])

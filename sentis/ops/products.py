@@ -1,0 +1,249 @@
+"""Matrix products and convolutions."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gtpipe.sentis.enums import DataType, FusableActivation
+from gtpipe.sentis.graph.expr import Expr, Index, Type, constant, fold
+from gtpipe.sentis.ops.declaration import Builder, Floats, Operand, Result, composite, require, stage
+from gtpipe.sentis.ops.normalization import require_vector
+from gtpipe.sentis.ops.reductions import FEW_TERMS, MANY_RESULTS, require_spatial
+from gtpipe.sentis.storage import HostArray
+from gtpipe.sentis.symbolic import DimLike, SymbolicTensorShape, broadcast, conflict
+
+
+@stage
+def matrix_product(x: Floats, y: Floats, x_transpose: bool, y_transpose: bool) -> Result:
+    """As np.matmul, with the last two axes of either operand swapped first."""
+    x_step, y_step = -1 if x_transpose else 1, -1 if y_transpose else 1
+    *rows, inner = list(x.shape)[-2:][::x_step]
+    y_inner, *columns = list(y.shape)[-2:][::y_step]
+    require(not conflict(inner, y_inner), "y", f"have the inner length {inner} of {x!r}", y)
+    batch = broadcast(*(SymbolicTensorShape(list(operand.shape)[:-2]) for operand in (x, y)))
+    result = Result(DataType.FLOAT, [*batch, *rows, *columns])
+
+    def element(index: Index) -> Expr:
+        outer, within = index[: batch.rank], index[batch.rank :]
+
+        def step(total: Expr, at: Index) -> Expr:
+            left = x.broadcast(outer + (within[: len(rows)] + at)[::x_step])
+            return total + left * y.broadcast(outer + (at + within[len(rows) :])[::y_step])
+
+        return fold((inner.value,), constant(0, Type.FLOAT), step)
+
+    # Many points times a small matrix.
+    if x.shape.is_fully_known() and y.shape.is_fully_known():
+        narrow = max(dim.value for dim in (inner, *columns)) <= FEW_TERMS
+        if inner == 0 or (narrow and result.shape.to_tensor_shape().length >= MANY_RESULTS):
+            result.element = element
+    return result
+
+
+def _mat_mul_numpy(x: HostArray, y: HostArray) -> HostArray:
+    return np.asarray(x.astype(np.float64) @ y, np.float32)
+
+
+@composite("MatMul", _mat_mul_numpy)
+def mat_mul(ops: Builder, x: Floats, y: Floats) -> Any:
+    """The matrix product, as np.matmul: leading axes broadcast, and an operand of rank 1 is a vector."""
+    for name, operand in (("x", x), ("y", y)):
+        require(operand.rank >= 1, name, "have an axis", operand)
+    return matrix_product(ops, x, y, False, False)
+
+
+def _mat_mul_2d_numpy(x: HostArray, y: HostArray, x_transpose: bool, y_transpose: bool) -> HostArray:
+    return _mat_mul_numpy(x.T if x_transpose else x, y.T if y_transpose else y)
+
+
+@composite("Gemm", _mat_mul_2d_numpy)
+def mat_mul_2d(ops: Builder, x: Floats, y: Floats, x_transpose: bool, y_transpose: bool) -> Any:
+    """The product of two matrices, either of which may be transposed first.
+
+    Unlike Unity, inner lengths that differ are an error.
+    """
+    for name, operand in (("x", x), ("y", y)):
+        require(operand.rank == 2, name, "have rank 2", operand)
+    return matrix_product(ops, x, y, x_transpose, y_transpose)
+
+
+def _activated_numpy(x: HostArray, activation: FusableActivation) -> HostArray:
+    return (np.maximum(x, 0) if activation is FusableActivation.RELU else x).astype(np.float32)
+
+
+@composite("Gemm", lambda x, w, b, fused_activation: _activated_numpy(_mat_mul_numpy(x, w) + b, fused_activation))
+def dense(ops: Builder, x: Floats, w: Floats, b: Floats, fused_activation: FusableActivation) -> Any:
+    """x @ w + b and then the activation, for x (..., K), w (K, N) and b (N)."""
+    require(x.rank >= 1, "x", "have an axis", x)
+    fits = w.rank == 2 and not conflict(w.shape[0], x.shape[-1])
+    require(fits, "w", f"have the shape ({x.shape[-1]}, N) for {x!r}", w)
+    require_vector("b", b, w.shape[1], "column of 'w'")
+    result = ops.add(matrix_product(ops, x, w, False, False), b)
+    return ops.relu(result) if fused_activation is FusableActivation.RELU else result
+
+
+def _require_window(x: Operand, k: Operand, pad: Sequence[int], **lists: tuple[Sequence[int], int]) -> None:
+    """Check what both convolutions take. Each of `lists` is (one entry for each spatial axis, the least allowed)."""
+    require_spatial(x)
+    require(k.rank == x.rank and 0 not in list(k.shape)[2:], "k", f"have the rank of {x!r} and a window", k)
+    for name, (values, least) in {**lists, "pad": (pad, 0)}.items():
+        count = (x.rank - 2) * (2 if name == "pad" else 1)
+        fits = len(values) == count and min(values) >= least
+        require(fits, name, f"have {count} entries of at least {least} for {x!r}", values)
+
+
+def _padded(ops: Builder, x: Operand, before: Sequence[int], after: Sequence[int]) -> Any:
+    return ops.pad(x, [0, 0, *before, 0, 0, *after]) if any(before) or any(after) else x
+
+
+@stage
+def convolve(
+    x: Floats, k: Floats, b: Floats | None, groups: int, stride: Sequence[int], dilation: Sequence[int], relu: bool
+) -> Result:
+    """`conv` without padding."""
+    shape: list[DimLike] = [x.shape[0], k.shape[0]]
+    for dim, window, step, gap in zip(list(x.shape)[2:], list(k.shape)[2:], stride, dilation, strict=True):
+        known = dim.is_value and window.is_value
+        shape.append((dim.value - gap * (window.value - 1) - 1) // step + 1 if known else None)
+    return Result(DataType.FLOAT, shape)
+
+
+@stage
+def _with_spatial_dims(y: Floats, x: Floats, axes: Sequence[int]) -> Result:
+    """y, told that it is as long as x on some axes. Only tracing needs this: it keeps the names of dims."""
+    return Result(y.data_type, [(x if axis in axes else y).shape[axis] for axis in range(y.rank)], y.__getitem__)
+
+
+def _biased_numpy(sums: HostArray, b: HostArray | None, activation: FusableActivation) -> HostArray:
+    return _activated_numpy(sums if b is None else sums + np.expand_dims(b, tuple(range(1, sums.ndim - 1))), activation)
+
+
+def _conv_numpy(
+    x: HostArray,
+    k: HostArray,
+    b: HostArray | None,
+    groups: int,
+    stride: Sequence[int],
+    pad: Sequence[int],
+    dilation: Sequence[int],
+    fused_activation: FusableActivation,
+) -> HostArray:
+    x = np.pad(x.astype(np.float64), [(0, 0), (0, 0), *np.reshape(pad, (2, -1)).T])
+    sizes = (x.shape[2:] - np.multiply(dilation, np.subtract(k.shape[2:], 1)) - 1) // stride + 1
+    sums = np.zeros((len(x), groups, len(k) // groups, math.prod(sizes)))
+    for tap in np.ndindex(k.shape[2:]):
+        starts = np.multiply(tap, dilation)
+        seen = x[(..., *map(slice, starts, starts + sizes * stride, stride))]
+        weights = k[(..., *tap)].reshape(groups, len(k) // groups, k.shape[1])
+        sums += np.einsum("gmc,ngcp->ngmp", weights, seen.reshape(len(x), groups, k.shape[1], math.prod(sizes)))
+    return _biased_numpy(sums.reshape(len(x), len(k), *sizes), b, fused_activation)
+
+
+@composite("Conv", _conv_numpy, channels_first=True)
+def conv(
+    ops: Builder,
+    x: Floats,
+    k: Floats,
+    b: Floats | None,
+    groups: int,
+    stride: Sequence[int],
+    pad: Sequence[int],
+    dilation: Sequence[int],
+    fused_activation: FusableActivation,
+) -> Any:
+    """Convolution with the kernel k (M, C / groups, ...), then the bias b (M) or None, then the activation.
+
+    `pad` lists all begins, then all ends.
+
+    Unlike Unity, every rank runs on the GPU, and takes None for the bias.
+    """
+    _require_window(x, k, pad, stride=(stride, 1), dilation=(dilation, 1))
+    fits = groups >= 1 and not any(dim.is_value and dim.value % groups for dim in (x.shape[1], k.shape[0]))
+    require(fits, "groups", f"divide the channels of {x!r} and the filters of {k!r}", groups)
+    fits = not conflict(k.shape[1] * groups, x.shape[1])
+    require(fits, "k", f"have the channels of {x!r}, divided by {groups} groups, on axis 1", k)
+    if b is not None:
+        require_vector("b", b, k.shape[0], "filter")
+    padded, unchanged = _padded(ops, x, pad[: x.rank - 2], pad[x.rank - 2 :]), []
+    for at, axis in enumerate(range(2, x.rank)):
+        if k.shape[axis].is_value:
+            span, room = dilation[at] * (k.shape[axis].value - 1), padded.shape[axis]
+            require(not room.is_value or span < room.value, "k", f"fit in {x!r} and its padding once dilated", k)
+            if not room.is_value and stride[at] == 1 and span == sum(pad[at :: x.rank - 2]):
+                unchanged.append(axis)
+    result = convolve(ops, padded, k, b, groups, stride, dilation, fused_activation is FusableActivation.RELU)
+    return _with_spatial_dims(ops, result, x, unchanged) if unchanged else result
+
+
+@stage
+def convolve_transposed(
+    x: Floats,
+    k: Floats,
+    b: Floats | None,
+    stride: Sequence[int],
+    shifts: Sequence[int],
+    growth: Sequence[int],
+    relu: bool,
+) -> Result:
+    """On each axis, out[j] sums x[i] * k[t] where i * stride + t = j + shift. x is padded to hold every such i."""
+    shape: list[DimLike] = [x.shape[0], k.shape[1]]
+    for dim, step, extra in zip(list(x.shape)[2:], stride, growth, strict=True):
+        shape.append(dim.value * step + extra if dim.is_value and k.shape.is_fully_known() else None)
+    return Result(DataType.FLOAT, shape)
+
+
+def _conv_transpose_numpy(
+    x: HostArray,
+    k: HostArray,
+    b: HostArray | None,
+    stride: Sequence[int],
+    pad: Sequence[int],
+    output_adjustment: Sequence[int],
+    fused_activation: FusableActivation,
+) -> HostArray:
+    reach = np.subtract(x.shape[2:], 1) * stride + 1
+    sums = np.zeros((len(x), k.shape[1], *reach + k.shape[2:] - 1 + output_adjustment))
+    for tap in np.ndindex(k.shape[2:]):
+        spread = np.einsum("nc...,cm->nm...", x.astype(np.float64), k[(..., *tap)])
+        sums[(..., *map(slice, tap, reach + tap, stride))] += spread
+    before, after = np.reshape(pad, (2, -1))
+    return _biased_numpy(sums[(..., *map(slice, before, sums.shape[2:] - after))], b, fused_activation)
+
+
+@composite("ConvTranspose", _conv_transpose_numpy, channels_first=True)
+def conv_transpose(
+    ops: Builder,
+    x: Floats,
+    k: Floats,
+    b: Floats | None,
+    stride: Sequence[int],
+    pad: Sequence[int],
+    output_adjustment: Sequence[int],
+    fused_activation: FusableActivation,
+) -> Any:
+    """Transposed convolution with the kernel k (C, M, ...), then the bias b (M) or None, then the activation.
+
+    `pad` crops the result, and lists all begins, then all ends. `output_adjustment` lengthens each axis at its end.
+
+    Unlike Unity, every rank runs on the GPU, takes None for the bias, and applies the activation.
+    """
+    _require_window(x, k, pad, stride=(stride, 1), output_adjustment=(output_adjustment, 0))
+    require(0 not in list(x.shape)[2:], "x", "have elements on its spatial axes", x)
+    require(not conflict(k.shape[0], x.shape[1]), "k", f"have the channels of {x!r} on axis 0", k)
+    if b is not None:
+        require_vector("b", b, k.shape[1], "filter")
+    before, after, shifts, growth = [], [], [], []
+    for at, step in enumerate(stride):
+        dim, window = x.shape[2 + at], k.shape[2 + at].value if k.shape.is_fully_known() else 1
+        start, end = pad[at :: len(stride)]
+        extra = window - step - start - end + output_adjustment[at]
+        fits = not dim.is_value or not k.shape.is_fully_known() or dim.value * step + extra >= 1
+        require(fits, "pad", f"leave some of the result of {x!r} and {k!r}", pad)
+        before.append(max(window - 1 - start, 0) // step)
+        after.append(max(window - 1 - end + output_adjustment[at], 0) // step)
+        shifts.append(start + before[-1] * step)
+        growth.append(extra - (before[-1] + after[-1]) * step)
+    relu = fused_activation is FusableActivation.RELU
+    return convolve_transposed(ops, _padded(ops, x, before, after), k, b, stride, shifts, growth, relu)
