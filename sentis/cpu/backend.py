@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gtpipe.sentis.cpu.compiler import compile_source
-from gtpipe.sentis.cpu.memory import MemoryPool
+from gtpipe.sentis.cpu.memory import MemoryPool, address_of
 from gtpipe.sentis.cpu.own_kernels import OWN_KERNELS
 from gtpipe.sentis.cpu.printer import NumbaPrinter
 from gtpipe.sentis.cpu.threads import run_together
@@ -47,14 +47,14 @@ class CPUDevice(Device):
         printer = NumbaPrinter(kernel)
         function = compile_source(printer.source)
         buffers, parameters = list(printer.buffers), printer.parameter_words()
+        length = kernel.output.length
         first, *inner = (loop.extent for loop in kernel.loops)
         inner_bounds = [bound for extent in inner for bound in (0, extent)]
 
         def launch(count: int, arrays: Mapping[Buffer, HostArray]) -> None:
-            addresses = [arrays[buffer].ctypes.data for buffer in buffers]
+            addresses = [address_of(arrays[buffer]) for buffer in buffers]
             words = np.array([0, count * first, *inner_bounds, *addresses, *parameters], np.int64)
-            threads = min(self.threads, count * kernel.output.length // _ELEMENTS_A_THREAD)
-            if threads > 1:
+            if (wanted := count * length // _ELEMENTS_A_THREAD) > 1 and (threads := min(self.threads, wanted)) > 1:
                 run_together(function, _shares(words, [count * first, *inner], threads))
             else:
                 function(words)

@@ -1,5 +1,6 @@
 """Host memory that is used again. A fresh block costs a page fault for every 4 KiB, as much as a kernel."""
 
+import ctypes
 import functools
 import math
 import weakref
@@ -14,6 +15,15 @@ from gtpipe.sentis.storage import HostArray
 _POOLED_FROM_BYTES = 1 << 17
 _ALIGNMENT = 64
 _SIZES_KEPT = 24
+_NO_BYTES = ctypes.c_char * 0
+
+
+def address_of(array: HostArray) -> int:
+    """`array.ctypes.data` of a contiguous array, in a third of the time."""
+    try:
+        return ctypes.addressof(_NO_BYTES.from_buffer(array))
+    except TypeError:  # it is read-only
+        return array.ctypes.data
 
 
 class MemoryPool:

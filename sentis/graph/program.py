@@ -24,12 +24,16 @@ class Executable:
         self.schedule = schedule
         self._device = device
         self._constants = {buffer: device.upload(values) for buffer, values in schedule.constants.items()}
-        self._launchers = [device.launcher(kernel) for kernel in schedule.kernels]
-        last_reader = {buffer: at for at, kernel in enumerate(schedule.kernels) for buffer in kernel.inputs}
-        self._finished = [
-            [buffer for buffer in kernel.inputs if last_reader[buffer] == at]
-            for at, kernel in enumerate(schedule.kernels)
-        ]
+        self._given = [(buffer, buffer.length, buffer.dtype) for buffer in (*schedule.inputs, *schedule.outputs)]
+        known = {*schedule.inputs, *schedule.outputs, *schedule.constants}
+        last_reader = {buffer: kernel for kernel in schedule.kernels for buffer in kernel.inputs if buffer not in known}
+        self._steps = []
+        for kernel in schedule.kernels:
+            # An input that is new here is an empty tensor, which no kernel fills.
+            new = {kernel.output, *kernel.inputs} - known
+            known |= new
+            finished = {buffer for buffer in kernel.inputs if last_reader.get(buffer) is kernel}
+            self._steps.append((new, device.launcher(kernel), finished))
 
     def allocate(self, count: int) -> list[DeviceArray]:
         """Arrays for the outputs of `count` items."""
@@ -37,22 +41,17 @@ class Executable:
 
     def run(self, count: int, inputs: Sequence[DeviceArray], outputs: Sequence[DeviceArray]) -> None:
         """Compute `count` items, each as if it were alone. The arrays hold the items one after another."""
-        arrays = dict(self._constants)
-        for buffer, array in zip((*self.schedule.inputs, *self.schedule.outputs), (*inputs, *outputs), strict=True):
+        arrays = self._constants.copy()
+        for (buffer, length, dtype), array in zip(self._given, (*inputs, *outputs), strict=True):
             # Kernels see only addresses, so this is what keeps them in bounds.
-            assert array.size == count * buffer.length and array.dtype == buffer.dtype and array.flags.c_contiguous
+            assert array.size == count * length and array.dtype == dtype and array.flags.c_contiguous
             arrays[buffer] = array
-        if count == 0:
-            return
-        for kernel, launch, finished in zip(self.schedule.kernels, self._launchers, self._finished, strict=True):
-            if kernel.output not in arrays:
-                arrays[kernel.output] = self._device.empty((count, *kernel.output.sizes), kernel.output.dtype)
-            for buffer in kernel.inputs:
-                if buffer not in arrays:  # an empty tensor, which no kernel fills
-                    arrays[buffer] = self._device.empty((count, *buffer.sizes), buffer.dtype)
+        for new, launch, finished in self._steps if count else ():
+            for buffer in new:
+                arrays[buffer] = self._device.empty((count, *buffer.sizes), buffer.dtype)
             launch(count, arrays)
             for buffer in finished:
-                arrays.pop(buffer, None)
+                del arrays[buffer]
 
 
 class Program:
