@@ -22,11 +22,6 @@ class Device(ABC):
 
     name: ClassVar[str]
     storage: ClassVar[type[TensorData]]
-    own_kernels: ClassVar[Mapping[str, Callable[..., None]]]
-    """By op name. Each takes the device, `out` and the op's arguments.
-
-    Every array has a leading batch axis. Its length is 1 for an operand that all items share, such as weights.
-    """
     threads: int = 1
     """How many host threads one kernel may use."""
     arrays: Any
@@ -50,13 +45,20 @@ class Device(ABC):
         """Wait for the kernels that this thread launched."""
 
     @abstractmethod
+    def own_kernel(self, name: str) -> Callable[..., None]:
+        """The hand-written kernel of an op. It takes the device, `out` and the op's arguments.
+
+        Every array has a leading batch axis. Its length is 1 for an operand that all items share, such as weights.
+        """
+
+    @abstractmethod
     def compile(self, kernel: MapKernel) -> Launcher: ...
 
     def launcher(self, kernel: Kernel) -> Launcher:
         return self.compile(kernel) if isinstance(kernel, MapKernel) else self._own_launcher(kernel)
 
     def _own_launcher(self, kernel: OwnKernel) -> Launcher:
-        run, output = self.own_kernels[kernel.op.name], kernel.output
+        run, output = self.own_kernel(kernel.op.name), kernel.output
         wide = {buffer: np.dtype(np.float32 if buffer in kernel.floats else np.int32) for buffer in kernel.inputs}
         same_for_all = all(buffer.shared for buffer in kernel.inputs)
 

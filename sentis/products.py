@@ -143,7 +143,9 @@ def convolve_transposed(
     """The results that are whole strides apart meet the same taps, so each such set is a plain convolution."""
     forward, backward = (1,) * len(stride), (-1,) * len(stride)
     for first in np.ndindex(tuple(map(min, stride, out.shape[3:]))):
-        origin, tap = zip(*(divmod(at + shift, step) for at, shift, step in zip(first, shifts, stride, strict=True)), strict=True)
+        origin, tap = zip(
+            *(divmod(at + shift, step) for at, shift, step in zip(first, shifts, stride, strict=True)), strict=True
+        )
         places = out[(..., *map(slice, first, out.shape[3:], stride))]
         weights = k[(..., *map(slice, tap, k.shape[3:], stride))].swapaxes(1, 2).copy(order="C")
         sums = out if places.size == out.size else device.empty(places.shape, out.dtype)

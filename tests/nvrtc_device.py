@@ -3,10 +3,13 @@
 import ctypes
 import functools
 from importlib import metadata
+from unittest import mock
 
 import pytest
 
 from gtpipe.sentis.cpu.backend import CPUDevice
+from gtpipe.sentis.gpu import runtime
+from gtpipe.sentis.gpu.own_kernels import OWN_KERNELS
 from gtpipe.sentis.gpu.printer import COMPILE_OPTIONS, CudaPrinter
 
 # The oldest GPUs that CUDA 13 supports, so that no kernel depends on a newer one by accident.
@@ -47,7 +50,7 @@ def compile_cuda(source):
 
 
 class NvrtcDevice(CPUDevice):
-    """Computes on the CPU, and also compiles the CUDA form of each printed kernel, which it adds to `sources`.
+    """Computes on the CPU, and also compiles the CUDA form of each kernel, which it adds to `sources`.
 
     `wide` chooses the form with 64-bit offsets, which the GPU takes for very large tensors.
     """
@@ -57,8 +60,21 @@ class NvrtcDevice(CPUDevice):
         self.wide = wide
         self.sources = []
 
-    def compile(self, kernel):
-        source = CudaPrinter(kernel).source(self.wide)
+    def _check(self, source):
         compile_cuda(source)
         self.sources.append(source)
+        return lambda grid, block, arguments: None
+
+    def compile(self, kernel):
+        self._check(CudaPrinter(kernel).source(self.wide))
         return super().compile(kernel)
+
+    def own_kernel(self, name):
+        on_cpu = super().own_kernel(name)
+
+        def run(*arguments):
+            with mock.patch.object(runtime, "_compiled", self._check):
+                OWN_KERNELS[name](*arguments)
+            on_cpu(*arguments)
+
+        return run

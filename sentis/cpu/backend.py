@@ -1,21 +1,17 @@
 """The CPU backend: numba kernels that run without the GIL."""
 
-import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from gtpipe.sentis.cpu.compiler import compile_source
 from gtpipe.sentis.cpu.memory import MemoryPool, address_of
-from gtpipe.sentis.cpu.own_kernels import OWN_KERNELS
 from gtpipe.sentis.cpu.printer import NumbaPrinter
-from gtpipe.sentis.cpu.threads import run_together
+from gtpipe.sentis.cpu.threads import parts, run_together, threads_for
 from gtpipe.sentis.device import Device, Launcher
 from gtpipe.sentis.graph.kernel import Buffer, MapKernel
 from gtpipe.sentis.storage import ArrayTensorData, HostArray
-
-_ELEMENTS_A_THREAD = 1 << 18
 
 
 class CPUDevice(Device):
@@ -23,7 +19,6 @@ class CPUDevice(Device):
 
     name = "cpu"
     storage = ArrayTensorData
-    own_kernels = OWN_KERNELS
     arrays = np
 
     def __init__(self, threads: int = 1) -> None:
@@ -43,6 +38,11 @@ class CPUDevice(Device):
     def synchronize(self) -> None:
         """A launch returns when its kernel has ended."""
 
+    def own_kernel(self, name: str) -> Callable[..., None]:
+        from gtpipe.sentis.cpu.own_kernels import OWN_KERNELS  # which loads numba
+
+        return OWN_KERNELS[name]
+
     def compile(self, kernel: MapKernel) -> Launcher:
         printer = NumbaPrinter(kernel)
         function = compile_source(printer.source)
@@ -54,7 +54,7 @@ class CPUDevice(Device):
         def launch(count: int, arrays: Mapping[Buffer, HostArray]) -> None:
             addresses = [address_of(arrays[buffer]) for buffer in buffers]
             words = np.array([0, count * first, *inner_bounds, *addresses, *parameters], np.int64)
-            if (wanted := count * length // _ELEMENTS_A_THREAD) > 1 and (threads := min(self.threads, wanted)) > 1:
+            if (threads := threads_for(count * length, self.threads)) > 1:
                 run_together(function, _shares(words, [count * first, *inner], threads))
             else:
                 function(words)
@@ -66,7 +66,7 @@ def _shares(words: HostArray, extents: Sequence[int], threads: int) -> list[Host
     """The words of each thread: a part of the outermost loop that divides about evenly."""
     loop = next((at for at, extent in enumerate(extents) if extent >= 8 * threads), int(np.argmax(extents)))
     shares = []
-    for bounds in itertools.pairwise(extents[loop] * thread // threads for thread in range(threads + 1)):
+    for bounds in parts(extents[loop], threads):
         shares.append(words.copy())
         shares[-1][2 * loop : 2 * loop + 2] = bounds
     return shares

@@ -37,3 +37,9 @@ def compile_source(source: str) -> Callable[..., Any]:
     spec.loader.exec_module(module)
     sys.modules[name] = module
     return compile_kernel(module.kernel, "void(int64[::1])")
+
+
+def compile_variant(function: Callable[..., Any], signature: str, *variant: str) -> Callable[..., Any]:
+    """Compile one of the functions that a factory makes. Its name gives it cache files of its own."""
+    function.__qualname__ = "_".join([function.__name__, *variant])
+    return compile_kernel(function, signature)

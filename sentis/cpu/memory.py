@@ -21,7 +21,7 @@ _NO_BYTES = ctypes.c_char * 0
 def address_of(array: HostArray) -> int:
     """`array.ctypes.data` of a contiguous array, in a third of the time."""
     try:
-        return ctypes.addressof(_NO_BYTES.from_buffer(array))
+        return ctypes.addressof(_NO_BYTES.from_buffer(array))  # type: ignore[arg-type]
     except TypeError:  # it is read-only
         return array.ctypes.data
 

@@ -2,6 +2,12 @@
 
 from collections.abc import Callable, Mapping
 
+from gtpipe.sentis.cpu import lines, products, selection
 from gtpipe.sentis.cpu.statistics import id_stats
 
-OWN_KERNELS: Mapping[str, Callable[..., None]] = {"id_stats": id_stats}
+OWN_KERNELS: Mapping[str, Callable[..., None]] = {
+    **lines.KERNELS,
+    **products.KERNELS,
+    **selection.KERNELS,
+    "id_stats": id_stats,
+}

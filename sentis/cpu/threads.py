@@ -1,10 +1,13 @@
 """The threads that share one large kernel. numba's `parallel=True` survives neither forks nor threads."""
 
 import functools
+import itertools
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+
+_ELEMENTS_A_THREAD = 1 << 18
 
 
 def available_cores() -> int:
@@ -26,3 +29,21 @@ def run_together(function: Callable[[Any], Any], arguments: Sequence[Any]) -> No
     finally:
         for other in others:
             other.result()
+
+
+def threads_for(elements: int, most: int) -> int:
+    """How many threads that much work is worth waking."""
+    return max(min(elements // _ELEMENTS_A_THREAD, most), 1)
+
+
+def parts(units: int, threads: int) -> list[tuple[int, int]]:
+    """The start and stop of each thread's even part of range(units)."""
+    return list(itertools.pairwise(units * thread // threads for thread in range(threads + 1)))
+
+
+def share(most: int, kernel: Callable[..., None], units: int, elements: int, *arguments: Any) -> None:
+    """Call `kernel(start, stop, *arguments)` over range(units), on at most that many threads."""
+    if (threads := threads_for(elements, min(most, units))) == 1:
+        kernel(0, units, *arguments)
+    else:
+        run_together(lambda bounds: kernel(*bounds, *arguments), parts(units, threads))

@@ -6,7 +6,7 @@ PyTorch's too, so memory that a trainer has let go of is never reused before the
 
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -35,7 +35,6 @@ class GPUDevice(Device):
 
     name = "gpu"
     storage = TextureTensorData
-    own_kernels = OWN_KERNELS
 
     def __init__(self) -> None:
         self.arrays = runtime.cupy()
@@ -65,6 +64,9 @@ class GPUDevice(Device):
         event = self.arrays.cuda.Event(block=True, disable_timing=True)
         event.record()
         event.synchronize()
+
+    def own_kernel(self, name: str) -> Callable[..., None]:
+        return OWN_KERNELS[name]
 
     def compile(self, kernel: MapKernel) -> Launcher:
         printer = CudaPrinter(kernel)

@@ -1,10 +1,13 @@
 """The ops that have a hand-written GPU kernel."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
-from gtpipe.sentis.gpu import statistics
+from gtpipe.sentis.gpu import lines, products, selection
+from gtpipe.sentis.gpu.statistics import id_stats
 
-OWN_KERNELS: Mapping[str, Callable[..., None]] = {"id_stats": statistics.id_stats}
-
-CUDA_SOURCES: Sequence[str] = [*statistics.SOURCES]
-"""Every hand-written source, so that each can be compiled where there is no GPU."""
+OWN_KERNELS: Mapping[str, Callable[..., None]] = {
+    **lines.KERNELS,
+    **products.KERNELS,
+    **selection.KERNELS,
+    "id_stats": id_stats,
+}

@@ -14,7 +14,7 @@ from gtpipe.sentis.graph.printing import Printer, indented
 COMPILE_OPTIONS = ("--fmad=false",)
 
 _TYPES = {Type.FLOAT: "float", Type.INT: "int", Type.BOOL: "bool", Type.INDEX: "offset_t"}
-_STORED = {
+C_TYPES = {
     "bool": "unsigned char",
     "uint8": "unsigned char",
     "uint16": "unsigned short",
@@ -67,7 +67,7 @@ class CudaPrinter(Printer):
             "offset_t threads",
             *(f"offset_t extent{depth}" for depth in reversed(depths)),
             *(
-                f"{'const ' * (buffer is not kernel.output)}{_STORED[buffer.dtype.name]}* __restrict__ {name}"
+                f"{'const ' * (buffer is not kernel.output)}{C_TYPES[buffer.dtype.name]}* __restrict__ {name}"
                 for buffer, name in self.buffers.items()
             ),
             *(f"{_TYPES[expr.type]} {name}" for expr, name in self.parameters.items()),
@@ -114,7 +114,7 @@ class CudaPrinter(Printer):
 
     def store(self, offset: str, value: str, type: Type) -> str:
         dtype = self.kernel.output.dtype
-        return f"b0[{offset}] = ({_STORED[dtype.name]})({value}{' != 0' * (dtype == np.bool_)});"
+        return f"b0[{offset}] = ({C_TYPES[dtype.name]})({value}{' != 0' * (dtype == np.bool_)});"
 
     def convert(self, value: str, source: Type, target: Type) -> str:
         return f"({_TYPES[target]}){value}"

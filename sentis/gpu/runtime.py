@@ -8,7 +8,7 @@ from typing import Any
 from gtpipe.errors import BackendError
 from gtpipe.sentis.gpu.printer import COMPILE_OPTIONS
 
-_BLOCK = 256
+BLOCK = 256
 
 
 @functools.cache
@@ -41,7 +41,22 @@ def _compiled(source: str) -> Any:
     return cupy().RawKernel(source, "kernel", options=COMPILE_OPTIONS)
 
 
-def launch(source: str, threads: int, arguments: Sequence[Any]) -> None:
-    """Run the function `kernel` of `source` on at least that many threads. CuPy caches it on disk."""
+def launch(source: str, threads: int, arguments: Sequence[Any], block: int = BLOCK) -> None:
+    """Run the function `kernel` of `source` on at least that many threads. CuPy caches it on disk.
+
+    A Python int arrives as a long long, and a Python float as a double.
+    """
     if threads:
-        _compiled(source)((-(-threads // _BLOCK),), (_BLOCK,), tuple(arguments))
+        _compiled(source)((-(-threads // block),), (block,), tuple(arguments))
+
+
+@functools.cache
+def configured(source: str, **macros: object) -> str:
+    """`source` with some macros defined."""
+    values = {name: int(value) if isinstance(value, bool) else value for name, value in macros.items()}
+    return "".join(f"#define {name} {value}\n" for name, value in values.items()) + source
+
+
+def power_of_two(least: int) -> int:
+    """The smallest that is at least that large."""
+    return 1 << max(least - 1, 0).bit_length()

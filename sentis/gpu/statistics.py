@@ -3,7 +3,7 @@
 import numpy as np
 
 from gtpipe.sentis.device import Device, DeviceArray
-from gtpipe.sentis.gpu.runtime import cupy, launch
+from gtpipe.sentis.gpu.runtime import launch
 
 _SEGMENT = 16
 
@@ -60,7 +60,7 @@ _FINISH = """
     stats[0] = sum[0], stats[1] = left, stats[2] = top, stats[3] = sum[3] - left, stats[4] = sum[4] - top;
 }"""
 
-SOURCES = (
+_SOURCES = (
     _PROLOGUE.replace("PER_ITEM", "count") + _INSERT,
     _PROLOGUE.replace("PER_ITEM", "(long long)height * segments") + _SCAN,
     _PROLOGUE.replace("PER_ITEM", "count") + _FINISH,
@@ -70,7 +70,7 @@ SOURCES = (
 def id_stats(device: Device, out: DeviceArray, x: DeviceArray, ids: DeviceArray) -> None:
     (items, count, _), (height, width) = out.shape, x.shape[1:]
     bits = (4 * count - 1).bit_length()
-    sums, tables = cupy().zeros_like(out), cupy().zeros(items << bits, np.int32)
+    sums, tables = device.arrays.zeros_like(out), device.arrays.zeros(items << bits, np.int32)
     arguments = out, sums, tables, x, ids, *map(np.int32, (height, width, count, bits, len(x), len(ids)))
-    for source, per_item in zip(SOURCES, (count, height * -(-width // _SEGMENT), count), strict=True):
+    for source, per_item in zip(_SOURCES, (count, height * -(-width // _SEGMENT), count), strict=True):
         launch(source, items * per_item, (np.int64(items * per_item), *arguments))

@@ -116,6 +116,11 @@ def _with_spatial_dims(y: Floats, x: Floats, axes: Sequence[int]) -> Result:
     return Result(y.data_type, [(x if axis in axes else y).shape[axis] for axis in range(y.rank)], y.__getitem__)
 
 
+def _spatial(*bounds: Any) -> Any:
+    """The index that slices the last axes, from their starts, their stops and perhaps their steps."""
+    return (..., *map(slice, *bounds))
+
+
 def _biased_numpy(sums: HostArray, b: HostArray | None, activation: FusableActivation) -> HostArray:
     return _activated_numpy(sums if b is None else sums + np.expand_dims(b, tuple(range(1, sums.ndim - 1))), activation)
 
@@ -135,7 +140,7 @@ def _conv_numpy(
     sums = np.zeros((len(x), groups, len(k) // groups, math.prod(sizes)))
     for tap in np.ndindex(k.shape[2:]):
         starts = np.multiply(tap, dilation)
-        seen = x[(..., *map(slice, starts, starts + sizes * stride, stride))]
+        seen = x[_spatial(starts, starts + sizes * stride, stride)]
         weights = k[(..., *tap)].reshape(groups, len(k) // groups, k.shape[1])
         sums += np.einsum("gmc,ngcp->ngmp", weights, seen.reshape(len(x), groups, k.shape[1], math.prod(sizes)))
     return _biased_numpy(sums.reshape(len(x), len(k), *sizes), b, fused_activation)
@@ -207,9 +212,9 @@ def _conv_transpose_numpy(
     sums = np.zeros((len(x), k.shape[1], *reach + k.shape[2:] - 1 + output_adjustment))
     for tap in np.ndindex(k.shape[2:]):
         spread = np.einsum("nc...,cm->nm...", x.astype(np.float64), k[(..., *tap)])
-        sums[(..., *map(slice, tap, reach + tap, stride))] += spread
+        sums[_spatial(tap, reach + tap, stride)] += spread
     before, after = np.reshape(pad, (2, -1))
-    return _biased_numpy(sums[(..., *map(slice, before, sums.shape[2:] - after))], b, fused_activation)
+    return _biased_numpy(sums[_spatial(before, sums.shape[2:] - after)], b, fused_activation)
 
 
 @composite("ConvTranspose", _conv_transpose_numpy, channels_first=True)

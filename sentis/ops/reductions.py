@@ -26,13 +26,13 @@ from gtpipe.sentis.storage import HostArray
 FEW_TERMS = 8
 MANY_RESULTS = 1024
 
-_COMBINE: dict[str, Callable[[Expr, Expr], Expr]] = {
+COMBINE: dict[str, Callable[[Expr, Expr], Expr]] = {
     "sum": Expr.__add__,
     "prod": Expr.__mul__,
     "max": maximum,
     "min": minimum,
 }
-_TERMS: dict[str, Callable[[Expr], Expr]] = {
+TERMS: dict[str, Callable[[Expr], Expr]] = {
     "value": lambda x: x,
     "abs": lambda x: maximum(x, -x),
     "square": lambda x: x * x,
@@ -56,7 +56,7 @@ def reduce(x: Numbers, start: int, stop: int, kept: Sequence[int], combine: str,
 
     def element(index: Index) -> Expr:
         def step(total: Expr, inner: Index) -> Expr:
-            return _COMBINE[combine](total, _TERMS[term](x[(*index[:start], *inner, *index[start + len(kept) :])]))
+            return COMBINE[combine](total, TERMS[term](x[(*index[:start], *inner, *index[start + len(kept) :])]))
 
         total = fold(x.sizes[start:stop], constant(identity(combine, x.data_type.dtype), x.type), step)
         return total / parameter(count, x.type) if mean else total

@@ -75,10 +75,11 @@ def scatter_elements(
 ) -> Any:
     """A copy of x with each update written, added or multiplied at its index on an axis.
 
-    Negative indices count from the end.
+    Negative indices count from the end. The GPU adds or multiplies duplicates in any order, which can change
+    the rounding of Floats.
 
-    Unlike Unity, updates apply in row-major order, so the last of duplicates wins; one whose index is out of range
-    is dropped; `indices` may be shorter than x on the other axes; and the GPU backend runs every mode on the GPU.
+    Unlike Unity, the last of duplicates in row-major order wins; an update whose index is out of range is dropped;
+    `indices` may be shorter than x on the other axes; and the GPU backend runs every mode on the GPU.
     """
     axis = wrap_axis(axis, x.rank)
     pairs = [pair for other, pair in enumerate(zip(indices.shape, x.shape, strict=False)) if other != axis]
@@ -92,8 +93,10 @@ def scatter_elements(
 def scatter_nd(ops: Builder, x: Numbers, indices: Ints, updates: Numbers, reduction: ScatterReductionMode) -> Any:
     """A copy of x with updates written, added or multiplied at the slices that the last axis of `indices` names.
 
-    Unlike Unity, negative indices count from the end; empty indices give a copy; updates apply in row-major order,
-    so the last of duplicates wins and Add and Mul take in all; and one whose index is out of range is dropped.
+    Duplicates are treated as in `scatter_elements`.
+
+    Unlike Unity, negative indices count from the end; empty indices give a copy; the last of duplicates wins, and
+    Add and Mul take in all; and an update whose index is out of range is dropped.
     """
     require(indices.rank >= 1, "indices", "have an axis", indices)
     *leading, depth = indices.shape

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gtpipe.sentis.enums import DataType
-from gtpipe.sentis.graph.expr import Expr, Index, Type, clamp
+from gtpipe.sentis.graph.expr import INT_MAX, Expr, Index, Type, clamp, reinterpret, where
 from gtpipe.sentis.ops.declaration import (
     Builder,
     Floats,
@@ -28,6 +28,14 @@ NON_ZERO_BLOCK = 2048
 
 def _with_dims(x: Operand, axis: int, *dims: DimLike) -> list[DimLike]:
     return [*list(x.shape)[:axis], *dims, *list(x.shape)[axis + 1 :]]
+
+
+def rank_key(x: Expr, largest: Expr) -> Expr:
+    """An Int that is higher for a better value. NaN ties with the worst infinity, and -0 with 0."""
+    if x.type is Type.INT:
+        return where(largest, x, x ^ -1)
+    bits = reinterpret(where(x.eq(x), where(largest, x, -x) + 0.0, -math.inf))
+    return bits ^ (bits >> 31 & INT_MAX)
 
 
 def _ranking_numpy(x: HostArray, axis: int, largest: bool) -> HostArray:
@@ -158,6 +166,8 @@ def nms(
     fits = scores.rank == 1 and not conflict(scores.shape[0], boxes.shape[0])
     require(fits, "scores", f"have one value for each row of {boxes!r}", scores)
     require(0 <= iou_threshold <= 1, "iou_threshold", "lie between 0 and 1", iou_threshold)
+    fits = score_threshold is None or not math.isnan(score_threshold)
+    require(fits, "score_threshold", "be a number or None", score_threshold)
     kept = suppress(ops, boxes, scores, ranking(ops, scores, 0, None, True), iou_threshold, score_threshold)
     return Ragged(kept, ops.reduce_sum(_filled(ops, kept), None, False), axis=0)
 

@@ -9,9 +9,4 @@ def test_every_expressible_case_is_here():
 
 @pytest.mark.parametrize("case", usable_cases(), ids=lambda case: case.name)
 def test_case(ops, case):
-    try:
-        check(ops, case)
-    except AttributeError as error:
-        if "There is no op" not in str(error):
-            raise
-        pytest.xfail(str(error))
+    check(ops, case)

@@ -1,0 +1,206 @@
+"""The CPU kernels that rank, select and scatter."""
+
+import math
+
+import numpy as np
+
+from gtpipe._jit import kernel
+from gtpipe.sentis.cpu.lanes import LANES, across, first_lane, lanewise, read, spread, write
+from gtpipe.sentis.cpu.threads import share
+from gtpipe.sentis.device import Device, around_axes
+from gtpipe.sentis.enums import ScatterReductionMode
+from gtpipe.sentis.graph.expr import INT_MAX, INT_MIN, Expr, maximum, minimum, where
+from gtpipe.sentis.ops.selection import NON_ZERO_BLOCK, rank_key
+from gtpipe.sentis.storage import HostArray
+
+_FLOATS, _INTS = (f"Array({dtype}, 2, 'C', readonly=True)" for dtype in ("float32", "int32"))
+_SORTED_AT_ONCE = 1 << 15
+
+_key = lanewise(rank_key)
+
+
+@kernel(f"void(int64[:, ::1], {_FLOATS}, boolean)")
+def _encode(codes: HostArray, x: HostArray, largest: bool) -> None:
+    """Numbers that sort best first, with the index in their low half."""
+    length, keys, zero = x.shape[1], np.empty(x.shape[1], np.int32), spread(0.0, LANES)
+    for line in range(len(x)):
+        for at in range(0, length, LANES):
+            write(keys, at, length - at, _key(read(x, line * length + at, length - at, zero), largest))
+        for at in range(length):
+            codes[line, at] = ~np.int64(keys[at]) << 32 | at
+
+
+@kernel(f"void(int64[:, ::1], {_FLOATS}, boolean)")
+def _keep_best(codes: HostArray, x: HostArray, largest: bool) -> None:
+    """The lowest of `_encode`'s numbers, as a heap with the highest of them first."""
+    length, k, keys = x.shape[1], codes.shape[1], np.empty(LANES, np.int32)
+    zero = spread(0.0, LANES)
+    for line in range(len(x)):
+        heap = codes[line]
+        heap[:] = INT_MAX << 32
+        for first in range(0, length, LANES):
+            key = _key(read(x, line * length + first, length - first, zero), largest)
+            if first_lane(across("max", key)) <= ~(heap[0] >> 32):
+                continue
+            write(keys, 0, LANES, key)
+            for lane in range(min(LANES, length - first)):
+                code, parent = ~np.int64(keys[lane]) << 32 | first + lane, 0
+                if code > heap[0]:
+                    continue
+                while 2 * parent + 1 < k:
+                    child = 2 * parent + 1
+                    child += child + 1 < k and heap[child + 1] > heap[child]
+                    if heap[child] < code:
+                        break
+                    heap[parent], parent = heap[child], child
+                heap[parent] = code
+
+
+def ranking(device: Device, out: HostArray, x: HostArray, axis: int, k: int | None, largest: bool) -> None:
+    outer, length, inner = around_axes(x.shape, axis)
+    lines = np.ascontiguousarray(x.reshape(outer, length, inner).swapaxes(1, 2)).reshape(-1, length)
+    ranked = np.empty((len(lines), out.shape[axis + 1]), np.int32)
+    fill, width = (_keep_best, k) if k is not None and 8 * k <= length else (_encode, length)
+    together = max(_SORTED_AT_ONCE // width, 1)
+
+    def rank(start: int, stop: int) -> None:
+        for first in range(start, stop, together):
+            some = slice(first, min(first + together, stop))
+            codes = np.empty((some.stop - first, width), np.int64)
+            fill(codes, lines[some], largest)
+            codes.sort()
+            ranked[some] = codes[:, :k]
+
+    share(device.threads, rank, len(lines), x.size)
+    out.reshape(outer, -1, inner)[...] = ranked.reshape(outer, inner, -1).swapaxes(1, 2)
+
+
+def _covers(threshold: Expr, *corners: Expr) -> Expr:
+    """1 where the IoU of two boxes, each x1, y1, x2, y2, is above the threshold."""
+    a, b = corners[:4], corners[4:]
+    width, height = (minimum(a[at + 2], b[at + 2]) - maximum(a[at], b[at]) for at in (0, 1))
+    overlap = where(width > 0.0, width, 0.0) * where(height > 0.0, height, 0.0)
+    areas = (a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1])
+    return where(overlap / (areas - overlap) > threshold, 1, 0)
+
+
+_covering = lanewise(_covers)
+
+
+@kernel(f"void(int32[:, ::1], {_FLOATS}, {_FLOATS}, {_INTS}, float32, float32)")
+def _suppress(
+    out: HostArray, boxes: HostArray, scores: HostArray, order: HostArray, iou_threshold: float, least_score: float
+) -> None:
+    total, zero = out.shape[1], spread(0.0, LANES)
+    kept = np.empty((4, total), np.float32)
+    for item in range(len(out)):
+        count, corners = 0, boxes[item % len(boxes)]
+        out[item] = -1
+        for box in order[item % len(order)]:
+            if least_score == least_score and not scores[item % len(scores), box] > least_score:
+                break
+            x1, y1, x2, y2 = corners[4 * box], corners[4 * box + 1], corners[4 * box + 2], corners[4 * box + 3]
+            x1, y1, x2, y2 = np.fmin(x1, x2), np.fmin(y1, y2), np.fmax(x1, x2), np.fmax(y1, y2)
+            for at in range(0, count, LANES):
+                left, top = read(kept, at, count - at, zero), read(kept, total + at, count - at, zero)
+                right, low = read(kept, 2 * total + at, count - at, zero), read(kept, 3 * total + at, count - at, zero)
+                if first_lane(across("max", _covering(iou_threshold, left, top, right, low, x1, y1, x2, y2))):
+                    break
+            else:
+                kept[0, count], kept[1, count], kept[2, count], kept[3, count] = x1, y1, x2, y2
+                out[item, count] = box
+                count += 1
+
+
+def suppress(
+    device: Device,
+    out: HostArray,
+    boxes: HostArray,
+    scores: HostArray,
+    order: HostArray,
+    iou_threshold: float,
+    score_threshold: float | None,
+) -> None:
+    least_score = math.nan if score_threshold is None else score_threshold
+    _suppress(out, boxes.reshape(len(boxes), -1), scores, order, iou_threshold, least_score)
+
+
+def _as_bits(x: HostArray) -> tuple[HostArray, int]:
+    """Each item's values as flat ints, and the bits that are all 0 only in a zero."""
+    return x.reshape(len(x), -1).view(np.int32), ~INT_MIN if x.dtype == np.float32 else -1
+
+
+@kernel(f"void(int32[:, ::1], {_INTS}, int32)")
+def _count_non_zero(out: HostArray, x: HostArray, bits: int) -> None:
+    for item in range(len(out)):
+        for block in range(out.shape[1]):
+            values, count = x[item, block * NON_ZERO_BLOCK : (block + 1) * NON_ZERO_BLOCK], 0
+            for at in range(len(values)):
+                count += values[at] & bits != 0
+            out[item, block] = count
+
+
+def non_zero_counts(device: Device, out: HostArray, x: HostArray) -> None:
+    _count_non_zero(out, *_as_bits(x))
+
+
+@kernel(f"void(int32[:, :, ::1], {_INTS}, int32, int64[::1])")
+def _list_non_zero(out: HostArray, x: HostArray, bits: int, sizes: HostArray) -> None:
+    width = sizes[-1]
+    for item in range(len(out)):
+        count, columns = 0, out[item, -1]
+        for row in range(x.shape[1] // width):
+            first, values, rest = count, x[item, row * width : (row + 1) * width], row
+            for column in range(width):
+                columns[np.uint64(count)] = column
+                count += values[column] & bits != 0
+            for axis in range(len(sizes) - 2 if count > first else -1, -1, -1):
+                out[item, axis, first:count] = rest % sizes[axis]
+                rest //= sizes[axis]
+        for axis in range(len(sizes)):
+            out[item, axis, count:] = -1
+
+
+def non_zero_indices(device: Device, out: HostArray, x: HostArray, ends: HostArray) -> None:
+    _list_non_zero(out, *_as_bits(x), np.array(x.shape[1:], np.int64))
+
+
+@kernel(f"void(int64, int64, int32[:, :, ::1], {_INTS}, Array(int32, 3, 'C', readonly=True), int64, boolean)")
+def _scatter(
+    start: int, stop: int, out: HostArray, targets: HostArray, updates: HostArray, mode: int, floats: bool
+) -> None:
+    for item in range(start, stop):
+        ints, places, new_ints = out[item], targets[item % len(targets)], updates[item % len(updates)]
+        reals, new_reals = ints.view(np.float32), new_ints.view(np.float32)
+        for update in range(len(places)):
+            if places[update] < 0:
+                continue
+            place = np.uint64(places[update])
+            for at in range(out.shape[2]):
+                if mode == 0:
+                    ints[place, at] = new_ints[update, at]
+                elif floats:
+                    old, new = reals[place, at], new_reals[update, at]
+                    reals[place, at] = old + new if mode == 1 else old * new
+                else:
+                    old_int, new_int = ints[place, at], new_ints[update, at]
+                    ints[place, at] = old_int + new_int if mode == 1 else old_int * new_int
+
+
+def scatter(
+    device: Device,
+    out: HostArray,
+    x: HostArray,
+    targets: HostArray,
+    updates: HostArray,
+    reduction: ScatterReductionMode,
+) -> None:
+    out[...] = x
+    targets = targets.reshape(len(targets), -1)
+    updates = updates.reshape(len(updates), targets.shape[1], -1).view(np.int32)
+    slices = out.reshape(len(out), -1, updates.shape[2]).view(np.int32)
+    floats = x.dtype == np.float32
+    share(device.threads, _scatter, len(out), updates.size, slices, targets, updates, reduction.value, floats)
+
+
+KERNELS = {run.__name__: run for run in (ranking, suppress, non_zero_counts, non_zero_indices, scatter)}

@@ -1,0 +1,245 @@
+"""The GPU kernels that rank, select and scatter."""
+
+import math
+
+import numpy as np
+
+from gtpipe.sentis.device import Device, DeviceArray, around_axes
+from gtpipe.sentis.enums import ScatterReductionMode
+from gtpipe.sentis.gpu.lines import RANK_CODE
+from gtpipe.sentis.gpu.printer import C_TYPES
+from gtpipe.sentis.gpu.runtime import BLOCK, configured, launch, power_of_two
+from gtpipe.sentis.ops.selection import NON_ZERO_BLOCK
+
+_SORTED = 2048
+_SUPPRESS_BLOCK = 1024
+
+# A block holds SORTED codes, as pieces of CHUNK, and finds each piece's best K with a bitonic network: it sorts runs
+# of K in alternate directions, and then keeps the better half of two runs until one is left.
+_BEST_OF_PIECES = """
+extern "C" __global__ void kernel(OUT* __restrict__ out, const IN* __restrict__ x, long long pieces,
+                                  long long per_line, long long length, long long inner, long long k) {
+    __shared__ long long codes[SORTED];
+    const int seats = SORTED / CHUNK;
+    #pragma unroll
+    for (int i = threadIdx.x; i < SORTED; i += BLOCK) {
+        long long piece = (long long)blockIdx.x * seats + i / CHUNK, line = piece / per_line;
+        long long at = piece % per_line * CHUNK + i % CHUNK;
+        codes[i] = piece >= pieces || at >= length ? -0x7FFFFFFFFFFFFFFFLL
+            : sizeof(IN) == 8 ? (long long)x[line * length + at]
+            : rank_code((float)x[(line / inner * length + at) * inner + line % inner], ~at);
+    }
+    auto merge = [&](int size, int gap, int direction) {
+        for (int distance = size / 2; distance; distance /= 2) {
+            __syncthreads();
+            for (int pair = threadIdx.x; pair < SORTED / gap * K / 2; pair += BLOCK) {
+                int packed = 2 * pair - (pair & (distance - 1)), i = packed / K * gap + packed % K;
+                long long a = codes[i], b = codes[i + distance];
+                if ((a < b) == !(i % CHUNK & direction)) codes[i] = b, codes[i + distance] = a;
+            }
+        }
+        __syncthreads();
+    };
+    __syncthreads();
+    #pragma unroll
+    for (int size = 2; size <= K; size *= 2) merge(size, K, size);
+    #pragma unroll
+    for (int gap = 2 * K; gap <= CHUNK; gap *= 2) {
+        for (int packed = threadIdx.x; packed < SORTED / gap * K; packed += BLOCK) {
+            int i = packed / K * gap + packed % K;
+            codes[i] = max(codes[i], codes[i + gap / 2]);
+        }
+        merge(K, gap, gap);
+    }
+    for (int packed = threadIdx.x; packed < seats * K; packed += BLOCK) {
+        long long piece = (long long)blockIdx.x * seats + packed / K, code = codes[packed / K * CHUNK + packed % K];
+        if (piece >= pieces) break;
+        if (sizeof(OUT) == 8) out[piece * K + packed % K] = code;
+        else if (packed % K < k) out[(piece / inner * k + packed % K) * inner + piece % inner] = ~code;
+    }
+}"""
+
+
+def ranking(device: Device, out: DeviceArray, x: DeviceArray, axis: int, k: int | None, largest: bool) -> None:
+    outer, length, inner = around_axes(x.shape, axis)
+    lines, k = outer * inner, out.shape[axis + 1]
+    too_many = length > _SORTED and 2 * k > _SORTED
+    while x is not out:
+        chunk, best = (1, 1) if too_many else (min(power_of_two(length), _SORTED), power_of_two(k))
+        per_line = -(-length // chunk)
+        codes = out if per_line == 1 else device.empty((lines, per_line * best), np.dtype(np.int64))
+        types = {"IN": C_TYPES[x.dtype.name], "OUT": C_TYPES[codes.dtype.name]}
+        sizes = {"SORTED": _SORTED, "BLOCK": BLOCK, "CHUNK": chunk, "K": best}
+        source = configured(RANK_CODE + _BEST_OF_PIECES, LARGEST=largest, **types, **sizes)
+        blocks = -(-lines * per_line * chunk // _SORTED)
+        launch(source, blocks * BLOCK, (codes, x, lines * per_line, per_line, length, inner, k))
+        x, length = codes, per_line * best
+        if too_many:
+            codes.sort()
+            out.reshape(outer, k, inner)[...] = ~codes[:, ::-1][:, :k].reshape(outer, inner, k).swapaxes(1, 2)
+            return
+
+
+# A block takes an item's boxes 32 at a time. Each warp tests one against those kept, and against the other 31.
+_SUPPRESS = """
+__device__ bool covers(float4 a, float4 b, float threshold) {
+    float overlap = max(min(a.z, b.z) - max(a.x, b.x), 0.0f) * max(min(a.w, b.w) - max(a.y, b.y), 0.0f);
+    return overlap > 0 && overlap / ((a.z - a.x) * (a.w - a.y) + (b.z - b.x) * (b.w - b.y) - overlap) > threshold;
+}
+extern "C" __global__ void __launch_bounds__(1024) kernel(
+        int* out, float4* kept, const float* boxes, const float* scores, const int* order, long long total,
+        long long boxes_step, long long scores_step, float iou_threshold, float least_score) {
+    __shared__ float4 candidates[32];
+    __shared__ unsigned rivals[32];
+    __shared__ int found;
+    long long item = blockIdx.x;
+    out += item * total, kept += item * total, boxes += item * boxes_step * 4;
+    scores += item * scores_step, order += item * scores_step;
+    int lane = threadIdx.x % 32, warp = threadIdx.x / 32, count = 0;
+    for (long long first = 0; first < total; first += 32) {
+        int box = order[min(first + warp, total - 1)];
+        const float* c = boxes + 4LL * box;
+        float4 own = make_float4(min(c[0], c[2]), min(c[1], c[3]), max(c[0], c[2]), max(c[1], c[3]));
+        bool dropped = first + warp >= total || (least_score == least_score && !(scores[box] > least_score));
+        if (lane == 0) candidates[warp] = own;
+        if (__syncthreads_or(warp == 0 && dropped)) break;
+        for (int at = 0; at < count && !dropped; at += 32)
+            dropped = __any_sync(~0u, at + lane < count && covers(kept[at + lane], own, iou_threshold));
+        unsigned earlier = __ballot_sync(~0u, lane < warp && covers(candidates[lane], own, iou_threshold));
+        if (lane == 0) rivals[warp] = earlier | (unsigned)dropped << warp;
+        __syncthreads();
+        if (warp == 0) {
+            unsigned chosen = 0;
+            for (int at = 0; at < 32; ++at) chosen |= (unsigned)!(rivals[at] & (chosen | 1u << at)) << at;
+            int place = count + __popc(chosen & ((1u << lane) - 1));
+            if (chosen >> lane & 1) kept[place] = candidates[lane], out[place] = order[first + lane];
+            if (lane == 0) found = __popc(chosen);
+        }
+        __syncthreads();
+        count += found;
+    }
+    for (long long at = count + threadIdx.x; at < total; at += blockDim.x) out[at] = -1;
+}"""
+
+
+def suppress(
+    device: Device,
+    out: DeviceArray,
+    boxes: DeviceArray,
+    scores: DeviceArray,
+    order: DeviceArray,
+    iou_threshold: float,
+    score_threshold: float | None,
+) -> None:
+    items, total = out.shape
+    scores = scores if len(scores) == len(order) else scores.repeat(len(order), 0)
+    kept = device.empty((items, total, 4), boxes.dtype)
+    steps = total * (len(boxes) > 1), total * (len(order) > 1)
+    thresholds = np.float32(iou_threshold), np.float32(math.nan if score_threshold is None else score_threshold)
+    arguments = out, kept, boxes, scores, order, total, *steps, *thresholds
+    launch(_SUPPRESS, items * _SUPPRESS_BLOCK, arguments, _SUPPRESS_BLOCK)
+
+
+# A warp takes a block of values. Without LISTS it counts them, and with it writes their columns and some -1s.
+_NON_ZERO = """
+struct Sizes { long long of[8]; };
+extern "C" __global__ void kernel(int* __restrict__ out, const T* __restrict__ x, const int* __restrict__ ends,
+                                  long long warps, long long blocks, long long length, Sizes sizes) {
+    long long warp = ((long long)blockIdx.x * blockDim.x + threadIdx.x) / 32;
+    if (warp >= warps) return;
+    long long item = warp / blocks, first = warp % blocks * VALUES;
+    int lane = threadIdx.x % 32, count = LISTS && first ? ends[warp - 1] : 0;
+    int found = LISTS ? ends[(item + 1) * blocks - 1] : 0;
+    if (LISTS) out += item * RANK * length;
+    #pragma unroll 4
+    for (int done = 0; done < VALUES; done += 32) {
+        long long at = first + done + lane;
+        unsigned marks = __ballot_sync(~0u, at < length && x[item * length + at] != 0);
+        unsigned rest = at, place = count + __popc(marks & ((1u << lane) - 1));
+        #pragma unroll
+        for (int axis = RANK - 1; LISTS && axis >= 0; --axis) {
+            if (marks >> lane & 1) {
+                out[axis * length + place] = axis ? rest % (unsigned)sizes.of[axis] : rest;
+                rest /= (unsigned)sizes.of[axis];
+            }
+            if (found <= at && at < length) out[axis * length + at] = -1;
+        }
+        count += __popc(marks);
+    }
+    if (!LISTS && lane == 0) out[warp] = count;
+}"""
+_SIZES = np.dtype([("of", np.int64, 8)])
+
+
+def _non_zero(out: DeviceArray, x: DeviceArray, ends: DeviceArray, lists: bool) -> None:
+    length, rank = x.size // len(x), x.ndim - 1
+    source = configured(_NON_ZERO, T=C_TYPES[x.dtype.name], VALUES=NON_ZERO_BLOCK, RANK=rank, LISTS=lists)
+    sizes = np.zeros(1, _SIZES)
+    sizes["of"][0, :rank] = x.shape[1:]
+    launch(source, 32 * ends.size, (out, x, ends, ends.size, ends.shape[1], length, sizes))
+
+
+def non_zero_counts(device: Device, out: DeviceArray, x: DeviceArray) -> None:
+    _non_zero(out, x, out, lists=False)
+
+
+def non_zero_indices(device: Device, out: DeviceArray, x: DeviceArray, ends: DeviceArray) -> None:
+    _non_zero(out, x, ends, lists=True)
+
+
+_SCATTER = """
+__device__ float times(float a, float b) { return a * b; }
+__device__ int times(int a, int b) { return (unsigned)a * (unsigned)b; }
+template <class V> __device__ void multiply(V* place, V factor) {
+    for (int seen = *(int*)place, expected = ~seen; seen != expected;) {
+        expected = seen;
+        V product = times(*(V*)&expected, factor);
+        seen = atomicCAS((int*)place, expected, *(int*)&product);
+    }
+}
+extern "C" __global__ void kernel(long long threads, T* out, int* winners, const int* __restrict__ targets,
+                                  const T* __restrict__ updates, long long width, long long count, long long slices,
+                                  long long targets_step, long long updates_step) {
+    long long thread = (long long)blockIdx.x * blockDim.x + threadIdx.x;
+    if (thread >= threads) return;
+    long long row = thread / width, column = thread - row * width, item = row / count, update = row - item * count;
+    int target = targets[item * targets_step + update];
+    if (target < 0) return;
+    long long slice = item * slices + target;
+    T* place = out + slice * width + column;
+    const T* value = updates + (item * updates_step + update) * width + column;
+    ACTION;
+}"""
+_CLAIM = "atomicMax(winners + slice, (int)update)"
+_ACTIONS = {
+    ScatterReductionMode.NONE: "if (winners[slice] == update) *place = *value",
+    ScatterReductionMode.ADD: "atomicAdd(place, *value)",
+    ScatterReductionMode.MUL: "multiply(place, *value)",
+}
+
+
+def scatter(
+    device: Device,
+    out: DeviceArray,
+    x: DeviceArray,
+    targets: DeviceArray,
+    updates: DeviceArray,
+    reduction: ScatterReductionMode,
+) -> None:
+    out[...] = x
+    count = targets.size // len(targets)
+    width = updates.size // len(updates) // count
+    slices, winners = x.size // len(x) // width, out
+
+    def run(action: str, width: int) -> None:
+        threads, steps = len(out) * count * width, (count * (len(targets) > 1), count * (len(updates) > 1))
+        source = configured(_SCATTER, T=C_TYPES[x.dtype.name], ACTION=action)
+        launch(source, threads, (threads, out, winners, targets, updates, width, count, slices, *steps))
+
+    if reduction is ScatterReductionMode.NONE:
+        winners = device.arrays.zeros(len(out) * slices, np.int32)
+        run(_CLAIM, 1)
+    run(_ACTIONS[reduction], width)
+
+
+KERNELS = {run.__name__: run for run in (ranking, suppress, non_zero_counts, non_zero_indices, scatter)}
