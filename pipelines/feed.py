@@ -23,6 +23,8 @@ from gtpipe.sentis.device import Device
 
 # With this many captures under way for each worker, none waits while a batch is being finished.
 _CAPTURES_A_WORKER = 6
+# The next epoch gets this one's buffers. Fresh memory, above all if pinned, costs more than filling it.
+_lasting_device = functools.cache(open_device)
 
 
 def batches(
@@ -56,7 +58,7 @@ def batches(
     batch_size, world_size = whole_number("batch_size", batch_size, 1), whole_number("world_size", world_size, 1)
     rank, threads = whole_number("rank", rank, 0, world_size - 1), worker_count(workers)
     seed, epoch = whole_number("seed", seed, 0, 2**64 - 1), whole_number("epoch", epoch, 0)
-    steps, device = load_pipeline(pipeline), open_device(coerce("backend", backend, Backend))
+    steps, device = load_pipeline(pipeline), _lasting_device(coerce("backend", backend, Backend))
     data = src if isinstance(src, dataset.Dataset) else dataset.open(src)
     plan = Plan(steps, data.schema, frozenset(), [columns] if isinstance(columns, str) else columns)
     rows = np.arange(data._rows.start, data._rows.stop, data._rows.step)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import imagecodecs
 import numpy as np
 import xxhash
+import zstandard
 
 from gtpipe.perception import kinds
 from gtpipe.perception.element_type import Array
@@ -19,8 +20,9 @@ _MIN_BAND_ROWS = 8
 _ROW_SIZES = range(64, 256 * 1024)
 # Below this, a filter would save too little to be worth loading numba for.
 _MIN_FILTERED_SIZE = 64 * 1024
-# Higher levels cost several times as much to write, for 1 to 5 % of size and no faster reading.
-_LEVEL = 1
+# Level 1 with only long matches: short ones in filtered pixels save nothing, and slow both writing and reading.
+# Higher levels cost several times as much to write, for 1 to 5 % of size.
+_EFFORT = zstandard.ZstdCompressionParameters(strategy=zstandard.STRATEGY_FAST, min_match=7, hash_log=10, window_log=17)
 # The most that zstd can do: a block of 128 KiB in 4 bytes.
 _MAX_RATIO = 32 * 1024
 
@@ -49,16 +51,19 @@ def pack(array: Array, dims: tuple[str, ...]) -> tuple[bytes, Packing]:
         candidates = _candidate_filters(array)
     else:
         row_size, band_size, candidates = 1, _BAND_SIZE, []
-    starts = range(0, len(data), band_size)
 
-    def compress(which: Filter, start: int) -> bytes:
-        band = apply_filter(which, data[start : start + band_size], row_size, band_size)
-        return bytes(imagecodecs.zstd_encode(band, _LEVEL))
+    def compress(which: Filter, rows: Array) -> list[bytes]:
+        filtered = apply_filter(which, rows, row_size, band_size)
+        parts = [filtered[start : start + band_size].data for start in range(0, len(rows), band_size)]
+        # One call for all: a thread that gives up the GIL for each band spends its time waiting to get it back.
+        frames = zstandard.ZstdCompressor(compression_params=_EFFORT).multi_compress_to_buffer(parts) if parts else []
+        return [frames[at].tobytes() for at in range(len(parts))]
 
-    sampled = _spread(starts) if candidates else []
-    trials = {each: {at: compress(each, at) for at in sampled} for each in (Filter.NONE, *candidates)}
-    best = min(trials, key=lambda each: sum(map(len, trials[each].values())))
-    bands = [trials[best].get(start) or compress(best, start) for start in starts]
+    best = Filter.NONE
+    if candidates:
+        sample = np.concatenate([data[at : at + band_size] for at in _spread(range(0, len(data), band_size))])
+        best = min((best, *candidates), key=lambda each: sum(map(len, compress(each, sample))))
+    bands = compress(best, data)
     table = [_TABLE_ENTRY.pack(len(band), xxhash.xxh3_64_intdigest(band)) for band in bands]
     return b"".join(table + bands), Packing(best.value, row_size, band_size)
 
@@ -113,6 +118,6 @@ def _candidate_filters(array: Array) -> list[Filter]:
 
 
 def _spread(starts: range) -> list[int]:
-    """Up to three bands, evenly spaced."""
-    count = min(3, math.ceil(len(starts) / 4))
+    """Up to two bands, evenly spaced."""
+    count = min(2, math.ceil(len(starts) / 4))
     return [starts[len(starts) * (2 * part + 1) // (2 * count)] for part in range(count)]

@@ -71,7 +71,7 @@ class Resampler:
                 continue
             first = self._table(axis, lambda at, *_: np.maximum(at - 0.5, 0), DataType.INT)
             weight = self._table(axis, lambda at, *_: np.maximum(at - 0.5, 0) % 1, DataType.FLOAT)
-            second = ops.add(first, self._flow.constant(1, DataType.INT))
+            second = self._table(axis, lambda at, *_: np.maximum(at - 0.5, 0) + 1, DataType.INT)
             near, far = (ops.gather(x, index, self._axes[axis]) for index in (first, second))
             x = self._blend(near, far, self._along(weight, axis))
         return x

@@ -23,6 +23,20 @@ def _element(builder: Any, address: Any, offset: Any, element_type: Any) -> Any:
 
 
 @intrinsic  # type: ignore[untyped-decorator]
+def avoid_gathers(typing_context: Any) -> Any:
+    """Keep x86's gather instructions out of the kernel. Microcode on many Xeons makes them twice as slow as loads."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        features = context.codegen().magic_tuple()[2]
+        if "+avx2" in features:
+            # llvmlite's own `add` knows only the attributes that have no value.
+            set.add(builder.function.attributes, f'"target-features"="{features},+prefer-no-gather"')
+        return context.get_dummy_value()
+
+    return types.none(), build
+
+
+@intrinsic  # type: ignore[untyped-decorator]
 def load(typing_context: Any, address: Any, offset: Any, element: Any) -> Any:
     """`address[offset]`, as the numba type `element`."""
 

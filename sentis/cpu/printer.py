@@ -18,7 +18,7 @@ from math import inf, nan
 import numpy as np
 from numba import boolean, float32, float64, int32, int64, uint8, uint16, uint32
 
-from gtpipe.sentis.cpu.intrinsics import fma, llvm, load, quotient, reinterpret, select, store, table
+from gtpipe.sentis.cpu.intrinsics import avoid_gathers, fma, llvm, load, quotient, reinterpret, select, store, table
 
 """
 _TYPES = {Type.FLOAT: "float32", Type.INT: "int32", Type.BOOL: "boolean", Type.INDEX: "int64"}
@@ -70,7 +70,7 @@ class NumbaPrinter(Printer):
         loops = self._loops()
         words = [f"{end}{depth}" for depth in range(1, self._innermost + 1) for end in ("start", "stop")]
         words += self.buffers.values()
-        lines = [f"{word} = words[{at}]" for at, word in enumerate(words)]
+        lines = ["avoid_gathers()", *(f"{word} = words[{at}]" for at, word in enumerate(words))]
         for at, (expr, name) in enumerate(self.parameters.items(), start=len(words)):
             lines.append(f"{name} = load(words.ctypes.data + {8 * at}, 0, {_TYPES[expr.type]})")
         lines += [f"{name} = table({_TILE}, {_TABLE_TYPES[expr.type]})" for expr, name in self._tables.items()]
