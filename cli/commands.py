@@ -11,6 +11,7 @@ from typer import Argument, Option
 import gtpipe
 from gtpipe.cli import views
 from gtpipe.cli.terminal import reporting
+from gtpipe.errors import ArgumentError
 
 app = typer.Typer(
     help="From Unity Perception ground truth to training tensors.",
@@ -21,15 +22,31 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-Src = Annotated[Path, Argument(metavar="SRC", help="A SOLO folder or a dataset.")]
+_SRC = "A SOLO or legacy run, a folder of runs, a dataset, or NumPy, Arrow or Parquet files."
+Src = Annotated[Path, Argument(metavar="SRC", help=_SRC)]
+Sources = Annotated[list[Path], Argument(metavar="SRC...", help=f"{_SRC} Several are merged.")]
 Dst = Annotated[Path, Argument(metavar="DST", help="The folder to write.")]
-To = Annotated[str, Option(metavar="FORMAT", help="What to write.")]
+To = Annotated[str, Option(metavar="FORMAT", help="arrow for a dataset, or an export format: solo or npz.")]
 Layout = Annotated[str, Option(metavar="packed|plain", help="Compressed, or Arrow's own tensor types.")]
 OnError = Annotated[str, Option(metavar="stop|skip", help="What to do about a damaged capture.")]
 Strict = Annotated[bool, Option("--strict", help="Treat warnings as errors.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what gtpipe wrote at DST.")]
 WorkerCount = Annotated[int | None, Option(metavar="N", help="Threads. By default, one for each core.")]
+Tensors = Annotated[
+    list[str] | None,
+    Option("--tensor", metavar="KEY=TYPE:SHAPE", help="Make a column of a tensor that SOLO wrote as base64."),
+]
+Kinds = Annotated[
+    list[str] | None, Option("--kind", metavar="COLUMN=KIND", help="Say what a column means, so that steps move it.")
+]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+def _kinds(pairs: list[str] | None) -> dict[str, str]:
+    parts = [pair.rpartition("=") for pair in pairs or ()]
+    if not all(column for column, _, _ in parts):
+        raise ArgumentError("--kind takes COLUMN=KIND, as in --kind photo=rgb.")
+    return {column.strip(): kind for column, _, kind in parts}
 
 
 def _print_version(asked: bool) -> None:
@@ -47,7 +64,7 @@ def _options(
 
 @app.command()
 def convert(
-    src: Src,
+    src: Sources,
     dst: Dst,
     to: To = "arrow",
     layout: Layout = "packed",
@@ -55,8 +72,10 @@ def convert(
     strict: Strict = False,
     overwrite: Overwrite = False,
     workers: WorkerCount = None,
+    tensors: Tensors = None,
+    kinds: Kinds = None,
 ) -> None:
-    """Store SRC as an Arrow dataset."""
+    """Store SRC as an Arrow dataset, or export it. After an interruption, the same command resumes."""
     with reporting() as progress:
         result = gtpipe.convert(
             src,
@@ -67,6 +86,8 @@ def convert(
             strict=strict,
             overwrite=overwrite,
             workers=workers,
+            tensors=tensors or (),
+            kinds=_kinds(kinds),
             progress=progress,
         )
     views.summary(result)
@@ -74,7 +95,7 @@ def convert(
 
 @app.command()
 def process(
-    src: Src,
+    src: Sources,
     dst: Dst,
     pipeline: Annotated[Path, Option(metavar="FILE", help="The steps, as TOML.")],
     backend: Annotated[str, Option(metavar="auto|cpu|gpu", help="auto takes the GPU if one is usable.")] = "auto",
@@ -86,6 +107,8 @@ def process(
     strict: Strict = False,
     overwrite: Overwrite = False,
     workers: WorkerCount = None,
+    tensors: Tensors = None,
+    kinds: Kinds = None,
 ) -> None:
     """Run a pipeline over SRC and store the result."""
     with reporting() as progress:
@@ -102,6 +125,8 @@ def process(
             strict=strict,
             overwrite=overwrite,
             workers=workers,
+            tensors=tensors or (),
+            kinds=_kinds(kinds),
             progress=progress,
         )
     (views.dry_run if dry_run else views.summary)(result)
@@ -118,6 +143,18 @@ def info(src: Src, as_json: AsJson = False) -> None:
         print(json.dumps(facts, indent=2))
     else:
         views.info(facts)
+
+
+@app.command()
+def validate(src: Src, as_json: AsJson = False, workers: WorkerCount = None) -> None:
+    """Check SRC's files, and its labels against its pixels. Exits with 1 if anything is wrong."""
+    with reporting() as progress:
+        validation = gtpipe.validate(src, workers=workers, progress=progress)
+    if as_json:
+        print(json.dumps(validation.to_json(), indent=2))
+    else:
+        views.validation(validation)
+    raise typer.Exit(0 if validation.ok else 1)
 
 
 @app.command()

@@ -1,18 +1,22 @@
 """How results are printed."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from rich import filesize
 from rich.table import Table
+from rich.text import Text
 
 from gtpipe.cli.terminal import err, notice, out
 
 if TYPE_CHECKING:
     from gtpipe.pipelines.describe import StepHelp
     from gtpipe.pipelines.result import Result
+    from gtpipe.pipelines.validation import Validation
 
 _MOST_LISTED = 10
+_MOST_FINDINGS = {"error": 200, "note": _MOST_LISTED}
 
 
 def _counted(count: int, noun: str) -> str:
@@ -40,8 +44,16 @@ def _skipped(skipped: Sequence[Sequence[str]]) -> None:
         err.print(f"... and {len(skipped) - _MOST_LISTED:,} more, which `gtpipe info --json` lists.")
 
 
+def _notes(notes: Iterable[str]) -> None:
+    for note in notes:
+        notice("note", "cyan", note)
+
+
 def summary(result: "Result") -> None:
+    _notes(result.notes)
     _skipped(result.skipped)
+    if result.resumed:
+        err.print(f"Resumed: {_counted(result.resumed, 'capture')} had been written before.")
     out.print(
         f"Read {_counted(result.read, 'capture')}, wrote {result.written:,} to {result.destination} "
         f"({filesize.decimal(result.bytes_written)}), skipped {len(result.skipped):,}. "
@@ -51,6 +63,7 @@ def summary(result: "Result") -> None:
 
 
 def dry_run(result: "Result") -> None:
+    _notes(result.notes)
     out.print(f"{result.plan}\nDry run: nothing was written. Backend: {result.backend}.", soft_wrap=True)
 
 
@@ -70,9 +83,30 @@ def info(facts: Mapping[str, Any]) -> None:
         for name, column in facts["columns"].items()
     ]
     _table(["column", "kind", "tensor", "size" if stored else "", "labels"], rows)
+    _notes(facts["notes"])
     for warning in facts["warnings"]:
         notice("warning", "yellow", warning)
     _skipped([(each["what"], each["reason"]) for each in facts["skipped"]])
+
+
+def validation(found: "Validation") -> None:
+    shown: Counter[tuple[str, str]] = Counter()
+    heading = None
+    for finding in found.findings:
+        shown[sort := (finding.severity, finding.check)] += 1
+        if shown[sort] > _MOST_FINDINGS[finding.severity]:
+            continue
+        if finding.capture != heading and (heading := finding.capture):
+            out.print(f"{heading} (row {finding.row})", style="bold", soft_wrap=True)
+        place = [finding.column, None if finding.instance_id is None else f"object {finding.instance_id}"]
+        about = f"{finding.check} ({', '.join(filter(None, place))})" if any(place) else finding.check
+        word = (f"{finding.severity}: ", "red" if finding.severity == "error" else "cyan")
+        out.print(Text.assemble("  " * bool(heading), word, f"{about}: {finding.message}"), soft_wrap=True)
+    for (severity, check), count in shown.items():
+        if count > _MOST_FINDINGS[severity]:
+            out.print(f"... and {count - _MOST_FINDINGS[severity]:,} more of {severity}: {check}, which --json lists.")
+    counts = _counted(found.errors, "error"), _counted(found.notes, "note")
+    out.print(f"Checked {_counted(found.captures, 'capture')}: {', '.join(counts)}.")
 
 
 def step_list(steps: Iterable["StepHelp"], ops: Iterable[str]) -> None:

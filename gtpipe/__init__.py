@@ -8,10 +8,11 @@ from gtpipe.errors import GtpipeError, GtpipeWarning
 
 if TYPE_CHECKING:
     from gtpipe.perception.dataset import open
-    from gtpipe.pipelines.engine import convert, process
+    from gtpipe.pipelines.engine import convert, process, write
     from gtpipe.pipelines.feed import batches
+    from gtpipe.pipelines.validation import validate
 
-__all__ = ["GtpipeError", "GtpipeWarning", "__version__", "batches", "convert", "open", "process"]
+__all__ = ["GtpipeError", "GtpipeWarning", "__version__", "batches", "convert", "open", "process", "validate", "write"]
 
 # Loaded on first use, so that `gtpipe --help` does not wait for NumPy and Arrow.
 _HOMES = {
@@ -19,6 +20,8 @@ _HOMES = {
     "convert": "pipelines.engine",
     "open": "perception.dataset",
     "process": "pipelines.engine",
+    "validate": "pipelines.validation",
+    "write": "pipelines.engine",
 }
 
 

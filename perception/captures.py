@@ -1,6 +1,6 @@
 """What moves from a source, through steps, to a sink: a few captures, their pixels not yet decoded."""
 
-import uuid
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -41,6 +41,14 @@ class Cell(ABC):
         """
 
 
+def filled(out: Array | None, values: Array) -> Array:
+    """The end of a `Cell.read` that has its values in an array of its own."""
+    if out is None:
+        return values
+    out[...] = values
+    return out
+
+
 class ArrayCell(Cell):
     """A tensor that is already in memory."""
 
@@ -49,10 +57,7 @@ class ArrayCell(Cell):
         self._array = np.asarray(array, order="C")
 
     def read(self, out: Array | None = None) -> Array:
-        if out is None:
-            return self._array
-        out[...] = self._array
-        return out
+        return filled(out, self._array)
 
 
 @dataclass(frozen=True)
@@ -95,6 +100,9 @@ class Source(ABC):
     notes: Sequence[str] = ()
     """What the source did as asked that a user should know of, such as renumbering labels. Never an error."""
     skipped: Sequence[Skipped] = ()
+    """What opening it left out."""
+    skipped_before: Sequence[Skipped] = ()
+    """What the runs that made it left out."""
     provenance: Sequence[Mapping[str, Any]] = ()
     """JSON records of where the data came from and what was done to it, oldest first."""
 
@@ -105,12 +113,31 @@ class Source(ABC):
     def read(self, rows: Sequence[int], columns: Sequence[str]) -> Captures:
         """These rows, in this order, with the keys and the named columns. Decodes no pixels."""
 
-    def fingerprint(self) -> str:
+    def fingerprint(self) -> str | None:
         """Text that changes when any file that the source would read changes, appears or goes.
 
-        A source that has no files gives a new one each time, since nothing vouches for its content.
+        None for a source that has no files, since nothing vouches for its content.
         """
-        return uuid.uuid4().hex
+        return None
+
+
+class SourceView(Source):
+    """Another source's rows, under a schema of its own."""
+
+    def __init__(self, inner: Source, schema: Schema, declared: Any) -> None:
+        """`declared` is JSON for all that makes the difference."""
+        self.schema, self._inner, self._declared = schema, inner, declared
+        self.format, self.unconfirmed = inner.format, inner.unconfirmed
+        self.warnings, self.notes = inner.warnings, inner.notes
+        self.skipped, self.skipped_before = inner.skipped, inner.skipped_before
+        self.provenance = [*inner.provenance, declared]
+
+    def __len__(self) -> int:
+        return len(self._inner)
+
+    def fingerprint(self) -> str | None:
+        inner = self._inner.fingerprint()
+        return inner and json.dumps([inner, self._declared])
 
 
 class ParallelMap(Protocol):

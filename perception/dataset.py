@@ -1,18 +1,21 @@
 """A source as Python users see it: a sequence of captures."""
 
 import operator
-import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, SupportsIndex, overload
 
 import pyarrow as pa
 
+from gtpipe._arguments import coerce
 from gtpipe.errors import ArgumentTypeError, GtpipeWarning, OutOfRangeError
 from gtpipe.perception.captures import Captures, Source
-from gtpipe.perception.objects import join_objects, object_columns
+from gtpipe.perception.custom_fields import CUSTOM_HOLDERS, custom_lists
+from gtpipe.perception.declarations import Kinds
+from gtpipe.perception.kinds import JSON
+from gtpipe.perception.objects import join_objects, listed_in, object_columns
 from gtpipe.perception.schema import Schema
-from gtpipe.perception.sources import open_source
+from gtpipe.perception.sources import OnError, Paths, open_source
 from gtpipe.perception.tensor import Tensor
 from gtpipe.perception.values import python_value
 
@@ -20,9 +23,29 @@ _ROWS_PER_STEP = 16
 _ROWS_PER_TABLE_CHUNK = 256
 
 
-def open(src: str | os.PathLike[str], *, columns: Iterable[str] | None = None) -> "Dataset":
-    """Open a SOLO folder or a gtpipe dataset, with all its columns or with the keys and `columns`."""
-    dataset = Dataset(open_source(src), columns=columns)
+def open(
+    src: Paths,
+    *,
+    columns: Iterable[str] | None = None,
+    on_error: str = "stop",
+    tensors: Sequence[str] | Mapping[str, str] = (),
+    kinds: Kinds | None = None,
+) -> "Dataset":
+    """Open a Perception run, a folder of runs, a gtpipe dataset or files of tensors; or a list of these, merged.
+
+    Args:
+        columns: which to show besides the keys. By default, all.
+        on_error: "stop" at a file that is found damaged on opening, or "skip" it with a warning.
+        tensors: columns to make of tensors that SOLO wrote as base64, as in ["pose=Float:4x4"].
+        kinds: what columns mean, as in {"photo": "rgb"}, so that steps move them.
+    """
+    skips = coerce("on_error", on_error, OnError) is OnError.SKIP
+    source = open_source(src, skip_damaged=skips, tensors=tensors, kinds=kinds)
+    dataset = Dataset(source, columns=columns)
+    if skips and source.skipped:
+        (what, reason), *others = source.skipped
+        more = f", and {len(others):,} more" if others else ""
+        warnings.warn(f"Left out {what}: {reason}{more}.", GtpipeWarning, stacklevel=2)
     for message in dataset._source.warnings:
         warnings.warn(message, GtpipeWarning, stacklevel=2)
     return dataset
@@ -60,9 +83,12 @@ class Dataset:
 
         An object that a list lacks has nulls for that list's fields. A field that several columns have is
         named `<column>_<field>`, except that columns which share a label table share `label_id` and `label`.
+        Fields that custom labelers and metrics give their objects come last.
         """
         columns = object_columns(self._schema)
-        return join_objects(self._records(Schema(columns)), columns)
+        holders = [each for each in self._schema.of_kind(JSON) if each.name in CUSTOM_HOLDERS]
+        captures = self._records(Schema([*columns, *holders]))
+        return join_objects(captures, [*(listed_in(captures, each) for each in columns), *custom_lists(captures)])
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -83,12 +109,12 @@ class Dataset:
                 f"A dataset takes a row number or a slice, but got {index!r}. "
                 "For a column, use dataset[row][name] or dataset.table()."
             ) from None
-        return _Row(self._schema, self._source.read([row], self.columns), 0)
+        return Row(self._schema, self._source.read([row], self.columns), 0)
 
     def __iter__(self) -> Iterator[Mapping[str, Any]]:
         for captures in self._read(self.columns, _ROWS_PER_STEP):
             for row in range(len(captures)):
-                yield _Row(self._schema, captures, row)
+                yield Row(self._schema, captures, row)
 
     def __repr__(self) -> str:
         return f"Dataset({self._source.format}, {len(self)} captures: {', '.join(self._schema)})"
@@ -104,7 +130,7 @@ class Dataset:
         return pa.concat_tables(parts) if parts else arrow_schema.empty_table()
 
 
-class _Row(Mapping[str, Any]):
+class Row(Mapping[str, Any]):
     """One capture. A value is decoded when it is first asked for."""
 
     def __init__(self, schema: Schema, captures: Captures, row: int) -> None:

@@ -1,7 +1,7 @@
 """3D boxes and the camera. Every function takes single values, or arrays of them along leading axes."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -48,3 +48,14 @@ def project(points: Array, camera: Mapping[str, Any], axes: str | None) -> tuple
     with np.errstate(divide="ignore", invalid="ignore"):
         divisor = np.where(np.asarray(camera["projection"]) == ORTHOGRAPHIC, 1, z)
         return camera["cx"] + camera["fx"] * x / divisor, camera["cy"] + camera["fy"] * y / divisor, z > 0
+
+
+def quaternion_product(left: Sequence[float], right: Sequence[float]) -> list[float]:
+    """The rotation `right`, then `left`, for one pair. With an identity, the other comes back exactly."""
+    (x, y, z, w), (rx, ry, rz, rw) = left, right
+    return [
+        w * rx + x * rw + y * rz - z * ry,
+        w * ry - x * rz + y * rw + z * rx,
+        w * rz + x * ry - y * rx + z * rw,
+        w * rw - x * rx - y * ry - z * rz,
+    ]

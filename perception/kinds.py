@@ -49,6 +49,12 @@ TEXT_KEY = Kind("text_key", pa.string())
 NUMBER_KEY = Kind("number_key", pa.int64())
 JSON = Kind("json", pa.string())
 
+# Users' own single values.
+TEXT = Kind("text", pa.string())
+INTEGER = Kind("integer", pa.int64())
+NUMBER = Kind("number", pa.float64())
+FLAG = Kind("flag", pa.bool_())
+
 RGB = Kind("rgb", element_type=ElementType.BYTE, channels=3, encoding="srgb")
 ALPHA = Kind("alpha", element_type=ElementType.BYTE)
 INSTANCE = Kind("instance", element_type=ElementType.INT)
@@ -68,6 +74,8 @@ POSITION = Kind("position", element_type=ElementType.FLOAT, channels=3, units="m
 IMAGE = Kind("image")
 MAP = Kind("map")
 TENSOR = Kind("tensor")
+# The bytes of a ZIP archive: the files that a capture's custom annotations name.
+FILES = Kind("files")
 
 BOXES2D = Kind("boxes2d", _objects(**_LABEL, **_floats("x", "y", "width", "height")), units="px")
 BOXES3D = Kind(
@@ -98,6 +106,7 @@ CAMERA = Kind(
 )
 
 KEYS = TEXT_KEY, NUMBER_KEY
+SCALARS = TEXT, INTEGER, NUMBER, FLAG
 IDS = INSTANCE, SEMANTIC
 OBJECT_LISTS = BOXES2D, BOXES3D, KEYPOINTS, INSTANCES, OCCLUSION
 KINDS = {kind.name: kind for kind in globals().values() if isinstance(kind, Kind)}

@@ -1,6 +1,8 @@
 """The per-object lists of a captures table, joined into one row per object."""
 
 from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,37 +15,62 @@ _ID = "instance_id"
 _LABEL_FIELDS = ("label_id", "label")
 
 
+class ObjectList(NamedTuple):
+    """The objects of one column, or of one custom record, over all captures."""
+
+    name: str
+    capture_rows: Array
+    records: pa.StructArray | pa.ChunkedArray
+    labels: Mapping[int, str] | None = None
+    """None for custom fields."""
+    adds_objects: bool = True
+    """Whether an object that only this list has gets a row."""
+
+
+def listed_in(captures: pa.Table, column: Column) -> ObjectList:
+    cells = captures[column.name]
+    rows = pc.list_parent_indices(cells).to_numpy().astype(np.int64)
+    return ObjectList(column.name, rows, pc.list_flatten(cells), column.labels)
+
+
 def object_columns(schema: Schema) -> list[Column]:
     """The columns that hold a list of records with an instance id."""
     return [column for column in schema.values() if _lists_objects(column.kind.arrow_type)]
 
 
-def join_objects(captures: pa.Table, columns: list[Column]) -> pa.Table:
-    """The full outer join of `columns` on capture and instance id, in that order."""
-    if not columns:
+def join_objects(captures: pa.Table, lists: list[ObjectList]) -> pa.Table:
+    """The full outer join of `lists` on capture and instance id, in that order."""
+    if not lists:
         return captures.select(KEYS).slice(0, 0).append_column(_ID, pa.array([], pa.int32()))
-    lists = [captures[column.name] for column in columns]
-    records = [pc.list_flatten(cells) for cells in lists]
-    capture_rows = [pc.list_parent_indices(cells).to_numpy().astype(np.int64) for cells in lists]
-    ids = [pc.struct_field(record, _ID).to_numpy().astype(np.int64) for record in records]
-    firsts, joined_rows = _match([(row << 32) + id_ for row, id_ in zip(capture_rows, ids, strict=True)])
+    ids = [pc.struct_field(each.records, _ID).to_numpy().astype(np.int64) for each in lists]
+    firsts, joined_rows = _match([(each.capture_rows << 32) + id_ for each, id_ in zip(lists, ids, strict=True)])
+    is_kept = np.zeros(len(firsts), bool)
+    for each, rows in zip(lists, joined_rows, strict=True):
+        is_kept[rows] |= each.adds_objects
 
-    holders: dict[str, list[tuple[Column, pa.ChunkedArray]]] = defaultdict(list)
-    for column, record, rows in zip(columns, records, joined_rows, strict=True):
+    holders: dict[str, list[tuple[ObjectList, pa.Array]]] = defaultdict(list)
+    for each, rows in zip(lists, joined_rows, strict=True):
         positions = np.full(len(firsts), -1)
         positions[rows] = np.arange(len(rows))
-        aligned = record.take(pa.array(positions, mask=positions < 0))
+        aligned = each.records.take(pa.array(positions[is_kept], mask=positions[is_kept] < 0))
         for field, values in zip(aligned.type, aligned.flatten(), strict=True):
-            holders[field.name].append((column, values))
+            holders[field.name].append((each, values))
 
-    joined = captures.select(KEYS).take(np.concatenate(capture_rows)[firsts])
+    keys = captures.select(KEYS).take(np.concatenate([each.capture_rows for each in lists])[firsts[is_kept]])
+    joined = dict(zip(KEYS, keys.columns, strict=True)) | {_ID: pc.coalesce(*(ids for _, ids in holders.pop(_ID)))}
     for name, held in holders.items():
-        if len(held) == 1 or name == _ID or (name in _LABEL_FIELDS and _share_labels([c for c, _ in held])):
-            joined = joined.append_column(name, pc.coalesce(*(values for _, values in held)))
-        else:
-            for column, values in held:
-                joined = joined.append_column(f"{column.name}_{name}", values)
-    return joined
+        # A custom field never takes its name from a built-in one.
+        owners = [(each, values) for each, values in held if each.labels is not None] or held
+        tables = [each.labels for each, _ in owners if each.labels is not None]
+        if name not in joined and (len(owners) == 1 or (name in _LABEL_FIELDS and tables and _share_labels(tables))):
+            joined[name] = owners[0][1] if len(owners) == 1 else pc.coalesce(*(values for _, values in owners))
+            held = held[len(owners) :]
+        for each, values in held:
+            long_name = f"{each.name}_{name}"
+            while long_name in joined or long_name in holders:
+                long_name += "_"
+            joined[long_name] = values
+    return pa.table(joined)
 
 
 def _lists_objects(arrow_type: pa.DataType | None) -> bool:
@@ -54,9 +81,8 @@ def _lists_objects(arrow_type: pa.DataType | None) -> bool:
     )
 
 
-def _share_labels(columns: list[Column]) -> bool:
-    largest = max((column.labels for column in columns), key=len)
-    return all(column.labels.items() <= largest.items() for column in columns)
+def _share_labels(tables: list[Mapping[int, str]]) -> bool:
+    return all(table.items() <= max(tables, key=len).items() for table in tables)
 
 
 def _match(keys: list[Array]) -> tuple[Array, list[Array]]:

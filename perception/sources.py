@@ -2,82 +2,162 @@
 
 import difflib
 import os
-from collections.abc import Callable, Mapping, Sequence
-from itertools import islice
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from gtpipe._enums import NamedEnum
 from gtpipe.errors import ArgumentError, ArgumentTypeError, DataError, MissingPathError
 from gtpipe.perception.captures import Progress, Source
-from gtpipe.perception.formats.files import storage_errors
-from gtpipe.perception.formats.solo import SoloSource, is_sequence_folder, is_solo
-from gtpipe.perception.store import StoreSource, is_store
+from gtpipe.perception.declarations import Kinds, with_kinds
+from gtpipe.perception.formats import tensors as own_tensors
+from gtpipe.perception.formats.files import is_file, is_litter, storage_errors
+from gtpipe.perception.formats.legacy import LegacyRun, json_folders
+from gtpipe.perception.formats.solo import RunSource, SoloRun, is_solo
+from gtpipe.perception.formats.solo.embedded import parse_declarations, with_tensors
+from gtpipe.perception.merge import MergedSource
+from gtpipe.perception.store import StoreSource, is_store, names
 
 PathLike = str | os.PathLike[str]
+Paths = PathLike | Sequence[PathLike]
 
-# Hints look into a folder's children, and the folder may be anything.
-_MAX_CHILDREN_SEARCHED = 200
-
-
-class _Format(NamedTuple):
-    looks_like: str
-    matches: Callable[[Path], bool]
-    open: Callable[[Path, bool, Progress | None], Source]
-
-
-_FORMATS = (
-    _Format("a gtpipe dataset (manifest/*.json)", is_store, lambda path, *_: StoreSource(path)),
-    _Format(
-        "a SOLO folder (sequence.*/step*.frame_data.json)",
-        is_solo,
-        lambda path, skip, progress: SoloSource(path, skip_damaged=skip, progress=progress),
-    ),
+# How far below a folder runs are looked for, and in how many folders. It may be a whole drive.
+_MAX_DEPTH = 4
+_MAX_SEARCHED = 20_000
+_LOOKED_FOR = (
+    "a gtpipe dataset (manifest/*.json), a SOLO run (sequence.*/step*.frame_data.json), a legacy run "
+    f"(Dataset*/captures_*.json) and files of tensors ({', '.join(own_tensors.SUFFIXES)})"
 )
 
 
+class OnError(NamedEnum):
+    STOP = "stop"
+    SKIP = "skip"
+
+
+class Found(NamedTuple):
+    """A source that is not open yet."""
+
+    path: Path
+    open: Callable[..., Source]
+    """Takes `skip_damaged` and `progress`."""
+
+
 def open_source(
-    src: PathLike | Sequence[PathLike],
+    src: Paths,
     *,
     skip_damaged: bool = False,
     progress: Progress | None = None,
-    tensors: Sequence[str] = (),
-    kinds: Mapping[str, str] | None = None,
+    tensors: Sequence[str] | Mapping[str, str] = (),
+    kinds: Kinds | None = None,
 ) -> Source:
-    """Open a path as the first format that it matches, or several paths as one merged source."""
-    paths = list(src) if isinstance(src, list | tuple) else [src]
-    if len(paths) != 1 or tensors or kinds:
-        raise ArgumentError("Give one source, with no tensors or kinds declared.")
-    path = paths[0]
+    """Open a path as the format that it holds, or several paths as one merged source."""
+    return open_found(find_sources(src), skip_damaged=skip_damaged, progress=progress, tensors=tensors, kinds=kinds)
+
+
+def open_found(
+    found: Sequence[Found],
+    *,
+    skip_damaged: bool,
+    progress: Progress | None,
+    tensors: Sequence[str] | Mapping[str, str],
+    kinds: Kinds | None,
+) -> Source:
+    declared = parse_declarations(tensors)
+    parts = []
+    for each in found:
+        with storage_errors(each.path):
+            parts.append((each.path, each.open(skip_damaged=skip_damaged, progress=progress)))
+    source = parts[0][1] if len(parts) == 1 else MergedSource(parts)
+    return with_kinds(with_tensors(source, declared), kinds)
+
+
+def find_sources(src: Paths) -> list[Found]:
+    """What these paths are or hold. This is quick: nothing is read but names."""
+    paths = [as_path(each, "src") for each in (src if isinstance(src, list | tuple) else [src])]
+    if not paths:
+        raise ArgumentError("'src' is an empty list. Give at least one path.")
+    found: dict[str, Found] = {}
+    for path in paths:
+        with storage_errors(path):
+            if not path.exists():
+                raise MissingPathError(f"{path} does not exist.{_near_sibling(path)}")
+            for each in _at(path) or _below(path):
+                if found.setdefault(os.path.realpath(each.path), each) is not each:
+                    raise ArgumentError(f"{each.path} is given twice, and would be merged with itself. Name it once.")
+    return list(found.values())
+
+
+def as_path(path: object, name: str) -> Path:
     if not isinstance(path, str | os.PathLike):
-        raise ArgumentTypeError(f"Expected the path of a dataset, but got {type(path).__name__}.")
-    path = Path(os.path.expanduser(path))  # noqa: PTH111 - Path.expanduser raises for an unknown "~name"
-    with storage_errors(path):
-        if not path.exists():
-            raise MissingPathError(f"{path} does not exist.{_near_sibling(path)}")
-        found = _format_of(path)
-        if found is None:
-            raise DataError(_why_not_a_dataset(path))
-    return found.open(path, skip_damaged, progress)
+        raise ArgumentTypeError(f"'{name}' must be a path, not {path!r:.80}.")
+    if not (text := os.fsdecode(path)) or "\0" in text:
+        raise ArgumentError(f"'{name}' must be a path, not {text!r:.80}.")
+    return Path(os.path.expanduser(text))  # noqa: PTH111 - Path.expanduser raises for an unknown "~name"
 
 
-def _format_of(path: Path) -> _Format | None:
-    return next((known for known in _FORMATS if known.matches(path)), None)
+def _at(path: Path) -> list[Found]:
+    """The sources that `path` itself is."""
+    return _runs_at(path) or _others_at(path)
+
+
+def _runs_at(path: Path) -> list[Found]:
+    if _is_finished_store(path):
+        return []
+    if is_solo(path):
+        return [Found(path, partial(RunSource, SoloRun(path)))]
+    return [Found(folder, partial(RunSource, LegacyRun(folder))) for folder in json_folders(path)]
+
+
+def _others_at(path: Path) -> list[Found]:
+    # An export stays readable while a dataset is being written over it.
+    if own_tensors.holds_tensors(path) and not _is_finished_store(path):
+        return [Found(path, partial(own_tensors.open_tensors, path))]
+    return [Found(path, lambda **_: StoreSource(path))] if is_store(path) else []
+
+
+def _is_finished_store(path: Path) -> bool:
+    return (path / names.MANIFESTS).is_dir() and is_store(path)
+
+
+def _below(path: Path) -> list[Found]:
+    """The runs in a folder. What gtpipe made of them may lie beside them, and must not be read as more runs."""
+    problem = f"{path} is not a dataset. Looked for {_LOOKED_FOR}."
+    if not path.is_dir():
+        advice = "Unpack it first." if path.suffix.casefold() in (".zip", ".tar", ".gz", ".7z") else "Give its folder."
+        raise DataError(f"{problem} {advice}")
+    found = list(_search(path))
+    runs, others = ([each for each, is_unitys in found if is_unitys is wanted] for wanted in (True, False))
+    if not runs:
+        inside = ", ".join(str(each.path) for each in others[:5])
+        raise DataError(f"{problem} Give one or more of the folders inside it: {inside}" if others else problem)
+    return sorted(runs, key=lambda each: each.path)
+
+
+def _search(top: Path) -> Iterator[tuple[Found, bool]]:
+    """The sources below a folder, and whether Unity wrote each."""
+    level, searched = [top], 0
+    for _ in range(_MAX_DEPTH):
+        children = [child for folder in level for child in _subfolders(folder)]
+        level, searched = [], searched + len(children)
+        if searched > _MAX_SEARCHED:
+            raise DataError(f"{top} is not a dataset, and has too many folders to search. Give the runs themselves.")
+        for child in children:
+            is_gtpipes = is_file(child / names.EXPORT_LIST) or is_store(child)
+            runs = [] if is_gtpipes else _runs_at(child)
+            yield from ((each, bool(runs)) for each in runs or _at(child))
+            if not (runs or is_gtpipes):
+                level.append(child)
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    with os.scandir(folder) as entries:
+        found = [Path(entry) for entry in entries if entry.is_dir() and not is_litter(entry.name)]
+    return sorted(path for path in found if os.access(path, os.R_OK | os.X_OK))
 
 
 def _near_sibling(path: Path) -> str:
     siblings = {sibling.name.casefold(): sibling for sibling in path.parent.glob("*")}
     near = difflib.get_close_matches(path.name.casefold(), siblings, n=1)
     return f" Did you mean '{siblings[near[0]]}'?" if near else ""
-
-
-def _why_not_a_dataset(path: Path) -> str:
-    if any(path.glob("Dataset*/captures_*.json")) or any(path.glob("captures_*.json")):
-        return f"{path} is in Perception's legacy format, which gtpipe does not read yet. It reads SOLO."
-    if is_sequence_folder(path):
-        return f"{path} is one sequence of a SOLO run. Give the run's folder: {path.resolve().parent}"
-    problem = f"{path} is not a dataset. Looked for {' and '.join(known.looks_like for known in _FORMATS)}."
-    if not path.is_dir():
-        return f"{problem} Give a folder, not a file."
-    children = sorted(islice(path.iterdir(), _MAX_CHILDREN_SEARCHED))
-    runs = [str(child) for child in children if os.access(child, os.R_OK) and _format_of(child)]
-    return f"{problem} Give a folder inside it: {', '.join(runs[:5])}" if runs else problem

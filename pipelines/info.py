@@ -46,5 +46,6 @@ def info(src: str | os.PathLike[str], progress: Progress | None = None) -> dict[
             if name not in KEYS
         },
         "warnings": list(source.warnings),
-        "skipped": [skipped._asdict() for skipped in source.skipped],
+        "notes": list(source.notes),
+        "skipped": [skipped._asdict() for skipped in (*source.skipped_before, *source.skipped)],
     }

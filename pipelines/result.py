@@ -20,9 +20,13 @@ class Result:
     read: int
     written: int
     """Captures. A dry run reads and writes none."""
+    resumed: int
+    """Of the captures written, those that an interrupted run had finished."""
     skipped: Sequence[Skipped]
     """Each has `what` and `reason`."""
     warnings: Sequence[str]
+    notes: Sequence[str]
+    """What was done as asked and is worth knowing: ids renumbered, columns that the format cannot carry."""
     bytes_written: int
     seconds: float
     plan: str

@@ -1,6 +1,8 @@
 """From the colours of a mask to ids, and from RGBA to its parts, each in one pass over the pixels."""
 
-from collections.abc import Iterable, Sequence
+import colorsys
+import functools
+from collections.abc import Container, Iterable, Iterator, Sequence
 from itertools import chain
 
 import numpy as np
@@ -32,9 +34,30 @@ def colors_to_ids(pixels: Array, colors: Iterable[Sequence[int]], ids: Sequence[
 
 
 def unlisted_color(negative_id: int) -> tuple[int, int, int, int]:
-    """The colour behind a negative id. 31 bits leave out alpha's top one, which is taken to be set."""
+    """The colour behind a negative id. 31 bits leave out alpha's top one, taken to be set unless all may be clear."""
     red, green, blue, transparency = (~negative_id).to_bytes(4, "little")
-    return red, green, blue, OPAQUE - transparency
+    return red, green, blue, OPAQUE - transparency if transparency < 127 else 0
+
+
+def is_instance_color(color: Sequence[int]) -> bool:
+    """Whether Unity could have given an object this colour, as far as rounding lets one tell."""
+    # From the 1,025th object on, it counts in the bytes of an almost black colour that is not quite opaque.
+    return bool(color[3] == OPAQUE - 1 or (np.abs(_instance_palette() - color).max(axis=1) <= 1).any())
+
+
+@functools.cache
+def _instance_palette() -> Array:
+    """64 hues a golden angle apart, at 16 brightnesses."""
+    hues = [hue * (1 + 5**0.5) / 2 % 1 for hue in range(64)]
+    return np.rint([[*colorsys.hsv_to_rgb(hue, 1, 255 - 15 * level), OPAQUE] for level in range(16) for hue in hues])
+
+
+def spare_colors(used: Container[tuple[int, ...]]) -> Iterator[tuple[int, int, int, int]]:
+    """Opaque colours that are easy to tell apart, none of them twice, used or the background's."""
+    for number in range(1, 2**24):
+        red, green, blue = (number * 0x9E3779 % 2**24).to_bytes(3, "little")  # odd, so no number repeats
+        if (color := (red, green, blue, OPAQUE)) not in used:
+            yield color
 
 
 def copy_rgb(pixels: Array, out: Array) -> None:

@@ -1,16 +1,18 @@
 """PNG, JPEG and EXR files as arrays. A header's size is checked before anything is allocated."""
 
+import contextlib
 import io
 import struct
 from pathlib import Path
+from typing import Any
 
 import imagecodecs
 import numpy as np
 import OpenEXR
 
 from gtpipe.perception.element_type import Array
-from gtpipe.perception.formats.files import Damage, read_bytes
-from gtpipe.perception.formats.limits import MAX_IMAGE_BYTES
+from gtpipe.perception.formats.files import Damage, Fault, read_bytes
+from gtpipe.perception.formats.limits import MAX_IMAGE_BYTES, MAX_PIXELS
 
 Size = tuple[int, int]
 """Height and width."""
@@ -39,8 +41,7 @@ def decode_floats(path: Path, size: Size, channels: int) -> list[Array]:
     _check_exr_is_whole(path)
     try:
         header = OpenEXR.File(str(path), header_only=True).header()
-        (left, top), (right, bottom) = (corner.tolist() for corner in header["dataWindow"])
-        _check_size((bottom - top + 1, right - left + 1), size)
+        _check_size(_exr_size(header), size)
         present = [channel.name for channel in header["channels"]]
         names = _exr_channel_names(present, channels)
         if 4 * len(present) * size[0] * size[1] > MAX_IMAGE_BYTES:
@@ -67,9 +68,43 @@ def png_size(path: Path) -> Size | None:
     return (height, width) if start.startswith(_PNG) else None
 
 
+def header_size(path: Path) -> Size:
+    """The size of an image whose record states none."""
+    with path.open("rb") as file:
+        start = file.read(len(_PNG))
+    if not start.startswith((_PNG, _JPEG, _EXR)):
+        raise Damage("the file is not a PNG, a JPEG or an EXR" if start else "the file is empty")
+    size = png_size(path)
+    with contextlib.suppress(OSError, RuntimeError, SyntaxError, ValueError):
+        if start.startswith(_EXR):
+            _check_exr_is_whole(path)
+            size = _exr_size(OpenEXR.File(str(path), header_only=True).header())
+        elif start.startswith(_JPEG):
+            from PIL.JpegImagePlugin import JpegImageFile
+
+            with JpegImageFile(path) as image:
+                size = image.height, image.width
+    if size is None:
+        raise Damage("the image's header is cut off or damaged")
+    return checked_size(size, "the image")
+
+
+def checked_size(size: Size, what: str) -> Size:
+    height, width = size
+    if not (height > 0 and 0 < height * width <= MAX_PIXELS):
+        raise Damage(f"{what} is {width}x{height}, but an image has 1 to {MAX_PIXELS:,} pixels")
+    return size
+
+
+def _exr_size(header: Any) -> Size:
+    (left, top), (right, bottom) = (corner.tolist() for corner in header["dataWindow"])
+    return bottom - top + 1, right - left + 1
+
+
 def _check_size(found: Size, stated: Size) -> None:
     if found != stated:
-        raise Damage(f"the image is {found[1]}x{found[0]}, but its frame's JSON says {stated[1]}x{stated[0]}")
+        cause = f"the image is {found[1]}x{found[0]}, but its frame's JSON says {stated[1]}x{stated[0]}"
+        raise Damage(cause, Fault.WRONG_SIZE)
 
 
 def _decode_png(data: bytes, size: Size) -> Array:

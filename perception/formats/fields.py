@@ -15,7 +15,7 @@ from gtpipe.perception.formats.files import Damage
 
 JsonObject = dict[str, Any]
 
-_NON_FINITE = ("NaN", "Infinity", "-Infinity")
+NON_FINITE = ("NaN", "Infinity", "-Infinity")
 _REFUSALS = (ValueError, OverflowError)
 _INT32_MAX = 2**31 - 1
 
@@ -41,7 +41,7 @@ def _texts(values: list[Any]) -> list[Any]:
 def _numbers(values: list[Any]) -> list[Any]:
     if _all_are(float, values):
         return values
-    if not all(type(value) in (int, float) or value in _NON_FINITE for value in values):
+    if not all(type(value) in (int, float) or value in NON_FINITE for value in values):
         raise ValueError
     return list(map(float, values))
 

@@ -3,8 +3,10 @@
 import json
 import os
 import posixpath
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +18,28 @@ from gtpipe.perception.formats.limits import MAX_JSON_BYTES, MAX_JSON_DEPTH
 _TOO_DEEP = f"its JSON is nested deeper than the limit of {MAX_JSON_DEPTH} levels"
 
 
+class Fault(Enum):
+    """The sorts of damage that callers treat differently."""
+
+    UNREADABLE = auto()
+    CUT_OFF = auto()
+    WRONG_SIZE = auto()
+
+
 class Damage(Exception):
     """What is wrong with a file, said by code that does not know the file's name. See `reading`."""
+
+    def __init__(self, cause: str, fault: Fault = Fault.UNREADABLE) -> None:
+        super().__init__(cause)
+        self.fault = fault
 
 
 class DamagedFileError(DataError):
     """A `Damage`, with the file's name and the remedy."""
 
-    def __init__(self, path: Path, cause: str) -> None:
-        super().__init__(path, cause)
-        self.path, self.cause = path, cause
+    def __init__(self, path: Path, cause: str, fault: Fault = Fault.UNREADABLE) -> None:
+        super().__init__(path, cause, fault)
+        self.path, self.cause, self.fault = path, cause, fault
 
     def __str__(self) -> str:
         return f"{self.path}: {self.cause}. Repair the file, or leave it out with --on-error skip."
@@ -49,7 +63,7 @@ def reading(path: Path) -> Iterator[None]:
         with storage_errors(path):
             yield
     except Damage as damage:
-        raise DamagedFileError(path, str(damage)) from None
+        raise DamagedFileError(path, str(damage), damage.fault) from None
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
@@ -58,7 +72,7 @@ def read_bytes(path: Path, limit: int) -> bytes:
         if size > limit:
             raise Damage(f"the file has {size:,} bytes, more than the limit of {limit:,}")
         if size == 0:
-            raise Damage("the file is empty")
+            raise Damage("the file is empty", Fault.CUT_OFF)
         return file.readall()
 
 
@@ -68,9 +82,15 @@ def read_json(path: Path) -> Any:
         return json.loads(read_bytes(path, MAX_JSON_BYTES), parse_constant=str)
     except json.JSONDecodeError as error:
         cause = error.msg.removesuffix(" at").removesuffix(" starting")
-        raise Damage(f"the JSON is cut off or invalid at line {error.lineno}, column {error.colno} ({cause})") from None
+        # A power cut leaves zeros where the rest should be. A word or a number can be cut anywhere.
+        is_at_end = cause == "Unterminated string" or re.fullmatch(r"[\w.+\-\\]*[\s\0]*", error.doc[error.pos :])
+        raise Damage(
+            f"the JSON is cut off or invalid at line {error.lineno}, column {error.colno} ({cause})",
+            Fault.CUT_OFF if is_at_end else Fault.UNREADABLE,
+        ) from None
     except UnicodeDecodeError as error:
-        raise Damage(f"byte {error.start} is not {error.encoding.upper()} text") from None
+        fault = Fault.CUT_OFF if error.end == len(error.object) else Fault.UNREADABLE
+        raise Damage(f"byte {error.start} is not {error.encoding.upper()} text", fault) from None
     except ValueError:
         raise Damage("the JSON holds a number with thousands of digits") from None
     except RecursionError:
@@ -107,6 +127,15 @@ def fingerprint_of(paths: Iterable[Path]) -> str:
 def is_litter(name: str) -> bool:
     """Whether a file manager or an archiver, not the dataset's author, left this file or folder."""
     return name.startswith(".") or name.casefold() in ("__macosx", "thumbs.db", "desktop.ini")
+
+
+def is_file(path: Path) -> bool:
+    return os.path.isfile(path)  # noqa: PTH113 - Path.is_file raises for a name that is too long
+
+
+def printable(text: str) -> str:
+    """A file name need not be Unicode, but a key and a message must."""
+    return text.encode(errors="replace").decode()
 
 
 def path_inside(folder: str, filename: str) -> str:

@@ -11,3 +11,12 @@ MAX_JSON_BYTES = 1024**3
 
 MAX_JSON_DEPTH = 100
 """Lists and objects inside one another. Unity's own records reach 10."""
+
+MAX_TENSOR_BYTES = 2**31 - 1
+"""One capture's tensor. Arrow counts its elements in 32 bits."""
+
+MAX_RANK = 32
+"""A tensor's axes."""
+
+MAX_COLUMNS = 4096
+"""Columns made from users' tensors, and fields that custom labelers add to objects."""

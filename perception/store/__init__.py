@@ -2,6 +2,6 @@
 
 from gtpipe.perception.store.manifest import FORMAT_VERSION, Layout
 from gtpipe.perception.store.source import StoreSource, is_store
-from gtpipe.perception.store.writer import ShardRecord, StoreWriter
+from gtpipe.perception.store.writer import StoreWriter
 
-__all__ = ["FORMAT_VERSION", "Layout", "ShardRecord", "StoreSource", "StoreWriter", "is_store"]
+__all__ = ["FORMAT_VERSION", "Layout", "StoreSource", "StoreWriter", "is_store"]

@@ -14,13 +14,11 @@ import xxhash
 from gtpipe.errors import DataError
 from gtpipe.perception.captures import Cell
 from gtpipe.perception.element_type import Array
+from gtpipe.perception.formats.limits import MAX_TENSOR_BYTES
 from gtpipe.perception.schema import Column
 from gtpipe.perception.store import bands
 from gtpipe.perception.store.bands import Packing
 from gtpipe.perception.store.files import Files, StoredFile
-
-# Arrow counts the elements of a tensor in 32 bits.
-MAX_TENSOR_SIZE = 2**31 - 1
 
 INDEX_TYPE = pa.struct(
     {
@@ -89,7 +87,7 @@ def shape_fault(shape: tuple[int, ...], column: Column) -> str | None:
     ):
         return f"has shape {shape}, but column '{column.name}' holds {column.shape}"
     # Empty axes are left out, or they would hide the others.
-    if math.prod(filter(None, shape)) * element_dtype(column).itemsize > MAX_TENSOR_SIZE:
+    if math.prod(filter(None, shape)) * element_dtype(column).itemsize > MAX_TENSOR_BYTES:
         return f"has shape {shape}, which is past the limit of 2 GiB for a tensor"
     return None
 

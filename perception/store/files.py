@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
+import hashlib
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -86,13 +87,36 @@ class Files:
         """Start a file under a name that nothing else uses."""
         return NewFile(self.root, name, self._durable)
 
+    def write(self, name: str, parts: Iterable[bytes]) -> StoredFile:
+        """Make a whole file under a name that nothing else uses."""
+        with contextlib.closing(self.create(name)) as file:
+            for part in parts:
+                file.write(part)
+            return file.finish()
+
+    def verify(self, file: StoredFile) -> None:
+        """Raise unless every byte of the file is as it was written."""
+        try:
+            with (self.root / file.name).open("rb") as stream:
+                self._check_size(file, os.fstat(stream.fileno()).st_size)
+                digest = hashlib.file_digest(stream, xxhash.xxh3_64).digest()
+        except OSError as error:
+            raise self._unreadable(file.name, error) from error
+        if int.from_bytes(digest) != file.checksum:
+            raise self.damaged(file.name, "it does not match its checksum")
+
+    def is_intact(self, file: StoredFile) -> bool:
+        try:
+            self.verify(file)
+        except DataError:
+            return False
+        return True
+
     def publish(self, name: str, content: bytes) -> bool:
         """Make a file appear whole, unless the name is taken. Says whether it did."""
         draft, path = f"{name}.{secrets.token_hex(4)}.tmp", self.root / name
         try:
-            with contextlib.closing(self.create(draft)) as file:
-                file.write(content)
-                file.finish()
+            self.write(draft, [content])
             try:
                 os.link(self.root / draft, path)
             except OSError:
@@ -104,7 +128,7 @@ class Files:
         except FileExistsError:
             return False
         except OSError as error:
-            raise _unwritable(path, error) from error
+            raise unwritable(path, error) from error
         finally:
             self.delete(draft)
         return True
@@ -129,11 +153,12 @@ class Files:
         with contextlib.suppress(OSError):
             (self.root / name).unlink()
 
-    def prune(self, folder: str) -> None:
-        """Remove the empty folders in `folder`, and then itself if it is empty."""
-        for path, _, _ in os.walk(self.root / folder, topdown=False):
-            with contextlib.suppress(OSError):
-                Path(path).rmdir()
+    def prune(self) -> None:
+        """Remove the empty folders inside."""
+        for path, folders, _ in os.walk(self.root, topdown=False):
+            for folder in folders:
+                with contextlib.suppress(OSError):
+                    Path(path, folder).rmdir()
 
     def _check_size(self, file: StoredFile, size: int) -> None:
         if size != file.size:
@@ -182,7 +207,7 @@ class NewFile:
         try:
             yield
         except OSError as error:
-            raise _unwritable(self._path, error) from error
+            raise unwritable(self._path, error) from error
 
 
 class _Descriptor:
@@ -206,7 +231,7 @@ def _map(path: str) -> Array:
         return np.frombuffer(file.read_buffer(), np.uint8)
 
 
-def _unwritable(path: Path, error: OSError) -> StorageError:
+def unwritable(path: Path, error: OSError) -> StorageError:
     return StorageError(
         f"Cannot write {path}: {error.strerror or error}. Check the free space and the permissions there."
     )

@@ -12,13 +12,13 @@ from gtpipe._enums import NamedEnum
 from gtpipe.errors import DataError
 from gtpipe.perception.captures import Skipped
 from gtpipe.perception.element_type import ElementType
-from gtpipe.perception.kinds import KINDS
+from gtpipe.perception.formats.limits import MAX_RANK
+from gtpipe.perception.kinds import KINDS, SEMANTIC
 from gtpipe.perception.schema import KEY_COLUMNS, Column, Schema
 from gtpipe.perception.store import names
 from gtpipe.perception.store.files import Files, StoredFile
 
 FORMAT_VERSION = 1
-MAX_RANK = 32
 
 _Value = TypeVar("_Value")
 
@@ -51,6 +51,10 @@ class Shard(NamedTuple):
     tensors: Mapping[str, StoredFile]
     """By stored name. A column that is null throughout the shard has no file."""
 
+    @property
+    def files(self) -> list[StoredFile]:
+        return [self.captures.file, *self.tensors.values()]
+
 
 @dataclass(frozen=True)
 class Manifest:
@@ -69,16 +73,18 @@ class Manifest:
             "format_version": self.format_version,
             "layout": self.layout.value,
             "codec": _CODECS[self.layout],
-            "columns": [_column_json(each, self.stored_names[name]) for name, each in self.schema.items()],
+            "columns": [
+                column_to_json(each) | {"stored_name": self.stored_names[name]} for name, each in self.schema.items()
+            ],
             "provenance": [dict(record) for record in self.provenance],
             "skipped": [entry._asdict() for entry in self.skipped],
-            "shards": [_shard_json(shard) for shard in self.shards],
+            "shards": [shard_to_json(shard) for shard in self.shards],
         }
         body = json.dumps(fields, separators=(",", ":")).removeprefix("{").encode() + b"\n"
         return _first_line(body) + b"\n" + body
 
 
-class _UnknownError(Exception):
+class _UnknownError(ValueError):
     """The manifest uses something that a later release added."""
 
 
@@ -92,7 +98,7 @@ def load_manifest(files: Files) -> Manifest:
     if is_unfinished(files):
         raise DataError(
             f"{files.root} was never finished: the run that writes it was stopped, or is still going. "
-            "Run the same command again."
+            "Run the same command again to resume it."
         )
     if numbers:
         raise files.damaged(names.manifest_file(numbers[0]), "it is empty")
@@ -131,28 +137,24 @@ def _decode(content: bytes, files: Files, name: str) -> Manifest:
 def _manifest(fields: Any) -> Manifest:
     layout = _known("layout", fields["layout"], {layout.value: layout for layout in Layout})
     _known("codec", fields["codec"], {_CODECS[layout]: layout})
-    columns = [_column(column) for column in _typed(fields["columns"], list)]
+    columns = columns_from_json(fields["columns"])
     stored = {column["name"]: _safe(column["stored_name"], names.STORED_NAME) for column in fields["columns"]}
     if len(set(stored.values())) != len(columns):
         raise ValueError("two columns have the same name")
-    keys = [(column.name, column.kind) for column in KEY_COLUMNS]
-    if [(column.name, column.kind) for column in columns[: len(keys)]] != keys:
-        raise ValueError("its first columns are not the keys")
     return Manifest(
         layout,
         Schema(columns),
         stored,
-        [_shard(shard) for shard in _typed(fields["shards"], list)],
+        [shard_from_json(shard) for shard in _typed(fields["shards"], list)],
         tuple(_typed(record, dict) for record in fields["provenance"]),
         tuple(Skipped(_typed(each["what"], str), _typed(each["reason"], str)) for each in fields["skipped"]),
         fields["format_version"],
     )
 
 
-def _column_json(column: Column, stored_name: str) -> dict[str, Any]:
+def column_to_json(column: Column) -> dict[str, Any]:
     return {
         "name": column.name,
-        "stored_name": stored_name,
         "kind": column.kind.name,
         "element_type": str(column.element_type) if column.is_tensor else None,
         "shape": [None if length is None else int(length) for length in column.shape],
@@ -164,6 +166,15 @@ def _column_json(column: Column, stored_name: str) -> dict[str, Any]:
         "objects": column.objects,
         "details": dict(column.details),
     }
+
+
+def columns_from_json(entries: Any) -> list[Column]:
+    """Raises KeyError, TypeError or ValueError."""
+    columns = list(map(_column, _typed(entries, list)))
+    keys = [(column.name, column.kind) for column in KEY_COLUMNS]
+    if [(column.name, column.kind) for column in columns[: len(keys)]] != keys:
+        raise ValueError("its first columns are not the keys")
+    return columns
 
 
 def _column(fields: Any) -> Column:
@@ -190,6 +201,10 @@ def column_fault(column: Column) -> str | None:
     """Why the format cannot hold this column, if it cannot."""
     if column.is_tensor != (column.kind.arrow_type is None):
         return f"column '{column.name}' has kind {column.kind} and element type {column.element_type}"
+    if column.kind == SEMANTIC and not _is_palette(column.details.get("palette", {})):
+        return f"column '{column.name}' has a palette that is not four bytes for each name"
+    if type(column.details.get("template", {})) is not dict:
+        return f"column '{column.name}' has a template that is not an object"
     if len(column.shape) > MAX_RANK:
         return f"column '{column.name}' has more than {MAX_RANK} axes"
     if column.dims and len(column.dims) != len(column.shape):
@@ -197,7 +212,14 @@ def column_fault(column: Column) -> str | None:
     return None
 
 
-def _shard_json(shard: Shard) -> dict[str, Any]:
+def _is_palette(palette: Any) -> bool:
+    return isinstance(palette, Mapping) and all(
+        type(color) is list and len(color) == 4 and all(type(part) is int and 0 <= part < 256 for part in color)
+        for color in palette.values()
+    )
+
+
+def shard_to_json(shard: Shard) -> dict[str, Any]:
     file, tail_size, tail_checksum = shard.captures
     return {
         "name": shard.name,
@@ -207,7 +229,7 @@ def _shard_json(shard: Shard) -> dict[str, Any]:
     }
 
 
-def _shard(fields: Any) -> Shard:
+def shard_from_json(fields: Any) -> Shard:
     name, captures = _safe(fields["name"], names.SHARD), fields["captures"]
     return Shard(
         name,

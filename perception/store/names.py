@@ -3,12 +3,16 @@
 import re
 from collections.abc import Iterable
 
-FOLDERS = MANIFESTS, CAPTURES, TENSORS = "manifest/", "captures/", "tensors/"
+MANIFESTS, CAPTURES, TENSORS = "manifest/", "captures/", "tensors/"
+LOCK = "unfinished.gtpipe"
+EXPORT_LIST = ".gtpipe-export"
+"""In a folder of another format: the name of each file that gtpipe wrote, as a line of JSON."""
 
 SHARD = re.compile(r"[0-9]{6,}-[0-9a-f]{16}")
 STORED_NAME = re.compile(r"[a-z0-9][a-z0-9_]{0,63}(-[0-9]+)?")
 MANIFEST = re.compile(r"manifest/([0-9]{8})\.json")
-MARKER = re.compile(r"unfinished-[0-9a-f]{10}\.gtpipe")
+JOURNAL = re.compile(r"unfinished-[0-9]{6,}\.gtpipe")
+MARKER = re.compile(rf"{re.escape(LOCK)}|{JOURNAL.pattern}")
 WRITTEN_BY_GTPIPE = re.compile(
     rf"{MARKER.pattern}|{MANIFEST.pattern}(\.[0-9a-f]{{8}}\.tmp)?"
     rf"|captures/{SHARD.pattern}\.parquet|tensors/{STORED_NAME.pattern}/{SHARD.pattern}\.arrow"
@@ -43,8 +47,8 @@ def manifest_numbers(files: Iterable[str]) -> list[int]:
     return sorted((int(match[1]) for name in files if (match := MANIFEST.fullmatch(name))), reverse=True)
 
 
-def marker_file(writer: str) -> str:
-    return f"unfinished-{writer}.gtpipe"
+def journal_file(shard_number: int) -> str:
+    return f"unfinished-{shard_number:06}.gtpipe"
 
 
 def captures_file(shard: str) -> str:

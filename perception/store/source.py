@@ -10,14 +10,14 @@ from pathlib import Path
 import pyarrow as pa
 import xxhash
 
-from gtpipe.errors import OutOfRangeError
-from gtpipe.perception.captures import Captures, Cell, Source
+from gtpipe.errors import DataError, OutOfRangeError
+from gtpipe.perception.captures import Captures, Cell, ParallelMap, Source
 from gtpipe.perception.schema import Column
 from gtpipe.perception.store import names
 from gtpipe.perception.store.cache import ByteCache
 from gtpipe.perception.store.captures_file import CapturesReader, parquet_schema
 from gtpipe.perception.store.cells import PackedCell, PlainCell, index_entries
-from gtpipe.perception.store.files import Files
+from gtpipe.perception.store.files import Files, StoredFile
 from gtpipe.perception.store.manifest import Layout, Shard, is_unfinished, load_manifest
 
 _CACHE_SIZE = 128 * 1024 * 1024
@@ -63,7 +63,7 @@ class StoreSource(Source):
             manifest.layout,
             manifest.format_version,
         )
-        self.provenance, self.skipped = manifest.provenance, manifest.skipped
+        self.provenance, self.skipped_before = manifest.provenance, manifest.skipped
         self._shard_starts = [0, *itertools.accumulate(shard.rows for shard in manifest.shards)]
         self._cache = ByteCache(_CACHE_SIZE)
         self._selections: dict[frozenset[str], _Selection] = {}
@@ -73,6 +73,18 @@ class StoreSource(Source):
 
     def fingerprint(self) -> str:
         return xxhash.xxh3_128_hexdigest(self._manifest.encode())
+
+    def damaged_files(self, parallel_map: ParallelMap) -> list[DataError]:
+        """Check every byte of every file, including those that no read would touch."""
+
+        def damage(file: StoredFile) -> DataError | None:
+            try:
+                self._files.verify(file)
+            except DataError as error:
+                return error
+            return None
+
+        return list(filter(None, parallel_map(damage, [file for each in self._manifest.shards for file in each.files])))
 
     @functools.cached_property
     def size_bytes(self) -> Mapping[str, int]:

@@ -2,9 +2,9 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,30 +14,15 @@ from gtpipe.errors import ArgumentError, DataError
 from gtpipe.perception.captures import Captures, Key, ParallelMap, Skipped
 from gtpipe.perception.element_type import Array
 from gtpipe.perception.schema import Column, Schema
+from gtpipe.perception.sink import OnDamage, ShardRecord, Sink, stop
 from gtpipe.perception.store import bands, names
 from gtpipe.perception.store.captures_file import CapturesWriter, parquet_schema
 from gtpipe.perception.store.cells import PackedCell, element_dtype, index_array, shape_fault
 from gtpipe.perception.store.destination import Destination
-from gtpipe.perception.store.manifest import Layout, Manifest, Shard, column_fault
+from gtpipe.perception.store.manifest import Layout, Manifest, Shard, column_fault, shard_from_json, shard_to_json
 from gtpipe.perception.store.tensor_file import EncodedCell, TensorFileWriter
 
-OnDamage = Callable[[Key, DataError], None]
-
 _OPAQUE = 255
-
-
-class ShardRecord(NamedTuple):
-    """What `commit` needs to know of a shard that was written."""
-
-    number: int
-    shard: Shard | None
-    """None if no row was left."""
-    confirmed: frozenset[str]
-    """The unconfirmed columns that said something here."""
-
-    @property
-    def rows(self) -> int:
-        return self.shard.rows if self.shard else 0
 
 
 class _EncodedCapture(NamedTuple):
@@ -45,12 +30,8 @@ class _EncodedCapture(NamedTuple):
     confirmed: frozenset[str]
 
 
-def _stop(key: Key, error: DataError) -> None:
-    raise error
-
-
-class StoreWriter:
-    """Writes one dataset. Leaving the `with` block before `commit` removes all that it wrote."""
+class StoreWriter(Sink):
+    """Writes one dataset. `job` stands for all that decides its rows; a run of the same job resumes."""
 
     def __init__(
         self,
@@ -60,38 +41,30 @@ class StoreWriter:
         layout: Layout = Layout.PACKED,
         overwrite: bool = False,
         unconfirmed: frozenset[str] = frozenset(),
+        job: str | None = None,
     ) -> None:
         for column in schema.values():
             if fault := column_fault(column):
                 raise ArgumentError(f"Cannot write {path}: {fault}. Correct the column.")
-        self.bytes_written = 0
         self._schema, self._layout, self._unconfirmed = schema, Layout(layout), unconfirmed
         self._tensors = [column for column in schema.values() if column.is_tensor]
         self._stored_names = names.stored_names(schema)
         self._records = schema.records_schema()
         self._fields = parquet_schema(schema, self._stored_names)
-        self._destination = Destination(path, overwrite)
-        self._is_committed = False
+        self._destination = Destination(path, overwrite, job)
 
-    def __enter__(self) -> Self:
-        try:
-            self._destination.begin()
-        except BaseException:
-            self._destination.abandon()
-            raise
-        return self
+    def _begin(self) -> None:
+        self.resumed = self._destination.begin()
 
-    def __exit__(self, *exception: object) -> None:
-        if not self._is_committed:
-            self._destination.abandon()
+    def _end(self, keeps_shards: bool) -> None:
+        self._destination.end(keeps_shards)
+
+    def keep(self, shard: ShardRecord) -> None:
+        self._destination.keep(shard)
 
     def write_shard(
-        self, number: int, batches: Iterable[Captures], parallel_map: ParallelMap, on_damage: OnDamage = _stop
+        self, number: int, batches: Iterable[Captures], parallel_map: ParallelMap, on_damage: OnDamage = stop
     ) -> ShardRecord:
-        """Write consecutive captures, one batch at a time. Shards take their order from `number`.
-
-        `on_damage` is told of each capture that cannot be read. If it returns, the capture is left out.
-        """
         files, name = self._destination.files, self._destination.new_shard_name(number)
         captures = CapturesWriter(self._fields)
         confirmed: set[str] = set()
@@ -112,10 +85,10 @@ class StoreWriter:
                 del batch, encoded  # or two batches of pixels would be held while the next is made
             finished = {self._stored_names[column]: writer.finish() for column, writer in writers.items()}
         if not captures.rows:
-            return ShardRecord(number, None, frozenset())
+            return ShardRecord(number, 0, {"confirmed": []})
         tensors = {stored: file for stored, file in finished.items() if file}
         shard = Shard(name, captures.rows, captures.finish(files, names.captures_file(name)), tensors)
-        return ShardRecord(number, shard, frozenset(confirmed))
+        return ShardRecord(number, shard.rows, {"shard": shard_to_json(shard), "confirmed": sorted(confirmed)})
 
     def commit(
         self,
@@ -124,19 +97,18 @@ class StoreWriter:
         provenance: Sequence[Mapping[str, Any]] = (),
         skipped: Sequence[Skipped] = (),
     ) -> Schema:
-        """Make these shards the dataset. Returns its schema, which lacks the columns never confirmed."""
-        dropped = self._unconfirmed.difference(*(record.confirmed for record in shards))
+        """The schema lacks the columns that no shard confirmed."""
+        dropped = self._unconfirmed.difference(*(record.details["confirmed"] for record in shards))
         schema = self._schema.select(name for name in self._schema if name not in dropped)
         kept = {self._stored_names[name] for name in schema}
         written = [
             shard._replace(tensors={name: file for name, file in shard.tensors.items() if name in kept})
             for record in sorted(shards, key=lambda record: record.number)
-            if (shard := record.shard)
+            if record.rows and (shard := shard_from_json(record.details["shard"]))
         ]
         manifest = Manifest(self._layout, schema, self._stored_names, written, provenance, skipped).encode()
-        files = [file for shard in written for file in (shard.captures.file, *shard.tensors.values())]
+        files = [file for shard in written for file in shard.files]
         self._destination.commit(manifest, {file.name for file in files})
-        self._is_committed = True
         self.bytes_written = len(manifest) + sum(file.size for file in files)
         return schema
 

@@ -148,7 +148,7 @@ RULES: dict[Kind, Rule] = {
     kinds.OCCLUSION: _records(_occlusion),
     kinds.CAMERA: _records(_camera),
     # `metrics` and `extras` say what the source said about the frame as it was rendered.
-    **dict.fromkeys((*kinds.KEYS, kinds.JSON), _unchanged),
+    **dict.fromkeys((*kinds.KEYS, *kinds.SCALARS, kinds.JSON), _unchanged),
 }
 
 

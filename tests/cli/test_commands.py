@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from PIL import Image
 from rows import rows_of
@@ -123,3 +124,29 @@ def test_import_and_help_load_nothing_heavy():
         "import sys, gtpipe, gtpipe.cli; print([m for m in ('numba', 'cupy', 'numpy', 'pyarrow') if m in sys.modules])"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+def test_several_sources_are_merged_and_exported(sample, stored, tmp_path):
+    result = run("convert", sample, stored, tmp_path / "both", "--to", "SOLO")
+    assert "wrote 16" in result.stdout and "note: Several runs are called 'solo'" in result.stderr
+    assert_refused(run("convert", sample, tmp_path / "out", "--to", "sollo"), 2, "Did you mean 'solo'")
+
+
+def test_kinds_and_tensors_are_declared_as_options(sample, tmp_path):
+    np.save(tmp_path / "heights.npy", np.ones((2, 3, 4), "f4"))
+    assert run("convert", tmp_path / "heights.npy", tmp_path / "data", "--kind", "heights=depth").exit_code == 0
+    assert gtpipe.open(tmp_path / "data").schema["heights"].units == "m"
+    assert_refused(run("convert", sample, tmp_path / "out", "--kind", "depth"), 2, "COLUMN=KIND")
+    assert_refused(run("convert", sample, tmp_path / "out", "--tensor", "pose=Float:4x4"), 2, "No capture has")
+
+
+def test_validate_lists_by_capture_and_exits_with_1(sample, tmp_path):
+    assert run("validate", sample).stdout == "Checked 8 captures: 0 errors, 0 notes.\n"
+    solo = shutil.copytree(sample, tmp_path / "solo")
+    Image.new("RGB", (192, 144)).save(solo / "sequence.1" / "step0.camera.png")
+    text, as_json = run("validate", solo), run("validate", solo, "--json")
+    assert (text.exit_code, as_json.exit_code) == (1, 1)
+    assert "sequence 1, step 0, sensor 'camera' (row 4)\n  error: blank_image (rgb)" in text.stdout
+    [finding] = json.loads(as_json.stdout)["findings"]
+    assert (finding["check"], finding["capture"]["sequence"], finding["row"]) == ("blank_image", 1, 4)
+    assert_refused(run("validate", tmp_path / "nothing"), 2, "does not exist")

@@ -21,7 +21,7 @@ def test_rows_slices_and_the_table_agree(sample):
     assert keys([dataset[-1]]) == expected[-1:]
     assert keys(dataset[::-1][1:6:2]) == expected[::-1][1:6:2]
     assert dataset[:0].table().schema == dataset.table().schema
-    assert dataset[:0].objects().schema == dataset.objects().schema
+    assert set(dataset[:0].objects().schema) < set(dataset.objects().schema)
     assert "alpha" not in dataset.columns
     assert "8 captures" in repr(dataset)
 
@@ -72,10 +72,26 @@ def test_objects_is_a_full_outer_join(solo_run):
         for column in ("keypoints", "boxes2d", "boxes3d", "instances", "occlusion"):
             for found in row[column] or ():
                 expected.setdefault((*key, found["instance_id"]), dict(zip(KEYS, key, strict=True))).update(found)
-    objects = dataset.objects()
+    objects = open_dataset(solo_run.root, columns=set(dataset.columns) - {"metrics", "extras"}).objects()
+    assert dataset.objects().select(objects.column_names) == objects
     nulls = dict.fromkeys(objects.column_names)
     assert objects.to_pylist() == [nulls | expected[key] for key in sorted(expected)]
     assert open_dataset(solo_run.root, columns=["rgb"]).objects().column_names == [*KEYS, "instance_id"]
+
+
+def test_objects_has_the_fields_of_custom_labelers(solo_run):
+    first, second = solo_run.record("BoundingBox2DAnnotation")["values"][:2]
+    first["price"], second["price"], second["label"] = 2.5, "NaN", "mine"
+    own = [{"instanceId": first["instanceId"], "mass": 3, "x": {"a": 1}}, {"instanceId": 999, "mass": 4}]
+    solo_run.capture["annotations"].append({"@type": "Scales", "id": "scales", "values": own})
+    tags = [{"instanceId": str(first["instanceId"]), "tags": ["a", "b"]}, {"instanceId": "998", "tags": []}]
+    solo_run.frame["metrics"].append({"id": "tags", "sensorId": "camera", "values": [{"instances": tags}]})
+    objects = {each["instance_id"]: each for each in open_dataset(solo_run.save())[:1].objects().to_pylist()}
+    found, other = objects[first["instanceId"]], objects[second["instanceId"]]
+    assert [found[name] for name in ("price", "mass", "tags", "scales_x")] == [2.5, 3, ["a", "b"], '{"a": 1}']
+    assert found["x"] == first["origin"][0]
+    assert (str(other["price"]), other["label"], other["bounding box_label"]) == ("nan", second["labelName"], "mine")
+    assert objects[999]["mass"] == 4 and 998 not in objects
 
 
 def test_objects_keeps_clashing_fields_and_repeated_ids_apart(solo_run):

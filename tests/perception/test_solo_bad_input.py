@@ -101,7 +101,7 @@ def test_any_malformed_value_is_read_or_is_a_data_error(solo_run, name):
         try:
             read_all(solo_run.root)
         except DataError as error:
-            assert name.split("/")[-1] in str(error)
+            assert name.split("/")[-1] in str(error) or (key == "dimension" and ".png" in str(error))
 
 
 @pytest.mark.parametrize("name", ["../../a.png", "..\\..\\a.png", "/a.png", "C:\\a.png", "\\\\pc\\d\\a.png"])
@@ -160,16 +160,12 @@ def test_sequences_sort_as_numbers_and_their_folders_win(solo_run):
 def test_paths_that_are_not_datasets(solo_run, tmp_path, monkeypatch):
     with pytest.raises(MissingPathError, match=r"Did you mean '.*run'"):
         open_source(tmp_path / "runn")
-    legacy = tmp_path / "old" / "Dataset1f"
-    legacy.mkdir(parents=True)
-    (legacy / "captures_000.json").write_text("{}")
     (tmp_path / "empty").mkdir()
+    (tmp_path / "run.zip").touch()
     for path, advice in (
-        (tmp_path, "Give a folder inside it: .*run"),
-        (solo_run.folder, "Give the run's folder: .*run"),
-        (solo_run.path, "Give a folder, not a file"),
-        (legacy.parent, "legacy format"),
-        (tmp_path / "empty", "Looked for a gtpipe dataset .* and a SOLO folder"),
+        (solo_run.path, "Give its folder"),
+        (tmp_path / "run.zip", "Unpack it"),
+        (tmp_path / "empty", "Looked for a gtpipe dataset .* a SOLO run .* a legacy run"),
     ):
         with pytest.raises(DataError, match=advice):
             open_source(path)

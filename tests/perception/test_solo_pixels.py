@@ -93,7 +93,8 @@ def test_semantic_ids_follow_sorted_names_and_the_palette(sample):
 
 def test_colours_become_ids_as_a_dictionary_would_have_it():
     rng = np.random.default_rng(0)
-    colors = np.unique(rng.integers([1, 0, 0, 128], 256, (300, 4)), axis=0).tolist()
+    colors = np.unique(rng.integers([1, 0, 0, 129], 256, (300, 4)), axis=0).tolist()
+    colors += [[0, 0, 0, 0], [9, 9, 9, 0]]
     listed = {tuple(color): 2**31 - 1 - n for n, color in enumerate(colors[::2])}
     pixels = np.array([*colors, [0, 0, 0, 255]], np.uint8)[rng.integers(0, len(colors) + 1, (40, 50))]
     ids = np.empty((40, 50), np.int32)

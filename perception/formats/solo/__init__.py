@@ -1,6 +1,7 @@
 """SOLO, the format that Unity Perception writes."""
 
-from gtpipe.perception.formats.solo.layout import is_sequence_folder, is_solo
-from gtpipe.perception.formats.solo.source import SoloSource
+from gtpipe.perception.formats.solo.layout import is_solo
+from gtpipe.perception.formats.solo.runs import SoloRun
+from gtpipe.perception.formats.solo.source import RunSource
 
-__all__ = ["SoloSource", "is_sequence_folder", "is_solo"]
+__all__ = ["RunSource", "SoloRun", "is_solo"]

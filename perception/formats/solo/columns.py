@@ -7,6 +7,7 @@ from itertools import combinations
 from typing import Any, NamedTuple
 
 from gtpipe.perception import kinds
+from gtpipe.perception.element_type import ElementType
 from gtpipe.perception.formats.colors import BACKGROUND
 from gtpipe.perception.formats.decoders import Size
 from gtpipe.perception.formats.solo.frames import LabelerKey
@@ -19,6 +20,7 @@ _KIND_ORDER = (
     *(kinds.NORMAL, kinds.POSITION, kinds.BOXES2D, kinds.BOXES3D, kinds.KEYPOINTS, kinds.INSTANCES),
     kinds.OCCLUSION,
 )
+FILES = kinds.FILES.name
 RGB, ALPHA, CAMERA, METRICS, EXTRAS = kinds.RGB.name, kinds.ALPHA.name, kinds.CAMERA.name, "metrics", "extras"
 
 
@@ -61,6 +63,8 @@ def plan_columns(scan: Scan) -> tuple[Schema, dict[LabelerKey, Target]]:
             targets |= {member.key: Target(image, objects, member.labels, class_ids) for member in group}
     columns.sort(key=lambda column: (_KIND_ORDER.index(column.kind), column.name))
     columns += [Column.of_kind(CAMERA, kinds.CAMERA), Column(METRICS, kinds.JSON), Column(EXTRAS, kinds.JSON)]
+    if scan.has_custom_files:
+        columns.append(Column(FILES, kinds.FILES, ElementType.BYTE, (None,)))
     return Schema(columns), targets
 
 
@@ -146,6 +150,6 @@ def _columns(group: list[_Member], suffix: str) -> tuple[Column | None, Column |
     return next((column(kind, objects=listed_in) for kind in seen.kinds if kind.element_type), None), objects
 
 
-def _common_size(sizes: Iterable[Size]) -> tuple[int | None, int | None]:
-    heights, widths = ({size[axis] for size in sizes} for axis in (0, 1))
+def _common_size(sizes: Iterable[Size | None]) -> tuple[int | None, int | None]:
+    heights, widths = ({size[axis] for size in sizes if size} for axis in (0, 1))
     return heights.pop() if len(heights) == 1 else None, widths.pop() if len(widths) == 1 else None

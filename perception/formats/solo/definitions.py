@@ -19,6 +19,11 @@ def find_top_file(root: Path, name: str) -> Path | None:
     return next((path for path in (root / name, root / "metadata" / name) if path.is_file()), None)
 
 
+def list_key(file_name: str) -> str:
+    """Where a definitions file has its entries."""
+    return file_name.replace("_definitions.json", "Definitions")
+
+
 class Definitions:
     """What the top files say. Records are joined to their definitions by id: early builds' types differ."""
 
@@ -29,19 +34,21 @@ class Definitions:
         self._boilerplate: dict[str, dict[str, JsonObject]] = {}
 
     def load(self, path: Path) -> None:
+        self.take(path.name, read_json(path))
+
+    def take(self, name: str, content: Any) -> None:
         """Take in one top file; or raise Damage, and take in none of it."""
-        top = Node(read_json(path))
+        top = Node(content)
         check_depth(top.fields)
-        if path.name != METADATA:
-            entries = top.objects(path.name.replace("_definitions.json", "Definitions")).nodes()
-            by_id = {entry.required("id", TEXT): entry for entry in entries}
-            if path.name == ANNOTATIONS:
+        if name != METADATA:
+            by_id = {entry.required("id", TEXT): entry for entry in top.objects(list_key(name)).nodes()}
+            if name == ANNOTATIONS:
                 self.labels, self.templates = _label_tables(by_id), _templates(by_id)
-            self._boilerplate[path.name] = {
+            self._boilerplate[name] = {
                 id_: {key: entry.fields[key] for key in _BOILERPLATE if key in entry.fields}
                 for id_, entry in by_id.items()
             }
-        self.files[path.name] = top.fields
+        self.files[name] = top.fields
 
     def boilerplate(self, file: str, record_id: Any) -> JsonObject:
         """The fields that a record repeats from its definition in `file`."""

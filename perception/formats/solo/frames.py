@@ -1,19 +1,17 @@
 """One frame file, taken apart into cameras and the records that belong to each."""
 
-from pathlib import Path
-
-from gtpipe.perception.formats.decoders import Size, png_size
+from gtpipe.perception.formats.decoders import Size, checked_size, header_size, png_size
 from gtpipe.perception.formats.fields import NATURAL, TEXT, Node, Objects, vector
-from gtpipe.perception.formats.files import Damage, path_inside, read_json
-from gtpipe.perception.formats.limits import MAX_PIXELS
+from gtpipe.perception.formats.files import Damage, is_file, path_inside, reading
 from gtpipe.perception.formats.solo import record_types
 from gtpipe.perception.formats.solo.layout import FrameFile
 from gtpipe.perception.formats.solo.record_types import FieldValues, RecordType
+from gtpipe.perception.formats.solo.runs import Run
+from gtpipe.perception.formats.solo.side_files import member_name, naming_files
 
 LabelerKey = tuple[str, str]
 """The name of the first kind that a record fills, and the record's id."""
 
-_CAMERA_TYPE = record_types.NAMESPACE + "RGBCamera"
 _DIMENSION = vector(2, NATURAL)
 
 
@@ -74,9 +72,10 @@ class Camera:
 class Frame:
     """Raises Damage, like everything that takes values from it."""
 
-    def __init__(self, root: Path, file: FrameFile) -> None:
-        self.root, self.file = root, file
-        self.node = Node(read_json(root / str(file)))
+    def __init__(self, run: Run, file: FrameFile) -> None:
+        self.root, self.file, self.folder = run.root, file, run.folder_of(file)
+        self.node = Node(run.read(file))
+        self._sizes: dict[Node, Size | None] = {}
         if not self.node.fields.keys() & {"captures", "metrics", "step"}:
             raise Damage("it is not a SOLO frame: it has no step, captures or metrics")
         self.metrics = self.node.objects("metrics").nodes()
@@ -96,27 +95,52 @@ class Frame:
     def side_file(self, node: Node) -> str | None:
         """The path from the run's folder of the file that a capture or an annotation names, if any."""
         filename = node.optional("filename", TEXT)
-        return path_inside(self.file.folder, filename) if filename else None
+        return path_inside(self.folder, filename) if filename else None
 
-    def annotation_size(self, camera: Camera, annotation: Node) -> Size:
+    def custom_files(self, camera: Camera | None) -> dict[str, str]:
+        """The files that a camera's custom annotations name, or with None those of the frame's other records.
+
+        Gives each one's path from the run's folder, by its name in the `files` column.
+        """
+        if camera:
+            built_in = {record.node for record in camera.records}
+            records = [annotation.fields for annotation in camera.annotations if annotation not in built_in]
+        else:
+            records = [sensor.fields for sensor in self.custom_sensors]
+            records += [{"filename": metric.fields.get("filename")} for metric in self.metrics]
+        names = [each["filename"] for each in naming_files(records)]
+        return {member_name(self.file.sequence, name): path_inside(self.folder, name) for name in names}
+
+    def image_size(self, node: Node) -> Size | None:
+        """As stated; or else as in the image's header; or None, with no image."""
+        if node not in self._sizes:
+            self._sizes[node] = stated_size(node) or self._header_size(node)
+        return self._sizes[node]
+
+    def annotation_size(self, camera: Camera, annotation: Node) -> Size | None:
         """The size of an annotation's image, which is as stated but for one fault of SOLO 0.8.
 
         That build now and then states a wrong size for a mask that is as large as the camera's picture.
         """
-        stated = image_size(annotation)
-        if annotation.fields["dimension"] != camera.node.fields.get("dimension"):
-            name, cameras = self.side_file(annotation), image_size(camera.node)
-            if name and png_size(self.root / name) == cameras:
-                return cameras
-        return stated
+        size, cameras = self.image_size(annotation), self.image_size(camera.node)
+        if cameras and size != cameras and (name := self.side_file(annotation)):
+            return cameras if png_size(self.root / name) == cameras else size
+        return size
+
+    def _header_size(self, node: Node) -> Size | None:
+        name = self.side_file(node)
+        if not (name and is_file(self.root / name)):
+            return None
+        with reading(self.root / name):
+            return header_size(self.root / name)
 
 
-def image_size(node: Node) -> Size:
-    width, height = node.required("dimension", _DIMENSION)
-    if not 0 < width * height <= MAX_PIXELS:
-        raise Damage(f"{node.place_of('dimension')} is {width}x{height}, but an image has 1 to {MAX_PIXELS:,} pixels")
-    return height, width
+def stated_size(node: Node) -> Size | None:
+    dimension = node.optional("dimension", _DIMENSION)
+    return dimension and checked_size((dimension[1], dimension[0]), node.place_of("dimension"))
 
 
 def _is_camera(capture: Node) -> bool:
-    return capture.fields.keys() >= {"dimension", "matrix"} or capture.required("@type", TEXT) == _CAMERA_TYPE
+    return (
+        capture.fields.keys() >= {"dimension", "matrix"} or capture.required("@type", TEXT) == record_types.CAMERA_TYPE
+    )

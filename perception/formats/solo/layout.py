@@ -1,5 +1,6 @@
 """Where a SOLO run keeps its frames: sequence.<s>/step<n>.frame_data.json."""
 
+import filecmp
 import os
 import re
 from array import array
@@ -9,12 +10,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gtpipe.errors import DataError
+from gtpipe.perception.formats.fields import INTEGER, Node
+from gtpipe.perception.formats.files import Damage, is_litter, read_json
 from gtpipe.perception.formats.troubles import Troubles
 
 # A resumed run can write sequence.-1.
 _SEQUENCE_FOLDER = re.compile(r"sequence\.(-?[0-9]{1,18})", re.IGNORECASE)
 _FRAME_FILE = re.compile(r"step([0-9]{1,18})\.frame_data\.json", re.IGNORECASE)
-_NEAR_MISS = re.compile(r"sequence[._ ]?-?[0-9].*|step.*frame_data.*\.json", re.IGNORECASE)
+_NEAR_MISS = re.compile(r"step.*frame_data.*\.json", re.IGNORECASE)
+_OWN_FOLDER = "."
 
 
 class FrameFile(NamedTuple):
@@ -58,13 +62,16 @@ class FrameFiles:
 
 
 def is_sequence_folder(path: Path) -> bool:
-    return path.is_dir() and any(_FRAME_FILE.fullmatch(name) for name in names_in(path))
+    try:
+        return any(map(_FRAME_FILE.fullmatch, names_in(path)))
+    except OSError:  # a file, or a folder such as lost+found
+        return False
 
 
 def is_solo(path: Path) -> bool:
-    return path.is_dir() and any(
-        _SEQUENCE_FOLDER.fullmatch(name) and is_sequence_folder(path / name) for name in names_in(path)
-    )
+    """Whether `path` is a run, or one of a run's sequences."""
+    children = (path / name for name in names_in(path) if not is_litter(name)) if path.is_dir() else ()
+    return is_sequence_folder(path) or any(map(is_sequence_folder, children))
 
 
 def names_in(folder: Path) -> list[str]:
@@ -74,11 +81,48 @@ def names_in(folder: Path) -> list[str]:
 def list_frames(root: Path, troubles: Troubles) -> FrameFiles:
     """The frame files on disk, in key order."""
     files = FrameFiles()
-    for sequence, folder in _numbered(root, "", _SEQUENCE_FOLDER, troubles):
-        if (root / folder).is_dir():
-            for step, name in _numbered(root, folder, _FRAME_FILE, troubles):
-                files.append(FrameFile(sequence, step, folder, name))
+    for sequence, folder in _sequences(root, troubles):
+        for step, name in _numbered(root, folder, _FRAME_FILE, troubles):
+            files.append(FrameFile(sequence, step, folder, name))
     return files
+
+
+def _sequences(root: Path, troubles: Troubles) -> list[tuple[int, str]]:
+    """A folder that was renamed has the number that its frames state, or the next free one if that is taken."""
+    folders = {
+        number: name for number, name in _numbered(root, "", _SEQUENCE_FOLDER, troubles) if (root / name).is_dir()
+    }
+    others = sorted(name for name in names_in(root) if not (_SEQUENCE_FOLDER.fullmatch(name) or is_litter(name)))
+    unplaced = []
+    for name in (_OWN_FOLDER, *others):
+        if is_sequence_folder(root / name):
+            match = _SEQUENCE_FOLDER.fullmatch(root.name) if name == _OWN_FOLDER else None
+            number = int(match[1]) if match else _stated_sequence(root / name)
+            holder = None if number is None else folders.setdefault(number, name)
+            if holder not in (None, name) and _is_copy(root / name, root / str(holder)):
+                troubles.add("left out copies of a sequence", f"'{name}' has the frames of '{holder}'")
+            elif holder != name:
+                unplaced.append(name)
+        elif name != _OWN_FOLDER and os.access(root / name, os.R_OK) and is_solo(root / name):
+            troubles.add("left out a run inside the run, which has to be given as a source of its own", name)
+    for number, name in enumerate(unplaced, max(folders, default=-1) + 1):
+        folders[number] = name
+        troubles.add("folders with no sequence number of their own got the next free one", f"'{name}' is {number}")
+    return sorted(folders.items())
+
+
+def _is_copy(folder: Path, original: Path) -> bool:
+    frames = list(filter(_FRAME_FILE.fullmatch, names_in(folder)))
+    return filecmp.cmpfiles(folder, original, frames, shallow=False)[0] == frames
+
+
+def _stated_sequence(folder: Path) -> int | None:
+    first = min(filter(_FRAME_FILE.fullmatch, names_in(folder)))
+    try:
+        number: int | None = Node(read_json(folder / first)).optional("sequence", INTEGER)
+    except Damage:  # the scan reports it
+        return None
+    return number
 
 
 def _numbered(root: Path, folder: str, pattern: re.Pattern[str], troubles: Troubles) -> list[tuple[int, str]]:
@@ -86,7 +130,7 @@ def _numbered(root: Path, folder: str, pattern: re.Pattern[str], troubles: Troub
     for name in sorted(names_in(root / folder)):
         if match := pattern.fullmatch(name):
             numbered.append((int(match[1]), name))
-        elif _NEAR_MISS.fullmatch(name):
+        elif pattern is _FRAME_FILE and _NEAR_MISS.fullmatch(name):
             troubles.add("left out what is not named as Unity names it", Path(folder, name).as_posix())
     numbered.sort()
     for (number, name), (next_number, next_name) in pairwise(numbered):

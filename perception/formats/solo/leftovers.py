@@ -13,7 +13,7 @@ from gtpipe.perception.formats.files import check_depth
 from gtpipe.perception.formats.solo import record_types
 from gtpipe.perception.formats.solo.columns import Target
 from gtpipe.perception.formats.solo.definitions import ANNOTATIONS, METRICS, SENSORS, Definitions
-from gtpipe.perception.formats.solo.frames import Frame, Record, image_size
+from gtpipe.perception.formats.solo.frames import Frame, Record, stated_size
 from gtpipe.perception.formats.solo.record_types import (
     CLASS_COLOR,
     INSTANCE_COLOR,
@@ -24,6 +24,7 @@ from gtpipe.perception.formats.solo.record_types import (
 )
 from gtpipe.perception.formats.solo.rows import Row
 
+_ADDED = frozenset({"@absent", "@capture", "@column", "@each", "@frames", "@order", "@sensors"})
 _HELD_BY_CAMERA = ("id", "position", "rotation", "dimension")
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
@@ -63,7 +64,7 @@ def extras_json(row: Row, definitions: Definitions, other_frames: Iterable[JsonO
 
 def whole_frame(frame: Frame) -> JsonObject:
     """A frame with no camera, for the `extras` of a row near it."""
-    check_depth(frame.node.fields)
+
     return {"sequence": frame.file.sequence, "step": frame.file.step, "data": frame.node.fields}
 
 
@@ -82,6 +83,12 @@ def _without(fields: JsonObject, implied: Mapping[str, Any], held: Container[str
     return rest
 
 
+def restored(rest: JsonObject, implied: Mapping[str, Any]) -> JsonObject:
+    """The inverse of `_without`, less the keys that gtpipe added."""
+    absent = rest.get("@absent", ())
+    return {key: value for key, value in {**implied, **rest}.items() if key not in _ADDED and key not in absent}
+
+
 def _metric_positions(row: Row) -> list[int]:
     others = [sensor for sensor in row.frame.cameras if sensor != row.camera.sensor]
     return [at for at, metric in enumerate(row.frame.metrics) if metric.fields.get("sensorId") not in others]
@@ -91,8 +98,6 @@ def _capture(row: Row, definitions: Definitions) -> JsonObject:
     camera = row.camera
     implied = definitions.boilerplate(SENSORS, camera.sensor) | {"projection": optics.UNITY_NAMES[row.projection]}
     rest = _without(camera.node.fields, implied, _HELD_BY_CAMERA)
-    held = optics.INTRINSIC_ENTRIES[row.projection]
-    rest["matrix"] = [None if at in held else entry for at, entry in enumerate(rest["matrix"])]
     if camera.annotations:
         records = {record.node: record for record in camera.records}
         rest["annotations"] = [_annotation(node, records.get(node), row, definitions) for node in camera.annotations]
@@ -104,7 +109,7 @@ def _annotation(node: Node, record: Record | None, row: Row, definitions: Defini
     if record is None:
         return _without(node.fields, implied)
     has_cell = record.type.image and row.image_path(node)
-    is_cells_size = has_cell and row.frame.annotation_size(row.camera, node) == image_size(node)
+    is_cells_size = has_cell and stated_size(node) in (None, row.frame.annotation_size(row.camera, node))
     rest = _without(node.fields, {**implied, **record.type.implied}, ["dimension"] if is_cells_size else [])
     _drop_columns(rest, record, row)
     return rest

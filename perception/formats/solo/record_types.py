@@ -1,7 +1,7 @@
 """Unity's built-in annotations and metrics that fill columns. Each is declared here once."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from operator import itemgetter
 from typing import Any
 
@@ -25,6 +25,7 @@ from gtpipe.perception.formats.fields import (
 from gtpipe.perception.kinds import Kind
 
 NAMESPACE = "type.unity.com/unity.solo."
+CAMERA_TYPE, GENERIC_METRIC_TYPE = NAMESPACE + "RGBCamera", NAMESPACE + "GenericMetric"
 
 FieldValues = dict[str, list[Any]]
 """For each field of a column's records, its value for each object."""
@@ -72,7 +73,7 @@ INSTANCE_COLOR = Field("color", "color", COLOR)
 CLASS_COLOR = Field("pixelValue", "color", COLOR)
 VISIBLE_PIXELS = Field("visiblePixels", "visible_pixels", NATURAL)
 _LABELLED = (INSTANCE_ID, LABEL_ID, LABEL_NAME)
-_STRATEGY = "measurementStrategy"
+STRATEGY = "measurementStrategy"
 
 BOXES2D = RecordType(
     "BoundingBox2DAnnotation",
@@ -115,7 +116,8 @@ INSTANCE_MASK = RecordType(
     image=kinds.INSTANCE,
     objects=kinds.INSTANCES,
     list_key="instances",
-    fields=(*_LABELLED, INSTANCE_COLOR),
+    # The legacy format lists no labels here.
+    fields=(INSTANCE_ID, *(replace(each, is_optional=True) for each in (LABEL_ID, LABEL_NAME)), INSTANCE_COLOR),
 )
 SEMANTIC_MASK = RecordType(
     "SemanticSegmentationAnnotation",
@@ -123,8 +125,8 @@ SEMANTIC_MASK = RecordType(
     list_key="instances",
     fields=(LABEL_NAME, CLASS_COLOR),
 )
-DEPTH = RecordType("DepthAnnotation", image=kinds.DEPTH, implied={_STRATEGY: "Depth"})
-RANGE = RecordType(DEPTH.name, image=kinds.RANGE, implied={_STRATEGY: "Range"})
+DEPTH = RecordType("DepthAnnotation", image=kinds.DEPTH, implied={STRATEGY: "Depth"})
+RANGE = RecordType(DEPTH.name, image=kinds.RANGE, implied={STRATEGY: "Range"})
 NORMAL = RecordType("NormalAnnotation", image=kinds.NORMAL)
 POSITION = RecordType("PixelPositionAnnotation", image=kinds.POSITION)
 
@@ -146,13 +148,28 @@ OCCLUSION = RecordType(
 OBJECT_COUNT = RecordType("ObjectCountMetric", fields=(LABEL_ID, LABEL_NAME))
 """It fills no column, but names label ids for the records that give only the id."""
 
+WRITTEN_AS = {
+    kinds.BOXES2D: (BOXES2D, "bounding box"),
+    kinds.BOXES3D: (BOXES3D, "bounding box 3D"),
+    kinds.KEYPOINTS: (KEYPOINTS, "keypoints"),
+    kinds.INSTANCE: (INSTANCE_MASK, "instance segmentation"),
+    kinds.SEMANTIC: (SEMANTIC_MASK, "semantic segmentation"),
+    kinds.DEPTH: (DEPTH, "Depth"),
+    kinds.RANGE: (RANGE, "Range"),
+    kinds.NORMAL: (NORMAL, "Normal"),
+    kinds.POSITION: (POSITION, "PixelPosition"),
+    kinds.INSTANCES: (OBJECT_INFO, "RenderedObjectInfo"),
+    kinds.OCCLUSION: (OCCLUSION, "Occlusion"),
+}
+"""The type that a column is written as, and the id that it gets if the source gave it none."""
+
 _ANNOTATIONS = {
     NAMESPACE + known.name: known
     for known in (BOXES2D, BOXES3D, KEYPOINTS, INSTANCE_MASK, SEMANTIC_MASK, DEPTH, NORMAL, POSITION)
 }
 _METRICS = {NAMESPACE + known.name: known for known in (OBJECT_INFO, OCCLUSION, OBJECT_COUNT)}
 DEFINED_WITH_LABELS = tuple(NAMESPACE + known.name for known in (BOXES2D, BOXES3D, INSTANCE_MASK))
-_STRATEGIES = choice({known.implied[_STRATEGY].casefold(): known for known in (DEPTH, RANGE)})
+_STRATEGIES = choice({known.implied[STRATEGY].casefold(): known for known in (DEPTH, RANGE)})
 
 
 def annotation_type(annotation: Node) -> RecordType | None:
@@ -160,7 +177,7 @@ def annotation_type(annotation: Node) -> RecordType | None:
     known = _ANNOTATIONS.get(annotation.required("@type", TEXT))
     if known is DEPTH:
         # Before 1.0 there was no such field, and depth was measured along the ray.
-        return annotation.optional(_STRATEGY, _STRATEGIES) or RANGE
+        return annotation.optional(STRATEGY, _STRATEGIES) or RANGE
     return known
 
 

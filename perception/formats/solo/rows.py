@@ -8,11 +8,10 @@ from typing import Any
 from gtpipe.perception import camera as optics
 from gtpipe.perception.formats import images
 from gtpipe.perception.formats.fields import NUMBER, QUATERNION, VECTOR3, Node, choice, vector
-from gtpipe.perception.formats.files import Damage
+from gtpipe.perception.formats.files import Damage, is_file
 from gtpipe.perception.formats.solo import record_types
 from gtpipe.perception.formats.solo.columns import ALPHA, CAMERA, RGB, Target
-from gtpipe.perception.formats.solo.frames import Camera, Frame, LabelerKey, Record, image_size
-from gtpipe.perception.formats.solo.scan import is_file
+from gtpipe.perception.formats.solo.frames import Camera, Frame, LabelerKey, Record
 from gtpipe.perception.schema import Column
 
 CHANGED = "the file has changed since the dataset was opened"
@@ -72,7 +71,8 @@ class Row:
     def _picture_cells(self, wanted: Container[str]) -> dict[str, Any]:
         if not ((RGB in wanted or ALPHA in wanted) and (path := self.image_path(self.camera.node))):
             return {}
-        size = image_size(self.camera.node)
+        if (size := self.frame.image_size(self.camera.node)) is None:
+            raise Damage(CHANGED)
         if ALPHA not in wanted:
             return {RGB: images.RgbCell(path, size)}
         if RGB not in wanted:
@@ -81,11 +81,13 @@ class Row:
 
     def _camera_record(self) -> dict[str, Any]:
         node = self.camera.node
-        height, width = image_size(node)
+        size, matrix = self.frame.image_size(node), self.matrix
+        height, width = size or (None, None)
+        intrinsics = optics.intrinsics(matrix, self.projection, size[1], size[0]) if size else optics.Intrinsics()
         return {
             "width": width,
             "height": height,
-            **optics.intrinsics(self.matrix, self.projection, width, height)._asdict(),
+            **intrinsics._asdict(),
             "position": node.required("position", VECTOR3),
             "rotation": node.required("rotation", QUATERNION),
             "projection": self.projection,
@@ -101,9 +103,8 @@ class Row:
 
     def _image_cell(self, record: Record, target: Target, column: Column) -> images.ImageCell | None:
         path = self.image_path(record.node)
-        if path is None:
+        if path is None or (size := self.frame.annotation_size(self.camera, record.node)) is None:
             return None
-        size = self.frame.annotation_size(self.camera, record.node)
         if not record.type.fields:
             return images.FloatCell(path, size, column.kind.channels)
         values = record.values()

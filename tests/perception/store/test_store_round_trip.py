@@ -77,7 +77,7 @@ def test_every_field_of_a_column_is_kept(kit, tmp_path):
         assert writer.commit([], provenance=provenance, skipped=skipped) == schema
     source = StoreSource(tmp_path)
     assert list(source.schema.values()) == list(schema.values())
-    assert (list(source.provenance), list(source.skipped)) == (provenance, skipped)
+    assert (list(source.provenance), list(source.skipped_before)) == (provenance, skipped)
     assert (len(source), source.format, source.format_version) == (0, "arrow", FORMAT_VERSION)
     assert source.read([], list(schema)).records.schema == schema.records_schema()
 

@@ -1,4 +1,4 @@
-from gtpipe.perception.formats.solo import SoloSource
+from gtpipe.perception.sources import open_source
 from gtpipe.perception.store import StoreSource, StoreWriter
 
 
@@ -14,10 +14,10 @@ def convert(kit, source, path, **options):
 
 
 def test_the_sample_comes_back_whole(kit, tmp_path, sample, layout):
-    convert(kit, SoloSource(sample), tmp_path, layout=layout)
+    convert(kit, open_source(sample), tmp_path, layout=layout)
 
 
 def test_unitys_frames_pack_to_less_than_half(kit, tmp_path, real_data):
     folder = real_data / "solo-groceries"
     source_size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
-    assert convert(kit, SoloSource(folder), tmp_path) <= 0.45 * source_size
+    assert convert(kit, open_source(folder), tmp_path) <= 0.45 * source_size

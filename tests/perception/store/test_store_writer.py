@@ -163,36 +163,33 @@ def test_a_manifest_that_was_only_claimed_hides_nothing(kit, tmp_path):
     assert len(StoreSource(tmp_path)) == len(kit.small(tmp_path, overwrite=True)) == 3
 
 
-@pytest.mark.parametrize("winners", [1, 2])
-def test_of_two_writers_one_wins_and_the_other_is_told(tmp_path, schema, write_shard, winners):
+def test_where_locks_do_not_work_the_second_to_commit_is_told(tmp_path, schema, write_shard):
     with StoreWriter(tmp_path, schema) as slow:
         record = write_shard(slow, [1])
-        for _ in range(winners):
-            with StoreWriter(tmp_path, schema, overwrite=True) as fast:
-                fast.commit([write_shard(fast, [2])])
+        (tmp_path / "unfinished.gtpipe").unlink()
+        with StoreWriter(tmp_path, schema, overwrite=True) as fast:
+            fast.commit([write_shard(fast, [2])])
         with pytest.raises(DestinationExistsError, match="Another run finished"):
-            slow.commit([record, write_shard(slow, [3], 1)])
+            slow.commit([record])
     assert numbers_in(tmp_path) == [2]
-    assert len(files_in(tmp_path)) == 3
 
 
-def test_a_later_writer_does_no_harm_to_one_that_is_under_way(tmp_path, schema, write_shard):
+def test_a_later_writer_is_told_and_does_no_harm(tmp_path, schema, write_shard):
     with StoreWriter(tmp_path, schema) as first:
         record = write_shard(first, [1])
-        with StoreWriter(tmp_path, schema) as second:
-            write_shard(second, [2])
+        with pytest.raises(DestinationExistsError, match="Another run is writing"), StoreWriter(tmp_path, schema):
+            pass
         first.commit([record])
     assert numbers_in(tmp_path) == [1]
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="there is no full device here")
-@pytest.mark.parametrize("suffix", [".gtpipe", ".arrow", ".parquet", ".tmp"])
+@pytest.mark.parametrize("suffix", [".arrow", ".parquet", ".tmp"])
 def test_a_full_disk_names_the_file_and_leaves_nothing(kit, tmp_path, monkeypatch, suffix):
     def open_on_full_disk(path, *arguments, real_open=Path.open, **options):
         if path.suffix != suffix:
             return real_open(path, *arguments, **options)
-        if suffix == ".gtpipe":
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
         return real_open(Path("/dev/full"), "wb", buffering=0)
 
     monkeypatch.setattr(Path, "open", open_on_full_disk)

@@ -1,0 +1,81 @@
+"""What an export format has to say. Threads, skipping, resuming and the commit are `ExportSink`'s."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import xxhash
+
+from gtpipe.perception.schema import Schema
+
+# What some system refuses in a name, or takes for more than a name.
+_UNSAFE = re.compile(
+    r'[\x00-\x1f\x7f<>:"/\\|?*\ud800-\udfff]|[. ]\Z|\A[. ]|\A(?i:con|prn|aux|nul|com\d|lpt\d)(?=\.|\Z)'
+)
+_MAX_NAME_BYTES = 255
+_MAX_PART_BYTES = 64
+
+EXPORTERS: dict[str, type["Exporter"]] = {}
+
+
+@dataclass(frozen=True)
+class Export:
+    """What is known before the first capture."""
+
+    schema: Schema
+    unconfirmed: frozenset[str]
+    """Alpha columns that may be opaque throughout, and whose loss is not worth a note."""
+    provenance: Sequence[Mapping[str, Any]]
+    """The source's records, and last this run's."""
+    keys: Callable[[], pa.Table]
+    """Reads the key of every row, including rows that will be skipped."""
+
+
+class Piece(NamedTuple):
+    """What one capture becomes."""
+
+    files: Mapping[str, bytes]
+    """By path from the destination, with `/`. Captures may share a file if they give it the same bytes."""
+    record: Any = None
+    """JSON for `finish`."""
+
+
+class Exporter(ABC):
+    """`class Coco(Exporter, name="coco")` declares a format. `__init__` raises a UsageError if the columns do not fit.
+
+    It must keep nothing from `export` to `finish`: after a resume, `export` is not called for every capture.
+    """
+
+    def __init_subclass__(cls, name: str | None = None) -> None:
+        if name:
+            EXPORTERS[name] = cls
+
+    def __init__(self, export: Export) -> None:
+        self.schema = export.schema
+        """The columns that the format carries."""
+        self.notes: list[str] = []
+        """For the user: what it does not."""
+
+    @abstractmethod
+    def export(self, capture: Mapping[str, Any]) -> Piece:
+        """Called on several threads, with a row as `Dataset` gives it. A DataError stops the run or skips the row."""
+
+    @abstractmethod
+    def finish(self, records: Callable[[], Iterator[Any]]) -> Iterable[tuple[str, Iterable[bytes]]]:
+        """The remaining files, each as its path and its parts. Each call of `records` streams them in row order."""
+
+
+def is_safe_path(path: str) -> bool:
+    """Whether a path with `/` stays inside its folder, and can be made on every system."""
+    return all(name and not _UNSAFE.search(name) and len(name.encode()) <= _MAX_NAME_BYTES for name in path.split("/"))
+
+
+def name_part(text: str) -> str:
+    """Any text as a short part of a file name. Different texts give different parts."""
+    if is_safe_path(text) and "/" not in text and len(text.encode()) <= _MAX_PART_BYTES:
+        return text
+    readable = re.sub(r"[^A-Za-z0-9]+", "_", text)[: _MAX_PART_BYTES // 2]
+    return f"{readable}-{xxhash.xxh3_64_hexdigest(text.encode(errors='surrogatepass'))}"

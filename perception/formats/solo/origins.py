@@ -1,0 +1,91 @@
+"""What writing SOLO needs to know besides the rows: which columns it can carry, and where each run came from."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from gtpipe.errors import ArgumentError
+from gtpipe.perception import kinds
+from gtpipe.perception.formats.exporter import Export
+from gtpipe.perception.formats.files import Damage
+from gtpipe.perception.formats.solo import record_types
+from gtpipe.perception.formats.solo.columns import ALPHA, CAMERA, EXTRAS, FILES, METRICS, RGB
+from gtpipe.perception.formats.solo.definitions import TOP_FILES, Definitions
+from gtpipe.perception.provenance import pipelines, was_processed
+from gtpipe.perception.schema import KEYS, Column, Schema
+
+_ONE_OF_A_KIND = {RGB: kinds.RGB, ALPHA: kinds.ALPHA, CAMERA: kinds.CAMERA, FILES: kinds.FILES}
+
+
+@dataclass
+class Origin:
+    """One run."""
+
+    definitions: Definitions = field(default_factory=Definitions)
+    is_solo: bool = False
+    renamed: Sequence[str] = ()
+    """Columns that a merge made because this run's labeler clashed with another's."""
+
+
+class Origins:
+    def __init__(self, export: Export) -> None:
+        self.roles = _roles(export.schema)
+        """The column for each of rgb, alpha, camera, files, metrics and extras that there is."""
+        self.labelers = {name: each for name, each in export.schema.items() if _has_record_type(each)}
+        self.schema = export.schema.select(n for n in export.schema if n in self.labelers or n in self.roles.values())
+        self.runs: Mapping[str, Origin] = _origins(export.provenance)
+        self.was_processed, self.pipelines = was_processed(export.provenance), pipelines(export.provenance)
+
+        sequences = export.keys().group_by(KEYS[:2], use_threads=False).aggregate([])
+        pairs = sorted(zip(*sequences.to_pydict().values(), strict=True))
+        self.run_names = list(dict.fromkeys(run for run, _ in pairs))
+        self._numbers = {pair: number for number, pair in enumerate(pairs)} if len(self.run_names) > 1 else None
+        is_whole = not self.pipelines and self._numbers is None
+        self.is_verbatim = is_whole and all(self.runs[run].is_solo for run in self.run_names)
+        """Whether the source's JSON is given back as it was. Otherwise it is made consistent and complete."""
+
+    def sequence_number(self, run: str, sequence: int) -> int | None:
+        """Merged runs are numbered in a row. A sequence without a camera then has no number."""
+        return sequence if self._numbers is None else self._numbers.get((run, sequence))
+
+
+def _roles(schema: Schema) -> dict[str, str]:
+    roles = {name: name for name in (METRICS, EXTRAS) if name in schema and schema[name].kind == kinds.JSON}
+    for role, kind in _ONE_OF_A_KIND.items():
+        if fitting := [column.name for column in schema.of_kind(kind) if _is_as_read(column)]:
+            roles[role] = role if role in fitting else fitting[0]
+    if CAMERA not in roles:
+        raise ArgumentError("SOLO needs each capture's camera, and there is no such column. Name it in 'keep'.")
+    return roles
+
+
+def _has_record_type(column: Column) -> bool:
+    return column.kind in record_types.WRITTEN_AS and _is_as_read(column)
+
+
+def _is_as_read(column: Column) -> bool:
+    usual = Column.of_kind(column.name, column.kind)
+    for name in ("units", "axes"):
+        if getattr(column, name) != getattr(usual, name):
+            raise ArgumentError(
+                f"SOLO cannot say that '{column.name}' has the {name} {getattr(column, name)}: its readers assume "
+                f"{getattr(usual, name)}. Remove the step that changes them, or leave the column out with 'keep'."
+            )
+    form = ("element_type", "dims", "encoding")
+    return column.kind == kinds.FILES or all(getattr(column, name) == getattr(usual, name) for name in form)
+
+
+def _origins(provenance: Sequence[Mapping[str, Any]]) -> Mapping[str, Origin]:
+    origins: dict[str, Origin] = defaultdict(Origin)
+    for record in provenance:
+        if type(files := record.get("files")) is dict:
+            origin = origins[str(record.get("run"))]
+            origin.is_solo = record.get("format") == "solo"
+            for name in files.keys() & TOP_FILES:
+                with contextlib.suppress(Damage):
+                    origin.definitions.take(name, files[name])
+        for run, fit in record.get("merged", {}).items():
+            origins[run].renamed = [*origins[run].renamed, *fit["renamed"].values()]
+    return origins

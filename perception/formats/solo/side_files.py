@@ -1,0 +1,60 @@
+"""The `files` column: the files that custom annotations, metrics and sensors name, as one ZIP archive a capture."""
+
+import contextlib
+import io
+import os
+import zipfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gtpipe.errors import DataError
+from gtpipe.perception.captures import ArrayCell
+from gtpipe.perception.element_type import Array
+from gtpipe.perception.formats.fields import JsonObject
+from gtpipe.perception.formats.files import Damage, reading
+from gtpipe.perception.formats.limits import MAX_TENSOR_BYTES
+
+_ZIP_OVERHEAD = 1024
+
+
+def naming_files(record: Any) -> Iterator[JsonObject]:
+    """The objects that name a file, in a record and all that it holds."""
+    waiting = [record]
+    while waiting:
+        value = waiting.pop()
+        if type(value) is dict and type(value.get("filename")) is str and value["filename"]:
+            yield value
+        children = value.values() if type(value) is dict else value
+        waiting += [child for child in children if type(child) is dict or type(child) is list]
+
+
+def member_name(sequence: int, filename: str) -> str:
+    return f"sequence.{sequence}/" + filename.replace("\\", "/").encode(errors="replace").decode()
+
+
+def archive(paths: Mapping[str, Path]) -> ArrayCell:
+    """These files under these names. The bytes depend on nothing else."""
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as members:
+        for name, path in paths.items():
+            with reading(path), path.open("rb") as file:
+                if content.tell() + os.fstat(file.fileno()).st_size + _ZIP_OVERHEAD > MAX_TENSOR_BYTES:
+                    raise Damage(f"with it, one capture's files exceed the limit of {MAX_TENSOR_BYTES:,} bytes")
+                member = zipfile.ZipInfo(name)
+                member.create_system = 0
+                members.writestr(member, file.read())
+    return ArrayCell(np.frombuffer(content.getbuffer(), np.uint8))
+
+
+def unpacked(cell: Array) -> dict[str, bytes]:
+    """The inverse of `archive`."""
+    with (
+        contextlib.suppress(zipfile.BadZipFile, ValueError, RuntimeError, EOFError),
+        zipfile.ZipFile(io.BytesIO(cell.tobytes())) as members,
+    ):
+        if sum(member.file_size for member in members.infolist()) <= cell.nbytes:
+            return {name: members.read(name) for name in members.namelist()}
+    raise DataError("Its 'files' are not the uncompressed ZIP archive that gtpipe makes. Leave that column out.")

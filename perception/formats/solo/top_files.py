@@ -1,0 +1,62 @@
+"""The four files at the top of a run that gtpipe writes."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from gtpipe.perception import kinds
+from gtpipe.perception.formats.fields import JsonObject
+from gtpipe.perception.formats.solo import record_types
+from gtpipe.perception.formats.solo.definitions import ANNOTATIONS, METADATA, METRICS, SENSORS, list_key
+from gtpipe.perception.formats.solo.origins import Origins
+from gtpipe.perception.provenance import PIPELINES_KEY
+from gtpipe.perception.schema import Column
+
+Used = Mapping[str, Mapping[str, tuple[Any, str | None]]]
+"""For each definitions file, the ids that the frames use, each with its `@type` and its column."""
+
+
+def top_files(origins: Origins, used: Used, frames: int, sequences: int) -> dict[str, JsonObject]:
+    """The source's own where its frames are given back as they were. The totals are always those written."""
+    sources = [origins.runs[run].definitions.files for run in origins.run_names]
+    files = {}
+    for name in (SENSORS, ANNOTATIONS, METRICS):
+        own = [source[name] for source in sources if name in source]
+        is_kept = own and origins.is_verbatim
+        files[name] = own[0] if is_kept else {list_key(name): _entries(name, own, used[name], origins)}
+
+    metadata = next((source[METADATA] for source in sources if METADATA in source), {})
+    if not (metadata and origins.is_verbatim):
+        sensors, annotations, metrics = (content.get(list_key(name)) or [] for name, content in files.items())
+        metadata = {"unityVersion": "", "perceptionVersion": ""} | metadata
+        metadata |= {
+            "sensors": [entry["id"] for entry in sensors],
+            "metricCollectors": [entry["id"] for entry in metrics],
+            "annotators": [{"name": entry["id"], "type": entry.get("@type")} for entry in annotations],
+        }
+        metadata |= {PIPELINES_KEY: origins.pipelines} if origins.pipelines else {}
+    return files | {METADATA: metadata | {"totalFrames": frames, "totalSequences": sequences}}
+
+
+def _fills_column(entry: JsonObject) -> bool:
+    return any(entry.get("@type") == record_types.NAMESPACE + each.name for each, _ in record_types.WRITTEN_AS.values())
+
+
+def _entries(
+    name: str, sources: Iterable[JsonObject], used: Mapping[str, tuple[Any, str | None]], origins: Origins
+) -> list[JsonObject]:
+    known = {entry["id"]: entry for source in reversed(list(sources)) for entry in source.get(list_key(name)) or ()}
+    # Custom sensors and the records of frames without a camera are passed on unread, so their definitions stay.
+    entries = {id_: entry for id_, entry in known.items() if name != ANNOTATIONS or not _fills_column(entry)}
+    for id_, (type_, column) in used.items():
+        entry = {"id": id_, "description": ""} | known.get(id_, {}) | {"@type": type_}
+        entries[id_] = _described(entry, origins.labelers[column]) if column and name == ANNOTATIONS else entry
+    return list(entries.values())
+
+
+def _described(entry: JsonObject, column: Column) -> JsonObject:
+    entry = {key: value for key, value in entry.items() if key != "spec"}
+    if entry["@type"] in record_types.DEFINED_WITH_LABELS:
+        entry["spec"] = [{"label_id": id_, "label_name": label} for id_, label in column.labels.items()]
+    if column.kind == kinds.KEYPOINTS:
+        entry["template"] = column.details.get("template")
+    return entry

@@ -1,0 +1,155 @@
+"""Arrow IPC and Parquet files whose columns hold tensors: Arrow's tensor types, lists of numbers, or bytes."""
+
+import contextlib
+import json
+import math
+import re
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from gtpipe.errors import GtpipeError
+from gtpipe.perception.element_type import Array
+from gtpipe.perception.formats.files import Damage, reading
+from gtpipe.perception.formats.tensors.rows import LazyTensor
+from gtpipe.perception.store.cache import ByteCache
+
+_VARIABLE_SHAPE = "arrow.variable_shape_tensor"
+_LISTS = pa.ListType, pa.LargeListType, pa.FixedSizeListType
+_BINARIES = pa.types.is_binary, pa.types.is_large_binary, pa.types.is_fixed_size_binary
+_CACHE_SIZE = 256 * 1024 * 1024
+
+
+class _Loaded(NamedTuple):
+    tensors: list[Array | None]
+    nbytes: int
+
+
+def new_cache() -> ByteCache:
+    return ByteCache(_CACHE_SIZE)
+
+
+def rows_in(path: Path, cache: ByteCache) -> list[dict[str, Any]]:
+    """Every value is looked at once, a row group at a time; tensors are then read again when asked for."""
+    rows: list[dict[str, Any]] = []
+    with _parsing():
+        for number, group in enumerate(_groups(path)):
+            if len(set(group.column_names)) < group.num_columns:
+                raise Damage("two of its columns have the same name")
+            columns = {}
+            for name, column in zip(group.column_names, group.columns, strict=True):
+                if not _holds_tensors(column.type):
+                    columns[name] = _plain_values(column)
+                    continue
+                columns[name] = [
+                    None
+                    if each is None
+                    else LazyTensor(each.dtype, each.shape, _tensor, path, cache, number, name, row)
+                    for row, each in enumerate(_tensors(column, name))
+                ]
+            rows += [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    return rows
+
+
+def _groups(path: Path, first: int = 0, columns: list[str] | None = None) -> Iterator[pa.Table]:
+    with pa.memory_map(str(path)) as file:
+        magic = file.read_at(6, 0)
+        if magic.startswith(b"PAR1"):
+            parquet = pq.ParquetFile(file, page_checksum_verification=True)
+            groups = (
+                parquet.read_row_group(at, columns, use_threads=False) for at in range(first, parquet.num_row_groups)
+            )
+        elif magic == b"ARROW1":
+            batches = pa.ipc.open_file(file)
+            groups = (pa.table(batches.get_batch(at)) for at in range(first, batches.num_record_batches))
+        else:
+            file.seek(0)
+            groups = (pa.table(batch) for at, batch in enumerate(pa.ipc.open_stream(file)) if at >= first)
+        for group in groups:
+            group = group.select(columns) if columns else group
+            group.validate(full=True)  # Arrow trusts a file's offsets
+            yield group
+
+
+def _tensor(path: Path, cache: ByteCache, group: int, name: str, row: int) -> Array:
+    with reading(path), _parsing():
+        tensor = cache.get((path, group, name), partial(_load, path, group, name)).tensors[row]
+        if tensor is None:
+            raise ValueError("it has changed since it was opened")
+        return tensor
+
+
+def _load(path: Path, group: int, name: str) -> _Loaded:
+    column = next(_groups(path, group, [name]))[name]
+    return _Loaded(list(_tensors(column, name)), column.nbytes)
+
+
+def _holds_tensors(arrow_type: pa.DataType) -> bool:
+    if isinstance(arrow_type, pa.BaseExtensionType):
+        return bool(arrow_type.extension_name == _VARIABLE_SHAPE) or _holds_tensors(arrow_type.storage_type)
+    if not isinstance(arrow_type, _LISTS):
+        return any(test(arrow_type) for test in _BINARIES)
+    while isinstance(arrow_type, _LISTS):
+        arrow_type = arrow_type.value_type
+    return bool(pa.types.is_integer(arrow_type) or pa.types.is_floating(arrow_type) or pa.types.is_boolean(arrow_type))
+
+
+def _plain_values(column: pa.ChunkedArray) -> list[Any]:
+    """Dates, times and decimals become their text."""
+    is_text = pa.types.is_temporal(column.type) or pa.types.is_decimal(column.type)
+    values: list[Any] = (column.cast(pa.string()) if is_text else column).to_pylist()
+    return values
+
+
+def _tensors(column: pa.ChunkedArray, name: str) -> Iterator[Array | None]:
+    for chunk in column.chunks:
+        for scalar in chunk.storage if isinstance(chunk, pa.ExtensionArray) else chunk:
+            yield _as_tensor(scalar, column.type, name) if scalar.is_valid else None
+
+
+def _as_tensor(scalar: pa.Scalar, arrow_type: pa.DataType, name: str) -> Array:
+    if isinstance(scalar, pa.BinaryScalar):
+        return np.frombuffer(scalar.as_buffer(), np.uint8)
+    if isinstance(arrow_type, pa.FixedShapeTensorType):
+        values, shape, order = scalar.values, arrow_type.shape, arrow_type.permutation
+    elif isinstance(scalar, pa.StructScalar):
+        # pyarrow shows this type's parameters only in its text.
+        stated = re.search(r"permutation=(\[[\d, ]+\])", str(arrow_type))
+        values, shape, order = scalar["data"].values, scalar["shape"].as_py(), stated and json.loads(stated[1])
+    else:
+        values, shape, order = scalar.values, [len(scalar.values)], None
+        while isinstance(values.type, _LISTS):
+            lengths = set(values.value_lengths().to_pylist())
+            if len(lengths) > 1 or None in lengths:
+                raise Damage(f"a value of '{name}' has lists of different lengths, so it is no tensor")
+            values, shape = values.flatten(), [*shape, lengths.pop() if lengths else 0]
+    if values is None or values.null_count or len(values) != math.prod(shape):
+        raise Damage(f"a tensor of '{name}' has null elements, or not as many as its shape says")
+    tensor: Array = values.to_numpy(zero_copy_only=False).reshape(shape).transpose(order or range(len(shape)))
+    return tensor
+
+
+@contextlib.contextmanager
+def _parsing() -> Iterator[None]:
+    try:
+        yield
+    except GtpipeError:
+        raise
+    except (
+        pa.ArrowException,
+        OSError,
+        ValueError,
+        TypeError,
+        OverflowError,
+        IndexError,
+        KeyError,
+        StopIteration,
+    ) as error:
+        if isinstance(error, PermissionError):
+            raise
+        raise Damage(f"it is cut off, or is not an Arrow or Parquet file ({str(error).strip()[:120]})") from None

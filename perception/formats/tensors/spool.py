@@ -1,0 +1,136 @@
+"""Rows from Python as a source. Their tensors wait in a temporary file until the last row has settled the schema."""
+
+import contextlib
+import dataclasses
+import os
+import tempfile
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from gtpipe.errors import ArgumentError, ArgumentTypeError
+from gtpipe.perception.captures import Source
+from gtpipe.perception.declarations import Kinds, checked_kinds, parse_kind, with_kinds
+from gtpipe.perception.element_type import Array
+from gtpipe.perception.formats.files import Damage, check_depth, printable
+from gtpipe.perception.formats.tensors.rows import LazyTensor, RowsSource
+from gtpipe.perception.schema import Schema
+from gtpipe.perception.store.files import unwritable
+
+
+@contextlib.contextmanager
+def spooled(
+    rows: Iterable[Mapping[str, Any]],
+    near: Path,
+    declared: Kinds | None,
+    labels: Mapping[str, Mapping[int, str]] | None,
+) -> Iterator[Source]:
+    """The file has no name, and is on the disk of `near`: the system's temporary folder may be memory."""
+    if isinstance(rows, Mapping | str | bytes) or not isinstance(rows, Iterable):
+        raise ArgumentTypeError(f"'rows' must be an iterable with a dict for each row, not {type(rows).__name__}.")
+    near = Path(os.path.abspath(near))  # noqa: PTH100
+    # A dataset brings its own meanings.
+    own = schema if isinstance(schema := getattr(rows, "schema", None), Schema) else {}
+    declared = {**own, **checked_kinds(declared)}
+    with contextlib.ExitStack() as stack:
+        try:
+            folder = next(folder for folder in near.parents if folder.is_dir())
+            file = stack.enter_context(tempfile.TemporaryFile(dir=folder, prefix=".gtpipe-", buffering=0))
+        except OSError:
+            file = stack.enter_context(tempfile.TemporaryFile(buffering=0))
+        spool = _Spool(file, near, declared)
+        source = with_kinds(RowsSource("rows", printable(near.name), map(spool.row, rows), declared), declared)
+        source.schema = _with_labels(source.schema, labels)
+        yield source
+
+
+def _with_labels(schema: Schema, labels: Mapping[str, Mapping[int, str]] | None) -> Schema:
+    tables = labels or {}
+    if not isinstance(tables, Mapping) or not all(map(_is_label_table, tables.values())):
+        raise ArgumentTypeError(f"'labels' must be a dict such as {{'semantic': {{1: 'road'}}}}, not {labels!r:.80}.")
+    columns = {
+        name: dataclasses.replace(schema[name], labels={int(id_): label for id_, label in sorted(table.items())})
+        for name, table in tables.items()
+    }
+    return Schema({**schema, **columns}.values())
+
+
+def _is_label_table(table: Any) -> bool:
+    return isinstance(table, Mapping) and all(
+        isinstance(id_, int | np.integer) and abs(int(id_)) < 2**31 and isinstance(label, str)
+        for id_, label in table.items()
+    )
+
+
+class _Spool:
+    def __init__(self, file: IO[bytes], near: Path, declared: Kinds) -> None:
+        self._file, self._near, self._lock = file, near, threading.Lock()
+        self._records = {name for name, each in declared.items() if parse_kind(name, each)[0].arrow_type}
+        self._size = self._rows = 0
+
+    def row(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        """A copy, since the caller may fill the same arrays again for the next row."""
+        if not isinstance(row, Mapping):
+            raise ArgumentTypeError(f"Row {self._rows} is {type(row).__name__}, but a row is a dict of values by name.")
+        values = {}
+        for name, value in row.items():
+            if not isinstance(name, str) or not name or printable(name) != name:
+                raise ArgumentTypeError(f"Row {self._rows}: a column's name must be text, not {name!r:.80}.")
+            try:
+                values[name] = self._value(name, value)
+            except Damage as damage:
+                raise ArgumentError(f"Row {self._rows}, column '{name}': {damage}.") from None
+        self._rows += 1
+        return values
+
+    def _value(self, name: str, value: Any) -> Any:
+        if name in self._records or (array := _as_array(value)) is None:
+            check_depth([value])
+            return _copied(value)
+        tensor = LazyTensor(array.dtype, array.shape, self._load, self._size, array.dtype, array.shape)
+        content = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        self._size += len(content)
+        try:
+            while len(content):
+                content = content[self._file.write(content.data) :]
+        except OSError as error:
+            raise unwritable(self._near, error) from error
+        return tensor
+
+    def _load(self, offset: int, dtype: np.dtype[Any], shape: Sequence[int]) -> Array:
+        with self._lock:
+            self._file.seek(offset)
+            return np.fromfile(self._file, dtype, int(np.prod(shape))).reshape(shape)
+
+
+def _as_array(value: Any) -> Array | None:
+    """None for what is not a tensor. Python's own numbers and lists are not."""
+    if isinstance(value, bytes | bytearray):
+        return np.frombuffer(value, np.uint8)
+    if isinstance(value, np.ma.MaskedArray):
+        raise Damage("a masked array would lose its mask, so store its data and its mask as two columns")
+    if not (hasattr(value, "__array__") or hasattr(value, "__array_interface__")):
+        return None
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise Damage(f"NumPy cannot read it ({str(error).rstrip('.')})") from None
+    return None if array.dtype.kind == "U" else array
+
+
+def _copied(value: Any) -> Any:
+    """As plain JSON values."""
+    if isinstance(value, Mapping):
+        return {key: _copied(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_copied, value))
+    if hasattr(value, "__array__"):
+        return np.asarray(value).tolist()
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    if not isinstance(value, str | int | float | None):
+        raise Damage(f"a {type(value).__name__} cannot be stored, so give an array, a number, text, a list or a dict")
+    return value

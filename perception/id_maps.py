@@ -1,0 +1,42 @@
+"""Id maps are made of runs of equal pixels, so work on them is done once a run."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from gtpipe.perception.element_type import Array
+
+
+class Regions(NamedTuple):
+    """Each id that occurs, in ascending order."""
+
+    ids: Array
+    counts: Array
+    extents: Array
+    """Left, top, right and bottom edge."""
+
+
+def looked_up(ids: Array, values_of: Callable[[Array], Array]) -> Array:
+    """Each pixel's value, from a function of the distinct ids."""
+    starts, lengths = _runs(ids)
+    distinct, places = np.unique(ids.reshape(-1)[starts], return_inverse=True)
+    return np.repeat(values_of(distinct)[places], lengths).reshape(ids.shape)
+
+
+def regions(ids: Array) -> Regions:
+    starts, lengths = _runs(ids)
+    distinct, places = np.unique(ids.reshape(-1)[starts], return_inverse=True)
+    top, left = np.divmod(starts, ids.shape[1])
+    low, high = np.full((len(distinct), 2), ids.size), np.zeros((len(distinct), 2), np.int64)
+    np.minimum.at(low, places, np.stack([left, top], axis=1))
+    np.maximum.at(high, places, np.stack([left + lengths, top + 1], axis=1))
+    return Regions(distinct, np.bincount(places, lengths).astype(np.int64), np.hstack([low, high]))
+
+
+def _runs(ids: Array) -> tuple[Array, Array]:
+    """Where each run starts among the pixels, and its length. None goes past the end of its line."""
+    is_start = np.ones(ids.shape, bool)
+    is_start[..., 1:] = ids[..., 1:] != ids[..., :-1]
+    starts = np.flatnonzero(is_start)
+    return starts, np.diff(starts, append=ids.size)

@@ -1,0 +1,186 @@
+"""Several sources as one. Columns and labels are matched by name."""
+
+import bisect
+import itertools
+import json
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gtpipe.errors import OutOfRangeError
+from gtpipe.perception import kinds
+from gtpipe.perception.captures import Captures, Cell, Source, filled
+from gtpipe.perception.element_type import Array
+from gtpipe.perception.formats.files import printable
+from gtpipe.perception.id_maps import looked_up
+from gtpipe.perception.merged_schema import Fit, merge_schemas
+from gtpipe.perception.schema import KEYS, Column, Schema
+
+
+class _Run(NamedTuple):
+    """Consecutive rows of one source."""
+
+    name: str
+    part: int
+    rows: range
+
+
+class MergedSource(Source):
+    """The first source keeps its label ids. Runs of the same name are told apart by the folders that they are in."""
+
+    format = "merged"
+
+    def __init__(self, parts: Sequence[tuple[Path, Source]]) -> None:
+        self._sources = sources = [source for _, source in parts]
+        found = [_Run(name, at, rows) for at, source in enumerate(sources) for name, rows in _runs_of(source)]
+        names = _distinct_names([(parts[run.part][0], run.name) for run in found])
+        runs = [run._replace(name=name) for run, name in zip(found, names, strict=True)]
+        titles = [next((run.name for run in runs if run.part == at), str(path)) for at, (path, _) in enumerate(parts)]
+        self.schema, self._fits, changes = merge_schemas([source.schema for source in sources], titles)
+        self._runs = sorted(runs, key=lambda run: run.name)
+        self._starts = [0, *itertools.accumulate(len(run.rows) for run in self._runs)]
+
+        shown = {
+            new for source, fit in self._pairs() for new, old in fit.columns.items() if old not in source.unconfirmed
+        }
+        self.unconfirmed = frozenset(self.schema.keys() - shown)
+        self.warnings = [each for source in sources for each in source.warnings]
+        self.skipped = [each for source in sources for each in source.skipped]
+        self.skipped_before = [each for source in sources for each in source.skipped_before]
+        renamed = {(old.part, old.name): new.name for old, new in zip(found, runs, strict=True) if old.name != new.name}
+        self.notes = [
+            *(each for source in sources for each in source.notes),
+            *(f"Several runs are called '{old}', so one is now '{new}'." for (_, old), new in renamed.items()),
+            *changes,
+        ]
+        self.provenance = [
+            *(
+                {**record, "run": renamed[key]} if (key := (at, str(record.get("run")))) in renamed else record
+                for at, source in enumerate(sources)
+                for record in source.provenance
+            ),
+            {"merged": {run.name: self._fits[run.part].to_json() for run in self._runs}},
+        ]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def fingerprint(self) -> str | None:
+        parts = [source.fingerprint() for source in self._sources]
+        return None if None in parts else json.dumps([parts, [run.name for run in self._runs]])
+
+    def read(self, rows: Sequence[int], columns: Sequence[str]) -> Captures:
+        schema = self.schema.select(columns)
+        tensors: dict[str, list[Cell | None]] = {name: [] for name, column in schema.items() if column.is_tensor}
+        tables = []
+        for at, group in itertools.groupby(rows, self._run_of):
+            run = self._runs[at]
+            part = self._read_run(run, [run.rows[row - self._starts[at]] for row in group], schema)
+            tables.append(part.records)
+            for name, cells in tensors.items():
+                cells += part.tensors[name]
+        records = pa.concat_tables(tables).combine_chunks() if tables else schema.records_schema().empty_table()
+        return Captures(records, tensors)
+
+    def _pairs(self) -> Iterator[tuple[Source, Fit]]:
+        return zip(self._sources, self._fits, strict=True)
+
+    def _run_of(self, row: int) -> int:
+        if not 0 <= row < len(self):
+            raise OutOfRangeError(f"There is no row {row}: the sources have {len(self):,}.")
+        return bisect.bisect_right(self._starts, row) - 1
+
+    def _read_run(self, run: _Run, rows: list[int], schema: Schema) -> Captures:
+        fit = self._fits[run.part]
+        own = self._sources[run.part].read(rows, [fit.columns[name] for name in schema if name in fit.columns])
+        records, tensors = [], {}
+        for name, column in schema.items():
+            old, ids = fit.columns.get(name), fit.label_ids.get(name)
+            if column.is_tensor:
+                cells = [None] * len(rows) if old is None else own.tensors[old]
+                has_classes = ids and column.kind == kinds.SEMANTIC
+                tensors[name] = (
+                    [cell and _RenumberedCell(cell, ids) for cell in cells] if ids and has_classes else cells
+                )
+            elif name == KEYS[0]:
+                records.append(pa.repeat(run.name, len(rows)))
+            elif old is None:
+                records.append(pa.nulls(len(rows), column.kind.arrow_type))
+            else:
+                records.append(_fitted(own.records[old].combine_chunks(), column, fit))
+        return Captures(pa.Table.from_arrays(records, schema=schema.records_schema()), tensors)
+
+
+def _runs_of(source: Source) -> Iterator[tuple[str, range]]:
+    def run_of(row: int) -> str:
+        return source.read([row], []).key(0).run
+
+    start = 0
+    while start < len(source):
+        end = bisect.bisect_right(range(len(source)), name := run_of(start), start + 1, key=run_of)
+        yield name, range(start, end)
+        start = end
+
+
+def _distinct_names(runs: Sequence[tuple[Path, str]]) -> list[str]:
+    """Each run's name, after as many of its folders as it takes."""
+    names = [name for _, name in runs]
+    folders = [list(Path(os.path.abspath(path)).parts) for path, _ in runs]  # noqa: PTH100
+    for (path, name), above in zip(runs, folders, strict=True):
+        if name in (path.name, path.stem, *above[-2:]):  # the path already ends in it
+            del above[-1 if name in (above[-1], path.stem) else -2 :]
+    while len(counts := Counter(names)) < len(names):
+        for at, name in enumerate(names):
+            if counts[name] > 1:
+                names[at] = f"{printable(folders[at].pop()) if folders[at] else at}/{name}"
+    return names
+
+
+def _fitted(cells: pa.Array, column: Column, fit: Fit) -> pa.Array:
+    ids = fit.label_ids.get(column.name)
+    if ids and column.kind in kinds.OBJECT_LISTS and "label_id" in cells.type.value_type.names:
+        objects = cells.values
+        fields = dict(zip(objects.type.names, objects.flatten(), strict=True))
+        old, new = (pa.array(each, pa.int32()) for each in (ids.keys(), ids.values()))
+        fields["label_id"] = pc.coalesce(new.take(pc.index_in(fields["label_id"], old)), fields["label_id"])
+        renumbered = pa.StructArray.from_arrays(list(fields.values()), fields=list(objects.type))
+        return pa.Array.from_buffers(
+            cells.type, len(cells), cells.buffers()[:2], offset=cells.offset, children=[renumbered]
+        )
+    if column.name in ("metrics", "extras") and column.kind == kinds.JSON and (fit.label_ids or fit.renamed):
+        return pa.array([text and _fitted_json(text, fit) for text in cells.to_pylist()], pa.string())
+    return cells
+
+
+def _fitted_json(text: str, fit: Fit) -> str:
+    """SOLO's records name columns, and Unity's own metrics repeat label ids."""
+
+    def fitted(fields: dict[str, Any]) -> dict[str, Any]:
+        if type(name := fields.get("@column")) is str:
+            fields["@column"] = fit.renamed.get(name, name)
+        if type(label_id := fields.get("labelId")) is int:
+            if "count" in fields and type(label := fields.get("labelName")) is str:
+                fields["labelId"] = fit.object_labels.get((label_id, label), label_id)
+            elif "instanceId" in fields and ("visiblePixels" in fields or "color" in fields):
+                fields["labelId"] = fit.label_ids.get(kinds.INSTANCES.name, {}).get(label_id, label_id)
+        return fields
+
+    return json.dumps(json.loads(text, object_hook=fitted), separators=(",", ":"))
+
+
+class _RenumberedCell(Cell):
+    def __init__(self, cell: Cell, ids: Mapping[int, int]) -> None:
+        self.shape, self._cell = cell.shape, cell
+        self._ids = ids
+
+    def read(self, out: Array | None = None) -> Array:
+        def renumbered(distinct: Array) -> Array:
+            return np.array([self._ids.get(id_, id_) for id_ in distinct.tolist()], np.int32)
+
+        return filled(out, looked_up(self._cell.read(), renumbered))

@@ -1,0 +1,59 @@
+"""Checks of a capture's files as such: that they are there, have the right size and show something."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from gtpipe.errors import GtpipeError
+from gtpipe.perception import kinds
+from gtpipe.perception.formats.files import DamagedFileError, Fault
+from gtpipe.perception.formats.solo import side_files
+from gtpipe.perception.formats.solo.columns import FILES, RGB
+from gtpipe.pipelines.validation.capture import Capture, objects_in
+from gtpipe.pipelines.validation.findings import Finding, Severity
+
+
+def unreadable(error: GtpipeError, column: str | None = None) -> Finding:
+    if not isinstance(error, DamagedFileError):
+        return Finding("unreadable_file", str(error), column=column)
+    check = "wrong_size" if error.fault is Fault.WRONG_SIZE else "unreadable_file"
+    return Finding(check, f"{error.path}: {error.cause}.", column=column)
+
+
+def missing_files(capture: Capture) -> Iterator[Finding]:
+    """In a stored dataset these are null cells, which is no fault of the dataset."""
+    severity: Severity = "note" if capture.is_stored else "error"
+    verb = "was missing from the source" if capture.is_stored else "is missing"
+    annotations = objects_in(capture.source_capture.get("annotations"))
+    for record in (capture.source_capture | {"@column": RGB}, *annotations):
+        column = str(record.get("@column"))
+        if record.get("filename") and column in capture.values and capture.values[column] is None:
+            yield Finding("missing_file", f"{record['filename']} {verb}.", severity, column)
+    named = list(side_files.naming_files([each for each in annotations if "@column" not in each]))
+    if named and FILES not in capture.unreadable and not capture.is_stored:
+        held = {} if capture.values.get(FILES) is None else side_files.unpacked(capture.values[FILES])
+        for each in named:
+            if side_files.member_name(capture.values["sequence"], each["filename"]) not in held:
+                yield Finding("missing_file", f"{each['filename']} {verb}.", severity, FILES)
+
+
+def sizes(capture: Capture) -> Iterator[Finding]:
+    """A step may have been told to leave a column as it is."""
+    camera = capture.camera
+    if not camera or camera["width"] is None:
+        return
+    for column, values in capture.of_kind(*kinds.KINDS.values()):
+        if kinds.WIDTH in column.dims and kinds.HEIGHT in column.dims:
+            width, height = (values.shape[column.dims.index(dim)] for dim in (kinds.WIDTH, kinds.HEIGHT))
+            if (width, height) != (camera["width"], camera["height"]):
+                message = f"The image is {width}x{height}, but its camera is {camera['width']}x{camera['height']}."
+                yield Finding("wrong_size", message, "note" if capture.is_processed else "error", column.name)
+
+
+def blank_pictures(capture: Capture) -> Iterator[Finding]:
+    for column, values in capture.of_kind(kinds.RGB):
+        if kinds.CHANNEL in column.dims and values.size:
+            planes = np.moveaxis(values, column.dims.index(kinds.CHANNEL), 0)
+            if all(plane.min() == plane.max() for plane in planes):
+                color = tuple(plane.flat[0].item() for plane in planes)
+                yield Finding("blank_image", f"Every pixel has the colour {color}.", column=column.name)
