@@ -12,7 +12,6 @@ def was_processed(provenance: Sequence[Mapping[str, Any]]) -> bool:
     return any(pipeline.get("step") for pipeline in pipelines(provenance))
 
 
-
 def pipelines(provenance: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
     """Those that changed anything, oldest first, even where the data has been SOLO in between."""
     found = []

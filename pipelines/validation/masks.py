@@ -8,7 +8,7 @@ import numpy as np
 
 from gtpipe.perception import kinds
 from gtpipe.perception.element_type import Array
-from gtpipe.perception.formats.colors import BACKGROUND, is_instance_color, unlisted_color
+from gtpipe.perception.formats.colors import BACKGROUND, IGNORED, is_instance_color, unlisted_color
 from gtpipe.perception.formats.fields import JsonObject
 from gtpipe.perception.id_maps import regions
 from gtpipe.perception.schema import Column, Schema
@@ -29,10 +29,10 @@ def palettes(schema: Schema) -> Iterator[Finding]:
 
 def classes(capture: Capture) -> Iterator[Finding]:
     for column, ids in capture.maps(kinds.SEMANTIC):
-        if ids.dtype.kind == "i" and ids.min() < 0:
+        if ids.dtype.kind == "i" and ids.min() < IGNORED:
             found = regions(ids)
             for id_, count in zip(found.ids.tolist(), found.counts.tolist(), strict=True):
-                if id_ < 0:
+                if id_ < IGNORED:
                     yield Finding("unlisted_color", _unlisted(id_, count), column=column.name)
 
 
@@ -81,10 +81,10 @@ class _Mask:
         colors = (info.get("color") for info in self._capture.object_info.values())
         known = {tuple(each) for each in colors if type(each) is list and all(type(part) is int for part in each)}
         for id_, count in zip(self._regions.ids.tolist(), self._regions.counts.tolist(), strict=True):
-            if id_ < 0 and (unlisted_color(id_) in known or is_instance_color(unlisted_color(id_))):
+            if id_ < IGNORED and (unlisted_color(id_) in known or is_instance_color(unlisted_color(id_))):
                 message = f"{_unlisted(id_, count)} Unity also paints objects whose label the labeler does not have."
                 yield Finding("unlisted_color", message, "note", name)
-            elif id_ < 0:
+            elif id_ < IGNORED:
                 yield Finding("unlisted_color", _unlisted(id_, count), column=name)
             elif id_ > 0 and id_ not in self._listed and self._objects is not None:
                 message = f"It has {count:,} pixels, but is not listed."

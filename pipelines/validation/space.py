@@ -28,13 +28,17 @@ def depth(capture: Capture) -> Iterator[Finding]:
     size = camera["height"], camera["width"]
     masks = [ids for _, ids in capture.maps(kinds.INSTANCE) if ids.shape == size]
     for boxes_column, boxes in capture.of_kind(kinds.BOXES3D):
-        boxes = [box for box in boxes if _is_whole(box)]
+        boxes = [box for box in boxes if _is_whole(box) and _is_in_camera_frame(boxes_column)]
         for column, distances in capture.maps(kinds.DEPTH, kinds.RANGE):
             if masks and boxes and distances.shape == size and column.units == boxes_column.units:
                 counts, outside = _outside(masks[0], distances, column, boxes, boxes_column.axes, camera)
                 for at in np.flatnonzero((outside >= _FEWEST_OUTSIDE) & (outside > _MOST_OUTSIDE * counts)):
                     message = f"{outside[at] / counts[at]:.0%} of its pixels in '{column.name}' lie outside its 3D box."
                     yield Finding("depth_outside_box", message, "error", boxes_column.name, boxes[at]["instance_id"])
+
+
+def _is_in_camera_frame(column: Column) -> bool:
+    return not (column.axes or "").endswith("world")
 
 
 def _is_whole(box: JsonObject) -> bool:
@@ -82,7 +86,7 @@ def keypoints(capture: Capture) -> Iterator[Finding]:
     for column, objects in capture.of_kind(kinds.KEYPOINTS):
         for each in objects:
             points = [point for point in each["points"] or () if point["state"] and len(point["position"] or ()) == 3]
-            if not points:
+            if not points or not _is_in_camera_frame(column):
                 continue
             u, v, is_in_front = project(np.array([point["position"] for point in points], float), camera, column.axes)
             x, y = np.array([(point["x"], point["y"]) for point in points], float).T

@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from gtpipe.perception import kinds
 from gtpipe.perception.formats.colors import OPAQUE
 from gtpipe.perception.formats.exporter import Export, Exporter, Piece, name_part
 from gtpipe.perception.formats.tensors.files import DESCRIPTION, is_json_in_npz, member_of
+from gtpipe.perception.schema import KEYS
 from gtpipe.perception.store.manifest import column_to_json
 
 # Higher levels take several times as long, for a few percent.
@@ -39,6 +41,9 @@ class Npz(Exporter, name="npz"):
                 names.append(name)
         run, sensor = (name_part(capture[key]) if capture[key] else "" for key in ("run", "sensor"))
         stem = "-".join(filter(None, [run, f"{capture['sequence']:06}", f"{capture['step']:03}", sensor]))
+        stem += "".join(
+            f"-{capture[key.name]}" for key in self.schema.of_kind(kinds.NUMBER_KEY) if key.name not in KEYS
+        )
         return Piece({f"{stem}.npz": content.getvalue()}, [name for name in names if name in self._export.unconfirmed])
 
     def finish(self, records: Callable[[], Iterator[Any]]) -> Iterable[tuple[str, Iterable[bytes]]]:

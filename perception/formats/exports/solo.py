@@ -58,10 +58,7 @@ class Solo(Exporter, name="solo"):
         for name, content in top_files(self._origins, used, sum(map(len, steps.values())), len(steps)).items():
             yield name, [_text(content, indent=2)]
 
-        for column, count in lost.items():
-            self.notes.append(
-                f"{count:,} objects of '{column}' were left out: SOLO needs values that are null for them."
-            )
+        self.notes += [f"{count:,} {what}." for what, count in lost.items()]
         usual = list(range(len(next(iter(steps.values()), ()))))
         if sorted(steps) != list(range(len(steps))) or any(sorted(each) != usual for each in steps.values()):
             self.notes.append("The sequences have gaps or differ in length. pysolotools stops at the first of these.")

@@ -11,7 +11,7 @@ from gtpipe.errors import DataError
 from gtpipe.perception import camera as optics
 from gtpipe.perception import kinds
 from gtpipe.perception.element_type import Array
-from gtpipe.perception.formats.colors import spare_colors
+from gtpipe.perception.formats.colors import IGNORED, spare_colors
 from gtpipe.perception.formats.exporter import is_safe_path, name_part
 from gtpipe.perception.formats.fields import JsonObject
 from gtpipe.perception.formats.solo import definitions, pixels, record_types, side_files
@@ -165,7 +165,9 @@ class CaptureJson:
         for column in sorted(self._origins.labelers.values(), key=lambda column: not column.is_tensor):
             objects = self._row[column.name]
             # A mask's list has no place for pixel counts.
-            needs_info = column.kind == kinds.INSTANCES and not has_info and any(o["visible_pixels"] for o in objects or ())
+            needs_info = (
+                column.kind == kinds.INSTANCES and not has_info and any(o["visible_pixels"] for o in objects or ())
+            )
             if needs_info or (column.name not in self._filled and objects is not None):
                 record_type, id_ = WRITTEN_AS[column.kind]
                 id_ = id_ if column.name == column.kind.name else column.name.removeprefix(f"{column.kind}_")
@@ -199,7 +201,9 @@ class CaptureJson:
 
     def _fill_objects(self, record: JsonObject, rest: JsonObject, type_: RecordType, name: str, objects: Any) -> None:
         listed = as_solo(objects, type_.fields, rest.get(type_.list_key) or (), rest.get("@each", {}))
-        self._lost[name] += len(objects) - len(listed)
+        self._lost[f"objects of '{name}' were left out, since SOLO needs values that are null for them"] += len(
+            objects
+        ) - len(listed)
         if not self._is_verbatim:
             record[type_.list_key] = [_OBJECT_DEFAULTS.get(type_, {}) | each for each in listed]
         elif listed:
@@ -224,6 +228,10 @@ class CaptureJson:
             is_early = column.kind == kinds.RANGE and STRATEGY not in record
             self._place_image(record, pixels.float_file(values, column.kind, is_early), "exr", record["id"])
         else:
+            if (values == IGNORED).any():
+                self._lost[
+                    f"masks of '{column.name}' have pixels to be ignored, which SOLO can only paint as background"
+                ] += 1
             self._place_image(record, pixels.mask_file(values, colors), "png", record["id"])
 
     def _mask_objects(self, mask: Column, ids: Array | None) -> list[JsonObject]:

@@ -56,6 +56,10 @@ def _roles(schema: Schema) -> dict[str, str]:
     for role, kind in _ONE_OF_A_KIND.items():
         if fitting := [column.name for column in schema.of_kind(kind) if _is_as_read(column)]:
             roles[role] = role if role in fitting else fitting[0]
+    if len(keys := schema.of_kind(*kinds.KEYS)) > len(KEYS):
+        raise ArgumentError(
+            f"SOLO has one image for a camera and step, but '{keys[-1].name}' tells several apart. Use --to npz."
+        )
     if CAMERA not in roles:
         raise ArgumentError("SOLO needs each capture's camera, and there is no such column. Name it in 'keep'.")
     return roles

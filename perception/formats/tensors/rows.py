@@ -68,8 +68,17 @@ class RowsSource(Source):
         self.notes, self.provenance = self._notes, [{"format": format, "run": run}]
         values, self._count = self._gather(rows)
         keys = pa.table({column.name: self._keys(column, values.pop(column.name, None)) for column in KEY_COLUMNS})
-        self._order = pc.sort_indices(keys, [(name, "ascending") for name in KEYS]).to_numpy()
-        self._check_distinct(keys)
+        # A step can cut a capture into several rows, which a further key tells apart.
+        further = [
+            each
+            for name, each in (declared or {}).items()
+            if isinstance(each, Column) and each.kind in kinds.KEYS and name in values
+        ]
+        all_keys = pa.table(
+            {name: keys[name] for name in KEYS} | {each.name: self._keys(each, values[each.name]) for each in further}
+        )
+        self._order = pc.sort_indices(all_keys, [(name, "ascending") for name in all_keys.column_names]).to_numpy()
+        self._check_distinct(all_keys)
         self._records, self._tensors, columns = keys, {}, []
         for name, cells in values.items():
             wanted = (declared or {}).get(name)
@@ -122,7 +131,7 @@ class RowsSource(Source):
         return self._array(column.name, cells, column.kind)
 
     def _check_distinct(self, keys: pa.Table) -> None:
-        counts = keys.group_by(KEYS, use_threads=False).aggregate([([], "count_all")])
+        counts = keys.group_by(keys.column_names, use_threads=False).aggregate([([], "count_all")])
         if len(counts) < len(keys):
             repeated = counts.filter(pc.field("count_all") > 1).select(KEYS).slice(0, 1).to_pylist()[0]
             raise DataError(f"Several rows have the key {Key(**repeated)}. Give each its own sequence, step or sensor.")
