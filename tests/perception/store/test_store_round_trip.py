@@ -66,7 +66,7 @@ def test_reading_allocates_nothing_large(kit, tmp_path, layout, images):
 
 
 def test_every_field_of_a_column_is_kept(kit, tmp_path):
-    fields = {"labels": {3: "é", -1: "x"}, "objects": "boxes", "details": {"palette": [[1, 2.5, None]]}}
+    fields = {"labels": {3: "é", -1: "x"}, "objects": "boxes", "details": {"palette": {"road": [1, 2, 3, 255]}}}
     schema = Schema(
         Column.of_kind(name, kind, None, 4, **fields)
         for name, kind in kinds.KINDS.items()
