@@ -19,8 +19,8 @@ from typing import Any
 import cv2
 import frames
 import numpy as np
-import OpenEXR
 import opencv_peer as peer
+import OpenEXR
 from frames import CORES, FEED, rate, report
 
 import gtpipe
@@ -110,9 +110,8 @@ def measure_memory(work: Path, count: int, distinct: int) -> None:
         for folder in (data, out):
             shutil.rmtree(folder)
     for name, (few, many) in peaks.items():
-        print(
-            f"Peak memory, {name}: {few:.0f} MB at {count // 10} frames, {many:.0f} MB at {count} ({many / few - 1:+.0%})"
-        )
+        growth = many / few - 1
+        print(f"Peak memory, {name}: {few:.0f} MB at {count // 10} frames, {many:.0f} MB at {count} ({growth:+.0%})")
 
 
 def measure_start(data: Path, backend: str) -> None:
@@ -148,9 +147,8 @@ def main() -> None:
         converting = timed_write(gtpipe.convert, solo, data)
         if "convert" in options.only:
             decoding = peer_rate(peer.decode_only)
-            print(
-                f"convert: {converting:.0f} frames/s, {decoding / converting:.2f}x the time of only decoding (target 1.6)"
-            )
+            slowness = decoding / converting
+            print(f"convert: {converting:.0f} frames/s, {slowness:.2f}x the time of only decoding (target 1.6)")
             print(f"Packed size: {frames.size_of(data) / frames.size_of(solo):.3f} of the source (target 0.5)")
         if "feed" in options.only:
             check_feed(data, files, "cpu")

@@ -88,6 +88,9 @@ _POINT = pa.struct({"index": pa.int32(), **_floats("x", "y"), "state": pa.int32(
 KEYPOINTS = Kind(
     "keypoints", _objects(**_LABEL, pose=pa.string(), points=pa.list_(_POINT)), units="px", axes=_UNITY_CAMERA
 )
+PROJECTED_BOXES = Kind(
+    "projected_boxes", _objects(**_LABEL, **_floats("x", "y", "width", "height"), u=_VECTOR, v=_VECTOR), units="px"
+)
 INSTANCES = Kind("instances", _objects(**_LABEL, color=pa.list_(pa.uint8()), visible_pixels=pa.int64()))
 OCCLUSION = Kind("occlusion", _objects(**_floats("percent_visible", "percent_in_frame", "visibility_in_frame")))
 CAMERA = Kind(
@@ -108,5 +111,5 @@ CAMERA = Kind(
 KEYS = TEXT_KEY, NUMBER_KEY
 SCALARS = TEXT, INTEGER, NUMBER, FLAG
 IDS = INSTANCE, SEMANTIC
-OBJECT_LISTS = BOXES2D, BOXES3D, KEYPOINTS, INSTANCES, OCCLUSION
+OBJECT_LISTS = BOXES2D, BOXES3D, KEYPOINTS, INSTANCES, OCCLUSION, PROJECTED_BOXES
 KINDS = {kind.name: kind for kind in globals().values() if isinstance(kind, Kind)}

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from gtpipe.errors import PipelineError
 from gtpipe.perception import kinds
 from gtpipe.perception.element_type import Array
 from gtpipe.perception.schema import Column
@@ -34,6 +35,12 @@ def listing(flow: Flow, mask: Column) -> str | None:
     """The column that says which objects a mask paints. Without its own list, the boxes stand in."""
     lists = (mask.objects, *(column.name for column in flow.of_kind(kinds.BOXES2D)))
     return next((name for name in lists if name in flow.entries), None)
+
+
+def required_listing(flow: Flow, mask: Column) -> str:
+    if (listed := listing(flow, mask)) is None:
+        raise PipelineError(f"Nothing says which objects '{mask.name}' shows. Keep '{mask.objects}' beside it.")
+    return listed
 
 
 def census(flow: Flow, mask: Column, listed: str) -> Host:

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -10,6 +11,7 @@ import numpy as np
 from gtpipe._arguments import coerce
 from gtpipe.errors import GtpipeWarning, PipelineError
 from gtpipe.perception import dataset
+from gtpipe.perception.captures import Captures
 from gtpipe.perception.element_type import Array
 from gtpipe.perception.schema import Column, Schema
 from gtpipe.pipelines.backends import Backend, open_device
@@ -17,6 +19,7 @@ from gtpipe.pipelines.batch import Batch, BatchTensor
 from gtpipe.pipelines.job import Job
 from gtpipe.pipelines.pipeline import PipelineLike, load_pipeline
 from gtpipe.pipelines.plan import Plan
+from gtpipe.pipelines.runner import concatenate
 from gtpipe.pipelines.stacks import stack_cells
 from gtpipe.pipelines.workers import Workers, whole_number, worker_count
 from gtpipe.sentis.device import Device
@@ -50,8 +53,8 @@ def batches(
         backend: "cpu", "gpu", or "auto" for the GPU where one is usable.
         columns: which of the pipeline's results to give. Nothing else is read or computed.
         shuffle: mix the whole dataset, in an order that depends on `seed` and `epoch` alone.
-        rank, world_size: take every `world_size`-th capture. All ranks get the same number, so up to
-            `world_size - 1` captures at the end of the order are left out.
+        rank, world_size: take every `world_size`-th capture. All ranks get the same number of rows, so up to
+            `world_size - 1` captures at the end of the order are left out; more, if steps drop or multiply rows.
         drop_last: leave out a last batch that is smaller than the others.
         workers: threads; by default one for each core.
     """
@@ -65,20 +68,29 @@ def batches(
     if shuffle:
         # The raw stream, which NumPy keeps the same in every release.
         rows = rows[np.argsort(np.random.PCG64([seed, epoch]).random_raw(len(rows)), kind="stable")]
-    rows = rows[: len(rows) - len(rows) % world_size][rank::world_size]
-    rows = rows[: len(rows) - len(rows) % batch_size] if drop_last else rows
+    shares = [rows[: len(rows) - len(rows) % world_size][each::world_size] for each in range(world_size)]
     new_job = functools.partial(Job, data._source, plan, device, seed=seed, epoch=epoch)
-    return Batches(new_job, plan.schema, device, rows, batch_size, threads)
+    return Batches(new_job, plan, device, shares, rank, batch_size, drop_last, threads)
 
 
 class Batches:
     """What `batches` returns. It has a length, and each loop over it gives the same batches."""
 
     def __init__(
-        self, new_job: "functools.partial[Job]", schema: Schema, device: Device, rows: Array, size: int, threads: int
+        self,
+        new_job: "functools.partial[Job]",
+        plan: Plan,
+        device: Device,
+        shares: Sequence[Array],
+        rank: int,
+        size: int,
+        drop_last: bool,
+        threads: int,
     ) -> None:
-        self._new_job, self._schema, self._device = new_job, schema, device
-        self._rows, self._size, self._threads = rows, size, threads
+        self._new_job, self._schema, self._device = new_job, plan.schema, device
+        self._changes_rows = bool(plan.selections)
+        self._shares, self._rows = shares, shares[rank]
+        self._size, self._drop_last, self._threads = size, drop_last, threads
         self._stepping: Iterator[Batch] | None = None
 
     @property
@@ -91,14 +103,24 @@ class Batches:
         """ "cpu" or "gpu"."""
         return self._device.name
 
+    @functools.cached_property
+    def _length(self) -> int:
+        """The rows that every rank can give. Where steps drop or multiply rows, this takes a pass over the labels."""
+        if not self._changes_rows:
+            return len(self._rows)
+        with self._workers() as pool:
+            count = self._new_job(pool.map).count
+            return min(sum(pool.ahead(count, self._parts(share))) for share in self._shares)
+
     def __len__(self) -> int:
-        return -(-len(self._rows) // self._size)
+        return self._length // self._size if self._drop_last else -(-self._length // self._size)
 
     def __iter__(self) -> Iterator[Batch]:
-        parts = (self._rows[start : start + self._size].tolist() for start in range(0, len(self._rows), self._size))
         unreported = [name for name, column in self._schema.items() if column.is_tensor]
-        with Workers(self._threads, max(2, min(-(-self._threads * _CAPTURES_A_WORKER // self._size), 64))) as pool:
-            for batch in pool.ahead(functools.partial(self._batch, self._new_job(pool.map), pool), parts):
+        with self._workers() as pool:
+            for batch in self._batches(self._new_job(pool.map), pool):
+                if self._drop_last and batch.size < self._size:
+                    return
                 for name in [name for name in unreported if not batch.present(name).all()]:
                     unreported.remove(name)
                     message = f"Some captures have no '{name}'. batch.present('{name}') tells which."
@@ -109,8 +131,20 @@ class Batches:
         self._stepping = self._stepping or iter(self)
         return next(self._stepping)
 
-    def _batch(self, job: Job, pool: Workers, rows: Sequence[int]) -> Batch:
-        captures = job.run(rows)
+    def _workers(self) -> Workers:
+        return Workers(self._threads, max(2, min(-(-self._threads * _CAPTURES_A_WORKER // self._size), 64)))
+
+    def _parts(self, rows: Array) -> Iterator[list[int]]:
+        return (rows[start : start + self._size].tolist() for start in range(0, len(rows), self._size))
+
+    def _batches(self, job: Job, pool: Workers) -> Iterator[Batch]:
+        if not self._changes_rows:
+            return pool.ahead(lambda rows: self._batch(job.run(rows), pool), self._parts(self._rows))
+        results = filter(None, pool.ahead(job.run, self._parts(self._rows)))
+        most = self._length if len(self._shares) > 1 else sys.maxsize
+        return (self._batch(captures, pool) for captures in _evened(results, self._size, most))
+
+    def _batch(self, captures: Captures | None, pool: Workers) -> Batch:
         assert captures is not None
         tensors: dict[str, BatchTensor | None] = {}
         for name, cells in captures.tensors.items():
@@ -124,6 +158,18 @@ class Batches:
         self._device.synchronize()
         present = {name: np.array([cell is not None for cell in cells]) for name, cells in captures.tensors.items()}
         return Batch(self._schema, captures.records, tensors, present)
+
+
+def _evened(parts: Iterable[Captures], size: int, most: int) -> Iterator[Captures]:
+    """The first `most` rows of the parts, `size` at a time."""
+    left: list[Captures] = []
+    for part in parts:
+        rows = concatenate([*left, part.take(range(min(len(part), most)))])
+        most -= min(len(part), most)
+        whole = len(rows) - len(rows) % size
+        yield from (rows.take(range(start, start + size)) for start in range(0, whole, size))
+        left = [rows.take(range(whole, len(rows)))]
+    yield from filter(None, left)
 
 
 def _common_shape(column: Column, shapes: set[tuple[int, ...]]) -> tuple[int, ...] | None:

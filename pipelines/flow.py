@@ -17,17 +17,30 @@ from gtpipe.perception import kinds
 from gtpipe.perception.captures import Cell
 from gtpipe.perception.element_type import Array, ElementType
 from gtpipe.perception.kinds import Kind
-from gtpipe.perception.schema import KEYS, Column, Schema
+from gtpipe.perception.schema import Column, Schema
 from gtpipe.pipelines import bridge
 from gtpipe.pipelines.host import GROUP, Fed, Group, Host, SourceColumn
 from gtpipe.pipelines.records import numbers
 from gtpipe.sentis.enums import DataType
-from gtpipe.sentis.graph.tracing import Constant, Symbol, TracingOps
+from gtpipe.sentis.graph.tracing import Constant, Symbol, TracingOps, ancestors
 from gtpipe.sentis.ops.declaration import Op
 from gtpipe.sentis.symbolic import DimLike, SymbolicTensorShape
 from gtpipe.sentis.tensor import TENSOR_CLASSES
 
 _PARAMS = {kinds.HEIGHT: "H", kinds.WIDTH: "W"}
+_SUPPLIERS = {
+    kinds.RGB: "a Perception camera that saves its RGB images",
+    kinds.INSTANCE: "Unity's InstanceSegmentationLabeler",
+    kinds.SEMANTIC: "Unity's SemanticSegmentationLabeler, or the step 'semantic_from_instance'",
+    kinds.DEPTH: "Unity's DepthLabeler, or the step 'planar_depth'",
+    kinds.RANGE: "Unity's DepthLabeler, or the step 'range'",
+    kinds.NORMAL: "Unity's NormalLabeler, or the step 'normals_from_depth'",
+    kinds.BOXES2D: "Unity's BoundingBox2DLabeler, or the step 'boxes_from_mask'",
+    kinds.BOXES3D: "Unity's BoundingBox3DLabeler",
+    kinds.KEYPOINTS: "Unity's KeypointLabeler",
+    kinds.OCCLUSION: "Unity's OcclusionLabeler",
+    kinds.CAMERA: "a Perception camera",
+}
 
 
 @dataclass(frozen=True)
@@ -95,10 +108,15 @@ class _SeededOps(TracingOps):
 class Flow:
     """The columns as they stand between two steps."""
 
-    def __init__(self, schema: Schema, hidden: frozenset[str] = frozenset()) -> None:
+    def __init__(self, schema: Schema, hidden: frozenset[str], absent: frozenset[str]) -> None:
         self.ops: TracingOps = _SeededOps(self._seed_tensor)
         self.hidden = hidden
         """Columns that the source is not sure to have, which messages leave out."""
+        self._absent = absent
+        self.optional: set[str] = set()
+        """The source columns that `lacks` was asked about. Captures without them get a plan of their own."""
+        self.selections: list[Host] = []
+        """A `Selection` for each step that drops or multiplies rows."""
         self.entries = {name: _source_entry(column) for name, column in schema.items()}
         self.checks: dict[Symbol, Host] = {}
         """Host values that must be evaluated whenever the symbol is used."""
@@ -127,20 +145,39 @@ class Flow:
     def of_kind(self, *wanted: Kind) -> list[Column]:
         return [column for column in self if column.kind in wanted]
 
-    def pick(self, name: str | None, wanted: Sequence[Kind], key: str, supplier: str) -> Column:
-        """The column that a step's `key` names, or else the only one of the wanted kinds."""
-        described = " or ".join(map(str, wanted))
+    def required(self, *wanted: Kind) -> list[Column]:
+        """The columns of these kinds, in that order. Raises, saying where one comes from, if there is none."""
+        columns = [self.column(column.name) for kind in wanted for column in self.of_kind(kind)]
+        if not columns:
+            raise PipelineError(
+                f"It needs a column of kind {' or '.join(map(str, wanted))}, and there is none. "
+                f"It comes from {_SUPPLIERS[wanted[0]]}."
+            )
+        return columns
+
+    def pick(self, name: str | None, *wanted: Kind, key: str = "input") -> Column:
+        """The column that a step's `key` names, or else the only one of the first kind that the capture has."""
         if name is not None:
             column = self.column(name)
             if column.kind not in wanted:
+                described = " or ".join(map(str, wanted))
                 raise PipelineError(f"'{key}' must name a column of kind {described}, but '{name}' is {column.kind}.")
             return column
-        candidates = self.of_kind(*wanted)
-        if not candidates:
-            raise PipelineError(f"It needs a column of kind {described}, and there is none. It comes from {supplier}.")
-        if len(candidates) > 1:
+        candidates = self.required(*wanted)
+        if len({column.kind for column in candidates}) < len(candidates):
             raise PipelineError(f"Set '{key}' to one of {', '.join(column.name for column in candidates)}.")
-        return self.column(candidates[0].name)
+        return next((column for column in candidates[:-1] if not self.lacks(column.name)), candidates[-1])
+
+    def lacks(self, name: str) -> bool:
+        """Whether a tensor column is null in the captures that this flow is for."""
+        value = self.entry(name).value
+        hosts = [value] if isinstance(value, Host) else [getattr(each, "host", None) for each in ancestors([value])]
+        sources = {host.name for host in hosts if isinstance(host, SourceColumn)}
+        self.optional |= sources
+        return not sources.isdisjoint(self._absent)
+
+    def camera(self) -> Column:
+        return self.required(kinds.CAMERA)[0]
 
     def tensor(self, name: str, data_type: DataType | None = None) -> Symbol:
         """A tensor column for `Ops`: as `data_type`, or as whichever of Float and Int holds its values."""
@@ -228,9 +265,23 @@ class Flow:
         entry = self.entries[name]
         self.entries[name] = Entry(entry.column, Host(function, entry.value, *operands), fault=entry.fault)
 
+    def redeclare(self, known_as: str, **changes: Any) -> None:
+        """Change what a column says of itself, and not its values."""
+
+        def changed(entry: Entry) -> Entry:
+            column = dataclasses.replace(entry.column, **changes)
+            return dataclasses.replace(entry, column=column, unwarped=entry.unwarped and changed(entry.unwarped))
+
+        self.entries[known_as] = changed(self.entries[known_as])
+
+    def spoil(self, name: str, fault: str) -> None:
+        """Say that this step left a column wrong. It is an error only if something needs the column."""
+        if not self.entries[name].fault:
+            self.entries[name] = dataclasses.replace(self.entries[name], fault=f"Step {self.step_number} {fault}")
+
     def put(self, entry: Entry) -> None:
         name = entry.column.name
-        if name in KEYS or not name.strip():
+        if name in (column.name for column in self.of_kind(*kinds.KEYS)) or not name.strip():
             raise PipelineError(f"A step cannot write to '{name}'. Choose another name.")
         self.entries[name] = entry
         self.hidden -= {name}

@@ -6,9 +6,10 @@ sampling tables and random draws are `Host` values, and run in NumPy and Arrow. 
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from gtpipe.perception.captures import Captures
+from gtpipe.perception.element_type import Array
 from gtpipe.sentis.enums import DataType
 from gtpipe.sentis.graph.tracing import Input, Symbol
 from gtpipe.sentis.symbolic import DimLike
@@ -46,6 +47,19 @@ class SourceColumn(Host):
         if self.name in group.captures.tensors:
             return group.captures.tensors[self.name]
         return group.captures.records[self.name].combine_chunks()
+
+
+OBJECT = "object"
+"""The column that tells apart the rows that one capture became."""
+
+
+class Selection(NamedTuple):
+    """The rows that a group becomes."""
+
+    sources: Array
+    """For each new row, the one that it comes from. Ascending."""
+    objects: Array | None = None
+    """The values of OBJECT, if the step adds that column."""
 
 
 class Fed(Input):

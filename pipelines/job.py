@@ -7,7 +7,8 @@ from gtpipe.errors import DataError
 from gtpipe.perception.captures import Captures, ParallelMap, Source
 from gtpipe.perception.formats.files import DamagedFileError
 from gtpipe.perception.schema import Schema
-from gtpipe.pipelines.plan import Plan, Runner, concatenate
+from gtpipe.pipelines.plan import Plan
+from gtpipe.pipelines.runner import Runner, concatenate
 from gtpipe.sentis.device import Device
 
 OnDamage = Callable[[str, DataError], None]
@@ -51,6 +52,10 @@ class Job:
         # One at a time, to learn whose fault it is.
         parts = [part for row in rows if (part := self.run([row], on_damage)) is not None]
         return concatenate(parts) if parts else None
+
+    def count(self, rows: Sequence[int]) -> int:
+        """How many rows these become. It computes only what decides that."""
+        return len(self._runner.selected(self._source.read(rows, self._columns)))
 
     def _describe(self, row: int) -> str:
         try:

@@ -101,3 +101,9 @@ class Lists:
         """The position of the object with each key, or -1."""
         positions: Array = np.asarray(pc.index_in(keys, pa.array(self.keys)).fill_null(-1))
         return positions
+
+
+def without(lists: pa.ListArray, gone: Array) -> pa.ListArray:
+    """Lists of objects, less those whose `Lists.keys` are in `gone`."""
+    objects = Lists.of(lists)
+    return objects.take(~np.isin(objects.keys, gone)).to_arrow()

@@ -2,12 +2,13 @@
 
 import functools
 import math
+import threading
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from gtpipe.perception.captures import Cell, ParallelMap
+from gtpipe.perception.captures import ArrayCell, Cell, ParallelMap
 from gtpipe.perception.element_type import Array
 from gtpipe.sentis.device import Device, DeviceArray
 
@@ -41,6 +42,19 @@ class StackCell(Cell):
             return values
         out[...] = values
         return out
+
+
+class SharedCell(Cell):
+    """A cell that several rows read, decoded once."""
+
+    def __init__(self, cell: Cell) -> None:
+        self.shape = cell.shape
+        self._decoding, self._decoded = threading.Lock(), functools.cache(lambda: ArrayCell(cell.read()))
+
+    def read(self, out: Array | None = None) -> Array:
+        with self._decoding:
+            decoded = self._decoded()
+        return decoded.read(out)
 
 
 def task_slices(count: int, bytes_each: int) -> list[slice]:

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from gtpipe.errors import DataError, UsageError
-from gtpipe.perception.captures import ParallelMap
+from gtpipe.perception.captures import Cell, ParallelMap
+from gtpipe.perception.element_type import Array
 from gtpipe.pipelines.host import GROUP, Fed, Group, Host, SourceColumn
-from gtpipe.pipelines.stacks import Stack, read_cells, stack_cells, task_slices
+from gtpipe.pipelines.stacks import SharedCell, Stack, read_cells, stack_cells, task_slices
 from gtpipe.sentis.device import Device, DeviceArray
 from gtpipe.sentis.graph.program import Program, Stored
 from gtpipe.sentis.graph.tracing import Symbol, ancestors
@@ -140,6 +141,11 @@ class Executor:
             return list(value)
         return stack_cells(value, value[0].shape, symbol.dtype, self._device, self._parallel_map)
 
+    def _read(self, cells: Sequence[Cell], dtype: np.dtype[Any]) -> Array:
+        if len(cells) == 1 and isinstance(cells[0], SharedCell):
+            return cells[0].read()[None]
+        return read_cells(cells, self._device.staging((len(cells), *cells[0].shape), dtype))
+
     def _run(self, stage: _Stage, count: int, tensors: Sequence[Any]) -> list[DeviceArray]:
         shapes = tuple(tuple(each[0].shape if isinstance(each, list) else each.shape[1:]) for each in tensors)
         try:
@@ -151,10 +157,8 @@ class Executor:
         def run(rows: slice) -> None:
             size = rows.stop - rows.start
             inputs = [
-                read_cells(each[rows], self._device.staging((size, *shape), dtype))
-                if isinstance(each, list)
-                else each[rows]
-                for each, shape, dtype in zip(tensors, shapes, stage.dtypes, strict=True)
+                self._read(each[rows], dtype) if isinstance(each, list) else each[rows]
+                for each, dtype in zip(tensors, stage.dtypes, strict=True)
             ]
             executable.run(size, inputs, [output[rows] for output in outputs])
 

@@ -166,7 +166,6 @@ def follow(flow: Flow, warp: Warp, step: str, leave: Sequence[str] = ()) -> None
                 )
             flow.entries[name] = RULES[entry.column.kind](flow, entry, warp)
         except PipelineError as error:
-            fault = f"Step {flow.step_number} ({step}) cannot move '{name}'. {error}"
-            flow.entries[name] = dataclasses.replace(entry, fault=fault)
+            flow.spoil(name, f"({step}) cannot move '{name}'. {error}")
     flow.size = warp.new
     measure_objects(flow, warp)

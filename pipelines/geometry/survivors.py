@@ -15,7 +15,7 @@ from gtpipe.pipelines.census import Census, census, listing, recounted, tightene
 from gtpipe.pipelines.flow import Flow
 from gtpipe.pipelines.geometry.warp import Warp
 from gtpipe.pipelines.host import Host
-from gtpipe.pipelines.records import Lists
+from gtpipe.pipelines.records import Lists, without
 
 Evidence = tuple[Array, Array]
 """The keys of some objects, and whether each is in the frame."""
@@ -52,11 +52,6 @@ def _gone(*evidence: Evidence) -> Array:
     return gone
 
 
-def _without(lists: pa.ListArray, gone: Array) -> pa.ListArray:
-    objects = Lists.of(lists)
-    return objects.take(~np.isin(objects.keys, gone)).to_arrow()
-
-
 def _measured(update: Callable[[Lists, Array], Lists], lists: pa.ListArray, *found: Census) -> pa.ListArray:
     objects = Lists.of(lists)
     stats = functools.reduce(lambda a, b: np.where(a < 0, b, a), (each.of(objects) for each in found))
@@ -86,5 +81,5 @@ def measure_objects(flow: Flow, warp: Warp) -> None:
         if own_masks and (is_cut or not all(each.whole_pixels for each in traits)):
             value = Host(functools.partial(_measured, recounted), value, *own_masks)
         if evidence and any(each.crops for each in traits):
-            value = Host(_without, value, gone)
+            value = Host(without, value, gone)
         flow.entries[name] = dataclasses.replace(entry, value=value, members=entry.value)

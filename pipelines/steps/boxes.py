@@ -6,16 +6,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gtpipe.errors import PipelineError
 from gtpipe.perception import kinds
 from gtpipe.perception.schema import Column
-from gtpipe.pipelines.census import BOX_FIELDS, Census, census, listing, tightened
+from gtpipe.pipelines.census import BOX_FIELDS, Census, census, required_listing, tightened
 from gtpipe.pipelines.flow import Entry, Flow
 from gtpipe.pipelines.host import Host
 from gtpipe.pipelines.records import Lists
 from gtpipe.pipelines.steps.declaration import BuiltInStep, setting
-
-INSTANCE_SUPPLIER = "Unity's instance segmentation labeler"
 
 
 class BoxesFromMask(BuiltInStep, name="boxes_from_mask"):
@@ -29,14 +26,12 @@ class BoxesFromMask(BuiltInStep, name="boxes_from_mask"):
     output: str | None = setting("The boxes. By default, the only column of them, or a new 'boxes2d'.", default=None)
 
     def apply(self, flow: Flow) -> None:
-        mask = flow.pick(self.input, [kinds.INSTANCE], "input", INSTANCE_SUPPLIER)
-        listed = listing(flow, mask)
-        if listed is None:
-            raise PipelineError(f"Nothing says which objects '{mask.name}' shows. Keep '{mask.objects}' beside it.")
+        mask = flow.pick(self.input, kinds.INSTANCE)
+        listed = required_listing(flow, mask)
         found, labels = census(flow, mask, listed), flow.column(listed).labels
         name = flow.output_name(self.output, kinds.BOXES2D.name)
         if name in flow.entries or (self.output is None and flow.of_kind(kinds.BOXES2D)):
-            boxes = flow.pick(self.output, [kinds.BOXES2D], "output", "")
+            boxes = flow.pick(self.output, kinds.BOXES2D, key="output")
             same_labels = all(boxes.labels.get(label_id) == label for label_id, label in labels.items())
             value = Host(functools.partial(_tight_boxes, fill_nulls=same_labels), flow.members(boxes.name), found)
             flow.put(Entry(boxes, value))

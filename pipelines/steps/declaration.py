@@ -3,15 +3,17 @@
 import dataclasses
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum
 from typing import Any, ClassVar, Self, dataclass_transform
 
-from gtpipe._arguments import coerce
+from gtpipe._arguments import coerce, describe
 from gtpipe.errors import PipelineError, suggest
+from gtpipe.perception.element_type import Array
 from gtpipe.pipelines.flow import Flow, match_name
 
 MAX_SIDE = 32768
+OUTPUT_HELP = "The column to write. By default it replaces the input."
 
 
 def setting(help: str, *, default: Any = dataclasses.MISSING, least: float = -math.inf, most: float = math.inf) -> Any:
@@ -22,6 +24,38 @@ def setting(help: str, *, default: Any = dataclasses.MISSING, least: float = -ma
 def side(help: str, *, default: Any = dataclasses.MISSING) -> Any:
     """A key that is a length in pixels."""
     return setting(help, default=default, least=1, most=MAX_SIDE)
+
+
+def several(names: str | Sequence[str]) -> Sequence[str]:
+    return [names] if isinstance(names, str) else names
+
+
+def span(key: str, value: float | Sequence[float], around: float | None = None) -> tuple[float, float]:
+    """A key's lowest and highest value. One number is just that, or else the reach on both sides of `around`."""
+    if not isinstance(value, Sequence):
+        return (value, value) if around is None else (around - abs(value), around + abs(value))
+    if len(value) != 2 or value[0] > value[1]:
+        raise PipelineError(f"'{key}' must be one number or [lowest, highest], not {list(value)}.")
+    return value[0], value[1]
+
+
+def between(bounds: tuple[float, float], draws: Array) -> Array:
+    return bounds[0] + (bounds[1] - bounds[0]) * draws
+
+
+@dataclasses.dataclass(frozen=True)
+class TableOf:
+    """`Annotated[Mapping[str, int], TableOf(int)]` declares a key such as `ids = { cat = 1 }`."""
+
+    values: type
+
+    def describe(self, plural: bool) -> str:
+        return f"a table of {describe(self.values, plural=True)}"
+
+    def accept(self, table: Any) -> dict[str, Any] | None:
+        if not isinstance(table, Mapping):
+            return None
+        return {str(key): coerce(key, value, self.values) for key, value in table.items()}
 
 
 def known_keys(table: Mapping[str, Any], known: Iterable[str]) -> dict[str, Any]:

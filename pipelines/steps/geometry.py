@@ -11,9 +11,11 @@ from gtpipe.perception import kinds
 from gtpipe.perception.element_type import Array
 from gtpipe.pipelines.flow import Flow, Size
 from gtpipe.pipelines.geometry.rules import follow
-from gtpipe.pipelines.geometry.warp import Traits, Warp, aligned_turns, camera_turns, scalings
+from gtpipe.pipelines.geometry.warp import Traits, Warp, aligned_turns, camera_turns, matrices, scalings
 from gtpipe.pipelines.host import Host
 from gtpipe.pipelines.steps.declaration import MAX_SIDE, BuiltInStep, setting, side
+
+ANTIALIAS_HELP = "Average colour over all the pixels that shrink into one."
 
 
 class Geometric(BuiltInStep):
@@ -33,6 +35,10 @@ class Geometric(BuiltInStep):
     def mapping(self, old: Array, new: Array, draws: Array) -> Array:
         """(N, 3, 3), from old coordinates to new. Raises DataError if a frame does not suit the step."""
 
+    def choices(self, flow: Flow) -> Host:
+        """What `mapping` gets as `draws`: `draw_count` numbers for each capture."""
+        return flow.draws(self.draw_count) if self.draw_count else Host(lambda: None)
+
     def padding(self) -> tuple[float, ...]:
         return (0.0,)
 
@@ -47,10 +53,9 @@ class Geometric(BuiltInStep):
             raise PipelineError(str(error)) from None
         width, height = (None if np.isnan(length) else int(length) for length in planned[0])
         new = Size(width, height, Host(self._checked_size, old.values))
-        draws = flow.draws(self.draw_count) if self.draw_count else Host(lambda: None)
         mappings = Host(
             lambda old, new, draws: np.broadcast_to(self.mapping(old, new, draws), (len(old), 3, 3)),
-            *(old.values, new.values, draws),
+            *(old.values, new.values, self.choices(flow)),
         )
         cameras = [column.name for column in flow.of_kind(kinds.CAMERA) if not flow.entries[column.name].fault]
         if traits.is_aligned:
@@ -68,6 +73,18 @@ class Geometric(BuiltInStep):
         if (new > MAX_SIDE).any():
             raise DataError(f"The new frame would have a side of {np.nanmax(new):,.0f}, and the limit is {MAX_SIDE:,}.")
         return new
+
+
+class Padding(Geometric):
+    """A geometric step that may reach outside the frame. There, every column but the picture gets "no data"."""
+
+    fill: int | Sequence[int] = setting("The picture's padding: grey, or [r, g, b].", default=0, least=0, most=255)
+
+    def padding(self) -> tuple[float, ...]:
+        fill = tuple(np.ravel(self.fill).tolist())
+        if len(fill) not in (1, 3):
+            raise PipelineError(f"'fill' must be one number or three, not {len(fill)}.")
+        return fill
 
 
 def rounded(sizes: Array) -> Array:
@@ -88,7 +105,7 @@ class Resize(Geometric, name="resize"):
     height: int | None = side("The new height.", default=None)
     scale: float | None = setting("A factor for both sides.", default=None, least=1e-6, most=MAX_SIDE)
     longest_side: int | None = side("The new length of the longer side.", default=None)
-    antialias: bool = setting("Average colour over all the pixels that shrink into one.", default=False)
+    antialias: bool = setting(ANTIALIAS_HELP, default=False)
 
     def __post_init__(self) -> None:
         if sum(way is not None for way in (self.width or self.height, self.scale, self.longest_side)) != 1:
@@ -108,3 +125,51 @@ class Resize(Geometric, name="resize"):
 
     def mapping(self, old: Array, new: Array, draws: Array) -> Array:
         return scalings(new / old)
+
+
+class Letterbox(Padding, name="letterbox"):
+    """Scale the frame to fit a size with its proportions kept, and centre it there between two bars."""
+
+    width: int = side("The new width.")
+    height: int = side("The new height.")
+    antialias: bool = setting(ANTIALIAS_HELP, default=False)
+
+    def traits(self) -> Traits:
+        return Traits(pads=True, antialias=self.antialias)
+
+    def size(self, old: Array) -> Array:
+        return np.array([self.width, self.height])
+
+    def mapping(self, old: Array, new: Array, draws: Array) -> Array:
+        inner = rounded(old * (new / old).min(axis=1, keepdims=True))
+        return scalings(inner / old, (new - inner) // 2)
+
+
+class Pad(Padding, name="pad"):
+    """Add a border: of a thickness on each side, or up to a size, or up to a multiple."""
+
+    left: int = setting("Pixels to add on the left.", default=0, least=0, most=MAX_SIDE)
+    top: int = setting("Pixels to add above.", default=0, least=0, most=MAX_SIDE)
+    right: int = setting("Pixels to add on the right.", default=0, least=0, most=MAX_SIDE)
+    bottom: int = setting("Pixels to add below.", default=0, least=0, most=MAX_SIDE)
+    width: int | None = side("Then pad to this width, if the frame is narrower.", default=None)
+    height: int | None = side("Then pad to this height, if the frame is lower.", default=None)
+    multiple_of: int = side("Then pad each side to a multiple of this.", default=1)
+    center: bool = setting("Share that padding between opposite sides, not only right and below.", default=False)
+
+    def __post_init__(self) -> None:
+        if not any((self.left, self.top, self.right, self.bottom, self.width, self.height, self.multiple_of - 1)):
+            raise PipelineError("Give 'left', 'top', 'right' or 'bottom', or 'width' and 'height', or 'multiple_of'.")
+
+    def traits(self) -> Traits:
+        return Traits(whole_pixels=True, pads=True)
+
+    def _bordered(self, old: Array) -> Array:
+        return np.add(old, (self.left + self.right, self.top + self.bottom))
+
+    def size(self, old: Array) -> Array:
+        least = np.maximum(self._bordered(old), (self.width or 0, self.height or 0))
+        return np.multiply(np.ceil(least / self.multiple_of), self.multiple_of)
+
+    def mapping(self, old: Array, new: Array, draws: Array) -> Array:
+        return matrices(np.eye(2), (new - self._bordered(old)) // 2 * self.center + (self.left, self.top))

@@ -13,11 +13,10 @@ from gtpipe.perception.schema import Column
 from gtpipe.pipelines import bridge
 from gtpipe.pipelines.flow import Entry, Flow
 from gtpipe.pipelines.host import Host
-from gtpipe.pipelines.steps.declaration import BuiltInStep, setting
+from gtpipe.pipelines.steps.declaration import OUTPUT_HELP, BuiltInStep, setting
 from gtpipe.sentis.enums import DataType
 from gtpipe.sentis.graph.tracing import Symbol
 
-OUTPUT_HELP = "The column to write. By default it replaces the input."
 NORMALIZED = "normalized"
 
 
@@ -30,7 +29,7 @@ class Normalize(BuiltInStep, name="normalize"):
     std: float | Sequence[float] = setting("One number, or one for each channel.", default=1.0, least=1e-12)
 
     def apply(self, flow: Flow) -> None:
-        column = flow.column(self.input) if self.input else flow.pick(None, [kinds.RGB], "input", "a camera")
+        column = flow.column(self.input) if self.input else flow.pick(None, kinds.RGB)
         is_picture = column.kind in (kinds.RGB, kinds.ALPHA, kinds.IMAGE) or column.element_type is ElementType.BYTE
         if not column.dims or not is_picture or column.encoding == NORMALIZED:
             raise PipelineError(

@@ -129,3 +129,10 @@ def bernoulli(x: Floats, data_type: DataType, seed: _Seed) -> Result:
         return (x[index] > _draw(state(flatten(index, x.sizes)))).to(EXPRESSION_TYPES[data_type])
 
     return Result(data_type, x.shape, element)
+
+
+@op("RandomUniformLike", lambda x, low, high, seed: _uniform_numpy(x.shape, low, high, seed), elementwise=True)
+def random_uniform_like(x: Floats, low: float, high: float, seed: _Seed) -> Result:
+    """`random_uniform` in the shape of x, which a traced function need not know."""
+    state, start, end = _first_state(seed), parameter(low, Type.FLOAT), parameter(high, Type.FLOAT)
+    return Result(DataType.FLOAT, x.shape, lambda index: start + (end - start) * _draw(state(flatten(index, x.sizes))))

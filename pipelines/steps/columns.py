@@ -1,0 +1,45 @@
+"""Steps on whole columns."""
+
+from collections.abc import Sequence
+
+from gtpipe.errors import PipelineError
+from gtpipe.perception import kinds
+from gtpipe.pipelines.flow import Flow, match_name
+from gtpipe.pipelines.steps.declaration import BuiltInStep, setting, several
+
+
+def _not_a_key(flow: Flow, typed: str) -> str:
+    """The column's name, even if an earlier step has left it wrong."""
+    name = match_name(typed, list(flow.entries)) or flow.column(typed).name
+    if flow.entries[name].column.kind in kinds.KEYS:
+        raise PipelineError(f"'{name}' is a part of each row's key, so it must stay.")
+    return name
+
+
+class Rename(BuiltInStep, name="rename"):
+    """Give a column another name."""
+
+    input: str = setting("The column.")
+    output: str = setting("Its new name.")
+
+    def apply(self, flow: Flow) -> None:
+        old, new = _not_a_key(flow, self.input), self.output.strip()
+        if match_name(new, list(flow.entries)) not in (None, old):
+            raise PipelineError(f"There is a column '{new}' already. Drop it first, or choose another name.")
+        is_hidden = old in flow.hidden
+        flow.redeclare(old, name=new)
+        flow.put(flow.entries.pop(old))
+        flow.hidden |= {new} if is_hidden else set()
+        for column in flow:
+            if column.objects == old:
+                flow.redeclare(column.name, objects=new)
+
+
+class Drop(BuiltInStep, name="drop"):
+    """Leave out columns. They are not read unless an earlier step needs them."""
+
+    input: str | Sequence[str] = setting("The column, or the columns.")
+
+    def apply(self, flow: Flow) -> None:
+        for name in {_not_a_key(flow, typed) for typed in several(self.input)}:
+            del flow.entries[name]

@@ -1,0 +1,146 @@
+"""Steps that cut a part out of the frame."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+import numpy as np
+import pyarrow as pa
+
+from gtpipe.errors import DataError, PipelineError
+from gtpipe.perception import kinds
+from gtpipe.perception.element_type import Array
+from gtpipe.perception.schema import Column
+from gtpipe.pipelines.census import BOX_FIELDS
+from gtpipe.pipelines.flow import Entry, Flow
+from gtpipe.pipelines.geometry.warp import Traits, matrices, scalings
+from gtpipe.pipelines.host import OBJECT, Host, Selection, SourceColumn
+from gtpipe.pipelines.objects import listed_in, object_lists, remove_objects
+from gtpipe.pipelines.records import Lists
+from gtpipe.pipelines.steps.declaration import MAX_SIDE, between, setting, side, span
+from gtpipe.pipelines.steps.geometry import ANTIALIAS_HELP, Geometric, Padding, rounded
+
+# As in torchvision, so that the same settings give the same spread of windows.
+_TRIES = 10
+
+
+class Sized(Geometric):
+    width: int = side("The new width.")
+    height: int = side("The new height.")
+
+    def traits(self) -> Traits:
+        return Traits(whole_pixels=True, crops=True)
+
+    def size(self, old: Array) -> Array:
+        return np.array([self.width, self.height])
+
+    def _cut(self, corners: Array, old: Array) -> Array:
+        is_outside = ((corners < 0) | (corners + self.size(old) > old)).any(axis=1)
+        if is_outside.any():
+            width, height = old[is_outside][0]
+            raise DataError(
+                f"The crop of {self.width}x{self.height} reaches outside the frame of {width:.0f}x{height:.0f}. "
+                "Crop less, or add a 'pad' or 'resize' step before it."
+            )
+        return matrices(np.eye(2), -corners)
+
+
+class Crop(Sized, name="crop"):
+    """Cut out a rectangle."""
+
+    x: int = setting("Its left edge.", default=0, least=0, most=MAX_SIDE)
+    y: int = setting("Its top edge.", default=0, least=0, most=MAX_SIDE)
+
+    def mapping(self, old: Array, new: Array, draws: Array) -> Array:
+        return self._cut(np.array([[self.x, self.y]]), old)
+
+
+class CenterCrop(Sized, name="center_crop"):
+    """Cut out the middle."""
+
+    def mapping(self, old: Array, new: Array, draws: Array) -> Array:
+        return self._cut(np.where(new > old, -1, np.round((old - new) / 2)), old)
+
+
+class RandomCrop(Sized, name="random_crop"):
+    """Cut out a rectangle at a random place."""
+
+    draw_count: ClassVar[int] = 2
+
+    def mapping(self, old: Array, new: Array, draws: Array) -> Array:
+        return self._cut(np.where(new > old, -1, np.floor(draws * (old - new + 1))), old)
+
+
+class RandomResizedCrop(Sized, name="random_resized_crop"):
+    """Cut out a window of random size, shape and place, and scale it to one size."""
+
+    area: float | Sequence[float] = setting("Its share of the frame.", default=(0.08, 1.0), least=1e-6, most=1)
+    ratio: float | Sequence[float] = setting("Its width over its height.", default=(0.75, 1.3333), least=0.01, most=100)
+    antialias: bool = setting(ANTIALIAS_HELP, default=False)
+    draw_count: ClassVar[int] = 2 + 2 * _TRIES
+
+    def __post_init__(self) -> None:
+        span("area", self.area), span("ratio", self.ratio)
+
+    def traits(self) -> Traits:
+        return Traits(crops=True, antialias=self.antialias)
+
+    def mapping(self, old: Array, new: Array, draws: Array) -> Array:
+        narrowest, widest = span("ratio", self.ratio)
+        areas = between(span("area", self.area), draws[:, 2::2]) * old.prod(axis=1, keepdims=True)
+        ratios = narrowest * (widest / narrowest) ** draws[:, 3::2]
+        tries = rounded(np.sqrt(np.stack([areas * ratios, areas / ratios], axis=2)))
+        largest = np.minimum(old, rounded(old[:, ::-1] * [widest, 1 / narrowest]))
+        tries = np.concatenate([tries, largest[:, None]], axis=1)
+        windows = tries[np.arange(len(old)), (tries <= old[:, None]).all(axis=2).argmax(axis=1)]
+        return scalings(new / windows, -np.floor(draws[:, :2] * (old - windows + 1)) * new / windows)
+
+
+class CropObjects(Sized, Padding, name="crop_objects"):
+    """Make a row for each object: a window around its 2D box, scaled to one size.
+
+    The new column `object` holds the instance id, and counts as a part of the row's key. A capture with no box
+    gives no row. Where the window reaches outside the frame, it is padded.
+    """
+
+    input: str | None = setting("The boxes. By default, the only column of them.", default=None)
+    margin: float = setting("Room on each side, as a share of the box's size.", default=0.1, least=0, most=100)
+    stretch: bool = setting("Stretch the box to the new size, instead of widening the window.", default=False)
+    alone: bool = setting("Remove the other objects from the lists and the masks.", default=False)
+    antialias: bool = setting(ANTIALIAS_HELP, default=False)
+    draw_count: ClassVar[int] = len(BOX_FIELDS)
+
+    def traits(self) -> Traits:
+        return Traits(crops=True, pads=True, antialias=self.antialias)
+
+    def choices(self, flow: Flow) -> Host:
+        if OBJECT in flow.entries:
+            raise PipelineError(f"There is a column '{OBJECT}' already. Objects can be cropped only once.")
+        boxes = flow.records(flow.pick(self.input, kinds.BOXES2D).name)
+        flow.selections.append(Host(_row_for_each, boxes))
+        flow.put(Entry(Column(OBJECT, kinds.NUMBER_KEY), SourceColumn(OBJECT)))
+        own = Host(lambda ids: (np.arange(len(ids)) << 32) + ids.to_numpy(), flow.records(OBJECT))
+        if self.alone:
+            remove_objects(flow, Host(np.setdiff1d, listed_in(flow, object_lists(flow)), own), 0, self.name)
+        return Host(_own_boxes, boxes, own)
+
+    def mapping(self, old: Array, new: Array, draws: Array) -> Array:
+        corners, sizes = draws[:, :2], draws[:, 2:]
+        scales = new / (sizes * (1 + 2 * self.margin))
+        scales = scales if self.stretch else scales.min(axis=1, keepdims=True).repeat(2, axis=1)
+        return scalings(scales, new / 2 - (corners + sizes / 2) * scales)
+
+
+def _with_area(lists: pa.ListArray) -> Lists:
+    boxes = Lists.of(lists)
+    return boxes.take((boxes["width"] > 0) & (boxes["height"] > 0))
+
+
+def _row_for_each(lists: pa.ListArray) -> Selection:
+    keys = np.unique(_with_area(lists).keys)
+    return Selection(keys >> 32, keys & 0xFFFFFFFF)
+
+
+def _own_boxes(lists: pa.ListArray, keys: Array) -> Array:
+    boxes = _with_area(lists)
+    own: Array = np.stack([boxes[name] for name in BOX_FIELDS], axis=1)[boxes.find(keys)]
+    return own

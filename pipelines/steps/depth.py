@@ -1,0 +1,90 @@
+"""Steps that work from depth or range, with the camera."""
+
+import numpy as np
+import pyarrow as pa
+
+from gtpipe.errors import DataError
+from gtpipe.perception import kinds
+from gtpipe.perception.element_type import Array
+from gtpipe.perception.schema import Column
+from gtpipe.pipelines.flow import Flow
+from gtpipe.pipelines.host import Host
+from gtpipe.pipelines.rays import Axes, Frame, Rays, in_frame, is_orthographic, pinholes
+from gtpipe.pipelines.records import numbers
+from gtpipe.pipelines.steps.declaration import BuiltInStep, setting
+from gtpipe.pipelines.terms import PLANE, Term, stacked
+
+AXES_HELP = "The axes of the result. By default the camera's, which are Unity's until an `axes` step."
+FRAME_HELP = "Whether the result is seen from the camera or lies in the world."
+
+
+class FromDepth(BuiltInStep):
+    input: str | None = setting("A depth or range column. By default, whichever the capture has.", default=None)
+
+    def rays(self, flow: Flow, *preferred: kinds.Kind) -> Rays:
+        return Rays(flow, flow.pick(self.input, *(preferred or (kinds.DEPTH, kinds.RANGE))))
+
+
+class PlanarDepth(FromDepth, name="planar_depth"):
+    """Make depth, the distance along the optical axis, from range. A capture that has only depth keeps it."""
+
+    output: str = setting("The column to write.", default="depth")
+
+    def apply(self, flow: Flow) -> None:
+        rays = self.rays(flow, kinds.RANGE, kinds.DEPTH)
+        rays.depth().put(Column.of_kind(flow.output_name(self.output, ""), kinds.DEPTH), rays.size)
+
+
+class Range(FromDepth, name="range"):
+    """Make range, the distance from the camera, from depth. A capture that has only range keeps it."""
+
+    output: str = setting("The column to write.", default="range")
+
+    def apply(self, flow: Flow) -> None:
+        rays = self.rays(flow)
+        rays.range().put(Column.of_kind(flow.output_name(self.output, ""), kinds.RANGE), rays.size)
+
+
+class Points(FromDepth, name="points"):
+    """Make each pixel's point in metres, Float (H, W, 3). It is all 0 where there is no surface."""
+
+    output: str = setting("The column to write.", default="points")
+    frame: Frame = setting(FRAME_HELP, default=Frame.CAMERA)
+    axes: Axes | None = setting(AXES_HELP, default=None)
+
+    def apply(self, flow: Flow) -> None:
+        rays, axes = self.rays(flow), self.axes or Axes.of(flow.camera())
+        depth = rays.depth()
+        point = in_frame(rays.point(depth, rays.x, rays.y), (Axes.OPENCV, Frame.CAMERA), (axes, self.frame), True)
+        name = flow.output_name(self.output, "")
+        column = Column.of_kind(name, kinds.POSITION, axes=f"{axes.value}_{self.frame.value}")
+        stacked([part.where(depth > 0, 0) for part in point]).put(column, rays.size)
+
+
+class Disparity(FromDepth, name="disparity"):
+    """Make fx * baseline / depth in pixels, or with no baseline 1 / depth. It is 0 where there is no surface.
+
+    Disparity in pixels cannot follow a geometric step, so make it after them.
+    """
+
+    output: str = setting("The column to write.", default="disparity")
+    baseline: float | None = setting("Metres between the two cameras.", default=None, least=1e-9)
+
+    def apply(self, flow: Flow) -> None:
+        rays, name = self.rays(flow), flow.output_name(self.output, "")
+        depth = rays.depth()
+        if self.baseline is None:
+            (1 / depth).where(depth > 0, 0).put(Column(name, kinds.MAP, dims=PLANE, units="1/m"), rays.size)
+            return
+        focal = Term.fed(flow, Host(_focal_lengths, flow.records(flow.camera().name), rays.size.values), ())
+        disparity = (focal * self.baseline / depth).where(depth > 0, 0)
+        disparity.put(Column(name, kinds.TENSOR, dims=PLANE, units="px"), None)
+
+
+def _focal_lengths(cameras: pa.StructArray, sizes: Array | None) -> Array | None:
+    """In the column's own pixels."""
+    if sizes is None:
+        return None
+    if is_orthographic(cameras).any():
+        raise DataError("Its camera is orthographic, and so sees no disparity. Leave out 'baseline' for 1 / depth.")
+    return np.divide(numbers(pinholes(cameras), "fx") * sizes[:, 0], numbers(cameras, "width"))

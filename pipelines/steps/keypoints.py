@@ -1,0 +1,118 @@
+"""Steps on keypoints."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gtpipe.errors import DataError, PipelineError
+from gtpipe.perception import kinds
+from gtpipe.perception.element_type import Array
+from gtpipe.perception.schema import Column
+from gtpipe.pipelines.flow import Entry, Flow
+from gtpipe.pipelines.host import Host
+from gtpipe.pipelines.records import Lists
+from gtpipe.pipelines.steps.declaration import OUTPUT_HELP, BuiltInStep, setting, side
+from gtpipe.pipelines.terms import Term
+
+_INPUT_HELP = "The keypoints. By default, the only column of them."
+_PAIRED = "eye", "ear", "shoulder", "elbow", "wrist", "hip", "knee", "ankle"
+COCO_JOINTS = "nose", *(f"{side}_{joint}" for joint in _PAIRED for side in ("left", "right"))
+_COCO_BONES = (
+    *((15, 13), (13, 11), (16, 14), (14, 12), (11, 12), (5, 11), (6, 12), (5, 6), (5, 7), (6, 8)),
+    *((7, 9), (8, 10), (1, 2), (0, 1), (0, 2), (1, 3), (2, 4), (3, 5), (4, 6)),
+)
+_NOWHERE = -1e9
+
+
+def _joints(column: Column) -> list[dict[str, Any]]:
+    if not (joints := column.details.get("template", {}).get("keypoints")):
+        raise PipelineError(f"The joints of '{column.name}' have no names. They come from annotation_definitions.json.")
+    return list(joints)
+
+
+def _letters(name: object) -> str:
+    return re.sub(r"[\W_]", "", str(name)).casefold()
+
+
+class CocoKeypoints(BuiltInStep, name="coco_keypoints"):
+    """Give keypoints COCO's 17 joints, order and skeleton. They are found by name, so Unity's `neck` goes."""
+
+    input: str | None = setting(_INPUT_HELP, default=None)
+    output: str | None = setting(OUTPUT_HELP, default=None)
+
+    def apply(self, flow: Flow) -> None:
+        column = flow.pick(self.input, kinds.KEYPOINTS)
+        by_name = {_letters(joint.get("label")): joint for joint in _joints(column)}
+        if missing := [name for name in COCO_JOINTS if _letters(name) not in by_name]:
+            raise PipelineError(f"'{column.name}' has no joint named {', '.join(missing)}. Use Unity's Coco template.")
+        joints = [by_name[_letters(name)] for name in COCO_JOINTS]
+        template = column.details["template"] | {
+            "templateName": "COCO 17",
+            "keypoints": [joint | {"label": COCO_JOINTS[at], "index": at} for at, joint in enumerate(joints)],
+            "skeleton": [{"joint1": one, "joint2": other, "color": [255] * 4} for one, other in _COCO_BONES],
+        }
+        name = flow.output_name(self.output, column.name)
+        value = Host(functools.partial(_reordered, indices=[j["index"] for j in joints]), flow.records(column.name))
+        flow.put(Entry(dataclasses.replace(column, name=name, details={**column.details, "template": template}), value))
+
+
+def _reordered(lists: pa.ListArray, indices: Sequence[int]) -> pa.ListArray:
+    objects = Lists.of(lists)
+    points = Lists.of(pc.struct_field(objects.items, "points"))
+    owners = np.unique(points.owners)
+    keys = pa.array((points.owners << 32) + points["index"].astype(np.int64))
+    found = pc.index_in(((owners << 32)[:, None] + indices).ravel(), keys)
+    if found.null_count:
+        raise DataError("An object lacks a keypoint that its template has.")
+    chosen = Lists(points.items.take(found), owners.repeat(len(indices)), points.is_null)
+    renumbered = chosen.with_fields(index=np.tile(np.arange(len(indices)), len(owners)))
+    return objects.with_fields(points=renumbered.to_arrow()).to_arrow()
+
+
+class KeypointHeatmaps(BuiltInStep, name="keypoint_heatmaps"):
+    """Make Float (J, H / stride, W / stride): for each joint, a Gaussian of height 1 wherever an object has it.
+
+    Where two overlap, the higher counts. The result cannot follow a geometric step or a filter, so make it after
+    them.
+    """
+
+    input: str | None = setting(_INPUT_HELP, default=None)
+    output: str = setting("The column to write.", default="heatmaps")
+    sigma: float = setting("The standard deviation, in the heatmap's pixels.", default=2.0, least=0.01, most=1e4)
+    stride: int = side("Pixels of the frame to one of the heatmap. Its size is rounded up.", default=1)
+    hidden: bool = setting("Also mark the joints that are in the frame but hidden.", default=True)
+
+    def apply(self, flow: Flow) -> None:
+        column, size = flow.pick(self.input, kinds.KEYPOINTS), flow.frame_size()
+        count = 1 + max(joint["index"] for joint in _joints(column))
+        places = Host(functools.partial(self._places, count=count), flow.records(column.name))
+        bells = []
+        for axis, length in enumerate((size.width, size.height)):
+            centres = Host(functools.partial(self._centres, axis=axis), size.values, places)
+            at = Term.fed(flow, Host(lambda each, axis=axis: each[..., axis], places), [None, count])
+            offsets = Term.fed(flow, centres, [length and -(-length // self.stride)]) - at.op("unsqueeze", [2])
+            bells.append((offsets * offsets * (-0.5 / self.sigma**2)).op("exp").op("unsqueeze", [2 + axis]))
+        name = flow.output_name(self.output, "")
+        result = Column(name, kinds.TENSOR, dims=kinds.CHANNELS_FIRST, objects=column.name)
+        (bells[0] * bells[1]).op("reduce_max", [0], False).put(result, None)
+
+    def _centres(self, sizes: Array | None, places: Array, axis: int) -> Array:
+        if sizes is None or (sizes != sizes[0]).any():
+            raise DataError("The size of its frame is unknown.")
+        return np.tile(np.arange(np.ceil(sizes[0, axis] / self.stride)) + 0.5, (len(places), 1))
+
+    def _places(self, lists: pa.ListArray, count: int) -> Array:
+        """(N, objects, joints, 2), in the heatmap's pixels."""
+        objects = Lists.of(lists)
+        points = Lists.of(pc.struct_field(objects.items, "points"))
+        points = points.take((points["state"] >= 2 - self.hidden) & (points["index"] >= 0) & (points["index"] < count))
+        places = np.full((len(lists), max(1, np.diff(objects.offsets).max()), count, 2), _NOWHERE)
+        captures, ranks = (each[points.owners] for each in objects.places)
+        places[captures, ranks, points["index"].astype(int)] = np.stack([points["x"], points["y"]], 1) / self.stride
+        return places

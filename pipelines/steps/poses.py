@@ -1,0 +1,126 @@
+"""Steps on 3D boxes and on the axes that 3D columns use."""
+
+import dataclasses
+import functools
+import itertools
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gtpipe.perception import kinds
+from gtpipe.perception.element_type import Array
+from gtpipe.perception.geometry import box_corners, project, to_opencv
+from gtpipe.perception.schema import Column
+from gtpipe.pipelines.flow import Entry, Flow
+from gtpipe.pipelines.host import Host
+from gtpipe.pipelines.objects import usable
+from gtpipe.pipelines.rays import Axes, Frame, in_frame, pinholes, signs_between
+from gtpipe.pipelines.records import Lists, vectors, with_fields
+from gtpipe.pipelines.steps.declaration import BuiltInStep, setting
+from gtpipe.pipelines.steps.normals import decoded
+from gtpipe.pipelines.terms import stacked
+
+# A box that reaches behind the camera is cut off this many metres in front of it.
+_NEAR = 1e-3
+
+
+def _posed(records: pa.StructArray, place: str, signs: Array) -> pa.StructArray:
+    """Each thing's own axes change with the others, which keeps its rotation proper."""
+    rotation = vectors(records, "rotation", 4) * [*(signs * signs.prod()), 1]
+    return with_fields(records, rotation=rotation, **{place: vectors(records, place, 3) * signs})
+
+
+def _boxes(lists: pa.ListArray, signs: Array) -> pa.ListArray:
+    boxes = Lists.of(lists)
+    return Lists(_posed(boxes.items, "translation", signs), boxes.owners, boxes.is_null).to_arrow()
+
+
+def _keypoints(lists: pa.ListArray, signs: Array) -> pa.ListArray:
+    objects = Lists.of(lists)
+    points = Lists.of(pc.struct_field(objects.items, "points"))
+    moved = points.with_fields(position=vectors(points.items, "position", 3) * signs)
+    return objects.with_fields(points=moved.to_arrow()).to_arrow()
+
+
+_RECORDS = {
+    kinds.BOXES3D: _boxes,
+    kinds.KEYPOINTS: _keypoints,
+    kinds.CAMERA: lambda cameras, signs: _posed(cameras, "position", signs),
+}
+
+
+class ChangeAxes(BuiltInStep, name="axes"):
+    """Give 3D boxes, keypoints, points, normals and the camera's pose other axes.
+
+    Unity has x right, y up and z forward. OpenCV has y down; OpenGL has z backward. The world's axes and each
+    object's own change in the same way. Normals are decoded. Depth stays positive, and pixels keep their
+    centres at +0.5.
+    """
+
+    to: Axes = setting("The new axes.")
+
+    def apply(self, flow: Flow) -> None:
+        for column in usable(flow, flow.of_kind(*_RECORDS, kinds.NORMAL, kinds.POSITION)):
+            old, frame = Axes.of(column), Frame.of(column)
+            if old is self.to:
+                continue
+            axes = f"{self.to.value}_{frame.value}"
+            if column.is_tensor:
+                vector = in_frame(decoded(flow, column), (old, frame), (self.to, frame), False)
+                stacked(vector).put(dataclasses.replace(column, axes=axes, encoding=None), flow.entry(column.name).size)
+            else:
+                change = functools.partial(_RECORDS[column.kind], signs=signs_between(old, self.to))
+                flow.change_records(column.name, change)
+                flow.redeclare(column.name, axes=axes)
+
+
+class ProjectBoxes3D(BuiltInStep, name="project_boxes3d"):
+    """Project each 3D box: its eight corners as `u` and `v`, and the 2D box that takes in its hidden parts too.
+
+    Corners are in the order of their signs along the object's own x, y and z, from (-, -, -) to (+, +, +) with z
+    changing fastest. One that is behind the camera is NaN; the 2D box covers the part in front. The result cannot
+    follow a geometric step, so make it after them.
+    """
+
+    input: str | None = setting("The 3D boxes. By default, the only column of them.", default=None)
+    output: str = setting("The column to write.", default="projected_boxes")
+    clip: bool = setting("Cut the 2D box off at the edges of the frame.", default=False)
+
+    def apply(self, flow: Flow) -> None:
+        boxes = flow.pick(self.input, kinds.BOXES3D)
+        value = Host(
+            functools.partial(self._projected, axes=boxes.axes),
+            flow.records(boxes.name),
+            flow.records(flow.camera().name),
+        )
+        column = Column.of_kind(flow.output_name(self.output, ""), kinds.PROJECTED_BOXES, labels=boxes.labels)
+        flow.put(Entry(column, value))
+
+    def _projected(self, lists: pa.ListArray, cameras: pa.StructArray, axes: str | None) -> pa.ListArray:
+        boxes = Lists.of(lists)
+        own = pinholes(cameras.take(boxes.owners))
+        fields = "width", "height", "fx", "fy", "cx", "cy", "projection"
+        camera = {name: pc.struct_field(own, name).to_numpy(zero_copy_only=False)[:, None] for name in fields}
+        pose = (vectors(boxes.items, *field) for field in (("translation", 3), ("size", 3), ("rotation", 4)))
+        corners = box_corners(*pose) * to_opencv(axes)
+        u, v, in_front = project(np.concatenate([corners, _crossings(corners)], axis=1), camera, "opencv")
+        u, v = np.where(in_front, [u, v], np.nan)
+        low, high = (np.nan_to_num(each.reduce([u, v], axis=2)) for each in (np.fmin, np.fmax))
+        if self.clip:
+            low, high = (bound.clip(0, [camera["width"][:, 0], camera["height"][:, 0]]) for bound in (low, high))
+        named = [pc.struct_field(boxes.items, name) for name in ("instance_id", "label_id", "label")]
+        ends = pa.array(np.arange(len(u) + 1) * 8, pa.int32())
+        listed = [pa.ListArray.from_arrays(ends, each[:, :8].ravel()) for each in (u, v)]
+        assert kinds.PROJECTED_BOXES.arrow_type
+        record = list(kinds.PROJECTED_BOXES.arrow_type.value_type)
+        items = pa.StructArray.from_arrays([*named, *low, *(high - low), *listed], fields=record)
+        return Lists(items, boxes.owners, boxes.is_null).to_arrow()
+
+
+def _crossings(corners: Array) -> Array:
+    """Where the line between each two corners passes the near plane; NaN where it does not."""
+    starts, ends = (corners[:, each] for each in np.transpose(list(itertools.combinations(range(8), 2))))
+    with np.errstate(divide="ignore", invalid="ignore"):
+        share = (_NEAR - starts[..., 2:]) / (ends[..., 2:] - starts[..., 2:])
+        return np.where((share >= 0) & (share <= 1), starts + share * (ends - starts), np.nan)
