@@ -10,6 +10,9 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
+
+import gtpipe
 
 ROOT = Path(__file__).resolve().parents[1]
 FEED = ROOT / "examples" / "feed.toml"
@@ -47,6 +50,12 @@ def solo_folder(work: Path, frames: int, distinct: int) -> Path:
     return folder
 
 
+def dataset(solo: Path) -> Path:
+    """The folder, converted."""
+    data = solo.with_suffix(".data")
+    return data if data.exists() else gtpipe.convert(solo, data).destination
+
+
 def size_of(folder: Path) -> int:
     return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
 
@@ -58,6 +67,15 @@ def rate(frames: int, job: Callable[[], object], least_seconds: float = 4) -> fl
         job()
         passes += 1
     return passes * frames / (time.perf_counter() - started)
+
+
+def epoch(data: Path, pipeline: Any, backend: str) -> Callable[[], None]:
+    def run() -> None:
+        for _ in gtpipe.batches(data, pipeline, 32, backend=backend, shuffle=True):
+            pass
+
+    run()  # compiles, and sets up the buffers
+    return run
 
 
 def machine(gpu: bool) -> str:

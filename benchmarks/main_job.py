@@ -21,7 +21,7 @@ import frames
 import numpy as np
 import opencv_peer as peer
 import OpenEXR
-from frames import CORES, FEED, rate, report
+from frames import CORES, FEED, epoch, rate, report
 
 import gtpipe
 
@@ -55,15 +55,6 @@ def check_process(ours: Path, theirs: Path) -> None:
         )
         boxes = annotations["BoundingBox2DAnnotation"]["values"]
         assert box_rows(capture["boxes2d"]) == sorted([b["instanceId"], *b["origin"], *b["dimension"]] for b in boxes)
-
-
-def epoch(data: Path, pipeline: Any, backend: str) -> Callable[[], None]:
-    def run() -> None:
-        for _ in gtpipe.batches(data, pipeline, 32, backend=backend, shuffle=True):
-            pass
-
-    next(gtpipe.batches(data, pipeline, 32, backend=backend))  # compiles
-    return run
 
 
 def loader_rate(files: list[Path]) -> float:
@@ -126,7 +117,8 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     options = parser.parse_args()
     work, count, backends = options.work, options.frames, ["cpu", "gpu"][: 1 + options.gpu]
-    solo, data, out = frames.solo_folder(work, count, options.distinct), work / "data", work / "out"
+    solo, out = frames.solo_folder(work, count, options.distinct), work / "out"
+    data = solo.with_suffix(".data")
     files, few = peer.frame_files(solo), frames.solo_folder(work, _CHECKED, options.distinct)
     for folder in (data, out, work / "peer", work / "memory"):
         shutil.rmtree(folder, ignore_errors=True)

@@ -1,6 +1,7 @@
 """Finding objects by their labels, and taking them out of a capture."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -40,14 +41,14 @@ def label_names(key: str, typed: Iterable[str], known: Iterable[str]) -> list[st
     return found
 
 
-def mapped(values: pa.Array, table: Mapping[object, object], result: pa.DataType) -> pa.Array:
+def mapped(values: pa.Array, table: Mapping[Any, Any], result: pa.DataType) -> pa.Array:
     """Each value's entry in the table, or null."""
     return pa.array(table.values(), result).take(pc.index_in(values, pa.array(table, values.type)))
 
 
 def names_of(objects: Lists, column: Column) -> pa.Array:
     """Each object's own label, or else the one that its column has for the id."""
-    by_id = mapped(pc.struct_field(objects.items, "label_id"), {**column.labels}, pa.string())
+    by_id = mapped(pc.struct_field(objects.items, "label_id"), column.labels, pa.string())
     return pc.coalesce(pc.struct_field(objects.items, "label"), by_id)
 
 

@@ -47,13 +47,13 @@ class Plan:
             self.changes.append(Change(step, [(old.get(new.column.name), new.column) for new in written]))
         with pipeline.blaming("'keep'" if pipeline.keep is not None else None):
             keys = [column.name for column in flow.of_kind(*kinds.KEYS)]
-            kept = keys + [flow.column(name).name for name in flow.entries if pipeline.keep is None]
-            kept += [flow.column(name).name for name in pipeline.keep or ()]
+            kept = [*flow.entries] if pipeline.keep is None else [flow.column(name).name for name in pipeline.keep]
         self.unconfirmed = flow.hidden.intersection(kept).difference(pipeline.keep or ())
-        self.schema = Schema(flow.column(name) for name in kept)
+        self.schema = Schema(flow.entries[name].column for name in (*keys, *kept))
         if columns is not None:
             self.schema = self.schema.select([*keys, *columns])
-        self.entries = [flow.entry(name) for name in self.schema]
+        with pipeline.blaming(None):
+            self.entries = [flow.entry(name) for name in self.schema]
         self.graph = Graph(
             (entry.value for entry in self.entries if isinstance(entry.value, Host)),
             (stored_form(entry) for entry in self.entries if isinstance(entry.value, Symbol)),

@@ -75,7 +75,7 @@ class Rays:
             length = sizes[0, axis]
             # A column need not have the camera's size: it is taken to cover the same view.
             at = (np.arange(length) + 0.5 + shift) / length * numbers(pinholes(cameras), side)[:, None]
-            return np.divide(at - numbers(cameras, centre)[:, None], numbers(cameras, focal)[:, None])
+            return np.asarray((at - numbers(cameras, centre)[:, None]) / numbers(cameras, focal)[:, None])
 
         length = (self.size.width, self.size.height)[axis]
         return Term.fed(self._flow, Host(table, self._cameras, self.size.values), [length]).op("unsqueeze", [axis])
@@ -114,7 +114,7 @@ def in_frame(vector: list[Term], old: tuple[Axes, Frame], new: tuple[Axes, Frame
             raise DataError("Its camera has no pose, so the world's frame is unknown.")
         if new[1] is Frame.CAMERA:
             turn, shift = turn.mT, -turn.mT @ shift
-        return np.multiply(np.concatenate([turn * before, shift * is_point], axis=2), after[:, None])
+        return np.asarray(np.concatenate([turn * before, shift * is_point], axis=2) * after[:, None])
 
     matrix = Term.fed(flow, Host(matrices, flow.records(camera.name)), [3, 4])
     rows = (matrix[row] for row in range(3))

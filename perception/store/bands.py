@@ -2,7 +2,7 @@
 
 import math
 import struct
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import imagecodecs
 import numpy as np
@@ -54,16 +54,16 @@ def pack(array: Array, dims: tuple[str, ...]) -> tuple[bytes, Packing]:
 
     def compress(which: Filter, rows: Array) -> list[bytes]:
         filtered = apply_filter(which, rows, row_size, band_size)
-        parts = [filtered[start : start + band_size].data for start in range(0, len(rows), band_size)]
+        parts: list[Any] = [filtered[start : start + band_size].data for start in range(0, len(rows), band_size)]
         # One call for all: a thread that gives up the GIL for each band spends its time waiting to get it back.
-        frames = zstandard.ZstdCompressor(compression_params=_EFFORT).multi_compress_to_buffer(parts) if parts else []
+        frames = zstandard.ZstdCompressor(compression_params=_EFFORT).multi_compress_to_buffer(parts)
         return [frames[at].tobytes() for at in range(len(parts))]
 
     best = Filter.NONE
     if candidates:
         sample = np.concatenate([data[at : at + band_size] for at in _spread(range(0, len(data), band_size))])
         best = min((best, *candidates), key=lambda each: sum(map(len, compress(each, sample))))
-    bands = compress(best, data)
+    bands = compress(best, data) if len(data) else []
     table = [_TABLE_ENTRY.pack(len(band), xxhash.xxh3_64_intdigest(band)) for band in bands]
     return b"".join(table + bands), Packing(best.value, row_size, band_size)
 

@@ -87,4 +87,4 @@ def _focal_lengths(cameras: pa.StructArray, sizes: Array | None) -> Array | None
         return None
     if is_orthographic(cameras).any():
         raise DataError("Its camera is orthographic, and so sees no disparity. Leave out 'baseline' for 1 / depth.")
-    return np.divide(numbers(pinholes(cameras), "fx") * sizes[:, 0], numbers(cameras, "width"))
+    return np.asarray(numbers(pinholes(cameras), "fx") * sizes[:, 0] / numbers(cameras, "width"))

@@ -92,22 +92,27 @@ class FilterObjects(BuiltInStep, name="filter_objects"):
     def _is_out_of_reach(self, boxes: Lists) -> Array:
         distances = np.linalg.norm(vectors(boxes.items, "translation", 3), axis=1)
         farthest = math.inf if self.max_distance is None else self.max_distance
-        return np.logical_or(distances < self.min_distance, distances > farthest)
+        return np.asarray((distances < self.min_distance) | (distances > farthest))
 
 
 class FilterFrames(BuiltInStep, name="filter_frames"):
-    """Keep only the captures that pass all the tests. The pictures of the others are never decoded."""
+    """Keep only the captures that pass all the tests. The pictures of the others are never decoded.
+
+    Given `classes` or `objects` and no bound, it asks for at least one object.
+    """
 
     min_objects: int | None = setting("The fewest objects.", default=None, least=0)
     max_objects: int | None = setting("The most objects.", default=None, least=0)
-    classes: str | Sequence[str] | None = setting("Count only these classes; alone, ask for one object.", default=None)
+    classes: str | Sequence[str] | None = setting("Count only the objects of these classes.", default=None)
+    objects: str | None = setting("Count only the objects in this list.", default=None)
     sensors: str | Sequence[str] | None = setting("The cameras, by id.", default=None)
     has: str | Sequence[str] = setting("Columns that must not be null.", default=())
 
     def apply(self, flow: Flow) -> None:
         tests = []
-        if (self.min_objects, self.max_objects, self.classes) != (None, None, None):
-            objects = listed_in(flow, labelled_lists(flow) or flow.required(kinds.BOXES2D))
+        if any(key is not None for key in (self.min_objects, self.max_objects, self.classes, self.objects)):
+            named = [flow.pick(self.objects, *kinds.OBJECT_LISTS, key="objects")] if self.objects else []
+            objects = listed_in(flow, named or labelled_lists(flow) or flow.required(kinds.BOXES2D))
             if self.classes is not None:
                 objects = Host(np.intersect1d, objects, _of_classes(flow, "classes", self.classes))
             tests.append(Host(self._has_objects, objects, GROUP))

@@ -111,9 +111,9 @@ def _relabelled(
 ) -> pa.ListArray:
     objects = Lists.of(lists)
     old = names_of(objects, column)
-    new = pc.coalesce(mapped(old, {**names}, pa.string()), old)
-    by_old_id = mapped(pc.struct_field(objects.items, "label_id"), {**by_id}, pa.int32())
-    return objects.with_fields(label=new, label_id=pc.coalesce(mapped(new, {**ids}, pa.int32()), by_old_id)).to_arrow()
+    new = pc.coalesce(mapped(old, names, pa.string()), old)
+    by_old_id = mapped(pc.struct_field(objects.items, "label_id"), by_id, pa.int32())
+    return objects.with_fields(label=new, label_id=pc.coalesce(mapped(new, ids, pa.int32()), by_old_id)).to_arrow()
 
 
 def _remap_mask(flow: Flow, mask: Column, by_id: Mapping[int, int], names: Mapping[str, str]) -> None:

@@ -137,7 +137,7 @@ class GaussianBlur(PictureStep, name="gaussian_blur"):
 
         def weights(draws: Array) -> Array:
             bell = np.exp(-0.5 * (np.arange(-reach, reach + 1) / between(sigmas, draws)) ** 2)
-            return np.divide(bell, bell.sum(axis=1, keepdims=True))
+            return np.asarray(bell / bell.sum(axis=1, keepdims=True))
 
         shares = Term.fed(flow, Host(weights, flow.draws(1)), [2 * reach + 1])
         for axis in (1, 2):

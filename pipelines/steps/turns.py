@@ -72,7 +72,7 @@ def _affine(old: Array, new: Array, shift: npt.ArrayLike, angle: Array, scale: A
     """Shear along x, then turn and scale about the centre, then shift."""
     cos, sin, slant = np.cos(np.radians(angle)), np.sin(np.radians(angle)), np.tan(np.radians(shear))
     linear = np.moveaxis(np.array([[cos, sin - cos * slant], [-sin, cos + sin * slant]]) * scale, -1, 0)
-    return np.matmul(matrices(np.eye(2), shift), about_centres(linear, old, new))
+    return matrices(np.eye(2), shift) @ about_centres(linear, old, new)
 
 
 class Affine(Affinity, name="affine"):
