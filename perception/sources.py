@@ -83,7 +83,7 @@ def find_sources(src: Paths) -> list[Found]:
         with storage_errors(path):
             if not path.exists():
                 raise MissingPathError(f"{path} does not exist.{_near_sibling(path)}")
-            for each in _at(path) or _below(path):
+            for each in _within(path):
                 if found.setdefault(os.path.realpath(each.path), each) is not each:
                     raise ArgumentError(f"{each.path} is given twice, and would be merged with itself. Name it once.")
     return list(found.values())
@@ -97,9 +97,21 @@ def as_path(path: object, name: str) -> Path:
     return Path(os.path.expanduser(text))  # noqa: PTH111 - Path.expanduser raises for an unknown "~name"
 
 
-def _at(path: Path) -> list[Found]:
-    """The sources that `path` itself is."""
-    return _runs_at(path) or _others_at(path)
+def _within(path: Path) -> list[Found]:
+    """What `path` is, or else the runs in it. What gtpipe made of them may lie beside them, and is not read."""
+    if own := _runs_at(path) or (_others_at(path) if is_store(path) or not path.is_dir() else []):
+        return own
+    found = list(_search(path)) if path.is_dir() else []
+    runs, others = ([each for each, is_unitys in found if is_unitys is wanted] for wanted in (True, False))
+    if own := sorted(runs, key=lambda each: each.path) or _others_at(path):
+        return own
+    problem = f"{path} is not a dataset. Looked for {_LOOKED_FOR}."
+    if others:
+        inside = ", ".join(str(each.path) for each in others[:5])
+        raise DataError(f"{problem} Give one or more of the folders inside it: {inside}")
+    if path.suffix.casefold() in (".zip", ".tar", ".gz", ".7z"):
+        raise DataError(f"{problem} Unpack it first.")
+    raise DataError(problem if path.is_dir() else f"{problem} Give its folder.")
 
 
 def _runs_at(path: Path) -> list[Found]:
@@ -121,20 +133,6 @@ def _is_finished_store(path: Path) -> bool:
     return (path / names.MANIFESTS).is_dir() and is_store(path)
 
 
-def _below(path: Path) -> list[Found]:
-    """The runs in a folder. What gtpipe made of them may lie beside them, and must not be read as more runs."""
-    problem = f"{path} is not a dataset. Looked for {_LOOKED_FOR}."
-    if not path.is_dir():
-        advice = "Unpack it first." if path.suffix.casefold() in (".zip", ".tar", ".gz", ".7z") else "Give its folder."
-        raise DataError(f"{problem} {advice}")
-    found = list(_search(path))
-    runs, others = ([each for each, is_unitys in found if is_unitys is wanted] for wanted in (True, False))
-    if not runs:
-        inside = ", ".join(str(each.path) for each in others[:5])
-        raise DataError(f"{problem} Give one or more of the folders inside it: {inside}" if others else problem)
-    return sorted(runs, key=lambda each: each.path)
-
-
 def _search(top: Path) -> Iterator[tuple[Found, bool]]:
     """The sources below a folder, and whether Unity wrote each."""
     level, searched = [top], 0
@@ -146,7 +144,7 @@ def _search(top: Path) -> Iterator[tuple[Found, bool]]:
         for child in children:
             is_gtpipes = is_file(child / names.EXPORT_LIST) or is_store(child)
             runs = [] if is_gtpipes else _runs_at(child)
-            yield from ((each, bool(runs)) for each in runs or _at(child))
+            yield from ((each, bool(runs)) for each in runs or _runs_at(child) or _others_at(child))
             if not (runs or is_gtpipes):
                 level.append(child)
 

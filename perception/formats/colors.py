@@ -2,8 +2,9 @@
 
 import colorsys
 import functools
+import math
 from collections.abc import Container, Iterable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, product
 
 import numpy as np
 
@@ -41,17 +42,22 @@ def unlisted_color(negative_id: int) -> tuple[int, int, int, int]:
     return red, green, blue, OPAQUE - transparency if transparency < 127 else 0
 
 
-def is_instance_color(color: Sequence[int]) -> bool:
+def is_instance_color(color: tuple[int, ...]) -> bool:
     """Whether Unity could have given an object this colour, as far as rounding lets one tell."""
     # From the 1,025th object on, it counts in the bytes of an almost black colour that is not quite opaque.
-    return bool(color[3] == OPAQUE - 1 or (np.abs(_instance_palette() - color).max(axis=1) <= 1).any())
+    return (color[3] == OPAQUE - 1 and color[0] < 64) or color in _instance_palette()
 
 
 @functools.cache
-def _instance_palette() -> Array:
-    """64 hues a golden angle apart, at 16 brightnesses."""
+def _instance_palette() -> set[tuple[int, ...]]:
+    """64 hues a golden angle apart at 16 brightnesses, each channel rounded both ways."""
     hues = [hue * (1 + 5**0.5) / 2 % 1 for hue in range(64)]
-    return np.rint([[*colorsys.hsv_to_rgb(hue, 1, 255 - 15 * level), OPAQUE] for level in range(16) for hue in hues])
+    exact = (colorsys.hsv_to_rgb(hue, 1, 255 - 15 * level) for level in range(16) for hue in hues)
+    return {
+        (*rounded, OPAQUE)
+        for channels in exact
+        for rounded in product(*((math.floor(each), math.ceil(each)) for each in channels))
+    }
 
 
 def spare_colors(used: Container[tuple[int, ...]]) -> Iterator[tuple[int, int, int, int]]:

@@ -18,5 +18,8 @@ MAX_TENSOR_BYTES = 2**31 - 1
 MAX_RANK = 32
 """A tensor's axes."""
 
+MAX_ROWS = 10_000_000
+"""In one NumPy, Arrow or Parquet file. Each takes a few hundred bytes of memory while the file is open."""
+
 MAX_COLUMNS = 4096
 """Columns made from users' tensors, and fields that custom labelers add to objects."""

@@ -115,7 +115,8 @@ def _first_line(body: bytes) -> bytes:
 
 
 def _decode(content: bytes, files: Files, name: str) -> Manifest:
-    first_line, _, body = content.partition(b"\n")
+    # Git and editors on Windows change the line ends of what looks like text.
+    first_line, _, body = content.replace(b"\r\n", b"\n").partition(b"\n")
     try:
         fields = json.loads(content)
         # The version comes first, because a later one may be checked in another way.

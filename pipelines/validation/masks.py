@@ -1,7 +1,8 @@
 """Masks against their lists of objects, and against the 2D boxes."""
 
+import functools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,13 +11,14 @@ from gtpipe.perception import kinds
 from gtpipe.perception.element_type import Array
 from gtpipe.perception.formats.colors import BACKGROUND, IGNORED, is_instance_color, unlisted_color
 from gtpipe.perception.formats.fields import JsonObject
-from gtpipe.perception.id_maps import regions
+from gtpipe.perception.id_maps import Regions, regions
 from gtpipe.perception.schema import Column, Schema
 from gtpipe.pipelines.validation.capture import Capture
-from gtpipe.pipelines.validation.findings import Finding
+from gtpipe.pipelines.validation.findings import Finding, Severity
 
 # In pixels. Unity's boxes are exact; a step moves a box exactly, but a mask to the nearest pixel.
 _EXACT, _AFTER_STEPS = 0.01, 1.01
+_MOST_COLORS = 10
 
 
 def palettes(schema: Schema) -> Iterator[Finding]:
@@ -30,10 +32,7 @@ def palettes(schema: Schema) -> Iterator[Finding]:
 def classes(capture: Capture) -> Iterator[Finding]:
     for column, ids in capture.maps(kinds.SEMANTIC):
         if ids.dtype.kind == "i" and ids.min() < IGNORED:
-            found = regions(ids)
-            for id_, count in zip(found.ids.tolist(), found.counts.tolist(), strict=True):
-                if id_ < IGNORED:
-                    yield Finding("unlisted_color", _unlisted(id_, count), column=column.name)
+            yield from _unlisted_colors(regions(ids), column.name, lambda color: False)
 
 
 def instances(capture: Capture) -> Iterator[Finding]:
@@ -80,13 +79,9 @@ class _Mask:
             )
         colors = (info.get("color") for info in self._capture.object_info.values())
         known = {tuple(each) for each in colors if type(each) is list and all(type(part) is int for part in each)}
+        yield from _unlisted_colors(self._regions, name, lambda color: color in known or is_instance_color(color))
         for id_, count in zip(self._regions.ids.tolist(), self._regions.counts.tolist(), strict=True):
-            if id_ < IGNORED and (unlisted_color(id_) in known or is_instance_color(unlisted_color(id_))):
-                message = f"{_unlisted(id_, count)} Unity also paints objects whose label the labeler does not have."
-                yield Finding("unlisted_color", message, "note", name)
-            elif id_ < IGNORED:
-                yield Finding("unlisted_color", _unlisted(id_, count), column=name)
-            elif id_ > 0 and id_ not in self._listed and self._objects is not None:
+            if id_ > 0 and id_ not in self._listed and self._objects is not None:
                 message = f"It has {count:,} pixels, but is not listed."
                 yield Finding("unlisted_color", message, "note" if is_processed else "error", name, id_)
 
@@ -109,10 +104,10 @@ class _Mask:
             message = f"Its box is {_text(edges)}, but its pixels in '{self._column.name}' span {_text(own)}."
         reason = None
         if own is None or self._holds(edges, np.array(own)):
-            if self._takes_in_children(id_, edges, own):
-                reason = "It takes in its children, as Unity's boxes do."
-            elif self._capture.is_processed:
+            if self._capture.is_processed:
                 reason = "A step moved the box exactly, and thin parts fell between the mask's pixels."
+            elif self._takes_in_children(id_, edges, own):
+                reason = "It takes in its children, as Unity's boxes do."
         if reason is None:
             return Finding("box_misses_mask", message, "error", column.name, id_)
         return Finding("box_misses_mask", f"{message} {reason}", "note", column.name, id_)
@@ -122,18 +117,29 @@ class _Mask:
 
     def _takes_in_children(self, id_: int, edges: Array, own: Sequence[int] | None) -> bool:
         """Whether each edge of the box is the object's own, or that of a region inside that may be its child."""
-        ids, extents = self._regions.ids, self._regions.extents
-        is_inside = self._holds(edges, extents) & (ids != 0)
-        is_on_edge = np.abs(extents - edges) <= self._tolerance
         is_own = np.zeros(4, bool) if own is None else np.abs(edges - own) <= self._tolerance
+        on_edges = [self._by_edge.get((side, edges[side].round()), []) for side in np.flatnonzero(~is_own)]
+        places = np.concatenate(on_edges).astype(np.int64)
+        ids, extents = self._regions.ids[places], self._regions.extents[places]
+        is_inside = self._holds(edges, extents) & (ids != 0) & (ids != id_)
+        is_on_edge = np.abs(extents - edges) <= self._tolerance
         if self._children:
             family = self._descendants(id_)
             may_be_child = np.isin(ids, list(family)) | ((ids < 0) & bool(family - self._listed))
-        elif (is_on_edge[is_inside & (ids != id_)] | is_own).all(axis=1).any() and own is not None:
+        elif own is not None and (is_on_edge[is_inside] | is_own).all(axis=1).any():
             return True  # with no hierarchy to go by, the box of exactly two objects is no accident
         else:
             may_be_child = ids < 0
         return bool((is_on_edge[is_inside & may_be_child].any(axis=0) | is_own).all())
+
+    @functools.cached_property
+    def _by_edge(self) -> dict[Any, list[int]]:
+        """The regions that have an edge there, so that a box is not held against all of them."""
+        found = defaultdict(list)
+        for place, extent in enumerate(self._regions.extents.tolist()):
+            for edge in enumerate(extent):
+                found[edge].append(place)
+        return found
 
     def _descendants(self, id_: int) -> set[int]:
         found: set[int] = set()
@@ -152,9 +158,24 @@ def _sharing(colored: Iterable[tuple[Any, Sequence[int]]]) -> list[tuple[tuple[i
     return [(color, each) for color, each in owners.items() if len(each) > 1]
 
 
-def _unlisted(negative_id: int, count: int) -> str:
-    pixels = f"{count:,} pixels have" if count > 1 else "1 pixel has"
-    return f"{pixels} the colour {unlisted_color(negative_id)}, which the mask does not list."
+def _unlisted_colors(found: Regions, column: str, is_meant: Callable[[tuple[int, ...]], bool]) -> Iterator[Finding]:
+    """A mask that an editor has smoothed has thousands, so only the commonest are named."""
+    groups: dict[Severity, list[tuple[int, tuple[int, ...]]]] = {"error": [], "note": []}
+    for id_, count in zip(found.ids.tolist(), found.counts.tolist(), strict=True):
+        if id_ < IGNORED:
+            color = unlisted_color(id_)
+            groups["note" if is_meant(color) else "error"].append((count, color))
+    for severity, colors in groups.items():
+        why = " Unity also paints objects whose label the labeler does not have." * (severity == "note")
+        colors.sort(reverse=True)
+        for count, each in colors[:_MOST_COLORS]:
+            pixels = f"{count:,} pixels have" if count > 1 else "1 pixel has"
+            yield Finding(
+                "unlisted_color", f"{pixels} the colour {each}, which the mask does not list.{why}", severity, column
+            )
+        if rest := colors[_MOST_COLORS:]:
+            message = f"{sum(count for count, _ in rest):,} more pixels have {len(rest):,} other such colours."
+            yield Finding("unlisted_color", message, severity, column)
 
 
 def _text(edges: Iterable[float]) -> str:

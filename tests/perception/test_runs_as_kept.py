@@ -64,6 +64,7 @@ def test_the_folder_above_several_runs(sample, tmp_path):
         shutil.copytree(sample, above / name)
     LegacyRun(sample, above / "5f1c").save()
     (above / ".DS_Store").touch()
+    (above / "mean.npy").touch()
     for to in ("arrow", "solo", "npz"):
         assert gtpipe.convert(above, above / "out", to=to, overwrite=True).written == 28
     assert list(dict.fromkeys(column(above, "run"))) == ["5f1c", "solo", "solo_1", "solo_2"]

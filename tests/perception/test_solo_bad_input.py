@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import random
 import shutil
 
@@ -108,6 +109,15 @@ def test_any_malformed_value_is_read_or_is_a_data_error(solo_run, name):
 def test_a_filename_may_not_lead_outside(solo_run, name):
     solo_run.capture["filename"] = name
     with pytest.raises(DataError, match="leads outside"):
+        open_source(solo_run.save())
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs links")
+def test_a_custom_file_may_not_be_a_link_to_the_outside(solo_run, tmp_path):
+    (tmp_path / "private.txt").write_text("mine")
+    (solo_run.folder / "flow.raw").symlink_to(tmp_path / "private.txt")
+    solo_run.capture["annotations"].append({"@type": "Flow", "id": "flow", "filename": "flow.raw"})
+    with pytest.raises(DataError, match="link that leads outside"):
         open_source(solo_run.save())
 
 

@@ -9,6 +9,7 @@ from PIL import Image
 from rows import extents
 
 import gtpipe
+from gtpipe.perception.formats.colors import is_instance_color
 from gtpipe.perception.id_maps import regions
 
 MASK, BOXES = "InstanceSegmentationAnnotation", "BoundingBox2DAnnotation"
@@ -75,6 +76,17 @@ def test_an_object_with_no_pixels(solo_run):
 def test_a_colour_that_nothing_lists(solo_run, mask):
     repaint(solo_run.file(mask), lambda pixels: (pixels == [0, 0, 0, 255]).all(axis=2), [10, 20, 30, 255])
     assert found(solo_run.root) == [("unlisted_color", 0, None)]
+
+
+def test_a_smoothed_mask_gives_a_few_findings_not_one_a_colour(solo_run):
+    Image.open(path := solo_run.file(MASK)).resize((400, 300)).resize((192, 144)).save(path)
+    assert 11 <= sum(check == "unlisted_color" for check, *_ in found(solo_run.root)) <= 12
+
+
+def test_unitys_palette_is_known(real_data):
+    with pytest.warns(gtpipe.GtpipeWarning):
+        colors = gtpipe.open(real_data / "solo-groceries").objects()["color"].drop_null().to_pylist()
+    assert len(colors) > 100 and all(is_instance_color(tuple(color)) for color in colors)
 
 
 def test_an_object_outside_the_masks_table_is_only_noted(solo_run):

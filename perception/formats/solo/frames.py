@@ -1,5 +1,8 @@
 """One frame file, taken apart into cameras and the records that belong to each."""
 
+import os
+from pathlib import Path
+
 from gtpipe.perception.formats.decoders import Size, checked_size, header_size, png_size
 from gtpipe.perception.formats.fields import NATURAL, TEXT, Node, Objects, vector
 from gtpipe.perception.formats.files import Damage, is_file, path_inside, reading
@@ -74,7 +77,7 @@ class Frame:
 
     def __init__(self, run: Run, file: FrameFile) -> None:
         self.root, self.file, self.folder = run.root, file, run.folder_of(file)
-        self.node = Node(run.read(file))
+        self.node, self._own_path = Node(run.read(file)), run.path_of(file)
         self._sizes: dict[Node, Size | None] = {}
         if not self.node.fields.keys() & {"captures", "metrics", "step"}:
             raise Damage("it is not a SOLO frame: it has no step, captures or metrics")
@@ -109,7 +112,19 @@ class Frame:
             records = [sensor.fields for sensor in self.custom_sensors]
             records += [{"filename": metric.fields.get("filename")} for metric in self.metrics]
         names = [each["filename"] for each in naming_files(records)]
-        return {member_name(self.file.sequence, name): path_inside(self.folder, name) for name in names}
+        paths = {member_name(self.file.sequence, name): path_inside(self.folder, name) for name in names}
+        # Unlike an image, such a file is copied whatever it holds, so a link must not bring in one of the user's own.
+        for path in paths.values():
+            if not self._lies_inside(self.root / path) and self._lies_inside(self._own_path):
+                raise Damage(f"the file {path!r} is a link that leads outside the dataset's folder")
+        return paths
+
+    def _lies_inside(self, path: Path) -> bool:
+        """False for the frame's own file where a data versioning tool has made every file a link."""
+        try:
+            return Path(os.path.realpath(path)).is_relative_to(os.path.realpath(self.root))
+        except ValueError:  # no file has such a name
+            return True
 
     def image_size(self, node: Node) -> Size | None:
         """As stated; or else as in the image's header; or None, with no image."""

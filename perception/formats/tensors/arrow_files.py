@@ -16,7 +16,8 @@ import pyarrow.parquet as pq
 from gtpipe.errors import GtpipeError
 from gtpipe.perception.element_type import Array
 from gtpipe.perception.formats.files import Damage, reading
-from gtpipe.perception.formats.tensors.rows import LazyTensor
+from gtpipe.perception.formats.limits import MAX_TENSOR_BYTES
+from gtpipe.perception.formats.tensors.rows import LazyTensor, check_row_count
 from gtpipe.perception.store.cache import ByteCache
 
 _VARIABLE_SHAPE = "arrow.variable_shape_tensor"
@@ -41,6 +42,7 @@ def rows_in(path: Path, cache: ByteCache) -> list[dict[str, Any]]:
         for number, group in enumerate(_groups(path)):
             if len(set(group.column_names)) < group.num_columns:
                 raise Damage("two of its columns have the same name")
+            check_row_count(len(rows) + len(group))
             columns = {}
             for name, column in zip(group.column_names, group.columns, strict=True):
                 if not _holds_tensors(column.type):
@@ -61,6 +63,8 @@ def _groups(path: Path, first: int = 0, columns: list[str] | None = None) -> Ite
         magic = file.read_at(6, 0)
         if magic.startswith(b"PAR1"):
             parquet = pq.ParquetFile(file, page_checksum_verification=True)
+            if columns is None:
+                _check_claims(parquet.metadata)
             groups = (
                 parquet.read_row_group(at, columns, use_threads=False) for at in range(first, parquet.num_row_groups)
             )
@@ -74,6 +78,15 @@ def _groups(path: Path, first: int = 0, columns: list[str] | None = None) -> Ite
             group = group.select(columns) if columns else group
             group.validate(full=True)  # Arrow trusts a file's offsets
             yield group
+
+
+def _check_claims(metadata: pq.FileMetaData) -> None:
+    """A few bytes of Parquet can stand for billions of values."""
+    check_row_count(metadata.num_rows)
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        for leaf in map(group.column, range(group.num_columns)):
+            if leaf.num_values > max(group.num_rows, 1) * MAX_TENSOR_BYTES:
+                raise Damage(f"the tensors of '{leaf.path_in_schema}' are past the limit of 2 GiB")
 
 
 def _tensor(path: Path, cache: ByteCache, group: int, name: str, row: int) -> Array:

@@ -84,6 +84,16 @@ class _FilesSource(RowsSource):
             damage = f" {skipped[0].what}: {skipped[0].reason}." if skipped else ""
             raise DataError(f"{path} has no row that can be read.{damage}")
         self.skipped, self.notes = skipped, [*self._shape_notes, *self.notes]
+        if self._is_folder and (
+            unread := [
+                each
+                for each in sorted(path.glob("*/"))
+                if not is_litter(each.name) and each.is_dir() and os.access(each, os.R_OK) and _files(each)
+            ]
+        ):
+            self.warnings = [
+                f"{self._name}: left out the files in folders inside it, such as {printable(unread[0].name)}."
+            ]
         self.provenance = provenance or self.provenance
 
     def fingerprint(self) -> str:

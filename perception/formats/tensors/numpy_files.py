@@ -20,7 +20,7 @@ from gtpipe.errors import DataError
 from gtpipe.perception.element_type import Array
 from gtpipe.perception.formats.files import Damage, printable, reading
 from gtpipe.perception.formats.limits import MAX_JSON_BYTES
-from gtpipe.perception.formats.tensors.rows import LazyTensor, checked_type
+from gtpipe.perception.formats.tensors.rows import LazyTensor, check_row_count, checked_type
 from gtpipe.perception.store.cache import ByteCache
 
 # The most that deflate can do.
@@ -59,6 +59,7 @@ class StoredArray(NamedTuple):
 
     def as_rows(self) -> list[Any]:
         """A value for each index of the first axis."""
+        check_row_count(self.shape[0])
         if self.dtype.kind in "US":
             texts: list[Any] = self._texts()
             return texts

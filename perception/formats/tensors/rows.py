@@ -1,6 +1,7 @@
 """A source made of rows that nobody described: the schema is what all of them turn out to need."""
 
 import dataclasses
+import functools
 import json
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -16,7 +17,7 @@ from gtpipe.perception.captures import Captures, Cell, Key, Source, filled
 from gtpipe.perception.declarations import Kinds, as_kind, parse_kind
 from gtpipe.perception.element_type import Array, ElementType
 from gtpipe.perception.formats.files import Damage, check_depth
-from gtpipe.perception.formats.limits import MAX_COLUMNS, MAX_RANK, MAX_TENSOR_BYTES
+from gtpipe.perception.formats.limits import MAX_COLUMNS, MAX_RANK, MAX_ROWS, MAX_TENSOR_BYTES
 from gtpipe.perception.kinds import Kind
 from gtpipe.perception.schema import KEY_COLUMNS, KEYS, Column, Schema
 
@@ -44,7 +45,13 @@ class LazyTensor(Cell):
         return filled(out, values)
 
 
-def checked_type(dtype: np.dtype[Any], shape: Sequence[int]) -> ElementType:
+def check_row_count(count: int) -> None:
+    if count > MAX_ROWS:
+        raise Damage(f"it has {count:,} rows, more than the limit of {MAX_ROWS:,} for one file")
+
+
+@functools.lru_cache(1024)
+def checked_type(dtype: np.dtype[Any], shape: tuple[int, ...]) -> ElementType:
     """The element type that holds every value of `dtype`. Raises Damage if there is none, or the shape is too large."""
     held = np.dtype(_WIDENED.get(dtype.name) or dtype.newbyteorder("<"))
     if not any(held == each.dtype for each in ElementType):

@@ -1,0 +1,45 @@
+"""Datasets that format version 1 wrote, which every later release must open. Never write them again.
+
+They hold the first frame of sample_data/solo. The digests are of the values read from that SOLO folder.
+"""
+
+import hashlib
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import gtpipe
+
+GOLDEN = Path(__file__).parent / "golden"
+
+
+def digest(value):
+    if hasattr(value, "buffer"):
+        value = [str(value.element_type), value.shape, value.buffer.hex()]
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def digests(path):
+    dataset = gtpipe.open(path)
+    return {name: digest([dataset.labels(name), *(digest(row[name]) for row in dataset)]) for name in dataset.columns}
+
+
+@pytest.mark.parametrize(("layout", "columns"), [("packed", 19), ("plain", 15)])
+def test_it_opens_with_the_values_it_was_given(layout, columns):
+    found = digests(GOLDEN / layout)
+    assert len(found) == columns and found.items() <= json.loads((GOLDEN / "digests.json").read_bytes()).items()
+    assert gtpipe.validate(GOLDEN / layout).findings == []
+
+
+def test_it_can_still_be_processed_and_exported(feed, tmp_path):
+    assert gtpipe.process(GOLDEN / "packed", tmp_path / "small", feed, backend="cpu").written == 2
+    gtpipe.convert(GOLDEN / "packed", tmp_path / "solo", to="solo")
+    assert digests(tmp_path / "solo") == digests(GOLDEN / "packed")
+
+
+def test_a_manifest_survives_windows_line_ends(tmp_path):
+    [manifest] = shutil.copytree(GOLDEN / "plain", tmp_path / "data").glob("manifest/*")
+    manifest.write_bytes(manifest.read_bytes().replace(b"\n", b"\r\n"))
+    assert digests(tmp_path / "data") == digests(GOLDEN / "plain")
