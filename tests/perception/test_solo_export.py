@@ -19,7 +19,7 @@ from gtpipe.errors import ArgumentError
 pytestmark = pytest.mark.filterwarnings("ignore::gtpipe.GtpipeWarning")
 
 REAL_RUNS = ["solo-groceries", "solo-0.10", "solo-custom-type", "solo-multistep"]
-CROP = [{"use": "resize", "width": 120, "height": 100}]
+CROP = [{"use": "resize", "width": 288, "height": 180}, {"use": "crop", "x": 90, "y": 20, "width": 120, "height": 100}]
 
 
 def content(path):
@@ -125,7 +125,7 @@ def test_after_a_pipeline_it_has_the_new_pixels_labels_and_matrix(sample, tmp_pa
         json.loads((run / "sequence.0/step0.frame_data.json").read_bytes()) for run in (tmp_path / "solo", sample)
     )
     capture, old = (next(each for each in f["captures"] if each["id"] == "camera") for f in (frame, source))
-    fx, fy, cx, cy = old["matrix"][0] * 60, old["matrix"][4] * 50, 60, 50
+    fx, fy, cx, cy = old["matrix"][0] * 144, old["matrix"][4] * 90, 144 - 90, 90 - 20
     assert capture["dimension"] == [120, 100]
     assert [capture["matrix"][at] for at in (0, 4, 6, 7)] == pytest.approx([fx / 60, fy / 50, 1 - cx / 60, cy / 50 - 1])
     if keep is None:

@@ -140,21 +140,21 @@ class CaptureJson:
             if record.get("@type") == NAMESPACE + record_types.OBJECT_INFO.name:
                 record["values"] = object_info(record["values"], self._all_objects(kinds.INSTANCES))
             elif record.get("@type") == NAMESPACE + record_types.OBJECT_COUNT.name and self._origins.was_processed:
-                self._recount(record["values"])
+                self._recount(record)
         return self._define(definitions.METRICS, record, None)
 
     def _all_objects(self, kind: kinds.Kind) -> list[Any]:
         return [each for column in self._origins.schema.of_kind(kind) for each in self._row[column.name] or ()]
 
-    def _recount(self, counts: list[JsonObject]) -> None:
-        """Steps may have removed objects. A label that no list knows keeps its count."""
-        columns = self._origins.schema.of_kind(kinds.INSTANCES, kinds.BOXES2D)
-        present = [column for column in columns if self._row[column.name] is not None]
-        objects = {(each["label"], each["instance_id"]) for column in present for each in self._row[column.name]}
-        known, found = {label for each in present for label in each.labels.values()}, Counter(n for n, _ in objects)
-        for entry in counts:
-            if entry["labelName"] in known:
-                entry["count"] = found[entry["labelName"]]
+    def _recount(self, record: JsonObject) -> None:
+        """Steps may have removed objects and renamed labels, so the counts are those of the first list there is."""
+        for column in self._origins.schema.of_kind(kinds.INSTANCES, kinds.BOXES2D):
+            if (objects := self._row[column.name]) is not None:
+                counts = Counter(each["label_id"] for each in objects)
+                record["values"] = [
+                    {"labelId": id_, "labelName": label, "count": counts[id_]} for id_, label in column.labels.items()
+                ]
+                return
 
     def _new_records(self, present: list[JsonObject]) -> tuple[list[JsonObject], list[JsonObject]]:
         """Annotations and metrics for the columns that no record of the source fills."""
