@@ -10,7 +10,7 @@ import numpy as np
 from gtpipe.errors import ArgumentError
 from gtpipe.sentis.enums import DataType
 from gtpipe.sentis.graph.expr import Expr, Index, Type, opaque, variable, walk
-from gtpipe.sentis.graph.kernel import Buffer, Kernel, OwnKernel, map_kernel
+from gtpipe.sentis.graph.kernel import UNROLLED_AXIS, Buffer, Kernel, OwnKernel, map_kernel
 from gtpipe.sentis.graph.tracing import Call, Constant, Symbol, ancestors
 from gtpipe.sentis.interface import Ops
 from gtpipe.sentis.ops.declaration import Op, operands_of, parts, replace_operands
@@ -146,9 +146,7 @@ class _Fuser(Ops):
         for node in reversed(self.nodes):
             if not node.formula or not node.length:
                 continue
-            evaluations = sum(
-                size * _repeats(opaque("read", node.type, at, node), loops) for loops, size, at in reads[node]
-            )
+            evaluations = sum(_evaluations(opaque("read", node.type, at, node), *by) for *by, at in reads[node])
             wasted = (evaluations - node.length) * costs[node]
             too_big = len(reads[node]) > _MOST_READS or depths[node] > _MOST_DEPTH
             if too_big or wasted > _MEMORY_COST * node.length:
@@ -180,6 +178,13 @@ class _Fuser(Ops):
 def _repeats(expr: Expr, loops: Index) -> int:
     """How often one element of a kernel computes `expr`: more than once inside a fold."""
     return math.prod(counter.detail for counter in expr.variables.difference(loops))
+
+
+def _evaluations(read: Expr, loops: Index, size: int) -> float:
+    """How often a kernel of that size computes `read`. Unrolled, the colours of a pixel share what is not theirs."""
+    short = [counter for counter in loops if 1 < counter.detail <= UNROLLED_AXIS]
+    sharers = short[-1].detail if short and short[-1] not in read.variables else 1
+    return size * _repeats(read, loops) / sharers
 
 
 def fuse(inputs: Mapping[Symbol, Buffer], outputs: Sequence[tuple[Symbol, np.dtype[Any]]]) -> Schedule:

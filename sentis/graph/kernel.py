@@ -10,7 +10,7 @@ import numpy as np
 from gtpipe.sentis.graph.expr import Expr, Index, Type, constant, flatten, terms, variable, walk
 from gtpipe.sentis.ops.declaration import Op
 
-_UNROLLED_AXIS = 4
+UNROLLED_AXIS = 4
 _UNROLL_FROM_ELEMENTS = 1024
 _UNROLL_UP_TO_EXPRESSIONS = 600
 
@@ -88,7 +88,7 @@ def map_kernel(output: Buffer, item: Expr, element: Callable[[Index], Expr]) -> 
         return MapKernel(loops, stores, output, list(inputs)), len(exprs)
 
     rolled, size = kernel([index], counters)
-    short = [loop.counter for loop in rolled.loops[1:] if not loop.merged and loop.extent <= _UNROLLED_AXIS]
+    short = [loop.counter for loop in rolled.loops[1:] if not loop.merged and loop.extent <= UNROLLED_AXIS]
     if not short or output.length < _UNROLL_FROM_ELEMENTS or size > _UNROLL_UP_TO_EXPRESSIONS:
         return rolled
     # A colour axis: its values share their index arithmetic, and the loop around it can be vectorised.
