@@ -11,14 +11,18 @@ from gtpipe.sentis.enums import (
     DeviceType,
     DimType,
     FusableActivation,
+    GridPaddingMode,
+    GridSampleMode,
     InterpolationMode,
     NearestMode,
     PadMode,
     RoiPoolingMode,
     ScatterReductionMode,
 )
+from gtpipe.sentis.fusing import fused
 from gtpipe.sentis.gpu.storage import ComputeTensorData, TextureTensorData
 from gtpipe.sentis.interface import Ops
+from gtpipe.sentis.seeds import Random
 from gtpipe.sentis.shape import TensorShape
 from gtpipe.sentis.storage import ArrayTensorData, BurstTensorData, TensorData
 from gtpipe.sentis.symbolic import SymbolicTensorDim, SymbolicTensorShape
@@ -40,10 +44,13 @@ __all__ = [
     "GPUCommandBufferOps",
     "GPUComputeOps",
     "GPUPixelOps",
+    "GridPaddingMode",
+    "GridSampleMode",
     "InterpolationMode",
     "NearestMode",
     "Ops",
     "PadMode",
+    "Random",
     "RoiPoolingMode",
     "ScatterReductionMode",
     "SymbolicTensorDim",
@@ -56,4 +63,5 @@ __all__ = [
     "TensorShape",
     "TextureTensorData",
     "create_ops",
+    "fused",
 ]

@@ -16,8 +16,9 @@ from gtpipe.sentis.graph.program import Program
 from gtpipe.sentis.graph.tracing import Input, RaggedSymbol, Symbol, trace
 from gtpipe.sentis.interface import Ops
 from gtpipe.sentis.ops.declaration import Op, replace_operands
+from gtpipe.sentis.seeds import fresh_seed
 from gtpipe.sentis.storage import TensorData
-from gtpipe.sentis.tensor import TENSOR_CLASSES, Tensor
+from gtpipe.sentis.tensor import TENSOR_CLASSES, Tensor, TensorInt
 
 _REMEMBERED_CALLS = 4096
 
@@ -93,6 +94,10 @@ class EagerOps(Ops):
     def _apply(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor | list[Tensor]:
         if self._disposed:
             raise ArgumentError(f"This {type(self).__name__} has been disposed.")
+        if "seed" in op.tensor_parameters:
+            args, kwargs = (), op.bind(args, kwargs)
+            if kwargs["seed"] is None:  # as a tensor, so that one compiled call serves every fresh seed
+                kwargs["seed"] = TensorInt(fresh_seed())
         parts: list[Any] = [op]
         tensors: list[Tensor] = []
         _fingerprint(args, parts, tensors)

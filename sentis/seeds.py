@@ -18,8 +18,11 @@ class Random:
         _generator.seed(coerce("seed", seed, int) % 2**32)
 
 
-def seed_bits(seed: float | None) -> int:
-    """A seed's float32 bit pattern, or fresh bits for None, as an int32."""
-    if seed is None:
-        return _generator.getrandbits(32) - 2**31
+def fresh_seed() -> int:
+    """The next 32 bits of `Random`, as an int32."""
+    return _generator.getrandbits(32) - 2**31
+
+
+def seed_bits(seed: float) -> int:
+    """A seed's float32 bit pattern, as an int32."""
     return int(np.float32(seed).view(np.int32))

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from gtpipe.errors import ArgumentError
 from gtpipe.sentis.enums import DataType
 from gtpipe.sentis.graph.expr import (
     INT_MAX,
@@ -32,6 +33,8 @@ _Seed = Ints | float | None
 
 def _first_state(seed: _Seed) -> Callable[[Expr], Expr]:
     """The state of the generator at a flat position: Wang's hash."""
+    if seed is None:
+        raise ArgumentError("'seed' cannot be None in a fused function, which is traced once. Pass an Int of rank 0.")
     if isinstance(seed, Operand):
         require(seed.rank == 0, "seed", "be a number, or an Int tensor of rank 0", seed)
     bits = seed if isinstance(seed, Operand) else parameter(seed_bits(seed), Type.INT)
