@@ -49,7 +49,7 @@ def coerce(name: str, value: Any, annotation: Any) -> Any:
     for choice in choices(annotation):
         try:
             accepted = _accept(value, choice)
-        except ArgumentError as error:
+        except (ArgumentError, OverflowError) as error:
             raise ArgumentError(f"'{name}': {error}") from None
         if accepted is not None:
             return accepted

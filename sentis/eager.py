@@ -152,9 +152,12 @@ class EagerOps(Ops):
 
     def _trimmed(self, padded: Tensor, count: Tensor, *, axis: int) -> Tensor:
         """The first `count` entries on an axis."""
-        kept = padded._values().reshape(padded._sizes)[(slice(None),) * axis + (slice(int(count.numpy())),)]
-        result, array = self._result(type(padded), kept.shape)
-        array.reshape(kept.shape)[...] = kept
+        sizes, length = padded._sizes, int(count.numpy())
+        result, array = self._result(type(padded), (*sizes[:axis], length, *sizes[axis + 1 :]))
+        # Row by row, since a plain run is copied much faster than a strided view.
+        rows, room, width = math.prod(sizes[:axis]), math.prod(sizes[axis:]), math.prod(result._sizes[axis:])
+        for target, source in zip(array.reshape(rows, width), padded._values().reshape(rows, room), strict=True):
+            target[...] = source[:width]
         return result
 
     def dispose(self) -> None:

@@ -1,5 +1,6 @@
 """The CPU backend: numba kernels that run without the GIL."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from gtpipe.sentis.cpu.compiler import compile_source
 from gtpipe.sentis.cpu.memory import MemoryPool, address_of
 from gtpipe.sentis.cpu.printer import NumbaPrinter
-from gtpipe.sentis.cpu.threads import parts, run_together, threads_for
+from gtpipe.sentis.cpu.regions import regions
 from gtpipe.sentis.device import Device, Launcher
 from gtpipe.sentis.graph.kernel import Buffer, MapKernel
 from gtpipe.sentis.storage import ArrayTensorData, HostArray
@@ -44,29 +45,33 @@ class CPUDevice(Device):
         return OWN_KERNELS[name]
 
     def compile(self, kernel: MapKernel) -> Launcher:
+        launchers = [self._compile_region(*region) for region in regions(kernel)]
+
+        def launch(count: int, arrays: Mapping[Buffer, HostArray]) -> None:
+            for launcher in launchers:
+                launcher(count, arrays)
+
+        return launch if len(launchers) > 1 else launchers[0]
+
+    def _compile_region(self, kernel: MapKernel, start: int, stop: int) -> Launcher:
         printer = NumbaPrinter(kernel)
         function = compile_source(printer.source)
         buffers, parameters = list(printer.buffers), printer.parameter_words()
-        length = kernel.output.length
-        first, *inner = (loop.extent for loop in kernel.loops)
-        inner_bounds = [bound for extent in inner for bound in (0, extent)]
+        length = kernel.output.length // kernel.loops[-1].extent * (stop - start)
+        _, first, *inner_bounds = [*(bound for loop in kernel.loops[:-1] for bound in (0, loop.extent)), start, stop]
+        inner = [high - low for low, high in zip(inner_bounds[::2], inner_bounds[1::2], strict=True)]
+
+        @functools.lru_cache(16)
+        def parted(count: int) -> tuple[int, int]:
+            """The depth and extent of the outermost loop that divides about evenly among the threads."""
+            extents = [count * first, *inner]
+            extent = next((extent for extent in extents if extent >= 8 * self.threads), max(extents))
+            return extents.index(extent) + 1, extent
 
         def launch(count: int, arrays: Mapping[Buffer, HostArray]) -> None:
             addresses = [address_of(arrays[buffer]) for buffer in buffers]
             words = np.array([0, count * first, *inner_bounds, *addresses, *parameters], np.int64)
-            if (threads := threads_for(count * length, self.threads)) > 1:
-                run_together(function, _shares(words, [count * first, *inner], threads))
-            else:
-                function(words)
+            depth, extent = parted(count)
+            function(self.threads, extent, count * length, depth, words)
 
         return launch
-
-
-def _shares(words: HostArray, extents: Sequence[int], threads: int) -> list[HostArray]:
-    """The words of each thread: a part of the outermost loop that divides about evenly."""
-    loop = next((at for at, extent in enumerate(extents) if extent >= 8 * threads), int(np.argmax(extents)))
-    shares = []
-    for bounds in parts(extents[loop], threads):
-        shares.append(words.copy())
-        shares[-1][2 * loop : 2 * loop + 2] = bounds
-    return shares

@@ -3,15 +3,10 @@
 import functools
 import importlib.util
 import inspect
-import os
 import sys
-import threading
-from collections.abc import Callable
-from typing import Any
 
-import xxhash
-
-from gtpipe._jit import cache_dir, compile_kernel
+from gtpipe.sentis.cache import cached_path, write_whole
+from gtpipe.sentis.cpu.threads import SharedKernel
 
 
 @functools.cache
@@ -22,24 +17,15 @@ def _intrinsics_source() -> str:
 
 
 @functools.cache
-def compile_source(source: str) -> Callable[..., Any]:
-    """The `kernel(words)` that `source` defines."""
+def compile_source(source: str) -> SharedKernel:
+    """The kernel that `source` defines."""
     # numba would not notice a change in what a cached kernel imports, so the name covers that too.
-    name = "gtpipe_kernel_" + xxhash.xxh3_128_hexdigest((source + _intrinsics_source()).encode())
-    path = cache_dir() / f"{name}.py"
-    if not path.exists() or path.read_text("utf-8") != source:
-        unfinished = path.with_suffix(f".{os.getpid()}.{threading.get_ident()}.tmp")
-        unfinished.write_text(source, "utf-8")
-        unfinished.replace(path)
-    spec = importlib.util.spec_from_file_location(name, path)
+    path = cached_path(source + _intrinsics_source(), ".py")
+    if not path.exists() or path.read_bytes() != source.encode():
+        write_whole(path, source.encode())
+    spec = importlib.util.spec_from_file_location(path.stem, path)
     assert spec and spec.loader
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    sys.modules[name] = module
-    return compile_kernel(module.kernel, "void(int64[::1])")
-
-
-def compile_variant(function: Callable[..., Any], signature: str, *variant: str) -> Callable[..., Any]:
-    """Compile one of the functions that a factory makes. Its name gives it cache files of its own."""
-    function.__qualname__ = "_".join([function.__name__, *variant])
-    return compile_kernel(function, signature)
+    sys.modules[path.stem] = module
+    return SharedKernel(module.kernel, "int64, int64[::1]")

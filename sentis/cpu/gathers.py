@@ -1,6 +1,5 @@
 """Loads from scattered places, which are what a resampling kernel spends its time on."""
 
-import dataclasses
 from collections import defaultdict
 
 import numpy as np
@@ -38,5 +37,4 @@ def load_whole_pixels(kernel: MapKernel) -> MapKernel:
         for channel in range(3):
             byte = primitive("and", primitive("shr", word, 8 * channel), 255)
             replacements[channels[offset + channel]] = byte.to(first.type)
-    exprs = replace(kernel.expressions, replacements)
-    return dataclasses.replace(kernel, stores=list(zip(exprs[::2], exprs[1::2], strict=True)))
+    return kernel.with_expressions(replace(kernel.expressions, replacements))

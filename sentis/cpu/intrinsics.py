@@ -23,14 +23,18 @@ def _element(builder: Any, address: Any, offset: Any, element_type: Any) -> Any:
 
 
 @intrinsic  # type: ignore[untyped-decorator]
-def avoid_gathers(typing_context: Any) -> Any:
-    """Keep x86's gather instructions out of the kernel. Microcode on many Xeons makes them twice as slow as loads."""
+def tune(typing_context: Any) -> Any:
+    """On x86, let the kernel use AVX-512, which LLVM avoids unless told, and keep gather instructions out of it.
+
+    Microcode on many Xeons makes those twice as slow as loads.
+    """
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         features = context.codegen().magic_tuple()[2]
         if "+avx2" in features:
             # llvmlite's own `add` knows only the attributes that have no value.
             set.add(builder.function.attributes, f'"target-features"="{features},+prefer-no-gather"')
+            set.add(builder.function.attributes, '"prefer-vector-width"="512"')
         return context.get_dummy_value()
 
     return types.none(), build

@@ -191,3 +191,25 @@ def write(typing_context: Any, array: Any, offset: Any, count: Any, vector: Any)
         return context.get_dummy_value()
 
     return types.none(array, types.int64, types.int64, vector), build
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def even_lanes(typing_context: Any, vector: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.shuffle_vector(args[0], args[0], _numbers(range(0, vector.count, 2)))
+
+    return _Lanes(vector.element, vector.count // 2)(vector), build
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def prefetch(typing_context: Any, array: Any, offset: Any) -> Any:
+    """Start fetching the cache line at a flat offset, which may be out of bounds."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        data = context.make_array(signature.args[0])(context, builder, args[0]).data
+        operands = [builder.gep(data, [args[1]]), _INT32(0), _INT32(2), _INT32(1)]
+        kind = ir.FunctionType(ir.VoidType(), [operand.type for operand in operands])
+        builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0"), operands)
+        return context.get_dummy_value()
+
+    return types.none(array, types.int64), build

@@ -6,15 +6,14 @@ line of its own.
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numba.extending import register_jitable
 
-from gtpipe.sentis.cpu.compiler import compile_variant
 from gtpipe.sentis.cpu.lanes import LANES, across, first_lane, lane_numbers, lanewise, read, spread, write
-from gtpipe.sentis.cpu.threads import share
+from gtpipe.sentis.cpu.threads import SharedKernel
 from gtpipe.sentis.device import Device, around_axes
 from gtpipe.sentis.graph import functions
 from gtpipe.sentis.graph.expr import INT_MIN, maximum, where
@@ -22,19 +21,19 @@ from gtpipe.sentis.ops.reductions import COMBINE, TERMS, identity
 from gtpipe.sentis.ops.selection import rank_key
 from gtpipe.sentis.storage import HostArray
 
-Kernel = Callable[..., None]
-
 # Long lines are summed in segments, which keeps rounding errors small and gives threads something to share.
 _SEGMENT_ALONG, _SEGMENT_ACROSS = 4096, 32
 _SCANNED_COLUMNS = 1024
 
 
-def _signature(out: str, x: str, *others: str) -> str:
-    return f"void(int64, int64, {out}[:, :, ::1], Array({x}, 3, 'C', readonly=True), {', '.join(others)})"
+def _types(out: str, x: str, *others: str) -> str:
+    return ", ".join([f"{out}[:, :, ::1]", f"Array({x}, 3, 'C', readonly=True)", *others])
 
 
-def _run(device: Device, kernel: Kernel, out: HostArray, x: HostArray, *arguments: Any, segments: int = 1) -> None:
-    share(device.threads, kernel, len(x) * segments * -(-x.shape[2] // LANES), x.size, out, x, *arguments)
+def _run(
+    device: Device, kernel: SharedKernel, out: HostArray, x: HostArray, *arguments: Any, segments: int = 1
+) -> None:
+    kernel(device.threads, len(x) * segments * -(-x.shape[2] // LANES), x.size, out, x, *arguments)
 
 
 @register_jitable  # type: ignore[untyped-decorator]
@@ -54,7 +53,7 @@ _combined = lanewise(lambda combine, term, total, x: COMBINE[combine](total, TER
 
 
 @functools.cache
-def _reducer(dtype: str, combine: str, term: str) -> Kernel:
+def _reducer(dtype: str, combine: str, term: str) -> SharedKernel:
     def reduce(start: int, stop: int, out: HostArray, x: HostArray, segment: int, initial: float) -> None:
         length, inner = x.shape[1:]
         neutral = spread(initial, LANES)
@@ -67,7 +66,7 @@ def _reducer(dtype: str, combine: str, term: str) -> Kernel:
                 total, width = across(combine, total), 1
             write(out, place, width, total)
 
-    return compile_variant(reduce, _signature(dtype, dtype, "int64", dtype), dtype, combine, term)
+    return SharedKernel(reduce, _types(dtype, dtype, "int64", dtype), dtype, combine, term)
 
 
 def reduce(
@@ -105,7 +104,7 @@ _log_of_sum = lanewise(lambda ones, rest: functions.log1p(ones - 1.0 + rest))
 
 
 @functools.cache
-def _softmax() -> Kernel:
+def _softmax() -> SharedKernel:
     def softmax(start: int, stop: int, out: HostArray, x: HostArray, logarithm: bool) -> None:
         length, inner = x.shape[1:]
         zero, lowest = spread(0.0, LANES), spread(-math.inf, LANES)
@@ -137,7 +136,7 @@ def _softmax() -> Kernel:
                     count = min(width, end - at)
                     write(out, at, count, _product(read(out, at, count, zero), factor))
 
-    return compile_variant(softmax, _signature("float32", "float32", "boolean"))
+    return SharedKernel(softmax, _types("float32", "float32", "boolean"))
 
 
 def softmax(device: Device, out: HostArray, x: HostArray, axis: int, logarithm: bool = False) -> None:
@@ -150,7 +149,7 @@ _rescaled = lanewise(lambda x, mean, drift, factor, s, b: (x - mean - drift) * f
 
 
 @functools.cache
-def _standardize() -> Kernel:
+def _standardize() -> SharedKernel:
     def standardize(
         start: int, stop: int, out: HostArray, x: HostArray, s: HostArray, b: HostArray, epsilon: float, channels: int
     ) -> None:
@@ -183,7 +182,7 @@ def _standardize() -> Kernel:
                 write(out, target + at, count, _rescaled(value, mean, drift, factor, scale, bias))
 
     vectors = "Array(float32, 2, 'C', readonly=True)"
-    return compile_variant(standardize, _signature("float32", "float32", vectors, vectors, "float64", "int64"))
+    return SharedKernel(standardize, _types("float32", "float32", vectors, vectors, "float64", "int64"))
 
 
 def standardize(
@@ -192,7 +191,7 @@ def standardize(
     length = math.prod(x.shape[3:]) if by_channel else x.shape[-1]
     out, x = out.reshape(len(out), -1, length), x.reshape(len(x), -1, length)
     channels = s.shape[1] if by_channel else 0
-    share(device.threads, _standardize(), out.size // length, out.size, out, x, s, b, epsilon, channels)
+    _standardize()(device.threads, out.size // length, out.size, out, x, s, b, epsilon, channels)
 
 
 _key = lanewise(rank_key)
@@ -206,7 +205,7 @@ _absolute = lanewise(functions.absolute)
 
 
 @functools.cache
-def _best_index(dtype: str) -> Kernel:
+def _best_index(dtype: str) -> SharedKernel:
     def best_index(start: int, stop: int, out: HostArray, x: HostArray, largest: bool, last: bool) -> None:
         length, inner = x.shape[1:]
         anything = spread(x[0, 0, 0], LANES)
@@ -223,7 +222,7 @@ def _best_index(dtype: str) -> Kernel:
                 chosen, width = _absolute(across("max", _claim(best, across("max", best), chosen, last))), 1
             write(out, place, width, chosen)
 
-    return compile_variant(best_index, _signature("int32", dtype, "boolean", "boolean"), dtype)
+    return SharedKernel(best_index, _types("int32", dtype, "boolean", "boolean"), dtype)
 
 
 def best_index(
@@ -234,7 +233,7 @@ def best_index(
 
 
 @functools.cache
-def _cum_sum(dtype: str) -> Kernel:
+def _cum_sum(dtype: str) -> SharedKernel:
     wide = np.float64 if dtype == "float32" else np.int64
 
     def cum_sum(start: int, stop: int, out: HostArray, x: HostArray, reverse: bool, exclusive: bool) -> None:
@@ -243,29 +242,30 @@ def _cum_sum(dtype: str) -> Kernel:
         totals = np.empty(_SCANNED_COLUMNS, wide)
         for unit in range(start, stop):
             outer, left = unit // tiles, unit % tiles * _SCANNED_COLUMNS
-            total: Any = wide(0)
+            if inner == 1:
+                line, running = x[outer, :, 0], out[outer, :, 0]
+                total: Any = wide(0)
+                for count in range(length):
+                    place = np.uint64(length - 1 - count if reverse else count)
+                    before, total = total, total + line[place]
+                    running[place] = before if exclusive else total
+                continue
             totals[: min(_SCANNED_COLUMNS, inner)] = 0
             for count in range(length):
                 at = length - 1 - count if reverse else count
-                if inner == 1:
-                    before, total = total, total + x[outer, at, 0]
-                    out[outer, at, 0] = before if exclusive else total
-                    continue
                 values, sums = x[outer, at, left : left + _SCANNED_COLUMNS], out[outer, at, left:]
                 for column in range(len(values)):
                     before = totals[column]
                     totals[column] = after = before + values[column]
                     sums[column] = before if exclusive else after
 
-    return compile_variant(cum_sum, _signature(dtype, dtype, "boolean", "boolean"), dtype)
+    return SharedKernel(cum_sum, _types(dtype, dtype, "boolean", "boolean"), dtype)
 
 
 def cum_sum(device: Device, out: HostArray, x: HostArray, axis: int, reverse: bool, exclusive: bool) -> None:
     outer, _, inner = shape = around_axes(x.shape, axis)
     units = outer * -(-inner // _SCANNED_COLUMNS)
-    share(
-        device.threads, _cum_sum(x.dtype.name), units, x.size, out.reshape(shape), x.reshape(shape), reverse, exclusive
-    )
+    _cum_sum(x.dtype.name)(device.threads, units, x.size, out.reshape(shape), x.reshape(shape), reverse, exclusive)
 
 
 KERNELS = {

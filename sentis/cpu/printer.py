@@ -11,14 +11,15 @@ from gtpipe.sentis.graph.expr import Expr, Type, walk
 from gtpipe.sentis.graph.kernel import Buffer, MapKernel
 from gtpipe.sentis.graph.printing import Printer, indented
 
-_TILE = 512
+_TILE, _CROSSING_TILE = 512, 64
+_VECTOR = 16
 _HEADER = """\
 from math import inf, nan
 
 import numpy as np
-from numba import boolean, float32, float64, int32, int64, uint8, uint16, uint32
+from numba import boolean, float32, float64, int32, int64, uint8, uint16, uint32, uint64
 
-from gtpipe.sentis.cpu.intrinsics import avoid_gathers, fma, llvm, load, quotient, reinterpret, select, store, table
+from gtpipe.sentis.cpu.intrinsics import fma, llvm, load, quotient, reinterpret, select, store, table, tune
 
 """
 _TYPES = {Type.FLOAT: "float32", Type.INT: "int32", Type.BOOL: "boolean", Type.INDEX: "int64"}
@@ -30,7 +31,10 @@ def _stored_as(buffer: Buffer) -> str:
 
 
 class NumbaPrinter(Printer):
-    """Prints `kernel(words)`. The words are each loop's start and stop, the addresses, and the parameters."""
+    """Prints `kernel(first, last, parted, words)`, which takes steps first:last of the loop at the depth `parted`.
+
+    The words are each loop's start and stop, the addresses, and the parameters.
+    """
 
     # numba computes int32 in 64 bits, so each result is narrowed again.
     templates: ClassVar[Mapping[str | tuple[str, Type], str]] = {
@@ -53,6 +57,7 @@ class NumbaPrinter(Printer):
         "le": "{0} <= {1}",
         "eq": "{0} == {1}",
         "select": "select({0}, {1}, {2})",
+        "break_if_equal": "if {0} == {1}: break",
         "abs": "llvm('fabs', {0})",
         **{name: f"llvm('{name}', {{0}})" for name in ("ceil", "floor", "rint", "sqrt")},
         **{
@@ -60,7 +65,7 @@ class NumbaPrinter(Printer):
             for name, sign in {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|"}.items()
         },
         ("div", Type.INT): "int32(quotient({0}, {1}))",
-        ("div", Type.INDEX): "quotient({0}, {1})",
+        ("div", Type.INDEX): "int64(uint64({0}) // uint64({1}))",
     }
 
     def __init__(self, kernel: MapKernel) -> None:
@@ -70,11 +75,17 @@ class NumbaPrinter(Printer):
         loops = self._loops()
         words = [f"{end}{depth}" for depth in range(1, self._innermost + 1) for end in ("start", "stop")]
         words += self.buffers.values()
-        lines = ["avoid_gathers()", *(f"{word} = words[{at}]" for at, word in enumerate(words))]
+        lines = ["tune()", *(f"{word} = words[{at}]" for at, word in enumerate(words))]
+        for depth in range(1, self._innermost + 1):
+            lines.append(f"stop{depth} = select(parted == {depth}, start{depth} + last, stop{depth})")
+            lines.append(f"start{depth} = select(parted == {depth}, start{depth} + first, start{depth})")
         for at, (expr, name) in enumerate(self.parameters.items(), start=len(words)):
             lines.append(f"{name} = load(words.ctypes.data + {8 * at}, 0, {_TYPES[expr.type]})")
-        lines += [f"{name} = table({_TILE}, {_TABLE_TYPES[expr.type]})" for expr, name in self._tables.items()]
-        self.source = "\n".join([_HEADER, "def kernel(words):", *indented([*lines, *self.blocks[0], *loops]), ""])
+        tables = {name: _TABLE_TYPES[expr.type] for expr, name in self._tables.items()}
+        lines += [f"{name} = table({_TILE}, {element})" for name, element in tables.items()]
+        self.source = "\n".join(
+            [_HEADER, "def kernel(first, last, parted, words):", *indented([*lines, *self.blocks[0], *loops]), ""]
+        )
 
     def parameter_words(self) -> list[int]:
         return [
@@ -83,38 +94,86 @@ class NumbaPrinter(Printer):
         ]
 
     def _loops(self) -> list[str]:
-        """The loop nest. With tables, the last two loops go over tiles, then rows, then a tile's columns."""
+        """The loop nest. With tables or a transpose, the innermost loop covers a tile, and an outer one the tiles."""
         for_all_rows = self._tabulate(self._column_values())
         for_each_row = self._tabulate(self._gathers())
+        for expr in list(walk(self.kernel.expressions, skip=self._tables)):
+            if expr.op in ("fold", "library") and self._runs_along_row(expr):
+                for_each_row += self._fold_over_tile(expr) if expr.op == "fold" else self._rare_over_tile(expr)
+        crossing = None if for_all_rows else self.kernel.crossing_loop()
+        tiled_from = crossing or (self._innermost - bool(for_all_rows) if self._tables else None)
         body = self.stores()
         for depth in range(self._innermost, 0, -1):
             body = [*self.blocks[depth], *body]
-            if self._tables and depth == self._innermost:
+            if tiled_from and depth == self._innermost:
                 body = [*for_each_row, *self._over_tile(body)]
             else:
                 body = [f"for i{depth} in range(start{depth}, stop{depth}):", *indented(body)]
-            if self._tables and depth == self._innermost - bool(for_all_rows):
+            if depth == tiled_from:
                 start, stop = f"start{self._innermost}", f"stop{self._innermost}"
-                tile = [f"width = min({_TILE}, {stop} - tile)", *for_all_rows, *body]
-                body = [f"for tile in range({start}, {stop}, {_TILE}):", *indented(tile)]
+                step = _CROSSING_TILE if crossing else _TILE
+                tile = [f"width = min({step}, {stop} - tile)", *for_all_rows, *body]
+                body = [f"for tile in range({start}, {stop}, {step}):", *indented(tile)]
         return body
 
     def _over_tile(self, body: Sequence[str]) -> list[str]:
         return ["for at in range(width):", *indented([f"i{self._innermost} = tile + at", *body])]
 
-    def _tabulate(self, exprs: Sequence[Expr]) -> list[str]:
-        """A loop that stores `exprs` for one tile. What is printed later reads them from there."""
-        if not exprs:
-            return []
-        stores = []
-        for expr in exprs:
-            self._tables[expr] = f"table{len(self._tables)}"
-            stores.append(f"{self._tables[expr]}[at] = {self.name(expr)}")
-        loop = self._over_tile([*self.blocks[self._innermost], *stores])
+    def _pass(self, lines: Sequence[str]) -> list[str]:
+        """A loop over the tile that ends with `lines`, after all that has been printed for them."""
+        loop = self._over_tile([*self.blocks[self._innermost], *lines])
         self.forget(self._innermost)
         for expr, table in self._tables.items():
             self.names[expr] = f"({table}[at] != 0)" if expr.type is Type.BOOL else f"{table}[at]"
         return loop
+
+    def _tabulate(self, exprs: Sequence[Expr]) -> list[str]:
+        """A loop that stores `exprs` for one tile. What is printed later reads them from there."""
+        stores = []
+        for expr in exprs:
+            if expr not in self._tables:
+                self._tables[expr] = f"table{len(self._tables)}"
+                stores.append(f"{self._tables[expr]}[at] = {self.name(expr)}")
+        return self._pass(stores) if stores else []
+
+    def _runs_along_row(self, expr: Expr) -> bool:
+        """Whether `expr` is outside every fold, differs from column to column, and loops alike in all of them."""
+        loop = self.kernel.loops[-1]
+        counters = {axis for each in self.kernel.loops for axis in (each.counter, *each.merged)}
+        alike = expr.op != "fold" or self._is_outer(expr.args[-1])
+        return loop.extent >= _VECTOR and loop.counter in expr.variables and expr.variables <= counters and alike
+
+    def _is_outer(self, expr: Expr) -> bool:
+        return all(self.depths.get(counter, math.inf) < self._innermost for counter in expr.variables)
+
+    def _fold_over_tile(self, fold: Expr) -> list[str]:
+        """A fold with its loops outside the loop over the tile, which can then be vectorised."""
+        table, nest = f"table{len(self._tables)}", [fold]
+        lines = self._pass([f"{table}[at] = {self.name(fold.args[2])}"])
+        while (body := nest[-1].args[3]).op == "fold" and body.args[2] is nest[-1].args[1]:
+            if not self._is_outer(body.args[-1]):
+                break
+            nest.append(body)
+        for level, each in enumerate(nest):
+            self.names[each.args[0]], self.depths[each.args[0]] = f"j{level}", self._innermost
+        self.names[nest[-1].args[1]] = f"{table}[at]"
+        value, self._tables[fold] = self.name(body), table
+        if fold.detail:
+            loop = self._pass([f"changed |= {table}[at] != {value}", f"{table}[at] = {value}"])
+            loop = ["changed = False", *loop, "if not changed: break"]
+        else:
+            loop = self._pass([f"{table}[at] = {value}"])
+        for level, each in reversed(list(enumerate(nest))):
+            loop = self.loop(f"j{level}", self.name(each.args[-1]), loop)
+        return lines + loop
+
+    def _rare_over_tile(self, call: Expr) -> list[str]:
+        """A `library` value. A branch would stop vectorising, so a second pass mends the tile where it is needed."""
+        rarely, usual = call.args[:2]
+        lines = self._tabulate([arg for arg in call.args if not self._is_outer(arg)])
+        lines += ["rare = False", *self._pass([f"rare |= {self.name(rarely)}"])]
+        value, self._tables[call] = self.name(call), self._tables[usual]
+        return [*lines, "if rare:", *indented(self._pass([f"{self._tables[call]}[at] = {value}"]))]
 
     def _column_values(self) -> list[Expr]:
         """What depends on the column and not on the row, such as a resize's source columns."""

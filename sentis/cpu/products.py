@@ -6,9 +6,8 @@ It is not BLAS: a convolution would need an unfolded copy of its image, and BLAS
 import numpy as np
 from llvmlite import binding
 
-from gtpipe._jit import kernel
-from gtpipe.sentis.cpu.lanes import lanewise, read, spread, write
-from gtpipe.sentis.cpu.threads import share
+from gtpipe.sentis.cpu.lanes import LANES, even_lanes, lanewise, prefetch, read, spread, write
+from gtpipe.sentis.cpu.threads import shared_kernel
 from gtpipe.sentis.device import Device
 from gtpipe.sentis.graph.expr import maximum
 from gtpipe.sentis.graph.functions import fma
@@ -17,6 +16,7 @@ from gtpipe.sentis.storage import HostArray
 
 # Six rows of this many columns fill three quarters of the vector registers.
 _COLUMNS = 64 if binding.get_host_cpu_features().get("avx512f") else 16
+_TWICE_COLUMNS = 2 * _COLUMNS
 _BAND = 384
 _DEPTH = 1024
 _PRODUCTS_AN_ELEMENT = 32
@@ -28,9 +28,9 @@ _fma = lanewise(fma)
 _at_least = lanewise(maximum)
 
 
-@kernel(
-    f"void(int64, int64, float32[::1], {_FLOATS}, {_FLOATS}, {_FLOATS}, int64[:, ::1], {_OFFSETS}, {_OFFSETS}, "
-    "int64, int64, int64, int64, boolean)"
+@shared_kernel(
+    f"float32[::1], {_FLOATS}, {_FLOATS}, {_FLOATS}, int64[:, ::1], {_OFFSETS}, {_OFFSETS}, "
+    "int64, int64, int64, int64, boolean"
 )
 def _multiply(
     start: int,
@@ -51,7 +51,7 @@ def _multiply(
     depth, columns, bands = len(taps), len(lines) * width, (rows + _BAND - 1) // _BAND
     spare = np.zeros(min(depth, _DEPTH) * _COLUMNS + 16, np.float32)
     panel = spare[-np.int64(spare.ctypes.data) % 64 // 4 :]
-    zero = spread(0.0, _COLUMNS)
+    zero, two_zeros = spread(0.0, _COLUMNS), spread(0.0, _TWICE_COLUMNS)
     for unit in range(start, stop):
         plane, top, left = unit // tiles // bands, unit // tiles % bands * _BAND, unit % tiles * _COLUMNS
         count, bottom = min(_COLUMNS, columns - left), min(top + _BAND, rows) - 1
@@ -66,9 +66,8 @@ def _multiply(
                     source, target = origin + taps[first + term], term * _COLUMNS + column
                     if step == 1:
                         write(panel, target, piece, read(b, source, piece, zero))
-                    elif step == 2:  # a stride that the compiler knows is vectorised
-                        for at in range(piece):
-                            panel[np.uint64(target + at)] = b[np.uint64(source + 2 * at)]
+                    elif step == 2:
+                        write(panel, target, piece, even_lanes(read(b, source, 2 * piece - 1, two_zeros)))
                     else:
                         for at in range(piece):
                             panel[np.uint64(target + at)] = b[np.uint64(source + step * at)]
@@ -78,6 +77,9 @@ def _multiply(
                 # Past the last row, that row is computed again.
                 r1, r2, r3 = min(r0 + 1, bottom), min(r0 + 2, bottom), min(r0 + 3, bottom)
                 r4, r5 = min(r0 + 4, bottom), min(r0 + 5, bottom)
+                for row in range(r0, r5 + 1):
+                    for column in range(0, _COLUMNS, LANES):
+                        prefetch(out, corner + row * columns + column)
                 s0 = s1 = s2 = s3 = s4 = s5 = zero
                 if first:
                     s0, s1 = (
@@ -121,7 +123,7 @@ def _run(
     arrays = (array.reshape(-1) for array in (out, a, b, _NO_BIAS if bias is None else bias))
     layout = product.starts, product.taps, product.lines, product.width, product.step, product.rows, tiles
     work = out.size * (1 + len(product.taps) // _PRODUCTS_AN_ELEMENT)
-    share(device.threads, _multiply, units, work, *arrays, *layout, relu)
+    _multiply(device.threads, units, work, *arrays, *layout, relu)
 
 
 KERNELS = product_kernels(_run)

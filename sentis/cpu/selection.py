@@ -1,12 +1,13 @@
 """The CPU kernels that rank, select and scatter."""
 
+import functools
 import math
 
 import numpy as np
 
 from gtpipe._jit import kernel
 from gtpipe.sentis.cpu.lanes import LANES, across, first_lane, lanewise, read, spread, write
-from gtpipe.sentis.cpu.threads import share
+from gtpipe.sentis.cpu.threads import SharedKernel, shared_kernel
 from gtpipe.sentis.device import Device, around_axes
 from gtpipe.sentis.enums import ScatterReductionMode
 from gtpipe.sentis.graph.expr import INT_MAX, INT_MIN, Expr, maximum, minimum, where
@@ -14,28 +15,27 @@ from gtpipe.sentis.ops.selection import NON_ZERO_BLOCK, rank_key
 from gtpipe.sentis.storage import HostArray
 
 _FLOATS, _INTS = (f"Array({dtype}, 2, 'C', readonly=True)" for dtype in ("float32", "int32"))
-_SORTED_AT_ONCE = 1 << 15
 
 _key = lanewise(rank_key)
 
 
-@kernel(f"void(int64[:, ::1], {_FLOATS}, boolean)")
-def _encode(codes: HostArray, x: HostArray, largest: bool) -> None:
+@shared_kernel(f"int64[:, ::1], {_FLOATS}, boolean")
+def _encode(start: int, stop: int, codes: HostArray, x: HostArray, largest: bool) -> None:
     """Numbers that sort best first, with the index in their low half."""
     length, keys, zero = x.shape[1], np.empty(x.shape[1], np.int32), spread(0.0, LANES)
-    for line in range(len(x)):
+    for line in range(start, stop):
         for at in range(0, length, LANES):
             write(keys, at, length - at, _key(read(x, line * length + at, length - at, zero), largest))
         for at in range(length):
             codes[line, at] = ~np.int64(keys[at]) << 32 | at
 
 
-@kernel(f"void(int64[:, ::1], {_FLOATS}, boolean)")
-def _keep_best(codes: HostArray, x: HostArray, largest: bool) -> None:
+@shared_kernel(f"int64[:, ::1], {_FLOATS}, boolean")
+def _keep_best(start: int, stop: int, codes: HostArray, x: HostArray, largest: bool) -> None:
     """The lowest of `_encode`'s numbers, as a heap with the highest of them first."""
     length, k, keys = x.shape[1], codes.shape[1], np.empty(LANES, np.int32)
     zero = spread(0.0, LANES)
-    for line in range(len(x)):
+    for line in range(start, stop):
         heap = codes[line]
         heap[:] = INT_MAX << 32
         for first in range(0, length, LANES):
@@ -59,20 +59,11 @@ def _keep_best(codes: HostArray, x: HostArray, largest: bool) -> None:
 def ranking(device: Device, out: HostArray, x: HostArray, axis: int, k: int | None, largest: bool) -> None:
     outer, length, inner = around_axes(x.shape, axis)
     lines = np.ascontiguousarray(x.reshape(outer, length, inner).swapaxes(1, 2)).reshape(-1, length)
-    ranked = np.empty((len(lines), out.shape[axis + 1]), np.int32)
     fill, width = (_keep_best, k) if k is not None and 8 * k <= length else (_encode, length)
-    together = max(_SORTED_AT_ONCE // width, 1)
-
-    def rank(start: int, stop: int) -> None:
-        for first in range(start, stop, together):
-            some = slice(first, min(first + together, stop))
-            codes = np.empty((some.stop - first, width), np.int64)
-            fill(codes, lines[some], largest)
-            codes.sort()
-            ranked[some] = codes[:, :k]
-
-    share(device.threads, rank, len(lines), x.size)
-    out.reshape(outer, -1, inner)[...] = ranked.reshape(outer, inner, -1).swapaxes(1, 2)
+    codes = device.empty((len(lines), width), np.dtype(np.int64))
+    fill(device.threads, len(lines), x.size, codes, lines, largest)
+    codes.sort()
+    out.reshape(outer, -1, inner)[...] = codes.reshape(outer, inner, width)[..., :k].swapaxes(1, 2)
 
 
 def _covers(threshold: Expr, *corners: Expr) -> Expr:
@@ -130,61 +121,63 @@ def _as_bits(x: HostArray) -> tuple[HostArray, int]:
     return x.reshape(len(x), -1).view(np.int32), ~INT_MIN if x.dtype == np.float32 else -1
 
 
-@kernel(f"void(int32[:, ::1], {_INTS}, int32)")
-def _count_non_zero(out: HostArray, x: HostArray, bits: int) -> None:
-    for item in range(len(out)):
-        for block in range(out.shape[1]):
-            values, count = x[item, block * NON_ZERO_BLOCK : (block + 1) * NON_ZERO_BLOCK], 0
-            for at in range(len(values)):
-                count += values[at] & bits != 0
-            out[item, block] = count
+@shared_kernel(f"int32[:, ::1], {_INTS}, int32")
+def _count_non_zero(start: int, stop: int, out: HostArray, x: HostArray, bits: int) -> None:
+    for unit in range(start, stop):
+        item, block = divmod(unit, out.shape[1])
+        values, count = x[item, block * NON_ZERO_BLOCK : (block + 1) * NON_ZERO_BLOCK], 0
+        for at in range(len(values)):
+            count += values[at] & bits != 0
+        out[item, block] = count
 
 
 def non_zero_counts(device: Device, out: HostArray, x: HostArray) -> None:
-    _count_non_zero(out, *_as_bits(x))
+    _count_non_zero(device.threads, out.size, x.size, out, *_as_bits(x))
 
 
-@kernel(f"void(int32[:, :, ::1], {_INTS}, int32, int64[::1])")
-def _list_non_zero(out: HostArray, x: HostArray, bits: int, sizes: HostArray) -> None:
-    width = sizes[-1]
-    for item in range(len(out)):
-        count, columns = 0, out[item, -1]
-        for row in range(x.shape[1] // width):
-            first, values, rest = count, x[item, row * width : (row + 1) * width], row
-            for column in range(width):
-                columns[np.uint64(count)] = column
-                count += values[column] & bits != 0
-            for axis in range(len(sizes) - 2 if count > first else -1, -1, -1):
-                out[item, axis, first:count] = rest % sizes[axis]
-                rest //= sizes[axis]
+@shared_kernel(f"int32[:, :, ::1], {_INTS}, int32, {_INTS}, int64[::1]")
+def _list_non_zero(
+    start: int, stop: int, out: HostArray, x: HostArray, bits: int, ends: HostArray, sizes: HostArray
+) -> None:
+    width, columns = sizes[-1], np.empty(NON_ZERO_BLOCK, np.int32)
+    for unit in range(start, stop):
+        item, block = divmod(unit, ends.shape[1])
+        first, last = block * NON_ZERO_BLOCK, min((block + 1) * NON_ZERO_BLOCK, x.shape[1])
+        place, values = ends[item, block - 1] if block else 0, x[item % len(x)]
         for axis in range(len(sizes)):
-            out[item, axis, count:] = -1
+            out[item, axis, max(first, ends[item, -1]) : last] = -1
+        for row in range(first // width, (last - 1) // width + 1):
+            count, rest = 0, row
+            for at in range(max(first, row * width), min(last, (row + 1) * width)):
+                columns[np.uint64(count)] = at - row * width
+                count += values[np.uint64(at)] & bits != 0
+            for at in range(count):
+                out[item, -1, np.uint64(place + at)] = columns[at]
+            for axis in range(len(sizes) - 2 if count else -1, -1, -1):
+                out[item, axis, place : place + count] = rest % sizes[axis]
+                rest //= sizes[axis]
+            place += count
 
 
 def non_zero_indices(device: Device, out: HostArray, x: HostArray, ends: HostArray) -> None:
-    _list_non_zero(out, *_as_bits(x), np.array(x.shape[1:], np.int64))
+    _list_non_zero(device.threads, ends.size, out.size, out, *_as_bits(x), ends, np.array(x.shape[1:], np.int64))
 
 
-@kernel(f"void(int64, int64, int32[:, :, ::1], {_INTS}, Array(int32, 3, 'C', readonly=True), int64, boolean)")
-def _scatter(
-    start: int, stop: int, out: HostArray, targets: HostArray, updates: HostArray, mode: int, floats: bool
-) -> None:
-    for item in range(start, stop):
-        ints, places, new_ints = out[item], targets[item % len(targets)], updates[item % len(updates)]
-        reals, new_reals = ints.view(np.float32), new_ints.view(np.float32)
-        for update in range(len(places)):
-            if places[update] < 0:
-                continue
-            place = np.uint64(places[update])
-            for at in range(out.shape[2]):
-                if mode == 0:
-                    ints[place, at] = new_ints[update, at]
-                elif floats:
-                    old, new = reals[place, at], new_reals[update, at]
-                    reals[place, at] = old + new if mode == 1 else old * new
-                else:
-                    old_int, new_int = ints[place, at], new_ints[update, at]
-                    ints[place, at] = old_int + new_int if mode == 1 else old_int * new_int
+@functools.cache
+def _scatterer(dtype: str, reduction: str, single: bool) -> SharedKernel:
+    adds, multiplies = reduction == "ADD", reduction == "MUL"
+
+    def scatter(start: int, stop: int, out: HostArray, targets: HostArray, updates: HostArray, width: int) -> None:
+        width = 1 if single else width
+        for item in range(start, stop):
+            values, places, new = out[item], targets[item % len(targets)], updates[item % len(updates)]
+            for update in range(len(places)):
+                for at in range(width if places[update] >= 0 else 0):
+                    place, value = np.uint64(places[update] * width + at), new[np.uint64(update * width + at)]
+                    values[place] = values[place] + value if adds else values[place] * value if multiplies else value
+
+    types = f"{dtype}[:, ::1], {_INTS}, Array({dtype}, 2, 'C', readonly=True), int64"
+    return SharedKernel(scatter, types, dtype, reduction, single)
 
 
 def scatter(
@@ -196,11 +189,10 @@ def scatter(
     reduction: ScatterReductionMode,
 ) -> None:
     out[...] = x
-    targets = targets.reshape(len(targets), -1)
-    updates = updates.reshape(len(updates), targets.shape[1], -1).view(np.int32)
-    slices = out.reshape(len(out), -1, updates.shape[2]).view(np.int32)
-    floats = x.dtype == np.float32
-    share(device.threads, _scatter, len(out), updates.size, slices, targets, updates, reduction.value, floats)
+    out, targets, updates = (array.reshape(len(array), -1) for array in (out, targets, updates))
+    width = updates.shape[1] // targets.shape[1]
+    run = _scatterer(x.dtype.name, reduction.name, width == 1)
+    run(device.threads, len(out), updates.size, out, targets, updates, width)
 
 
 KERNELS = {run.__name__: run for run in (ranking, suppress, non_zero_counts, non_zero_indices, scatter)}

@@ -1,13 +1,13 @@
-"""The threads that share one large kernel. numba's `parallel=True` survives neither forks nor threads."""
+"""Kernels whose work several threads can share."""
 
 import functools
-import itertools
 import os
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from typing import Any
 
-_ELEMENTS_A_THREAD = 1 << 18
+from gtpipe._jit import compile_kernel
+
+_ELEMENTS_A_THREAD = 1 << 16
 
 
 def available_cores() -> int:
@@ -15,35 +15,33 @@ def available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-@functools.cache
-def _pool(process_id: int) -> ThreadPoolExecutor:
-    """One for each process, since a forked child inherits none of the threads."""
-    return ThreadPoolExecutor(available_cores(), "gtpipe-kernel")
+class SharedKernel:
+    """`function(start, stop, *arguments)`, which does some units of work. It is compiled when first called.
+
+    Functions that one factory makes need a `variant` each, which gives them cache files of their own.
+    """
+
+    def __init__(self, function: Callable[..., None], argument_types: str, *variant: object) -> None:
+        function.__qualname__ = "_".join(map(str, [function.__name__, *variant]))
+        self._function, self._types = function, argument_types
+
+    @functools.cached_property
+    def _alone(self) -> Callable[..., None]:
+        return compile_kernel(self._function, f"void(int64, int64, {self._types})")
+
+    @functools.cached_property
+    def _together(self) -> Callable[..., None]:
+        from gtpipe.sentis.cpu.pool import sharing  # which loads numba
+
+        return sharing(self._alone, self._types)
+
+    def __call__(self, most_threads: int, units: int, elements: int, *arguments: Any) -> None:
+        """Do range(units), on as many threads as that many elements are worth."""
+        if elements < 2 * _ELEMENTS_A_THREAD or most_threads == 1 or units == 1:
+            self._alone(0, units, *arguments)
+        else:
+            self._together(most_threads, min(most_threads, units, elements // _ELEMENTS_A_THREAD), units, arguments)
 
 
-def run_together(function: Callable[[Any], Any], arguments: Sequence[Any]) -> None:
-    """Call `function` on each argument at once, this thread taking the first."""
-    others = [_pool(os.getpid()).submit(function, argument) for argument in arguments[1:]]
-    try:
-        function(arguments[0])
-    finally:
-        for other in others:
-            other.result()
-
-
-def threads_for(elements: int, most: int) -> int:
-    """How many threads that much work is worth waking."""
-    return max(min(elements // _ELEMENTS_A_THREAD, most), 1)
-
-
-def parts(units: int, threads: int) -> list[tuple[int, int]]:
-    """The start and stop of each thread's even part of range(units)."""
-    return list(itertools.pairwise(units * thread // threads for thread in range(threads + 1)))
-
-
-def share(most: int, kernel: Callable[..., None], units: int, elements: int, *arguments: Any) -> None:
-    """Call `kernel(start, stop, *arguments)` over range(units), on at most that many threads."""
-    if (threads := threads_for(elements, min(most, units))) == 1:
-        kernel(0, units, *arguments)
-    else:
-        run_together(lambda bounds: kernel(*bounds, *arguments), parts(units, threads))
+def shared_kernel(argument_types: str) -> Callable[[Callable[..., None]], SharedKernel]:
+    return lambda function: SharedKernel(function, argument_types)

@@ -6,8 +6,7 @@ PyTorch's too, so memory that a trainer has let go of is never reused before the
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,14 +21,6 @@ from gtpipe.sentis.graph.kernel import Buffer, MapKernel
 from gtpipe.sentis.storage import HostArray
 
 
-@contextmanager
-def _explaining_memory(shape: Sequence[int]) -> Iterator[None]:
-    try:
-        yield
-    except MemoryError:
-        raise BackendError(f"The GPU has no memory left for a tensor of {tuple(shape)}. Use smaller batches.") from None
-
-
 class GPUDevice(Device):
     """Raises BackendError where no GPU is usable."""
 
@@ -41,8 +32,11 @@ class GPUDevice(Device):
         self._pinned = self.arrays.cuda.PinnedMemoryPool()
 
     def empty(self, shape: Sequence[int], dtype: np.dtype[Any]) -> DeviceArray:
-        with _explaining_memory(shape):
-            return self.arrays.empty(shape, dtype)
+        try:
+            return self.arrays.ndarray(shape, dtype)
+        except MemoryError:
+            message = f"The GPU has no memory left for a tensor of {tuple(shape)}. Use smaller batches."
+            raise BackendError(message) from None
 
     def staging(self, shape: Sequence[int], dtype: np.dtype[Any]) -> HostArray:
         length = math.prod(shape)
@@ -70,14 +64,15 @@ class GPUDevice(Device):
 
     def compile(self, kernel: MapKernel) -> Launcher:
         printer = CudaPrinter(kernel)
-        extents = [loop.extent for loop in kernel.loops]
-        source, parameters = functools.cache(printer.source), functools.cache(printer.parameter_values)
+
+        @functools.lru_cache(16)
+        def prepared(count: int) -> tuple[str, int, list[Any], list[Any]]:
+            wide, (threads, sizes) = printer.needs_wide_offsets(count), printer.sizes(count)
+            typed = list(map(np.int64 if wide else np.int32, sizes))
+            return printer.source(wide), threads, typed, printer.parameter_values(wide)
 
         def launch(count: int, arrays: Mapping[Buffer, DeviceArray]) -> None:
-            wide = printer.needs_wide_offsets(count)
-            threads = count * math.prod(extents)
-            sizes = map(np.int64 if wide else np.int32, (threads, *extents[1:]))
-            buffers = (arrays[buffer] for buffer in printer.buffers)
-            runtime.launch(source(wide), threads, (*sizes, *buffers, *parameters(wide)))
+            source, threads, sizes, parameters = prepared(count)
+            runtime.launch(source, threads, (*sizes, *map(arrays.__getitem__, printer.buffers), *parameters))
 
         return launch

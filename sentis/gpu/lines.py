@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 
 from gtpipe.sentis.device import Device, DeviceArray, around_axes
-from gtpipe.sentis.gpu.printer import C_TYPES
-from gtpipe.sentis.gpu.runtime import BLOCK, configured, launch, power_of_two
+from gtpipe.sentis.gpu.printer import BLOCK, C_TYPES
+from gtpipe.sentis.gpu.runtime import configured, for_each_item, launch, power_of_two
 from gtpipe.sentis.ops.reductions import identity
+from gtpipe.sentis.products import Sizes
 
-_SEGMENT_ALONG, _SEGMENT_ACROSS, _SCANNED_SEGMENT = 8192, 256, 2048
-_WARP, _LARGEST_BLOCK = 32, 1024
+_SEGMENT_ALONG, _SEGMENT_ACROSS, _SCANNED_SEGMENT = 16384, 256, 2048
+_WARP, _LARGEST_BLOCK, _MOST_KEPT = 32, 1024, 32
 
 # A team's threads are STRIDE apart. Threads past the last team repeat its work, since all must reach the barriers.
 _TEAMS = """
@@ -30,7 +31,17 @@ template <class V> __device__ V partners(V value, int distance) {
     return exchange[threadIdx.x ^ distance];
 }
 #define OVER_TEAM _Pragma("unroll") for (int distance = STRIDE; distance < STRIDE * TEAM; distance *= 2)
-#define OVER_SEGMENT _Pragma("unroll 8") for (int at = member; at < count; at += TEAM)
+// A thread keeps its values in registers if they are few, and else reads them again in each pass.
+#if KEPT
+#define KEEP(V) V kept[KEPT]; \\
+    _Pragma("unroll") for (int n = 0; n < KEPT; ++n) kept[n] = x[base + min(member + n * TEAM, count - 1) * inner]
+#define OVER_SEGMENT(...) _Pragma("unroll") for (int n = 0, at = member; n < KEPT; ++n, at += TEAM) \\
+    if (at < count) { auto& value = kept[n]; __VA_ARGS__; }
+#else
+#define KEEP(V)
+#define OVER_SEGMENT(...) _Pragma("unroll 8") for (int at = member; at < count; at += TEAM) \\
+    { auto value = x[base + at * inner]; __VA_ARGS__; }
+#endif
 #define ADD_UP(total) OVER_TEAM total += partners(total, distance)
 #define KERNEL(...) extern "C" __global__ void __launch_bounds__(BLOCK) kernel( \\
     long long teams, long long length, long long columns, long long segment, long long segments, __VA_ARGS__)
@@ -58,10 +69,8 @@ KERNEL(OUT* __restrict__ out, const IN* __restrict__ x, TOTAL initial, float div
     FIND_SEGMENT;
     auto combine = [](TOTAL a, TOTAL b) { return COMBINE; };
     TOTAL total = initial;
-    OVER_SEGMENT {
-        IN value = x[base + at * inner];
-        total = combine(total, TERM);
-    }
+    KEEP(IN);
+    OVER_SEGMENT(total = combine(total, TERM));
     OVER_TEAM total = combine(total, partners(total, distance));
     if (member == 0) out[team] = RESULT;
 }"""
@@ -73,19 +82,20 @@ _SOFTMAX = """
 KERNEL(float* __restrict__ out, const float* __restrict__ x) {
     FIND_SEGMENT;
     float peak = __int_as_float(0xFF800000), ones = 0, rest = 0;
-    OVER_SEGMENT peak = max(peak, x[base + at * inner]);
+    KEEP(float);
+    OVER_SEGMENT(peak = max(peak, value));
     OVER_TEAM peak = max(peak, partners(peak, distance));
-    OVER_SEGMENT {
-        float power = expf(x[base + at * inner] - peak);
+    OVER_SEGMENT(
+        float power = expf(value - peak);
         if (LOGARITHM && power == 1) ones += 1; else rest += power;
-    }
+        if (!LOGARITHM) value = power
+    );
     if (LOGARITHM) ADD_UP(ones);
     ADD_UP(rest);
     float scale = LOGARITHM ? log1pf(ones - 1 + rest) : 1 / rest;
-    OVER_SEGMENT {
-        float shifted = x[base + at * inner] - peak;
-        out[base + at * inner] = LOGARITHM ? shifted - scale : expf(shifted) * scale;
-    }
+    OVER_SEGMENT(
+        out[base + at * inner] = LOGARITHM ? value - peak - scale : (KEPT ? value : expf(value - peak)) * scale
+    );
 }"""
 
 # Lines of one segment need one launch, which both MEASURES and WRITES. Longer ones pass their sums through `moments`.
@@ -94,9 +104,9 @@ KERNEL(float* __restrict__ out, const float* __restrict__ x, const float* __rest
        double2* moments, long long rows, long long width, long long s_step, long long b_step, double epsilon) {
     FIND_SEGMENT;
     double origin = x[outer * length], sum = 0, squares = 0;
-    if (MEASURES) OVER_SEGMENT {
-        double offset = x[base + at] - origin;
-        sum += offset, squares = fma(offset, offset, squares);
+    KEEP(float);
+    if (MEASURES) {
+        OVER_SEGMENT(double offset = value - origin; sum += offset, squares = fma(offset, offset, squares));
     } else for (long long at = outer * segments + member; at < (outer + 1) * segments; at += TEAM) {
         sum += moments[at].x, squares += moments[at].y;
     }
@@ -111,8 +121,7 @@ KERNEL(float* __restrict__ out, const float* __restrict__ x, const float* __rest
     float factor = rsqrt(max(squares / length - shift * shift, 0.0) + epsilon);
     long long item = outer / rows, start = BY_CHANNEL ? outer % width : first;
     s += item * s_step + start, b += item * b_step + start;
-    OVER_SEGMENT
-        out[base + at] = (x[base + at] - mean - drift) * factor * s[BY_CHANNEL ? 0 : at] + b[BY_CHANNEL ? 0 : at];
+    OVER_SEGMENT(out[base + at] = (value - mean - drift) * factor * s[at * !BY_CHANNEL] + b[at * !BY_CHANNEL]);
 }"""
 
 _CUM_SUM = """
@@ -135,24 +144,24 @@ KERNEL(T* __restrict__ out, const T* __restrict__ x, const T* __restrict__ carri
 }"""
 
 
-@functools.cache
-def _with_teams(source: str, team: int, along: bool) -> tuple[str, int]:
-    """The whole source, and the threads of its blocks."""
-    block = max(BLOCK, team if along else team * _WARP)
-    return configured(_TEAMS + source, TEAM=team, BLOCK=block, STRIDE=1 if along else block // team), block
-
-
-def _launch(source: str, shape: Sequence[int], segment: int, *arguments: Any, largest_team: int = 0) -> None:
+@functools.lru_cache(1024)
+def _plan(source: str, shape: Sizes, segment: int, largest_team: int) -> tuple[str, int, Sizes, int]:
+    """The whole source, the threads in all, the kernel's first arguments, and the threads of a block."""
     outer, length, inner = shape
     count, segments = min(segment, length), -(-length // segment)
-    if inner == 1:
-        team = min(power_of_two(count // 8), BLOCK if count <= _SEGMENT_ALONG else _LARGEST_BLOCK)
-    else:
-        team = min(power_of_two(count // 32), _LARGEST_BLOCK // _WARP)
-    team = min(team, largest_team or team)
-    source, block = _with_teams(source, team, inner == 1)
-    teams = outer * segments * inner
-    launch(source, teams * team, (teams, length, inner, segment, segments, *arguments), block)
+    team, seats = power_of_two(-(-count // _MOST_KEPT)), 1 if inner == 1 else _WARP
+    if inner == 1:  # neighbouring threads should read neighbouring values
+        team = max(team, min(power_of_two(count // 4), _WARP))
+    team = min(team, largest_team, _LARGEST_BLOCK // seats)
+    block, kept, teams = max(BLOCK, team * seats), -(-count // (4 * team)) * 4, outer * segments * inner
+    layout = {"TEAM": team, "BLOCK": block, "STRIDE": 1 if inner == 1 else block // team}
+    source = configured(_TEAMS + source, KEPT=kept if kept <= _MOST_KEPT else 0, **layout)
+    return source, teams * team, (teams, length, inner, segment, segments), block
+
+
+def _launch(source: str, shape: Sizes, segment: int, *arguments: Any, largest_team: int = _LARGEST_BLOCK) -> None:
+    source, threads, sizes, block = _plan(source, shape, segment, largest_team)
+    launch(source, threads, sizes + arguments, block)
 
 
 def _segment(inner: int) -> int:
@@ -162,7 +171,7 @@ def _segment(inner: int) -> int:
 @functools.cache
 def _reducer(dtype: np.dtype[Any], combine: str, term: str, mean: bool) -> str:
     # Signed overflow is undefined in C++, so sums and products of ints go through unsigned.
-    stored = C_TYPES[dtype.name]
+    stored = C_TYPES[dtype]
     total = "unsigned" if stored == "int" and combine in ("sum", "prod") else stored
     formulas = {"COMBINE": _COMBINE[combine], "TERM": _TERMS[term], "RESULT": "total / divisor" if mean else "total"}
     return configured(_REDUCE, IN=stored, OUT=stored, TOTAL=total, **formulas)
@@ -195,7 +204,7 @@ def _chooser(dtype: np.dtype[Any], largest: bool, last: bool, finishes: bool) ->
     return configured(
         RANK_CODE + _REDUCE,
         LARGEST=largest,
-        IN=C_TYPES[dtype.name],
+        IN=C_TYPES[dtype],
         OUT="int" if finishes else "long long",
         TOTAL="long long",
         COMBINE=_COMBINE["max"],
@@ -226,7 +235,7 @@ def standardize(
 ) -> None:
     length = math.prod(x.shape[3:]) if by_channel else x.shape[-1]
     lines, segments, width = out.size // length, -(-length // _SEGMENT_ALONG), s.shape[1]
-    x = x if len(x) == len(out) else x.repeat(len(out), 0)
+    x = for_each_item(x, out)
     moments = out if segments == 1 else device.empty((lines, segments, 2), np.dtype(np.float64))
     arguments = out, x, s, b, moments, lines // len(out), width, width * (len(s) > 1), width * (len(b) > 1), epsilon
     for measures, writes in [(True, True)] if segments == 1 else [(True, False), (False, True)]:

@@ -12,22 +12,36 @@ from gtpipe.sentis.graph.printing import Printer, indented
 
 # No fused multiply-add, so that floats round as on the CPU, and the integers made from them are equal.
 COMPILE_OPTIONS = ("--fmad=false",)
+BLOCK = 256
+
+# The memory is kept busy only if each thread has several loads under way.
+_BODIES_A_THREAD = 4
+_SPREAD_FROM_ELEMENTS = 1 << 12
+_SPREAD_UP_TO_LINES = 250
+_TILE = 32
 
 _TYPES = {Type.FLOAT: "float", Type.INT: "int", Type.BOOL: "bool", Type.INDEX: "offset_t"}
-C_TYPES = {
-    "bool": "unsigned char",
-    "uint8": "unsigned char",
-    "uint16": "unsigned short",
-    "int32": "int",
-    "uint32": "unsigned int",
-    "int64": "long long",
-    "float32": "float",
-    "float64": "double",
+C_TYPES: Mapping[np.dtype[Any], str] = {
+    np.dtype("bool"): "unsigned char",
+    np.dtype("uint8"): "unsigned char",
+    np.dtype("uint16"): "unsigned short",
+    np.dtype("int32"): "int",
+    np.dtype("uint32"): "unsigned int",
+    np.dtype("int64"): "long long",
+    np.dtype("float32"): "float",
+    np.dtype("float64"): "double",
 }
 
 
+def _unrolled(count: int, body: Sequence[str]) -> list[str]:
+    return ["#pragma unroll", f"for (int u = 0; u < {count}; ++u) {{", *indented(body), "}"]
+
+
 class CudaPrinter(Printer):
-    """Prints `kernel(threads, inner extents..., buffers..., parameters...)`: a thread for each loop body."""
+    """Prints `kernel(units, extents..., buffers..., parameters...)`.
+
+    A unit is a thread, which runs a few loop bodies far apart; in a transpose it is a block, which takes a tile.
+    """
 
     # Signed overflow is undefined in C++, so int32 wraps through unsigned.
     templates: ClassVar[Mapping[str | tuple[str, Type], str]] = {
@@ -50,6 +64,8 @@ class CudaPrinter(Printer):
         ("reinterpret", Type.FLOAT): "__float_as_int({0})",
         ("reinterpret", Type.INT): "__int_as_float({0})",
         "library": "{0} ? {2}f({3}) : {1}",
+        "break_if_equal": "if ({0} == {1}) break;",
+        ("div", Type.INDEX): "(unsigned_t){0} / (unsigned_t){1}",
         "abs": "fabsf({0})",
         **{name: f"{name}f({{0}})" for name in ("ceil", "floor", "rint", "sqrt")},
         **{
@@ -62,33 +78,105 @@ class CudaPrinter(Printer):
     def __init__(self, kernel: MapKernel) -> None:
         super().__init__(kernel)
         stores = self.stores()
-        depths = range(len(kernel.loops), 1, -1)
+        depths = range(1, len(kernel.loops) + 1)
+        self._lines = [line for block in self.blocks[: len(depths) + 1] for line in block]
+        self._shares = dict.fromkeys(depths, 1)
+        """How many steps of each loop one unit takes."""
+        crossing = kernel.crossing_loop() if len(stores) == 1 else None
+        self._threads_a_unit = BLOCK if crossing else 1
+        work = self._transposing(crossing) if crossing else self._spreading(stores)
         signature = [
-            "offset_t threads",
-            *(f"offset_t extent{depth}" for depth in reversed(depths)),
+            "offset_t units",
+            *(f"offset_t extent{depth}" for depth in depths),
             *(
-                f"{'const ' * (buffer is not kernel.output)}{C_TYPES[buffer.dtype.name]}* __restrict__ {name}"
+                f"{'const ' * (buffer is not kernel.output)}{C_TYPES[buffer.dtype]}* __restrict__ {name}"
                 for buffer, name in self.buffers.items()
             ),
             *(f"{_TYPES[expr.type]} {name}" for expr, name in self.parameters.items()),
         ]
-        body = [
-            "unsigned_t rest = (unsigned_t)blockIdx.x * blockDim.x + threadIdx.x;",
-            "if (rest >= (unsigned_t)threads) return;",
-            *(
-                f"offset_t i{depth} = rest % (unsigned_t)extent{depth}; rest /= (unsigned_t)extent{depth};"
-                for depth in depths
-            ),
-            "offset_t i1 = rest;",
-            *(line for block in self.blocks[: len(kernel.loops) + 1] for line in block),
-            *stores,
-        ]
+        # What lies past the end repeats the last piece of work, so that no load needs a branch.
+        unit = "blockIdx.x" if crossing else f"blockIdx.x * (unsigned_t){BLOCK} + threadIdx.x"
+        body = [f"unsigned_t rest = min((unsigned_t)({unit}), (unsigned_t)units - 1);"]
+        for depth, share in reversed(self._shares.items()):
+            body.append(f"const unsigned_t span{depth} = ((unsigned_t)extent{depth} + {share - 1}) / {share};")
+            body.append(f"const offset_t i{depth} = rest{f' % span{depth}; rest /= span{depth}' * (depth > 1)};")
+        body += work
         self._text = "\n".join([f'extern "C" __global__ void kernel({", ".join(signature)}) {{', *indented(body), "}"])
         exprs = walk(kernel.expressions)
         self._largest_constant = max(
             (abs(expr.detail) for expr in exprs if expr.op == "constant" and expr.type is Type.INDEX),
             default=0,
         )
+
+    def _transposing(self, crossing: int) -> list[str]:
+        """Values are computed with a warp along one loop, and stored with it along the other."""
+        innermost, ((offset, value),) = len(self.kernel.loops), self.kernel.stores
+        self._shares |= {crossing: _TILE, innermost: _TILE}
+
+        def over_tile(along: int, across: int, action: str) -> list[str]:
+            places = [
+                f"const offset_t i{depth} = min(corner{depth} + {place}, extent{depth} - 1);"
+                for depth, place in ((along, "lane"), (across, "row"))
+            ]
+            row = f"const int row = threadIdx.x / {_TILE} + u * {BLOCK // _TILE};"
+            return _unrolled(_TILE * _TILE // BLOCK, [row, *places, *self._lines, action])
+
+        return [
+            f"__shared__ {_TYPES[value.type]} tile[{_TILE}][{_TILE + 1}];",
+            f"const int lane = threadIdx.x % {_TILE};",
+            *(f"const offset_t corner{depth} = i{depth} * {_TILE};" for depth in (crossing, innermost)),
+            *over_tile(crossing, innermost, f"tile[row][lane] = {self.name(value)};"),
+            "__syncthreads();",
+            *over_tile(innermost, crossing, self.store(self.name(offset), "tile[lane][row]", value.type)),
+        ]
+
+    def _spreading(self, stores: Sequence[str]) -> list[str]:
+        """The bodies are spread over the outermost loop that is long enough, and all load before any computes."""
+        kernel, count = self.kernel, _BODIES_A_THREAD if len(stores) == 1 else _BODIES_A_THREAD // 2
+        long = [depth for depth, loop in enumerate(kernel.loops, 1) if loop.extent % count == 0 or loop.extent > 32]
+        is_light = len(self._lines) <= _SPREAD_UP_TO_LINES and len(self.blocks) == len(kernel.loops) + 1
+        if not long or not is_light or kernel.output.length < _SPREAD_FROM_ELEMENTS:
+            return [*self._lines, *stores]
+        depth = long[0]
+        self._shares[depth] = count
+        place = f"const offset_t i{depth} = min(first + u * (offset_t)span{depth}, extent{depth} - 1);"
+        names = {self.name(expr): _TYPES[expr.type] for expr in walk(kernel.expressions) if expr.op == "load"}
+        loads = {f"{type} {name}": f"loaded_{name}[u]" for name, type in names.items()}
+        # Each loop has all the lines, and the compiler drops those that it does not need.
+        loading = [*self._lines, *(f"loaded_{name}[u] = {name};" for name in names)]
+        parted = (line.partition(" = ") for line in self._lines)
+        computing = [f"{left} = {loads[left]};" if left in loads else left + sign + rest for left, sign, rest in parted]
+        (start, _), (end, _) = kernel.stores[0], kernel.stores[-1]
+        computing += self._interleaving() if len(stores) > 1 and (end - start).high == len(stores) - 1 else stores
+        return [
+            f"const offset_t first = i{depth};",
+            *(f"{type} loaded_{name}[{count}];" for name, type in names.items()),
+            *_unrolled(count, [place, *loading]),
+            *_unrolled(count, [place, *computing]),
+        ]
+
+    def _interleaving(self) -> list[str]:
+        """Where each thread has a pixel's channels, a warp swaps them around so that each store is one run."""
+        offsets, values = zip(*self.kernel.stores, strict=True)
+        count, type, start = len(values), values[0].type, self.name(offsets[0])
+        lines = [
+            f"__shared__ {_TYPES[type]} staged[{BLOCK * count}];",
+            "const int lane = threadIdx.x % 32;",
+            "__syncwarp();",
+            *(f"staged[threadIdx.x * {count} + {n}] = {self.name(value)};" for n, value in enumerate(values)),
+            "__syncwarp();",
+        ]
+        for n in range(count):
+            offset = f"__shfl_sync(~0u, {start}, (lane + {32 * n}) / {count}) + (lane + {32 * n}) % {count}"
+            lines.append(self.store(offset, f"staged[(threadIdx.x - lane) * {count} + lane + {32 * n}]", type))
+        return lines
+
+    def sizes(self, count: int) -> tuple[int, list[int]]:
+        """For a batch of that many items: the threads to launch, and the kernel's first arguments."""
+        extents = [loop.extent for loop in self.kernel.loops]
+        extents[0] *= count
+        units = math.prod(-(-extent // share) for extent, share in zip(extents, self._shares.values(), strict=True))
+        return units * self._threads_a_unit, [units, *extents]
 
     def needs_wide_offsets(self, count: int) -> bool:
         """32-bit index arithmetic is much faster, and safe while sizes leave room for sums of them."""
@@ -114,7 +202,7 @@ class CudaPrinter(Printer):
 
     def store(self, offset: str, value: str, type: Type) -> str:
         dtype = self.kernel.output.dtype
-        return f"b0[{offset}] = ({C_TYPES[dtype.name]})({value}{' != 0' * (dtype == np.bool_)});"
+        return f"b0[{offset}] = ({C_TYPES[dtype]})({value}{' != 0' * (dtype == np.bool_)});"
 
     def convert(self, value: str, source: Type, target: Type) -> str:
         return f"({_TYPES[target]}){value}"

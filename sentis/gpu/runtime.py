@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from gtpipe.errors import BackendError
-from gtpipe.sentis.gpu.printer import COMPILE_OPTIONS
-
-BLOCK = 256
+from gtpipe.sentis.cache import cached_path, write_whole
+from gtpipe.sentis.gpu.printer import BLOCK, COMPILE_OPTIONS
 
 
 @functools.cache
@@ -37,12 +36,24 @@ def _first_line(error: Exception) -> str:
 
 
 @functools.cache
+def _loaded(source: str, device: int) -> Any:
+    """Not through RawKernel, which flushes tiny floats to zero and so gives other results than the CPU."""
+    cuda = cupy().cuda
+    setting = cuda.Device(device).compute_capability, cuda.nvrtc.getVersion(), COMPILE_OPTIONS
+    path = cached_path(f"{setting}{source}", ".cubin")
+    if not path.exists() or not path.stat().st_size:
+        write_whole(path, cuda.compiler.compile_using_nvrtc(source, COMPILE_OPTIONS)[0])
+    module = cuda.Module()
+    module.load(path.read_bytes())
+    return module.get_function("kernel")
+
+
 def _compiled(source: str) -> Any:
-    return cupy().RawKernel(source, "kernel", options=COMPILE_OPTIONS)
+    return _loaded(source, cupy().cuda.runtime.getDevice())
 
 
 def launch(source: str, threads: int, arguments: Sequence[Any], block: int = BLOCK) -> None:
-    """Run the function `kernel` of `source` on at least that many threads. CuPy caches it on disk.
+    """Run the function `kernel` of `source` on at least that many threads.
 
     A Python int arrives as a long long, and a Python float as a double.
     """
@@ -60,3 +71,8 @@ def configured(source: str, **macros: object) -> str:
 def power_of_two(least: int) -> int:
     """The smallest that is at least that large."""
     return 1 << max(least - 1, 0).bit_length()
+
+
+def for_each_item(operand: Any, batch: Any) -> Any:
+    """An operand that all items may share, with an entry of its own for each."""
+    return operand if len(operand) == len(batch) else operand.repeat(len(batch), 0)

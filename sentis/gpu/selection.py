@@ -7,8 +7,8 @@ import numpy as np
 from gtpipe.sentis.device import Device, DeviceArray, around_axes
 from gtpipe.sentis.enums import ScatterReductionMode
 from gtpipe.sentis.gpu.lines import RANK_CODE
-from gtpipe.sentis.gpu.printer import C_TYPES
-from gtpipe.sentis.gpu.runtime import BLOCK, configured, launch, power_of_two
+from gtpipe.sentis.gpu.printer import BLOCK, C_TYPES
+from gtpipe.sentis.gpu.runtime import configured, for_each_item, launch, power_of_two
 from gtpipe.sentis.ops.selection import NON_ZERO_BLOCK
 
 _SORTED = 2048
@@ -22,18 +22,23 @@ extern "C" __global__ void kernel(OUT* __restrict__ out, const IN* __restrict__ 
     __shared__ long long codes[SORTED];
     const int seats = SORTED / CHUNK;
     #pragma unroll
-    for (int i = threadIdx.x; i < SORTED; i += BLOCK) {
-        long long piece = (long long)blockIdx.x * seats + i / CHUNK, line = piece / per_line;
+    for (int done = 0; done < SORTED; done += BLOCK) {
+        int i = done + threadIdx.x;
+        long long piece = (long long)blockIdx.x * seats + (CHUNK < BLOCK ? i : done) / CHUNK, line = piece / per_line;
         long long at = piece % per_line * CHUNK + i % CHUNK;
         codes[i] = piece >= pieces || at >= length ? -0x7FFFFFFFFFFFFFFFLL
             : sizeof(IN) == 8 ? (long long)x[line * length + at]
             : rank_code((float)x[(line / inner * length + at) * inner + line % inner], ~at);
     }
     auto merge = [&](int size, int gap, int direction) {
+        #pragma unroll
         for (int distance = size / 2; distance; distance /= 2) {
             __syncthreads();
-            for (int pair = threadIdx.x; pair < SORTED / gap * K / 2; pair += BLOCK) {
-                int packed = 2 * pair - (pair & (distance - 1)), i = packed / K * gap + packed % K;
+            #pragma unroll
+            for (unsigned done = 0; done < SORTED / 2; done += BLOCK) {
+                unsigned pair = done + threadIdx.x % BLOCK;
+                if (pair >= SORTED / gap * K / 2) break;
+                unsigned packed = 2 * pair - (pair & (distance - 1)), i = packed / K * gap + packed % K;
                 long long a = codes[i], b = codes[i + distance];
                 if ((a < b) == !(i % CHUNK & direction)) codes[i] = b, codes[i + distance] = a;
             }
@@ -68,7 +73,7 @@ def ranking(device: Device, out: DeviceArray, x: DeviceArray, axis: int, k: int 
         chunk, best = (1, 1) if too_many else (min(power_of_two(length), _SORTED), power_of_two(k))
         per_line = -(-length // chunk)
         codes = out if per_line == 1 else device.empty((lines, per_line * best), np.dtype(np.int64))
-        types = {"IN": C_TYPES[x.dtype.name], "OUT": C_TYPES[codes.dtype.name]}
+        types = {"IN": C_TYPES[x.dtype], "OUT": C_TYPES[codes.dtype]}
         sizes = {"SORTED": _SORTED, "BLOCK": BLOCK, "CHUNK": chunk, "K": best}
         source = configured(RANK_CODE + _BEST_OF_PIECES, LARGEST=largest, **types, **sizes)
         blocks = -(-lines * per_line * chunk // _SORTED)
@@ -132,7 +137,7 @@ def suppress(
     score_threshold: float | None,
 ) -> None:
     items, total = out.shape
-    scores = scores if len(scores) == len(order) else scores.repeat(len(order), 0)
+    scores = for_each_item(scores, order)
     kept = device.empty((items, total, 4), boxes.dtype)
     steps = total * (len(boxes) > 1), total * (len(order) > 1)
     thresholds = np.float32(iou_threshold), np.float32(math.nan if score_threshold is None else score_threshold)
@@ -173,7 +178,7 @@ _SIZES = np.dtype([("of", np.int64, 8)])
 
 def _non_zero(out: DeviceArray, x: DeviceArray, ends: DeviceArray, lists: bool) -> None:
     length, rank = x.size // len(x), x.ndim - 1
-    source = configured(_NON_ZERO, T=C_TYPES[x.dtype.name], VALUES=NON_ZERO_BLOCK, RANK=rank, LISTS=lists)
+    source = configured(_NON_ZERO, T=C_TYPES[x.dtype], VALUES=NON_ZERO_BLOCK, RANK=rank, LISTS=lists)
     sizes = np.zeros(1, _SIZES)
     sizes["of"][0, :rank] = x.shape[1:]
     launch(source, 32 * ends.size, (out, x, ends, ends.size, ends.shape[1], length, sizes))
@@ -184,7 +189,7 @@ def non_zero_counts(device: Device, out: DeviceArray, x: DeviceArray) -> None:
 
 
 def non_zero_indices(device: Device, out: DeviceArray, x: DeviceArray, ends: DeviceArray) -> None:
-    _non_zero(out, x, ends, lists=True)
+    _non_zero(out, for_each_item(x, out), ends, lists=True)
 
 
 _SCATTER = """
@@ -233,7 +238,7 @@ def scatter(
 
     def run(action: str, width: int) -> None:
         threads, steps = len(out) * count * width, (count * (len(targets) > 1), count * (len(updates) > 1))
-        source = configured(_SCATTER, T=C_TYPES[x.dtype.name], ACTION=action)
+        source = configured(_SCATTER, T=C_TYPES[x.dtype], ACTION=action)
         launch(source, threads, (threads, out, winners, targets, updates, width, count, slices, *steps))
 
     if reduction is ScatterReductionMode.NONE:

@@ -1,5 +1,6 @@
 """What fusion hands to a backend: buffers, and the kernels that fill them."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from gtpipe.sentis.ops.declaration import Op
 UNROLLED_AXIS = 4
 _UNROLL_FROM_ELEMENTS = 1024
 _UNROLL_UP_TO_EXPRESSIONS = 600
+_CACHE_LINE = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +61,19 @@ class MapKernel:
         """Each store's offset and value."""
         return [expr for store in self.stores for expr in store]
 
+    def with_expressions(self, exprs: Sequence[Expr]) -> "MapKernel":
+        return dataclasses.replace(self, stores=list(zip(exprs[::2], exprs[1::2], strict=True)))
+
+    def crossing_loop(self) -> int | None:
+        """The depth of an outer loop that a load runs along while the innermost strides far, as in a transpose."""
+        offsets = [terms(expr.args[0])[0] for expr in walk(self.expressions) if expr.op == "load"]
+        far = [offset for offset in offsets if abs(offset.get(self.loops[-1].counter, 0)) >= _CACHE_LINE]
+        for depth, loop in enumerate(self.loops[:-1], start=1):
+            near = any(0 < abs(offset.get(loop.counter, 0)) <= UNROLLED_AXIS for offset in far)
+            if near and min(loop.extent, self.loops[-1].extent) >= _CACHE_LINE:
+                return depth
+        return None
+
 
 @dataclass(frozen=True)
 class OwnKernel:
@@ -80,21 +95,32 @@ def map_kernel(output: Buffer, item: Expr, element: Callable[[Index], Expr]) -> 
     index = tuple(variable(size) if size > 1 else constant(0, Type.INDEX) for size in output.sizes)
     counters = [item, *(at for at in index if at.op == "variable")]
 
-    def kernel(indices: Sequence[Index], counters: Sequence[Expr]) -> tuple[MapKernel, int]:
+    def kernel(indices: Sequence[Index], counters: Sequence[Expr]) -> tuple[MapKernel, list[Expr]]:
         stores = [(output.offset(item, at), element(at)) for at in indices]
         exprs = list(walk(expr for store in stores for expr in store))
         inputs = dict.fromkeys(expr.detail for expr in exprs if expr.op == "load")
         loops = _merged(counters, _uses(exprs, stores))
-        return MapKernel(loops, stores, output, list(inputs)), len(exprs)
+        return MapKernel(loops, stores, output, list(inputs)), exprs
 
-    rolled, size = kernel([index], counters)
-    short = [loop.counter for loop in rolled.loops[1:] if not loop.merged and loop.extent <= UNROLLED_AXIS]
-    if not short or output.length < _UNROLL_FROM_ELEMENTS or size > _UNROLL_UP_TO_EXPRESSIONS:
+    def unrolled(axis: Expr, count: int) -> MapKernel:
+        """With `count` neighbours on an axis in one loop body."""
+        coarse = [variable(axis.detail // count)] if count < axis.detail else []
+        first = coarse[0] * count if coarse else constant(0, Type.INDEX)
+        indices = [tuple(first + n if at is axis else at for at in index) for n in range(count)]
+        return kernel(indices, [*(counter for counter in counters if counter is not axis), *coarse])[0]
+
+    rolled, exprs = kernel([index], counters)
+    if output.length < _UNROLL_FROM_ELEMENTS or len(exprs) > _UNROLL_UP_TO_EXPRESSIONS:
         return rolled
+    # Columns that repeat or interleave their sources, as in upsampling: unrolled, they need no division.
+    for expr in exprs:
+        if expr.op == "div" and expr.type is Type.INDEX and expr.variables == {counters[-1]}:
+            count = expr.args[1].detail
+            if count <= UNROLLED_AXIS and counters[-1].detail % count == 0:
+                return unrolled(counters[-1], count)
     # A colour axis: its values share their index arithmetic, and the loop around it can be vectorised.
-    axis = short[-1]
-    indices = [tuple(constant(n, Type.INDEX) if at is axis else at for at in index) for n in range(axis.detail)]
-    return kernel(indices, [counter for counter in counters if counter is not axis])[0]
+    short = [loop.counter for loop in rolled.loops[1:] if not loop.merged and loop.extent <= UNROLLED_AXIS]
+    return unrolled(short[-1], short[-1].detail) if short else rolled
 
 
 def _uses(exprs: Sequence[Expr], stores: Sequence[tuple[Expr, Expr]]) -> list[dict[Expr, int]]:

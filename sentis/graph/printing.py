@@ -126,11 +126,13 @@ class Printer(ABC):
         self.blocks.append([])
         inner = self.depths[counter] = len(self.blocks) - 1
         self.names[counter], self.names[total] = f"k{inner}", f"t{inner}"
-        update = self.assignment(f"t{inner}", self.name(body), None)
+        update = [self.assignment(f"t{inner}", self.name(body), None)]
+        if expr.detail:
+            update.insert(0, self.templates["break_if_equal"].format(f"t{inner}", self.name(body)))
         del self.depths[counter]
         self.names = {expr: name for expr, name in self.names.items() if counter not in expr.variables}
         self.blocks[self.depth(expr)] += [
             self.assignment(f"t{inner}", self.names[start], start.type),
-            *self.loop(f"k{inner}", self.names[length], [*self.blocks[inner], update]),
+            *self.loop(f"k{inner}", self.names[length], [*self.blocks[inner], *update]),
         ]
         return f"t{inner}"

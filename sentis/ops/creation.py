@@ -17,7 +17,8 @@ class _KeepsItsKind:
     def accept(self, value: Any) -> float | None:
         if isinstance(value, bool) or not isinstance(value, numbers.Real):
             return None
-        return int(value) if isinstance(value, numbers.Integral) else float(value)
+        real = float(value)  # which refuses an int too large for either type
+        return int(value) if isinstance(value, numbers.Integral) else real
 
     def describe(self, plural: bool) -> str:
         return "numbers" if plural else "a number"

@@ -135,6 +135,11 @@ class Op:
     """The rule takes a `Builder` before the parameters, and gives `Composed` instead of a `Result`."""
     tensor_parameters: Mapping[str, TensorOf] = field(default_factory=dict)
 
+    @property
+    def family(self) -> str:
+        """The name of the module that declares it."""
+        return self.rule.__module__.rpartition(".")[2]
+
     def __call__(self, ops: Builder, *args: Any, **kwargs: Any) -> Any:
         return ops._apply(self, args, kwargs)
 

@@ -53,6 +53,7 @@ def elementwise(
     formula: Callable[..., Expr],
     reference: Callable[..., Any],
     doc: str,
+    family: str = __name__,
 ) -> None:
     """Declare an op whose parameters are those of `formula`, with these annotations."""
 
@@ -63,7 +64,7 @@ def elementwise(
     def rule(**arguments: Operand | float) -> Result:
         return pointwise(formula, list(arguments.values()), is_test())
 
-    rule.__doc__ = doc
+    rule.__doc__, rule.__module__ = doc, family
     untyped = inspect.signature(formula).parameters.values()
     typed = [entry.replace(annotation=type) for entry, type in zip(untyped, types, strict=True)]
     register(name, rule, inspect.Signature(typed), onnx=onnx, reference=reference, elementwise=True)

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from gtpipe.sentis.enums import DataType, FusableActivation
-from gtpipe.sentis.graph.expr import Expr, Index, Type, constant, fold
+from gtpipe.sentis.graph.expr import Expr, Index, Type, constant, fold, maximum
+from gtpipe.sentis.graph.functions import fma
 from gtpipe.sentis.ops.declaration import Builder, Floats, Operand, Result, composite, require, stage
 from gtpipe.sentis.ops.normalization import require_vector
 from gtpipe.sentis.ops.reductions import FEW_TERMS, MANY_RESULTS, require_spatial
@@ -107,7 +108,19 @@ def convolve(
     for dim, window, step, gap in zip(list(x.shape)[2:], list(k.shape)[2:], stride, dilation, strict=True):
         known = dim.is_value and window.is_value
         shape.append((dim.value - gap * (window.value - 1) - 1) // step + 1 if known else None)
-    return Result(DataType.FLOAT, shape)
+
+    def element(index: Index) -> Expr:
+        def step(total: Expr, tap: Index) -> Expr:
+            places = (
+                at * by + offset * gap for at, by, offset, gap in zip(index[2:], stride, tap, dilation, strict=True)
+            )
+            return fma(k[(index[1], 0, *tap)], x[(*index[:2], *places)], total)
+
+        total = fold(k.sizes[2:], constant(0, Type.FLOAT) if b is None else b[index[1:2]], step)
+        return maximum(total, 0.0) if relu else total
+
+    # Where each channel has one filter, as in a blur, there is no matrix to multiply.
+    return Result(DataType.FLOAT, shape, element if k.shape[0] == groups and k.shape[1] == 1 else None)
 
 
 @stage

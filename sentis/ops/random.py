@@ -123,7 +123,11 @@ def random_normal(s: Sequence[int], mean: float, scale: float, seed: _Seed) -> R
     return _random(s, seed, value)
 
 
-@op("Bernoulli", lambda x, data_type, seed: x > next(_draws_numpy(x.shape, seed)), elementwise=True)
+def _bernoulli_numpy(x: HostArray, data_type: DataType, seed: HostArray | float) -> HostArray:
+    return np.asarray(x > next(_draws_numpy(x.shape, seed)), data_type.dtype)
+
+
+@op("Bernoulli", _bernoulli_numpy, elementwise=True)
 def bernoulli(x: Floats, data_type: DataType, seed: _Seed) -> Result:
     """1 with the probability x, else 0. A seed of None is drawn from `Random`."""
     state = _first_state(seed)
