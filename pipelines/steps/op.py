@@ -38,6 +38,7 @@ class OpStep(TensorStep):
                 if NoneType not in get_args(parameter.annotation):
                     raise PipelineError(f"It needs the key '{'input' if [key] == operands[:1] else key}'.")
                 self._arguments[key] = None
+        operands += ["seed"] * isinstance(self._arguments.get("seed"), str)
         self._operands = {key: self._arguments[key] for key in operands if self._arguments.get(key) is not None}
 
     def _takes_list(self, key: str) -> bool:

@@ -4,12 +4,14 @@ import multiprocessing
 import os
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-from gtpipe.sentis import TensorFloat, create_ops
+from gtpipe.sentis import CPUOps, TensorFloat, create_ops
+from gtpipe.sentis.cpu.threads import SharedKernel
 
 
 def test_threads_share_one_ops_and_its_allocator(ops):
@@ -29,6 +31,24 @@ def test_threads_share_one_ops_and_its_allocator(ops):
             assert all(pool.map(work, range(6)))
     finally:
         sys.setswitchinterval(interval)
+
+
+def test_kernel_threads_do_every_part_of_every_job_whether_awake_or_asleep():
+    ops, zeros = CPUOps(threads=4), TensorFloat.zeros([300_000])
+    for number in range(600):
+        assert (ops.add(zeros, TensorFloat(number)).numpy() == number).all()
+        if number % 100 == 0:
+            time.sleep(0.05)
+
+
+def _allocate(start, stop, sizes):
+    for unit in range(start, stop):
+        sizes[unit] = np.ones(sizes[unit]).sum()
+
+
+def test_running_out_of_memory_in_a_kernel_thread_reaches_the_caller():
+    with pytest.raises(MemoryError):
+        SharedKernel(_allocate, "int64[::1]")(2, 4, 1 << 20, np.array([1, 1, 1, 1 << 58]))
 
 
 # The parent has used its kernel threads before any worker starts, which is what breaks numba's own in a fork.
