@@ -390,6 +390,7 @@ EXAMPLES = {
     "non_zero": lambda d: [d.values(d.shape(1))],
     "one_hot": _one_hot,
     "pad": _pad,
+    "random_uniform_like": lambda d: [d.floats(d.shape()), d.number(), d.number(), _seed(d)],
     "range": lambda d: _whole_or_not(d, *d.ints(2, -40, 40), d.pick([1, 3, -2])),
     "reshape": _reshape,
     "resize": _resize,

@@ -138,7 +138,12 @@ def bernoulli(x: Floats, data_type: DataType, seed: _Seed) -> Result:
     return Result(data_type, x.shape, element)
 
 
-@op("RandomUniformLike", lambda x, low, high, seed: _uniform_numpy(x.shape, low, high, seed), elementwise=True)
+@op(
+    "RandomUniformLike",
+    lambda x, low, high, seed: _uniform_numpy(x.shape, low, high, seed),
+    elementwise=True,
+    extension=True,
+)
 def random_uniform_like(x: Floats, low: float, high: float, seed: _Seed) -> Result:
     """`random_uniform` in the shape of x, which a traced function need not know."""
     state, start, end = _first_state(seed), parameter(low, Type.FLOAT), parameter(high, Type.FLOAT)
