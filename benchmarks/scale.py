@@ -14,17 +14,17 @@ import frames
 
 DISTINCT = 100
 SMALL = ["--width", "64", "--height", "48", "--objects", "6", "--cameras", "1", "--steps", "1"]
-ANNOTATIONS = "boxes2d,boxes3d,instance,depth,count,info"
+ANNOTATIONS = "boxes2d,instance,info"
 
 # Each runs in a new process. The clock starts after the imports, and after the kernels have been loaded.
 CONVERT = """
 import resource, sys, time, gtpipe
 warm, source, data = sys.argv[1:]
 gtpipe.convert(warm, data)
-started = time.perf_counter()
+started, cpu = time.perf_counter(), time.process_time()
 result = gtpipe.convert(source, data, overwrite=True)
 megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
-print([time.perf_counter() - started, megabytes, result.written])
+print([time.perf_counter() - started, time.process_time() - cpu, megabytes, result.written])
 """
 ONE_ROW = """
 import json, sys, time
@@ -58,9 +58,9 @@ def solo_run(rendered: Path, folder: Path, captures: int) -> Path:
     return folder
 
 
-def measure(rendered: Path, work: Path, captures: int) -> float:
+def measure(rendered: Path, work: Path, captures: int) -> tuple[float, float]:
     source, data = solo_run(rendered, work / "solo", captures), work / "data"
-    seconds, megabytes, written = run(CONVERT, rendered, source, data)
+    seconds, cpu_seconds, megabytes, written = run(CONVERT, rendered, source, data)
     assert written == captures
     opening, importing = [], []
     for row in random.Random(0).sample(range(captures), 5):
@@ -76,7 +76,7 @@ def measure(rendered: Path, work: Path, captures: int) -> float:
     )
     for folder in (source, data):
         shutil.rmtree(folder)
-    return seconds
+    return seconds, cpu_seconds
 
 
 def main() -> None:
@@ -89,7 +89,7 @@ def main() -> None:
         generate = [sys.executable, frames.ROOT / "sample_data" / "generate.py", rendered, *SMALL]
         subprocess.run([*generate, "--annotations", ANNOTATIONS, "--sequences", str(DISTINCT)], check=True)
         few, many = (measure(rendered, Path(work), count) for count in (captures // 10, captures))
-    print(f"Ten times the captures take {many / few:.1f}x the time (target 11)")
+    print(f"Ten times the captures: {many[0] / few[0]:.1f}x the time (target 11), {many[1] / few[1]:.1f}x the CPU time")
 
 
 if __name__ == "__main__":
