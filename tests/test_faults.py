@@ -213,3 +213,11 @@ def test_a_file_put_there_during_an_export_is_not_lost(source, dst):
     with pytest.raises(DestinationExistsError):
         gtpipe.convert(source, dst, to="npz", overwrite=True, progress=progress)
     assert [file.name for file in dst.parent.rglob("*")] == ["dst", "notes.txt"]
+
+
+@pytest.mark.parametrize("pattern", ["captures/*", "tensors/x/*"])
+def test_the_whole_captures_of_a_damaged_dataset_can_be_saved(source, dst, tmp_path, pattern):
+    file = min(gtpipe.convert(source, tmp_path / "damaged").destination.glob(pattern))
+    file.write_bytes(file.read_bytes()[:-1])
+    assert len(gtpipe.convert(tmp_path / "damaged", dst, on_error="skip").skipped) == 32
+    assert rows_of(dst) == rows_of(source)[32:]
