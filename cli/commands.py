@@ -26,7 +26,15 @@ _SRC = "A SOLO or legacy run, a folder of runs, a dataset, or NumPy, Arrow or Pa
 Src = Annotated[Path, Argument(metavar="SRC", help=_SRC)]
 Sources = Annotated[list[Path], Argument(metavar="SRC...", help=f"{_SRC} Several are merged.")]
 Dst = Annotated[Path, Argument(metavar="DST", help="The folder to write.")]
-To = Annotated[str, Option(metavar="FORMAT", help="arrow for a dataset, or an export format: solo or npz.")]
+_FORMATS = "coco, coco-panoptic, yolo, yolo-seg, yolo-pose, yolo-obb, voc, kitti, bop, ply, images, solo or npz"
+To = Annotated[str, Option(metavar="FORMAT", help=f"arrow for a dataset, or an export: {_FORMATS}.")]
+Split = Annotated[str | None, Option(metavar="NAME=SHARE,...", help="Split whole sequences: train=0.8,val=0.2.")]
+SplitSeed = Annotated[int, Option(metavar="N", help="For --split.")]
+Pick = Annotated[list[str] | None, Option(metavar="COLUMN", help="The column to export, of several of a kind.")]
+Masks = Annotated[str | None, Option(metavar="rle|polygons|none", help="How coco holds masks. By default, rle.")]
+Jpeg = Annotated[bool, Option("--jpeg", help="Export pictures as JPEG.")]
+DepthScale = Annotated[float | None, Option(metavar="MM", help="One level of a depth PNG. By default, 1 mm.")]
+Lidar = Annotated[bool, Option("--lidar", help="For kitti: also write the depth as lidar points.")]
 Layout = Annotated[str, Option(metavar="packed|plain", help="Compressed, or Arrow's own tensor types.")]
 OnError = Annotated[str, Option(metavar="stop|skip", help="What to do about a damaged capture.")]
 Strict = Annotated[bool, Option("--strict", help="Treat warnings as errors.")]
@@ -67,6 +75,13 @@ def convert(
     src: Sources,
     dst: Dst,
     to: To = "arrow",
+    split: Split = None,
+    split_seed: SplitSeed = 0,
+    pick: Pick = None,
+    masks: Masks = None,
+    jpeg: Jpeg = False,
+    depth_scale: DepthScale = None,
+    lidar: Lidar = False,
     layout: Layout = "packed",
     on_error: OnError = "stop",
     strict: Strict = False,
@@ -81,6 +96,13 @@ def convert(
             src,
             dst,
             to=to,
+            split=split,
+            split_seed=split_seed,
+            pick=pick or (),
+            masks=masks,
+            jpeg=jpeg,
+            depth_scale=depth_scale,
+            lidar=lidar,
             layout=layout,
             on_error=on_error,
             strict=strict,
@@ -102,6 +124,13 @@ def process(
     dry_run: Annotated[bool, Option("--dry-run", help="Check the plan and print each step's shapes.")] = False,
     seed: Annotated[int, Option(metavar="N", help="For random steps.")] = 0,
     to: To = "arrow",
+    split: Split = None,
+    split_seed: SplitSeed = 0,
+    pick: Pick = None,
+    masks: Masks = None,
+    jpeg: Jpeg = False,
+    depth_scale: DepthScale = None,
+    lidar: Lidar = False,
     layout: Layout = "packed",
     on_error: OnError = "stop",
     strict: Strict = False,
@@ -120,6 +149,13 @@ def process(
             dry_run=dry_run,
             seed=seed,
             to=to,
+            split=split,
+            split_seed=split_seed,
+            pick=pick or (),
+            masks=masks,
+            jpeg=jpeg,
+            depth_scale=depth_scale,
+            lidar=lidar,
             layout=layout,
             on_error=on_error,
             strict=strict,

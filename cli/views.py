@@ -41,7 +41,7 @@ def _skipped(skipped: Sequence[Sequence[str]]) -> None:
     for what, reason in skipped[:_MOST_LISTED]:
         notice("skipped", "yellow", f"{what}: {reason}")
     if len(skipped) > _MOST_LISTED:
-        err.print(f"... and {len(skipped) - _MOST_LISTED:,} more, which `gtpipe info --json` lists.")
+        err.print(f"... and {len(skipped) - _MOST_LISTED:,} more, which `gtpipe info --json` or export.json lists.")
 
 
 def _notes(notes: Iterable[str]) -> None:
@@ -52,6 +52,8 @@ def _notes(notes: Iterable[str]) -> None:
 def summary(result: "Result") -> None:
     _notes(result.notes)
     _skipped(result.skipped)
+    if result.splits:
+        out.print(f"Splits: {', '.join(f'{name} {count:,}' for name, count in result.splits.items())}.", soft_wrap=True)
     if result.resumed:
         err.print(f"Resumed: {_counted(result.resumed, 'capture')} had been written before.")
     out.print(

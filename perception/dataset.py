@@ -9,13 +9,14 @@ import pyarrow as pa
 
 from gtpipe._arguments import coerce
 from gtpipe.errors import ArgumentTypeError, GtpipeWarning, OutOfRangeError
-from gtpipe.perception.captures import Captures, Source
+from gtpipe.perception.captures import Captures, Cell, Source
 from gtpipe.perception.custom_fields import CUSTOM_HOLDERS, custom_lists
 from gtpipe.perception.declarations import Kinds
 from gtpipe.perception.kinds import JSON
 from gtpipe.perception.objects import join_objects, listed_in, object_columns
 from gtpipe.perception.schema import Schema
 from gtpipe.perception.sources import OnError, Paths, open_source
+from gtpipe.perception.splits import SPLIT, SomeRows, has_splits, rows_in, splits_of
 from gtpipe.perception.tensor import Tensor
 from gtpipe.perception.values import python_value
 
@@ -27,6 +28,7 @@ def open(
     src: Paths,
     *,
     columns: Iterable[str] | None = None,
+    split: str | None = None,
     on_error: str = "stop",
     tensors: Sequence[str] | Mapping[str, str] = (),
     kinds: Kinds | None = None,
@@ -35,13 +37,14 @@ def open(
 
     Args:
         columns: which to show besides the keys. By default, all.
+        split: take only the captures of this split, such as "val".
         on_error: "stop" at a file that is found damaged on opening, or "skip" it with a warning.
         tensors: columns to make of tensors that SOLO wrote as base64, as in ["pose=Float:4x4"].
         kinds: what columns mean, as in {"photo": "rgb"}, so that steps move them.
     """
     skips = coerce("on_error", on_error, OnError) is OnError.SKIP
     source = open_source(src, skip_damaged=skips, tensors=tensors, kinds=kinds)
-    dataset = Dataset(source, columns=columns)
+    dataset = Dataset(source, columns=columns)._in_split(split)
     if skips and source.skipped:
         (what, reason), *others = source.skipped
         more = f", and {len(others):,} more" if others else ""
@@ -119,6 +122,13 @@ class Dataset:
     def __repr__(self) -> str:
         return f"Dataset({self._source.format}, {len(self)} captures: {', '.join(self._schema)})"
 
+    def _in_split(self, split: str | None) -> "Dataset":
+        if split is None:
+            return self
+        schema = self._source.schema
+        places = rows_in(split, schema, splits_of(self._records(schema.select([SPLIT] * has_splits(schema)))))
+        return Dataset(SomeRows(self._source, self._rows.start + places * self._rows.step), columns=self._schema)
+
     def _read(self, columns: Sequence[str], rows_at_once: int) -> Iterator[Captures]:
         for start in range(0, len(self), rows_at_once):
             yield self._source.read(self._rows[start : start + rows_at_once], columns)
@@ -141,7 +151,7 @@ class Row(Mapping[str, Any]):
         if name not in self._values:
             column = self._schema[name]
             if column.is_tensor:
-                cell = self._captures.tensors[name][self._row]
+                cell = self._cell(name)
                 self._values[name] = None if cell is None else Tensor.from_numpy(cell.read())
             else:
                 self._values[name] = python_value(column, self._captures.records[name][self._row])
@@ -162,3 +172,15 @@ class Row(Mapping[str, Any]):
 
     def __repr__(self) -> str:
         return f"Capture({self._captures.key(self._row)}: {', '.join(self._schema)})"
+
+    def _cell(self, name: str) -> Cell | None:
+        return self._captures.tensors[name][self._row]
+
+    def _has(self, name: str) -> bool:
+        """Whether the value is not null. It decodes nothing."""
+        return bool(
+            self._cell(name) if self._schema[name].is_tensor else self._captures.records[name][self._row].is_valid
+        )
+
+    def _only(self, schema: Schema) -> "Row":
+        return Row(schema, self._captures, self._row)

@@ -50,6 +50,15 @@ def project(points: Array, camera: Mapping[str, Any], axes: str | None) -> tuple
         return camera["cx"] + camera["fx"] * x / divisor, camera["cy"] + camera["fy"] * y / divisor, z > 0
 
 
+def decoded_normals(values: Array, encoding: str | None) -> Array:
+    """Unit vectors, and zeros where there is no surface."""
+    values = np.nan_to_num(values.astype(np.float32), posinf=0, neginf=0)
+    if encoding:
+        values = np.where(values.any(axis=-1, keepdims=True), (values * 2 - 1) * np.array([1, 1, -1], np.float32), 0)
+    lengths = np.linalg.norm(values, axis=-1, keepdims=True)
+    return np.asarray(values / np.where(lengths > 0, lengths, 1))
+
+
 def quaternion_product(left: Sequence[float], right: Sequence[float]) -> list[float]:
     """The rotation `right`, then `left`, for one pair. With an identity, the other comes back exactly."""
     (x, y, z, w), (rx, ry, rz, rw) = left, right

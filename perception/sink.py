@@ -24,6 +24,8 @@ class ShardRecord(NamedTuple):
     details: Any
     """JSON that only the sink understands."""
     skipped: Sequence[Skipped] = ()
+    splits: Sequence[tuple[str, int, Sequence[str]]] = ()
+    """Each split's name, its rows here, and their classes."""
 
 
 class Sink(ABC):

@@ -6,8 +6,10 @@ from typing import Any
 from gtpipe._arguments import coerce
 from gtpipe.perception.captures import Progress
 from gtpipe.perception.declarations import Kinds
+from gtpipe.perception.formats.exporting.options import ExportOptions
 from gtpipe.perception.formats.tensors import spooled
 from gtpipe.perception.sources import OnError, PathLike, Paths, find_sources, open_found
+from gtpipe.perception.splits import Shares, parse_shares
 from gtpipe.pipelines.backends import Backend, open_device
 from gtpipe.pipelines.pipeline import PipelineLike, load_pipeline
 from gtpipe.pipelines.result import Result
@@ -21,6 +23,13 @@ def convert(
     dst: PathLike,
     *,
     to: str = "arrow",
+    split: Shares | None = None,
+    split_seed: int = 0,
+    pick: str | Sequence[str] = (),
+    masks: str | None = None,
+    jpeg: bool = False,
+    depth_scale: float | None = None,
+    lidar: bool = False,
     layout: str = "packed",
     on_error: str = "stop",
     strict: bool = False,
@@ -37,6 +46,13 @@ def convert(
         pipeline=None,
         backend="cpu",
         to=to,
+        split=split,
+        split_seed=split_seed,
+        pick=pick,
+        masks=masks,
+        jpeg=jpeg,
+        depth_scale=depth_scale,
+        lidar=lidar,
         layout=layout,
         on_error=on_error,
         strict=strict,
@@ -57,6 +73,13 @@ def process(
     dry_run: bool = False,
     seed: int = 0,
     to: str = "arrow",
+    split: Shares | None = None,
+    split_seed: int = 0,
+    pick: str | Sequence[str] = (),
+    masks: str | None = None,
+    jpeg: bool = False,
+    depth_scale: float | None = None,
+    lidar: bool = False,
     layout: str = "packed",
     on_error: str = "stop",
     strict: bool = False,
@@ -74,7 +97,14 @@ def process(
         backend: "cpu", "gpu", or "auto" for the GPU where one is usable.
         dry_run: check everything and fill in `Result.plan`, but read no pixel and write nothing.
         seed: for random steps.
-        to: "arrow" for a dataset, or an export format such as "solo" or "npz".
+        to: "arrow" for a dataset, or an export format such as "coco" or "yolo".
+        split: shares of whole sequences, as in "train=0.8,val=0.2" or the same as a dict.
+        split_seed: for `split`. It is apart from `seed`, so that differently augmented copies are split alike.
+        pick: the columns to export, where there are several of a kind.
+        masks: for "coco": "rle" (the default), "polygons" or "none".
+        jpeg: export pictures as JPEG.
+        depth_scale: the millimetres in one level of a depth PNG. By default, 1.
+        lidar: for "kitti": also write the depth as lidar points.
         layout: "packed" (compressed) or "plain" (Arrow's own tensor types).
         on_error: "stop" at a damaged capture, or "skip" it and list it in the result.
         strict: raise for what would be a warning.
@@ -84,7 +114,9 @@ def process(
         progress: called with what is being done, how many items are done, and how many there are.
     """
     options = Options(
-        output=Output.checked(dst, to, layout, overwrite),
+        output=Output.checked(dst, to, layout, overwrite, ExportOptions.checked(pick, masks, jpeg, depth_scale, lidar)),
+        shares=None if split is None else parse_shares(split),
+        split_seed=coerce("split_seed", split_seed, int),
         skips=coerce("on_error", on_error, OnError) is OnError.SKIP,
         threads=worker_count(workers),
         seed=coerce("seed", seed, int),
@@ -106,6 +138,8 @@ def write(
     kinds: Kinds | None = None,
     labels: Mapping[str, Mapping[int, str]] | None = None,
     to: str = "arrow",
+    split: Shares | None = None,
+    split_seed: int = 0,
     layout: str = "packed",
     overwrite: bool = False,
     workers: int | None = None,
@@ -119,7 +153,9 @@ def write(
         labels: for a column, the name of each label id.
     """
     options = Options(
-        output=Output.checked(dst, to, layout, overwrite),
+        output=Output.checked(dst, to, layout, overwrite, ExportOptions()),
+        shares=None if split is None else parse_shares(split),
+        split_seed=coerce("split_seed", split_seed, int),
         threads=worker_count(workers),
         device=open_device(Backend.CPU),
         progress=progress,

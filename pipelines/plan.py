@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from gtpipe.perception import kinds
 from gtpipe.perception.schema import Column, Schema
+from gtpipe.perception.splits import SPLIT
 from gtpipe.pipelines.flow import Entry, Flow
 from gtpipe.pipelines.host import Host
 from gtpipe.pipelines.pipeline import Pipeline
@@ -48,6 +49,7 @@ class Plan:
         with pipeline.blaming("'keep'" if pipeline.keep is not None else None):
             keys = [column.name for column in flow.of_kind(*kinds.KEYS)]
             kept = [*flow.entries] if pipeline.keep is None else [flow.column(name).name for name in pipeline.keep]
+            kept += [column.name for column in flow.of_kind(kinds.TEXT) if column.name == SPLIT]
         self.unconfirmed = flow.hidden.intersection(kept).difference(pipeline.keep or ())
         self.schema = Schema(flow.entries[name].column for name in (*keys, *kept))
         if columns is not None:

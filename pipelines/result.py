@@ -1,6 +1,6 @@
 """What `convert` and `process` return."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,6 +22,8 @@ class Result:
     """Captures. A dry run reads and writes none."""
     resumed: int
     """Of the captures written, those that an interrupted run had finished."""
+    splits: Mapping[str, int]
+    """The captures written to each split, if there are splits."""
     skipped: Sequence[Skipped]
     """Each has `what` and `reason`."""
     warnings: Sequence[str]

@@ -4,7 +4,7 @@ import json
 import threading
 import time
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import xxhash
@@ -13,9 +13,11 @@ from gtpipe._version import __version__
 from gtpipe.errors import DataError, GtpipeWarning
 from gtpipe.perception.captures import Captures, Progress, Skipped, Source
 from gtpipe.perception.dataset import Dataset
-from gtpipe.perception.formats.exporter import Export
+from gtpipe.perception.formats.exporter import Export, Unusable
 from gtpipe.perception.formats.files import DamagedFileError
 from gtpipe.perception.sink import ShardRecord, Sink
+from gtpipe.perception.splits import SPLIT, WithSplits, has_splits
+from gtpipe.pipelines import balance
 from gtpipe.pipelines.describe import plan_text
 from gtpipe.pipelines.job import Job, bytes_per_capture, stop
 from gtpipe.pipelines.pipeline import Pipeline
@@ -34,6 +36,7 @@ _SHARD_ROWS = range(32, 16384)
 # A small dataset is still cut into this many shards, so that several can be under way at once.
 _FEWEST_SHARDS = 12
 _SHARDS_AT_ONCE = 3
+_BECAUSE_STRICT = "This is an error because of --strict."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +48,8 @@ class Options:
     threads: int
     pipeline: Pipeline = field(default_factory=Pipeline)
     seed: int = 0
+    shares: Mapping[str, float] | None = None
+    split_seed: int = 0
     skips: bool = False
     strict: bool = False
     dry_run: bool = False
@@ -53,19 +58,36 @@ class Options:
 
 
 def run(source: Source, options: Options) -> Result:
+    warned: list[str] = []
+
+    def warn(message: str) -> None:
+        if options.strict:
+            raise DataError(f"{message} {_BECAUSE_STRICT}")
+        warned.append(message)
+        warnings.warn(message, GtpipeWarning, stacklevel=4)
+
+    if options.shares:
+        source = WithSplits(source, options.shares, options.split_seed)
     plan = Plan(options.pipeline, source.schema, source.unconfirmed)
     for message in source.warnings:
-        if options.strict:
-            raise DataError(f"{message} This is an error because of --strict.")
-        warnings.warn(message, GtpipeWarning, stacklevel=3)
+        warn(message)
 
-    shards = _Shards(source, plan, options)
     record = {"gtpipe": __version__, "pipeline": options.pipeline.to_json(), "seed": options.seed}
     provenance = [*source.provenance, record]
-    export = Export(plan.schema, plan.unconfirmed, provenance, Dataset(source, columns=[]).table)
-    sink = options.output.sink(export, None if options.dry_run else _job_name(source, options, record, shards.size))
+    keys = Dataset(source, columns=[SPLIT] * has_splits(source.schema)).table
+    exporter = options.output.exporter(
+        Export(plan.schema, plan.unconfirmed, provenance, keys, options.output.options, warn)
+    )
+    if exporter and exporter.reads is not None:
+        counted = balance.class_columns(exporter.schema) or balance.class_columns(plan.schema)[:1]
+        reads = [*exporter.reads, *(column.name for column in counted)]
+        plan = Plan(options.pipeline, source.schema, source.unconfirmed, reads)
+    shards = _Shards(source, plan, options)
+    job = None if options.dry_run else _job_name(source, options, record, shards.size)
+    sink = options.output.sink(plan.schema, plan.unconfirmed, exporter, job)
     schema = plan.schema.select(name for name in plan.schema if name not in plan.unconfirmed)
     skipped, written = list(source.skipped), 0
+    splits: list[balance.Tally] = []
     if not options.dry_run:
         with sink:
             records = shards.write(sink)
@@ -73,6 +95,9 @@ def run(source: Source, options: Options) -> Result:
             written = sum(record.rows for record in records)
             if skipped and not written:
                 raise DataError(f"No capture could be used. The first: {skipped[0].what}: {skipped[0].reason}")
+            splits = balance.totals(plan.schema, (each for record in records for each in record.splits))
+            for message in balance.complaints(splits):
+                warn(message)
             all_skipped = list(dict.fromkeys([*source.skipped_before, *skipped]))
             schema = sink.commit(records, provenance=provenance, skipped=all_skipped)
     return Result(
@@ -82,8 +107,9 @@ def run(source: Source, options: Options) -> Result:
         read=0 if options.dry_run else len(source),
         written=written,
         resumed=sum(record.rows for record in sink.resumed.values()),
+        splits={name: count for name, count, _ in splits},
         skipped=skipped,
-        warnings=list(source.warnings),
+        warnings=warned,
         notes=[*source.notes, *sink.notes],
         bytes_written=sink.bytes_written,
         seconds=time.perf_counter() - options.started,
@@ -99,6 +125,7 @@ def _job_name(source: Source, options: Options, record: object, shard_size: int)
         return None
     output = options.output
     facts = [fingerprint, record, shard_size, output.format, output.layout.value, options.device.name, options.skips]
+    facts += [repr(output.options), options.strict]
     return xxhash.xxh3_128_hexdigest(json.dumps(facts).encode())
 
 
@@ -128,9 +155,13 @@ class _Shards:
             self._count(len(rows))
             return sink.resumed[number]
         skipped: list[Skipped] = []
+        tallies: list[balance.Tally] = []
 
         def on_damage(capture: object, error: DataError) -> None:
-            if not self._options.skips:
+            if isinstance(error, Unusable):
+                if self._options.strict:
+                    raise DataError(f"{capture} cannot be exported: {error}. {_BECAUSE_STRICT}")
+            elif not self._options.skips:
                 stop(str(capture), error)
             reason = f"{error.path}: {error.cause}" if isinstance(error, DamagedFileError) else str(error)
             skipped.append(Skipped(str(capture), reason))
@@ -138,10 +169,16 @@ class _Shards:
         def batches() -> Iterator[Captures]:
             for start in range(0, len(rows), self._batch_rows):
                 batch = rows[start : start + self._batch_rows]
-                yield from filter(None, [job.run(batch, on_damage)])
+                before = len(skipped)
+                if captures := job.run(batch, on_damage):
+                    records = Captures(captures.records, {})
+                    yield captures
+                    del captures  # or its pixels would be held while the next are made
+                    tallies.extend(balance.tallies(self._plan.schema, records, {what for what, _ in skipped[before:]}))
                 self._count(len(batch))
 
-        record = sink.write_shard(number, batches(), pool.map, on_damage)._replace(skipped=skipped)
+        record = sink.write_shard(number, batches(), pool.map, on_damage)
+        record = record._replace(skipped=skipped, splits=balance.summed(tallies))
         sink.keep(record)
         return record
 

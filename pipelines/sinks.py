@@ -1,7 +1,7 @@
 """What a run writes, where, and how: the options that `convert`, `process` and `write` share."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -9,9 +9,13 @@ from typing import Self
 from gtpipe._arguments import coerce
 from gtpipe.errors import ArgumentError, suggest
 from gtpipe.perception.formats.export_sink import ExportSink
-from gtpipe.perception.formats.exporter import Export
+from gtpipe.perception.formats.exporter import Export, Exporter
+from gtpipe.perception.formats.exporting.options import ExportOptions
+from gtpipe.perception.formats.per_split import PerSplit
+from gtpipe.perception.schema import Schema
 from gtpipe.perception.sink import Sink
 from gtpipe.perception.sources import PathLike, as_path
+from gtpipe.perception.splits import has_splits
 from gtpipe.perception.store import Layout, StoreWriter
 from gtpipe.perception.store.destination import replaceable_files
 
@@ -24,10 +28,11 @@ class Output:
     format: str
     layout: Layout
     overwrite: bool
+    options: ExportOptions
 
     @classmethod
-    def checked(cls, dst: PathLike, to: str, layout: str, overwrite: bool) -> Self:
-        return cls(as_path(dst, "dst"), _format_name(to), coerce("layout", layout, Layout), overwrite)
+    def checked(cls, dst: PathLike, to: str, layout: str, overwrite: bool, options: ExportOptions) -> Self:
+        return cls(as_path(dst, "dst"), _format_name(to, options), coerce("layout", layout, Layout), overwrite, options)
 
     def check_free(self, sources: Iterable[Path] = ()) -> None:
         """Raise unless the destination may be written. Worth knowing before a source is scanned."""
@@ -37,28 +42,37 @@ class Output:
                 raise ArgumentError(f"{self.path} holds the source, {source}. Write to another folder.")
         replaceable_files(self.path, self.overwrite)
 
-    def sink(self, export: Export, job: str | None) -> Sink:
-        """Raises if the format cannot hold these columns. Writes nothing before it is entered."""
-        if self.format == ARROW:
-            return StoreWriter(
-                self.path,
-                export.schema,
-                layout=self.layout,
-                overwrite=self.overwrite,
-                unconfirmed=export.unconfirmed,
-                job=job,
-            )
-        from gtpipe.perception.formats.exports import EXPORTERS
+    def exporter(self, export: Export) -> Exporter | None:
+        """None for a dataset. Raises if the format cannot hold these columns."""
+        if (format := _exporters(self.format).get(self.format)) is None:
+            return None
+        return PerSplit(export, format) if has_splits(export.schema) and not format.lays_out_splits else format(export)
 
-        exporter = EXPORTERS[self.format](export)
-        return ExportSink(self.path, export.schema, exporter, overwrite=self.overwrite, job=job)
+    def sink(self, schema: Schema, unconfirmed: frozenset[str], exporter: Exporter | None, job: str | None) -> Sink:
+        """Writes nothing before it is entered."""
+        if exporter:
+            return ExportSink(self.path, schema, exporter, overwrite=self.overwrite, job=job)
+        return StoreWriter(
+            self.path, schema, layout=self.layout, overwrite=self.overwrite, unconfirmed=unconfirmed, job=job
+        )
 
 
-def _format_name(typed: str) -> str:
+def _exporters(format: str | None = None) -> Mapping[str, type[Exporter]]:
+    """Writing a dataset does not wait for them to load."""
+    if format == ARROW:
+        return {}
+    from gtpipe.perception.formats.exports import EXPORTERS
+
+    return EXPORTERS
+
+
+def _format_name(typed: str, options: ExportOptions) -> str:
     name: str = coerce("to", typed, str).strip().casefold().replace("_", "-")
-    if name != ARROW:
-        from gtpipe.perception.formats.exports import EXPORTERS
-
-        if name not in EXPORTERS:
-            raise ArgumentError(f"'to': there is no format {typed!r}. {suggest(name, [ARROW, *EXPORTERS])}")
+    known = _exporters(name)
+    if name != ARROW and name not in known:
+        raise ArgumentError(f"'to': there is no format {typed!r}. {suggest(name, [ARROW, *known])}")
+    for option in options.given():
+        if name == ARROW or option not in known[name].takes:
+            takers = ", ".join(other for other, format in _exporters().items() if option in format.takes)
+            raise ArgumentError(f"--{option.replace('_', '-')} means nothing to --to {name}. It is for: {takers}.")
     return name

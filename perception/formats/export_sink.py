@@ -39,6 +39,7 @@ class ExportSink(Sink):
                 "Name a folder inside it."
             )
         self._schema, self._exporter, self._overwrite = schema, exporter, overwrite
+        self.notes = exporter.notes
         durable = bool(replaceable_files(path, overwrite))
         self._work = Files(path.with_name(f".{name_part(path.name)}.gtpipe-unfinished"), durable)
         self._claim = Claim(self._work, job, path)
@@ -91,6 +92,7 @@ class ExportSink(Sink):
         skipped: Sequence[Skipped] = (),
     ) -> Schema:
         shards = sorted(shards, key=lambda shard: shard.number)
+        self._exporter.skipped = skipped
 
         def records() -> Iterator[Any]:
             return (record for shard in shards for _, record in self._log(shard))
@@ -104,7 +106,6 @@ class ExportSink(Sink):
 
         self._work.write(f"{_NEW}/{names.EXPORT_LIST}", listing())
         self._swap()
-        self.notes = self._exporter.notes
         return self._exporter.schema
 
     def _export(self, batch: Captures, row: int) -> bytes | DataError:

@@ -9,6 +9,10 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import xxhash
 
+from gtpipe.errors import DataError
+from gtpipe.perception.captures import Skipped
+from gtpipe.perception.dataset import Row
+from gtpipe.perception.formats.exporting.options import ExportOptions
 from gtpipe.perception.schema import Schema
 
 # What some system refuses in a name, or takes for more than a name.
@@ -31,7 +35,16 @@ class Export:
     provenance: Sequence[Mapping[str, Any]]
     """The source's records, and last this run's."""
     keys: Callable[[], pa.Table]
-    """Reads the key of every row, including rows that will be skipped."""
+    """Reads the key and the split of every row, including rows that will be skipped."""
+    options: ExportOptions
+    warn: Callable[[str], None]
+    """Raises under --strict."""
+    is_part: bool = False
+    """Whether these are the rows of one split."""
+
+
+class Unusable(DataError):
+    """A sound capture that lacks what the format needs. It is skipped, unless the run is strict."""
 
 
 class Piece(NamedTuple):
@@ -49,8 +62,17 @@ class Exporter(ABC):
     It must keep nothing from `export` to `finish`: after a resume, `export` is not called for every capture.
     """
 
+    name: str
+    takes: Sequence[str] = ()
+    """The ExportOptions that mean something to it."""
+    lays_out_splits = False
+    """Otherwise it is run once for each."""
+    skipped: Sequence[Skipped] = ()
+    """Known in `finish`."""
+
     def __init_subclass__(cls, name: str | None = None) -> None:
         if name:
+            cls.name = name
             EXPORTERS[name] = cls
 
     def __init__(self, export: Export) -> None:
@@ -58,9 +80,11 @@ class Exporter(ABC):
         """The columns that the format carries."""
         self.notes: list[str] = []
         """For the user: what it does not."""
+        self.reads: Sequence[str] | None = None
+        """The columns that `export` looks at, if not all."""
 
     @abstractmethod
-    def export(self, capture: Mapping[str, Any]) -> Piece:
+    def export(self, capture: Row) -> Piece:
         """Called on several threads, with a row as `Dataset` gives it. A DataError stops the run or skips the row."""
 
     @abstractmethod

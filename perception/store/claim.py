@@ -73,8 +73,8 @@ class Claim:
             with contextlib.suppress(DataError):
                 seal, _, body = self._files.read(name).partition(b"\n")
                 if self._job is not None and seal == self._seal(body):
-                    number, rows, details, skipped = json.loads(body)
-                    yield ShardRecord(number, rows, details, [Skipped(*each) for each in skipped])
+                    number, rows, details, skipped, splits = json.loads(body)
+                    yield ShardRecord(number, rows, details, [Skipped(*each) for each in skipped], splits)
 
     def _seal(self, body: bytes) -> bytes:
         """An entry that is cut off, and one of another job, fail the same test."""

@@ -17,8 +17,8 @@ WRITTEN_BY_GTPIPE = re.compile(
     rf"{MARKER.pattern}|{MANIFEST.pattern}(\.[0-9a-f]{{8}}\.tmp)?"
     rf"|captures/{SHARD.pattern}\.parquet|tensors/{STORED_NAME.pattern}/{SHARD.pattern}\.arrow"
 )
-# File managers leave these in any folder that they show.
-LITTER = re.compile(r"(.*/)?(\.DS_Store|\._[^/]*|Thumbs\.db|desktop\.ini)")
+# File managers leave these in any folder that they show, and Ultralytics its cache beside the labels.
+LITTER = re.compile(r"(.*/)?(\.DS_Store|\._[^/]*|Thumbs\.db|desktop\.ini)|labels/[^/]*\.cache")
 
 _WINDOWS_DEVICE = re.compile(r"con|prn|aux|nul|com[0-9]|lpt[0-9]")
 

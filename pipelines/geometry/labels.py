@@ -1,8 +1,6 @@
 """Records under one warp. Each function takes a column's Arrow array and gives the new one."""
 
-import re
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,9 +11,6 @@ from gtpipe.perception.camera import FISHEYE
 from gtpipe.perception.element_type import Array
 from gtpipe.pipelines.geometry.warp import Traits, in_axes, is_mirror, moved, possible, stretched, turned
 from gtpipe.pipelines.records import Lists, numbers, vectors, with_fields
-
-_SIDES = {"left": "right", "right": "left", "l": "r", "r": "l"}
-_SIDE = re.compile(r"left|right|(?<![a-z])[lr](?![a-z])")
 
 
 def _applied(matrices: Array, vectors: Array) -> Array:
@@ -41,12 +36,6 @@ def boxes3d(lists: pa.ListArray, turns: Array, axes: str | None) -> pa.ListArray
         translation=_applied(in_axes(own, axes), vectors(boxes.items, "translation", 3)),
         rotation=turned(vectors(boxes.items, "rotation", 4), own, axes),
     ).to_arrow()
-
-
-def mirror_partners(template: Mapping[str, Any]) -> dict[int, int]:
-    """For each keypoint's index, that of the one whose name has the other side."""
-    indices = {str(point.get("label")).casefold(): point["index"] for point in template.get("keypoints", ())}
-    return {index: indices.get(_SIDE.sub(lambda side: _SIDES[side[0]], name), index) for name, index in indices.items()}
 
 
 def keypoints(

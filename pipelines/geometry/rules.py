@@ -10,6 +10,7 @@ from gtpipe.errors import PipelineError
 from gtpipe.perception import kinds
 from gtpipe.perception.kinds import Kind
 from gtpipe.perception.schema import Column
+from gtpipe.perception.templates import mirror_partners
 from gtpipe.pipelines.flow import Entry, Flow
 from gtpipe.pipelines.geometry import labels
 from gtpipe.pipelines.geometry.pixels import Resampler
@@ -107,7 +108,7 @@ def _boxes3d(column: Column, lists: Host, warp: Warp) -> Host:
 def _keypoints(column: Column, lists: Host, warp: Warp) -> Host:
     if warp.traits.mirrors and "template" not in column.details:
         raise PipelineError("Its joints have no names, so left and right cannot be swapped. Leave it out with 'keep'.")
-    partners = labels.mirror_partners(column.details["template"]) if warp.traits.mirrors else {}
+    partners = mirror_partners(column.details["template"]) if warp.traits.mirrors else {}
     turns = warp.turns if warp.traits.moves_3d else Host(lambda: None)
     move = functools.partial(labels.keypoints, partners=partners, axes=column.axes)
     return Host(move, lists, warp.matrices, warp.new.values, turns)

@@ -25,7 +25,7 @@ class Solo(Exporter, name="solo"):
         self.schema = self._origins.schema
         if lost := [name for name in export.schema if name not in self.schema and name not in export.unconfirmed]:
             self.notes.append(f"SOLO has no place for these columns, which were left out: {', '.join(lost)}.")
-        if len(self._origins.run_names) > 1:
+        if self._origins.is_renumbered:
             self.notes.append("The runs' sequences are numbered in a row. Each frame's 'origin' says where it is from.")
 
     def export(self, capture: Mapping[str, Any]) -> Piece:

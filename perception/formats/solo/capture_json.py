@@ -74,7 +74,7 @@ class CaptureJson:
         frame = restored(extras, {"sequence": self._sequence, "step": self._row["step"]})
         if not self._is_verbatim:
             frame |= {"sequence": self._sequence, "step": self._row["step"]}
-        if len(self._origins.run_names) > 1:
+        if self._origins.is_renumbered:
             frame["origin"] = {key: self._row[key] for key in ("run", "sequence")}
         return frame
 

@@ -41,13 +41,14 @@ class Origins:
         sequences = export.keys().group_by(KEYS[:2], use_threads=False).aggregate([])
         pairs = sorted(zip(*sequences.to_pydict().values(), strict=True))
         self.run_names = list(dict.fromkeys(run for run, _ in pairs))
-        self._numbers = {pair: number for number, pair in enumerate(pairs)} if len(self.run_names) > 1 else None
+        self.is_renumbered = len(self.run_names) > 1 or export.is_part
+        self._numbers = {pair: number for number, pair in enumerate(pairs)} if self.is_renumbered else None
         is_whole = not self.pipelines and self._numbers is None
         self.is_verbatim = is_whole and all(self.runs[run].is_solo for run in self.run_names)
         """Whether the source's JSON is given back as it was. Otherwise it is made consistent and complete."""
 
     def sequence_number(self, run: str, sequence: int) -> int | None:
-        """Merged runs are numbered in a row. A sequence without a camera then has no number."""
+        """Merged runs and splits are numbered in a row. A sequence without a camera then has no number."""
         return sequence if self._numbers is None else self._numbers.get((run, sequence))
 
 

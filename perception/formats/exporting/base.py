@@ -1,0 +1,124 @@
+"""What every format for trainers does: names, pictures, splits, an account of losses, and the map to the source."""
+
+import json
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from gtpipe._version import __version__
+from gtpipe.perception import kinds
+from gtpipe.perception.dataset import Row
+from gtpipe.perception.formats.exporter import Export, Exporter, Piece, Unusable
+from gtpipe.perception.formats.exporting.columns import Columns
+from gtpipe.perception.formats.exporting.frame import Frame
+from gtpipe.perception.formats.exporting.pictures import JPEG, picture_file
+from gtpipe.perception.schema import Column
+from gtpipe.perception.splits import SPLIT, TRAIN, has_splits
+
+SUMMARY, SOURCES = "export.json", "sources.jsonl"
+
+File = tuple[str, Iterable[bytes]]
+
+
+class Written(NamedTuple):
+    """A capture that is in the export."""
+
+    number: int
+    """From 1, over all splits."""
+    file: str
+    split: str
+    key: Mapping[str, Any]
+    instance_ids: list[int] | None
+    losses: Mapping[str, int]
+    details: Any
+
+
+Captured = Callable[[], Iterator[Written]]
+
+
+class TrainerFormat(Exporter):
+    """A subclass chooses its columns in `prepare`, and writes a capture in `write` and the rest in `conclude`."""
+
+    lays_out_splits = True
+
+    def __init__(self, export: Export) -> None:
+        super().__init__(export)
+        self.options, self.warn = export.options, export.warn
+        self.columns = Columns(export.schema, export.options.pick, f"--to {self.name}")
+        self.facts: dict[str, Any] = {}
+        """For the summary: the classes, units and axes."""
+        self.counts: Counter[str] = Counter()
+        """The captures in each split. Known in `conclude`."""
+        self.losses: Counter[str] = Counter()
+        self._keys = [column.name for column in export.schema.of_kind(*kinds.KEYS)]
+        self._split = self.columns.use(SPLIT if has_splits(export.schema) else None)
+        self._picture: Column | None = None
+        self._camera = self.columns.use(next((each.name for each in export.schema.of_kind(kinds.CAMERA)), None))
+        self.prepare(export)
+        self.columns.check_picks_are_used()
+        kept = {*self._keys, *self.columns.used}
+        self.schema = export.schema.select(name for name in export.schema if name in kept)
+        self.reads = list(self.schema)
+        if lost := [name for name in export.schema if name not in kept and name not in export.unconfirmed]:
+            self.notes.append(f"--to {self.name} does not carry these columns: {', '.join(lost)}.")
+
+    @abstractmethod
+    def prepare(self, export: Export) -> None: ...
+
+    @abstractmethod
+    def write(self, frame: Frame) -> Any:
+        """Fill `frame.files`, the main one first. Returns JSON for `Written.details`."""
+
+    def conclude(self, captured: Captured) -> Iterable[File]:
+        return ()
+
+    def choose_picture(self) -> None:
+        self._picture = self.columns.best(kinds.RGB, kinds.IMAGE)
+        if not self._picture:
+            raise self.columns.lack("a picture of bytes, (H, W, 3), as it is before 'normalize'")
+
+    def add_picture(self, frame: Frame, path: str, suffix: str | None = None) -> str:
+        """`path` has no suffix yet. Returns the file's name."""
+        assert self._picture
+        if (cell := frame.row._cell(self._picture.name)) is None:
+            raise Unusable("it has no picture")
+        frame.check_size("its picture", cell.shape[:2])
+        if (camera := frame[self._camera]) and camera["width"] and camera["height"]:
+            frame.check_size("the frame that its labels refer to", (camera["height"], camera["width"]))
+        suffix, content = picture_file(cell, JPEG if self.options.jpeg else suffix)
+        frame.files[path + suffix] = content
+        return path.rpartition("/")[2] + suffix
+
+    def export(self, capture: Row) -> Piece:
+        frame = Frame(capture, self._keys, (capture[SPLIT] if self._split else None) or TRAIN)
+        details = self.write(frame)
+        record = next(iter(frame.files)), frame.split, frame.key, frame.instance_ids, +frame.losses, details
+        return Piece(frame.files, record)
+
+    def finish(self, records: Callable[[], Iterator[Any]]) -> Iterable[File]:
+        def captured() -> Iterator[Written]:
+            return (Written(number, *record) for number, record in enumerate(records(), 1))
+
+        yield SOURCES, map(self._source_line, captured())
+        yield from self.conclude(captured)
+        self.notes += [f"{fate}: {count:,}." for fate, count in self.losses.items()]
+        summary = {"format": self.name, "gtpipe": __version__, "splits": self.counts, **self.facts}
+        summary |= {"notes": self.notes, "skipped": [each._asdict() for each in self.skipped]}
+        yield SUMMARY, [json.dumps(summary, indent=1).encode()]
+
+    def _source_line(self, each: Written) -> bytes:
+        self.counts[each.split] += 1
+        self.losses.update(each.losses)
+        line = {"id": each.number, "file": each.file, "split": each.split, **each.key}
+        return json.dumps(line | {"instance_ids": each.instance_ids}).encode() + b"\n"
+
+
+def lines(texts: Iterable[str]) -> bytes:
+    return "".join(f"{text}\n" for text in texts).encode()
+
+
+def stem_lists(folder: str, splits: Iterable[str], stems: Callable[[], Iterable[tuple[str, str]]]) -> Iterator[File]:
+    """For each split, a text file of its stems. `stems` gives pairs of a split and a stem."""
+    for split in splits:
+        yield f"{folder}/{split}.txt", (lines([stem]) for own, stem in stems() if own == split)

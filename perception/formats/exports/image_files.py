@@ -1,0 +1,36 @@
+"""`--to images`: pictures, class masks and depth as image files of the same names."""
+
+from typing import Any
+
+import numpy as np
+
+from gtpipe.perception.formats.encoders import encode_png
+from gtpipe.perception.formats.exporter import Export
+from gtpipe.perception.formats.exporting.base import TrainerFormat
+from gtpipe.perception.formats.exporting.class_masks import ClassMasks
+from gtpipe.perception.formats.exporting.frame import Frame
+from gtpipe.perception.formats.exporting.space import Depths
+
+
+class ImageFiles(TrainerFormat, name="images"):
+    takes = "pick", "jpeg", "depth_scale"
+
+    def prepare(self, export: Export) -> None:
+        self.choose_picture()
+        self._masks, self._depths = ClassMasks(self.columns), Depths(self.columns)
+        self._scale = self.options.depth_scale or 1.0
+        if classes := self._masks.classes:
+            self._dtype = np.uint8 if len(classes.names) < 255 else np.uint16
+            self.facts |= {"classes": classes.to_json(), "ignore": int(np.iinfo(self._dtype).max)}
+        if self._depths.columns:
+            self.facts["depth_scale"] = self._scale
+
+    def write(self, frame: Frame) -> Any:
+        name = f"{frame.split}/{frame.stem}"
+        self.add_picture(frame, f"images/{name}")
+        if (classes := self._masks.of(frame)) is None:
+            frame.losses["Captures with no mask file, for lack of a mask"] += bool(self._masks.classes)
+        else:
+            # The cast turns -1, for pixels to ignore, into the highest value.
+            frame.files[f"masks/{name}.png"] = encode_png(classes.astype(self._dtype))
+        self._depths.add_png(frame, f"depth/{name}.png", self._scale)

@@ -1,0 +1,49 @@
+"""A format that knows nothing of splits, written once for each, in a folder of its name."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gtpipe.perception.dataset import Row
+from gtpipe.perception.formats.exporter import Export, Exporter, Piece, name_part
+from gtpipe.perception.schema import Schema
+from gtpipe.perception.splits import SPLIT, TRAIN, splits_of
+
+
+class PerSplit(Exporter):
+    def __init__(self, export: Export, format: type[Exporter]) -> None:
+        super().__init__(export)
+        keys, schema = (
+            functools.cache(export.keys),
+            Schema(each for each in export.schema.values() if each.name != SPLIT),
+        )
+        self._part = dataclasses.replace(export, schema=schema, is_part=True, keys=keys)
+        self._format, self._of = format, functools.cache(self._exporter)
+        self.notes = format(self._part).notes  # raises now if the columns do not fit
+
+    def _exporter(self, split: str) -> Exporter:
+        keys: pa.Table = self._part.keys()
+        own = keys.filter(pc.equal(splits_of(keys), split)) if SPLIT in keys.column_names else keys
+        return self._format(dataclasses.replace(self._part, keys=lambda: own))
+
+    def export(self, capture: Row) -> Piece:
+        split = capture[SPLIT] or TRAIN
+        files, record = self._of(split).export(capture._only(self._part.schema))
+        return Piece({f"{name_part(split)}/{name}": content for name, content in files.items()}, [split, record])
+
+    def finish(self, records: Callable[[], Iterator[Any]]) -> Iterable[tuple[str, Iterable[bytes]]]:
+        def records_of(split: str) -> Iterator[Any]:
+            return (record for own, record in records() if own == split)
+
+        columns = {SPLIT}
+        for split in dict.fromkeys(split for split, _ in records()):
+            exporter = self._of(split)
+            for name, parts in exporter.finish(functools.partial(records_of, split)):
+                yield f"{name_part(split)}/{name}", parts
+            self.notes += [f"{split}: {note}" for note in exporter.notes if note not in self.notes]
+            columns.update(exporter.schema)
+        self.schema = self.schema.select(name for name in self.schema if name in columns)
