@@ -1,10 +1,14 @@
 """Choosing where a pipeline runs."""
 
+from gtpipe._arguments import coerce
 from gtpipe._enums import NamedEnum
-from gtpipe.errors import BackendError
+from gtpipe.errors import ArgumentError, BackendError
+from gtpipe.pipelines.lanes import GPULanes
+from gtpipe.pipelines.workers import whole_number
 from gtpipe.sentis.cpu.backend import CPUDevice
 from gtpipe.sentis.device import Device
-from gtpipe.sentis.gpu.backend import GPUDevice
+
+GPU_MEMORY = 4.0
 
 
 class Backend(NamedEnum):
@@ -13,13 +17,18 @@ class Backend(NamedEnum):
     GPU = "gpu"
 
 
-def open_device(backend: Backend) -> Device:
-    """Only AUTO ever falls back, and every run says which backend it used."""
-    if backend is Backend.CPU:
+def open_device(backend: str, device: int | None = None, gpu_memory: float = GPU_MEMORY) -> Device:
+    """Only "auto" ever falls back, and every run says which backend it used."""
+    chosen, index = coerce("backend", backend, Backend), None if device is None else whole_number("device", device, 0)
+    if not 0 < coerce("gpu_memory", gpu_memory, float) < 1e5:
+        raise ArgumentError(f"'gpu_memory' is a number of gigabytes, such as 4, not {gpu_memory}.")
+    if chosen is Backend.CPU:
+        if index is not None:
+            raise ArgumentError("'device' chooses a GPU, so it needs the backend 'gpu'.")
         return CPUDevice()
     try:
-        return GPUDevice()
+        return GPULanes(index, int(gpu_memory * 1e9))
     except BackendError:
-        if backend is Backend.GPU:
+        if chosen is Backend.GPU or index is not None:
             raise
         return CPUDevice()

@@ -10,7 +10,7 @@ from gtpipe.perception.formats.exporting.options import ExportOptions
 from gtpipe.perception.formats.tensors import spooled
 from gtpipe.perception.sources import OnError, PathLike, Paths, find_sources, open_found
 from gtpipe.perception.splits import Shares, parse_shares
-from gtpipe.pipelines.backends import Backend, open_device
+from gtpipe.pipelines.backends import GPU_MEMORY, open_device
 from gtpipe.pipelines.pipeline import PipelineLike, load_pipeline
 from gtpipe.pipelines.result import Result
 from gtpipe.pipelines.run import Options, run
@@ -70,6 +70,8 @@ def process(
     pipeline: PipelineLike | None,
     *,
     backend: str = "auto",
+    device: int | None = None,
+    gpu_memory: float = GPU_MEMORY,
     dry_run: bool = False,
     seed: int = 0,
     to: str = "arrow",
@@ -95,6 +97,7 @@ def process(
         src: a path that `open` takes, or a list of them to merge.
         pipeline: a TOML file's path, the same structure as a dict, or a list of steps.
         backend: "cpu", "gpu", or "auto" for the GPU where one is usable.
+        device, gpu_memory: as for `batches`.
         dry_run: check everything and fill in `Result.plan`, but read no pixel and write nothing.
         seed: for random steps.
         to: "arrow" for a dataset, or an export format such as "coco" or "yolo".
@@ -121,7 +124,7 @@ def process(
         threads=worker_count(workers),
         seed=coerce("seed", seed, int),
         pipeline=load_pipeline(pipeline),
-        device=open_device(coerce("backend", backend, Backend)),
+        device=open_device(backend, device, gpu_memory),
         strict=strict,
         dry_run=dry_run,
         progress=progress,
@@ -157,7 +160,7 @@ def write(
         shares=None if split is None else parse_shares(split),
         split_seed=coerce("split_seed", split_seed, int),
         threads=worker_count(workers),
-        device=open_device(Backend.CPU),
+        device=open_device("cpu"),
         progress=progress,
     )
     options.output.check_free()

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from gtpipe.perception.captures import Captures
 from gtpipe.perception.element_type import Array
+from gtpipe.pipelines.cells import CroppedCell, SharedCell
 from gtpipe.sentis.enums import DataType
 from gtpipe.sentis.graph.tracing import Input, Symbol
 from gtpipe.sentis.symbolic import DimLike
@@ -47,6 +48,20 @@ class SourceColumn(Host):
         if self.name in group.captures.tensors:
             return group.captures.tensors[self.name]
         return group.captures.records[self.name].combine_chunks()
+
+
+class SourceRows(SourceColumn):
+    """A tensor column of which a step needs only some rows: `bounds` gives the first and the end for each capture."""
+
+    def __init__(self, name: str, bounds: Host) -> None:
+        super().__init__(name)
+        self.function, self.operands = self._cropped, (GROUP, bounds)
+
+    def _cropped(self, group: Group, bounds: Array | None) -> Any:
+        if bounds is None:
+            return self._value(group)
+        pairs = zip(self._value(group), bounds.tolist(), strict=True)
+        return [cell if isinstance(cell, SharedCell) else CroppedCell(cell, range(*rows)) for cell, rows in pairs]
 
 
 OBJECT = "object"

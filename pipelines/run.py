@@ -23,7 +23,10 @@ from gtpipe.pipelines.job import Job, bytes_per_capture, stop
 from gtpipe.pipelines.pipeline import Pipeline
 from gtpipe.pipelines.plan import Plan
 from gtpipe.pipelines.result import Result
-from gtpipe.pipelines.sinks import Output
+from gtpipe.pipelines.sinks import ARROW, Output
+from gtpipe.pipelines.lanes import GPULanes
+from gtpipe.pipelines.stacks import packed_on_gpu
+from gtpipe.perception.store import Layout
 from gtpipe.pipelines.steps.function import FunctionStep
 from gtpipe.pipelines.workers import Workers
 from gtpipe.sentis.device import Device
@@ -139,6 +142,8 @@ class _Shards:
         rows = min(_SHARD_BYTES // row_bytes, -(-len(source) // _FEWEST_SHARDS))
         self.size = min(max(rows, _SHARD_ROWS.start), _SHARD_ROWS.stop)
         self._batch_rows = min(max(_BATCH_BYTES // row_bytes, options.threads), _BATCH_ROWS)
+        if isinstance(options.device, GPULanes):
+            self._batch_rows = options.device.share_out(bytes_per_capture(plan.schema))
 
     def write(self, sink: Sink) -> list[ShardRecord]:
         options, rows = self._options, range(len(self._source))
@@ -172,7 +177,7 @@ class _Shards:
                 before = len(skipped)
                 if captures := job.run(batch, on_damage):
                     records = Captures(captures.records, {})
-                    yield captures
+                    yield self._for_sink(captures)
                     del captures  # or its pixels would be held while the next are made
                     tallies.extend(balance.tallies(self._plan.schema, records, {what for what, _ in skipped[before:]}))
                 self._count(len(batch))
@@ -181,6 +186,14 @@ class _Shards:
         record = record._replace(skipped=skipped, splits=balance.summed(tallies))
         sink.keep(record)
         return record
+
+    def _for_sink(self, captures: Captures) -> Captures:
+        plan, device, output = self._plan, self._options.device, self._options.output
+        if not isinstance(device, GPULanes) or (output.format, output.layout) != (ARROW, Layout.PACKED):
+            return captures
+        # The store must see an unconfirmed column's values.
+        columns = [each for each in plan.schema.values() if each.is_tensor and each.name not in plan.unconfirmed]
+        return packed_on_gpu(captures, columns, device)
 
     def _count(self, rows: int) -> None:
         with self._counting:

@@ -8,10 +8,14 @@ import numpy as np
 import pyarrow as pa
 
 from gtpipe.perception.captures import Captures, Cell, ParallelMap
-from gtpipe.pipelines.host import OBJECT, Group, Selection
+from gtpipe.pipelines.cells import SharedCell
+from gtpipe.pipelines.lanes import lane_of
+from gtpipe.pipelines.host import OBJECT, Group, Host, Selection
 from gtpipe.pipelines.plan import Plan, stored_form
-from gtpipe.pipelines.stacks import SharedCell
-from gtpipe.pipelines.stages import Executor
+from gtpipe.pipelines.stages import Executor, Graph
+from gtpipe.pipelines.stacks import Stack
+from gtpipe.sentis.graph.program import Stored
+from typing import Any
 from gtpipe.sentis.device import Device
 from gtpipe.sentis.graph.tracing import Symbol
 
@@ -23,7 +27,7 @@ class Runner:
     """Safe to call from several threads."""
 
     def __init__(self, plan: Plan, device: Device, parallel_map: ParallelMap, seed: int, epoch: int) -> None:
-        self._plan, self._seed, self._epoch = plan, seed, epoch
+        self._plan, self._device, self._seed, self._epoch = plan, device, seed, epoch
         self._executor = functools.cache(lambda graph: Executor(graph, device, parallel_map))
         self._records = plan.schema.records_schema()
 
@@ -57,12 +61,16 @@ class Runner:
 
     def _select(self, number: int, group: Captures) -> Selection:
         host, graph = self._plan_for(group).selections[number]
-        selection: Selection = self._executor(graph).evaluate(Group(group, self._seed, self._epoch))[0][host]
+        selection: Selection = self._evaluate(graph, group)[0][host]
         return selection
+
+    def _evaluate(self, graph: Graph, group: Captures) -> tuple[dict[Host, Any], dict[Stored, Stack]]:
+        with lane_of(self._device):
+            return self._executor(graph).evaluate(Group(group, self._seed, self._epoch))
 
     def _run(self, group: Captures) -> Captures:
         plan = self._plan_for(group)
-        values, stacks = self._executor(plan.graph).evaluate(Group(group, self._seed, self._epoch))
+        values, stacks = self._evaluate(plan.graph, group)
         records = []
         tensors: dict[str, Sequence[Cell | None]] = {}
         for entry in plan.entries:
@@ -79,8 +87,9 @@ class Runner:
 def _groups(captures: Captures, most: int) -> list[list[int]]:
     """The rows, in parts in which each tensor column has one shape or is null throughout."""
     alike = defaultdict(list)
-    for row in range(len(captures)):
-        alike[tuple((cell := cells[row]) and cell.shape for cells in captures.tensors.values())].append(row)
+    shapes = ([cell and cell.shape for cell in cells] for cells in captures.tensors.values())
+    for row, *own in zip(range(len(captures)), *shapes, strict=True):
+        alike[tuple(own)].append(row)
     return [rows[start : start + most] for rows in alike.values() for start in range(0, len(rows), most)]
 
 

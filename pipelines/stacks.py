@@ -2,25 +2,26 @@
 
 import functools
 import math
-import threading
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 
-from gtpipe.perception.captures import ArrayCell, Cell, ParallelMap
+from gtpipe.perception.captures import Captures, Cell, ParallelMap
 from gtpipe.perception.element_type import Array
+from gtpipe.perception.schema import Column
+from gtpipe.perception.store import bands, gpu_bands, nvcomp
+from gtpipe.perception.store.cells import UnsealedCell
+from gtpipe.pipelines.cells import read_cells, task_slices
+from gtpipe.pipelines.lanes import GPULanes
 from gtpipe.sentis.device import Device, DeviceArray
-
-# Captures smaller than this share a task, so that handing out tasks costs little beside doing them.
-_TASK_BYTES = 1 << 20
 
 
 class Stack:
     """What a kernel wrote for a group. It comes to the host once, when a cell of it is first read."""
 
     def __init__(self, array: DeviceArray, device: Device) -> None:
-        self.array = array
+        self.array, self.shape = array, array.shape[1:]
         self._device = device
 
     @functools.cached_property
@@ -33,8 +34,7 @@ class Stack:
 
 class StackCell(Cell):
     def __init__(self, stack: Stack, row: int) -> None:
-        self.stack, self.row = stack, row
-        self.shape = stack.array.shape[1:]
+        self.stack, self.row, self.shape = stack, row, stack.shape
 
     def read(self, out: Array | None = None) -> Array:
         values = self.stack.on_host[self.row, ...]
@@ -44,48 +44,47 @@ class StackCell(Cell):
         return out
 
 
-class SharedCell(Cell):
-    """A cell that several rows read, decoded once."""
-
-    def __init__(self, cell: Cell) -> None:
-        self.shape = cell.shape
-        self._decoding, self._decoded = threading.Lock(), functools.cache(lambda: ArrayCell(cell.read()))
-
-    def read(self, out: Array | None = None) -> Array:
-        with self._decoding:
-            decoded = self._decoded()
-        return decoded.read(out)
-
-
-def task_slices(count: int, bytes_each: int) -> list[slice]:
-    step = max(1, _TASK_BYTES // max(bytes_each, 1))
-    return [slice(start, min(start + step, count)) for start in range(0, count, step)]
-
-
-def read_cells(cells: Sequence[Cell | None], out: Array) -> Array:
-    """Fill the rows of `out`, with zeros for a null."""
-    for row, cell in enumerate(cells):
-        if cell is None:
-            out[row, ...] = 0
-        else:
-            cell.read(out[row, ...])
-    return out
-
-
 def stack_cells(
     cells: Sequence[Cell | None], shape: Sequence[int], dtype: np.dtype[Any], device: Device, parallel_map: ParallelMap
 ) -> DeviceArray:
-    """Cells of one shape as one array on the device. Copies nothing if they are one whole stack."""
+    """Cells of one shape as one array on the device, with zeros for a null. Neighbours in a stack are not copied."""
     computed = [cell for cell in cells if isinstance(cell, StackCell)]
     if len(computed) == len(cells):
-        stack = computed[0].stack
-        if [(cell.stack, cell.row) for cell in computed] == [(stack, row) for row in range(len(stack.array))]:
-            return stack.array
-        array = device.empty((len(cells), *shape), dtype)
-        for row, cell in enumerate(computed):
-            array[row] = cell.stack.array[cell.row]
-        return array
-    staged = device.staging((len(cells), *shape), dtype)
-    tasks = task_slices(len(cells), math.prod(shape) * dtype.itemsize)
-    parallel_map(lambda rows: read_cells(cells[rows], staged[rows]), tasks)
-    return device.upload(staged)
+        stack, first = computed[0].stack, computed[0].row
+        if all(cell.stack is stack and cell.row == row for row, cell in enumerate(computed, first)):
+            return stack.array[first : first + len(cells)]
+    array, size = device.empty((len(cells), *shape), dtype), math.prod(shape) * dtype.itemsize
+    if computed and len(computed) + cells.count(None) == len(cells):
+        for row, cell in enumerate(cells):
+            array[row] = cell.stack.array[cell.row] if isinstance(cell, StackCell) else 0
+    elif isinstance(device, GPULanes):
+
+        def fill(rows: slice) -> None:
+            array[rows] = device.read(cells[rows], shape, dtype, parallel_map)
+
+        device.in_parts(fill, len(cells), device.bytes_to_read([size]))
+    else:
+        parallel_map(lambda rows: read_cells(cells[rows], array[rows]), task_slices(len(cells), size))
+    return array
+
+
+def packed_on_gpu(captures: Captures, columns: Collection[Column], device: GPULanes) -> Captures:
+    """The captures with what the GPU computed of these columns packed there, ready for the store."""
+
+    @functools.cache
+    def packed(stack: Stack, dims: tuple[str, ...]) -> list[Cell]:
+        # The first capture chooses the filter for all.
+        array, cells = stack.array, list[Array]()
+        packing = bands.packing_for(device.download(array[:1])[0, ...], dims)
+        room = gpu_bands.bytes_to_pack(array.nbytes // len(array), packing, len(array))
+        device.in_parts(lambda rows: cells.extend(gpu_bands.pack(array[rows], packing, device.pinned)), len(array), room)
+        return [UnsealedCell(cell, stack.shape, array.dtype, packing) for cell in cells]
+
+    def replaced(cell: Cell | None, column: Column) -> Cell | None:
+        if isinstance(cell, StackCell) and 0 not in cell.shape and nvcomp.library():
+            return packed(cell.stack, column.dims)[cell.row]
+        return cell
+
+    with device.lane():
+        tensors = {each.name: [replaced(cell, each) for cell in captures.tensors[each.name]] for each in columns}
+    return Captures(captures.records, {**captures.tensors, **tensors})

@@ -1,6 +1,5 @@
 """Running a plan's graph: its symbols as a few fused programs, with host values between them."""
 
-import functools
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,9 +10,10 @@ import numpy as np
 
 from gtpipe.errors import DataError, UsageError
 from gtpipe.perception.captures import Cell, ParallelMap
-from gtpipe.perception.element_type import Array
+from gtpipe.pipelines.cells import SharedCell, read_cells, task_slices
 from gtpipe.pipelines.host import GROUP, Fed, Group, Host, SourceColumn
-from gtpipe.pipelines.stacks import SharedCell, Stack, read_cells, stack_cells, task_slices
+from gtpipe.pipelines.lanes import GPULanes
+from gtpipe.pipelines.stacks import Stack, stack_cells
 from gtpipe.sentis.device import Device, DeviceArray
 from gtpipe.sentis.graph.program import Program, Stored
 from gtpipe.sentis.graph.tracing import Symbol, ancestors
@@ -54,6 +54,8 @@ class Graph:
                 wanted[self.array_of.setdefault(operand, (operand, operand.data_type.dtype))] = None
         count = 1 + max(self.stage_of.values(), default=0)
         self.stages = [[each for each in wanted if self.stage_of[each[0]] == stage] for stage in range(count)]
+        self.built: dict[object, _Stage | None] = {}
+        """Executors keep their programs here, so that the next pass need not fuse them again."""
 
     @property
     def source_columns(self) -> list[str]:
@@ -82,7 +84,12 @@ class Executor:
         self._graph, self._device, self._parallel_map = graph, device, parallel_map
         self._inputs = [graph.inputs(outputs) if outputs else [] for outputs in graph.stages]
         self._readers = Counter(symbol for inputs in self._inputs for symbol in inputs)
-        self._stage = functools.cache(self._build_stage)
+
+    def _stage(self, number: int, null: frozenset[Symbol]) -> _Stage | None:
+        key, built = (number, null, self._device), self._graph.built
+        if key not in built:
+            built.setdefault(key, self._build_stage(number, null))
+        return built[key]
 
     def _build_stage(self, number: int, null: frozenset[Symbol]) -> _Stage | None:
         """The stage without the outputs that depend on a null input."""
@@ -133,15 +140,20 @@ class Executor:
 
     def _supply(self, symbol: Fed, value: Any) -> Any:
         """A fed tensor as an array on the device, as None, or as cells that `_run` reads a few at a time."""
+        device = self._device
         if isinstance(value, np.ndarray):
-            return self._device.upload(np.asarray(value, symbol.dtype, order="C"))
+            upload = device.upload_soon if isinstance(device, GPULanes) else device.upload
+            return upload(np.asarray(value, symbol.dtype, order="C"))
         if value is None or value[0] is None:
             return None
-        if self._device.name == "cpu" and self._readers[symbol] == 1:
+        # The GPU would sooner decode a column for each stage than keep it.
+        if self._readers[symbol] == 1 or (isinstance(device, GPULanes) and device.unpacks(value)):
             return list(value)
-        return stack_cells(value, value[0].shape, symbol.dtype, self._device, self._parallel_map)
+        return stack_cells(value, value[0].shape, symbol.dtype, device, self._parallel_map)
 
-    def _read(self, cells: Sequence[Cell], dtype: np.dtype[Any]) -> Array:
+    def _read(self, cells: Sequence[Cell], dtype: np.dtype[Any]) -> DeviceArray:
+        if isinstance(self._device, GPULanes):
+            return self._device.read(cells, cells[0].shape, dtype, self._parallel_map)
         if len(cells) == 1 and isinstance(cells[0], SharedCell):
             return cells[0].read()[None]
         return read_cells(cells, self._device.staging((len(cells), *cells[0].shape), dtype))
@@ -152,20 +164,19 @@ class Executor:
             executable = stage.program.for_shapes(shapes)
         except UsageError as error:
             raise DataError(f"The pipeline does not fit the shapes of this capture. {error}") from None
-        outputs = executable.allocate(count)
+        outputs, given = executable.allocate(count), list(zip(tensors, stage.dtypes, strict=True))
 
         def run(rows: slice) -> None:
-            size = rows.stop - rows.start
-            inputs = [
-                self._read(each[rows], dtype) if isinstance(each, list) else each[rows]
-                for each, dtype in zip(tensors, stage.dtypes, strict=True)
-            ]
-            executable.run(size, inputs, [output[rows] for output in outputs])
+            inputs = [self._read(each[rows], dtype) if isinstance(each, list) else each[rows] for each, dtype in given]
+            executable.run(rows.stop - rows.start, inputs, [output[rows] for output in outputs])
 
-        if self._device.name == "cpu":
-            # A capture is decoded and used at once by one thread, while its pixels are still in that core's cache.
-            sizes = (math.prod(shape) * dtype.itemsize for shape, dtype in zip(shapes, stage.dtypes, strict=True))
-            self._parallel_map(run, task_slices(count, sum(sizes) + sum(each.nbytes for each in outputs) // count))
+        sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in zip(shapes, stage.dtypes, strict=True)]
+        if isinstance(self._device, GPULanes):
+            read = [size for size, each in zip(sizes, tensors, strict=True) if isinstance(each, list)]
+            between = {kernel.output for kernel in executable.schedule.kernels}.difference(executable.schedule.outputs)
+            computing = sum(read) + sum(buffer.length * buffer.dtype.itemsize for buffer in between)
+            self._device.in_parts(run, count, max(self._device.bytes_to_read(read), computing))
         else:
-            executable.run(count, tensors, outputs)
+            # A capture is decoded and used at once by one thread, while its pixels are still in that core's cache.
+            self._parallel_map(run, task_slices(count, sum(sizes) + sum(each.nbytes for each in outputs) // count))
         return outputs

@@ -1,7 +1,7 @@
 """The packed codec: a tensor's bytes as a table of bands, then the bands, each a zstd frame of its own."""
 
+import itertools
 import math
-import struct
 from typing import Any, NamedTuple
 
 import imagecodecs
@@ -26,7 +26,7 @@ _EFFORT = zstandard.ZstdCompressionParameters(strategy=zstandard.STRATEGY_FAST, 
 # The most that zstd can do: a block of 128 KiB in 4 bytes.
 _MAX_RATIO = 32 * 1024
 
-_TABLE_ENTRY = struct.Struct("<IQ")
+TABLE_ENTRY = np.dtype([("length", "<u4"), ("checksum", "<u8")])
 
 
 class Packing(NamedTuple):
@@ -42,44 +42,63 @@ def as_bytes(array: Array) -> Array:
     return array.reshape(-1).view(np.uint8)
 
 
-def pack(array: Array, dims: tuple[str, ...]) -> tuple[bytes, Packing]:
-    """Compress a C-contiguous array, with the filter that does best on a few of its bands."""
-    data = as_bytes(array)
-    row_size = _row_size(array, dims)
-    if row_size in _ROW_SIZES:
-        band_size = max(_BAND_SIZE // row_size, _MIN_BAND_ROWS) * row_size
-        candidates = _candidate_filters(array)
-    else:
-        row_size, band_size, candidates = 1, _BAND_SIZE, []
-
-    def compress(which: Filter, rows: Array) -> list[bytes]:
-        filtered = apply_filter(which, rows, row_size, band_size)
-        parts: list[Any] = [filtered[start : start + band_size].data for start in range(0, len(rows), band_size)]
-        # One call for all: a thread that gives up the GIL for each band spends its time waiting to get it back.
-        frames = zstandard.ZstdCompressor(compression_params=_EFFORT).multi_compress_to_buffer(parts)
-        return [frames[at].tobytes() for at in range(len(parts))]
-
-    best = Filter.NONE
-    if candidates:
-        sample = np.concatenate([data[at : at + band_size] for at in _spread(range(0, len(data), band_size))])
-        best = min((best, *candidates), key=lambda each: sum(map(len, compress(each, sample))))
-    bands = compress(best, data) if len(data) else []
-    table = [_TABLE_ENTRY.pack(len(band), xxhash.xxh3_64_intdigest(band)) for band in bands]
-    return b"".join(table + bands), Packing(best.value, row_size, band_size)
+def packing_for(array: Array, dims: tuple[str, ...]) -> Packing:
+    """For a C-contiguous array: with the filter that does best on a few of its bands."""
+    data, row_size = as_bytes(array), _row_size(array, dims)
+    if row_size not in _ROW_SIZES:
+        return Packing(Filter.NONE.value, 1, _BAND_SIZE)
+    band_size = max(_BAND_SIZE // row_size, _MIN_BAND_ROWS) * row_size
+    packings = [Packing(which.value, row_size, band_size) for which in (Filter.NONE, *_candidate_filters(array))]
+    if len(packings) == 1:
+        return packings[0]
+    sample = np.concatenate([data[at : at + band_size] for at in _spread(range(0, len(data), band_size))])
+    return min(packings, key=lambda packing: sum(map(len, _compressed(sample, packing))))
 
 
-def unpack(stored: Array, packing: Packing, out: Array) -> bool:
-    """Decode a cell that `can_unpack` into the bytes of `out`. Says whether the bands filled it exactly."""
+def pack(array: Array, dims: tuple[str, ...]) -> tuple[Array, Packing]:
+    """Compress a C-contiguous array."""
+    packing = packing_for(array, dims)
+    bands = _compressed(as_bytes(array), packing) if array.size else []
+    table = np.array([(len(band), xxhash.xxh3_64_intdigest(band)) for band in bands], TABLE_ENTRY)
+    return np.frombuffer(b"".join([table.tobytes(), *bands]), np.uint8), packing
+
+
+def _compressed(data: Array, packing: Packing) -> list[bytes]:
+    which, row_size, band_size = packing
+    filtered = apply_filter(Filter(which), data, row_size, band_size)
+    parts: list[Any] = [filtered[start : start + band_size].data for start in range(0, len(data), band_size)]
+    # One call for all: a thread that gives up the GIL for each band spends its time waiting to get it back.
+    frames = zstandard.ZstdCompressor(compression_params=_EFFORT).multi_compress_to_buffer(parts)
+    return [frames[at].tobytes() for at in range(len(parts))]
+
+
+def seal(stored: Array, packing: Packing, size: int) -> None:
+    """Fill in the checksums of a table that has only its lengths."""
+    table, content = stored[: _table_size(size, packing.band_size)].view(TABLE_ENTRY), stored.data
+    bounds = itertools.pairwise(itertools.accumulate(table["length"].tolist(), initial=table.nbytes))
+    table["checksum"] = [xxhash.xxh3_64_intdigest(content[start:end]) for start, end in bounds]
+
+
+def unpack(stored: Array, packing: Packing, out: Array, needed: range | None = None) -> bool:
+    """Decode a cell that `can_unpack` into the bytes of `out`, or only the bands with the `needed` bytes.
+
+    Says whether the bands filled their place exactly.
+    """
     if not len(out):
         return True
-    bands = stored[_table_size(len(out), packing.band_size) :]
+    band_size, table_size = packing.band_size, _table_size(len(out), packing.band_size)
+    bands = stored[table_size:]
+    if needed:
+        first, last = needed.start // band_size, -(-needed.stop // band_size)
+        lengths = stored[:table_size].view(TABLE_ENTRY)["length"].tolist()
+        bands, out = bands[sum(lengths[:first]) : sum(lengths[:last])], out[first * band_size : last * band_size]
     try:
         # One call takes all the bands, but does not notice a missing one.
         if len(imagecodecs.zstd_decode(bands, out=out)) != len(out):
             return False
     except imagecodecs.ZstdError:
         return False
-    undo_filter(packing.filter, out, packing.row_size, packing.band_size)
+    undo_filter(packing.filter, out, packing.row_size, band_size)
     return True
 
 
@@ -89,13 +108,13 @@ def can_unpack(packing: Packing, length: int, size: int) -> bool:
     return (
         which in UNIT_SIZE
         and 0 < row_size <= band_size
-        and row_size % UNIT_SIZE[Filter(which)] == band_size % row_size == size % row_size == 0
+        and row_size % UNIT_SIZE[which] == band_size % row_size == size % row_size == 0
         and size <= (length - _table_size(size, band_size)) * _MAX_RATIO
     )
 
 
 def _table_size(size: int, band_size: int) -> int:
-    return -(-size // band_size) * _TABLE_ENTRY.size
+    return -(-size // band_size) * TABLE_ENTRY.itemsize
 
 
 def _row_size(array: Array, dims: tuple[str, ...]) -> int:

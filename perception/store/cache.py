@@ -1,10 +1,18 @@
 """A least-recently-used cache that is bounded in bytes."""
 
+import contextlib
+import mmap
 import os
+import tempfile
 import threading
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, Protocol, TypeVar
+
+import pyarrow as pa
+
+_SEGMENT_BYTES = 1 << 30
 
 
 class _Sized(Protocol):
@@ -16,7 +24,11 @@ _Value = TypeVar("_Value", bound=_Sized)
 
 
 class ByteCache:
-    """Safe across threads. It starts empty in another process, whether forked or unpickled."""
+    """Safe across threads. It starts empty in another process, whether forked or unpickled.
+
+    A record batch that is asked for again after it fell out goes to a temporary file, and is mapped from there.
+    Otherwise each row of a large, shuffled dataset would cost the decoding of a whole row group.
+    """
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
@@ -30,6 +42,9 @@ class ByteCache:
         if self._process != os.getpid():
             self._reset()  # a thread that the fork left behind may hold the lock
         with self._lock:
+            if key in self._spilled:
+                spilled: _Value = self._spilled[key]
+                return spilled
             if key in self._entries:
                 self._entries.move_to_end(key)
                 value: _Value = self._entries[key][0]
@@ -37,11 +52,15 @@ class ByteCache:
         value = load()
         size = value.nbytes
         with self._lock:
-            if key not in self._entries:
+            if key in self._evicted and key not in self._spilled and isinstance(value, pa.RecordBatch):
+                with contextlib.suppress(OSError):  # with no room on the disk, reading is only slower
+                    self._spilled[key] = self._spill.mapped(value)
+            if key not in self._entries and key not in self._spilled:
                 self._entries[key] = value, size
                 self._size += size
             while self._size > self._capacity and len(self._entries) > 1:
-                _, (_, evicted_size) = self._entries.popitem(last=False)
+                evicted, (_, evicted_size) = self._entries.popitem(last=False)
+                self._evicted.add(evicted)
                 self._size -= evicted_size
         return value
 
@@ -50,3 +69,29 @@ class ByteCache:
         self._entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
         self._size = 0
         self._process = os.getpid()
+        self._evicted: set[Hashable] = set()
+        self._spilled: dict[Hashable, Any] = {}
+        self._spill = _Spill()
+
+
+class _Spill:
+    """Temporary files, which the system removes when their last batch is gone, however the process ends."""
+
+    def __init__(self) -> None:
+        self._content, self._used = pa.py_buffer(b""), 0
+
+    def mapped(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        message = batch.serialize()
+        if self._used + message.size > self._content.size:
+            file = tempfile.TemporaryFile(prefix="gtpipe-labels-")  # noqa: SIM115 - closed with this object
+            weakref.finalize(self, file.close)
+            file.truncate(max(_SEGMENT_BYTES, message.size))
+            self._content = pa.py_buffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            self._file, self._used = file, 0
+        # Through the file, since writing to a mapping on a full disk kills the process.
+        self._file.seek(self._used)
+        self._file.write(message)
+        self._file.flush()
+        stored = self._content.slice(self._used, message.size)
+        self._used += message.size
+        return pa.ipc.read_record_batch(stored, batch.schema)

@@ -12,7 +12,7 @@ import pyarrow as pa
 import xxhash
 
 from gtpipe.errors import DataError
-from gtpipe.perception.captures import Cell
+from gtpipe.perception.captures import ArrayCell, Cell
 from gtpipe.perception.element_type import Array
 from gtpipe.perception.formats.limits import MAX_TENSOR_BYTES
 from gtpipe.perception.schema import Column
@@ -159,9 +159,34 @@ class PackedCell(StoredCell):
     def _could_hold(self, size: int) -> bool:
         return bands.can_unpack(self.entry.packing, self.entry.length, size)
 
-    def _fill(self, out: Array) -> None:
-        if not bands.unpack(self.stored_bytes(_scratch(self.entry.length)), self.entry.packing, out):
-            raise self._damaged("does not decompress to its shape")
+    def read_rows(self, rows: range, out: Array) -> Array:
+        if (out.shape, out.dtype) != (self.shape, self.dtype) or not (out.flags.carray and out.size):
+            return self.read(out)
+        self._fill(bands.as_bytes(out), range(rows.start * out[0].nbytes, rows.stop * out[0].nbytes))
+        return out
+
+    def undecodable(self) -> DataError:
+        return self._damaged("does not decompress to its shape")
+
+    def _fill(self, out: Array, needed: range | None = None) -> None:
+        if not bands.unpack(self.stored_bytes(_scratch(self.entry.length)), self.entry.packing, out, needed):
+            raise self.undecodable()
+
+
+class UnsealedCell(Cell):
+    """A tensor that the GPU packed. Its table lacks the checksums, which the thread that stores it works out."""
+
+    def __init__(self, stored: Array, shape: tuple[int, ...], dtype: np.dtype[Any], packing: Packing) -> None:
+        self._stored, self.shape, self._dtype, self.packing = stored, shape, dtype, packing
+
+    def sealed(self) -> Array:
+        bands.seal(self._stored, self.packing, math.prod(self.shape) * self._dtype.itemsize)
+        return self._stored
+
+    def read(self, out: Array | None = None) -> Array:
+        values = np.empty(self.shape, self._dtype)
+        bands.unpack(self._stored, self.packing, bands.as_bytes(values))
+        return ArrayCell(values).read(out)
 
 
 def _scratch(size: int) -> Array:

@@ -25,7 +25,7 @@ class Filter(IntEnum):
     """As WORD_UP, but less the straight line through the two words above."""
 
 
-UNIT_SIZE = {Filter.NONE: 1, Filter.UP: 1, Filter.GREEN_UP: 3, Filter.WORD_UP: 4, Filter.WORD_SLOPE: 4}
+UNIT_SIZE: dict[int, int] = {Filter.NONE: 1, Filter.UP: 1, Filter.GREEN_UP: 3, Filter.WORD_UP: 4, Filter.WORD_SLOPE: 4}
 """A filter's rows are a whole number of units of this many bytes."""
 
 

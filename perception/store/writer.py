@@ -17,7 +17,7 @@ from gtpipe.perception.schema import Column, Schema
 from gtpipe.perception.sink import OnDamage, ShardRecord, Sink, stop
 from gtpipe.perception.store import bands, names
 from gtpipe.perception.store.captures_file import CapturesWriter, parquet_schema
-from gtpipe.perception.store.cells import PackedCell, element_dtype, index_array, shape_fault
+from gtpipe.perception.store.cells import PackedCell, UnsealedCell, element_dtype, index_array, shape_fault
 from gtpipe.perception.store.destination import Destination
 from gtpipe.perception.store.manifest import Layout, Manifest, Shard, column_fault, shard_from_json, shard_to_json
 from gtpipe.perception.store.tensor_file import EncodedCell, TensorFileWriter
@@ -142,6 +142,9 @@ class StoreWriter(Sink):
                     entry = cell.entry
                     cells[column.name] = EncodedCell(cell.stored_bytes(), entry.checksum, entry.shape, entry.packing)
                     continue
+                if isinstance(cell, UnsealedCell):
+                    cells[column.name] = _encoded(cell.sealed(), cell.shape, cell.packing)
+                    continue
                 array = cell.read()
                 if fault := shape_fault(array.shape, column) or _type_fault(array, column):
                     raise _contradiction(batch.key(row), fault)
@@ -161,11 +164,14 @@ class StoreWriter(Sink):
 
     def _encode(self, array: Array, column: Column) -> EncodedCell:
         if self._layout is Layout.PACKED:
-            packed, packing = bands.pack(array, column.dims)
-            data = np.frombuffer(packed, np.uint8)
+            data, packing = bands.pack(array, column.dims)
         else:
             data, packing = bands.as_bytes(array), bands.Packing()
-        return EncodedCell(data, xxhash.xxh3_64_intdigest(data.data), array.shape, packing)
+        return _encoded(data, array.shape, packing)
+
+
+def _encoded(data: Array, shape: tuple[int, ...], packing: bands.Packing) -> EncodedCell:
+    return EncodedCell(data, xxhash.xxh3_64_intdigest(data.data), shape, packing)
 
 
 def _type_fault(array: Array, column: Column) -> str | None:

@@ -42,6 +42,20 @@ class Resampler:
 
         self._to_source = Host(to_source, size.values, warps[0].old.values, *(warp.matrices for warp in warps))
 
+    def rows_needed(self) -> Host:
+        """For each capture, the first source row that may be sampled and the end."""
+
+        def bounds(mappings: Array | None, new: Array, own: Array) -> Array | None:
+            if mappings is None:
+                return None
+            spans, start = mappings[:, Y, :2] * new, mappings[:, Y, 2]
+            reach = np.abs(mappings[:, Y, :2]).sum(axis=1) + 2
+            top = np.clip(start + np.minimum(spans, 0).sum(axis=1), 0, own[:, Y]) - reach
+            bottom = np.clip(start + np.maximum(spans, 0).sum(axis=1), 0, own[:, Y]) + reach
+            return np.stack([top, np.ceil(bottom)], axis=1).clip(0, own[:, Y:]).astype(int)
+
+        return Host(bounds, self._to_source, self._new.values, self._size.values)
+
     def nearest(self, x: Symbol) -> Symbol:
         """The source pixel under each centre."""
         if not self._is_aligned:
@@ -70,7 +84,7 @@ class Resampler:
                 x = self._filtered(x, axis)
                 continue
             first = self._table(axis, lambda at, *_: np.maximum(at - 0.5, 0), DataType.INT)
-            weight = self._table(axis, lambda at, *_: np.maximum(at - 0.5, 0) % 1, DataType.FLOAT)
+            weight = self._table(axis, lambda at, *_: np.modf(np.maximum(at - 0.5, 0))[0], DataType.FLOAT)
             second = self._table(axis, lambda at, *_: np.maximum(at - 0.5, 0) + 1, DataType.INT)
             near, far = (ops.gather(x, index, self._axes[axis]) for index in (first, second))
             x = self._blend(near, far, self._along(weight, axis))
@@ -110,7 +124,11 @@ class Resampler:
         def table(sizes: Array, *values: Any) -> Array | None:
             if (sizes != sizes[0]).any():
                 raise DataError("Its images and its camera disagree on the size of the frame.")
-            return None if values[0] is None else function(np.arange(sizes[0, axis]) + 0.5, *values)
+            if values[0] is None:
+                return None
+            rows = 1 if (values[0] == values[0][0]).all() else len(sizes)
+            distinct = function(np.arange(sizes[0, axis]) + 0.5, *(each[:rows] for each in values))
+            return np.broadcast_to(distinct, (len(sizes), *distinct.shape[1:]))
 
         length = (self._new.width, self._new.height)[axis]
         return self._flow.feed(Host(table, self._new.values, *operands), data_type, [None] * taps + [length])

@@ -16,7 +16,7 @@ from gtpipe.pipelines.geometry import labels
 from gtpipe.pipelines.geometry.pixels import Resampler
 from gtpipe.pipelines.geometry.survivors import measure_objects
 from gtpipe.pipelines.geometry.warp import NO_PINHOLE, Warp, in_axes, possible
-from gtpipe.pipelines.host import Host
+from gtpipe.pipelines.host import Host, SourceColumn, SourceRows
 from gtpipe.pipelines.records import Lists
 from gtpipe.sentis.enums import DataType
 from gtpipe.sentis.graph.tracing import Symbol
@@ -32,7 +32,11 @@ def _pixels(sampling: Sampling) -> Rule:
         source, warps = entry.unwarped or entry, (*entry.warps, warp)
         assert source.size
         resampler = Resampler(flow, warps, source.size, source.column.dims)
-        value = sampling(flow, source, resampler, warps)
+        is_cut = any(each.traits.crops for each in warps) and source.column.dims[0] == kinds.HEIGHT
+        sampled = source
+        if is_cut and isinstance(source.value, SourceColumn):
+            sampled = dataclasses.replace(source, value=SourceRows(source.value.name, resampler.rows_needed()))
+        value = sampling(flow, sampled, resampler, warps)
         value = resampler.padded(value, lambda padding: _fill(flow, source.column, padding, value.data_type))
         moved = Entry.of_tensor(source.column, value, warp.new, source.column.element_type)
         return dataclasses.replace(moved, warps=warps, unwarped=source)

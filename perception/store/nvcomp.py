@@ -1,0 +1,86 @@
+"""nvCOMP's batched zstd, through its C interface, which is several times faster than its Python one.
+
+A call takes device arrays with an entry for each band, and is queued on CuPy's current stream.
+"""
+
+import ctypes
+import functools
+import importlib
+import warnings
+from ctypes import c_size_t, c_void_p
+from typing import Any
+
+from gtpipe.errors import BackendError, GtpipeWarning
+
+DeviceArray = Any
+
+
+class _Options(ctypes.Structure):
+    """All zeros is the default."""
+
+    _fields_ = (("reserved", ctypes.c_int * 16),)
+
+
+@functools.cache
+def library() -> ctypes.CDLL | None:
+    try:
+        loaded: ctypes.CDLL | None = importlib.import_module("nvidia.libnvcomp").load_library()
+    except ImportError:
+        loaded = None
+    if loaded is None or not hasattr(loaded, "nvcompBatchedZstdDecompressGetTempSize"):
+        message = "nvCOMP 6 is not installed, so the CPU packs and unpacks for the GPU. Install gtpipe's 'gpu' extra."
+        warnings.warn(message, GtpipeWarning, stacklevel=1)
+        return None
+    return loaded
+
+
+def cupy() -> Any:
+    return importlib.import_module("cupy")
+
+
+def _call(name: str, *arguments: Any, on_stream: bool = True) -> None:
+    def as_c(argument: Any) -> Any:
+        if isinstance(argument, int):
+            return c_size_t(argument)
+        return c_void_p(argument.data.ptr) if isinstance(argument, cupy().ndarray) else argument
+
+    stream = [c_void_p(cupy().cuda.get_current_stream().ptr)] * on_stream
+    if status := getattr(library(), f"nvcompBatchedZstd{name}")(*map(as_c, arguments), *stream):
+        raise BackendError(f"nvCOMP's {name} failed with status {status}. Choose the CPU backend (--backend cpu).")
+
+
+def scratch_size(direction: str, bands: int, band_size: int) -> int:
+    """`direction` is "Compress" or "Decompress"."""
+    size = c_size_t()
+    _call(f"{direction}GetTempSize", bands, band_size, _Options(), ctypes.byref(size), bands * band_size)
+    return size.value
+
+
+def most_compressed_size(band_size: int) -> int:
+    size = c_size_t()
+    _call("CompressGetMaxOutputChunkSize", band_size, _Options(), ctypes.byref(size), on_stream=False)
+    return size.value
+
+
+def decompress(table: DeviceArray, band_size: int) -> tuple[DeviceArray, DeviceArray]:
+    """`table` has four rows: where bands are, their lengths, where to put them, and the room there.
+
+    Returns each band's new length, and its status, which is 0 if all went well.
+    """
+    sources, lengths, targets, rooms = table
+    count, scratch, new_lengths, statuses = _buffers("Decompress", table, band_size)
+    _call("DecompressAsync", sources, lengths, rooms, new_lengths, count, scratch, scratch.size, targets, _Options(), statuses)
+    return new_lengths, statuses
+
+
+def compress(table: DeviceArray, band_size: int) -> tuple[DeviceArray, DeviceArray]:
+    """As `decompress`, with no row for the room: each target must have `most_compressed_size`."""
+    sources, lengths, targets = table
+    count, scratch, new_lengths, statuses = _buffers("Compress", table, band_size)
+    _call("CompressAsync", sources, lengths, band_size, count, scratch, scratch.size, targets, new_lengths, _Options(), statuses)
+    return new_lengths, statuses
+
+
+def _buffers(direction: str, table: DeviceArray, band_size: int) -> tuple[int, DeviceArray, DeviceArray, DeviceArray]:
+    count, empty = table.shape[1], cupy().empty
+    return count, empty(scratch_size(direction, count, band_size), "u1"), empty(count, "i8"), empty(count, "i4")

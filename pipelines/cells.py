@@ -1,0 +1,57 @@
+"""Cells that spare decoding, and reading many cells into one array."""
+
+import functools
+import threading
+from collections.abc import Sequence
+
+from gtpipe.perception.captures import ArrayCell, Cell
+from gtpipe.perception.element_type import Array
+
+# Captures smaller than this share a task, so that handing out tasks costs little beside doing them.
+_TASK_BYTES = 1 << 20
+
+
+class SparingCell(Cell):
+    """Another cell, read with less work for the CPU. The GPU decodes `whole` instead."""
+
+    def __init__(self, whole: Cell) -> None:
+        self.whole, self.shape = whole, whole.shape
+
+
+class SharedCell(SparingCell):
+    """A cell that several rows read, decoded once."""
+
+    def __init__(self, cell: Cell) -> None:
+        super().__init__(cell.whole if isinstance(cell, SharedCell) else cell)
+        self._decoding, self._decoded = threading.Lock(), functools.cache(lambda: ArrayCell(cell.read()))
+
+    def read(self, out: Array | None = None) -> Array:
+        with self._decoding:
+            decoded = self._decoded()
+        return decoded.read(out)
+
+
+class CroppedCell(SparingCell):
+    """A cell of which only some rows will be looked at."""
+
+    def __init__(self, cell: Cell, rows: range) -> None:
+        super().__init__(cell)
+        self._rows = rows
+
+    def read(self, out: Array | None = None) -> Array:
+        return self.whole.read() if out is None else self.whole.read_rows(self._rows, out)
+
+
+def task_slices(count: int, bytes_each: int) -> list[slice]:
+    step = max(1, _TASK_BYTES // max(bytes_each, 1))
+    return [slice(start, min(start + step, count)) for start in range(0, count, step)]
+
+
+def read_cells(cells: Sequence[Cell | None], out: Array) -> Array:
+    """Fill the rows of `out`, with zeros for a null."""
+    for row, cell in enumerate(cells):
+        if cell is None:
+            out[row, ...] = 0
+        else:
+            cell.read(out[row, ...])
+    return out
