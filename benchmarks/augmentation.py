@@ -17,7 +17,7 @@ import cv2
 import frames
 import numpy as np
 import opencv_peer as peer
-from frames import CORES, FEED, epoch, rate, report
+from frames import CORES, FEED, feed_rate, rate, report
 
 import gtpipe
 
@@ -104,21 +104,22 @@ def check(data: Path, files: list[Path], job: Callable[..., Sample], backend: st
 
 def main() -> None:
     options = frames.parser(__doc__).parse_args()
-    solo, count = frames.solo_folder(options.work, options.frames, options.distinct), options.frames
+    solo, count = frames.solo_folder(options.work, options.frames), options.frames
     data, files = frames.dataset(solo), peer.frame_files(solo)
-    print(f"{count} frames ({options.distinct} distinct), warm page cache, {frames.machine(options.gpu)}")
+    print(f"{count} frames, warm page cache, {frames.machine(options.gpu)}")
+    some = files[: 64 * CORES]
     peers = [job for job in (albumentations, torchvision) if find_spec(job.__name__)]
     with multiprocessing.get_context("spawn").Pool(CORES) as pool:
         for job in peers:
             check(data, files, job, "cpu")
             run = functools.partial(pool.map, functools.partial(discarding, job))
             run(files[: 4 * CORES], 1)
-            theirs = rate(count, functools.partial(run, files, 2), 0)
-            ours = rate(count, epoch(data, pipeline(fixed=False), "cpu"))
+            theirs = rate(len(some), functools.partial(run, some, 2), 0)
+            ours = feed_rate(data, pipeline(fixed=False))
             report(f"Augmented feed, CPU, against {job.__name__}", ours, theirs, "target 4x the faster")
     if options.gpu:
         check(data, files, peers[0], "gpu")
-        plain, augmented = (rate(count, epoch(data, each, "gpu")) for each in (FEED, pipeline(fixed=False)))
+        plain, augmented = (feed_rate(data, each, 128, backend="gpu") for each in (FEED, pipeline(fixed=False)))
         cost = plain / augmented - 1
         print(f"GPU: {plain:,.0f} frames/s plain, {augmented:,.0f} augmented: {cost:+.0%} of time (target +25%)")
 

@@ -1,53 +1,68 @@
 """Frames like those of Unity's groceries dataset, and the timing that the pipeline benchmarks share."""
 
 import argparse
+import functools
 import json
 import os
 import platform
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
+
+import imagecodecs
+import numpy as np
 
 import gtpipe
 
 ROOT = Path(__file__).resolve().parents[1]
 FEED = ROOT / "examples" / "feed.toml"
+RENDERED = 32
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
     options = argparse.ArgumentParser(description=description)
-    options.add_argument("--frames", type=int, default=160 * CORES, help="frames in the dataset")
-    options.add_argument("--distinct", type=int, default=32 * CORES, help="frames to render; the rest repeat them")
+    options.add_argument("--frames", type=int, default=max(640, 128 * CORES), help="frames in the dataset")
     options.add_argument("--gpu", action="store_true", help="also measure the GPU backend")
     options.add_argument("--work", type=Path, default=Path(tempfile.gettempdir()) / "gtpipe-benchmark")
     return options
 
 
-def solo_folder(work: Path, frames: int, distinct: int) -> Path:
-    """A SOLO run of that many frames, whose images are hard links to the rendered ones."""
-    rendered, folder = work / f"rendered-{distinct}", work / f"solo-{frames}-of-{distinct}"
+def solo_folder(work: Path, frames: int) -> Path:
+    """A SOLO run of that many frames. Rendering takes long, so each is one of a few, shifted by its own amount."""
+    rendered, folder = work / "rendered", work / f"solo-{frames}"
     if not (rendered / "metadata.json").exists():
         generate = [sys.executable, ROOT / "sample_data" / "generate.py", rendered, "--like-groceries"]
-        subprocess.run([*generate, "--sequences", str(distinct), "--workers", str(CORES)], check=True)
+        subprocess.run([*generate, "--sequences", str(RENDERED), "--workers", str(CORES)], check=True)
     if not (folder / "metadata.json").exists():
-        for sequence in range(frames):
-            (copy := folder / f"sequence.{sequence}").mkdir(parents=True)
-            for file in (rendered / f"sequence.{sequence % distinct}").iterdir():
-                if file.suffix == ".json":
-                    old, new = (f'"sequence": {number},' for number in (sequence % distinct, sequence))
-                    (copy / file.name).write_text(file.read_text().replace(old, new, 1))
-                else:
-                    (copy / file.name).hardlink_to(file)
+        with ThreadPoolExecutor(CORES) as pool:
+            list(pool.map(functools.partial(_derive, rendered, folder), range(frames)))
         for file in rendered.glob("*_definitions.json"):
-            (folder / file.name).hardlink_to(file)
+            shutil.copy(file, folder)
         metadata = json.loads((rendered / "metadata.json").read_text())
         (folder / "metadata.json").write_text(json.dumps(metadata | {"totalFrames": frames, "totalSequences": frames}))
     return folder
+
+
+def _derive(rendered: Path, folder: Path, sequence: int) -> None:
+    """The picture and the instance mask are rolled sideways. The other images are hard links."""
+    shift, original = divmod(sequence, RENDERED)
+    (copy := folder / f"sequence.{sequence}").mkdir(parents=True)
+    for file in (rendered / f"sequence.{original}").iterdir():
+        if file.suffix == ".json":
+            old, new = (f'"sequence": {number},' for number in (original, sequence))
+            (copy / file.name).write_text(file.read_text().replace(old, new, 1))
+        elif shift and file.suffix == ".png" and "semantic" not in file.name:
+            rolled = np.roll(imagecodecs.png_decode(file.read_bytes()), shift, axis=1)
+            (copy / file.name).write_bytes(imagecodecs.png_encode(rolled, level=1))  # Unity's level
+        else:
+            (copy / file.name).hardlink_to(file)
 
 
 def dataset(solo: Path) -> Path:
@@ -69,13 +84,26 @@ def rate(frames: int, job: Callable[[], object], least_seconds: float = 4) -> fl
     return passes * frames / (time.perf_counter() - started)
 
 
-def epoch(data: Path, pipeline: Any, backend: str) -> Callable[[], None]:
-    def run() -> None:
-        for _ in gtpipe.batches(data, pipeline, 32, backend=backend, shuffle=True):
+def feed_rate(data: Path, pipeline: Any, batch_size: int = 32, seconds: float = 4, **options: Any) -> float:
+    """Frames a second, shuffled, after a pass that compiles and sets up buffers. A batch is complete when yielded."""
+    opened = gtpipe.open(data)
+    feed = gtpipe.batches(opened, pipeline, batch_size, shuffle=True, **options)
+
+    def one_pass() -> None:
+        for _ in feed:
             pass
 
-    run()  # compiles, and sets up the buffers
-    return run
+    one_pass()
+    return rate(len(opened), one_pass, seconds)
+
+
+def in_new_process(code: str, **environment: str) -> tuple[float, float]:
+    """Its seconds from start to end, and its peak resident memory in MB, which needs Linux."""
+    peak = "print(next(line for line in open('/proc/self/status') if 'VmHWM' in line).split()[1])"
+    started = time.perf_counter()
+    command = [sys.executable, "-c", f"import gtpipe, os\n{code}\n{peak}\nos._exit(0)"]
+    output = subprocess.check_output(command, env=os.environ | environment | {"PYTHONUNBUFFERED": "1"})
+    return time.perf_counter() - started, int(output) * 1024 / 1e6
 
 
 def machine(gpu: bool) -> str:

@@ -32,15 +32,21 @@ def ids_and_boxes(bgra: np.ndarray, instances: list[dict[str, Any]]) -> tuple[np
     colors = np.array([each["color"] for each in instances], np.uint8)[:, [2, 1, 0, 3]].copy().view(np.uint32)[:, 0]
     order = np.argsort(colors)
     colors, ids = colors[order], np.array([0] + [instances[at]["instanceId"] for at in order], np.int32)
-    height, width = bgra.shape[:2]
-    pixels = bgra.view(np.uint32).ravel()
+    return _over_runs(bgra.view(np.uint32)[..., 0], colors, ids)
+
+
+def _over_runs(
+    image: np.ndarray, keys: np.ndarray, ids: np.ndarray, paint: bool = True
+) -> tuple[np.ndarray, np.ndarray]:
+    """`keys` are the ascending values that `image` shows for `ids[1:]`."""
+    (height, width), pixels = image.shape, image.ravel()
     is_start = np.empty(len(pixels), bool)
     np.not_equal(pixels[1:], pixels[:-1], out=is_start[1:])
     is_start[::width] = True
     starts = np.flatnonzero(is_start)
     lengths = np.diff(starts, append=len(pixels))
-    found = np.searchsorted(colors, pixels[starts]).clip(max=len(colors) - 1)
-    owners = np.where(colors[found] == pixels[starts], found + 1, 0)
+    found = np.searchsorted(keys, pixels[starts]).clip(max=len(keys) - 1)
+    owners = np.where(keys[found] == pixels[starts], found + 1, 0)
     y, x = np.divmod(starts, width)
     left, top, right, bottom = np.repeat([[width], [height], [0], [0]], len(ids), axis=1)
     np.minimum.at(left, owners, x)
@@ -48,7 +54,7 @@ def ids_and_boxes(bgra: np.ndarray, instances: list[dict[str, Any]]) -> tuple[np
     np.maximum.at(right, owners, x + lengths)
     np.maximum.at(bottom, owners, y + 1)
     boxes = np.stack([ids, left, top, right - left, bottom - top], axis=1)[1:]
-    return np.repeat(ids[owners], lengths).reshape(height, width), boxes[boxes[:, 3] > 0]
+    return np.repeat(ids[owners], lengths).reshape(height, width) if paint else image, boxes[boxes[:, 3] > 0]
 
 
 def _nearest(image: np.ndarray) -> np.ndarray:
@@ -117,5 +123,26 @@ class Frames:
         return len(self._files)
 
     def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        rgb, ids, boxes = resized_frame(self._files[index])
+        rgb, ids, boxes = self.resized(index)
         return rgb, ids, np.pad(boxes, ((0, 256 - len(boxes)), (0, 0)))
+
+    def resized(self, index: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        return resized_frame(self._files[index])
+
+
+class RawFrames(Frames):
+    """The strong do-it-yourself peer: pixels and 16-bit ids, decoded once into memory-mapped arrays."""
+
+    def __init__(self, files: list[Path], folder: Path) -> None:
+        super().__init__(files)
+        height, width = cv2.imread(next(files[0].parent.glob("*.png"))).shape[:2]
+        self._rgb = np.memmap(folder / "rgb.raw", np.uint8, "w+", shape=(len(files), height, width, 3))
+        self._ids = np.memmap(folder / "ids.raw", np.int16, "w+", shape=(len(files), height, width))
+        self._listed = [np.empty(0)] * len(files)
+
+    def store(self, index: int, rgb: np.ndarray, ids: np.ndarray, listed: list[int]) -> None:
+        self._rgb[index], self._ids[index], self._listed[index] = rgb, ids, np.array([0, *sorted(listed)], np.int16)
+
+    def resized(self, index: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        ids, listed = _nearest(self._ids[index]), self._listed[index]
+        return cv2.resize(self._rgb[index], (WIDTH, HEIGHT)), ids, _over_runs(ids, listed[1:], listed, False)[1]

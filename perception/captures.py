@@ -40,6 +40,10 @@ class Cell(ABC):
         Raises DataError, naming the file, if the stored values are damaged.
         """
 
+    def read_rows(self, rows: range, out: Array) -> Array:
+        """As `read`, but only these places of the first axis need be filled."""
+        return self.read(out)
+
 
 def filled(out: Array | None, values: Array) -> Array:
     """The end of a `Cell.read` that has its values in an array of its own."""
@@ -72,6 +76,9 @@ class Captures:
 
     def key(self, row: int) -> Key:
         return Key(*(self.records[name][row].as_py() for name in KEYS))
+
+    def slice(self, start: int, stop: int) -> "Captures":
+        return Captures(self.records[start:stop], {name: cells[start:stop] for name, cells in self.tensors.items()})
 
     def take(self, rows: Sequence[int]) -> "Captures":
         return Captures(

@@ -1,6 +1,6 @@
 """What `batches` yields."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, overload
 
 import numpy as np
@@ -18,8 +18,8 @@ from gtpipe.sentis.device import DeviceArray
 class BatchTensor:
     """A tensor column of a batch, on the backend's device. `torch.from_dlpack` takes it with no copy."""
 
-    def __init__(self, array: DeviceArray) -> None:
-        self._array = array
+    def __init__(self, array: DeviceArray, on_stream: Callable[[int | None], None] = lambda stream: None) -> None:
+        self._array, self._on_stream = array, on_stream
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -48,7 +48,9 @@ class BatchTensor:
         return len(self._array)
 
     def __getitem__(self, index: Any) -> "BatchTensor":
-        return BatchTensor(np.asarray(self._array[index]) if self.device == "cpu" else self._array[index])
+        return BatchTensor(
+            np.asarray(self._array[index]) if self.device == "cpu" else self._array[index], self._on_stream
+        )
 
     def __iter__(self) -> Iterator["BatchTensor"]:
         return map(self.__getitem__, range(len(self)))
@@ -57,6 +59,7 @@ class BatchTensor:
         return np.array(self.numpy(), dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
+        self._on_stream(options.get("stream"))
         return self._array.__dlpack__(**options)
 
     def __dlpack_device__(self) -> Any:

@@ -1,22 +1,23 @@
 """The engine with a training loop as its sink."""
 
+import contextlib
 import functools
 import os
 import sys
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from gtpipe._arguments import coerce
 from gtpipe.errors import GtpipeWarning, PipelineError
 from gtpipe.perception import dataset
 from gtpipe.perception.captures import Captures
 from gtpipe.perception.element_type import Array
 from gtpipe.perception.schema import Column, Schema
-from gtpipe.pipelines.backends import Backend, open_device
+from gtpipe.pipelines.backends import GPU_MEMORY, open_device
 from gtpipe.pipelines.batch import Batch, BatchTensor
-from gtpipe.pipelines.job import Job
+from gtpipe.pipelines.job import Job, bytes_per_capture
+from gtpipe.pipelines.lanes import GPULanes, lane_of
 from gtpipe.pipelines.pipeline import PipelineLike, load_pipeline
 from gtpipe.pipelines.plan import Plan
 from gtpipe.pipelines.runner import concatenate
@@ -26,8 +27,10 @@ from gtpipe.sentis.device import Device
 
 # With this many captures under way for each worker, none waits while a batch is being finished.
 _CAPTURES_A_WORKER = 6
-# The next epoch gets this one's buffers. Fresh memory, above all if pinned, costs more than filling it.
-_lasting_device = functools.cache(open_device)
+# What to expect of steps that multiply rows.
+_ROWS_A_CAPTURE = 32
+# The next epoch gets this one's buffers. Fresh memory costs more than filling it.
+_lasting_device = functools.cache(lambda: open_device("cpu"))
 
 
 def batches(
@@ -36,6 +39,8 @@ def batches(
     batch_size: int = 32,
     *,
     backend: str = "cpu",
+    device: int | None = None,
+    gpu_memory: float = GPU_MEMORY,
     columns: Iterable[str] | None = None,
     shuffle: bool = False,
     seed: int = 0,
@@ -51,6 +56,8 @@ def batches(
         src: a path, or what `open` returned.
         pipeline: a TOML file's path, the same structure as a dict, or a list of steps.
         backend: "cpu", "gpu", or "auto" for the GPU where one is usable.
+        device: which GPU; by default the calling thread's, which `torch.cuda.set_device` sets.
+        gpu_memory: the most gigabytes of GPU memory to use, apart from batches that are kept past their turn.
         columns: which of the pipeline's results to give. Nothing else is read or computed.
         shuffle: mix the whole dataset, in an order that depends on `seed` and `epoch` alone.
         rank, world_size: take every `world_size`-th capture. All ranks get the same number of rows, so up to
@@ -61,7 +68,8 @@ def batches(
     batch_size, world_size = whole_number("batch_size", batch_size, 1), whole_number("world_size", world_size, 1)
     rank, threads = whole_number("rank", rank, 0, world_size - 1), worker_count(workers)
     seed, epoch = whole_number("seed", seed, 0, 2**64 - 1), whole_number("epoch", epoch, 0)
-    steps, device = load_pipeline(pipeline), _lasting_device(coerce("backend", backend, Backend))
+    steps, opened = load_pipeline(pipeline), open_device(backend, device, gpu_memory)
+    opened = opened if isinstance(opened, GPULanes) else _lasting_device()
     data = src if isinstance(src, dataset.Dataset) else dataset.open(src)
     plan = Plan(steps, data.schema, frozenset(), [columns] if isinstance(columns, str) else columns)
     rows = np.arange(data._rows.start, data._rows.stop, data._rows.step)
@@ -69,8 +77,8 @@ def batches(
         # The raw stream, which NumPy keeps the same in every release.
         rows = rows[np.argsort(np.random.PCG64([seed, epoch]).random_raw(len(rows)), kind="stable")]
     shares = [rows[: len(rows) - len(rows) % world_size][each::world_size] for each in range(world_size)]
-    new_job = functools.partial(Job, data._source, plan, device, seed=seed, epoch=epoch)
-    return Batches(new_job, plan, device, shares, rank, batch_size, drop_last, threads)
+    new_job = functools.partial(Job, data._source, plan, opened, seed=seed, epoch=epoch)
+    return Batches(new_job, plan, opened, shares, rank, batch_size, drop_last, threads)
 
 
 class Batches:
@@ -92,6 +100,13 @@ class Batches:
         self._shares, self._rows = shares, shares[rank]
         self._size, self._drop_last, self._threads = size, drop_last, threads
         self._stepping: Iterator[Batch] | None = None
+        # A group is the rows that are computed together: one batch, or on the GPU as many as keep it busy.
+        self._group_size, self._groups_ahead = size, max(2, min(-(-threads * _CAPTURES_A_WORKER // size), 64))
+        if isinstance(device, GPULanes):
+            is_exact = all(None not in column.shape for column in plan.schema.values())
+            rows = device.share_out(bytes_per_capture(plan.schema), size, is_exact)
+            self._group_size = max(1, rows // _ROWS_A_CAPTURE) if self._changes_rows else rows
+            self._groups_ahead = device.depth
 
     @property
     def schema(self) -> Schema:
@@ -117,45 +132,58 @@ class Batches:
 
     def __iter__(self) -> Iterator[Batch]:
         unreported = [name for name, column in self._schema.items() if column.is_tensor]
-        with self._workers() as pool:
-            for batch in self._batches(self._new_job(pool.map), pool):
-                if self._drop_last and batch.size < self._size:
-                    return
-                for name in [name for name in unreported if not batch.present(name).all()]:
-                    unreported.remove(name)
-                    message = f"Some captures have no '{name}'. batch.present('{name}') tells which."
-                    warnings.warn(message, GtpipeWarning, stacklevel=2)
-                yield batch
+        try:
+            with self._workers() as pool, contextlib.closing(self._batches(self._new_job(pool.map), pool)) as batches:
+                for batch in batches:
+                    if self._drop_last and batch.size < self._size:
+                        return
+                    for name in [name for name in unreported if not batch.present(name).all()]:
+                        unreported.remove(name)
+                        message = f"Some captures have no '{name}'. batch.present('{name}') tells which."
+                        warnings.warn(message, GtpipeWarning, stacklevel=2)
+                    yield batch
+        except BaseException:
+            # The loop was left early. After a whole pass, the memory is kept for the next.
+            if isinstance(self._device, GPULanes):
+                self._device.release()
+            raise
 
     def __next__(self) -> Batch:
         self._stepping = self._stepping or iter(self)
         return next(self._stepping)
 
     def _workers(self) -> Workers:
-        return Workers(self._threads, max(2, min(-(-self._threads * _CAPTURES_A_WORKER // self._size), 64)))
+        return Workers(self._threads, self._groups_ahead)
 
     def _parts(self, rows: Array) -> Iterator[list[int]]:
-        return (rows[start : start + self._size].tolist() for start in range(0, len(rows), self._size))
+        return (rows[start : start + self._group_size].tolist() for start in range(0, len(rows), self._group_size))
 
-    def _batches(self, job: Job, pool: Workers) -> Iterator[Batch]:
-        if not self._changes_rows:
-            return pool.ahead(lambda rows: self._batch(job.run(rows), pool), self._parts(self._rows))
-        results = filter(None, pool.ahead(job.run, self._parts(self._rows)))
-        most = self._length if len(self._shares) > 1 else sys.maxsize
-        return (self._batch(captures, pool) for captures in _evened(results, self._size, most))
+    def _batches(self, job: Job, pool: Workers) -> Generator[Batch, None, None]:
+        if self._changes_rows:
+            results = filter(None, pool.ahead(job.run, self._parts(self._rows)))
+            most = self._length if len(self._shares) > 1 else sys.maxsize
+            groups = (self._cut(captures, pool) for captures in _evened(results, self._size, most))
+        else:
+            groups = pool.ahead(lambda rows: self._cut(job.run(rows), pool), self._parts(self._rows))
+        for group in groups:
+            while group:
+                yield group.pop(0)
 
-    def _batch(self, captures: Captures | None, pool: Workers) -> Batch:
+    def _cut(self, captures: Captures | None, pool: Workers) -> list[Batch]:
         assert captures is not None
-        tensors: dict[str, BatchTensor | None] = {}
+        with lane_of(self._device):
+            return [
+                self._batch(captures.slice(at, at + self._size), pool) for at in range(0, len(captures), self._size)
+            ]
+
+    def _batch(self, captures: Captures, pool: Workers) -> Batch:
+        tensors: dict[str, BatchTensor | None] = dict.fromkeys(captures.tensors)
         for name, cells in captures.tensors.items():
-            column = self._schema[name]
-            shape = _common_shape(column, {cell.shape for cell in cells if cell})
-            assert column.element_type
-            dtype = column.element_type.dtype
-            tensors[name] = (
-                None if shape is None else BatchTensor(stack_cells(cells, shape, dtype, self._device, pool.map))
-            )
-        self._device.synchronize()
+            column, device = self._schema[name], self._device
+            if (shape := _common_shape(column, {cell.shape for cell in cells if cell})) is not None:
+                assert column.element_type
+                array = stack_cells(cells, shape, column.element_type.dtype, device, pool.map)
+                tensors[name] = BatchTensor(*device.lend(array)) if isinstance(device, GPULanes) else BatchTensor(array)
         present = {name: np.array([cell is not None for cell in cells]) for name, cells in captures.tensors.items()}
         return Batch(self._schema, captures.records, tensors, present)
 
@@ -164,11 +192,11 @@ def _evened(parts: Iterable[Captures], size: int, most: int) -> Iterator[Capture
     """The first `most` rows of the parts, `size` at a time."""
     left: list[Captures] = []
     for part in parts:
-        rows = concatenate([*left, part.take(range(min(len(part), most)))])
+        rows = concatenate([*left, part.slice(0, min(len(part), most))])
         most -= min(len(part), most)
         whole = len(rows) - len(rows) % size
-        yield from (rows.take(range(start, start + size)) for start in range(0, whole, size))
-        left = [rows.take(range(whole, len(rows)))]
+        yield from (rows.slice(start, start + size) for start in range(0, whole, size))
+        left = [rows.slice(whole, len(rows))]
     yield from filter(None, left)
 
 

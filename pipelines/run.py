@@ -18,15 +18,15 @@ from gtpipe.perception.formats.files import DamagedFileError
 from gtpipe.perception.sink import ShardRecord, Sink
 from gtpipe.perception.splits import SPLIT, WithSplits, has_splits
 from gtpipe.pipelines import balance
+from gtpipe.perception.store import Layout
 from gtpipe.pipelines.describe import plan_text
 from gtpipe.pipelines.job import Job, bytes_per_capture, stop
+from gtpipe.pipelines.lanes import GPULanes
 from gtpipe.pipelines.pipeline import Pipeline
 from gtpipe.pipelines.plan import Plan
 from gtpipe.pipelines.result import Result
 from gtpipe.pipelines.sinks import ARROW, Output
-from gtpipe.pipelines.lanes import GPULanes
 from gtpipe.pipelines.stacks import packed_on_gpu
-from gtpipe.perception.store import Layout
 from gtpipe.pipelines.steps.function import FunctionStep
 from gtpipe.pipelines.workers import Workers
 from gtpipe.sentis.device import Device

@@ -3,20 +3,20 @@
 import functools
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from gtpipe.perception.captures import Captures, Cell, ParallelMap
 from gtpipe.pipelines.cells import SharedCell
-from gtpipe.pipelines.lanes import lane_of
 from gtpipe.pipelines.host import OBJECT, Group, Host, Selection
+from gtpipe.pipelines.lanes import lane_of
 from gtpipe.pipelines.plan import Plan, stored_form
-from gtpipe.pipelines.stages import Executor, Graph
 from gtpipe.pipelines.stacks import Stack
-from gtpipe.sentis.graph.program import Stored
-from typing import Any
+from gtpipe.pipelines.stages import Executor, Graph
 from gtpipe.sentis.device import Device
+from gtpipe.sentis.graph.program import Stored
 from gtpipe.sentis.graph.tracing import Symbol
 
 # Rows that steps have multiplied are computed this many at a time, since each has a whole frame as its input.

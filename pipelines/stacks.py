@@ -2,12 +2,13 @@
 
 import functools
 import math
+import threading
 from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 
-from gtpipe.perception.captures import Captures, Cell, ParallelMap
+from gtpipe.perception.captures import Captures, Cell, ParallelMap, filled
 from gtpipe.perception.element_type import Array
 from gtpipe.perception.schema import Column
 from gtpipe.perception.store import bands, gpu_bands, nvcomp
@@ -22,11 +23,12 @@ class Stack:
 
     def __init__(self, array: DeviceArray, device: Device) -> None:
         self.array, self.shape = array, array.shape[1:]
-        self._device = device
+        self._downloading, self._downloaded = threading.Lock(), functools.cache(lambda: device.download(array))
 
-    @functools.cached_property
+    @property
     def on_host(self) -> Array:
-        return self._device.download(self.array)
+        with self._downloading:
+            return self._downloaded()
 
     def cells(self) -> list[Cell | None]:
         return [StackCell(self, row) for row in range(len(self.array))]
@@ -37,11 +39,7 @@ class StackCell(Cell):
         self.stack, self.row, self.shape = stack, row, stack.shape
 
     def read(self, out: Array | None = None) -> Array:
-        values = self.stack.on_host[self.row, ...]
-        if out is None:
-            return values
-        out[...] = values
-        return out
+        return filled(out, self.stack.on_host[self.row, ...])
 
 
 def stack_cells(
@@ -77,7 +75,9 @@ def packed_on_gpu(captures: Captures, columns: Collection[Column], device: GPULa
         array, cells = stack.array, list[Array]()
         packing = bands.packing_for(device.download(array[:1])[0, ...], dims)
         room = gpu_bands.bytes_to_pack(array.nbytes // len(array), packing, len(array))
-        device.in_parts(lambda rows: cells.extend(gpu_bands.pack(array[rows], packing, device.pinned)), len(array), room)
+        device.in_parts(
+            lambda rows: cells.extend(gpu_bands.pack(array[rows], packing, device.pinned)), len(array), room
+        )
         return [UnsealedCell(cell, stack.shape, array.dtype, packing) for cell in cells]
 
     def replaced(cell: Cell | None, column: Column) -> Cell | None:

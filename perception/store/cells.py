@@ -12,7 +12,7 @@ import pyarrow as pa
 import xxhash
 
 from gtpipe.errors import DataError
-from gtpipe.perception.captures import ArrayCell, Cell
+from gtpipe.perception.captures import Cell, filled
 from gtpipe.perception.element_type import Array
 from gtpipe.perception.formats.limits import MAX_TENSOR_BYTES
 from gtpipe.perception.schema import Column
@@ -186,7 +186,7 @@ class UnsealedCell(Cell):
     def read(self, out: Array | None = None) -> Array:
         values = np.empty(self.shape, self._dtype)
         bands.unpack(self._stored, self.packing, bands.as_bytes(values))
-        return ArrayCell(values).read(out)
+        return filled(out, values)
 
 
 def _scratch(size: int) -> Array:

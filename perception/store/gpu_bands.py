@@ -107,7 +107,9 @@ class _Cut(NamedTuple):
     def lengths(self, items: int) -> Array:
         return np.tile(np.minimum(self.band_size, self.size - np.arange(self.bands) * self.band_size), items)
 
-    def run_filter(self, source: str, plain: DeviceArray, filtered: DeviceArray, filters: DeviceArray, copies: bool) -> None:
+    def run_filter(
+        self, source: str, plain: DeviceArray, filtered: DeviceArray, filters: DeviceArray, copies: bool
+    ) -> None:
         # A plain copy has no rows to keep to, and the stored row may be a single byte.
         row_size = 4 * _BLOCK if copies else self.row_size
         grid = len(filters) * self.bands, -(-row_size // _BLOCK)
@@ -121,7 +123,9 @@ def can_unpack(cells: Sequence[PackedCell]) -> bool:
     return len(cuts) == 1 and 0 not in cells[0].shape and cuts.pop()[1] < 1 << 24 and nvcomp.library() is not None
 
 
-def unpack(cells: Sequence[PackedCell], pinned: Pinned, parallel_map: ParallelMap) -> tuple[DeviceArray, Callable[[], None]]:
+def unpack(
+    cells: Sequence[PackedCell], pinned: Pinned, parallel_map: ParallelMap
+) -> tuple[DeviceArray, Callable[[], None]]:
     """Queue the decoding of the cells into one array. Call the check once the stream has done it."""
     first, items, empty = cells[0], len(cells), cupy().empty
     cut = _Cut.of(math.prod(first.shape) * first.dtype.itemsize, first.entry.packing)
@@ -183,7 +187,9 @@ def pack(array: DeviceArray, packing: Packing, pinned: Pinned) -> list[Array]:
     filtered, bands = empty(count * cut.stride, np.uint8), empty(count * room, np.uint8)
     cut.run_filter(_APPLY, array, filtered, on_device(np.full(items, packing.filter, np.uint8)), not packing.filter)
     places = np.arange(count)
-    table = on_device(np.array([filtered.data.ptr + places * cut.stride, cut.lengths(items), bands.data.ptr + places * room]))
+    table = on_device(
+        np.array([filtered.data.ptr + places * cut.stride, cut.lengths(items), bands.data.ptr + places * room])
+    )
     lengths, statuses = nvcomp.compress(table, cut.band_size)
     if statuses.get().any():
         raise BackendError("nvCOMP could not compress a band. Choose the CPU backend (--backend cpu).")

@@ -69,7 +69,19 @@ def decompress(table: DeviceArray, band_size: int) -> tuple[DeviceArray, DeviceA
     """
     sources, lengths, targets, rooms = table
     count, scratch, new_lengths, statuses = _buffers("Decompress", table, band_size)
-    _call("DecompressAsync", sources, lengths, rooms, new_lengths, count, scratch, scratch.size, targets, _Options(), statuses)
+    _call(
+        "DecompressAsync",
+        sources,
+        lengths,
+        rooms,
+        new_lengths,
+        count,
+        scratch,
+        scratch.size,
+        targets,
+        _Options(),
+        statuses,
+    )
     return new_lengths, statuses
 
 
@@ -77,7 +89,19 @@ def compress(table: DeviceArray, band_size: int) -> tuple[DeviceArray, DeviceArr
     """As `decompress`, with no row for the room: each target must have `most_compressed_size`."""
     sources, lengths, targets = table
     count, scratch, new_lengths, statuses = _buffers("Compress", table, band_size)
-    _call("CompressAsync", sources, lengths, band_size, count, scratch, scratch.size, targets, new_lengths, _Options(), statuses)
+    _call(
+        "CompressAsync",
+        sources,
+        lengths,
+        band_size,
+        count,
+        scratch,
+        scratch.size,
+        targets,
+        new_lengths,
+        _Options(),
+        statuses,
+    )
     return new_lengths, statuses
 
 

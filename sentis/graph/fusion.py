@@ -146,7 +146,9 @@ class _Fuser(Ops):
         for node in reversed(self.nodes):
             if not node.formula or not node.length:
                 continue
-            evaluations = sum(_evaluations(opaque("read", node.type, at, node), *by) for *by, at in reads[node])
+            evaluations = sum(
+                _evaluations(opaque("read", node.type, at, node), loops, size) for loops, size, at in reads[node]
+            )
             wasted = (evaluations - node.length) * costs[node]
             too_big = len(reads[node]) > _MOST_READS or depths[node] > _MOST_DEPTH
             if too_big or wasted > _MEMORY_COST * node.length:

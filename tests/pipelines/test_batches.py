@@ -3,8 +3,12 @@ import threading
 import numpy as np
 import pytest
 from rows import rows_in, rows_of
+from stepping import step
 
 import gtpipe
+from gtpipe.perception.store import bands, source
+from gtpipe.perception.store.captures_file import CapturesReader
+from gtpipe.perception.store.cells import PackedCell
 
 KEYS = ["sequence", "step", "sensor"]
 
@@ -76,9 +80,61 @@ def test_leaving_the_loop_ends_its_threads(stored, feed):
         ({"rank": 2, "world_size": 2}, "'rank' must be at most 1"),
         ({"columns": ["rbg"]}, "Did you mean 'rgb'"),
         ({"backend": "gpus"}, "gpu"),
+        ({"device": 0}, "needs the backend 'gpu'"),
+        ({"gpu_memory": 4e9}, "gigabytes"),
         ({"workers": "many"}, "'workers'"),
     ],
 )
 def test_bad_arguments_fail_at_the_call(stored, options, words):
     with pytest.raises(gtpipe.GtpipeError, match=words):
         gtpipe.batches(stored, **options)
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [step("crop", y=400, width=99, height=70)],
+        [step("random_resized_crop", width=20, height=20, area=[0.02, 0.2], antialias=True)],
+        [step("random_affine", width=150, height=90, angle=180, scale=[0.5, 2], shift=0.9)],
+        [step("rotate90"), step("random_crop", width=50, height=300), step("flip")],
+    ],
+)
+def test_a_crop_unpacks_only_its_bands_and_gives_the_same(tall, steps, monkeypatch):
+    unpacked, decode = [], bands.imagecodecs.zstd_decode
+
+    def poisoning(self, rows, out, own=PackedCell.read_rows):
+        out[...] = 77
+        return own(self, rows, out)
+
+    monkeypatch.setattr(PackedCell, "read_rows", poisoning)
+    monkeypatch.setattr(
+        bands.imagecodecs, "zstd_decode", lambda data, out: unpacked.append(len(out)) or decode(data, out=out)
+    )
+    packed, plain = (rows_in(gtpipe.batches(tall / layout, steps)) for layout in ("packed", "plain"))
+    assert packed == plain and 0 < sum(unpacked) < 0.7 * 8 * 900 * 500 * 7
+
+
+@pytest.fixture(scope="module")
+def tall(tmp_path_factory):
+    folder, random = tmp_path_factory.mktemp("tall"), np.random.default_rng(0)
+    rows = [
+        {
+            "run": "tall",
+            "rgb": random.integers(0, 9, (900, 500, 3), np.uint8).cumsum(0, np.uint8),
+            "depth": random.random((900, 500), np.float32),
+        }
+        for _ in range(8)
+    ]
+    for layout in ("packed", "plain"):
+        gtpipe.write(folder / layout, rows, kinds={"rgb": "rgb", "depth": "depth"}, layout=layout)
+    return folder
+
+
+def test_labels_that_outgrow_the_cache_are_decoded_at_most_twice(monkeypatch, tmp_path):
+    gtpipe.write(tmp_path / "data", ({"name": f"row {row}"} for row in range(600)))
+    reads, read = [], CapturesReader.read
+    monkeypatch.setattr(CapturesReader, "read", lambda self, *rest: reads.append(1) or read(self, *rest))
+    monkeypatch.setattr(source, "_CACHE_SIZE", 1)
+    rows = rows_in(gtpipe.batches(tmp_path / "data", shuffle=True, workers=1))
+    assert sorted(row["name"] for row in rows) == sorted(f"row {row}" for row in range(600))
+    assert 12 < len(reads) <= 12 * 4  # each of the two drivers may load a row group at the same time

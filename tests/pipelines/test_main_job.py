@@ -131,7 +131,7 @@ def test_the_steps_fuse_in_any_order(stored, feed, order, monkeypatch):
     # Halved, as in the benchmark. To enlarge, the fuser finds two passes cheaper than one.
     pipeline, device = tomllib.loads(feed.read_text().replace("512", "96").replace("384", "72")), CountingDevice()
     steps = [*pipeline["step"], {"use": "ops.clip", "input": "image", "min": -2, "max": 2}]
-    monkeypatch.setattr(feed_module, "_lasting_device", lambda _: device)
+    monkeypatch.setattr(feed_module, "_lasting_device", lambda: device)
     (batch,) = gtpipe.batches(stored, pipeline | {"step": [steps[at] for at in order]}, 8, columns="image", workers=1)
     assert batch["image"].shape == (8, 3, 72, 96)
     assert sum(kernel.output.length >= 72 * 96 for kernel in device.kernels) == 1
@@ -139,7 +139,7 @@ def test_the_steps_fuse_in_any_order(stored, feed, order, monkeypatch):
 
 def test_the_pipelines_cuda_kernels_compile(stored, feed, monkeypatch):
     device = NvrtcDevice()
-    monkeypatch.setattr(feed_module, "_lasting_device", lambda _: device)
+    monkeypatch.setattr(feed_module, "_lasting_device", lambda: device)
     for pipeline in (feed, RESIZE):
         before = len(device.sources)
         next(

@@ -150,7 +150,8 @@ def test_an_impossible_claim_is_refused_before_anything_is_allocated(forge, shap
 
 def test_bands_that_do_not_fill_the_tensor_exactly_raise(forge, images):
     image = images["rgb"]
-    content, packing = pack(image, ())
+    packed, packing = pack(image, ())
+    content = packed.tobytes()
     last_band = content.rindex(b"\x28\xb5\x2f\xfd")
     for wrong in content[:last_band], content[:-1], content + content[last_band:], content[::-1]:
         with pytest.raises(DataError, match="does not decompress"):

@@ -81,7 +81,7 @@ def test_results_depend_on_neither_backend_nor_batch_size_nor_workers_nor_sink(s
 @pytest.mark.parametrize("name", CHAINS)
 def test_the_cuda_kernels_compile(stored, name, monkeypatch):
     device = NvrtcDevice()
-    monkeypatch.setattr(feed_module, "_lasting_device", lambda _: device)
+    monkeypatch.setattr(feed_module, "_lasting_device", lambda: device)
     run(gtpipe.open(stored)[:1], *CHAINS[name], size=32, workers=1)
     assert len(device.sources) > 3
 

@@ -1,0 +1,181 @@
+"""Packing and unpacking on the GPU, and its manners towards a trainer."""
+
+import functools
+import gc
+import shutil
+import sys
+import threading
+
+import numpy as np
+import pytest
+from nvrtc_device import compile_cuda
+from rows import rows_in, rows_of
+from stepping import run, step
+
+import gtpipe
+from gtpipe.errors import BackendError, DataError
+from gtpipe.perception.store import bands, gpu_bands, nvcomp
+from gtpipe.perception.store.cells import PackedCell
+from gtpipe.perception.store.filters import Filter
+
+RANDOM = np.random.default_rng(0)
+BIG = [step("resize", width=1024, height=768), step("normalize", output="image")]
+
+
+@pytest.fixture
+def gpu(backend):
+    if backend != "gpu":
+        pytest.skip("needs a GPU")
+    assert nvcomp.library(), "Install the 'gpu' extra."
+    return backend
+
+
+@pytest.fixture
+def on_cpu(monkeypatch):
+    """The calls of the CPU's codec, on whole tensors."""
+    calls = []
+    for own in (bands.pack, bands.unpack):
+        monkeypatch.setattr(bands, own.__name__, lambda *given, own=own: calls.append(own.__name__) or own(*given))
+    return calls
+
+
+def smooth(shape, dtype, order):
+    """Values whose differences of that order, down the rows, are small."""
+    values = RANDOM.integers(-2, 3, shape)
+    for _ in range(order):
+        values = values.cumsum(axis=0)
+    values += RANDOM.integers(0, 200, (1, *shape[1:]))
+    return values.astype(np.int32).view(dtype) if dtype is np.float32 else values.astype(dtype)
+
+
+def tensors(row):
+    """Every element type and filter, with odd lengths and a short last band."""
+    grey = smooth((301, 333), np.uint8, 1)
+    return {
+        "rgb": np.dstack([grey, grey + 1, grey]) if row else RANDOM.integers(0, 2, (301, 333, 3), np.uint8) * 255,
+        "grey": grey,
+        "floats": smooth((211, 157), np.float32, 2 - row % 3) if row < 2 else np.full((211, 157), np.nan, np.float32),
+        "flags": RANDOM.random((70, 1501)) < 0.1,
+        "ids": smooth((200, 301), np.int32, 0),
+        **{np.dtype(each).name: smooth((150_001,), each, 0) for each in (np.uint16, np.uint32, np.int64, np.float64)},
+        "single": np.array(row, np.float32),
+        "empty": np.zeros((0, 3), np.uint8),
+        "sometimes": None if row == 1 else smooth((5, 7), np.uint8, 0),
+    }
+
+
+@pytest.fixture(scope="module")
+def varied(tmp_path_factory):
+    rows = [tensors(row) for row in range(3)]
+    return gtpipe.write(tmp_path_factory.mktemp("varied") / "data", rows).destination, rows
+
+
+def filters_in(path):
+    source = gtpipe.open(path)._source
+    cells = (cell for cells in source.read(range(len(source)), list(source.schema)).tensors.values() for cell in cells)
+    return {cell.entry.packing.filter for cell in cells if isinstance(cell, PackedCell)}
+
+
+def test_the_kernels_compile():
+    for source in gpu_bands.SOURCES:
+        compile_cuda(source)
+
+
+def test_every_element_type_and_filter_is_unpacked_bit_for_bit(varied, backend, on_cpu):
+    path, rows = varied
+    assert filters_in(path) == set(Filter)
+    for written, read in zip(rows, run(path, backend=backend), strict=True):
+        for name, value in written.items():
+            assert read[name] is None if value is None else read[name].tobytes() == value.tobytes(), name
+    assert len(on_cpu) == (3 if backend == "gpu" else 35)  # the empty ones
+
+
+def test_what_the_gpu_packs_the_cpu_reads(varied, gpu, on_cpu, tmp_path):
+    _, rows = varied
+    names, seen = ["rgb", "grey", "floats", "flags", "ids", "uint16", "single"], set()
+    pipeline = {"keep": names, "step": [step("ops.copy", input=name) for name in names]}
+    for first in range(3):
+        gtpipe.write(source := tmp_path / f"in{first}", [rows[first], *rows])
+        on_cpu.clear()
+        gtpipe.process(source, out := tmp_path / f"out{first}", pipeline, backend=gpu)
+        assert not on_cpu
+        seen |= filters_in(out)
+        assert gtpipe.validate(out).ok
+        for written, read in zip([rows[first], *rows], gtpipe.open(out), strict=True):
+            assert all(read[name].numpy().tobytes() == written[name].tobytes() for name in names)
+    assert seen == set(Filter)
+
+
+def test_without_nvcomp_the_cpu_decodes_and_says_so_once(stored, feed, gpu, on_cpu, monkeypatch):
+    expected = rows_in(gtpipe.batches(stored, feed, 8, backend=gpu))
+    assert not on_cpu
+    monkeypatch.setitem(sys.modules, "nvidia.libnvcomp", None)
+    monkeypatch.setattr(nvcomp, "library", functools.cache(nvcomp.library.__wrapped__))
+    with pytest.warns(gtpipe.GtpipeWarning, match="nvCOMP") as warned:
+        assert rows_in(gtpipe.batches(stored, feed, 2, backend=gpu)) == expected
+    assert len(warned) == 1 and len(on_cpu) == 16
+
+
+def error_of(path, backend):
+    with pytest.raises(DataError) as raised:
+        run(path, step("flip"), columns="rgb", backend=backend)
+    return str(raised.value)
+
+
+def test_a_damaged_band_is_the_same_error_as_on_the_cpu(stored, gpu, tmp_path):
+    file = next(shutil.copytree(stored, tmp_path / "data").glob("tensors/rgb/*"))
+    content = bytearray(file.read_bytes())
+    content[len(content) // 2] ^= 1
+    file.write_bytes(content)
+    assert "checksum" in error_of(tmp_path / "data", gpu) == error_of(tmp_path / "data", "cpu")
+
+
+def test_a_band_that_was_written_short_is_the_same_error_too(sample, gpu, monkeypatch, tmp_path):
+    with monkeypatch.context() as patch:
+        patch.setattr(bands, "apply_filter", lambda which, data, *_: data[:-3])
+        gtpipe.process(sample, tmp_path / "data", {"keep": ["rgb"]}, backend="cpu")
+    assert "does not decompress" in error_of(tmp_path / "data", gpu) == error_of(tmp_path / "data", "cpu")
+
+
+def test_a_batch_outlives_the_kernels_that_a_trainer_queued_on_its_own_stream(stored, gpu):
+    torch = pytest.importorskip("torch")
+    expected = [float(row["image"].sum(dtype=np.float64)) for row in run(stored, *BIG, columns="image")]
+    sums = []
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for batch in gtpipe.batches(stored, BIG, 1, backend=gpu, columns="image", gpu_memory=0.1):
+            image = torch.from_dlpack(batch["image"])
+            torch.cuda._sleep(100_000_000)
+            sums.append(image.sum(dtype=torch.float64))
+        assert [float(each) for each in sums] == pytest.approx(expected, rel=1e-6)
+
+
+def used(feed):
+    return sum(pool.total_bytes() for pool in (feed._device._small, feed._device._work, feed._device._results))
+
+
+def test_memory_stays_under_the_cap_and_is_freed_on_leaving_early(stored, gpu, tmp_path):
+    gtpipe.process(stored, tmp_path / "big", {"keep": ["rgb"], "step": BIG[:1]}, backend=gpu)
+    threads = set(threading.enumerate())
+    feed = gtpipe.batches(tmp_path / "big", BIG[1:], 1, backend=gpu, columns="image", gpu_memory=0.09)
+    assert 20e6 < max(used(feed) for _ in range(5) for batch in feed) <= 90e6
+    for batch in feed:
+        del batch
+        break
+    gc.collect()
+    assert used(feed) < 12e6 and not set(threading.enumerate()) - threads
+
+
+def test_too_little_memory_says_what_to_lower(stored, gpu, tmp_path):
+    with pytest.raises(BackendError, match=r"0.1 GB.*Lower 'batch_size'"):
+        gtpipe.batches(stored, BIG, 64, backend=gpu, gpu_memory=0.1)
+    gtpipe.process(stored, tmp_path / "big", {"keep": ["rgb"], "step": BIG[:1]}, backend=gpu)
+    with pytest.raises(BackendError, match="gpu_memory"):
+        run(tmp_path / "big", step("resize", width=8), backend=gpu, gpu_memory=0.003)
+
+
+def test_choosing_the_gpu(stored, feed, gpu, tmp_path):
+    assert gtpipe.process(stored, tmp_path / "auto", feed).backend == "gpu"
+    gtpipe.process(stored, tmp_path / "first", feed, device=0)
+    assert rows_of(tmp_path / "first") == rows_of(tmp_path / "auto")
+    with pytest.raises(gtpipe.GtpipeError, match="numbered 0 to"):
+        gtpipe.batches(stored, feed, backend=gpu, device=99)
