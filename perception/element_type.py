@@ -1,5 +1,6 @@
 """The eight element types of Perception's tensors."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ class ElementType(NamedEnum):
     DOUBLE = 6
     LONG = 7
 
-    @property
+    @functools.cached_property
     def dtype(self) -> np.dtype[Any]:
         """The NumPy type with the same bytes."""
         return _DTYPES[self.value]

@@ -28,7 +28,9 @@ class Census(NamedTuple):
         """The row of each of `objects`, with -1 throughout for one that the mask does not list."""
         if self.stats is None:
             return np.full((len(objects.owners), 5), -1)
-        return np.append(self.stats, [[-1] * 5], axis=0)[self.objects.find(objects.keys)]
+        return np.append(self.stats, np.full((1, 5), -1, np.int32), axis=0).take(
+            self.objects.find(objects.keys), axis=0
+        )
 
 
 def listing(flow: Flow, mask: Column) -> str | None:

@@ -1,7 +1,6 @@
 """What a step works on: one capture's columns, as symbols and host values, before any data is read."""
 
 import dataclasses
-import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +9,6 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
-import xxhash
 
 from gtpipe.errors import DataError, PipelineError, suggest
 from gtpipe.perception import kinds
@@ -18,8 +16,8 @@ from gtpipe.perception.captures import Cell
 from gtpipe.perception.element_type import Array, ElementType
 from gtpipe.perception.kinds import Kind
 from gtpipe.perception.schema import Column, Schema
-from gtpipe.pipelines import bridge
-from gtpipe.pipelines.host import GROUP, Fed, Group, Host, SourceColumn
+from gtpipe.pipelines import bridge, chance
+from gtpipe.pipelines.host import GROUP, Fed, Host, SourceColumn
 from gtpipe.pipelines.records import numbers
 from gtpipe.sentis.enums import DataType
 from gtpipe.sentis.graph.tracing import Constant, Symbol, TracingOps, ancestors
@@ -222,29 +220,22 @@ class Flow:
         """A host value with a row for each capture, as a tensor of that shape."""
         return Fed(host, data_type, shape)
 
-    def _seeds(self) -> Host:
-        """A 64-bit number for each capture that depends on the seed, the epoch, its key and this step alone."""
+    def _bits(self, count: int) -> Host:
+        """That many 64-bit numbers for each capture that depend on the seed, the epoch, its key and this step alone."""
         self._uses_of_chance[self.step_number] += 1
         use = self.step_number, self._uses_of_chance[self.step_number]
-
-        def hashes(group: Group, *keys: pa.Array) -> Array:
-            rows = zip(*(key.to_pylist() for key in keys), strict=True)
-            texts = (json.dumps([group.seed, group.epoch, *use, *row]) for row in rows)
-            return np.array([xxhash.xxh3_64_intdigest(text.encode()) for text in texts], np.uint64)
-
-        return Host(hashes, GROUP, *(self.records(column.name) for column in self.of_kind(*kinds.KEYS)))
+        keys = tuple(self.records(column.name) for column in self.of_kind(*kinds.KEYS))
+        hashes = self.shared.setdefault(keys, Host(chance.key_hashes, *keys))
+        return Host(lambda own, group: chance.bits(own, (group.seed, group.epoch, *use), count), hashes, GROUP)
 
     def draws(self, count: int) -> Host:
         """That many numbers in [0, 1) for each capture."""
-
-        def uniform(seeds: Array) -> Array:
-            # The raw stream, which NumPy keeps the same in every release.
-            return np.array([np.random.PCG64(seed).random_raw(count) >> 11 for seed in seeds.tolist()]) / 2**53
-
-        return Host(uniform, self._seeds())
+        return Host(lambda bits: (bits >> 11) / 2**53, self._bits(count))
 
     def _seed_tensor(self) -> Symbol:
-        return self.feed(Host(lambda seeds: seeds.astype(np.uint32).view(np.int32), self._seeds()), DataType.INT, ())
+        return self.feed(
+            Host(lambda bits: bits[:, 0].astype(np.uint32).view(np.int32), self._bits(1)), DataType.INT, ()
+        )
 
     def constant(self, values: npt.ArrayLike, data_type: DataType = DataType.FLOAT) -> Symbol:
         return Constant(TENSOR_CLASSES[data_type].from_numpy(values))

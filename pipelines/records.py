@@ -73,6 +73,8 @@ class Lists:
     def take(self, which: Array) -> "Lists":
         """The items that a mask or ascending positions pick."""
         positions = np.flatnonzero(which) if which.dtype == bool else which
+        if which.dtype == bool and len(positions) == len(which):
+            return self
         return Lists(self.items.take(positions), self.owners[positions], self.is_null)
 
     def to_arrow(self) -> pa.ListArray:

@@ -1,5 +1,6 @@
 """Stored tensors: the index that finds one in its file, and reading it."""
 
+import functools
 import itertools
 import math
 import threading
@@ -45,6 +46,9 @@ class Entry(NamedTuple):
     packing: Packing
 
 
+_packing = functools.lru_cache(64)(Packing)
+
+
 def index_array(entries: Sequence[Entry | None]) -> pa.Array:
     return pa.array([entry and (*entry[:-1], *entry.packing) for entry in entries], INDEX_TYPE)
 
@@ -64,7 +68,7 @@ def index_entries(index: pa.StructArray) -> list[Entry | None]:
             _numbers(lengths),
             _numbers(checksums),
             [tuple(axes[start:end]) for start, end in itertools.pairwise(ends)],
-            map(Packing, *map(_numbers, packings)),
+            map(_packing, *map(_numbers, packings)),
         )
     )
 
@@ -98,9 +102,10 @@ class StoredCell(Cell):
     def __init__(self, files: Files, file: StoredFile, column: Column, entry: Entry) -> None:
         self._files, self._file = files, file
         self.entry, self.shape, self.dtype = entry, entry.shape, element_dtype(column)
-        if fault := shape_fault(entry.shape, column):
-            raise self._damaged(fault)
         size = math.prod(entry.shape) * self.dtype.itemsize
+        is_plainly_right = entry.shape == column.shape and 0 < size <= MAX_TENSOR_BYTES
+        if not is_plainly_right and (fault := shape_fault(entry.shape, column)):
+            raise self._damaged(fault)
         if not (0 <= entry.offset <= entry.offset + entry.length <= file.size and self._could_hold(size)):
             raise self._damaged("has an index entry that cannot be right")
 

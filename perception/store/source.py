@@ -127,24 +127,31 @@ class StoreSource(Source):
     def _runs(self, rows: Sequence[int], selection: _Selection) -> list[_Run]:
         runs: list[_Run] = []
         following = group_end = 0
+        # The shared cache takes a lock, which is slow beside the rest of a row.
+        fetch = functools.cache(lambda number, group: self._group(number, group, selection))
+        starts = functools.cache(lambda number: self._reader(number).group_starts)
         for row in map(int, rows):
             if row == following < group_end:
                 runs[-1].count += 1
             else:
-                runs.append(run := self._run_from(row, selection))
-                group_end = row - run.start + len(run.group)
+                if not 0 <= row < self._shard_starts[-1]:
+                    raise OutOfRangeError(f"There is no row {row}: {self._files.root} has {len(self):,} rows.")
+                number = bisect.bisect_right(self._shard_starts, row) - 1
+                first, group_starts = self._shard_starts[number], starts(number)
+                group = bisect.bisect_right(group_starts, row - first) - 1
+                runs.append(
+                    _Run(self._manifest.shards[number], fetch(number, group), row - first - group_starts[group])
+                )
+                group_end = first + group_starts[group + 1]
             following = row + 1
         return runs
 
-    def _run_from(self, row: int, selection: _Selection) -> _Run:
-        if not 0 <= row < len(self):
-            raise OutOfRangeError(f"There is no row {row}: {self._files.root} has {len(self):,} rows.")
-        number = bisect.bisect_right(self._shard_starts, row) - 1
-        shard, row = self._manifest.shards[number], row - self._shard_starts[number]
-        reader = self._cache.get(number, lambda: CapturesReader(self._files, shard))
-        group = bisect.bisect_right(reader.group_starts, row) - 1
-        batch = self._cache.get((number, group, selection.columns), lambda: reader.read(group, selection.fields))
-        return _Run(shard, batch, row - reader.group_starts[group])
+    def _reader(self, number: int) -> CapturesReader:
+        return self._cache.get(number, lambda: CapturesReader(self._files, self._manifest.shards[number]))
+
+    def _group(self, number: int, group: int, selection: _Selection) -> pa.RecordBatch:
+        key = number, group, selection.columns
+        return self._cache.get(key, lambda: self._reader(number).read(group, selection.fields))
 
     def _cells(self, column: Column, index: pa.StructArray, shards: Sequence[Shard]) -> list[Cell | None]:
         cell_type = PackedCell if self.layout is Layout.PACKED else PlainCell

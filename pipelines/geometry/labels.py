@@ -21,11 +21,12 @@ def _applied(matrices: Array, vectors: Array) -> Array:
 def boxes2d(lists: pa.ListArray, mappings: Array, sizes: Array, clip: bool) -> pa.ListArray:
     """The extent of each box's moved corners."""
     boxes = Lists.of(lists)
-    x, y, width, height, own = boxes["x"], boxes["y"], boxes["width"], boxes["height"], mappings[boxes.owners]
-    corners = np.array([moved(own, x + right * width, y + down * height) for right in (0, 1) for down in (0, 1)])
-    low, high = corners.min(axis=0), corners.max(axis=0)
+    counts = np.diff(boxes.offsets)
+    by_x, by_y, shift = np.repeat(mappings[:, :2].T, counts, axis=2)
+    corner, across, down = by_x * boxes["x"] + by_y * boxes["y"] + shift, by_x * boxes["width"], by_y * boxes["height"]
+    low, high = (corner + bound(across, 0) + bound(down, 0) for bound in (np.minimum, np.maximum))
     if clip:
-        low, high = (np.clip(bound, 0, sizes[boxes.owners].T) for bound in (low, high))
+        low, high = (np.minimum(np.maximum(bound, 0), np.repeat(sizes.T, counts, axis=1)) for bound in (low, high))
     return boxes.with_fields(x=low[0], y=low[1], width=high[0] - low[0], height=high[1] - low[1]).to_arrow()
 
 
