@@ -14,7 +14,7 @@ def key_hashes(*keys: pa.Array) -> Array:
 
 
 def bits(hashes: Array, purpose: tuple[int, ...], count: int) -> Array:
-    """`count` numbers for each hash. This is SplitMix64: unlike NumPy's generators, it runs for all captures at once."""
+    """`count` numbers for each hash. SplitMix64, unlike NumPy's generators, runs for all captures at once."""
     starts = hashes ^ np.uint64(xxhash.xxh3_64_intdigest(repr(purpose).encode()))
     state = starts[:, None] + np.arange(1, count + 1, dtype=np.uint64) * 0x9E3779B97F4A7C15
     state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9

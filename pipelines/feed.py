@@ -27,8 +27,6 @@ from gtpipe.sentis.device import Device
 
 # With this many captures under way for each worker, none waits while a batch is being finished.
 _CAPTURES_A_WORKER = 6
-# What to expect of steps that multiply rows.
-_ROWS_A_CAPTURE = 32
 # The next epoch gets this one's buffers. Fresh memory costs more than filling it.
 _lasting_device = functools.cache(lambda: open_device("cpu"))
 
@@ -105,7 +103,7 @@ class Batches:
         if isinstance(device, GPULanes):
             is_exact = all(None not in column.shape for column in plan.schema.values())
             rows = device.share_out(bytes_per_capture(plan.schema), size, is_exact)
-            self._group_size = max(1, rows // _ROWS_A_CAPTURE) if self._changes_rows else rows
+            self._group_size = max(1, rows // plan.rows_a_capture)
             self._groups_ahead = device.depth
 
     @property
@@ -164,10 +162,14 @@ class Batches:
             most = self._length if len(self._shares) > 1 else sys.maxsize
             groups = (self._cut(captures, pool) for captures in _evened(results, self._size, most))
         else:
-            groups = pool.ahead(lambda rows: self._cut(job.run(rows), pool), self._parts(self._rows))
+            groups = pool.ahead(functools.partial(self._group, job, pool), self._parts(self._rows))
         for group in groups:
             while group:
                 yield group.pop(0)
+
+    def _group(self, job: Job, pool: Workers, rows: Sequence[int]) -> list[Batch]:
+        with lane_of(self._device):
+            return self._cut(job.run(rows), pool)
 
     def _cut(self, captures: Captures | None, pool: Workers) -> list[Batch]:
         assert captures is not None

@@ -7,6 +7,7 @@ from gtpipe.errors import DataError
 from gtpipe.perception.captures import Captures, ParallelMap, Source
 from gtpipe.perception.formats.files import DamagedFileError
 from gtpipe.perception.schema import Schema
+from gtpipe.pipelines.lanes import lane_of
 from gtpipe.pipelines.plan import Plan
 from gtpipe.pipelines.runner import Runner, concatenate
 from gtpipe.sentis.device import Device
@@ -38,13 +39,14 @@ class Job:
     def __init__(
         self, source: Source, plan: Plan, device: Device, parallel_map: ParallelMap, seed: int = 0, epoch: int = 0
     ) -> None:
-        self._source, self._columns = source, list(plan.reads)
+        self._source, self._device, self._columns = source, device, list(plan.reads)
         self._runner = Runner(plan, device, parallel_map, seed, epoch)
 
     def run(self, rows: Sequence[int], on_damage: OnDamage = stop) -> Captures | None:
         """These rows of the source after the steps; None if none is left."""
         try:
-            return self._runner(self._source.read(rows, self._columns))
+            with lane_of(self._device):
+                return self._runner(self._source.read(rows, self._columns))
         except DataError as error:
             if len(rows) == 1:
                 on_damage(self._describe(rows[0]), error)
@@ -55,7 +57,8 @@ class Job:
 
     def count(self, rows: Sequence[int]) -> int:
         """How many rows these become. It computes only what decides that."""
-        return len(self._runner.selected(self._source.read(rows, self._columns)))
+        with lane_of(self._device):
+            return len(self._runner.selected(self._source.read(rows, self._columns)))
 
     def _describe(self, row: int) -> str:
         try:

@@ -7,7 +7,7 @@ import queue
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -47,7 +47,7 @@ class GPULanes(GPUDevice):
         if index is not None and index >= (count := cuda.runtime.getDeviceCount()):
             raise ArgumentError(f"'device' is {index}, but the GPUs here are numbered 0 to {count - 1}.")
         self.index: int = cuda.runtime.getDevice() if index is None else index
-        self._cap = self._work_room = self._free_room = cap
+        self._cap = self._shared = self._work_room = self._free_room = cap
         self._small, self._work, self._results = (cuda.MemoryPool() for _ in range(3))
         self._streams: queue.SimpleQueue[Any] = queue.SimpleQueue()
         with cuda.Device(self.index):
@@ -55,28 +55,41 @@ class GPULanes(GPUDevice):
                 self._streams.put(cuda.Stream(non_blocking=True))
         self._returned: deque[tuple[list[Any], DeviceArray]] = deque()
         self._room, self._thread, self.depth = threading.Condition(), threading.local(), LANES
+        # Lanes take turns at their Python. Run together, they would pass the GIL about at every NumPy, Arrow and CUDA
+        # call, and each passing takes longer than most of those calls.
+        self._turn = threading.Lock()
+
+    def set_aside(self, size: int) -> DeviceArray | None:
+        """Bytes that come off the cap for the whole run; None if they would take over half of it."""
+        if size > self._cap / 2:
+            return None
+        self._shared -= size
+        return self.empty([size], np.dtype(np.uint8))
 
     def share_out(self, row_bytes: int, multiple: int = 1, is_exact: bool = False) -> int:
         """Divide the cap between results and work. Returns the rows of a group, and sets how many are under way."""
-        rows = min(int(self._cap * _USUAL_RESULTS / (LANES + _GROUPS_HELD) / max(row_bytes, 1)), _MOST_ROWS)
+        rows = min(int(self._shared * _USUAL_RESULTS / (LANES + _GROUPS_HELD) / max(row_bytes, 1)), _MOST_ROWS)
         rows = max(rows // multiple, 1) * multiple
-        fitting = int(self._cap * _USUAL_RESULTS / max(rows * row_bytes, 1))
+        fitting = int(self._shared * _USUAL_RESULTS / max(rows * row_bytes, 1))
         self.depth = min(max(fitting - _GROUPS_HELD, 1), LANES)
         results = (self.depth + _GROUPS_HELD) * rows * row_bytes
-        if is_exact and results > self._cap * _MOST_RESULTS:
+        if is_exact and results > self._shared * _MOST_RESULTS:
             raise self._out_of_memory()
-        self._work_room = self._free_room = int(self._cap - min(results, self._cap * _MOST_RESULTS))
+        self._work_room = self._free_room = int(self._shared - min(results, self._shared * _MOST_RESULTS))
         with self._cuda.Device(self.index):
             self._work.set_limit(self._work_room)
         return rows
 
     @contextlib.contextmanager
     def lane(self) -> Iterator[None]:
-        """A stream for this thread. What was queued on it is done when the block ends."""
-        stream = self._streams.get()
+        """A stream for this thread, unless it has one. What was queued on it is done when the block ends."""
+        if getattr(self._thread, "has_lane", False):
+            yield
+            return
+        stream, self._thread.has_lane = self._streams.get(), True
         try:
-            with self._cuda.Device(self.index), stream, self._allocating(self._result):
-                self._take_back()
+            self._take_back()
+            with self._turn, self._cuda.Device(self.index), stream, self._allocating(self._result):
                 try:
                     yield
                 finally:
@@ -84,7 +97,22 @@ class GPULanes(GPUDevice):
         except MemoryError as error:
             raise self._out_of_memory() from error
         finally:
+            self._thread.has_lane = False
             self._streams.put(stream)
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Give other lanes the turn while this one sleeps."""
+        self._turn.release()
+        try:
+            yield
+        finally:
+            self._turn.acquire()
+
+    def synchronize(self) -> None:
+        if not self._cuda.get_current_stream().done:
+            with self.waiting():
+                super().synchronize()
 
     def empty(self, shape: Sequence[int], dtype: np.dtype[Any]) -> DeviceArray:
         return self.arrays.empty(shape, dtype)
@@ -92,15 +120,24 @@ class GPULanes(GPUDevice):
     def pinned(self, size: int) -> Array:
         return self.staging([size], np.dtype(np.uint8))
 
+    def upload(self, array: Array) -> DeviceArray:
+        """For any lane. It keeps the turn, since the caller may hold a lock that another lane would wait for."""
+        uploaded = self.upload_soon(array)
+        super().synchronize()
+        return uploaded
+
     def upload_soon(self, array: Array) -> DeviceArray:
         """For this lane alone. CUDA has taken its own copy of ordinary host memory by the time this returns."""
         uploaded = self.empty(array.shape, array.dtype)
         uploaded.set(array)
         return uploaded
 
-    def in_parts(self, work: Callable[[slice], object], count: int, bytes_each: float) -> None:
+    def has_room_for(self, size: float) -> bool:
+        return size * _SLACK <= self._work_room
+
+    def in_parts(self, work: Callable[[slice], object], count: int, bytes_each: float, most: int = _MOST_ROWS) -> None:
         """Do `work` on as many rows at a time as this lane's share of the cap holds, and wait for it."""
-        parts = max(1, math.ceil(count * bytes_each * _SLACK * self.depth / self._work_room))
+        parts = max(-(-count // most), math.ceil(count * bytes_each * _SLACK * self.depth / self._work_room))
         step, self._thread.checks = -(-count // parts), []
         with self._holding(min(int(step * bytes_each * _SLACK), self._work_room)), self._allocating(self._work.malloc):
             try:
@@ -126,12 +163,19 @@ class GPULanes(GPUDevice):
         self, cells: Sequence[Cell | None], shape: Sequence[int], dtype: np.dtype[Any], parallel_map: ParallelMap
     ) -> DeviceArray:
         """The cells as one array, with zeros for a null. Only for work that `in_parts` runs."""
+
+        def while_waiting(function: Callable[[Any], Any], items: Iterable[Any], /) -> list[Any]:
+            with self.waiting():
+                return parallel_map(function, items)
+
         if not (packed := self.unpacks(cells)):
             staged = self.staging((len(cells), *shape), dtype)
             tasks = task_slices(len(cells), math.prod(shape) * dtype.itemsize)
-            parallel_map(lambda rows: read_cells(cells[rows], staged[rows]), tasks)
-            return self.upload(staged)
-        decoded, check = gpu_bands.unpack(packed, self.pinned, parallel_map)
+            while_waiting(lambda rows: read_cells(cells[rows], staged[rows]), tasks)
+            uploaded = self.upload_soon(staged)
+            self.synchronize()
+            return uploaded
+        decoded, check = gpu_bands.unpack(packed, self.pinned, while_waiting)
         self._thread.checks.append(check)
         if len(packed) == len(cells):
             return decoded
@@ -190,7 +234,7 @@ class GPULanes(GPUDevice):
     @contextlib.contextmanager
     def _holding(self, size: int) -> Iterator[None]:
         """A capture that needs more than a lane's share waits for the other lanes to make room."""
-        with self._room:
+        with self.waiting(), self._room:
             self._room.wait_for(lambda: self._free_room >= size)
             self._free_room -= size
         try:

@@ -8,12 +8,14 @@ from gtpipe.perception import kinds
 from gtpipe.perception.schema import Column, Schema
 from gtpipe.perception.splits import SPLIT
 from gtpipe.pipelines.flow import Entry, Flow
-from gtpipe.pipelines.host import Host
+from gtpipe.pipelines.host import OBJECT, Host
 from gtpipe.pipelines.pipeline import Pipeline
 from gtpipe.pipelines.stages import Graph
 from gtpipe.pipelines.steps.declaration import Step
 from gtpipe.sentis.graph.program import Stored
 from gtpipe.sentis.graph.tracing import Symbol
+
+_USUAL_OBJECTS = 64
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,8 @@ class Plan:
             flow.checks,
         )
         self.selections = [(selection, Graph([selection], (), flow.checks)) for selection in flow.selections]
+        self.rows_a_capture = _USUAL_OBJECTS if OBJECT in flow.entries and OBJECT not in source else 1
+        """A guess, for planning memory."""
         self.optional = frozenset(flow.optional)
         graphs = self.graph, *(graph for _, graph in self.selections)
         needed = self.optional.union(

@@ -4,7 +4,7 @@ import json
 import threading
 import time
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import xxhash
@@ -17,19 +17,20 @@ from gtpipe.perception.formats.exporter import Export, Unusable
 from gtpipe.perception.formats.files import DamagedFileError
 from gtpipe.perception.sink import ShardRecord, Sink
 from gtpipe.perception.splits import SPLIT, WithSplits, has_splits
-from gtpipe.pipelines import balance
 from gtpipe.perception.store import Layout
+from gtpipe.pipelines import balance
 from gtpipe.pipelines.describe import plan_text
+from gtpipe.pipelines.gpu_packer import GPUPacker
 from gtpipe.pipelines.job import Job, bytes_per_capture, stop
 from gtpipe.pipelines.lanes import GPULanes
 from gtpipe.pipelines.pipeline import Pipeline
 from gtpipe.pipelines.plan import Plan
 from gtpipe.pipelines.result import Result
 from gtpipe.pipelines.sinks import ARROW, Output
-from gtpipe.pipelines.stacks import packed_on_gpu
 from gtpipe.pipelines.steps.function import FunctionStep
 from gtpipe.pipelines.workers import Workers
 from gtpipe.sentis.device import Device
+from gtpipe.sentis.graph.tracing import Symbol
 
 # Decoded bytes. A batch bounds memory; a shard bounds a file, and the work that an interruption loses.
 _BATCH_BYTES = 64 << 20
@@ -142,8 +143,13 @@ class _Shards:
         rows = min(_SHARD_BYTES // row_bytes, -(-len(source) // _FEWEST_SHARDS))
         self.size = min(max(rows, _SHARD_ROWS.start), _SHARD_ROWS.stop)
         self._batch_rows = min(max(_BATCH_BYTES // row_bytes, options.threads), _BATCH_ROWS)
-        if isinstance(options.device, GPULanes):
-            self._batch_rows = options.device.share_out(bytes_per_capture(plan.schema))
+        self._for_sink: Callable[[Captures], Captures] = lambda captures: captures
+        if isinstance(options.device, GPULanes) and not options.dry_run:
+            if (options.output.format, options.output.layout) == (ARROW, Layout.PACKED):
+                # The store must see an unconfirmed column's values.
+                computed = [entry.column for entry in plan.entries if isinstance(entry.value, Symbol)]
+                self._for_sink = GPUPacker(options.device, [c for c in computed if c.name not in plan.unconfirmed])
+            self._batch_rows = max(1, options.device.share_out(bytes_per_capture(plan.schema)) // plan.rows_a_capture)
 
     def write(self, sink: Sink) -> list[ShardRecord]:
         options, rows = self._options, range(len(self._source))
@@ -186,14 +192,6 @@ class _Shards:
         record = record._replace(skipped=skipped, splits=balance.summed(tallies))
         sink.keep(record)
         return record
-
-    def _for_sink(self, captures: Captures) -> Captures:
-        plan, device, output = self._plan, self._options.device, self._options.output
-        if not isinstance(device, GPULanes) or (output.format, output.layout) != (ARROW, Layout.PACKED):
-            return captures
-        # The store must see an unconfirmed column's values.
-        columns = [each for each in plan.schema.values() if each.is_tensor and each.name not in plan.unconfirmed]
-        return packed_on_gpu(captures, columns, device)
 
     def _count(self, rows: int) -> None:
         with self._counting:

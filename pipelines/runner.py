@@ -11,7 +11,6 @@ import pyarrow as pa
 from gtpipe.perception.captures import Captures, Cell, ParallelMap
 from gtpipe.pipelines.cells import SharedCell
 from gtpipe.pipelines.host import OBJECT, Group, Host, Selection
-from gtpipe.pipelines.lanes import lane_of
 from gtpipe.pipelines.plan import Plan, stored_form
 from gtpipe.pipelines.stacks import Stack
 from gtpipe.pipelines.stages import Executor, Graph
@@ -27,7 +26,7 @@ class Runner:
     """Safe to call from several threads."""
 
     def __init__(self, plan: Plan, device: Device, parallel_map: ParallelMap, seed: int, epoch: int) -> None:
-        self._plan, self._device, self._seed, self._epoch = plan, device, seed, epoch
+        self._plan, self._seed, self._epoch = plan, seed, epoch
         self._executor = functools.cache(lambda graph: Executor(graph, device, parallel_map))
         self._records = plan.schema.records_schema()
 
@@ -65,8 +64,7 @@ class Runner:
         return selection
 
     def _evaluate(self, graph: Graph, group: Captures) -> tuple[dict[Host, Any], dict[Stored, Stack]]:
-        with lane_of(self._device):
-            return self._executor(graph).evaluate(Group(group, self._seed, self._epoch))
+        return self._executor(graph).evaluate(Group(group, self._seed, self._epoch))
 
     def _run(self, group: Captures) -> Captures:
         plan = self._plan_for(group)

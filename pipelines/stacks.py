@@ -3,16 +3,13 @@
 import functools
 import math
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from gtpipe.perception.captures import Captures, Cell, ParallelMap, filled
+from gtpipe.perception.captures import Cell, ParallelMap, filled
 from gtpipe.perception.element_type import Array
-from gtpipe.perception.schema import Column
-from gtpipe.perception.store import bands, gpu_bands, nvcomp
-from gtpipe.perception.store.cells import UnsealedCell
 from gtpipe.pipelines.cells import read_cells, task_slices
 from gtpipe.pipelines.lanes import GPULanes
 from gtpipe.sentis.device import Device, DeviceArray
@@ -64,27 +61,3 @@ def stack_cells(
     else:
         parallel_map(lambda rows: read_cells(cells[rows], array[rows]), task_slices(len(cells), size))
     return array
-
-
-def packed_on_gpu(captures: Captures, columns: Collection[Column], device: GPULanes) -> Captures:
-    """The captures with what the GPU computed of these columns packed there, ready for the store."""
-
-    @functools.cache
-    def packed(stack: Stack, dims: tuple[str, ...]) -> list[Cell]:
-        # The first capture chooses the filter for all.
-        array, cells = stack.array, list[Array]()
-        packing = bands.packing_for(device.download(array[:1])[0, ...], dims)
-        room = gpu_bands.bytes_to_pack(array.nbytes // len(array), packing, len(array))
-        device.in_parts(
-            lambda rows: cells.extend(gpu_bands.pack(array[rows], packing, device.pinned)), len(array), room
-        )
-        return [UnsealedCell(cell, stack.shape, array.dtype, packing) for cell in cells]
-
-    def replaced(cell: Cell | None, column: Column) -> Cell | None:
-        if isinstance(cell, StackCell) and 0 not in cell.shape and nvcomp.library():
-            return packed(cell.stack, column.dims)[cell.row]
-        return cell
-
-    with device.lane():
-        tensors = {each.name: [replaced(cell, each) for cell in captures.tensors[each.name]] for each in columns}
-    return Captures(captures.records, {**captures.tensors, **tensors})

@@ -6,6 +6,8 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Self, TypeVar
 
+import numpy as np
+
 from gtpipe._arguments import coerce
 from gtpipe.errors import ArgumentError
 from gtpipe.sentis.cpu.threads import available_cores
@@ -37,6 +39,8 @@ class Workers:
 
     def __init__(self, count: int, drivers: int) -> None:
         self.count, self._depth = count, drivers
+        # Once it has freed a block this large, glibc keeps frame-sized blocks and no longer maps each one afresh.
+        np.empty(31 << 20, np.uint8)
         self._workers = ThreadPoolExecutor(count, "gtpipe-worker")
         self._drivers = ThreadPoolExecutor(drivers, "gtpipe-driver")
 

@@ -14,7 +14,7 @@ from gtpipe.perception.element_type import Array
 from gtpipe.perception.store.filters import UNIT_SIZE, Filter, apply_filter, undo_filter
 
 # Smaller bands compress worse; larger ones leave a GPU with too few to work on at once.
-_BAND_SIZE = 96 * 1024
+BAND_SIZE = 96 * 1024
 # A filter gains nothing on a band's first row, so very wide images get larger bands.
 _MIN_BAND_ROWS = 8
 _ROW_SIZES = range(64, 256 * 1024)
@@ -46,8 +46,8 @@ def packing_for(array: Array, dims: tuple[str, ...]) -> Packing:
     """For a C-contiguous array: with the filter that does best on a few of its bands."""
     data, row_size = as_bytes(array), _row_size(array, dims)
     if row_size not in _ROW_SIZES:
-        return Packing(Filter.NONE.value, 1, _BAND_SIZE)
-    band_size = max(_BAND_SIZE // row_size, _MIN_BAND_ROWS) * row_size
+        return Packing(Filter.NONE.value, 1, BAND_SIZE)
+    band_size = max(BAND_SIZE // row_size, _MIN_BAND_ROWS) * row_size
     packings = [Packing(which.value, row_size, band_size) for which in (Filter.NONE, *_candidate_filters(array))]
     if len(packings) == 1:
         return packings[0]

@@ -194,6 +194,16 @@ class UnsealedCell(Cell):
         return filled(out, values)
 
 
+def read_stored(cells: Sequence[StoredCell], starts: Sequence[int], out: Array) -> None:
+    """Put the cells' `stored_bytes` at these places of `out`."""
+    from gtpipe.perception.store.bulk_read import read_checked  # it loads numba
+
+    ranges = np.array([(*cell.entry[:3], start) for cell, start in zip(cells, starts, strict=True)], np.uint64)
+    done = read_checked([cell._files.path_of(cell._file) for cell in cells], ranges, out)
+    for cell, start in itertools.compress(zip(cells, starts, strict=True), (~done).tolist()):
+        cell.stored_bytes(out[start : start + cell.entry.length])
+
+
 def _scratch(size: int) -> Array:
     """Bytes that are this thread's until it asks again."""
     buffer: Array | None = getattr(_thread, "buffer", None)

@@ -43,6 +43,9 @@ class Files:
     def __reduce__(self) -> tuple[type["Files"], tuple[Path, bool]]:
         return Files, (self.root, self._durable)
 
+    def path_of(self, file: StoredFile) -> str:
+        return self._prefix + file.name
+
     def damaged(self, name: str, cause: str) -> DataError:
         """The error for a file that is not what was written."""
         return DataError(f"{self.root / name} is damaged: {cause}. Restore it from a copy, or write the dataset again.")
@@ -59,7 +62,7 @@ class Files:
         try:
             if hasattr(os, "preadv"):
                 # One system call, so one release of the GIL; opening the file each time would take five.
-                descriptor = self._descriptor(self._prefix + file.name)
+                descriptor = self._descriptor(self.path_of(file))
                 self._check_size(file, descriptor.size)
                 while len(out) and (count := os.preadv(descriptor.number, [out.data], offset)):
                     out, offset = out[count:], offset + count
@@ -77,7 +80,7 @@ class Files:
     def map(self, file: StoredFile) -> Array:
         """The file's bytes, read-only and not copied."""
         try:
-            content = self._mapping(self._prefix + file.name)
+            content = self._mapping(self.path_of(file))
         except OSError as error:
             raise self._unreadable(file.name, error) from error
         self._check_size(file, len(content))

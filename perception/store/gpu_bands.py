@@ -1,6 +1,7 @@
 """The packed codec on the GPU, for many tensors of one shape at once. Only compressed bytes cross the bus."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from gtpipe.perception.captures import ParallelMap
 from gtpipe.perception.element_type import Array
 from gtpipe.perception.store import nvcomp
 from gtpipe.perception.store.bands import TABLE_ENTRY, Packing
-from gtpipe.perception.store.cells import PackedCell
+from gtpipe.perception.store.cells import PackedCell, read_stored
 from gtpipe.perception.store.filters import Filter
 from gtpipe.perception.store.nvcomp import DeviceArray, cupy
 
@@ -22,7 +23,7 @@ Pinned = Callable[[int], Array]
 _ALIGNMENT = 16
 _BLOCK = 256
 # Tasks of about this size keep the workers busy, and the cost of handing them out small.
-_READ_TASK_BYTES = 4 << 20
+_READ_TASK_BYTES = 6 << 20
 
 # A thread goes down one column of one band. `filtered` has a band every `stride` bytes.
 _FILTER = f"""
@@ -68,10 +69,10 @@ extern "C" __global__ void kernel(unsigned char* __restrict__ plain, unsigned ch
 }}"""
 _UNDO, _APPLY = (f"#define UNDO {undo}\n{_FILTER}" for undo in (1, 0))
 _JOIN = """
-extern "C" __global__ void kernel(unsigned char* joined, const unsigned char* bands, long long stride,
-                                  const long long* starts, const long long* lengths) {
+extern "C" __global__ void kernel(unsigned char* joined, const long long* starts, const unsigned char* const* bands,
+                                  const long long* lengths) {
     for (int at = threadIdx.x; at < lengths[blockIdx.x]; at += blockDim.x)
-        joined[starts[blockIdx.x] + at] = bands[blockIdx.x * stride + at];
+        joined[starts[blockIdx.x] + at] = bands[blockIdx.x][at];
 }"""
 SOURCES = _UNDO, _APPLY, _JOIN
 
@@ -135,11 +136,8 @@ def unpack(
     filters_start = table_start + 4 * 8 * items * cut.bands
     staged = pinned(filters_start + items)
 
-    def read(rows: Array) -> None:
-        for row in rows.tolist():
-            cells[row].stored_bytes(staged[starts[row] : starts[row] + cells[row].entry.length])
-
-    parallel_map(read, np.array_split(np.arange(items), min(items, 1 + table_start // _READ_TASK_BYTES)))
+    step = -(-items // (1 + table_start // _READ_TASK_BYTES))
+    parallel_map(lambda at: read_stored(cells[at : at + step], starts[at : at + step], staged), range(0, items, step))
     table_size = cut.bands * TABLE_ENTRY.itemsize
     band_lengths = staged[np.add.outer(starts, np.arange(table_size))].view(TABLE_ENTRY)["length"].astype(np.int64)
     _refuse(cells, band_lengths.sum(axis=1) != lengths - table_size)
@@ -173,31 +171,46 @@ def _refuse(cells: Sequence[PackedCell], is_bad: Array) -> None:
         raise cells[int(is_bad.argmax())].undecodable()
 
 
-def bytes_to_pack(size: int, packing: Packing, items: int) -> int:
-    """The device memory that `pack` needs for each of that many tensors."""
-    cut = _Cut.of(size, packing)
-    return 4 * cut.bands * cut.stride + nvcomp.scratch_size("Compress", items * cut.bands, cut.band_size) // items
+def scratch_to_pack(columns: Sequence[tuple[int, Packing]], items: int) -> int:
+    """For that many tensors of each size and packing. Over a gigabyte of it is there whatever their number."""
+    cuts = [_Cut.of(*column) for column in columns]
+    return nvcomp.scratch_size("Compress", items * sum(cut.bands for cut in cuts), max(cut.band_size for cut in cuts))
 
 
-def pack(array: DeviceArray, packing: Packing, pinned: Pinned) -> list[Array]:
-    """Each row of the array as a cell's bytes, with the checksums of its table left for `bands.seal`."""
-    items, empty, on_device = len(array), cupy().empty, cupy().asarray
-    cut = _Cut.of(array.nbytes // items, packing)
-    count, room = items * cut.bands, _aligned(nvcomp.most_compressed_size(cut.band_size))
-    filtered, bands = empty(count * cut.stride, np.uint8), empty(count * room, np.uint8)
-    cut.run_filter(_APPLY, array, filtered, on_device(np.full(items, packing.filter, np.uint8)), not packing.filter)
-    places = np.arange(count)
-    table = on_device(
-        np.array([filtered.data.ptr + places * cut.stride, cut.lengths(items), bands.data.ptr + places * room])
-    )
-    lengths, statuses = nvcomp.compress(table, cut.band_size)
+def pack(
+    arrays: Sequence[tuple[DeviceArray, Packing]], scratch: DeviceArray, pinned: Pinned, wait: Callable[[], None]
+) -> list[list[Array]]:
+    """Each row of each array as a cell's bytes, with the checksums of its table left for `bands.seal`.
+
+    The arrays are compressed together, since nvCOMP takes almost as long for few bands as for many.
+    """
+    empty, on_device = cupy().empty, cupy().asarray
+    cuts = [_Cut.of(array.nbytes // len(array), packing) for array, packing in arrays]
+    filtered, sources, sizes, bands_in_cell = [], [], [], []
+    for (array, packing), cut in zip(arrays, cuts, strict=True):
+        filtered.append(empty(len(array) * cut.bands * cut.stride, np.uint8))
+        filters = on_device(np.full(len(array), packing.filter, np.uint8))
+        cut.run_filter(_APPLY, array, filtered[-1], filters, not packing.filter)
+        sources.append(filtered[-1].data.ptr + np.arange(len(array) * cut.bands) * cut.stride)
+        sizes.append(cut.lengths(len(array)))
+        bands_in_cell += [cut.bands] * len(array)
+    rooms = np.repeat([_aligned(nvcomp.most_compressed_size(cut.band_size)) for cut in cuts], list(map(len, sizes)))
+    bands = empty(int(rooms.sum()), np.uint8)
+    targets = bands.data.ptr + np.cumsum(rooms) - rooms
+    table = on_device(np.array([np.concatenate(sources), np.concatenate(sizes), targets]))
+    lengths, statuses = nvcomp.compress(table, max(cut.band_size for cut in cuts), scratch)
+    wait()
     if statuses.get().any():
         raise BackendError("nvCOMP could not compress a band. Choose the CPU backend (--backend cpu).")
-    band_lengths, table_size = lengths.get(), cut.bands * TABLE_ENTRY.itemsize
-    ends = np.cumsum(band_lengths) + (places // cut.bands + 1) * table_size
+
+    band_lengths, cell_ends = lengths.get(), np.cumsum(bands_in_cell)
+    ends = np.cumsum(band_lengths) + np.repeat(cell_ends, bands_in_cell) * TABLE_ENTRY.itemsize
     joined = empty(int(ends[-1]), np.uint8)
-    _kernel(_JOIN)((count,), (_BLOCK,), (joined, bands, room, on_device(ends - band_lengths), lengths))
-    cells = np.split(joined.get(out=pinned(joined.size)), ends[cut.bands - 1 : -1 : cut.bands])
-    for cell, own in zip(cells, band_lengths.reshape(items, -1), strict=True):
-        cell[:table_size].view(TABLE_ENTRY)["length"] = own
-    return cells
+    _kernel(_JOIN)((len(ends),), (_BLOCK,), (joined, on_device(ends - band_lengths), table[2], lengths))
+    downloaded = joined.get(out=pinned(joined.size), blocking=False)
+    wait()
+    cells = np.split(downloaded, ends[cell_ends[:-1] - 1])
+    for cell, own in zip(cells, np.split(band_lengths, cell_ends[:-1]), strict=True):
+        cell[: len(own) * TABLE_ENTRY.itemsize].view(TABLE_ENTRY)["length"] = own
+    remaining = iter(cells)
+    return [list(itertools.islice(remaining, len(array))) for array, _ in arrays]

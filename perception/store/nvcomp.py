@@ -67,44 +67,18 @@ def decompress(table: DeviceArray, band_size: int) -> tuple[DeviceArray, DeviceA
 
     Returns each band's new length, and its status, which is 0 if all went well.
     """
-    sources, lengths, targets, rooms = table
-    count, scratch, new_lengths, statuses = _buffers("Decompress", table, band_size)
-    _call(
-        "DecompressAsync",
-        sources,
-        lengths,
-        rooms,
-        new_lengths,
-        count,
-        scratch,
-        scratch.size,
-        targets,
-        _Options(),
-        statuses,
-    )
+    (sources, lengths, targets, rooms), count = table, table.shape[1]
+    scratch = cupy().empty(scratch_size("Decompress", count, band_size), "u1")
+    new_lengths, statuses = cupy().empty(count, "i8"), cupy().empty(count, "i4")
+    inputs = sources, lengths, rooms, new_lengths, count
+    _call("DecompressAsync", *inputs, scratch, scratch.size, targets, _Options(), statuses)
     return new_lengths, statuses
 
 
-def compress(table: DeviceArray, band_size: int) -> tuple[DeviceArray, DeviceArray]:
+def compress(table: DeviceArray, band_size: int, scratch: DeviceArray) -> tuple[DeviceArray, DeviceArray]:
     """As `decompress`, with no row for the room: each target must have `most_compressed_size`."""
-    sources, lengths, targets = table
-    count, scratch, new_lengths, statuses = _buffers("Compress", table, band_size)
-    _call(
-        "CompressAsync",
-        sources,
-        lengths,
-        band_size,
-        count,
-        scratch,
-        scratch.size,
-        targets,
-        new_lengths,
-        _Options(),
-        statuses,
-    )
+    (sources, lengths, targets), count = table, table.shape[1]
+    new_lengths, statuses = cupy().empty(count, "i8"), cupy().empty(count, "i4")
+    inputs = sources, lengths, band_size, count
+    _call("CompressAsync", *inputs, scratch, scratch.size, targets, new_lengths, _Options(), statuses)
     return new_lengths, statuses
-
-
-def _buffers(direction: str, table: DeviceArray, band_size: int) -> tuple[int, DeviceArray, DeviceArray, DeviceArray]:
-    count, empty = table.shape[1], cupy().empty
-    return count, empty(scratch_size(direction, count, band_size), "u1"), empty(count, "i8"), empty(count, "i4")

@@ -15,7 +15,7 @@ from stepping import run, step
 import gtpipe
 from gtpipe.errors import BackendError, DataError
 from gtpipe.perception.store import bands, gpu_bands, nvcomp
-from gtpipe.perception.store.cells import PackedCell
+from gtpipe.perception.store.cells import PackedCell, StoredCell, read_stored
 from gtpipe.perception.store.filters import Filter
 
 RANDOM = np.random.default_rng(0)
@@ -74,6 +74,23 @@ def filters_in(path):
     source = gtpipe.open(path)._source
     cells = (cell for cells in source.read(range(len(source)), list(source.schema)).tensors.values() for cell in cells)
     return {cell.entry.packing.filter for cell in cells if isinstance(cell, PackedCell)}
+
+
+def test_cells_read_in_bulk_are_the_cells_or_the_same_error(stored, tmp_path):
+    data = gtpipe.open(shutil.copytree(stored, tmp_path / "données"))
+    cells = data._source.read(range(8), ["rgb"]).tensors["rgb"]
+    *starts, size = np.cumsum([0, *(cell.entry.length for cell in cells)]).tolist()
+    expected = b"".join(cell.stored_bytes().tobytes() for cell in cells)
+    with pytest.MonkeyPatch.context() as patch:
+        if sys.platform == "linux":
+            patch.delattr(StoredCell, "stored_bytes")
+        read_stored(cells, starts, out := np.empty(size, np.uint8))
+    assert out.tobytes() == expected
+    with next(tmp_path.glob("*/tensors/rgb/*")).open("r+b") as file:
+        file.seek(cells[3].entry.offset + 20)
+        file.write(b"wrong")
+    with pytest.raises(DataError, match=f"byte {cells[3].entry.offset:,} does not match its checksum"):
+        read_stored(cells, starts, out)
 
 
 def test_the_kernels_compile():
