@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
+CONSUMERS ?= $(VENV)-consumers
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint docs dev
+.PHONY: demo test test-consumers lint docs dev
 
 demo: $(VENV)/core.installed
 	$(BIN)/gtpipe convert sample_data/solo demo/data --overwrite
@@ -13,6 +14,10 @@ demo: $(VENV)/core.installed
 
 test: dev
 	$(BIN)/python -m pytest -q -n auto --dist worksteal
+
+# Ultralytics, torchvision and Chromium (on PATH) read what gtpipe writes. They take several GB.
+test-consumers: $(CONSUMERS)/installed
+	$(CONSUMERS)/bin/python -m pytest -q tests/consumers/test_*.py
 
 lint: dev
 	$(BIN)/ruff check .
@@ -32,4 +37,9 @@ $(VENV)/core.installed: pyproject.toml
 
 $(VENV)/dev.installed: $(VENV)/core.installed
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[dev]"
+	touch $@
+
+$(CONSUMERS)/installed: pyproject.toml
+	$(PYTHON) -m venv $(CONSUMERS)
+	$(CONSUMERS)/bin/python -m pip install --quiet --disable-pip-version-check --editable ".[consumers]"
 	touch $@

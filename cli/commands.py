@@ -47,6 +47,8 @@ Tensors = Annotated[
 Kinds = Annotated[
     list[str] | None, Option("--kind", metavar="COLUMN=KIND", help="Say what a column means, so that steps move it.")
 ]
+Seed = Annotated[int, Option(metavar="N", help="For random steps.")]
+Compared = Annotated[Path | None, Option(metavar="FILE", help="Show before and after these steps.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
@@ -124,7 +126,7 @@ def process(
     device: Annotated[int | None, Option(metavar="N", help="Which GPU, counted from 0.")] = None,
     gpu_memory: Annotated[float, Option(metavar="GB", help="The most GPU memory to use.")] = 4,
     dry_run: Annotated[bool, Option("--dry-run", help="Check the plan and print each step's shapes.")] = False,
-    seed: Annotated[int, Option(metavar="N", help="For random steps.")] = 0,
+    seed: Seed = 0,
     to: To = "arrow",
     split: Split = None,
     split_seed: SplitSeed = 0,
@@ -214,14 +216,31 @@ def preview(
     src: Src,
     out: Annotated[Path, Argument(metavar="OUT.png", help="The picture to write.")],
     row: Annotated[int, Option(metavar="N", help="Which capture, counted from 0.")] = 0,
+    pipeline: Compared = None,
+    seed: Seed = 0,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a file that is no preview.")] = False,
 ) -> None:
     """Draw one capture with its labels."""
     from gtpipe.pipelines.preview import preview
 
     with reporting():
-        preview(gtpipe.open(src), out, row, overwrite)
+        preview(gtpipe.open(src), out, row, overwrite, pipeline, seed)
     print(f"Wrote row {row} of {src} to {out}.")
+
+
+@app.command()
+def report(
+    src: Sources,
+    out: Annotated[Path, Argument(metavar="OUT.html", help="The page to write.")],
+    pipeline: Compared = None,
+    seed: Seed = 0,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace a file that is no report.")] = False,
+    workers: WorkerCount = None,
+) -> None:
+    """Write one HTML file with charts of SRC, the findings of validate, and a gallery."""
+    with reporting() as progress:
+        path = gtpipe.report(src, out, pipeline, seed=seed, overwrite=overwrite, workers=workers, progress=progress)
+    views.written(path)
 
 
 def main() -> None:

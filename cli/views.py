@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rich import filesize
@@ -62,6 +63,10 @@ def summary(result: "Result") -> None:
         f"Backend: {result.backend}, {result.seconds:.1f} s.",
         soft_wrap=True,
     )
+
+
+def written(path: Path) -> None:
+    out.print(f"Wrote {path} ({filesize.decimal(path.stat().st_size)}).", soft_wrap=True)
 
 
 def dry_run(result: "Result") -> None:

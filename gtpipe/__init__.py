@@ -10,9 +10,21 @@ if TYPE_CHECKING:
     from gtpipe.perception.dataset import open
     from gtpipe.pipelines.engine import convert, process, write
     from gtpipe.pipelines.feed import batches
+    from gtpipe.pipelines.report import report
     from gtpipe.pipelines.validation import validate
 
-__all__ = ["GtpipeError", "GtpipeWarning", "__version__", "batches", "convert", "open", "process", "validate", "write"]
+__all__ = [
+    "GtpipeError",
+    "GtpipeWarning",
+    "__version__",
+    "batches",
+    "convert",
+    "open",
+    "process",
+    "report",
+    "validate",
+    "write",
+]
 
 # Loaded on first use, so that `gtpipe --help` does not wait for NumPy and Arrow.
 _HOMES = {
@@ -20,6 +32,7 @@ _HOMES = {
     "convert": "pipelines.engine",
     "open": "perception.dataset",
     "process": "pipelines.engine",
+    "report": "pipelines.report",
     "validate": "pipelines.validation",
     "write": "pipelines.engine",
 }

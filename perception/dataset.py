@@ -21,6 +21,7 @@ from gtpipe.perception.tensor import Tensor
 from gtpipe.perception.values import python_value
 
 _ROWS_PER_STEP = 16
+_SHOWN_IN_A_NOTEBOOK = 4
 _ROWS_PER_TABLE_CHUNK = 256
 
 
@@ -122,6 +123,12 @@ class Dataset:
     def __repr__(self) -> str:
         return f"Dataset({self._source.format}, {len(self)} captures: {', '.join(self._schema)})"
 
+    def _repr_html_(self) -> str:
+        from gtpipe.perception.display.notebook import dataset_html
+
+        some = self[:: max(-(-len(self) // _SHOWN_IN_A_NOTEBOOK), 1)]
+        return dataset_html(f"{len(self):,} captures ({self._source.format})", self._schema, some)
+
     def _in_split(self, split: str | None) -> "Dataset":
         if split is None:
             return self
@@ -172,6 +179,11 @@ class Row(Mapping[str, Any]):
 
     def __repr__(self) -> str:
         return f"Capture({self._captures.key(self._row)}: {', '.join(self._schema)})"
+
+    def _repr_html_(self) -> str:
+        from gtpipe.perception.display.notebook import capture_html
+
+        return capture_html(self._schema, self)
 
     def _cell(self, name: str) -> Cell | None:
         return self._captures.tensors[name][self._row]

@@ -2,6 +2,10 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+import numpy as np
+import pyarrow as pa
 
 from gtpipe.errors import DataError
 from gtpipe.perception.captures import Captures, ParallelMap, Source
@@ -10,6 +14,7 @@ from gtpipe.perception.schema import Schema
 from gtpipe.pipelines.lanes import lane_of
 from gtpipe.pipelines.plan import Plan
 from gtpipe.pipelines.runner import Runner, concatenate
+from gtpipe.sentis.cpu.backend import CPUDevice
 from gtpipe.sentis.device import Device
 
 OnDamage = Callable[[str, DataError], None]
@@ -17,9 +22,10 @@ OnDamage = Callable[[str, DataError], None]
 
 # The plan does not know a length that varies by row.
 _USUAL_LENGTH = 1024
+_PLACE = ""  # no column has this name
 
 
-def stop(capture: str, error: DataError) -> None:
+def stop(capture: str, error: DataError) -> NoReturn:
     """Raise the error, with the capture's name unless it already names a file."""
     raise error if isinstance(error, DamagedFileError) else DataError(f"{capture}: {error}") from None
 
@@ -60,8 +66,27 @@ class Job:
         with lane_of(self._device):
             return len(self._runner.selected(self._source.read(rows, self._columns)))
 
+    def counts(self, rows: Sequence[int]) -> list[int]:
+        """`count` for each row."""
+        captures = self._source.read(rows, self._columns)
+        marked = Captures(captures.records.append_column(_PLACE, pa.arange(0, len(rows))), captures.tensors)
+        return list(np.bincount(self._runner.selected(marked).records[_PLACE], minlength=len(rows)).tolist())
+
+    def run_part(self, row: int, part: int) -> Captures | None:
+        """One of the rows that this one becomes, without computing the others. None if it becomes too few."""
+        try:
+            rows = self._runner.selected(self._source.read([row], self._columns))
+            return self._runner.results(rows.take([part])) if part < len(rows) else None
+        except DataError as error:
+            stop(self._describe(row), error)
+
     def _describe(self, row: int) -> str:
         try:
             return str(self._source.read([row], []).key(0))
         except DataError:
             return f"row {row}"
+
+
+def serial_job(source: Source, plan: Plan, seed: int = 0, epoch: int = 0) -> Job:
+    """One that works on the CPU, in the thread that calls it."""
+    return Job(source, plan, CPUDevice(), lambda function, items: list(map(function, items)), seed, epoch)

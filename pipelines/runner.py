@@ -32,8 +32,11 @@ class Runner:
 
     def __call__(self, captures: Captures) -> Captures | None:
         """None if the steps leave no row."""
-        rows = self.selected(captures)
-        parts = _groups(rows, max(len(captures), _ROWS_AT_ONCE))
+        return self.results(self.selected(captures), max(len(captures), _ROWS_AT_ONCE))
+
+    def results(self, rows: Captures, most: int = _ROWS_AT_ONCE) -> Captures | None:
+        """Of rows that `selected` gave, computed `most` at a time."""
+        parts = _groups(rows, most)
         if len(parts) < 2:
             return self._run(rows) if parts else None
         results = concatenate([self._run(rows.take(part)) for part in parts])

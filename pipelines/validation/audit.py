@@ -31,17 +31,24 @@ _ROWS_AT_ONCE = 256
 
 def validate(src: Paths, *, workers: int | None = None, progress: Progress | None = None) -> Validation:
     """Check a dataset's checksums, and audit any source's labels against its pixels. Damage is a finding."""
+    found = find_sources(src)
+    with Workers(worker_count(workers), 1) as pool:
+        return _summed(_audit(each, pool, progress) for each in found)
+
+
+def validate_source(source: Source, pool: Workers, progress: Progress | None) -> Validation:
+    return _summed([(len(source), _findings(source, pool, progress))])
+
+
+def _summed(audits: Iterable[tuple[int, Iterable[Finding]]]) -> Validation:
     counts: Counter[tuple[str, str]] = Counter()
     kept: list[Finding] = []
     captures = 0
-    found = find_sources(src)
-    with Workers(worker_count(workers), 1) as pool:
-        for each in found:
-            length, findings = _audit(each, pool, progress)
-            captures += length
-            for finding in findings:
-                counts[sort := (finding.check, finding.severity)] += 1
-                kept += [finding] * (counts[sort] <= _MOST_KEPT)
+    for length, findings in audits:
+        captures += length
+        for finding in findings:
+            counts[sort := (finding.check, finding.severity)] += 1
+            kept += [finding] * (counts[sort] <= _MOST_KEPT)
     errors = sum(count for (_, severity), count in counts.items() if severity == "error")
     return Validation(captures, errors, counts.total() - errors, kept)
 
@@ -51,7 +58,11 @@ def _audit(found: Found, pool: Workers, progress: Progress | None) -> tuple[int,
         source = found.open(skip_damaged=True, progress=progress)
     except (DataError, StorageError) as error:
         return 0, [files.unreadable(error)]
-    return len(source), itertools.chain(_whole(source, pool), _rows(source, pool, progress))
+    return len(source), _findings(source, pool, progress)
+
+
+def _findings(source: Source, pool: Workers, progress: Progress | None) -> Iterable[Finding]:
+    return itertools.chain(_whole(source, pool), _rows(source, pool, progress))
 
 
 def _whole(source: Source, pool: Workers) -> Iterator[Finding]:

@@ -14,8 +14,9 @@ _PLANE = kinds.HEIGHT, kinds.WIDTH
 class Columns:
     """Hands out columns by kind, and never guesses between two."""
 
-    def __init__(self, schema: Schema, picks: Sequence[str], format: str) -> None:
-        self._schema, self._format = schema, format
+    def __init__(self, schema: Schema, picks: Sequence[str], format: str, *, as_read: bool = True) -> None:
+        """With `as_read`, a tensor column counts only in the form that readers give its kind."""
+        self._schema, self._format, self._as_read = schema, format, as_read
         self._picked = [self._named(typed) for typed in picks]
         self.used: set[str] = set()
 
@@ -40,7 +41,7 @@ class Columns:
         return list(filter(None, map(self.one, self.preferred(*wanted))))
 
     def candidates(self, kind: Kind) -> list[Column]:
-        fitting = [column for column in self._schema.of_kind(kind) if _has_usual_form(column)]
+        fitting = [column for column in self._schema.of_kind(kind) if not self._as_read or _has_usual_form(column)]
         return [column for column in fitting if column in self._picked] or fitting
 
     def are_rivals(self, kind: Kind) -> bool:

@@ -18,7 +18,7 @@ class Joints:
         partners = mirror_partners(column.details.get("template", {}))
         self.partners = [places[partners.get(index, index)] for index in named]
 
-    def of(self, record: Mapping[str, Any] | None, size: tuple[int, int]) -> list[tuple[float, float, int]]:
+    def of(self, record: Mapping[str, Any] | None, size: tuple[float, float]) -> list[tuple[float, float, int]]:
         """Zeros for a joint that is not labelled, or is outside the picture."""
         found = [(0.0, 0.0, 0)] * len(self.names)
         for point in (record and record["points"]) or ():

@@ -1,0 +1,1 @@
+"""Captures for people to look at."""

@@ -1,0 +1,57 @@
+"""How a dataset and a capture show themselves in a notebook."""
+
+import reprlib
+from collections.abc import Iterable, Mapping, Sequence
+from html import escape
+from typing import Any
+
+from gtpipe.errors import DataError, StorageError
+from gtpipe.perception import kinds
+from gtpipe.perception.display.drawing import data_address, draw_capture
+from gtpipe.perception.schema import KEYS, Column, Schema
+
+_MOST_LABELS = 8
+
+
+def dataset_html(title: str, schema: Schema, some: Iterable[Mapping[str, Any]]) -> str:
+    rows = [(name, each.kind.name, _form(each), _labels(each)) for name, each in schema.items() if name not in KEYS]
+    pictures = "".join(_picture(schema, capture, 320) for capture in some)
+    return f"<div><p>{escape(title)}</p>{pictures}{_table(['column', 'kind', 'tensor', 'labels'], rows)}</div>"
+
+
+def capture_html(schema: Schema, capture: Mapping[str, Any]) -> str:
+    rows = [(name, _form(each) or _value(each, capture[name])) for name, each in schema.items()]
+    return f"<div>{_picture(schema, capture, 960)}{_table(['column', 'value'], rows)}</div>"
+
+
+def _picture(schema: Schema, capture: Mapping[str, Any], side: int) -> str:
+    if not any(column.dims or column.kind == kinds.CAMERA for column in schema.values()):
+        return ""
+    try:
+        address = data_address(draw_capture(schema, capture), side)
+    except (DataError, StorageError) as error:
+        return f"<p>{escape(str(error))}</p>"
+    return f'<img src="{address}" alt="A capture with its labels" style="display:inline;margin:2px;max-width:100%">'
+
+
+def _form(column: Column) -> str:
+    return f"{column.element_type} {column.shape}" if column.is_tensor else ""
+
+
+def _labels(column: Column) -> str:
+    names = list(column.labels.values())
+    return ", ".join(names[:_MOST_LABELS]) + f" and {len(names) - _MOST_LABELS:,} more" * (len(names) > _MOST_LABELS)
+
+
+def _value(column: Column, value: Any) -> str:
+    return (
+        f"a list of {len(value):,}" if column.kind in kinds.OBJECT_LISTS and value is not None else reprlib.repr(value)
+    )
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    def line(tag: str, cells: Sequence[str]) -> str:
+        return "<tr>" + "".join(f'<{tag} style="text-align:left">{escape(cell)}</{tag}>' for cell in cells) + "</tr>"
+
+    # The class keeps Jupyter from typesetting a label between two dollar signs.
+    return f'<table class="tex2jax_ignore">{line("th", headings)}{"".join(line("td", row) for row in rows)}</table>'

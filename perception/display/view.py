@@ -1,0 +1,154 @@
+"""What there is to show of one capture: layers of pixels, and shapes to draw over them."""
+
+import colorsys
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gtpipe.errors import DataError
+from gtpipe.perception import kinds
+from gtpipe.perception.element_type import Array
+from gtpipe.perception.geometry import box_corners, decoded_normals, project, to_opencv
+from gtpipe.perception.id_maps import looked_up
+from gtpipe.perception.kinds import Kind
+from gtpipe.perception.schema import Column, Schema
+from gtpipe.perception.templates import bones
+
+_EDGES = [(a, b) for a, b in itertools.combinations(range(8), 2) if (a ^ b).bit_count() == 1]
+_NEAR_TO_FAR = np.array([[253, 231, 37], [94, 201, 98], [33, 145, 140], [59, 82, 139], [68, 1, 84]])
+_FARTHEST_DRAWN = 1e5
+
+Line = tuple[float, float, float, float]
+
+
+class Box(NamedTuple):
+    instance_id: int
+    name: str
+    x: float
+    y: float
+    width: float
+    height: float
+
+
+class Joint(NamedTuple):
+    x: float
+    y: float
+    is_visible: bool
+
+
+def color_of(instance_id: int) -> tuple[int, ...]:
+    return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(instance_id * 0.618034 % 1, 0.75, 1))
+
+
+class View:
+    """Of several columns of a kind, it shows the first that the capture has. Each layer is bytes, or None."""
+
+    def __init__(self, schema: Schema, capture: Mapping[str, Any]) -> None:
+        self._schema, self._capture = schema, capture
+        self._camera = camera = self._first(kinds.CAMERA)[1]
+        stated = (camera["width"], camera["height"]) if camera and camera["width"] and camera["height"] else None
+        column, pixels = self._first(kinds.RGB, kinds.IMAGE, kinds.DEPTH, kinds.RANGE, *kinds.IDS, kinds.MAP)
+        if column and pixels.count:
+            self.picture = _as_picture(column, pixels.numpy())
+        elif stated:
+            self.picture = np.full((stated[1], stated[0], 3), 64, np.uint8)
+        else:
+            raise DataError("This capture has neither an image nor a camera, so there is nothing to draw on.")
+        self.size: tuple[int, int] = stated or (self.picture.shape[1], self.picture.shape[0])
+        """The width and height that shapes refer to, and that every layer is taken to cover."""
+
+    def masks(self) -> Array | None:
+        """RGBA, clear where there is no object."""
+        if (mask := self._first(*kinds.IDS)[1]) is None or len(mask.shape) != 2:
+            return None
+
+        def words(ids: Array) -> Array:
+            colors = [(*color_of(id_), 255) if id_ > 0 else (0, 0, 0, 0) for id_ in ids.tolist()]
+            return np.array(colors, np.uint8).view(np.uint32).reshape(-1)
+
+        return looked_up(mask.numpy(), words).view(np.uint8).reshape(*mask.shape, 4)
+
+    def depth(self) -> Array | None:
+        """From yellow to dark blue, on a logarithmic scale."""
+        if (depth := self._first(kinds.DEPTH, kinds.RANGE)[1]) is None:
+            return None
+        is_surface = (depth.numpy() > 0) & np.isfinite(depth.numpy())
+        colors, logs = np.zeros((*depth.shape, 3), np.uint8), np.log(depth.numpy()[is_surface], dtype=float)
+        if len(logs):
+            ramp = np.transpose([np.interp(np.linspace(0, 4, 256), range(5), each) for each in _NEAR_TO_FAR.T])
+            colors[is_surface] = ramp.astype(np.uint8)[((logs - logs.min()) * (255 / (np.ptp(logs) or 1))).astype(int)]
+        return colors
+
+    def normals(self) -> Array | None:
+        """As in a normal map: red to the right, green up, and blue toward the viewer."""
+        column, values = self._first(kinds.NORMAL)
+        if column is None or values.shape[-1] != 3:
+            return None
+        unit = decoded_normals(values.numpy(), column.encoding) * to_opencv(column.axes) * to_opencv("opengl")
+        return np.where(unit.any(axis=2, keepdims=True), unit * 127.5 + 127.5, 0).astype(np.uint8)
+
+    def classes(self) -> set[str]:
+        lists = self._schema.of_kind(kinds.BOXES2D, kinds.BOXES3D, kinds.INSTANCES)
+        return {_name(each, column) for column in lists for each in self._capture[column.name] or ()}
+
+    def boxes(self) -> list[Box]:
+        """The largest first."""
+        column, boxes = self._first(kinds.BOXES2D)
+        found = [
+            Box(box["instance_id"], _name(box, column), *numbers)
+            for box in boxes or ()
+            if column and _is_drawable(numbers := [box[name] for name in Box._fields[2:]])
+        ]
+        return sorted(found, key=lambda box: -box.width * box.height)
+
+    def edges(self) -> Iterator[tuple[int, list[Line]]]:
+        """Each 3D box's instance id, and its edges that are in front of the camera."""
+        column, boxes = self._first(kinds.BOXES3D)
+        if not (column and self._camera and None not in (self._camera[name] for name in ("fx", "fy", "cx", "cy"))):
+            return
+        for box in boxes:
+            pose = box["translation"], box["size"], box["rotation"]
+            if [len(each or ()) for each in pose] == [3, 3, 4]:
+                u, v, in_front = (each.tolist() for each in project(box_corners(*pose), self._camera, column.axes))
+                lines = [(u[a], v[a], u[b], v[b]) for a, b in _EDGES if in_front[a] and in_front[b]]
+                yield box["instance_id"], list(filter(_is_drawable, lines))
+
+    def skeletons(self) -> Iterator[tuple[list[Line], list[Joint]]]:
+        column, people = self._first(kinds.KEYPOINTS)
+        for person in people or ():
+            assert column
+            labelled = (
+                each for each in person["points"] or () if each["state"] and _is_drawable([each["x"], each["y"]])
+            )
+            at = {each["index"]: Joint(each["x"], each["y"], each["state"] == 2) for each in labelled}
+            yield [(*at[a][:2], *at[b][:2]) for a, b in bones(column) if a in at and b in at], list(at.values())
+
+    def _first(self, *wanted: Kind) -> tuple[Column | None, Any]:
+        columns = (column for kind in wanted for column in self._schema.of_kind(kind))
+        return next(
+            ((each, value) for each in columns if (value := self._capture[each.name]) is not None), (None, None)
+        )
+
+
+def _name(record: Mapping[str, Any], column: Column) -> str:
+    return str(column.labels.get(record["label_id"]) or record["label"] or record["label_id"])
+
+
+def _is_drawable(numbers: Any) -> bool:
+    return all(each is not None and abs(each) < _FARTHEST_DRAWN for each in numbers)
+
+
+def _as_picture(column: Column, values: Array) -> Array:
+    values = np.atleast_3d(values)
+    if column.dims == kinds.CHANNELS_FIRST:
+        values = values.transpose(1, 2, 0)
+    if values.dtype != np.uint8 or column.kind not in (kinds.RGB, kinds.IMAGE):
+        values = np.nan_to_num(values.astype(float), posinf=0, neginf=0)
+        if "std" in column.details:
+            values = (values * column.details["std"] + column.details["mean"]) * 255
+        elif column.kind != kinds.RGB:
+            values = (values - values.min()) * (255 / (np.ptp(values) or 1))
+        values = values.round().clip(0, 255).astype(np.uint8)
+    return np.take(values, [0, 1, 2] if values.shape[2] >= 3 else [0, 0, 0], axis=2)

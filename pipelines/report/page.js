@@ -1,0 +1,178 @@
+"use strict";
+// Names from the data only ever become text nodes and attribute values, never markup.
+const data = JSON.parse(document.getElementById("content").textContent);
+const COLORS = ["#3b82d6", "#e8863a", "#3aa57c", "#b565c9", "#d1495b", "#8a8f3c", "#40b4c9", "#8b7565"];
+const LAYERS = {
+  masks: "Masks", boxes2d: "2D boxes", names: "Names", boxes3d: "3D boxes",
+  keypoints: "Keypoints", depth: "Depth", normals: "Normals",
+};
+const FIRST_CLASSES = 25;
+const MOST_NAMES = 20;
+const byId = (id) => document.getElementById(id);
+const number = (value) => value.toLocaleString("en");
+const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
+
+function filled(element, attributes, children) {
+  for (const [name, value] of Object.entries(attributes)) {
+    if (typeof value === "function") element.addEventListener(name, value);
+    else element.setAttribute(name, value);
+  }
+  element.append(...children.flat(2).filter(Boolean));
+  return element;
+}
+const html = (tag, attributes, ...children) => filled(document.createElement(tag), attributes, children);
+const svg = (tag, attributes, ...children) =>
+  filled(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+const quiet = (...text) => html("p", { class: "quiet" }, ...text);
+
+function showTotals() {
+  document.title = byId("title").textContent = data.title;
+  const steps = data.pipeline === null ? "" : ` Before → after the pipeline: ${data.pipeline || "no steps"}.`;
+  byId("subtitle").textContent = `A dataset report by gtpipe ${data.version}.${steps}`;
+  const tile = (name, values) =>
+    html("div", { class: "card" }, html("b", {}, values.map(number).join(" → ")), html("span", { class: "quiet" }, name));
+  for (const name of ["captures", "objects", "classes", "empty captures"]) {
+    const values = data.totals.map((side) => side[name]);
+    if (values[0] !== null) byId("totals").append(tile(name, values.map((value) => value ?? 0)));
+  }
+  for (const [split] of data.totals[0].splits) {
+    byId("totals").append(tile(`in ${split}`, data.totals.map((side) => new Map(side.splits).get(split) ?? 0)));
+  }
+}
+
+function showFindings() {
+  const { errors, notes, groups } = data.findings;
+  const summary = `${counted(errors, "error")} and ${counted(notes, "note")}, from checking every capture's files and labels.`;
+  byId("findings").append(html("p", { class: errors ? "error" : "" }, summary));
+  for (const { severity, check, count, examples } of groups) {
+    const isShown = data.frames.some((frame) => frame.checks.includes(check));
+    byId("findings").append(html("details", { class: "card" },
+      html("summary", {}, html("b", { class: severity }, `${severity}: `), `${check} (${number(count)})`),
+      html("ul", {}, examples.map(([capture, message]) => html("li", {}, capture && `${capture}: `, message))),
+      count > examples.length && quiet("“gtpipe validate --json” lists the rest."),
+      isShown && html("button", { click: () => pick("", check) }, "Show in the gallery")));
+  }
+}
+
+function barTable(labels, series, more = []) {
+  const most = Math.max(1, ...series.flatMap((each) => each.values));
+  const bar = (value, color) => html("div", { style: `width:${(100 * value) / most}%;min-width:${value && 1}px;background:${color}` });
+  const swatch = (color) => series.length > 1 && html("span", { class: "swatch", style: `background:${color}` });
+  return html("div", { class: "scrolls" }, html("table", {},
+    html("thead", {}, html("tr", {}, html("td", {}), html("td", {}),
+      series.map((each, at) => html("th", {}, swatch(COLORS[at]), each.name)),
+      more.map((each) => html("th", {}, each.name)))),
+    html("tbody", {}, labels.map((label, row) => html("tr", {},
+      html("th", { scope: "row" }, label),
+      html("td", { class: "bars" }, series.map((each, at) => bar(each.values[row], COLORS[at]))),
+      series.map((each) => html("td", {}, number(each.values[row]))),
+      more.map((each) => html("td", { class: each.values[row] ? "" : "error" }, number(each.values[row]))))))));
+}
+
+function showClasses() {
+  const { labels, series, splits, count, unused, unusedCount } = data.classes;
+  const table = barTable(labels, series, splits);
+  const rest = [...table.querySelectorAll("tbody tr")].slice(FIRST_CLASSES);
+  rest.forEach((row) => (row.hidden = true));
+  const showAll = ({ target }) => [...rest, target].forEach((each) => (each.hidden = !each.hidden));
+  byId("classes").append(html("div", { class: "card" },
+    labels.length ? table : quiet("There are no labelled objects."),
+    rest.length && html("button", { click: showAll }, `Show ${number(rest.length)} more`),
+    count > labels.length && quiet(`The commonest and the rarest of ${number(count)} classes.`),
+    unusedCount && html("details", {},
+      html("summary", { class: "quiet" }, `Labels with no object: ${number(unusedCount)}`),
+      quiet(unused.join(", "), unusedCount > unused.length && ", …"))));
+}
+
+function showCharts() {
+  const card = (title, about, body) => html("figure", { class: "card" }, html("h3", {}, title), quiet(about), body);
+  const heat = (rows) => {
+    const most = Math.max(...rows.flat());
+    const cells = rows.flat().map((count) => html("div", { style: `opacity:${count / most}`, title: counted(count, "object") }));
+    return html("div", { class: "heat", role: "img", "aria-label": "Where the objects' centres are" }, cells);
+  };
+  const [drawn, lacking] = [true, false].map((has) => data.histograms.filter((each) => each.series.length > 0 === has));
+  byId("charts").append(
+    html("div", { class: "charts" },
+      drawn.map(({ title, about, labels, series }) => card(title, about, barTable(labels, series))),
+      data.positions.map(({ name, rows }) => card(`Positions: ${name}`, "The centres of the 2D boxes, over the frame.", heat(rows)))),
+    quiet(lacking.length && `The data has nothing for: ${lacking.map((each) => each.title.toLowerCase()).join(", ")}.`));
+}
+
+function drawView(view, title) {
+  const caption = view.name && html("div", { class: "quiet" }, view.name);
+  if (view.problem) return html("div", {}, caption, html("p", {}, view.problem));
+  const [width, height] = view.size;
+  const unit = width / 40;
+  const layer = (name, shapes) => shapes.length > 0 && svg("g", { class: name, "data-layer": name }, shapes);
+  const images = Object.entries(view.images).map(([name, src]) =>
+    html("img", { src, class: name, alt: `${name} of ${title}`, ...(name in LAYERS && { "data-layer": name }) }));
+  const shapes = svg("svg", { viewBox: `0 0 ${width} ${height}`, preserveAspectRatio: "none", "font-size": unit },
+    layer("boxes3d", view.edges.map(([stroke, d]) => svg("path", { stroke, d }))),
+    layer("boxes2d", view.boxes.map(([stroke, name, x, y, w, h]) => svg("g", { "data-class": name },
+      svg("rect", { stroke, x, y, width: Math.max(w, 0), height: Math.max(h, 0) }, svg("title", {}, name))))),
+    layer("keypoints", view.joints.length ? [svg("path", { d: view.bones }), view.joints.map(([cx, cy, isVisible]) =>
+      svg("circle", { cx, cy, r: unit / 5, class: isVisible ? "visible" : "" }))] : []),
+    layer("names", view.boxes.slice(0, MOST_NAMES).map(([fill, name, x, y]) =>
+      svg("text", { fill, x, y: Math.max(y - unit / 4, unit), "data-class": name }, [...name].slice(0, 16)))));
+  return html("div", {}, caption, html("div", { class: "stack", style: `aspect-ratio:${width}/${height}` }, images, shapes));
+}
+
+function drawFrame(frame) {
+  const enlarge = ({ target }) => {
+    target.textContent = figure.classList.toggle("large") ? "Shrink" : "Enlarge";
+    figure.scrollIntoView({ block: "nearest" });
+  };
+  const figure = html("figure", { class: "card", "data-row": frame.row },
+    html("div", { class: "views" }, frame.views.map((view) => drawView(view, frame.title))),
+    html("figcaption", { class: "quiet" }, `Row ${number(frame.row)}: ${frame.title}`, html("button", { click: enlarge }, "Enlarge")),
+    frame.checks.length && html("details", {},
+      html("summary", { class: "quiet" }, frame.checks.join(", ")),
+      html("ul", {}, frame.findings.map((message) => html("li", {}, message)))));
+  return figure;
+}
+
+const classesOf = (frame) => frame.views.flatMap((view) => view.classes ?? []);
+
+function refresh() {
+  for (const input of byId("layers").elements) {
+    for (const each of byId("frames").querySelectorAll(`[data-layer=${input.name}]`)) each.toggleAttribute("hidden", !input.checked);
+  }
+  const [name, check] = [byId("by-class").value, byId("by-finding").value];
+  const fits = data.frames.map((frame) => (!name || classesOf(frame).includes(name)) && (!check || frame.checks.includes(check)));
+  fits.forEach((isShown, at) => (byId("frames").children[at].hidden = !isShown));
+  for (const each of byId("frames").querySelectorAll("[data-class]")) {
+    each.setAttribute("class", name && (each.dataset.class === name ? "picked" : "other"));
+  }
+  const all = data.totals[0].captures;
+  const choice = data.frames.length < all ? `, chosen from ${number(all)} for their findings, for rare classes, and evenly` : "";
+  byId("shown").textContent = `Showing ${number(fits.filter(Boolean).length)} of ${counted(data.frames.length, "capture")}${choice}.`;
+}
+
+function pick(name, check) {
+  [byId("by-class").value, byId("by-finding").value] = [name, check];
+  refresh();
+  byId("gallery").scrollIntoView();
+}
+
+function showGallery() {
+  byId("frames").style.setProperty("--least", data.pipeline === null ? "400px" : "620px");
+  byId("frames").append(...data.frames.map(drawFrame));
+  for (const [name, text] of Object.entries(LAYERS)) {
+    const input = html("input", { type: "checkbox", name });
+    input.disabled = !byId("frames").querySelector(`[data-layer=${name}]`);
+    input.checked = !input.disabled && ["masks", "boxes2d", "keypoints"].includes(name);
+    byId("layers").append(html("label", {}, input, text));
+  }
+  const options = (names) => [...new Set(names)].sort().map((value) => html("option", { value }, value));
+  byId("by-class").append(...options(data.frames.flatMap(classesOf)));
+  byId("by-finding").append(...options(data.frames.flatMap((frame) => frame.checks)));
+  byId("controls").addEventListener("change", refresh);
+  refresh();
+}
+
+showTotals();
+showFindings();
+showClasses();
+showCharts();
+showGallery();
