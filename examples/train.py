@@ -10,7 +10,7 @@ from torch import nn
 
 import gtpipe.torch
 
-SIDE, STRIDE, EPOCHS = 96, 8, 30
+SIDE, STRIDE, EPOCHS = 96, 8, 20
 PIPELINE = [
     {"use": "letterbox", "width": SIDE, "height": SIDE},
     {"use": "random_flip"},

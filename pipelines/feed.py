@@ -40,9 +40,11 @@ def batches(
     device: int | None = None,
     gpu_memory: float = GPU_MEMORY,
     columns: Iterable[str] | None = None,
+    split: str | None = None,
     shuffle: bool = False,
     seed: int = 0,
     epoch: int = 0,
+    start: int = 0,
     rank: int = 0,
     world_size: int = 1,
     drop_last: bool = False,
@@ -57,7 +59,9 @@ def batches(
         device: which GPU; by default the calling thread's, which `torch.cuda.set_device` sets.
         gpu_memory: the most gigabytes of GPU memory to use, apart from batches that are kept past their turn.
         columns: which of the pipeline's results to give. Nothing else is read or computed.
+        split: take only the captures of this split, such as "train".
         shuffle: mix the whole dataset, in an order that depends on `seed` and `epoch` alone.
+        start: resume after this many batches of the epoch. They are not computed, and `len` leaves them out.
         rank, world_size: take every `world_size`-th capture. All ranks get the same number of rows, so up to
             `world_size - 1` captures at the end of the order are left out; more, if steps drop or multiply rows.
         drop_last: leave out a last batch that is smaller than the others.
@@ -68,7 +72,7 @@ def batches(
     seed, epoch = whole_number("seed", seed, 0, 2**64 - 1), whole_number("epoch", epoch, 0)
     steps, opened = load_pipeline(pipeline), open_device(backend, device, gpu_memory)
     opened = opened if isinstance(opened, GPULanes) else _lasting_device()
-    data = src if isinstance(src, dataset.Dataset) else dataset.open(src)
+    data = (src if isinstance(src, dataset.Dataset) else dataset.open(src))._in_split(split)
     plan = Plan(steps, data.schema, frozenset(), [columns] if isinstance(columns, str) else columns)
     rows = np.arange(data._rows.start, data._rows.stop, data._rows.step)
     if shuffle:
@@ -76,7 +80,7 @@ def batches(
         rows = rows[np.argsort(np.random.PCG64([seed, epoch]).random_raw(len(rows)), kind="stable")]
     shares = [rows[: len(rows) - len(rows) % world_size][each::world_size] for each in range(world_size)]
     new_job = functools.partial(Job, data._source, plan, opened, seed=seed, epoch=epoch)
-    return Batches(new_job, plan, opened, shares, rank, batch_size, drop_last, threads)
+    return Batches(new_job, plan, opened, shares, rank, batch_size, drop_last, threads, whole_number("start", start, 0))
 
 
 class Batches:
@@ -92,11 +96,13 @@ class Batches:
         size: int,
         drop_last: bool,
         threads: int,
+        start: int,
     ) -> None:
         self._new_job, self._schema, self._device = new_job, plan.schema, device
         self._changes_rows = bool(plan.selections)
         self._shares, self._rows = shares, shares[rank]
         self._size, self._drop_last, self._threads = size, drop_last, threads
+        self._rows_done = start * size
         self._stepping: Iterator[Batch] | None = None
         # A group is the rows that are computed together: one batch, or on the GPU as many as keep it busy.
         self._group_size, self._groups_ahead = size, max(2, min(-(-threads * _CAPTURES_A_WORKER // size), 64))
@@ -126,7 +132,8 @@ class Batches:
             return min(sum(pool.ahead(count, self._parts(share))) for share in self._shares)
 
     def __len__(self) -> int:
-        return self._length // self._size if self._drop_last else -(-self._length // self._size)
+        left = max(self._length - self._rows_done, 0)
+        return left // self._size if self._drop_last else -(-left // self._size)
 
     def __iter__(self) -> Iterator[Batch]:
         unreported = [name for name, column in self._schema.items() if column.is_tensor]
@@ -158,14 +165,24 @@ class Batches:
 
     def _batches(self, job: Job, pool: Workers) -> Generator[Batch, None, None]:
         if self._changes_rows:
-            results = filter(None, pool.ahead(job.run, self._parts(self._rows)))
-            most = self._length if len(self._shares) > 1 else sys.maxsize
+            results = self._results_left(job, pool)
+            most = max(self._length - self._rows_done, 0) if len(self._shares) > 1 else sys.maxsize
             groups = (self._cut(captures, pool) for captures in _evened(results, self._size, most))
         else:
-            groups = pool.ahead(functools.partial(self._group, job, pool), self._parts(self._rows))
+            groups = pool.ahead(functools.partial(self._group, job, pool), self._parts(self._rows[self._rows_done :]))
         for group in groups:
             while group:
                 yield group.pop(0)
+
+    def _results_left(self, job: Job, pool: Workers) -> Iterator[Captures]:
+        """Where steps drop or multiply rows, the place to resume from is found by counting."""
+        parts, done = self._parts(self._rows), self._rows_done
+        while done and (part := next(parts, None)):
+            count = job.count(part)
+            if count > done and (captures := job.run(part)):
+                yield captures.slice(done, count)
+            done -= min(count, done)
+        yield from filter(None, pool.ahead(job.run, parts))
 
     def _group(self, job: Job, pool: Workers, rows: Sequence[int]) -> list[Batch]:
         with lane_of(self._device):

@@ -1,3 +1,4 @@
+import functools
 import runpy
 from pathlib import Path
 
@@ -112,6 +113,8 @@ def test_a_split_is_taken_and_a_plain_dataset_is_not_written_to(sample, tmp_path
     assert [item["split"] for item in data] == ["val"] * 4 and data[0]["rgb"].any()
 
 
-def test_the_examples_loss_falls(stored):
+def test_the_examples_loss_falls(stored, request):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)  # its threads spin while other tests have the cores
     losses = runpy.run_path(Path(__file__).parents[1] / "examples" / "train.py")["train"](stored)
     assert losses[-1] < losses[0] / 4

@@ -15,6 +15,8 @@ from gtpipe.pipelines.report.statistics import Statistics
 from gtpipe.pipelines.validation import Finding
 
 _SIDE = 640
+_MOST_OF_A_CHECK = 6
+_MOST_SEARCHED = 2000
 _MOST_OBJECTS = 200
 _MOST_JOINTS = 2000
 
@@ -24,11 +26,11 @@ def spread(count: int, most: int) -> list[int]:
     return list(dict.fromkeys(int(turn * 0.618034 % 1 * count) for turn in range(3 * most if count else 0)))[:most]
 
 
-def chosen_rows(count: int, most: int, findings: Iterable[Finding], statistics: Statistics) -> list[int]:
-    """In turn: one with a finding, one of the rarest class not yet shown, and an ordinary one."""
+def chosen_rows(count: int, most: int, findings: Sequence[Finding], statistics: Statistics) -> list[int]:
+    """In turn: one with a finding, one of the rarest class not yet shown, and a sound one."""
     by_check: dict[tuple[str, str], dict[int, None]] = defaultdict(dict)
     for finding in findings:
-        if finding.row is not None and len(rows := by_check[finding.severity, finding.check]) < most:
+        if finding.row is not None and len(rows := by_check[finding.severity, finding.check]) < _MOST_OF_A_CHECK:
             rows[finding.row] = None
     faulty = _in_turn(*(rows for _, rows in sorted(by_check.items())))
     rare = (
@@ -36,7 +38,9 @@ def chosen_rows(count: int, most: int, findings: Iterable[Finding], statistics: 
         for each in statistics.objects
         for name in sorted(each.examples, key=each.classes.__getitem__)
     )
-    return _in_turn(faulty, dict.fromkeys(rare), spread(count, most))[:most]
+    wrong = {finding.row for finding in findings if finding.severity == "error"}
+    ordinary = sorted(spread(count, _MOST_SEARCHED), key=wrong.__contains__)
+    return _in_turn(faulty, dict.fromkeys(rare), ordinary)[:most]
 
 
 def _in_turn(*queues: Iterable[int]) -> list[int]:

@@ -60,7 +60,7 @@ def test_each_layer_changes_the_picture_and_goes_again(layer, visit, report):
 
 
 def test_frames_are_picked_by_class_and_by_finding(visit, report, sample):
-    with visit(report) as page:
+    with visit(report, 1600) as page:
         page.select_option("#by-class", "ball")
         balls = [row for row, each in enumerate(gtpipe.open(sample)) if "ball" in (b["label"] for b in each["boxes2d"])]
         assert shown(page) == balls != list(range(8))

@@ -71,6 +71,7 @@ def test_a_dataset_remembers_its_split(sample, tmp_path):
     train, val = (gtpipe.open(data, split=name, columns=["rgb"]) for name in ("train", " VAL"))
     assert sorted([{row["sequence"] for row in part} for part in (train, val)], key=min) == [{0}, {1}]
     assert len(val) == 4 and pickle.loads(pickle.dumps(val))[1:][-1]["sequence"] == val[0]["sequence"]
+    assert next(gtpipe.batches(data, split="val", columns="split", shuffle=True))["split"] == ["val"] * 4
     small = gtpipe.process(data, tmp_path / "small", {"keep": ["boxes2d"]}, seed=5, backend="cpu").destination
     assert gtpipe.open(small, split="val", columns=[]).table() == gtpipe.open(data, split="val", columns=[]).table()
     assert gtpipe.convert(small, tmp_path / "again", split="all=1").splits == {"all": 8}

@@ -138,3 +138,13 @@ def test_labels_that_outgrow_the_cache_are_decoded_at_most_twice(monkeypatch, tm
     rows = rows_in(gtpipe.batches(tmp_path / "data", shuffle=True, workers=1))
     assert sorted(row["name"] for row in rows) == sorted(f"row {row}" for row in range(600))
     assert 12 < len(reads) <= 12 * 4  # each of the two drivers may load a row group at the same time
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+@pytest.mark.parametrize(("steps", "size"), [(None, 3), ([{"use": "crop_objects", "width": 16, "height": 16}], 5)])
+def test_an_epoch_resumes_midway(steps, size, world_size, stored, backend):
+    options = {"columns": "boxes2d", "shuffle": True, "epoch": 2, "world_size": world_size, "backend": backend}
+    whole = [rows_in([batch]) for batch in gtpipe.batches(stored, steps, size, **options)]
+    for start in (1, len(whole) - 1, len(whole), len(whole) + 1):
+        rest = gtpipe.batches(stored, steps, size, start=start, **options)
+        assert [rows_in([batch]) for batch in rest] == whole[start:] and len(rest) == len(whole[start:])
