@@ -1,5 +1,6 @@
 """What a backend provides to run a graph."""
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -59,16 +60,18 @@ class Device(ABC):
 
     def _own_launcher(self, kernel: OwnKernel) -> Launcher:
         run, output = self.own_kernel(kernel.op.name), kernel.output
-        wide = {buffer: np.dtype(np.float32 if buffer in kernel.floats else np.int32) for buffer in kernel.inputs}
-        same_for_all = all(buffer.shared for buffer in kernel.inputs)
+        same_for_all, plain = all(buffer.shared for buffer in kernel.inputs), list(kernel.arguments.values())
+        operands = [
+            (at, value, np.dtype(np.float32 if value in kernel.floats else np.int32))
+            for at, value in enumerate(plain)
+            if isinstance(value, Buffer)
+        ]
 
         def launch(count: int, arrays: Mapping[Buffer, DeviceArray]) -> None:
-            arguments = []
-            for value in kernel.arguments.values():
-                if isinstance(value, Buffer):
-                    array = arrays[value].reshape(1 if value.shared else count, *value.sizes)
-                    value = array if value.dtype == wide[value] else array.astype(wide[value])
-                arguments.append(value)
+            arguments = plain.copy()
+            for at, buffer, wide in operands:
+                array = arrays[buffer].reshape((1 if buffer.shared else count, *buffer.sizes))
+                arguments[at] = array if buffer.dtype == wide else array.astype(wide)
             out = arrays[output].reshape(count, *output.sizes)
             if same_for_all:
                 run(self, out[:1], *arguments)
@@ -79,7 +82,8 @@ class Device(ABC):
         return launch
 
 
-def around_axes(shape: Sequence[int], start: int, stop: int | None = None) -> tuple[int, int, int]:
+@functools.lru_cache(1024)
+def around_axes(shape: tuple[int, ...], start: int, stop: int | None = None) -> tuple[int, int, int]:
     """A batch's shape as the elements before, on and after an item's axes start:stop, or its one axis `start`."""
     start = start + 1 if start >= 0 else start + len(shape)
     stop = start + 1 if stop is None else stop + 1

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from gtpipe.errors import BackendError
 from gtpipe.sentis.cpu.compiler import compile_source
 from gtpipe.sentis.cpu.memory import MemoryPool, address_of
 from gtpipe.sentis.cpu.printer import NumbaPrinter
@@ -27,7 +28,10 @@ class CPUDevice(Device):
         self._memory = MemoryPool()
 
     def empty(self, shape: Sequence[int], dtype: np.dtype[Any]) -> HostArray:
-        return self._memory.empty(shape, dtype)
+        try:
+            return self._memory.empty(shape, dtype)
+        except MemoryError:
+            raise BackendError(f"There is no memory left for a tensor of {tuple(shape)}.") from None
 
     staging = empty
 

@@ -65,10 +65,10 @@ template <class V> __device__ long long rank_code(V x, unsigned tie) { return ra
 """
 
 _REDUCE = """
-KERNEL(OUT* __restrict__ out, const IN* __restrict__ x, TOTAL initial, float divisor) {
+KERNEL(OUT* __restrict__ out, const IN* __restrict__ x, double initial, long long divisor) {
     FIND_SEGMENT;
     auto combine = [](TOTAL a, TOTAL b) { return COMBINE; };
-    TOTAL total = initial;
+    TOTAL total = (START)initial;
     KEEP(IN);
     OVER_SEGMENT(total = combine(total, TERM));
     OVER_TEAM total = combine(total, partners(total, distance));
@@ -174,7 +174,7 @@ def _reducer(dtype: np.dtype[Any], combine: str, term: str, mean: bool) -> str:
     stored = C_TYPES[dtype]
     total = "unsigned" if stored == "int" and combine in ("sum", "prod") else stored
     formulas = {"COMBINE": _COMBINE[combine], "TERM": _TERMS[term], "RESULT": "total / divisor" if mean else "total"}
-    return configured(_REDUCE, IN=stored, OUT=stored, TOTAL=total, **formulas)
+    return configured(_REDUCE, IN=stored, OUT=stored, START=stored, TOTAL=total, **formulas)
 
 
 def reduce(
@@ -189,12 +189,12 @@ def reduce(
     mean: bool,
 ) -> None:
     outer, length, inner = around_axes(x.shape, start, stop)
-    segment, numbers = _segment(inner), (x.dtype.type(identity(combine, x.dtype)), np.float32(length))
+    segment, initial, divisor = _segment(inner), identity(combine, x.dtype), length
     while x is not out:
         segments = -(-length // segment)
         totals = out if segments == 1 else device.empty((outer, segments, inner), x.dtype)
         source = _reducer(x.dtype, combine, term, mean and segments == 1)
-        _launch(source, (outer, length, inner), segment, totals, x, *numbers)
+        _launch(source, (outer, length, inner), segment, totals, x, float(initial), divisor)
         x, length, term = totals, segments, "value"
 
 
@@ -206,6 +206,7 @@ def _chooser(dtype: np.dtype[Any], largest: bool, last: bool, finishes: bool) ->
         LARGEST=largest,
         IN=C_TYPES[dtype],
         OUT="int" if finishes else "long long",
+        START="long long",
         TOTAL="long long",
         COMBINE=_COMBINE["max"],
         TERM="value" if dtype == np.int64 else f"rank_code(value, {flip}(first + at))",
@@ -221,7 +222,7 @@ def best_index(
         segments = -(-length // _segment(inner))
         codes = out if segments == 1 else device.empty((outer, segments, inner), np.dtype(np.int64))
         source = _chooser(x.dtype, largest, last, segments == 1)
-        _launch(source, (outer, length, inner), _segment(inner), codes, x, -(2**63), np.float32(1))
+        _launch(source, (outer, length, inner), _segment(inner), codes, x, -(2.0**63), 1)
         x, length = codes, segments
 
 
@@ -249,7 +250,7 @@ def cum_sum(device: Device, out: DeviceArray, x: DeviceArray, axis: int, reverse
     if length > _SCANNED_SEGMENT:
         totals, carries = (device.empty((outer, -(-length // _SCANNED_SEGMENT), inner), x.dtype) for _ in range(2))
         source = _reducer(x.dtype, "sum", "value", False)
-        _launch(source, shape, _SCANNED_SEGMENT, totals, x, x.dtype.type(0), np.float32(1))
+        _launch(source, shape, _SCANNED_SEGMENT, totals, x, 0.0, 1)
         cum_sum(device, carries, totals, 0, reverse, True)
     value, wide = ("float", "double") if x.dtype == np.float32 else ("unsigned", "unsigned")
     source = configured(_CUM_SUM, T=value, WIDE=wide, REVERSE=reverse, EXCLUSIVE=exclusive)

@@ -154,24 +154,38 @@ extern "C" __global__ void kernel(int* __restrict__ out, const T* __restrict__ x
     if (warp >= warps) return;
     long long item = warp / blocks, first = warp % blocks * VALUES;
     int lane = threadIdx.x % 32, count = LISTS && first ? ends[warp - 1] : 0;
-    int found = LISTS ? ends[(item + 1) * blocks - 1] : 0;
-    if (LISTS) out += item * RANK * length;
-    #pragma unroll 4
-    for (int done = 0; done < VALUES; done += 32) {
-        long long at = first + done + lane;
-        unsigned marks = __ballot_sync(~0u, at < length && x[item * length + at] != 0);
-        unsigned rest = at, place = count + __popc(marks & ((1u << lane) - 1));
-        #pragma unroll
-        for (int axis = RANK - 1; LISTS && axis >= 0; --axis) {
-            if (marks >> lane & 1) {
-                out[axis * length + place] = axis ? rest % (unsigned)sizes.of[axis] : rest;
-                rest /= (unsigned)sizes.of[axis];
+    int inside = min(length - first, (long long)VALUES);
+    x += item * length + first;
+    // Each lane first notes its own values as bits, so that all loads are under way together.
+    unsigned long long own = 0;
+    static_assert(VALUES <= 32 * 64, "a lane has 64 bits");
+    #pragma unroll 16
+    for (int n = 0; n < VALUES / 32; ++n)
+        own |= (unsigned long long)((x[min(32 * n + lane, inside - 1)] != 0) & (32 * n + lane < inside)) << n;
+    if (!LISTS) {
+        count = __popcll(own);
+        for (int distance = 16; distance; distance /= 2) count += __shfl_xor_sync(~0u, count, distance);
+        if (lane == 0) out[warp] = count;
+        return;
+    }
+    out += item * RANK * length;
+    for (unsigned at = first + lane; __any_sync(~0u, own != 0); own >>= 1, at += 32) {
+        unsigned marks = __ballot_sync(~0u, own & 1), rest = at;
+        if (own & 1) {
+            int* place = out + count + __popc(marks & ((1u << lane) - 1));
+            #pragma unroll
+            for (int axis = RANK - 1; axis; --axis) {
+                unsigned quotient = rest / (unsigned)sizes.of[axis];
+                place[axis * length] = rest - quotient * (unsigned)sizes.of[axis];
+                rest = quotient;
             }
-            if (found <= at && at < length) out[axis * length + at] = -1;
+            *place = rest;
         }
         count += __popc(marks);
     }
-    if (!LISTS && lane == 0) out[warp] = count;
+    int filled = min(max(ends[(item + 1) * blocks - 1] - first, 0LL), (long long)inside);
+    for (int axis = 0; axis < RANK; ++axis)
+        for (int at = filled + lane; at < inside; at += 32) out[axis * length + first + at] = -1;
 }"""
 _SIZES = np.dtype([("of", np.int64, 8)])
 

@@ -9,6 +9,7 @@ where they are known. Only a composite can give several results, or one whose le
 """
 
 import inspect
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, get_args, get_origin
@@ -20,6 +21,7 @@ from gtpipe.sentis.graph.expr import Expr, Index, Type, Value, constant
 from gtpipe.sentis.symbolic import DimLike, SymbolicTensorShape
 
 EXPRESSION_TYPES = {DataType.FLOAT: Type.FLOAT, DataType.INT: Type.INT}
+MOST_ELEMENTS = 2**40
 
 
 class Operand:
@@ -88,6 +90,8 @@ class Result:
         self.data_type = data_type
         self.shape = SymbolicTensorShape(list(shape))
         self.element = element
+        if math.prod(dim.value or 1 for dim in self.shape if dim.is_value) > MOST_ELEMENTS:
+            raise ArgumentError(f"A tensor has at most {MOST_ELEMENTS:,} elements, but the result is {self.shape}.")
 
 
 @dataclass(frozen=True)

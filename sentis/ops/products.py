@@ -9,6 +9,7 @@ import numpy as np
 from gtpipe.sentis.enums import DataType, FusableActivation
 from gtpipe.sentis.graph.expr import Expr, Index, Type, constant, fold, maximum
 from gtpipe.sentis.graph.functions import fma
+from gtpipe.sentis.ops.creation import require_int32
 from gtpipe.sentis.ops.declaration import Builder, Floats, Operand, Result, composite, require, stage
 from gtpipe.sentis.ops.normalization import require_vector
 from gtpipe.sentis.ops.reductions import FEW_TERMS, MANY_RESULTS, require_spatial
@@ -93,6 +94,7 @@ def _require_window(x: Operand, k: Operand, pad: Sequence[int], **lists: tuple[S
         count = (x.rank - 2) * (2 if name == "pad" else 1)
         fits = len(values) == count and min(values) >= least
         require(fits, name, f"have {count} entries of at least {least} for {x!r}", values)
+        require_int32(**{name: max(values)})
 
 
 def _padded(ops: Builder, x: Operand, before: Sequence[int], after: Sequence[int]) -> Any:

@@ -1,5 +1,6 @@
 """Ops that combine the values along some axes."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -39,6 +40,7 @@ TERMS: dict[str, Callable[[Expr], Expr]] = {
 }
 
 
+@functools.cache
 def identity(combine: str, dtype: np.dtype[Any]) -> float:
     """What a reduction starts from."""
     lowest, highest = (-FLOAT_MAX, FLOAT_MAX) if dtype.kind == "f" else (INT_MIN, INT_MAX)

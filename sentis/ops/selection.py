@@ -192,5 +192,6 @@ def non_zero_indices(x: Numbers, ends: Ints) -> Result:
 def non_zero(ops: Builder, x: Numbers) -> Ragged:
     """The indices of the values that are not 0, in row-major order: a row for each axis, a column for each value."""
     require(x.rank >= 1, "x", "have an axis", x)
+    require(not _length(x).is_value or _length(x).value <= INT_MAX, "x", f"have at most {INT_MAX} elements", x)
     counts = non_zero_counts(ops, x)
     return Ragged(non_zero_indices(ops, x, ops.cum_sum(counts, 0)), ops.reduce_sum(counts, None, False), axis=1)

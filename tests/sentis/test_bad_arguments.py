@@ -33,6 +33,8 @@ REFUSED = [
     ("conv", (IMAGE, F(1, 2, 5, 5), None, 1, [1, 1], [0] * 4, [1, 1], "none"), "'k' must fit in"),
     ("max_pool", (IMAGE, [2, 2], [0, 1], [0] * 4), "'stride' must have 2 entries of at least 1"),
     ("layer_normalization", (IMAGE, F(2), F(4), 0.1), "'s' must have the shape (4)"),
+    ("conv", (IMAGE, F(1, 2, 1, 1), None, 1, [1, 2**70], [0] * 4, [1, 1], "none"), "'stride' must fit in 32 bits"),
+    ("resize", (F(2, 2), [1e9, 1e9], "nearest"), "A tensor has at most 1,099,511,627,776 elements"),
     ("pad", (F(2), [0, 0], "wrap"), "'pad_mode'"),
     ("nms", (F(2, 4), F(2), 0.5, math.nan), "'score_threshold' must be a number or None"),
 ]
