@@ -15,6 +15,9 @@ from gtpipe.sentis.device import Device, Launcher
 from gtpipe.sentis.graph.kernel import Buffer, MapKernel
 from gtpipe.sentis.storage import ArrayTensorData, HostArray
 
+_BORDER_COST = 64
+_LINES_OF_A_COPY = 64
+
 
 class CPUDevice(Device):
     """Splits a large kernel over up to `threads` threads."""
@@ -61,7 +64,10 @@ class CPUDevice(Device):
         printer = NumbaPrinter(kernel)
         function = compile_source(printer.source)
         buffers, parameters = list(printer.buffers), printer.parameter_words()
-        length = kernel.output.length // kernel.loops[-1].extent * (stop - start)
+        # In elements of a plain copy. The few columns of a border do not vectorise, and each row misses the cache.
+        columns = stop - start if stop - start == kernel.loops[-1].extent else max(stop - start, _BORDER_COST)
+        weight = 1 + printer.source.count("\n") // _LINES_OF_A_COPY
+        work = kernel.output.length // kernel.loops[-1].extent * columns * weight
         _, first, *inner_bounds = [*(bound for loop in kernel.loops[:-1] for bound in (0, loop.extent)), start, stop]
         inner = [high - low for low, high in zip(inner_bounds[::2], inner_bounds[1::2], strict=True)]
 
@@ -76,6 +82,6 @@ class CPUDevice(Device):
             addresses = [address_of(arrays[buffer]) for buffer in buffers]
             words = np.array([0, count * first, *inner_bounds, *addresses, *parameters], np.int64)
             depth, extent = parted(count)
-            function(self.threads, extent, count * length, depth, words)
+            function(self.threads, extent, count * work, depth, words)
 
         return launch
