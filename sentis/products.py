@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+import operator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,7 +26,7 @@ class Product:
 
     rows: int
     starts: HostArray
-    """For each plane, where it starts in a, in b and in the bias."""
+    """For each plane, where it starts in a, in b, in the bias and in out."""
     taps: HostArray
     lines: HostArray
     width: int
@@ -72,7 +73,7 @@ def _matrix_plan(x: Sizes, y: Sizes, y_transpose: bool) -> Product:
         rows = math.prod(x[1:-1])
         x, y = (x[0], rows, inner), (y[0], *y[-2:])
     planes = np.broadcast_shapes(x[:-2], y[:-2])
-    starts = _starts(planes, (x[:-2], rows * inner), (y[:-2], inner * columns), ((), 0))
+    starts = _starts(planes, (x[:-2], rows * inner), (y[:-2], inner * columns), ((), 0), (planes, rows * columns))
     tap, step = (1, inner) if y_transpose else (columns, 1)
     return Product(rows, starts, _offsets([inner], [tap]), _offsets([], []), columns, step)
 
@@ -99,11 +100,14 @@ def _convolution_plan(
     """The shapes have a batch axis. The first window's first tap reads `origin`."""
     filters, (channel, *spatial) = k[1] // groups, row_major_strides(x[2:])
     starts = _starts(
-        (*out[:2], groups),
+        (out[0], x[1], groups),
         ((k[0], 1, groups), filters * math.prod(k[2:])),
         ((*x[:2], groups), k[2] * channel),
         ((b_items, 1, groups), filters),
+        ((out[0], x[1], groups), filters * math.prod(out[3:])),
     )
+    # Where `out` holds several results for each item, the items lie further apart.
+    starts[:, 3] += np.arange(out[0]).repeat(x[1] * groups) * (out[1] - x[1]) * math.prod(out[2:])
     starts[:, 1] += sum(at * length for at, length in zip(origin, spatial, strict=False))
     sizes, steps = list(out[3:]), np.multiply(stride, spatial).tolist()
     while len(sizes) > 1 and steps[-2] == sizes[-1] * steps[-1]:
@@ -137,23 +141,19 @@ def convolve_transposed(
     b: DeviceArray | None,
     stride: Sizes,
     shifts: Sizes,
-    growth: Sequence[int],
+    phases: Sizes,
+    growth: Sizes,
     relu: bool,
 ) -> None:
-    """The results that are whole strides apart meet the same taps, so each such set is a plain convolution."""
-    forward, backward = (1,) * len(stride), (-1,) * len(stride)
-    for first in np.ndindex(tuple(map(min, stride, out.shape[3:]))):
-        origin, tap = zip(
-            *(divmod(at + shift, step) for at, shift, step in zip(first, shifts, stride, strict=True)), strict=True
-        )
-        places = out[(..., *map(slice, first, out.shape[3:], stride))]
+    """The results that are whole strides apart meet the same taps, so each such phase is a plain convolution."""
+    forward, backward, b_items = (1,) * len(stride), (-1,) * len(stride), 1 if b is None else len(b)
+    for number, phase in enumerate(np.ndindex(phases)):
+        origin, tap = zip(*map(divmod, map(operator.add, phase, shifts), stride), strict=True)
         weights = k[(..., *map(slice, tap, k.shape[3:], stride))].swapaxes(1, 2).copy(order="C")
-        sums = out if places.size == out.size else device.empty(places.shape, out.dtype)
-        b_items = 1 if b is None else len(b)
-        product = _convolution_plan(sums.shape, x.shape, weights.shape, b_items, 1, forward, backward, origin)
-        multiply(device, product, sums, weights, x, b, relu)
-        if sums is not out:
-            places[...] = sums
+        product = _convolution_plan(out.shape, x.shape, weights.shape, b_items, 1, forward, backward, origin)
+        multiply(
+            device, product, out.reshape(-1)[number * x.shape[1] * math.prod(out.shape[2:]) :], weights, x, b, relu
+        )
 
 
 def product_kernels(multiply: Multiply) -> dict[str, Callable[..., None]]:

@@ -11,7 +11,7 @@ from gtpipe.sentis.graph.expr import Expr, Type, walk
 from gtpipe.sentis.graph.kernel import Buffer, MapKernel
 from gtpipe.sentis.graph.printing import Printer, indented
 
-_TILE, _CROSSING_TILE = 512, 64
+_TILE, _CROSSING_TILE = 1024, 64
 _VECTOR = 16
 _HEADER = """\
 from math import inf, nan

@@ -72,7 +72,7 @@ def _multiply(
                         for at in range(piece):
                             panel[np.uint64(target + at)] = b[np.uint64(source + step * at)]
                 column += piece
-            corner, weights, shifts = plane * rows * columns + left, starts[plane, 0] + first, starts[plane, 2]
+            corner, weights, shifts = starts[plane, 3] + left, starts[plane, 0] + first, starts[plane, 2]
             for r0 in range(top, bottom + 1, 6):
                 # Past the last row, that row is computed again.
                 r1, r2, r3 = min(r0 + 1, bottom), min(r0 + 2, bottom), min(r0 + 3, bottom)
@@ -122,7 +122,7 @@ def _run(
     units = len(product.starts) * -(-product.rows // _BAND) * tiles
     arrays = (array.reshape(-1) for array in (out, a, b, _NO_BIAS if bias is None else bias))
     layout = product.starts, product.taps, product.lines, product.width, product.step, product.rows, tiles
-    work = out.size * (1 + len(product.taps) // _PRODUCTS_AN_ELEMENT)
+    work = len(product.starts) * product.rows * product.columns * (1 + len(product.taps) // _PRODUCTS_AN_ELEMENT)
     _multiply(device.threads, units, work, *arrays, *layout, relu)
 
 

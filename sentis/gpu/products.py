@@ -19,7 +19,8 @@ extern "C" __global__ void __launch_bounds__(BLOCK) kernel(
     __shared__ OFFSET offsets[BLOCK];
     const long long plane = blockIdx.x / (unsigned)bands / (unsigned)tiles, top = blockIdx.x % (unsigned)bands * ROWS;
     const OFFSET left = (OFFSET)(blockIdx.x / (unsigned)bands % (unsigned)tiles) * BLOCK * COLUMNS + threadIdx.x;
-    a += starts[3 * plane], b += starts[3 * plane + 1], bias += starts[3 * plane + 2];
+    starts += 4 * plane;
+    a += starts[0], b += starts[1], bias += starts[2], out += starts[3];
     const float* sources[COLUMNS];
     float sums[ROWS][COLUMNS];
     #pragma unroll
@@ -50,7 +51,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK) kernel(
                 for (int c = 0; c < COLUMNS; ++c) sums[r][c] = fmaf(weights[t][r], values[c], sums[r][c]);
         }
     }
-    out += (plane * rows + top) * columns + left;
+    out += top * columns + left;
     #pragma unroll
     for (int r = 0; r < ROWS; ++r)
         #pragma unroll

@@ -305,7 +305,7 @@ def to_index(whole: Expr, low: int, high: int) -> Expr:
     # Past 2^24 a bound may round outward as a Float, so there the clamp is repeated on the index.
     if max(-low, high) > 2**24:
         return clamp(whole.to(Type.INT).to(Type.INDEX), low, high)
-    held = minimum(where(whole > low, whole, low), high)
+    held = minimum(where(whole > low, whole, low), parameter(high, Type.FLOAT))
     return _make("convert", Type.INDEX, (held,), bounds=(low, high))
 
 

@@ -1,13 +1,14 @@
 """Matrix products and convolutions."""
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from gtpipe.sentis.enums import DataType, FusableActivation
-from gtpipe.sentis.graph.expr import Expr, Index, Type, constant, fold, maximum
+from gtpipe.sentis.graph.expr import Expr, Index, Type, constant, flatten, fold, maximum
 from gtpipe.sentis.graph.functions import fma
 from gtpipe.sentis.ops.creation import require_int32
 from gtpipe.sentis.ops.declaration import Builder, Floats, Operand, Result, composite, require, stage
@@ -204,14 +205,29 @@ def convolve_transposed(
     b: Floats | None,
     stride: Sequence[int],
     shifts: Sequence[int],
+    phases: Sequence[int],
     growth: Sequence[int],
     relu: bool,
 ) -> Result:
-    """On each axis, out[j] sums x[i] * k[t] where i * stride + t = j + shift. x is padded to hold every such i."""
-    shape: list[DimLike] = [x.shape[0], k.shape[1]]
-    for dim, step, extra in zip(list(x.shape)[2:], stride, growth, strict=True):
-        shape.append(dim.value * step + extra if dim.is_value and k.shape.is_fully_known() else None)
-    return Result(DataType.FLOAT, shape)
+    """On each axis, out[q] of a phase sums x[i] * k[t] where i * stride + t = q * stride + phase + shift.
+
+    x is padded to hold every such i. The phases follow one another on axis 0.
+    """
+    lengths = (
+        dim.value + extra if dim.is_value else None for dim, extra in zip(list(x.shape)[2:], growth, strict=True)
+    )
+    return Result(DataType.FLOAT, [x.shape[0] * math.prod(phases), k.shape[1], *lengths])
+
+
+@stage
+def _interleaved(parts: Floats, x: Floats, phases: Sequence[int], lengths: Sequence[int]) -> Result:
+    """The phases of x's transposed convolution, each in its places. A length of 0 is one that is not known."""
+
+    def element(index: Index) -> Expr:
+        phase = flatten(map(operator.mod, index[2:], phases), phases)
+        return parts[(phase * x.sizes[0] + index[0], index[1], *map(operator.floordiv, index[2:], phases))]
+
+    return Result(DataType.FLOAT, [x.shape[0], parts.shape[1], *(length or None for length in lengths)], element)
 
 
 def _conv_transpose_numpy(
@@ -254,16 +270,22 @@ def conv_transpose(
     require(not conflict(k.shape[0], x.shape[1]), "k", f"have the channels of {x!r} on axis 0", k)
     if b is not None:
         require_vector("b", b, k.shape[1], "filter")
-    before, after, shifts, growth = [], [], [], []
+    before, after, shifts, phases, growth, lengths = [], [], [], [], [], []
     for at, step in enumerate(stride):
-        dim, window = x.shape[2 + at], k.shape[2 + at].value if k.shape.is_fully_known() else 1
+        dim, window = x.shape[2 + at], k.shape[2 + at]
         start, end = pad[at :: len(stride)]
-        extra = window - step - start - end + output_adjustment[at]
-        fits = not dim.is_value or not k.shape.is_fully_known() or dim.value * step + extra >= 1
-        require(fits, "pad", f"leave some of the result of {x!r} and {k!r}", pad)
-        before.append(max(window - 1 - start, 0) // step)
-        after.append(max(window - 1 - end + output_adjustment[at], 0) // step)
+        if known := dim.is_value and window.is_value:
+            length = (dim.value - 1) * step + window.value - start - end + output_adjustment[at]
+            require(length >= 1, "pad", f"leave some of the result of {x!r} and {k!r}", pad)
+        # While a length is unknown, only the result's shape matters.
+        size, reach, length = (dim.value, window.value - 1, length) if known else (1, 0, 1)
+        places = -(-length // step)
+        before.append(max(reach - start, 0) // step)
+        after.append(max(places + (min(step, length) - 1 + start) // step - size, 0))
         shifts.append(start + before[-1] * step)
-        growth.append(extra - (before[-1] + after[-1]) * step)
+        phases.append(min(step, length))
+        growth.append(places - before[-1] - size - after[-1])
+        lengths.append(length * known)
     relu = fused_activation is FusableActivation.RELU
-    return convolve_transposed(ops, _padded(ops, x, before, after), k, b, stride, shifts, growth, relu)
+    parts = convolve_transposed(ops, _padded(ops, x, before, after), k, b, stride, shifts, phases, growth, relu)
+    return _interleaved(ops, parts, x, phases, lengths)

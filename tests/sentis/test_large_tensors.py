@@ -55,6 +55,7 @@ def test_products(ops):
     check(ops, "conv", floats(1, 130, 9, 70), floats(20, 130, 3, 3), floats(20), 1, [1, 1], [1] * 4, [1, 1], "relu")
     for step in (2, 3):
         check(ops, "conv", floats(2, 3, 31, 301), floats(9, 3, 3, 5), None, 1, [step] * 2, [2] * 4, [1, 2], "none")
+    check(ops, "conv_transpose", floats(2, 5, 40, 70), floats(5, 9, 4, 4), floats(9), [2, 2], [1] * 4, [1, 0], "relu")
     check(ops, "conv", floats(1, 2, 90, 130), floats(2, 1, 11, 11), floats(2), 2, [1, 1], [5] * 4, [1, 1], "relu")
 
 
