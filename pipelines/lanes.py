@@ -28,14 +28,15 @@ _MOST_ROWS = 512
 _GROUPS_HELD = 2
 # Shares of the cap: what results get if they can be made to fit it, and the most that they may have.
 _USUAL_RESULTS, _MOST_RESULTS = 0.55, 0.85
-# Room for what an estimate leaves out, and for gaps between blocks.
-_SLACK = 1.25
-# Measured: nvCOMP's scratch is about this many times what it decodes.
-_SCRATCH = 3.2
+# A little more than the estimate is taken in one block, from which the pool then cuts all that the work needs.
+_SLACK = 1.15
 # Smaller arrays have a pool of their own, or they would split the large blocks.
 _SMALL_BYTES = 1 << 20
 # DLPack's number for the default stream.
 _DEFAULT_STREAM = 1
+
+_Returned = deque[tuple[list[Any], DeviceArray]]
+"""Arrays that the user has let go of, each with the events after which its memory is free."""
 
 
 class GPULanes(GPUDevice):
@@ -47,35 +48,31 @@ class GPULanes(GPUDevice):
         if index is not None and index >= (count := cuda.runtime.getDeviceCount()):
             raise ArgumentError(f"'device' is {index}, but the GPUs here are numbered 0 to {count - 1}.")
         self.index: int = cuda.runtime.getDevice() if index is None else index
-        self._cap = self._shared = self._work_room = self._free_room = cap
-        self._small, self._work, self._results = (cuda.MemoryPool() for _ in range(3))
+        self._cap = self._work_room = cap
+        self._caution = 1.0
+        self._returned: _Returned = deque()
+        self.release()
         self._streams: queue.SimpleQueue[Any] = queue.SimpleQueue()
         with cuda.Device(self.index):
             for _ in range(LANES):
                 self._streams.put(cuda.Stream(non_blocking=True))
-        self._returned: deque[tuple[list[Any], DeviceArray]] = deque()
-        self._room, self._thread, self.depth = threading.Condition(), threading.local(), LANES
+        self._thread, self.depth = threading.local(), LANES
+        # One lane at a time has all the memory for work, since nvCOMP takes as long for few bands as for many.
+        self._room = threading.Lock()
         # Lanes take turns at their Python. Run together, they would pass the GIL about at every NumPy, Arrow and CUDA
         # call, and each passing takes longer than most of those calls.
         self._turn = threading.Lock()
 
-    def set_aside(self, size: int) -> DeviceArray | None:
-        """Bytes that come off the cap for the whole run; None if they would take over half of it."""
-        if size > self._cap / 2:
-            return None
-        self._shared -= size
-        return self.empty([size], np.dtype(np.uint8))
-
-    def share_out(self, row_bytes: int, multiple: int = 1, is_exact: bool = False) -> int:
+    def share_out(self, row_bytes: int, multiple: int = 1, is_exact: bool = False, held: int = _GROUPS_HELD) -> int:
         """Divide the cap between results and work. Returns the rows of a group, and sets how many are under way."""
-        rows = min(int(self._shared * _USUAL_RESULTS / (LANES + _GROUPS_HELD) / max(row_bytes, 1)), _MOST_ROWS)
+        rows = min(int(self._cap * _USUAL_RESULTS / (LANES + _GROUPS_HELD) / max(row_bytes, 1)), _MOST_ROWS)
         rows = max(rows // multiple, 1) * multiple
-        fitting = int(self._shared * _USUAL_RESULTS / max(rows * row_bytes, 1))
+        fitting = int(self._cap * _USUAL_RESULTS / max(rows * row_bytes, 1))
         self.depth = min(max(fitting - _GROUPS_HELD, 1), LANES)
-        results = (self.depth + _GROUPS_HELD) * rows * row_bytes
-        if is_exact and results > self._shared * _MOST_RESULTS:
+        results = (self.depth + held) * rows * row_bytes
+        if is_exact and results > self._cap * _MOST_RESULTS:
             raise self._out_of_memory()
-        self._work_room = self._free_room = int(self._shared - min(results, self._shared * _MOST_RESULTS))
+        self._work_room = int(self._cap - min(results, self._cap * _MOST_RESULTS))
         with self._cuda.Device(self.index):
             self._work.set_limit(self._work_room)
         return rows
@@ -133,25 +130,51 @@ class GPULanes(GPUDevice):
         return uploaded
 
     def has_room_for(self, size: float) -> bool:
-        return size * _SLACK <= self._work_room
+        return size * self._caution <= self._work_room
 
-    def in_parts(self, work: Callable[[slice], object], count: int, bytes_each: float, most: int = _MOST_ROWS) -> None:
-        """Do `work` on as many rows at a time as this lane's share of the cap holds, and wait for it."""
-        parts = max(-(-count // most), math.ceil(count * bytes_each * _SLACK * self.depth / self._work_room))
-        step, self._thread.checks = -(-count // parts), []
-        with self._holding(min(int(step * bytes_each * _SLACK), self._work_room)), self._allocating(self._work.malloc):
+    def in_parts(self, work: Callable[[slice], object], count: int, need: Callable[[int], float]) -> None:
+        """Do `work` on as many rows at a time as there is room for, by `need(rows)` in bytes, and wait for it."""
+        start = 0
+        while start < count:
+            even = (-(-(count - start) // parts) for parts in range(1, count - start + 1))
+            rows = next((each for each in even if self.has_room_for(need(each))), 1)
             try:
-                for start in range(0, count, step):
-                    work(slice(start, min(start + step, count)))
-            finally:
-                self.synchronize()
+                self._in_room(functools.partial(work, slice(start, start + rows)), need(rows))
+                start += rows
+            except MemoryError:
+                if rows == 1:
+                    raise
+                self._caution *= 1.5
+
+    def _in_room(self, work: Callable[[], object], need: float) -> None:
+        """The room is taken at the first allocation, so that files are read before."""
+        has_room, self._thread.checks = False, []
+
+        def allocate(size: int) -> Any:
+            nonlocal has_room
+            with self._cuda.Stream.null:
+                if not has_room:
+                    if not self._room.acquire(blocking=False):
+                        with self.waiting():
+                            self._room.acquire()
+                    has_room = True
+                    if self._work.total_bytes() < min(need, self._work_room - _SMALL_BYTES):
+                        self._work.free_all_blocks()
+                        self._work.malloc(min(int(need * _SLACK), self._work_room - 512))
+                return self._work.malloc(size)
+
+        try:
+            with self._allocating(allocate):
+                work()
+        finally:
+            with self.waiting():
+                try:
+                    super().synchronize()
+                finally:
+                    if has_room:
+                        self._room.release()
         while self._thread.checks:
             self._thread.checks.pop(0)()
-
-    @staticmethod
-    def bytes_to_read(sizes: Sequence[int]) -> float:
-        """For one capture's tensors: each is kept, and the largest also needs nvCOMP's scratch and its packed bytes."""
-        return sum(sizes) + (_SCRATCH + 0.4) * max(sizes, default=0)
 
     def unpacks(self, cells: Sequence[Cell | None]) -> list[PackedCell]:
         """The distinct cells behind these, if the GPU can decode them."""
@@ -165,6 +188,8 @@ class GPULanes(GPUDevice):
         """The cells as one array, with zeros for a null. Only for work that `in_parts` runs."""
 
         def while_waiting(function: Callable[[Any], Any], items: Iterable[Any], /) -> list[Any]:
+            if len(items := list(items)) == 1:
+                return [function(items[0])]  # sooner done than handed out
             with self.waiting():
                 return parallel_map(function, items)
 
@@ -172,9 +197,8 @@ class GPULanes(GPUDevice):
             staged = self.staging((len(cells), *shape), dtype)
             tasks = task_slices(len(cells), math.prod(shape) * dtype.itemsize)
             while_waiting(lambda rows: read_cells(cells[rows], staged[rows]), tasks)
-            uploaded = self.upload_soon(staged)
-            self.synchronize()
-            return uploaded
+            self._thread.checks.append(staged.view)  # which keeps it until the copy is done
+            return self.upload_soon(staged)
         decoded, check = gpu_bands.unpack(packed, self.pinned, while_waiting)
         self._thread.checks.append(check)
         if len(packed) == len(cells):
@@ -198,23 +222,26 @@ class GPULanes(GPUDevice):
         if not array.size:
             return array, note
         lease = functools.partial(note)
-        weakref.finalize(lease, self._give_back, array, streams).atexit = False
+        weakref.finalize(lease, self._give_back, array, streams, self._returned).atexit = False
         memory = self._cuda.UnownedMemory(array.data.ptr, array.nbytes, lease, self.index)
         return self.arrays.ndarray(array.shape, array.dtype, self._cuda.MemoryPointer(memory, 0)), note
 
     def release(self) -> None:
-        """Give the memory that nobody holds back to the driver."""
+        """Start with empty pools. The old ones' blocks go back to the driver, each as soon as nobody holds it."""
+        self._small, self._work, self._results = (self._cuda.MemoryPool() for _ in range(3))
+        self._returned.clear()
+        self._returned = deque()
+        self._pinned = self._cuda.PinnedMemoryPool()
         with self._cuda.Device(self.index):
-            self._take_back()
-            for pool in (self._small, self._work, self._results, self._pinned):
-                pool.free_all_blocks()
+            self._work.set_limit(self._work_room)
 
-    def _give_back(self, array: DeviceArray, streams: Mapping[int, object]) -> None:
-        with self._cuda.Device(self.index):
-            events = [self._cuda.Event(block=True, disable_timing=True) for _ in streams]
-            for event, stream in zip(events, streams, strict=True):
-                self._cuda.runtime.eventRecord(event.ptr, stream)
-        self._returned.append((events, array))
+    def _give_back(self, array: DeviceArray, streams: Mapping[int, object], returned: _Returned) -> None:
+        if returned is self._returned:  # or else the driver gets it, and waits for every stream itself
+            with self._cuda.Device(self.index):
+                events = [self._cuda.Event(block=True, disable_timing=True) for _ in streams]
+                for event, stream in zip(events, streams, strict=True):
+                    self._cuda.runtime.eventRecord(event.ptr, stream)
+            returned.append((events, array))
 
     def _take_back(self) -> None:
         with contextlib.suppress(IndexError):
@@ -230,19 +257,6 @@ class GPULanes(GPUDevice):
 
     def _allocating(self, large: Callable[[int], Any]) -> Any:
         return self._cuda.using_allocator(lambda size: self._small.malloc(size) if size < _SMALL_BYTES else large(size))
-
-    @contextlib.contextmanager
-    def _holding(self, size: int) -> Iterator[None]:
-        """A capture that needs more than a lane's share waits for the other lanes to make room."""
-        with self.waiting(), self._room:
-            self._room.wait_for(lambda: self._free_room >= size)
-            self._free_room -= size
-        try:
-            yield
-        finally:
-            with self._room:
-                self._free_room += size
-                self._room.notify_all()
 
     def _out_of_memory(self) -> BackendError:
         return BackendError(

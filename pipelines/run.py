@@ -1,5 +1,6 @@
 """One run of the engine: a source cut into shards, each put through the plan and into a sink."""
 
+import functools
 import json
 import threading
 import time
@@ -20,7 +21,7 @@ from gtpipe.perception.splits import SPLIT, WithSplits, has_splits
 from gtpipe.perception.store import Layout
 from gtpipe.pipelines import balance
 from gtpipe.pipelines.describe import plan_text
-from gtpipe.pipelines.gpu_packer import GPUPacker
+from gtpipe.pipelines.gpu_packer import packed_on_gpu
 from gtpipe.pipelines.job import Job, bytes_per_capture, stop
 from gtpipe.pipelines.lanes import GPULanes
 from gtpipe.pipelines.pipeline import Pipeline
@@ -148,8 +149,10 @@ class _Shards:
             if (options.output.format, options.output.layout) == (ARROW, Layout.PACKED):
                 # The store must see an unconfirmed column's values.
                 computed = [entry.column for entry in plan.entries if isinstance(entry.value, Symbol)]
-                self._for_sink = GPUPacker(options.device, [c for c in computed if c.name not in plan.unconfirmed])
-            self._batch_rows = max(1, options.device.share_out(bytes_per_capture(plan.schema)) // plan.rows_a_capture)
+                columns = [column for column in computed if column.name not in plan.unconfirmed]
+                self._for_sink = functools.partial(packed_on_gpu, columns=columns, device=options.device)
+            rows = options.device.share_out(bytes_per_capture(plan.schema), held=0)
+            self._batch_rows = max(1, rows // plan.rows_a_capture)
 
     def write(self, sink: Sink) -> list[ShardRecord]:
         options, rows = self._options, range(len(self._source))

@@ -10,6 +10,7 @@ import numpy as np
 
 from gtpipe.perception.captures import Cell, ParallelMap, filled
 from gtpipe.perception.element_type import Array
+from gtpipe.perception.store import gpu_bands
 from gtpipe.pipelines.cells import read_cells, task_slices
 from gtpipe.pipelines.lanes import GPULanes
 from gtpipe.sentis.device import Device, DeviceArray
@@ -57,7 +58,7 @@ def stack_cells(
         def fill(rows: slice) -> None:
             array[rows] = device.read(cells[rows], shape, dtype, parallel_map)
 
-        device.in_parts(fill, len(cells), device.bytes_to_read([size]))
+        device.in_parts(fill, len(cells), functools.partial(gpu_bands.room_to_unpack, [size]))
     else:
         parallel_map(lambda rows: read_cells(cells[rows], array[rows]), task_slices(len(cells), size))
     return array

@@ -10,6 +10,7 @@ import numpy as np
 
 from gtpipe.errors import DataError, UsageError
 from gtpipe.perception.captures import Cell, ParallelMap
+from gtpipe.perception.store.gpu_bands import room_to_unpack
 from gtpipe.pipelines.cells import SharedCell, read_cells, task_slices
 from gtpipe.pipelines.host import GROUP, Fed, Group, Host, SourceColumn
 from gtpipe.pipelines.lanes import GPULanes
@@ -175,7 +176,7 @@ class Executor:
             read = [size for size, each in zip(sizes, tensors, strict=True) if isinstance(each, list)]
             between = {kernel.output for kernel in executable.schedule.kernels}.difference(executable.schedule.outputs)
             computing = sum(read) + sum(buffer.length * buffer.dtype.itemsize for buffer in between)
-            self._device.in_parts(run, count, max(self._device.bytes_to_read(read), computing))
+            self._device.in_parts(run, count, lambda rows: max(room_to_unpack(read, rows), computing * rows))
         else:
             # A capture is decoded and used at once by one thread, while its pixels are still in that core's cache.
             self._parallel_map(run, task_slices(count, sum(sizes) + sum(each.nbytes for each in outputs) // count))

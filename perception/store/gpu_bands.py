@@ -23,7 +23,7 @@ Pinned = Callable[[int], Array]
 _ALIGNMENT = 16
 _BLOCK = 256
 # Tasks of about this size keep the workers busy, and the cost of handing them out small.
-_READ_TASK_BYTES = 6 << 20
+_READ_TASK_BYTES = 8 << 20
 
 # A thread goes down one column of one band. `filtered` has a band every `stride` bytes.
 _FILTER = f"""
@@ -118,6 +118,12 @@ class _Cut(NamedTuple):
         _kernel(source)(grid, (_BLOCK,), (plain, filtered, filters, *sizes))
 
 
+def room_to_unpack(sizes: Sequence[int], items: int) -> float:
+    """The device memory for that many tensors of each size: all of them, packed bytes, and nvCOMP's scratch."""
+    largest = max(sizes, default=0) * items
+    return sum(sizes) * items + 0.4 * largest + nvcomp.SCRATCH_RATIO * min(largest, nvcomp.BYTES_AT_ONCE)
+
+
 def can_unpack(cells: Sequence[PackedCell]) -> bool:
     """For cells of one shape."""
     cuts = {cell.entry.packing[1:] for cell in cells}
@@ -171,15 +177,17 @@ def _refuse(cells: Sequence[PackedCell], is_bad: Array) -> None:
         raise cells[int(is_bad.argmax())].undecodable()
 
 
-def scratch_to_pack(columns: Sequence[tuple[int, Packing]], items: int) -> int:
-    """For that many tensors of each size and packing. Over a gigabyte of it is there whatever their number."""
+def room_to_pack(columns: Sequence[tuple[int, Packing]], items: int) -> float:
+    """The device memory for that many tensors of each size and packing: two copies, and nvCOMP's scratch.
+
+    Over a gigabyte of the scratch is there whatever their number.
+    """
     cuts = [_Cut.of(*column) for column in columns]
-    return nvcomp.scratch_size("Compress", items * sum(cut.bands for cut in cuts), max(cut.band_size for cut in cuts))
+    bands, largest = items * sum(cut.bands for cut in cuts), max(cut.band_size for cut in cuts)
+    return 2.1 * items * sum(cut.size for cut in cuts) + nvcomp.scratch_size("Compress", bands, largest)
 
 
-def pack(
-    arrays: Sequence[tuple[DeviceArray, Packing]], scratch: DeviceArray, pinned: Pinned, wait: Callable[[], None]
-) -> list[list[Array]]:
+def pack(arrays: Sequence[tuple[DeviceArray, Packing]], pinned: Pinned, wait: Callable[[], None]) -> list[list[Array]]:
     """Each row of each array as a cell's bytes, with the checksums of its table left for `bands.seal`.
 
     The arrays are compressed together, since nvCOMP takes almost as long for few bands as for many.
@@ -198,7 +206,7 @@ def pack(
     bands = empty(int(rooms.sum()), np.uint8)
     targets = bands.data.ptr + np.cumsum(rooms) - rooms
     table = on_device(np.array([np.concatenate(sources), np.concatenate(sizes), targets]))
-    lengths, statuses = nvcomp.compress(table, max(cut.band_size for cut in cuts), scratch)
+    lengths, statuses = nvcomp.compress(table, max(cut.band_size for cut in cuts))
     wait()
     if statuses.get().any():
         raise BackendError("nvCOMP could not compress a band. Choose the CPU backend (--backend cpu).")

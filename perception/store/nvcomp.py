@@ -14,6 +14,10 @@ from gtpipe.errors import BackendError, GtpipeWarning
 
 DeviceArray = Any
 
+SCRATCH_RATIO = 3.1
+"""Measured: decompressing needs this many times its output. So one call is given at most BYTES_AT_ONCE."""
+BYTES_AT_ONCE = 300 << 20
+
 
 class _Options(ctypes.Structure):
     """All zeros is the default."""
@@ -34,6 +38,7 @@ def library() -> ctypes.CDLL | None:
     return loaded
 
 
+@functools.cache
 def cupy() -> Any:
     return importlib.import_module("cupy")
 
@@ -67,18 +72,22 @@ def decompress(table: DeviceArray, band_size: int) -> tuple[DeviceArray, DeviceA
 
     Returns each band's new length, and its status, which is 0 if all went well.
     """
-    (sources, lengths, targets, rooms), count = table, table.shape[1]
-    scratch = cupy().empty(scratch_size("Decompress", count, band_size), "u1")
+    count = table.shape[1]
+    step = -(-count // -(-count * band_size // BYTES_AT_ONCE))
+    scratch = cupy().empty(scratch_size("Decompress", step, band_size), "u1")
     new_lengths, statuses = cupy().empty(count, "i8"), cupy().empty(count, "i4")
-    inputs = sources, lengths, rooms, new_lengths, count
-    _call("DecompressAsync", *inputs, scratch, scratch.size, targets, _Options(), statuses)
+    for part in (slice(start, start + step) for start in range(0, count, step)):
+        sources, lengths, targets, rooms = (table[row, part] for row in range(4))
+        inputs = sources, lengths, rooms, new_lengths[part], len(sources)
+        _call("DecompressAsync", *inputs, scratch, scratch.size, targets, _Options(), statuses[part])
     return new_lengths, statuses
 
 
-def compress(table: DeviceArray, band_size: int, scratch: DeviceArray) -> tuple[DeviceArray, DeviceArray]:
+def compress(table: DeviceArray, band_size: int) -> tuple[DeviceArray, DeviceArray]:
     """As `decompress`, with no row for the room: each target must have `most_compressed_size`."""
     (sources, lengths, targets), count = table, table.shape[1]
     new_lengths, statuses = cupy().empty(count, "i8"), cupy().empty(count, "i4")
+    scratch = cupy().empty(scratch_size("Compress", count, band_size), "u1")
     inputs = sources, lengths, band_size, count
     _call("CompressAsync", *inputs, scratch, scratch.size, targets, new_lengths, _Options(), statuses)
     return new_lengths, statuses

@@ -16,7 +16,7 @@ from gtpipe.perception.store.files import Files, NewFile, StoredFile
 from gtpipe.perception.store.manifest import Layout
 
 # Small cells share a record batch, which costs a copy. A large one has its own, and is not copied.
-_RECORD_BATCH_SIZE = 1024 * 1024
+_RECORD_BATCH_SIZE = 4 * 1024 * 1024
 
 _PACKED_FIELDS = [INDEX_TYPE.field(name) for name in ("shape", "checksum", *Packing._fields)]
 

@@ -116,7 +116,10 @@ class StoreWriter(Sink):
         self, batch: Captures, parallel_map: ParallelMap, on_damage: OnDamage
     ) -> tuple[pa.Table, list[_EncodedCapture]]:
         """The records and tensors of the captures that can be read."""
-        results = parallel_map(functools.partial(self._encode_capture, batch), range(len(batch)))
+        encode, rows = functools.partial(self._encode_capture, batch), range(len(batch))
+        # What the GPU packed needs only its checksums, which take less time than handing them out.
+        is_packed = all(isinstance(cell, UnsealedCell | None) for cells in batch.tensors.values() for cell in cells)
+        results = list(map(encode, rows)) if is_packed else parallel_map(encode, rows)
         encoded = {}
         for row, result in enumerate(results):
             if isinstance(result, DataError):

@@ -1,7 +1,6 @@
 """Packing and unpacking on the GPU, and its manners towards a trainer."""
 
 import functools
-import gc
 import shutil
 import sys
 import threading
@@ -166,20 +165,22 @@ def test_a_batch_outlives_the_kernels_that_a_trainer_queued_on_its_own_stream(st
         assert [float(each) for each in sums] == pytest.approx(expected, rel=1e-6)
 
 
-def used(feed):
-    return sum(pool.total_bytes() for pool in (feed._device._small, feed._device._work, feed._device._results))
+def pools(feed):
+    return feed._device._small, feed._device._work, feed._device._results
 
 
 def test_memory_stays_under_the_cap_and_is_freed_on_leaving_early(stored, gpu, tmp_path):
     gtpipe.process(stored, tmp_path / "big", {"keep": ["rgb"], "step": BIG[:1]}, backend=gpu)
     threads = set(threading.enumerate())
     feed = gtpipe.batches(tmp_path / "big", BIG[1:], 1, backend=gpu, columns="image", gpu_memory=0.09)
-    assert 20e6 < max(used(feed) for _ in range(5) for batch in feed) <= 90e6
+    assert 20e6 < max(sum(pool.total_bytes() for pool in pools(feed)) for _ in range(5) for batch in feed) <= 90e6
+    old = pools(feed)
     for batch in feed:
         del batch
         break
-    gc.collect()
-    assert used(feed) < 12e6 and not set(threading.enumerate()) - threads
+    # The test alone now holds these pools, and nothing holds their blocks.
+    assert not set(old) & set(pools(feed)) and sum(pool.used_bytes() for pool in old) < 1e6
+    assert not set(threading.enumerate()) - threads
 
 
 def test_too_little_memory_says_what_to_lower(stored, gpu, tmp_path):
