@@ -1,5 +1,6 @@
 """A source and a plan, ready to give processed captures: the part that every sink shares."""
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import NoReturn
@@ -11,7 +12,7 @@ from gtpipe.errors import DataError
 from gtpipe.perception.captures import Captures, ParallelMap, Source
 from gtpipe.perception.formats.files import DamagedFileError
 from gtpipe.perception.schema import Schema
-from gtpipe.pipelines.lanes import lane_of
+from gtpipe.pipelines.lanes import GPULanes, lane_of
 from gtpipe.pipelines.plan import Plan
 from gtpipe.pipelines.runner import Runner, concatenate
 from gtpipe.sentis.cpu.backend import CPUDevice
@@ -52,7 +53,10 @@ class Job:
         """These rows of the source after the steps; None if none is left."""
         try:
             with lane_of(self._device):
-                return self._runner(self._source.read(rows, self._columns))
+                # Most of reading is Arrow's work, which needs no GIL, so other lanes need not wait for it.
+                with self._device.waiting() if isinstance(self._device, GPULanes) else contextlib.nullcontext():
+                    captures = self._source.read(rows, self._columns)
+                return self._runner(captures)
         except DataError as error:
             if len(rows) == 1:
                 on_damage(self._describe(rows[0]), error)
