@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numba.extending import register_jitable
 
-from gtpipe.sentis.cpu.lanes import LANES, across, first_lane, lane_numbers, lanewise, read, spread, write
+from gtpipe.sentis.cpu.lanes import LANES, across, first_lane, lane_numbers, lanewise, prefetch, read, spread, write
 from gtpipe.sentis.cpu.threads import SharedKernel
 from gtpipe.sentis.device import Device, around_axes
 from gtpipe.sentis.graph import functions
@@ -24,6 +24,8 @@ from gtpipe.sentis.storage import HostArray
 # Long lines are summed in segments, which keeps rounding errors small and gives threads something to share.
 _SEGMENT_ALONG, _SEGMENT_ACROSS = 4096, 32
 _SCANNED_COLUMNS = 1024
+# How many values further on to fetch: the processor's own guesses stop at each page, and at each change of pass.
+_AHEAD_ALONG, _AHEAD_ACROSS = 1024, 4 * LANES
 
 
 def _types(out: str, x: str, *others: str) -> str:
@@ -61,6 +63,8 @@ def _reducer(dtype: str, combine: str, term: str) -> SharedKernel:
             begin, end, step, width, place = _unit(unit, length, inner, segment)
             total = neutral
             for at in range(begin, end, step):
+                if inner == 1:
+                    prefetch(x, at + _AHEAD_ALONG)
                 total = _combined(combine, term, total, read(x, at, min(width, end - at), neutral))
             if inner == 1:
                 total, width = across(combine, total), 1
@@ -108,6 +112,7 @@ def _softmax() -> SharedKernel:
     def softmax(start: int, stop: int, out: HostArray, x: HostArray, logarithm: bool) -> None:
         length, inner = x.shape[1:]
         zero, lowest = spread(0.0, LANES), spread(-math.inf, LANES)
+        ahead = _AHEAD_ALONG if inner == 1 else _AHEAD_ACROSS
         for unit in range(start, stop):
             begin, end, step, width, _ = _unit(unit, length, inner, length)
             peak = lowest
@@ -118,10 +123,14 @@ def _softmax() -> SharedKernel:
             # The peaks are counted apart, so that the logarithm of a sum close to 1 keeps its digits.
             ones = rest = zero
             for at in range(begin, end, step):
+                prefetch(x, at + ahead)
+                prefetch(out, at + ahead)
                 count = min(width, end - at)
                 power = _exp_of_first(_difference(read(x, at, count, peak), peak), lane_numbers(), count)
-                ones, rest = _count_ones(ones, power), _sum_but_ones(rest, power)
-                if not logarithm:
+                if logarithm:
+                    ones, rest = _count_ones(ones, power), _sum_but_ones(rest, power)
+                else:
+                    rest = _sum(rest, power)
                     write(out, at, count, power)
             if inner == 1:
                 ones, rest = across("sum", ones), across("sum", rest)
@@ -131,7 +140,7 @@ def _softmax() -> SharedKernel:
                     count = min(width, end - at)
                     write(out, at, count, _difference(_difference(read(x, at, count, zero), peak), shift))
             else:
-                factor = _reciprocal(_sum(ones, rest))
+                factor = _reciprocal(rest)
                 for at in range(begin, end, step):
                     count = min(width, end - at)
                     write(out, at, count, _product(read(out, at, count, zero), factor))
