@@ -39,7 +39,7 @@ def repeated(run: Path, folder: Path, count: int) -> Path:
     return folder
 
 
-def seconds(job: Callable[[Path], object], out: Path, repeats: int = 3) -> float:
+def seconds(job: Callable[[Path], object], out: Path, repeats: int) -> float:
     """The best of a few runs into a new folder. The last one's stays."""
     times = []
     for _ in range(repeats):
@@ -64,8 +64,9 @@ def objects(path: Path) -> list[tuple]:
 def against_the_script(solo: Path, count: int, scratch: Path) -> float:
     """Returns our rate. Neither side's time has its imports, or the start of its workers."""
     with multiprocessing.get_context("spawn").Pool(CORES) as pool:
-        peer = count / seconds(lambda out: export_peer.export(solo, out, pool), scratch / "peer")
-    ours = count / seconds(exporting(solo, "coco"), scratch / "ours")
+        jobs = {"peer": lambda out: export_peer.export(solo, out, pool), "ours": exporting(solo, "coco")}
+        turns = [[seconds(job, scratch / name, 1) for name, job in jobs.items()] for _ in range(3)]
+    peer, ours = count / np.min(turns, axis=0)
     assert objects(scratch / "ours/annotations/instances_train.json") == objects(scratch / "peer/instances.json")
     report("SOLO to COCO, against OpenCV and pycocotools", ours, peer, "target 3x")
     return ours
@@ -73,7 +74,7 @@ def against_the_script(solo: Path, count: int, scratch: Path) -> float:
 
 def against_unity(command: str, solo: Path, count: int, ours: float, scratch: Path) -> None:
     """Its time has its start, which is measured alone and taken off. It also writes a semantic.json."""
-    start = seconds(lambda _: subprocess.run([command, "-h"], check=True, capture_output=True), scratch / "unity", 2)
+    start = seconds(lambda _: subprocess.run([command], capture_output=True), scratch / "unity", 2)
     whole = seconds(lambda out: subprocess.run([command, solo, out], check=True), scratch / "unity", 1)
     theirs = json.loads((scratch / "unity/coco/instances.json").read_bytes())
     same_frames = [each for each in objects(scratch / "ours/annotations/instances_train.json") if each[1] <= count]

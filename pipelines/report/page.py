@@ -33,7 +33,7 @@ _SIGNATURE = b'<meta name="generator" content="gtpipe">'
 _GALLERY_BYTES = 3_500_000
 _MOST_FRAMES = 48
 _DEPTH_SAMPLE = 32
-_ROWS_AT_ONCE = 32
+_ROWS_AT_ONCE = 16
 _MOST_EXAMPLES = 20
 _LONGEST_MESSAGE = 400
 
@@ -97,6 +97,7 @@ class _Side:
                 statistics.add_labels(captures, part if len(captures) == len(part) else None)
             if progress:
                 progress("Counting", part.stop, len(rows))
+        self.failures.sort(key=lambda each: each.message)
         if statistics.depth_columns:
             job = self._job_for(statistics.depth_columns)
             for depths in pool.ahead(lambda row: _depths(job, row), gallery.spread(len(rows), _DEPTH_SAMPLE)):

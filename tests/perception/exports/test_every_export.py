@@ -1,12 +1,16 @@
 """What holds for all the formats that trainers read."""
 
 import json
+import math
+import re
 import shutil
+from random import Random
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 from PIL import Image
+from reports import content_of
 from rows import extents
 from scenes import ODD_LABELS, capture, paired, sources, stripes, summary, written
 
@@ -195,3 +199,42 @@ def test_voc_counts_pixels_from_1_and_has_both_masks(sample, tmp_path):
             assert [int(edge.text) - 1 for edge in each.find("bndbox")] == [x.min(), y.min(), x.max(), y.max()]
             np.testing.assert_array_equal(np.asarray(objects) == place, pixels)
             assert set(np.asarray(classes)[pixels]) == {numbers[each.findtext("name")]}
+
+
+def spoiled(value, random):
+    """A record with some of its values missing or absurd."""
+    if isinstance(value, dict):
+        others = {name: None if random.random() < 0.06 else spoiled(each, random) for name, each in value.items()}
+        return others | {name: value[name] for name in value.keys() & {"instance_id"}}
+    if isinstance(value, list):
+        return [spoiled(each, random) for each in value if random.random() > 0.03]
+    if isinstance(value, int | float) and random.random() < 0.06:
+        return random.choice([math.nan, math.inf, -1e300, 0.0] if isinstance(value, float) else [0, 255])
+    return value
+
+
+@pytest.fixture(scope="module")
+def imperfect(stored, tmp_path_factory):
+    data, random = gtpipe.open(stored), Random(0)
+    records = "boxes2d", "boxes3d", "keypoints", "instances", "occlusion", "camera"
+    rows = (
+        {name: None if random.random() < 0.1 else row[name] for name in ("rgb", "instance", "semantic", "range")}
+        | {name: None if random.random() < 0.1 else spoiled(row[name], random) for name in records}
+        for row in [*data] * 5
+    )
+    return gtpipe.write(tmp_path_factory.mktemp("imperfect") / "data", rows, kinds=data.schema).destination
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("to", FORMATS)
+def test_missing_and_absurd_values_never_reach_a_file(to, imperfect, tmp_path):
+    masks = {"masks": "polygons"} if to == "coco" else {}
+    result = gtpipe.convert(imperfect, tmp_path / "out", to=to, on_error="skip", **masks)
+    assert result.written > 5 and result.written + len(result.skipped) == 40
+    texts = [content for name, content in files(tmp_path / "out").items() if name.endswith((".txt", ".json", ".xml"))]
+    assert not re.findall(rb"(?i)\b(?:nan|inf|infinity)\b", b" ".join(texts))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_missing_and_absurd_values_can_be_reported(imperfect, tmp_path):
+    assert content_of(gtpipe.report(imperfect, tmp_path / "report.html"))["totals"][0]["captures"] == 40
