@@ -13,13 +13,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gtpipe.errors import OutOfRangeError
+from gtpipe.errors import DataError, OutOfRangeError
 from gtpipe.perception import kinds
 from gtpipe.perception.captures import Captures, Cell, Source, filled
 from gtpipe.perception.element_type import Array
 from gtpipe.perception.formats.files import printable
 from gtpipe.perception.id_maps import looked_up
-from gtpipe.perception.merged_schema import Fit, merge_schemas
+from gtpipe.perception.merged_schema import Fit, holds_classes, merge_schemas
 from gtpipe.perception.schema import KEYS, Column, Schema
 
 
@@ -101,17 +101,19 @@ class MergedSource(Source):
         own = self._sources[run.part].read(rows, [fit.columns[name] for name in schema if name in fit.columns])
         records, tensors = [], {}
         for name, column in schema.items():
-            old, ids = fit.columns.get(name), fit.label_ids.get(name)
+            old, classes = fit.columns.get(name), None
+            if old is not None and name in fit.label_ids and holds_classes(column):
+                named = self._sources[run.part].schema[old].labels
+                classes = _Classes(f"'{old}' of {run.name}", named, fit.label_ids[name])
             if column.is_tensor:
                 cells = [None] * len(rows) if old is None else own.tensors[old]
-                has_classes = ids and column.kind == kinds.SEMANTIC
-                tensors[name] = (
-                    [cell and _RenumberedCell(cell, ids) for cell in cells] if ids and has_classes else cells
-                )
+                tensors[name] = [cell and _RenumberedCell(cell, classes) for cell in cells] if classes else cells
             elif name == KEYS[0]:
                 records.append(pa.repeat(run.name, len(rows)))
             elif old is None:
                 records.append(pa.nulls(len(rows), column.kind.arrow_type))
+            elif classes:
+                records.append(pa.array(classes.renumbered(own.records[old].to_pylist()), column.kind.arrow_type))
             else:
                 records.append(_fitted(own.records[old].combine_chunks(), column, fit))
         return Captures(pa.Table.from_arrays(records, schema=schema.records_schema()), tensors)
@@ -174,13 +176,28 @@ def _fitted_json(text: str, fit: Fit) -> str:
     return json.dumps(json.loads(text, object_hook=fitted), separators=(",", ":"))
 
 
+class _Classes(NamedTuple):
+    """A column whose values are label ids, of which some change."""
+
+    place: str
+    named: Mapping[int, str]
+    moved: Mapping[int, int]
+
+    def renumbered(self, ids: list[Any]) -> list[Any]:
+        if clashes := (set(ids) - self.named.keys()).intersection(self.moved.values()):
+            raise DataError(
+                f"The column {self.place} holds the id {min(clashes)}, which has no name, and the merge gives that id "
+                "to one of its labels. Name every id, or give this source first."
+            )
+        return [self.moved.get(id_, id_) for id_ in ids]
+
+
 class _RenumberedCell(Cell):
-    def __init__(self, cell: Cell, ids: Mapping[int, int]) -> None:
-        self.shape, self._cell = cell.shape, cell
-        self._ids = ids
+    def __init__(self, cell: Cell, classes: _Classes) -> None:
+        self.shape, self._cell, self._classes = cell.shape, cell, classes
 
     def read(self, out: Array | None = None) -> Array:
         def renumbered(distinct: Array) -> Array:
-            return np.array([self._ids.get(id_, id_) for id_ in distinct.tolist()], np.int32)
+            return np.array(self._classes.renumbered(distinct.tolist()), distinct.dtype)
 
-        return filled(out, looked_up(self._cell.read(), renumbered))
+        return filled(out, looked_up(np.atleast_1d(self._cell.read()), renumbered).reshape(self.shape))

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from gtpipe.errors import ArgumentError
 from gtpipe.perception import kinds
 from gtpipe.perception.formats.colors import spare_colors
@@ -45,7 +47,7 @@ def merge_schemas(schemas: Sequence[Schema], titles: Sequence[str]) -> tuple[Sch
         is_class: itertools.count(
             1
             + max(
-                (id_ for s in schemas for c in s.values() if _holds_classes(c) == is_class for id_ in c.labels),
+                (id_ for s in schemas for c in s.values() if holds_classes(c) == is_class for id_ in c.labels),
                 default=0,
             )
         )
@@ -63,8 +65,13 @@ def merge_schemas(schemas: Sequence[Schema], titles: Sequence[str]) -> tuple[Sch
         for column, ids in zip(columns, _new_ids(columns, merged, fresh_ids), strict=True):
             if moved := {old: new for old, new in ids.items() if old != new}:
                 fit.label_ids[column.name] = moved
-                if not _holds_classes(column):
+                if holds_classes(column):
+                    _check_room(column, moved, title)
+                else:
                     fit.object_labels |= {(old, column.labels[old]): new for old, new in moved.items()}
+            if holds_classes(column) and bool(column.labels) != bool(merged.get(column.name, column).labels):
+                both = f"{first_holders[column.name]} and {title}"
+                notes.append(f"Only one of {both} names the ids of '{column.name}'. Its names now apply to both.")
             own = dataclasses.replace(column, labels={ids[old]: label for old, label in column.labels.items()})
             holder = first_holders.setdefault(column.name, title)
             merged[column.name] = (
@@ -75,8 +82,22 @@ def merge_schemas(schemas: Sequence[Schema], titles: Sequence[str]) -> tuple[Sch
     return Schema(merged.values()), fits, notes
 
 
-def _holds_classes(column: Column) -> bool:
-    return column.kind == kinds.SEMANTIC
+def holds_classes(column: Column) -> bool:
+    """Whether its labels name its own values, and not its objects."""
+    return column.kind not in (kinds.INSTANCE, *kinds.OBJECT_LISTS)
+
+
+def _check_room(column: Column, moved: Mapping[int, int], title: str) -> None:
+    """Only whole numbers can be renumbered. Along a channel axis, the ids are places and not values."""
+    plain = np.int64 if column.kind == kinds.INTEGER else np.object_
+    dtype: np.dtype[Any] = column.element_type.dtype if column.element_type else np.dtype(plain)
+    has_room = dtype.kind in "iu" and all(np.iinfo(dtype).min <= new <= np.iinfo(dtype).max for new in moved.values())
+    if not has_room or kinds.CHANNEL in column.dims:
+        old, new = next(iter(moved.items()))
+        raise ArgumentError(
+            f"The column '{column.name}' of {title} cannot be merged: its label '{column.labels[old]}' would have to "
+            f"change from {old} to {new}, which its values cannot follow. Give the sources the same label ids first."
+        )
 
 
 def _joints(column: Column) -> Any:
@@ -101,7 +122,7 @@ def _new_ids(
     tables = [merged[column.name].labels if column.name in merged else {} for column in columns]
     by_name = [{label: id_ for id_, label in reversed(list(table.items()))} for table in tables]
     entries = [
-        (at, id_, label, (_holds_classes(column), id_, label))
+        (at, id_, label, (holds_classes(column), id_, label))
         for at, column in enumerate(columns)
         for id_, label in column.labels.items()
     ]

@@ -100,3 +100,42 @@ def test_every_id_keeps_its_name(tables):
         for name, column in schema.items():
             ids = fit.label_ids.get(name, {})
             assert all(merged[name].labels[ids.get(id_, id_)] == label for id_, label in column.labels.items())
+
+
+def labelled(path, values, table, **options):
+    return gtpipe.write(path, [{"x": each} for each in values], labels={"x": table}, **options).destination
+
+
+@pytest.mark.parametrize("make", [int, np.int64, lambda id_: np.full((2, 3), id_, np.uint8)])
+def test_a_users_own_ids_follow_their_labels(tmp_path, make):
+    first = labelled(tmp_path / "a", [make(0), make(1)], {0: "cat", 1: "dog"})
+    second = labelled(tmp_path / "b", [make(0), None, make(1)], {0: "dog", 1: "eel"})
+    gtpipe.convert([first, second], tmp_path / "all")
+    merged = gtpipe.open(tmp_path / "all")
+    ids = [np.unique(row["x"]).item() for row in merged]
+    assert list(map(merged.labels("x").get, ids)) == ["cat", "dog", "dog", None, "eel"]
+
+
+@pytest.mark.parametrize(
+    ("value", "options"),
+    [(1.0, {}), (np.ones((2, 3, 4), np.uint8), {"kinds": {"x": "map:chw"}}), (np.ones(2, np.uint8), {})],
+    ids=["fraction", "one-hot", "no byte left"],
+)
+def test_values_that_cannot_follow_a_renumbering_are_refused(tmp_path, value, options):
+    top = 255 if np.ndim(value) == 1 else 2
+    sources = [labelled(tmp_path / name, [value], {1: name, top: "other"}, **options) for name in "ab"]
+    with pytest.raises(ArgumentError, match="'b' would have to change from 1"):
+        gtpipe.open(sources)
+
+
+def test_an_id_without_a_name_is_not_given_one_in_silence(tmp_path):
+    named = labelled(tmp_path / "a", [1], {1: "road"})
+    result = gtpipe.convert([named, labelled(tmp_path / "b", [1], {})], tmp_path / "ab")
+    assert result.notes == ["Only one of a and b names the ids of 'x'. Its names now apply to both."]
+    with pytest.raises(gtpipe.GtpipeError, match="holds the id 1, which has no name"):
+        gtpipe.convert([named, labelled(tmp_path / "c", [1, 2], {2: "road"})], tmp_path / "ac")
+
+
+def test_a_run_is_not_merged_with_its_own_sequence(sample):
+    with pytest.raises(ArgumentError, match="is a part of"):
+        gtpipe.open([sample / "sequence.1", sample])
