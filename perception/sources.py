@@ -16,6 +16,7 @@ from gtpipe.perception.formats.files import is_file, is_litter, storage_errors
 from gtpipe.perception.formats.legacy import LegacyRun, json_folders
 from gtpipe.perception.formats.solo import RunSource, SoloRun, is_solo
 from gtpipe.perception.formats.solo.embedded import parse_declarations, with_tensors
+from gtpipe.perception.formats.solo.layout import is_sequence_folder
 from gtpipe.perception.merge import MergedSource
 from gtpipe.perception.store import StoreSource, is_store, names
 
@@ -86,6 +87,9 @@ def find_sources(src: Paths) -> list[Found]:
             for each in _within(path):
                 if found.setdefault(os.path.realpath(each.path), each) is not each:
                     raise ArgumentError(f"{each.path} is given twice, and would be merged with itself. Name it once.")
+    for real_path, each in found.items():
+        if (run := found.get(str(Path(real_path).parent))) and is_sequence_folder(each.path):
+            raise ArgumentError(f"{each.path} is a part of {run.path}, and would be merged with itself. Name one.")
     return list(found.values())
 
 
@@ -99,7 +103,10 @@ def as_path(path: object, name: str) -> Path:
 
 def _within(path: Path) -> list[Found]:
     """What `path` is, or else the runs in it. What gtpipe made of them may lie beside them, and is not read."""
-    if own := _runs_at(path) or (_others_at(path) if is_store(path) or not path.is_dir() else []):
+    if own := _runs_at(path):
+        # A SOLO run warns of runs inside it. A legacy run's folders simply lie beside other runs.
+        return own if is_solo(path) else [*own, *_runs_beside(own, path)]
+    if (is_store(path) or not path.is_dir()) and (own := _others_at(path)):
         return own
     found = list(_search(path)) if path.is_dir() else []
     runs, others = ([each for each, is_unitys in found if is_unitys is wanted] for wanted in (True, False))
@@ -122,6 +129,11 @@ def _runs_at(path: Path) -> list[Found]:
     return [Found(folder, partial(RunSource, LegacyRun(folder))) for folder in json_folders(path)]
 
 
+def _runs_beside(legacy: Sequence[Found], folder: Path) -> list[Found]:
+    known = {each.path for each in legacy}
+    return [each for each, is_unitys in _search(folder) if is_unitys and each.path not in known]
+
+
 def _others_at(path: Path) -> list[Found]:
     # An export stays readable while a dataset is being written over it.
     if own_tensors.holds_tensors(path) and not _is_finished_store(path):
@@ -135,7 +147,7 @@ def _is_finished_store(path: Path) -> bool:
 
 def _search(top: Path) -> Iterator[tuple[Found, bool]]:
     """The sources below a folder, and whether Unity wrote each."""
-    level, searched = [top], 0
+    level, searched, seen = [top], 0, set()
     for _ in range(_MAX_DEPTH):
         children = [child for folder in level for child in _subfolders(folder)]
         level, searched = [], searched + len(children)
@@ -144,8 +156,11 @@ def _search(top: Path) -> Iterator[tuple[Found, bool]]:
         for child in children:
             is_gtpipes = is_file(child / names.EXPORT_LIST) or is_store(child)
             runs = [] if is_gtpipes else _runs_at(child)
-            yield from ((each, bool(runs)) for each in runs or _runs_at(child) or _others_at(child))
-            if not (runs or is_gtpipes):
+            for each in runs or _runs_at(child) or _others_at(child):
+                if each.path not in seen:  # a legacy run is found from its own folder, and again from its JSON's
+                    seen.add(each.path)
+                    yield each, bool(runs)
+            if not (is_gtpipes or (runs and is_solo(child))):
                 level.append(child)
 
 

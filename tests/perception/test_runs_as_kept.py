@@ -123,3 +123,22 @@ def test_unitys_data_converts(real_data, name, tmp_path):
     assert gtpipe.convert(real_data / name, tmp_path / "data").written == len(gtpipe.open(real_data / name)) > 0
     for stored, read in zip(gtpipe.open(tmp_path / "data")[::5], gtpipe.open(real_data / name)[::5], strict=True):
         assert all(plain(stored[column]) == plain(read[column]) for column in read)
+
+
+@pytest.mark.parametrize("above", [".", ".."])
+def test_a_run_beside_the_folders_of_a_legacy_run_is_read_too(sample, tmp_path, above):
+    old = LegacyRun(sample, tmp_path / "old").save()
+    shutil.copytree(sample, old / "solo")
+    assert column(old / above, "run") == ["old"] * 4 + ["solo"] * 8
+
+
+def test_legacy_chunks_that_are_missing_or_misnamed_are_reported(sample, tmp_path):
+    old = LegacyRun(sample, tmp_path / "old")
+    before = open_source(old.save()).warnings
+    chunks = sorted(old.folder.glob("captures_*.json"))
+    chunks[-1].rename(chunks[-1].with_name("captures_009.json"))
+    shutil.copy(old.folder / "captures_009.json", old.folder / "captures_010 (1).json")
+    assert [each for each in open_source(old.root).warnings if each not in before] == [
+        "old: left out what is not named as Unity names it: captures_010 (1).json.",
+        f"old: chunks are missing from the numbering: {chunks[-1].name}.",
+    ]

@@ -6,6 +6,7 @@ import re
 from array import array
 from collections.abc import Iterator
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,13 +19,14 @@ from gtpipe.perception.formats.legacy import frames
 from gtpipe.perception.formats.legacy.definitions import ANNOTATIONS, METRICS, LegacyDefinitions
 from gtpipe.perception.formats.legacy.record_types import ID
 from gtpipe.perception.formats.limits import MAX_JSON_BYTES
-from gtpipe.perception.formats.solo.layout import FrameFile, FrameFiles, names_in
+from gtpipe.perception.formats.solo.layout import MISNAMED, FrameFile, FrameFiles, names_in
 from gtpipe.perception.formats.solo.rows import CHANGED
 from gtpipe.perception.formats.solo.runs import NO_TOP_FILE, Run, Survey
 from gtpipe.perception.store.cache import ByteCache
 
 _CAPTURES, _METRICS = "captures", "metrics"
 _CHUNK = re.compile(r"(captures|metrics)_([0-9]{1,18})\.json", re.IGNORECASE)
+_NEAR_MISS = re.compile(r"(captures|metrics)_[0-9].*\.json", re.IGNORECASE)
 _BETWEEN_RECORDS = re.compile(r"[\s,]*")
 _CACHE_SIZE = 192 * 1024 * 1024
 # Measured: parsed JSON takes about this many times the size of its indented text.
@@ -94,6 +96,7 @@ class LegacyRun(Run):
             elif name == ANNOTATIONS:
                 survey.troubles.add(NO_TOP_FILE, path.name)
                 survey.ended_cleanly = False
+        self._check_names(survey)
         for what, index in self._indexes.items():
             for number, path in enumerate(index.paths):
                 survey.attempt(path, partial(self._index_chunk, what, number, survey), path == index.paths[-1])
@@ -136,6 +139,17 @@ class LegacyRun(Run):
 
     def top_files(self) -> list[Path]:
         return [self._folder]
+
+    def _check_names(self, survey: Survey) -> None:
+        """No total is stated anywhere, so the chunks' numbers are the only sign of a partial copy."""
+        for name in sorted(names_in(self._folder)):
+            if _NEAR_MISS.fullmatch(name) and not _CHUNK.fullmatch(name):
+                survey.troubles.add(MISNAMED, name)
+        for what, index in self._indexes.items():
+            numbers = [int(path.stem.rpartition("_")[2]) for path in index.paths]
+            for before, number in pairwise([-1, *numbers]):
+                if number > before + 1:
+                    survey.troubles.add("chunks are missing from the numbering", f"{what}_{before + 1:03}.json")
 
     def _index_chunk(self, what: str, number: int, survey: Survey) -> None:
         path = self._indexes[what].paths[number]

@@ -19,6 +19,7 @@ _SEQUENCE_FOLDER = re.compile(r"sequence\.(-?[0-9]{1,18})", re.IGNORECASE)
 _FRAME_FILE = re.compile(r"step([0-9]{1,18})\.frame_data\.json", re.IGNORECASE)
 _NEAR_MISS = re.compile(r"step.*frame_data.*\.json", re.IGNORECASE)
 _OWN_FOLDER = "."
+MISNAMED = "left out what is not named as Unity names it"
 
 
 class FrameFile(NamedTuple):
@@ -70,8 +71,12 @@ def is_sequence_folder(path: Path) -> bool:
 
 def is_solo(path: Path) -> bool:
     """Whether `path` is a run, or one of a run's sequences."""
-    children = (path / name for name in names_in(path) if not is_litter(name)) if path.is_dir() else ()
-    return is_sequence_folder(path) or any(map(is_sequence_folder, children))
+    if not path.is_dir():
+        return False
+    with os.scandir(path) as entries:
+        # A folder of a million images must not cost a system call for each.
+        folders = (each for each in entries if not is_litter(each.name) and (each.is_symlink() or each.is_dir()))
+        return is_sequence_folder(path) or any(is_sequence_folder(Path(each)) for each in folders)
 
 
 def names_in(folder: Path) -> list[str]:
@@ -131,7 +136,7 @@ def _numbered(root: Path, folder: str, pattern: re.Pattern[str], troubles: Troub
         if match := pattern.fullmatch(name):
             numbered.append((int(match[1]), name))
         elif pattern is _FRAME_FILE and _NEAR_MISS.fullmatch(name):
-            troubles.add("left out what is not named as Unity names it", Path(folder, name).as_posix())
+            troubles.add(MISNAMED, Path(folder, name).as_posix())
     numbered.sort()
     for (number, name), (next_number, next_name) in pairwise(numbered):
         if number == next_number:
