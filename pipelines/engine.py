@@ -5,6 +5,7 @@ from typing import Any
 
 from gtpipe._arguments import coerce
 from gtpipe.perception.captures import Progress
+from gtpipe.perception.dataset import Dataset
 from gtpipe.perception.declarations import Kinds
 from gtpipe.perception.formats.exporting.options import ExportOptions
 from gtpipe.perception.formats.tensors import spooled
@@ -165,4 +166,7 @@ def write(
     )
     options.output.check_free()
     with spooled(rows, options.output.path, kinds, labels) as source:
+        if isinstance(rows, Dataset):  # its `extras` and `metrics` leave out what the provenance says
+            source.provenance = [*rows._source.provenance, *source.provenance]
+            source.skipped_before = [*rows._source.skipped_before, *rows._source.skipped]
         return run(source, options)

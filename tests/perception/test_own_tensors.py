@@ -1,4 +1,5 @@
 import base64
+import datetime
 import json
 import pickle
 import tracemalloc
@@ -8,11 +9,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from pyarrow import feather
 from rows import plain, rows_of
 
 import gtpipe
 from gtpipe.errors import ArgumentError, DataError, GtpipeError, PipelineError
-from gtpipe.perception import ElementType, Tensor
+from gtpipe.perception import Column, ElementType, Tensor, kinds
 
 HALVE = [{"use": "resize", "width": 3, "height": 2}]
 STACK = np.arange(5 * 4 * 6, dtype="f4").reshape(5, 4, 6)
@@ -204,3 +206,62 @@ def test_a_tensor_that_solo_wrote_as_base64(solo_run, tmp_path):
     ):
         with pytest.raises(error, match=message):
             gtpipe.convert(solo_run.root, tmp_path / "other", tensors=[declaration])
+
+
+def test_a_copy_of_a_dataset_still_gives_its_solo_back(sample, tmp_path):
+    gtpipe.write(tmp_path / "copy", gtpipe.open(sample))
+    gtpipe.convert(tmp_path / "copy", tmp_path / "solo", to="solo")
+    for file in sample.rglob("*.json"):
+        assert json.loads((tmp_path / "solo" / file.relative_to(sample)).read_text()) == json.loads(file.read_text())
+
+
+def test_numpys_numbers_mix_with_pythons(tmp_path):
+    rows = [{"mean": np.float32(0.5), "counts": {np.int64(3): 1}}, {"mean": 0.0}]
+    gtpipe.write(tmp_path / "data", rows)
+    assert values(tmp_path / "data", "mean") == [0.5, 0.0]
+    assert values(tmp_path / "data", "counts") == [{"3": 1}, None]
+
+
+@pytest.mark.parametrize(
+    ("value", "kind", "cause"),
+    [
+        ({1: "a", "1": "b"}, "json", "two keys"),
+        ([None], "boxes2d", "holds None"),
+        ([{"instance_id": 1, "rotation": [0, 0, 1]}], "boxes3d", "rotation does not have 4"),
+    ],
+)
+def test_values_that_would_be_lost_or_misread_are_refused(tmp_path, value, kind, cause):
+    with pytest.raises(GtpipeError, match=cause):
+        gtpipe.write(tmp_path / "data", [{"x": value}], kinds={"x": kind})
+
+
+def test_wide_empty_tensors_come_back_from_npz(tmp_path):
+    arrays = [np.zeros((0, 4096), "f4"), np.zeros((900, 0), "f4")]
+    gtpipe.write(tmp_path / "data", [{"x": each} for each in arrays], to="npz")
+    assert values(tmp_path / "data", "x") == each_of(arrays)
+
+
+def test_a_further_key_that_a_merge_left_null_comes_back_from_npz(tmp_path):
+    key = Column("object", kinds.NUMBER_KEY)
+    gtpipe.write(tmp_path / "a", [{"object": 7}], kinds={"object": key})
+    gtpipe.write(tmp_path / "b", [{}])
+    gtpipe.convert([tmp_path / "a", tmp_path / "b"], tmp_path / "all", to="npz")
+    assert values(tmp_path / "all", "object") == [7, None]
+
+
+@pytest.mark.parametrize("save", [lambda table, path: pq.write_table(table, path, 1), feather.write_feather])
+def test_table_columns_that_are_no_tensors_are_kept(tmp_path, save):
+    columns = {
+        "polygons": [[[1, 2], [3, 4]], [[1, 2], [3]]],
+        "holes": [[1.0, 2.0], [None]],
+        "when": [{"day": datetime.date(2020, 1, 2)}, None],
+        "wait": pa.array([5, None], pa.duration("ms")),
+        "image": [{"bytes": b"ab", "path": "a.png"}, None],
+    }
+    save(pa.table(columns), path := tmp_path / "table.parquet")
+    assert values(path, "polygons") == columns["polygons"]
+    assert values(path, "holes") == columns["holes"]
+    assert values(path, "when") == [{"day": "2020-01-02"}, None]
+    assert values(path, "wait") == ["5 ms", None]
+    assert values(path, "image.path") == ["a.png", None]
+    assert values(path, "image.bytes") == each_of([np.frombuffer(b"ab", "u1"), None])

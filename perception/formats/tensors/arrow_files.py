@@ -31,30 +31,42 @@ class _Loaded(NamedTuple):
     nbytes: int
 
 
+class _NoTensor(Exception):
+    """A column of lists turns out to be ragged, or to have holes."""
+
+
 def new_cache() -> ByteCache:
     return ByteCache(_CACHE_SIZE)
 
 
 def rows_in(path: Path, cache: ByteCache) -> list[dict[str, Any]]:
+    """Lists of numbers that do not all make tensors, such as polygons, are JSON."""
+    plain: set[str] = set()
+    with _parsing():
+        while True:
+            try:
+                return _rows(path, cache, plain)
+            except _NoTensor as found:
+                plain.update(found.args)
+
+
+def _rows(path: Path, cache: ByteCache, plain: set[str]) -> list[dict[str, Any]]:
     """Every value is looked at once, a row group at a time; tensors are then read again when asked for."""
     rows: list[dict[str, Any]] = []
-    with _parsing():
-        for number, group in enumerate(_groups(path)):
-            if len(set(group.column_names)) < group.num_columns:
-                raise Damage("two of its columns have the same name")
-            check_row_count(len(rows) + len(group))
-            columns = {}
-            for name, column in zip(group.column_names, group.columns, strict=True):
-                if not _holds_tensors(column.type):
-                    columns[name] = _plain_values(column)
-                    continue
-                columns[name] = [
-                    None
-                    if each is None
-                    else LazyTensor(each.dtype, each.shape, _tensor, path, cache, number, name, row)
-                    for row, each in enumerate(_tensors(column, name))
-                ]
-            rows += [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    for number, group in enumerate(_groups(path)):
+        if len(set(group.column_names)) < group.num_columns:
+            raise Damage("two of its columns have the same name")
+        check_row_count(len(rows) + len(group))
+        columns = {}
+        for name, column in zip(group.column_names, group.columns, strict=True):
+            if name in plain or not _holds_tensors(column.type):
+                columns[name] = _plain_values(column)
+                continue
+            columns[name] = [
+                None if each is None else LazyTensor(each.dtype, each.shape, _tensor, path, cache, number, name, row)
+                for row, each in enumerate(_tensors(column, name))
+            ]
+        rows += [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
     return rows
 
 
@@ -75,9 +87,22 @@ def _groups(path: Path, first: int = 0, columns: list[str] | None = None) -> Ite
             file.seek(0)
             groups = (pa.table(batch) for at, batch in enumerate(pa.ipc.open_stream(file)) if at >= first)
         for group in groups:
-            group = group.select(columns) if columns else group
+            # A field of a struct is asked for as "struct.field".
+            wanted = [name for name in group.column_names if any(each.startswith(name) for each in columns or ())]
+            group = group.select(wanted) if columns else group
             group.validate(full=True)  # Arrow trusts a file's offsets
-            yield group
+            yield _with_bytes_apart(group)
+
+
+def _with_bytes_apart(group: pa.Table) -> pa.Table:
+    """JSON cannot hold bytes, so a struct that has some, such as Hugging Face's image, gives a column a field."""
+    parts = [group.select([at]) for at in range(group.num_columns)]
+    parts = [part.flatten() if _has_bytes(part.schema[0].type) else part for part in parts]
+    return pa.table([each for part in parts for each in part.columns], [n for part in parts for n in part.column_names])
+
+
+def _has_bytes(arrow_type: pa.DataType) -> bool:
+    return isinstance(arrow_type, pa.StructType) and any(test(each.type) for each in arrow_type for test in _BINARIES)
 
 
 def _check_claims(metadata: pq.FileMetaData) -> None:
@@ -115,6 +140,8 @@ def _holds_tensors(arrow_type: pa.DataType) -> bool:
 def _plain_values(column: pa.ChunkedArray) -> list[Any]:
     """Dates, times and decimals become their text."""
     is_text = pa.types.is_temporal(column.type) or pa.types.is_decimal(column.type)
+    if pa.types.is_duration(column.type):
+        return [None if count is None else f"{count} {column.type.unit}" for count in column.cast("int64").to_pylist()]
     values: list[Any] = (column.cast(pa.string()) if is_text else column).to_pylist()
     return values
 
@@ -139,8 +166,10 @@ def _as_tensor(scalar: pa.Scalar, arrow_type: pa.DataType, name: str) -> Array:
         while isinstance(values.type, _LISTS):
             lengths = set(values.value_lengths().to_pylist())
             if len(lengths) > 1 or None in lengths:
-                raise Damage(f"a value of '{name}' has lists of different lengths, so it is no tensor")
+                raise _NoTensor(name)
             values, shape = values.flatten(), [*shape, lengths.pop() if lengths else 0]
+        if values.null_count or values.type == pa.uint64():
+            raise _NoTensor(name)
     if values is None or values.null_count or len(values) != math.prod(shape):
         raise Damage(f"a tensor of '{name}' has null elements, or not as many as its shape says")
     tensor: Array = values.to_numpy(zero_copy_only=False).reshape(shape).transpose(order or range(len(shape)))
@@ -162,6 +191,7 @@ def _parsing() -> Iterator[None]:
         IndexError,
         KeyError,
         StopIteration,
+        _NoTensor,
     ) as error:
         if isinstance(error, PermissionError):
             raise

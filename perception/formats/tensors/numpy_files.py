@@ -25,6 +25,7 @@ from gtpipe.perception.store.cache import ByteCache
 
 # The most that deflate can do.
 _MAX_RATIO = 1032
+_MOST_EMPTY = 100_000
 _DAMAGE = (
     zipfile.BadZipFile,
     zlib.error,
@@ -125,7 +126,8 @@ def _header(path: Path, member: str | None, file: IO[bytes], size: int) -> Store
         raise Damage(f"{what} holds pickled objects, which can run code and are not read")
     if min(shape, default=0) < 0 or math.prod(shape) * max(dtype.itemsize, 1) > size - file.tell():
         raise Damage(f"{what} claims the shape {shape}, but the file is too short for that")
-    if len(shape) > 1 and not math.prod(shape) and math.prod(filter(None, shape)) > size:
+    # The lengths before a zero cost the file nothing, but each row or list that they stand for costs memory.
+    if 0 in shape and math.prod(shape[: shape.index(0)]) > _MOST_EMPTY:
         raise Damage(f"{what} claims the shape {shape}, which holds nothing")
     return StoredArray(path, member, dtype, shape, is_fortran, file.tell())
 

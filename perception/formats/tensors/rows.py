@@ -1,6 +1,8 @@
 """A source made of rows that nobody described: the schema is what all of them turn out to need."""
 
 import dataclasses
+import datetime
+import decimal
 import functools
 import json
 import math
@@ -28,6 +30,7 @@ _KINDS_BY_NAME = {
     kind.name: kind
     for kind in (kinds.RGB, kinds.ALPHA, *kinds.IDS, kinds.DEPTH, kinds.RANGE, *kinds.OBJECT_LISTS, kinds.CAMERA)
 }
+_VECTOR_LENGTHS = {"translation": 3, "size": 3, "position": 3, "rotation": 4, "color": 4}
 _REFUSALS = pa.ArrowException, TypeError, ValueError, OverflowError
 
 
@@ -75,7 +78,7 @@ class RowsSource(Source):
         self.notes, self.provenance = self._notes, [{"format": format, "run": run}]
         values, self._count = self._gather(rows)
         keys = pa.table({column.name: self._keys(column, values.pop(column.name, None)) for column in KEY_COLUMNS})
-        # A step can cut a capture into several rows, which a further key tells apart.
+        # A step can cut a capture into several rows, which a further key tells apart. A merge can leave it null.
         further = [
             each
             for name, each in (declared or {}).items()
@@ -88,7 +91,7 @@ class RowsSource(Source):
         self._check_distinct(all_keys)
         self._records, self._tensors, columns = keys, {}, []
         for name, cells in values.items():
-            wanted = (declared or {}).get(name)
+            wanted, cells = (declared or {}).get(name), _unmixed(cells)
             if any(isinstance(cell, LazyTensor) for cell in cells) or _is_empty_tensor(cells, name, wanted):
                 columns.append(self._tensor_column(name, cells, wanted))
                 self._tensors[name] = cells
@@ -129,7 +132,7 @@ class RowsSource(Source):
         cells = [cell.read().item() if isinstance(cell, LazyTensor) and not cell.shape else cell for cell in cells]
         wanted = str if column.kind == kinds.TEXT_KEY else int
         for row, cell in enumerate(cells):
-            if type(cell) is not wanted:
+            if type(cell) is not wanted and (cell is not None or column.name in KEYS):
                 got = "a tensor" if isinstance(cell, LazyTensor) else f"{cell!r:.60}"
                 raise DataError(
                     f"{self._run}, row {row}: '{column.name}' is part of a row's key and must be "
@@ -200,6 +203,13 @@ class RowsSource(Source):
             raise DataError(f"{self._run}: '{name}' cannot be stored as {kind}: {error}. Convert its values.") from None
 
 
+def _unmixed(cells: list[Any]) -> list[Any]:
+    """Among Python's numbers, NumPy's are numbers too: `x.mean() if len(x) else 0.0` gives both."""
+    if not any(type(cell) in (bool, int, float) for cell in cells):
+        return cells
+    return [cell.read().item() if isinstance(cell, LazyTensor) and not cell.shape else cell for cell in cells]
+
+
 def _is_empty_tensor(cells: list[Any], name: str, wanted: str | Column | None) -> bool:
     is_tensor = wanted.is_tensor if isinstance(wanted, Column) else wanted and parse_kind(name, wanted)[0].element_type
     return bool(is_tensor) and all(cell is None for cell in cells)
@@ -214,6 +224,8 @@ def _empty_tensor_column(name: str, wanted: str | Column | None) -> Column:
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, datetime.date | datetime.time | datetime.timedelta | decimal.Decimal):
+        return str(value)
     if not isinstance(value, np.generic | np.ndarray):
         raise TypeError(f"it holds a {type(value).__name__}")
     return value.tolist()
@@ -235,7 +247,8 @@ def _misfit(cells: list[Any], arrow_type: pa.DataType | None) -> str | None:
     if isinstance(arrow_type, pa.ListType):
         if not all(isinstance(cell, list | tuple | np.ndarray) for cell in present):
             return "a value is not a list"
-        return _misfit([item for cell in present for item in cell], arrow_type.value_type)
+        items = [item for cell in present for item in cell]
+        return "a list holds None" if any(item is None for item in items) else _misfit(items, arrow_type.value_type)
     if isinstance(arrow_type, pa.StructType):
         if not all(isinstance(cell, dict) for cell in present):
             return "a record is not a dict"
@@ -243,8 +256,13 @@ def _misfit(cells: list[Any], arrow_type: pa.DataType | None) -> str | None:
             return f"a record has the field {min(map(str, unknown))!r}, and may only have {', '.join(arrow_type.names)}"
         if "instance_id" in arrow_type.names and any(cell.get("instance_id") is None for cell in present):
             return "a record has no instance_id"
-        misfits = (_misfit([cell.get(field.name) for cell in present], field.type) for field in arrow_type)
-        return next(filter(None, misfits), None)
+        for field in arrow_type:
+            values = [cell[field.name] for cell in present if cell.get(field.name) is not None]
+            if misfit := _misfit(values, field.type):
+                return misfit
+            if (length := _VECTOR_LENGTHS.get(field.name)) and any(len(each) != length for each in values):
+                return f"a record's {field.name} does not have {length} numbers"
+        return None
     try:
         is_exact = arrow_type is not None and all(
             held == cell or cell != cell

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 import os
 import tempfile
 import threading
@@ -121,10 +122,20 @@ def _as_array(value: Any) -> Array | None:
     return None if array.dtype.kind == "U" else array
 
 
+def _json_key(key: Any) -> str:
+    plain = key.item() if isinstance(key, np.generic) else key
+    if not isinstance(plain, str | int | float | None):
+        raise Damage(f"a {type(key).__name__} cannot be the key of a dict, so give text or a number")
+    return plain if isinstance(plain, str) else json.dumps(plain)
+
+
 def _copied(value: Any) -> Any:
     """As plain JSON values."""
     if isinstance(value, Mapping):
-        return {key: _copied(item) for key, item in value.items()}
+        copy = {_json_key(key): _copied(item) for key, item in value.items()}
+        if len(copy) < len(value):
+            raise Damage("two keys of a dict are the same as text, which is how JSON keeps them")
+        return copy
     if isinstance(value, list | tuple):
         return list(map(_copied, value))
     if hasattr(value, "__array__"):
