@@ -25,6 +25,8 @@ from gtpipe.sentis.ops.declaration import Op
 from gtpipe.sentis.symbolic import DimLike, SymbolicTensorShape
 from gtpipe.sentis.tensor import TENSOR_CLASSES
 
+NORMALIZED = "normalized"
+"""The encoding of a picture whose details give its `mean` and `std`."""
 _PARAMS = {kinds.HEIGHT: "H", kinds.WIDTH: "W"}
 _SUPPLIERS = {
     kinds.RGB: "a Perception camera that saves its RGB images",
@@ -120,6 +122,14 @@ class Flow:
         """Host values that must be evaluated whenever the symbol is used."""
         self.size: Size | None = None
         """Once a step has set it."""
+        self.witnesses: set[Host | Symbol] = set()
+        """The masks and lists by which the last geometric step judged which objects are in the frame."""
+        pictures = (name for name, entry in self.entries.items() if entry.size)
+        self.no_size = (
+            "It has no image, so the size of its frame is unknown. To leave out such captures, start the pipeline "
+            f"with a 'filter_frames' step that has the key has = '{next(pictures, kinds.RGB.name)}'."
+        )
+        """What to say of a capture whose frame has no size."""
         self.step_number = 0
         self._uses_of_chance = Counter[int]()
         self.shared: dict[Any, Any] = {}
@@ -132,7 +142,9 @@ class Flow:
         found = match_name(name, list(self.entries))
         if found is None:
             shown = (known for known in self.entries if known not in self.hidden)
-            raise PipelineError(f"There is no column '{name}'. {suggest(name, shown)}")
+            kind = kinds.KINDS.get(name.strip().casefold())
+            supplier = f" It comes from {_SUPPLIERS[kind]}." if kind in _SUPPLIERS and not self.of_kind(kind) else ""
+            raise PipelineError(f"There is no column '{name}'.{supplier} {suggest(name, shown)}")
         if fault := self.entries[found].fault:
             raise PipelineError(fault)
         return self.entries[found]
@@ -254,7 +266,7 @@ class Flow:
     def change_records(self, name: str, function: Callable[..., pa.Array], *operands: Host | Symbol) -> None:
         """Replace a column of records by `function(records, *operands)`."""
         entry = self.entries[name]
-        self.entries[name] = Entry(entry.column, Host(function, entry.value, *operands), fault=entry.fault)
+        self.entries[name] = dataclasses.replace(entry, value=Host(function, entry.value, *operands), members=None)
 
     def redeclare(self, known_as: str, **changes: Any) -> None:
         """Change what a column says of itself, and not its values."""
@@ -274,6 +286,9 @@ class Flow:
         name = entry.column.name
         if name in (column.name for column in self.of_kind(*kinds.KEYS)) or not name.strip():
             raise PipelineError(f"A step cannot write to '{name}'. Choose another name.")
+        for column in self.of_kind(kinds.TENSOR):
+            if column.objects == name and name in self.entries:
+                self.spoil(column.name, f"rewrites '{name}', which '{column.name}' shows. Make it after this step.")
         self.entries[name] = entry
         self.hidden -= {name}
 
@@ -290,10 +305,18 @@ class Flow:
         if not sizes and not cameras:
             raise PipelineError("It needs the size of the frame, but there is neither an image nor a camera.")
         if not cameras:
-            return sizes[0]
+            return dataclasses.replace(sizes[0], values=Host(self._known_sizes, sizes[0].values))
         known = {(size.width, size.height) for size in sizes}
         width, height = known.pop() if len(known) == 1 else (None, None)
-        return Size(width, height, Host(_camera_sizes, self.records(cameras[0].name)))
+        return Size(width, height, Host(self._camera_sizes, self.records(cameras[0].name)))
+
+    def _camera_sizes(self, cameras: pa.StructArray) -> Array:
+        return self._known_sizes(np.stack([numbers(cameras, side) for side in ("width", "height")], 1).astype(float))
+
+    def _known_sizes(self, sizes: Array | None) -> Array:
+        if sizes is None or not (sizes > 0).all():
+            raise DataError(self.no_size)
+        return sizes
 
 
 def _source_entry(column: Column) -> Entry:
@@ -306,10 +329,3 @@ def _source_entry(column: Column) -> Entry:
         return cells[0] and np.tile([float(cells[0].shape[axis]) for axis in axes], (len(cells), 1))
 
     return Entry(column, value, Size(column.shape[axes[0]], column.shape[axes[1]], Host(sizes, value)))
-
-
-def _camera_sizes(cameras: pa.StructArray) -> Array:
-    sizes = np.stack([numbers(cameras, "width"), numbers(cameras, "height")], axis=1).astype(float)
-    if not (sizes > 0).all():
-        raise DataError("The size of the frame is unknown, so its labels cannot be moved.")
-    return sizes

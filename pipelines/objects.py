@@ -82,6 +82,9 @@ def remove_objects(flow: Flow, gone: Host, fill: int | None, step: str) -> None:
             flow.spoil(column.name, f"({step}) removes objects that '{column.name}' shows. Make it after this step.")
     if fill is None:
         return
+    for column in flow.of_kind(kinds.MAP):
+        if column.labels:
+            flow.spoil(column.name, f"({step}) removes objects that '{column.name}' shows. Make it after this step.")
     pairs = Host(lambda keys: (keys, np.ones(len(keys))), gone)
     for mask in usable(flow, flow.of_kind(kinds.INSTANCE)):
         ids = Term.of(flow, mask, DataType.INT)
@@ -90,6 +93,12 @@ def remove_objects(flow: Flow, gone: Host, fill: int | None, step: str) -> None:
         for column in [mask, *semantics] if semantics and not flow.lacks(mask.name) else [mask]:
             cleared = ids.like(fill).where(is_gone, Term.of(flow, column, DataType.INT))
             put_ids(cleared, column, fill, fill)
+
+
+def require_instances(flow: Flow, step: str, remedy: str) -> None:
+    """For a step that clears objects' pixels: a semantic mask alone does not tell whose they are."""
+    for column in () if usable(flow, flow.of_kind(kinds.INSTANCE)) else flow.of_kind(kinds.SEMANTIC):
+        flow.spoil(column.name, f"({step}) cannot find objects in '{column.name}' without an instance mask. {remedy}")
 
 
 def put_ids(ids: Term, column: Column, lowest: int, highest: int) -> None:

@@ -18,6 +18,7 @@ PipelineLike = str | os.PathLike[str] | Mapping[str, Any] | Sequence[Mapping[str
 
 MAX_FILE_BYTES = 16 * 1024 * 1024
 MAX_STEPS = 1000
+_TYPING = "Text needs straight quotes, as in 'rgb'. Spaces copied from a web page may need typing again."
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,9 @@ def _read(path: Path) -> dict[str, Any]:
             content = file.read(MAX_FILE_BYTES + 1)
         if len(content) > MAX_FILE_BYTES:
             raise PipelineError(f"{path} is larger than the {MAX_FILE_BYTES >> 20} MiB that a pipeline may be.")
-        return tomllib.loads(content.decode(json.detect_encoding(content)))
+        if not (document := tomllib.loads(content.decode(json.detect_encoding(content)))):
+            raise PipelineError(f"{path} is empty. It needs a [[step]], or 'keep'.")
+        return document
     except FileNotFoundError:
         raise MissingPathError(f"The pipeline file {path} does not exist.") from None
     except OSError as error:
@@ -70,7 +73,7 @@ def _read(path: Path) -> dict[str, Any]:
     except PipelineError:
         raise
     except ValueError as error:
-        raise PipelineError(f"{path} is not valid TOML: {error}. Text needs straight quotes, as in 'rgb'.") from None
+        raise PipelineError(f"{path} is not valid TOML: {error}. {_TYPING}") from None
 
 
 def _parse(document: Mapping[str, Any], origin: str, folder: Path) -> Pipeline:

@@ -9,13 +9,15 @@ from gtpipe.errors import DataError
 from gtpipe.perception import kinds
 from gtpipe.perception.camera import FISHEYE, ORTHOGRAPHIC
 from gtpipe.perception.element_type import Array
-from gtpipe.perception.geometry import rotation_matrix, to_opencv
+from gtpipe.perception.geometry import box_corners, rotation_matrix, to_opencv
 from gtpipe.perception.schema import Column
 from gtpipe.pipelines.flow import Flow
 from gtpipe.pipelines.host import Host
-from gtpipe.pipelines.records import numbers, vectors
+from gtpipe.pipelines.records import Lists, numbers, vectors
 from gtpipe.pipelines.terms import Term
 from gtpipe.sentis.enums import DataType
+
+_NO_IMAGE = "A legacy capture has neither without its image: leave those out with 'filter_frames' and has = 'rgb'."
 
 
 class Axes(NamedEnum):
@@ -46,12 +48,24 @@ def pinholes(cameras: pa.StructArray) -> pa.StructArray:
     if FISHEYE in pc.struct_field(cameras, "projection").to_pylist():
         raise DataError("Its camera is a fisheye, for which Unity records no field of view, so pixels have no rays.")
     if np.isnan([numbers(cameras, name) for name in ("width", "height", "fx", "fy", "cx", "cy")]).any():
-        raise DataError("Its camera has no size or no focal length, so pixels have no rays.")
+        raise DataError("Its camera has no size or no focal length, so pixels have no rays. " + _NO_IMAGE)
     return cameras
 
 
 def is_orthographic(cameras: pa.StructArray) -> Array:
     return np.asarray(pc.equal(pc.struct_field(cameras, "projection"), ORTHOGRAPHIC).fill_null(False))
+
+
+def camera_fields(cameras: pa.StructArray) -> dict[str, Array]:
+    """As `project` takes them, for a row of points for each camera."""
+    fields = "width", "height", "fx", "fy", "cx", "cy", "projection"
+    return {name: numbers(cameras, name)[:, None] for name in fields}
+
+
+def corners_of(boxes: Lists, axes: str | None) -> Array:
+    """(N, 8, 3) of 3D boxes, in OpenCV's axes."""
+    pose = (vectors(boxes.items, *field) for field in (("translation", 3), ("size", 3), ("rotation", 4)))
+    return np.multiply(box_corners(*pose), to_opencv(axes))
 
 
 class Rays:

@@ -11,10 +11,10 @@ from gtpipe.perception import kinds
 from gtpipe.perception.kinds import Kind
 from gtpipe.perception.schema import Column
 from gtpipe.perception.templates import mirror_partners
-from gtpipe.pipelines.flow import Entry, Flow
+from gtpipe.pipelines.flow import NORMALIZED, Entry, Flow
 from gtpipe.pipelines.geometry import labels
 from gtpipe.pipelines.geometry.pixels import Resampler
-from gtpipe.pipelines.geometry.survivors import measure_objects
+from gtpipe.pipelines.geometry.survivors import measure_objects, settle_objects
 from gtpipe.pipelines.geometry.warp import NO_PINHOLE, Warp, in_axes, possible
 from gtpipe.pipelines.host import Host, SourceColumn, SourceRows
 from gtpipe.pipelines.records import Lists
@@ -46,9 +46,14 @@ def _pixels(sampling: Sampling) -> Rule:
 
 def _fill(flow: Flow, column: Column, warp: Warp, data_type: DataType) -> Symbol:
     """Zero is "no data" in every kind. An alpha that says nothing must go on saying nothing."""
-    if column.kind != kinds.RGB:
-        return flow.constant(_OPAQUE if column.name in flow.hidden else 0, data_type)
-    return flow.constant(np.reshape(warp.fill, [-1 if dim == kinds.CHANNEL else 1 for dim in column.dims]), data_type)
+    has_colors = kinds.CHANNEL in column.dims and column.shape[column.dims.index(kinds.CHANNEL)] == 3
+    is_normalized = column.encoding == NORMALIZED and has_colors
+    if not (warp.fill and (column.kind == kinds.RGB or is_normalized)):
+        return flow.constant(_OPAQUE if column.name in flow.hidden and column.kind == kinds.ALPHA else 0, data_type)
+    fill = np.array(warp.fill)
+    if is_normalized:
+        fill = (fill / 255 - column.details["mean"]) / column.details["std"]
+    return flow.constant(fill.reshape([-1 if dim == kinds.CHANNEL else 1 for dim in column.dims]), data_type)
 
 
 def _blended(flow: Flow, source: Entry, resampler: Resampler, warps: Sequence[Warp]) -> Symbol:
@@ -152,14 +157,15 @@ RULES: dict[Kind, Rule] = {
     kinds.INSTANCES: _records(_instances),
     kinds.OCCLUSION: _records(_occlusion),
     kinds.CAMERA: _records(_camera),
-    # `metrics` and `extras` say what the source said about the frame as it was rendered.
-    **dict.fromkeys((*kinds.KEYS, *kinds.SCALARS, kinds.JSON), _unchanged),
+    # `metrics`, `extras` and the `files` that those name say what the source said about the frame as it was rendered.
+    **dict.fromkeys((*kinds.KEYS, *kinds.SCALARS, kinds.JSON, kinds.FILES), _unchanged),
 }
 
 
 def follow(flow: Flow, warp: Warp, step: str, leave: Sequence[str] = ()) -> None:
     """Move every column but those in `leave`. One that cannot follow is an error only if it is used later."""
     left = {flow.column(name).name for name in leave}
+    settle_objects(flow, left)
     for name, entry in list(flow.entries.items()):
         if name in left or entry.fault:
             continue

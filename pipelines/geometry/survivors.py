@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import numpy as np
 import pyarrow as pa
@@ -10,11 +10,13 @@ import pyarrow.compute as pc
 
 from gtpipe.perception import kinds
 from gtpipe.perception.element_type import Array
+from gtpipe.perception.geometry import project
 from gtpipe.perception.kinds import Kind
 from gtpipe.pipelines.census import Census, census, listing, recounted, tightened
 from gtpipe.pipelines.flow import Flow
 from gtpipe.pipelines.geometry.warp import Warp
 from gtpipe.pipelines.host import Host
+from gtpipe.pipelines.rays import camera_fields, corners_of
 from gtpipe.pipelines.records import Lists, without
 
 Evidence = tuple[Array, Array]
@@ -38,10 +40,20 @@ def _from_keypoints(lists: pa.ListArray) -> Evidence:
     return objects.keys, np.bincount(points.owners, points["state"] > 0, len(objects.owners)) > 0
 
 
+def _from_boxes3d(lists: pa.ListArray, cameras: pa.StructArray, axes: str | None) -> Evidence:
+    """A box has left only if all its corners lie beyond one edge."""
+    boxes = Lists.of(lists)
+    camera = camera_fields(cameras.take(boxes.owners))
+    u, v, in_front = project(corners_of(boxes, axes), camera, "opencv")
+    beyond = np.array([u <= 0, v <= 0, u >= camera["width"], v >= camera["height"]]) & in_front
+    return boxes.keys, ~beyond.all(axis=2).any(axis=0)
+
+
 _EVIDENCE: dict[Kind, Callable[[pa.ListArray], Evidence]] = {
     kinds.BOXES2D: _from_boxes,
     kinds.KEYPOINTS: _from_keypoints,
 }
+_WITNESSES = kinds.INSTANCE, kinds.INSTANCES, *_EVIDENCE
 
 
 def _gone(*evidence: Evidence) -> Array:
@@ -58,6 +70,14 @@ def _measured(update: Callable[[Lists, Array], Lists], lists: pa.ListArray, *fou
     return update(objects, stats).to_arrow()
 
 
+def settle_objects(flow: Flow, left: Collection[str]) -> None:
+    """Before a warp. Lists are measured once after a run of warps, but only if all that judges them goes along."""
+    if not flow.witnesses <= {entry.value for name, entry in flow.entries.items() if name not in left}:
+        flow.entries.update(
+            {name: dataclasses.replace(e, members=None) for name, e in flow.entries.items() if e.members}
+        )
+
+
 def measure_objects(flow: Flow, warp: Warp) -> None:
     """Bring the lists that `warp` has just moved into line with the masks and with each other."""
     moved = {name: entry for name, entry in flow.entries.items() if entry.warps[-1:] == (warp,) and not entry.fault}
@@ -70,6 +90,11 @@ def measure_objects(flow: Flow, warp: Warp) -> None:
     evidence = [Host(_from_mask, found) for found in censuses.values()]
     for kind, witness in _EVIDENCE.items():
         evidence += [Host(witness, entry.value) for entry in lists.values() if entry.column.kind == kind]
+    cameras = [entry.value for entry in moved.values() if entry.column.kind == kinds.CAMERA]
+    if cameras and not evidence:
+        for entry in lists.values():
+            if entry.column.kind == kinds.BOXES3D:
+                evidence.append(Host(functools.partial(_from_boxes3d, axes=entry.column.axes), entry.value, cameras[0]))
     gone = Host(_gone, *evidence)
     for name, entry in lists.items():
         assert isinstance(entry.value, Host)
@@ -80,6 +105,7 @@ def measure_objects(flow: Flow, warp: Warp) -> None:
             value = Host(functools.partial(_measured, tightened), value, *censuses.values())
         if own_masks and (is_cut or not all(each.whole_pixels for each in traits)):
             value = Host(functools.partial(_measured, recounted), value, *own_masks)
-        if evidence and any(each.crops for each in traits):
+        if evidence and any(each.crops for each in (traits if censuses else [warp.traits])):
             value = Host(without, value, gone)
-        flow.entries[name] = dataclasses.replace(entry, value=value, members=entry.value)
+        flow.entries[name] = dataclasses.replace(entry, value=value, members=entry.value if censuses else None)
+    flow.witnesses = {flow.entries[name].value for name in moved if flow.entries[name].column.kind in _WITNESSES}

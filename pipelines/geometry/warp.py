@@ -15,8 +15,9 @@ from gtpipe.pipelines.flow import Size
 from gtpipe.pipelines.host import Host
 from gtpipe.pipelines.records import numbers
 
-# How far a turned camera may be from the warp, at the edge of the frame, in pixels.
-_PINHOLE_TOLERANCE = 0.25
+# How far a turned camera may be from the warp, at the edge of the frame, in pixels. It allows for a
+# resize that kept the proportions but for rounding.
+_PINHOLE_TOLERANCE = 0.5
 NO_PINHOLE = (
     "No pinhole camera can follow a shear, or a rotation of pixels that are not square. Rotate before "
     "stretching, or use 'keep' to leave out the camera and the 3D columns."
@@ -62,8 +63,8 @@ class Warp:
     turns: Host
     """(N, 2, 2): the rotation or mirroring of the camera's x (right) and y (down); NaN where none fits."""
     traits: Traits
-    fill: tuple[float, ...] = (0.0,)
-    """The colour of padding."""
+    fill: tuple[float, ...] = ()
+    """The colour of padding, if the user chose one."""
 
 
 def matrices(linear: npt.ArrayLike, shift: npt.ArrayLike) -> Array:
@@ -80,7 +81,8 @@ def scalings(scale: Array, shift: npt.ArrayLike = (0, 0)) -> Array:
 
 def about_centres(linear: npt.ArrayLike, old: Array, new: Array) -> Array:
     """Mappings that take the old frame's centre to the new one's."""
-    return matrices(linear, new / 2 - (np.asarray(linear) @ old[..., None] / 2)[..., 0])
+    # Not `@`, which rounds differently for different memory layouts, and so for different batch sizes.
+    return matrices(linear, new / 2 - (np.asarray(linear) * old[..., None, :] / 2).sum(axis=-1))
 
 
 def moved(mappings: Array, x: Array, y: Array) -> tuple[Array, Array]:

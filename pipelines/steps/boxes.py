@@ -33,7 +33,9 @@ class BoxesFromMask(BuiltInStep, name="boxes_from_mask"):
         if name in flow.entries or (self.output is None and flow.of_kind(kinds.BOXES2D)):
             boxes = flow.pick(self.output, kinds.BOXES2D, key="output")
             same_labels = all(boxes.labels.get(label_id) == label for label_id, label in labels.items())
-            value = Host(functools.partial(_tight_boxes, fill_nulls=same_labels), flow.members(boxes.name), found)
+            is_cropped = any(warp.traits.crops for warp in flow.entry(boxes.name).warps)
+            lists = flow.records(boxes.name) if is_cropped else flow.members(boxes.name)
+            value = Host(functools.partial(_tight_boxes, fill_nulls=same_labels), lists, found)
             flow.put(Entry(boxes, value))
         else:
             flow.put(Entry(Column.of_kind(name, kinds.BOXES2D, labels=labels), Host(_new_boxes, found)))

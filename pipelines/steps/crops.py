@@ -14,7 +14,7 @@ from gtpipe.pipelines.census import BOX_FIELDS
 from gtpipe.pipelines.flow import Entry, Flow
 from gtpipe.pipelines.geometry.warp import Traits, matrices, scalings
 from gtpipe.pipelines.host import OBJECT, Host, Selection, SourceColumn
-from gtpipe.pipelines.objects import listed_in, object_lists, remove_objects
+from gtpipe.pipelines.objects import listed_in, object_lists, remove_objects, require_instances
 from gtpipe.pipelines.records import Lists
 from gtpipe.pipelines.steps.declaration import MAX_SIDE, between, setting, side, span
 from gtpipe.pipelines.steps.geometry import ANTIALIAS_HELP, Geometric, Padding, rounded
@@ -120,6 +120,7 @@ class CropObjects(Sized, Padding, name="crop_objects"):
         flow.put(Entry(Column(OBJECT, kinds.NUMBER_KEY), SourceColumn(OBJECT)))
         own = Host(lambda ids: (np.arange(len(ids)) << 32) + ids.to_numpy(), flow.records(OBJECT))
         if self.alone:
+            require_instances(flow, self.name, "Leave it out with 'keep', or do not set 'alone'.")
             remove_objects(flow, Host(np.setdiff1d, listed_in(flow, object_lists(flow)), own), 0, self.name)
         return Host(_own_boxes, boxes, own)
 

@@ -16,7 +16,14 @@ from gtpipe.perception.kinds import Kind
 from gtpipe.pipelines.census import Census, census, required_listing
 from gtpipe.pipelines.flow import Flow
 from gtpipe.pipelines.host import GROUP, Group, Host, Selection
-from gtpipe.pipelines.objects import label_names, labelled_lists, listed_in, remove_objects, with_labels
+from gtpipe.pipelines.objects import (
+    label_names,
+    labelled_lists,
+    listed_in,
+    remove_objects,
+    require_instances,
+    with_labels,
+)
 from gtpipe.pipelines.records import Lists, vectors
 from gtpipe.pipelines.steps.declaration import BuiltInStep, setting, several
 
@@ -36,7 +43,8 @@ def _of_classes(flow: Flow, key: str, typed: str | Sequence[str]) -> Host:
 class FilterObjects(BuiltInStep, name="filter_objects"):
     """Remove the objects that fail any of the tests, from all lists at once.
 
-    An object passes a test that cannot be made on it, such as that of distance if it has no 3D box.
+    An object passes a test that cannot be made on it, such as that of distance if it has no 3D box. Its pixels
+    are found through the instance mask, so in a capture that lacks one they stay.
     """
 
     classes: str | Sequence[str] | None = setting("Keep only these classes.", default=None)
@@ -55,6 +63,8 @@ class FilterObjects(BuiltInStep, name="filter_objects"):
         if not failures:
             raise PipelineError("Give a test, such as 'classes' or 'min_pixels'.")
         fill = {Pixels.KEEP: None, Pixels.BACKGROUND: 0, Pixels.IGNORE: self.ignore_value}[self.pixels]
+        if fill is not None:
+            require_instances(flow, self.name, "Set pixels = 'keep', or drop whole classes with 'remap_labels'.")
         remove_objects(flow, Host(lambda *keys: np.concatenate(keys), *failures), fill, self.name)
 
     def _failures(self, flow: Flow) -> Iterator[Host]:

@@ -13,7 +13,7 @@ from gtpipe.pipelines.flow import Flow, Size
 from gtpipe.pipelines.geometry.rules import follow
 from gtpipe.pipelines.geometry.warp import Traits, Warp, aligned_turns, camera_turns, matrices, scalings
 from gtpipe.pipelines.host import Host
-from gtpipe.pipelines.steps.declaration import MAX_SIDE, BuiltInStep, setting, side
+from gtpipe.pipelines.steps.declaration import MAX_SIDE, BuiltInStep, setting, several, side
 
 ANTIALIAS_HELP = "Average colour over all the pixels that shrink into one."
 
@@ -21,7 +21,7 @@ ANTIALIAS_HELP = "Average colour over all the pixels that shrink into one."
 class Geometric(BuiltInStep):
     """A step that maps pixel coordinates. Sizes are arrays of (width, height), a row for each capture."""
 
-    leave: Sequence[str] = setting("Columns to leave as they are.", default=())
+    leave: str | Sequence[str] = setting("Columns to leave as they are.", default=())
     draw_count: ClassVar[int] = 0
 
     @abstractmethod
@@ -40,7 +40,7 @@ class Geometric(BuiltInStep):
         return flow.draws(self.draw_count) if self.draw_count else Host(lambda: None)
 
     def padding(self) -> tuple[float, ...]:
-        return (0.0,)
+        return ()
 
     def apply(self, flow: Flow) -> None:
         old, traits = flow.frame_size(), self.traits()
@@ -64,11 +64,9 @@ class Geometric(BuiltInStep):
             turns = Host(camera_turns, mappings, new.values, flow.records(cameras[0]))
         else:
             turns = Host(lambda mappings: np.full((len(mappings), 2, 2), np.nan), mappings)
-        follow(flow, Warp(old, new, mappings, turns, traits, self.padding()), self.name, self.leave)
+        follow(flow, Warp(old, new, mappings, turns, traits, self.padding()), self.name, several(self.leave))
 
-    def _checked_size(self, old: Array | None) -> Array:
-        if old is None:
-            raise DataError("It has neither an image nor a camera, so the size of its frame is unknown.")
+    def _checked_size(self, old: Array) -> Array:
         new = np.broadcast_to(self.size(old), old.shape).astype(float)
         if (new > MAX_SIDE).any():
             raise DataError(f"The new frame would have a side of {np.nanmax(new):,.0f}, and the limit is {MAX_SIDE:,}.")
@@ -78,9 +76,16 @@ class Geometric(BuiltInStep):
 class Padding(Geometric):
     """A geometric step that may reach outside the frame. There, every column but the picture gets "no data"."""
 
-    fill: int | Sequence[int] = setting("The picture's padding: grey, or [r, g, b].", default=0, least=0, most=255)
+    fill: int | Sequence[int] | None = setting(
+        "The picture's padding: grey, or [r, g, b]. By default it is 0, also after `normalize`.",
+        default=None,
+        least=0,
+        most=255,
+    )
 
     def padding(self) -> tuple[float, ...]:
+        if self.fill is None:
+            return ()
         fill = tuple(np.ravel(self.fill).tolist())
         if len(fill) not in (1, 3):
             raise PipelineError(f"'fill' must be one number or three, not {len(fill)}.")

@@ -102,9 +102,9 @@ class KeypointHeatmaps(BuiltInStep, name="keypoint_heatmaps"):
         result = Column(name, kinds.TENSOR, dims=kinds.CHANNELS_FIRST, objects=column.name)
         (bells[0] * bells[1]).op("reduce_max", [0], False).put(result, None)
 
-    def _centres(self, sizes: Array | None, places: Array, axis: int) -> Array:
-        if sizes is None or (sizes != sizes[0]).any():
-            raise DataError("The size of its frame is unknown.")
+    def _centres(self, sizes: Array, places: Array, axis: int) -> Array:
+        if (sizes != sizes[0]).any():
+            raise DataError("Its images and its camera disagree on the size of the frame.")
         return np.tile(np.arange(np.ceil(sizes[0, axis] / self.stride)) + 0.5, (len(places), 1))
 
     def _places(self, lists: pa.ListArray, count: int) -> Array:

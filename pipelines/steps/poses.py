@@ -10,12 +10,12 @@ import pyarrow.compute as pc
 
 from gtpipe.perception import kinds
 from gtpipe.perception.element_type import Array
-from gtpipe.perception.geometry import box_corners, project, to_opencv
+from gtpipe.perception.geometry import project
 from gtpipe.perception.schema import Column
 from gtpipe.pipelines.flow import Entry, Flow
 from gtpipe.pipelines.host import Host
 from gtpipe.pipelines.objects import usable
-from gtpipe.pipelines.rays import Axes, Frame, in_frame, pinholes, signs_between
+from gtpipe.pipelines.rays import Axes, Frame, camera_fields, corners_of, in_frame, pinholes, signs_between
 from gtpipe.pipelines.records import Lists, vectors, with_fields
 from gtpipe.pipelines.steps.declaration import BuiltInStep, setting
 from gtpipe.pipelines.steps.normals import decoded
@@ -43,7 +43,14 @@ def _keypoints(lists: pa.ListArray, signs: Array) -> pa.ListArray:
     return objects.with_fields(points=moved.to_arrow()).to_arrow()
 
 
+def _corners(lists: pa.ListArray, signs: Array) -> pa.ListArray:
+    """They stay where they are, but their order follows the object's own axes."""
+    boxes, order = Lists.of(lists), np.arange(8) ^ np.dot(signs < 0, [4, 2, 1])
+    return boxes.with_fields(**{name: vectors(boxes.items, name, 8)[:, order] for name in "uv"}).to_arrow()
+
+
 _RECORDS = {
+    kinds.PROJECTED_BOXES: _corners,
     kinds.BOXES3D: _boxes,
     kinds.KEYPOINTS: _keypoints,
     kinds.CAMERA: lambda cameras, signs: _posed(cameras, "position", signs),
@@ -94,16 +101,13 @@ class ProjectBoxes3D(BuiltInStep, name="project_boxes3d"):
             flow.records(boxes.name),
             flow.records(flow.camera().name),
         )
-        column = Column.of_kind(flow.output_name(self.output, ""), kinds.PROJECTED_BOXES, labels=boxes.labels)
+        name = flow.output_name(self.output, "")
+        column = Column.of_kind(name, kinds.PROJECTED_BOXES, labels=boxes.labels, axes=boxes.axes)
         flow.put(Entry(column, value))
 
     def _projected(self, lists: pa.ListArray, cameras: pa.StructArray, axes: str | None) -> pa.ListArray:
         boxes = Lists.of(lists)
-        own = pinholes(cameras.take(boxes.owners))
-        fields = "width", "height", "fx", "fy", "cx", "cy", "projection"
-        camera = {name: pc.struct_field(own, name).to_numpy(zero_copy_only=False)[:, None] for name in fields}
-        pose = (vectors(boxes.items, *field) for field in (("translation", 3), ("size", 3), ("rotation", 4)))
-        corners = box_corners(*pose) * to_opencv(axes)
+        camera, corners = camera_fields(pinholes(cameras.take(boxes.owners))), corners_of(boxes, axes)
         u, v, in_front = project(np.concatenate([corners, _crossings(corners)], axis=1), camera, "opencv")
         u, v = np.where(in_front, [u, v], np.nan)
         low, high = (np.nan_to_num(each.reduce([u, v], axis=2)) for each in (np.fmin, np.fmax))

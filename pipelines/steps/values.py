@@ -11,13 +11,11 @@ from gtpipe.perception.captures import Cell
 from gtpipe.perception.element_type import Array, ElementType
 from gtpipe.perception.schema import Column
 from gtpipe.pipelines import bridge
-from gtpipe.pipelines.flow import Entry, Flow
+from gtpipe.pipelines.flow import NORMALIZED, Entry, Flow
 from gtpipe.pipelines.host import Host
 from gtpipe.pipelines.steps.declaration import OUTPUT_HELP, BuiltInStep, setting
 from gtpipe.sentis.enums import DataType
 from gtpipe.sentis.graph.tracing import Symbol
-
-NORMALIZED = "normalized"
 
 
 class Normalize(BuiltInStep, name="normalize"):
