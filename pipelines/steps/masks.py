@@ -39,7 +39,9 @@ class SemanticFromInstance(BuiltInStep, name="semantic_from_instance"):
     def apply(self, flow: Flow) -> None:
         mask = flow.pick(self.input, kinds.INSTANCE)
         listed = flow.column(required_listing(flow, mask))
-        shift = max(0, 1 - min(listed.labels, default=1))
+        if not listed.labels:
+            raise PipelineError(f"The objects of '{mask.name}' have no labels. A legacy run gets them from its boxes.")
+        shift = max(0, 1 - min(listed.labels))
 
         def pairs(lists: pa.ListArray) -> tuple[Array, Array]:
             objects = Lists.of(lists)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from legacy_writer import LegacyRun
 from rows import boxes_by_id
 from stepping import by_id, edited, projected, rotation, run, step
 
@@ -128,3 +129,13 @@ def test_an_empty_file_is_not_taken_for_a_pipeline(stored, tmp_path):
     (tmp_path / "empty.toml").write_text("# nothing yet\n")
     with pytest.raises(PipelineError, match="is empty"):
         gtpipe.batches(stored, tmp_path / "empty.toml", 1)
+
+
+@pytest.mark.filterwarnings("ignore::gtpipe.GtpipeWarning")
+def test_a_mask_of_objects_without_labels_makes_no_semantic_mask(sample, tmp_path):
+    legacy = LegacyRun(sample, tmp_path / "run")
+    legacy.metrics = []
+    for capture in legacy.captures:
+        capture["annotations"] = [each for each in capture["annotations"] if "segmentation" in each["id"]]
+    with pytest.raises(PipelineError, match="have no labels"):
+        run(legacy.save(), step("semantic_from_instance"))
