@@ -194,3 +194,15 @@ def test_unitys_reader_reads_every_kind_of_export(sample, real_data, tmp_path):
         [[[box["x"], box["y"]] for box in row.get("boxes2d") or ()] for row in gtpipe.open(output)]
         for output in outputs
     ]
+
+
+def test_objects_that_only_a_metric_lists_keep_their_names_through_a_merge(real_data, tmp_path):
+    sources = [real_data / name for name in ("solo-custom-type", "legacy-cube-3d", "legacy-people")]
+    gtpipe.convert(sources, tmp_path / "solo", to="solo")
+    before, after = (gtpipe.open(each).table()["instances"].to_pylist() for each in (sources, tmp_path / "solo"))
+    assert after == before
+    [person] = {(each["label_id"], each["label"]) for each in after[10]}
+    metrics = json.loads((tmp_path / "solo/metric_definitions.json").read_text())["metricDefinitions"]
+    tables = [{each["label_id"]: each["label_name"] for each in entry["spec"]} for entry in metrics if "spec" in entry]
+    assert person[0] != 1
+    assert [table[person[0]] for table in tables] == ["person"]

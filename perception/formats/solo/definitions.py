@@ -19,6 +19,9 @@ def find_top_file(root: Path, name: str) -> Path | None:
     return next((path for path in (root / name, root / "metadata" / name) if path.is_file()), None)
 
 
+_OBJECT_INFO = record_types.NAMESPACE + record_types.OBJECT_INFO.name
+
+
 def list_key(file_name: str) -> str:
     """Where a definitions file has its entries."""
     return file_name.replace("_definitions.json", "Definitions")
@@ -43,7 +46,10 @@ class Definitions:
         if name != METADATA:
             by_id = {entry.required("id", TEXT): entry for entry in top.objects(list_key(name)).nodes()}
             if name == ANNOTATIONS:
-                self.labels, self.templates = _label_tables(by_id), _templates(by_id)
+                self.labels, self.templates = self.labels | _label_tables(by_id), _templates(by_id)
+            elif name == METRICS:
+                infos = {id_: each for id_, each in by_id.items() if each.fields.get("@type") == _OBJECT_INFO}
+                self.labels = _label_tables(infos) | self.labels
             self._boilerplate[name] = {
                 id_: {key: entry.fields[key] for key in _BOILERPLATE if key in entry.fields}
                 for id_, entry in by_id.items()

@@ -13,6 +13,8 @@ from gtpipe.perception.schema import Column
 
 Used = Mapping[str, Mapping[str, tuple[Any, str | None]]]
 """For each definitions file, the ids that the frames use, each with its `@type` and its column."""
+_OBJECT_INFO = record_types.NAMESPACE + record_types.OBJECT_INFO.name
+_OBJECT_COUNT = record_types.NAMESPACE + record_types.OBJECT_COUNT.name
 
 
 def top_files(origins: Origins, used: Used, frames: int, sequences: int) -> dict[str, JsonObject]:
@@ -49,13 +51,17 @@ def _entries(
     entries = {id_: entry for id_, entry in known.items() if name != ANNOTATIONS or not _fills_column(entry)}
     for id_, (type_, column) in used.items():
         entry = {"id": id_, "description": ""} | known.get(id_, {}) | {"@type": type_}
-        entries[id_] = _described(entry, origins.labelers[column]) if column and name == ANNOTATIONS else entry
+        if column and (name == ANNOTATIONS or type_ == _OBJECT_INFO):
+            entry = _described(entry, origins.labelers[column])
+        elif type_ in (_OBJECT_INFO, _OBJECT_COUNT) and (len(origins.run_names) > 1 or origins.was_processed):
+            entry.pop("spec", None)  # a legacy run's label table, whose ids may have changed
+        entries[id_] = entry
     return list(entries.values())
 
 
 def _described(entry: JsonObject, column: Column) -> JsonObject:
     entry = {key: value for key, value in entry.items() if key != "spec"}
-    if entry["@type"] in record_types.DEFINED_WITH_LABELS:
+    if entry["@type"] in (*record_types.DEFINED_WITH_LABELS, _OBJECT_INFO):
         entry["spec"] = [{"label_id": id_, "label_name": label} for id_, label in column.labels.items()]
     if column.kind == kinds.KEYPOINTS:
         entry["template"] = column.details.get("template")
