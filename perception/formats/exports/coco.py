@@ -23,13 +23,14 @@ from gtpipe.perception.formats.exporting.outlines import Ring, joined, trace
 from gtpipe.perception.formats.exporting.run_lengths import measure
 from gtpipe.perception.formats.exporting.things import UNCLASSED, Classes, Thing, Things, by_id, fraction
 
-_compact = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+_compact = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+_START = '{"image_id":0,'
 _VISIBILITY = "percent_visible", "percent_in_frame", "visibility_in_frame"
 _MASKLESS = "Objects with a box but no segmentation, since no mask shows them (--masks none writes boxes alone)"
 
 
 class _CocoFormat(TrainerFormat):
-    """A capture's details are its image's entry, and the JSON text of each annotation from after its ids."""
+    """A capture's details are its image's entry, and its annotations as JSON text, each beginning with _START."""
 
     takes: Sequence[str] = "pick", "jpeg"
     prefix: str
@@ -65,7 +66,8 @@ class _CocoFormat(TrainerFormat):
 
     def _annotations(self, image: Written) -> str:
         ids = self._annotation_ids
-        return ",\n".join(f'{{"id":{next(ids)},"image_id":{image.number},{rest}' for rest in image.details[1])
+        rests = image.details[1].split(_START)[1:]
+        return "\n".join(f'{{"id":{next(ids)},"image_id":{image.number},{rest}' for rest in rests)
 
 
 class Coco(_CocoFormat, name="coco"):
@@ -109,13 +111,19 @@ class Coco(_CocoFormat, name="coco"):
                 entry["num_keypoints"] = sum(state > 0 for _, _, state in points)
             if seen := occlusion.get(thing.instance_id):
                 entry |= {name: fraction(seen, name) for name in _VISIBILITY}
-            annotations.append(_compact(entry)[1:])
-        return image, annotations
+            annotations.append(entry)
+        return image, _compact(annotations)[1:-1]
 
     def _annotation(self, frame: Frame, thing: Thing, rings: Mapping[int, list[Ring]]) -> dict[str, Any]:
         area = thing.region.area if thing.region else thing.box[2] * thing.box[3]
-        entry = {"category_id": thing.number, "bbox": thing.box, "area": area, "iscrowd": 0}
-        found: dict[str, Any] = {**entry, "instance_id": thing.instance_id}
+        found: dict[str, Any] = {
+            "image_id": 0,
+            "category_id": thing.number,
+            "bbox": thing.box,
+            "area": area,
+            "iscrowd": 0,
+            "instance_id": thing.instance_id,
+        }
         if self._masks is Masks.NONE:
             return found
         if thing.region is None:
@@ -185,7 +193,7 @@ class Panoptic(_CocoFormat, name="coco-panoptic"):
         frame.instance_ids = [each["instance_id"] for each in info if "instance_id" in each]
         colors = segments.astype("<u4").view(np.uint8).reshape(*segments.shape, 4)[..., :3]
         frame.files[f"annotations/{self.prefix}_{frame.split}/{frame.stem}.png"] = encode_png(colors)
-        return image, [_compact({"file_name": f"{frame.stem}.png", "segments_info": info})[1:]]
+        return image, _compact({"image_id": 0, "file_name": f"{frame.stem}.png", "segments_info": info})
 
 
 def _polygons(rings: Sequence[Ring]) -> list[Array]:
