@@ -207,7 +207,7 @@ def spoiled(value, random):
         others = {name: None if random.random() < 0.06 else spoiled(each, random) for name, each in value.items()}
         return others | {name: value[name] for name in value.keys() & {"instance_id"}}
     if isinstance(value, list):
-        return [spoiled(each, random) for each in value if random.random() > 0.03]
+        return [spoiled(each, random) for each in value if not isinstance(each, dict) or random.random() > 0.03]
     if isinstance(value, int | float) and random.random() < 0.06:
         return random.choice([math.nan, math.inf, -1e300, 0.0] if isinstance(value, float) else [0, 255])
     return value
