@@ -7,6 +7,7 @@ from typing import Any
 from gtpipe.perception.schema import Column
 
 _SIDES = {"left": "right", "right": "left", "l": "r", "r": "l"}
+_WORD_START = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
 _SIDE = re.compile(r"left|right|(?<![a-z])[lr](?![a-z])")
 
 
@@ -23,5 +24,6 @@ def bones(column: Column) -> list[tuple[int, int]]:
 
 def mirror_partners(template: Mapping[str, Any]) -> dict[int, int]:
     """For each keypoint's index, that of the one whose name has the other side."""
-    indices = {str(point.get("label")).casefold(): point["index"] for point in template.get("keypoints", ())}
+    joints = template.get("keypoints", ())
+    indices = {_WORD_START.sub(" ", str(joint.get("label"))).casefold(): joint["index"] for joint in joints}
     return {index: indices.get(_SIDE.sub(lambda side: _SIDES[side[0]], name), index) for name, index in indices.items()}

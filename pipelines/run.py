@@ -100,6 +100,8 @@ def run(source: Source, options: Options) -> Result:
             written = sum(record.rows for record in records)
             if skipped and not written:
                 raise DataError(f"No capture could be used. The first: {skipped[0].what}: {skipped[0].reason}")
+            if len(source) and not written:
+                warn("The pipeline's filters left no row. Check their tests against `gtpipe info`.")
             splits = balance.totals(plan.schema, (each for record in records for each in record.splits))
             for message in balance.complaints(splits):
                 warn(message)

@@ -24,7 +24,8 @@ _DLPACK_GPU = (2, 13)
 class Tensor:
     """The base of TensorFloat and TensorInt.
 
-    `TensorFloat(shape, src_data, data_start_index=0)` copies values, and `TensorFloat(value)` has rank 0.
+    `TensorFloat(shape, src_data, data_start_index=0)` copies values, and `TensorFloat(value)` has rank 0. As in
+    Unity, `src_data` may be longer than the tensor.
     """
 
     data_type: ClassVar[DataType]
@@ -118,6 +119,11 @@ class Tensor:
         """The values: shared on the CPU, downloaded from the GPU. The array outlives the tensor."""
         array: HostArray = self._array() if self._on_host() else self._values().reshape(self._sizes).get()
         return array
+
+    def __bool__(self) -> bool:
+        if math.prod(self._sizes) != 1:
+            raise ArgumentError(f"A tensor of {self._sizes} has no one truth value. Reduce it, or use ops.where.")
+        return bool(self.numpy())
 
     def to_read_only_array(self) -> HostArray:
         """A flat copy of the values."""

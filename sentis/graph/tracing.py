@@ -1,12 +1,12 @@
 """The `Ops` that records a graph instead of computing."""
 
 from collections.abc import Container, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import numpy.typing as npt
 
-from gtpipe.errors import ArgumentError
+from gtpipe.errors import ArgumentError, ArgumentTypeError
 from gtpipe.sentis.enums import DataType
 from gtpipe.sentis.interface import Ops
 from gtpipe.sentis.ops.declaration import Op, Operand, Ragged, Result, operands_of, parts, replace_operands
@@ -19,6 +19,12 @@ class Symbol(Operand):
     """A tensor of a graph."""
 
     operands: Sequence["Symbol"] = ()
+
+    def __bool__(self) -> NoReturn:
+        raise ArgumentTypeError("A traced tensor has no value yet, so `if` cannot test it. Use ops.where.")
+
+    def numpy(self) -> NoReturn:
+        raise ArgumentTypeError("A traced tensor has no value yet, so it has no NumPy array. Compute with `ops`.")
 
 
 class Input(Symbol):

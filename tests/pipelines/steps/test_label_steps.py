@@ -143,7 +143,8 @@ def test_filter_frames_sees_what_earlier_steps_left(stored, keys, passes, tmp_pa
 def test_a_filter_may_leave_nothing(stored, tmp_path):
     nothing = step("filter_frames", min_objects=99)
     assert run(stored, nothing, step("crop_objects", width=8, height=8)) == []
-    assert gtpipe.process(stored, tmp_path / "out", [nothing]).written == len(gtpipe.open(tmp_path / "out")) == 0
+    with pytest.warns(gtpipe.GtpipeWarning, match="left no row"):
+        assert gtpipe.process(stored, tmp_path / "out", [nothing]).written == len(gtpipe.open(tmp_path / "out")) == 0
 
 
 def test_one_hot_and_instance_masks(stored, backend):
