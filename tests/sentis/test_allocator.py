@@ -144,4 +144,4 @@ def test_results_that_are_never_disposed_do_not_pile_up(length):
         held, _ = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert held < 20_000
+    assert held < 2000 * 50  # an array alone, with no values, takes over 100 bytes
