@@ -59,7 +59,8 @@ class Kitti(TrainerFormat, name="kitti"):
         self.add_picture(frame, f"training/image_2/{stem}", PNG)
         assert frame.size
         boxes, occlusion, rows = self._boxes_2d(frame), by_id(frame, self._occlusion), {}
-        for place, pose in enumerate(self._poses.of(frame)):
+        poses = list(self._poses.of(frame))
+        for place, pose in enumerate(poses):
             whole = _projected(pose, matrix)
             box = boxes.get(pose.instance_id, whole)
             if box and (box := clipped(box, frame.size)):
@@ -67,7 +68,8 @@ class Kitti(TrainerFormat, name="kitti"):
             else:
                 frame.losses[UNSEEN] += 1
         frame.instance_ids = [instance_id for _, instance_id in rows]
-        frame.losses["Objects left out, since they have no 3D box"] += len(boxes.keys() - set(frame.instance_ids))
+        posed = {pose.instance_id for pose in poses}
+        frame.losses["Objects left out, since they have no 3D box"] += len(boxes.keys() - posed)
         frame.files[f"training/label_2/{stem}.txt"] = lines(rows.values())
         frame.files[f"training/calib/{stem}.txt"] = _calibration(matrix)
         if self._depths:

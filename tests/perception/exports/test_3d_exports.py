@@ -67,6 +67,14 @@ def test_kitti_boxes_reproject_onto_the_masks(axes, tmp_path):
     np.testing.assert_allclose(values[:3] + values[7:], [0, 3, -1.77, 1.5, 1.8, 4, 2, 1.6, 10, -1.57], atol=0.005)
 
 
+def test_kitti_counts_an_unseen_object_once(tmp_path):
+    [row] = upright_scene([0])
+    row["boxes2d"][0]["x"] = 400.0
+    result = gtpipe.convert(written(tmp_path / "data", [row], {3: "Car"}), tmp_path / "out", to="kitti")
+    left_out = [note for note in result.notes if "left out" in note]
+    assert left_out == ["Objects left out, since nothing of them is in the picture: 1."]
+
+
 def test_kitti_warns_of_tilted_boxes_and_writes_lidar(sample, tmp_path):
     with pytest.raises(DataError, match="lean over"):
         gtpipe.convert(sample, tmp_path / "out", to="kitti", strict=True)
