@@ -25,6 +25,7 @@ Rule = Callable[[Flow, Entry, Warp], Entry]
 Sampling = Callable[[Flow, Entry, Resampler, Sequence[Warp]], Symbol]
 
 _OPAQUE = 255
+_BLENDED = kinds.RGB, kinds.ALPHA, kinds.IMAGE
 
 
 def _pixels(sampling: Sampling) -> Rule:
@@ -148,7 +149,7 @@ def _unchanged(flow: Flow, entry: Entry, warp: Warp) -> Entry:
 
 
 RULES: dict[Kind, Rule] = {
-    **dict.fromkeys((kinds.RGB, kinds.ALPHA, kinds.IMAGE), _pixels(_blended)),
+    **dict.fromkeys(_BLENDED, _pixels(_blended)),
     **dict.fromkeys((kinds.INSTANCE, kinds.SEMANTIC, kinds.DEPTH, kinds.RANGE, kinds.MAP), _pixels(_nearest)),
     **dict.fromkeys((kinds.NORMAL, kinds.POSITION), _pixels(_vectors)),
     kinds.BOXES2D: _records(_boxes2d),
@@ -162,9 +163,17 @@ RULES: dict[Kind, Rule] = {
 }
 
 
+def _start_level(flow: Flow) -> None:
+    """Masks and depth must come from the same pixels. Once a step has rewritten one, all go on from its grid."""
+    picked = {name: each for name, each in flow.entries.items() if each.size and each.column.kind not in _BLENDED}
+    if len({entry.warps for entry in picked.values() if not entry.fault}) > 1:
+        flow.entries |= {name: dataclasses.replace(each, warps=(), unwarped=None) for name, each in picked.items()}
+
+
 def follow(flow: Flow, warp: Warp, step: str, leave: Sequence[str] = ()) -> None:
     """Move every column but those in `leave`. One that cannot follow is an error only if it is used later."""
     left = {flow.column(name).name for name in leave}
+    _start_level(flow)
     settle_objects(flow, left)
     for name, entry in list(flow.entries.items()):
         if name in left or entry.fault:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 from rows import boxes_by_id, extents
-from stepping import by_id, edited, run, step, unprojected
+from stepping import by_id, distances_outside, edited, run, step, unprojected
 
 import gtpipe
 from gtpipe.errors import DataError, PipelineError
@@ -189,3 +189,11 @@ def test_a_fisheye_is_not_given_a_wrong_camera(sample, tmp_path):
     for steps, column in (([step("center_crop", width=9, height=9)], "camera"), ([step("points")], "points")):
         with pytest.raises(DataError, match="fisheye"):
             run(fisheye, *steps, columns=column)
+
+
+@pytest.mark.parametrize("first", [step("flip"), step("resize", scale=0.7)])
+@pytest.mark.parametrize("between", [step("filter_objects", min_pixels=1), step("depth_noise", std=0, edge_dropout=0)])
+def test_masks_and_depth_keep_to_the_same_pixels_when_a_step_rewrites_one_of_them(stored, backend, first, between):
+    for row in run(stored, first, between, step("resize", scale=0.5), backend=backend)[::2]:
+        np.testing.assert_allclose(row["depth"], row["position"][..., 2], rtol=1e-5)
+        assert distances_outside(row, row["position"])[0].max() < 1e-4
