@@ -111,5 +111,7 @@ CAMERA = Kind(
 KEYS = TEXT_KEY, NUMBER_KEY
 SCALARS = TEXT, INTEGER, NUMBER, FLAG
 IDS = INSTANCE, SEMANTIC
+PICTURES = RGB, ALPHA, IMAGE
+"""Pixels that may be blended."""
 OBJECT_LISTS = BOXES2D, BOXES3D, KEYPOINTS, INSTANCES, OCCLUSION, PROJECTED_BOXES
 KINDS = {kind.name: kind for kind in globals().values() if isinstance(kind, Kind)}

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gtpipe.perception.element_type import Array
+from gtpipe.perception.kinds import Kind
 
 
 def numbers(records: pa.StructArray, name: str) -> Array:
@@ -66,6 +67,17 @@ class Lists:
 
     def __getitem__(self, name: str) -> Array:
         return numbers(self.items, name)
+
+    def inner(self, name: str) -> "Lists":
+        """A field that is itself a list of records. Its `owners` count these items."""
+        return Lists.of(pc.struct_field(self.items, name))
+
+    def as_kind(self, kind: Kind, *fields: Array | pa.Array) -> "Lists":
+        """The same objects and labels, followed by the other fields of `kind`."""
+        assert kind.arrow_type
+        named = [pc.struct_field(self.items, name) for name in ("instance_id", "label_id", "label")]
+        items = pa.StructArray.from_arrays([*named, *fields], fields=list(kind.arrow_type.value_type))
+        return Lists(items, self.owners, self.is_null)
 
     def with_fields(self, **fields: Array | pa.Array | None) -> "Lists":
         return Lists(with_fields(self.items, **fields), self.owners, self.is_null)

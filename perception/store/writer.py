@@ -13,6 +13,7 @@ import xxhash
 from gtpipe.errors import ArgumentError, DataError
 from gtpipe.perception.captures import Captures, Key, ParallelMap, Skipped
 from gtpipe.perception.element_type import Array
+from gtpipe.perception.formats.colors import OPAQUE
 from gtpipe.perception.schema import Column, Schema
 from gtpipe.perception.sink import OnDamage, ShardRecord, Sink, stop
 from gtpipe.perception.store import bands, names
@@ -21,8 +22,6 @@ from gtpipe.perception.store.cells import PackedCell, UnsealedCell, element_dtyp
 from gtpipe.perception.store.destination import Destination
 from gtpipe.perception.store.manifest import Layout, Manifest, Shard, column_fault, shard_from_json, shard_to_json
 from gtpipe.perception.store.tensor_file import EncodedCell, TensorFileWriter
-
-_OPAQUE = 255
 
 
 class _EncodedCapture(NamedTuple):
@@ -151,7 +150,7 @@ class StoreWriter(Sink):
                 array = cell.read()
                 if fault := shape_fault(array.shape, column) or _type_fault(array, column):
                     raise _contradiction(batch.key(row), fault)
-                if column.name in self._unconfirmed and (array != _OPAQUE).any():
+                if column.name in self._unconfirmed and (array != OPAQUE).any():
                     confirmed.add(column.name)
                 cells[column.name] = self._encode(np.asarray(array, order="C"), column)
         except DataError as error:

@@ -49,7 +49,7 @@ def keypoints(
 ) -> pa.ListArray:
     """Moved points. One that leaves the frame gets state 0 and zeros, as Unity writes it."""
     objects = Lists.of(lists)
-    points = Lists.of(pc.struct_field(objects.items, "points"))
+    points = objects.inner("points")
     captures = objects.owners[points.owners]
     if partners:
         points = _swapped(points, is_mirror(mappings)[captures], partners)

@@ -8,6 +8,7 @@ import numpy as np
 
 from gtpipe.errors import PipelineError
 from gtpipe.perception import kinds
+from gtpipe.perception.formats.colors import OPAQUE
 from gtpipe.perception.kinds import Kind
 from gtpipe.perception.schema import Column
 from gtpipe.perception.templates import mirror_partners
@@ -23,9 +24,6 @@ from gtpipe.sentis.graph.tracing import Symbol
 
 Rule = Callable[[Flow, Entry, Warp], Entry]
 Sampling = Callable[[Flow, Entry, Resampler, Sequence[Warp]], Symbol]
-
-_OPAQUE = 255
-_BLENDED = kinds.RGB, kinds.ALPHA, kinds.IMAGE
 
 
 def _pixels(sampling: Sampling) -> Rule:
@@ -50,7 +48,7 @@ def _fill(flow: Flow, column: Column, warp: Warp, data_type: DataType) -> Symbol
     has_colors = kinds.CHANNEL in column.dims and column.shape[column.dims.index(kinds.CHANNEL)] == 3
     is_normalized = column.encoding == NORMALIZED and has_colors
     if not (warp.fill and (column.kind == kinds.RGB or is_normalized)):
-        return flow.constant(_OPAQUE if column.name in flow.hidden and column.kind == kinds.ALPHA else 0, data_type)
+        return flow.constant(OPAQUE if column.name in flow.hidden and column.kind == kinds.ALPHA else 0, data_type)
     fill = np.array(warp.fill)
     if is_normalized:
         fill = (fill / 255 - column.details["mean"]) / column.details["std"]
@@ -149,7 +147,7 @@ def _unchanged(flow: Flow, entry: Entry, warp: Warp) -> Entry:
 
 
 RULES: dict[Kind, Rule] = {
-    **dict.fromkeys(_BLENDED, _pixels(_blended)),
+    **dict.fromkeys(kinds.PICTURES, _pixels(_blended)),
     **dict.fromkeys((kinds.INSTANCE, kinds.SEMANTIC, kinds.DEPTH, kinds.RANGE, kinds.MAP), _pixels(_nearest)),
     **dict.fromkeys((kinds.NORMAL, kinds.POSITION), _pixels(_vectors)),
     kinds.BOXES2D: _records(_boxes2d),
@@ -165,7 +163,7 @@ RULES: dict[Kind, Rule] = {
 
 def _start_level(flow: Flow) -> None:
     """Masks and depth must come from the same pixels. Once a step has rewritten one, all go on from its grid."""
-    picked = {name: each for name, each in flow.entries.items() if each.size and each.column.kind not in _BLENDED}
+    picked = {name: each for name, each in flow.entries.items() if each.size and each.column.kind not in kinds.PICTURES}
     if len({entry.warps for entry in picked.values() if not entry.fault}) > 1:
         flow.entries |= {name: dataclasses.replace(each, warps=(), unwarped=None) for name, each in picked.items()}
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from gtpipe.perception import kinds
 from gtpipe.perception.element_type import Array
@@ -36,7 +35,7 @@ def _from_boxes(lists: pa.ListArray) -> Evidence:
 
 def _from_keypoints(lists: pa.ListArray) -> Evidence:
     objects = Lists.of(lists)
-    points = Lists.of(pc.struct_field(objects.items, "points"))
+    points = objects.inner("points")
     return objects.keys, np.bincount(points.owners, points["state"] > 0, len(objects.owners)) > 0
 
 

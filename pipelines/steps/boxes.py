@@ -52,8 +52,5 @@ def _new_boxes(found: Census) -> pa.ListArray:
     objects, stats = found
     if stats is None:
         return pa.nulls(len(objects.is_null), kinds.BOXES2D.arrow_type)
-    named = [pc.struct_field(objects.items, name) for name in ("instance_id", "label_id", "label")]
     measured = [stats[:, at].astype(np.float64) for at, _ in enumerate(BOX_FIELDS, 1)]
-    assert kinds.BOXES2D.arrow_type
-    items = pa.StructArray.from_arrays([*named, *measured], fields=list(kinds.BOXES2D.arrow_type.value_type))
-    return Lists(items, objects.owners, objects.is_null).take(stats[:, 0] > 0).to_arrow()
+    return objects.as_kind(kinds.BOXES2D, *measured).take(stats[:, 0] > 0).to_arrow()

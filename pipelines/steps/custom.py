@@ -23,7 +23,6 @@ COMMON_KEYS = {
     "output": "The column, or the columns, to write. By default it replaces the input.",
     "kind": "What the result means, such as image, map or depth. This decides how later steps move it.",
 }
-_BLENDABLE = kinds.RGB, kinds.ALPHA, kinds.IMAGE
 
 
 def names_in(key: str, value: Any) -> tuple[str, ...]:
@@ -84,7 +83,7 @@ class TensorStep(Step):
         if self._kind is None or self._kind == kinds.TENSOR:
             if self._kind or not like or like.column.kind == kinds.TENSOR:
                 return Column(name, kinds.TENSOR, dims=dims)
-            blends = like.column.kind in _BLENDABLE and result.data_type is DataType.FLOAT
+            blends = like.column.kind in kinds.PICTURES and result.data_type is DataType.FLOAT
             return Column(name, kinds.IMAGE if blends else kinds.MAP, dims=dims)
         kind, source = self._kind, first and first.column
         column = source if source and source.kind == kind else Column.of_kind(name, kind)

@@ -64,7 +64,7 @@ class CocoKeypoints(BuiltInStep, name="coco_keypoints"):
 
 def _reordered(lists: pa.ListArray, indices: Sequence[int]) -> pa.ListArray:
     objects = Lists.of(lists)
-    points = Lists.of(pc.struct_field(objects.items, "points"))
+    points = objects.inner("points")
     owners = np.unique(points.owners)
     keys = pa.array((points.owners << 32) + points["index"].astype(np.int64))
     found = pc.index_in(((owners << 32)[:, None] + indices).ravel(), keys)
@@ -110,7 +110,7 @@ class KeypointHeatmaps(BuiltInStep, name="keypoint_heatmaps"):
     def _places(self, lists: pa.ListArray, count: int) -> Array:
         """(N, objects, joints, 2), in the heatmap's pixels."""
         objects = Lists.of(lists)
-        points = Lists.of(pc.struct_field(objects.items, "points"))
+        points = objects.inner("points")
         points = points.take((points["state"] >= 2 - self.hidden) & (points["index"] >= 0) & (points["index"] < count))
         places = np.full((len(lists), max(1, np.diff(objects.offsets).max()), count, 2), _NOWHERE)
         captures, ranks = (each[points.owners] for each in objects.places)

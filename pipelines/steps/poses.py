@@ -6,7 +6,6 @@ import itertools
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from gtpipe.perception import kinds
 from gtpipe.perception.element_type import Array
@@ -38,7 +37,7 @@ def _boxes(lists: pa.ListArray, signs: Array) -> pa.ListArray:
 
 def _keypoints(lists: pa.ListArray, signs: Array) -> pa.ListArray:
     objects = Lists.of(lists)
-    points = Lists.of(pc.struct_field(objects.items, "points"))
+    points = objects.inner("points")
     moved = points.with_fields(position=vectors(points.items, "position", 3) * signs)
     return objects.with_fields(points=moved.to_arrow()).to_arrow()
 
@@ -113,13 +112,9 @@ class ProjectBoxes3D(BuiltInStep, name="project_boxes3d"):
         low, high = (np.nan_to_num(each.reduce([u, v], axis=2)) for each in (np.fmin, np.fmax))
         if self.clip:
             low, high = (bound.clip(0, [camera["width"][:, 0], camera["height"][:, 0]]) for bound in (low, high))
-        named = [pc.struct_field(boxes.items, name) for name in ("instance_id", "label_id", "label")]
         ends = pa.array(np.arange(len(u) + 1) * 8, pa.int32())
         listed = [pa.ListArray.from_arrays(ends, each[:, :8].ravel()) for each in (u, v)]
-        assert kinds.PROJECTED_BOXES.arrow_type
-        record = list(kinds.PROJECTED_BOXES.arrow_type.value_type)
-        items = pa.StructArray.from_arrays([*named, *low, *(high - low), *listed], fields=record)
-        return Lists(items, boxes.owners, boxes.is_null).to_arrow()
+        return boxes.as_kind(kinds.PROJECTED_BOXES, *low, *(high - low), *listed).to_arrow()
 
 
 def _crossings(corners: Array) -> Array:

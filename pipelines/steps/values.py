@@ -28,7 +28,7 @@ class Normalize(BuiltInStep, name="normalize"):
 
     def apply(self, flow: Flow) -> None:
         column = flow.column(self.input) if self.input else flow.pick(None, kinds.RGB)
-        is_picture = column.kind in (kinds.RGB, kinds.ALPHA, kinds.IMAGE) or column.element_type is ElementType.BYTE
+        is_picture = column.kind in kinds.PICTURES or column.element_type is ElementType.BYTE
         if not column.dims or not is_picture or column.encoding == NORMALIZED:
             raise PipelineError(
                 f"It takes a picture of 0 to 255, but '{column.name}' is {column.encoding or column.kind}. "
