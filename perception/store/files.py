@@ -5,7 +5,7 @@ import functools
 import hashlib
 import os
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -31,6 +31,8 @@ class StoredFile(NamedTuple):
 
 class Files:
     """A dataset's folder on a local disk. Safe across threads, forks and pickling."""
+
+    is_local = True
 
     def __init__(self, root: Path, durable: bool = False) -> None:
         """With `durable`, each new file is on the disk itself before it counts as finished."""
@@ -76,6 +78,10 @@ class Files:
             raise self._unreadable(file.name, error) from error
         if len(out):
             raise self.damaged(file.name, "it is cut off")
+
+    def expecting(self, files: Sequence[StoredFile], offsets: Array, lengths: Array) -> "Files":
+        """These files, for cells that are likely to be read together. Each argument has an entry for each cell."""
+        return self
 
     def map(self, file: StoredFile) -> Array:
         """The file's bytes, read-only and not copied."""
