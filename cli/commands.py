@@ -1,9 +1,11 @@
 """The commands. Each imports its part of the API when it runs, so that `--help` is instant."""
 
+import inspect
 import json
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -23,9 +25,10 @@ app = typer.Typer(
 )
 
 _SRC = "A SOLO or legacy run, a folder of runs, a dataset, or NumPy, Arrow or Parquet files."
-Src = Annotated[Path, Argument(metavar="SRC", help=_SRC)]
-Sources = Annotated[list[Path], Argument(metavar="SRC...", help=f"{_SRC} Several are merged.")]
-Dst = Annotated[Path, Argument(metavar="DST", help="The folder to write.")]
+# Text, since a Path would make "s3:/bucket" of "s3://bucket".
+Src = Annotated[str, Argument(metavar="SRC", help=_SRC)]
+Sources = Annotated[list[str], Argument(metavar="SRC...", help=f"{_SRC} Several are merged.")]
+Dst = Annotated[str, Argument(metavar="DST", help="The folder to write.")]
 _FORMATS = "coco, coco-panoptic, yolo, yolo-seg, yolo-pose, yolo-obb, voc, kitti, bop, ply, images, solo or npz"
 To = Annotated[str, Option(metavar="FORMAT", help=f"arrow for a dataset, or an export: {_FORMATS}.")]
 Split = Annotated[str | None, Option(metavar="NAME=SHARE,...", help="Split whole sequences: train=0.8,val=0.2.")]
@@ -72,10 +75,7 @@ def _options(
     """Options before the command."""
 
 
-@app.command()
-def convert(
-    src: Sources,
-    dst: Dst,
+def _writing(
     to: To = "arrow",
     split: Split = None,
     split_seed: SplitSeed = 0,
@@ -91,33 +91,28 @@ def convert(
     workers: WorkerCount = None,
     tensors: Tensors = None,
     kinds: Kinds = None,
-) -> None:
+) -> dict[str, Any]:
+    """The options that `convert` and `process` share, as the API takes them."""
+    return locals() | {"pick": pick or (), "tensors": tensors or (), "kinds": _kinds(kinds)}
+
+
+def _writing_command(command: Callable[..., None]) -> Callable[..., None]:
+    """A command whose `**options` are those of `_writing`."""
+    *own, _ = inspect.signature(command).parameters.values()
+    shared = inspect.signature(_writing).parameters.values()
+    vars(command)["__signature__"] = inspect.Signature([*own, *shared])
+    return app.command()(command)
+
+
+@_writing_command
+def convert(src: Sources, dst: Dst, **options: Any) -> None:
     """Store SRC as an Arrow dataset, or export it. After an interruption, the same command resumes."""
     with reporting() as progress:
-        result = gtpipe.convert(
-            src,
-            dst,
-            to=to,
-            split=split,
-            split_seed=split_seed,
-            pick=pick or (),
-            masks=masks,
-            jpeg=jpeg,
-            depth_scale=depth_scale,
-            lidar=lidar,
-            layout=layout,
-            on_error=on_error,
-            strict=strict,
-            overwrite=overwrite,
-            workers=workers,
-            tensors=tensors or (),
-            kinds=_kinds(kinds),
-            progress=progress,
-        )
+        result = gtpipe.convert(src, dst, progress=progress, **_writing(**options))
     views.summary(result)
 
 
-@app.command()
+@_writing_command
 def process(
     src: Sources,
     dst: Dst,
@@ -127,21 +122,7 @@ def process(
     gpu_memory: Annotated[float, Option(metavar="GB", help="The most GPU memory to use.")] = 4,
     dry_run: Annotated[bool, Option("--dry-run", help="Check the plan and print each step's shapes.")] = False,
     seed: Seed = 0,
-    to: To = "arrow",
-    split: Split = None,
-    split_seed: SplitSeed = 0,
-    pick: Pick = None,
-    masks: Masks = None,
-    jpeg: Jpeg = False,
-    depth_scale: DepthScale = None,
-    lidar: Lidar = False,
-    layout: Layout = "packed",
-    on_error: OnError = "stop",
-    strict: Strict = False,
-    overwrite: Overwrite = False,
-    workers: WorkerCount = None,
-    tensors: Tensors = None,
-    kinds: Kinds = None,
+    **options: Any,
 ) -> None:
     """Run a pipeline over SRC and store the result."""
     with reporting() as progress:
@@ -154,22 +135,8 @@ def process(
             gpu_memory=gpu_memory,
             dry_run=dry_run,
             seed=seed,
-            to=to,
-            split=split,
-            split_seed=split_seed,
-            pick=pick or (),
-            masks=masks,
-            jpeg=jpeg,
-            depth_scale=depth_scale,
-            lidar=lidar,
-            layout=layout,
-            on_error=on_error,
-            strict=strict,
-            overwrite=overwrite,
-            workers=workers,
-            tensors=tensors or (),
-            kinds=_kinds(kinds),
             progress=progress,
+            **_writing(**options),
         )
     (views.dry_run if dry_run else views.summary)(result)
 
@@ -214,7 +181,7 @@ def steps(name: Annotated[str | None, Argument(metavar="[NAME]", help="A step, o
 @app.command()
 def preview(
     src: Src,
-    out: Annotated[Path, Argument(metavar="OUT.png", help="The picture to write.")],
+    out: Annotated[str, Argument(metavar="OUT.png", help="The picture to write.")],
     row: Annotated[int, Option(metavar="N", help="Which capture, counted from 0.")] = 0,
     pipeline: Compared = None,
     seed: Seed = 0,
@@ -231,7 +198,7 @@ def preview(
 @app.command()
 def report(
     src: Sources,
-    out: Annotated[Path, Argument(metavar="OUT.html", help="The page to write.")],
+    out: Annotated[str, Argument(metavar="OUT.html", help="The page to write.")],
     pipeline: Compared = None,
     seed: Seed = 0,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a file that is no report.")] = False,

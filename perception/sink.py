@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from gtpipe.errors import DataError, UsageError
@@ -33,6 +34,7 @@ class Sink(ABC):
 
     Entering the `with` block claims the destination. Leaving it before `commit` removes all that was written,
     but for the shards given to `keep` if the same job could succeed next time.
+    A pickled copy of an entered sink can `write_shard` in another process, even a shard that was begun before.
     """
 
     resumed: Mapping[int, ShardRecord] = {}
@@ -40,6 +42,10 @@ class Sink(ABC):
     bytes_written = 0
     notes: Sequence[str] = ()
     """What the format could not carry. Known after `commit`."""
+    witness: Path | None = None
+    """A file that exists while the destination is claimed. Whoever sees it shares this process's storage."""
+    _of_the_claimant: Sequence[str] = ()
+    """The attributes that a copy goes without."""
 
     @abstractmethod
     def write_shard(
@@ -67,6 +73,9 @@ class Sink(ABC):
     @abstractmethod
     def _end(self, keeps_shards: bool) -> None:
         """Called however far `_begin` and `commit` got."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("resumed", *self._of_the_claimant)}
 
     def __enter__(self) -> Self:
         try:

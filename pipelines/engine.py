@@ -16,6 +16,7 @@ from gtpipe.pipelines.pipeline import PipelineLike, load_pipeline
 from gtpipe.pipelines.result import Result
 from gtpipe.pipelines.run import Options, run
 from gtpipe.pipelines.sinks import Output
+from gtpipe.pipelines.sites import ThisMachine
 from gtpipe.pipelines.workers import worker_count
 
 
@@ -41,28 +42,7 @@ def convert(
     progress: Progress | None = None,
 ) -> Result:
     """Write `src` at `dst`, as a dataset or in another format. The options are those of `process`."""
-    return process(
-        src,
-        dst,
-        pipeline=None,
-        backend="cpu",
-        to=to,
-        split=split,
-        split_seed=split_seed,
-        pick=pick,
-        masks=masks,
-        jpeg=jpeg,
-        depth_scale=depth_scale,
-        lidar=lidar,
-        layout=layout,
-        on_error=on_error,
-        strict=strict,
-        overwrite=overwrite,
-        workers=workers,
-        tensors=tensors,
-        kinds=kinds,
-        progress=progress,
-    )
+    return process(**locals(), pipeline=None, backend="cpu")
 
 
 def process(
@@ -122,10 +102,9 @@ def process(
         shares=None if split is None else parse_shares(split),
         split_seed=coerce("split_seed", split_seed, int),
         skips=coerce("on_error", on_error, OnError) is OnError.SKIP,
-        threads=worker_count(workers),
         seed=coerce("seed", seed, int),
         pipeline=load_pipeline(pipeline),
-        device=open_device(backend, device, gpu_memory),
+        site=ThisMachine(open_device(backend, device, gpu_memory), worker_count(workers)),
         strict=strict,
         dry_run=dry_run,
         progress=progress,
@@ -160,8 +139,7 @@ def write(
         output=Output.checked(dst, to, layout, overwrite, ExportOptions()),
         shares=None if split is None else parse_shares(split),
         split_seed=coerce("split_seed", split_seed, int),
-        threads=worker_count(workers),
-        device=open_device("cpu"),
+        site=ThisMachine(open_device("cpu"), worker_count(workers)),
         progress=progress,
     )
     options.output.check_free()

@@ -38,6 +38,7 @@ class Plan:
         absent: frozenset[str] = frozenset(),
     ) -> None:
         flow, columns = Flow(source, hidden, absent), None if columns is None else list(columns)
+        self._made_from = pipeline, source, hidden, columns, absent
         self.without = functools.cache(lambda names: Plan(pipeline, source, hidden, columns, names) if names else self)
         """The plan for captures that lack some of the `optional` columns."""
         self.changes: list[Change] = []
@@ -73,6 +74,9 @@ class Plan:
             *(self.without(frozenset([name])).reads for name in self.optional if not absent),
         )
         self.reads: Schema = source.select(name for name in source if name in needed)
+
+    def __reduce__(self) -> tuple[type["Plan"], tuple[object, ...]]:
+        return Plan, self._made_from
 
 
 def stored_form(entry: Entry) -> Stored:

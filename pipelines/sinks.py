@@ -34,6 +34,10 @@ class Output:
     def checked(cls, dst: PathLike, to: str, layout: str, overwrite: bool, options: ExportOptions) -> Self:
         return cls(as_path(dst, "dst"), _format_name(to, options), coerce("layout", layout, Layout), overwrite, options)
 
+    @property
+    def is_packed(self) -> bool:
+        return (self.format, self.layout) == (ARROW, Layout.PACKED)
+
     def check_free(self, sources: Iterable[Path] = ()) -> None:
         """Raise unless the destination may be written. Worth knowing before a source is scanned."""
         own = Path(os.path.realpath(self.path))

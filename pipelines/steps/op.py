@@ -17,6 +17,7 @@ from gtpipe.pipelines.steps.custom import COMMON_KEYS, TensorStep, entering_type
 from gtpipe.pipelines.steps.declaration import known_keys
 from gtpipe.sentis.enums import DataType
 from gtpipe.sentis.graph.tracing import Symbol
+from gtpipe.sentis.ops import OPS
 from gtpipe.sentis.ops.declaration import Op
 
 
@@ -40,6 +41,9 @@ class OpStep(TensorStep):
                 self._arguments[key] = None
         operands += ["seed"] * isinstance(self._arguments.get("seed"), str)
         self._operands = {key: self._arguments[key] for key in operands if self._arguments.get(key) is not None}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _by_name, (self._op.name, self._table)
 
     def _takes_list(self, key: str) -> bool:
         return any(get_origin(choice) is Sequence for choice in choices(self._op.signature.parameters[key].annotation))
@@ -120,3 +124,7 @@ def _array(constant: Any) -> Array:
     if array.dtype.kind not in "buif":
         raise PipelineError(f"An operand is a column's name, a number or rows of numbers, not {constant!r:.80}.")
     return array
+
+
+def _by_name(name: str, table: Mapping[str, Any]) -> OpStep:
+    return OpStep(OPS[name], table)

@@ -1,0 +1,120 @@
+"""The unit of work: a shard's number in, its record out. Threads run it on one machine, and Ray on many."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from gtpipe.errors import DataError
+from gtpipe.perception.captures import Captures, Skipped, Source
+from gtpipe.perception.formats.exporter import Unusable
+from gtpipe.perception.formats.files import DamagedFileError
+from gtpipe.perception.sink import ShardRecord, Sink
+from gtpipe.pipelines import balance
+from gtpipe.pipelines.gpu_packer import packed_on_gpu
+from gtpipe.pipelines.job import Job, bytes_per_capture, stop
+from gtpipe.pipelines.lanes import GPULanes
+from gtpipe.pipelines.plan import Plan
+from gtpipe.pipelines.workers import Workers
+from gtpipe.sentis.device import Device
+from gtpipe.sentis.graph.tracing import Symbol
+
+BECAUSE_STRICT = "This is an error because of --strict."
+
+# Decoded bytes. A batch bounds memory; a shard bounds a file, and the work that an interruption loses.
+_BATCH_BYTES = 64 << 20
+_SHARD_BYTES = 4 << 30
+_BATCH_ROWS = 256
+_SHARD_ROWS = range(32, 16384)
+# A small dataset is still cut into this many shards, so that several can be under way at once.
+_FEWEST_SHARDS = 12
+# Beyond this, shards grow instead, since every reader holds the whole manifest.
+_MOST_SHARDS = 20_000
+_SHARDS_AT_ONCE = 3
+
+
+def shard_size(rows: int, row_bytes: int) -> int:
+    """It depends on the data alone, not on the machines."""
+    size = min(_SHARD_BYTES // row_bytes, -(-rows // _FEWEST_SHARDS))
+    return min(max(size, -(-rows // _MOST_SHARDS), _SHARD_ROWS.start), _SHARD_ROWS.stop)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shards:
+    """All that decides what each shard holds. It can be sent to another machine."""
+
+    source: Source
+    plan: Plan
+    seed: int
+    skips: bool
+    strict: bool
+    is_packed: bool
+
+    @functools.cached_property
+    def row_bytes(self) -> int:
+        return max(bytes_per_capture(self.plan.reads), bytes_per_capture(self.plan.schema), 1)
+
+    @functools.cached_property
+    def size(self) -> int:
+        return shard_size(len(self.source), self.row_bytes)
+
+    def __len__(self) -> int:
+        return -(-len(self.source) // self.size)
+
+    def rows(self, number: int) -> range:
+        return range(len(self.source))[number * self.size : (number + 1) * self.size]
+
+
+class ShardWriter:
+    """Writes shards with one process's threads and device."""
+
+    def __init__(self, shards: Shards, sink: Sink, device: Device, threads: int) -> None:
+        self._shards, self._sink, self._device, self._threads = shards, sink, device, threads
+        self._batch_rows = min(max(_BATCH_BYTES // shards.row_bytes, threads), _BATCH_ROWS)
+        self._for_sink: Callable[[Captures], Captures] = lambda captures: captures
+        if isinstance(device, GPULanes):
+            plan = shards.plan
+            if shards.is_packed:
+                # The store must see an unconfirmed column's values.
+                computed = [entry.column for entry in plan.entries if isinstance(entry.value, Symbol)]
+                columns = [column for column in computed if column.name not in plan.unconfirmed]
+                self._for_sink = functools.partial(packed_on_gpu, columns=columns, device=device)
+            rows = device.share_out(bytes_per_capture(plan.schema), held=0)
+            self._batch_rows = max(1, rows // plan.rows_a_capture)
+
+    def write(
+        self, numbers: Sequence[int], on_rows: Callable[[int], None], on_shard: Callable[[ShardRecord], None]
+    ) -> None:
+        """The callbacks are called from several threads."""
+        with Workers(self._threads, _SHARDS_AT_ONCE) as pool:
+            job = Job(self._shards.source, self._shards.plan, self._device, pool.map, self._shards.seed)
+            for _ in pool.ahead(lambda number: on_shard(self._write_one(number, job, pool, on_rows)), numbers):
+                pass
+
+    def _write_one(self, number: int, job: Job, pool: Workers, on_rows: Callable[[int], None]) -> ShardRecord:
+        shards, rows = self._shards, self._shards.rows(number)
+        skipped: list[Skipped] = []
+        tallies: list[balance.Tally] = []
+
+        def on_damage(capture: object, error: DataError) -> None:
+            if isinstance(error, Unusable):
+                if shards.strict:
+                    raise DataError(f"{capture} cannot be exported: {error}. {BECAUSE_STRICT}")
+            elif not shards.skips:
+                stop(str(capture), error)
+            reason = f"{error.path}: {error.cause}" if isinstance(error, DamagedFileError) else str(error)
+            skipped.append(Skipped(str(capture), reason))
+
+        def batches() -> Iterator[Captures]:
+            for start in range(0, len(rows), self._batch_rows):
+                batch = rows[start : start + self._batch_rows]
+                before = len(skipped)
+                if captures := job.run(batch, on_damage):
+                    records = Captures(captures.records, {})
+                    yield self._for_sink(captures)
+                    del captures  # or its pixels would be held while the next are made
+                    left_out = {what for what, _ in skipped[before:]}
+                    tallies.extend(balance.tallies(shards.plan.schema, records, left_out))
+                on_rows(len(batch))
+
+        record = self._sink.write_shard(number, batches(), pool.map, on_damage)
+        return record._replace(skipped=skipped, splits=balance.summed(tallies))

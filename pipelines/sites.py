@@ -1,0 +1,53 @@
+"""Where a run's shards are written: on this machine, or on a cluster."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Self
+
+from gtpipe.perception.sink import ShardRecord, Sink
+from gtpipe.pipelines.shards import Shards, ShardWriter
+from gtpipe.sentis.device import Device
+
+
+class Site(ABC):
+    """Usable inside a `with` block."""
+
+    backend: str
+    notes: Sequence[str] = ()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        return None
+
+    def check_sees(self, paths: Sequence[Path]) -> None:
+        """Raise unless these paths, which exist here, do so wherever shards are written."""
+        return None
+
+    @abstractmethod
+    def write(
+        self,
+        shards: Shards,
+        numbers: Sequence[int],
+        sink: Sink,
+        on_rows: Callable[[int], None],
+        on_shard: Callable[[ShardRecord], None],
+    ) -> None:
+        """Write these shards, in any order. Nothing is still being written when it returns or raises."""
+
+
+class ThisMachine(Site):
+    def __init__(self, device: Device, threads: int) -> None:
+        self.backend, self._device, self._threads = device.name, device, threads
+
+    def write(
+        self,
+        shards: Shards,
+        numbers: Sequence[int],
+        sink: Sink,
+        on_rows: Callable[[int], None],
+        on_shard: Callable[[ShardRecord], None],
+    ) -> None:
+        ShardWriter(shards, sink, self._device, self._threads).write(numbers, on_rows, on_shard)
