@@ -50,6 +50,9 @@ Tensors = Annotated[
 Kinds = Annotated[
     list[str] | None, Option("--kind", metavar="COLUMN=KIND", help="Say what a column means, so that steps move it.")
 ]
+RayAddress = Annotated[
+    str | None, Option(metavar="HOST:PORT|auto", help="Run on this Ray cluster, with --workers cores for each task.")
+]
 Seed = Annotated[int, Option(metavar="N", help="For random steps.")]
 Compared = Annotated[Path | None, Option(metavar="FILE", help="Show before and after these steps.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
@@ -91,6 +94,7 @@ def _writing(
     workers: WorkerCount = None,
     tensors: Tensors = None,
     kinds: Kinds = None,
+    ray_address: RayAddress = None,
 ) -> dict[str, Any]:
     """The options that `convert` and `process` share, as the API takes them."""
     return locals() | {"pick": pick or (), "tensors": tensors or (), "kinds": _kinds(kinds)}

@@ -7,6 +7,7 @@ __all__ = [
     "ArgumentError",
     "ArgumentTypeError",
     "BackendError",
+    "ClusterError",
     "DataError",
     "DestinationExistsError",
     "GtpipeError",
@@ -38,6 +39,10 @@ class StorageError(GtpipeError, OSError):
 
 class BackendError(GtpipeError, RuntimeError):
     """The chosen backend cannot run here."""
+
+
+class ClusterError(GtpipeError, RuntimeError):
+    """The Ray cluster cannot be joined, or its workers cannot do the run."""
 
 
 class UsageError(GtpipeError):

@@ -12,11 +12,12 @@ from gtpipe.perception.formats.tensors import spooled
 from gtpipe.perception.sources import OnError, PathLike, Paths, find_sources, open_found
 from gtpipe.perception.splits import Shares, parse_shares
 from gtpipe.pipelines.backends import GPU_MEMORY, open_device
+from gtpipe.pipelines.cluster import Cluster
 from gtpipe.pipelines.pipeline import PipelineLike, load_pipeline
 from gtpipe.pipelines.result import Result
 from gtpipe.pipelines.run import Options, run
 from gtpipe.pipelines.sinks import Output
-from gtpipe.pipelines.sites import ThisMachine
+from gtpipe.pipelines.sites import Site, ThisMachine
 from gtpipe.pipelines.workers import worker_count
 
 
@@ -39,6 +40,7 @@ def convert(
     workers: int | None = None,
     tensors: Sequence[str] | Mapping[str, str] = (),
     kinds: Kinds | None = None,
+    ray_address: str | None = None,
     progress: Progress | None = None,
 ) -> Result:
     """Write `src` at `dst`, as a dataset or in another format. The options are those of `process`."""
@@ -70,6 +72,7 @@ def process(
     workers: int | None = None,
     tensors: Sequence[str] | Mapping[str, str] = (),
     kinds: Kinds | None = None,
+    ray_address: str | None = None,
     progress: Progress | None = None,
 ) -> Result:
     """Run a pipeline over `src` and write the result at `dst`. After an interruption, the same call resumes.
@@ -93,25 +96,34 @@ def process(
         on_error: "stop" at a damaged capture, or "skip" it and list it in the result.
         strict: raise for what would be a warning.
         overwrite: replace what gtpipe wrote at `dst`.
-        workers: threads; by default one for each core.
+        workers: threads; by default one for each core. On Ray, the cores of each task.
         tensors, kinds: as for `open`.
+        ray_address: run on the Ray cluster at "host:port", or with "auto" on the one that this machine is in.
         progress: called with what is being done, how many items are done, and how many there are.
     """
+    steps = load_pipeline(pipeline)
+    if ray_address is None:
+        site: Site = ThisMachine(open_device(backend, device, gpu_memory), worker_count(workers))
+    else:
+        site = Cluster(ray_address, steps, backend, device, gpu_memory, workers)
     options = Options(
         output=Output.checked(dst, to, layout, overwrite, ExportOptions.checked(pick, masks, jpeg, depth_scale, lidar)),
         shares=None if split is None else parse_shares(split),
         split_seed=coerce("split_seed", split_seed, int),
         skips=coerce("on_error", on_error, OnError) is OnError.SKIP,
         seed=coerce("seed", seed, int),
-        pipeline=load_pipeline(pipeline),
-        site=ThisMachine(open_device(backend, device, gpu_memory), worker_count(workers)),
+        pipeline=steps,
+        site=site,
         strict=strict,
         dry_run=dry_run,
         progress=progress,
     )
     found = find_sources(src)
     options.output.check_free(each.path for each in found)
-    return run(open_found(found, skip_damaged=options.skips, progress=progress, tensors=tensors, kinds=kinds), options)
+    with site:
+        site.check_sees([*(each.path for each in found), *options.output.nearest_folder()])
+        source = open_found(found, skip_damaged=options.skips, progress=progress, tensors=tensors, kinds=kinds)
+        return run(source, options)
 
 
 def write(

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+import pyarrow as pa
 import xxhash
 
 from gtpipe._version import __version__
@@ -44,15 +45,33 @@ class Options:
     started: float = field(default_factory=time.perf_counter)
 
 
-def run(source: Source, options: Options) -> Result:
-    warned: list[str] = []
+@dataclass
+class _Warner:
+    is_strict: bool
+    messages: list[str] = field(default_factory=list)
 
-    def warn(message: str) -> None:
-        if options.strict:
+    def __call__(self, message: str) -> None:
+        if self.is_strict:
             raise DataError(f"{message} {BECAUSE_STRICT}")
-        warned.append(message)
+        self.messages.append(message)
         warnings.warn(message, GtpipeWarning, stacklevel=4)
 
+
+@dataclass
+class _Keys:
+    """Read at most once, and then sent to workers along with the exporter."""
+
+    source: Source
+    table: pa.Table | None = None
+
+    def __call__(self) -> pa.Table:
+        if self.table is None:
+            self.table = Dataset(self.source, columns=[SPLIT] * has_splits(self.source.schema)).table()
+        return self.table
+
+
+def run(source: Source, options: Options) -> Result:
+    warn = _Warner(options.strict)
     if options.shares:
         source = WithSplits(source, options.shares, options.split_seed)
     plan = Plan(options.pipeline, source.schema, source.unconfirmed)
@@ -61,9 +80,8 @@ def run(source: Source, options: Options) -> Result:
 
     record = {"gtpipe": __version__, "pipeline": options.pipeline.to_json(), "seed": options.seed}
     provenance = [*source.provenance, record]
-    keys = Dataset(source, columns=[SPLIT] * has_splits(source.schema)).table
     exporter = options.output.exporter(
-        Export(plan.schema, plan.unconfirmed, provenance, keys, options.output.options, warn)
+        Export(plan.schema, plan.unconfirmed, provenance, _Keys(source), options.output.options, warn)
     )
     if exporter and exporter.reads is not None:
         counted = balance.class_columns(exporter.schema) or balance.class_columns(plan.schema)[:1]
@@ -105,7 +123,7 @@ def run(source: Source, options: Options) -> Result:
         resumed=sum(record.rows for record in sink.resumed.values()),
         splits={name: count for name, count, _ in splits},
         skipped=skipped,
-        warnings=warned,
+        warnings=warn.messages,
         notes=[*options.site.notes, *source.notes, *sink.notes],
         bytes_written=sink.bytes_written,
         seconds=time.perf_counter() - options.started,

@@ -46,6 +46,11 @@ class Output:
                 raise ArgumentError(f"{self.path} holds the source, {source}. Write to another folder.")
         replaceable_files(self.path, self.overwrite)
 
+    def nearest_folder(self) -> list[Path]:
+        """The destination or the folder that it will be made in; none for a bucket."""
+        path = self.path.absolute()
+        return [folder for folder in (path, *path.parents) if os.path.isdir(folder)][:1]  # noqa: PTH112
+
     def exporter(self, export: Export) -> Exporter | None:
         """None for a dataset. Raises if the format cannot hold these columns."""
         if (format := _exporters(self.format).get(self.format)) is None:

@@ -25,11 +25,13 @@ from gtpipe.perception.store.destination import replaceable_files
 from gtpipe.perception.store.files import Files, StoredFile, unwritable
 
 _NEW, _OLD, _TRASH = "new", "old", "trash"
-_NAME_LOCKS = 64
+_NAME_LOCKS = [threading.Lock() for _ in range(64)]
 
 
 class ExportSink(Sink):
     """Each shard has a log, with a line for each capture: the files written, and the exporter's record."""
+
+    _of_the_claimant = "_claim", "_kept"
 
     def __init__(self, path: Path, schema: Schema, exporter: Exporter, *, overwrite: bool, job: str | None) -> None:
         self._path = path = Path(os.path.realpath(path))
@@ -44,7 +46,7 @@ class ExportSink(Sink):
         self._work = Files(path.with_name(f".{name_part(path.name)}.gtpipe-unfinished"), durable)
         self._claim = Claim(self._work, job, path)
         self._kept: dict[int, ShardRecord] | None = None
-        self._name_locks = [threading.Lock() for _ in range(_NAME_LOCKS)]
+        self.witness = self._work.root / names.LOCK
 
     def _begin(self) -> None:
         self._claim.take()
@@ -118,7 +120,7 @@ class ExportSink(Sink):
 
     def _write(self, name: str, content: bytes) -> StoredFile:
         path = _in_new(name)
-        with self._name_locks[hash(name.casefold()) % _NAME_LOCKS]:
+        with _NAME_LOCKS[hash(name.casefold()) % len(_NAME_LOCKS)]:
             if not os.path.lexists(self._work.root / path):
                 return self._work.write(path, [content])
             if self._work.read(path) != content:

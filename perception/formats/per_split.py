@@ -17,18 +17,20 @@ from gtpipe.perception.splits import SPLIT, TRAIN, splits_of
 class PerSplit(Exporter):
     def __init__(self, export: Export, format: type[Exporter]) -> None:
         super().__init__(export)
-        keys, schema = (
-            functools.cache(export.keys),
-            Schema(each for each in export.schema.values() if each.name != SPLIT),
-        )
-        self._part = dataclasses.replace(export, schema=schema, is_part=True, keys=keys)
-        self._format, self._of = format, functools.cache(self._exporter)
+        schema = Schema(each for each in export.schema.values() if each.name != SPLIT)
+        self._part = dataclasses.replace(export, schema=schema, is_part=True)
+        self._format = format
+        self._exporters: dict[str, Exporter] = {}
         self.notes = format(self._part).notes  # raises now if the columns do not fit
 
-    def _exporter(self, split: str) -> Exporter:
-        keys: pa.Table = self._part.keys()
-        own = keys.filter(pc.equal(splits_of(keys), split)) if SPLIT in keys.column_names else keys
-        return self._format(dataclasses.replace(self._part, keys=lambda: own))
+    def _of(self, split: str) -> Exporter:
+        def own_keys() -> pa.Table:
+            keys = self._part.keys()
+            return keys.filter(pc.equal(splits_of(keys), split)) if SPLIT in keys.column_names else keys
+
+        if split not in self._exporters:
+            self._exporters.setdefault(split, self._format(dataclasses.replace(self._part, keys=own_keys)))
+        return self._exporters[split]
 
     def export(self, capture: Row) -> Piece:
         split = capture[SPLIT] or TRAIN

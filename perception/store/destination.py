@@ -42,7 +42,8 @@ class Destination:
         self._remove(set(present) - self._old - self._kept)
         return resumed
 
-    def new_shard_name(self, number: int) -> str:
+    @staticmethod
+    def new_shard_name(number: int) -> str:
         """A name that is this attempt's alone."""
         return f"{number:06}-{secrets.token_hex(8)}"
 

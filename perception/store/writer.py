@@ -32,6 +32,8 @@ class _EncodedCapture(NamedTuple):
 class StoreWriter(Sink):
     """Writes one dataset. `job` stands for all that decides its rows; a run of the same job resumes."""
 
+    _of_the_claimant = ("_destination",)
+
     def __init__(
         self,
         path: Path,
@@ -51,6 +53,7 @@ class StoreWriter(Sink):
         self._records = schema.records_schema()
         self._fields = parquet_schema(schema, self._stored_names)
         self._destination = Destination(path, overwrite, job)
+        self._files, self.witness = self._destination.files, self._destination.files.root / names.LOCK
 
     def _begin(self) -> None:
         self.resumed = self._destination.begin()
@@ -64,7 +67,7 @@ class StoreWriter(Sink):
     def write_shard(
         self, number: int, batches: Iterable[Captures], parallel_map: ParallelMap, on_damage: OnDamage = stop
     ) -> ShardRecord:
-        files, name = self._destination.files, self._destination.new_shard_name(number)
+        files, name = self._files, Destination.new_shard_name(number)
         captures = CapturesWriter(self._fields)
         confirmed: set[str] = set()
         with contextlib.ExitStack() as stack:

@@ -1,0 +1,116 @@
+"""Joining a cluster, and learning its nodes. Nothing here ever starts one."""
+
+import contextlib
+import importlib
+import logging
+import os
+import socket
+import threading
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+from gtpipe._arguments import coerce
+from gtpipe.errors import ArgumentError, ClusterError
+
+_AUTO = "auto"
+_CLIENT_PORT = 10001
+_PATIENCE_SECONDS = 5
+# HTTP/2's greeting and empty settings. A gRPC server answers with its own settings, a frame of type 4.
+_GREETING, _SETTINGS = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\0", b"\4"
+_WHICH = "Give the address that `ray start --head` printed, such as 10.0.0.5:6379, or 'auto' on one of its machines."
+
+_joining = threading.Lock()
+_runs_on_our_connection = 0
+
+
+class Node(NamedTuple):
+    id: str
+    host: str
+    cpus: int
+    gpus: int
+
+
+def import_ray() -> Any:
+    try:
+        return importlib.import_module("ray")
+    except ImportError:
+        raise ClusterError("--ray-address needs Ray. Install it with: pip install 'gtpipe[ray]'") from None
+
+
+def checked_address(typed: object) -> str:
+    address: str = coerce("ray_address", typed, str).strip()
+    if address.casefold() == _AUTO:
+        # Ray would follow the variable too, even to "local", which starts a cluster.
+        address = os.environ.get("RAY_ADDRESS") or _AUTO
+    if address != _AUTO:
+        _host_and_port(address)
+    return address
+
+
+@contextlib.contextmanager
+def joined(address: str) -> Iterator[str]:
+    """Gives words for the cluster. A connection that the caller made is used, and left open."""
+    global _runs_on_our_connection
+    ray = import_ray()
+    with _joining:
+        is_callers = ray.is_initialized() and not _runs_on_our_connection
+        if not ray.is_initialized():
+            _connect(ray, address)
+        _runs_on_our_connection += not is_callers
+    try:
+        yield "the Ray cluster that this program had joined" if is_callers else f"the Ray cluster at '{address}'"
+    finally:
+        with _joining:
+            _runs_on_our_connection -= not is_callers
+            if not is_callers and not _runs_on_our_connection:
+                ray.shutdown()
+
+
+def nodes() -> list[Node]:
+    """Those that can run tasks."""
+    found = (
+        Node(node["NodeID"], node["NodeManagerHostname"], *(int(node["Resources"].get(n, 0)) for n in ("CPU", "GPU")))
+        for node in import_ray().nodes()
+        if node["Alive"]
+    )
+    return [node for node in found if node.cpus]
+
+
+def _host_and_port(address: str) -> tuple[str, int]:
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(address if "://" in address else f"//{address}")
+        port = parts.port or (_CLIENT_PORT if parts.scheme == "ray" else None)
+        if parts.hostname and port and parts.scheme in ("", "ray") and not parts.path:
+            return parts.hostname, port
+    raise ArgumentError(f"'ray_address': {address!r:.80} names no running cluster, and gtpipe starts none. {_WHICH}")
+
+
+def _connect(ray: Any, address: str) -> None:
+    if address != _AUTO:
+        _knock(address)
+    try:
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+    except Exception as error:
+        ray.shutdown()
+        cause = " ".join(str(error.__cause__ or error).split()).rstrip(".")
+        raise ClusterError(
+            f"Cannot join the Ray cluster at '{address}': {cause}. "
+            "Run gtpipe on one of its machines, with the same Python and Ray."
+        ) from error
+
+
+def _knock(address: str) -> None:
+    """Ray itself would keep trying for minutes."""
+    try:
+        with socket.create_connection(_host_and_port(address), _PATIENCE_SECONDS) as connection:
+            if os.environ.get("RAY_USE_TLS", "0").casefold() in ("1", "true"):
+                return
+            connection.sendall(_GREETING)
+            with connection.makefile("rb") as answer:
+                if answer.read(4)[3:] == _SETTINGS:
+                    return
+        cause = "another program has that port"
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or str(error)
+    raise ClusterError(f"No Ray cluster answers at '{address}': {cause}. {_WHICH}")
