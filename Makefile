@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 CONSUMERS ?= $(VENV)-consumers
+SERVICES ?= $(VENV)-services
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-consumers lint docs dev
+.PHONY: demo test test-consumers services test-scale lint docs dev
 
 demo: $(VENV)/core.installed
 	$(BIN)/gtpipe convert sample_data/solo demo/data --overwrite
@@ -18,6 +19,12 @@ test: dev
 # Ultralytics, torchvision and Chromium (on PATH) read what gtpipe writes. They take several GB.
 test-consumers: $(CONSUMERS)/installed
 	$(CONSUMERS)/bin/python -m pytest -q tests/consumers/test_*.py
+
+# SeaweedFS, which is an S3 server, and the cloud and ray extras. It needs micromamba.
+services: $(SERVICES)/bin/weed $(VENV)/services.installed
+
+test-scale: services
+	PATH="$(abspath $(SERVICES))/bin:$$PATH" tests/scale/loopback-only $(BIN)/python -m pytest -q tests/scale/test_*.py
 
 lint: dev
 	$(BIN)/ruff check .
@@ -38,6 +45,13 @@ $(VENV)/core.installed: pyproject.toml
 $(VENV)/dev.installed: $(VENV)/core.installed
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[dev]"
 	touch $@
+
+$(VENV)/services.installed: $(VENV)/dev.installed
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile --editable ".[cloud,ray]"
+	touch $@
+
+$(SERVICES)/bin/weed:
+	micromamba create --yes --quiet --prefix $(abspath $(SERVICES)) --channel conda-forge "seaweedfs>=4.18"
 
 $(CONSUMERS)/installed: pyproject.toml
 	$(PYTHON) -m venv $(CONSUMERS)

@@ -1,0 +1,53 @@
+"""`make test-scale` runs these tests, against the programs that `make services` installs."""
+
+import os
+
+import pytest
+from faulty_proxy import FaultyProxy
+from s3_server import S3Server
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_real_account():
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.upper().startswith(("AWS_", "GOOGLE_", "AZURE_")) or name.upper().endswith("_PROXY"):
+                patch.delenv(name)
+        yield
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    """The server. From here on, the environment leads every S3 client to it."""
+    with S3Server(tmp_path_factory.mktemp("s3")) as server, pytest.MonkeyPatch.context() as patch:
+        for name, value in server.environment.items():
+            patch.setenv(name, value)
+        yield server
+
+
+@pytest.fixture
+def bucket(s3):
+    """A URL with nothing below it."""
+    return s3.new_url()
+
+
+@pytest.fixture(scope="session")
+def solo_in_bucket(s3, sample):
+    """The URL of a copy of the sample. Tests must not change it."""
+    return s3.upload(sample, f"{s3.new_url()}/solo")
+
+
+@pytest.fixture(scope="session")
+def lasting_proxy(s3):
+    """For processes that outlive a test: give them its `endpoint` as AWS_ENDPOINT_URL."""
+    with FaultyProxy(s3.port) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def proxy(lasting_proxy, monkeypatch):
+    """The same proxy, with no faults yet. For this test, the environment leads through it."""
+    monkeypatch.setenv("AWS_ENDPOINT_URL", lasting_proxy.endpoint)
+    lasting_proxy.reset()
+    yield lasting_proxy
+    lasting_proxy.reset()
