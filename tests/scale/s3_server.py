@@ -32,7 +32,7 @@ class S3Server:
             raise RuntimeError("SeaweedFS is not on PATH. Run `make services`, then `make test-scale`.")
         parts = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
         ports = dict(zip(parts, free_ports(len(parts)), strict=True))
-        self.port = ports["s3.port"]
+        self.port, self._ports = ports["s3.port"], ports.values()
         self.endpoint = f"http://127.0.0.1:{self.port}"
         rights = {ACCESS_KEY: ["Admin", "Read", "Write", "List"], READ_ONLY_KEY: ["Read", "List"]}
         users = [
@@ -59,7 +59,7 @@ class S3Server:
             self._process = subprocess.Popen(
                 [program, "server", *(f"-{flag}={value}" for flag, value in flags.items())],
                 cwd=self._folder,
-                env={"HOME": str(self._folder), "PATH": os.environ["PATH"], "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"},
+                env={"HOME": str(self._folder), "PATH": os.environ["PATH"]},
                 stdout=log,
                 stderr=log,
             )
@@ -73,6 +73,9 @@ class S3Server:
     def __exit__(self, *_):
         self._process.kill()
         self._process.wait()
+        for port in self._ports:
+            for leftover in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
+                leftover.unlink()
 
     @property
     def environment(self):
@@ -141,7 +144,8 @@ class S3Server:
                 if not is_made:
                     direct.open(folder, timeout=5).close()
                     is_made = True
-                self._store(retry_config={"max_retries": 0}).put("ready", bytes(1 << 16))
+                for _ in range(2):  # the second waits some 13 seconds for the server to warm up
+                    self._store(retry_config={"max_retries": 0}).put("ready", bytes(1 << 16))
                 return
             time.sleep(0.1)
         raise RuntimeError(f"SeaweedFS did not start:\n{(self._folder / 'log').read_text()[-2000:]}")
