@@ -4,8 +4,9 @@ import json
 import threading
 import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 import pyarrow as pa
 import xxhash
@@ -13,7 +14,6 @@ import xxhash
 from gtpipe._version import __version__
 from gtpipe.errors import DataError, GtpipeWarning
 from gtpipe.perception.captures import Progress, Source
-from gtpipe.perception.dataset import Dataset
 from gtpipe.perception.formats.exporter import Export
 from gtpipe.perception.sink import ShardRecord, Sink
 from gtpipe.perception.splits import SPLIT, WithSplits, has_splits
@@ -26,6 +26,8 @@ from gtpipe.pipelines.shards import BECAUSE_STRICT, Shards
 from gtpipe.pipelines.sinks import Output
 from gtpipe.pipelines.sites import Site
 from gtpipe.pipelines.steps.function import FunctionStep
+
+_KEYS_AT_ONCE = 4096
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,17 +59,10 @@ class _Warner:
         warnings.warn(message, GtpipeWarning, stacklevel=4)
 
 
-@dataclass
-class _Keys:
-    """Read at most once, and then sent to workers along with the exporter."""
-
-    source: Source
-    table: pa.Table | None = None
-
-    def __call__(self) -> pa.Table:
-        if self.table is None:
-            self.table = Dataset(self.source, columns=[SPLIT] * has_splits(self.source.schema)).table()
-        return self.table
+def _keys(source: Source) -> Iterator[pa.Table]:
+    rows = range(len(source))
+    for start in rows[::_KEYS_AT_ONCE]:
+        yield source.read(rows[start : start + _KEYS_AT_ONCE], [SPLIT] * has_splits(source.schema)).records
 
 
 def run(source: Source, options: Options) -> Result:
@@ -81,7 +76,7 @@ def run(source: Source, options: Options) -> Result:
     record = {"gtpipe": __version__, "pipeline": options.pipeline.to_json(), "seed": options.seed}
     provenance = [*source.provenance, record]
     exporter = options.output.exporter(
-        Export(plan.schema, plan.unconfirmed, provenance, _Keys(source), options.output.options, warn)
+        Export(plan.schema, plan.unconfirmed, provenance, partial(_keys, source), options.output.options, warn)
     )
     if exporter and exporter.reads is not None:
         counted = balance.class_columns(exporter.schema) or balance.class_columns(plan.schema)[:1]

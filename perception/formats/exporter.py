@@ -34,8 +34,8 @@ class Export:
     """Alpha columns that may be opaque throughout, and whose loss is not worth a note."""
     provenance: Sequence[Mapping[str, Any]]
     """The source's records, and last this run's."""
-    keys: Callable[[], pa.Table]
-    """Reads the key and the split of every row, including rows that will be skipped."""
+    keys: Callable[[], Iterator[pa.Table]]
+    """Streams the key and the split of every row in order, including rows that will be skipped."""
     options: ExportOptions
     warn: Callable[[str], None]
     """Raises under --strict."""

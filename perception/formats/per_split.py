@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from gtpipe.perception.dataset import Row
 from gtpipe.perception.formats.exporter import Export, Exporter, Piece, name_part
 from gtpipe.perception.schema import Schema
-from gtpipe.perception.splits import SPLIT, TRAIN, splits_of
+from gtpipe.perception.splits import SPLIT, TRAIN, asked_for, splits_of
 
 
 class PerSplit(Exporter):
@@ -22,11 +22,13 @@ class PerSplit(Exporter):
         self._format = format
         self._exporters: dict[str, Exporter] = {}
         self.notes = format(self._part).notes  # raises now if the columns do not fit
+        for split in asked_for(export.schema):  # now, or each worker of a cluster would read every key
+            self._of(split)
 
     def _of(self, split: str) -> Exporter:
-        def own_keys() -> pa.Table:
-            keys = self._part.keys()
-            return keys.filter(pc.equal(splits_of(keys), split)) if SPLIT in keys.column_names else keys
+        def own_keys() -> Iterator[pa.Table]:
+            for keys in self._part.keys():  # noqa: SIM118 - no dict
+                yield keys.filter(pc.equal(splits_of(keys), split)) if SPLIT in keys.column_names else keys
 
         if split not in self._exporters:
             self._exporters.setdefault(split, self._format(dataclasses.replace(self._part, keys=own_keys)))

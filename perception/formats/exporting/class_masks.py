@@ -30,7 +30,7 @@ class ClassMasks:
         if self.column and self.column.kind == kinds.INSTANCE:
             self._listing = columns.objects_of(self.column) or columns.one(kinds.BOXES2D)
             self.column = self._listing and self.column
-        self.classes = self.column and Classes(self._listing or self.column, 1)
+        self.classes = Classes(self._listing or self.column, 1) if self.column else None
 
     def of(self, frame: Frame) -> Array | None:
         if not (self.column and self.classes and frame.has(self.column)):

@@ -17,6 +17,7 @@ from gtpipe.perception.formats.exporting.object_masks import object_mask
 from gtpipe.perception.formats.exporting.run_lengths import Region, measure
 from gtpipe.perception.formats.exporting.space import Depths, Poses, camera_matrix, rotation_from_unity
 from gtpipe.perception.formats.exporting.things import by_id, fraction
+from gtpipe.perception.formats.numbering import Numbering
 from gtpipe.perception.geometry import to_opencv
 from gtpipe.perception.schema import KEYS
 
@@ -40,10 +41,7 @@ class Bop(TrainerFormat, name="bop"):
         keys = [column.name for column in export.schema.of_kind(*kinds.KEYS)]
         self._image_key = keys[-1] if len(keys) > len(KEYS) else "step"
         self._scene_keys = [name for name in KEYS if name != self._image_key]
-        scenes = export.keys().group_by(self._scene_keys, use_threads=False).aggregate([]).select(self._scene_keys)
-        self._scenes = {
-            key: number for number, key in enumerate(sorted(zip(*scenes.to_pydict().values(), strict=True)))
-        }
+        self._scenes = Numbering(export.keys(), self._scene_keys)
         self.facts |= {"classes": self._poses.classes.to_json(), "model_axes": "Unity's x, z, y"}
         self.notes.append(
             "BOP's models/, mask/, bbox_obj and px_count_valid need the meshes, which a run does not have. "
@@ -51,7 +49,7 @@ class Bop(TrainerFormat, name="bop"):
         )
 
     def write(self, frame: Frame) -> Any:
-        scene = f"{frame.split}/{self._scenes[tuple(frame.key[name] for name in self._scene_keys)]:06}"
+        scene = f"{frame.split}/{self._scenes.get(tuple(frame.key[name] for name in self._scene_keys)):06}"
         image, camera = frame.key[self._image_key], self._camera_entry(frame)
         self.add_picture(frame, f"{scene}/rgb/{image:06}")
         poses = list(self._poses.of(frame))

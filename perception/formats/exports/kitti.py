@@ -16,6 +16,7 @@ from gtpipe.perception.formats.exporting.pictures import PNG
 from gtpipe.perception.formats.exporting.run_lengths import measure
 from gtpipe.perception.formats.exporting.space import Depths, Pose, Poses, camera_matrix
 from gtpipe.perception.formats.exporting.things import UNSEEN, Box, box_of, by_id, clipped, fraction, ids_in
+from gtpipe.perception.formats.numbering import Numbering
 from gtpipe.perception.geometry import CORNER_SIGNS
 from gtpipe.perception.schema import KEYS
 
@@ -44,9 +45,7 @@ class Kitti(TrainerFormat, name="kitti"):
         self._depths = Depths(self.columns) if self.options.lidar else None
         if self._depths and not self._depths.columns:
             raise self.columns.lack("depth or range for --lidar")
-        self._rows = {
-            key: row for row, key in enumerate(zip(*export.keys().select(KEYS).to_pydict().values(), strict=True))
-        }
+        self._rows = Numbering(export.keys(), KEYS)
         classes = self._poses.classes
         self._names = _without_spaces(classes.names)
         self.facts["classes"] = [each | {"id": self._names[each["id"]]} for each in classes.to_json()]
@@ -54,7 +53,7 @@ class Kitti(TrainerFormat, name="kitti"):
             self.notes.append(f"KITTI's classes are single words, so _ stands for a space, as in {changed[0]}.")
 
     def write(self, frame: Frame) -> Any:
-        stem = f"{self._rows[tuple(frame.key.values())]:06}"
+        stem = f"{self._rows.get(tuple(frame.key.values())):06}"
         matrix = camera_matrix(frame[self._poses.camera])
         self.add_picture(frame, f"training/image_2/{stem}", PNG)
         assert frame.size

@@ -10,6 +10,7 @@ from gtpipe.errors import ArgumentError
 from gtpipe.perception import kinds
 from gtpipe.perception.formats.exporter import Export
 from gtpipe.perception.formats.files import Damage
+from gtpipe.perception.formats.numbering import Numbering
 from gtpipe.perception.formats.solo import record_types
 from gtpipe.perception.formats.solo.columns import ALPHA, CAMERA, EXTRAS, FILES, METRICS, RGB
 from gtpipe.perception.formats.solo.definitions import TOP_FILES, Definitions
@@ -38,11 +39,10 @@ class Origins:
         self.runs: Mapping[str, Origin] = _origins(export.provenance)
         self.was_processed, self.pipelines = was_processed(export.provenance), pipelines(export.provenance)
 
-        sequences = export.keys().group_by(KEYS[:2], use_threads=False).aggregate([])
-        pairs = sorted(zip(*sequences.to_pydict().values(), strict=True))
-        self.run_names = list(dict.fromkeys(run for run, _ in pairs))
+        sequences = Numbering(export.keys(), KEYS[:2])
+        self.run_names = sequences.runs
         self.is_renumbered = len(self.run_names) > 1 or export.is_part
-        self._numbers = {pair: number for number, pair in enumerate(pairs)} if self.is_renumbered else None
+        self._numbers = sequences if self.is_renumbered else None
         is_whole = not self.pipelines and self._numbers is None
         self.is_verbatim = is_whole and all(self.runs[run].is_solo for run in self.run_names)
         """Whether the source's JSON is given back as it was. Otherwise it is made consistent and complete."""
