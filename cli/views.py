@@ -65,8 +65,9 @@ def summary(result: "Result") -> None:
     )
 
 
-def written(path: Path) -> None:
-    out.print(f"Wrote {path} ({filesize.decimal(path.stat().st_size)}).", soft_wrap=True)
+def written(path: Path | str) -> None:
+    size = f" ({filesize.decimal(path.stat().st_size)})" if isinstance(path, Path) else ""
+    out.print(f"Wrote {path}{size}.", soft_wrap=True)
 
 
 def dry_run(result: "Result") -> None:

@@ -3,10 +3,8 @@
 import bisect
 import itertools
 import json
-import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +17,10 @@ from gtpipe.perception.captures import Captures, Cell, Source, filled
 from gtpipe.perception.element_type import Array
 from gtpipe.perception.formats.files import printable
 from gtpipe.perception.id_maps import looked_up
+from gtpipe.perception.locations import (
+    Location,
+    absolute,
+)
 from gtpipe.perception.merged_schema import Fit, holds_classes, merge_schemas
 from gtpipe.perception.schema import KEYS, Column, Schema
 
@@ -36,7 +38,7 @@ class MergedSource(Source):
 
     format = "merged"
 
-    def __init__(self, parts: Sequence[tuple[Path, Source]]) -> None:
+    def __init__(self, parts: Sequence[tuple[Location, Source]]) -> None:
         self._sources = sources = [source for _, source in parts]
         found = [_Run(name, at, rows) for at, source in enumerate(sources) for name, rows in _runs_of(source)]
         names = _distinct_names([(parts[run.part][0], run.name) for run in found])
@@ -130,10 +132,10 @@ def _runs_of(source: Source) -> Iterator[tuple[str, range]]:
         start = end
 
 
-def _distinct_names(runs: Sequence[tuple[Path, str]]) -> list[str]:
+def _distinct_names(runs: Sequence[tuple[Location, str]]) -> list[str]:
     """Each run's name, after as many of its folders as it takes."""
     names = [name for _, name in runs]
-    folders = [list(Path(os.path.abspath(path)).parts) for path, _ in runs]  # noqa: PTH100
+    folders = [list(absolute(path).parts) for path, _ in runs]
     for (path, name), above in zip(runs, folders, strict=True):
         if name in (path.name, path.stem, *above[-2:]):  # the path already ends in it
             del above[-1 if name in (above[-1], path.stem) else -2 :]

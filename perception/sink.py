@@ -2,11 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from gtpipe.errors import DataError, UsageError
 from gtpipe.perception.captures import Captures, Key, ParallelMap, Skipped
+from gtpipe.perception.locations import Location
 from gtpipe.perception.schema import Schema
 
 OnDamage = Callable[[Key, DataError], None]
@@ -42,7 +42,7 @@ class Sink(ABC):
     bytes_written = 0
     notes: Sequence[str] = ()
     """What the format could not carry. Known after `commit`."""
-    witness: Path | None = None
+    witness: Location | None = None
     """A file that exists while the destination is claimed. Whoever sees it shares this process's storage."""
     _of_the_claimant: Sequence[str] = ()
     """The attributes that a copy goes without."""

@@ -4,21 +4,31 @@ import difflib
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 from gtpipe._enums import NamedEnum
-from gtpipe.errors import ArgumentError, ArgumentTypeError, DataError, MissingPathError
+from gtpipe.errors import ArgumentError, DataError, MissingPathError
 from gtpipe.perception.captures import Progress, Source
 from gtpipe.perception.declarations import Kinds, with_kinds
 from gtpipe.perception.formats import tensors as own_tensors
-from gtpipe.perception.formats.files import is_file, is_litter, storage_errors
+from gtpipe.perception.formats.files import is_litter, storage_errors
 from gtpipe.perception.formats.legacy import LegacyRun, json_folders
 from gtpipe.perception.formats.solo import RunSource, SoloRun, is_solo
 from gtpipe.perception.formats.solo.embedded import parse_declarations, with_tensors
 from gtpipe.perception.formats.solo.layout import is_sequence_folder
+from gtpipe.perception.locations import (
+    Location,
+    as_location,
+    folders_in,
+    is_file,
+    may_enter,
+    names_in,
+    real,
+)
 from gtpipe.perception.merge import MergedSource
 from gtpipe.perception.store import StoreSource, is_store, names
+from gtpipe.perception.store.contents import unfinished_exports
+from gtpipe.perception.store.files import Files
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike]
@@ -40,7 +50,7 @@ class OnError(NamedEnum):
 class Found(NamedTuple):
     """A source that is not open yet."""
 
-    path: Path
+    path: Location
     open: Callable[..., Source]
     """Takes `skip_damaged` and `progress`."""
 
@@ -76,33 +86,29 @@ def open_found(
 
 def find_sources(src: Paths) -> list[Found]:
     """What these paths are or hold. This is quick: nothing is read but names."""
-    paths = [as_path(each, "src") for each in (src if isinstance(src, list | tuple) else [src])]
+    paths = [as_location(each, "src") for each in (src if isinstance(src, list | tuple) else [src])]
     if not paths:
         raise ArgumentError("'src' is an empty list. Give at least one path.")
-    found: dict[str, Found] = {}
+    found: dict[Location, Found] = {}
     for path in paths:
         with storage_errors(path):
             if not path.exists():
                 raise MissingPathError(f"{path} does not exist.{_near_sibling(path)}")
             for each in _within(path):
-                if found.setdefault(os.path.realpath(each.path), each) is not each:
+                if found.setdefault(real(each.path), each) is not each:
                     raise ArgumentError(f"{each.path} is given twice, and would be merged with itself. Name it once.")
     for real_path, each in found.items():
-        if (run := found.get(str(Path(real_path).parent))) and is_sequence_folder(each.path):
+        if (run := found.get(real_path.parent)) and run is not each and is_sequence_folder(each.path):
             raise ArgumentError(f"{each.path} is a part of {run.path}, and would be merged with itself. Name one.")
     return list(found.values())
 
 
-def as_path(path: object, name: str) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise ArgumentTypeError(f"'{name}' must be a path, not {path!r:.80}.")
-    if not (text := os.fsdecode(path)) or "\0" in text:
-        raise ArgumentError(f"'{name}' must be a path, not {text!r:.80}.")
-    return Path(os.path.expanduser(text))  # noqa: PTH111 - Path.expanduser raises for an unknown "~name"
-
-
-def _within(path: Path) -> list[Found]:
+def _within(path: Location) -> list[Found]:
     """What `path` is, or else the runs in it. What gtpipe made of them may lie beside them, and is not read."""
+    if (path / names.EXPORT_COMMITS).is_dir() and unfinished_exports(Files.at(path)):
+        raise DataError(
+            f"{path} is an export that is still being put in place, or was stopped then. Run its command again."
+        )
     if own := _runs_at(path):
         # A SOLO run warns of runs inside it. A legacy run's folders simply lie beside other runs.
         return own if is_solo(path) else [*own, *_runs_beside(own, path)]
@@ -110,7 +116,7 @@ def _within(path: Path) -> list[Found]:
         return own
     found = list(_search(path)) if path.is_dir() else []
     runs, others = ([each for each, is_unitys in found if is_unitys is wanted] for wanted in (True, False))
-    if own := sorted(runs, key=lambda each: each.path) or _others_at(path):
+    if own := sorted(runs, key=lambda each: each.path.parts) or _others_at(path):
         return own
     problem = f"{path} is not a dataset. Looked for {_LOOKED_FOR}."
     if others:
@@ -121,7 +127,7 @@ def _within(path: Path) -> list[Found]:
     raise DataError(problem if path.is_dir() else f"{problem} Give its folder.")
 
 
-def _runs_at(path: Path) -> list[Found]:
+def _runs_at(path: Location) -> list[Found]:
     if _is_finished_store(path):
         return []
     if is_solo(path):
@@ -129,23 +135,23 @@ def _runs_at(path: Path) -> list[Found]:
     return [Found(folder, partial(RunSource, LegacyRun(folder))) for folder in json_folders(path)]
 
 
-def _runs_beside(legacy: Sequence[Found], folder: Path) -> list[Found]:
+def _runs_beside(legacy: Sequence[Found], folder: Location) -> list[Found]:
     known = {each.path for each in legacy}
     return [each for each, is_unitys in _search(folder) if is_unitys and each.path not in known]
 
 
-def _others_at(path: Path) -> list[Found]:
+def _others_at(path: Location) -> list[Found]:
     # An export stays readable while a dataset is being written over it.
     if own_tensors.holds_tensors(path) and not _is_finished_store(path):
         return [Found(path, partial(own_tensors.open_tensors, path))]
     return [Found(path, lambda **_: StoreSource(path))] if is_store(path) else []
 
 
-def _is_finished_store(path: Path) -> bool:
+def _is_finished_store(path: Location) -> bool:
     return (path / names.MANIFESTS).is_dir() and is_store(path)
 
 
-def _search(top: Path) -> Iterator[tuple[Found, bool]]:
+def _search(top: Location) -> Iterator[tuple[Found, bool]]:
     """The sources below a folder, and whether Unity wrote each."""
     level, searched, seen = [top], 0, set()
     for _ in range(_MAX_DEPTH):
@@ -164,13 +170,15 @@ def _search(top: Path) -> Iterator[tuple[Found, bool]]:
                 level.append(child)
 
 
-def _subfolders(folder: Path) -> list[Path]:
-    with os.scandir(folder) as entries:
-        found = [Path(entry) for entry in entries if entry.is_dir() and not is_litter(entry.name)]
-    return sorted(path for path in found if os.access(path, os.R_OK | os.X_OK))
+def _subfolders(folder: Location) -> list[Location]:
+    found = [folder / name for name in sorted(folders_in(folder)) if not is_litter(name)]
+    return list(filter(may_enter, found))
 
 
-def _near_sibling(path: Path) -> str:
-    siblings = {sibling.name.casefold(): sibling for sibling in path.parent.glob("*")}
+def _near_sibling(path: Location) -> str:
+    try:
+        siblings = {name.casefold(): path.parent / name for name in names_in(path.parent)}
+    except OSError:
+        return ""
     near = difflib.get_close_matches(path.name.casefold(), siblings, n=1)
     return f" Did you mean '{siblings[near[0]]}'?" if near else ""

@@ -23,7 +23,7 @@ def preview(
     overwrite: bool = False,
     pipeline: PipelineLike | None = None,
     seed: int = 0,
-) -> Path:
+) -> Path | str:
     """With a pipeline, the capture before it is on the left, and the first row that it becomes is on the right."""
     file = OwnFile(out, "preview", [".png"], b"Software\0gtpipe", overwrite)
     plan = None if pipeline is None else Plan(load_pipeline(pipeline), data.schema, frozenset())

@@ -12,7 +12,8 @@ from gtpipe.perception.schema import Schema
 class Result:
     """What a run read, wrote and skipped."""
 
-    destination: Path
+    destination: Path | str
+    """A Path, or the URL of a place in a bucket."""
     backend: str
     """"cpu" or "gpu"."""
     schema: Schema

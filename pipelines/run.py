@@ -15,6 +15,9 @@ from gtpipe._version import __version__
 from gtpipe.errors import DataError, GtpipeWarning
 from gtpipe.perception.captures import Progress, Source
 from gtpipe.perception.formats.exporter import Export
+from gtpipe.perception.locations import (
+    for_users,
+)
 from gtpipe.perception.sink import ShardRecord, Sink
 from gtpipe.perception.splits import SPLIT, WithSplits, has_splits
 from gtpipe.pipelines import balance
@@ -110,7 +113,7 @@ def run(source: Source, options: Options) -> Result:
             all_skipped = list(dict.fromkeys([*source.skipped_before, *skipped]))
             schema = sink.commit(records, provenance=provenance, skipped=all_skipped)
     return Result(
-        destination=options.output.path,
+        destination=for_users(options.output.path),
         backend=options.site.backend,
         schema=schema,
         read=0 if options.dry_run else len(source),

@@ -8,23 +8,29 @@ from typing import Self
 
 from gtpipe._arguments import coerce
 from gtpipe.errors import ArgumentError, suggest
-from gtpipe.perception.formats.export_sink import ExportSink
+from gtpipe.perception.formats.bucket_export import BucketExport
 from gtpipe.perception.formats.exporter import Export, Exporter
 from gtpipe.perception.formats.exporting.options import ExportOptions
+from gtpipe.perception.formats.folder_export import FolderExport
 from gtpipe.perception.formats.per_split import PerSplit
+from gtpipe.perception.locations import (
+    Location,
+    as_location,
+    lies_within,
+)
 from gtpipe.perception.schema import Schema
 from gtpipe.perception.sink import Sink
-from gtpipe.perception.sources import PathLike, as_path
+from gtpipe.perception.sources import PathLike
 from gtpipe.perception.splits import has_splits
 from gtpipe.perception.store import Layout, StoreWriter
-from gtpipe.perception.store.destination import replaceable_files
+from gtpipe.perception.store.contents import replaceable_files
 
 ARROW = "arrow"
 
 
 @dataclass(frozen=True)
 class Output:
-    path: Path
+    path: Location
     format: str
     layout: Layout
     overwrite: bool
@@ -32,22 +38,25 @@ class Output:
 
     @classmethod
     def checked(cls, dst: PathLike, to: str, layout: str, overwrite: bool, options: ExportOptions) -> Self:
-        return cls(as_path(dst, "dst"), _format_name(to, options), coerce("layout", layout, Layout), overwrite, options)
+        return cls(
+            as_location(dst, "dst"), _format_name(to, options), coerce("layout", layout, Layout), overwrite, options
+        )
 
     @property
     def is_packed(self) -> bool:
         return (self.format, self.layout) == (ARROW, Layout.PACKED)
 
-    def check_free(self, sources: Iterable[Path] = ()) -> None:
+    def check_free(self, sources: Iterable[Location] = ()) -> None:
         """Raise unless the destination may be written. Worth knowing before a source is scanned."""
-        own = Path(os.path.realpath(self.path))
         for source in sources:
-            if Path(os.path.realpath(source)).is_relative_to(own):
+            if lies_within(source, self.path):
                 raise ArgumentError(f"{self.path} holds the source, {source}. Write to another folder.")
         replaceable_files(self.path, self.overwrite)
 
     def nearest_folder(self) -> list[Path]:
         """The destination or the folder that it will be made in; none for a bucket."""
+        if not isinstance(self.path, Path):
+            return []
         path = self.path.absolute()
         return [folder for folder in (path, *path.parents) if os.path.isdir(folder)][:1]  # noqa: PTH112
 
@@ -59,8 +68,10 @@ class Output:
 
     def sink(self, schema: Schema, unconfirmed: frozenset[str], exporter: Exporter | None, job: str | None) -> Sink:
         """Writes nothing before it is entered."""
-        if exporter:
-            return ExportSink(self.path, schema, exporter, overwrite=self.overwrite, job=job)
+        if exporter and isinstance(self.path, Path):
+            return FolderExport(self.path, schema, exporter, overwrite=self.overwrite, job=job)
+        if exporter and not isinstance(self.path, Path):
+            return BucketExport(self.path, schema, exporter, overwrite=self.overwrite, job=job)
         return StoreWriter(
             self.path, schema, layout=self.layout, overwrite=self.overwrite, unconfirmed=unconfirmed, job=job
         )

@@ -2,9 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Self
 
+from gtpipe.perception.locations import (
+    Location,
+)
 from gtpipe.perception.sink import ShardRecord, Sink
 from gtpipe.pipelines.shards import Shards, ShardWriter
 from gtpipe.sentis.device import Device
@@ -22,7 +24,7 @@ class Site(ABC):
     def __exit__(self, *exception: object) -> None:
         return None
 
-    def check_sees(self, paths: Sequence[Path]) -> None:
+    def check_sees(self, paths: Sequence[Location]) -> None:
         """Raise unless these paths, which exist here, do so wherever shards are written."""
         return None
 

@@ -1,18 +1,20 @@
 """PNG, JPEG and EXR files as arrays. A header's size is checked before anything is allocated."""
 
-import contextlib
 import io
 import struct
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable
+from typing import IO, Any
 
 import imagecodecs
 import numpy as np
 import OpenEXR
 
+from gtpipe.perception.buckets.bucket import BucketError
+from gtpipe.perception.buckets.path import BucketPath
 from gtpipe.perception.element_type import Array
 from gtpipe.perception.formats.files import Damage, Fault, read_bytes
 from gtpipe.perception.formats.limits import MAX_IMAGE_BYTES, MAX_PIXELS
+from gtpipe.perception.locations import Location, size_of
 
 Size = tuple[int, int]
 """Height and width."""
@@ -24,7 +26,7 @@ _EXR_SOLE_CHANNELS = ("Y", "Z")
 _EXR_CUT_OFF = "the EXR is cut off or damaged"
 
 
-def decode_colors(path: Path, size: Size, *, exact: bool = False) -> Array:
+def decode_colors(path: Location, size: Size, *, exact: bool = False) -> Array:
     """RGB or RGBA bytes. With `exact`, a lossy file is refused."""
     data = read_bytes(path, MAX_IMAGE_BYTES)
     if data.startswith(_PNG):
@@ -36,17 +38,17 @@ def decode_colors(path: Path, size: Size, *, exact: bool = False) -> Array:
     return _decode_jpeg(data, size)
 
 
-def decode_floats(path: Path, size: Size, channels: int) -> list[Array]:
+def decode_floats(path: Location, size: Size, channels: int) -> list[Array]:
     """The first `channels` of an EXR's R, G and B, each as a plane of halves or floats."""
-    _check_exr_is_whole(path)
+    exr = _whole_exr(path)
     try:
-        header = OpenEXR.File(str(path), header_only=True).header()
+        header = OpenEXR.File(exr(), header_only=True).header()
         _check_size(_exr_size(header), size)
         present = [channel.name for channel in header["channels"]]
         names = _exr_channel_names(present, channels)
         if 4 * len(present) * size[0] * size[1] > MAX_IMAGE_BYTES:
             raise Damage(f"the EXR's {len(present)} channels exceed the limit of {MAX_IMAGE_BYTES:,} bytes")
-        parts = OpenEXR.File(str(path), separate_channels=True).parts
+        parts = OpenEXR.File(exr(), separate_channels=True).parts
     except (RuntimeError, ValueError) as error:
         raise Damage(_EXR_CUT_OFF) from error
     if not parts:  # This is how the library reports damaged pixels.
@@ -57,33 +59,43 @@ def decode_floats(path: Path, size: Size, channels: int) -> list[Array]:
     return planes
 
 
-def png_size(path: Path) -> Size | None:
+def png_size(path: Location) -> Size | None:
     """The size in a PNG's header; None for anything else, or for no file."""
     try:
         with path.open("rb") as file:
-            start = file.read(_PNG_SIZE.size)
-        width, height = _PNG_SIZE.unpack(start)
-    except (OSError, ValueError, struct.error):
+            return _png_size(file.read(_PNG_SIZE.size))
+    except BucketError:
+        raise
+    except (OSError, ValueError):
         return None
-    return (height, width) if start.startswith(_PNG) else None
 
 
-def header_size(path: Path) -> Size:
+def _png_size(start: bytes) -> Size | None:
+    if len(start) < _PNG_SIZE.size or not start.startswith(_PNG):
+        return None
+    width, height = _PNG_SIZE.unpack(start)
+    return height, width
+
+
+def header_size(path: Location) -> Size:
     """The size of an image whose record states none."""
     with path.open("rb") as file:
-        start = file.read(len(_PNG))
+        start = file.read(_PNG_SIZE.size)
     if not start.startswith((_PNG, _JPEG, _EXR)):
         raise Damage("the file is not a PNG, a JPEG or an EXR" if start else "the file is empty")
-    size = png_size(path)
-    with contextlib.suppress(OSError, RuntimeError, SyntaxError, ValueError):
+    size = _png_size(start)
+    try:
         if start.startswith(_EXR):
-            _check_exr_is_whole(path)
-            size = _exr_size(OpenEXR.File(str(path), header_only=True).header())
+            size = _exr_size(OpenEXR.File(_whole_exr(path)(), header_only=True).header())
         elif start.startswith(_JPEG):
             from PIL.JpegImagePlugin import JpegImageFile
 
-            with JpegImageFile(path) as image:
+            with path.open("rb") as file, JpegImageFile(file) as image:
                 size = image.height, image.width
+    except BucketError:
+        raise
+    except (OSError, RuntimeError, SyntaxError, ValueError):
+        pass
     if size is None:
         raise Damage("the image's header is cut off or damaged")
     return checked_size(size, "the image")
@@ -146,9 +158,19 @@ def _exr_channel_names(present: list[str], count: int) -> list[str]:
     raise Damage(f"the EXR has the channels {', '.join(present)}, but should have {', '.join(wanted)}")
 
 
-def _check_exr_is_whole(path: Path) -> None:
+def _whole_exr(path: Location) -> Callable[[], Any]:
+    """What makes the library's argument. It reads a disk fastest by itself, and a bucket's file is fetched once."""
+    if isinstance(path, BucketPath):
+        content = read_bytes(path, MAX_IMAGE_BYTES)
+        _check_exr_is_whole(io.BytesIO(content), len(content))
+        return lambda: io.BytesIO(content)
+    _check_exr_is_whole(path.open("rb"), size_of(path))
+    return lambda: str(path)
+
+
+def _check_exr_is_whole(file: IO[bytes], length: int) -> None:
     """Find a cut-off file before the library does: it prints to stderr, and cannot be told not to."""
-    with path.open("rb") as file:
+    with file:
 
         def number(code: str) -> int:
             value: int = struct.unpack(code, file.read(struct.calcsize(code)))[0]
@@ -162,7 +184,6 @@ def _check_exr_is_whole(path: Path) -> None:
             raise Damage("the file is not an EXR" if start else "the file is empty")
         if start[5] & _EXR_DEEP_OR_MULTIPART:
             raise Damage("the EXR is deep or has several parts, but should be one plain image")
-        length = path.stat().st_size
         try:
             while text():  # An attribute is a name, a type, a length and a value.
                 text()

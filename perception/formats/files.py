@@ -1,19 +1,22 @@
 """Reading a source's files, with errors that name the file, the cause and the remedy."""
 
 import json
-import os
 import posixpath
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from enum import Enum, auto
-from pathlib import Path
 from typing import Any
 
 import xxhash
 
 from gtpipe.errors import DataError, GtpipeError, StorageError
 from gtpipe.perception.formats.limits import MAX_JSON_BYTES, MAX_JSON_DEPTH
+from gtpipe.perception.locations import (
+    Location,
+    size_of,
+    versions,
+)
 
 _TOO_DEEP = f"its JSON is nested deeper than the limit of {MAX_JSON_DEPTH} levels"
 
@@ -37,7 +40,7 @@ class Damage(Exception):
 class DamagedFileError(DataError):
     """A `Damage`, with the file's name and the remedy."""
 
-    def __init__(self, path: Path, cause: str, fault: Fault = Fault.UNREADABLE) -> None:
+    def __init__(self, path: Location, cause: str, fault: Fault = Fault.UNREADABLE) -> None:
         super().__init__(path, cause, fault)
         self.path, self.cause, self.fault = path, cause, fault
 
@@ -46,7 +49,7 @@ class DamagedFileError(DataError):
 
 
 @contextmanager
-def storage_errors(path: Path) -> Iterator[None]:
+def storage_errors(path: Location) -> Iterator[None]:
     """Turn the file system's refusals into StorageError."""
     try:
         yield
@@ -57,7 +60,7 @@ def storage_errors(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def reading(path: Location) -> Iterator[None]:
     """Blame `path` for any `Damage` found inside the block."""
     try:
         with storage_errors(path):
@@ -66,17 +69,16 @@ def reading(path: Path) -> Iterator[None]:
         raise DamagedFileError(path, str(damage), damage.fault) from None
 
 
-def read_bytes(path: Path, limit: int) -> bytes:
-    with path.open("rb", buffering=0) as file:
-        size = os.fstat(file.fileno()).st_size
-        if size > limit:
-            raise Damage(f"the file has {size:,} bytes, more than the limit of {limit:,}")
-        if size == 0:
-            raise Damage("the file is empty", Fault.CUT_OFF)
-        return file.readall()
+def read_bytes(path: Location, limit: int) -> bytes:
+    size = size_of(path)
+    if size > limit:
+        raise Damage(f"the file has {size:,} bytes, more than the limit of {limit:,}")
+    if size == 0:
+        raise Damage("the file is empty", Fault.CUT_OFF)
+    return path.read_bytes()
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Location) -> Any:
     """The file's value. A bare NaN or Infinity becomes the string that Unity writes for it."""
     try:
         return json.loads(read_bytes(path, MAX_JSON_BYTES), parse_constant=str)
@@ -112,14 +114,12 @@ def check_depth(value: Any) -> None:
     raise Damage(_TOO_DEEP)
 
 
-def fingerprint_of(paths: Iterable[Path]) -> str:
+def fingerprint_of(paths: Iterable[Location]) -> str:
     """A hash of the names, sizes and modification times of these files, and of the files in these folders."""
     digest = xxhash.xxh3_128()
     for path in paths:
         with storage_errors(path):
-            files: list[Path | os.DirEntry[str]] = list(os.scandir(path)) if os.path.isdir(path) else [path]  # noqa: PTH112
-            stats = sorted((file.name, file.stat()) for file in files if os.path.isfile(file))  # noqa: PTH113
-        found = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats if not is_litter(name)]
+            found = [version for version in versions(path) if not is_litter(version[0])]
         digest.update(ascii((str(path), found)).encode())
     return digest.hexdigest()
 
@@ -127,10 +127,6 @@ def fingerprint_of(paths: Iterable[Path]) -> str:
 def is_litter(name: str) -> bool:
     """Whether a file manager or an archiver, not the dataset's author, left this file or folder."""
     return name.startswith(".") or name.casefold() in ("__macosx", "thumbs.db", "desktop.ini")
-
-
-def is_file(path: Path) -> bool:
-    return os.path.isfile(path)  # noqa: PTH113 - Path.is_file raises for a name that is too long
 
 
 def printable(text: str) -> str:

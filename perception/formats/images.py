@@ -3,16 +3,19 @@
 import threading
 from abc import abstractmethod
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
 from gtpipe.errors import GtpipeError
+from gtpipe.perception.buckets.bucket import BucketError
 from gtpipe.perception.captures import Cell
 from gtpipe.perception.element_type import Array, ElementType
 from gtpipe.perception.formats.colors import OPAQUE, alpha_plane, colors_to_ids, copy_rgb
 from gtpipe.perception.formats.decoders import Size, decode_colors, decode_floats
 from gtpipe.perception.formats.files import reading
+from gtpipe.perception.locations import (
+    Location,
+)
 
 
 class ImageCell(Cell):
@@ -20,7 +23,7 @@ class ImageCell(Cell):
 
     _element_type: ElementType
 
-    def __init__(self, path: Path, size: Size, channels: int | None = None) -> None:
+    def __init__(self, path: Location, size: Size, channels: int | None = None) -> None:
         self.path = path
         self.shape = (*size, channels) if channels else size
         self._size = size
@@ -46,7 +49,7 @@ class RgbCell(ImageCell):
 
     _element_type = ElementType.BYTE
 
-    def __init__(self, path: Path, size: Size) -> None:
+    def __init__(self, path: Location, size: Size) -> None:
         super().__init__(path, size, channels=3)
 
     def _fill(self, out: Array) -> None:
@@ -67,7 +70,7 @@ class MaskCell(ImageCell):
 
     _element_type = ElementType.INT
 
-    def __init__(self, path: Path, size: Size, colors: Sequence[Sequence[int]], ids: Sequence[int]) -> None:
+    def __init__(self, path: Location, size: Size, colors: Sequence[Sequence[int]], ids: Sequence[int]) -> None:
         super().__init__(path, size)
         self._colors, self._ids = colors, ids
 
@@ -86,17 +89,19 @@ class FloatCell(ImageCell):
             channels[..., index] = plane
 
 
-def rgb_and_alpha_cells(path: Path, size: Size) -> tuple[ImageCell, ImageCell]:
+def rgb_and_alpha_cells(path: Location, size: Size) -> tuple[ImageCell, ImageCell]:
     """Two cells that decode their file once between them."""
     picture = _SharedPicture(path, size)
     return _SharedRgbCell(path, size, picture), _SharedAlphaCell(path, size, picture)
 
 
-def shows_transparency(path: Path, size: Size) -> bool:
+def shows_transparency(path: Location, size: Size) -> bool:
     """Whether any alpha is below 255. A damaged file is left for whoever reads it to report."""
     try:
         with reading(path):
             pixels = decode_colors(path, size)
+    except BucketError:
+        raise
     except GtpipeError:
         return False
     return bool(pixels[..., 3:].min(initial=OPAQUE) < OPAQUE)
@@ -109,7 +114,7 @@ def _copy_alpha(alpha: Array | None, out: Array) -> None:
 class _SharedPicture:
     """Whichever part is read first decodes the file, and keeps only what the other part needs."""
 
-    def __init__(self, path: Path, size: Size) -> None:
+    def __init__(self, path: Location, size: Size) -> None:
         self._path, self._size = path, size
         self._lock = threading.Lock()
         self._is_first_read = True
@@ -138,7 +143,7 @@ class _SharedPicture:
 
 
 class _SharedRgbCell(RgbCell):
-    def __init__(self, path: Path, size: Size, picture: _SharedPicture) -> None:
+    def __init__(self, path: Location, size: Size, picture: _SharedPicture) -> None:
         super().__init__(path, size)
         self._picture = picture
 
@@ -147,7 +152,7 @@ class _SharedRgbCell(RgbCell):
 
 
 class _SharedAlphaCell(AlphaCell):
-    def __init__(self, path: Path, size: Size, picture: _SharedPicture) -> None:
+    def __init__(self, path: Location, size: Size, picture: _SharedPicture) -> None:
         super().__init__(path, size)
         self._picture = picture
 

@@ -2,28 +2,64 @@
 
 import contextlib
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 import xxhash
 
 from gtpipe.errors import DataError, DestinationExistsError
 from gtpipe.perception.captures import Skipped
+from gtpipe.perception.locations import read_each
 from gtpipe.perception.sink import ShardRecord
 from gtpipe.perception.store import names
-from gtpipe.perception.store.files import Files, unwritable
+from gtpipe.perception.store.files import Files, LocalFiles, unwritable
 
 
-class Claim:
-    """A lock that the system releases when its process dies, however it dies.
+class Journal:
+    """`job` stands for all that decides the output. With None, no shard is noted and none is resumed."""
 
-    `job` stands for all that decides the output. With None, no shard is noted and none is resumed.
-    """
+    def __init__(self, files: Files, job: str | None) -> None:
+        self._files, self._job = files, job
 
-    def __init__(self, files: Files, job: str | None, destination: Path) -> None:
+    def note(self, shard: ShardRecord) -> bool:
+        """Says whether a later run could resume from it."""
+        if self._job is not None:
+            body = json.dumps(shard).encode()
+            self._files.write(names.journal_file(shard.number), [self._seal(body), b"\n", body])
+        return self._job is not None
+
+    def noted(self, is_whole: Callable[[ShardRecord], bool]) -> dict[int, ShardRecord]:
+        """The shards that this job has finished, and whose files are still as they were written."""
+
+        def whole(name: str) -> ShardRecord | None:
+            with contextlib.suppress(DataError):
+                seal, _, body = self._files.read(name).partition(b"\n")
+                if self._job is not None and seal == self._seal(body):
+                    number, rows, details, skipped, splits = json.loads(body)
+                    shard = ShardRecord(number, rows, details, [Skipped(*each) for each in skipped], splits)
+                    return shard if is_whole(shard) else None
+            return None
+
+        entries = filter(names.JOURNAL.fullmatch, self._files.list(deep=False))
+        return {shard.number: shard for shard in read_each(self._files.root, whole, entries) if shard}
+
+    def own_entries(self) -> list[str]:
+        """The files in which this job's shards are noted."""
+        return list(map(names.journal_file, self.noted(lambda _: True)))
+
+    def _seal(self, body: bytes) -> bytes:
+        """An entry that is cut off, and one of another job, fail the same test."""
+        return xxhash.xxh3_128_hexdigest(f"{self._job}\n".encode() + body).encode()
+
+
+class Claim(Journal):
+    """With a lock that the system releases when its process dies, however it dies."""
+
+    def __init__(self, files: LocalFiles, job: str | None, destination: Path) -> None:
         import filelock  # only writers should wait for it
 
-        self._files, self._job, self._destination = files, job, destination
+        super().__init__(files, job)
+        self._destination = destination
         self._path = files.root / names.LOCK
         self._lock = filelock.FileLock(self._path, blocking=False, thread_local=False)
         self._new_folders: list[Path] = []
@@ -33,7 +69,7 @@ class Claim:
         return self._lock.is_locked
 
     def take(self) -> None:
-        root = self._files.root
+        root = self._path.parent
         try:
             self._new_folders = [folder for folder in (root, *root.parents) if not folder.exists()]
             root.mkdir(parents=True, exist_ok=True)
@@ -56,26 +92,3 @@ class Claim:
         with contextlib.suppress(OSError):
             for folder in self._new_folders:
                 folder.rmdir()
-
-    def note(self, shard: ShardRecord) -> bool:
-        """Says whether a later run could resume from it."""
-        if self._job is not None:
-            body = json.dumps(shard).encode()
-            self._files.write(names.journal_file(shard.number), [self._seal(body), b"\n", body])
-        return self._job is not None
-
-    def noted(self, is_whole: Callable[[ShardRecord], bool]) -> dict[int, ShardRecord]:
-        """The shards that this job has finished, and whose files are still as they were written."""
-        return {shard.number: shard for shard in self._journal() if is_whole(shard)}
-
-    def _journal(self) -> Iterator[ShardRecord]:
-        for name in filter(names.JOURNAL.fullmatch, self._files.list(deep=False)):
-            with contextlib.suppress(DataError):
-                seal, _, body = self._files.read(name).partition(b"\n")
-                if self._job is not None and seal == self._seal(body):
-                    number, rows, details, skipped, splits = json.loads(body)
-                    yield ShardRecord(number, rows, details, [Skipped(*each) for each in skipped], splits)
-
-    def _seal(self, body: bytes) -> bytes:
-        """An entry that is cut off, and one of another job, fail the same test."""
-        return xxhash.xxh3_128_hexdigest(f"{self._job}\n".encode() + body).encode()

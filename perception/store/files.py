@@ -2,12 +2,12 @@
 
 import contextlib
 import functools
-import hashlib
 import os
 import secrets
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,10 +15,12 @@ import xxhash
 
 from gtpipe.errors import DataError, GtpipeError, StorageError
 from gtpipe.perception.element_type import Array
+from gtpipe.perception.locations import Location
 
 # Well under macOS's default limit of 256 descriptors, even with a few datasets open.
 _KEPT_OPEN = 48
 _KEPT_MAPPED = 16
+_BLOCK = 256 << 10
 
 
 class StoredFile(NamedTuple):
@@ -29,10 +31,103 @@ class StoredFile(NamedTuple):
     checksum: int
 
 
-class Files:
-    """A dataset's folder on a local disk. Safe across threads, forks and pickling."""
+class Files(ABC):
+    """A dataset's folder. Safe across threads, forks and pickling."""
 
+    is_local: bool
+    root: Location
+
+    @staticmethod
+    def at(root: Location) -> "Files":
+        from gtpipe.perception.store.bucket_files import BucketFiles
+
+        return LocalFiles(root) if isinstance(root, Path) else BucketFiles(root)
+
+    @abstractmethod
+    def path_of(self, file: StoredFile) -> str: ...
+
+    @abstractmethod
+    def has(self, name: str) -> bool: ...
+
+    @abstractmethod
+    def open(self, file: StoredFile) -> contextlib.AbstractContextManager[IO[bytes]]:
+        """For reading front to back."""
+
+    @abstractmethod
+    def read(self, name: str) -> bytes:
+        """All of a small file."""
+
+    @abstractmethod
+    def read_into(self, file: StoredFile, offset: int, out: Array) -> None:
+        """Fill the bytes of `out` from that place in the file."""
+
+    @abstractmethod
+    def map(self, file: StoredFile) -> Array:
+        """The file's bytes, read-only, and on a disk not copied."""
+
+    @abstractmethod
+    def create(self, name: str) -> "NewFile":
+        """Start a file under a name that nothing else uses."""
+
+    @abstractmethod
+    def publish(self, name: str, content: bytes) -> bool:
+        """Make a file appear whole, unless the name is taken. Says whether it did."""
+
+    @abstractmethod
+    def list(self, folder: str = "", *, deep: bool = True) -> Iterator[str]:
+        """The names of the files in `folder`, which is empty or ends in `/`. Links are not followed."""
+
+    @abstractmethod
+    def delete(self, *names: str) -> None:
+        """Remove each file if that can be done. One that stays is a harmless leftover."""
+
+    def expecting(self, files: Sequence[StoredFile], offsets: Array, lengths: Array) -> "Files":
+        """These files, for cells that are likely to be read together. Each argument has an entry for each cell."""
+        return self
+
+    def write(self, name: str, parts: Iterable[bytes]) -> StoredFile:
+        """Make a whole file under a name that nothing else uses."""
+        with contextlib.closing(self.create(name)) as file:
+            for part in parts:
+                file.write(part)
+            return file.finish()
+
+    def verify(self, file: StoredFile) -> None:
+        """Raise unless every byte of the file is as it was written."""
+        digest = xxhash.xxh3_64()
+        with self.open(file) as stream:
+            while block := stream.read(_BLOCK):
+                digest.update(block)
+        if digest.intdigest() != file.checksum:
+            raise self.damaged(file.name, "it does not match its checksum")
+
+    def is_intact(self, file: StoredFile) -> bool:
+        try:
+            self.verify(file)
+        except DataError:
+            return False
+        return True
+
+    def damaged(self, name: str, cause: str) -> DataError:
+        """The error for a file that is not what was written."""
+        return DataError(f"{self.root / name} is damaged: {cause}. Restore it from a copy, or write the dataset again.")
+
+    def _check_size(self, file: StoredFile, size: int) -> None:
+        if size != file.size:
+            raise self.damaged(file.name, f"it has {size:,} bytes, but {file.size:,} were written")
+
+    def _unreadable(self, name: str, error: OSError) -> GtpipeError:
+        if isinstance(error, FileNotFoundError):
+            return DataError(
+                f"{self.root / name} is missing. If the dataset was replaced while open, open it again; "
+                "otherwise restore the file from a copy."
+            )
+        return StorageError(f"Cannot read {self.root / name}: {error.strerror or error}. Check its permissions.")
+
+
+class LocalFiles(Files):
     is_local = True
+    root: Path
 
     def __init__(self, root: Path, durable: bool = False) -> None:
         """With `durable`, each new file is on the disk itself before it counts as finished."""
@@ -42,25 +137,19 @@ class Files:
         self._descriptor = functools.lru_cache(_KEPT_OPEN)(_Descriptor)
         self._mapping = functools.lru_cache(_KEPT_MAPPED)(_map)
 
-    def __reduce__(self) -> tuple[type["Files"], tuple[Path, bool]]:
-        return Files, (self.root, self._durable)
+    def __reduce__(self) -> tuple[type["LocalFiles"], tuple[Path, bool]]:
+        return LocalFiles, (self.root, self._durable)
 
     def path_of(self, file: StoredFile) -> str:
         return self._prefix + file.name
 
-    def damaged(self, name: str, cause: str) -> DataError:
-        """The error for a file that is not what was written."""
-        return DataError(f"{self.root / name} is damaged: {cause}. Restore it from a copy, or write the dataset again.")
-
     def read(self, name: str) -> bytes:
-        """All of a small file."""
         try:
             return (self.root / name).read_bytes()
         except OSError as error:
             raise self._unreadable(name, error) from error
 
     def read_into(self, file: StoredFile, offset: int, out: Array) -> None:
-        """Fill the bytes of `out` from that place in the file."""
         try:
             if hasattr(os, "preadv"):
                 # One system call, so one release of the GIL; opening the file each time would take five.
@@ -79,12 +168,7 @@ class Files:
         if len(out):
             raise self.damaged(file.name, "it is cut off")
 
-    def expecting(self, files: Sequence[StoredFile], offsets: Array, lengths: Array) -> "Files":
-        """These files, for cells that are likely to be read together. Each argument has an entry for each cell."""
-        return self
-
     def map(self, file: StoredFile) -> Array:
-        """The file's bytes, read-only and not copied."""
         try:
             content = self._mapping(self.path_of(file))
         except OSError as error:
@@ -92,37 +176,19 @@ class Files:
         self._check_size(file, len(content))
         return content
 
-    def create(self, name: str) -> "NewFile":
-        """Start a file under a name that nothing else uses."""
-        return NewFile(self.root, name, self._durable)
-
-    def write(self, name: str, parts: Iterable[bytes]) -> StoredFile:
-        """Make a whole file under a name that nothing else uses."""
-        with contextlib.closing(self.create(name)) as file:
-            for part in parts:
-                file.write(part)
-            return file.finish()
-
-    def verify(self, file: StoredFile) -> None:
-        """Raise unless every byte of the file is as it was written."""
+    @contextlib.contextmanager
+    def open(self, file: StoredFile) -> Iterator[IO[bytes]]:
         try:
             with (self.root / file.name).open("rb") as stream:
                 self._check_size(file, os.fstat(stream.fileno()).st_size)
-                digest = hashlib.file_digest(stream, xxhash.xxh3_64).digest()
+                yield stream
         except OSError as error:
             raise self._unreadable(file.name, error) from error
-        if int.from_bytes(digest) != file.checksum:
-            raise self.damaged(file.name, "it does not match its checksum")
 
-    def is_intact(self, file: StoredFile) -> bool:
-        try:
-            self.verify(file)
-        except DataError:
-            return False
-        return True
+    def create(self, name: str) -> "NewFile":
+        return _NewLocalFile(self.root, name, self._durable)
 
     def publish(self, name: str, content: bytes) -> bool:
-        """Make a file appear whole, unless the name is taken. Says whether it did."""
         draft, path = f"{name}.{secrets.token_hex(4)}.tmp", self.root / name
         try:
             self.write(draft, [content])
@@ -143,7 +209,6 @@ class Files:
         return True
 
     def list(self, folder: str = "", *, deep: bool = True) -> Iterator[str]:
-        """The names of the files in `folder`, which is empty or ends in `/`. Links are not followed."""
         try:
             with os.scandir(self.root / folder) as scan:
                 entries = [(folder + entry.name, entry.is_dir(follow_symlinks=False)) for entry in scan]
@@ -157,10 +222,13 @@ class Files:
             elif deep:
                 yield from self.list(f"{name}/")
 
-    def delete(self, name: str) -> None:
-        """Remove a file if that can be done. One that stays is a harmless leftover."""
-        with contextlib.suppress(OSError):
-            (self.root / name).unlink()
+    def has(self, name: str) -> bool:
+        return os.path.lexists(self.root / name)
+
+    def delete(self, *names: str) -> None:
+        for name in names:
+            with contextlib.suppress(OSError):
+                (self.root / name).unlink()
 
     def prune(self) -> None:
         """Remove the empty folders inside."""
@@ -169,45 +237,52 @@ class Files:
                 with contextlib.suppress(OSError):
                     Path(path, folder).rmdir()
 
-    def _check_size(self, file: StoredFile, size: int) -> None:
-        if size != file.size:
-            raise self.damaged(file.name, f"it has {size:,} bytes, but {file.size:,} were written")
 
-    def _unreadable(self, name: str, error: OSError) -> GtpipeError:
-        if isinstance(error, FileNotFoundError):
-            return DataError(
-                f"{self.root / name} is missing. If the dataset was replaced while open, open it again; "
-                "otherwise restore the file from a copy."
-            )
-        return StorageError(f"Cannot read {self.root / name}: {error.strerror or error}. Check its permissions.")
-
-
-class NewFile:
+class NewFile(ABC):
     """A file being written front to back."""
 
-    def __init__(self, root: Path, name: str, durable: bool) -> None:
-        self.size = 0
-        self._name, self._path, self._durable = name, root / name, durable
-        self._hash = xxhash.xxh3_64()
-        with self._reporting():
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            self._stream: BinaryIO = self._path.open("xb")
+    def __init__(self, name: str) -> None:
+        self.size, self._name, self._hash = 0, name, xxhash.xxh3_64()
 
     def write(self, content: bytes | pa.Buffer) -> None:
-        with self._reporting():
-            self.size += self._stream.write(content)
+        self.size += self._append(content)
         self._hash.update(content)
 
     def finish(self) -> StoredFile:
+        self._finish()
+        return StoredFile(self._name, self.size, self._hash.intdigest())
+
+    @abstractmethod
+    def close(self) -> None:
+        """Let go of the file, finished or not."""
+
+    @abstractmethod
+    def _append(self, content: bytes | pa.Buffer) -> int: ...
+
+    @abstractmethod
+    def _finish(self) -> None: ...
+
+
+class _NewLocalFile(NewFile):
+    def __init__(self, root: Path, name: str, durable: bool) -> None:
+        super().__init__(name)
+        self._path, self._durable = root / name, durable
+        with self._reporting():
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._stream = self._path.open("xb")
+
+    def _append(self, content: bytes | pa.Buffer) -> int:
+        with self._reporting():
+            return self._stream.write(content)
+
+    def _finish(self) -> None:
         with self._reporting():
             self._stream.flush()
             if self._durable:
                 os.fsync(self._stream.fileno())
             self._stream.close()
-        return StoredFile(self._name, self.size, self._hash.intdigest())
 
     def close(self) -> None:
-        """Let go of the file, finished or not."""
         with contextlib.suppress(OSError):
             self._stream.close()
 
@@ -240,7 +315,7 @@ def _map(path: str) -> Array:
         return np.frombuffer(file.read_buffer(), np.uint8)
 
 
-def unwritable(path: Path, error: OSError) -> StorageError:
+def unwritable(path: Location, error: OSError) -> StorageError:
     return StorageError(
         f"Cannot write {path}: {error.strerror or error}. Check the free space and the permissions there."
     )

@@ -5,13 +5,13 @@ import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import pyarrow as pa
 import xxhash
 
 from gtpipe.errors import DataError, OutOfRangeError
 from gtpipe.perception.captures import Captures, Cell, ParallelMap, Source
+from gtpipe.perception.locations import Location
 from gtpipe.perception.schema import Column
 from gtpipe.perception.store import names
 from gtpipe.perception.store.cache import ByteCache
@@ -23,9 +23,9 @@ from gtpipe.perception.store.manifest import Layout, Shard, is_unfinished, load_
 _CACHE_SIZE = 128 * 1024 * 1024
 
 
-def is_store(path: Path) -> bool:
+def is_store(path: Location) -> bool:
     """Whether `path` is a dataset of gtpipe's, finished or not."""
-    files = Files(path)
+    files = Files.at(path)
     return bool(names.manifest_numbers(files.list(names.MANIFESTS, deep=False))) or is_unfinished(files)
 
 
@@ -55,8 +55,8 @@ class StoreSource(Source):
 
     format = "arrow"
 
-    def __init__(self, path: Path) -> None:
-        self._files = Files(path)
+    def __init__(self, path: Location) -> None:
+        self._files = Files.at(path)
         self._manifest = manifest = load_manifest(self._files)
         self.schema, self.layout, self.format_version = (
             manifest.schema,

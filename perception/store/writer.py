@@ -14,9 +14,12 @@ from gtpipe.errors import ArgumentError, DataError
 from gtpipe.perception.captures import Captures, Key, ParallelMap, Skipped
 from gtpipe.perception.element_type import Array
 from gtpipe.perception.formats.colors import OPAQUE
+from gtpipe.perception.locations import Location
 from gtpipe.perception.schema import Column, Schema
 from gtpipe.perception.sink import OnDamage, ShardRecord, Sink, stop
 from gtpipe.perception.store import bands, names
+from gtpipe.perception.store.bucket_claim import BucketDestination
+from gtpipe.perception.store.bucket_files import BucketFiles
 from gtpipe.perception.store.captures_file import CapturesWriter, parquet_schema
 from gtpipe.perception.store.cells import PackedCell, UnsealedCell, element_dtype, index_array, shape_fault
 from gtpipe.perception.store.destination import Destination
@@ -36,7 +39,7 @@ class StoreWriter(Sink):
 
     def __init__(
         self,
-        path: Path,
+        path: Location,
         schema: Schema,
         *,
         layout: Layout = Layout.PACKED,
@@ -52,8 +55,12 @@ class StoreWriter(Sink):
         self._stored_names = names.stored_names(schema)
         self._records = schema.records_schema()
         self._fields = parquet_schema(schema, self._stored_names)
-        self._destination = Destination(path, overwrite, job)
-        self._files, self.witness = self._destination.files, self._destination.files.root / names.LOCK
+        self._destination = destination = (
+            Destination(path, overwrite, job)
+            if isinstance(path, Path)
+            else BucketDestination(BucketFiles(path), overwrite, job)
+        )
+        self._files, self._writer, self.witness = destination.files, destination.writer, destination.witness
 
     def _begin(self) -> None:
         self.resumed = self._destination.begin()
@@ -67,7 +74,7 @@ class StoreWriter(Sink):
     def write_shard(
         self, number: int, batches: Iterable[Captures], parallel_map: ParallelMap, on_damage: OnDamage = stop
     ) -> ShardRecord:
-        files, name = self._files, Destination.new_shard_name(number)
+        files, name = self._files, names.new_shard(number, self._writer)
         captures = CapturesWriter(self._fields)
         confirmed: set[str] = set()
         with contextlib.ExitStack() as stack:

@@ -16,6 +16,7 @@ from typing import Any, Self
 from gtpipe._arguments import coerce
 from gtpipe.errors import ArgumentError, BackendError, ClusterError, GtpipeError, GtpipeWarning, PipelineError
 from gtpipe.perception.formats.files import storage_errors
+from gtpipe.perception.locations import Location, absolute
 from gtpipe.perception.sink import ShardRecord, Sink
 from gtpipe.pipelines.backends import Backend, open_device
 from gtpipe.pipelines.cluster import connection
@@ -60,8 +61,8 @@ class Cluster(Site):
     def __exit__(self, *exception: object) -> None:
         self._leave()
 
-    def check_sees(self, paths: Sequence[Path]) -> None:
-        self._on_each(connection.nodes(), functools.partial(_check_sees, [path.absolute() for path in paths]))
+    def check_sees(self, paths: Sequence[Location]) -> None:
+        self._on_each(connection.nodes(), functools.partial(_check_sees, list(map(absolute, paths))))
 
     def write(
         self,
@@ -165,7 +166,7 @@ def _has_cupy() -> bool:
     return importlib.util.find_spec("cupy") is not None
 
 
-def _check_sees(paths: Sequence[Path]) -> None:
+def _check_sees(paths: Sequence[Location]) -> None:
     worker = f"The Ray worker on {socket.gethostname()}"
     for path in paths:
         try:

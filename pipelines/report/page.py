@@ -17,6 +17,9 @@ from gtpipe.perception.captures import Progress, Source
 from gtpipe.perception.dataset import Row
 from gtpipe.perception.display.view import View
 from gtpipe.perception.element_type import Array
+from gtpipe.perception.locations import (
+    real,
+)
 from gtpipe.perception.sources import PathLike, Paths, find_sources, open_found
 from gtpipe.pipelines.job import Job, serial_job
 from gtpipe.pipelines.own_file import OwnFile
@@ -47,8 +50,8 @@ def report(
     overwrite: bool = False,
     workers: int | None = None,
     progress: Progress | None = None,
-) -> Path:
-    """Write one HTML file with charts of `src`, the findings of `validate`, and a gallery. Returns its path.
+) -> Path | str:
+    """Write one HTML file with charts of `src`, the findings of `validate`, and a gallery. Returns its path or URL.
 
     Args:
         pipeline: show each chart and capture before and after these steps, which run on the CPU.
@@ -66,7 +69,7 @@ def report(
             side.count(pool, progress)
         findings = [*validation.findings, *(sides["after"].failures if "after" in sides else ())]
         frames = _frames(source, sides, findings, pool)
-    names = [each.path.resolve().name for each in found]
+    names = [real(each.path).name for each in found]
     content = {
         "title": short(", ".join(names)),
         "pipeline": None if pipeline is None else short(", ".join(each.name for each in steps["after"].steps), 1000),

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from gtpipe.errors import DataError, StorageError
+from gtpipe.perception.buckets.bucket import BucketError
 from gtpipe.perception.captures import Progress, Source
 from gtpipe.perception.provenance import was_processed
 from gtpipe.perception.sources import Found, Paths, find_sources
@@ -56,6 +57,8 @@ def _summed(audits: Iterable[tuple[int, Iterable[Finding]]]) -> Validation:
 def _audit(found: Found, pool: Workers, progress: Progress | None) -> tuple[int, Iterable[Finding]]:
     try:
         source = found.open(skip_damaged=True, progress=progress)
+    except BucketError:
+        raise
     except (DataError, StorageError) as error:
         return 0, [files.unreadable(error)]
     return len(source), _findings(source, pool, progress)
@@ -96,6 +99,8 @@ def _row(source: Source, is_processed: bool, row: int) -> list[Finding]:
     try:
         key = source.read([row], []).key(0)
         capture = Capture(source, row, is_processed)
+    except BucketError:
+        raise
     except (DataError, StorageError) as error:
         findings = [files.unreadable(error)]
     else:

@@ -6,6 +6,7 @@ from typing import Any
 
 from gtpipe.errors import DataError, GtpipeError, StorageError
 from gtpipe.perception import kinds
+from gtpipe.perception.buckets.bucket import BucketError
 from gtpipe.perception.captures import Source
 from gtpipe.perception.element_type import Array
 from gtpipe.perception.formats.fields import JsonObject
@@ -29,6 +30,8 @@ class Capture:
         for name, [cell] in captures.tensors.items():
             try:
                 self.values[name] = cell and cell.read()
+            except BucketError:
+                raise
             except (DataError, StorageError) as error:
                 if str(error) not in map(str, self.unreadable.values()):  # rgb and alpha are one file
                     self.unreadable[name] = error

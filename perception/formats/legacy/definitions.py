@@ -1,6 +1,5 @@
 """A legacy run's definitions, and the same in SOLO's shape."""
 
-from pathlib import Path
 from typing import Any
 
 from gtpipe.perception.formats.fields import INTEGER, NUMBER, TEXT, JsonObject, Node, vector
@@ -9,6 +8,7 @@ from gtpipe.perception.formats.legacy import record_types
 from gtpipe.perception.formats.legacy.record_types import ID, LegacyType
 from gtpipe.perception.formats.solo import definitions as solo
 from gtpipe.perception.formats.solo.record_types import CAMERA_TYPE, GENERIC_METRIC_TYPE, NAMESPACE
+from gtpipe.perception.locations import Location
 
 ANNOTATIONS, METRICS, SENSORS, EGOS = "annotation_definitions", "metric_definitions", "sensors", "egos"
 CUSTOM_ANNOTATION_TYPE = NAMESPACE + "Annotation"
@@ -26,7 +26,7 @@ class LegacyDefinitions:
         self.templates: dict[str, JsonObject] = {}
         self.labels: dict[str, dict[int, str]] = {}
 
-    def load(self, path: Path) -> None:
+    def load(self, path: Location) -> None:
         """Take in one file; or raise Damage, and take in none of it."""
         name, top = path.stem.casefold(), Node(read_json(path))
         check_depth(top.fields)

@@ -1,13 +1,15 @@
 """A legacy run: captures_*.json and metrics_*.json hold records in chunks, which are gathered here into frames."""
 
 import contextlib
+import functools
 import json
+import os
 import re
+import threading
 from array import array
 from collections.abc import Iterator
 from functools import partial
 from itertools import pairwise
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,9 +21,14 @@ from gtpipe.perception.formats.legacy import frames
 from gtpipe.perception.formats.legacy.definitions import ANNOTATIONS, METRICS, LegacyDefinitions
 from gtpipe.perception.formats.legacy.record_types import ID
 from gtpipe.perception.formats.limits import MAX_JSON_BYTES
-from gtpipe.perception.formats.solo.layout import MISNAMED, FrameFile, FrameFiles, names_in
+from gtpipe.perception.formats.solo.layout import MISNAMED, FrameFile, FrameFiles
 from gtpipe.perception.formats.solo.rows import CHANGED
 from gtpipe.perception.formats.solo.runs import NO_TOP_FILE, Run, Survey
+from gtpipe.perception.locations import (
+    Location,
+    names_in,
+    size_of,
+)
 from gtpipe.perception.store.cache import ByteCache
 
 _CAPTURES, _METRICS = "captures", "metrics"
@@ -32,9 +39,10 @@ _CACHE_SIZE = 192 * 1024 * 1024
 # Measured: parsed JSON takes about this many times the size of its indented text.
 _JSON_GROWTH = 3
 _STEPS = 2**32
+_LOCKS = 64
 
 
-def json_folders(path: Path) -> list[Path]:
+def json_folders(path: Location) -> list[Location]:
     """The folders of JSON files that make `path` a legacy run: `path` itself, or its `Dataset<guid>` children."""
     if not path.is_dir():
         return []
@@ -46,7 +54,7 @@ def json_folders(path: Path) -> list[Path]:
     )
 
 
-def _chunks(folder: Path, what: str) -> list[Path]:
+def _chunks(folder: Location, what: str) -> list[Location]:
     matches = (_CHUNK.fullmatch(name) for name in names_in(folder))
     return [folder / name for _, name in sorted((int(m[2]), m[0]) for m in matches if m and m[1].casefold() == what)]
 
@@ -59,7 +67,7 @@ class _Chunk(NamedTuple):
 class _Index:
     """Where the captures, or the metrics, of each frame are."""
 
-    def __init__(self, paths: list[Path]) -> None:
+    def __init__(self, paths: list[Location]) -> None:
         self.paths = paths
         self.keys, self.chunks, self.positions = array("q"), array("i"), array("i")
 
@@ -67,7 +75,7 @@ class _Index:
         self._order = np.argsort(self.keys, kind="stable")
         self._sorted_keys = np.asarray(self.keys)[self._order]
 
-    def of_frame(self, key: int) -> list[tuple[Path, int]]:
+    def of_frame(self, key: int) -> list[tuple[Location, int]]:
         start, end = np.searchsorted(self._sorted_keys, [key, key + 1])
         return [(self.paths[self.chunks[at]], self.positions[at]) for at in self._order[start:end]]
 
@@ -77,7 +85,7 @@ class LegacyRun(Run):
 
     format = "legacy"
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Location) -> None:
         super().__init__(folder)
         self._folder = folder = self.root
         # File names start from the folder above, unless the JSON was moved up beside the images.
@@ -131,13 +139,13 @@ class LegacyRun(Run):
         lists = {"captures": captures, "metrics": metrics, "metricsWithoutCapture": strays}
         return frame | {"sequence": file.sequence, "step": file.step} | {k: each for k, each in lists.items() if each}
 
-    def path_of(self, file: FrameFile) -> Path:
+    def path_of(self, file: FrameFile) -> Location:
         return self._indexes[_CAPTURES].of_frame(_key(file.sequence, file.step))[0][0]
 
     def folder_of(self, file: FrameFile) -> str:
         return "."
 
-    def top_files(self) -> list[Path]:
+    def top_files(self) -> list[Location]:
         return [self._folder]
 
     def _check_names(self, survey: Survey) -> None:
@@ -177,9 +185,9 @@ class LegacyRun(Run):
         """Negative in a sequence that has no capture."""
         return _key(self._sequences.get(record.required("sequence_id", ID), -1), record.required("step", INTEGER))
 
-    def _records(self, what: str, key: int) -> Iterator[tuple[Path, Node]]:
+    def _records(self, what: str, key: int) -> Iterator[tuple[Location, Node]]:
         for path, position in self._indexes[what].of_frame(key):
-            with reading(path):
+            with reading(path), _loading(os.getpid(), hash(path) % _LOCKS):
                 records = self._cache.get(path, partial(_sized_chunk, path, what)).records
                 if position >= len(records):
                     raise Damage(CHANGED)
@@ -187,11 +195,17 @@ class LegacyRun(Run):
             yield path, node
 
 
+@functools.cache
+def _loading(process: int, number: int) -> threading.Lock:
+    """The threads that read neighbouring frames all want the same chunk at the same moment."""
+    return threading.Lock()
+
+
 def _key(sequence: int, step: int) -> int:
     return sequence * _STEPS + step + _STEPS // 2
 
 
-def _holds_images(folder: Path) -> bool:
+def _holds_images(folder: Location) -> bool:
     return any(name.startswith("RGB") and not is_litter(name) for name in names_in(folder))
 
 
@@ -202,11 +216,11 @@ def _adopt_strays(metric_keys: Array, frame_keys: Array) -> None:
         metric_keys[:] = np.where(last_placed < 0, frame_keys[0], metric_keys[last_placed])
 
 
-def _sized_chunk(path: Path, what: str) -> _Chunk:
-    return _Chunk(_read_chunk(path, what)[0], path.stat().st_size * _JSON_GROWTH)
+def _sized_chunk(path: Location, what: str) -> _Chunk:
+    return _Chunk(_read_chunk(path, what)[0], size_of(path) * _JSON_GROWTH)
 
 
-def _read_chunk(path: Path, what: str) -> tuple[list[Any], Damage | None]:
+def _read_chunk(path: Location, what: str) -> tuple[list[Any], Damage | None]:
     """The records; of a file that is cut off, those that are whole, and the damage."""
     try:
         top = Node(read_json(path))
@@ -217,7 +231,7 @@ def _read_chunk(path: Path, what: str) -> tuple[list[Any], Damage | None]:
     return Objects(top.fields.get(what), what).items, None
 
 
-def _whole_records(path: Path, what: str) -> Iterator[Any]:
+def _whole_records(path: Location, what: str) -> Iterator[Any]:
     with contextlib.suppress(Damage, ValueError, RecursionError):
         text, decoder = read_bytes(path, MAX_JSON_BYTES).decode(errors="replace"), json.JSONDecoder(parse_constant=str)
         end = text.index("[", text.index(f'"{what}"')) + 1

@@ -1,11 +1,11 @@
 """The four files at the top of a run, which Unity writes only when the run ends cleanly."""
 
-from pathlib import Path
 from typing import Any
 
 from gtpipe.perception.formats.fields import INTEGER, TEXT, JsonObject, Node
 from gtpipe.perception.formats.files import check_depth, read_json
 from gtpipe.perception.formats.solo import record_types
+from gtpipe.perception.locations import Location
 
 METADATA = "metadata.json"
 SENSORS, ANNOTATIONS, METRICS = (f"{what}_definitions.json" for what in ("sensor", "annotation", "metric"))
@@ -14,7 +14,7 @@ TOP_FILES = (METADATA, SENSORS, ANNOTATIONS, METRICS)
 _BOILERPLATE = ("@type", "description")
 
 
-def find_top_file(root: Path, name: str) -> Path | None:
+def find_top_file(root: Location, name: str) -> Location | None:
     # Unity's cloud service keeps them in a folder of their own.
     return next((path for path in (root / name, root / "metadata" / name) if path.is_file()), None)
 
@@ -36,7 +36,7 @@ class Definitions:
         self.templates: dict[str, JsonObject] = {}
         self._boilerplate: dict[str, dict[str, JsonObject]] = {}
 
-    def load(self, path: Path) -> None:
+    def load(self, path: Location) -> None:
         self.take(path.name, read_json(path))
 
     def take(self, name: str, content: Any) -> None:

@@ -1,16 +1,14 @@
 """One frame file, taken apart into cameras and the records that belong to each."""
 
-import os
-from pathlib import Path
-
 from gtpipe.perception.formats.decoders import Size, checked_size, header_size, png_size
 from gtpipe.perception.formats.fields import NATURAL, TEXT, Node, Objects, vector
-from gtpipe.perception.formats.files import Damage, is_file, path_inside, reading
+from gtpipe.perception.formats.files import Damage, path_inside, reading
 from gtpipe.perception.formats.solo import record_types
 from gtpipe.perception.formats.solo.layout import FrameFile
 from gtpipe.perception.formats.solo.record_types import FieldValues, RecordType
 from gtpipe.perception.formats.solo.runs import Run
 from gtpipe.perception.formats.solo.side_files import member_name, naming_files
+from gtpipe.perception.locations import Location, is_file, lies_within
 
 LabelerKey = tuple[str, str]
 """The name of the first kind that a record fills, and the record's id."""
@@ -119,10 +117,10 @@ class Frame:
                 raise Damage(f"the file {path!r} is a link that leads outside the dataset's folder")
         return paths
 
-    def _lies_inside(self, path: Path) -> bool:
+    def _lies_inside(self, path: Location) -> bool:
         """False for the frame's own file where a data versioning tool has made every file a link."""
         try:
-            return Path(os.path.realpath(path)).is_relative_to(os.path.realpath(self.root))
+            return lies_within(path, self.root)
         except ValueError:  # no file has such a name
             return True
 

@@ -1,7 +1,5 @@
 """Where a SOLO run keeps its frames: sequence.<s>/step<n>.frame_data.json."""
 
-import filecmp
-import os
 import re
 from array import array
 from collections.abc import Iterator
@@ -10,9 +8,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gtpipe.errors import DataError
+from gtpipe.perception.buckets.bucket import BucketError
 from gtpipe.perception.formats.fields import INTEGER, Node
 from gtpipe.perception.formats.files import Damage, is_litter, read_json
 from gtpipe.perception.formats.troubles import Troubles
+from gtpipe.perception.locations import Location, folders_in, is_file, may_enter, names_in
 
 # A resumed run can write sequence.-1.
 _SEQUENCE_FOLDER = re.compile(r"sequence\.(-?[0-9]{1,18})", re.IGNORECASE)
@@ -62,28 +62,24 @@ class FrameFiles:
         return map(self.__getitem__, range(len(self)))
 
 
-def is_sequence_folder(path: Path) -> bool:
+def is_sequence_folder(path: Location) -> bool:
     try:
         return any(map(_FRAME_FILE.fullmatch, names_in(path)))
+    except BucketError:
+        raise
     except OSError:  # a file, or a folder such as lost+found
         return False
 
 
-def is_solo(path: Path) -> bool:
+def is_solo(path: Location) -> bool:
     """Whether `path` is a run, or one of a run's sequences."""
     if not path.is_dir():
         return False
-    with os.scandir(path) as entries:
-        # A folder of a million images must not cost a system call for each.
-        folders = (each for each in entries if not is_litter(each.name) and (each.is_symlink() or each.is_dir()))
-        return is_sequence_folder(path) or any(is_sequence_folder(Path(each)) for each in folders)
+    folders = (path / name for name in folders_in(path) if not is_litter(name))
+    return is_sequence_folder(path) or any(map(is_sequence_folder, folders))
 
 
-def names_in(folder: Path) -> list[str]:
-    return os.listdir(folder)  # noqa: PTH208 - a Path for each of millions of names costs seconds
-
-
-def list_frames(root: Path, troubles: Troubles) -> FrameFiles:
+def list_frames(root: Location, troubles: Troubles) -> FrameFiles:
     """The frame files on disk, in key order."""
     files = FrameFiles()
     for sequence, folder in _sequences(root, troubles):
@@ -92,7 +88,7 @@ def list_frames(root: Path, troubles: Troubles) -> FrameFiles:
     return files
 
 
-def _sequences(root: Path, troubles: Troubles) -> list[tuple[int, str]]:
+def _sequences(root: Location, troubles: Troubles) -> list[tuple[int, str]]:
     """A folder that was renamed has the number that its frames state, or the next free one if that is taken."""
     folders = {
         number: name for number, name in _numbered(root, "", _SEQUENCE_FOLDER, troubles) if (root / name).is_dir()
@@ -108,7 +104,7 @@ def _sequences(root: Path, troubles: Troubles) -> list[tuple[int, str]]:
                 troubles.add("left out copies of a sequence", f"'{name}' has the frames of '{holder}'")
             elif holder != name:
                 unplaced.append(name)
-        elif name != _OWN_FOLDER and os.access(root / name, os.R_OK) and is_solo(root / name):
+        elif name != _OWN_FOLDER and may_enter(root / name) and is_solo(root / name):
             troubles.add("left out a run inside the run, which has to be given as a source of its own", name)
     for number, name in enumerate(unplaced, max(folders, default=-1) + 1):
         folders[number] = name
@@ -116,12 +112,14 @@ def _sequences(root: Path, troubles: Troubles) -> list[tuple[int, str]]:
     return sorted(folders.items())
 
 
-def _is_copy(folder: Path, original: Path) -> bool:
+def _is_copy(folder: Location, original: Location) -> bool:
     frames = list(filter(_FRAME_FILE.fullmatch, names_in(folder)))
-    return filecmp.cmpfiles(folder, original, frames, shallow=False)[0] == frames
+    return all(
+        is_file(original / name) and (folder / name).read_bytes() == (original / name).read_bytes() for name in frames
+    )
 
 
-def _stated_sequence(folder: Path) -> int | None:
+def _stated_sequence(folder: Location) -> int | None:
     first = min(filter(_FRAME_FILE.fullmatch, names_in(folder)))
     try:
         number: int | None = Node(read_json(folder / first)).optional("sequence", INTEGER)
@@ -130,7 +128,7 @@ def _stated_sequence(folder: Path) -> int | None:
     return number
 
 
-def _numbered(root: Path, folder: str, pattern: re.Pattern[str], troubles: Troubles) -> list[tuple[int, str]]:
+def _numbered(root: Location, folder: str, pattern: re.Pattern[str], troubles: Troubles) -> list[tuple[int, str]]:
     numbered = []
     for name in sorted(names_in(root / folder)):
         if match := pattern.fullmatch(name):

@@ -2,16 +2,19 @@
 
 from collections.abc import Container, Mapping
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from gtpipe.perception import camera as optics
 from gtpipe.perception.formats import images
 from gtpipe.perception.formats.fields import NUMBER, QUATERNION, VECTOR3, Node, choice, vector
-from gtpipe.perception.formats.files import Damage, is_file
+from gtpipe.perception.formats.files import Damage
 from gtpipe.perception.formats.solo import record_types
 from gtpipe.perception.formats.solo.columns import ALPHA, CAMERA, RGB, Target
 from gtpipe.perception.formats.solo.frames import Camera, Frame, LabelerKey, Record
+from gtpipe.perception.locations import (
+    Location,
+    is_file,
+)
 from gtpipe.perception.schema import Column
 
 CHANGED = "the file has changed since the dataset was opened"
@@ -28,7 +31,7 @@ class Row:
             raise Damage(CHANGED)
         self.frame, self.camera = frame, camera
         self.targets = {record: targets[key] for key, record in camera.labelers.items()}
-        self._paths: dict[Node, Path | None] = {}
+        self._paths: dict[Node, Location | None] = {}
 
     def cells(self, wanted: Container[str]) -> dict[str, Any]:
         """Cells for tensors, and Python values that Arrow converts for the others. Null ones are left out."""
@@ -43,7 +46,7 @@ class Row:
                 cells[target.image.name] = self._image_cell(record, target, target.image)
         return cells
 
-    def image_path(self, node: Node) -> Path | None:
+    def image_path(self, node: Node) -> Location | None:
         """None if no file is named, or if it is missing."""
         if node not in self._paths:
             name = self.frame.side_file(node)

@@ -1,10 +1,8 @@
 """Where a run's frames come from. Every version of Perception is read as SOLO 1.0's JSON."""
 
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from gtpipe.perception.captures import Progress, Skipped
@@ -13,6 +11,7 @@ from gtpipe.perception.formats.solo import early
 from gtpipe.perception.formats.solo.definitions import METADATA, TOP_FILES, Definitions, find_top_file
 from gtpipe.perception.formats.solo.layout import FrameFile, FrameFiles, is_sequence_folder, list_frames
 from gtpipe.perception.formats.troubles import Troubles
+from gtpipe.perception.locations import Location, absolute
 
 NO_TOP_FILE = "top files are missing, so labels that no frame shows may be too"
 
@@ -28,7 +27,7 @@ class Survey:
         self.ended_cleanly = True
         self._skip_damaged = skip_damaged
 
-    def attempt(self, path: Path, action: Callable[[], object], is_last: bool = False) -> None:
+    def attempt(self, path: Location, action: Callable[[], object], is_last: bool = False) -> None:
         """Raise for damage, or note it if that was asked for. A run that was killed may end in a cut-off file."""
         try:
             with reading(path):
@@ -44,9 +43,9 @@ class Survey:
 class Run(ABC):
     format: str
 
-    def __init__(self, root: Path, name: str | None = None) -> None:
+    def __init__(self, root: Location, name: str | None = None) -> None:
         # Not resolved: a run is called what its user calls it, even through a link.
-        self.root = Path(os.path.abspath(root))  # noqa: PTH100
+        self.root = absolute(root)
         """No file name may lead outside it."""
         self.name = name or self.root.name
 
@@ -59,7 +58,7 @@ class Run(ABC):
         """A frame's JSON. Raises Damage."""
 
     @abstractmethod
-    def path_of(self, file: FrameFile) -> Path:
+    def path_of(self, file: FrameFile) -> Location:
         """The file to blame for a frame."""
 
     @abstractmethod
@@ -67,7 +66,7 @@ class Run(ABC):
         """What a frame's file names start from, as a path from the root."""
 
     @abstractmethod
-    def top_files(self) -> list[Path]:
+    def top_files(self) -> list[Location]:
         """The files, and folders of files, that are read besides those that frames lie in or name."""
 
 
@@ -91,16 +90,16 @@ class SoloRun(Run):
     def read(self, file: FrameFile) -> Any:
         return early.respelled(read_json(self.path_of(file)))
 
-    def path_of(self, file: FrameFile) -> Path:
+    def path_of(self, file: FrameFile) -> Location:
         return self.root / str(file)
 
     def folder_of(self, file: FrameFile) -> str:
         return file.folder
 
-    def top_files(self) -> list[Path]:
+    def top_files(self) -> list[Location]:
         return list(filter(None, map(self._top_file, TOP_FILES)))
 
-    def _top_file(self, name: str) -> Path | None:
+    def _top_file(self, name: str) -> Location | None:
         # A sequence that is given on its own may still lie in its run.
         own = find_top_file(self.root, name)
         return own or (find_top_file(self.root.parent, name) if is_sequence_folder(self.root) else None)

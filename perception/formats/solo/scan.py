@@ -9,13 +9,18 @@ from typing import NamedTuple
 from gtpipe.perception.captures import Progress
 from gtpipe.perception.formats.decoders import Size
 from gtpipe.perception.formats.fields import INTEGER, TEXT
-from gtpipe.perception.formats.files import is_file, storage_errors
+from gtpipe.perception.formats.files import DamagedFileError, reading, storage_errors
 from gtpipe.perception.formats.solo import record_types
 from gtpipe.perception.formats.solo.frames import Camera, Frame, LabelerKey, Record
-from gtpipe.perception.formats.solo.layout import FrameFile, FrameFiles, names_in
+from gtpipe.perception.formats.solo.layout import FrameFile, FrameFiles
 from gtpipe.perception.formats.solo.record_types import CLASS_COLOR, LABEL_ID, LABEL_NAME
 from gtpipe.perception.formats.solo.runs import Run, Survey
 from gtpipe.perception.kinds import Kind
+from gtpipe.perception.locations import (
+    is_file,
+    names_in,
+    read_each,
+)
 
 Color = tuple[int, ...]
 
@@ -49,6 +54,12 @@ class _Sighting(NamedTuple):
     troubles: list[str]
 
 
+class _Seen(NamedTuple):
+    frame: Frame
+    sightings: list[_Sighting]
+    custom_files: list[str]
+
+
 class Scan(Survey):
     def __init__(self, run: Run, skip_damaged: bool, progress: Progress | None) -> None:
         super().__init__(skip_damaged, progress)
@@ -73,17 +84,18 @@ class Scan(Survey):
 
         with storage_errors(run.root):
             files = run.survey(self)
-        for done, file in enumerate(files, 1):
+        for done, (file, seen) in enumerate(
+            zip(files, read_each(run.root, partial(_seen, run), files), strict=True), 1
+        ):
             self.folders.add(run.folder_of(file))
-            self.attempt(run.path_of(file), partial(self._add_frame, file), is_last=done == len(files))
+            self.attempt(run.path_of(file), partial(self._add_frame, seen), is_last=done == len(files))
             self.progress("Scanning frames", done, len(files))
 
-    def _add_frame(self, file: FrameFile) -> None:
-        # All that can fail comes first, so that a skipped frame leaves no trace.
-        frame = Frame(self._run, file)
-        sightings = [_sight(frame, camera) for camera in frame.cameras.values()]
-        custom = [name for owner in (None, *frame.cameras.values()) for name in frame.custom_files(owner).values()]
-
+    def _add_frame(self, seen: _Seen | DamagedFileError) -> None:
+        if isinstance(seen, DamagedFileError):
+            raise seen
+        frame, sightings, custom = seen
+        file = frame.file
         for sighting in sightings:
             self._add_row(frame, sighting)
         self.frames.append(file)
@@ -126,6 +138,18 @@ class Scan(Survey):
             self._listed_folder = folder
             self._listed_files = {f"{folder}/{found}" for found in names_in(self._run.root / folder)}
         return name in self._listed_files or is_file(self._run.root / name)
+
+
+def _seen(run: Run, file: FrameFile) -> _Seen | DamagedFileError:
+    """All that can fail, so that a skipped frame leaves no trace. It changes nothing, so many can be under way."""
+    try:
+        with reading(run.path_of(file)):
+            frame = Frame(run, file)
+            sightings = [_sight(frame, camera) for camera in frame.cameras.values()]
+            custom = [name for owner in (None, *frame.cameras.values()) for name in frame.custom_files(owner).values()]
+            return _Seen(frame, sightings, custom)
+    except DamagedFileError as error:
+        return error
 
 
 def _sight(frame: Frame, camera: Camera) -> _Sighting:

@@ -2,10 +2,8 @@
 
 import contextlib
 import io
-import os
 import zipfile
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +14,10 @@ from gtpipe.perception.element_type import Array
 from gtpipe.perception.formats.fields import JsonObject
 from gtpipe.perception.formats.files import Damage, reading
 from gtpipe.perception.formats.limits import MAX_TENSOR_BYTES
+from gtpipe.perception.locations import (
+    Location,
+    size_of,
+)
 
 _ZIP_OVERHEAD = 1024
 
@@ -35,17 +37,17 @@ def member_name(sequence: int, filename: str) -> str:
     return f"sequence.{sequence}/" + filename.replace("\\", "/").encode(errors="replace").decode()
 
 
-def archive(paths: Mapping[str, Path]) -> ArrayCell:
+def archive(paths: Mapping[str, Location]) -> ArrayCell:
     """These files under these names. The bytes depend on nothing else."""
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as members:
         for name, path in paths.items():
-            with reading(path), path.open("rb") as file:
-                if content.tell() + os.fstat(file.fileno()).st_size + _ZIP_OVERHEAD > MAX_TENSOR_BYTES:
+            with reading(path):
+                if content.tell() + size_of(path) + _ZIP_OVERHEAD > MAX_TENSOR_BYTES:
                     raise Damage(f"with it, one capture's files exceed the limit of {MAX_TENSOR_BYTES:,} bytes")
                 member = zipfile.ZipInfo(name)
                 member.create_system = 0
-                members.writestr(member, file.read())
+                members.writestr(member, path.read_bytes())
     return ArrayCell(np.frombuffer(content.getbuffer(), np.uint8))
 
 

@@ -1,5 +1,6 @@
 """A Perception run as a source of captures."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,14 +10,19 @@ import pyarrow as pa
 from gtpipe.errors import DataError, OutOfRangeError
 from gtpipe.perception.captures import Captures, Key, Progress, Source
 from gtpipe.perception.element_type import Array
-from gtpipe.perception.formats.files import Damage, check_depth, fingerprint_of, is_file, printable, reading
-from gtpipe.perception.formats.images import shows_transparency
+from gtpipe.perception.formats.files import Damage, check_depth, fingerprint_of, printable, reading
+from gtpipe.perception.formats.images import ImageCell, shows_transparency
 from gtpipe.perception.formats.solo import leftovers, side_files
 from gtpipe.perception.formats.solo.columns import ALPHA, EXTRAS, FILES, METRICS, plan_columns
 from gtpipe.perception.formats.solo.frames import Frame
 from gtpipe.perception.formats.solo.rows import CHANGED, Row
 from gtpipe.perception.formats.solo.runs import Run
 from gtpipe.perception.formats.solo.scan import Scan
+from gtpipe.perception.locations import (
+    expect,
+    is_file,
+    read_each,
+)
 from gtpipe.perception.schema import Schema
 
 
@@ -51,22 +57,32 @@ class RunSource(Source):
 
     def read(self, rows: Sequence[int], columns: Sequence[str]) -> Captures:
         schema = self.schema.select(columns)
-        cells = list(self._cells(rows, schema))
+        if len(schema) == len(Key._fields):
+            cells = list(self._cells(rows, schema))
+        else:
+            frames = [list(group) for _, group in itertools.groupby(rows, self._frame_of)]
+            parts = read_each(self._run.root, lambda frame: list(self._cells(frame, schema)), frames)
+            cells = [row for part in parts for row in part]
         arrow_schema = schema.records_schema()
         # One conversion for all columns: each call into Arrow hands the GIL over and has to win it back.
         records = pa.array(cells, pa.struct(arrow_schema))
         tensors = {name: [row.get(name) for row in cells] for name in schema if schema[name].is_tensor}
+        for name, column in tensors.items():
+            expect(self._run.root, (cell.path for cell in column if isinstance(cell, ImageCell)), name)
         return Captures(pa.Table.from_struct_array(records), tensors)
 
     def fingerprint(self) -> str:
         return fingerprint_of([*self._run.top_files(), *(self._run.root / folder for folder in self._folders)])
 
+    def _frame_of(self, row: int) -> int:
+        if not 0 <= row < len(self):
+            raise OutOfRangeError(f"There is no row {row}: {self._name} has {len(self)}.")
+        return self._row_frames[row]
+
     def _cells(self, rows: Sequence[int], schema: Schema) -> Iterator[dict[str, Any]]:
         frame: Frame | None = None
         for index in rows:
-            if not 0 <= index < len(self):
-                raise OutOfRangeError(f"There is no row {index}: {self._name} has {len(self)}.")
-            file, sensor = self._frames[self._row_frames[index]], self._sensors[self._row_sensors[index]]
+            file, sensor = self._frames[self._frame_of(index)], self._sensors[self._row_sensors[index]]
             cells = Key(self._name, file.sequence, file.step, sensor)._asdict()
             if len(schema) > len(cells):
                 with reading(self._run.path_of(file)):

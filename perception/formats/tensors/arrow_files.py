@@ -6,7 +6,6 @@ import math
 import re
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,10 +13,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from gtpipe.errors import GtpipeError
+from gtpipe.perception.buckets.path import BucketPath
 from gtpipe.perception.element_type import Array
 from gtpipe.perception.formats.files import Damage, reading
 from gtpipe.perception.formats.limits import MAX_TENSOR_BYTES
 from gtpipe.perception.formats.tensors.rows import LazyTensor, check_row_count
+from gtpipe.perception.locations import (
+    Location,
+)
 from gtpipe.perception.store.cache import ByteCache
 
 _VARIABLE_SHAPE = "arrow.variable_shape_tensor"
@@ -39,7 +42,7 @@ def new_cache() -> ByteCache:
     return ByteCache(_CACHE_SIZE)
 
 
-def rows_in(path: Path, cache: ByteCache) -> list[dict[str, Any]]:
+def rows_in(path: Location, cache: ByteCache) -> list[dict[str, Any]]:
     """Lists of numbers that do not all make tensors, such as polygons, are JSON."""
     plain: set[str] = set()
     with _parsing():
@@ -50,7 +53,7 @@ def rows_in(path: Path, cache: ByteCache) -> list[dict[str, Any]]:
                 plain.update(found.args)
 
 
-def _rows(path: Path, cache: ByteCache, plain: set[str]) -> list[dict[str, Any]]:
+def _rows(path: Location, cache: ByteCache, plain: set[str]) -> list[dict[str, Any]]:
     """Every value is looked at once, a row group at a time; tensors are then read again when asked for."""
     rows: list[dict[str, Any]] = []
     for number, group in enumerate(_groups(path)):
@@ -70,8 +73,8 @@ def _rows(path: Path, cache: ByteCache, plain: set[str]) -> list[dict[str, Any]]
     return rows
 
 
-def _groups(path: Path, first: int = 0, columns: list[str] | None = None) -> Iterator[pa.Table]:
-    with pa.memory_map(str(path)) as file:
+def _groups(path: Location, first: int = 0, columns: list[str] | None = None) -> Iterator[pa.Table]:
+    with pa.PythonFile(path.open("rb"), "r") if isinstance(path, BucketPath) else pa.memory_map(str(path)) as file:
         magic = file.read_at(6, 0)
         if magic.startswith(b"PAR1"):
             parquet = pq.ParquetFile(file, page_checksum_verification=True)
@@ -114,7 +117,7 @@ def _check_claims(metadata: pq.FileMetaData) -> None:
                 raise Damage(f"the tensors of '{leaf.path_in_schema}' are past the limit of 2 GiB")
 
 
-def _tensor(path: Path, cache: ByteCache, group: int, name: str, row: int) -> Array:
+def _tensor(path: Location, cache: ByteCache, group: int, name: str, row: int) -> Array:
     with reading(path), _parsing():
         tensor = cache.get((path, group, name), partial(_load, path, group, name)).tensors[row]
         if tensor is None:
@@ -122,7 +125,7 @@ def _tensor(path: Path, cache: ByteCache, group: int, name: str, row: int) -> Ar
         return tensor
 
 
-def _load(path: Path, group: int, name: str) -> _Loaded:
+def _load(path: Location, group: int, name: str) -> _Loaded:
     column = next(_groups(path, group, [name]))[name]
     return _Loaded(list(_tensors(column, name)), column.nbytes)
 

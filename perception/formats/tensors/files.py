@@ -1,10 +1,8 @@
 """A file of tensors, or a folder of them, as a source."""
 
 import json
-import os
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from gtpipe.errors import DataError
@@ -15,7 +13,6 @@ from gtpipe.perception.formats.files import (
     Damage,
     DamagedFileError,
     fingerprint_of,
-    is_file,
     is_litter,
     printable,
     read_json,
@@ -23,6 +20,15 @@ from gtpipe.perception.formats.files import (
 )
 from gtpipe.perception.formats.tensors import arrow_files, numpy_files
 from gtpipe.perception.formats.tensors.rows import RowsSource
+from gtpipe.perception.locations import (
+    Location,
+    absolute,
+    folders_in,
+    is_file,
+    may_enter,
+    names_in,
+    read_each,
+)
 from gtpipe.perception.schema import KEYS, Column
 from gtpipe.perception.store import names
 from gtpipe.perception.store.manifest import columns_from_json
@@ -34,19 +40,19 @@ DESCRIPTION = "gtpipe-columns.json"
 _FILE_COLUMN = "file"
 
 
-def holds_tensors(path: Path) -> bool:
+def holds_tensors(path: Location) -> bool:
     return bool(_files(path))
 
 
-def open_tensors(path: Path, *, skip_damaged: bool = False, progress: Progress | None = None) -> Source:
-    return _FilesSource(Path(os.path.abspath(path)), skip_damaged, progress)  # noqa: PTH100
+def open_tensors(path: Location, *, skip_damaged: bool = False, progress: Progress | None = None) -> Source:
+    return _FilesSource(absolute(path), skip_damaged, progress)
 
 
-def _files(path: Path) -> list[Path]:
+def _files(path: Location) -> list[Location]:
     """In the order in which people number them."""
     if not path.is_dir():
         return [path] if path.suffix.casefold() in SUFFIXES else []
-    found = [name for name in os.listdir(path) if name.casefold().endswith(SUFFIXES) and not is_litter(name)]  # noqa: PTH208
+    found = [name for name in names_in(path) if name.casefold().endswith(SUFFIXES) and not is_litter(name)]
     # A dataset's own files mean nothing without its manifest.
     found = [name for name in found if not names.SHARD.fullmatch(name.rpartition(".")[0]) and is_file(path / name)]
     return [
@@ -57,49 +63,52 @@ def _files(path: Path) -> list[Path]:
 class _FilesSource(RowsSource):
     """A NumPy file that is given on its own holds its rows along the first axis. In a folder, each is one row."""
 
-    def __init__(self, path: Path, skip_damaged: bool, progress: Progress | None) -> None:
+    def __init__(self, path: Location, skip_damaged: bool, progress: Progress | None) -> None:
         self._path, self._is_folder, self._cache = path, path.is_dir(), arrow_files.new_cache()
         self._name = printable(path.name if self._is_folder else path.stem)
         self._columns, provenance = _description((path if self._is_folder else path.parent) / DESCRIPTION)
-        skipped: list[Skipped] = []
+        damaged: dict[Location, str] = {}
         self._shape_notes: list[str] = []
         files = _files(path)
 
+        def rows_in(file: Location) -> list[dict[str, Any]]:
+            try:
+                with reading(file):
+                    return self._rows_in(file)
+            except DamagedFileError as error:
+                if not skip_damaged:
+                    raise
+                damaged[file] = error.cause
+                return []
+
         def rows() -> Iterator[dict[str, Any]]:
-            for done, file in enumerate(files, 1):
-                try:
-                    with reading(file):
-                        found = self._rows_in(file)
-                except DamagedFileError as error:
-                    if not skip_damaged:
-                        raise
-                    skipped.append(Skipped(str(file), error.cause))
-                else:
-                    yield from found
+            # A table is read through, so several at once would take too much memory.
+            are_small = all(file.suffix.casefold() in _NUMPY for file in files)
+            for done, found in enumerate(read_each(path, rows_in, files) if are_small else map(rows_in, files), 1):
+                yield from found
                 if progress:
                     progress("Scanning files", done, len(files))
 
         super().__init__(files[0].suffix[1:].casefold() + " files" * self._is_folder, self._name, rows(), self._columns)
+        skipped = [Skipped(str(file), damaged[file]) for file in files if file in damaged]
         if not len(self):
             damage = f" {skipped[0].what}: {skipped[0].reason}." if skipped else ""
             raise DataError(f"{path} has no row that can be read.{damage}")
         self.skipped, self.notes = skipped, [*self._shape_notes, *self.notes]
         if self._is_folder and (
             unread := [
-                each
-                for each in sorted(path.glob("*/"))
-                if not is_litter(each.name) and each.is_dir() and os.access(each, os.R_OK) and _files(each)
+                name
+                for name in sorted(folders_in(path))
+                if not is_litter(name) and may_enter(path / name) and _files(path / name)
             ]
         ):
-            self.warnings = [
-                f"{self._name}: left out the files in folders inside it, such as {printable(unread[0].name)}."
-            ]
+            self.warnings = [f"{self._name}: left out the files in folders inside it, such as {printable(unread[0])}."]
         self.provenance = provenance or self.provenance
 
     def fingerprint(self) -> str:
         return fingerprint_of([self._path, self._path.parent / DESCRIPTION])
 
-    def _rows_in(self, file: Path) -> list[dict[str, Any]]:
+    def _rows_in(self, file: Location) -> list[dict[str, Any]]:
         if file.suffix.casefold() not in _NUMPY:
             return arrow_files.rows_in(file, self._cache)
         arrays = numpy_files.arrays_in(file, "tensor" if self._name in (*KEYS, _FILE_COLUMN) else self._name)
@@ -150,7 +159,7 @@ def _parsed(name: str, text: str) -> Any:
         raise Damage(f"its '{name}' is not JSON") from None
 
 
-def _description(path: Path) -> tuple[dict[str, Column], list[dict[str, Any]]]:
+def _description(path: Location) -> tuple[dict[str, Column], list[dict[str, Any]]]:
     if not is_file(path):
         return {}, []
     with reading(path):

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import os
 import shutil
 import tempfile
 import threading
@@ -10,17 +9,21 @@ import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterator
-from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy
 
 from gtpipe.errors import DataError
+from gtpipe.perception.buckets.path import BucketPath
 from gtpipe.perception.element_type import Array
 from gtpipe.perception.formats.files import Damage, printable, reading
 from gtpipe.perception.formats.limits import MAX_JSON_BYTES
 from gtpipe.perception.formats.tensors.rows import LazyTensor, check_row_count, checked_type
+from gtpipe.perception.locations import (
+    Location,
+    size_of,
+)
 from gtpipe.perception.store.cache import ByteCache
 
 # The most that deflate can do.
@@ -47,7 +50,7 @@ class _Mapped(NamedTuple):
 class StoredArray(NamedTuple):
     """An array in a file, known by its header."""
 
-    path: Path
+    path: Location
     member: str | None
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
@@ -84,9 +87,9 @@ class StoredArray(NamedTuple):
         return np.array(mapped.values[row])
 
     def _map(self) -> _Mapped:
-        """A member of an archive is unpacked to a temporary file first, which also checks its CRC."""
+        """A bucket's file or a member of an archive goes to a temporary file first, which also checks a CRC."""
         with self._opened() as file, contextlib.ExitStack() as stack:
-            if self.member is not None:
+            if self.member is not None or isinstance(self.path, BucketPath):
                 shutil.copyfileobj(file, file := stack.enter_context(tempfile.TemporaryFile()))
                 file.flush()
             return _Mapped(np.memmap(file, self.dtype, "r", self.offset, self.shape, "F" if self.is_fortran else "C"))
@@ -94,16 +97,16 @@ class StoredArray(NamedTuple):
     @contextlib.contextmanager
     def _opened(self) -> Iterator[Any]:
         with reading(self.path), _parsing(), contextlib.ExitStack() as stack:
-            if self.member is None:
-                yield stack.enter_context(self.path.open("rb"))
-            else:
-                yield stack.enter_context(stack.enter_context(zipfile.ZipFile(self.path)).open(self.member))
+            file = stack.enter_context(self.path.open("rb"))
+            if self.member is not None:
+                file = stack.enter_context(stack.enter_context(zipfile.ZipFile(file)).open(self.member))
+            yield file
 
 
-def arrays_in(path: Path, lone_name: str) -> dict[str, StoredArray]:
+def arrays_in(path: Location, lone_name: str) -> dict[str, StoredArray]:
     """By key; the array of a `.npy` file under `lone_name`. Raises Damage."""
     with path.open("rb") as file, _parsing():
-        size = os.fstat(file.fileno()).st_size
+        size = size_of(path)
         if file.read(len(npy.MAGIC_PREFIX)) == npy.MAGIC_PREFIX:
             file.seek(0)
             return {lone_name: _header(path, None, file, size)}
@@ -118,7 +121,7 @@ def arrays_in(path: Path, lone_name: str) -> dict[str, StoredArray]:
         return arrays
 
 
-def _header(path: Path, member: str | None, file: IO[bytes], size: int) -> StoredArray:
+def _header(path: Location, member: str | None, file: IO[bytes], size: int) -> StoredArray:
     read = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
     shape, is_fortran, dtype = read(file)
     what = f"the array {member}" if member else "the array"

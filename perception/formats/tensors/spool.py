@@ -7,17 +7,21 @@ import os
 import tempfile
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
 from gtpipe.errors import ArgumentError, ArgumentTypeError
+from gtpipe.perception.buckets.path import BucketPath
 from gtpipe.perception.captures import Source
 from gtpipe.perception.declarations import Kinds, checked_kinds, parse_kind, with_kinds
 from gtpipe.perception.element_type import Array
 from gtpipe.perception.formats.files import Damage, check_depth, printable
 from gtpipe.perception.formats.tensors.rows import LazyTensor, RowsSource
+from gtpipe.perception.locations import (
+    Location,
+    absolute,
+)
 from gtpipe.perception.schema import Schema
 from gtpipe.perception.store.files import unwritable
 
@@ -25,20 +29,20 @@ from gtpipe.perception.store.files import unwritable
 @contextlib.contextmanager
 def spooled(
     rows: Iterable[Mapping[str, Any]],
-    near: Path,
+    near: Location,
     declared: Kinds | None,
     labels: Mapping[str, Mapping[int, str]] | None,
 ) -> Iterator[Source]:
-    """The file has no name, and is on the disk of `near`: the system's temporary folder may be memory."""
+    """The file has no name, and is on `near`'s disk if it has one: the system's temporary folder may be memory."""
     if isinstance(rows, Mapping | str | bytes) or not isinstance(rows, Iterable):
         raise ArgumentTypeError(f"'rows' must be an iterable with a dict for each row, not {type(rows).__name__}.")
-    near = Path(os.path.abspath(near))  # noqa: PTH100
+    near = absolute(near)
     # A dataset brings its own meanings.
     own = schema if isinstance(schema := getattr(rows, "schema", None), Schema) else {}
     declared = {**own, **checked_kinds(declared)}
     with contextlib.ExitStack() as stack:
         try:
-            folder = next(folder for folder in near.parents if folder.is_dir())
+            folder = None if isinstance(near, BucketPath) else next(filter(os.path.isdir, near.parents))
             file = stack.enter_context(tempfile.TemporaryFile(dir=folder, prefix=".gtpipe-", buffering=0))
         except OSError:
             file = stack.enter_context(tempfile.TemporaryFile(buffering=0))
@@ -67,7 +71,7 @@ def _is_label_table(table: Any) -> bool:
 
 
 class _Spool:
-    def __init__(self, file: IO[bytes], near: Path, declared: Kinds) -> None:
+    def __init__(self, file: IO[bytes], near: Location, declared: Kinds) -> None:
         self._file, self._near, self._lock = file, near, threading.Lock()
         self._records = {name for name, each in declared.items() if parse_kind(name, each)[0].arrow_type}
         self._size = self._rows = 0

@@ -11,7 +11,7 @@ from gtpipe.perception import kinds
 from gtpipe.perception.captures import Cell, Key
 from gtpipe.perception.schema import Column, Schema
 from gtpipe.perception.store import StoreSource, StoreWriter, is_store
-from gtpipe.perception.store.files import Files
+from gtpipe.perception.store.files import LocalFiles
 
 
 class BrokenCell(Cell):
@@ -90,11 +90,11 @@ def test_leaving_without_a_commit_leaves_things_as_they_were(tmp_path, schema, w
 
 
 def test_an_interrupt_just_after_the_commit_does_not_undo_it(tmp_path, schema, write_shard, monkeypatch):
-    def interrupted(*arguments, publish=Files.publish):
+    def interrupted(*arguments, publish=LocalFiles.publish):
         publish(*arguments)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(Files, "publish", interrupted)
+    monkeypatch.setattr(LocalFiles, "publish", interrupted)
     with pytest.raises(KeyboardInterrupt), StoreWriter(tmp_path, schema) as writer:
         writer.commit([write_shard(writer, [1])])
     assert numbers_in(tmp_path) == [1]
@@ -152,7 +152,7 @@ def test_publishing_never_replaces_a_file(tmp_path, monkeypatch, hard_links):
 
     if not hard_links:
         monkeypatch.setattr(os, "link", refuse)
-    files = Files(tmp_path)
+    files = LocalFiles(tmp_path)
     assert [files.publish("a/b", b"first"), files.publish("a/b", b"second")] == [True, False]
     assert (list(files.list()), files.read("a/b")) == (["a/b"], b"first")
 
