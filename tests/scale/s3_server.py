@@ -1,6 +1,7 @@
 """SeaweedFS as an S3 server on loopback."""
 
 import contextlib
+import functools
 import json
 import os
 import secrets
@@ -94,32 +95,33 @@ class S3Server:
         return f"s3://{BUCKET}/{secrets.token_hex(4)}"
 
     def put(self, url, content):
-        self._store().put(_key(url), content)
+        self._store.put(_key(url), content)
 
     def get(self, url):
-        return bytes(self._store().get(_key(url)).bytes())
+        return bytes(self._store.get(_key(url)).bytes())
 
     def delete(self, url):
-        self._store().delete(_key(url))
+        self._store.delete(_key(url))
 
     def keys(self, url):
         """Those below `url`, from there."""
-        return sorted(each["path"].removeprefix(f"{_key(url)}/") for each in self._store().list(_key(url)).collect())
+        return sorted(each["path"].removeprefix(f"{_key(url)}/") for each in self._store.list(_key(url)).collect())
 
     def upload(self, folder, url):
-        store = self._store()
+        store = self._store
         for file in filter(Path.is_file, Path(folder).rglob("*")):
             store.put(f"{_key(url)}/{file.relative_to(folder).as_posix()}", file)
         return url
 
     def download(self, url, folder):
-        store = self._store()
+        store = self._store
         for key in self.keys(url):
             (folder / key).parent.mkdir(parents=True, exist_ok=True)
             (folder / key).write_bytes(store.get(f"{_key(url)}/{key}").bytes())
         return folder
 
-    def _store(self, **options):
+    @functools.cached_property
+    def _store(self):
         """A client that shares nothing with gtpipe's, and goes round any proxy."""
         from obstore.store import S3Store
 
@@ -130,7 +132,7 @@ class S3Server:
             secret_access_key=SECRET,
             region="us-east-1",
             client_options={"allow_http": True},
-            **options,
+            retry_config={"max_retries": 2},
         )
 
     def _make_bucket(self, filer_port):
@@ -145,7 +147,7 @@ class S3Server:
                     direct.open(folder, timeout=5).close()
                     is_made = True
                 for _ in range(2):  # the second waits some 13 seconds for the server to warm up
-                    self._store(retry_config={"max_retries": 0}).put("ready", bytes(1 << 16))
+                    self._store.put("ready", bytes(1 << 16))
                 return
             time.sleep(0.1)
         raise RuntimeError(f"SeaweedFS did not start:\n{(self._folder / 'log').read_text()[-2000:]}")

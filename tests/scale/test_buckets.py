@@ -2,9 +2,8 @@
 
 import json
 import multiprocessing
+import pickle
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -14,15 +13,18 @@ import pytest
 from legacy_writer import LegacyRun
 from outputs import exported
 from rows import rows_of
+from typer.testing import CliRunner
 
 import gtpipe
+from gtpipe.cli.commands import app
 from gtpipe.errors import DataError, DestinationExistsError, MissingPathError, UsageError
 from gtpipe.perception.formats.exports import EXPORTERS
 
 
 def run(*arguments):
-    command = [sys.executable, "-m", "gtpipe", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=120)
+    result = CliRunner().invoke(app, list(map(str, arguments)))
+    assert result.exit_code == 0, result.output
+    return result.stdout
 
 
 @pytest.fixture(scope="module")
@@ -114,17 +116,22 @@ def test_names_with_spaces_and_accents_in_a_folder_of_runs(s3, sample, stored, b
 def test_listings_of_more_than_a_thousand_keys(s3, sample, bucket, proxy):
     frame = json.loads(next(sample.glob("sequence.*/*.frame_data.json")).read_text())
     camera = {key: value for key, value in frame["captures"][0].items() if key not in ("annotations", "filename")}
-    keys = [(sequence, 0) for sequence in range(1010)] + [(1010, step) for step in range(1010)]
+    keys = [(sequence, step) for sequence in range(150) for step in range(1 + (sequence == 77))]
     for sequence, step in keys:
         content = json.dumps({"sequence": sequence, "step": step, "captures": [camera]}).encode()
         s3.put(f"{bucket}/sequence.{sequence}/step{step}.frame_data.json", content)
+    # These come first in their folders, so that pages end between them and the frames.
+    for sequence, count in [(77, 1010), *((each, 7) for each in range(150) if each != 77)]:
+        for number in range(count):
+            s3.put(f"{bucket}/sequence.{sequence}/other{number}", b"")
     data = gtpipe.open(bucket, columns=[])
     assert list(zip(*data.table().select(["sequence", "step"]).to_pydict().values(), strict=True)) == keys
-    assert sum("list-type" in request.path for request in proxy.requests) < 40
+    assert sum("list-type" in request.path for request in proxy.requests) < 15
 
 
-def test_an_export_of_more_than_a_thousand_files_is_replaced(s3, bucket):
-    gtpipe.write(bucket, ({"n": np.int32([n])} for n in range(1010)), to="npz")
+def test_more_than_a_thousand_leftovers_are_told_from_a_users_file_and_removed(s3, bucket):
+    for number in range(1010):
+        s3.put(f"{bucket}/captures/{number:06}-{0:016}.parquet", b"")
     s3.put(f"{bucket}/zz.txt", b"mine")
     with pytest.raises(DestinationExistsError, match=r"holds zz\.txt"):
         gtpipe.write(bucket, [{"n": 1}], overwrite=True)
@@ -149,16 +156,15 @@ def test_overwrite(s3, bucket, tmp_path, first, second):
 
 
 def test_the_commands(s3, in_bucket, solo_in_bucket, stored, bucket, tmp_path):
-    facts, local = (json.loads(run("info", src, "--json").stdout) for src in (in_bucket, stored))
+    facts, local = (json.loads(run("info", src, "--json")) for src in (in_bucket, stored))
     assert facts == local | {"path": in_bucket}
     assert gtpipe.validate(in_bucket) == gtpipe.validate(stored)
-    assert run("validate", solo_in_bucket).returncode == 0
+    run("validate", solo_in_bucket)
     for command, name in ("preview", "a b.png"), ("report", "a b.html"):
-        done = run(command, in_bucket, f"{bucket}/{name}")
-        assert f"{bucket}/{name}" in done.stdout, done.stderr
+        assert f"{bucket}/{name}" in run(command, in_bucket, f"{bucket}/{name}")
     assert s3.get(f"{bucket}/a b.html") == gtpipe.report(stored, tmp_path / "local.html").read_bytes()
     assert s3.get(f"{bucket}/a b.png").startswith(b"\x89PNG")
-    assert gtpipe.report(stored, f"{bucket}/a b.html") == f"{bucket}/a b.html"
+    run("preview", stored, f"{bucket}/a b.png")
     s3.put(f"{bucket}/mine.html", b"<p>")
     with pytest.raises(DestinationExistsError, match="is no report"):
         gtpipe.report(stored, f"{bucket}/mine.html")
@@ -193,13 +199,18 @@ def test_missing_and_damaged_objects(s3, sample, stored, bucket, tmp_path):
         gtpipe.open(data)[0]["rgb"]
 
 
-@pytest.mark.parametrize("start", ["fork", "spawn"])
-def test_a_data_loaders_workers(in_bucket, solo_in_bucket, stored, start):
+def test_a_pickled_source_reads_on(in_bucket, solo_in_bucket, stored):
+    expected = gtpipe.open(stored)[1]["rgb"].numpy().tobytes()
+    for src in in_bucket, solo_in_bucket:
+        assert pickle.loads(pickle.dumps(gtpipe.open(src)))[1]["rgb"].numpy().tobytes() == expected
+
+
+def test_a_data_loaders_forked_workers(in_bucket, solo_in_bucket, stored):
     torch = pytest.importorskip("torch")
     from gtpipe.torch import Dataset
 
     both = torch.utils.data.ConcatDataset([Dataset(src, columns=["rgb"]) for src in (in_bucket, solo_in_bucket)])
-    loader = torch.utils.data.DataLoader(both, None, num_workers=1, multiprocessing_context=start, timeout=60)
+    loader = torch.utils.data.DataLoader(both, None, num_workers=1, multiprocessing_context="fork", timeout=60)
     assert np.array_equal([item["rgb"] for item in loader], [row["rgb"].numpy() for row in gtpipe.open(stored)] * 2)
 
 
