@@ -2,9 +2,9 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, Self, TypeVar, overload
 
 import numpy as np
 import pyarrow as pa
@@ -64,12 +64,43 @@ class ArrayCell(Cell):
         return filled(out, self._array)
 
 
+class AlikeCells(Sequence[Cell]):
+    """Cells of one shape, none of them null. A `Cell` is made only when one is asked for, since making and
+    looking at one for each capture would take longer than a GPU takes to decode them."""
+
+    shape: tuple[int, ...]
+
+    @abstractmethod
+    def take(self, rows: slice | Sequence[int]) -> Self: ...
+
+    @abstractmethod
+    def _cell(self, row: int) -> Cell: ...
+
+    @overload
+    def __getitem__(self, index: int) -> Cell: ...
+    @overload
+    def __getitem__(self, index: slice) -> Self: ...
+    def __getitem__(self, index: int | slice) -> Cell | Self:
+        return self.take(index) if isinstance(index, slice) else self._cell(index)
+
+    def __iter__(self) -> Iterator[Cell]:
+        return map(self._cell, range(len(self)))
+
+
+Cells = Sequence[Cell | None]
+
+
+def shapes_of(cells: Cells) -> set[tuple[int, ...] | None]:
+    """None stands for a null."""
+    return {cells.shape} if isinstance(cells, AlikeCells) else {cell.shape if cell else None for cell in cells}
+
+
 @dataclass(frozen=True)
 class Captures:
     """Some rows: the keys and label columns as a table, and a cell or None a row for each tensor column."""
 
     records: pa.Table
-    tensors: Mapping[str, Sequence[Cell | None]]
+    tensors: Mapping[str, Cells]
 
     def __len__(self) -> int:
         return int(self.records.num_rows)
@@ -83,7 +114,10 @@ class Captures:
     def take(self, rows: Sequence[int]) -> "Captures":
         return Captures(
             self.records.take(pa.array(rows, pa.int64())),
-            {name: [cells[row] for row in rows] for name, cells in self.tensors.items()},
+            {
+                name: cells.take(rows) if isinstance(cells, AlikeCells) else [cells[row] for row in rows]
+                for name, cells in self.tensors.items()
+            },
         )
 
 

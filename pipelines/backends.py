@@ -3,10 +3,9 @@
 from gtpipe._arguments import coerce
 from gtpipe._enums import NamedEnum
 from gtpipe.errors import ArgumentError, BackendError
-from gtpipe.pipelines.lanes import GPULanes
+from gtpipe.pipelines.gpu.processor import GPUProcessor
+from gtpipe.pipelines.processor import CPUProcessor, Processor
 from gtpipe.pipelines.workers import whole_number
-from gtpipe.sentis.cpu.backend import CPUDevice
-from gtpipe.sentis.device import Device
 
 GPU_MEMORY = 4.0
 
@@ -17,7 +16,7 @@ class Backend(NamedEnum):
     GPU = "gpu"
 
 
-def open_device(backend: str, device: int | None = None, gpu_memory: float = GPU_MEMORY) -> Device:
+def open_device(backend: str, device: int | None = None, gpu_memory: float = GPU_MEMORY) -> Processor:
     """Only "auto" ever falls back, and every run says which backend it used."""
     chosen, index = coerce("backend", backend, Backend), None if device is None else whole_number("device", device, 0)
     if not 0 < coerce("gpu_memory", gpu_memory, float) < 1e5:
@@ -25,10 +24,10 @@ def open_device(backend: str, device: int | None = None, gpu_memory: float = GPU
     if chosen is Backend.CPU:
         if index is not None:
             raise ArgumentError("'device' chooses a GPU, so it needs the backend 'gpu'.")
-        return CPUDevice()
+        return CPUProcessor()
     try:
-        return GPULanes(index, int(gpu_memory * 1e9))
+        return GPUProcessor(index, int(gpu_memory * 1e9))
     except BackendError:
         if chosen is Backend.GPU or index is not None:
             raise
-        return CPUDevice()
+        return CPUProcessor()

@@ -4,11 +4,14 @@ import functools
 import threading
 from collections.abc import Sequence
 
-from gtpipe.perception.captures import ArrayCell, Cell
+from gtpipe.perception.captures import ArrayCell, Cell, Cells
 from gtpipe.perception.element_type import Array
+from gtpipe.perception.store.packed_cells import PackedCells
 
 # Captures smaller than this share a task, so that handing out tasks costs little beside doing them.
 _TASK_BYTES = 1 << 20
+# Many captures mean many threads, and those lose more to the GIL than to a task that outgrows the cache.
+_FEWEST_TASKS, _LARGE_TASK_BYTES = 40, 28 << 20
 
 
 class SparingCell(Cell):
@@ -31,7 +34,7 @@ class SharedCell(SparingCell):
         return decoded.read(out)
 
 
-class CroppedCell(SparingCell):
+class _CroppedCell(SparingCell):
     """A cell of which only some rows will be looked at."""
 
     def __init__(self, cell: Cell, rows: range) -> None:
@@ -42,13 +45,25 @@ class CroppedCell(SparingCell):
         return self.whole.read() if out is None else self.whole.read_rows(self._rows, out)
 
 
+def cropped(cells: Sequence[Cell], bounds: Array) -> Cells:
+    """`bounds` has, for each cell, the first row that will be looked at and the end."""
+    if isinstance(cells, PackedCells):
+        return cells.cropped(bounds)
+    pairs = zip(cells, bounds.tolist(), strict=True)
+    return [cell if isinstance(cell, SharedCell) else _CroppedCell(cell, range(*rows)) for cell, rows in pairs]
+
+
 def task_slices(count: int, bytes_each: int) -> list[slice]:
-    step = max(1, _TASK_BYTES // max(bytes_each, 1))
+    size = max(bytes_each, 1)
+    step = max(1, _TASK_BYTES // size, min(count // _FEWEST_TASKS, _LARGE_TASK_BYTES // size))
     return [slice(start, min(start + step, count)) for start in range(0, count, step)]
 
 
-def read_cells(cells: Sequence[Cell | None], out: Array) -> Array:
+def read_cells(cells: Cells, out: Array) -> Array:
     """Fill the rows of `out`, with zeros for a null."""
+    if isinstance(cells, PackedCells):
+        cells.read_into(out)
+        return out
     for row, cell in enumerate(cells):
         if cell is None:
             out[row, ...] = 0

@@ -27,10 +27,9 @@ class Census(NamedTuple):
     def of(self, objects: Lists) -> Array:
         """The row of each of `objects`, with -1 throughout for one that the mask does not list."""
         if self.stats is None:
-            return np.full((len(objects.owners), 5), -1)
-        return np.append(self.stats, np.full((1, 5), -1, np.int32), axis=0).take(
-            self.objects.find(objects.keys), axis=0
-        )
+            return np.full((len(objects.items), 5), -1)
+        unlisted = np.full((1, 5), -1, np.int32)
+        return np.concatenate([self.stats, unlisted]).take(self.objects.find_objects(objects), axis=0)
 
 
 def listing(flow: Flow, mask: Column) -> str | None:
@@ -53,7 +52,7 @@ def census(flow: Flow, mask: Column, listed: str) -> Host:
         ids = flow.feed(Host(lambda lists: lists.padded(lists["instance_id"]), objects), DataType.INT, [None])
         stats = flow.ops.id_stats(flow.tensor(mask.name, DataType.INT), ids)
         flow.shared[key] = Host(
-            lambda lists, rows: Census(lists, None if rows is None else rows[lists.places]), objects, stats
+            lambda lists, rows: Census(lists, None if rows is None else lists.unpadded(rows)), objects, stats
         )
     result: Host = flow.shared[key]
     return result
@@ -61,8 +60,10 @@ def census(flow: Flow, mask: Column, listed: str) -> Host:
 
 def tightened(boxes: Lists, stats: Array) -> Lists:
     """Boxes as `Census.of` measured them. Those that the mask does not list stay as they are."""
-    fields = {name: np.where(stats[:, 0] < 0, boxes[name], stats[:, at]) for at, name in enumerate(BOX_FIELDS, 1)}
-    return boxes.with_fields(**fields)
+    measured = stats[:, 1:].T.astype(np.float64, order="C")
+    if len(unlisted := np.flatnonzero(stats[:, 0] < 0)):
+        measured[:, unlisted] = [boxes[name][unlisted] for name in BOX_FIELDS]
+    return boxes.with_fields(**dict(zip(BOX_FIELDS, measured, strict=True)))
 
 
 def recounted(instances: Lists, stats: Array) -> Lists:

@@ -11,22 +11,20 @@ import numpy as np
 
 from gtpipe.errors import GtpipeWarning, PipelineError
 from gtpipe.perception import dataset
-from gtpipe.perception.captures import Captures
+from gtpipe.perception.captures import AlikeCells, Captures, Cells, shapes_of
 from gtpipe.perception.element_type import Array
 from gtpipe.perception.schema import Column, Schema
+from gtpipe.perception.store.packed_cells import PackedCells
 from gtpipe.pipelines.backends import GPU_MEMORY, open_device
 from gtpipe.pipelines.batch import Batch, BatchTensor
 from gtpipe.pipelines.job import Job, bytes_per_capture
-from gtpipe.pipelines.lanes import GPULanes, lane_of
 from gtpipe.pipelines.pipeline import PipelineLike, load_pipeline
 from gtpipe.pipelines.plan import Plan
+from gtpipe.pipelines.processor import Processor, Unread
 from gtpipe.pipelines.runner import concatenate
-from gtpipe.pipelines.stacks import stack_cells
+from gtpipe.pipelines.stacks import Stack, stacked
 from gtpipe.pipelines.workers import Workers, whole_number, worker_count
-from gtpipe.sentis.device import Device
 
-# With this many captures under way for each worker, none waits while a batch is being finished.
-_CAPTURES_A_WORKER = 6
 # The next epoch gets this one's buffers. Fresh memory costs more than filling it.
 _lasting_device = functools.cache(lambda: open_device("cpu"))
 
@@ -71,7 +69,7 @@ def batches(
     rank, threads = whole_number("rank", rank, 0, world_size - 1), worker_count(workers)
     seed, epoch = whole_number("seed", seed, 0, 2**64 - 1), whole_number("epoch", epoch, 0)
     steps, opened = load_pipeline(pipeline), open_device(backend, device, gpu_memory)
-    opened = opened if isinstance(opened, GPULanes) else _lasting_device()
+    opened = _lasting_device() if opened.name == "cpu" else opened
     data = (src if isinstance(src, dataset.Dataset) else dataset.open(src))._in_split(split)
     plan = Plan(steps, data.schema, frozenset(), [columns] if isinstance(columns, str) else columns)
     rows = np.arange(data._rows.start, data._rows.stop, data._rows.step)
@@ -90,7 +88,7 @@ class Batches:
         self,
         new_job: "functools.partial[Job]",
         plan: Plan,
-        device: Device,
+        device: Processor,
         shares: Sequence[Array],
         rank: int,
         size: int,
@@ -104,13 +102,9 @@ class Batches:
         self._size, self._drop_last, self._threads = size, drop_last, threads
         self._rows_done = start * size
         self._stepping: Iterator[Batch] | None = None
-        # A group is the rows that are computed together: one batch, or on the GPU as many as keep it busy.
-        self._group_size, self._groups_ahead = size, max(2, min(-(-threads * _CAPTURES_A_WORKER // size), 64))
-        if isinstance(device, GPULanes):
-            is_exact = all(None not in column.shape for column in plan.schema.values())
-            rows = device.share_out(bytes_per_capture(plan.schema), size, is_exact)
-            self._group_size = max(1, rows // plan.rows_a_capture)
-            self._groups_ahead = device.depth
+        is_exact = all(None not in column.shape for column in plan.schema.values())
+        rows, self._groups_ahead = device.pace_feed(bytes_per_capture(plan.schema), size, threads, is_exact)
+        self._group_size = max(1, rows // plan.rows_a_capture)
 
     @property
     def schema(self) -> Schema:
@@ -128,8 +122,8 @@ class Batches:
         if not self._changes_rows:
             return len(self._rows)
         with self._workers() as pool:
-            count = self._new_job(pool.map).count
-            return min(sum(pool.ahead(count, self._parts(share))) for share in self._shares)
+            counts = self._new_job(pool.map).counts
+            return min(sum(map(sum, pool.ahead(counts, self._parts(share)))) for share in self._shares)
 
     def __len__(self) -> int:
         left = max(self._length - self._rows_done, 0)
@@ -149,8 +143,7 @@ class Batches:
                     yield batch
         except BaseException:
             # The loop was left early. After a whole pass, the memory is kept for the next.
-            if isinstance(self._device, GPULanes):
-                self._device.release()
+            self._device.release()
             raise
 
     def __next__(self) -> Batch:
@@ -178,32 +171,41 @@ class Batches:
         """Where steps drop or multiply rows, the place to resume from is found by counting."""
         parts, done = self._parts(self._rows), self._rows_done
         while done and (part := next(parts, None)):
-            count = job.count(part)
+            count = sum(job.counts(part))
             if count > done and (captures := job.run(part)):
                 yield captures.slice(done, count)
             done -= min(count, done)
         yield from filter(None, pool.ahead(job.run, parts))
 
     def _group(self, job: Job, pool: Workers, rows: Sequence[int]) -> list[Batch]:
-        with lane_of(self._device):
+        with self._device.lane():
             return self._cut(job.run(rows), pool)
 
     def _cut(self, captures: Captures | None, pool: Workers) -> list[Batch]:
         assert captures is not None
-        with lane_of(self._device):
+        with self._device.lane():
+            tensors = {name: self._together(cells, pool) for name, cells in captures.tensors.items()}
+            captures = Captures(captures.records, tensors)
             return [
                 self._batch(captures.slice(at, at + self._size), pool) for at in range(0, len(captures), self._size)
             ]
 
+    def _together(self, cells: Cells, pool: Workers) -> Cells:
+        """Cells that no step touched are decoded for the whole group too, not batch by batch."""
+        if not isinstance(cells, PackedCells):
+            return cells
+        return Stack(self._device.read(Unread(cells, cells.shape, cells.dtype), pool.map), self._device).cells()
+
     def _batch(self, captures: Captures, pool: Workers) -> Batch:
         tensors: dict[str, BatchTensor | None] = dict.fromkeys(captures.tensors)
+        present = {}
         for name, cells in captures.tensors.items():
-            column, device = self._schema[name], self._device
-            if (shape := _common_shape(column, {cell.shape for cell in cells if cell})) is not None:
+            column, is_alike = self._schema[name], isinstance(cells, AlikeCells)
+            present[name] = np.ones(len(cells), bool) if is_alike else np.array([cell is not None for cell in cells])
+            if (shape := _common_shape(column, {each for each in shapes_of(cells) if each is not None})) is not None:
                 assert column.element_type
-                array = stack_cells(cells, shape, column.element_type.dtype, device, pool.map)
-                tensors[name] = BatchTensor(*device.lend(array)) if isinstance(device, GPULanes) else BatchTensor(array)
-        present = {name: np.array([cell is not None for cell in cells]) for name, cells in captures.tensors.items()}
+                array = stacked(Unread(cells, shape, column.element_type.dtype), self._device, pool.map)
+                tensors[name] = BatchTensor(*self._device.lend(array))
         return Batch(self._schema, captures.records, tensors, present)
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from gtpipe.perception.captures import Captures
 from gtpipe.perception.element_type import Array
-from gtpipe.pipelines.cells import CroppedCell, SharedCell
+from gtpipe.pipelines.cells import cropped
 from gtpipe.sentis.enums import DataType
 from gtpipe.sentis.graph.tracing import Input, Symbol
 from gtpipe.sentis.symbolic import DimLike
@@ -38,7 +38,7 @@ GROUP = Host(lambda: None)
 
 
 class SourceColumn(Host):
-    """A column as the source gives it: an Arrow array of records, or a list of cells."""
+    """A column as the source gives it: an Arrow array of records, or cells."""
 
     def __init__(self, name: str) -> None:
         super().__init__(self._value, GROUP)
@@ -47,7 +47,8 @@ class SourceColumn(Host):
     def _value(self, group: Group) -> Any:
         if self.name in group.captures.tensors:
             return group.captures.tensors[self.name]
-        return group.captures.records[self.name].combine_chunks()
+        column = group.captures.records[self.name]
+        return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()  # which would copy even one
 
 
 class SourceRows(SourceColumn):
@@ -58,10 +59,7 @@ class SourceRows(SourceColumn):
         self.function, self.operands = self._cropped, (GROUP, bounds)
 
     def _cropped(self, group: Group, bounds: Array | None) -> Any:
-        if bounds is None:
-            return self._value(group)
-        pairs = zip(self._value(group), bounds.tolist(), strict=True)
-        return [cell if isinstance(cell, SharedCell) else CroppedCell(cell, range(*rows)) for cell, rows in pairs]
+        return self._value(group) if bounds is None else cropped(self._value(group), bounds)
 
 
 OBJECT = "object"

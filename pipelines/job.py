@@ -1,6 +1,5 @@
 """A source and a plan, ready to give processed captures: the part that every sink shares."""
 
-import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import NoReturn
@@ -12,11 +11,9 @@ from gtpipe.errors import DataError
 from gtpipe.perception.captures import Captures, ParallelMap, Source
 from gtpipe.perception.formats.files import DamagedFileError
 from gtpipe.perception.schema import Schema
-from gtpipe.pipelines.lanes import GPULanes, lane_of
 from gtpipe.pipelines.plan import Plan
+from gtpipe.pipelines.processor import CPUProcessor, Processor
 from gtpipe.pipelines.runner import Runner, concatenate
-from gtpipe.sentis.cpu.backend import CPUDevice
-from gtpipe.sentis.device import Device
 
 OnDamage = Callable[[str, DataError], None]
 """Told which capture cannot be read or processed. If it returns, the capture is left out."""
@@ -44,7 +41,7 @@ class Job:
     """Safe to call from several threads."""
 
     def __init__(
-        self, source: Source, plan: Plan, device: Device, parallel_map: ParallelMap, seed: int = 0, epoch: int = 0
+        self, source: Source, plan: Plan, device: Processor, parallel_map: ParallelMap, seed: int = 0, epoch: int = 0
     ) -> None:
         self._source, self._device, self._columns = source, device, list(plan.reads)
         self._runner = Runner(plan, device, parallel_map, seed, epoch)
@@ -52,9 +49,9 @@ class Job:
     def run(self, rows: Sequence[int], on_damage: OnDamage = stop) -> Captures | None:
         """These rows of the source after the steps; None if none is left."""
         try:
-            with lane_of(self._device):
+            with self._device.lane():
                 # Most of reading is Arrow's work, which needs no GIL, so other lanes need not wait for it.
-                with self._device.waiting() if isinstance(self._device, GPULanes) else contextlib.nullcontext():
+                with self._device.waiting():
                     captures = self._source.read(rows, self._columns)
                 return self._runner(captures)
         except DataError as error:
@@ -65,16 +62,12 @@ class Job:
         parts = [part for row in rows if (part := self.run([row], on_damage)) is not None]
         return concatenate(parts) if parts else None
 
-    def count(self, rows: Sequence[int]) -> int:
-        """How many rows these become. It computes only what decides that."""
-        with lane_of(self._device):
-            return len(self._runner.selected(self._source.read(rows, self._columns)))
-
     def counts(self, rows: Sequence[int]) -> list[int]:
-        """`count` for each row."""
+        """How many rows each of these becomes. It computes only what decides that."""
         captures = self._source.read(rows, self._columns)
         marked = Captures(captures.records.append_column(_PLACE, pa.arange(0, len(rows))), captures.tensors)
-        return list(np.bincount(self._runner.selected(marked).records[_PLACE], minlength=len(rows)).tolist())
+        with self._device.lane():
+            return list(np.bincount(self._runner.selected(marked).records[_PLACE], minlength=len(rows)).tolist())
 
     def run_part(self, row: int, part: int) -> Captures | None:
         """One of the rows that this one becomes, without computing the others. None if it becomes too few."""
@@ -93,4 +86,4 @@ class Job:
 
 def serial_job(source: Source, plan: Plan, seed: int = 0, epoch: int = 0) -> Job:
     """One that works on the CPU, in the thread that calls it."""
-    return Job(source, plan, CPUDevice(), lambda function, items: list(map(function, items)), seed, epoch)
+    return Job(source, plan, CPUProcessor(), lambda function, items: list(map(function, items)), seed, epoch)

@@ -5,6 +5,7 @@ import numpy as np
 from gtpipe.errors import DataError
 from gtpipe.perception.element_type import Array
 from gtpipe.pipelines.host import GROUP, Group, Host
+from gtpipe.pipelines.records import owners_and_ids
 from gtpipe.pipelines.terms import Term
 from gtpipe.sentis.enums import DataType
 
@@ -25,7 +26,7 @@ def look_up(ids: Term, pairs: Host, otherwise: Term) -> Term:
 
 def _tables(pairs: tuple[Array, Array], group: Group) -> tuple[Array, Array, Array]:
     distinct, first = np.unique(pairs[0], return_index=True)
-    owners, ids = distinct >> 32, distinct & 0xFFFFFFFF
+    owners, ids = owners_and_ids(distinct)
     moduli = np.array(list(map(_modulus, np.split(ids, np.searchsorted(owners, np.arange(1, len(group.captures)))))))
     # Widths come in steps, so that few shapes occur. An empty slot holds an id that belongs in the next one.
     keys = np.tile(np.arange(1, 1 + (1 << int(moduli.max() - 1).bit_length()), dtype=np.int32), (len(moduli), 1))

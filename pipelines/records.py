@@ -1,5 +1,6 @@
 """Arrow records as NumPy arrays and back, so that no step loops over objects."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -8,12 +9,28 @@ import pyarrow.compute as pc
 
 from gtpipe.perception.element_type import Array
 from gtpipe.perception.kinds import Kind
+from gtpipe.perception.values import NUMBER_TYPES, arrow_view, numpy_view
+
+_SPARSEST_TABLE = 64
 
 
 def numbers(records: pa.StructArray, name: str) -> Array:
     """A numeric field, with NaN for null."""
-    values: Array = pc.struct_field(records, name).to_numpy(zero_copy_only=False)
+    field = pc.struct_field(records, name) if records.null_count else records.field(name)
+    is_plain = field.type.id in NUMBER_TYPES and not field.null_count
+    values: Array = numpy_view(field) if is_plain else field.to_numpy(zero_copy_only=False)
     return values
+
+
+def object_keys(owners: Array, ids: Array) -> Array:
+    """One number for each pair of a list and an id in it."""
+    keys: Array = (owners << 32) + ids.astype(np.int64, copy=False)
+    return keys
+
+
+def owners_and_ids(keys: Array) -> tuple[Array, Array]:
+    """The inverse of `object_keys`, for ids that are not negative."""
+    return keys >> 32, keys & 0xFFFFFFFF
 
 
 def vectors(records: pa.StructArray, name: str, length: int) -> Array:
@@ -35,11 +52,17 @@ def with_fields(records: pa.StructArray, **fields: Array | pa.Array | None) -> p
         elif isinstance(values, np.ndarray) and values.ndim == 2:
             offsets = pa.array(np.arange(len(values) + 1) * values.shape[1], pa.int32())
             columns[name] = pa.ListArray.from_arrays(offsets, values.ravel(), old.type, mask=_nulls(old))
+        elif isinstance(values, np.ndarray) and not old.null_count and _is_of(values, old.type):
+            columns[name] = arrow_view(values, old.type)
         elif isinstance(values, np.ndarray):
             columns[name] = pa.array(values, old.type, mask=np.asarray(old.is_null()) if old.null_count else None)
         else:
             columns[name] = values
-    return pa.StructArray.from_arrays(list(columns.values()), fields=list(records.type), mask=_nulls(records))
+    return pa.StructArray.from_arrays(list(columns.values()), type=records.type, mask=_nulls(records))
+
+
+def _is_of(values: Array, type: pa.DataType) -> bool:
+    return type.id in NUMBER_TYPES and values.dtype == NUMBER_TYPES[type.id]
 
 
 def _nulls(array: pa.Array) -> pa.Array | None:
@@ -49,21 +72,34 @@ def _nulls(array: pa.Array) -> pa.Array | None:
 class Lists:
     """Lists of records, laid end to end: each capture's objects, or each object's keypoints."""
 
-    def __init__(self, items: pa.StructArray, owners: Array, is_null: Array) -> None:
+    def __init__(self, items: pa.StructArray, offsets: Array, is_null: Array) -> None:
         self.items = items
-        self.owners = owners
-        """For each item, the list that it is in. Ascending."""
+        self.offsets = offsets
+        """Where each list starts in `items`, and where the last ends."""
         self.is_null = is_null
         """For each list."""
 
     @classmethod
     def of(cls, lists: pa.ListArray) -> "Lists":
-        lengths = np.asarray(pc.list_value_length(lists).fill_null(0))
-        return cls(lists.flatten(), np.repeat(np.arange(len(lists)), lengths), np.asarray(lists.is_null()))
+        if lists.null_count or not len(lists):
+            lengths = np.asarray(pc.list_value_length(lists).fill_null(0))
+            return cls(lists.flatten(), np.cumsum(np.append(0, lengths)), np.asarray(lists.is_null()))
+        offsets = numpy_view(lists.offsets).astype(np.int64)
+        return cls(lists.values[offsets[0] : offsets[-1]], offsets - offsets[0], np.zeros(len(lists), bool))
 
     @property
-    def offsets(self) -> Array:
-        return np.searchsorted(self.owners, np.arange(len(self.is_null) + 1))
+    def lengths(self) -> Array:
+        lengths: Array = self.offsets[1:] - self.offsets[:-1]
+        return lengths
+
+    @functools.cached_property
+    def owners(self) -> Array:
+        """For each item, the list that it is in."""
+        return np.repeat(np.arange(len(self.is_null)), self.lengths)
+
+    def with_items(self, items: pa.StructArray) -> "Lists":
+        """Another record in the place of each."""
+        return Lists(items, self.offsets, self.is_null)
 
     def __getitem__(self, name: str) -> Array:
         return numbers(self.items, name)
@@ -76,45 +112,64 @@ class Lists:
         """The same objects and labels, followed by the other fields of `kind`."""
         assert kind.arrow_type
         named = [pc.struct_field(self.items, name) for name in ("instance_id", "label_id", "label")]
-        items = pa.StructArray.from_arrays([*named, *fields], fields=list(kind.arrow_type.value_type))
-        return Lists(items, self.owners, self.is_null)
+        return self.with_items(pa.StructArray.from_arrays([*named, *fields], type=kind.arrow_type.value_type))
 
     def with_fields(self, **fields: Array | pa.Array | None) -> "Lists":
-        return Lists(with_fields(self.items, **fields), self.owners, self.is_null)
+        return self.with_items(with_fields(self.items, **fields))
 
     def take(self, which: Array) -> "Lists":
         """The items that a mask or ascending positions pick."""
-        positions = np.flatnonzero(which) if which.dtype == bool else which
-        if which.dtype == bool and len(positions) == len(which):
+        if which.dtype == bool and which.all():
             return self
-        return Lists(self.items.take(positions), self.owners[positions], self.is_null)
+        positions = np.flatnonzero(which) if which.dtype == bool else which
+        return Lists(self.items.take(positions), np.searchsorted(positions, self.offsets), self.is_null)
 
     def to_arrow(self) -> pa.ListArray:
         mask = pa.array(self.is_null) if self.is_null.any() else None
-        return pa.ListArray.from_arrays(pa.array(self.offsets, pa.int32()), self.items, mask=mask)
+        return pa.ListArray.from_arrays(arrow_view(self.offsets.astype(np.int32), pa.int32()), self.items, mask=mask)
 
-    @property
+    @functools.cached_property
     def places(self) -> tuple[Array, Array]:
         """Each item's list and its position there: its index into the result of `padded`."""
         return self.owners, np.arange(len(self.owners)) - self.offsets[self.owners]
 
     def padded(self, values: Array, fill: Any = 0) -> Array:
         """A value for each item as a row for each list. Widths come in steps, so that few shapes occur."""
-        longest = int(np.diff(self.offsets).max(initial=0))
+        longest = int(self.lengths.max(initial=0))
         rows = np.full((len(self.is_null), max(16, 1 << longest.bit_length()), *values.shape[1:]), fill, values.dtype)
-        rows[self.places] = values
+        rows[self._filled(rows)] = values
         return rows
 
-    @property
+    def unpadded(self, rows: Array) -> Array:
+        """The inverse of `padded`."""
+        return rows.reshape(-1, *rows.shape[2:]).take(np.flatnonzero(self._filled(rows)), axis=0)
+
+    def _filled(self, rows: Array) -> Array:
+        filled: Array = np.arange(rows.shape[1], dtype=np.int32) < self.lengths.astype(np.int32)[:, None]
+        return filled
+
+    @functools.cached_property
     def keys(self) -> Array:
         """One number for each object that is the same in every list of its capture."""
-        keys: Array = (self.owners << 32) + self["instance_id"].astype(np.int64)
-        return keys
+        return object_keys(self.owners, self["instance_id"])
 
     def find(self, keys: Array) -> Array:
         """The position of the object with each key, or -1."""
         positions: Array = np.asarray(pc.index_in(keys, pa.array(self.keys)).fill_null(-1))
         return positions
+
+    def find_objects(self, objects: "Lists") -> Array:
+        """`find` for the objects of another column."""
+        ids, wanted = self["instance_id"], objects["instance_id"]
+        if not (ids.dtype.kind == wanted.dtype.kind == "i" and len(ids) and len(wanted)):
+            return self.find(objects.keys)
+        # Ids are mostly small, and then a table with a place for each is several times as fast as hashing.
+        span = int(max(ids.max(), wanted.max())) + 1
+        if min(ids.min(), wanted.min()) < 0 or span * len(self.is_null) > _SPARSEST_TABLE * len(ids):
+            return self.find(objects.keys)
+        table, starts = np.full(span * len(self.is_null), -1, np.int32), np.arange(len(self.is_null)) * span
+        table[starts.repeat(self.lengths) + ids] = np.arange(len(ids), dtype=np.int32)
+        return table.take(starts.repeat(objects.lengths) + wanted)
 
 
 def without(lists: pa.ListArray, gone: Array) -> pa.ListArray:

@@ -2,19 +2,19 @@
 
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from gtpipe.perception.captures import Captures, Cell, ParallelMap
+from gtpipe.perception.captures import Captures, Cells, ParallelMap, shapes_of
 from gtpipe.pipelines.cells import SharedCell
 from gtpipe.pipelines.host import OBJECT, Group, Host, Selection
 from gtpipe.pipelines.plan import Plan, stored_form
+from gtpipe.pipelines.processor import Processor
 from gtpipe.pipelines.stacks import Stack
 from gtpipe.pipelines.stages import Executor, Graph
-from gtpipe.sentis.device import Device
 from gtpipe.sentis.graph.program import Stored
 from gtpipe.sentis.graph.tracing import Symbol
 
@@ -25,7 +25,7 @@ _ROWS_AT_ONCE = 32
 class Runner:
     """Safe to call from several threads."""
 
-    def __init__(self, plan: Plan, device: Device, parallel_map: ParallelMap, seed: int, epoch: int) -> None:
+    def __init__(self, plan: Plan, device: Processor, parallel_map: ParallelMap, seed: int, epoch: int) -> None:
         self._plan, self._seed, self._epoch = plan, seed, epoch
         self._executor = functools.cache(lambda graph: Executor(graph, device, parallel_map))
         self._records = plan.schema.records_schema()
@@ -73,7 +73,7 @@ class Runner:
         plan = self._plan_for(group)
         values, stacks = self._evaluate(plan.graph, group)
         records = []
-        tensors: dict[str, Sequence[Cell | None]] = {}
+        tensors: dict[str, Cells] = {}
         for entry in plan.entries:
             if isinstance(entry.value, Symbol):
                 stack = stacks.get(stored_form(entry))
@@ -85,17 +85,20 @@ class Runner:
         return Captures(pa.Table.from_arrays(records, schema=self._records), tensors)
 
 
-def _groups(captures: Captures, most: int) -> list[list[int]]:
+def _groups(captures: Captures, most: int) -> list[Sequence[int]]:
     """The rows, in parts in which each tensor column has one shape or is null throughout."""
-    alike = defaultdict(list)
-    shapes = ([cell and cell.shape for cell in cells] for cells in captures.tensors.values())
-    for row, *own in zip(range(len(captures)), *shapes, strict=True):
-        alike[tuple(own)].append(row)
-    return [rows[start : start + most] for rows in alike.values() for start in range(0, len(rows), most)]
+    parts: Iterable[Sequence[int]] = [range(len(captures))]
+    if mixed := [cells for cells in captures.tensors.values() if len(shapes_of(cells)) > 1]:
+        alike = defaultdict(list)
+        for row, cells in enumerate(zip(*mixed, strict=True)):
+            alike[tuple(cell and cell.shape for cell in cells)].append(row)
+        parts = alike.values()
+    return [rows[start : start + most] for rows in parts for start in range(0, len(rows), most)]
 
 
 def _repeated(captures: Captures, rows: Sequence[int]) -> Captures:
-    uses = Counter(rows)
+    if len(uses := Counter(rows)) == len(rows):
+        return captures.take(rows)
     tensors = {
         name: [SharedCell(cell) if cell and uses[row] > 1 else cell for row, cell in enumerate(cells)]
         for name, cells in captures.tensors.items()
@@ -104,6 +107,8 @@ def _repeated(captures: Captures, rows: Sequence[int]) -> Captures:
 
 
 def concatenate(parts: Sequence[Captures]) -> Captures:
+    if len(parts) == 1:
+        return parts[0]
     return Captures(
         pa.concat_tables(part.records for part in parts).combine_chunks(),
         {name: [cell for part in parts for cell in part.tensors[name]] for name in parts[0].tensors},

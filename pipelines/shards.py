@@ -10,26 +10,20 @@ from gtpipe.perception.formats.exporter import Unusable
 from gtpipe.perception.formats.files import DamagedFileError
 from gtpipe.perception.sink import ShardRecord, Sink
 from gtpipe.pipelines import balance
-from gtpipe.pipelines.gpu_packer import packed_on_gpu
 from gtpipe.pipelines.job import Job, bytes_per_capture, stop
-from gtpipe.pipelines.lanes import GPULanes
 from gtpipe.pipelines.plan import Plan
+from gtpipe.pipelines.processor import Processor
 from gtpipe.pipelines.workers import Workers
-from gtpipe.sentis.device import Device
-from gtpipe.sentis.graph.tracing import Symbol
 
 BECAUSE_STRICT = "This is an error because of --strict."
 
-# Decoded bytes. A batch bounds memory; a shard bounds a file, and the work that an interruption loses.
-_BATCH_BYTES = 64 << 20
+# Decoded bytes. A shard bounds a file, and the work that an interruption loses.
 _SHARD_BYTES = 4 << 30
-_BATCH_ROWS = 256
 _SHARD_ROWS = range(32, 16384)
 # A small dataset is still cut into this many shards, so that several can be under way at once.
 _FEWEST_SHARDS = 12
 # Beyond this, shards grow instead, since every reader holds the whole manifest.
 _MOST_SHARDS = 20_000
-_SHARDS_AT_ONCE = 3
 
 
 def shard_size(rows: int, row_bytes: int) -> int:
@@ -67,25 +61,22 @@ class Shards:
 class ShardWriter:
     """Writes shards with one process's threads and device."""
 
-    def __init__(self, shards: Shards, sink: Sink, device: Device, threads: int) -> None:
+    def __init__(self, shards: Shards, sink: Sink, device: Processor, threads: int) -> None:
         self._shards, self._sink, self._device, self._threads = shards, sink, device, threads
-        self._batch_rows = min(max(_BATCH_BYTES // shards.row_bytes, threads), _BATCH_ROWS)
-        self._for_sink: Callable[[Captures], Captures] = lambda captures: captures
-        if isinstance(device, GPULanes):
-            plan = shards.plan
-            if shards.is_packed:
-                # The store must see an unconfirmed column's values.
-                computed = [entry.column for entry in plan.entries if isinstance(entry.value, Symbol)]
-                columns = [column for column in computed if column.name not in plan.unconfirmed]
-                self._for_sink = functools.partial(packed_on_gpu, columns=columns, device=device)
-            rows = device.share_out(bytes_per_capture(plan.schema), held=0)
-            self._batch_rows = max(1, rows // plan.rows_a_capture)
+        plan = shards.plan
+        rows, self._at_once = device.pace_writing(
+            bytes_per_capture(plan.reads), bytes_per_capture(plan.schema), threads, shards.is_packed
+        )
+        self._batch_rows = max(1, rows // plan.rows_a_capture)
+        # The store must see an unconfirmed column's values.
+        tensors = [each for each in plan.schema.values() if each.is_tensor and each.name not in plan.unconfirmed]
+        self._packable = tensors if shards.is_packed else []
 
     def write(
         self, numbers: Sequence[int], on_rows: Callable[[int], None], on_shard: Callable[[ShardRecord], None]
     ) -> None:
         """The callbacks are called from several threads."""
-        with Workers(self._threads, _SHARDS_AT_ONCE) as pool:
+        with Workers(self._threads, self._at_once) as pool:
             job = Job(self._shards.source, self._shards.plan, self._device, pool.map, self._shards.seed)
             for _ in pool.ahead(lambda number: on_shard(self._write_one(number, job, pool, on_rows)), numbers):
                 pass
@@ -105,12 +96,16 @@ class ShardWriter:
             skipped.append(Skipped(str(capture), reason))
 
         def batches() -> Iterator[Captures]:
-            for start in range(0, len(rows), self._batch_rows):
-                batch = rows[start : start + self._batch_rows]
+            size = -(-len(rows) // -(-len(rows) // self._batch_rows))  # even, so that they can share their buffers
+            for start in range(0, len(rows), size):
+                batch = rows[start : start + size]
                 before = len(skipped)
-                if captures := job.run(batch, on_damage):
+                with self._device.lane():
+                    captures = job.run(batch, on_damage)
+                    captures = captures and self._device.for_sink(captures, self._packable)
+                if captures:
                     records = Captures(captures.records, {})
-                    yield self._for_sink(captures)
+                    yield captures
                     del captures  # or its pixels would be held while the next are made
                     left_out = {what for what, _ in skipped[before:]}
                     tallies.extend(balance.tallies(shards.plan.schema, records, left_out))

@@ -8,8 +8,8 @@ from gtpipe.perception.locations import (
     Location,
 )
 from gtpipe.perception.sink import ShardRecord, Sink
+from gtpipe.pipelines.processor import Processor
 from gtpipe.pipelines.shards import Shards, ShardWriter
-from gtpipe.sentis.device import Device
 
 
 class Site(ABC):
@@ -41,7 +41,7 @@ class Site(ABC):
 
 
 class ThisMachine(Site):
-    def __init__(self, device: Device, threads: int) -> None:
+    def __init__(self, device: Processor, threads: int) -> None:
         self.backend, self._device, self._threads = device.name, device, threads
 
     def write(

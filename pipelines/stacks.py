@@ -1,18 +1,11 @@
 """A tensor column of several captures as one array on the backend's device."""
 
-import functools
-import math
 import threading
 from collections.abc import Sequence
-from typing import Any
 
-import numpy as np
-
-from gtpipe.perception.captures import Cell, ParallelMap, filled
+from gtpipe.perception.captures import AlikeCells, Cell, ParallelMap, filled
 from gtpipe.perception.element_type import Array
-from gtpipe.perception.store import gpu_bands
-from gtpipe.pipelines.cells import read_cells, task_slices
-from gtpipe.pipelines.lanes import GPULanes
+from gtpipe.pipelines.processor import Processor, Unread
 from gtpipe.sentis.device import Device, DeviceArray
 
 
@@ -21,15 +14,18 @@ class Stack:
 
     def __init__(self, array: DeviceArray, device: Device) -> None:
         self.array, self.shape = array, array.shape[1:]
-        self._downloading, self._downloaded = threading.Lock(), functools.cache(lambda: device.download(array))
+        self._device, self._downloading = device, threading.Lock()
+        self._downloaded: Array | None = None
 
     @property
     def on_host(self) -> Array:
         with self._downloading:
-            return self._downloaded()
+            if self._downloaded is None:
+                self._downloaded = self._device.download(self.array)
+            return self._downloaded
 
-    def cells(self) -> list[Cell | None]:
-        return [StackCell(self, row) for row in range(len(self.array))]
+    def cells(self) -> "_StackCells":
+        return _StackCells(self, range(len(self.array)))
 
 
 class StackCell(Cell):
@@ -40,25 +36,34 @@ class StackCell(Cell):
         return filled(out, self.stack.on_host[self.row, ...])
 
 
-def stack_cells(
-    cells: Sequence[Cell | None], shape: Sequence[int], dtype: np.dtype[Any], device: Device, parallel_map: ParallelMap
-) -> DeviceArray:
-    """Cells of one shape as one array on the device, with zeros for a null. Neighbours in a stack are not copied."""
+class _StackCells(AlikeCells):
+    def __init__(self, stack: Stack, rows: Sequence[int]) -> None:
+        self.stack, self.rows, self.shape = stack, rows, stack.shape
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def take(self, rows: slice | Sequence[int]) -> "_StackCells":
+        return _StackCells(self.stack, self.rows[rows] if isinstance(rows, slice) else [self.rows[at] for at in rows])
+
+    def _cell(self, row: int) -> Cell:
+        return StackCell(self.stack, self.rows[row])
+
+
+def stacked(unread: Unread, device: Processor, parallel_map: ParallelMap) -> DeviceArray:
+    """The cells as one array on the device. Neighbours in a stack are not copied."""
+    cells = unread.cells
+    if isinstance(cells, _StackCells) and isinstance(cells.rows, range) and cells.rows.step == 1:
+        return cells.stack.array[cells.rows.start : cells.rows.stop]
+    if isinstance(cells, AlikeCells) and not isinstance(cells, _StackCells):
+        return device.read(unread, parallel_map)
     computed = [cell for cell in cells if isinstance(cell, StackCell)]
-    if len(computed) == len(cells):
-        stack, first = computed[0].stack, computed[0].row
-        if all(cell.stack is stack and cell.row == row for row, cell in enumerate(computed, first)):
-            return stack.array[first : first + len(cells)]
-    array, size = device.empty((len(cells), *shape), dtype), math.prod(shape) * dtype.itemsize
-    if computed and len(computed) + cells.count(None) == len(cells):
-        for row, cell in enumerate(cells):
-            array[row] = cell.stack.array[cell.row] if isinstance(cell, StackCell) else 0
-    elif isinstance(device, GPULanes):
-
-        def fill(rows: slice) -> None:
-            array[rows] = device.read(cells[rows], shape, dtype, parallel_map)
-
-        device.in_parts(fill, len(cells), functools.partial(gpu_bands.room_to_unpack, [size]))
-    else:
-        parallel_map(lambda rows: read_cells(cells[rows], array[rows]), task_slices(len(cells), size))
+    if not computed or len(computed) + cells.count(None) < len(cells):
+        return device.read(unread, parallel_map)
+    stack, first = computed[0].stack, computed[0].row
+    if len(computed) == len(cells) and all(c.stack is stack and c.row == row for row, c in enumerate(computed, first)):
+        return stack.array[first : first + len(cells)]
+    array = device.empty((len(cells), *unread.shape), unread.dtype)
+    for row, cell in enumerate(cells):
+        array[row] = cell.stack.array[cell.row] if isinstance(cell, StackCell) else 0
     return array

@@ -1,6 +1,5 @@
 """Running a plan's graph: its symbols as a few fused programs, with host values between them."""
 
-import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from gtpipe.errors import DataError, UsageError
-from gtpipe.perception.captures import Cell, ParallelMap
-from gtpipe.perception.store.gpu_bands import room_to_unpack
-from gtpipe.pipelines.cells import SharedCell, read_cells, task_slices
+from gtpipe.perception.captures import ParallelMap
+from gtpipe.perception.element_type import Array
 from gtpipe.pipelines.host import GROUP, Fed, Group, Host, SourceColumn
-from gtpipe.pipelines.lanes import GPULanes
-from gtpipe.pipelines.stacks import Stack, stack_cells
-from gtpipe.sentis.device import Device, DeviceArray
+from gtpipe.pipelines.processor import Processor, Unread
+from gtpipe.pipelines.stacks import Stack, stacked
+from gtpipe.pipelines.steady import SteadyValues
+from gtpipe.sentis.device import DeviceArray
 from gtpipe.sentis.graph.program import Program, Stored
 from gtpipe.sentis.graph.tracing import Symbol, ancestors
 
@@ -57,6 +56,7 @@ class Graph:
         self.stages = [[each for each in wanted if self.stage_of[each[0]] == stage] for stage in range(count)]
         self.built: dict[object, _Stage | None] = {}
         """Executors keep their programs here, so that the next pass need not fuse them again."""
+        self.steady = SteadyValues()
 
     @property
     def source_columns(self) -> list[str]:
@@ -73,7 +73,6 @@ class Graph:
 @dataclass(frozen=True)
 class _Stage:
     inputs: Sequence[Symbol]
-    dtypes: Sequence[np.dtype[Any]]
     outputs: Sequence[Stored]
     program: Program
 
@@ -81,8 +80,9 @@ class _Stage:
 class Executor:
     """Evaluates a graph for groups of captures on one device. Safe to call from several threads."""
 
-    def __init__(self, graph: Graph, device: Device, parallel_map: ParallelMap) -> None:
+    def __init__(self, graph: Graph, device: Processor, parallel_map: ParallelMap) -> None:
         self._graph, self._device, self._parallel_map = graph, device, parallel_map
+        self._uploaded: dict[Symbol, tuple[Array, DeviceArray]] = {}
         self._inputs = [graph.inputs(outputs) if outputs else [] for outputs in graph.stages]
         self._readers = Counter(symbol for inputs in self._inputs for symbol in inputs)
 
@@ -102,7 +102,7 @@ class Executor:
             symbol: symbol.dtype if self._is_fed(symbol, number) else graph.array_of[symbol][1]  # type: ignore[attr-defined]
             for symbol in graph.inputs(outputs)
         }
-        return _Stage(list(dtypes), list(dtypes.values()), outputs, Program(dtypes, outputs, self._device))
+        return _Stage(list(dtypes), outputs, Program(dtypes, outputs, self._device))
 
     def _is_fed(self, symbol: Symbol, stage: int) -> bool:
         return symbol not in self._graph.array_of or self._graph.stage_of[symbol] == stage
@@ -112,6 +112,7 @@ class Executor:
         graph = self._graph
         values: dict[Host, Any] = {GROUP: group}
         stacks: dict[Stored, Stack] = {}
+        steady: set[Host] = set()
 
         def operand(node: Node) -> Any:
             if isinstance(node, Host):
@@ -123,14 +124,14 @@ class Executor:
                 return stack.array if (stack := stacks.get(graph.array_of[symbol])) else None
             assert isinstance(symbol, Fed)
             if symbol not in fed:
-                fed[symbol] = self._supply(symbol, values[symbol.host])
+                fed[symbol] = self._supply(symbol, values[symbol.host], symbol.host in steady)
             return fed[symbol]
 
         fed: dict[Symbol, Any] = {}
         for number, inputs in enumerate(self._inputs):
             for host in graph.hosts:
                 if graph.stage_of[host] == number and host not in values:
-                    values[host] = host.function(*map(operand, host.operands))
+                    values[host] = graph.steady.of(host, list(map(operand, host.operands)), steady)
             tensors = {symbol: tensor(symbol, number) for symbol in inputs}
             if stage := self._stage(number, frozenset(symbol for symbol in inputs if tensors[symbol] is None)):
                 arrays = self._run(stage, len(group.captures), [tensors[symbol] for symbol in stage.inputs])
@@ -139,45 +140,24 @@ class Executor:
                 }
         return values, stacks
 
-    def _supply(self, symbol: Fed, value: Any) -> Any:
-        """A fed tensor as an array on the device, as None, or as cells that `_run` reads a few at a time."""
-        device = self._device
+    def _supply(self, symbol: Fed, value: Any, is_steady: bool) -> Unread | DeviceArray | None:
+        if isinstance(value, np.ndarray) and is_steady:
+            if (last := self._uploaded.get(symbol)) is None or last[0] is not value:
+                last = self._uploaded[symbol] = value, self._device.upload(np.asarray(value, symbol.dtype, order="C"))
+            return last[1]
         if isinstance(value, np.ndarray):
-            upload = device.upload_soon if isinstance(device, GPULanes) else device.upload
-            return upload(np.asarray(value, symbol.dtype, order="C"))
-        if value is None or value[0] is None:
+            return self._device.supply(value, symbol.dtype)
+        if value is None or (first := value[0]) is None:
             return None
-        # The GPU would sooner decode a column for each stage than keep it.
-        if self._readers[symbol] == 1 or (isinstance(device, GPULanes) and device.unpacks(value)):
-            return list(value)
-        return stack_cells(value, value[0].shape, symbol.dtype, device, self._parallel_map)
+        unread = Unread(value, first.shape, symbol.dtype)
+        if self._readers[symbol] == 1 or self._device.decodes_again(value):
+            return unread
+        return stacked(unread, self._device, self._parallel_map)
 
-    def _read(self, cells: Sequence[Cell], dtype: np.dtype[Any]) -> DeviceArray:
-        if isinstance(self._device, GPULanes):
-            return self._device.read(cells, cells[0].shape, dtype, self._parallel_map)
-        if len(cells) == 1 and isinstance(cells[0], SharedCell):
-            return cells[0].read()[None]
-        return read_cells(cells, self._device.staging((len(cells), *cells[0].shape), dtype))
-
-    def _run(self, stage: _Stage, count: int, tensors: Sequence[Any]) -> list[DeviceArray]:
-        shapes = tuple(tuple(each[0].shape if isinstance(each, list) else each.shape[1:]) for each in tensors)
+    def _run(self, stage: _Stage, count: int, tensors: Sequence[Unread | DeviceArray]) -> list[DeviceArray]:
+        shapes = tuple(tuple(each.shape if isinstance(each, Unread) else each.shape[1:]) for each in tensors)
         try:
             executable = stage.program.for_shapes(shapes)
         except UsageError as error:
             raise DataError(f"The pipeline does not fit the shapes of this capture. {error}") from None
-        outputs, given = executable.allocate(count), list(zip(tensors, stage.dtypes, strict=True))
-
-        def run(rows: slice) -> None:
-            inputs = [self._read(each[rows], dtype) if isinstance(each, list) else each[rows] for each, dtype in given]
-            executable.run(rows.stop - rows.start, inputs, [output[rows] for output in outputs])
-
-        sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in zip(shapes, stage.dtypes, strict=True)]
-        if isinstance(self._device, GPULanes):
-            read = [size for size, each in zip(sizes, tensors, strict=True) if isinstance(each, list)]
-            between = {kernel.output for kernel in executable.schedule.kernels}.difference(executable.schedule.outputs)
-            computing = sum(read) + sum(buffer.length * buffer.dtype.itemsize for buffer in between)
-            self._device.in_parts(run, count, lambda rows: max(room_to_unpack(read, rows), computing * rows))
-        else:
-            # A capture is decoded and used at once by one thread, while its pixels are still in that core's cache.
-            self._parallel_map(run, task_slices(count, sum(sizes) + sum(each.nbytes for each in outputs) // count))
-        return outputs
+        return self._device.compute(executable, count, tensors, self._parallel_map)

@@ -3,7 +3,7 @@
 import itertools
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from typing import Self, TypeVar
 
 import numpy as np
@@ -56,9 +56,8 @@ class Workers:
         submitted = (self._drivers.submit(function, item) for item in items)
         futures = deque(itertools.islice(submitted, self._depth))
         while futures:
-            wait([futures[0]])
-            futures.extend(itertools.islice(submitted, 1))
             yield futures.popleft().result()
+            futures.extend(itertools.islice(submitted, 1))
 
     def __enter__(self) -> Self:
         return self

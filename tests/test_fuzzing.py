@@ -19,7 +19,7 @@ from rows import rows_of
 import gtpipe
 from gtpipe.errors import GtpipeError
 from gtpipe.perception.store.bands import pack
-from gtpipe.perception.store.cells import Entry, PackedCell
+from gtpipe.perception.store.cells import Entry, Home, PackedCell
 from gtpipe.perception.store.files import LocalFiles, StoredFile
 
 pytestmark = pytest.mark.filterwarnings("ignore::gtpipe.GtpipeWarning")
@@ -179,7 +179,7 @@ def test_the_codec_behind_a_checksum_that_matches(sample, tmp_path, name):
         )
         with contextlib.suppress(GtpipeError):
             assert (
-                PackedCell(LocalFiles(tmp_path), StoredFile("cell", len(content), 0), column, entry).read().shape
+                PackedCell(Home(LocalFiles(tmp_path), StoredFile("cell", len(content), 0), column), entry).read().shape
                 == array.shape
             )
 

@@ -1,6 +1,7 @@
-"""Reading and checking many cells in one call that never takes the GIL. Only for Linux.
+"""Reading, checking and decoding many cells in one call that never takes the GIL. Only for Linux.
 
-Handing the GIL from thread to thread twice for each cell takes longer than the GPU takes to decode it.
+Handing the GIL from thread to thread at each of a cell's steps would keep half of 16 cores idle.
+Each function returns the rows that it did not manage. The caller reads those itself, and so learns what is wrong.
 """
 
 import ctypes
@@ -14,37 +15,64 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic
+from numba.extending import intrinsic, register_jitable
 
 from gtpipe._jit import kernel
 from gtpipe.perception.element_type import Array
+from gtpipe.perception.store import filters
+from gtpipe.perception.store.bands import TABLE_ENTRY
+from gtpipe.perception.store.cells import Home
+from gtpipe.perception.store.filters import Filter
+from gtpipe.perception.store.packed_cells import BOTTOM, CHECKSUM, FILE_SIZE, FILTER, LENGTH, OFFSET, TOP
 
-_FLAGS = os.O_RDONLY | getattr(os, "O_CLOEXEC", 0)
+_FLAGS, _SEEK_END = os.O_RDONLY | getattr(os, "O_CLOEXEC", 0), os.SEEK_END
+_ENTRY_SIZE = TABLE_ENTRY.itemsize
+_FUNCTIONS = {
+    None: ("open", "lseek", "pread", "close"),
+    "xxhash._xxhash": ("XXH3_64bits",),
+    "imagecodecs._zstd": ("ZSTD_createDCtx", "ZSTD_decompressDCtx", "ZSTD_freeDCtx"),
+}
+_OPEN, _SEEK, _PREAD, _CLOSE, _XXH3, _NEW_ZSTD, _ZSTD, _FREE_ZSTD = range(8)
+
+_add_bytes, _add_words = (register_jitable(each.__wrapped__) for each in (filters.add_bytes, filters.add_words))  # type: ignore[attr-defined]
 
 
 @functools.cache
-def _functions() -> Array | None:
-    """The addresses of open, pread, close and XXH3."""
+def _addresses() -> Array | None:
     if sys.platform != "linux":
         return None
-    system, hashes = ctypes.CDLL(None), ctypes.CDLL(importlib.import_module("xxhash._xxhash").__file__)
-    if not hasattr(hashes, "XXH3_64bits"):
-        return None
-    functions = system.open, system.pread, system.close, hashes.XXH3_64bits
-    return np.array([ctypes.cast(function, ctypes.c_void_p).value for function in functions], np.int64)
+    found = []
+    for module, names in _FUNCTIONS.items():
+        library = ctypes.CDLL(module and importlib.import_module(module).__file__)
+        if not all(hasattr(library, name) for name in names):
+            return None
+        found += [ctypes.cast(getattr(library, name), ctypes.c_void_p).value for name in names]
+    return np.array(found, np.int64)
 
 
-def read_checked(paths: Sequence[str], ranges: Array, out: Array) -> Array:
-    """`ranges` has a uint64 row for each path: offset, length, checksum, and where in `out` the bytes go.
+def names_of(homes: Sequence[Home]) -> Array:
+    """Their paths as rows of bytes that each end in 0."""
+    paths = [home.path for home in homes]
+    width = max(map(len, paths), default=0) + 1
+    return np.array(paths, f"S{width}").view(np.uint8).reshape(len(paths), width)
 
-    Says which were read whole and match their checksum. The caller reads the others itself, to learn why not.
-    """
-    done = np.zeros(len(paths), bool)
-    if (functions := _functions()) is not None:
-        assert out.flags.carray and (ranges[:, 3] + ranges[:, 1] <= out.nbytes).all()
-        names = np.array([os.fsencode(path) + b"\0." for path in paths])
-        _read(functions, names.ctypes.data, names.itemsize, ranges.view(np.int64), out.ctypes.data, done)
-    return done
+
+def read(names: Array, table: Array, starts: Array, out: Array) -> Sequence[int]:
+    """Put the stored bytes of the cells of a `PackedCells.table` at these places of `out`."""
+    return _left(_read, names, table, starts, out)
+
+
+def unpack(names: Array, table: Array, stored: Array, row_size: int, band_size: int, out: Array) -> Sequence[int]:
+    """Decode the cells into the rows of `out`. `stored` has room for the longest."""
+    return _left(_unpack, names, table, stored, row_size, band_size, out.shape[1], out.reshape(len(out), -1).view("u1"))
+
+
+def _left(function: Any, names: Array, *arguments: Any) -> Sequence[int]:
+    if (functions := _addresses()) is None or names.shape[1] == 1:  # no file is on this machine
+        return range(len(names))
+    done = np.zeros(len(names), bool)
+    function(functions, names, done, *arguments)
+    return [row for row, is_done in enumerate(done.tolist()) if not is_done]
 
 
 @intrinsic  # type: ignore[untyped-decorator]
@@ -59,13 +87,59 @@ def _call(typing_context: Any, address: Any, arguments: Any) -> Any:
     return types.int64(types.int64, types.UniTuple(types.int64, len(arguments))), build
 
 
-@kernel("void(int64[::1], int64, int64, int64[:, ::1], int64, boolean[::1])")
-def _read(functions: Array, names: int, name_size: int, ranges: Array, out: int, done: Array) -> None:
-    open_file, pread, close, xxh3 = functions
-    for cell in range(len(ranges)):
-        offset, length, checksum, start = ranges[cell]
-        descriptor = np.int64(np.int32(_call(open_file, (names + cell * name_size, np.int64(_FLAGS)))))
-        if descriptor >= 0:
-            is_whole = _call(pread, (descriptor, out + start, length, offset)) == length
-            _call(close, (descriptor,))
-            done[cell] = is_whole and _call(xxh3, (out + start, length)) == checksum
+@register_jitable  # type: ignore[untyped-decorator]
+def _fetch(functions: Array, name: Array, cell: Array, out: Array) -> bool:
+    """Whether the cell's file has its size, and the cell was read whole and matches its checksum."""
+    descriptor = np.int64(np.int32(_call(functions[_OPEN], (np.int64(name.ctypes.data), np.int64(_FLAGS)))))
+    if descriptor < 0:
+        return False
+    address, length = np.int64(out.ctypes.data), cell[LENGTH]
+    is_whole = (
+        _call(functions[_SEEK], (descriptor, np.int64(0), np.int64(_SEEK_END))) == cell[FILE_SIZE]
+        and _call(functions[_PREAD], (descriptor, address, length, cell[OFFSET])) == length
+    )
+    _call(functions[_CLOSE], (descriptor,))
+    return bool(is_whole and _call(functions[_XXH3], (address, length)) == cell[CHECKSUM])
+
+
+_COMMON = "int64[::1], uint8[:, ::1], boolean[::1], int64[:, ::1]"
+
+
+@kernel(f"void({_COMMON}, int64[::1], uint8[::1])")
+def _read(functions: Array, names: Array, done: Array, table: Array, starts: Array, out: Array) -> None:
+    for row in range(len(table)):
+        done[row] = _fetch(functions, names[row], table[row], out[starts[row] :])
+
+
+@kernel(f"void({_COMMON}, uint8[::1], int64, int64, int64, uint8[:, ::1])")
+def _unpack(
+    functions: Array,
+    names: Array,
+    done: Array,
+    table: Array,
+    stored: Array,
+    row_size: int,
+    band_size: int,
+    height: int,
+    out: Array,
+) -> None:
+    """Band by band, so that each is unfiltered while it is in the core's cache."""
+    size, zstd = out.shape[1], _call(functions[_NEW_ZSTD], (np.int64(0),))
+    count = -(-size // band_size)
+    for row in range(len(table) if zstd else 0):
+        cell, end = table[row], count * _ENTRY_SIZE
+        is_sound, which = _fetch(functions, names[row], cell, stored), cell[FILTER]
+        for at in range(count):
+            start, end = end, end + stored[at * _ENTRY_SIZE :][:4].view(np.uint32)[0]
+            is_sound = is_sound and end <= cell[LENGTH]
+            first, band = at * band_size, out[row, at * band_size :][:band_size]
+            if is_sound and first + band_size > size // height * cell[TOP] and first < size // height * cell[BOTTOM]:
+                target, source = np.int64(band.ctypes.data), np.int64(stored.ctypes.data) + start
+                is_sound = _call(functions[_ZSTD], (zstd, target, len(band), source, end - start)) == len(band)
+                rows = band.reshape(-1, row_size)
+                if which in (Filter.UP.value, Filter.GREEN_UP.value):
+                    _add_bytes(rows, len(rows), which == Filter.GREEN_UP.value)
+                elif which != Filter.NONE.value:
+                    _add_words(rows, rows.view(np.uint32), len(rows), which == Filter.WORD_SLOPE.value)
+        done[row] = is_sound and end == cell[LENGTH]
+    _call(functions[_FREE_ZSTD], (zstd,))

@@ -26,7 +26,7 @@ _Value = TypeVar("_Value", bound=_Sized)
 class ByteCache:
     """Safe across threads. It starts empty in another process, whether forked or unpickled.
 
-    A record batch that is asked for again after it fell out goes to a temporary file, and is mapped from there.
+    An array that is asked for again after it fell out goes to a temporary file, and is mapped from there.
     Otherwise each row of a large, shuffled dataset would cost the decoding of a whole row group.
     """
 
@@ -52,7 +52,7 @@ class ByteCache:
         value = load()
         size = value.nbytes
         with self._lock:
-            if key in self._evicted and key not in self._spilled and isinstance(value, pa.RecordBatch):
+            if key in self._evicted and key not in self._spilled and isinstance(value, pa.StructArray):
                 with contextlib.suppress(OSError):  # with no room on the disk, reading is only slower
                     self._spilled[key] = self._spill.mapped(value)
             if key not in self._entries and key not in self._spilled:
@@ -75,12 +75,13 @@ class ByteCache:
 
 
 class _Spill:
-    """Temporary files, which the system removes when their last batch is gone, however the process ends."""
+    """Temporary files, which the system removes when their last array is gone, however the process ends."""
 
     def __init__(self) -> None:
         self._content, self._used = pa.py_buffer(b""), 0
 
-    def mapped(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+    def mapped(self, array: pa.StructArray) -> pa.StructArray:
+        batch = pa.RecordBatch.from_struct_array(array)
         message = batch.serialize()
         if self._used + message.size > self._content.size:
             file = tempfile.TemporaryFile(prefix="gtpipe-labels-")  # noqa: SIM115 - closed with this object
@@ -94,4 +95,4 @@ class _Spill:
         self._file.flush()
         stored = self._content.slice(self._used, message.size)
         self._used += message.size
-        return pa.ipc.read_record_batch(stored, batch.schema)
+        return pa.ipc.read_record_batch(stored, batch.schema).to_struct_array()

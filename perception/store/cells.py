@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import os
 import threading
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -20,6 +21,7 @@ from gtpipe.perception.schema import Column
 from gtpipe.perception.store import bands
 from gtpipe.perception.store.bands import Packing
 from gtpipe.perception.store.files import Files, StoredFile
+from gtpipe.perception.values import numpy_view
 
 INDEX_TYPE = pa.struct(
     {
@@ -58,24 +60,15 @@ def index_entries(index: pa.StructArray) -> list[Entry | None]:
     if index.null_count:
         present = iter(index_entries(index.drop_null()))
         return [next(present) if valid else None for valid in index.is_valid().to_pylist()]
-    # By field and through NumPy, since Arrow makes Python values several times more slowly.
-    offsets, lengths, checksums, shapes, *packings = map(index.field, range(INDEX_TYPE.num_fields))
-    ends, axes = _numbers(shapes.offsets), _numbers(shapes.values)
-    return list(
-        map(
-            Entry,
-            _numbers(offsets),
-            _numbers(lengths),
-            _numbers(checksums),
-            [tuple(axes[start:end]) for start, end in itertools.pairwise(ends)],
-            map(_packing, *map(_numbers, packings)),
-        )
-    )
+    offsets, lengths, checksums, ends, axes, *packings = (field.tolist() for field in index_fields(index))
+    shapes = [tuple(axes[start:end]) for start, end in itertools.pairwise(ends)]
+    return list(map(Entry, offsets, lengths, checksums, shapes, map(_packing, *packings)))
 
 
-def _numbers(array: pa.Array) -> list[int]:
-    numbers: list[int] = array.to_numpy().tolist()
-    return numbers
+def index_fields(index: pa.StructArray) -> list[Array]:
+    """The fields of an index without nulls, with the shapes as two: where each ends, and all their axes."""
+    *places, shapes, which, row_sizes, band_sizes = map(index.field, range(INDEX_TYPE.num_fields))
+    return list(map(numpy_view, (*places, shapes.offsets, shapes.values, which, row_sizes, band_sizes)))
 
 
 def element_dtype(column: Column) -> np.dtype[Any]:
@@ -96,17 +89,25 @@ def shape_fault(shape: tuple[int, ...], column: Column) -> str | None:
     return None
 
 
+class Home:
+    """The file that holds some cells."""
+
+    def __init__(self, files: Files, file: StoredFile, column: Column) -> None:
+        self.files, self.file, self.column = files, file, column
+        self.path = os.fsencode(files.path_of(file)) if files.is_local else b""
+
+
 class StoredCell(Cell):
     """A tensor in a dataset's file. Its claims are checked here, since callers allocate by its shape."""
 
-    def __init__(self, files: Files, file: StoredFile, column: Column, entry: Entry) -> None:
-        self._files, self._file = files, file
+    def __init__(self, home: Home, entry: Entry) -> None:
+        self.home, self._files, self._file, column = home, home.files, home.file, home.column
         self.entry, self.shape, self.dtype = entry, entry.shape, element_dtype(column)
         size = math.prod(entry.shape) * self.dtype.itemsize
         is_plainly_right = entry.shape == column.shape and 0 < size <= MAX_TENSOR_BYTES
         if not is_plainly_right and (fault := shape_fault(entry.shape, column)):
             raise self._damaged(fault)
-        if not (0 <= entry.offset <= entry.offset + entry.length <= file.size and self._could_hold(size)):
+        if not (0 <= entry.offset <= entry.offset + entry.length <= self._file.size and self._could_hold(size)):
             raise self._damaged("has an index entry that cannot be right")
 
     def read(self, out: Array | None = None) -> Array:
@@ -174,7 +175,7 @@ class PackedCell(StoredCell):
         return self._damaged("does not decompress to its shape")
 
     def _fill(self, out: Array, needed: range | None = None) -> None:
-        if not bands.unpack(self.stored_bytes(_scratch(self.entry.length)), self.entry.packing, out, needed):
+        if not bands.unpack(self.stored_bytes(scratch(self.entry.length)), self.entry.packing, out, needed):
             raise self.undecodable()
 
 
@@ -194,17 +195,7 @@ class UnsealedCell(Cell):
         return filled(out, values)
 
 
-def read_stored(cells: Sequence[StoredCell], starts: Sequence[int], out: Array) -> None:
-    """Put the cells' `stored_bytes` at these places of `out`."""
-    from gtpipe.perception.store.bulk_read import read_checked  # it loads numba
-
-    ranges = np.array([(*cell.entry[:3], start) for cell, start in zip(cells, starts, strict=True)], np.uint64)
-    done = read_checked([cell._files.path_of(cell._file) for cell in cells], ranges, out)
-    for cell, start in itertools.compress(zip(cells, starts, strict=True), (~done).tolist()):
-        cell.stored_bytes(out[start : start + cell.entry.length])
-
-
-def _scratch(size: int) -> Array:
+def scratch(size: int) -> Array:
     """Bytes that are this thread's until it asks again."""
     buffer: Array | None = getattr(_thread, "buffer", None)
     if buffer is None or len(buffer) < size:

@@ -48,9 +48,9 @@ def undo_filter(which: int, data: Array, row_size: int, band_size: int) -> None:
         return
     rows, band_rows = data.reshape(-1, row_size), band_size // row_size
     if which in (Filter.UP, Filter.GREEN_UP):
-        _add_bytes(rows, band_rows, which == Filter.GREEN_UP)
+        add_bytes(rows, band_rows, which == Filter.GREEN_UP)
     else:
-        _add_words(rows, rows.view(np.uint32), band_rows, which == Filter.WORD_SLOPE)
+        add_words(rows, rows.view(np.uint32), band_rows, which == Filter.WORD_SLOPE)
 
 
 @kernel("void(Array(uint8, 2, 'C', readonly=True), uint8[:, ::1], intp, boolean)")
@@ -71,7 +71,7 @@ def _subtract_bytes(rows: Array, out: Array, band_rows: int, green: bool) -> Non
 
 
 @kernel("void(uint8[:, ::1], intp, boolean)")
-def _add_bytes(rows: Array, band_rows: int, green: bool) -> None:
+def add_bytes(rows: Array, band_rows: int, green: bool) -> None:
     # Green is right of red and left of blue: masked, shifted loads find it with no shuffle of channels.
     size = rows.shape[1]
     is_red, is_blue = np.zeros(size, np.uint8), np.zeros(size, np.uint8)
@@ -105,7 +105,7 @@ def _subtract_words(rows: Array, out: Array, band_rows: int, slope: bool) -> Non
 
 
 @kernel("void(uint8[:, ::1], uint32[:, ::1], intp, boolean)")
-def _add_words(planes: Array, rows: Array, band_rows: int, slope: bool) -> None:
+def add_words(planes: Array, rows: Array, band_rows: int, slope: bool) -> None:
     """`planes` and `rows` are the same memory."""
     count = rows.shape[1]
     delta, zeros = np.empty(count, np.uint32), np.zeros(count, np.uint32)

@@ -2,20 +2,18 @@
 
 import functools
 import itertools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gtpipe.errors import BackendError
-from gtpipe.perception.captures import ParallelMap
 from gtpipe.perception.element_type import Array
 from gtpipe.perception.store import nvcomp
 from gtpipe.perception.store.bands import TABLE_ENTRY, Packing
-from gtpipe.perception.store.cells import PackedCell, read_stored
 from gtpipe.perception.store.filters import Filter
 from gtpipe.perception.store.nvcomp import DeviceArray, cupy
+from gtpipe.perception.store.packed_cells import FILTER, LENGTH, PackedCells
 
 Pinned = Callable[[int], Array]
 """Gives that many bytes of host memory from which the GPU can copy on its own."""
@@ -23,7 +21,9 @@ Pinned = Callable[[int], Array]
 _ALIGNMENT = 16
 _BLOCK = 256
 # Tasks of about this size keep the workers busy, and the cost of handing them out small.
-_READ_TASK_BYTES = 8 << 20
+_READ_TASK_BYTES = 16 << 20
+# With less scratch for each decoded byte than this, nvCOMP would be called too often.
+_LEAST_SCRATCH_RATIO = 1.3
 
 # A thread goes down one column of one band. `filtered` has a band every `stride` bytes.
 _FILTER = f"""
@@ -74,7 +74,12 @@ extern "C" __global__ void kernel(unsigned char* joined, const long long* starts
     for (int at = threadIdx.x; at < lengths[blockIdx.x]; at += blockDim.x)
         joined[starts[blockIdx.x] + at] = bands[blockIdx.x][at];
 }"""
-SOURCES = _UNDO, _APPLY, _JOIN
+_AIM = """
+extern "C" __global__ void kernel(long long* targets, long long first, long long stride, long long count) {
+    long long band = (long long)blockIdx.x * blockDim.x + threadIdx.x;
+    if (band < count) targets[band] = first + band * stride;
+}"""
+SOURCES = _UNDO, _APPLY, _JOIN, _AIM
 
 
 @functools.cache
@@ -105,6 +110,7 @@ class _Cut(NamedTuple):
     def stride(self) -> int:
         return int(_aligned(self.band_size))
 
+    @functools.lru_cache(32)  # noqa: B019 - a tuple of three numbers
     def lengths(self, items: int) -> Array:
         return np.tile(np.minimum(self.band_size, self.size - np.arange(self.bands) * self.band_size), items)
 
@@ -118,63 +124,76 @@ class _Cut(NamedTuple):
         _kernel(source)(grid, (_BLOCK,), (plain, filtered, filters, *sizes))
 
 
-def room_to_unpack(sizes: Sequence[int], items: int) -> float:
-    """The device memory for that many tensors of each size: all of them, packed bytes, and nvCOMP's scratch."""
-    largest = max(sizes, default=0) * items
-    return sum(sizes) * items + 0.4 * largest + nvcomp.SCRATCH_RATIO * min(largest, nvcomp.BYTES_AT_ONCE)
+def room_to_unpack(sizes: Sequence[float], at_best: bool) -> float:
+    """The device memory for arrays of these sizes and nvCOMP's scratch: the least, or the most that helps."""
+    return sum(sizes) + max(sizes, default=0) * (nvcomp.SCRATCH_RATIO if at_best else _LEAST_SCRATCH_RATIO)
 
 
-def can_unpack(cells: Sequence[PackedCell]) -> bool:
-    """For cells of one shape."""
-    cuts = {cell.entry.packing[1:] for cell in cells}
-    return len(cuts) == 1 and 0 not in cells[0].shape and cuts.pop()[1] < 1 << 24 and nvcomp.library() is not None
+def can_unpack(cells: PackedCells) -> bool:
+    return cells.band_size < 1 << 24 and nvcomp.library() is not None
 
 
-def unpack(
-    cells: Sequence[PackedCell], pinned: Pinned, parallel_map: ParallelMap
-) -> tuple[DeviceArray, Callable[[], None]]:
-    """Queue the decoding of the cells into one array. Call the check once the stream has done it."""
-    first, items, empty = cells[0], len(cells), cupy().empty
-    cut = _Cut.of(math.prod(first.shape) * first.dtype.itemsize, first.entry.packing)
-    lengths, filters = np.array([(cell.entry.length, cell.entry.packing.filter) for cell in cells]).T
-    # One upload carries the cells, then nvCOMP's table, then the filters.
-    *starts, table_start = np.cumsum([0, *_aligned(lengths)]).tolist()
-    filters_start = table_start + 4 * 8 * items * cut.bands
-    staged = pinned(filters_start + items)
+class Unpacking:
+    """Cells on their way into one array. What is uploaded is the cells, then for each band four numbers for nvCOMP
+    and room for two from it, then the filters."""
 
-    step = -(-items // (1 + table_start // _READ_TASK_BYTES))
-    parallel_map(lambda at: read_stored(cells[at : at + step], starts[at : at + step], staged), range(0, items, step))
-    table_size = cut.bands * TABLE_ENTRY.itemsize
-    band_lengths = staged[np.add.outer(starts, np.arange(table_size))].view(TABLE_ENTRY)["length"].astype(np.int64)
-    _refuse(cells, band_lengths.sum(axis=1) != lengths - table_size)
+    def __init__(self, cells: PackedCells) -> None:
+        self._cells, self._cut = cells, _Cut.of(cells.size, Packing(0, cells.row_size, cells.band_size))
+        self._bands, ends = len(cells) * self._cut.bands, np.cumsum(_aligned(cells.table[:, LENGTH]))
+        self._starts, self._wanted = np.append(0, ends[:-1]), self._cut.lengths(len(cells))
+        bounds = itertools.accumulate((4 * 8 * self._bands, (8 + 4) * self._bands, len(cells)), initial=int(ends[-1]))
+        self._table, self._outcome, self._filters = itertools.starmap(slice, itertools.pairwise(bounds))
+        self.sent: int = self._filters.stop
+        self.decoded = self._bands * self._cut.stride
 
-    uploaded, filtered = empty(len(staged), np.uint8), empty(items * cut.bands * cut.stride, np.uint8)
-    offsets = np.cumsum(band_lengths, axis=1) - band_lengths + np.add(starts, table_size)[:, None]
-    targets, wanted = filtered.data.ptr + np.arange(items * cut.bands) * cut.stride, cut.lengths(items)
-    table = [uploaded.data.ptr + offsets.ravel(), band_lengths.ravel(), targets, wanted]
-    staged[table_start:filters_start].view(np.int64).reshape(4, -1)[...] = table
-    staged[filters_start:] = filters
-    uploaded.set(staged)
-    got, statuses = nvcomp.decompress(uploaded[table_start:filters_start].view(np.int64).reshape(4, -1), cut.band_size)
-    outcome = pinned(12 * len(wanted))
-    got, statuses = (
-        each.get(out=part.view(each.dtype), blocking=False)
-        for each, part in zip((got, statuses), np.split(outcome, [8 * len(wanted)]), strict=True)
-    )
-    plain = filtered
-    if filters.any() or cut.bands * cut.stride != cut.size:
-        plain = empty(items * cut.size, np.uint8)
-        cut.run_filter(_UNDO, plain, filtered, uploaded[filters_start:], not filters.any())
+    def reads(self, staged: Array, landed: DeviceArray) -> Sequence[Callable[[], object]]:
+        self._staged, self._landed, count = staged, landed, len(self._cells)
+        staged[self._filters] = self._cells.table[:, FILTER]
+        step = -(-count // (1 + self.sent // _READ_TASK_BYTES))
+        return self._cells.readers(self._starts, staged, [slice(at, at + step) for at in range(0, count, step)])
 
-    def check(in_use: object = staged) -> None:
-        _refuse(cells, ((got != wanted) | (statuses != 0)).reshape(items, -1).any(axis=1))
+    def describe(self) -> None:
+        """After the reads, and before the upload."""
+        staged, size = self._staged, self._cut.bands * TABLE_ENTRY.itemsize
+        sources, lengths, _, rooms = staged[self._table].view(np.int64).reshape(4, len(self._cells), -1)
+        from_each_byte = np.ndarray((len(staged) - size + 1, size), np.uint8, staged, strides=(1, 1))
+        lengths[...] = from_each_byte[self._starts].view(TABLE_ENTRY)["length"]
+        ends = np.cumsum(lengths, axis=1)
+        self._refuse(ends[:, -1] != self._cells.table[:, LENGTH] - size)
+        sources[...] = ends - lengths + (self._landed.data.ptr + size + self._starts)[:, None]
+        rooms[...] = self._wanted.reshape(rooms.shape)
 
-    return plain.view(first.dtype).reshape(items, *first.shape), check
+    def array(self, room: int) -> DeviceArray:
+        cells, cut, empty = self._cells, self._cut, cupy().empty
+        is_filtered = bool(cells.table[:, FILTER].any())
+        is_moved = is_filtered or cut.bands * cut.stride != cut.size
+        step, scratch_size = nvcomp.bands_at_once(self._bands, cut.band_size, room - self.decoded)
+        # What stays comes first in memory, so that what goes leaves one gap. Moved bytes take the scratch's place.
+        if is_moved:
+            scratch, bands = empty(max(scratch_size, self.decoded), np.uint8), empty(self.decoded, np.uint8)
+        else:
+            bands, scratch = empty(self.decoded, np.uint8), empty(scratch_size, np.uint8)
+        table = self._landed[self._table].view(np.int64).reshape(4, -1)
+        _kernel(_AIM)((-(-self._bands // _BLOCK),), (_BLOCK,), (table[2], bands.data.ptr, cut.stride, self._bands))
+        nvcomp.decompress(table, step, scratch, self._landed[self._outcome])
+        del scratch
+        plain = empty(len(cells) * cut.size, np.uint8) if is_moved else bands
+        if is_moved:
+            cut.run_filter(_UNDO, plain, bands, self._landed[self._filters], not is_filtered)
+        return plain.view(cells.dtype).reshape(len(cells), *cells.shape)
 
+    def ask(self) -> None:
+        self._landed[self._outcome].get(out=self._staged[self._outcome], blocking=False)
 
-def _refuse(cells: Sequence[PackedCell], is_bad: Array) -> None:
-    if is_bad.any():
-        raise cells[int(is_bad.argmax())].undecodable()
+    def check(self) -> None:
+        outcome = self._staged[self._outcome]
+        if outcome.tobytes() != self._wanted.tobytes() + bytes(4 * self._bands):
+            lengths, statuses = outcome[: 8 * self._bands].view(np.int64), outcome[8 * self._bands :].view(np.int32)
+            self._refuse(((lengths != self._wanted) | (statuses != 0)).reshape(len(self._cells), -1).any(axis=1))
+
+    def _refuse(self, is_bad: Array) -> None:
+        if is_bad.any():
+            raise self._cells.undecodable(int(is_bad.argmax()))
 
 
 def room_to_pack(columns: Sequence[tuple[int, Packing]], items: int) -> float:

@@ -6,6 +6,7 @@ A call takes device arrays with an entry for each band, and is queued on CuPy's 
 import ctypes
 import functools
 import importlib
+import math
 import warnings
 from ctypes import c_size_t, c_void_p
 from typing import Any
@@ -15,8 +16,7 @@ from gtpipe.errors import BackendError, GtpipeWarning
 DeviceArray = Any
 
 SCRATCH_RATIO = 3.1
-"""Measured: decompressing needs this many times its output. So one call is given at most BYTES_AT_ONCE."""
-BYTES_AT_ONCE = 300 << 20
+"""Measured: decompressing needs this many times its output."""
 
 
 class _Options(ctypes.Structure):
@@ -54,6 +54,7 @@ def _call(name: str, *arguments: Any, on_stream: bool = True) -> None:
         raise BackendError(f"nvCOMP's {name} failed with status {status}. Choose the CPU backend (--backend cpu).")
 
 
+@functools.lru_cache(256)
 def scratch_size(direction: str, bands: int, band_size: int) -> int:
     """`direction` is "Compress" or "Decompress"."""
     size = c_size_t()
@@ -67,24 +68,31 @@ def most_compressed_size(band_size: int) -> int:
     return size.value
 
 
-def decompress(table: DeviceArray, band_size: int) -> tuple[DeviceArray, DeviceArray]:
+def bands_at_once(count: int, band_size: int, room: int) -> tuple[int, int]:
+    """How many of `count` bands to decompress in a call so that its scratch fits `room`, and that scratch."""
+    calls = min(max(math.ceil(SCRATCH_RATIO * count * band_size / max(room, 1)), 1), count)
+    step = -(-count // calls)
+    return step, scratch_size("Decompress", step, band_size)
+
+
+def decompress(table: DeviceArray, step: int, scratch: DeviceArray, outcome: DeviceArray) -> None:
     """`table` has four rows: where bands are, their lengths, where to put them, and the room there.
 
-    Returns each band's new length, and its status, which is 0 if all went well.
+    The bytes of `outcome` get each band's new length as an int64, and then each one's status as an int32, 0 for well.
     """
     count = table.shape[1]
-    step = -(-count // -(-count * band_size // BYTES_AT_ONCE))
-    scratch = cupy().empty(scratch_size("Decompress", step, band_size), "u1")
-    new_lengths, statuses = cupy().empty(count, "i8"), cupy().empty(count, "i4")
-    for part in (slice(start, start + step) for start in range(0, count, step)):
-        sources, lengths, targets, rooms = (table[row, part] for row in range(4))
-        inputs = sources, lengths, rooms, new_lengths[part], len(sources)
-        _call("DecompressAsync", *inputs, scratch, scratch.size, targets, _Options(), statuses[part])
-    return new_lengths, statuses
+    for at in range(0, count, step):
+        sources, lengths, targets, rooms = (table.data.ptr + 8 * (row * count + at) for row in range(4))
+        inputs = sources, lengths, rooms, outcome.data.ptr + 8 * at, min(step, count - at)
+        statuses = outcome.data.ptr + 8 * count + 4 * at
+        _call("DecompressAsync", *inputs, scratch, scratch.size, targets, _Options(), statuses)
 
 
 def compress(table: DeviceArray, band_size: int) -> tuple[DeviceArray, DeviceArray]:
-    """As `decompress`, with no row for the room: each target must have `most_compressed_size`."""
+    """`table` is as for `decompress`, with no row for the room: each target must have `most_compressed_size`.
+
+    Returns each band's new length, and its status.
+    """
     (sources, lengths, targets), count = table, table.shape[1]
     new_lengths, statuses = cupy().empty(count, "i8"), cupy().empty(count, "i4")
     scratch = cupy().empty(scratch_size("Compress", count, band_size), "u1")

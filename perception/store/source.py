@@ -10,15 +10,17 @@ import pyarrow as pa
 import xxhash
 
 from gtpipe.errors import DataError, OutOfRangeError
-from gtpipe.perception.captures import Captures, Cell, ParallelMap, Source
+from gtpipe.perception.captures import Captures, Cells, ParallelMap, Source
 from gtpipe.perception.locations import Location
 from gtpipe.perception.schema import Column
 from gtpipe.perception.store import names
 from gtpipe.perception.store.cache import ByteCache
 from gtpipe.perception.store.captures_file import CapturesReader, parquet_schema
-from gtpipe.perception.store.cells import PackedCell, PlainCell, index_entries
+from gtpipe.perception.store.cells import Home, PackedCell, PlainCell, index_entries
 from gtpipe.perception.store.files import Files, StoredFile
-from gtpipe.perception.store.manifest import Layout, Shard, is_unfinished, load_manifest
+from gtpipe.perception.store.manifest import Layout, is_unfinished, load_manifest
+from gtpipe.perception.store.packed_cells import PackedCells
+from gtpipe.perception.values import numpy_view
 
 _CACHE_SIZE = 128 * 1024 * 1024
 
@@ -38,16 +40,6 @@ class _Selection:
     """The records, then the index of each of `tensors`."""
     records: pa.Schema
     tensors: Sequence[Column]
-
-
-@dataclass
-class _Run:
-    """Rows that lie side by side in one row group."""
-
-    shard: Shard
-    group: pa.RecordBatch
-    start: int
-    count: int = 1
 
 
 class StoreSource(Source):
@@ -98,12 +90,11 @@ class StoreSource(Source):
 
     def read(self, rows: Sequence[int], columns: Sequence[str]) -> Captures:
         selection = self._select(frozenset(columns))
-        runs = self._runs(rows, selection)
-        if not runs:
+        pieces, shards = self._pieces(rows, selection)
+        if not pieces:
             return Captures(selection.records.empty_table(), {each.name: [] for each in selection.tensors})
-        arrays = _joined([run.group.slice(run.start, run.count) for run in runs])
+        arrays = _joined(pieces)
         records, indexes = arrays[: len(selection.records)], arrays[len(selection.records) :]
-        shards = [run.shard for run in runs for _ in range(run.count)]
         return Captures(
             pa.Table.from_arrays(records, schema=selection.records),
             {
@@ -124,52 +115,65 @@ class StoreSource(Source):
             )
         return self._selections[columns]
 
-    def _runs(self, rows: Sequence[int], selection: _Selection) -> list[_Run]:
-        runs: list[_Run] = []
-        following = group_end = 0
+    def _pieces(self, rows: Sequence[int], selection: _Selection) -> tuple[list[pa.StructArray], list[int]]:
+        """The rows, with neighbours in a row group as one piece; and each row's shard."""
         # The shared cache takes a lock, which is slow beside the rest of a row.
-        fetch = functools.cache(lambda number, group: self._group(number, group, selection))
-        starts = functools.cache(lambda number: self._reader(number).group_starts)
+        starts_in: dict[int, list[int]] = {}
+        groups: dict[int, pa.StructArray] = {}
+        runs: list[list[int]] = []
+        shards = []
+        following = group_end = number = 0
         for row in map(int, rows):
             if row == following < group_end:
-                runs[-1].count += 1
+                runs[-1][2] += 1
             else:
                 if not 0 <= row < self._shard_starts[-1]:
                     raise OutOfRangeError(f"There is no row {row}: {self._files.root} has {len(self):,} rows.")
                 number = bisect.bisect_right(self._shard_starts, row) - 1
-                first, group_starts = self._shard_starts[number], starts(number)
-                group = bisect.bisect_right(group_starts, row - first) - 1
-                runs.append(
-                    _Run(self._manifest.shards[number], fetch(number, group), row - first - group_starts[group])
-                )
-                group_end = first + group_starts[group + 1]
+                if number not in starts_in:
+                    starts_in[number] = [self._shard_starts[number] + at for at in self._reader(number).group_starts]
+                group = bisect.bisect_right(starts := starts_in[number], row)
+                group_start, group_end = starts[group - 1 : group + 1]
+                if group_start not in groups:
+                    groups[group_start] = self._group(number, group - 1, selection)
+                runs.append([group_start, row - group_start, 1])
             following = row + 1
-        return runs
+            shards.append(number)
+        return [groups[group].slice(start, count) for group, start, count in runs], shards
 
     def _reader(self, number: int) -> CapturesReader:
         return self._cache.get(number, lambda: CapturesReader(self._files, self._manifest.shards[number]))
 
-    def _group(self, number: int, group: int, selection: _Selection) -> pa.RecordBatch:
+    def _group(self, number: int, group: int, selection: _Selection) -> pa.StructArray:
+        """As one array, which is sliced several times as fast as a record batch."""
         key = number, group, selection.columns
-        return self._cache.get(key, lambda: self._reader(number).read(group, selection.fields))
+        return self._cache.get(key, lambda: self._reader(number).read(group, selection.fields).to_struct_array())
 
-    def _cells(self, column: Column, index: pa.StructArray, shards: Sequence[Shard]) -> list[Cell | None]:
-        cell_type = PackedCell if self.layout is Layout.PACKED else PlainCell
-        stored = self._manifest.stored_names[column.name]
+    def _cells(self, column: Column, index: pa.StructArray, numbers: Sequence[int]) -> Cells:
+        """`numbers` has each row's shard."""
+        stored, shards = self._manifest.stored_names[column.name], self._manifest.shards
         try:
-            return [
-                cell_type(self._files, shard.tensors[stored], column, entry) if entry else None
-                for entry, shard in zip(index_entries(index), shards, strict=True)
-            ]
+            present = index.drop_null() if index.null_count else index
+            if len(present) < len(index):
+                numbers = list(itertools.compress(numbers, index.is_valid().to_pylist()))
+            file_of = {number: shards[number].tensors[stored] for number in set(numbers)}
+            offsets, lengths = (numpy_view(present.field(name)) for name in ("offset", "length"))
+            files = self._files.expecting(list(map(file_of.__getitem__, numbers)), offsets, lengths)
+            home_of = {number: Home(files, file, column) for number, file in file_of.items()}
+            homes = list(map(home_of.__getitem__, numbers))
+            if self.layout is Layout.PACKED and (alike := PackedCells.of_index(homes, index)):
+                return alike
+            cell_type, home = PackedCell if self.layout is Layout.PACKED else PlainCell, iter(homes)
+            return [entry and cell_type(next(home), entry) for entry in index_entries(index)]
         except (KeyError, pa.ArrowInvalid) as error:
             cause = f"the index of column '{column.name}' lacks a value or a file"
             raise self._files.damaged(names.CAPTURES, cause) from error
 
 
-def _joined(pieces: Sequence[pa.RecordBatch]) -> list[pa.Array | pa.ChunkedArray]:
-    """The columns of the pieces, end to end, each a single array if Arrow's 32-bit offsets allow."""
+def _joined(pieces: Sequence[pa.StructArray]) -> list[pa.Array | pa.ChunkedArray]:
+    """The fields of the pieces, end to end, each a single array if Arrow's 32-bit offsets allow."""
     try:
-        return list(pa.concat_batches(pieces).columns)
+        return list(pa.concat_arrays(pieces).flatten())
     except (pa.ArrowInvalid, pa.ArrowCapacityError):
-        columns = pa.Table.from_batches(pieces).columns
+        columns = pa.chunked_array(pieces).flatten()
         return [column.combine_chunks() if pa.types.is_struct(column.type) else column for column in columns]

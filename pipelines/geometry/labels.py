@@ -1,5 +1,6 @@
 """Records under one warp. Each function takes a column's Arrow array and gives the new one."""
 
+import functools
 from collections.abc import Mapping
 
 import numpy as np
@@ -10,7 +11,9 @@ from gtpipe.errors import DataError
 from gtpipe.perception.camera import FISHEYE
 from gtpipe.perception.element_type import Array
 from gtpipe.pipelines.geometry.warp import Traits, in_axes, is_mirror, moved, possible, stretched, turned
-from gtpipe.pipelines.records import Lists, numbers, vectors, with_fields
+from gtpipe.pipelines.records import Lists, numbers, object_keys, vectors, with_fields
+
+_BOX_AXES = ("x", "width"), ("y", "height")
 
 
 def _applied(matrices: Array, vectors: Array) -> Array:
@@ -21,13 +24,21 @@ def _applied(matrices: Array, vectors: Array) -> Array:
 def boxes2d(lists: pa.ListArray, mappings: Array, sizes: Array, clip: bool) -> pa.ListArray:
     """The extent of each box's moved corners."""
     boxes = Lists.of(lists)
-    counts = np.diff(boxes.offsets)
-    by_x, by_y, shift = np.repeat(mappings[:, :2].T, counts, axis=2)
-    corner, across, down = by_x * boxes["x"] + by_y * boxes["y"] + shift, by_x * boxes["width"], by_y * boxes["height"]
-    low, high = (corner + bound(across, 0) + bound(down, 0) for bound in (np.minimum, np.maximum))
-    if clip:
-        low, high = (np.minimum(np.maximum(bound, 0), np.repeat(sizes.T, counts, axis=1)) for bound in (low, high))
-    return boxes.with_fields(x=low[0], y=low[1], width=high[0] - low[0], height=high[1] - low[1]).to_arrow()
+    counts, moved_fields = boxes.lengths, {}
+
+    def for_each(values: Array) -> Array:
+        return values[:1] if (values == values[:1]).all() else values.repeat(counts)
+
+    for axis, (start, length) in enumerate(_BOX_AXES):
+        # An aligned mapping takes an axis from only one of the two.
+        parts = [(for_each(by), *names) for by, names in zip(mappings[:, axis].T, _BOX_AXES, strict=False) if by.any()]
+        low = high = functools.reduce(np.add, [by * boxes[at] for by, at, _ in parts]) + for_each(mappings[:, axis, 2])
+        for extent in (by * boxes[along] for by, _, along in parts):
+            low, high = low + np.minimum(extent, 0), high + np.maximum(extent, 0)
+        if clip:
+            low, high = (np.minimum(np.maximum(bound, 0), for_each(sizes[:, axis])) for bound in (low, high))
+        moved_fields[start], moved_fields[length] = low, high - low
+    return boxes.with_fields(**moved_fields).to_arrow()
 
 
 def boxes3d(lists: pa.ListArray, turns: Array, axes: str | None) -> pa.ListArray:
@@ -78,9 +89,9 @@ def _swapped(points: Lists, is_mirrored: Array, partners: Mapping[int, int]) -> 
     index = points["index"].astype(np.int64)
     partner = pc.take(pa.array(partners.values()), pc.index_in(index, pa.array(partners, pa.int64())))
     partner = np.asarray(pc.coalesce(partner, pa.array(index)))
-    found = pc.index_in((points.owners << 32) + partner, pa.array((points.owners << 32) + index)).fill_null(-1)
+    found = pc.index_in(object_keys(points.owners, partner), pa.array(object_keys(points.owners, index))).fill_null(-1)
     sources = np.where(is_mirrored & (np.asarray(found) >= 0), found, np.arange(len(index)))
-    return Lists(points.items.take(sources), points.owners, points.is_null).with_fields(index=index)
+    return points.with_items(points.items.take(sources)).with_fields(index=index)
 
 
 def camera(

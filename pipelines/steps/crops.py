@@ -15,7 +15,7 @@ from gtpipe.pipelines.flow import Entry, Flow
 from gtpipe.pipelines.geometry.warp import Traits, matrices, scalings
 from gtpipe.pipelines.host import OBJECT, Host, Selection, SourceColumn
 from gtpipe.pipelines.objects import listed_in, object_lists, remove_objects, require_instances
-from gtpipe.pipelines.records import Lists
+from gtpipe.pipelines.records import Lists, object_keys, owners_and_ids
 from gtpipe.pipelines.steps.declaration import MAX_SIDE, between, setting, side, span
 from gtpipe.pipelines.steps.geometry import ANTIALIAS_HELP, Geometric, Padding, rounded
 
@@ -118,7 +118,7 @@ class CropObjects(Sized, Padding, name="crop_objects"):
         boxes = flow.records(flow.pick(self.input, kinds.BOXES2D).name)
         flow.selections.append(Host(_row_for_each, boxes))
         flow.put(Entry(Column(OBJECT, kinds.NUMBER_KEY), SourceColumn(OBJECT)))
-        own = Host(lambda ids: (np.arange(len(ids)) << 32) + ids.to_numpy(), flow.records(OBJECT))
+        own = Host(lambda ids: object_keys(np.arange(len(ids)), ids.to_numpy()), flow.records(OBJECT))
         if self.alone:
             require_instances(flow, self.name, "Leave it out with 'keep', or do not set 'alone'.")
             remove_objects(flow, Host(np.setdiff1d, listed_in(flow, object_lists(flow)), own), 0, self.name)
@@ -138,7 +138,7 @@ def _with_area(lists: pa.ListArray) -> Lists:
 
 def _row_for_each(lists: pa.ListArray) -> Selection:
     keys = np.unique(_with_area(lists).keys)
-    return Selection(keys >> 32, keys & 0xFFFFFFFF)
+    return Selection(*owners_and_ids(keys))
 
 
 def _own_boxes(lists: pa.ListArray, keys: Array) -> Array:

@@ -24,7 +24,7 @@ from gtpipe.pipelines.objects import (
     require_instances,
     with_labels,
 )
-from gtpipe.pipelines.records import Lists, vectors
+from gtpipe.pipelines.records import Lists, owners_and_ids, vectors
 from gtpipe.pipelines.steps.declaration import BuiltInStep, setting, several
 
 
@@ -96,7 +96,7 @@ class FilterObjects(BuiltInStep, name="filter_objects"):
         if found.stats is None or not self.min_pixels:
             return paintable[:0]
         keys = found.objects.keys
-        judged = np.union1d(keys, paintable[~found.objects.is_null[paintable >> 32]])
+        judged = np.union1d(keys, paintable[~found.objects.is_null[owners_and_ids(paintable)[0]]])
         return np.setdiff1d(judged, keys[found.stats[:, 0] >= self.min_pixels])
 
     def _is_out_of_reach(self, boxes: Lists) -> Array:
@@ -139,7 +139,7 @@ class FilterFrames(BuiltInStep, name="filter_frames"):
         flow.selections.append(Host(_passing, GROUP, *tests))
 
     def _has_objects(self, keys: Array, group: Group) -> Array:
-        counts = np.bincount(keys >> 32, minlength=len(group.captures))
+        counts = np.bincount(owners_and_ids(keys)[0], minlength=len(group.captures))
         fewest = self.max_objects is None if self.min_objects is None else self.min_objects
         return np.logical_and(counts >= fewest, counts <= (math.inf if self.max_objects is None else self.max_objects))
 

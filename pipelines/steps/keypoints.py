@@ -16,7 +16,7 @@ from gtpipe.perception.element_type import Array
 from gtpipe.perception.schema import Column
 from gtpipe.pipelines.flow import Entry, Flow
 from gtpipe.pipelines.host import Host
-from gtpipe.pipelines.records import Lists
+from gtpipe.pipelines.records import Lists, object_keys
 from gtpipe.pipelines.steps.declaration import OUTPUT_HELP, BuiltInStep, setting, side
 from gtpipe.pipelines.terms import Term
 
@@ -66,11 +66,12 @@ def _reordered(lists: pa.ListArray, indices: Sequence[int]) -> pa.ListArray:
     objects = Lists.of(lists)
     points = objects.inner("points")
     owners = np.unique(points.owners)
-    keys = pa.array((points.owners << 32) + points["index"].astype(np.int64))
-    found = pc.index_in(((owners << 32)[:, None] + indices).ravel(), keys)
+    keys = pa.array(object_keys(points.owners, points["index"]))
+    found = pc.index_in(object_keys(owners[:, None], np.asarray(indices)).ravel(), keys)
     if found.null_count:
         raise DataError("An object lacks a keypoint that its template has.")
-    chosen = Lists(points.items.take(found), owners.repeat(len(indices)), points.is_null)
+    offsets = np.searchsorted(owners, np.arange(len(points.offsets))) * len(indices)
+    chosen = Lists(points.items.take(found), offsets, points.is_null)
     renumbered = chosen.with_fields(index=np.tile(np.arange(len(indices)), len(owners)))
     return objects.with_fields(points=renumbered.to_arrow()).to_arrow()
 

@@ -17,7 +17,7 @@ from gtpipe.pipelines.flow import Flow
 from gtpipe.pipelines.host import GROUP, Group, Host
 from gtpipe.pipelines.lookup import look_up
 from gtpipe.pipelines.objects import label_names, mapped, names_of, put_ids, remove_objects, usable, with_labels
-from gtpipe.pipelines.records import Lists
+from gtpipe.pipelines.records import Lists, object_keys
 from gtpipe.pipelines.steps.declaration import BuiltInStep, TableOf, setting, several
 from gtpipe.pipelines.terms import Term
 from gtpipe.sentis.enums import DataType
@@ -124,7 +124,7 @@ def _remap_mask(flow: Flow, mask: Column, by_id: Mapping[int, int], names: Mappi
 
     def pairs(group: Group) -> tuple[Array, Array]:
         count = len(group.captures)
-        return ((np.arange(count) << 32)[:, None] + old_ids).ravel(), np.tile(new_ids, count)
+        return object_keys(np.arange(count)[:, None], old_ids).ravel(), np.tile(new_ids, count)
 
     if new_ids != old_ids.tolist():
         ids = Term.of(flow, mask, DataType.INT)

@@ -32,7 +32,7 @@ def _posed(records: pa.StructArray, place: str, signs: Array) -> pa.StructArray:
 
 def _boxes(lists: pa.ListArray, signs: Array) -> pa.ListArray:
     boxes = Lists.of(lists)
-    return Lists(_posed(boxes.items, "translation", signs), boxes.owners, boxes.is_null).to_arrow()
+    return boxes.with_items(_posed(boxes.items, "translation", signs)).to_arrow()
 
 
 def _keypoints(lists: pa.ListArray, signs: Array) -> pa.ListArray:

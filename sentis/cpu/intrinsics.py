@@ -26,14 +26,15 @@ def _element(builder: Any, address: Any, offset: Any, element_type: Any) -> Any:
 def tune(typing_context: Any) -> Any:
     """On x86, let the kernel use AVX-512, which LLVM avoids unless told, and keep gather instructions out of it.
 
-    Microcode on many Xeons makes those twice as slow as loads.
+    Microcode makes those twice as slow as loads on the Xeons before Sapphire Rapids, which is the first with AMX.
     """
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         features = context.codegen().magic_tuple()[2]
         if "+avx2" in features:
+            features += "" if "+amx-tile" in features else ",+prefer-no-gather"
             # llvmlite's own `add` knows only the attributes that have no value.
-            set.add(builder.function.attributes, f'"target-features"="{features},+prefer-no-gather"')
+            set.add(builder.function.attributes, f'"target-features"="{features}"')
             set.add(builder.function.attributes, '"prefer-vector-width"="512"')
         return context.get_dummy_value()
 

@@ -6,9 +6,9 @@ from rows import rows_in, rows_of
 from stepping import step
 
 import gtpipe
-from gtpipe.perception.store import bands, source
+from gtpipe.perception.store import bands, bulk_read, source
 from gtpipe.perception.store.captures_file import CapturesReader
-from gtpipe.perception.store.cells import PackedCell
+from gtpipe.perception.store.packed_cells import PackedCells
 
 KEYS = ["sequence", "step", "sensor"]
 
@@ -99,19 +99,20 @@ def test_bad_arguments_fail_at_the_call(stored, options, words):
         [step("rotate90"), step("random_crop", width=50, height=300), step("flip")],
     ],
 )
-def test_a_crop_unpacks_only_its_bands_and_gives_the_same(tall, steps, monkeypatch):
-    unpacked, decode = [], bands.imagecodecs.zstd_decode
+@pytest.mark.parametrize("is_compiled", [True, False])
+def test_a_crop_unpacks_only_its_bands_and_gives_the_same(tall, steps, is_compiled, monkeypatch):
+    untouched = []
 
-    def poisoning(self, rows, out, own=PackedCell.read_rows):
-        out[...] = 77
-        return own(self, rows, out)
+    def poisoning(self, out, own=PackedCells.read_into):
+        bands.as_bytes(out)[:] = 77
+        own(self, out)
+        untouched.append(int((bands.as_bytes(out).reshape(-1, 100) == 77).all(axis=1).sum()) * 100)
 
-    monkeypatch.setattr(PackedCell, "read_rows", poisoning)
-    monkeypatch.setattr(
-        bands.imagecodecs, "zstd_decode", lambda data, out: unpacked.append(len(out)) or decode(data, out=out)
-    )
+    monkeypatch.setattr(PackedCells, "read_into", poisoning)
+    if not is_compiled:
+        monkeypatch.setattr(bulk_read, "_addresses", lambda: None)
     packed, plain = (rows_in(gtpipe.batches(tall / layout, steps)) for layout in ("packed", "plain"))
-    assert packed == plain and 0 < sum(unpacked) < 0.7 * 8 * 900 * 500 * 7
+    assert packed == plain and sum(untouched) > 0.3 * 8 * 900 * 500 * 7
 
 
 @pytest.fixture(scope="module")

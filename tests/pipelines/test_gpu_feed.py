@@ -13,8 +13,8 @@ from stepping import run, step
 
 import gtpipe
 from gtpipe.errors import BackendError, DataError
-from gtpipe.perception.store import bands, gpu_bands, nvcomp
-from gtpipe.perception.store.cells import PackedCell, StoredCell, read_stored
+from gtpipe.perception.store import bands, bulk_read, gpu_bands, nvcomp
+from gtpipe.perception.store.cells import PackedCell, StoredCell
 from gtpipe.perception.store.filters import Filter
 
 RANDOM = np.random.default_rng(0)
@@ -33,6 +33,10 @@ def gpu(backend):
 def on_cpu(monkeypatch):
     """The calls of the CPU's codec, on whole tensors."""
     calls = []
+    compiled = bulk_read.unpack
+    monkeypatch.setattr(
+        bulk_read, "unpack", lambda *given: calls.extend(["compiled"] * len(given[0])) or compiled(*given)
+    )
     for own in (bands.pack, bands.unpack):
         monkeypatch.setattr(bands, own.__name__, lambda *given, own=own: calls.append(own.__name__) or own(*given))
     return calls
@@ -80,16 +84,26 @@ def test_cells_read_in_bulk_are_the_cells_or_the_same_error(stored, tmp_path):
     cells = data._source.read(range(8), ["rgb"]).tensors["rgb"]
     *starts, size = np.cumsum([0, *(cell.entry.length for cell in cells)]).tolist()
     expected = b"".join(cell.stored_bytes().tobytes() for cell in cells)
+    (read,) = cells.readers(np.array(starts), out := np.empty(size, np.uint8), [slice(0, 8)])
     with pytest.MonkeyPatch.context() as patch:
         if sys.platform == "linux":
             patch.delattr(StoredCell, "stored_bytes")
-        read_stored(cells, starts, out := np.empty(size, np.uint8))
+        read()
     assert out.tobytes() == expected
     with next(tmp_path.glob("*/tensors/rgb/*")).open("r+b") as file:
         file.seek(cells[3].entry.offset + 20)
         file.write(b"wrong")
     with pytest.raises(DataError, match=f"byte {cells[3].entry.offset:,} does not match its checksum"):
-        read_stored(cells, starts, out)
+        read()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the compiled reader is for Linux")
+def test_compiled_code_unpacks_every_element_type_and_filter(varied, on_cpu):
+    path, rows = varied
+    names = [name for name, value in rows[1].items() if value is not None and value.nbytes > 1 << 16]
+    (batch,) = gtpipe.batches(path, columns=names, shuffle=False)
+    assert len(names) == 9 and on_cpu == ["compiled"] * 27
+    assert all(batch[name].numpy().tobytes() == b"".join(row[name].tobytes() for row in rows) for name in names)
 
 
 def test_the_kernels_compile():
@@ -129,28 +143,32 @@ def test_without_nvcomp_the_cpu_decodes_and_says_so_once(stored, feed, gpu, on_c
     monkeypatch.setattr(nvcomp, "library", functools.cache(nvcomp.library.__wrapped__))
     with pytest.warns(gtpipe.GtpipeWarning, match="nvCOMP") as warned:
         assert rows_in(gtpipe.batches(stored, feed, 2, backend=gpu)) == expected
-    assert len(warned) == 1 and len(on_cpu) == 16
+    assert len(warned) == 1 and len(on_cpu) >= 16
 
 
 def error_of(path, backend):
+    """The same whether cells are read together or one by one."""
+    with pytest.raises(DataError) as alone:
+        [row["rgb"] for row in gtpipe.open(path)]
     with pytest.raises(DataError) as raised:
         run(path, step("flip"), columns="rgb", backend=backend)
+    assert str(raised.value).endswith(str(alone.value))
     return str(raised.value)
 
 
-def test_a_damaged_band_is_the_same_error_as_on_the_cpu(stored, gpu, tmp_path):
+def test_a_damaged_band_is_the_same_error_as_on_the_cpu(stored, backend, tmp_path):
     file = next(shutil.copytree(stored, tmp_path / "data").glob("tensors/rgb/*"))
     content = bytearray(file.read_bytes())
     content[len(content) // 2] ^= 1
     file.write_bytes(content)
-    assert "checksum" in error_of(tmp_path / "data", gpu) == error_of(tmp_path / "data", "cpu")
+    assert "checksum" in error_of(tmp_path / "data", backend)
 
 
-def test_a_band_that_was_written_short_is_the_same_error_too(sample, gpu, monkeypatch, tmp_path):
+def test_a_band_that_was_written_short_is_the_same_error_too(sample, backend, monkeypatch, tmp_path):
     with monkeypatch.context() as patch:
         patch.setattr(bands, "apply_filter", lambda which, data, *_: data[:-3])
         gtpipe.process(sample, tmp_path / "data", {"keep": ["rgb"]}, backend="cpu")
-    assert "does not decompress" in error_of(tmp_path / "data", gpu) == error_of(tmp_path / "data", "cpu")
+    assert "does not decompress" in error_of(tmp_path / "data", backend)
 
 
 def test_a_batch_outlives_the_kernels_that_a_trainer_queued_on_its_own_stream(stored, gpu):
@@ -166,21 +184,27 @@ def test_a_batch_outlives_the_kernels_that_a_trainer_queued_on_its_own_stream(st
 
 
 def pools(feed):
-    return feed._device._small, feed._device._work, feed._device._results
+    memory = feed._device.memory
+    return memory.small, memory.work, memory.results
+
+
+def held(feed):
+    landings = [len(lane.landing[1]) for lane in feed._device._lanes if lane.landing]
+    return sum(pool.total_bytes() for pool in pools(feed)) + sum(landings)
 
 
 def test_memory_stays_under_the_cap_and_is_freed_on_leaving_early(stored, gpu, tmp_path):
     gtpipe.process(stored, tmp_path / "big", {"keep": ["rgb"], "step": BIG[:1]}, backend=gpu)
     threads = set(threading.enumerate())
     feed = gtpipe.batches(tmp_path / "big", BIG[1:], 1, backend=gpu, columns="image", gpu_memory=0.09)
-    assert 20e6 < max(sum(pool.total_bytes() for pool in pools(feed)) for _ in range(5) for batch in feed) <= 90e6
+    assert 20e6 < max(held(feed) for _ in range(5) for batch in feed) <= 90e6
     old = pools(feed)
     for batch in feed:
         del batch
         break
     # The test alone now holds these pools, and nothing holds their blocks.
     assert not set(old) & set(pools(feed)) and sum(pool.used_bytes() for pool in old) < 1e6
-    assert not set(threading.enumerate()) - threads
+    assert held(feed) == 0 and not set(threading.enumerate()) - threads
 
 
 def test_too_little_memory_says_what_to_lower(stored, gpu, tmp_path):

@@ -154,7 +154,7 @@ class TestInAProgramThatUsesRay:
 
                 asked = ray.get_runtime_context().get_assigned_resources()
                 (tmp_path / "asked.json").write_text(json.dumps(asked))
-                backends.GPULanes = lambda *_: backends.CPUDevice()
+                backends.GPUProcessor = lambda *_: backends.CPUProcessor()
             return ops.neg(x)
 
         np.save(numbers, np.load(numbers)[:8])

@@ -9,7 +9,7 @@ import xxhash
 from gtpipe.errors import DataError
 from gtpipe.perception.store import StoreSource, StoreWriter
 from gtpipe.perception.store.bands import Packing, pack
-from gtpipe.perception.store.cells import Entry, PackedCell
+from gtpipe.perception.store.cells import Entry, Home, PackedCell
 from gtpipe.perception.store.files import LocalFiles, StoredFile
 
 SUFFIXES = ["json", "parquet", "arrow"]
@@ -123,7 +123,7 @@ def forge(kit, tmp_path):
         (tmp_path / "cell").write_bytes(content)
         entry = Entry(0, len(content), xxhash.xxh3_64_intdigest(content), shape, packing)
         column = kit.tensor("t", "u1", (None,) * len(shape))
-        return PackedCell(LocalFiles(tmp_path), StoredFile("cell", len(content), 0), column, entry)
+        return PackedCell(Home(LocalFiles(tmp_path), StoredFile("cell", len(content), 0), column), entry)
 
     return cell
 

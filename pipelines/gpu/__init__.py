@@ -1,0 +1,1 @@
+"""Running pipelines on the GPU, beside a trainer."""
