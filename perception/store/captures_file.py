@@ -26,6 +26,7 @@ _GROUP_ROWS = 512
 _GROUP_SIZE = 2 * 1024 * 1024
 # Measured: a parsed footer takes about this many times its stored size.
 _FOOTER_GROWTH = 12
+_LARGE_TAIL = 16 * 1024 * 1024
 
 _CHUNK = np.dtype([("offset", "<u8"), ("length", "<u8"), ("checksum", "<u8")])
 
@@ -102,10 +103,11 @@ class CapturesReader:
         self._files, self._file = files, shard.captures.file
         size, tail_size = self._file.size, shard.captures.tail_size
         self.nbytes = tail_size * _FOOTER_GROWTH
-        # This reads nothing, but holds the claimed size against the real one before anything is allocated.
-        files.read_into(self._file, 0, np.empty(0, np.uint8))
+        if tail_size > _LARGE_TAIL:
+            # This reads nothing, but holds the claimed size against the real one before anything is allocated.
+            files.read_into(self._file, 0, np.empty(0, np.uint8))
         tail = np.empty(min(tail_size, size), np.uint8)
-        self._fetch(size - len(tail), tail, shard.captures.tail_checksum, "its footer")
+        self._fetch(files, size - len(tail), tail, shard.captures.tail_checksum, "its footer")
         with self._parsing():
             self._metadata = pq.read_metadata(pa.BufferReader(tail))
             groups = map(self._metadata.row_group, range(self._metadata.num_row_groups))
@@ -117,14 +119,15 @@ class CapturesReader:
             raise files.damaged(self._file.name, f"it has {self.group_starts[-1]:,} rows, not {shard.rows:,}")
 
     def read(self, group: int, fields: pa.Schema) -> pa.RecordBatch:
+        if lacking := [name for name in fields.names if name not in self._fields]:
+            raise self._files.damaged(self._file.name, f"it lacks the field '{lacking[0]}'")
+        chunks = self._chunks[group, list(map(self._fields.index, fields.names))]
+        files = self._files.expecting([self._file] * len(chunks), chunks["offset"], chunks["length"])
         # Arrow wants each chunk at its place in the file. The pages between are never touched.
         sparse = np.empty(self._file.size, np.uint8)
-        for name in fields.names:
-            if name not in self._fields:
-                raise self._files.damaged(self._file.name, f"it lacks the field '{name}'")
-            offset, length, checksum = self._chunks[group, self._fields.index(name)].item()
+        for name, (offset, length, checksum) in zip(fields.names, chunks.tolist(), strict=True):
             place = f"field '{name}' of row group {group}"
-            self._fetch(offset, sparse[offset : offset + length], checksum, place)
+            self._fetch(files, offset, sparse[offset : offset + length], checksum, place)
         with self._parsing():
             file = pq.ParquetFile(pa.BufferReader(sparse), metadata=self._metadata, pre_buffer=False)
             table = file.read_row_group(group, fields.names, use_threads=False)
@@ -133,8 +136,8 @@ class CapturesReader:
                 raise ValueError(f"row group {group} is short of rows")
         return batch
 
-    def _fetch(self, offset: int, out: Array, checksum: int, place: str) -> None:
-        self._files.read_into(self._file, offset, out)
+    def _fetch(self, files: Files, offset: int, out: Array, checksum: int, place: str) -> None:
+        files.read_into(self._file, offset, out)
         if xxhash.xxh3_64_intdigest(out.data) != checksum:
             raise self._files.damaged(self._file.name, f"{place} does not match its checksum")
 

@@ -40,6 +40,7 @@ class S3Server:
             {"name": key, "credentials": [{"accessKey": key, "secretKey": SECRET}], "actions": actions}
             for key, actions in rights.items()
         ]
+        users.append({"name": "anonymous", "actions": ["Read", "List"]})
         (self._folder / "users.json").write_text(json.dumps({"identities": users}))
         flags = ports | {
             "ip": "127.0.0.1",

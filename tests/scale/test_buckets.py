@@ -222,3 +222,16 @@ def test_a_forked_process_writes(bucket, in_bucket):
     child.start()
     child.join(60)
     assert np.array_equal(gtpipe.open(bucket)[0]["t"].numpy(), values)
+
+
+def test_googles_client_reads_through_the_part_of_its_api_that_s3_shares(
+    solo_in_bucket, in_bucket, stored, proxy, monkeypatch
+):
+    # Only reading: to write, the client wants a token whatever it is told. If it asks for one, it asks the proxy.
+    monkeypatch.setenv("GOOGLE_BASE_URL", proxy.endpoint)
+    monkeypatch.setenv("GOOGLE_SKIP_SIGNATURE", "true")
+    for name in "GCE_METADATA_HOST", "GCE_METADATA_ROOT", "GCE_METADATA_IP":
+        monkeypatch.setenv(name, proxy.endpoint.removeprefix("http://"))
+    for url in solo_in_bucket, in_bucket:
+        assert rows_of(url.replace("s3:", "gs:")) == rows_of(stored)
+    assert all(request.path.startswith("/frames") for request in proxy.requests)
