@@ -5,6 +5,7 @@ import itertools
 import json
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +24,7 @@ from gtpipe.perception.locations import (
 )
 from gtpipe.perception.merged_schema import Fit, holds_classes, merge_schemas
 from gtpipe.perception.schema import KEYS, Column, Schema
+from gtpipe.perception.spreading import go_round, spread
 
 
 class _Run(NamedTuple):
@@ -74,7 +76,8 @@ class MergedSource(Source):
         return self._starts[-1]
 
     def fingerprint(self) -> str | None:
-        parts = [source.fingerprint() for source in self._sources]
+        each = methodcaller("fingerprint")
+        parts = list(spread(each, self._sources) if go_round(len(self._sources)) else map(each, self._sources))
         return None if None in parts else json.dumps([parts, [run.name for run in self._runs]])
 
     def read(self, rows: Sequence[int], columns: Sequence[str]) -> Captures:

@@ -26,6 +26,7 @@ from gtpipe.perception.locations import (
     real,
 )
 from gtpipe.perception.merge import MergedSource
+from gtpipe.perception.spreading import go_round, spread
 from gtpipe.perception.store import StoreSource, is_store, names
 from gtpipe.perception.store.contents import unfinished_exports
 from gtpipe.perception.store.files import Files
@@ -76,12 +77,22 @@ def open_found(
     kinds: Kinds | None,
 ) -> Source:
     declared = parse_declarations(tensors)
-    parts = []
-    for each in found:
-        with storage_errors(each.path):
-            parts.append((each.path, each.open(skip_damaged=skip_damaged, progress=progress)))
+    if go_round(len(found)):
+        sources = []
+        for opened in spread(partial(_opened, skip_damaged, None), found):
+            sources.append(opened)
+            if progress:
+                progress("Scanning sources", len(sources), len(found))
+    else:
+        sources = [_opened(skip_damaged, progress, each) for each in found]
+    parts = [(each.path, opened) for each, opened in zip(found, sources, strict=True)]
     source = parts[0][1] if len(parts) == 1 else MergedSource(parts)
     return with_kinds(with_tensors(source, declared), kinds)
+
+
+def _opened(skip_damaged: bool, progress: Progress | None, found: Found) -> Source:
+    with storage_errors(found.path):
+        return found.open(skip_damaged=skip_damaged, progress=progress)
 
 
 def find_sources(src: Paths) -> list[Found]:

@@ -12,6 +12,10 @@ class Troubles:
         self._counts[trouble] += 1
         self._first_cases.setdefault(trouble, case)
 
+    def absorb(self, later: "Troubles") -> None:
+        self._counts.update(later._counts)
+        self._first_cases = later._first_cases | self._first_cases
+
     def warnings(self, run: str) -> list[str]:
         return [
             f"{run}: {trouble}: {self._first_cases[trouble]}" + (f", and {count - 1:,} more." if count > 1 else ".")

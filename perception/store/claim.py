@@ -1,6 +1,7 @@
 """One writer's hold on a folder, and its journal of finished shards."""
 
 import contextlib
+import itertools
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +12,7 @@ from gtpipe.errors import DataError, DestinationExistsError
 from gtpipe.perception.captures import Skipped
 from gtpipe.perception.locations import read_each
 from gtpipe.perception.sink import ShardRecord
+from gtpipe.perception.spreading import spread
 from gtpipe.perception.store import names
 from gtpipe.perception.store.files import Files, LocalFiles, unwritable
 
@@ -67,6 +69,11 @@ class Claim(Journal):
     @property
     def is_held(self) -> bool:
         return self._lock.is_locked
+
+    def noted(self, is_whole: Callable[[ShardRecord], bool]) -> dict[int, ShardRecord]:
+        """On a disk `is_whole` reads every byte, so a cluster's workers call it."""
+        shards = list(super().noted(lambda _: True).values())
+        return {shard.number: shard for shard in itertools.compress(shards, list(spread(is_whole, shards)))}
 
     def take(self) -> None:
         root = self._path.parent

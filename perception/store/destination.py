@@ -4,6 +4,7 @@ New files have fresh names and the manifest comes last, so the old dataset is wh
 """
 
 from collections.abc import Collection, Iterable
+from functools import partial
 from pathlib import Path
 
 from gtpipe.errors import DataError
@@ -35,7 +36,7 @@ class Destination:
         # Again, since another writer may have finished in the meantime.
         present = replaceable_files(self.files.root, self._overwrite)
         self._number = max(names.manifest_numbers(present), default=0) + 1
-        resumed = self._claim.noted(lambda shard: all(map(self.files.is_intact, files_of(shard))))
+        resumed = self._claim.noted(partial(_is_intact, self.files))
         self._kept = {name for shard in resumed.values() for name in _names_of(shard)}
         self._old = self._old_files(present)
         self._remove(set(present) - self._old - self._kept)
@@ -88,6 +89,10 @@ class Destination:
         # Looked up rather than remembered: an interrupt can come between publishing and taking note of it.
         numbers = names.manifest_numbers(self.files.list(names.MANIFESTS))
         return any(self.files.read(names.manifest_file(number)) for number in numbers if number >= self._number)
+
+
+def _is_intact(files: LocalFiles, shard: ShardRecord) -> bool:
+    return all(map(files.is_intact, files_of(shard)))
 
 
 def _names_of(shard: ShardRecord) -> list[str]:

@@ -8,7 +8,8 @@ import inspect
 import pickle
 import socket
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Self
@@ -18,6 +19,7 @@ from gtpipe.errors import ArgumentError, BackendError, ClusterError, GtpipeError
 from gtpipe.perception.formats.files import storage_errors
 from gtpipe.perception.locations import Location, absolute
 from gtpipe.perception.sink import ShardRecord, Sink
+from gtpipe.perception.spreading import spreading
 from gtpipe.pipelines.backends import Backend, open_device
 from gtpipe.pipelines.cluster import connection
 from gtpipe.pipelines.cluster.connection import Node
@@ -48,6 +50,7 @@ class Cluster(Site):
         self._address, self._asked = connection.checked_address(address), coerce("backend", backend, Backend)
         self._gpu_memory, self._workers = gpu_memory, None if workers is None else worker_count(workers)
         self._functions = [step for step in pipeline.steps if isinstance(step, FunctionStep)]
+        self._under_way: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
         self._warn = functools.cache(lambda message: warnings.warn(message, GtpipeWarning, stacklevel=2))
 
     def __enter__(self) -> Self:
@@ -55,11 +58,17 @@ class Cluster(Site):
             self._name = stack.enter_context(connection.joined(self._address))
             self._check_functions()
             self._choose(connection.nodes())
+            stack.enter_context(spreading(self._map, _cores()))
             self._leave = stack.pop_all().close
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._leave()
+        # Now, since a call to Ray after leaving would start a cluster.
+        try:
+            for results in list(self._under_way):
+                results.close()
+        finally:
+            self._leave()
 
     def check_sees(self, paths: Sequence[Location]) -> None:
         self._on_each(connection.nodes(), functools.partial(_check_sees, list(map(absolute, paths))))
@@ -85,6 +94,11 @@ class Cluster(Site):
                 for record in records:
                     on_shard(record)
                     on_rows(len(shards.rows(record.number)))
+
+    def _map(self, function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
+        tasks = Tasks(lambda: _TASKS_A_SLOT * _cores(), self._warn)
+        self._under_way.add(results := tasks.run(function, ((item, {"num_cpus": 1}) for item in items)))
+        return results
 
     def _choose(self, nodes: Sequence[Node]) -> None:
         if not nodes:
@@ -149,7 +163,8 @@ class _ShardTask:
 
     @functools.cached_property
     def _writer(self) -> ShardWriter:
-        _check_sees([self._sink.witness] if self._sink.witness else [])
+        # A bucket's name means the same everywhere, and there a rival that commits first removes the witness.
+        _check_sees([self._sink.witness] if isinstance(self._sink.witness, Path) else [])
         try:
             device = open_device(self._backend, None, self._gpu_memory)
         except BackendError as error:
@@ -160,6 +175,10 @@ class _ShardTask:
         records: list[ShardRecord] = []
         self._writer.write(numbers, lambda rows: None, records.append)
         return records
+
+
+def _cores() -> int:
+    return max(sum(node.cpus for node in connection.nodes()), 1)
 
 
 def _has_cupy() -> bool:

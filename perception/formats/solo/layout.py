@@ -1,24 +1,31 @@
 """Where a SOLO run keeps its frames: sequence.<s>/step<n>.frame_data.json."""
 
+import heapq
 import re
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from gtpipe.errors import DataError
 from gtpipe.perception.buckets.bucket import BucketError
 from gtpipe.perception.formats.fields import INTEGER, Node
-from gtpipe.perception.formats.files import Damage, is_litter, read_json
+from gtpipe.perception.formats.files import Damage, is_litter, read_json, storage_errors
 from gtpipe.perception.formats.troubles import Troubles
 from gtpipe.perception.locations import Location, folders_in, is_file, may_enter, names_in
+from gtpipe.perception.packed_ints import PackedInts
+from gtpipe.perception.spreading import pieces, spread
 
 # A resumed run can write sequence.-1.
 _SEQUENCE_FOLDER = re.compile(r"sequence\.(-?[0-9]{1,18})", re.IGNORECASE)
 _FRAME_FILE = re.compile(r"step([0-9]{1,18})\.frame_data\.json", re.IGNORECASE)
 _NEAR_MISS = re.compile(r"step.*frame_data.*\.json", re.IGNORECASE)
 _OWN_FOLDER = "."
+_FOLDERS_AT_ONCE = 2048
 MISNAMED = "left out what is not named as Unity names it"
 
 
@@ -30,18 +37,17 @@ class FrameFile(NamedTuple):
 
     @classmethod
     def as_unity_names_it(cls, sequence: int, step: int) -> "FrameFile":
-        return cls(sequence, step, f"sequence.{sequence}", f"step{step}.frame_data.json")
+        return cls(sequence, step, _folder_name(sequence), f"step{step}.frame_data.json")
 
     def __str__(self) -> str:
         return f"{self.folder}/{self.name}"
 
 
 class FrameFiles:
-    """A list of frame files, at 16 bytes each."""
+    """A list of frame files, which takes next to no memory where Unity named them."""
 
     def __init__(self) -> None:
-        self.sequences = array("q")
-        self._steps = array("q")
+        self.sequences, self._steps = PackedInts(), PackedInts()
         self._spelled_otherwise: dict[int, FrameFile] = {}
 
     def append(self, file: FrameFile) -> None:
@@ -49,6 +55,11 @@ class FrameFiles:
             self._spelled_otherwise[len(self)] = file
         self.sequences.append(file.sequence)
         self._steps.append(file.step)
+
+    def extend(self, later: "FrameFiles") -> None:
+        self._spelled_otherwise |= {len(self) + index: file for index, file in later._spelled_otherwise.items()}
+        self.sequences.extend(later.sequences)
+        self._steps.extend(later._steps)
 
     def __len__(self) -> int:
         return len(self._steps)
@@ -81,35 +92,82 @@ def is_solo(path: Location) -> bool:
 
 def list_frames(root: Location, troubles: Troubles) -> FrameFiles:
     """The frame files on disk, in key order."""
-    files = FrameFiles()
-    for sequence, folder in _sequences(root, troubles):
-        for step, name in _numbered(root, folder, _FRAME_FILE, troubles):
-            files.append(FrameFile(sequence, step, folder, name))
+    files, folders = FrameFiles(), _sequences(root, troubles)
+    for part, more in spread(partial(_frames_in, root), pieces(folders, len(folders), _FOLDERS_AT_ONCE)):
+        files.extend(part)
+        troubles.absorb(more)
     return files
 
 
-def _sequences(root: Location, troubles: Troubles) -> list[tuple[int, str]]:
+def _frames_in(root: Location, folders: Iterable[tuple[int, str]]) -> tuple[FrameFiles, Troubles]:
+    files, troubles = FrameFiles(), Troubles()
+    with storage_errors(root):
+        for sequence, folder in folders:
+            for step, name in _steps(root, folder, troubles):
+                files.append(FrameFile(sequence, step, folder, name))
+    return files, troubles
+
+
+class _Folders:
+    """Sequences' folders by number, at 8 bytes each where Unity named them."""
+
+    def __init__(self, usual: "array[int]") -> None:
+        self._usual = np.asarray(usual)
+        self._usual.sort()
+        self._others: dict[int, str] = {}
+
+    def holder(self, number: int, name: str) -> str:
+        """The folder with that number, which becomes `name` if there was none."""
+        place = int(self._usual.searchsorted(number))
+        return (
+            _folder_name(number) if number in self._usual[place : place + 1] else self._others.setdefault(number, name)
+        )
+
+    def next_free(self) -> int:
+        return max([*self._usual[-1:].tolist(), *self._others], default=-1) + 1
+
+    def __len__(self) -> int:
+        return len(self._usual) + len(self._others)
+
+    def __iter__(self) -> Iterator[tuple[int, str]]:
+        usual = ((number, _folder_name(number)) for number in map(int, self._usual))
+        return heapq.merge(usual, sorted(self._others.items()))
+
+
+def _folder_name(sequence: int) -> str:
+    return f"sequence.{sequence}"
+
+
+def _sequences(root: Location, troubles: Troubles) -> _Folders:
     """A folder that was renamed has the number that its frames state, or the next free one if that is taken."""
-    folders = {
-        number: name for number, name in _numbered(root, "", _SEQUENCE_FOLDER, troubles) if (root / name).is_dir()
-    }
-    others = sorted(name for name in names_in(root) if not (_SEQUENCE_FOLDER.fullmatch(name) or is_litter(name)))
+    usual, respelled, others = array("q"), [], []
+    for name in folders_in(root):
+        if not (match := _SEQUENCE_FOLDER.fullmatch(name)):
+            others += [name] * (not is_litter(name))
+        elif name == _folder_name(sequence := int(match[1])):
+            usual.append(sequence)
+        else:
+            respelled.append((sequence, name))
+    folders = _Folders(usual)
+    for sequence, name in sorted(respelled):
+        if (first := folders.holder(sequence, name)) != name:
+            raise _same_number(root, first, name)
     unplaced = []
-    for name in (_OWN_FOLDER, *others):
+    for name in (_OWN_FOLDER, *sorted(others)):
         if is_sequence_folder(root / name):
             match = _SEQUENCE_FOLDER.fullmatch(root.name) if name == _OWN_FOLDER else None
             number = int(match[1]) if match else _stated_sequence(root / name)
-            holder = None if number is None else folders.setdefault(number, name)
+            holder = None if number is None else folders.holder(number, name)
             if holder not in (None, name) and _is_copy(root / name, root / str(holder)):
                 troubles.add("left out copies of a sequence", f"'{name}' has the frames of '{holder}'")
             elif holder != name:
                 unplaced.append(name)
         elif name != _OWN_FOLDER and may_enter(root / name) and is_solo(root / name):
             troubles.add("left out a run inside the run, which has to be given as a source of its own", name)
-    for number, name in enumerate(unplaced, max(folders, default=-1) + 1):
-        folders[number] = name
+    for number, name in enumerate(unplaced, folders.next_free()):
+        folders.holder(number, name)
         troubles.add("folders with no sequence number of their own got the next free one", f"'{name}' is {number}")
-    return sorted(folders.items())
+    return folders
 
 
 def _is_copy(folder: Location, original: Location) -> bool:
@@ -128,15 +186,20 @@ def _stated_sequence(folder: Location) -> int | None:
     return number
 
 
-def _numbered(root: Location, folder: str, pattern: re.Pattern[str], troubles: Troubles) -> list[tuple[int, str]]:
+def _steps(root: Location, folder: str, troubles: Troubles) -> list[tuple[int, str]]:
     numbered = []
     for name in sorted(names_in(root / folder)):
-        if match := pattern.fullmatch(name):
+        if match := _FRAME_FILE.fullmatch(name):
             numbered.append((int(match[1]), name))
-        elif pattern is _FRAME_FILE and _NEAR_MISS.fullmatch(name):
+        elif _NEAR_MISS.fullmatch(name):
             troubles.add(MISNAMED, Path(folder, name).as_posix())
     numbered.sort()
     for (number, name), (next_number, next_name) in pairwise(numbered):
         if number == next_number:
-            raise DataError(f"{root / folder}: '{name}' and '{next_name}' have the same number. Rename or remove one.")
+            raise _same_number(root / folder, name, next_name)
     return numbered
+
+
+def _same_number(folder: Location, *names: str) -> DataError:
+    one, other = sorted(names)
+    return DataError(f"{folder}: '{one}' and '{other}' have the same number. Rename or remove one.")

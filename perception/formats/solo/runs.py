@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 from gtpipe.perception.captures import Progress, Skipped
@@ -16,6 +17,10 @@ from gtpipe.perception.locations import Location, absolute
 NO_TOP_FILE = "top files are missing, so labels that no frame shows may be too"
 
 
+def _untold(doing: str, done: int, total: int) -> None:
+    """Unlike a lambda, it pickles."""
+
+
 class Survey:
     """What opening a run has learnt so far, and what it does about damage."""
 
@@ -23,7 +28,7 @@ class Survey:
         self.definitions = Definitions()
         self.troubles = Troubles()
         self.skipped: list[Skipped] = []
-        self.progress: Progress = progress or (lambda *_: None)
+        self.progress: Progress = progress or _untold
         self.ended_cleanly = True
         self._skip_damaged = skip_damaged
 
@@ -107,7 +112,7 @@ class SoloRun(Run):
 
 def _check_totals(files: FrameFiles, survey: Survey) -> None:
     metadata = survey.definitions.files.get(METADATA, {})
-    on_disk = {"totalFrames": len(files), "totalSequences": len(set(files.sequences))}
+    on_disk = {"totalFrames": len(files), "totalSequences": sum(1 for _ in groupby(files.sequences))}
     wrong = [
         f"{key} is {metadata[key]} but {count} found"
         for key, count in on_disk.items()

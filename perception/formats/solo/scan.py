@@ -1,6 +1,5 @@
 """One pass over a run's JSON, to learn its rows, its labelers and its troubles."""
 
-from array import array
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import combinations
@@ -21,8 +20,12 @@ from gtpipe.perception.locations import (
     names_in,
     read_each,
 )
+from gtpipe.perception.packed_ints import PackedInts
+from gtpipe.perception.spreading import pieces, spread
 
 Color = tuple[int, ...]
+
+_FRAMES_AT_ONCE = 256
 
 
 @dataclass
@@ -60,13 +63,14 @@ class _Seen(NamedTuple):
     custom_files: list[str]
 
 
-class Scan(Survey):
-    def __init__(self, run: Run, skip_damaged: bool, progress: Progress | None) -> None:
+class Findings(Survey):
+    """What some consecutive frames show."""
+
+    def __init__(self, skip_damaged: bool, progress: Progress | None = None) -> None:
         super().__init__(skip_damaged, progress)
         self.frames = FrameFiles()
         """The frames that could be read."""
-        self.row_frames = array("i")
-        self.row_sensors = array("i")
+        self.row_frames, self.row_sensors = PackedInts(), PackedInts()
         self.sensors: dict[str, int] = {}
         self.labelers: dict[LabelerKey, Labeler] = {}
         self.met: set[frozenset[LabelerKey]] = set()
@@ -76,26 +80,55 @@ class Scan(Survey):
         self.sample_pictures: dict[str, list[tuple[str, Size]]] = {}
         """Each camera's first and last picture on disk."""
         self.folders: set[str] = set()
-        """Those that hold frames, or that frames name a file in."""
+        """Those of skipped frames, and those besides their own that frames name a file in."""
         self.has_custom_files = False
-        self._run = run
-        self._listed_folder = ""
-        self._listed_files: set[str] = set()
 
+    def absorb(self, later: "Findings") -> None:
+        sensors = [self.sensors.setdefault(sensor, len(self.sensors)) for sensor in later.sensors]
+        self.row_sensors.extend(map(sensors.__getitem__, later.row_sensors))
+        self.row_frames.extend(map(len(self.frames).__add__, later.row_frames))
+        self.frames.extend(later.frames)
+        for key, labeler in later.labelers.items():
+            self.labelers.setdefault(key, labeler).absorb(labeler)
+        for sensor, pictures in later.sample_pictures.items():
+            known = self.sample_pictures.get(sensor, []) + pictures
+            self.sample_pictures[sensor] = known[:1] + known[1:][-1:]
+        self.met |= later.met
+        self.counted_labels |= later.counted_labels
+        self.picture_sizes |= later.picture_sizes
+        self.folders |= later.folders
+        self.has_custom_files |= later.has_custom_files
+        self.troubles.absorb(later.troubles)
+        self.skipped += later.skipped
+
+
+class Scan(Findings):
+    def __init__(self, run: Run, skip_damaged: bool, progress: Progress | None) -> None:
+        super().__init__(skip_damaged, progress)
         with storage_errors(run.root):
             files = run.survey(self)
-        for done, (file, seen) in enumerate(
-            zip(files, read_each(run.root, partial(_seen, run), files), strict=True), 1
-        ):
-            self.folders.add(run.folder_of(file))
-            self.attempt(run.path_of(file), partial(self._add_frame, seen), is_last=done == len(files))
-            self.progress("Scanning frames", done, len(files))
+        may_be_cut = files[len(files) - 1] if files and not self.ended_cleanly else None
+        done = 0
+        for piece in spread(partial(_Piece, run, skip_damaged, may_be_cut), pieces(files, len(files), _FRAMES_AT_ONCE)):
+            self.absorb(piece)
+            self.progress("Scanning frames", done := done + piece.count, len(files))
 
-    def _add_frame(self, seen: _Seen | DamagedFileError) -> None:
+
+class _Piece(Findings):
+    def __init__(self, run: Run, skip_damaged: bool, may_be_cut: FrameFile | None, files: list[FrameFile]) -> None:
+        super().__init__(skip_damaged)
+        self.count, self.ended_cleanly = len(files), may_be_cut is None
+        self._listed_folder = ""
+        self._listed_files: set[str] = set()
+        for file, seen in zip(files, read_each(run.root, partial(_seen, run), files), strict=True):
+            self.attempt(run.path_of(file), partial(self._add_frame, run, file, seen), is_last=file == may_be_cut)
+        self._listed_files.clear()
+
+    def _add_frame(self, run: Run, file: FrameFile, seen: _Seen | DamagedFileError) -> None:
         if isinstance(seen, DamagedFileError):
+            self.folders.add(run.folder_of(file))
             raise seen
         frame, sightings, custom = seen
-        file = frame.file
         for sighting in sightings:
             self._add_row(frame, sighting)
         self.frames.append(file)
@@ -123,8 +156,8 @@ class Scan(Survey):
             self.troubles.add(trouble, f"sequence {frame.file.sequence}, step {frame.file.step}")
 
     def _missing(self, frame: Frame, names: list[str]) -> list[str]:
-        self.folders.update(name.rpartition("/")[0] for name in names)
-        missing = [name for name in names if not self._exists(frame.folder, name)]
+        self.folders |= {name.rpartition("/")[0] for name in names} - {frame.folder}
+        missing = [name for name in names if not self._exists(frame, name)]
         for name in missing:
             self.troubles.add(
                 "files that the frames name are missing, so their cells are null",
@@ -132,12 +165,12 @@ class Scan(Survey):
             )
         return missing
 
-    def _exists(self, folder: str, name: str) -> bool:
+    def _exists(self, frame: Frame, name: str) -> bool:
         # One listing a folder is far cheaper than a question for each file, above all over a network.
-        if folder != self._listed_folder:
+        if (folder := frame.folder) != self._listed_folder:
             self._listed_folder = folder
-            self._listed_files = {f"{folder}/{found}" for found in names_in(self._run.root / folder)}
-        return name in self._listed_files or is_file(self._run.root / name)
+            self._listed_files = {f"{folder}/{found}" for found in names_in(frame.root / folder)}
+        return name in self._listed_files or is_file(frame.root / name)
 
 
 def _seen(run: Run, file: FrameFile) -> _Seen | DamagedFileError:

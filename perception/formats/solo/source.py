@@ -2,14 +2,13 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from gtpipe.errors import DataError, OutOfRangeError
 from gtpipe.perception.captures import Captures, Key, Progress, Source
-from gtpipe.perception.element_type import Array
 from gtpipe.perception.formats.files import Damage, check_depth, fingerprint_of, printable, reading
 from gtpipe.perception.formats.images import ImageCell, shows_transparency
 from gtpipe.perception.formats.solo import leftovers, side_files
@@ -19,11 +18,15 @@ from gtpipe.perception.formats.solo.rows import CHANGED, Row
 from gtpipe.perception.formats.solo.runs import Run
 from gtpipe.perception.formats.solo.scan import Scan
 from gtpipe.perception.locations import (
+    Location,
     expect,
     is_file,
     read_each,
 )
 from gtpipe.perception.schema import Schema
+from gtpipe.perception.spreading import pieces, spread
+
+_FOLDERS_AT_ONCE = 2048
 
 
 class RunSource(Source):
@@ -42,7 +45,6 @@ class RunSource(Source):
             [*scan.sensors],
         )
         self._folders = sorted(scan.folders)
-        self._keepers = _keepers(np.asarray(scan.frames.sequences), np.asarray(scan.row_frames))
 
         self.schema, self._targets = plan_columns(scan)
         samples = (sample for pictures in scan.sample_pictures.values() for sample in pictures)
@@ -72,7 +74,9 @@ class RunSource(Source):
         return Captures(pa.Table.from_struct_array(records), tensors)
 
     def fingerprint(self) -> str:
-        return fingerprint_of([*self._run.top_files(), *(self._run.root / folder for folder in self._folders)])
+        own = (folder for folder, _ in itertools.groupby(map(self._run.folder_of, self._frames)))
+        parts = pieces(itertools.chain(own, self._folders), len(self._frames), _FOLDERS_AT_ONCE)
+        return f"{fingerprint_of(self._run.top_files())} {sum(spread(partial(_summed_hashes, self._run.root), parts))}"
 
     def _frame_of(self, row: int) -> int:
         if not 0 <= row < len(self):
@@ -112,24 +116,28 @@ class RunSource(Source):
         return cells
 
     def _kept_frames(self, row: int) -> Iterator[Frame]:
-        """The frames without a camera that this row's frame carries."""
-        own = self._row_frames[row]
-        for index in range(*np.searchsorted(self._keepers, [own, own + 1])):
-            if index != own:
+        """The frames without a camera that this row, the first of its frame, carries.
+
+        Each goes to the next frame with a camera, unless only the one before is of the same sequence.
+        """
+        own, sequences = self._row_frames[row], self._frames.sequences
+        before = self._row_frames[row - 1] if row else None
+        later = (self._row_frames[each] for each in range(row + 1, len(self)))
+        after = next((frame for frame in later if frame != own), None)
+
+        def keeper(index: int, before: int | None, after: int | None) -> int | None:
+            if before is None or after is None:
+                return own
+            return before if sequences[before] == sequences[index] != sequences[after] else after
+
+        for index in range(0 if before is None else before + 1, len(self._frames) if after is None else after):
+            if index != own and keeper(index, *((before, own) if index < own else (own, after))) == own:
                 with reading(self._run.path_of(self._frames[index])):
                     kept = Frame(self._run, self._frames[index])
                     check_depth(kept.node.fields)
                 yield kept
 
 
-def _keepers(sequences: Array, row_frames: Array) -> Array:
-    """For each frame, the frame whose first row carries it; empty if every frame has a row of its own.
-
-    That is the next frame with a camera, unless only the one before is of the same sequence.
-    """
-    with_camera = np.unique(row_frames).astype(np.int64)
-    if len(with_camera) == len(sequences):
-        return np.empty(0, np.int64)
-    following = np.searchsorted(with_camera, np.arange(len(sequences)))
-    after, before = with_camera.take(following, mode="clip"), with_camera.take(following - 1, mode="clip")
-    return np.where((sequences[after] != sequences) & (sequences[before] == sequences), before, after)
+def _summed_hashes(root: Location, folders: Sequence[str]) -> int:
+    """A sum does not depend on how the folders are shared out."""
+    return sum(int(fingerprint_of([root / folder]), 16) for folder in folders)
