@@ -12,6 +12,8 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from subprocess import PIPE
+from unittest import mock
 
 import psutil
 
@@ -24,25 +26,23 @@ ray = importlib.import_module("ray")
 
 
 @contextlib.contextmanager
-def started(*nodes):
+def started(*nodes, **environment):
     """Each node is its options for Ray. Meanwhile, this process and its children can join."""
     outward = [name for name, state in psutil.net_if_stats().items() if state.isup and name != "lo"]
     if outward and sys.platform == "linux":
         raise RuntimeError(f"{outward} could lead outside. Run this through tests/scale/loopback-only.")
-    before = dict(os.environ)
     with tempfile.TemporaryDirectory(prefix="ray") as home, socket.socket() as reports:
         reports.bind(("127.0.0.1", 0))
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")  # skips the metadata probes
         url = f"http://127.0.0.1:{reports.getsockname()[1]}"
-        os.environ.update(HOME=home, RAY_TMPDIR=home, RAY_USAGE_STATS_REPORT_URL=url)
+        settings = {"HOME": home, "RAY_TMPDIR": home, "RAY_USAGE_STATS_REPORT_URL": url}
         # In a process of its own, so that this one joins as a user's would.
         command = [sys.executable, __file__]
-        try:
-            with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as keeper:
-                yield Running(keeper, nodes)
-        finally:
-            os.environ.clear()
-            os.environ.update(before)
+        with (
+            mock.patch.dict(os.environ, settings),
+            subprocess.Popen(command, stdin=PIPE, stdout=PIPE, text=True, env=os.environ | environment) as keeper,
+        ):
+            yield Running(keeper, nodes)
 
 
 class Running:

@@ -1,9 +1,15 @@
 """`make test-scale` runs these tests, against the programs that `make services` installs."""
 
 import os
+import shutil
+import subprocess
+import sys
 
+import clusters
+import numpy as np
 import pytest
 from faulty_proxy import FaultyProxy
+from ray_runs import CAPTURES
 from s3_server import S3Server
 
 
@@ -51,3 +57,29 @@ def proxy(lasting_proxy, monkeypatch):
     lasting_proxy.reset()
     yield lasting_proxy
     lasting_proxy.reset()
+
+
+@pytest.fixture(scope="session")
+def cluster(lasting_proxy):
+    """Its workers reach the S3 server through the proxy."""
+    with clusters.started({"num_cpus": 1}, {"num_cpus": 1}, AWS_ENDPOINT_URL=lasting_proxy.endpoint) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def long_run(sample, tmp_path_factory):
+    """A SOLO run of several shards, in tiny frames. Tests must not change it."""
+    run = tmp_path_factory.mktemp("long") / "solo"
+    options = "--width 32 --height 24 --objects 3 --workers 1 --annotations boxes2d,instance,depth"
+    subprocess.run([sys.executable, sample.with_name("generate.py"), run, *options.split()], check=True)
+    (run / "metadata.json").write_text("{}")
+    for number in range(2, CAPTURES // 4):
+        for frame in shutil.copytree(run / f"sequence.{number % 2}", run / f"sequence.{number}").glob("*.json"):
+            frame.write_text(frame.read_text().replace(f'"sequence": {number % 2},', f'"sequence": {number},', 1))
+    return run
+
+
+@pytest.fixture
+def numbers(tmp_path):
+    np.save(tmp_path / "x.npy", np.arange(CAPTURES * 4, dtype="f4").reshape(-1, 2, 2))
+    return tmp_path / "x.npy"

@@ -11,7 +11,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import numpy as np
 import pytest
 from clusters import ray
-from ray_fixtures import CAPTURES, cli, cluster, connected, files, long_run  # noqa: F401
+from outputs import exported
+from ray_runs import CAPTURES, STEPS, cli, connected
 from rows import rows_of
 
 import gtpipe
@@ -24,12 +25,6 @@ FACTOR = 3
 def scaled(ops, x):
     return ops.mul(x, FACTOR)
 """
-
-
-@pytest.fixture
-def numbers(tmp_path):
-    np.save(tmp_path / "x.npy", np.arange(CAPTURES * 4, dtype="f4").reshape(-1, 2, 2))
-    return tmp_path / "x.npy"
 
 
 def values(dataset):
@@ -45,11 +40,10 @@ class TestInAProgramThatUsesRay:
             assert ray.is_initialized()
 
     def test_the_rows_and_the_result_are_those_of_a_local_run(self, address, long_run, tmp_path):
-        steps = [{"use": "random_flip"}, {"use": "ops.neg", "input": "depth"}]
         options, told = {"seed": 5, "split": "train=0.7,val=0.3"}, []
-        here = gtpipe.process(long_run, tmp_path / "here", steps, backend="cpu", **options)
+        here = gtpipe.process(long_run, tmp_path / "here", STEPS, backend="cpu", **options)
         there = gtpipe.process(
-            long_run, tmp_path / "there", steps, ray_address=address, progress=lambda *now: told.append(now), **options
+            long_run, tmp_path / "there", STEPS, ray_address=address, progress=lambda *now: told.append(now), **options
         )
         assert rows_of(there.destination) == rows_of(here.destination)
         for name in ("read", "written", "splits", "warnings", "backend", "bytes_written", "plan"):
@@ -64,7 +58,7 @@ class TestInAProgramThatUsesRay:
             gtpipe.convert(sample, tmp_path / name, to=to, split="train=0.5,val=0.5", ray_address=where)
             for name, where in (("here", None), ("there", address))
         ]
-        assert files(tmp_path / "there") == files(tmp_path / "here")
+        assert exported(tmp_path / "there") == exported(tmp_path / "here")
         assert (results[1].warnings, results[1].notes[1:]) == (results[0].warnings, results[0].notes)
         assert sorted(path.name for path in tmp_path.iterdir()) == ["here", "there"]
 
