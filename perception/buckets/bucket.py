@@ -15,7 +15,7 @@ from gtpipe.perception.buckets.requests import PAGE, Entry, Failure, Requests, i
 
 # Seconds of trying again. A wrong address should be reported at once, but a long run should outlast a bad moment.
 _PATIENCE_AT_FIRST = 3.0
-_PATIENCE = 60.0
+_PATIENCE = 30.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 4.0
 # A timeout, a conditional put that met another, and too many requests.
 _PASSING = 408, 409, 429
@@ -117,28 +117,27 @@ class Bucket:
 
     def create(self, key: str, content: bytes) -> bool:
         """Put the object unless there is one. Says whether the one that is now there is this one."""
-        is_in_doubt = False
+        doubt: Failure | None = None
         try:
-            for is_last in self._tries():
+            for _ in self._tries():
                 try:
                     self._once("create", key, content)
                     return True
                 except Failure as failure:
                     is_taken = failure.status in (304, 412) or failure.code == "BlobAlreadyExists"
-                    if is_taken and not is_in_doubt:
+                    if is_taken and not doubt:
                         return False
                     if not (is_taken or _may_pass(failure)):
                         raise self._error(failure, "create", key) from None
-                    is_in_doubt = True
-                    if self.head(key):
-                        return self.get(key)[0] == content
-                    if is_last:
-                        raise self._error(failure, "create", key) from None
+                    doubt = failure
+                if self.head(key):
+                    return self.get(key)[0] == content
+            assert doubt
+            raise self._error(doubt, "create", key)
         except OSError as error:
-            if is_in_doubt:
+            if doubt:
                 raise UnknownOutcomeError(f"{error} It is not known whether the commit arrived.") from None
             raise
-        raise AssertionError
 
     def copy(self, key: str, new_key: str) -> None:
         self._ask("copy", key, new_key)
@@ -153,26 +152,27 @@ class Bucket:
                 self.delete(keys[half:])
 
     def _ask(self, request: str, key: Any, *arguments: Any, expected: Sequence[int] = ()) -> Any:
-        for is_last in self._tries():
+        for _ in self._tries():
             try:
                 return self._once(request, key, *arguments)
             except Failure as failure:
                 if failure.status in expected:
                     raise
-                if is_last or not _may_pass(failure):
-                    raise self._error(failure, request, key if isinstance(key, str) else key[0]) from None
+                if not _may_pass(last := failure):
+                    break
+        raise self._error(last, request, key if isinstance(key, str) else key[0])
 
-    def _tries(self) -> Iterator[bool]:
-        """Pauses between tries, and says of each whether it is the last."""
+    def _tries(self) -> Iterator[None]:
+        """Pauses between them."""
         started, pause = time.monotonic(), _FIRST_PAUSE
-        yield False
-        # Even a first try that took long, as an upload does, is followed by a second.
-        while time.monotonic() - started < (_PATIENCE if self._has_answered else _PATIENCE_AT_FIRST):
+        yield
+        # The first try may have been a long upload.
+        deadline = time.monotonic() + _PATIENCE
+        while time.monotonic() < (deadline if self._has_answered else started + _PATIENCE_AT_FIRST):
             time.sleep(pause * random.uniform(0.5, 1))
             pause = min(2 * pause, _LONGEST_PAUSE)
-            yield False
+            yield
         self._has_answered = False  # or each request that is waiting would take as long
-        yield True
 
     def _once(self, request: str, *arguments: Any) -> Any:
         if (process := os.getpid()) not in self._requests:
