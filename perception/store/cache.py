@@ -64,6 +64,9 @@ class ByteCache:
                 self._size -= evicted_size
         return value
 
+    def __contains__(self, key: Hashable) -> bool:
+        return self._process == os.getpid() and (key in self._entries or key in self._spilled)
+
     def _reset(self) -> None:
         self._lock = threading.Lock()
         self._entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()

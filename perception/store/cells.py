@@ -144,10 +144,10 @@ class StoredCell(Cell):
 
 
 class PlainCell(StoredCell):
-    """A tensor stored as it is. Without `out` it is mapped; with it, read straight there."""
+    """A tensor stored as it is. Without `out` a disk's is mapped; with it, read straight there."""
 
     def read(self, out: Array | None = None) -> Array:
-        if out is not None:
+        if out is not None or not self._files.is_local:
             return super().read(out)
         stored = self._files.map(self._file)[self.entry.offset :][: self.entry.length]
         return self._verified(stored).view(self.dtype).reshape(self.shape)

@@ -11,7 +11,7 @@ import xxhash
 
 from gtpipe.errors import DataError, OutOfRangeError
 from gtpipe.perception.captures import Captures, Cells, ParallelMap, Source
-from gtpipe.perception.locations import Location
+from gtpipe.perception.locations import Location, read_each
 from gtpipe.perception.schema import Column
 from gtpipe.perception.store import names
 from gtpipe.perception.store.cache import ByteCache
@@ -119,10 +119,11 @@ class StoreSource(Source):
         """The rows, with neighbours in a row group as one piece; and each row's shard."""
         # The shared cache takes a lock, which is slow beside the rest of a row.
         starts_in: dict[int, list[int]] = {}
-        groups: dict[int, pa.StructArray] = {}
+        groups: dict[int, tuple[int, int]] = {}
         runs: list[list[int]] = []
         shards = []
         following = group_end = number = 0
+        readers = {} if self._files.is_local else self._readers(rows)
         for row in map(int, rows):
             if row == following < group_end:
                 runs[-1][2] += 1
@@ -131,15 +132,31 @@ class StoreSource(Source):
                     raise OutOfRangeError(f"There is no row {row}: {self._files.root} has {len(self):,} rows.")
                 number = bisect.bisect_right(self._shard_starts, row) - 1
                 if number not in starts_in:
-                    starts_in[number] = [self._shard_starts[number] + at for at in self._reader(number).group_starts]
+                    reader = readers.get(number) or self._reader(number)
+                    starts_in[number] = [self._shard_starts[number] + at for at in reader.group_starts]
                 group = bisect.bisect_right(starts := starts_in[number], row)
                 group_start, group_end = starts[group - 1 : group + 1]
-                if group_start not in groups:
-                    groups[group_start] = self._group(number, group - 1, selection)
+                groups[group_start] = number, group - 1
                 runs.append([group_start, row - group_start, 1])
             following = row + 1
             shards.append(number)
-        return [groups[group].slice(start, count) for group, start, count in runs], shards
+        arrays = {} if self._files.is_local else self._groups(groups, selection)
+        for start, place in groups.items():
+            if start not in arrays:
+                arrays[start] = self._group(*place, selection)
+        return [arrays[group].slice(start, count) for group, start, count in runs], shards
+
+    def _readers(self, rows: Sequence[int]) -> dict[int, CapturesReader]:
+        """Those of the rows' shards that are not at hand, fetched all at once."""
+        numbers = {bisect.bisect_right(self._shard_starts, row) - 1 for row in rows if 0 <= row < len(self)}
+        absent = [number for number in numbers if number not in self._cache]
+        return dict(zip(absent, read_each(self._files.root, self._reader, absent), strict=True))
+
+    def _groups(self, places: Mapping[int, tuple[int, int]], selection: _Selection) -> dict[int, pa.StructArray]:
+        """As `_readers`."""
+        absent = [start for start, place in places.items() if (*place, selection.columns) not in self._cache]
+        arrays = read_each(self._files.root, lambda start: self._group(*places[start], selection), absent)
+        return dict(zip(absent, arrays, strict=True))
 
     def _reader(self, number: int) -> CapturesReader:
         return self._cache.get(number, lambda: CapturesReader(self._files, self._manifest.shards[number]))

@@ -43,7 +43,8 @@ def test_the_plain_layout_is_read_by_ranges(bucket, stored, proxy):
     gtpipe.convert(stored, bucket, layout="plain")
     proxy.reset()
     assert rows_of(bucket) == rows_of(stored)
-    assert all("range" in each.headers for each in proxy.requests if each.path.endswith(".arrow"))
+    ranges = [each.headers["range"] for each in proxy.requests if each.path.endswith(".arrow")]
+    assert ranges and not any(each.startswith("bytes=0-") for each in ranges)
 
 
 def test_process_and_batches(in_bucket, solo_in_bucket, stored, bucket, feed, tmp_path):
@@ -197,6 +198,15 @@ def test_missing_and_damaged_objects(s3, sample, stored, bucket, tmp_path):
     s3.delete(file)
     with pytest.raises(DataError, match=f"{file} is missing"):
         gtpipe.open(data)[0]["rgb"]
+
+
+def test_only_what_is_used_is_fetched_and_neighbours_share_a_request(in_bucket, proxy):
+    data = gtpipe.open(in_bucket)
+    assert len([row["boxes2d"] for row in data]) > 2
+    assert not [each for each in proxy.requests if "/tensors/" in each.path]
+    proxy.reset()
+    assert len([row["instance"] for row in data]) == len(data)
+    assert [each.path.split("/")[-2] for each in proxy.requests] == ["instance"]
 
 
 def test_a_pickled_source_reads_on(in_bucket, solo_in_bucket, stored):
