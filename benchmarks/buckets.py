@@ -22,12 +22,14 @@ from faulty_proxy import FaultyProxy
 from s3_server import S3Server
 
 DELAY = 0.030
-ROUNDS = 5
+ROUNDS = 3
+COUNTED = 128
+SHRINK = {"keep": ["rgb", "instance", "boxes2d"], "step": [{"use": "resize", "width": 160, "height": 120}]}
 
 
 def serve(port, orders):
     """In a process of its own, so that it does not take the feed's GIL. Each order is a delay."""
-    with FaultyProxy(port) as proxy:
+    with FaultyProxy(port) as proxy, contextlib.suppress(EOFError):
         orders.send(proxy.endpoint)
         while True:
             delay = orders.recv()
@@ -51,63 +53,67 @@ def proxy_to(server):
     yield lambda delay: ours.send(delay) or ours.recv()
 
 
-def shuffled(src, epoch=0):
-    return gtpipe.batches(src, frames.FEED, 32, shuffle=True, epoch=epoch)
+def shuffled(src, pipeline, epoch=0):
+    return gtpipe.batches(src, pipeline, 32, shuffle=True, epoch=epoch)
 
 
-def digest(src):
+def digest(src, pipeline):
     hashed = xxhash.xxh3_128()
-    for batch in shuffled(src):
-        hashed.update(batch["image"].numpy())
-        hashed.update(batch["instance"].numpy())
-        hashed.update(repr([batch["sequence"], batch["boxes2d"], batch["camera"]]).encode())
+    for batch in shuffled(src, pipeline):
+        for value in batch.values():
+            hashed.update(value.numpy() if hasattr(value, "numpy") else repr(value).encode())
     return hashed.digest()
 
 
-def epoch_rate(src, epoch):
+def epoch_rate(src, pipeline, epoch):
     started = time.perf_counter()
-    return sum(batch.size for batch in shuffled(src, epoch)) / (time.perf_counter() - started)
+    return sum(batch.size for batch in shuffled(src, pipeline, epoch)) / (time.perf_counter() - started)
 
 
-def compare(name, src, set_delay):
+def compare(name, src, pipeline, set_delay):
     """By turns, so that both see the same machine."""
     rates = {0: [], DELAY: []}
     for epoch in range(ROUNDS):
         for delay, found in rates.items():
             set_delay(delay)
-            found.append(epoch_rate(src, epoch))
+            found.append(epoch_rate(src, pipeline, epoch))
     near, far = map(statistics.median, rates.values())
     print(f"{name:<44}{near:>6,.0f} frames/s, with the delay {far:>6,.0f}: {far / near:4.0%}", flush=True)
 
 
+def count_requests(server, solo, set_delay):
+    top = server.new_url()
+    run, data = server.upload(solo, f"{top}/solo"), f"{top}/data"
+    jobs = {
+        "open SOLO": lambda: gtpipe.open(run),
+        "convert SOLO to a dataset": lambda: gtpipe.convert(run, data),
+        "open the dataset": lambda: gtpipe.open(data),
+        "process it with feed.toml": lambda: gtpipe.process(data, f"{top}/feed", frames.FEED, backend="cpu"),
+        "export it as COCO": lambda: gtpipe.convert(data, f"{top}/coco", to="coco"),
+        "open it and read one shuffled epoch": lambda: epoch_rate(data, frames.FEED, 0),
+    }
+    print(f"Requests for {COUNTED} frames")
+    set_delay(0)
+    for name, job in jobs.items():
+        job()
+        print(f"{name:<44}{dict(sorted(set_delay(0).items()))}", flush=True)
+
+
 def main():
     options = frames.parser(__doc__).parse_args()
-    solo = frames.solo_folder(options.work, options.frames)
+    local = frames.dataset(frames.solo_folder(options.work, options.frames))
     print(f"{options.frames:,} frames on {frames.machine(gpu=False)}, shared with the server and the proxy")
-    with (
-        tempfile.TemporaryDirectory(dir=options.work) as folder,
-        S3Server(folder) as server,
-        proxy_to(server) as set_delay,
-    ):
-        top = server.new_url()
-        run, data = server.upload(solo, f"{top}/{solo.name}"), f"{top}/data"
-        jobs = {
-            "open SOLO": lambda: gtpipe.open(run),
-            "convert SOLO to a dataset": lambda: gtpipe.convert(run, data),
-            "open the dataset": lambda: gtpipe.open(data),
-            "process it with feed.toml": lambda: gtpipe.process(data, f"{top}/small", frames.FEED, backend="cpu"),
-            "export it as COCO": lambda: gtpipe.convert(data, f"{top}/coco", to="coco"),
-            "open it and read one shuffled epoch": lambda: epoch_rate(data, 0),
-        }
-        set_delay(DELAY)
-        for name, job in jobs.items():
-            started = time.perf_counter()
-            job()
-            seconds, requests = time.perf_counter() - started, set_delay(DELAY)
-            print(f"{name:<44}{seconds:>6.1f} s with the delay; requests: {dict(sorted(requests.items()))}", flush=True)
-        assert digest(data) == digest(frames.dataset(solo)), "the bucket gives other batches than the disk"
-        compare("batches of an open dataset", gtpipe.open(data), set_delay)
-        compare("batches, opening it for each epoch", data, set_delay)
+    with tempfile.TemporaryDirectory() as folder, S3Server(folder) as server, proxy_to(server) as set_delay:
+        data = server.upload(local, server.new_url())
+        assert digest(data, frames.FEED) == digest(local, frames.FEED), "the bucket gives other batches than the disk"
+        compare("the training feed", gtpipe.open(data), frames.FEED, set_delay)
+        compare("the same, opened anew for each epoch", data, frames.FEED, set_delay)
+        # With next to nothing to compute, little can hide the delay.
+        small = gtpipe.process(local, f"{folder}/small", SHRINK, backend="cpu").destination
+        data = server.upload(small, server.new_url())
+        assert digest(data, None) == digest(small, None), "the bucket gives other batches than the disk"
+        compare("frames of 160 x 120, with no steps", gtpipe.open(data), None, set_delay)
+        count_requests(server, frames.solo_folder(options.work, COUNTED), set_delay)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from gtpipe.perception.buckets.bucket import Bucket
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
-_AT_ONCE = 64
+_AT_ONCE = min(max(16 * (os.cpu_count() or 1), 64), 256)
 _TASKS_AT_ONCE = 32
 # Two spans share a request if fewer bytes than this lie between them, unless that makes it too long.
 _GAP = 64 << 10
