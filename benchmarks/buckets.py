@@ -22,7 +22,7 @@ from faulty_proxy import FaultyProxy
 from s3_server import S3Server
 
 DELAY = 0.030
-ROUNDS = 3
+ROUNDS = 5
 COUNTED = 128
 SHRINK = {"keep": ["rgb", "instance", "boxes2d"], "step": [{"use": "resize", "width": 160, "height": 120}]}
 

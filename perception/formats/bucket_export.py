@@ -73,21 +73,25 @@ class BucketExport(ExportSink):
         files, shards = self._files, set(commit.shards)
         staged = {name for name in present if name.startswith(names.STAGE) and names.shard_of(name) in shards}
         marks = set(filter(names.MARKER.fullmatch, present))
+        sources = {name.split("/", 2)[2]: name for name in staged - {commit.staged_list} if name.count("/") > 1}
+        # Only the files that are about all captures can be too large for one request.
+        sizes = files.sizes(commit.staged_list.removesuffix(names.EXPORT_LIST))
+
+        def copy(source: str, name: str) -> None:
+            files.copy(source, sizes.get(source, 0), name)
+
         try:
             if wanted := exported_files(files, commit.staged_list):
-                remove(files, present - staged - marks - wanted)
-                sizes = files.sizes()
-                sources = {name.split("/", 2)[2]: name for name in staged if name.count("/") > 1}
-                sources.pop(names.EXPORT_LIST, None)
-                for _ in concurrently(lambda new: files.copy(sources[new], sizes.get(sources[new], 0), new), sources):
+                # Other programs read no list, so an old file that stays is not harmless.
+                remove(files.delete_or_raise, present - staged - marks - wanted)
+                for _ in concurrently(lambda name: copy(sources[name], name), sources):
                     pass
-                files.copy(commit.staged_list, sizes.get(commit.staged_list, 0), names.EXPORT_LIST)
+                copy(commit.staged_list, names.EXPORT_LIST)
         except DataError:
             if files.has(commit.staged_list):  # otherwise another run of this job has finished it
                 raise
-        files.delete(commit.staged_list)
-        if not files.has(commit.staged_list):
-            files.delete(*(name for name in present if name.startswith(names.STAGE)), *marks)
+        files.delete_or_raise(commit.staged_list)
+        files.delete(*staged, *marks)
 
     def _is_whole(self, shard: ShardRecord, sizes: Mapping[str, int]) -> bool:
         def is_there(file: StoredFile) -> bool:

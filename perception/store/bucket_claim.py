@@ -160,4 +160,4 @@ class BucketDestination:
 
     def commit(self, manifest: bytes, needed: Collection[str]) -> None:
         present = self._claim.commit(names.manifest_file(self._claim.number), manifest, needed)
-        remove(self.files, present.difference(needed))
+        remove(self.files.delete, present.difference(needed))

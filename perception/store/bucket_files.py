@@ -78,13 +78,13 @@ class BucketFiles(Files):
         return self._bucket.create(self._prefix + name, content)
 
     def list(self, folder: str = "", *, deep: bool = True) -> Iterator[str]:
-        key = (self._prefix + folder).removesuffix("/")
+        key = (self.root / folder).key
         found = (name for name, _ in self._bucket.walk(key)) if deep else self._bucket.folder(key)[0]
         return (folder + name for name in found)
 
-    def sizes(self) -> dict[str, int]:
-        """Of every file."""
-        return {name: entry.size for name, entry in self._bucket.walk(self.root.key)}
+    def sizes(self, folder: str = "") -> dict[str, int]:
+        """Of every file in `folder`, which is as for `list`."""
+        return {folder + name: entry.size for name, entry in self._bucket.walk((self.root / folder).key)}
 
     def has(self, name: str) -> bool:
         return self._bucket.head(self._prefix + name) is not None
@@ -99,9 +99,12 @@ class BucketFiles(Files):
                 self.write(new_name, iter(functools.partial(stream.read, _HELD_IN_MEMORY), b""))
 
     def delete(self, *names: str) -> None:
-        keys = [self._prefix + name for name in names]
         with contextlib.suppress(BucketError):
-            list(concurrently(self._bucket.delete, (keys[at : at + PAGE] for at in range(0, len(keys), PAGE))))
+            self.delete_or_raise(*names)
+
+    def delete_or_raise(self, *names: str) -> None:
+        keys = [self._prefix + name for name in names]
+        list(concurrently(self._bucket.delete, (keys[at : at + PAGE] for at in range(0, len(keys), PAGE))))
 
     @contextlib.contextmanager
     def _reading(self, name: str) -> Iterator[None]:

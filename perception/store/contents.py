@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from gtpipe.errors import DataError, DestinationExistsError, StorageError
@@ -82,14 +82,14 @@ def exported_files(files: Files, list_name: str) -> set[str]:
         return set()
 
 
-def remove(files: Files, doomed: Iterable[str]) -> None:
+def remove(delete: Callable[..., None], doomed: Iterable[str]) -> None:
     # Manifests go first, so that none is left without its files; last goes what marks the rest as gtpipe's.
     def turn(name: str) -> int:
         is_mark = name.endswith(names.EXPORT_LIST) or name.startswith(names.EXPORT_COMMITS)
         return -1 if name.startswith(names.MANIFESTS) else int(is_mark)
 
     for _, group in itertools.groupby(sorted(doomed, key=turn), turn):
-        files.delete(*group)
+        delete(*group)
 
 
 def files_of(shard: ShardRecord) -> list[StoredFile]:

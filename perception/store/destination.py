@@ -82,7 +82,7 @@ class Destination:
         return others | manifests | {file.name for shard in shards for file in shard.files}
 
     def _remove(self, files: Iterable[str]) -> None:
-        remove(self.files, set(files) - {names.LOCK})
+        remove(self.files.delete, set(files) - {names.LOCK})
         self.files.prune()
 
     def _is_published(self) -> bool:

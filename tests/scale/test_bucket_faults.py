@@ -241,6 +241,13 @@ def test_an_export_that_was_stopped_while_it_was_put_in_place(numbers, bucket, p
     check(numbers[other], "npz")
 
 
+def test_an_export_whose_old_files_cannot_be_removed_is_not_called_done(numbers, bucket, proxy, impatient):
+    gtpipe.convert(numbers[0], bucket, to="npz")
+    proxy.rule = lambda request: DROP if "?delete" in request.path else None
+    with pytest.raises(StorageError, match="Cannot write"):
+        gtpipe.write(bucket, [{"n": 1}], to="npz", overwrite=True)
+
+
 def test_an_outage_is_not_taken_for_damage(solo_in_bucket, bucket, proxy, impatient):
     proxy.rule = lambda request: BUSY if request.path.endswith(".exr") else None
     with pytest.raises(StorageError, match="answered 503"):

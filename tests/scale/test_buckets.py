@@ -19,6 +19,7 @@ import gtpipe
 from gtpipe.cli.commands import app
 from gtpipe.errors import DataError, DestinationExistsError, MissingPathError, UsageError
 from gtpipe.perception.formats.exports import EXPORTERS
+from gtpipe.perception.store import bucket_files
 
 
 def run(*arguments):
@@ -65,6 +66,14 @@ def test_every_export(s3, stored, bucket, tmp_path, to):
     assert (result.bytes_written, result.notes) == (local.bytes_written, local.notes)
     if to in ("solo", "npz"):
         assert rows_of(f"{bucket}/out/train") == rows_of(local.destination / "train")
+
+
+def test_a_file_too_large_for_the_store_to_copy(s3, stored, bucket, tmp_path, proxy, monkeypatch):
+    monkeypatch.setattr(bucket_files, "_LARGEST_COPY", 0)
+    local = gtpipe.convert(stored, tmp_path / "local", to="coco").destination
+    gtpipe.convert(stored, bucket, to="coco")
+    assert not [each for each in proxy.requests if each.headers.get("x-amz-copy-source", "").endswith(".json")]
+    assert exported(s3.download(bucket, tmp_path / "copy")) == exported(local)
 
 
 def test_a_legacy_run(s3, sample, bucket, tmp_path):

@@ -7,6 +7,7 @@ import os
 import tempfile
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -46,7 +47,7 @@ def spooled(
             file = stack.enter_context(tempfile.TemporaryFile(dir=folder, prefix=".gtpipe-", buffering=0))
         except OSError:
             file = stack.enter_context(tempfile.TemporaryFile(buffering=0))
-        spool = _Spool(file, near, declared)
+        spool = _Spool(file, near if isinstance(near, Path) else Path(tempfile.gettempdir()), declared)
         source = with_kinds(RowsSource("rows", printable(near.name), map(spool.row, rows), declared), declared)
         source.schema = _with_labels(source.schema, labels)
         yield source
