@@ -1,61 +1,142 @@
-"""Ray against the local runner on the same cores, and the driver's memory at ten times the shards.
+"""Ray against the local runner on the same cores, and the figures that size a run of 100 million frames.
 
-Start it through tests/scale/loopback-only.
+Start it through tests/scale/loopback-only. It needs Linux, and for `requests` SeaweedFS on PATH.
 """
 
+import json
+import os
+import pickle
 import shutil
 import statistics
+import subprocess
 import sys
+import tempfile
+import time
+from collections import Counter
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import frames
+import numpy as np
+import scale
 
-from gtpipe.perception.store.files import Files
+import gtpipe
+from gtpipe.perception.sources import open_source
+from gtpipe.perception.store.files import LocalFiles
 from gtpipe.perception.store.manifest import load_manifest
 
 sys.path.append(str(frames.ROOT / "tests" / "scale"))
 import clusters
+from faulty_proxy import FaultyProxy
+from s3_server import S3Server
 
-ROUNDS = 3
-# A whole command: its imports, joining the cluster and starting the workers are all on the clock.
-COMMAND = "gtpipe.process({source!r}, {out!r}, {pipeline!r}, backend='cpu', ray_address={address!r})"
+PARTS = "convert", "process", "memory", "requests"
+NODES = [{"num_cpus": (frames.CORES + odd) // 2} for odd in (1, 0)]
+# Shards of 32 rows stand for those of thousands: the driver sees a record for each, whatever its size.
+DRIVER = """
+import json, sys, time, gtpipe
+from gtpipe.pipelines import shards
+options = json.loads(sys.argv[1])
+if options.pop("tiny_shards", False):
+    shards.shard_size = lambda *_: 32
+written = gtpipe.process(**{"pipeline": None, "backend": "cpu"} | options).written
+peak = next(line for line in open("/proc/self/status") if "VmHWM" in line).split()[1]
+print(json.dumps([time.process_time(), int(peak) * 1024 / 1e6, written]))
+"""
 
 
-def timed(source: Path, out: Path, pipeline: Path | None, address: str | None) -> tuple[float, float]:
-    shutil.rmtree(out, ignore_errors=True)
-    names = {"source": str(source), "out": str(out), "pipeline": pipeline and str(pipeline), "address": address}
-    return frames.in_new_process(COMMAND.format(**names))
+class Cost(NamedTuple):
+    seconds: float
+    """Of the whole command, with its imports, joining the cluster and starting the workers."""
+    cpu_seconds: float
+    megabytes: float
+    """Of the driver."""
+    written: int
 
 
-def checksums(data: Path) -> list[list[int]]:
-    return [[file.checksum for file in shard.files] for shard in load_manifest(Files(data)).shards]
+def run(src: object, dst: object, **options: Any) -> Cost:
+    shutil.rmtree(str(dst), ignore_errors=True)
+    arguments, started = json.dumps({"src": src, "dst": dst, **options}, default=str), time.perf_counter()
+    output = subprocess.check_output([sys.executable, "-c", DRIVER, arguments])
+    return Cost(time.perf_counter() - started, *json.loads(output.splitlines()[-1]))
 
 
-def rates(work: Path, count: int, address: str) -> None:
-    solo, out = frames.solo_folder(work, count), work / "on-ray"
-    for job, source, pipeline in (
-        ("convert SOLO", solo, None),
-        ("process the feed", frames.dataset(solo), frames.FEED),
-    ):
-        seconds: dict[str | None, list[float]] = {None: [], address: []}
-        written = []
-        for _ in range(ROUNDS):
-            for where, own in seconds.items():
-                own.append(timed(source, out, pipeline, where)[0])
-                written.append(checksums(out))
-        assert all(each == written[0] for each in written)
-        here, there = (count / statistics.median(each) for each in seconds.values())
-        frames.report(f"{job}, {count:,} frames, on Ray", there, here, "target 0.85")
-    shutil.rmtree(out)
+def rate(job: str, source: Path, pipeline: Path | None, out: Path, address: str, rounds: int) -> None:
+    costs: dict[str | None, list[Cost]] = {None: [], address: []}
+    checksums = set()
+    for _ in range(rounds):
+        for where, own in costs.items():
+            own.append(run(source, out, pipeline=pipeline, ray_address=where))
+            shards = load_manifest(LocalFiles(out)).shards
+            checksums.add(tuple(file.checksum for shard in shards for file in shard.files))
+    assert len(checksums) == 1
+    here, there = (statistics.median(cost.written / cost.seconds for cost in own) for own in costs.values())
+    frames.report(f"{job} of {costs[None][0].written:,} frames on Ray", there, here, "target 0.85")
+    print(f"  seconds here and on Ray: {[[round(cost.seconds, 1) for cost in own] for own in costs.values()]}")
+    print(f"  {frames.size_of(out) / costs[None][0].written / 1e6:.2f} MB written a frame")
+
+
+def growth(job: str, sources: list[Path], out: Path, address: str, **options: Any) -> None:
+    few, many = (run(source, out, ray_address=address, tiny_shards=True, **options) for source in sources)
+    more = many.written - few.written
+    print(
+        f"{job}, {few.written // 32:,} and {many.written // 32:,} shards: driver {few.megabytes:.0f} and "
+        f"{many.megabytes:.0f} MB; {1e6 * (many.cpu_seconds - few.cpu_seconds) / more:.0f} us of its CPU a capture",
+        flush=True,
+    )
+
+
+def memory(work: Path, address: str) -> None:
+    out, rendered = work / "out", work / "rendered"
+    generate = [sys.executable, frames.ROOT / "sample_data" / "generate.py", rendered, *scale.SMALL]
+    subprocess.run([*generate, "--annotations", scale.ANNOTATIONS, "--sequences", str(scale.DISTINCT)], check=True)
+    runs = [scale.solo_run(rendered, work / f"solo-{count}", count) for count in (3_200, 32_000)]
+    growth("SOLO to a dataset", runs, out, address)
+    growth("SOLO to COCO", runs, out, address, to="coco")
+    for count in (64_000, 640_000):
+        np.save(work / "x.npy", np.zeros((count, 1), "u1"))
+        gtpipe.convert(work / "x.npy", work / f"data-{count}")
+    growth("A dataset to a dataset", sorted(work.glob("data-*")), out, address)
+
+
+def requests(solo: Path, work: Path) -> None:
+    started = time.process_time()
+    source = open_source(solo)
+    print(f"Scanning: {1e3 * (time.process_time() - started) / len(source):.1f} ms of CPU a frame")
+    print(f"A run: {len(pickle.dumps(source)):,} bytes to send, {len(json.dumps(source.provenance)):,} of provenance")
+    with S3Server(work) as s3, FaultyProxy(s3.port) as proxy:
+        os.environ.update(s3.environment, AWS_ENDPOINT_URL=proxy.endpoint)
+        url = s3.upload(solo, f"{s3.new_url()}/solo")
+        with clusters.started(*NODES) as cluster:
+            for job, src, pipeline in (("convert", url, None), ("process", f"{url}-convert", frames.FEED)):
+                proxy.reset()
+                cost = run(src, f"{url}-{job}", pipeline=pipeline, ray_address=cluster.address)
+                kinds = Counter("LIST" if "list-type" in each.path else each.method for each in proxy.requests)
+                print(f"{job} of {cost.written:,} frames in a bucket: {cost.seconds:.0f} s, {dict(kinds)}")
+        shards = json.loads(s3.get(f"{url}-convert/manifest/00000001.json"))["shards"]
+    print(f"{len(shards)} shards, at {len(json.dumps(shards, separators=(',', ':'))) // len(shards)} bytes of manifest")
 
 
 def main() -> None:
     parser = frames.parser(__doc__)
-    parser.set_defaults(frames=3200 * frames.CORES)
+    parser.set_defaults(frames=640 * frames.CORES)
+    parser.add_argument("--rounds", type=int, default=3, help="the rates are the median of this many")
+    parser.add_argument("--only", choices=PARTS)
     options = parser.parse_args()
+    parts, solo = [options.only] if options.only else PARTS, frames.solo_folder(options.work, options.frames)
     print(frames.machine(gpu=False))
-    with clusters.started(*({"num_cpus": (frames.CORES + odd) // 2} for odd in (1, 0))) as cluster:
-        rates(options.work, options.frames, cluster.address)
+    with tempfile.TemporaryDirectory(dir=options.work) as folder:
+        work = Path(folder)
+        if parts != ["requests"]:
+            with clusters.started(*NODES) as cluster:
+                if "convert" in parts:
+                    rate("convert", solo, None, work / "out", cluster.address, options.rounds)
+                if "process" in parts:
+                    rate("process", frames.dataset(solo), frames.FEED, work / "out", cluster.address, options.rounds)
+                if "memory" in parts:
+                    memory(work, cluster.address)
+        if "requests" in parts:
+            requests(solo, work)
 
 
 if __name__ == "__main__":
