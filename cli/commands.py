@@ -4,6 +4,7 @@ import inspect
 import json
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -108,10 +109,15 @@ def _writing_command(command: Callable[..., None]) -> Callable[..., None]:
     return app.command()(command)
 
 
+def _rays_notices(options: dict[str, Any]) -> AbstractContextManager[object]:
+    """Ray tells of dead workers on stdout, which is for the result."""
+    return redirect_stdout(sys.stderr) if options["ray_address"] else nullcontext()
+
+
 @_writing_command
 def convert(src: Sources, dst: Dst, **options: Any) -> None:
     """Store SRC as an Arrow dataset, or export it. After an interruption, the same command resumes."""
-    with reporting() as progress:
+    with reporting() as progress, _rays_notices(options):
         result = gtpipe.convert(src, dst, progress=progress, **_writing(**options))
     views.summary(result)
 
@@ -129,7 +135,7 @@ def process(
     **options: Any,
 ) -> None:
     """Run a pipeline over SRC and store the result."""
-    with reporting() as progress:
+    with reporting() as progress, _rays_notices(options):
         result = gtpipe.process(
             src,
             dst,

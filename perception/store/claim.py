@@ -16,6 +16,9 @@ from gtpipe.perception.spreading import spread
 from gtpipe.perception.store import names
 from gtpipe.perception.store.files import Files, LocalFiles, unwritable
 
+# Of the entries. A new number keeps a run from resuming from those that it would misread.
+_FORM = 2
+
 
 class Journal:
     """`job` stands for all that decides the output. With None, no shard is noted and none is resumed."""
@@ -50,8 +53,8 @@ class Journal:
         return list(map(names.journal_file, self.noted(lambda _: True)))
 
     def _seal(self, body: bytes) -> bytes:
-        """An entry that is cut off, and one of another job, fail the same test."""
-        return xxhash.xxh3_128_hexdigest(f"{self._job}\n".encode() + body).encode()
+        """An entry that is cut off, and one of another job or form, fail the same test."""
+        return xxhash.xxh3_128_hexdigest(f"{_FORM} {self._job}\n".encode() + body).encode()
 
 
 class Claim(Journal):

@@ -12,7 +12,7 @@ from gtpipe.perception.locations import Location, is_no_folder
 from gtpipe.perception.sink import ShardRecord
 from gtpipe.perception.store import names
 from gtpipe.perception.store.files import Files, StoredFile
-from gtpipe.perception.store.manifest import is_unfinished, load_manifest, shard_from_json
+from gtpipe.perception.store.manifest import is_unfinished, load_manifest, shard_from_text
 
 
 class ExportCommit(NamedTuple):
@@ -94,7 +94,7 @@ def remove(delete: Callable[..., None], doomed: Iterable[str]) -> None:
 
 def files_of(shard: ShardRecord) -> list[StoredFile]:
     """Those of a dataset's shard."""
-    return shard_from_json(shard.details["shard"]).files if shard.rows else []
+    return shard_from_text(shard.details["shard"]).files if shard.rows else []
 
 
 def lost_race(files: Files) -> DestinationExistsError:

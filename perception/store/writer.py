@@ -23,7 +23,7 @@ from gtpipe.perception.store.bucket_files import BucketFiles
 from gtpipe.perception.store.captures_file import CapturesWriter, parquet_schema
 from gtpipe.perception.store.cells import PackedCell, UnsealedCell, element_dtype, index_array, shape_fault
 from gtpipe.perception.store.destination import Destination
-from gtpipe.perception.store.manifest import Layout, Manifest, Shard, column_fault, shard_from_json, shard_to_json
+from gtpipe.perception.store.manifest import Layout, Manifest, Shard, column_fault, shard_from_text, shard_to_text
 from gtpipe.perception.store.tensor_file import EncodedCell, TensorFileWriter
 
 
@@ -97,7 +97,7 @@ class StoreWriter(Sink):
             return ShardRecord(number, 0, {"confirmed": []})
         tensors = {stored: file for stored, file in finished.items() if file}
         shard = Shard(name, captures.rows, captures.finish(files, names.captures_file(name)), tensors)
-        return ShardRecord(number, shard.rows, {"shard": shard_to_json(shard), "confirmed": sorted(confirmed)})
+        return ShardRecord(number, shard.rows, {"shard": shard_to_text(shard), "confirmed": sorted(confirmed)})
 
     def commit(
         self,
@@ -113,7 +113,7 @@ class StoreWriter(Sink):
         written = [
             shard._replace(tensors={name: file for name, file in shard.tensors.items() if name in kept})
             for record in sorted(shards, key=lambda record: record.number)
-            if record.rows and (shard := shard_from_json(record.details["shard"]))
+            if record.rows and (shard := shard_from_text(record.details["shard"]))
         ]
         manifest = Manifest(self._layout, schema, self._stored_names, written, provenance, skipped).encode()
         files = [file for shard in written for file in shard.files]

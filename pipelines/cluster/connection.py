@@ -14,7 +14,6 @@ from gtpipe._arguments import coerce
 from gtpipe.errors import ArgumentError, ClusterError
 
 _AUTO = "auto"
-_CLIENT_PORT = 10001
 _PATIENCE_SECONDS = 5
 # HTTP/2's greeting and empty settings. A gRPC server answers with its own settings, a frame of type 4.
 _GREETING, _SETTINGS = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\0", b"\4"
@@ -79,25 +78,30 @@ def nodes() -> list[Node]:
 
 def _host_and_port(address: str) -> tuple[str, int]:
     with contextlib.suppress(ValueError):
-        parts = urlsplit(address if "://" in address else f"//{address}")
-        port = parts.port or (_CLIENT_PORT if parts.scheme == "ray" else None)
-        if parts.hostname and port and parts.scheme in ("", "ray") and not parts.path:
-            return parts.hostname, port
-    raise ArgumentError(f"'ray_address': {address!r:.80} names no running cluster, and gtpipe starts none. {_WHICH}")
+        parts = urlsplit(f"//{address}")
+        if parts.hostname and parts.port and not parts.path:
+            return parts.hostname, parts.port
+    raise ArgumentError(
+        f"'ray_address': {address!r:.80} is no HOST:PORT of a cluster, and gtpipe starts none. {_WHICH}"
+    )
 
 
 def _connect(ray: Any, address: str) -> None:
     if address != _AUTO:
         _knock(address)
+    # Ray, which brings psutil along, would look for a minute.
+    processes = importlib.import_module("psutil").process_iter(["name"])
+    if not any(str(process.info["name"]).startswith("raylet") for process in processes):
+        raise ClusterError(
+            "This machine is not part of a running Ray cluster. Run gtpipe on one that is, or add this one "
+            f"with: ray start --address={'HOST:PORT' if address == _AUTO else address} --num-cpus=0"
+        )
     try:
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     except Exception as error:
         ray.shutdown()
         cause = " ".join(str(error.__cause__ or error).split()).rstrip(".")
-        raise ClusterError(
-            f"Cannot join the Ray cluster at '{address}': {cause}. "
-            "Run gtpipe on one of its machines, with the same Python and Ray."
-        ) from error
+        raise ClusterError(f"Cannot join the Ray cluster at '{address}': {cause}.") from error
 
 
 def _knock(address: str) -> None:

@@ -123,7 +123,7 @@ class Cluster(Site):
                 f"that could run one has more than {most}. Lower it, or leave it out."
             )
         each = f"{self._threads} core{'s' * (self._threads > 1)}{' and a GPU' * uses_gpus}"
-        self.notes = [f"On {self._name}: {self._slots()} at a time of tasks with {each}.{reason}"]
+        self.notes = [f"Tasks with {each} each, {self._slots()} at a time, on {self._name}.{reason}"]
 
     def _slots(self) -> int:
         """How many tasks the cluster can run at once."""

@@ -85,7 +85,7 @@ class Tasks:
         except failures.RayError as error:
             cause = str(error).strip().partition("\n")[0].rstrip(".")
             remedy = "Give each task more memory with a higher --workers, or see Ray's logs."
-            raise ClusterError(f"Ray gave up on a task: {cause}. {remedy} The same command resumes.") from error
+            raise ClusterError(f"Ray gave up on a task: {cause}. {remedy}") from error
         if isinstance(outcome, str):
             raise ClusterError(f"{outcome} Install gtpipe {__version__} on every machine of the cluster.")
         for message in outcome.warnings:

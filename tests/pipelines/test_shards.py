@@ -15,7 +15,7 @@ def _no_ray(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
 
 
-@pytest.mark.parametrize("address", ["", "local", "head", "head:port", "head:99999", "http://head:8265", "auto"])
+@pytest.mark.parametrize("address", ["", "local", "head", "head:port", "head:99999", "ray://head:10001", "auto"])
 def test_an_address_that_names_no_running_cluster_is_refused(address, sample, tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", "local")
     with pytest.raises(ArgumentError, match="gtpipe starts none"):

@@ -48,7 +48,7 @@ class TestInAProgramThatUsesRay:
         assert rows_of(there.destination) == rows_of(here.destination)
         for name in ("read", "written", "splits", "warnings", "backend", "bytes_written", "plan"):
             assert getattr(there, name) == getattr(here, name)
-        assert "this program had joined: 2 at a time" in there.notes[0]
+        assert "2 at a time, on the Ray cluster that this program had joined" in there.notes[0]
         done = [done for doing, done, total in told if (doing, total) == ("Writing", CAPTURES)]
         assert done == sorted(set(done)) and len(done) == 6 and done[-1] == CAPTURES
 
@@ -204,3 +204,9 @@ def test_an_address_where_there_is_no_cluster(listener, words, numbers, tmp_path
         ended = cli("convert", numbers, tmp_path / "out", "--ray-address", address)
     (line,) = ended.stderr.splitlines()
     assert ended.returncode == 1 and f"No Ray cluster answers at '{address}'" in line and words in line
+
+
+def test_a_driver_on_no_machine_of_the_cluster(cluster, numbers, tmp_path, monkeypatch):
+    monkeypatch.setattr("psutil.process_iter", lambda *_: iter(()))
+    with pytest.raises(ClusterError, match=f"ray start --address={cluster.address}"):
+        gtpipe.convert(numbers, tmp_path / "out", ray_address=cluster.address)
