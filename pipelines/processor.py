@@ -23,6 +23,7 @@ _GROUPS_AT_ONCE = 3
 # When writing. These are decoded bytes, and they bound memory.
 _BATCH_BYTES = 64 << 20
 _BATCH_ROWS = 256
+_WRITTEN_A_WORKER = 2
 
 
 class Pace(NamedTuple):
@@ -100,7 +101,8 @@ class CPUProcessor(CPUDevice, Processor):
         return Pace(rows, max(_GROUPS_AT_ONCE, -(-2 * threads // rows)))
 
     def pace_writing(self, read_bytes: int, row_bytes: int, threads: int, packs: bool) -> Pace:
-        return Pace(min(max(_BATCH_BYTES // max(read_bytes, row_bytes, 1), threads), _BATCH_ROWS), _GROUPS_AT_ONCE)
+        rows = max(_BATCH_BYTES // max(read_bytes, row_bytes, 1), _WRITTEN_A_WORKER * threads)
+        return Pace(min(rows, _BATCH_ROWS), _GROUPS_AT_ONCE)
 
     def supply(self, array: Array, dtype: np.dtype[Any]) -> DeviceArray:
         return np.asarray(array, dtype, order="C")

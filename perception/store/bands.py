@@ -18,11 +18,11 @@ BAND_SIZE = 96 * 1024
 # A filter gains nothing on a band's first row, so very wide images get larger bands.
 _MIN_BAND_ROWS = 8
 _ROW_SIZES = range(64, 256 * 1024)
-# Below this, a filter would save too little to be worth loading numba for.
-_MIN_FILTERED_SIZE = 64 * 1024
+# Below this, neither a filter nor compiled reading saves enough to be worth loading numba for.
+LEAST_COMPILED_SIZE = 64 * 1024
 # Level 1 with only long matches: short ones in filtered pixels save nothing, and slow both writing and reading.
 # Higher levels cost several times as much to write, for 1 to 5 % of size.
-_EFFORT = zstandard.ZstdCompressionParameters(strategy=zstandard.STRATEGY_FAST, min_match=7, hash_log=10, window_log=17)
+EFFORT = zstandard.ZstdCompressionParameters(strategy=zstandard.STRATEGY_FAST, min_match=7, hash_log=10, window_log=17)
 # The most that zstd can do: a block of 128 KiB in 4 bytes.
 _MAX_RATIO = 32 * 1024
 
@@ -44,23 +44,33 @@ def as_bytes(array: Array) -> Array:
 
 def packing_for(array: Array, dims: tuple[str, ...]) -> Packing:
     """For a C-contiguous array: with the filter that does best on a few of its bands."""
-    data, row_size = as_bytes(array), _row_size(array, dims)
-    if row_size not in _ROW_SIZES:
-        return Packing(Filter.NONE.value, 1, BAND_SIZE)
-    band_size = max(BAND_SIZE // row_size, _MIN_BAND_ROWS) * row_size
-    packings = [Packing(which.value, row_size, band_size) for which in (Filter.NONE, *_candidate_filters(array))]
+    data, packings = as_bytes(array), _candidates(array, dims)
     if len(packings) == 1:
         return packings[0]
-    sample = np.concatenate([data[at : at + band_size] for at in _spread(range(0, len(data), band_size))])
+    size = packings[0].band_size
+    sample = np.concatenate([data[at : at + size] for at in _spread(range(0, len(data), size))])
     return min(packings, key=lambda packing: sum(map(len, _compressed(sample, packing))))
 
 
 def pack(array: Array, dims: tuple[str, ...]) -> tuple[Array, Packing]:
     """Compress a C-contiguous array."""
+    if array.nbytes >= LEAST_COMPILED_SIZE:
+        from gtpipe.perception.store import bulk_write  # it loads numba
+
+        packings = _candidates(array, dims)
+        if packed := bulk_write.pack(as_bytes(array), packings, _spread(range(0, array.nbytes, packings[0].band_size))):
+            return packed
     packing = packing_for(array, dims)
     bands = _compressed(as_bytes(array), packing) if array.size else []
     table = np.array([(len(band), xxhash.xxh3_64_intdigest(band)) for band in bands], TABLE_ENTRY)
     return np.frombuffer(b"".join([table.tobytes(), *bands]), np.uint8), packing
+
+
+def _candidates(array: Array, dims: tuple[str, ...]) -> list[Packing]:
+    if (row_size := _row_size(array, dims)) not in _ROW_SIZES:
+        return [Packing(Filter.NONE.value, 1, BAND_SIZE)]
+    band_size = max(BAND_SIZE // row_size, _MIN_BAND_ROWS) * row_size
+    return [Packing(which.value, row_size, band_size) for which in (Filter.NONE, *_candidate_filters(array))]
 
 
 def _compressed(data: Array, packing: Packing) -> list[bytes]:
@@ -68,15 +78,22 @@ def _compressed(data: Array, packing: Packing) -> list[bytes]:
     filtered = apply_filter(Filter(which), data, row_size, band_size)
     parts: list[Any] = [filtered[start : start + band_size].data for start in range(0, len(data), band_size)]
     # One call for all: a thread that gives up the GIL for each band spends its time waiting to get it back.
-    frames = zstandard.ZstdCompressor(compression_params=_EFFORT).multi_compress_to_buffer(parts)
+    frames = zstandard.ZstdCompressor(compression_params=EFFORT).multi_compress_to_buffer(parts)
     return [frames[at].tobytes() for at in range(len(parts))]
 
 
-def seal(stored: Array, packing: Packing, size: int) -> None:
-    """Fill in the checksums of a table that has only its lengths."""
-    table, content = stored[: _table_size(size, packing.band_size)].view(TABLE_ENTRY), stored.data
-    bounds = itertools.pairwise(itertools.accumulate(table["length"].tolist(), initial=table.nbytes))
-    table["checksum"] = [xxhash.xxh3_64_intdigest(content[start:end]) for start, end in bounds]
+def seal(stored: Array, bounds: Array, bands: int) -> list[int]:
+    """The cells between `bounds` have tables with only their lengths. Fills those in, and returns each's checksum."""
+    from gtpipe.perception.store import bulk_write  # it loads numba
+
+    if (checksums := bulk_write.seal(stored, bounds, bands)) is not None:
+        return checksums
+    cells = [stored[start:end] for start, end in itertools.pairwise(bounds)]
+    for cell in cells:
+        table = cell[: bands * TABLE_ENTRY.itemsize].view(TABLE_ENTRY)
+        ends = itertools.accumulate(table["length"].tolist(), initial=table.nbytes)
+        table["checksum"] = [xxhash.xxh3_64_intdigest(cell.data[start:end]) for start, end in itertools.pairwise(ends)]
+    return [xxhash.xxh3_64_intdigest(cell.data) for cell in cells]
 
 
 def unpack(stored: Array, packing: Packing, out: Array, needed: range | None = None) -> bool:
@@ -127,7 +144,7 @@ def _row_size(array: Array, dims: tuple[str, ...]) -> int:
 
 
 def _candidate_filters(array: Array) -> list[Filter]:
-    if array.nbytes < _MIN_FILTERED_SIZE or array.ndim < 2:
+    if array.nbytes < LEAST_COMPILED_SIZE or array.ndim < 2:
         return []
     if array.dtype == np.uint8:
         return [Filter.GREEN_UP if array.shape[-1] == 3 else Filter.UP]

@@ -179,18 +179,36 @@ class PackedCell(StoredCell):
             raise self.undecodable()
 
 
+class Unsealed:
+    """Tensors that the GPU packed, end to end. Their tables lack the checksums, which the storing thread works out."""
+
+    def __init__(self, stored: Array, bounds: Array, shape: tuple[int, ...], dtype: np.dtype[Any], packing: Packing):
+        self.stored, self.bounds, self.shape, self.dtype, self.packing = stored, bounds, shape, dtype, packing
+        self._sealing = threading.Lock()
+        self._checksums: list[int] = []
+
+    def checksum(self, row: int) -> int:
+        with self._sealing:
+            if not self._checksums:
+                count = -(-math.prod(self.shape) * self.dtype.itemsize // self.packing.band_size)
+                self._checksums = bands.seal(self.stored, self.bounds, count)
+        return self._checksums[row]
+
+    def cells(self) -> list[Cell]:
+        return [UnsealedCell(self, row) for row in range(len(self.bounds) - 1)]
+
+
 class UnsealedCell(Cell):
-    """A tensor that the GPU packed. Its table lacks the checksums, which the thread that stores it works out."""
+    def __init__(self, packed: Unsealed, row: int) -> None:
+        self._packed, self._row, self.shape, self.packing = packed, row, packed.shape, packed.packing
+        self._stored = packed.stored[packed.bounds[row] : packed.bounds[row + 1]]
 
-    def __init__(self, stored: Array, shape: tuple[int, ...], dtype: np.dtype[Any], packing: Packing) -> None:
-        self._stored, self.shape, self._dtype, self.packing = stored, shape, dtype, packing
-
-    def sealed(self) -> Array:
-        bands.seal(self._stored, self.packing, math.prod(self.shape) * self._dtype.itemsize)
-        return self._stored
+    def sealed(self) -> tuple[Array, int]:
+        """Its bytes, and their checksum."""
+        return self._stored, self._packed.checksum(self._row)
 
     def read(self, out: Array | None = None) -> Array:
-        values = np.empty(self.shape, self._dtype)
+        values = np.empty(self.shape, self._packed.dtype)
         bands.unpack(self._stored, self.packing, bands.as_bytes(values))
         return filled(out, values)
 

@@ -36,9 +36,9 @@ def apply_filter(which: Filter, data: Array, row_size: int, band_size: int) -> A
     rows, band_rows = data.reshape(-1, row_size), band_size // row_size
     out = np.empty_like(rows)
     if which in (Filter.UP, Filter.GREEN_UP):
-        _subtract_bytes(rows, out, band_rows, which == Filter.GREEN_UP)
+        subtract_bytes(rows, out, band_rows, which == Filter.GREEN_UP)
     else:
-        _subtract_words(rows.view(np.uint32), out, band_rows, which == Filter.WORD_SLOPE)
+        subtract_words(rows.view(np.uint32), out, band_rows, which == Filter.WORD_SLOPE)
     return out.reshape(-1)
 
 
@@ -54,7 +54,7 @@ def undo_filter(which: int, data: Array, row_size: int, band_size: int) -> None:
 
 
 @kernel("void(Array(uint8, 2, 'C', readonly=True), uint8[:, ::1], intp, boolean)")
-def _subtract_bytes(rows: Array, out: Array, band_rows: int, green: bool) -> None:
+def subtract_bytes(rows: Array, out: Array, band_rows: int, green: bool) -> None:
     size = rows.shape[1]
     is_red, is_blue = np.zeros(size, np.uint8), np.zeros(size, np.uint8)
     if green:
@@ -88,7 +88,7 @@ def add_bytes(rows: Array, band_rows: int, green: bool) -> None:
 
 
 @kernel("void(Array(uint32, 2, 'C', readonly=True), uint8[:, ::1], intp, boolean)")
-def _subtract_words(rows: Array, out: Array, band_rows: int, slope: bool) -> None:
+def subtract_words(rows: Array, out: Array, band_rows: int, slope: bool) -> None:
     count = rows.shape[1]
     zigzag = np.empty(count, np.uint32)
     for y in range(len(rows)):

@@ -11,6 +11,7 @@ from gtpipe.errors import BackendError
 from gtpipe.perception.element_type import Array
 from gtpipe.perception.store import nvcomp
 from gtpipe.perception.store.bands import TABLE_ENTRY, Packing
+from gtpipe.perception.store.cells import Unsealed
 from gtpipe.perception.store.filters import Filter
 from gtpipe.perception.store.nvcomp import DeviceArray, cupy
 from gtpipe.perception.store.packed_cells import FILTER, LENGTH, PackedCells
@@ -206,8 +207,8 @@ def room_to_pack(columns: Sequence[tuple[int, Packing]], items: int) -> float:
     return 2.1 * items * sum(cut.size for cut in cuts) + nvcomp.scratch_size("Compress", bands, largest)
 
 
-def pack(arrays: Sequence[tuple[DeviceArray, Packing]], pinned: Pinned, wait: Callable[[], None]) -> list[list[Array]]:
-    """Each row of each array as a cell's bytes, with the checksums of its table left for `bands.seal`.
+def pack(arrays: Sequence[tuple[DeviceArray, Packing]], pinned: Pinned, wait: Callable[[], None]) -> list[Unsealed]:
+    """Each row of each array as a cell.
 
     The arrays are compressed together, since nvCOMP takes almost as long for few bands as for many.
     """
@@ -236,8 +237,13 @@ def pack(arrays: Sequence[tuple[DeviceArray, Packing]], pinned: Pinned, wait: Ca
     _kernel(_JOIN)((len(ends),), (_BLOCK,), (joined, on_device(ends - band_lengths), table[2], lengths))
     downloaded = joined.get(out=pinned(joined.size), blocking=False)
     wait()
-    cells = np.split(downloaded, ends[cell_ends[:-1] - 1])
-    for cell, own in zip(cells, np.split(band_lengths, cell_ends[:-1]), strict=True):
-        cell[: len(own) * TABLE_ENTRY.itemsize].view(TABLE_ENTRY)["length"] = own
-    remaining = iter(cells)
-    return [list(itertools.islice(remaining, len(array))) for array, _ in arrays]
+    # A length may stand at any byte, so it is written through a view that has one starting at each.
+    bounds, firsts = np.append(0, ends[cell_ends - 1]), cell_ends - bands_in_cell
+    places = np.repeat(bounds[:-1] - firsts * TABLE_ENTRY.itemsize, bands_in_cell)
+    at_each_byte = np.ndarray(len(downloaded) - 3, TABLE_ENTRY["length"], downloaded, strides=(1,))
+    at_each_byte[places + np.arange(len(ends)) * TABLE_ENTRY.itemsize] = band_lengths
+    rows = itertools.pairwise(itertools.accumulate((len(array) for array, _ in arrays), initial=0))
+    return [
+        Unsealed(downloaded, bounds[first : last + 1], array.shape[1:], array.dtype, packing)
+        for (first, last), (array, packing) in zip(rows, arrays, strict=True)
+    ]

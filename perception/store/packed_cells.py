@@ -16,9 +16,8 @@ from gtpipe.perception.store.cells import Entry, Home, PackedCell, index_fields,
 
 # The table's columns. Only the rows from TOP to BOTTOM of a tensor's first axis will be looked at.
 OFFSET, LENGTH, CHECKSUM, FILTER, FILE_SIZE, TOP, BOTTOM = range(7)
-# Fewer cells are sooner made one by one. Small ones are sooner read without loading numba.
+# Fewer cells are sooner made one by one.
 _FEWEST = 2
-_LEAST_COMPILED_SIZE = 64 * 1024
 
 
 class PackedCells(AlikeCells):
@@ -100,7 +99,7 @@ class PackedCells(AlikeCells):
         """Decode each cell into its row of `out`."""
         left: Sequence[int] = range(len(self))
         fits = out.shape == (len(self), *self.shape) and out.dtype == self.dtype and out.flags.carray
-        if fits and self.size >= _LEAST_COMPILED_SIZE:
+        if fits and self.size >= bands.LEAST_COMPILED_SIZE:
             from gtpipe.perception.store import bulk_read  # it loads numba
 
             stored, sizes = scratch(int(self.table[:, LENGTH].max(initial=0))), (self.row_size, self.band_size)

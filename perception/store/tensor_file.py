@@ -14,9 +14,10 @@ from gtpipe.perception.store.bands import Packing
 from gtpipe.perception.store.cells import INDEX_TYPE, Entry, element_dtype
 from gtpipe.perception.store.files import Files, NewFile, StoredFile
 from gtpipe.perception.store.manifest import Layout
+from gtpipe.perception.values import arrow_view, numpy_view
 
-# Small cells share a record batch, which costs a copy. A large one has its own, and is not copied.
-_RECORD_BATCH_SIZE = 4 * 1024 * 1024
+# Small cells share a record batch, which may cost a copy. A large one has its own, and is not copied.
+_RECORD_BATCH_SIZE = 8 * 1024 * 1024
 
 _PACKED_FIELDS = [INDEX_TYPE.field(name) for name in ("shape", "checksum", *Packing._fields)]
 
@@ -87,7 +88,7 @@ class TensorFileWriter:
 
     def _write(self, cells: Sequence[EncodedCell | None]) -> list[Entry | None]:
         parts = [cell.data if cell else np.zeros(self._filler_size, np.uint8) for cell in cells]
-        data = pa.py_buffer(parts[0] if len(parts) == 1 else np.concatenate(parts))
+        data = pa.py_buffer(_end_to_end(parts))
         offsets = np.array([0, *itertools.accumulate(map(len, parts))], np.int64)
         columns = self._packed_columns if self._layout is Layout.PACKED else self._plain_columns
         batch = pa.RecordBatch.from_arrays(columns(cells, offsets, data), schema=self._schema)
@@ -136,6 +137,18 @@ class _Sink:
         if isinstance(content, pa.Buffer):
             self.positions[content.address] = self._file.size
         self._file.write(content)
+
+
+def _end_to_end(parts: Sequence[Array]) -> Array:
+    """With no copy if they lie that way already, as the cells that a GPU packed do."""
+    if len(parts) == 1:
+        return parts[0]
+    if isinstance(whole := parts[0].base, np.ndarray) and all(part.base is whole for part in parts):
+        bounds = list(map(np.lib.array_utils.byte_bounds, parts))
+        if all(end == start for (_, end), (start, _) in itertools.pairwise(bounds)):
+            return np.lib.stride_tricks.as_strided(parts[0], [sum(map(len, parts))], [1])
+    # In one piece of work, since `np.concatenate` would hand over the GIL for each part.
+    return numpy_view(pa.concat_arrays([arrow_view(part, pa.uint8()) for part in parts]))
 
 
 def _value_type(column: Column) -> pa.DataType:

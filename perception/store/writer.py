@@ -155,7 +155,7 @@ class StoreWriter(Sink):
                     cells[column.name] = EncodedCell(cell.stored_bytes(), entry.checksum, entry.shape, entry.packing)
                     continue
                 if isinstance(cell, UnsealedCell):
-                    cells[column.name] = _encoded(cell.sealed(), cell.shape, cell.packing)
+                    cells[column.name] = EncodedCell(*cell.sealed(), cell.shape, cell.packing)
                     continue
                 array = cell.read()
                 if fault := shape_fault(array.shape, column) or _type_fault(array, column):

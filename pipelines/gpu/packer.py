@@ -9,7 +9,6 @@ from gtpipe.perception.captures import ArrayCell, Captures, Cell, Cells
 from gtpipe.perception.schema import Column
 from gtpipe.perception.store import bands, gpu_bands, nvcomp
 from gtpipe.perception.store.bands import Packing
-from gtpipe.perception.store.cells import UnsealedCell
 from gtpipe.pipelines.stacks import Stack, StackCell
 
 if TYPE_CHECKING:
@@ -54,8 +53,8 @@ def _packed(packings: Mapping[Stack, Packing], count: int, device: "GPUProcessor
         arrays = [(stack.array[rows], packing) for stack, packing in packings.items()]
         with device.computing(need(rows.stop - rows.start)):
             results = gpu_bands.pack(arrays, device.pinned, device.synchronize)
-        for (stack, packing), own in zip(packings.items(), results, strict=True):
-            cells[stack] += [UnsealedCell(cell, stack.shape, stack.array.dtype, packing) for cell in own]
+        for stack, packed in zip(packings, results, strict=True):
+            cells[stack] += packed.cells()
 
     if device.has_room_for(1.1 * need(1)):
         device.in_parts(pack, count, lambda rows: device.has_room_for(need(rows)))

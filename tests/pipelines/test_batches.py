@@ -6,7 +6,7 @@ from rows import rows_in, rows_of
 from stepping import step
 
 import gtpipe
-from gtpipe.perception.store import bands, bulk_read, source
+from gtpipe.perception.store import bands, native, source
 from gtpipe.perception.store.captures_file import CapturesReader
 from gtpipe.perception.store.packed_cells import PackedCells
 
@@ -110,7 +110,7 @@ def test_a_crop_unpacks_only_its_bands_and_gives_the_same(tall, steps, is_compil
 
     monkeypatch.setattr(PackedCells, "read_into", poisoning)
     if not is_compiled:
-        monkeypatch.setattr(bulk_read, "_addresses", lambda: None)
+        monkeypatch.setattr(native, "addresses", lambda: None)
     packed, plain = (rows_in(gtpipe.batches(tall / layout, steps)) for layout in ("packed", "plain"))
     assert packed == plain and sum(untouched) > 0.3 * 8 * 900 * 500 * 7
 

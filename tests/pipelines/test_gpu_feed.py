@@ -13,7 +13,7 @@ from stepping import run, step
 
 import gtpipe
 from gtpipe.errors import BackendError, DataError
-from gtpipe.perception.store import bands, bulk_read, gpu_bands, nvcomp
+from gtpipe.perception.store import bands, bulk_read, gpu_bands, native, nvcomp
 from gtpipe.perception.store.cells import PackedCell, StoredCell
 from gtpipe.perception.store.filters import Filter
 
@@ -166,6 +166,7 @@ def test_a_damaged_band_is_the_same_error_as_on_the_cpu(stored, backend, tmp_pat
 
 def test_a_band_that_was_written_short_is_the_same_error_too(sample, backend, monkeypatch, tmp_path):
     with monkeypatch.context() as patch:
+        patch.setattr(native, "addresses", lambda: None)
         patch.setattr(bands, "apply_filter", lambda which, data, *_: data[:-3])
         gtpipe.process(sample, tmp_path / "data", {"keep": ["rgb"]}, backend="cpu")
     assert "does not decompress" in error_of(tmp_path / "data", backend)

@@ -1,0 +1,57 @@
+"""The compiled codec against the one in Python, which other systems use."""
+
+import sys
+
+import numpy as np
+import pytest
+import xxhash
+
+from gtpipe.perception.store import bands, native
+from gtpipe.perception.store.cells import Unsealed
+from gtpipe.perception.store.filters import Filter
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the compiled codec is for Linux")
+
+RANDOM = np.random.default_rng(0)
+GREY = (RANDOM.integers(-2, 3, (301, 333)).cumsum(axis=0) + RANDOM.integers(0, 200, 333)).astype(np.uint8)
+STEPS = RANDOM.integers(-2, 3, (411, 157)).cumsum(axis=0)
+ARRAYS = {
+    Filter.NONE: RANDOM.integers(0, 256, 200_001, np.uint8),
+    Filter.UP: GREY,
+    Filter.GREEN_UP: np.dstack([GREY, GREY + 1, GREY]),
+    Filter.WORD_UP: STEPS.astype(np.int32).view(np.float32),
+    Filter.WORD_SLOPE: STEPS.cumsum(axis=0).astype(np.int32).view(np.float32),
+}
+
+
+def bands_of(stored, count):
+    table = stored[: count * 12].view(bands.TABLE_ENTRY)
+    return table, np.split(stored[count * 12 :], np.cumsum(table["length"])[:-1])
+
+
+@pytest.mark.parametrize("which", Filter)
+def test_both_choose_the_same_filter_and_pack_as_small(which, monkeypatch):
+    array = ARRAYS[which]
+    with monkeypatch.context() as patch:
+        patch.delattr(bands, "_compressed")
+        stored, packing = bands.pack(array, ())
+    monkeypatch.setattr(native, "addresses", lambda: None)
+    expected, expected_packing = bands.pack(array, ())
+    assert packing == expected_packing and packing.filter == which
+    assert len(stored) == pytest.approx(len(expected), rel=0.01)
+    assert bands.unpack(stored, packing, out := np.empty(array.nbytes, np.uint8)) and out.tobytes() == array.tobytes()
+    table, own = bands_of(stored, -(-array.nbytes // packing.band_size))
+    assert table["checksum"].tolist() == [xxhash.xxh3_64_intdigest(band.data) for band in own]
+
+
+@pytest.mark.parametrize("is_compiled", [True, False])
+def test_sealing_restores_the_checksums(is_compiled, monkeypatch):
+    (first, packing), (second, _) = bands.pack(GREY, ()), bands.pack(GREY[::-1].copy(), ())
+    stored, bounds = np.concatenate([first, second]), np.cumsum([0, len(first), len(second)])
+    for start in bounds[:-1]:
+        bands_of(stored[start:], 2)[0]["checksum"] = 0
+    if not is_compiled:
+        monkeypatch.setattr(native, "addresses", lambda: None)
+    sealed = [cell.sealed() for cell in Unsealed(stored, bounds, GREY.shape, GREY.dtype, packing).cells()]
+    expected = [(cell.tobytes(), xxhash.xxh3_64_intdigest(cell.data)) for cell in (first, second)]
+    assert [(cell.tobytes(), checksum) for cell, checksum in sealed] == expected
