@@ -11,7 +11,7 @@ from gtpipe.perception.store.packed_cells import PackedCells
 # Captures smaller than this share a task, so that handing out tasks costs little beside doing them.
 _TASK_BYTES = 1 << 20
 # Many captures mean many threads, and those lose more to the GIL than to a task that outgrows the cache.
-_FEWEST_TASKS, _LARGE_TASK_BYTES = 40, 28 << 20
+_FEWEST_TASKS, _LARGE_TASK_BYTES = 32, 40 << 20
 
 
 class SparingCell(Cell):

@@ -17,7 +17,7 @@ from gtpipe.perception.schema import Column, Schema
 from gtpipe.perception.store.packed_cells import PackedCells
 from gtpipe.pipelines.backends import GPU_MEMORY, open_device
 from gtpipe.pipelines.batch import Batch, BatchTensor
-from gtpipe.pipelines.job import Job, bytes_per_capture
+from gtpipe.pipelines.job import Job, Read, bytes_per_capture
 from gtpipe.pipelines.pipeline import PipelineLike, load_pipeline
 from gtpipe.pipelines.plan import Plan
 from gtpipe.pipelines.processor import Processor, Unread
@@ -162,7 +162,8 @@ class Batches:
             most = max(self._length - self._rows_done, 0) if len(self._shares) > 1 else sys.maxsize
             groups = (self._cut(captures, pool) for captures in _evened(results, self._size, most))
         else:
-            groups = pool.ahead(functools.partial(self._group, job, pool), self._parts(self._rows[self._rows_done :]))
+            parts = self._parts(self._rows[self._rows_done :])
+            groups = pool.read_ahead(job.read, functools.partial(self._group, job, pool), parts)
         for group in groups:
             while group:
                 yield group.pop(0)
@@ -175,11 +176,11 @@ class Batches:
             if count > done and (captures := job.run(part)):
                 yield captures.slice(done, count)
             done -= min(count, done)
-        yield from filter(None, pool.ahead(job.run, parts))
+        yield from filter(None, pool.read_ahead(job.read, job.compute, parts))
 
-    def _group(self, job: Job, pool: Workers, rows: Sequence[int]) -> list[Batch]:
+    def _group(self, job: Job, pool: Workers, read: Read) -> list[Batch]:
         with self._device.lane():
-            return self._cut(job.run(rows), pool)
+            return self._cut(job.compute(read), pool)
 
     def _cut(self, captures: Captures | None, pool: Workers) -> list[Batch]:
         assert captures is not None

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 import pyarrow as pa
@@ -37,6 +37,11 @@ def bytes_per_capture(schema: Schema) -> int:
     )
 
 
+class Read(NamedTuple):
+    rows: Sequence[int]
+    captures: Captures | DataError
+
+
 class Job:
     """Safe to call from several threads."""
 
@@ -46,13 +51,23 @@ class Job:
         self._source, self._device, self._columns = source, device, list(plan.reads)
         self._runner = Runner(plan, device, parallel_map, seed, epoch)
 
+    def read(self, rows: Sequence[int]) -> Read:
+        """The first part of `run`, which needs no device. What is wrong with the rows is raised in the second."""
+        try:
+            return Read(rows, self._source.read(rows, self._columns))
+        except DataError as error:
+            return Read(rows, error)
+
     def run(self, rows: Sequence[int], on_damage: OnDamage = stop) -> Captures | None:
         """These rows of the source after the steps; None if none is left."""
+        return self.compute(self.read(rows), on_damage)
+
+    def compute(self, read: Read, on_damage: OnDamage = stop) -> Captures | None:
+        rows, captures = read
         try:
+            if isinstance(captures, DataError):
+                raise captures
             with self._device.lane():
-                # Most of reading is Arrow's work, which needs no GIL, so other lanes need not wait for it.
-                with self._device.waiting():
-                    captures = self._source.read(rows, self._columns)
                 return self._runner(captures)
         except DataError as error:
             if len(rows) == 1:

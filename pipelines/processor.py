@@ -53,10 +53,6 @@ class Processor(Device):
         """All work happens in this block. It is done when the block ends."""
         return contextlib.nullcontext()
 
-    def waiting(self) -> contextlib.AbstractContextManager[None]:
-        """In a lane: for work that needs neither the device nor much of the GIL."""
-        return contextlib.nullcontext()
-
     @abstractmethod
     def pace_feed(self, row_bytes: int, batch_size: int, threads: int, is_exact: bool) -> Pace:
         """Groups are whole batches. `is_exact` says that `row_bytes`, of the results, is no guess."""

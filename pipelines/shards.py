@@ -99,14 +99,14 @@ class ShardWriter:
             size = -(-len(rows) // -(-len(rows) // self._batch_rows))  # even, so that they can share their buffers
             for start in range(0, len(rows), size):
                 batch = rows[start : start + size]
-                before = len(skipped)
+                before, read = len(skipped), job.read(batch)
                 with self._device.lane():
-                    captures = job.run(batch, on_damage)
+                    captures = job.compute(read, on_damage)
                     captures = captures and self._device.for_sink(captures, self._packable)
                 if captures:
                     records = Captures(captures.records, {})
                     yield captures
-                    del captures  # or its pixels would be held while the next are made
+                    del captures, read  # or its pixels would be held while the next are made
                     left_out = {what for what, _ in skipped[before:]}
                     tallies.extend(balance.tallies(shards.plan.schema, records, left_out))
                 on_rows(len(batch))

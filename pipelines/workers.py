@@ -2,8 +2,8 @@
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self, TypeVar
 
 import numpy as np
@@ -13,11 +13,13 @@ from gtpipe.errors import ArgumentError
 from gtpipe.sentis.cpu.threads import available_cores
 
 _Item = TypeVar("_Item")
+_Read = TypeVar("_Read")
 _Result = TypeVar("_Result")
 
 MAX_WORKERS = 1024
 # Beyond this, the default would add memory but no speed: the Python between the kernels runs on one core.
 _MOST_BY_DEFAULT = 32
+_READS_AHEAD = 2
 
 
 def whole_number(name: str, value: object, least: int, most: int = 2**63 - 1) -> int:
@@ -43,6 +45,7 @@ class Workers:
         np.empty(31 << 20, np.uint8)
         self._workers = ThreadPoolExecutor(count, "gtpipe-worker")
         self._drivers = ThreadPoolExecutor(drivers, "gtpipe-driver")
+        self._readers = ThreadPoolExecutor(_READS_AHEAD, "gtpipe-reader")
 
     def map(self, function: Callable[[_Item], _Result], items: Iterable[_Item], /) -> list[_Result]:
         """On the workers, in order. The first error is raised when all have ended."""
@@ -59,10 +62,27 @@ class Workers:
             yield futures.popleft().result()
             futures.extend(itertools.islice(submitted, 1))
 
+    def read_ahead(
+        self, read: Callable[[_Item], _Read], function: Callable[[_Read], _Result], items: Iterable[_Item]
+    ) -> Generator[_Result, None, None]:
+        """`ahead` for `function(read(item))`, with `read` done a little earlier still. Its results must be small."""
+
+        def reads() -> Iterator[Future[_Read]]:
+            futures: deque[Future[_Read]] = deque()
+            for item in items:
+                futures.append(self._readers.submit(read, item))
+                if len(futures) > _READS_AHEAD:
+                    yield futures.popleft()
+            while futures:
+                yield futures.popleft()
+
+        return self.ahead(lambda future: function(future.result()), reads())
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         # Workers first: a driver that then asks them for more gets an error, and ends.
         self._workers.shutdown(cancel_futures=True)
+        self._readers.shutdown(cancel_futures=True)
         self._drivers.shutdown(cancel_futures=True)

@@ -166,14 +166,15 @@ class Unpacking:
 
     def array(self, room: int) -> DeviceArray:
         cells, cut, empty = self._cells, self._cut, cupy().empty
+        size = self._bands * cut.stride
         is_filtered = bool(cells.table[:, FILTER].any())
         is_moved = is_filtered or cut.bands * cut.stride != cut.size
-        step, scratch_size = nvcomp.bands_at_once(self._bands, cut.band_size, room - self.decoded)
+        step, scratch_size = nvcomp.bands_at_once(self._bands, cut.band_size, room - size)
         # What stays comes first in memory, so that what goes leaves one gap. Moved bytes take the scratch's place.
         if is_moved:
-            scratch, bands = empty(max(scratch_size, self.decoded), np.uint8), empty(self.decoded, np.uint8)
+            scratch, bands = empty(max(scratch_size, size), np.uint8), empty(size, np.uint8)
         else:
-            bands, scratch = empty(self.decoded, np.uint8), empty(scratch_size, np.uint8)
+            bands, scratch = empty(size, np.uint8), empty(scratch_size, np.uint8)
         table = self._landed[self._table].view(np.int64).reshape(4, -1)
         _kernel(_AIM)((-(-self._bands // _BLOCK),), (_BLOCK,), (table[2], bands.data.ptr, cut.stride, self._bands))
         nvcomp.decompress(table, step, scratch, self._landed[self._outcome])

@@ -79,6 +79,7 @@ class GPULanes(GPUDevice):
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
+        """Give other lanes the turn, for work that needs neither the device nor much of the GIL."""
         self._turn.release()
         try:
             yield

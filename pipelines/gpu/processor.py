@@ -15,7 +15,7 @@ from gtpipe.pipelines.processor import Pace, Processor, Unread
 from gtpipe.sentis.device import DeviceArray
 from gtpipe.sentis.graph.program import Executable
 
-# One reads labels, one reads files, one has the GPU, and one's work is queued behind that.
+# One moves labels, one reads files, one has the GPU, and one's work is queued behind that.
 _FEED_LANES = 4
 _WRITING_LANES = 2
 _SHARDS_PACKED_AT_ONCE = 6
