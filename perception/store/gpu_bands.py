@@ -22,7 +22,7 @@ Pinned = Callable[[int], Array]
 _ALIGNMENT = 16
 _BLOCK = 256
 # Tasks of about this size keep the workers busy, and the cost of handing them out small.
-_READ_TASK_BYTES = 16 << 20
+_READ_TASK_BYTES = 48 << 20
 # With less scratch for each decoded byte than this, nvCOMP would be called too often.
 _LEAST_SCRATCH_RATIO = 1.3
 
