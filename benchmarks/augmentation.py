@@ -15,6 +15,7 @@ from typing import Any
 
 import cv2
 import frames
+import gpu_feeds
 import numpy as np
 import opencv_peer as peer
 from frames import CORES, FEED, feed_rate, rate, report
@@ -119,7 +120,7 @@ def main() -> None:
             report(f"Augmented feed, CPU, against {job.__name__}", ours, theirs, "target 4x the faster")
     if options.gpu:
         check(data, files, peers[0], "gpu")
-        plain, augmented = (feed_rate(data, each, 128, backend="gpu") for each in (FEED, pipeline(fixed=False)))
+        plain, augmented = (gpu_feeds.long_rate(data, each) for each in (FEED, pipeline(fixed=False)))
         cost = plain / augmented - 1
         print(f"GPU: {plain:,.0f} frames/s plain, {augmented:,.0f} augmented: {cost:+.0%} of time (target +25%)")
 

@@ -116,7 +116,7 @@ def main() -> None:
     print(frames.machine(gpu=False))
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
-        run = shutil.copytree(asked.run or frames.solo_folder(asked.work, frames.RENDERED), scratch / "run")
+        run = shutil.copytree(asked.run or frames.solo_folder(asked.work, frames.FEW), scratch / "run")
 
         def solo(count: int) -> Path:
             return repeated(run, scratch / f"solo-{count}", count)

@@ -1,7 +1,6 @@
 """Frames like those of Unity's groceries dataset, and the timing that the pipeline benchmarks share."""
 
 import argparse
-import functools
 import json
 import os
 import platform
@@ -11,58 +10,51 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
-
-import imagecodecs
-import numpy as np
 
 import gtpipe
 
 ROOT = Path(__file__).resolve().parents[1]
 FEED = ROOT / "examples" / "feed.toml"
-RENDERED = 32
+FEW = 32
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
     options = argparse.ArgumentParser(description=description)
-    options.add_argument("--frames", type=int, default=max(640, 128 * CORES), help="frames in the dataset")
+    options.add_argument("--frames", type=int, default=2048, help="frames in the dataset")
     options.add_argument("--gpu", action="store_true", help="also measure the GPU backend")
     options.add_argument("--work", type=Path, default=Path(tempfile.gettempdir()) / "gtpipe-benchmark")
     return options
 
 
 def solo_folder(work: Path, frames: int) -> Path:
-    """A SOLO run of that many frames. Rendering takes long, so each is one of a few, shifted by its own amount."""
-    rendered, folder = work / "rendered", work / f"solo-{frames}"
-    if not (rendered / "metadata.json").exists():
-        generate = [sys.executable, ROOT / "sample_data" / "generate.py", rendered, "--like-groceries"]
-        subprocess.run([*generate, "--sequences", str(RENDERED), "--workers", str(CORES)], check=True)
+    """A SOLO run of that many frames, each a scene of its own. It is kept for the next benchmark."""
+    folder = work / f"solo-{frames}"
     if not (folder / "metadata.json").exists():
-        with ThreadPoolExecutor(CORES) as pool:
-            list(pool.map(functools.partial(_derive, rendered, folder), range(frames)))
-        for file in rendered.glob("*_definitions.json"):
-            shutil.copy(file, folder)
-        metadata = json.loads((rendered / "metadata.json").read_text())
-        (folder / "metadata.json").write_text(json.dumps(metadata | {"totalFrames": frames, "totalSequences": frames}))
+        shutil.rmtree(folder, ignore_errors=True)
+        generate = [sys.executable, ROOT / "sample_data" / "generate.py", folder, "--like-groceries"]
+        subprocess.run([*generate, "--sequences", str(frames), "--workers", str(CORES)], check=True)
     return folder
 
 
-def _derive(rendered: Path, folder: Path, sequence: int) -> None:
-    """The picture and the instance mask are rolled sideways. The other images are hard links."""
-    shift, original = divmod(sequence, RENDERED)
-    (copy := folder / f"sequence.{sequence}").mkdir(parents=True)
-    for file in (rendered / f"sequence.{original}").iterdir():
-        if file.suffix == ".json":
-            old, new = (f'"sequence": {number},' for number in (original, sequence))
-            (copy / file.name).write_text(file.read_text().replace(old, new, 1))
-        elif shift and file.suffix == ".png" and "semantic" not in file.name:
-            rolled = np.roll(imagecodecs.png_decode(file.read_bytes()), shift, axis=1)
-            (copy / file.name).write_bytes(imagecodecs.png_encode(rolled, level=1))  # Unity's level
-        else:
-            (copy / file.name).hardlink_to(file)
+def repeated(rendered: Path, folder: Path, captures: int) -> Path:
+    """A run of one capture a sequence, Unity's usual shape. Its images are hard links to the rendered ones."""
+    metadata = json.loads((rendered / "metadata.json").read_text())
+    originals = [list((rendered / f"sequence.{number}").iterdir()) for number in range(metadata["totalSequences"])]
+    for sequence in range(captures):
+        (copy := folder / f"sequence.{sequence}").mkdir(parents=True)
+        for file in originals[original := sequence % len(originals)]:
+            if file.suffix == ".json":
+                old, new = (f'"sequence": {number},' for number in (original, sequence))
+                (copy / file.name).write_text(file.read_text().replace(old, new, 1))
+            else:
+                (copy / file.name).hardlink_to(file)
+    for file in rendered.glob("*_definitions.json"):
+        shutil.copy(file, folder)
+    (folder / "metadata.json").write_text(json.dumps(metadata | {"totalFrames": captures, "totalSequences": captures}))
+    return folder
 
 
 def dataset(solo: Path) -> Path:

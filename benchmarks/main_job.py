@@ -13,6 +13,7 @@ from pathlib import Path
 import cv2
 import feeds
 import frames
+import gpu_feeds
 import numpy as np
 import opencv_peer as peer
 import OpenEXR
@@ -21,7 +22,7 @@ from frames import CORES, FEED, in_new_process, rate, report
 import gtpipe
 
 RESIZE = [{"use": "resize", "width": peer.WIDTH, "height": peer.HEIGHT}]
-PARTS = "convert", "feed", "stages", "process", "memory", "start"
+PARTS = "convert", "feed", "stages", "process", "memory", "start", "kernels"
 
 
 def check_process(ours: Path, theirs: Path) -> None:
@@ -41,7 +42,7 @@ def check_process(ours: Path, theirs: Path) -> None:
 
 def write_rate(work: Path, count: int, job: Callable[..., object], *arguments: object, **keywords: object) -> float:
     """The rate of `job(source, destination, ...)`, after a short run that compiles its kernels."""
-    few = frames.solo_folder(work, frames.RENDERED)
+    few = frames.solo_folder(work, frames.FEW)
     job(
         frames.dataset(few) if job is gtpipe.process else few, work / "warm", *arguments[2:], overwrite=True, **keywords
     )
@@ -50,10 +51,10 @@ def write_rate(work: Path, count: int, job: Callable[..., object], *arguments: o
 
 
 def measure_memory(work: Path, count: int) -> None:
-    data, out = str(work / "memory"), str(work / "out")
+    solo, data, out = (str(work / "memory" / name) for name in ("solo", "data", "out"))
     peaks: dict[str, list[float]] = {"convert": [], "process": [], "feed": []}
     for size in (count, 10 * count):
-        solo = str(frames.solo_folder(work, size))
+        frames.repeated(frames.solo_folder(work, frames.FEW), Path(solo), size)
         jobs = (
             f"gtpipe.convert({solo!r}, {data!r})",
             f"gtpipe.process({data!r}, {out!r}, {RESIZE!r}, backend='cpu')",
@@ -61,8 +62,7 @@ def measure_memory(work: Path, count: int) -> None:
         )
         for name, code in zip(peaks, jobs, strict=True):
             peaks[name].append(in_new_process(code)[1])
-        for folder in (data, out):
-            shutil.rmtree(folder)
+        shutil.rmtree(work / "memory")
     for name, (few, many) in peaks.items():
         print(
             f"Peak memory, {name}: {few:.0f} MB at {count} frames, {many:.0f} MB at ten times ({many / few - 1:+.0%})"
@@ -90,7 +90,7 @@ def main() -> None:
 
         def peer_rate(job: Callable[[Path], None]) -> float:
             """With its processes already started, on enough frames to keep each busy for seconds."""
-            some = files[: 48 * max(CORES, 4)]
+            some = files[: 96 * max(CORES, 4)]
             pool.map(job, files[: 2 * CORES], 1)
             return rate(len(some), lambda: pool.map(job, some, 2), 0)
 
@@ -106,9 +106,9 @@ def main() -> None:
             if "convert" in options.only:
                 print(f"convert has paid for itself after {1 / converting / saved:.1f} epochs on the CPU")
             if options.gpu:
-                feeds.on_gpu(data, files, work)
+                gpu_feeds.compare(data, files, work)
         if "stages" in options.only:
-            feeds.stages(data, options.gpu)
+            feeds.stages(data)
         if "process" in options.only:
             theirs = peer_rate(functools.partial(peer.resize_and_write, out=work / "peer"))
             for backend, target in zip(backends, ("target 4x", "target 15x"), strict=False):
@@ -117,12 +117,14 @@ def main() -> None:
                 report(f"process, {backend.upper()}", ours, theirs, target)
             shutil.rmtree(out)
     if "memory" in options.only and options.gpu:
-        feeds.long_run(data)
+        gpu_feeds.long_run(data)
     elif "memory" in options.only:
         measure_memory(work, 200)
     if "start" in options.only:
         for backend in backends:
             measure_start(data, backend)
+    if "kernels" in options.only and options.gpu:
+        gpu_feeds.kernel_times(data)  # last, since the profiler slows all that follows
 
 
 if __name__ == "__main__":

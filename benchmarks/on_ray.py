@@ -90,7 +90,7 @@ def memory(work: Path, address: str) -> None:
     out, rendered = work / "out", work / "rendered"
     generate = [sys.executable, frames.ROOT / "sample_data" / "generate.py", rendered, *scale.SMALL]
     subprocess.run([*generate, "--annotations", scale.ANNOTATIONS, "--sequences", str(scale.DISTINCT)], check=True)
-    runs = [scale.solo_run(rendered, work / f"solo-{count}", count) for count in (3_200, 32_000)]
+    runs = [frames.repeated(rendered, work / f"solo-{count}", count) for count in (3_200, 32_000)]
     growth("SOLO to a dataset", runs, out, address)
     growth("SOLO to COCO", runs, out, address, to="coco")
     for count in (64_000, 640_000):
@@ -119,7 +119,6 @@ def requests(solo: Path, work: Path) -> None:
 
 def main() -> None:
     parser = frames.parser(__doc__)
-    parser.set_defaults(frames=640 * frames.CORES)
     parser.add_argument("--rounds", type=int, default=3, help="the rates are the median of this many")
     parser.add_argument("--only", choices=PARTS)
     options = parser.parse_args()

@@ -40,26 +40,8 @@ def run(code: str, *arguments: object) -> list:
     return json.loads(subprocess.check_output([sys.executable, "-c", code, *map(str, arguments)]))
 
 
-def solo_run(rendered: Path, folder: Path, captures: int) -> Path:
-    """A run of one capture a sequence, Unity's usual shape. Its images are hard links to the rendered ones."""
-    metadata = json.loads((rendered / "metadata.json").read_text())
-    originals = [list((rendered / f"sequence.{number}").iterdir()) for number in range(DISTINCT)]
-    for sequence in range(captures):
-        (copy := folder / f"sequence.{sequence}").mkdir(parents=True)
-        for file in originals[sequence % DISTINCT]:
-            if file.suffix == ".json":
-                old, new = (f'"sequence": {number},' for number in (sequence % DISTINCT, sequence))
-                (copy / file.name).write_text(file.read_text().replace(old, new, 1))
-            else:
-                (copy / file.name).hardlink_to(file)
-    for file in rendered.glob("*_definitions.json"):
-        shutil.copy(file, folder)
-    (folder / "metadata.json").write_text(json.dumps(metadata | {"totalFrames": captures, "totalSequences": captures}))
-    return folder
-
-
 def measure(rendered: Path, work: Path, captures: int) -> tuple[float, float]:
-    source, data = solo_run(rendered, work / "solo", captures), work / "data"
+    source, data = frames.repeated(rendered, work / "solo", captures), work / "data"
     seconds, cpu_seconds, megabytes, written = run(CONVERT, rendered, source, data)
     assert written == captures
     opening, importing = [], []
