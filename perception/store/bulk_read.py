@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numba.extending import register_jitable
+from numba import extending  # a submodule by name would deadlock with another thread's import of numba
 
 from gtpipe._jit import kernel
 from gtpipe.perception.element_type import Array
@@ -23,7 +23,7 @@ _FLAGS, _SEEK_END = os.O_RDONLY | getattr(os, "O_CLOEXEC", 0), os.SEEK_END
 _ENTRY_SIZE = TABLE_ENTRY.itemsize
 
 _add_bytes, _add_words = (
-    register_jitable(each.__wrapped__)  # type: ignore[attr-defined]
+    extending.register_jitable(each.__wrapped__)  # type: ignore[attr-defined]
     for each in (filters.add_bytes, filters.add_words)
 )
 
@@ -53,7 +53,7 @@ def _left(function: Any, names: Array, *arguments: Any) -> Sequence[int]:
     return [row for row, is_done in enumerate(done.tolist()) if not is_done]
 
 
-@register_jitable  # type: ignore[untyped-decorator]
+@extending.register_jitable  # type: ignore[untyped-decorator]
 def _fetch(functions: Array, name: Array, cell: Array, out: Array) -> bool:
     """Whether the cell's file has its size, and the cell was read whole and matches its checksum."""
     descriptor, length = np.int32(call(functions[OPEN], (name, _FLAGS))), cell[LENGTH]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
-from numba.extending import register_jitable
+from numba import extending  # a submodule by name would deadlock with another thread's import of numba
 
 from gtpipe._jit import kernel
 from gtpipe.perception.element_type import Array
@@ -19,7 +19,7 @@ _SETTINGS = np.array(
 )
 
 _subtract_bytes, _subtract_words = (
-    register_jitable(each.__wrapped__)  # type: ignore[attr-defined]
+    extending.register_jitable(each.__wrapped__)  # type: ignore[attr-defined]
     for each in (filters.subtract_bytes, filters.subtract_words)
 )
 
@@ -41,7 +41,7 @@ def seal(stored: Array, bounds: Array, bands: int) -> list[int] | None:
     return checksums
 
 
-@register_jitable  # type: ignore[untyped-decorator]
+@extending.register_jitable  # type: ignore[untyped-decorator]
 def _compress(functions: Array, zstd: int, band: Array, which: int, row_size: int, filtered: Array, out: Array) -> int:
     """The band's length in `out`; negative if zstd fails."""
     if which == Filter.NONE.value:
@@ -54,7 +54,7 @@ def _compress(functions: Array, zstd: int, band: Array, which: int, row_size: in
     return int(call(functions[ENCODE], (zstd, out, len(out), target, len(band))))
 
 
-@register_jitable  # type: ignore[untyped-decorator]
+@extending.register_jitable  # type: ignore[untyped-decorator]
 def _put(out: Array, start: int, size: int, value: int) -> None:
     for at in range(size):
         out[start + at] = value >> 8 * at & 255

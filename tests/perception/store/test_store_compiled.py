@@ -1,5 +1,6 @@
 """The compiled codec against the one in Python, which other systems use."""
 
+import subprocess
 import sys
 
 import numpy as np
@@ -55,3 +56,18 @@ def test_sealing_restores_the_checksums(is_compiled, monkeypatch):
     sealed = [cell.sealed() for cell in Unsealed(stored, bounds, GREY.shape, GREY.dtype, packing).cells()]
     expected = [(cell.tobytes(), xxhash.xxh3_64_intdigest(cell.data)) for cell in (first, second)]
     assert [(cell.tobytes(), checksum) for cell, checksum in sealed] == expected
+
+
+@pytest.mark.parametrize("module", ["bulk_read", "bulk_write"])
+def test_it_loads_while_another_thread_is_loading_numba(module):
+    script = f"""
+import concurrent.futures, sys, time
+import gtpipe.perception.store
+assert "numba" not in sys.modules
+loading = concurrent.futures.ThreadPoolExecutor().submit(__import__, "numba")
+while "numba" not in sys.modules:
+    time.sleep(0.001)
+import gtpipe.perception.store.{module}
+loading.result()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
