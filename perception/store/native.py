@@ -34,7 +34,10 @@ def addresses() -> Array | None:
         return None
     found = []
     for module, names in _FUNCTIONS.items():
-        library = ctypes.CDLL(module and importlib.import_module(module).__file__)
+        try:
+            library = ctypes.CDLL(module and importlib.import_module(module).__file__)
+        except (ImportError, OSError):  # these modules are private, and a release may rename them
+            return None
         if not all(hasattr(library, name) for name in names):
             return None
         found += [ctypes.cast(getattr(library, name), ctypes.c_void_p).value for name in names]

@@ -71,3 +71,10 @@ import gtpipe.perception.store.{module}
 loading.result()
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
+
+
+def test_python_packs_where_a_library_lacks_the_private_module(monkeypatch):
+    monkeypatch.setitem(sys.modules, "xxhash._xxhash", None)
+    monkeypatch.setattr(native, "addresses", native.addresses.__wrapped__)
+    stored, packing = bands.pack(GREY, ())
+    assert bands.unpack(stored, packing, out := np.empty(GREY.nbytes, np.uint8)) and out.tobytes() == GREY.tobytes()
