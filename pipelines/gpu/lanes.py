@@ -27,8 +27,8 @@ class _Lane:
     stream: Any
     landing: tuple[Array, DeviceArray] | None = None
     """Pinned bytes, and as many on the device."""
-    in_use: list[Array] = field(default_factory=list)
-    """Host arrays that the stream may still be reading."""
+    in_use: list[tuple[Array, DeviceArray]] = field(default_factory=list)
+    """Both ends of the copies that may still be under way. If one were freed, another lane could get its memory."""
 
 
 class GPULanes(GPUDevice):
@@ -73,7 +73,6 @@ class GPULanes(GPUDevice):
         except MemoryError as error:
             raise self.memory.exhausted() from error
         finally:
-            lane.in_use.clear()
             self._thread.lane = None
             self._idle.put(lane)
 
@@ -90,6 +89,7 @@ class GPULanes(GPUDevice):
         if not self._cuda.get_current_stream().done:
             with self.waiting():
                 super().synchronize()
+        self._thread.lane.in_use.clear()
 
     def empty(self, shape: Sequence[int], dtype: np.dtype[Any]) -> DeviceArray:
         return self.arrays.empty(shape, dtype)
@@ -107,7 +107,7 @@ class GPULanes(GPUDevice):
         staged, uploaded = self.staging(array.shape, dtype), self.empty(array.shape, dtype)
         staged[...] = array
         uploaded.set(staged)
-        self._thread.lane.in_use.append(staged)
+        self._thread.lane.in_use.append((staged, uploaded))
         return uploaded
 
     def work_room(self, sent: float = 0) -> int:
@@ -122,13 +122,15 @@ class GPULanes(GPUDevice):
                 raise MemoryError
             self._landing_size = int(size * LANDING_SLACK)
             self._make_room()
-        if lane.landing is None or len(lane.landing[0]) < size:
-            lane.landing, capacity = None, max(self._landing_size, 1)
+        landing = lane.landing  # another loop over the same batches may `release` the lane's at any time
+        if landing is None or len(landing[0]) < size:
+            lane.landing = landing = None
+            capacity = max(self._landing_size, 1)
             with self.waiting():
                 # Not from the pool, which would round it up to a power of two.
                 host = self._cuda.PinnedMemoryPointer(self._cuda.PinnedMemory(capacity), 0)
-                lane.landing = np.frombuffer(host, np.uint8, capacity), self.memory.unpooled(capacity)
-        return lane.landing[0][:size], lane.landing[1][:size]
+                lane.landing = landing = np.frombuffer(host, np.uint8, capacity), self.memory.unpooled(capacity)
+        return landing[0][:size], landing[1][:size]
 
     @contextlib.contextmanager
     def computing(self, wanted: float) -> Iterator[int]:
