@@ -15,6 +15,7 @@ from frames import CORES, FEED, feed_rate, rate, report
 
 import gtpipe
 from gtpipe.perception.captures import Captures, Source, SourceView
+from gtpipe.perception.dataset import Dataset
 
 LONG = 100_000
 _TARGETS = {32: "target 30x", 128: "target 50x"}
@@ -35,7 +36,7 @@ class _Cycled(SourceView):
 
 
 def long_feed(data: Path, pipeline: Any, batch_size: int, length: int = LONG, **options: Any) -> Any:
-    cycled = gtpipe.Dataset(_Cycled(gtpipe.open(data)._source, length))
+    cycled = Dataset(_Cycled(gtpipe.open(data)._source, length))
     return gtpipe.batches(cycled, pipeline, batch_size, backend="gpu", shuffle=True, **options)
 
 
