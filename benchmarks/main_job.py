@@ -5,6 +5,7 @@ Peak memory is read from /proc, so that part needs Linux.
 
 import functools
 import multiprocessing
+import os
 import shutil
 import tempfile
 from collections.abc import Callable
@@ -22,6 +23,7 @@ from frames import CORES, FEED, in_new_process, rate, report
 import gtpipe
 
 RESIZE = [{"use": "resize", "width": peer.WIDTH, "height": peer.HEIGHT}]
+COPIES = 6
 PARTS = "convert", "feed", "stages", "process", "memory", "start", "kernels"
 
 
@@ -48,6 +50,15 @@ def write_rate(work: Path, count: int, job: Callable[..., object], *arguments: o
     )
     shutil.rmtree(str(arguments[1]), ignore_errors=True)
     return rate(count, lambda: job(*arguments, **keywords), 0)
+
+
+def merged_rate(data: Path, out: Path, backend: str) -> float:
+    """Of `process` on a longer run, since the GPU is through one dataset within two seconds of setting up."""
+    shutil.rmtree(out)
+    with tempfile.TemporaryDirectory(dir=data.parent) as folder:
+        copies = [shutil.copytree(data, Path(folder, str(each)), copy_function=os.link) for each in range(COPIES)]
+        result = gtpipe.process(copies, out, RESIZE, backend=backend)
+    return result.written / result.seconds
 
 
 def measure_memory(work: Path, count: int) -> None:
@@ -115,6 +126,8 @@ def main() -> None:
                 ours = write_rate(work, count, gtpipe.process, data, out, RESIZE, backend=backend)
                 check_process(out, work / "peer")
                 report(f"process, {backend.upper()}", ours, theirs, target)
+            if options.gpu:
+                report(f"  the same, {COPIES} copies merged", merged_rate(data, out, "gpu"), theirs)
             shutil.rmtree(out)
     if "memory" in options.only and options.gpu:
         gpu_feeds.long_run(data)
