@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import importlib.util
 import os
 import shutil
 import tempfile
@@ -11,6 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import platformdirs
+import xxhash
+
+_WITH_KERNELS = "gtpipe.sentis", "gtpipe.perception.store"
 
 _compiling = threading.RLock()
 
@@ -28,6 +32,18 @@ def cache_dir() -> Path:
     return folder
 
 
+@functools.cache
+def _numba_cache() -> str:
+    """One for each state of the code, since numba would not notice a change in what a cached kernel imports."""
+    digest = xxhash.xxh3_64()
+    for package in _WITH_KERNELS:
+        spec = importlib.util.find_spec(package)
+        assert spec and spec.origin
+        for file in sorted(Path(spec.origin).parent.rglob("*.py")):
+            digest.update(file.read_bytes())
+    return f"numba-{digest.hexdigest()}"
+
+
 def compile_kernel(function: Callable[..., Any], signature: str) -> Callable[..., Any]:
     """Compile `function`, or load it from the cache. It runs without the GIL.
 
@@ -37,7 +53,7 @@ def compile_kernel(function: Callable[..., Any], signature: str) -> Callable[...
     import numba
 
     with _compiling:
-        users_setting, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(cache_dir() / "numba")
+        users_setting, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(cache_dir() / _numba_cache())
         try:
             compiled: Callable[..., Any] = numba.njit(signature, nogil=True, cache=True, error_model="numpy")(function)
         finally:

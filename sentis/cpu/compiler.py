@@ -2,7 +2,6 @@
 
 import functools
 import importlib.util
-import inspect
 import sys
 
 from gtpipe.sentis.cache import cached_path, write_whole
@@ -10,17 +9,9 @@ from gtpipe.sentis.cpu.threads import SharedKernel
 
 
 @functools.cache
-def _intrinsics_source() -> str:
-    from gtpipe.sentis.cpu import intrinsics
-
-    return inspect.getsource(intrinsics)
-
-
-@functools.cache
 def compile_source(source: str) -> SharedKernel:
     """The kernel that `source` defines."""
-    # numba would not notice a change in what a cached kernel imports, so the name covers that too.
-    path = cached_path(source + _intrinsics_source(), ".py")
+    path = cached_path(source, ".py")
     if not path.exists() or path.read_bytes() != source.encode():
         write_whole(path, source.encode())
     spec = importlib.util.spec_from_file_location(path.stem, path)

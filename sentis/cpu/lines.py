@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numba.extending import register_jitable
+from numba import extending  # a submodule by name would deadlock with another thread's import of numba
 
 from gtpipe.sentis.cpu.lanes import LANES, across, first_lane, lane_numbers, lanewise, prefetch, read, spread, write
 from gtpipe.sentis.cpu.threads import SharedKernel
@@ -38,7 +38,7 @@ def _run(
     kernel(device.threads, len(x) * segments * -(-x.shape[2] // LANES), x.size, out, x, *arguments)
 
 
-@register_jitable  # type: ignore[untyped-decorator]
+@extending.register_jitable  # type: ignore[untyped-decorator]
 def _unit(unit: int, length: int, inner: int, segment: int) -> tuple[int, int, int, int, int]:
     """The offsets that a unit of work reads as a range, the lanes that it uses, and where its results go."""
     tiles, segments = (inner + LANES - 1) // LANES, (length + segment - 1) // segment
