@@ -49,6 +49,9 @@ class Unread(NamedTuple):
 
 
 class Processor(Device):
+    decodes_again = False
+    """Whether cells are decoded for each stage that reads them, and not kept between stages."""
+
     def lane(self) -> contextlib.AbstractContextManager[None]:
         """All work happens in this block. It is done when the block ends."""
         return contextlib.nullcontext()
@@ -64,10 +67,6 @@ class Processor(Device):
     @abstractmethod
     def supply(self, array: Array, dtype: np.dtype[Any]) -> DeviceArray:
         """The array, for this lane's kernels."""
-
-    def decodes_again(self, cells: Cells) -> bool:
-        """Whether it would sooner decode these for each stage that reads them than keep them."""
-        return False
 
     @abstractmethod
     def read(self, unread: Unread, parallel_map: ParallelMap) -> DeviceArray: ...

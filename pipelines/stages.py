@@ -150,7 +150,7 @@ class Executor:
         if value is None or (first := value[0]) is None:
             return None
         unread = Unread(value, first.shape, symbol.dtype)
-        if self._readers[symbol] == 1 or self._device.decodes_again(value):
+        if self._readers[symbol] == 1 or self._device.decodes_again:
             return unread
         return stacked(unread, self._device, self._parallel_map)
 

@@ -40,12 +40,12 @@ class Delivery(Protocol):
 
 
 def delivery(unread: Unread) -> Delivery:
-    if (packed := unpackable(unread.cells)) is None:
+    if (packed := _unpackable(unread.cells)) is None:
         return _Decoded(unread)
     return gpu_bands.Unpacking(packed) if len(packed) == len(unread.cells) else _Repeated(packed, unread)
 
 
-def unpackable(cells: Cells) -> PackedCells | None:
+def _unpackable(cells: Cells) -> PackedCells | None:
     """The distinct cells behind these, if the GPU can decode them."""
     packed = cells if isinstance(cells, PackedCells) else PackedCells.of_cells(list(_places(cells)))
     return packed if packed and gpu_bands.can_unpack(packed) else None

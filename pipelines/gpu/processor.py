@@ -5,10 +5,10 @@ import itertools
 import operator
 from collections.abc import Callable, Sequence
 
-from gtpipe.perception.captures import Captures, Cells, ParallelMap
+from gtpipe.perception.captures import Captures, ParallelMap
 from gtpipe.perception.schema import Column
 from gtpipe.perception.store import gpu_bands
-from gtpipe.pipelines.gpu.deliveries import Delivery, delivery, unpackable
+from gtpipe.pipelines.gpu.deliveries import Delivery, delivery
 from gtpipe.pipelines.gpu.lanes import LANDING_SLACK, GPULanes
 from gtpipe.pipelines.gpu.packer import brought_back
 from gtpipe.pipelines.processor import Pace, Processor, Unread
@@ -26,6 +26,7 @@ _ALIGNMENT = 256
 
 
 class GPUProcessor(GPULanes, Processor):
+    decodes_again = True  # a group at the size of its source might not fit the cap
     _caution = 1.0
 
     def pace_feed(self, row_bytes: int, batch_size: int, threads: int, is_exact: bool) -> Pace:
@@ -42,9 +43,6 @@ class GPUProcessor(GPULanes, Processor):
         self.open_lanes(_WRITING_LANES)
         self.memory.plan_for(_WRITING_LANES * rows * row_bytes, is_exact=False)
         return Pace(rows, _SHARDS_PACKED_AT_ONCE if packs else _WRITING_LANES + 1)
-
-    def decodes_again(self, cells: Cells) -> bool:
-        return unpackable(cells) is not None
 
     def read(self, unread: Unread, parallel_map: ParallelMap) -> DeviceArray:
         array = self.empty((len(unread.cells), *unread.shape), unread.dtype)

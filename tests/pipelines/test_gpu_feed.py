@@ -208,6 +208,15 @@ def test_memory_stays_under_the_cap_and_is_freed_on_leaving_early(stored, gpu, t
     assert held(feed) == 0 and not set(threading.enumerate()) - threads
 
 
+def test_a_column_that_two_stages_read_is_not_kept_between_them(stored, gpu, tmp_path):
+    gtpipe.process(stored, tmp_path / "big", BIG[:1], layout="plain", backend="cpu")
+    steps = [step("filter_objects", min_pixels=2000), step("resize", width=32)]
+    on_gpu, on_cpu = (gtpipe.batches(tmp_path / "big", steps, 8, backend=b, columns="instance") for b in (gpu, "cpu"))
+    (ours,), (expected,) = on_gpu, on_cpu
+    assert np.array_equal(ours["instance"].numpy(), expected["instance"].numpy())
+    assert on_gpu._device.memory.results.total_bytes() < 1e6  # the masks take 25 MB
+
+
 def test_too_little_memory_says_what_to_lower(stored, gpu, tmp_path):
     with pytest.raises(BackendError, match=r"0.1 GB.*Lower 'batch_size'"):
         gtpipe.batches(stored, BIG, 64, backend=gpu, gpu_memory=0.1)
