@@ -29,7 +29,7 @@ class Census(NamedTuple):
         if self.stats is None:
             return np.full((len(objects.items), 5), -1)
         unlisted = np.full((1, 5), -1, np.int32)
-        return np.concatenate([self.stats, unlisted]).take(self.objects.find_objects(objects), axis=0)
+        return np.concatenate([self.stats, unlisted]).take(self.objects.find(objects.keys), axis=0)
 
 
 def listing(flow: Flow, mask: Column) -> str | None:

@@ -11,7 +11,7 @@ from gtpipe.perception.element_type import Array
 from gtpipe.perception.kinds import Kind
 from gtpipe.perception.values import NUMBER_TYPES, arrow_view, numpy_view
 
-_SPARSEST_TABLE = 64
+_SPARSEST_TABLE = 32
 
 
 def numbers(records: pa.StructArray, name: str) -> Array:
@@ -31,6 +31,20 @@ def object_keys(owners: Array, ids: Array) -> Array:
 def owners_and_ids(keys: Array) -> tuple[Array, Array]:
     """The inverse of `object_keys`, for ids that are not negative."""
     return keys >> 32, keys & 0xFFFFFFFF
+
+
+def first_places(keys: Array, wanted: Array) -> Array:
+    """Where each of the `wanted` object keys first stands among `keys`, or -1."""
+    owners, ids = owners_and_ids(np.concatenate([keys, wanted]))
+    span = int(ids.max(initial=0)) + 1
+    size = span * (int(owners.max(initial=0)) + 1)
+    # Ids are mostly small, and then a table with a place for each is several times as fast as hashing.
+    if owners.min(initial=0) < 0 or size > _SPARSEST_TABLE * len(ids):
+        return np.asarray(pc.index_in(wanted, pa.array(keys)).fill_null(-1))
+    table, places = np.full(size, -1, np.int32), owners * span + ids
+    table[places[: len(keys)][::-1]] = np.arange(len(keys), dtype=np.int32)[::-1]
+    found: Array = table.take(places[len(keys) :])
+    return found
 
 
 def vectors(records: pa.StructArray, name: str, length: int) -> Array:
@@ -155,24 +169,10 @@ class Lists:
 
     def find(self, keys: Array) -> Array:
         """The position of the object with each key, or -1."""
-        positions: Array = np.asarray(pc.index_in(keys, pa.array(self.keys)).fill_null(-1))
-        return positions
-
-    def find_objects(self, objects: "Lists") -> Array:
-        """`find` for the objects of another column."""
-        ids, wanted = self["instance_id"], objects["instance_id"]
-        if not (ids.dtype.kind == wanted.dtype.kind == "i" and len(ids) and len(wanted)):
-            return self.find(objects.keys)
-        # Ids are mostly small, and then a table with a place for each is several times as fast as hashing.
-        span = int(max(ids.max(), wanted.max())) + 1
-        if min(ids.min(), wanted.min()) < 0 or span * len(self.is_null) > _SPARSEST_TABLE * len(ids):
-            return self.find(objects.keys)
-        table, starts = np.full(span * len(self.is_null), -1, np.int32), np.arange(len(self.is_null)) * span
-        table[starts.repeat(self.lengths) + ids] = np.arange(len(ids), dtype=np.int32)
-        return table.take(starts.repeat(objects.lengths) + wanted)
+        return first_places(self.keys, keys)
 
 
 def without(lists: pa.ListArray, gone: Array) -> pa.ListArray:
     """Lists of objects, less those whose `Lists.keys` are in `gone`."""
     objects = Lists.of(lists)
-    return objects.take(~np.isin(objects.keys, gone)).to_arrow()
+    return objects.take(first_places(gone, objects.keys) < 0).to_arrow()

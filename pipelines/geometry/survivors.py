@@ -16,7 +16,7 @@ from gtpipe.pipelines.flow import Flow
 from gtpipe.pipelines.geometry.warp import Warp
 from gtpipe.pipelines.host import Host
 from gtpipe.pipelines.rays import camera_fields, corners_of
-from gtpipe.pipelines.records import Lists, without
+from gtpipe.pipelines.records import Lists, first_places, without
 
 Evidence = tuple[Array, Array]
 """The keys of some objects, and whether each is in the frame."""
@@ -58,8 +58,8 @@ _WITNESSES = kinds.INSTANCE, kinds.INSTANCES, *_EVIDENCE
 def _gone(*evidence: Evidence) -> Array:
     """The keys of the objects that left, each judged by the first evidence that knows it."""
     keys, is_inside = (np.concatenate(part) for part in zip(*evidence, strict=True))
-    distinct, first = np.unique(keys, return_index=True)
-    gone: Array = distinct[~is_inside[first]]
+    outside = np.flatnonzero(~is_inside)
+    gone: Array = keys[outside[first_places(keys, keys[outside]) == outside]]
     return gone
 
 
