@@ -36,6 +36,15 @@ def as_location(path: object, name: str) -> Location:
     return Path(os.path.expanduser(text))  # noqa: PTH111 - Path.expanduser raises for an unknown "~name"
 
 
+def as_locations(paths: Iterable[object], name: str) -> list[Location]:
+    """Thousands in one bucket take no more connections or memory than one."""
+    firsts: dict[str, BucketPath] = {}
+    found = (as_location(path, name) for path in paths)
+    return [
+        path if isinstance(path, Path) else path.sharing(firsts.setdefault(path.bucket.url(), path)) for path in found
+    ]
+
+
 def _in_bucket(scheme: str, rest: str, name: str) -> BucketPath:
     # No message repeats the URL, which may hold a key.
     if scheme not in STORES:

@@ -18,7 +18,7 @@ from gtpipe.perception.formats.solo.embedded import parse_declarations, with_ten
 from gtpipe.perception.formats.solo.layout import is_sequence_folder
 from gtpipe.perception.locations import (
     Location,
-    as_location,
+    as_locations,
     folders_in,
     is_file,
     may_enter,
@@ -97,7 +97,7 @@ def _opened(skip_damaged: bool, progress: Progress | None, found: Found) -> Sour
 
 def find_sources(src: Paths) -> list[Found]:
     """What these paths are or hold. This is quick: nothing is read but names."""
-    paths = [as_location(each, "src") for each in (src if isinstance(src, list | tuple) else [src])]
+    paths = as_locations(src if isinstance(src, list | tuple) else [src], "src")
     if not paths:
         raise ArgumentError("'src' is an empty list. Give at least one path.")
     found: dict[Location, Found] = {}

@@ -1,7 +1,9 @@
 """What is in a bucket's folders, remembered so that a question about a file costs no request of its own."""
 
 import os
+import secrets
 import threading
+import weakref
 from collections import OrderedDict
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -24,16 +26,59 @@ class Folder(NamedTuple):
         return min(len(self.files) + len(self.folders) + 2, _MOST_WEIGHT)
 
 
-class Listing:
-    """For the paths that come from one that a user gave, `top`. It starts empty in another process."""
+class Memory:
+    """A bucket, and the folders last listed in it. It starts empty in another process.
 
-    def __init__(self, bucket: Bucket, top: str) -> None:
-        self.bucket, self._top = bucket, top
-        self.habits: dict[Hashable, bool] = {}
+    All its copies in one process are one object. Otherwise each of a farm's thousands of runs would come back from
+    its worker with connections and a budget of its own.
+    """
+
+    def __init__(self, bucket: Bucket, token: str | None = None) -> None:
+        self.bucket, self._token = bucket, token or secrets.token_hex(8)
         self._reset()
+        _memories[self._token] = self
 
-    def __reduce__(self) -> tuple[type["Listing"], tuple[Bucket, str]]:
-        return Listing, (self.bucket, self._top)
+    def __reduce__(self) -> tuple[object, tuple[Bucket, str]]:
+        return _memory, (self.bucket, self._token)
+
+    def known(self, key: str) -> Folder | None:
+        if self._process != os.getpid():
+            self._reset()
+        with self._lock:
+            if key in self._folders:
+                self._folders.move_to_end(key)
+            return self._folders.get(key)
+
+    def keep(self, key: str, folder: Folder) -> Folder:
+        with self._lock:
+            if self._folders.setdefault(key, folder) is folder:
+                self._weight += folder.weight
+            while self._weight > _MOST_NAMES:
+                self._weight -= self._folders.popitem(last=False)[1].weight
+        return folder
+
+    def _reset(self) -> None:
+        self._lock, self.asking = threading.Lock(), threading.Lock()
+        self._folders: OrderedDict[str, Folder] = OrderedDict()
+        self._weight, self._process = 0, os.getpid()
+
+
+_memories: weakref.WeakValueDictionary[str, Memory] = weakref.WeakValueDictionary()
+
+
+def _memory(bucket: Bucket, token: str) -> Memory:
+    return _memories.get(token) or Memory(bucket, token)
+
+
+class Listing:
+    """For the paths that come from one that a user gave, `top`."""
+
+    def __init__(self, memory: Memory, top: str) -> None:
+        self.memory, self.bucket, self._top = memory, memory.bucket, top
+        self.habits: dict[Hashable, bool] = {}
+
+    def __reduce__(self) -> tuple[type["Listing"], tuple[Memory, str]]:
+        return Listing, (self.memory, self._top)
 
     def file(self, key: str) -> Entry | None:
         parent, _, name = key.rpartition("/")
@@ -48,13 +93,14 @@ class Listing:
         return name in self.folder(parent).folders
 
     def folder(self, key: str) -> Folder:
-        if self._process != os.getpid():
-            self._reset()
-        if (known := self._known(key)) is None:
+        memory = self.memory
+        if (known := memory.known(key)) is None:
             # One at a time, since the answer often holds what the other threads are about to ask.
-            with self._asking:
+            with memory.asking:
                 known = (
-                    self._known(key) or self._with_neighbours(key) or self._keep(key, Folder(*self.bucket.folder(key)))
+                    memory.known(key)
+                    or self._with_neighbours(key)
+                    or memory.keep(key, Folder(*self.bucket.folder(key)))
                 )
         return known
 
@@ -79,24 +125,5 @@ class Listing:
         if found and not is_last:
             found.popitem()  # the next page may have more of it
         for other, folder in found.items():
-            self._keep(f"{parent}/{other}".removeprefix("/"), folder)
+            self.memory.keep(f"{parent}/{other}".removeprefix("/"), folder)
         return found.get(name)
-
-    def _known(self, key: str) -> Folder | None:
-        with self._lock:
-            if key in self._folders:
-                self._folders.move_to_end(key)
-            return self._folders.get(key)
-
-    def _keep(self, key: str, folder: Folder) -> Folder:
-        with self._lock:
-            if self._folders.setdefault(key, folder) is folder:
-                self._weight += folder.weight
-            while self._weight > _MOST_NAMES:
-                self._weight -= self._folders.popitem(last=False)[1].weight
-        return folder
-
-    def _reset(self) -> None:
-        self._lock, self._asking = threading.Lock(), threading.Lock()
-        self._folders: OrderedDict[str, Folder] = OrderedDict()
-        self._weight, self._process = 0, os.getpid()

@@ -10,7 +10,7 @@ from typing import IO, Any, Literal
 
 from gtpipe.perception.buckets.bucket import Bucket
 from gtpipe.perception.buckets.concurrency import ReadAhead, Span
-from gtpipe.perception.buckets.listing import Folder, Listing
+from gtpipe.perception.buckets.listing import Folder, Listing, Memory
 from gtpipe.perception.buckets.requests import Entry
 
 NO_KEY_HAS = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
@@ -30,7 +30,11 @@ class BucketPath:
 
     @classmethod
     def at(cls, bucket: Bucket, key: str) -> "BucketPath":
-        return cls(Listing(bucket, key), key)
+        return cls(Listing(Memory(bucket), key), key)
+
+    def sharing(self, other: "BucketPath") -> "BucketPath":
+        """With the connections and the listings of another path in the same bucket."""
+        return BucketPath(Listing(other._listing.memory, self.key), self.key)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return BucketPath, (self._listing, self.key)

@@ -1,10 +1,12 @@
 """Every source, sink and command in a bucket gives what it gives on a disk."""
 
+import gc
 import json
 import multiprocessing
 import pickle
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +20,10 @@ from typer.testing import CliRunner
 import gtpipe
 from gtpipe.cli.commands import app
 from gtpipe.errors import DataError, DestinationExistsError, MissingPathError, UsageError
+from gtpipe.perception.buckets import bucket as bucket_module
 from gtpipe.perception.formats.exports import EXPORTERS
+from gtpipe.perception.sources import open_source
+from gtpipe.perception.spreading import spreading
 from gtpipe.perception.store import bucket_files
 
 
@@ -254,3 +259,26 @@ def test_googles_client_reads_through_the_part_of_its_api_that_s3_shares(
     for url in solo_in_bucket, in_bucket:
         assert rows_of(url.replace("s3:", "gs:")) == rows_of(stored)
     assert all(request.path.startswith("/frames") for request in proxy.requests)
+
+
+@pytest.fixture(scope="module")
+def farm(s3, sample):
+    """Twenty runs of one frame."""
+    url, frame = s3.new_url(), json.loads((sample / "sequence.0" / "step0.frame_data.json").read_text())
+    camera = {key: value for key, value in frame["captures"][0].items() if key not in ("annotations", "filename")}
+    for number in range(20):
+        s3.put(f"{url}/run{number}/sequence.0/step0.frame_data.json", json.dumps({"captures": [camera]}).encode())
+    return url
+
+
+@pytest.mark.parametrize("is_listed", [False, True])
+def test_many_runs_share_their_connections_on_a_worker(farm, is_listed, monkeypatch):
+    def elsewhere(function, items):
+        return (pickle.loads(pickle.dumps(function(pickle.loads(pickle.dumps(item))))) for item in items)
+
+    with spreading(elsewhere, 2):
+        sent = pickle.dumps(open_source([f"{farm}/run{n}" for n in range(20)] if is_listed else farm))
+    gc.collect()
+    monkeypatch.setattr(bucket_module, "requests_to", clients := mock.Mock(wraps=bucket_module.requests_to))
+    assert len(pickle.loads(sent).read(range(20), ["camera"])) == 20
+    assert clients.call_count == 1
