@@ -15,7 +15,7 @@ from gtpipe.perception.formats.files import is_litter, storage_errors
 from gtpipe.perception.formats.legacy import LegacyRun, json_folders
 from gtpipe.perception.formats.solo import RunSource, SoloRun, is_solo
 from gtpipe.perception.formats.solo.embedded import parse_declarations, with_tensors
-from gtpipe.perception.formats.solo.layout import is_sequence_folder
+from gtpipe.perception.formats.solo.layout import is_sequence_folder, starts_as_a_run
 from gtpipe.perception.locations import (
     Location,
     as_locations,
@@ -23,6 +23,7 @@ from gtpipe.perception.locations import (
     is_file,
     may_enter,
     names_in,
+    read_each,
     real,
 )
 from gtpipe.perception.merge import MergedSource
@@ -101,11 +102,13 @@ def find_sources(src: Paths) -> list[Found]:
     if not paths:
         raise ArgumentError("'src' is an empty list. Give at least one path.")
     found: dict[Location, Found] = {}
-    for path in paths:
+    # One source is listed whole in any case.
+    are_runs = read_each(paths[0], starts_as_a_run, paths) if len(paths) > 1 else [False]
+    for path, is_run in zip(paths, are_runs, strict=True):
         with storage_errors(path):
-            if not path.exists():
+            if not (is_run or path.exists()):
                 raise MissingPathError(f"{path} does not exist.{_near_sibling(path)}")
-            for each in _within(path):
+            for each in [_solo_run(path)] if is_run else _within(path):
                 if found.setdefault(real(each.path), each) is not each:
                     raise ArgumentError(f"{each.path} is given twice, and would be merged with itself. Name it once.")
     for real_path, each in found.items():
@@ -142,8 +145,12 @@ def _runs_at(path: Location) -> list[Found]:
     if _is_finished_store(path):
         return []
     if is_solo(path):
-        return [Found(path, partial(RunSource, SoloRun(path)))]
+        return [_solo_run(path)]
     return [Found(folder, partial(RunSource, LegacyRun(folder))) for folder in json_folders(path)]
+
+
+def _solo_run(path: Location) -> Found:
+    return Found(path, partial(RunSource, SoloRun(path)))
 
 
 def _runs_beside(legacy: Sequence[Found], folder: Location) -> list[Found]:
@@ -170,7 +177,10 @@ def _search(top: Location) -> Iterator[tuple[Found, bool]]:
         level, searched = [], searched + len(children)
         if searched > _MAX_SEARCHED:
             raise DataError(f"{top} is not a dataset, and has too many folders to search. Give the runs themselves.")
-        for child in children:
+        for child, is_run in zip(children, read_each(top, starts_as_a_run, children), strict=True):
+            if is_run:
+                yield _solo_run(child), True
+                continue
             is_gtpipes = is_file(child / names.EXPORT_LIST) or is_store(child)
             runs = [] if is_gtpipes else _runs_at(child)
             for each in runs or _runs_at(child) or _others_at(child):

@@ -13,6 +13,8 @@ _Map = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]
 
 _PIECES_A_WORKER = 4
 _SHORTEST_PIECE = 32
+# With more sources than this, listing them in turn would cost more than the idle workers do.
+_MOST_IN_TURN = 64
 
 _workers: ContextVar[tuple[_Map, int]] = ContextVar("workers", default=(map, 0))
 
@@ -34,7 +36,8 @@ def spread(function: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iter
 
 def go_round(sources: int) -> bool:
     """Whether that many are better given to the workers whole, than each in pieces and one after the other."""
-    return sources > 1 and 0 < _workers.get()[1] <= 2 * sources
+    workers = _workers.get()[1]
+    return sources > 1 and workers > 0 and (workers <= 2 * sources or sources > _MOST_IN_TURN)
 
 
 def pieces(items: Iterable[_Item], count: int, most: int) -> Iterator[list[_Item]]:

@@ -63,3 +63,9 @@ def test_many_runs_go_to_the_workers_whole(run):
     with spreading.spreading(workers := Workers(), 4):
         there = facts(open_source(run.parent, skip_damaged=True))
     assert there == facts(open_source(run.parent, skip_damaged=True)) and workers.calls == 4
+
+
+@pytest.mark.parametrize(("sources", "workers", "whole"), [(1, 2, False), (8, 4000, False), (1000, 4000, True)])
+def test_a_large_cluster_does_not_open_a_farms_runs_in_turn(sources, workers, whole):
+    with spreading.spreading(map, workers):
+        assert spreading.go_round(sources) == whole

@@ -22,7 +22,7 @@ from gtpipe.cli.commands import app
 from gtpipe.errors import DataError, DestinationExistsError, MissingPathError, UsageError
 from gtpipe.perception.buckets import bucket as bucket_module
 from gtpipe.perception.formats.exports import EXPORTERS
-from gtpipe.perception.sources import open_source
+from gtpipe.perception.sources import find_sources, open_source
 from gtpipe.perception.spreading import spreading
 from gtpipe.perception.store import bucket_files
 
@@ -282,3 +282,17 @@ def test_many_runs_share_their_connections_on_a_worker(farm, is_listed, monkeypa
     monkeypatch.setattr(bucket_module, "requests_to", clients := mock.Mock(wraps=bucket_module.requests_to))
     assert len(pickle.loads(sent).read(range(20), ["camera"])) == 20
     assert clients.call_count == 1
+
+
+@pytest.mark.parametrize("is_listed", [False, True])
+def test_finding_runs_takes_one_request_for_each(farm, is_listed, proxy):
+    runs = sorted(f"{farm}/run{number}" for number in range(20))
+    assert [str(each.path) for each in find_sources(runs if is_listed else farm)] == runs
+    # One with a delimiter would go on for as long as there are sequences.
+    about_one = [request.path for request in proxy.requests if "/run7/" in request.path]
+    assert len(about_one) == 1 and "delimiter" not in about_one[0]
+
+
+def test_an_export_beside_its_run_is_no_run(s3, sample, bucket):
+    gtpipe.convert(s3.upload(sample, f"{bucket}/run"), f"{bucket}/export", to="solo")
+    assert [str(each.path) for each in find_sources(bucket)] == [f"{bucket}/run"]

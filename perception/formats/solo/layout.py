@@ -19,11 +19,14 @@ from gtpipe.perception.formats.troubles import Troubles
 from gtpipe.perception.locations import Location, folders_in, is_file, may_enter, names_in
 from gtpipe.perception.packed_ints import PackedInts
 from gtpipe.perception.spreading import pieces, spread
+from gtpipe.perception.store import names
 
 # A resumed run can write sequence.-1.
 _SEQUENCE_FOLDER = re.compile(r"sequence\.(-?[0-9]{1,18})", re.IGNORECASE)
 _FRAME_FILE = re.compile(r"step([0-9]{1,18})\.frame_data\.json", re.IGNORECASE)
 _NEAR_MISS = re.compile(r"step.*frame_data.*\.json", re.IGNORECASE)
+_USUAL_FRAME = re.compile(rf"{_SEQUENCE_FOLDER.pattern}/{_FRAME_FILE.pattern}")
+_OF_GTPIPE = names.EXPORT_LIST, names.EXPORT_COMMITS, names.MANIFESTS
 _OWN_FOLDER = "."
 _FOLDERS_AT_ONCE = 2048
 MISNAMED = "left out what is not named as Unity names it"
@@ -88,6 +91,18 @@ def is_solo(path: Location) -> bool:
         return False
     folders = (path / name for name in folders_in(path) if not is_litter(name))
     return is_sequence_folder(path) or any(map(is_sequence_folder, folders))
+
+
+def starts_as_a_run(path: Location) -> bool:
+    """Whether the first page of keys in a bucket shows that Unity wrote a run here. If not, it may still be one.
+
+    Listing a run's own folder takes a request for each thousand sequences, one after the other.
+    """
+    if isinstance(path, Path) or not path.bucket.lists_from_anywhere:
+        return False
+    keys = path.bucket.page(path.key)[0]
+    # What marks a folder as gtpipe's sorts before the sequences.
+    return any(map(_USUAL_FRAME.fullmatch, keys)) and not any(key.startswith(_OF_GTPIPE) for key in keys)
 
 
 def list_frames(root: Location, troubles: Troubles) -> FrameFiles:
@@ -200,6 +215,6 @@ def _steps(root: Location, folder: str, troubles: Troubles) -> list[tuple[int, s
     return numbered
 
 
-def _same_number(folder: Location, *names: str) -> DataError:
-    one, other = sorted(names)
+def _same_number(folder: Location, *both: str) -> DataError:
+    one, other = sorted(both)
     return DataError(f"{folder}: '{one}' and '{other}' have the same number. Rename or remove one.")
