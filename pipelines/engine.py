@@ -121,7 +121,7 @@ def process(
     found = find_sources(src)
     options.output.check_free(each.path for each in found)
     with site:
-        site.check_sees([*(each.path for each in found), *options.output.nearest_folder()])
+        site.check_sees([each.path for each in found], options.output.path)
         source = open_found(found, skip_damaged=options.skips, progress=progress, tensors=tensors, kinds=kinds)
         return run(source, options)
 

@@ -1,6 +1,5 @@
 """What a run writes, where, and how: the options that `convert`, `process` and `write` share."""
 
-import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,13 +51,6 @@ class Output:
             if lies_within(source, self.path):
                 raise ArgumentError(f"{self.path} holds the source, {source}. Write to another folder.")
         replaceable_files(self.path, self.overwrite)
-
-    def nearest_folder(self) -> list[Path]:
-        """The destination or the folder that it will be made in; none for a bucket."""
-        if not isinstance(self.path, Path):
-            return []
-        path = self.path.absolute()
-        return [folder for folder in (path, *path.parents) if os.path.isdir(folder)][:1]  # noqa: PTH112
 
     def exporter(self, export: Export) -> Exporter | None:
         """None for a dataset. Raises if the format cannot hold these columns."""

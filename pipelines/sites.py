@@ -24,8 +24,8 @@ class Site(ABC):
     def __exit__(self, *exception: object) -> None:
         return None
 
-    def check_sees(self, paths: Sequence[Location]) -> None:
-        """Raise unless these paths, which exist here, do so wherever shards are written."""
+    def check_sees(self, sources: Sequence[Location], destination: Location) -> None:
+        """Raise unless these, which can be reached from here, can be wherever shards are written."""
         return None
 
     @abstractmethod

@@ -66,8 +66,9 @@ class Bucket:
         self._requests: dict[int, Requests] = {}
         self._has_answered = False
 
-    def __reduce__(self) -> tuple[type["Bucket"], tuple[str, str]]:
-        return Bucket, (self.scheme, self.name)
+    def __reduce__(self) -> tuple[type["Bucket"], tuple[str, str], dict[str, bool]]:
+        # A store is likeliest to ask for a slower pace just when a cluster's workers all begin.
+        return Bucket, (self.scheme, self.name), {"_has_answered": self._has_answered}
 
     def url(self, key: str = "") -> str:
         return f"{self.scheme}://{self.name}/{key}".removesuffix("/")

@@ -5,6 +5,8 @@ import functools
 import importlib
 import importlib.util
 import inspect
+import itertools
+import os
 import pickle
 import socket
 import warnings
@@ -16,6 +18,8 @@ from typing import Any, Self
 
 from gtpipe._arguments import coerce
 from gtpipe.errors import ArgumentError, BackendError, ClusterError, GtpipeError, GtpipeWarning, PipelineError
+from gtpipe.perception.buckets.bucket import Bucket, BucketError
+from gtpipe.perception.buckets.path import BucketPath
 from gtpipe.perception.formats.files import storage_errors
 from gtpipe.perception.locations import Location, absolute
 from gtpipe.perception.sink import ShardRecord, Sink
@@ -70,8 +74,13 @@ class Cluster(Site):
         finally:
             self._leave()
 
-    def check_sees(self, paths: Sequence[Location]) -> None:
-        self._on_each(connection.nodes(), functools.partial(_check_sees, list(map(absolute, paths))))
+    def check_sees(self, sources: Sequence[Location], destination: Location) -> None:
+        # One source speaks for its bucket.
+        paths = {path if isinstance(path, Path) else path.bucket.url(): absolute(path) for path in sources}
+        place = absolute(destination)
+        if isinstance(place, Path):
+            paths[place] = next(filter(os.path.isdir, (place, *place.parents)), place)
+        self._on_each(connection.nodes(), functools.partial(_check_sees, list(paths.values()), place))
 
     def write(
         self,
@@ -185,15 +194,27 @@ def _has_cupy() -> bool:
     return importlib.util.find_spec("cupy") is not None
 
 
-def _check_sees(paths: Sequence[Location]) -> None:
+def _check_sees(paths: Sequence[Location], destination: Location | None = None) -> None:
+    """The paths must exist, and a destination's bucket must answer."""
     worker = f"The Ray worker on {socket.gethostname()}"
-    for path in paths:
-        try:
-            with storage_errors(path):
-                is_seen = path.exists()
-        except GtpipeError as error:
-            raise ClusterError(f"{worker}: {error}") from None
-        if not is_seen:
-            raise ClusterError(
-                f"{worker} cannot see {path}. Use a bucket, or a drive that every machine mounts at the same path."
-            )
+    try:
+        if isinstance(destination, BucketPath):
+            _exists(destination)
+        unseen = next(itertools.filterfalse(_exists, paths), None)
+    except GtpipeError as error:
+        whose = " A worker has the environment that `ray start` had there." * isinstance(error, BucketError)
+        raise ClusterError(f"{worker}: {error}{whose}") from None
+    if unseen:
+        remedy = "Use a bucket, or a drive that every machine mounts at the same path"
+        if isinstance(unseen, BucketPath):
+            remedy = "Give every machine the same endpoint as this one, before `ray start`"
+        raise ClusterError(f"{worker} cannot see {unseen}. {remedy}.")
+
+
+def _exists(path: Location) -> bool:
+    if isinstance(path, Path):
+        with storage_errors(path):
+            return path.exists()
+    # A new one gives up soon. `exists` would list all of a run's sequences.
+    bucket = Bucket(path.bucket.scheme, path.bucket.name)
+    return bool(bucket.page(path.key)[0] or (path.key and bucket.head(path.key)))

@@ -1,5 +1,6 @@
 """Buckets that fail, runs that die, and writers that race."""
 
+import gc
 import pickle
 import socket
 import subprocess
@@ -246,6 +247,15 @@ def test_an_export_whose_old_files_cannot_be_removed_is_not_called_done(numbers,
     proxy.rule = lambda request: DROP if "?delete" in request.path else None
     with pytest.raises(StorageError, match="Cannot write"):
         gtpipe.write(bucket, [{"n": 1}], to="npz", overwrite=True)
+
+
+def test_a_copy_in_another_process_outlasts_a_busy_start(numbers, bucket, proxy, monkeypatch):
+    monkeypatch.setattr(bucket_module, "_PATIENCE_AT_FIRST", 0)
+    sent = pickle.dumps(gtpipe.open(gtpipe.convert(numbers[0], bucket).destination))
+    gc.collect()
+    proxy.reset()
+    proxy.rule = lambda request: BUSY if len(proxy.requests) < 4 else None
+    assert pickle.loads(sent)[3]["n"].numpy().tolist() == [3, 0]
 
 
 def test_an_outage_is_not_taken_for_damage(solo_in_bucket, bucket, proxy, impatient):

@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import faulty_proxy
@@ -15,7 +16,7 @@ from ray_runs import CAPTURES, STEPS, cli, command, connected
 from rows import rows_of
 
 import gtpipe
-from gtpipe.errors import DataError
+from gtpipe.errors import ClusterError, DataError
 from gtpipe.perception.store.files import LocalFiles
 from gtpipe.perception.store.manifest import load_manifest
 
@@ -92,6 +93,16 @@ class TestInABucket:
         drivers, workers = ({request.path.rpartition(".")[2] for request in each.requests} for each in (own, proxy))
         assert {"exr", "arrow", "parquet"} <= workers - drivers
         assert not any("frame_data" in request.path for request in own.requests)
+        # Nor does each worker list all the sequences again.
+        listings = [each.path for each in proxy.requests if "delimiter" in each.path]
+        assert not [each for each in listings if re.search("/solo/(&|$)", each)]
+
+    def test_a_destination_that_only_the_driver_reaches(self, deaths, cluster, proxy, s3, bucket, numbers, monkeypatch):
+        monkeypatch.setenv("AWS_ENDPOINT_URL", s3.endpoint)
+        proxy.rule, started = lambda request: faulty_proxy.DROP, time.monotonic()
+        with pytest.raises(ClusterError, match=f"^The Ray worker on .*{bucket}: .* cannot be reached.*`ray start`"):
+            gtpipe.convert(numbers, bucket, ray_address=cluster.address)
+        assert time.monotonic() - started < 25 and not s3.keys(bucket)
 
     def test_workers_are_killed(self, deaths, cluster, s3, proxy, bucket, long_run_in_bucket, converted, tmp_path):
         for name in ("amid-1", "after-2"):
