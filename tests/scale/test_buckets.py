@@ -21,6 +21,7 @@ import gtpipe
 from gtpipe.cli.commands import app
 from gtpipe.errors import DataError, DestinationExistsError, MissingPathError, UsageError
 from gtpipe.perception.buckets import bucket as bucket_module
+from gtpipe.perception.buckets.listing import Listing
 from gtpipe.perception.formats.exports import EXPORTERS
 from gtpipe.perception.sources import find_sources, open_source
 from gtpipe.perception.spreading import spreading
@@ -285,12 +286,13 @@ def test_many_runs_share_their_connections_on_a_worker(farm, is_listed, monkeypa
 
 
 @pytest.mark.parametrize("is_listed", [False, True])
-def test_finding_runs_takes_one_request_for_each(farm, is_listed, proxy):
+def test_finding_runs_lists_none_of_them_whole(farm, is_listed, proxy, monkeypatch):
+    monkeypatch.setattr(Listing, "_with_neighbours", lambda *_: None)  # as if each filled a page
     runs = sorted(f"{farm}/run{number}" for number in range(20))
     assert [str(each.path) for each in find_sources(runs if is_listed else farm)] == runs
     # One with a delimiter would go on for as long as there are sequences.
     about_one = [request.path for request in proxy.requests if "/run7/" in request.path]
-    assert len(about_one) == 1 and "delimiter" not in about_one[0]
+    assert 0 < len(about_one) <= 2 and not any("delimiter" in each for each in about_one)
 
 
 def test_an_export_beside_its_run_is_no_run(s3, sample, bucket):

@@ -90,7 +90,8 @@ def is_solo(path: Location) -> bool:
     if not path.is_dir():
         return False
     folders = (path / name for name in folders_in(path) if not is_litter(name))
-    return is_sequence_folder(path) or any(map(is_sequence_folder, folders))
+    no_runs = (each for each in folders if _SEQUENCE_FOLDER.fullmatch(each.name) or not starts_as_a_run(each))
+    return is_sequence_folder(path) or any(map(is_sequence_folder, no_runs))
 
 
 def starts_as_a_run(path: Location) -> bool:
