@@ -29,7 +29,7 @@ def as_location(path: object, name: str) -> Location:
     if not isinstance(path, str | os.PathLike):
         raise ArgumentTypeError(f"'{name}' must be a path, not {path!r:.80}.")
     text = os.fsdecode(path)
-    if (url := _URL.fullmatch(text)) and (url["scheme"].lower() in STORES or url["slashes"] == "//"):
+    if (url := _URL.fullmatch(text)) and (url["scheme"].lower() in STORES or url["slashes"].startswith("//")):
         return _in_bucket(url["scheme"].lower(), url["rest"].replace(url["slashes"][0], "/"), name)
     if not text or "\0" in text:
         raise ArgumentError(f"'{name}' must be a path, not {text!r:.80}.")

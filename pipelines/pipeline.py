@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from gtpipe._arguments import coerce
-from gtpipe.errors import ArgumentTypeError, MissingPathError, PipelineError, UsageError
+from gtpipe.errors import ArgumentError, ArgumentTypeError, MissingPathError, PipelineError, UsageError
+from gtpipe.perception.locations import as_location
 from gtpipe.pipelines.steps import make_step
 from gtpipe.pipelines.steps.declaration import Step, known_keys
 
@@ -45,7 +46,8 @@ def load_pipeline(pipeline: PipelineLike | None) -> Pipeline:
     if pipeline is None:
         return Pipeline()
     if isinstance(pipeline, str | os.PathLike):
-        path = Path(os.path.expanduser(pipeline))  # noqa: PTH111 - Path.expanduser raises for an unknown "~name"
+        if not isinstance(path := as_location(pipeline, "pipeline"), Path):
+            raise ArgumentError(f"{path} is in a bucket, but a pipeline file must be on this machine. Download it.")
         return _parse(_read(path), str(path), path.parent)
     if isinstance(pipeline, Mapping | Sequence):
         return _parse(pipeline if isinstance(pipeline, Mapping) else {"step": pipeline}, "pipeline", Path())

@@ -39,11 +39,12 @@ def import_ray() -> Any:
 
 def checked_address(typed: object) -> str:
     address: str = coerce("ray_address", typed, str).strip()
+    origin = "'ray_address':"
     if address.casefold() == _AUTO:
         # Ray would follow the variable too, even to "local", which starts a cluster.
-        address = os.environ.get("RAY_ADDRESS") or _AUTO
-    if address != _AUTO:
-        _host_and_port(address)
+        address, origin = os.environ.get("RAY_ADDRESS") or _AUTO, "'auto' follows the variable RAY_ADDRESS, and"
+    if address != _AUTO and not _host_and_port(address):
+        raise ArgumentError(f"{origin} {address!r:.80} is no HOST:PORT of a cluster, and gtpipe starts none. {_WHICH}")
     return address
 
 
@@ -76,19 +77,17 @@ def nodes() -> list[Node]:
     return [node for node in found if node.cpus]
 
 
-def _host_and_port(address: str) -> tuple[str, int]:
+def _host_and_port(address: str) -> tuple[str, int] | None:
     with contextlib.suppress(ValueError):
         parts = urlsplit(f"//{address}")
         if parts.hostname and parts.port and not parts.path:
             return parts.hostname, parts.port
-    raise ArgumentError(
-        f"'ray_address': {address!r:.80} is no HOST:PORT of a cluster, and gtpipe starts none. {_WHICH}"
-    )
+    return None
 
 
 def _connect(ray: Any, address: str) -> None:
-    if address != _AUTO:
-        _knock(address)
+    if place := _host_and_port(address):
+        _knock(address, place)
     # Ray, which brings psutil along, would look for a minute.
     processes = importlib.import_module("psutil").process_iter(["name"])
     if not any(str(process.info["name"]).startswith("raylet") for process in processes):
@@ -104,10 +103,10 @@ def _connect(ray: Any, address: str) -> None:
         raise ClusterError(f"Cannot join the Ray cluster at '{address}': {cause}.") from error
 
 
-def _knock(address: str) -> None:
+def _knock(address: str, place: tuple[str, int]) -> None:
     """Ray itself would keep trying for minutes."""
     try:
-        with socket.create_connection(_host_and_port(address), _PATIENCE_SECONDS) as connection:
+        with socket.create_connection(place, _PATIENCE_SECONDS) as connection:
             if os.environ.get("RAY_USE_TLS", "0").casefold() in ("1", "true"):
                 return
             connection.sendall(_GREETING)

@@ -40,6 +40,26 @@ def test_a_bad_url_is_refused_and_not_repeated(given):
     assert "hush" not in str(raised.value)
 
 
+def test_a_file_url_makes_no_folder_of_that_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ArgumentError, match="starts with file://, but must be a path"):
+        gtpipe.write("file:///data", [{"n": 1}])
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_pipeline_file_in_a_bucket(sample, tmp_path):
+    with pytest.raises(ArgumentError, match=r"s3://frames/feed\.toml is in a bucket.* Download it"):
+        gtpipe.process(sample, tmp_path / "out", Path("s3://frames/feed.toml"))
+
+
+@pytest.mark.parametrize("address", ["local", "http://127.0.0.1:8265"])
+def test_auto_blames_the_variable_that_it_follows(sample, tmp_path, monkeypatch, address):
+    monkeypatch.setenv("RAY_ADDRESS", address)
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(ArgumentError, match=f"RAY_ADDRESS, and '{address}' is no HOST:PORT"):
+        gtpipe.convert(sample, tmp_path / "out", ray_address="auto")
+
+
 @pytest.mark.parametrize("scheme", ["s3", "gs", "az"])
 def test_without_the_extra_the_remedy_is_named(monkeypatch, scheme):
     monkeypatch.setitem(sys.modules, "obstore", None)
