@@ -18,10 +18,7 @@ from gtpipe.perception.captures import Captures, Cell, Source, filled
 from gtpipe.perception.element_type import Array
 from gtpipe.perception.formats.files import printable
 from gtpipe.perception.id_maps import looked_up
-from gtpipe.perception.locations import (
-    Location,
-    absolute,
-)
+from gtpipe.perception.locations import Location, absolute
 from gtpipe.perception.merged_schema import Fit, holds_classes, merge_schemas
 from gtpipe.perception.schema import KEYS, Column, Schema
 from gtpipe.perception.spreading import go_round, spread

@@ -6,9 +6,7 @@ from pathlib import Path
 
 from gtpipe.errors import ArgumentError, DestinationExistsError
 from gtpipe.perception.formats.files import storage_errors
-from gtpipe.perception.locations import (
-    as_location,
-)
+from gtpipe.perception.locations import as_location
 from gtpipe.perception.sources import PathLike
 from gtpipe.perception.store.files import unwritable
 

@@ -15,9 +15,7 @@ from gtpipe._version import __version__
 from gtpipe.errors import DataError, GtpipeWarning
 from gtpipe.perception.captures import Progress, Source
 from gtpipe.perception.formats.exporter import Export
-from gtpipe.perception.locations import (
-    for_users,
-)
+from gtpipe.perception.locations import for_users
 from gtpipe.perception.sink import ShardRecord, Sink
 from gtpipe.perception.splits import SPLIT, WithSplits, has_splits
 from gtpipe.pipelines import balance

@@ -12,11 +12,7 @@ from gtpipe.perception.formats.exporter import Export, Exporter
 from gtpipe.perception.formats.exporting.options import ExportOptions
 from gtpipe.perception.formats.folder_export import FolderExport
 from gtpipe.perception.formats.per_split import PerSplit
-from gtpipe.perception.locations import (
-    Location,
-    as_location,
-    lies_within,
-)
+from gtpipe.perception.locations import Location, as_location, lies_within
 from gtpipe.perception.schema import Schema
 from gtpipe.perception.sink import Sink
 from gtpipe.perception.sources import PathLike

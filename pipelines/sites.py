@@ -4,9 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Self
 
-from gtpipe.perception.locations import (
-    Location,
-)
+from gtpipe.perception.locations import Location
 from gtpipe.perception.sink import ShardRecord, Sink
 from gtpipe.pipelines.processor import Processor
 from gtpipe.pipelines.shards import Shards, ShardWriter

@@ -12,11 +12,7 @@ import xxhash
 
 from gtpipe.errors import DataError, GtpipeError, StorageError
 from gtpipe.perception.formats.limits import MAX_JSON_BYTES, MAX_JSON_DEPTH
-from gtpipe.perception.locations import (
-    Location,
-    size_of,
-    versions,
-)
+from gtpipe.perception.locations import Location, size_of, versions
 
 _TOO_DEEP = f"its JSON is nested deeper than the limit of {MAX_JSON_DEPTH} levels"
 

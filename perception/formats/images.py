@@ -13,9 +13,7 @@ from gtpipe.perception.element_type import Array, ElementType
 from gtpipe.perception.formats.colors import OPAQUE, alpha_plane, colors_to_ids, copy_rgb
 from gtpipe.perception.formats.decoders import Size, decode_colors, decode_floats
 from gtpipe.perception.formats.files import reading
-from gtpipe.perception.locations import (
-    Location,
-)
+from gtpipe.perception.locations import Location
 
 
 class ImageCell(Cell):

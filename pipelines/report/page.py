@@ -17,9 +17,7 @@ from gtpipe.perception.captures import Progress, Source
 from gtpipe.perception.dataset import Row
 from gtpipe.perception.display.view import View
 from gtpipe.perception.element_type import Array
-from gtpipe.perception.locations import (
-    real,
-)
+from gtpipe.perception.locations import real
 from gtpipe.perception.sources import PathLike, Paths, find_sources, open_found
 from gtpipe.pipelines.job import Job, serial_job
 from gtpipe.pipelines.own_file import OwnFile

@@ -24,11 +24,7 @@ from gtpipe.perception.formats.limits import MAX_JSON_BYTES
 from gtpipe.perception.formats.solo.layout import MISNAMED, FrameFile, FrameFiles
 from gtpipe.perception.formats.solo.rows import CHANGED
 from gtpipe.perception.formats.solo.runs import NO_TOP_FILE, Run, Survey
-from gtpipe.perception.locations import (
-    Location,
-    names_in,
-    size_of,
-)
+from gtpipe.perception.locations import Location, names_in, size_of
 from gtpipe.perception.store.cache import ByteCache
 
 _CAPTURES, _METRICS = "captures", "metrics"

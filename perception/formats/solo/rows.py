@@ -11,10 +11,7 @@ from gtpipe.perception.formats.files import Damage
 from gtpipe.perception.formats.solo import record_types
 from gtpipe.perception.formats.solo.columns import ALPHA, CAMERA, RGB, Target
 from gtpipe.perception.formats.solo.frames import Camera, Frame, LabelerKey, Record
-from gtpipe.perception.locations import (
-    Location,
-    is_file,
-)
+from gtpipe.perception.locations import Location, is_file
 from gtpipe.perception.schema import Column
 
 CHANGED = "the file has changed since the dataset was opened"

@@ -15,11 +15,7 @@ from gtpipe.perception.formats.solo.layout import FrameFile, FrameFiles
 from gtpipe.perception.formats.solo.record_types import CLASS_COLOR, LABEL_ID, LABEL_NAME
 from gtpipe.perception.formats.solo.runs import Run, Survey
 from gtpipe.perception.kinds import Kind
-from gtpipe.perception.locations import (
-    is_file,
-    names_in,
-    read_each,
-)
+from gtpipe.perception.locations import is_file, names_in, read_each
 from gtpipe.perception.packed_ints import PackedInts
 from gtpipe.perception.spreading import pieces, spread
 

@@ -14,10 +14,7 @@ from gtpipe.perception.element_type import Array
 from gtpipe.perception.formats.fields import JsonObject
 from gtpipe.perception.formats.files import Damage, reading
 from gtpipe.perception.formats.limits import MAX_TENSOR_BYTES
-from gtpipe.perception.locations import (
-    Location,
-    size_of,
-)
+from gtpipe.perception.locations import Location, size_of
 
 _ZIP_OVERHEAD = 1024
 

@@ -17,12 +17,7 @@ from gtpipe.perception.formats.solo.frames import Frame
 from gtpipe.perception.formats.solo.rows import CHANGED, Row
 from gtpipe.perception.formats.solo.runs import Run
 from gtpipe.perception.formats.solo.scan import Scan
-from gtpipe.perception.locations import (
-    Location,
-    expect,
-    is_file,
-    read_each,
-)
+from gtpipe.perception.locations import Location, expect, is_file, read_each
 from gtpipe.perception.schema import Schema
 from gtpipe.perception.spreading import pieces, spread
 

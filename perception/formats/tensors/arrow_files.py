@@ -18,9 +18,7 @@ from gtpipe.perception.element_type import Array
 from gtpipe.perception.formats.files import Damage, reading
 from gtpipe.perception.formats.limits import MAX_TENSOR_BYTES
 from gtpipe.perception.formats.tensors.rows import LazyTensor, check_row_count
-from gtpipe.perception.locations import (
-    Location,
-)
+from gtpipe.perception.locations import Location
 from gtpipe.perception.store.cache import ByteCache
 
 _VARIABLE_SHAPE = "arrow.variable_shape_tensor"

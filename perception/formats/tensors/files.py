@@ -20,15 +20,7 @@ from gtpipe.perception.formats.files import (
 )
 from gtpipe.perception.formats.tensors import arrow_files, numpy_files
 from gtpipe.perception.formats.tensors.rows import RowsSource
-from gtpipe.perception.locations import (
-    Location,
-    absolute,
-    folders_in,
-    is_file,
-    may_enter,
-    names_in,
-    read_each,
-)
+from gtpipe.perception.locations import Location, absolute, folders_in, is_file, may_enter, names_in, read_each
 from gtpipe.perception.schema import KEYS, Column
 from gtpipe.perception.store import names
 from gtpipe.perception.store.manifest import columns_from_json

@@ -20,10 +20,7 @@ from gtpipe.perception.element_type import Array
 from gtpipe.perception.formats.files import Damage, printable, reading
 from gtpipe.perception.formats.limits import MAX_JSON_BYTES
 from gtpipe.perception.formats.tensors.rows import LazyTensor, check_row_count, checked_type
-from gtpipe.perception.locations import (
-    Location,
-    size_of,
-)
+from gtpipe.perception.locations import Location, size_of
 from gtpipe.perception.store.cache import ByteCache
 
 # The most that deflate can do.

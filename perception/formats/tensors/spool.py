@@ -19,10 +19,7 @@ from gtpipe.perception.declarations import Kinds, checked_kinds, parse_kind, wit
 from gtpipe.perception.element_type import Array
 from gtpipe.perception.formats.files import Damage, check_depth, printable
 from gtpipe.perception.formats.tensors.rows import LazyTensor, RowsSource
-from gtpipe.perception.locations import (
-    Location,
-    absolute,
-)
+from gtpipe.perception.locations import Location, absolute
 from gtpipe.perception.schema import Schema
 from gtpipe.perception.store.files import unwritable
 
