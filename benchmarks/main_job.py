@@ -3,10 +3,12 @@
 Peak memory is read from /proc, so that part needs Linux.
 """
 
+import compileall
 import functools
 import multiprocessing
 import os
 import shutil
+import statistics
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -81,9 +83,12 @@ def measure_memory(work: Path, count: int) -> None:
 
 
 def measure_start(data: Path, backend: str) -> None:
+    for package in ("gtpipe", "perception", "pipelines", "sentis"):
+        compileall.compile_dir(frames.ROOT / package, quiet=1)  # as pip does when it installs
     with tempfile.TemporaryDirectory() as cache:
         code = f"feed = gtpipe.batches({str(data)!r}, {str(FEED)!r}, backend={backend!r})\nnext(feed)"
-        cold, warm = (in_new_process(code, GTPIPE_CACHE_DIR=cache, CUPY_CACHE_DIR=cache)[0] for _ in range(2))
+        cold, *later = (in_new_process(code, GTPIPE_CACHE_DIR=cache, CUPY_CACHE_DIR=cache)[0] for _ in range(4))
+    warm = statistics.median(later)
     print(f"First batch from starting Python, {backend}: {cold:.1f} s with a cold kernel cache, {warm:.1f} s warm")
 
 
