@@ -3,6 +3,7 @@
 Start it through tests/scale/loopback-only. It needs Linux, and for `requests` SeaweedFS on PATH.
 """
 
+import dataclasses
 import json
 import os
 import pickle
@@ -22,8 +23,11 @@ import scale
 
 import gtpipe
 from gtpipe.perception.sources import open_source
+from gtpipe.perception.store import names
 from gtpipe.perception.store.files import LocalFiles
 from gtpipe.perception.store.manifest import load_manifest
+from gtpipe.pipelines.job import bytes_per_capture
+from gtpipe.pipelines.shards import shard_size
 
 sys.path.append(str(frames.ROOT / "tests" / "scale"))
 import clusters
@@ -31,6 +35,7 @@ from faulty_proxy import FaultyProxy
 from s3_server import S3Server
 
 PARTS = "convert", "process", "memory", "requests"
+LARGE = 100_000_000
 NODES = [{"num_cpus": (frames.CORES + odd) // 2} for odd in (1, 0)]
 # Shards of 32 rows stand for those of thousands: the driver sees a record for each, whatever its size.
 DRIVER = """
@@ -99,6 +104,20 @@ def memory(work: Path, address: str) -> None:
     growth("A dataset to a dataset", sorted(work.glob("data-*")), out, address)
 
 
+def large_manifest(data: Path, folder: Path) -> None:
+    """What a reader pays for the manifest of 100 million frames. The files that it names are not needed for that."""
+    manifest, size = load_manifest(LocalFiles(data)), shard_size(LARGE, bytes_per_capture(gtpipe.open(data).schema))
+    like = manifest.shards[0]._replace(rows=size)
+    shards = [like._replace(name=names.new_shard(number, names.new_writer())) for number in range(LARGE // size)]
+    (file := folder / names.manifest_file(1)).parent.mkdir(parents=True)
+    file.write_bytes(dataclasses.replace(manifest, shards=shards).encode())
+    small, large = (frames.in_new_process(f"gtpipe.open({str(each)!r})") for each in (data, folder))
+    print(
+        f"{len(shards):,} shards of {size:,} rows: a manifest of {file.stat().st_size / 1e6:.1f} MB, "
+        f"which adds {large[0] - small[0]:.1f} s and {large[1] - small[1]:.0f} MB to `open`"
+    )
+
+
 def requests(solo: Path, work: Path) -> None:
     started = time.process_time()
     source = open_source(solo)
@@ -113,8 +132,6 @@ def requests(solo: Path, work: Path) -> None:
                 cost = run(src, f"{url}-{job}", pipeline=pipeline, ray_address=cluster.address)
                 kinds = Counter("LIST" if "list-type" in each.path else each.method for each in proxy.requests)
                 print(f"{job} of {cost.written:,} frames in a bucket: {cost.seconds:.0f} s, {dict(kinds)}")
-        shards = json.loads(s3.get(f"{url}-convert/manifest/00000001.json"))["shards"]
-    print(f"{len(shards)} shards, at {len(json.dumps(shards, separators=(',', ':'))) // len(shards)} bytes of manifest")
 
 
 def main() -> None:
@@ -134,6 +151,7 @@ def main() -> None:
                     rate("process", frames.dataset(solo), frames.FEED, work / "out", cluster.address, options.rounds)
                 if "memory" in parts:
                     memory(work, cluster.address)
+                    large_manifest(frames.dataset(solo), work / "large")
         if "requests" in parts:
             requests(solo, work)
 
