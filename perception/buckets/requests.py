@@ -12,10 +12,11 @@ PAGE = 1000
 _PART_BYTES = 8 << 20
 _MOST_PARTS = 9000
 _PARTS_AT_ONCE = 4
-_STATUS = re.compile(r"status code: (\d{3})")
+_STATUS = re.compile(r"non-2xx status code: (\d{3})")
 _CODE = re.compile(r"<Code>([A-Za-z]{1,60})</Code>")
-_SIGNS = {
-    "no key": re.compile(r"/latest/api/token|/computeMetadata/|/metadata/identity/"),
+# The library's text repeats the object's name, which may hold any words.
+_ASKS_FOR_A_ROLE = re.compile(r"/latest/api/token|/computeMetadata/v1/|/metadata/identity/oauth2/token")
+_SIGNS_WITHOUT_AN_ANSWER = {
     "bad name": re.compile(r"Could not parse path|invalid path", re.IGNORECASE),
     "certificate": re.compile(r"InvalidCertificate"),
 }
@@ -129,8 +130,11 @@ def _failure(error: BaseException) -> Failure:
     text, kind = str(error), type(error).__name__
     if kind == "PanicException":
         return Failure(code="settings")
-    if sign := next((sign for sign, pattern in _SIGNS.items() if pattern.search(text)), None):
-        return Failure(code=sign)
+    if _ASKS_FOR_A_ROLE.search(text):
+        return Failure(code="no key")
     status, code = _STATUS.search(text), _CODE.search(text)
+    for sign, pattern in _SIGNS_WITHOUT_AN_ANSWER.items():
+        if not status and pattern.search(text):
+            return Failure(code=sign)
     by_kind = {"FileNotFoundError": 404, "AlreadyExistsError": 412}.get(kind)
     return Failure(int(status[1]) if status else by_kind, code[1] if code else "")

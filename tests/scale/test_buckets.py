@@ -193,6 +193,12 @@ def test_a_url_as_users_give_it(in_bucket, stored):
         gtpipe.open(in_bucket + "a")
 
 
+@pytest.mark.parametrize("name", ["metadata/identity/7", "Invalid paths", "InvalidCertificate", "status code: 500"])
+def test_a_name_that_reads_like_an_error(bucket, name):
+    gtpipe.write(f"{bucket}/{name}", [{"x": 1}])
+    assert len(gtpipe.open(f"{bucket}/{name}")) == 1
+
+
 def test_missing_and_damaged_objects(s3, sample, stored, bucket, tmp_path):
     run = shutil.copytree(sample, tmp_path / "solo")
     missing, cut, empty = sorted(run.glob("sequence.*/*.exr"))[::5][:3]
