@@ -80,7 +80,7 @@ def nodes() -> list[Node]:
 def _host_and_port(address: str) -> tuple[str, int] | None:
     with contextlib.suppress(ValueError):
         parts = urlsplit(f"//{address}")
-        if parts.hostname and parts.port and not parts.path:
+        if parts.hostname and parts.port and not parts.path and not any(map(str.isspace, address)):
             return parts.hostname, parts.port
     return None
 

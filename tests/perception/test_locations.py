@@ -52,7 +52,7 @@ def test_a_pipeline_file_in_a_bucket(sample, tmp_path):
         gtpipe.process(sample, tmp_path / "out", Path("s3://frames/feed.toml"))
 
 
-@pytest.mark.parametrize("address", ["local", "http://127.0.0.1:8265"])
+@pytest.mark.parametrize("address", ["local", "http://127.0.0.1:8265", " 127.0.0.1:6379", "127.0.0.1 :6379"])
 def test_auto_blames_the_variable_that_it_follows(sample, tmp_path, monkeypatch, address):
     monkeypatch.setenv("RAY_ADDRESS", address)
     monkeypatch.setitem(sys.modules, "ray", None)
