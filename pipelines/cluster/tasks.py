@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from gtpipe._version import __version__
 from gtpipe.errors import ClusterError, GtpipeError, GtpipeWarning
+from gtpipe.perception.buckets.bucket import BucketError
 from gtpipe.pipelines.cluster.connection import import_ray
 
 _Item = TypeVar("_Item")
@@ -133,6 +134,9 @@ def _perform(worker: str, token: str, shared: Sequence[Any], item: bytes) -> _Ou
                 _loaded.clear()
                 _loaded[token] = _load(worker, import_ray().get(shared[0]))
             return _Outcome(_loaded[token](pickle.loads(item)), warnings=warned)
+        except BucketError as error:
+            # Its keys and its network are not the driver's.
+            return _Outcome(None, type(error)(f"{worker}: {error}"))
         except (GtpipeError, MemoryError) as error:
             return _Outcome(None, error)
 

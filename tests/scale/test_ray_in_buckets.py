@@ -14,9 +14,10 @@ import pytest
 from outputs import exported
 from ray_runs import CAPTURES, STEPS, cli, command, connected
 from rows import rows_of
+from s3_server import READ_ONLY_KEY
 
 import gtpipe
-from gtpipe.errors import ClusterError, DataError
+from gtpipe.errors import ClusterError, DataError, StorageError
 from gtpipe.perception.store.files import LocalFiles
 from gtpipe.perception.store.manifest import load_manifest
 
@@ -121,6 +122,14 @@ class TestInABucket:
         here = gtpipe.convert(numbers, tmp_path / "here", to=to).destination
         assert len(exported(there if is_local else s3.download(bucket, there))) == len(exported(here))
         assert rows_of(there) == rows_of(here) and list(there.parent.iterdir()) == [there]
+
+
+def test_a_worker_whose_key_may_only_read_is_named(cluster, proxy, bucket, numbers):
+    with (
+        connected(cluster, env_vars={"AWS_ACCESS_KEY_ID": READ_ONLY_KEY}),
+        pytest.raises(StorageError, match=r"^The Ray worker on \S+: Cannot write .* refused the key"),
+    ):
+        gtpipe.convert(numbers, bucket, ray_address=cluster.address)
 
 
 def test_the_driver_is_killed_and_run_again(cluster, s3, proxy, bucket, long_run_in_bucket, converted, tmp_path):
