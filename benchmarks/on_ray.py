@@ -98,6 +98,15 @@ def memory(work: Path, address: str) -> None:
     runs = [frames.repeated(rendered, work / f"solo-{count}", count) for count in (3_200, 32_000)]
     growth("SOLO to a dataset", runs, out, address)
     growth("SOLO to COCO", runs, out, address, to="coco")
+    # As a farm leaves them. Both jobs have 12 shards, so the difference is what captures alone cost.
+    for count in (320, 3_200):
+        for number in range(10):
+            frames.repeated(rendered, work / f"farm-{count}" / f"run{number}", count)
+    few, many = (run(farm, out, ray_address=address) for farm in sorted(work.glob("farm-*")))
+    print(
+        f"Ten runs to a dataset, {few.written:,} and {many.written:,} captures: driver {few.megabytes:.0f} and "
+        f"{many.megabytes:.0f} MB, {few.cpu_seconds:.2f} and {many.cpu_seconds:.2f} s of its CPU"
+    )
     for count in (64_000, 640_000):
         np.save(work / "x.npy", np.zeros((count, 1), "u1"))
         gtpipe.convert(work / "x.npy", work / f"data-{count}")

@@ -122,6 +122,8 @@ def process(
     options.output.check_free(each.path for each in found)
     with site:
         site.check_sees([each.path for each in found], options.output.path)
+        if not dry_run:
+            site.check_may_write(options.output.path)
         source = open_found(found, skip_damaged=options.skips, progress=progress, tensors=tensors, kinds=kinds)
         return run(source, options)
 
@@ -155,6 +157,7 @@ def write(
         progress=progress,
     )
     options.output.check_free()
+    options.site.check_may_write(options.output.path)
     with spooled(rows, options.output.path, kinds, labels) as source:
         if isinstance(rows, Dataset):  # its `extras` and `metrics` leave out what the provenance says
             source.provenance = [*rows._source.provenance, *source.provenance]

@@ -6,6 +6,7 @@ from typing import Self
 
 from gtpipe.perception.locations import Location
 from gtpipe.perception.sink import ShardRecord, Sink
+from gtpipe.perception.store.bucket_claim import check_may_write
 from gtpipe.pipelines.processor import Processor
 from gtpipe.pipelines.shards import Shards, ShardWriter
 
@@ -25,6 +26,9 @@ class Site(ABC):
     def check_sees(self, sources: Sequence[Location], destination: Location) -> None:
         """Raise unless these, which can be reached from here, can be wherever shards are written."""
         return None
+
+    def check_may_write(self, destination: Location) -> None:
+        check_may_write(destination)
 
     @abstractmethod
     def write(

@@ -11,6 +11,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 
 from gtpipe.errors import DataError, DestinationExistsError
 from gtpipe.perception.buckets.bucket import BucketError, UnknownOutcomeError
+from gtpipe.perception.buckets.path import BucketPath
+from gtpipe.perception.locations import Location
 from gtpipe.perception.sink import ShardRecord
 from gtpipe.perception.store import names
 from gtpipe.perception.store.bucket_files import BucketFiles
@@ -28,6 +30,14 @@ from gtpipe.perception.store.manifest import load_manifest
 
 # How often a writer looks whether it has already lost.
 _SECONDS_BETWEEN_LOOKS = 10
+
+
+def check_may_write(destination: Location) -> None:
+    """A key that may only read would otherwise be found out after a scan, or a whole shard."""
+    if isinstance(destination, BucketPath):
+        files, marker = BucketFiles(destination), names.writer_file(names.new_writer())
+        files.write(marker, [])
+        files.delete(marker)
 
 
 class BucketClaim:

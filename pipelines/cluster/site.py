@@ -24,6 +24,7 @@ from gtpipe.perception.formats.files import storage_errors
 from gtpipe.perception.locations import Location, absolute
 from gtpipe.perception.sink import ShardRecord, Sink
 from gtpipe.perception.spreading import spreading
+from gtpipe.perception.store.bucket_claim import check_may_write
 from gtpipe.pipelines.backends import Backend, open_device
 from gtpipe.pipelines.cluster import connection
 from gtpipe.pipelines.cluster.connection import Node
@@ -81,6 +82,11 @@ class Cluster(Site):
         if isinstance(place, Path):
             paths[place] = next(filter(os.path.isdir, (place, *place.parents)), place)
         self._on_each(connection.nodes(), functools.partial(_check_sees, list(paths.values()), place))
+
+    def check_may_write(self, destination: Location) -> None:
+        super().check_may_write(destination)
+        if isinstance(destination, BucketPath):
+            self._on_each(connection.nodes(), functools.partial(check_may_write, destination))
 
     def write(
         self,

@@ -296,7 +296,8 @@ def test_a_key_that_may_only_read(numbers, solo_in_bucket, bucket, monkeypatch):
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", READ_ONLY_KEY)
     assert len(gtpipe.open(solo_in_bucket))
     with pytest.raises(StorageError, match=r"Cannot write .* refused the key \(403 AccessDenied\)"):
-        gtpipe.convert(numbers[0], bucket)
+        gtpipe.convert(solo_in_bucket, bucket, progress=lambda *_: pytest.fail("the scan began"))
+    assert gtpipe.process(numbers[0], bucket, None, backend="cpu", dry_run=True).plan
 
 
 def test_a_missing_bucket(s3, numbers):

@@ -129,7 +129,7 @@ def test_a_worker_whose_key_may_only_read_is_named(cluster, proxy, bucket, numbe
         connected(cluster, env_vars={"AWS_ACCESS_KEY_ID": READ_ONLY_KEY}),
         pytest.raises(StorageError, match=r"^The Ray worker on \S+: Cannot write .* refused the key"),
     ):
-        gtpipe.convert(numbers, bucket, ray_address=cluster.address)
+        gtpipe.convert(numbers, bucket, ray_address=cluster.address, progress=lambda *_: pytest.fail("work began"))
 
 
 def test_the_driver_is_killed_and_run_again(cluster, s3, proxy, bucket, long_run_in_bucket, converted, tmp_path):
