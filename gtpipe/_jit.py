@@ -9,7 +9,7 @@ import tempfile
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import platformdirs
 import xxhash
@@ -52,13 +52,18 @@ def compile_kernel(function: Callable[..., Any], signature: str) -> Callable[...
     """
     import numba
 
+    from gtpipe._jit_cache import QuickCache
+
     with _compiling:
         users_setting, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(cache_dir() / _numba_cache())
         try:
-            compiled: Callable[..., Any] = numba.njit(signature, nogil=True, cache=True, error_model="numpy")(function)
+            compiled: Any = numba.njit(nogil=True, cache=True, error_model="numpy")(function)
+            compiled._cache = QuickCache(function)
         finally:
             numba.config.CACHE_DIR = users_setting
-    return compiled
+        compiled.compile(signature)
+        compiled.disable_compile()
+    return cast("Callable[..., Any]", compiled)
 
 
 def kernel(signature: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

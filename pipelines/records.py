@@ -136,7 +136,9 @@ class Lists:
         if which.dtype == bool and which.all():
             return self
         positions = np.flatnonzero(which) if which.dtype == bool else which
-        return Lists(self.items.take(positions), np.searchsorted(positions, self.offsets), self.is_null)
+        # Given a NumPy array, Arrow would import pandas to see whether it is one of theirs.
+        items = self.items.take(arrow_view(positions.astype(np.int64, copy=False), pa.int64()))
+        return Lists(items, np.searchsorted(positions, self.offsets), self.is_null)
 
     def to_arrow(self) -> pa.ListArray:
         mask = pa.array(self.is_null) if self.is_null.any() else None

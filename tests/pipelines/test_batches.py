@@ -1,3 +1,5 @@
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -149,3 +151,17 @@ def test_an_epoch_resumes_midway(steps, size, world_size, stored, backend):
     for start in (1, len(whole) - 1, len(whole), len(whole) + 1):
         rest = gtpipe.batches(stored, steps, size, start=start, **options)
         assert [rows_in([batch]) for batch in rest] == whole[start:] and len(rest) == len(whole[start:])
+
+
+def test_a_warm_start_imports_neither_pandas_nor_numbas_compiler(stored, feed, tmp_path):
+    """Together they would double the time to the first batch."""
+    (tmp_path / "pandas.py").write_text("raise AssertionError('pandas was imported')")
+    script = """
+import sys, gtpipe
+for batch in gtpipe.batches(*sys.argv[1:], shuffle=True):
+    pass
+print("numba" in sys.modules, "numba.np.linalg" in sys.modules)
+"""
+    list(gtpipe.batches(stored, feed))
+    command = [sys.executable, "-c", script, stored, feed]
+    assert subprocess.check_output(command, cwd=tmp_path, text=True).split() == ["True", "False"]
