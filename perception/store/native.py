@@ -40,7 +40,9 @@ def addresses() -> Array | None:
             return None
         if not all(hasattr(library, name) for name in names):
             return None
-        found += [ctypes.cast(getattr(library, name), ctypes.c_void_p).value for name in names]
+        # Where xxHash has such a form, it uses the processor's widest vectors and is twice as fast.
+        functions = (getattr(library, f"{name}_dispatch", None) or getattr(library, name) for name in names)
+        found += [ctypes.cast(function, ctypes.c_void_p).value for function in functions]
     return np.array(found, np.int64)
 
 
