@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import gtpipe
+from gtpipe.perception.store.packed_cells import PackedCells
 
 GOLDEN = Path(__file__).parent / "golden"
 
@@ -43,3 +44,15 @@ def test_a_manifest_survives_windows_line_ends(tmp_path):
     [manifest] = shutil.copytree(GOLDEN / "plain", tmp_path / "data").glob("manifest/*")
     manifest.write_bytes(manifest.read_bytes().replace(b"\n", b"\r\n"))
     assert digests(tmp_path / "data") == digests(GOLDEN / "plain")
+
+
+def test_cells_that_are_cut_differently_decode_together_once_merged(tmp_path):
+    old = Path(__file__).parent / "golden" / "packed"
+    gtpipe.process(old, tmp_path / "new", [{"use": "flip"}], backend="cpu")
+    merged = gtpipe.open(gtpipe.convert([old, tmp_path / "new"], tmp_path / "merged").destination)
+    sources = [gtpipe.open(path) for path in (old, tmp_path / "new")]
+    cuts = [each._source.read([0], ["rgb"]).tensors["rgb"][0].entry.packing.band_size for each in sources]
+    assert cuts[0] != cuts[1]
+    assert isinstance(merged._source.read(range(len(merged)), ["rgb"]).tensors["rgb"], PackedCells)
+    pictures = [row["rgb"].numpy().tobytes() for each in (merged, *sources) for row in each]
+    assert sorted(pictures[: len(merged)]) == sorted(pictures[len(merged) :])

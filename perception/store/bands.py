@@ -13,10 +13,10 @@ from gtpipe.perception import kinds
 from gtpipe.perception.element_type import Array
 from gtpipe.perception.store.filters import UNIT_SIZE, Filter, apply_filter, undo_filter
 
-# Smaller bands compress worse; larger ones leave a GPU with too few to work on at once.
-BAND_SIZE = 96 * 1024
-# A filter gains nothing on a band's first row, so very wide images get larger bands.
-_MIN_BAND_ROWS = 8
+# Smaller bands compress worse. Larger ones take a GPU longer, since it needs as long for one band as for thousands.
+_BAND_SIZE, _LARGE_BAND_SIZE = 64 * 1024, 96 * 1024
+# A filter gains nothing on a band's first rows, so wide images get large bands, and very wide ones larger still.
+_USUAL_BAND_ROWS, _MIN_BAND_ROWS = 24, 8
 _ROW_SIZES = range(64, 256 * 1024)
 # Below this, neither a filter nor compiled reading saves enough to be worth loading numba for.
 LEAST_COMPILED_SIZE = 64 * 1024
@@ -66,11 +66,18 @@ def pack(array: Array, dims: tuple[str, ...]) -> tuple[Array, Packing]:
     return np.frombuffer(b"".join([table.tobytes(), *bands]), np.uint8), packing
 
 
+def cut_for(shape: tuple[int, ...], itemsize: int, dims: tuple[str, ...]) -> tuple[int, int]:
+    """The sizes of a row and of a band."""
+    if (row_size := _row_length(shape, dims) * itemsize) not in _ROW_SIZES:
+        return 1, _BAND_SIZE
+    rows = max(_BAND_SIZE // row_size, min(_USUAL_BAND_ROWS, _LARGE_BAND_SIZE // row_size), _MIN_BAND_ROWS)
+    return row_size, rows * row_size
+
+
 def _candidates(array: Array, dims: tuple[str, ...]) -> list[Packing]:
-    if (row_size := _row_size(array, dims)) not in _ROW_SIZES:
-        return [Packing(Filter.NONE.value, 1, BAND_SIZE)]
-    band_size = max(BAND_SIZE // row_size, _MIN_BAND_ROWS) * row_size
-    return [Packing(which.value, row_size, band_size) for which in (Filter.NONE, *_candidate_filters(array))]
+    row_size, band_size = cut_for(array.shape, array.itemsize, dims)
+    filters = _candidate_filters(array) if row_size in _ROW_SIZES else []
+    return [Packing(which.value, row_size, band_size) for which in (Filter.NONE, *filters)]
 
 
 def _compressed(data: Array, packing: Packing) -> list[bytes]:
@@ -134,13 +141,11 @@ def _table_size(size: int, band_size: int) -> int:
     return -(-size // band_size) * TABLE_ENTRY.itemsize
 
 
-def _row_size(array: Array, dims: tuple[str, ...]) -> int:
-    """The bytes in one line of pixels. A tensor that names no axes is taken for an image all the same."""
+def _row_length(shape: tuple[int, ...], dims: tuple[str, ...]) -> int:
+    """The elements in one line of pixels. A tensor that names no axes is taken for an image all the same."""
     if kinds.WIDTH in dims:
-        first_axis = dims.index(kinds.WIDTH)
-    else:
-        first_axis = -2 if array.ndim > 2 and array.shape[-1] <= 4 else -1
-    return math.prod(array.shape[first_axis:]) * array.itemsize
+        return math.prod(shape[dims.index(kinds.WIDTH) :])
+    return math.prod(shape[-2 if len(shape) > 2 and shape[-1] <= 4 else -1 :])
 
 
 def _candidate_filters(array: Array) -> list[Filter]:

@@ -168,10 +168,12 @@ class StoreWriter(Sink):
         return _EncodedCapture(cells, frozenset(confirmed))
 
     def _can_copy(self, cell: PackedCell, column: Column) -> bool:
+        """One that is cut in another way is packed anew, since only cells that are cut alike are decoded together."""
         return (
             self._layout is Layout.PACKED
             and cell.dtype == element_dtype(column)
             and column.name not in self._unconfirmed
+            and cell.entry.packing[1:] == bands.cut_for(cell.shape, cell.dtype.itemsize, column.dims)
         )
 
     def _encode(self, array: Array, column: Column) -> EncodedCell:
