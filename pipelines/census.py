@@ -28,6 +28,8 @@ class Census(NamedTuple):
         """The row of each of `objects`, with -1 throughout for one that the mask does not list."""
         if self.stats is None:
             return np.full((len(objects.items), 5), -1)
+        if objects.has_ids_of(self.objects):  # as Unity writes them
+            return self.stats
         unlisted = np.full((1, 5), -1, np.int32)
         return np.concatenate([self.stats, unlisted]).take(self.objects.find(objects.keys), axis=0)
 

@@ -169,6 +169,11 @@ class Lists:
         """One number for each object that is the same in every list of its capture."""
         return object_keys(self.owners, self["instance_id"])
 
+    def has_ids_of(self, other: "Lists") -> bool:
+        """Whether both list the same objects, in the same order."""
+        ours, theirs = ((each.offsets.tobytes(), each["instance_id"].tobytes()) for each in (self, other))
+        return ours == theirs
+
     def find(self, keys: Array) -> Array:
         """The position of the object with each key, or -1."""
         return first_places(self.keys, keys)
