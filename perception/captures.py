@@ -95,6 +95,11 @@ def shapes_of(cells: Cells) -> set[tuple[int, ...] | None]:
     return {cells.shape} if isinstance(cells, AlikeCells) else {cell.shape if cell else None for cell in cells}
 
 
+def first_shape(cells: Cells) -> tuple[int, ...] | None:
+    """None stands for a null."""
+    return cells.shape if isinstance(cells, AlikeCells) else cell.shape if (cell := cells[0]) else None
+
+
 @dataclass(frozen=True)
 class Captures:
     """Some rows: the keys and label columns as a table, and a cell or None a row for each tensor column."""
@@ -146,6 +151,8 @@ class Source(ABC):
     """What the runs that made it left out."""
     provenance: Sequence[Mapping[str, Any]] = ()
     """JSON records of where the data came from and what was done to it, oldest first."""
+    reads_quickly = False
+    """Whether a row takes so little time that `read` is best asked for many at once."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -168,7 +175,7 @@ class SourceView(Source):
     def __init__(self, inner: Source, schema: Schema, declared: Any) -> None:
         """`declared` is JSON for all that makes the difference."""
         self.schema, self._inner, self._declared = schema, inner, declared
-        self.format, self.unconfirmed = inner.format, inner.unconfirmed
+        self.format, self.unconfirmed, self.reads_quickly = inner.format, inner.unconfirmed, inner.reads_quickly
         self.warnings, self.notes = inner.warnings, inner.notes
         self.skipped, self.skipped_before = inner.skipped, inner.skipped_before
         self.provenance = [*inner.provenance, declared]

@@ -163,7 +163,7 @@ class Batches:
             groups = (self._cut(captures, pool) for captures in _evened(results, self._size, most))
         else:
             parts = self._parts(self._rows[self._rows_done :])
-            groups = pool.read_ahead(job.read, functools.partial(self._group, job, pool), parts)
+            groups = pool.read_ahead(job.read_bundle, functools.partial(self._group, job, pool), job.bundles(parts))
         for group in groups:
             while group:
                 yield group.pop(0)
@@ -176,7 +176,7 @@ class Batches:
             if count > done and (captures := job.run(part)):
                 yield captures.slice(done, count)
             done -= min(count, done)
-        yield from filter(None, pool.read_ahead(job.read, job.compute, parts))
+        yield from filter(None, pool.read_ahead(job.read_bundle, job.compute, job.bundles(parts)))
 
     def _group(self, job: Job, pool: Workers, read: Read) -> list[Batch]:
         with self._device.lane():

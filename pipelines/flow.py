@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from gtpipe.errors import DataError, PipelineError, suggest
 from gtpipe.perception import kinds
-from gtpipe.perception.captures import Cell
+from gtpipe.perception.captures import Cell, first_shape
 from gtpipe.perception.element_type import Array, ElementType
 from gtpipe.perception.kinds import Kind
 from gtpipe.perception.schema import Column, Schema
@@ -326,6 +326,7 @@ def _source_entry(column: Column) -> Entry:
     axes = column.dims.index(kinds.WIDTH), column.dims.index(kinds.HEIGHT)
 
     def sizes(cells: Sequence[Cell | None]) -> Any:
-        return cells[0] and np.tile([float(cells[0].shape[axis]) for axis in axes], (len(cells), 1))
+        shape = first_shape(cells)
+        return shape and np.full((len(cells), 2), [shape[axis] for axis in axes], np.float64)
 
     return Entry(column, value, Size(column.shape[axes[0]], column.shape[axes[1]], Host(sizes, value)))

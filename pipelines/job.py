@@ -1,7 +1,8 @@
 """A source and a plan, ready to give processed captures: the part that every sink shares."""
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, NoReturn
 
 import numpy as np
@@ -20,6 +21,9 @@ OnDamage = Callable[[str, DataError], None]
 
 # The plan does not know a length that varies by row.
 _USUAL_LENGTH = 1024
+# Each call of `read` takes the GIL from the threads that compute, and costs them more than its own time.
+_GROUPS_A_READ = 4
+_FIRST_GROUPS = 8  # are read alone, so that they come soon
 _PLACE = ""  # no column has this name
 
 
@@ -57,6 +61,19 @@ class Job:
             return Read(rows, self._source.read(rows, self._columns))
         except DataError as error:
             return Read(rows, error)
+
+    def bundles(self, groups: Iterable[Sequence[int]]) -> Iterator[list[Sequence[int]]]:
+        """Groups of rows, in lists that are best read together."""
+        rest, most = iter(groups), _GROUPS_A_READ if self._source.reads_quickly else 1
+        yield from ([rows] for rows in itertools.islice(rest, _FIRST_GROUPS))
+        yield from iter(lambda: list(itertools.islice(rest, most)), [])
+
+    def read_bundle(self, groups: Sequence[Sequence[int]]) -> list[Read]:
+        """What `read` gives for each."""
+        if len(groups) == 1 or isinstance(captures := self.read([*itertools.chain(*groups)]).captures, DataError):
+            return list(map(self.read, groups))
+        ends = itertools.accumulate(map(len, groups))
+        return [Read(rows, captures.slice(end - len(rows), end)) for rows, end in zip(groups, ends, strict=True)]
 
     def run(self, rows: Sequence[int], on_damage: OnDamage = stop) -> Captures | None:
         """These rows of the source after the steps; None if none is left."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from gtpipe.perception.captures import Captures, Cells, ParallelMap, shapes_of
+from gtpipe.perception.captures import Captures, Cells, ParallelMap, first_shape, shapes_of
 from gtpipe.pipelines.cells import SharedCell
 from gtpipe.pipelines.host import OBJECT, Group, Host, Selection
 from gtpipe.pipelines.plan import Plan, stored_form
@@ -59,7 +59,8 @@ class Runner:
         return captures
 
     def _plan_for(self, group: Captures) -> Plan:
-        return self._plan.without(frozenset(name for name in self._plan.optional if not group.tensors[name][0]))
+        nulls = (name for name in self._plan.optional if first_shape(group.tensors[name]) is None)
+        return self._plan.without(frozenset(nulls))
 
     def _select(self, number: int, group: Captures) -> Selection:
         host, graph = self._plan_for(group).selections[number]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gtpipe.errors import DataError, UsageError
-from gtpipe.perception.captures import ParallelMap
+from gtpipe.perception.captures import ParallelMap, first_shape
 from gtpipe.perception.element_type import Array
 from gtpipe.pipelines.host import GROUP, Fed, Group, Host, SourceColumn
 from gtpipe.pipelines.processor import Processor, Unread
@@ -147,9 +147,9 @@ class Executor:
             return last[1]
         if isinstance(value, np.ndarray):
             return self._device.supply(value, symbol.dtype)
-        if value is None or (first := value[0]) is None:
+        if value is None or (shape := first_shape(value)) is None:
             return None
-        unread = Unread(value, first.shape, symbol.dtype)
+        unread = Unread(value, shape, symbol.dtype)
         if self._readers[symbol] == 1 or self._device.decodes_again:
             return unread
         return stacked(unread, self._device, self._parallel_map)

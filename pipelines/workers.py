@@ -2,7 +2,7 @@
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self, TypeVar
 
@@ -63,20 +63,23 @@ class Workers:
             futures.extend(itertools.islice(submitted, 1))
 
     def read_ahead(
-        self, read: Callable[[_Item], _Read], function: Callable[[_Read], _Result], items: Iterable[_Item]
+        self,
+        read: Callable[[Sequence[_Item]], Sequence[_Read]],
+        function: Callable[[_Read], _Result],
+        bundles: Iterable[Sequence[_Item]],
     ) -> Generator[_Result, None, None]:
-        """`ahead` for `function(read(item))`, with `read` done a little earlier still. Its results must be small."""
+        """`ahead` for all that `read` makes of each bundle, which is done earlier still. That must be small."""
 
-        def reads() -> Iterator[Future[_Read]]:
-            futures: deque[Future[_Read]] = deque()
-            for item in items:
-                futures.append(self._readers.submit(read, item))
-                if len(futures) > _READS_AHEAD:
-                    yield futures.popleft()
-            while futures:
-                yield futures.popleft()
+        def reads() -> Iterator[tuple[Future[Sequence[_Read]], int]]:
+            pending: deque[Iterable[tuple[Future[Sequence[_Read]], int]]] = deque()
+            for bundle in bundles:
+                pending.append(itertools.product([self._readers.submit(read, bundle)], range(len(bundle))))
+                if len(pending) > _READS_AHEAD:
+                    yield from pending.popleft()
+            while pending:
+                yield from pending.popleft()
 
-        return self.ahead(lambda future: function(future.result()), reads())
+        return self.ahead(lambda place: function(place[0].result()[place[1]]), reads())
 
     def __enter__(self) -> Self:
         return self

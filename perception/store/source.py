@@ -58,6 +58,7 @@ class StoreSource(Source):
         self.provenance, self.skipped_before = manifest.provenance, manifest.skipped
         self._shard_starts = [0, *itertools.accumulate(shard.rows for shard in manifest.shards)]
         self._cache = ByteCache(_CACHE_SIZE)
+        self.reads_quickly = self._files.is_local
         self._selections: dict[frozenset[str], _Selection] = {}
 
     def __len__(self) -> int:

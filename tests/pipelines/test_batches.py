@@ -8,9 +8,11 @@ from rows import rows_in, rows_of
 from stepping import step
 
 import gtpipe
+from gtpipe.errors import DataError
 from gtpipe.perception.store import bands, native, source
 from gtpipe.perception.store.captures_file import CapturesReader
 from gtpipe.perception.store.packed_cells import PackedCells
+from gtpipe.pipelines.processor import CPUProcessor, Pace
 
 KEYS = ["sequence", "step", "sensor"]
 
@@ -165,3 +167,15 @@ print("numba" in sys.modules, "numba.np.linalg" in sys.modules)
     list(gtpipe.batches(stored, feed))
     command = [sys.executable, "-c", script, stored, feed]
     assert subprocess.check_output(command, cwd=tmp_path, text=True).split() == ["True", "False"]
+
+
+def test_damaged_labels_stop_no_batch_before_their_own(monkeypatch, tmp_path):
+    gtpipe.write(tmp_path / "data", ({"number": number} for number in range(12 * 32)))
+    last = sorted(tmp_path.glob("data/captures/*"))[-1]
+    last.write_bytes(last.read_bytes()[:-1])
+    monkeypatch.setattr(CPUProcessor, "pace_feed", lambda *_: Pace(rows=32, groups=3))
+    seen = []
+    with pytest.raises(DataError, match=last.name):
+        for batch in gtpipe.batches(tmp_path / "data"):
+            seen += batch["number"]
+    assert seen == list(range(11 * 32))

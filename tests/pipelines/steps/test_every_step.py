@@ -11,6 +11,7 @@ from stepping import run, step
 import gtpipe
 from gtpipe.errors import PipelineError
 from gtpipe.pipelines import feed as feed_module
+from gtpipe.pipelines import job
 from gtpipe.pipelines.steps.declaration import STEPS
 
 ROOT = Path(__file__).resolve().parents[3]
@@ -76,6 +77,14 @@ def test_results_depend_on_neither_backend_nor_batch_size_nor_workers_nor_sink(s
     assert_same(rows, expected, 1e-5 * (backend == "gpu"))
     gtpipe.process(stored, tmp_path / "out", CHAINS[name], backend=backend, seed=3)
     assert_same(run(tmp_path / "out"), rows, 0)
+
+
+@pytest.mark.parametrize("name", CHAINS)
+def test_groups_that_are_read_together_give_the_same(stored, backend, name, monkeypatch):
+    expected = run(stored, *CHAINS[name], size=8, seed=3, shuffle=True, backend=backend)
+    monkeypatch.setattr(job, "_FIRST_GROUPS", 0)
+    monkeypatch.setattr(feed_module.Batches, "_parts", lambda _, rows: (rows[at : at + 3].tolist() for at in (0, 3, 6)))
+    assert_same(run(stored, *CHAINS[name], size=3, seed=3, shuffle=True, backend=backend), expected, 0)
 
 
 @pytest.mark.parametrize("name", CHAINS)
