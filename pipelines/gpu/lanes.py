@@ -4,6 +4,7 @@ So a lane can queue its work behind another's, in the same memory, and the GPU n
 """
 
 import contextlib
+import functools
 import queue
 import threading
 from collections.abc import Iterator, Sequence
@@ -15,11 +16,12 @@ import numpy as np
 from gtpipe.errors import ArgumentError
 from gtpipe.perception.element_type import Array
 from gtpipe.pipelines.gpu.memory import GPUMemory
+from gtpipe.pipelines.gpu.pinned import pin
 from gtpipe.sentis.device import DeviceArray
 from gtpipe.sentis.gpu.backend import GPUDevice
 
 # Groups differ a little in their stored size, and pinning memory anew takes longer than decoding a group.
-LANDING_SLACK = 1.125
+LANDING_SLACK = 1.0625
 
 
 @dataclass
@@ -39,6 +41,7 @@ class GPULanes(GPUDevice):
             raise ArgumentError(f"'device' is {index}, but the GPUs here are numbered 0 to {count - 1}.")
         self.index: int = cuda.runtime.getDevice() if index is None else index
         self.memory = GPUMemory(self.arrays, self.index, cap)
+        self._empty_pinned_pools()
         self._thread = threading.local()
         self._computing, self._room = self._new_stream(), threading.Lock()
         # Lanes take turns at their Python. Run together, they would pass the GIL about at every NumPy, Arrow and CUDA
@@ -95,7 +98,9 @@ class GPULanes(GPUDevice):
         return self.arrays.empty(shape, dtype)
 
     def pinned(self, size: int) -> Array:
-        return self.staging([size], np.dtype(np.uint8))
+        """Many bytes, which outlast the lane."""
+        with self.waiting():
+            return np.frombuffer(self._pinned_large.malloc(max(size, 1)), np.uint8, size)
 
     def upload(self, array: Array) -> DeviceArray:
         """For any lane. It keeps the turn, since the caller may hold a lock that another lane would wait for."""
@@ -128,7 +133,7 @@ class GPULanes(GPUDevice):
             capacity = max(self._landing_size, 1)
             with self.waiting():
                 # Not from the pool, which would round it up to a power of two.
-                host = self._cuda.PinnedMemoryPointer(self._cuda.PinnedMemory(capacity), 0)
+                host = pin(self._cuda, capacity)
                 lane.landing = landing = np.frombuffer(host, np.uint8, capacity), self.memory.unpooled(capacity)
         return landing[0][:size], landing[1][:size]
 
@@ -145,7 +150,7 @@ class GPULanes(GPUDevice):
 
     def release(self) -> None:
         self.memory.release()
-        self._pinned = self._cuda.PinnedMemoryPool()
+        self._empty_pinned_pools()
         for lane in self._lanes:
             lane.landing = None
 
@@ -163,6 +168,11 @@ class GPULanes(GPUDevice):
             yield
         finally:
             self._room.release()
+
+    def _empty_pinned_pools(self) -> None:
+        """There are two, since a pool is locked while it pins, and small copies should not wait for large ones."""
+        allocator = functools.partial(pin, self._cuda)
+        self._pinned, self._pinned_large = (self._cuda.PinnedMemoryPool(allocator) for _ in range(2))
 
     def _new_stream(self) -> Any:
         with self._cuda.Device(self.index):

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from gtpipe.perception.captures import ArrayCell, Captures, Cell, Cells
+from gtpipe.perception.element_type import Array
 from gtpipe.perception.schema import Column
 from gtpipe.perception.store import bands, gpu_bands, nvcomp
 from gtpipe.perception.store.bands import Packing
@@ -13,6 +14,8 @@ from gtpipe.pipelines.stacks import Stack, StackCell
 
 if TYPE_CHECKING:
     from gtpipe.pipelines.gpu.processor import GPUProcessor
+
+_USUAL_RATIO = 4
 
 
 def brought_back(captures: Captures, packable: Sequence[Column], device: "GPUProcessor") -> Captures:
@@ -51,8 +54,14 @@ def _packed(packings: Mapping[Stack, Packing], count: int, device: "GPUProcessor
 
     def pack(rows: slice) -> None:
         arrays = [(stack.array[rows], packing) for stack, packing in packings.items()]
+        # Now, since no other lane can compute while this one packs.
+        ready = device.pinned(sum(array.nbytes for array, _ in arrays) // _USUAL_RATIO)
+
+        def pinned(size: int) -> Array:
+            return ready[:size] if size <= len(ready) else device.pinned(size)
+
         with device.computing(need(rows.stop - rows.start)):
-            results = gpu_bands.pack(arrays, device.pinned, device.synchronize)
+            results = gpu_bands.pack(arrays, pinned, device.synchronize)
         for stack, packed in zip(packings, results, strict=True):
             cells[stack] += packed.cells()
 

@@ -17,8 +17,9 @@ from gtpipe.sentis.graph.program import Executable
 
 # One moves labels, one reads files, one has the GPU, and one's work is queued behind that.
 _FEED_LANES = 4
-_WRITING_LANES = 2
-_SHARDS_PACKED_AT_ONCE = 6
+_WRITING_LANES = 3
+# A shard spends most of its time outside a lane, on labels and files.
+_SHARDS_PACKED_AT_ONCE = 12
 _MOST_ROWS = 512
 # The most of the room that uploads may take, since they keep it.
 _MOST_LANDINGS = 0.4
@@ -39,7 +40,7 @@ class GPUProcessor(GPULanes, Processor):
 
     def pace_writing(self, read_bytes: int, row_bytes: int, threads: int, packs: bool) -> Pace:
         """Results leave the device before their lane is free. Packing needs most of the cap."""
-        rows = min(max(self.memory.rows_fitting(row_bytes) // (3 * _WRITING_LANES), 1), _MOST_ROWS)
+        rows = min(max(self.memory.rows_fitting(row_bytes) // (2 * _WRITING_LANES), 1), _MOST_ROWS)
         self.open_lanes(_WRITING_LANES)
         self.memory.plan_for(_WRITING_LANES * rows * row_bytes, is_exact=False)
         return Pace(rows, _SHARDS_PACKED_AT_ONCE if packs else _WRITING_LANES + 1)

@@ -1,9 +1,11 @@
 """Packing and unpacking on the GPU, and its manners towards a trainer."""
 
 import functools
+import multiprocessing
 import shutil
 import sys
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -16,6 +18,7 @@ from gtpipe.errors import BackendError, DataError
 from gtpipe.perception.store import bands, bulk_read, gpu_bands, native, nvcomp
 from gtpipe.perception.store.cells import PackedCell, StoredCell
 from gtpipe.perception.store.filters import Filter
+from gtpipe.pipelines.gpu.pinned import pin
 
 RANDOM = np.random.default_rng(0)
 BIG = [step("resize", width=1024, height=768), step("normalize", output="image")]
@@ -231,3 +234,18 @@ def test_choosing_the_gpu(stored, feed, gpu, tmp_path):
     assert rows_of(tmp_path / "first") == rows_of(tmp_path / "auto")
     with pytest.raises(gtpipe.GtpipeError, match="numbered 0 to"):
         gtpipe.batches(stored, feed, backend=gpu, device=99)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
+def test_the_gpu_sees_what_is_written_to_pinned_memory_after_a_fork(gpu):
+    cupy = nvcomp.cupy()
+    host = np.frombuffer(pin(cupy.cuda, 5_000_000), np.uint8)
+    assert len(host) == 5_000_000 and cupy.cuda.runtime.pointerGetAttributes(host.ctypes.data).type == 1  # pinned
+    worker = multiprocessing.get_context("fork").Process(target=time.sleep, args=(60,))
+    worker.start()
+    try:
+        host[:] = 7
+        assert int(cupy.asarray(host).sum()) == 35_000_000
+    finally:
+        worker.kill()
+        worker.join()
