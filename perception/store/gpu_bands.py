@@ -22,7 +22,7 @@ Pinned = Callable[[int], Array]
 _ALIGNMENT = 16
 _BLOCK = 256
 # Tasks of about this size keep the workers busy, and the cost of handing them out small.
-_READ_TASK_BYTES = 48 << 20
+_READ_TASK_BYTES = 32 << 20
 # With less scratch for each decoded byte than this, nvCOMP would be called too often.
 _LEAST_SCRATCH_RATIO = 1.3
 
@@ -52,6 +52,19 @@ extern "C" __global__ void kernel(unsigned char* __restrict__ plain, unsigned ch
                 zigzag = (delta << 1) ^ -(delta >> 31);
                 for (int byte = 0; byte < 4; ++byte) planes[byte * count] = zigzag >> 8 * byte;
             }}
+        }}
+        return;
+    }}
+    if (UNDO && filter != {Filter.NONE} && row % 4 == 0) {{
+        // Four columns at once. Green is right of red and left of blue, perhaps in the next word or the last.
+        const unsigned* words = (const unsigned*)filtered;
+        unsigned long long thirds = filter == {Filter.GREEN_UP} ? 0x00FF0000FF0000FFull : 0;
+        unsigned is_red = thirds >> 8 * (x % 3), is_blue = thirds >> 8 * (x % 3 + 1), above = 0;
+        #pragma unroll 4
+        for (int at = x; x < row / 4 && at < length / 4; at += row / 4) {{
+            unsigned word = words[at], next = is_red >> 24 ? words[at + 1] : 0, last = is_blue & 1 ? words[at - 1] : 0;
+            unsigned greens = ((word >> 8 | next << 24) & is_red) | ((word << 8 | last >> 24) & is_blue);
+            ((unsigned*)plain)[at] = above = __vadd4(above, __vadd4(word, greens));
         }}
         return;
     }}

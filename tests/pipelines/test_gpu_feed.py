@@ -60,6 +60,8 @@ def tensors(row):
     return {
         "rgb": np.dstack([grey, grey + 1, grey]) if row else RANDOM.integers(0, 2, (301, 333, 3), np.uint8) * 255,
         "grey": grey,
+        "rgb in words": np.dstack([grey, grey + 1, grey - row])[:, :332].copy(),
+        "grey in words": grey[:, :332].copy(),
         "floats": smooth((211, 157), np.float32, 2 - row % 3) if row < 2 else np.full((211, 157), np.nan, np.float32),
         "flags": RANDOM.random((70, 1501)) < 0.1,
         "ids": smooth((200, 301), np.int32, 0),
@@ -105,7 +107,7 @@ def test_compiled_code_unpacks_every_element_type_and_filter(varied, on_cpu):
     path, rows = varied
     names = [name for name, value in rows[1].items() if value is not None and value.nbytes > 1 << 16]
     (batch,) = gtpipe.batches(path, columns=names, shuffle=False)
-    assert len(names) == 9 and on_cpu == ["compiled"] * 27
+    assert len(names) == 11 and on_cpu == ["compiled"] * 33
     assert all(batch[name].numpy().tobytes() == b"".join(row[name].tobytes() for row in rows) for name in names)
 
 
@@ -120,7 +122,7 @@ def test_every_element_type_and_filter_is_unpacked_bit_for_bit(varied, backend, 
     for written, read in zip(rows, run(path, backend=backend), strict=True):
         for name, value in written.items():
             assert read[name] is None if value is None else read[name].tobytes() == value.tobytes(), name
-    assert len(on_cpu) == (3 if backend == "gpu" else 35)  # the empty ones
+    assert len(on_cpu) == (3 if backend == "gpu" else 41)  # the empty ones
 
 
 def test_what_the_gpu_packs_the_cpu_reads(varied, gpu, on_cpu, tmp_path):
