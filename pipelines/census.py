@@ -31,7 +31,7 @@ class Census(NamedTuple):
         if objects.has_ids_of(self.objects):  # as Unity writes them
             return self.stats
         unlisted = np.full((1, 5), -1, np.int32)
-        return np.concatenate([self.stats, unlisted]).take(self.objects.find(objects.keys), axis=0)
+        return np.concatenate([self.stats, unlisted]).take(self.objects.find_each(objects), axis=0)
 
 
 def listing(flow: Flow, mask: Column) -> str | None:

@@ -41,9 +41,14 @@ def first_places(keys: Array, wanted: Array) -> Array:
     # Ids are mostly small, and then a table with a place for each is several times as fast as hashing.
     if owners.min(initial=0) < 0 or size > _SPARSEST_TABLE * len(ids):
         return np.asarray(pc.index_in(wanted, pa.array(keys)).fill_null(-1))
-    table, places = np.full(size, -1, np.int32), owners * span + ids
-    table[places[: len(keys)][::-1]] = np.arange(len(keys), dtype=np.int32)[::-1]
-    found: Array = table.take(places[len(keys) :])
+    slots = owners * span + ids
+    return _through_table(size, slots[: len(keys)], slots[len(keys) :])
+
+
+def _through_table(size: int, slots: Array, wanted: Array) -> Array:
+    table = np.full(size, -1, np.int32)
+    table[slots[::-1]] = np.arange(len(slots) - 1, -1, -1, dtype=np.int32)
+    found: Array = table.take(wanted)
     return found
 
 
@@ -58,7 +63,9 @@ def vectors(records: pa.StructArray, name: str, length: int) -> Array:
 
 def with_fields(records: pa.StructArray, **fields: Array | pa.Array | None) -> pa.StructArray:
     """The records with new values in some fields. NumPy values stay null where they were; None is all null."""
-    columns = dict(zip(records.type.names, records.flatten(), strict=True))
+    # `flatten` would hand over the GIL, even with no null to pass down.
+    old_fields = records.flatten() if records.null_count else map(records.field, range(records.type.num_fields))
+    columns = dict(zip(records.type.names, old_fields, strict=True))
     for name, values in fields.items():
         old = columns[name]
         if values is None:
@@ -173,6 +180,17 @@ class Lists:
         """Whether both list the same objects, in the same order."""
         ours, theirs = ((each.offsets.tobytes(), each["instance_id"].tobytes()) for each in (self, other))
         return ours == theirs
+
+    def find_each(self, other: "Lists") -> Array:
+        """`find(other.keys)` for as many lists, without making keys where ids are small."""
+        ours, theirs = self["instance_id"], other["instance_id"]
+        if ours.dtype == theirs.dtype == np.int32:
+            # A negative id counts as a huge one.
+            span = int(max(ids.view(np.uint32).max(initial=0) for ids in (ours, theirs))) + 1
+            if (size := span * len(self.is_null)) <= _SPARSEST_TABLE * (len(ours) + len(theirs)):
+                starts = np.arange(0, size, span)
+                return _through_table(size, starts.repeat(self.lengths) + ours, starts.repeat(other.lengths) + theirs)
+        return self.find(other.keys)
 
     def find(self, keys: Array) -> Array:
         """The position of the object with each key, or -1."""

@@ -1,8 +1,9 @@
 import numpy as np
+import pyarrow as pa
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gtpipe.pipelines.records import first_places, object_keys
+from gtpipe.pipelines.records import Lists, first_places, object_keys
 
 small = st.lists(st.tuples(st.integers(0, 3), st.integers(0, 5)))
 any_size = st.lists(st.tuples(st.integers(0, 3), st.sampled_from([-1, 0, 1, 2, 70_000, 2**31 - 1])))
@@ -12,3 +13,15 @@ any_size = st.lists(st.tuples(st.integers(0, 3), st.sampled_from([-1, 0, 1, 2, 7
 def test_an_object_is_found_where_it_first_stands(listed, wanted):
     keys = (object_keys(*np.array(pairs, np.int64).reshape(-1, 2).T) for pairs in (listed, wanted))
     assert first_places(*keys).tolist() == [listed.index(each) if each in listed else -1 for each in wanted]
+
+
+ids = st.lists(st.integers(0, 5), max_size=6) | st.lists(st.sampled_from([-1, 0, 1, 70_000, 2**31 - 1]), max_size=4)
+
+
+@given(st.lists(st.tuples(ids, ids), max_size=4))
+def test_each_object_is_found_in_its_own_captures_list(captures):
+    type = pa.list_(pa.struct({"instance_id": pa.int32()}))
+    listed, wanted = (Lists.of(pa.array([[(id,) for id in pair[at]] for pair in captures], type)) for at in (0, 1))
+    pairs = [[(row, id) for row, pair in enumerate(captures) for id in pair[at]] for at in (0, 1)]
+    assert listed.find_each(wanted).tolist() == [pairs[0].index(each) if each in pairs[0] else -1 for each in pairs[1]]
+    assert listed.has_ids_of(wanted) == (pairs[0] == pairs[1])
