@@ -151,8 +151,6 @@ class Source(ABC):
     """What the runs that made it left out."""
     provenance: Sequence[Mapping[str, Any]] = ()
     """JSON records of where the data came from and what was done to it, oldest first."""
-    reads_quickly = False
-    """Whether a row takes so little time that `read` is best asked for many at once."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -160,6 +158,10 @@ class Source(ABC):
     @abstractmethod
     def read(self, rows: Sequence[int], columns: Sequence[str]) -> Captures:
         """These rows, in this order, with the keys and the named columns. Decodes no pixels."""
+
+    def reads_quickly(self) -> bool:
+        """Whether a row now takes so little time and memory that `read` is best asked for many at once."""
+        return False
 
     def fingerprint(self) -> str | None:
         """Text that changes when any file that the source would read changes, appears or goes.
@@ -175,13 +177,16 @@ class SourceView(Source):
     def __init__(self, inner: Source, schema: Schema, declared: Any) -> None:
         """`declared` is JSON for all that makes the difference."""
         self.schema, self._inner, self._declared = schema, inner, declared
-        self.format, self.unconfirmed, self.reads_quickly = inner.format, inner.unconfirmed, inner.reads_quickly
+        self.format, self.unconfirmed = inner.format, inner.unconfirmed
         self.warnings, self.notes = inner.warnings, inner.notes
         self.skipped, self.skipped_before = inner.skipped, inner.skipped_before
         self.provenance = [*inner.provenance, declared]
 
     def __len__(self) -> int:
         return len(self._inner)
+
+    def reads_quickly(self) -> bool:
+        return self._inner.reads_quickly()
 
     def fingerprint(self) -> str | None:
         inner = self._inner.fingerprint()

@@ -23,7 +23,6 @@ OnDamage = Callable[[str, DataError], None]
 _USUAL_LENGTH = 1024
 # Each call of `read` takes the GIL from the threads that compute, and costs them more than its own time.
 _GROUPS_A_READ = 4
-_FIRST_GROUPS = 8  # are read alone, so that they come soon
 _PLACE = ""  # no column has this name
 
 
@@ -64,9 +63,9 @@ class Job:
 
     def bundles(self, groups: Iterable[Sequence[int]]) -> Iterator[list[Sequence[int]]]:
         """Groups of rows, in lists that are best read together."""
-        rest, most = iter(groups), _GROUPS_A_READ if self._source.reads_quickly else 1
-        yield from ([rows] for rows in itertools.islice(rest, _FIRST_GROUPS))
-        yield from iter(lambda: list(itertools.islice(rest, most)), [])
+        rest = iter(groups)
+        while bundle := list(itertools.islice(rest, _GROUPS_A_READ if self._source.reads_quickly() else 1)):
+            yield bundle
 
     def read_bundle(self, groups: Sequence[Sequence[int]]) -> list[Read]:
         """What `read` gives for each."""

@@ -4,6 +4,7 @@ import bisect
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -23,6 +24,8 @@ from gtpipe.perception.store.packed_cells import PackedCells
 from gtpipe.perception.values import numpy_view
 
 _CACHE_SIZE = 128 * 1024 * 1024
+# For row groups, of which the first batches of a shuffled pass need one for each row.
+_FEWEST_FOR_THREADS, _MOST_THREADS = 8, 8
 
 
 def is_store(path: Location) -> bool:
@@ -58,11 +61,15 @@ class StoreSource(Source):
         self.provenance, self.skipped_before = manifest.provenance, manifest.skipped
         self._shard_starts = [0, *itertools.accumulate(shard.rows for shard in manifest.shards)]
         self._cache = ByteCache(_CACHE_SIZE)
-        self.reads_quickly = self._files.is_local
+        self._is_warm = False
+        """Whether the last read found nearly all its row groups decoded."""
         self._selections: dict[frozenset[str], _Selection] = {}
 
     def __len__(self) -> int:
         return self._shard_starts[-1]
+
+    def reads_quickly(self) -> bool:
+        return self._is_warm
 
     def fingerprint(self) -> str:
         return xxhash.xxh3_128_hexdigest(self._manifest.encode())
@@ -141,7 +148,7 @@ class StoreSource(Source):
                 runs.append([group_start, row - group_start, 1])
             following = row + 1
             shards.append(number)
-        arrays = {} if self._files.is_local else self._groups(groups, selection)
+        arrays = self._groups(groups, selection)
         for start, place in groups.items():
             if start not in arrays:
                 arrays[start] = self._group(*place, selection)
@@ -154,10 +161,19 @@ class StoreSource(Source):
         return dict(zip(absent, read_each(self._files.root, self._reader, absent), strict=True))
 
     def _groups(self, places: Mapping[int, tuple[int, int]], selection: _Selection) -> dict[int, pa.StructArray]:
-        """As `_readers`."""
+        """As `_readers`. On a disk they are left to the caller, unless there are enough to decode side by side."""
         absent = [start for start, place in places.items() if (*place, selection.columns) not in self._cache]
-        arrays = read_each(self._files.root, lambda start: self._group(*places[start], selection), absent)
-        return dict(zip(absent, arrays, strict=True))
+
+        def load(start: int) -> pa.StructArray:
+            return self._group(*places[start], selection)
+
+        if not self._files.is_local:
+            return dict(zip(absent, read_each(self._files.root, load, absent), strict=True))
+        self._is_warm = len(absent) < _FEWEST_FOR_THREADS
+        if len(absent) < _FEWEST_FOR_THREADS:
+            return {}
+        with ThreadPoolExecutor(min(pa.cpu_count(), _MOST_THREADS), "gtpipe-labels") as pool:
+            return dict(zip(absent, pool.map(load, absent), strict=True))
 
     def _reader(self, number: int) -> CapturesReader:
         return self._cache.get(number, lambda: CapturesReader(self._files, self._manifest.shards[number]))

@@ -174,8 +174,17 @@ def test_damaged_labels_stop_no_batch_before_their_own(monkeypatch, tmp_path):
     last = sorted(tmp_path.glob("data/captures/*"))[-1]
     last.write_bytes(last.read_bytes()[:-1])
     monkeypatch.setattr(CPUProcessor, "pace_feed", lambda *_: Pace(rows=32, groups=3))
-    seen = []
+    data, seen = gtpipe.open(tmp_path / "data"), []
+    assert data[0]["number"] == 0 and data._source.reads_quickly()
     with pytest.raises(DataError, match=last.name):
-        for batch in gtpipe.batches(tmp_path / "data"):
+        for batch in gtpipe.batches(data):
             seen += batch["number"]
     assert seen == list(range(11 * 32))
+
+
+def test_rows_from_many_undecoded_row_groups_come_in_order_and_are_not_read_in_bundles(tmp_path):
+    gtpipe.write(tmp_path / "data", ({"number": number} for number in range(12 * 32)))
+    stored, rows = gtpipe.open(tmp_path / "data")._source, list(range(383, 0, -17))
+    for is_quick in (False, True):
+        assert stored.read(rows, ["number"]).records["number"].to_pylist() == rows
+        assert stored.reads_quickly() is is_quick
