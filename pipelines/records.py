@@ -29,8 +29,9 @@ def object_keys(owners: Array, ids: Array) -> Array:
 
 
 def owners_and_ids(keys: Array) -> tuple[Array, Array]:
-    """The inverse of `object_keys`, for ids that are not negative."""
-    return keys >> 32, keys & 0xFFFFFFFF
+    """The inverse of `object_keys`."""
+    owners = (keys + (1 << 31)) >> 32  # a negative id has borrowed from its owner
+    return owners, keys - (owners << 32)
 
 
 def first_places(keys: Array, wanted: Array) -> Array:
@@ -39,7 +40,7 @@ def first_places(keys: Array, wanted: Array) -> Array:
     span = int(ids.max(initial=0)) + 1
     size = span * (int(owners.max(initial=0)) + 1)
     # Ids are mostly small, and then a table with a place for each is several times as fast as hashing.
-    if owners.min(initial=0) < 0 or size > _SPARSEST_TABLE * len(ids):
+    if min(owners.min(initial=0), ids.min(initial=0)) < 0 or size > _SPARSEST_TABLE * len(ids):
         return np.asarray(pc.index_in(wanted, pa.array(keys)).fill_null(-1))
     slots = owners * span + ids
     return _through_table(size, slots[: len(keys)], slots[len(keys) :])

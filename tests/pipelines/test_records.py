@@ -3,7 +3,7 @@ import pyarrow as pa
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gtpipe.pipelines.records import Lists, first_places, object_keys
+from gtpipe.pipelines.records import Lists, first_places, object_keys, owners_and_ids
 
 small = st.lists(st.tuples(st.integers(0, 3), st.integers(0, 5)))
 any_size = st.lists(st.tuples(st.integers(0, 3), st.sampled_from([-1, 0, 1, 2, 70_000, 2**31 - 1])))
@@ -25,3 +25,8 @@ def test_each_object_is_found_in_its_own_captures_list(captures):
     pairs = [[(row, id) for row, pair in enumerate(captures) for id in pair[at]] for at in (0, 1)]
     assert listed.find_each(wanted).tolist() == [pairs[0].index(each) if each in pairs[0] else -1 for each in pairs[1]]
     assert listed.has_ids_of(wanted) == (pairs[0] == pairs[1])
+
+
+@given(st.integers(0, 100_000), st.integers(-(2**31), 2**31 - 1))
+def test_a_key_gives_back_its_capture_and_any_id(owner, id):
+    assert np.concatenate(owners_and_ids(object_keys(np.array([owner]), np.array([id])))).tolist() == [owner, id]
