@@ -1,18 +1,23 @@
 """The ways in which cells reach the GPU: packed where it can decode them, and otherwise decoded by the CPU."""
 
 import functools
+import itertools
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import numpy as np
 
-from gtpipe.perception.captures import Cell, Cells
+from gtpipe.perception.captures import Cell
 from gtpipe.perception.element_type import Array
 from gtpipe.perception.store import gpu_bands, nvcomp
+from gtpipe.perception.store.cells import PackedCell
 from gtpipe.perception.store.packed_cells import PackedCells
 from gtpipe.pipelines.cells import SparingCell, read_cells, task_slices
 from gtpipe.pipelines.processor import Unread
 from gtpipe.sentis.device import DeviceArray
+
+_ALIGNMENT = 256
 
 
 class Delivery(Protocol):
@@ -39,41 +44,67 @@ class Delivery(Protocol):
         """Raise if a cell is damaged."""
 
 
+def places(deliveries: Sequence[Delivery]) -> tuple[list[slice], int]:
+    """Where each lies if they are sent together, and the bytes of all."""
+    *starts, size = itertools.accumulate((each.sent + -each.sent % _ALIGNMENT for each in deliveries), initial=0)
+    return [slice(start, start + each.sent) for each, start in zip(deliveries, starts, strict=True)], size
+
+
 def delivery(unread: Unread) -> Delivery:
-    if (packed := _unpackable(unread.cells)) is None:
+    cells = unread.cells
+    if isinstance(cells, PackedCells):
+        return gpu_bands.Unpacking(cells) if gpu_bands.can_unpack(cells) else _Decoded(unread)
+    by_cut: dict[object, list[Cell]] = defaultdict(list)
+    for cell in dict.fromkeys(map(_whole, filter(None, cells))):
+        by_cut[cell.entry.packing[1:] if isinstance(cell, PackedCell) else None].append(cell)
+    tables = (PackedCells.of_cells(distinct) for distinct in by_cut.values())
+    parts = [gpu_bands.Unpacking(table) for table in tables if table and gpu_bands.can_unpack(table)]
+    if not parts or len(parts) < len(by_cut):
         return _Decoded(unread)
-    return gpu_bands.Unpacking(packed) if len(packed) == len(unread.cells) else _Repeated(packed, unread)
-
-
-def _unpackable(cells: Cells) -> PackedCells | None:
-    """The distinct cells behind these, if the GPU can decode them."""
-    packed = cells if isinstance(cells, PackedCells) else PackedCells.of_cells(list(_places(cells)))
-    return packed if packed and gpu_bands.can_unpack(packed) else None
+    distinct = list(by_cut.values())
+    return parts[0] if len(distinct[0]) == len(cells) else _Scattered(parts, distinct, unread)
 
 
 def _whole(cell: Cell) -> Cell:
     return cell.whole if isinstance(cell, SparingCell) else cell
 
 
-def _places(cells: Cells) -> dict[Cell, int]:
-    return {cell: place for place, cell in enumerate(dict.fromkeys(map(_whole, filter(None, cells))))}
+class _Scattered:
+    """Packed cells among nulls, that several rows share, or that are cut in several ways."""
 
+    def __init__(self, parts: Sequence[Delivery], cells: Sequence[Sequence[Cell]], unread: Unread) -> None:
+        """`cells` has those of each part."""
+        self._parts, self._cells, self._unread = parts, cells, unread
+        self._places, self.sent = places(parts)
+        self.decoded = sum(part.decoded for part in parts) + len(unread.cells) * unread.row_bytes
 
-class _Repeated(gpu_bands.Unpacking):
-    """Packed cells among nulls, or that several rows share."""
+    def reads(self, staged: Array, landed: DeviceArray) -> Sequence[Callable[[], object]]:
+        pairs = zip(self._parts, self._places, strict=True)
+        return [task for part, place in pairs for task in part.reads(staged[place], landed[place])]
 
-    def __init__(self, packed: PackedCells, unread: Unread) -> None:
-        super().__init__(packed)
-        self._unread = unread
-        self.decoded += len(unread.cells) * unread.row_bytes
+    def describe(self) -> None:
+        for part in self._parts:
+            part.describe()
 
     def array(self, room: int) -> DeviceArray:
         cells, shape, dtype = self._unread
-        array, places = nvcomp.cupy().empty((len(cells), *shape), dtype), _places(cells)
-        distinct = super().array(room - array.nbytes)
+        array = nvcomp.cupy().empty((len(cells), *shape), dtype)
+        values: dict[Cell, DeviceArray] = {}
+        room -= array.nbytes
+        for part, distinct in zip(self._parts, self._cells, strict=True):
+            decoded, room = part.array(room), room - part.decoded
+            values |= {cell: decoded[row] for row, cell in enumerate(distinct)}
         for row, cell in enumerate(cells):
-            array[row] = distinct[places[_whole(cell)]] if cell else 0
+            array[row] = values[_whole(cell)] if cell else 0
         return array
+
+    def ask(self) -> None:
+        for part in self._parts:
+            part.ask()
+
+    def check(self) -> None:
+        for part in self._parts:
+            part.check()
 
 
 class _Decoded:

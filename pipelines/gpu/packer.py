@@ -15,8 +15,6 @@ from gtpipe.pipelines.stacks import Stack, StackCell
 if TYPE_CHECKING:
     from gtpipe.pipelines.gpu.processor import GPUProcessor
 
-_USUAL_RATIO = 4
-
 
 def brought_back(captures: Captures, packable: Sequence[Column], device: "GPUProcessor") -> Captures:
     """What cannot be packed within the cap on memory comes back as it is."""
@@ -55,9 +53,11 @@ def _packed(packings: Mapping[Stack, Packing], count: int, device: "GPUProcessor
     def pack(rows: slice) -> None:
         arrays = [(stack.array[rows], packing) for stack, packing in packings.items()]
         # Now, since no other lane can compute while this one packs.
-        ready = device.pinned(sum(array.nbytes for array, _ in arrays) // _USUAL_RATIO)
+        unpacked = sum(array.nbytes for array, _ in arrays)
+        ready = device.pinned(int(1.1 * device.packed_share * unpacked))
 
         def pinned(size: int) -> Array:
+            device.packed_share = size / unpacked
             return ready[:size] if size <= len(ready) else device.pinned(size)
 
         with device.computing(need(rows.stop - rows.start)):

@@ -1,14 +1,13 @@
 """The GPU as a run uses it."""
 
 import functools
-import itertools
 import operator
 from collections.abc import Callable, Sequence
 
 from gtpipe.perception.captures import Captures, ParallelMap
 from gtpipe.perception.schema import Column
-from gtpipe.perception.store import gpu_bands
-from gtpipe.pipelines.gpu.deliveries import Delivery, delivery
+from gtpipe.perception.store import gpu_bands, nvcomp
+from gtpipe.pipelines.gpu.deliveries import Delivery, delivery, places
 from gtpipe.pipelines.gpu.lanes import LANDING_SLACK, GPULanes
 from gtpipe.pipelines.gpu.packer import brought_back
 from gtpipe.pipelines.processor import Pace, Processor, Unread
@@ -23,11 +22,12 @@ _SHARDS_PACKED_AT_ONCE = 12
 _MOST_ROWS = 512
 # The most of the room that uploads may take, since they keep it.
 _MOST_LANDINGS = 0.4
-_ALIGNMENT = 256
 
 
 class GPUProcessor(GPULanes, Processor):
     decodes_again = True  # a group at the size of its source might not fit the cap
+    packed_share = 0.2
+    """What packing left of the last results."""
     _caution = 1.0
 
     def pace_feed(self, row_bytes: int, batch_size: int, threads: int, is_exact: bool) -> Pace:
@@ -43,7 +43,7 @@ class GPUProcessor(GPULanes, Processor):
         rows = min(max(self.memory.rows_fitting(row_bytes) // (2 * _WRITING_LANES), 1), _MOST_ROWS)
         self.open_lanes(_WRITING_LANES)
         self.memory.plan_for(_WRITING_LANES * rows * row_bytes, is_exact=False)
-        return Pace(rows, _SHARDS_PACKED_AT_ONCE if packs else _WRITING_LANES + 1)
+        return Pace(rows, _SHARDS_PACKED_AT_ONCE if packs and nvcomp.library() else _WRITING_LANES + 1)
 
     def read(self, unread: Unread, parallel_map: ParallelMap) -> DeviceArray:
         array = self.empty((len(unread.cells), *unread.shape), unread.dtype)
@@ -119,11 +119,11 @@ class GPUProcessor(GPULanes, Processor):
         work: Callable[[list[DeviceArray]], None],
         parallel_map: ParallelMap,
     ) -> None:
-        *starts, size = itertools.accumulate((each.sent + -each.sent % _ALIGNMENT for each in deliveries), initial=0)
+        spans, size = places(deliveries)
         staged, landed = self.landing(size)
         reads: list[Callable[[], object]] = []
-        for each, start in zip(deliveries, starts, strict=True):
-            reads += each.reads(staged[start : start + each.sent], landed[start : start + each.sent])
+        for each, span in zip(deliveries, spans, strict=True):
+            reads += each.reads(staged[span], landed[span])
         if reads:
             with self.waiting():
                 parallel_map(operator.call, reads)

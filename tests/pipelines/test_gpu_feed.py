@@ -6,6 +6,7 @@ import shutil
 import sys
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -123,6 +124,15 @@ def test_every_element_type_and_filter_is_unpacked_bit_for_bit(varied, backend, 
         for name, value in written.items():
             assert read[name] is None if value is None else read[name].tobytes() == value.tobytes(), name
     assert len(on_cpu) == (3 if backend == "gpu" else 41)  # the empty ones
+
+
+def test_cells_that_are_cut_in_several_ways_are_unpacked_there_too(stored, backend, on_cpu):
+    data = gtpipe.open([Path(__file__).parents[1] / "golden" / "packed", stored], columns=["rgb"])
+    assert len({cell.entry.packing.band_size for cell in data._source.read(range(10), ["rgb"]).tensors["rgb"]}) == 2
+    expected = np.stack([row["rgb"].numpy() for row in data])
+    on_cpu.clear()
+    (batch,) = gtpipe.batches(data, [step("flip")], backend=backend)
+    assert np.array_equal(batch["rgb"].numpy(), expected[:, :, ::-1]) and bool(on_cpu) == (backend == "cpu")
 
 
 def test_what_the_gpu_packs_the_cpu_reads(varied, gpu, on_cpu, tmp_path):
