@@ -54,6 +54,8 @@ def compile_kernel(function: Callable[..., Any], signature: str) -> Callable[...
 
     from gtpipe._jit_cache import QuickCache
 
+    if numba.config.DISABLE_JIT:
+        return function
     with _compiling:
         users_setting, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(cache_dir() / _numba_cache())
         try:

@@ -160,7 +160,7 @@ class Source(ABC):
         """These rows, in this order, with the keys and the named columns. Decodes no pixels."""
 
     def reads_quickly(self) -> bool:
-        """Whether a row now takes so little time and memory that `read` is best asked for many at once."""
+        """Whether the last read took so little time and memory for a row that the next is best asked for more."""
         return False
 
     def fingerprint(self) -> str | None:

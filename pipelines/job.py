@@ -53,18 +53,22 @@ class Job:
     ) -> None:
         self._source, self._device, self._columns = source, device, list(plan.reads)
         self._runner = Runner(plan, device, parallel_map, seed, epoch)
+        self._groups_a_read = 1
 
     def read(self, rows: Sequence[int]) -> Read:
         """The first part of `run`, which needs no device. What is wrong with the rows is raised in the second."""
         try:
-            return Read(rows, self._source.read(rows, self._columns))
+            captures = self._source.read(rows, self._columns)
         except DataError as error:
             return Read(rows, error)
+        # Only after a read of its own, since others ask for other rows and columns.
+        self._groups_a_read = _GROUPS_A_READ if self._source.reads_quickly() else 1
+        return Read(rows, captures)
 
     def bundles(self, groups: Iterable[Sequence[int]]) -> Iterator[list[Sequence[int]]]:
         """Groups of rows, in lists that are best read together."""
         rest = iter(groups)
-        while bundle := list(itertools.islice(rest, _GROUPS_A_READ if self._source.reads_quickly() else 1)):
+        while bundle := list(itertools.islice(rest, self._groups_a_read)):
             yield bundle
 
     def read_bundle(self, groups: Sequence[Sequence[int]]) -> list[Read]:

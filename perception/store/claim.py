@@ -16,8 +16,9 @@ from gtpipe.perception.spreading import spread
 from gtpipe.perception.store import names
 from gtpipe.perception.store.files import Files, LocalFiles, unwritable
 
-# Of the entries. A new number keeps a run from resuming from those that it would misread.
-_FORM = 2
+# Of the entries. A new number keeps a run from resuming from those that it would misread, or whose cells it would
+# cut in another way.
+_FORM = 3
 
 
 class Journal:

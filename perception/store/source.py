@@ -1,6 +1,7 @@
 """Reading a stored dataset."""
 
 import bisect
+import contextlib
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
@@ -170,10 +171,11 @@ class StoreSource(Source):
         if not self._files.is_local:
             return dict(zip(absent, read_each(self._files.root, load, absent), strict=True))
         self._is_warm = len(absent) < _FEWEST_FOR_THREADS
-        if len(absent) < _FEWEST_FOR_THREADS:
-            return {}
-        with ThreadPoolExecutor(min(pa.cpu_count(), _MOST_THREADS), "gtpipe-labels") as pool:
-            return dict(zip(absent, pool.map(load, absent), strict=True))
+        if len(absent) >= _FEWEST_FOR_THREADS:
+            pool = ThreadPoolExecutor(min(pa.cpu_count(), _MOST_THREADS), "gtpipe-labels")
+            with contextlib.suppress(RuntimeError), pool:  # no thread starts once the main one has ended
+                return dict(zip(absent, pool.map(load, absent), strict=True))
+        return {}
 
     def _reader(self, number: int) -> CapturesReader:
         return self._cache.get(number, lambda: CapturesReader(self._files, self._manifest.shards[number]))

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 import threading
@@ -12,6 +13,7 @@ from gtpipe.errors import DataError
 from gtpipe.perception.store import bands, native, source
 from gtpipe.perception.store.captures_file import CapturesReader
 from gtpipe.perception.store.packed_cells import PackedCells
+from gtpipe.pipelines.job import Job
 from gtpipe.pipelines.processor import CPUProcessor, Pace
 
 KEYS = ["sequence", "step", "sensor"]
@@ -169,22 +171,36 @@ print("numba" in sys.modules, "numba.np.linalg" in sys.modules)
     assert subprocess.check_output(command, cwd=tmp_path, text=True).split() == ["True", "False"]
 
 
-def test_damaged_labels_stop_no_batch_before_their_own(monkeypatch, tmp_path):
-    gtpipe.write(tmp_path / "data", ({"number": number} for number in range(12 * 32)))
-    last = sorted(tmp_path.glob("data/captures/*"))[-1]
+@pytest.fixture
+def numbers(tmp_path):
+    """Twelve shards."""
+    return gtpipe.write(tmp_path / "data", ({"number": number} for number in range(12 * 32))).destination
+
+
+def test_damaged_labels_stop_no_batch_before_their_own(numbers, monkeypatch):
+    last = sorted(numbers.glob("captures/*"))[-1]
     last.write_bytes(last.read_bytes()[:-1])
     monkeypatch.setattr(CPUProcessor, "pace_feed", lambda *_: Pace(rows=32, groups=3))
-    data, seen = gtpipe.open(tmp_path / "data"), []
-    assert data[0]["number"] == 0 and data._source.reads_quickly()
+    monkeypatch.setattr(Job, "bundles", lambda _, groups: [list(groups)])
+    seen = []
     with pytest.raises(DataError, match=last.name):
-        for batch in gtpipe.batches(data):
+        for batch in gtpipe.batches(numbers):
             seen += batch["number"]
     assert seen == list(range(11 * 32))
 
 
-def test_rows_from_many_undecoded_row_groups_come_in_order_and_are_not_read_in_bundles(tmp_path):
-    gtpipe.write(tmp_path / "data", ({"number": number} for number in range(12 * 32)))
-    stored, rows = gtpipe.open(tmp_path / "data")._source, list(range(383, 0, -17))
-    for is_quick in (False, True):
-        assert stored.read(rows, ["number"]).records["number"].to_pylist() == rows
-        assert stored.reads_quickly() is is_quick
+def test_groups_are_read_together_only_once_their_labels_are_decoded(numbers):
+    data, rows = gtpipe.open(numbers), list(range(383, 0, -17))
+    assert data[0]["number"] == 0
+    job = gtpipe.batches(data)._new_job(map)
+    bundles, sizes = job.bundles([rows] * 7), []
+    for bundle in bundles:
+        sizes.append(len(bundle))
+        assert all(read.captures.records["number"].to_pylist() == rows for read in job.read_bundle(bundle))
+    assert sizes == [1, 1, 4, 1]
+
+
+def test_a_dataset_is_read_where_numba_is_turned_off(stored):
+    script = "import sys, gtpipe; print(gtpipe.open(sys.argv[1])[0]['rgb'].numpy().sum())"
+    total = subprocess.check_output([sys.executable, "-c", script, stored], env=os.environ | {"NUMBA_DISABLE_JIT": "1"})
+    assert int(total) == gtpipe.open(stored)[0]["rgb"].numpy().sum()

@@ -11,6 +11,7 @@ from stepping import run, step
 import gtpipe
 from gtpipe.errors import PipelineError
 from gtpipe.pipelines import feed as feed_module
+from gtpipe.pipelines.job import Job
 from gtpipe.pipelines.steps.declaration import STEPS
 
 ROOT = Path(__file__).resolve().parents[3]
@@ -80,11 +81,10 @@ def test_results_depend_on_neither_backend_nor_batch_size_nor_workers_nor_sink(s
 
 @pytest.mark.parametrize("name", CHAINS)
 def test_groups_that_are_read_together_give_the_same(stored, backend, name, monkeypatch):
-    data = gtpipe.open(stored)
-    expected = run(data, *CHAINS[name], size=8, seed=3, shuffle=True, backend=backend)
-    assert data._source.reads_quickly()
+    expected = run(stored, *CHAINS[name], size=8, seed=3, shuffle=True, backend=backend)
     monkeypatch.setattr(feed_module.Batches, "_parts", lambda _, rows: (rows[at : at + 3].tolist() for at in (0, 3, 6)))
-    assert_same(run(data, *CHAINS[name], size=3, seed=3, shuffle=True, backend=backend), expected, 0)
+    monkeypatch.setattr(Job, "bundles", lambda _, groups: [list(groups)])
+    assert_same(run(stored, *CHAINS[name], size=3, seed=3, shuffle=True, backend=backend), expected, 0)
 
 
 @pytest.mark.parametrize("name", CHAINS)
