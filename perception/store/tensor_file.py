@@ -144,8 +144,8 @@ def _end_to_end(parts: Sequence[Array]) -> Array:
     if len(parts) == 1:
         return parts[0]
     if isinstance(whole := parts[0].base, np.ndarray) and all(part.base is whole for part in parts):
-        bounds = list(map(np.lib.array_utils.byte_bounds, parts))
-        if all(end == start for (_, end), (start, _) in itertools.pairwise(bounds)):
+        buffers = map(pa.py_buffer, parts)  # NumPy takes several times as long to tell an address
+        if all(one.address + one.size == other.address for one, other in itertools.pairwise(buffers)):
             return np.lib.stride_tricks.as_strided(parts[0], [sum(map(len, parts))], [1])
     # In one piece of work, since `np.concatenate` would hand over the GIL for each part.
     return numpy_view(pa.concat_arrays([arrow_view(part, pa.uint8()) for part in parts]))
