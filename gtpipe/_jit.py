@@ -59,7 +59,7 @@ def compile_kernel(function: Callable[..., Any], signature: str) -> Callable[...
     with _compiling:
         users_setting, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(cache_dir() / _numba_cache())
         try:
-            compiled: Any = numba.njit(nogil=True, cache=True, error_model="numpy")(function)
+            compiled: Any = numba.njit(nogil=True, cache=True, error_model="numpy", no_cfunc_wrapper=True)(function)
             compiled._cache = QuickCache(function)
         finally:
             numba.config.CACHE_DIR = users_setting
