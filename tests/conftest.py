@@ -1,3 +1,4 @@
+import gc
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,13 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+# Compiling kernels makes so many objects that, at the default pace, collecting them takes a fifth of the time.
+gc.set_threshold(50_000, 20, 50)
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
