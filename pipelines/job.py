@@ -73,7 +73,10 @@ class Job:
 
     def read_bundle(self, groups: Sequence[Sequence[int]]) -> list[Read]:
         """What `read` gives for each."""
-        if len(groups) == 1 or isinstance(captures := self.read([*itertools.chain(*groups)]).captures, DataError):
+        if len(groups) == 1:
+            return [self.read(groups[0])]
+        captures = self.read([*itertools.chain(*groups)]).captures
+        if isinstance(captures, DataError):  # only the groups that have a damaged row should fail
             return list(map(self.read, groups))
         ends = itertools.accumulate(map(len, groups))
         return [Read(rows, captures.slice(end - len(rows), end)) for rows, end in zip(groups, ends, strict=True)]

@@ -47,7 +47,7 @@ def test_a_manifest_survives_windows_line_ends(tmp_path):
 
 
 def test_cells_that_are_cut_differently_decode_together_once_merged(tmp_path):
-    old = Path(__file__).parent / "golden" / "packed"
+    old = GOLDEN / "packed"
     gtpipe.process(old, tmp_path / "new", [{"use": "flip"}], backend="cpu")
     merged = gtpipe.open(gtpipe.convert([old, tmp_path / "new"], tmp_path / "merged").destination)
     sources = [gtpipe.open(path) for path in (old, tmp_path / "new")]

@@ -150,9 +150,6 @@ class StoreSource(Source):
             following = row + 1
             shards.append(number)
         arrays = self._groups(groups, selection)
-        for start, place in groups.items():
-            if start not in arrays:
-                arrays[start] = self._group(*place, selection)
         return [arrays[group].slice(start, count) for group, start, count in runs], shards
 
     def _readers(self, rows: Sequence[int]) -> dict[int, CapturesReader]:
@@ -162,20 +159,21 @@ class StoreSource(Source):
         return dict(zip(absent, read_each(self._files.root, self._reader, absent), strict=True))
 
     def _groups(self, places: Mapping[int, tuple[int, int]], selection: _Selection) -> dict[int, pa.StructArray]:
-        """As `_readers`. On a disk they are left to the caller, unless there are enough to decode side by side."""
+        """Each place's row group. Those not at hand are loaded side by side: in a bucket, or if there are many."""
         absent = [start for start, place in places.items() if (*place, selection.columns) not in self._cache]
 
         def load(start: int) -> pa.StructArray:
             return self._group(*places[start], selection)
 
+        loaded: dict[int, pa.StructArray] = {}
+        self._is_warm = is_warm = self._files.is_local and len(absent) < _FEWEST_FOR_THREADS
         if not self._files.is_local:
-            return dict(zip(absent, read_each(self._files.root, load, absent), strict=True))
-        self._is_warm = len(absent) < _FEWEST_FOR_THREADS
-        if len(absent) >= _FEWEST_FOR_THREADS:
+            loaded = dict(zip(absent, read_each(self._files.root, load, absent), strict=True))
+        elif not is_warm:
             pool = ThreadPoolExecutor(min(pa.cpu_count(), _MOST_THREADS), "gtpipe-labels")
             with contextlib.suppress(RuntimeError), pool:  # no thread starts once the main one has ended
-                return dict(zip(absent, pool.map(load, absent), strict=True))
-        return {}
+                loaded = dict(zip(absent, pool.map(load, absent), strict=True))
+        return {start: loaded[start] if start in loaded else load(start) for start in places}
 
     def _reader(self, number: int) -> CapturesReader:
         return self._cache.get(number, lambda: CapturesReader(self._files, self._manifest.shards[number]))

@@ -168,7 +168,7 @@ class StoreWriter(Sink):
         return _EncodedCapture(cells, frozenset(confirmed))
 
     def _can_copy(self, cell: PackedCell, column: Column) -> bool:
-        """One that is cut in another way is packed anew, since only cells that are cut alike are decoded together."""
+        """One that is cut in another way is packed anew, since cells that are cut alike decode faster together."""
         return (
             self._layout is Layout.PACKED
             and cell.dtype == element_dtype(column)

@@ -52,8 +52,8 @@ def _packed(packings: Mapping[Stack, Packing], count: int, device: "GPUProcessor
 
     def pack(rows: slice) -> None:
         arrays = [(stack.array[rows], packing) for stack, packing in packings.items()]
-        # Now, since no other lane can compute while this one packs.
         unpacked = sum(array.nbytes for array, _ in arrays)
+        # Pinned ahead, since no other lane can compute while this one packs.
         ready = device.pinned(int(1.1 * device.packed_share * unpacked))
 
         def pinned(size: int) -> Array:
