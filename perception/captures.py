@@ -196,6 +196,8 @@ class SourceView(Source):
 class ParallelMap(Protocol):
     """`map` on worker threads. Results come in order; the first error is raised when all have ended."""
 
+    threads: int
+
     def __call__(self, function: Callable[[_Item], _Result], items: Iterable[_Item], /) -> list[_Result]: ...
 
 

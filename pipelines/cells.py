@@ -10,8 +10,11 @@ from gtpipe.perception.store.packed_cells import PackedCells
 
 # Captures smaller than this share a task, so that handing out tasks costs little beside doing them.
 _TASK_BYTES = 1 << 20
-# Many captures mean many threads, and those lose more to the GIL than to a task that outgrows the cache.
-_FEWEST_TASKS, _LARGE_TASK_BYTES = 32, 40 << 20
+# A task's pixels push its Python out of the cache, and threads wait for the GIL. That costs more than outgrowing the
+# cache does, so tasks grow to this size while each thread still gets two.
+_LARGE_TASK_BYTES = 40 << 20
+# More threads than this need large tasks most, and find enough in the other groups that are under way.
+_MOST_THREADS = 16
 
 
 class SparingCell(Cell):
@@ -53,9 +56,9 @@ def cropped(cells: Sequence[Cell], bounds: Array) -> Cells:
     return [cell if isinstance(cell, SharedCell) else _CroppedCell(cell, range(*rows)) for cell, rows in pairs]
 
 
-def task_slices(count: int, bytes_each: int) -> list[slice]:
-    size = max(bytes_each, 1)
-    step = max(1, _TASK_BYTES // size, min(count // _FEWEST_TASKS, _LARGE_TASK_BYTES // size))
+def task_slices(count: int, bytes_each: int, threads: int = _MOST_THREADS) -> list[slice]:
+    size, fewest = max(bytes_each, 1), 2 * min(threads, _MOST_THREADS)
+    step = max(1, _TASK_BYTES // size, min(count // fewest, _LARGE_TASK_BYTES // size))
     return [slice(start, min(start + step, count)) for start in range(0, count, step)]
 
 

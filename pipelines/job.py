@@ -15,6 +15,7 @@ from gtpipe.perception.schema import Schema
 from gtpipe.pipelines.plan import Plan
 from gtpipe.pipelines.processor import CPUProcessor, Processor
 from gtpipe.pipelines.runner import Runner, concatenate
+from gtpipe.pipelines.workers import SerialMap
 
 OnDamage = Callable[[str, DataError], None]
 """Told which capture cannot be read or processed. If it returns, the capture is left out."""
@@ -124,4 +125,4 @@ class Job:
 
 def serial_job(source: Source, plan: Plan, seed: int = 0, epoch: int = 0) -> Job:
     """One that works on the CPU, in the thread that calls it."""
-    return Job(source, plan, CPUProcessor(), lambda function, items: list(map(function, items)), seed, epoch)
+    return Job(source, plan, CPUProcessor(), SerialMap(), seed, epoch)

@@ -105,13 +105,14 @@ class CPUProcessor(CPUDevice, Processor):
     def read(self, unread: Unread, parallel_map: ParallelMap) -> DeviceArray:
         cells, shape, dtype = unread
         array = self.empty((len(cells), *shape), dtype)
-        parallel_map(lambda rows: read_cells(cells[rows], array[rows]), task_slices(len(cells), unread.row_bytes))
+        tasks = task_slices(len(cells), unread.row_bytes, parallel_map.threads)
+        parallel_map(lambda rows: read_cells(cells[rows], array[rows]), tasks)
         return array
 
     def compute(
         self, executable: Executable, count: int, inputs: Sequence[Unread | DeviceArray], parallel_map: ParallelMap
     ) -> list[DeviceArray]:
-        """A capture is decoded and used at once by one thread, while its pixels are still in the cache."""
+        """A few captures are decoded and used at once by one thread, while their pixels are still in the cache."""
         outputs = executable.allocate(count)
 
         def run(rows: slice) -> None:
@@ -119,7 +120,8 @@ class CPUProcessor(CPUDevice, Processor):
             executable.run(rows.stop - rows.start, arrays, [output[rows] for output in outputs])
 
         buffers = *executable.schedule.inputs, *executable.schedule.outputs
-        parallel_map(run, task_slices(count, sum(buffer.length * buffer.dtype.itemsize for buffer in buffers)))
+        row_bytes = sum(buffer.length * buffer.dtype.itemsize for buffer in buffers)
+        parallel_map(run, task_slices(count, row_bytes, parallel_map.threads))
         return outputs
 
     def _decoded(self, unread: Unread, rows: slice) -> Array:

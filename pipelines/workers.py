@@ -10,6 +10,7 @@ import numpy as np
 
 from gtpipe._arguments import coerce
 from gtpipe.errors import ArgumentError
+from gtpipe.perception.captures import ParallelMap
 from gtpipe.sentis.cpu.threads import available_cores
 
 _Item = TypeVar("_Item")
@@ -36,23 +37,37 @@ def worker_count(workers: int | None) -> int:
     return whole_number("workers", workers, 1, MAX_WORKERS)
 
 
+class SerialMap:
+    """A ParallelMap in the thread that calls it."""
+
+    threads = 1
+
+    def __call__(self, function: Callable[[_Item], _Result], items: Iterable[_Item], /) -> list[_Result]:
+        return list(map(function, items))
+
+
+class _ThreadMap:
+    def __init__(self, executor: ThreadPoolExecutor, threads: int) -> None:
+        self._executor, self.threads = executor, threads
+
+    def __call__(self, function: Callable[[_Item], _Result], items: Iterable[_Item], /) -> list[_Result]:
+        futures = [self._executor.submit(function, item) for item in items]
+        for future in reversed(futures):  # the last ends last, so this thread wakes about once
+            future.exception()
+        return [future.result() for future in futures]
+
+
 class Workers:
     """Leaving the `with` block cancels what has not started, and waits for the rest."""
 
     def __init__(self, count: int, drivers: int) -> None:
-        self.count, self._depth = count, drivers
+        self._depth = drivers
         # Once it has freed a block this large, glibc keeps frame-sized blocks and no longer maps each one afresh.
         np.empty(31 << 20, np.uint8)
         self._workers = ThreadPoolExecutor(count, "gtpipe-worker")
         self._drivers = ThreadPoolExecutor(drivers, "gtpipe-driver")
         self._readers = ThreadPoolExecutor(_READS_AHEAD, "gtpipe-reader")
-
-    def map(self, function: Callable[[_Item], _Result], items: Iterable[_Item], /) -> list[_Result]:
-        """On the workers, in order. The first error is raised when all have ended."""
-        futures = [self._workers.submit(function, item) for item in items]
-        for future in reversed(futures):  # the last ends last, so this thread wakes about once
-            future.exception()
-        return [future.result() for future in futures]
+        self.map: ParallelMap = _ThreadMap(self._workers, count)
 
     def ahead(self, function: Callable[[_Item], _Result], items: Iterable[_Item]) -> Generator[_Result, None, None]:
         """On the drivers, in order, with no more results waiting or under way than there are drivers."""

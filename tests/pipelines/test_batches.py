@@ -200,6 +200,16 @@ def test_groups_are_read_together_only_once_their_labels_are_decoded(numbers):
     assert sizes == [1, 1, 4, 1]
 
 
+@pytest.mark.parametrize("workers", [1, 2, 16])
+def test_large_captures_share_tasks_that_leave_no_worker_idle(tmp_path, monkeypatch, workers):
+    rows = ({"image": np.full((1024, 1024), number, np.uint8)} for number in range(64))
+    data, read_into, sizes = gtpipe.write(tmp_path / "data", rows).destination, PackedCells.read_into, []
+    monkeypatch.setattr(PackedCells, "read_into", lambda cells, out: (sizes.append(len(out)), read_into(cells, out)))
+    (batch,) = gtpipe.batches(data, batch_size=64, backend="cpu", workers=workers)
+    assert (batch["image"].numpy() == np.arange(64)[:, None, None]).all()
+    assert sizes == [32 // workers] * (2 * workers)
+
+
 def test_a_dataset_is_read_where_numba_is_turned_off(stored):
     script = "import sys, gtpipe; print(gtpipe.open(sys.argv[1])[0]['rgb'].numpy().sum())"
     total = subprocess.check_output([sys.executable, "-c", script, stored], env=os.environ | {"NUMBA_DISABLE_JIT": "1"})
