@@ -20,6 +20,7 @@ _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
 _RETRIES = 3
+_GRACE_SECONDS = 1
 _CANCEL_SECONDS = 30
 _RECOUNT_SECONDS = 5
 
@@ -71,11 +72,19 @@ class Tasks:
                     flying.remove(ready)
                     yield self._result(ready)
         finally:
-            # Last first, so that none starts in the place of one that ends.
-            for task in reversed(flying):
-                ray.cancel(task)
             if flying:
-                ray.wait(flying, num_returns=len(flying), timeout=_CANCEL_SECONDS)
+                self._end(flying)
+
+    def _end(self, tasks: list[Any]) -> None:
+        ray, running = self._ray, tasks
+        try:
+            # Ray 2.61 can abort the driver that cancels a task just as it ends, and failing tasks end together.
+            running = ray.wait(tasks, num_returns=len(tasks), timeout=_GRACE_SECONDS)[1]
+        finally:
+            # Last first, so that none starts in the place of one that ends.
+            for task in reversed(running):
+                ray.cancel(task)
+            ray.wait(tasks, num_returns=len(tasks), timeout=_CANCEL_SECONDS)
 
     def _result(self, task: Any) -> Any:
         failures = self._ray.exceptions

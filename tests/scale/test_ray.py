@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import numpy as np
@@ -18,6 +19,7 @@ from rows import rows_of
 import gtpipe
 from gtpipe.errors import ArgumentError, BackendError, ClusterError, DataError, PipelineError
 from gtpipe.perception.formats.exports import EXPORTERS
+from gtpipe.pipelines.cluster import tasks
 
 STEP_FILE = """
 FACTOR = 3
@@ -97,6 +99,29 @@ class TestInAProgramThatUsesRay:
 
         gtpipe.convert(tmp_path / "x.npy", tmp_path / "out", ray_address=address, progress=progress)
         assert ahead == [4]
+
+    @pytest.mark.parametrize(("needs", "grace", "fate"), [(0.3, 60, "finished"), (60, 0.1, "cancelled")])
+    def test_a_stop_cancels_only_tasks_that_go_on(self, address, needs, grace, fate, tmp_path, monkeypatch):
+        monkeypatch.setattr(tasks, "_GRACE_SECONDS", grace)
+
+        def task(is_first):
+            if is_first:
+                while not (tmp_path / "started").exists():
+                    time.sleep(0.01)
+                return
+            try:
+                (tmp_path / "started").touch()
+                for _ in range(int(needs * 100)):
+                    time.sleep(0.01)
+            except KeyboardInterrupt:
+                (tmp_path / "cancelled").touch()
+                raise
+            (tmp_path / "finished").touch()
+
+        results = tasks.Tasks(lambda: 2, pytest.fail).run(task, [(True, {}), (False, {})])
+        next(results)
+        results.close()
+        assert {path.name for path in tmp_path.iterdir()} == {"started", fate}
 
     @pytest.mark.parametrize("use", ["my_steps.py:scaled", "my_steps:scaled"])
     def test_a_step_in_a_file_that_workers_lack(self, address, use, numbers, tmp_path, monkeypatch):
