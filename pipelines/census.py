@@ -1,10 +1,12 @@
 """Each listed object's pixel count and tight box, measured on an instance mask."""
 
-from typing import NamedTuple
+import functools
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
+from gtpipe._jit import kernel
 from gtpipe.errors import PipelineError
 from gtpipe.perception import kinds
 from gtpipe.perception.element_type import Array
@@ -15,23 +17,52 @@ from gtpipe.pipelines.records import Lists
 from gtpipe.sentis.enums import DataType
 
 BOX_FIELDS = "x", "y", "width", "height"
+# Multiplying by 2**32 over the golden ratio scatters evenly spaced ids.
+_GOLDEN = 2654435761
 
 
-class Census(NamedTuple):
+@dataclass(frozen=True)
+class Census:
     """What a group's masks show."""
 
     objects: Lists
-    stats: Array | None
-    """A row for each of `objects`: pixels, x, y, width, height. None where the mask is null."""
+    padded: Array | None
+    """`stats`, laid out as by `Lists.padded`."""
+
+    @functools.cached_property
+    def stats(self) -> Array | None:
+        """A row for each of `objects`: pixels, x, y, width, height. None where the mask is null."""
+        return None if self.padded is None else self.objects.unpadded(self.padded)
 
     def of(self, objects: Lists) -> Array:
         """The row of each of `objects`, with -1 throughout for one that the mask does not list."""
-        if self.stats is None:
-            return np.full((len(objects.items), 5), -1)
-        if objects.has_ids_of(self.objects):  # as Unity writes them
-            return self.stats
-        unlisted = np.full((1, 5), -1, np.int32)
-        return np.concatenate([self.stats, unlisted]).take(self.objects.find_each(objects), axis=0)
+        columns = np.full((5, len(objects.items)), -1, np.int32)
+        if self.padded is not None:
+            listed, wanted = (each["instance_id"].astype(np.int32, copy=False) for each in (self.objects, objects))
+            _join(self.objects.offsets, listed, self.padded, objects.offsets, wanted, columns)
+        return columns.T
+
+
+_LISTS = "Array(int64, 1, 'C', readonly=True), Array(int32, 1, 'C', readonly=True)"
+
+
+@kernel(f"void({_LISTS}, Array(int32, 3, 'C', readonly=True), {_LISTS}, int32[:, ::1])")
+def _join(listed_ends: Array, listed: Array, padded: Array, wanted_ends: Array, wanted: Array, columns: Array) -> None:
+    """Copy to each wanted id's column the row of the first listed one that equals it, in the same capture."""
+    size = 8 * padded.shape[1]
+    firsts, following = np.empty(size, np.int32), np.empty(padded.shape[1], np.int32)
+    for capture in range(len(padded)):
+        ids = listed[listed_ends[capture] : listed_ends[capture + 1]]
+        firsts[:] = -1
+        for place in range(len(ids) - 1, -1, -1):
+            chain = (ids[place] * _GOLDEN & 0xFFFFFFFF) * size >> 32
+            following[place], firsts[chain] = firsts[chain], place
+        for at in range(wanted_ends[capture], wanted_ends[capture + 1]):
+            place = firsts[(wanted[at] * _GOLDEN & 0xFFFFFFFF) * size >> 32]
+            while place >= 0 and ids[place] != wanted[at]:
+                place = following[place]
+            for field in range(5 if place >= 0 else 0):
+                columns[field, at] = padded[capture, place, field]
 
 
 def listing(flow: Flow, mask: Column) -> str | None:
@@ -48,14 +79,12 @@ def required_listing(flow: Flow, mask: Column) -> str:
 
 def census(flow: Flow, mask: Column, listed: str) -> Host:
     """A Census of the objects in the column `listed`."""
-    key = flow.entry(mask.name).value, flow.members(listed)
+    key = flow.entry(mask.name).value, flow.roster(listed)
     if key not in flow.shared:
-        objects = Host(Lists.of, flow.members(listed))
+        objects = Host(Lists.of, flow.roster(listed))
         ids = flow.feed(Host(lambda lists: lists.padded(lists["instance_id"]), objects), DataType.INT, [None])
         stats = flow.ops.id_stats(flow.tensor(mask.name, DataType.INT), ids)
-        flow.shared[key] = Host(
-            lambda lists, rows: Census(lists, None if rows is None else lists.unpadded(rows)), objects, stats
-        )
+        flow.shared[key] = Host(Census, objects, stats)
     result: Host = flow.shared[key]
     return result
 

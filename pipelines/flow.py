@@ -132,6 +132,8 @@ class Flow:
         """What to say of a capture whose frame has no size."""
         self.step_number = 0
         self._uses_of_chance = Counter[int]()
+        self.unmoved: dict[Host, Host] = {}
+        """For records that warps have moved, those before the warps."""
         self.shared: dict[Any, Any] = {}
         """Nodes that several steps may need, by what they are made from, so that they are computed once."""
 
@@ -225,8 +227,13 @@ class Flow:
         return value
 
     def members(self, name: str) -> Host:
-        """A column of objects, for a reader that needs only which objects there are and their labels."""
+        """A column of objects, perhaps as it was before they were measured on the mask."""
         return self.entry(name).members or self.records(name)
+
+    def roster(self, name: str) -> Host:
+        """The same objects and labels as `members`, in the same order. Their other fields may be outdated."""
+        members = self.members(name)
+        return self.unmoved.get(members, members)
 
     def feed(self, host: Host, data_type: DataType, shape: Sequence[DimLike]) -> Symbol:
         """A host value with a row for each capture, as a tensor of that shape."""

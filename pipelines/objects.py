@@ -62,7 +62,7 @@ def with_labels(flow: Flow, columns: Sequence[Column], names: Iterable[str]) -> 
             found.append(objects.keys[np.asarray(pc.is_in(names_of(objects, column), wanted))])
         return np.concatenate(found)
 
-    return Host(keys, *(flow.members(column.name) for column in columns))
+    return Host(keys, *(flow.roster(column.name) for column in columns))
 
 
 def listed_in(flow: Flow, columns: Sequence[Column]) -> Host:

@@ -42,14 +42,9 @@ def first_places(keys: Array, wanted: Array) -> Array:
     # Ids are mostly small, and then a table with a place for each is several times as fast as hashing.
     if min(owners.min(initial=0), ids.min(initial=0)) < 0 or size > _SPARSEST_TABLE * len(ids):
         return np.asarray(pc.index_in(wanted, pa.array(keys)).fill_null(-1))
-    slots = owners * span + ids
-    return _through_table(size, slots[: len(keys)], slots[len(keys) :])
-
-
-def _through_table(size: int, slots: Array, wanted: Array) -> Array:
-    table = np.full(size, -1, np.int32)
-    table[slots[::-1]] = np.arange(len(slots) - 1, -1, -1, dtype=np.int32)
-    found: Array = table.take(wanted)
+    slots, table = owners * span + ids, np.full(size, -1, np.int32)
+    table[slots[: len(keys)][::-1]] = np.arange(len(keys) - 1, -1, -1, dtype=np.int32)
+    found: Array = table.take(slots[len(keys) :])
     return found
 
 
@@ -176,22 +171,6 @@ class Lists:
     def keys(self) -> Array:
         """One number for each object that is the same in every list of its capture."""
         return object_keys(self.owners, self["instance_id"])
-
-    def has_ids_of(self, other: "Lists") -> bool:
-        """Whether both list the same objects, in the same order."""
-        ours, theirs = ((each.offsets.tobytes(), each["instance_id"].tobytes()) for each in (self, other))
-        return ours == theirs
-
-    def find_each(self, other: "Lists") -> Array:
-        """`find(other.keys)` for as many lists, without making keys where ids are small."""
-        ours, theirs = self["instance_id"], other["instance_id"]
-        if ours.dtype == theirs.dtype == np.int32:
-            # A negative id counts as a huge one.
-            span = int(max(ids.view(np.uint32).max(initial=0) for ids in (ours, theirs))) + 1
-            if (size := span * len(self.is_null)) <= _SPARSEST_TABLE * (len(ours) + len(theirs)):
-                starts = np.arange(0, size, span)
-                return _through_table(size, starts.repeat(self.lengths) + ours, starts.repeat(other.lengths) + theirs)
-        return self.find(other.keys)
 
     def find(self, keys: Array) -> Array:
         """The position of the object with each key, or -1."""

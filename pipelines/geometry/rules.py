@@ -97,6 +97,7 @@ def _require_pinhole(warp: Warp) -> None:
 def _records(move: Callable[[Column, Host, Warp], Host]) -> Rule:
     def rule(flow: Flow, entry: Entry, warp: Warp) -> Entry:
         moved = move(entry.column, flow.members(entry.column.name), warp)
+        flow.unmoved[moved] = flow.roster(entry.column.name)
         return Entry(entry.column, moved, warps=(*entry.warps, warp))
 
     return rule

@@ -1,6 +1,7 @@
 """Steps that make boxes."""
 
 import functools
+from collections.abc import Callable
 
 import numpy as np
 import pyarrow as pa
@@ -35,21 +36,28 @@ class BoxesFromMask(BuiltInStep, name="boxes_from_mask"):
             same_labels = all(boxes.labels.get(label_id) == label for label_id, label in labels.items())
             is_cropped = any(warp.traits.crops for warp in flow.entry(boxes.name).warps)
             lists = flow.records(boxes.name) if is_cropped else flow.members(boxes.name)
-            value = Host(functools.partial(_tight_boxes, fill_nulls=same_labels), lists, found)
+            unmoved = flow.unmoved.get(lists)
+            moved = [lists.deferred()] if unmoved else []
+            value = Host(functools.partial(_tight_boxes, fill_nulls=same_labels), unmoved or lists, found, *moved)
             flow.put(Entry(boxes, value))
         else:
             flow.put(Entry(Column.of_kind(name, kinds.BOXES2D, labels=labels), Host(_new_boxes, found)))
 
 
-def _tight_boxes(lists: pa.ListArray, found: Census, fill_nulls: bool) -> pa.ListArray:
+def _tight_boxes(
+    lists: pa.ListArray, found: Census, moved: Callable[[], pa.ListArray] | None = None, *, fill_nulls: bool
+) -> pa.ListArray:
+    """If `lists` have yet to follow a warp, `moved` does that. Only a box that the mask does not list needs it."""
     boxes = Lists.of(lists)
     stats = found.of(boxes)
+    if moved and stats[:, 0].min(initial=0) < 0:
+        boxes = Lists.of(moved())
     tight = tightened(boxes, stats).take(stats[:, 0] != 0).to_arrow()
     return pc.coalesce(tight, _new_boxes(found)) if fill_nulls and tight.null_count else tight
 
 
 def _new_boxes(found: Census) -> pa.ListArray:
-    objects, stats = found
+    objects, stats = found.objects, found.stats
     if stats is None:
         return pa.nulls(len(objects.is_null), kinds.BOXES2D.arrow_type)
     measured = [stats[:, at].astype(np.float64) for at, _ in enumerate(BOX_FIELDS, 1)]

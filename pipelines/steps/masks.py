@@ -48,7 +48,7 @@ class SemanticFromInstance(BuiltInStep, name="semantic_from_instance"):
             return objects.keys, np.nan_to_num(objects["label_id"] + shift, nan=_UNKNOWN)
 
         ids = Term.of(flow, mask, DataType.INT)
-        classes = look_up(ids, Host(pairs, flow.members(listed.name)), ids.where(ids <= 0, _UNKNOWN))
+        classes = look_up(ids, Host(pairs, flow.roster(listed.name)), ids.where(ids <= 0, _UNKNOWN))
         labels = {number + shift: name for number, name in listed.labels.items()}
         column = Column.of_kind(flow.output_name(self.output, ""), kinds.SEMANTIC, labels=labels)
         classes.put(column, flow.entry(mask.name).size)

@@ -3,6 +3,7 @@ import pyarrow as pa
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gtpipe.pipelines.census import Census
 from gtpipe.pipelines.records import Lists, first_places, object_keys, owners_and_ids
 
 small = st.lists(st.tuples(st.integers(0, 3), st.integers(0, 5)))
@@ -23,8 +24,9 @@ def test_each_object_is_found_in_its_own_captures_list(captures):
     type = pa.list_(pa.struct({"instance_id": pa.int32()}))
     listed, wanted = (Lists.of(pa.array([[(id,) for id in pair[at]] for pair in captures], type)) for at in (0, 1))
     pairs = [[(row, id) for row, pair in enumerate(captures) for id in pair[at]] for at in (0, 1)]
-    assert listed.find_each(wanted).tolist() == [pairs[0].index(each) if each in pairs[0] else -1 for each in pairs[1]]
-    assert listed.has_ids_of(wanted) == (pairs[0] == pairs[1])
+    stats = np.arange(5 * len(pairs[0]), dtype=np.int32).reshape(-1, 5)
+    expected = [stats[pairs[0].index(each)].tolist() if each in pairs[0] else [-1] * 5 for each in pairs[1]]
+    assert Census(listed, listed.padded(stats)).of(wanted).tolist() == expected
 
 
 @given(st.integers(0, 100_000), st.integers(-(2**31), 2**31 - 1))

@@ -43,6 +43,23 @@ def test_boxes_from_mask_does_not_bring_back_what_left_a_capture_without_a_mask(
     assert all(box["width"] * box["height"] > 0 for row in cropped for box in row["boxes2d"])
 
 
+def test_boxes_from_mask_leaves_a_box_that_the_mask_does_not_list_where_the_warps_took_it(sample, tmp_path):
+    stray = {"instanceId": 9999, "labelId": 1, "labelName": "stray", "origin": [8.0, 4.0], "dimension": [20.0, 12.0]}
+
+    def add_stray(capture):
+        for each in capture["annotations"]:
+            if "BoundingBox2D" in each["@type"]:
+                each["values"] = [*each.get("values", []), stray]
+
+    steps = step("resize", scale=0.5), step("flip"), step("boxes_from_mask")
+    names = ["boxes2d", "camera"]
+    plain, source = run(sample, *steps, columns=names), edited(sample, tmp_path / "solo", add_stray)
+    for old, new in zip(plain, run(source, *steps, columns=names), strict=True):
+        *others, moved = new["boxes2d"]
+        assert others == old["boxes2d"]
+        assert [moved[key] for key in ("x", "y", "width", "height")] == [new["camera"]["width"] - 14, 2, 10, 6]
+
+
 def test_with_only_3d_boxes_those_beyond_an_edge_leave(stored):
     alone = step("drop", input=["instance", "boxes2d", "keypoints"])
     names, left = ["boxes3d", "camera"], 0
