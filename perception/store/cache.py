@@ -38,24 +38,32 @@ class ByteCache:
         return ByteCache, (self._capacity,)
 
     def get(self, key: Hashable, load: Callable[[], _Value]) -> _Value:
-        """The value under `key`. Loading holds no lock, so two threads may both load it."""
+        """The value under `key`. A thread that asks while another is loading it waits for that."""
         if self._process != os.getpid():
-            self._reset()  # a thread that the fork left behind may hold the lock
+            self._reset()  # a thread that the fork left behind may hold a lock
         with self._lock:
-            if key in self._spilled:
-                spilled: _Value = self._spilled[key]
-                return spilled
-            if key in self._entries:
-                self._entries.move_to_end(key)
-                value: _Value = self._entries[key][0]
+            value: _Value | None = self._found(key)
+            if value is not None:
                 return value
-        value = load()
+            loading = self._loading.setdefault(key, threading.Lock())
+        with loading:
+            with self._lock:
+                value = self._found(key)
+            return self._keep(key, load()) if value is None else value
+
+    def _found(self, key: Hashable) -> Any:
+        if key not in self._entries:
+            return self._spilled.get(key)
+        self._entries.move_to_end(key)
+        return self._entries[key][0]
+
+    def _keep(self, key: Hashable, value: _Value) -> _Value:
         size = value.nbytes
         with self._lock:
-            if key in self._evicted and key not in self._spilled and isinstance(value, pa.StructArray):
+            if key in self._evicted and isinstance(value, pa.StructArray):
                 with contextlib.suppress(OSError):  # with no room on the disk, reading is only slower
                     self._spilled[key] = self._spill.mapped(value)
-            if key not in self._entries and key not in self._spilled:
+            if key not in self._spilled:
                 self._entries[key] = value, size
                 self._size += size
             while self._size > self._capacity and len(self._entries) > 1:
@@ -70,6 +78,7 @@ class ByteCache:
     def _reset(self) -> None:
         self._lock = threading.Lock()
         self._entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
+        self._loading = weakref.WeakValueDictionary[Hashable, threading.Lock]()
         self._size = 0
         self._process = os.getpid()
         self._evicted: set[Hashable] = set()

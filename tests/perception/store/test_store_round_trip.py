@@ -3,6 +3,7 @@ import os
 import pickle
 import subprocess
 import sys
+import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -192,3 +193,18 @@ def test_the_cache_drops_what_was_used_longest_ago():
     for key in "abacab":
         cache.get(key, lambda key=key: loaded.append(key) or np.zeros(100, "u1"))
     assert loaded == list("abcb")
+
+
+def test_threads_that_want_one_value_load_it_once_and_each_may_try_after_a_failure():
+    cache, attempts = ByteCache(250), []
+
+    def load():
+        attempts.append(None)
+        time.sleep(0.05)
+        if len(attempts) == 1:
+            raise OSError
+        return np.zeros(100, "u1")
+
+    with ThreadPoolExecutor(4) as pool:
+        futures = [pool.submit(cache.get, "a", load) for _ in range(4)]
+    assert len(attempts) == 2 and sum(future.exception() is None for future in futures) == 3
