@@ -35,9 +35,9 @@ def names_of(homes: Sequence[Home]) -> Array:
     return np.array(paths, f"S{width}").view(np.uint8).reshape(len(paths), width)
 
 
-def read(names: Array, table: Array, starts: Array, out: Array) -> Sequence[int]:
+def read(names: Array, table: Array, starts: Array, out: Array, threads: int) -> Sequence[int]:
     """Put the stored bytes of the cells of a `PackedCells.table` at these places of `out`."""
-    return _left(_read, names, table, starts, out)
+    return _left(_read, names, table, starts, out, threads)
 
 
 def unpack(names: Array, table: Array, stored: Array, row_size: int, band_size: int, out: Array) -> Sequence[int]:
@@ -50,7 +50,8 @@ def _left(function: Any, names: Array, *arguments: Any) -> Sequence[int]:
         return range(len(names))
     done = np.zeros(len(names), bool)
     function(functions, names, done, *arguments)
-    return [row for row, is_done in enumerate(done.tolist()) if not is_done]
+    left: list[int] = np.flatnonzero(~done).tolist()
+    return left
 
 
 @extending.register_jitable  # type: ignore[untyped-decorator]
@@ -70,10 +71,17 @@ def _fetch(functions: Array, name: Array, cell: Array, out: Array) -> bool:
 _COMMON = "int64[::1], uint8[:, ::1], boolean[::1], int64[:, ::1]"
 
 
-@kernel(f"void({_COMMON}, int64[::1], uint8[::1])")
-def _read(functions: Array, names: Array, done: Array, table: Array, starts: Array, out: Array) -> None:
-    for row in range(len(table)):
+@native.threaded
+def _read_share(
+    first: int, step: int, functions: Array, names: Array, done: Array, table: Array, starts: Array, out: Array
+) -> None:
+    for row in range(first, len(table), step):
         done[row] = _fetch(functions, names[row], table[row], out[starts[row] :])
+
+
+@kernel(f"void({_COMMON}, int64[::1], uint8[::1], int64)")
+def _read(functions: Array, names: Array, done: Array, table: Array, starts: Array, out: Array, threads: int) -> None:
+    _read_share(functions, threads, (functions, names, done, table, starts, out))
 
 
 @kernel(f"void({_COMMON}, uint8[::1], int64, int64, int64, uint8[:, ::1])")

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gtpipe._jit import kernel
 from gtpipe.errors import BackendError
 from gtpipe.perception.element_type import Array
 from gtpipe.perception.store import nvcomp
@@ -21,8 +22,7 @@ Pinned = Callable[[int], Array]
 
 _ALIGNMENT = 16
 _BLOCK = 256
-# Tasks of about this size keep the workers busy, and the cost of handing them out small.
-_READ_TASK_BYTES = 32 << 20
+_ENTRY_SIZE = TABLE_ENTRY.itemsize
 # With less scratch for each decoded byte than this, nvCOMP would be called too often.
 _LEAST_SCRATCH_RATIO = 1.3
 
@@ -147,6 +147,27 @@ def can_unpack(cells: PackedCells) -> bool:
     return cells.band_size < 1 << 24 and nvcomp.library() is not None
 
 
+@kernel("int64(uint8[::1], int64[::1], int64[:, ::1], int64, int64[:, ::1])")
+def list_bands(staged: Array, starts: Array, cells: Array, address: int, table: Array) -> int:
+    """Write where each band will be once `staged` is at `address`, and its length, in the first two rows of `table`.
+
+    Returns the first cell that its bands do not fill exactly, or -1.
+    """
+    count = table.shape[1] // len(cells)
+    for row, start in enumerate(starts):
+        end = count * _ENTRY_SIZE
+        for at in range(count):
+            entry = start + at * _ENTRY_SIZE
+            length = np.int64(
+                staged[entry] | staged[entry + 1] << 8 | staged[entry + 2] << 16 | staged[entry + 3] << 24
+            )
+            table[0, row * count + at], table[1, row * count + at] = address + start + end, length
+            end += length
+        if end != cells[row, LENGTH]:
+            return row
+    return -1
+
+
 class Unpacking:
     """Cells on their way into one array. What is uploaded is the cells, then for each band four numbers for nvCOMP
     and room for two from it, then the filters."""
@@ -160,22 +181,16 @@ class Unpacking:
         self.sent: int = self._filters.stop
         self.decoded = self._bands * self._cut.stride
 
-    def reads(self, staged: Array, landed: DeviceArray) -> Sequence[Callable[[], object]]:
-        self._staged, self._landed, count = staged, landed, len(self._cells)
-        staged[self._filters] = self._cells.table[:, FILTER]
-        step = -(-count // (1 + self.sent // _READ_TASK_BYTES))
-        return self._cells.readers(self._starts, staged, [slice(at, at + step) for at in range(0, count, step)])
+    def read(self, staged: Array, landed: DeviceArray, threads: int) -> Sequence[Callable[[], object]]:
+        self._staged, self._landed = staged, landed
+        return self._cells.read_stored(self._starts, staged, threads)
 
     def describe(self) -> None:
         """After the reads, and before the upload."""
-        staged, size = self._staged, self._cut.bands * TABLE_ENTRY.itemsize
-        sources, lengths, _, rooms = staged[self._table].view(np.int64).reshape(4, len(self._cells), -1)
-        from_each_byte = np.ndarray((len(staged) - size + 1, size), np.uint8, staged, strides=(1, 1))
-        lengths[...] = from_each_byte[self._starts].view(TABLE_ENTRY)["length"]
-        ends = np.cumsum(lengths, axis=1)
-        self._refuse(ends[:, -1] != self._cells.table[:, LENGTH] - size)
-        sources[...] = ends - lengths + (self._landed.data.ptr + size + self._starts)[:, None]
-        rooms[...] = self._wanted.reshape(rooms.shape)
+        staged, table = self._staged, self._staged[self._table].view(np.int64).reshape(4, -1)
+        staged[self._filters], table[3] = self._cells.table[:, FILTER], self._wanted
+        if (row := list_bands(staged, self._starts, self._cells.table, self._landed.data.ptr, table)) >= 0:
+            raise self._cells.undecodable(row)
 
     def array(self, room: int) -> DeviceArray:
         cells, cut, empty = self._cells, self._cut, cupy().empty
@@ -204,11 +219,8 @@ class Unpacking:
         outcome = self._staged[self._outcome]
         if outcome.tobytes() != self._wanted.tobytes() + bytes(4 * self._bands):
             lengths, statuses = outcome[: 8 * self._bands].view(np.int64), outcome[8 * self._bands :].view(np.int32)
-            self._refuse(((lengths != self._wanted) | (statuses != 0)).reshape(len(self._cells), -1).any(axis=1))
-
-    def _refuse(self, is_bad: Array) -> None:
-        if is_bad.any():
-            raise self._cells.undecodable(int(is_bad.argmax()))
+            is_bad = (lengths != self._wanted) | (statuses != 0)
+            raise self._cells.undecodable(int(is_bad.argmax()) // self._cut.bands)
 
 
 def room_to_pack(columns: Sequence[tuple[int, Packing]], items: int) -> float:

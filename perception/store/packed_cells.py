@@ -18,6 +18,8 @@ from gtpipe.perception.store.cells import Entry, Home, PackedCell, index_fields,
 OFFSET, LENGTH, CHECKSUM, FILTER, FILE_SIZE, TOP, BOTTOM = range(7)
 # Fewer cells are sooner made one by one.
 _FEWEST = 2
+# Reading this many bytes is worth a thread, and opening a cell's file takes as long as reading that many.
+_SHARE_BYTES, _OPENING_BYTES = 2 << 20, 32 << 10
 
 
 class PackedCells(AlikeCells):
@@ -81,19 +83,20 @@ class PackedCells(AlikeCells):
         cropped.table[:, TOP:] = bounds
         return cropped
 
-    def readers(self, starts: Array, out: Array, parts: Sequence[slice]) -> list[Callable[[], None]]:
-        """For each part, a task that puts its cells' `stored_bytes` at these places of `out`."""
+    def read_stored(self, starts: Array, out: Array, threads: int) -> list[Callable[[], None]]:
+        """Put each cell's `stored_bytes` at its place of `out`. Gives tasks for those that compiled code has left."""
         from gtpipe.perception.store import bulk_read  # it loads numba
 
         assert out.flags.carray and (starts + self.table[:, LENGTH] <= out.nbytes).all()
-        names = bulk_read.names_of(self._homes)
+        threads = min(threads, 1 + (int(self.table[:, LENGTH].sum()) + len(self) * _OPENING_BYTES) // _SHARE_BYTES)
+        left = bulk_read.read(bulk_read.names_of(self._homes), self.table, starts, out, threads)
 
-        def read(rows: slice) -> None:
-            for row in bulk_read.read(names[rows], self.table[rows], starts[rows], out):
-                cell = self[rows]._cell(row)
-                cell.stored_bytes(out[starts[rows][row] :][: cell.entry.length])
+        def read(rows: Sequence[int]) -> None:
+            for row in rows:
+                self._cell(row).stored_bytes(out[starts[row] :][: self.table[row, LENGTH]])
 
-        return [functools.partial(read, rows) for rows in parts]
+        step = 1 + len(left) // threads
+        return [functools.partial(read, left[at : at + step]) for at in range(0, len(left), step)]
 
     def read_into(self, out: Array) -> None:
         """Decode each cell into its row of `out`."""

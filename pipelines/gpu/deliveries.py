@@ -28,8 +28,8 @@ class Delivery(Protocol):
     decoded: int
     """The bytes of work memory that the array takes."""
 
-    def reads(self, staged: Array, landed: DeviceArray) -> Sequence[Callable[[], object]]:
-        """Tasks that read the cells into `staged`."""
+    def read(self, staged: Array, landed: DeviceArray, threads: int) -> Sequence[Callable[[], object]]:
+        """Read into `staged` what can be without the GIL, on that many threads. Gives tasks that read the rest."""
 
     def describe(self) -> None:
         """Add what decoding needs to know of them. Then `staged` is uploaded."""
@@ -44,10 +44,33 @@ class Delivery(Protocol):
         """Raise if a cell is damaged."""
 
 
-def places(deliveries: Sequence[Delivery]) -> tuple[list[slice], int]:
-    """Where each lies if they are sent together, and the bytes of all."""
-    *starts, size = itertools.accumulate((each.sent + -each.sent % _ALIGNMENT for each in deliveries), initial=0)
-    return [slice(start, start + each.sent) for each, start in zip(deliveries, starts, strict=True)], size
+class Convoy:
+    """Deliveries that are sent as one."""
+
+    def __init__(self, parts: Sequence[Delivery]) -> None:
+        self.parts = parts
+        *self._starts, self.sent = itertools.accumulate(
+            (each.sent + -each.sent % _ALIGNMENT for each in parts), initial=0
+        )
+
+    def read(self, staged: Array, landed: DeviceArray, threads: int) -> Sequence[Callable[[], object]]:
+        tasks: list[Callable[[], object]] = []
+        for part, start in zip(self.parts, self._starts, strict=True):
+            place = slice(start, start + part.sent)
+            tasks += part.read(staged[place], landed[place], threads)
+        return tasks
+
+    def describe(self) -> None:
+        for part in self.parts:
+            part.describe()
+
+    def ask(self) -> None:
+        for part in self.parts:
+            part.ask()
+
+    def check(self) -> None:
+        for part in self.parts:
+            part.check()
 
 
 def delivery(unread: Unread) -> Delivery:
@@ -69,42 +92,26 @@ def _whole(cell: Cell) -> Cell:
     return cell.whole if isinstance(cell, SparingCell) else cell
 
 
-class _Scattered:
+class _Scattered(Convoy):
     """Packed cells among nulls, that several rows share, or that are cut in several ways."""
 
     def __init__(self, parts: Sequence[Delivery], cells: Sequence[Sequence[Cell]], unread: Unread) -> None:
         """`cells` has those of each part."""
-        self._parts, self._cells, self._unread = parts, cells, unread
-        self._places, self.sent = places(parts)
+        super().__init__(parts)
+        self._cells, self._unread = cells, unread
         self.decoded = sum(part.decoded for part in parts) + len(unread.cells) * unread.row_bytes
-
-    def reads(self, staged: Array, landed: DeviceArray) -> Sequence[Callable[[], object]]:
-        pairs = zip(self._parts, self._places, strict=True)
-        return [task for part, place in pairs for task in part.reads(staged[place], landed[place])]
-
-    def describe(self) -> None:
-        for part in self._parts:
-            part.describe()
 
     def array(self, room: int) -> DeviceArray:
         cells, shape, dtype = self._unread
         array = nvcomp.cupy().empty((len(cells), *shape), dtype)
         values: dict[Cell, DeviceArray] = {}
         room -= array.nbytes
-        for part, distinct in zip(self._parts, self._cells, strict=True):
+        for part, distinct in zip(self.parts, self._cells, strict=True):
             decoded, room = part.array(room), room - part.decoded
             values |= {cell: decoded[row] for row, cell in enumerate(distinct)}
         for row, cell in enumerate(cells):
             array[row] = values[_whole(cell)] if cell else 0
         return array
-
-    def ask(self) -> None:
-        for part in self._parts:
-            part.ask()
-
-    def check(self) -> None:
-        for part in self._parts:
-            part.check()
 
 
 class _Decoded:
@@ -113,7 +120,7 @@ class _Decoded:
     def __init__(self, unread: Unread) -> None:
         self._unread, self.sent = unread, len(unread.cells) * unread.row_bytes
 
-    def reads(self, staged: Array, landed: DeviceArray) -> Sequence[Callable[[], object]]:
+    def read(self, staged: Array, landed: DeviceArray, threads: int) -> Sequence[Callable[[], object]]:
         cells, shape, dtype = self._unread
         self._array = nvcomp.cupy().ndarray((len(cells), *shape), dtype, landed.data)
         out: Array = np.ndarray(self._array.shape, dtype, staged)

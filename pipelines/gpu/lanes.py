@@ -46,7 +46,7 @@ class GPULanes(GPUDevice):
         self._computing, self._room = self._new_stream(), threading.Lock()
         # Lanes take turns at their Python. Run together, they would pass the GIL about at every NumPy, Arrow and CUDA
         # call, and each passing takes longer than most of those calls.
-        self._turn = threading.Lock()
+        self._turn = threading.RLock()
         self.lane_count = 0
         self.open_lanes(1)
 
@@ -68,7 +68,8 @@ class GPULanes(GPUDevice):
         lane = self._thread.lane = self._idle.get()
         try:
             self.memory.take_back()
-            with self._turn, self._cuda.Device(self.index), lane.stream, self.memory.for_results():
+            self._turn.acquire()
+            with self._cuda.Device(self.index), lane.stream, self.memory.for_results():
                 try:
                     yield
                 finally:
@@ -76,17 +77,22 @@ class GPULanes(GPUDevice):
         except MemoryError as error:
             raise self.memory.exhausted() from error
         finally:
+            self._end_turn()
             self._thread.lane = None
             self._idle.put(lane)
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
         """Give other lanes the turn, for work that needs neither the device nor much of the GIL."""
-        self._turn.release()
+        self._end_turn()
         try:
             yield
         finally:
             self._turn.acquire()
+
+    def _end_turn(self) -> None:
+        with contextlib.suppress(RuntimeError):  # Ctrl-C may have ended the wait for it
+            self._turn.release()
 
     def synchronize(self) -> None:
         if not self._cuda.get_current_stream().done:

@@ -2,12 +2,13 @@
 
 import functools
 import operator
+import threading
 from collections.abc import Callable, Sequence
 
 from gtpipe.perception.captures import Captures, ParallelMap
 from gtpipe.perception.schema import Column
 from gtpipe.perception.store import gpu_bands, nvcomp
-from gtpipe.pipelines.gpu.deliveries import Delivery, delivery, places
+from gtpipe.pipelines.gpu.deliveries import Convoy, delivery
 from gtpipe.pipelines.gpu.lanes import LANDING_SLACK, GPULanes
 from gtpipe.pipelines.gpu.packer import brought_back
 from gtpipe.pipelines.processor import Pace, Processor, Unread
@@ -17,6 +18,8 @@ from gtpipe.sentis.graph.program import Executable
 # One moves labels, one reads files, one has the GPU, and one's work is queued behind that.
 _FEED_LANES = 4
 _WRITING_LANES = 3
+# They share the run's threads.
+_READS_AT_ONCE = 2
 # A shard spends most of its time outside a lane, on labels and files.
 _SHARDS_PACKED_AT_ONCE = 12
 _MOST_ROWS = 512
@@ -29,6 +32,10 @@ class GPUProcessor(GPULanes, Processor):
     packed_share = 0.2
     """What packing left of the last results."""
     _caution = 1.0
+
+    def __init__(self, index: int | None, cap: int) -> None:
+        super().__init__(index, cap)
+        self._reading = threading.Semaphore(_READS_AT_ONCE)
 
     def pace_feed(self, row_bytes: int, batch_size: int, threads: int, is_exact: bool) -> Pace:
         """Besides the groups under way, a loop holds the last that it was given."""
@@ -108,36 +115,31 @@ class GPUProcessor(GPULanes, Processor):
         def part(rows: slice) -> None:
             length = rows.stop - rows.start
             deliveries = whole if length == count else [delivery(column.part(rows)) for column in columns]
-            self._deliver(deliveries, need(length, at_best=True), functools.partial(work, rows), parallel_map)
+            self._deliver(Convoy(deliveries), need(length, at_best=True), functools.partial(work, rows), parallel_map)
 
         self.in_parts(part, count, lambda rows: self.has_room_for(need(rows), sent * rows))
 
     def _deliver(
         self,
-        deliveries: Sequence[Delivery],
+        convoy: Convoy,
         wanted: float,
         work: Callable[[list[DeviceArray]], None],
         parallel_map: ParallelMap,
     ) -> None:
-        spans, size = places(deliveries)
-        staged, landed = self.landing(size)
-        reads: list[Callable[[], object]] = []
-        for each, span in zip(deliveries, spans, strict=True):
-            reads += each.reads(staged[span], landed[span])
-        if reads:
+        staged, landed = self.landing(convoy.sent)
+        if convoy.parts:
             with self.waiting():
-                parallel_map(operator.call, reads)
-            for each in deliveries:
-                each.describe()
+                with self._reading:
+                    rest = convoy.read(staged, landed, max(parallel_map.threads // _READS_AT_ONCE, 1))
+                parallel_map(operator.call, rest)
+            convoy.describe()
             landed.set(staged)
         with self.computing(wanted) as room:
             # What is packed least takes longest, and as long again for each call that a lack of room adds.
             arrays = {}
-            for each in sorted(deliveries, key=lambda each: -each.sent):
+            for each in sorted(convoy.parts, key=lambda each: -each.sent):
                 arrays[each], room = each.array(room), room - each.decoded
-            work([arrays.pop(each) for each in deliveries])
-        for each in deliveries:
-            each.ask()
+            work([arrays.pop(each) for each in convoy.parts])
+        convoy.ask()
         self.synchronize()
-        for each in deliveries:
-            each.check()
+        convoy.check()

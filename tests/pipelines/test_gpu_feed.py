@@ -6,18 +6,21 @@ import shutil
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import zstandard
 from nvrtc_device import compile_cuda
 from rows import rows_in, rows_of
 from stepping import run, step
 
 import gtpipe
 from gtpipe.errors import BackendError, DataError
-from gtpipe.perception.store import bands, bulk_read, gpu_bands, native, nvcomp
-from gtpipe.perception.store.cells import PackedCell, StoredCell
+from gtpipe.perception.store import bands, bulk_read, gpu_bands, native, nvcomp, packed_cells
+from gtpipe.perception.store.cells import PackedCell
 from gtpipe.perception.store.filters import Filter
 from gtpipe.pipelines.gpu.pinned import pin
 
@@ -85,17 +88,22 @@ def filters_in(path):
     return {cell.entry.packing.filter for cell in cells if isinstance(cell, PackedCell)}
 
 
-def test_cells_read_in_bulk_are_the_cells_or_the_same_error(stored, tmp_path):
+@pytest.mark.parametrize("threads", [1, 3, 20])
+@pytest.mark.parametrize("is_compiled", [sys.platform == "linux", False])
+def test_cells_read_in_bulk_are_the_cells_or_the_same_error(stored, tmp_path, monkeypatch, threads, is_compiled):
+    monkeypatch.setattr(packed_cells, "_SHARE_BYTES", 1)
+    if not is_compiled:
+        monkeypatch.setattr(native, "addresses", lambda: None)
     data = gtpipe.open(shutil.copytree(stored, tmp_path / "données"))
     cells = data._source.read(range(8), ["rgb"]).tensors["rgb"]
     *starts, size = np.cumsum([0, *(cell.entry.length for cell in cells)]).tolist()
     expected = b"".join(cell.stored_bytes().tobytes() for cell in cells)
-    (read,) = cells.readers(np.array(starts), out := np.empty(size, np.uint8), [slice(0, 8)])
-    with pytest.MonkeyPatch.context() as patch:
-        if sys.platform == "linux":
-            patch.delattr(StoredCell, "stored_bytes")
-        read()
-    assert out.tobytes() == expected
+    out = np.zeros(size, np.uint8)
+
+    def read():
+        return [task() for task in cells.read_stored(np.array(starts), out, threads)]
+
+    assert bool(read()) != is_compiled and out.tobytes() == expected
     with next(tmp_path.glob("*/tensors/rgb/*")).open("r+b") as file:
         file.seek(cells[3].entry.offset + 20)
         file.write(b"wrong")
@@ -110,6 +118,19 @@ def test_compiled_code_unpacks_every_element_type_and_filter(varied, on_cpu):
     (batch,) = gtpipe.batches(path, columns=names, shuffle=False)
     assert len(names) == 11 and on_cpu == ["compiled"] * 33
     assert all(batch[name].numpy().tobytes() == b"".join(row[name].tobytes() for row in rows) for name in names)
+
+
+def test_the_gpu_is_told_where_each_band_is_unless_the_bands_do_not_fill_their_cell(varied):
+    path, rows = varied
+    cells = gtpipe.open(path)._source.read(range(3), ["ids"]).tensors["ids"]
+    staged = np.concatenate([np.zeros(1, np.uint8), *(cell.stored_bytes() for cell in cells)])
+    starts = np.cumsum([1, *(cell.entry.length for cell in cells[:2])])
+    table = np.zeros((2, 3 * -(-cells.size // cells.band_size)), np.int64)
+    assert gpu_bands.list_bands(staged, starts, cells.table, 1000, table) == -1
+    decoded = (zstandard.decompress(staged[place - 1000 :][:length].tobytes()) for place, length in table.T)
+    assert b"".join(decoded) == b"".join(row["ids"].tobytes() for row in rows)
+    staged[starts[1] + 3] = 255
+    assert gpu_bands.list_bands(staged, starts, cells.table, 1000, table) == 1
 
 
 def test_the_kernels_compile():
@@ -230,6 +251,21 @@ def test_a_column_that_two_stages_read_is_not_kept_between_them(stored, gpu, tmp
     (ours,), (expected,) = on_gpu, on_cpu
     assert np.array_equal(ours["instance"].numpy(), expected["instance"].numpy())
     assert on_gpu._device.memory.results.total_bytes() < 1e6  # the masks take 25 MB
+
+
+def test_ctrl_c_while_a_lane_waits_for_its_turn_is_only_that(stored, gpu):
+    device = gtpipe.batches(stored, backend=gpu)._device
+    turn, interrupts = device._turn, [KeyboardInterrupt]
+
+    def acquire():
+        if interrupts:
+            raise interrupts.pop()
+        turn.acquire()
+
+    with pytest.raises(KeyboardInterrupt), device.lane(), device.waiting():
+        device._turn = SimpleNamespace(acquire=acquire, release=turn.release)
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(turn.acquire, timeout=5).result()
 
 
 def test_too_little_memory_says_what_to_lower(stored, gpu, tmp_path):
