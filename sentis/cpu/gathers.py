@@ -4,13 +4,30 @@ from collections import defaultdict
 
 import numpy as np
 
-from gtpipe.sentis.graph.expr import Expr, Type, maximum, opaque, primitive, replace, terms, walk, where
-from gtpipe.sentis.graph.kernel import MapKernel
+from gtpipe.sentis.graph.expr import Expr, Type, maximum, minimum, opaque, primitive, replace, terms, walk, where
+from gtpipe.sentis.graph.kernel import Buffer, MapKernel
 
 
 def scattering_atoms(load: Expr, counter: Expr) -> list[Expr]:
     """The parts of a load's offset that do not advance in even steps with `counter`."""
     return [atom for atom in terms(load.args[0])[0] if counter in atom.variables and atom is not counter]
+
+
+def gathers_of_next_row(kernel: MapKernel) -> list[tuple[Buffer, Expr]]:
+    """Byte offsets along each source row that the next row of the output gathers from, as a resize does.
+
+    The processor's own prefetcher starts anew on each page, and a row is about a page.
+    """
+    rows, column = kernel.loops[-2], kernel.loops[-1].counter
+    counters = {axis for loop in kernel.loops for axis in (loop.counter, *loop.merged)}
+    by_row: dict[object, tuple[Buffer, Expr]] = {}
+    for expr in () if rows.merged else walk(kernel.expressions):
+        if expr.op in ("load", "word") and scattering_atoms(expr, column) and expr.variables <= counters:
+            of_row = {atom: by for atom, by in terms(expr.args[0])[0].items() if rows.counter in atom.variables}
+            if of_row and not any(column in atom.variables for atom in of_row):
+                (offset,) = replace(expr.args[:1], {rows.counter: minimum(rows.counter + 1, rows.extent - 1)})
+                by_row[expr.detail, *of_row.items()] = expr.detail, offset * expr.detail.dtype.itemsize
+    return list(by_row.values())
 
 
 def load_whole_pixels(kernel: MapKernel) -> MapKernel:

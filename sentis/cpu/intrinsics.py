@@ -66,6 +66,23 @@ def store(typing_context: Any, address: Any, offset: Any, value: Any) -> Any:
     return types.none(types.int64, types.int64, value), build
 
 
+def emit_prefetch(builder: Any, pointer: Any) -> None:
+    operands = [pointer, *map(cgutils.int32_t, (0, 2, 1))]  # to read, into the second-level cache, as data
+    kind = ir.FunctionType(ir.VoidType(), [operand.type for operand in operands])
+    builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0"), operands)
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def fetch(typing_context: Any, address: Any) -> Any:
+    """Start fetching the cache line at an address, which may be out of bounds."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        emit_prefetch(builder, builder.inttoptr(args[0], cgutils.voidptr_t))
+        return context.get_dummy_value()
+
+    return types.none(types.int64), build
+
+
 @intrinsic  # type: ignore[untyped-decorator]
 def table(typing_context: Any, length: Any, element: Any) -> Any:
     """An array on the stack."""

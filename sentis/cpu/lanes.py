@@ -11,6 +11,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
+from gtpipe.sentis.cpu.intrinsics import emit_prefetch
 from gtpipe.sentis.graph.expr import Expr, Type, opaque, walk
 from gtpipe.sentis.ops.reductions import COMBINE
 
@@ -207,9 +208,7 @@ def prefetch(typing_context: Any, array: Any, offset: Any) -> Any:
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         data = context.make_array(signature.args[0])(context, builder, args[0]).data
-        operands = [builder.gep(data, [args[1]]), _INT32(0), _INT32(2), _INT32(1)]
-        kind = ir.FunctionType(ir.VoidType(), [operand.type for operand in operands])
-        builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0"), operands)
+        emit_prefetch(builder, builder.gep(data, [args[1]]))
         return context.get_dummy_value()
 
     return types.none(array, types.int64), build

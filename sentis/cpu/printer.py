@@ -6,20 +6,22 @@ from typing import ClassVar
 
 import numpy as np
 
-from gtpipe.sentis.cpu.gathers import load_whole_pixels, scattering_atoms
+from gtpipe.sentis.cpu.gathers import gathers_of_next_row, load_whole_pixels, scattering_atoms
 from gtpipe.sentis.graph.expr import Expr, Type, walk
 from gtpipe.sentis.graph.kernel import Buffer, MapKernel
 from gtpipe.sentis.graph.printing import Printer, indented
 
 _TILE, _CROSSING_TILE = 1024, 64
 _VECTOR = 16
+# Words that are gathered from every other column cross a cache line this often.
+_PREFETCH_STEP = 8
 _HEADER = """\
 from math import inf, nan
 
 import numpy as np
 from numba import boolean, float32, float64, int32, int64, uint8, uint16, uint32, uint64
 
-from gtpipe.sentis.cpu.intrinsics import fma, llvm, load, quotient, reinterpret, select, store, table, tune
+from gtpipe.sentis.cpu.intrinsics import fetch, fma, llvm, load, quotient, reinterpret, select, store, table, tune
 
 """
 _TYPES = {Type.FLOAT: "float32", Type.INT: "int32", Type.BOOL: "boolean", Type.INDEX: "int64"}
@@ -100,6 +102,8 @@ class NumbaPrinter(Printer):
         for expr in list(walk(self.kernel.expressions, skip=self._tables)):
             if expr.op in ("fold", "library") and self._runs_along_row(expr):
                 for_each_row += self._fold_over_tile(expr) if expr.op == "fold" else self._rare_over_tile(expr)
+        if for_all_rows:
+            for_each_row += self._prefetches()
         crossing = None if for_all_rows else self.kernel.crossing_loop()
         tiled_from = crossing or (self._innermost - bool(for_all_rows) if self._tables else None)
         body = self.stores()
@@ -116,12 +120,17 @@ class NumbaPrinter(Printer):
                 body = [f"for tile in range({start}, {stop}, {step}):", *indented(tile)]
         return body
 
-    def _over_tile(self, body: Sequence[str]) -> list[str]:
-        return ["for at in range(width):", *indented([f"i{self._innermost} = tile + at", *body])]
+    def _over_tile(self, body: Sequence[str], step: int = 1) -> list[str]:
+        return [f"for at in range(0, width, {step}):", *indented([f"i{self._innermost} = tile + at", *body])]
 
-    def _pass(self, lines: Sequence[str]) -> list[str]:
+    def _prefetches(self) -> list[str]:
+        places = gathers_of_next_row(self.kernel)
+        lines = [f"fetch({self.buffers[buffer]} + {self.name(offset)})" for buffer, offset in places]
+        return self._pass(lines, _PREFETCH_STEP) if lines else []
+
+    def _pass(self, lines: Sequence[str], step: int = 1) -> list[str]:
         """A loop over the tile that ends with `lines`, after all that has been printed for them."""
-        loop = self._over_tile([*self.blocks[self._innermost], *lines])
+        loop = self._over_tile([*self.blocks[self._innermost], *lines], step)
         self.forget(self._innermost)
         for expr, table in self._tables.items():
             self.names[expr] = f"({table}[at] != 0)" if expr.type is Type.BOOL else f"{table}[at]"
