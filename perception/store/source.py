@@ -65,6 +65,9 @@ class StoreSource(Source):
         self._is_warm = False
         """Whether the last read found nearly all its row groups decoded."""
         self._selections: dict[frozenset[str], _Selection] = {}
+        # By shard. In a large, shuffled dataset nearly every row of a read is in another one.
+        self._group_starts: dict[int, list[int]] = {}
+        self._local_homes: dict[str, dict[int, Home]] = {}
 
     def __len__(self) -> int:
         return self._shard_starts[-1]
@@ -126,8 +129,7 @@ class StoreSource(Source):
 
     def _pieces(self, rows: Sequence[int], selection: _Selection) -> tuple[list[pa.StructArray], list[int]]:
         """The rows, with neighbours in a row group as one piece; and each row's shard."""
-        # The shared cache takes a lock, which is slow beside the rest of a row.
-        starts_in: dict[int, list[int]] = {}
+        starts_in = self._group_starts
         groups: dict[int, tuple[int, int]] = {}
         runs: list[list[int]] = []
         shards = []
@@ -193,7 +195,8 @@ class StoreSource(Source):
             file_of = {number: shards[number].tensors[stored] for number in set(numbers)}
             offsets, lengths = (numpy_view(present.field(name)) for name in ("offset", "length"))
             files = self._files.expecting(list(map(file_of.__getitem__, numbers)), offsets, lengths)
-            home_of = {number: Home(files, file, column) for number, file in file_of.items()}
+            home_of = self._local_homes.setdefault(column.name, {}) if files.is_local else {}
+            home_of |= {number: Home(files, file, column) for number, file in file_of.items() if number not in home_of}
             homes = list(map(home_of.__getitem__, numbers))
             if self.layout is Layout.PACKED and (alike := PackedCells.of_index(homes, index)):
                 return alike
