@@ -105,11 +105,12 @@ def check(data: Path, files: list[Path], job: Callable[..., Sample], backend: st
 
 def main() -> None:
     options = frames.parser(__doc__).parse_args()
+    if not (peers := [job for job in (albumentations, torchvision) if find_spec(job.__name__)]):
+        raise SystemExit("There is no peer. Install albumentations or torchvision.")
     solo, count = frames.solo_folder(options.work, options.frames), options.frames
     data, files = frames.dataset(solo), peer.frame_files(solo)
     print(f"{count} frames, warm page cache, {frames.machine(options.gpu)}")
     some = files[: 64 * CORES]
-    peers = [job for job in (albumentations, torchvision) if find_spec(job.__name__)]
     with multiprocessing.get_context("spawn").Pool(CORES) as pool:
         for job in peers:
             check(data, files, job, "cpu")
