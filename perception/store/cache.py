@@ -45,11 +45,14 @@ class ByteCache:
             value: _Value | None = self._found(key)
             if value is not None:
                 return value
-            loading = self._loading.setdefault(key, threading.Lock())
+            loading = self._loading.setdefault(key, own := threading.Lock())
         with loading:
             with self._lock:
                 value = self._found(key)
-            return self._keep(key, load()) if value is None else value
+            if value is None and loading is own:
+                value = self._keep(key, load())
+        # After a failure the others try side by side. In turn, each would add its wait for a bucket that is down.
+        return self._keep(key, load()) if value is None else value
 
     def _found(self, key: Hashable) -> Any:
         if key not in self._entries:
@@ -60,6 +63,8 @@ class ByteCache:
     def _keep(self, key: Hashable, value: _Value) -> _Value:
         size = value.nbytes
         with self._lock:
+            if key in self:
+                return value
             if key in self._evicted and isinstance(value, pa.StructArray):
                 with contextlib.suppress(OSError):  # with no room on the disk, reading is only slower
                     self._spilled[key] = self._spill.mapped(value)

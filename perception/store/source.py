@@ -69,6 +69,10 @@ class StoreSource(Source):
         self._group_starts: dict[int, list[int]] = {}
         self._local_homes: dict[str, dict[int, Home]] = {}
 
+    def __getstate__(self) -> dict[str, object]:
+        """Without what reads add to, since another thread may be reading."""
+        return vars(self) | {"_selections": {}, "_group_starts": {}, "_local_homes": {}}
+
     def __len__(self) -> int:
         return self._shard_starts[-1]
 

@@ -3,6 +3,7 @@ import os
 import pickle
 import subprocess
 import sys
+import threading
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -154,7 +155,9 @@ def test_a_store_copies_to_a_store(kit, tmp_path, layout, target, monkeypatch):
 
 def test_a_source_in_use_can_be_pickled(kit, tmp_path, layout):
     source = kit.small(tmp_path, layout=layout)
+    unused = len(pickle.dumps(source))
     assert kit.contents(source) == kit.contents(pickle.loads(pickle.dumps(source)))
+    assert len(pickle.dumps(source)) <= 1.05 * unused
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork here")
@@ -195,16 +198,38 @@ def test_the_cache_drops_what_was_used_longest_ago():
     assert loaded == list("abcb")
 
 
-def test_threads_that_want_one_value_load_it_once_and_each_may_try_after_a_failure():
-    cache, attempts = ByteCache(250), []
+def test_threads_that_want_one_value_load_it_once():
+    cache, attempts, started = ByteCache(250), [], threading.Event()
 
     def load():
         attempts.append(None)
+        started.set()
         time.sleep(0.05)
-        if len(attempts) == 1:
-            raise OSError
         return np.zeros(100, "u1")
 
     with ThreadPoolExecutor(4) as pool:
-        futures = [pool.submit(cache.get, "a", load) for _ in range(4)]
-    assert len(attempts) == 2 and sum(future.exception() is None for future in futures) == 3
+        first = pool.submit(cache.get, "a", load)
+        started.wait()
+        others = [pool.submit(cache.get, "a", load) for _ in range(3)]
+    assert len(attempts) == 1 and all(each.result() is first.result() for each in others)
+
+
+def test_threads_that_waited_for_a_load_that_failed_try_side_by_side():
+    cache, started, together = ByteCache(250), threading.Event(), threading.Barrier(3, timeout=10)
+
+    def fail():
+        started.set()
+        time.sleep(0.05)
+        raise OSError
+
+    def load():
+        together.wait()
+        return np.zeros(100, "u1")
+
+    with ThreadPoolExecutor(4) as pool:
+        first = pool.submit(cache.get, "a", fail)
+        started.wait()
+        others = [pool.submit(cache.get, "a", load) for _ in range(3)]
+    assert isinstance(first.exception(), OSError) and [len(each.result()) for each in others] == [100] * 3
+    cache.get("b", lambda: np.zeros(100, "u1"))
+    assert "a" in cache, "its bytes count once"
