@@ -15,10 +15,10 @@ from gtpipe.pipelines.processor import Pace, Processor, Unread
 from gtpipe.sentis.device import DeviceArray
 from gtpipe.sentis.graph.program import Executable
 
-# One moves labels, one reads files, one has the GPU, and one's work is queued behind that.
+# Enough to move labels, read files, use the GPU and have work queued behind that, all at once.
 _FEED_LANES = 4
 _WRITING_LANES = 3
-# They share the run's threads.
+# Lanes that read files at the same time divide the run's threads between them.
 _READS_AT_ONCE = 2
 # A shard spends most of its time outside a lane, on labels and files.
 _SHARDS_PACKED_AT_ONCE = 12
