@@ -1,5 +1,6 @@
 """The training feed on the GPU: a part of main_job.py."""
 
+import gc
 import tempfile
 import time
 from collections import Counter
@@ -103,6 +104,7 @@ def long_run(data: Path) -> None:
         free, total = cupy.cuda.runtime.memGetInfo()
         return int(resident.split()[1]) * 1024 / 1e6, (total - free) / 1e6
 
+    gc.collect()  # or earlier feeds' buffers would be freed on the way, and hide growth
     before = used()
     seen = np.array([used() for count, _ in enumerate(long_feed(data, FEED, 128)) if count % 8 == 0]) - before
     for name, part in (("first", seen[: len(seen) // 10]), ("last", seen[-len(seen) // 10 :])):
