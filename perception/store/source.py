@@ -65,7 +65,8 @@ class StoreSource(Source):
         self._is_warm = False
         """Whether the last read found nearly all its row groups decoded."""
         self._selections: dict[frozenset[str], _Selection] = {}
-        # By shard. In a large, shuffled dataset nearly every row of a read is in another one.
+        # By shard. In a large, shuffled dataset nearly every row of a read is in another one, and the cache's lock
+        # is slow beside the rest of a row.
         self._group_starts: dict[int, list[int]] = {}
         self._local_homes: dict[str, dict[int, Home]] = {}
 
@@ -159,9 +160,9 @@ class StoreSource(Source):
         return [arrays[group].slice(start, count) for group, start, count in runs], shards
 
     def _readers(self, rows: Sequence[int]) -> dict[int, CapturesReader]:
-        """Those of the rows' shards that are not at hand, fetched all at once."""
+        """Those of the rows' shards whose group starts are not yet known, fetched all at once."""
         numbers = {bisect.bisect_right(self._shard_starts, row) - 1 for row in rows if 0 <= row < len(self)}
-        absent = [number for number in numbers if number not in self._cache]
+        absent = [number for number in numbers if number not in self._group_starts]
         return dict(zip(absent, read_each(self._files.root, self._reader, absent), strict=True))
 
     def _groups(self, places: Mapping[int, tuple[int, int]], selection: _Selection) -> dict[int, pa.StructArray]:
