@@ -39,6 +39,7 @@ Masks = Annotated[str | None, Option(metavar="rle|polygons|none", help="How coco
 Jpeg = Annotated[bool, Option("--jpeg", help="Export pictures as JPEG.")]
 DepthScale = Annotated[float | None, Option(metavar="MM", help="One level of a depth PNG. By default, 1 mm.")]
 Lidar = Annotated[bool, Option("--lidar", help="For kitti: also write the depth as lidar points.")]
+Upright = Annotated[bool, Option("--upright", help="For kitti: stand tilted 3D boxes upright.")]
 Layout = Annotated[str, Option(metavar="packed|plain", help="Compressed, or Arrow's own tensor types.")]
 OnError = Annotated[str, Option(metavar="stop|skip", help="What to do about a damaged capture.")]
 Strict = Annotated[bool, Option("--strict", help="Treat warnings as errors.")]
@@ -88,6 +89,7 @@ def _writing(
     jpeg: Jpeg = False,
     depth_scale: DepthScale = None,
     lidar: Lidar = False,
+    upright: Upright = False,
     layout: Layout = "packed",
     on_error: OnError = "stop",
     strict: Strict = False,

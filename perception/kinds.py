@@ -93,6 +93,7 @@ PROJECTED_BOXES = Kind(
 )
 INSTANCES = Kind("instances", _objects(**_LABEL, color=pa.list_(pa.uint8()), visible_pixels=pa.int64()))
 OCCLUSION = Kind("occlusion", _objects(**_floats("percent_visible", "percent_in_frame", "visibility_in_frame")))
+HIERARCHY = Kind("hierarchy", _objects(children=pa.list_(pa.int32())))
 CAMERA = Kind(
     "camera",
     pa.struct(

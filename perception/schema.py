@@ -6,10 +6,24 @@ from typing import Any
 
 import pyarrow as pa
 
+from gtpipe._enums import NamedEnum
 from gtpipe.errors import UnknownColumnError, suggest
 from gtpipe.perception import kinds
 from gtpipe.perception.element_type import ElementType
 from gtpipe.perception.kinds import Kind
+
+
+class LabelTable(NamedEnum):
+    """Where a column's labels come from, which decides the class numbers that a trainer gets."""
+
+    DECLARED = "declared"
+    """The source lists every class. They are numbered in the order of their ids, without gaps."""
+    SEEN = "seen"
+    """Only the classes that some row shows are known. Gaps between the ids are kept for the others."""
+    PINNED = "pinned"
+    """The user gave the classes. The ids count from 1, and gaps are kept."""
+    EXACT = "exact"
+    """The user gave the numbers. A class's id is its number in every format."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +46,17 @@ class Column:
     """For an instance mask, the column that lists its objects."""
     details: Mapping[str, Any] = field(default_factory=dict)
     """JSON values from the source, such as a keypoint template or a palette."""
+    label_table: LabelTable = LabelTable.DECLARED
+    camera: str | None = None
+    """The camera column that it belongs to, where a row has several."""
+    mask: str | None = None
+    """For objects, the instance mask that paints them, where a row has several."""
+    tight: bool = False
+    """For 2D boxes: each is known to span just the pixels of its object and of the children that are listed."""
+    derived_from: str | None = None
+    """The column that a step computed it from."""
+    superseded_by: str | None = None
+    """A column that describes the same thing and was changed later, so that this one is out of date."""
 
     @classmethod
     def of_kind(

@@ -33,6 +33,7 @@ def convert(
     jpeg: bool = False,
     depth_scale: float | None = None,
     lidar: bool = False,
+    upright: bool = False,
     layout: str = "packed",
     on_error: str = "stop",
     strict: bool = False,
@@ -65,6 +66,7 @@ def process(
     jpeg: bool = False,
     depth_scale: float | None = None,
     lidar: bool = False,
+    upright: bool = False,
     layout: str = "packed",
     on_error: str = "stop",
     strict: bool = False,
@@ -92,6 +94,7 @@ def process(
         jpeg: export pictures as JPEG.
         depth_scale: the millimetres in one level of a depth PNG. By default, 1.
         lidar: for "kitti": also write the depth as lidar points.
+        upright: for "kitti": stand tilted 3D boxes upright, which moves them off their objects.
         layout: "packed" (compressed) or "plain" (Arrow's own tensor types).
         on_error: "stop" at a damaged capture, or "skip" it and list it in the result.
         strict: raise for what would be a warning.
@@ -107,7 +110,9 @@ def process(
     else:
         site = Cluster(ray_address, steps, backend, device, gpu_memory, workers)
     options = Options(
-        output=Output.checked(dst, to, layout, overwrite, ExportOptions.checked(pick, masks, jpeg, depth_scale, lidar)),
+        output=Output.checked(
+            dst, to, layout, overwrite, ExportOptions.checked(pick, masks, jpeg, depth_scale, lidar, upright)
+        ),
         shares=None if split is None else parse_shares(split),
         split_seed=coerce("split_seed", split_seed, int),
         skips=coerce("on_error", on_error, OnError) is OnError.SKIP,

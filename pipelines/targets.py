@@ -11,10 +11,10 @@ from gtpipe._arguments import coerce
 from gtpipe.errors import DataError
 from gtpipe.perception import kinds
 from gtpipe.perception.captures import Captures
+from gtpipe.perception.classes import Classes
 from gtpipe.perception.element_type import Array
 from gtpipe.perception.formats.exporting.columns import Columns
 from gtpipe.perception.formats.exporting.joints import Joints
-from gtpipe.perception.formats.exporting.things import Classes
 from gtpipe.perception.schema import Schema
 from gtpipe.pipelines.objects import mapped
 from gtpipe.pipelines.records import Lists

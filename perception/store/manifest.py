@@ -14,7 +14,7 @@ from gtpipe.perception.captures import Skipped
 from gtpipe.perception.element_type import ElementType
 from gtpipe.perception.formats.limits import MAX_RANK
 from gtpipe.perception.kinds import KINDS, SEMANTIC
-from gtpipe.perception.schema import KEY_COLUMNS, Column, Schema
+from gtpipe.perception.schema import KEY_COLUMNS, Column, LabelTable, Schema
 from gtpipe.perception.store import names
 from gtpipe.perception.store.files import Files, StoredFile
 
@@ -34,6 +34,7 @@ class Layout(NamedEnum):
 
 _CODECS = {Layout.PACKED: "zstd_bands", Layout.PLAIN: "raw"}
 _ELEMENT_TYPES = {str(element_type): element_type for element_type in ElementType}
+_LABEL_TABLES = {table.value: table for table in LabelTable}
 
 
 class CapturesFile(NamedTuple):
@@ -168,6 +169,12 @@ def column_to_json(column: Column) -> dict[str, Any]:
         "labels": [(int(label_id), label) for label_id, label in column.labels.items()],
         "objects": column.objects,
         "details": dict(column.details),
+        "label_table": column.label_table.value,
+        "camera": column.camera,
+        "mask": column.mask,
+        "tight": column.tight,
+        "derived_from": column.derived_from,
+        "superseded_by": column.superseded_by,
     }
 
 
@@ -194,6 +201,12 @@ def _column(fields: Any) -> Column:
         labels={_typed(label_id, int): _typed(label, str) for label_id, label in fields["labels"]},
         objects=_text_or_none(fields["objects"]),
         details=_typed(fields["details"], dict),
+        label_table=_known("label table", fields.get("label_table", "declared"), _LABEL_TABLES),
+        camera=_text_or_none(fields.get("camera")),
+        mask=_text_or_none(fields.get("mask")),
+        tight=_typed(fields.get("tight", False), bool),
+        derived_from=_text_or_none(fields.get("derived_from")),
+        superseded_by=_text_or_none(fields.get("superseded_by")),
     )
     if fault := column_fault(column):
         raise ValueError(fault)

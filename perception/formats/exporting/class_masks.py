@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from gtpipe.perception import kinds
+from gtpipe.perception.classes import Classes
 from gtpipe.perception.element_type import Array
 from gtpipe.perception.formats.colors import IGNORED
 from gtpipe.perception.formats.exporting.columns import Columns
 from gtpipe.perception.formats.exporting.frame import Frame
-from gtpipe.perception.formats.exporting.things import Classes
 from gtpipe.perception.id_maps import looked_up
 
 

@@ -25,9 +25,12 @@ class ExportOptions:
     jpeg: bool = False
     depth_scale: float | None = None
     lidar: bool = False
+    upright: bool = False
 
     @classmethod
-    def checked(cls, pick: object, masks: object, jpeg: object, depth_scale: object, lidar: object) -> Self:
+    def checked(
+        cls, pick: object, masks: object, jpeg: object, depth_scale: object, lidar: object, upright: object
+    ) -> Self:
         names = coerce("pick", pick, Sequence[str] | str)
         scale = coerce("depth_scale", depth_scale, float | None)
         if scale is not None and not 0 < scale < math.inf:
@@ -38,6 +41,7 @@ class ExportOptions:
             coerce("jpeg", jpeg, bool),
             scale,
             coerce("lidar", lidar, bool),
+            coerce("upright", upright, bool),
         )
 
     def given(self) -> list[str]:

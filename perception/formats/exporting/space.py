@@ -7,12 +7,13 @@ import numpy as np
 
 from gtpipe.perception import kinds
 from gtpipe.perception.camera import ORTHOGRAPHIC, PERSPECTIVE
+from gtpipe.perception.classes import Classes
 from gtpipe.perception.element_type import Array
 from gtpipe.perception.formats.encoders import encode_png
 from gtpipe.perception.formats.exporter import Unusable
 from gtpipe.perception.formats.exporting.columns import Columns
 from gtpipe.perception.formats.exporting.frame import Frame
-from gtpipe.perception.formats.exporting.things import UNCLASSED, Classes
+from gtpipe.perception.formats.exporting.things import UNCLASSED
 from gtpipe.perception.geometry import rotation_matrix, to_opencv
 from gtpipe.perception.schema import Column
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gtpipe.perception import kinds
+from gtpipe.perception.classes import Classes
 from gtpipe.perception.formats.exporter import Unusable
 from gtpipe.perception.formats.exporting.columns import Columns
 from gtpipe.perception.formats.exporting.frame import Frame
@@ -18,25 +19,6 @@ Box = tuple[float, float, float, float]
 UNCLASSED = "Objects left out, since the chosen labels have no class for them"
 UNSEEN = "Objects left out, since nothing of them is in the picture"
 _UNBOXED = "Objects of the mask left out, since they have no box (the 'boxes_from_mask' step makes boxes)"
-
-
-class Classes:
-    """A column's labels in the order of their ids, numbered without gaps. Classes of one name are one."""
-
-    def __init__(self, column: Column, first: int) -> None:
-        self._column = column
-        self.names = list(dict.fromkeys(name for _, name in sorted(column.labels.items())))
-        self.numbers = {name: number for number, name in enumerate(self.names, first)}
-
-    def number_of(self, record: Mapping[str, Any], column: Column) -> int | None:
-        """`record` is an object of `column`."""
-        return self.numbers.get(column.labels.get(record["label_id"], record["label"]))
-
-    def to_json(self) -> list[dict[str, Any]]:
-        return [
-            {"id": self.numbers[name], "name": name, "column": self._column.name, "label_id": label_id}
-            for label_id, name in sorted(self._column.labels.items())
-        ]
 
 
 @dataclass(slots=True)

@@ -10,6 +10,7 @@ import numpy as np
 
 from gtpipe._version import __version__
 from gtpipe.perception import kinds
+from gtpipe.perception.classes import Classes
 from gtpipe.perception.element_type import Array
 from gtpipe.perception.formats.colors import spare_colors
 from gtpipe.perception.formats.encoders import encode_png
@@ -21,7 +22,7 @@ from gtpipe.perception.formats.exporting.joints import Joints
 from gtpipe.perception.formats.exporting.options import Masks
 from gtpipe.perception.formats.exporting.outlines import Ring, joined, trace
 from gtpipe.perception.formats.exporting.run_lengths import measure
-from gtpipe.perception.formats.exporting.things import UNCLASSED, Classes, Thing, Things, by_id, fraction
+from gtpipe.perception.formats.exporting.things import UNCLASSED, Thing, Things, by_id, fraction
 
 _compact = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 _START = '{"image_id":0,'
