@@ -14,6 +14,10 @@ from gtpipe.perception.schema import Column, Schema
 
 Kinds = Mapping[str, str | Column]
 """For a column, a kind's name such as "depth" or "rgb:chw", or a column of another dataset."""
+JointNames = Mapping[str, Sequence[str]]
+"""For a column of keypoints, the names of its joints in the order of their indices."""
+Links = Mapping[str, str]
+"""For a column, the name of its camera column or of its instance mask."""
 
 _DIMS = {"h": HEIGHT, "w": WIDTH, "c": CHANNEL}
 _ORDERS = "hw", "hwc", "chw"

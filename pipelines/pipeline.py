@@ -11,6 +11,7 @@ from typing import Any
 
 from gtpipe._arguments import coerce
 from gtpipe.errors import ArgumentError, ArgumentTypeError, MissingPathError, PipelineError, UsageError
+from gtpipe.perception.class_lists import ClassesLike
 from gtpipe.perception.locations import as_location
 from gtpipe.pipelines.steps import make_step
 from gtpipe.pipelines.steps.declaration import Step, known_keys
@@ -42,7 +43,7 @@ class Pipeline:
         return {"keep": self.keep, "step": [{"use": step.name, **step.settings()} for step in self.steps]}
 
 
-def load_pipeline(pipeline: PipelineLike | None) -> Pipeline:
+def load_pipeline(pipeline: PipelineLike | None, classes: ClassesLike | None = None) -> Pipeline:
     if pipeline is None:
         return Pipeline()
     if isinstance(pipeline, str | os.PathLike):

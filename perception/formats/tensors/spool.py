@@ -15,7 +15,7 @@ import numpy as np
 from gtpipe.errors import ArgumentError, ArgumentTypeError
 from gtpipe.perception.buckets.path import BucketPath
 from gtpipe.perception.captures import Source
-from gtpipe.perception.declarations import Kinds, checked_kinds, parse_kind, with_kinds
+from gtpipe.perception.declarations import JointNames, Kinds, Links, checked_kinds, parse_kind, with_kinds
 from gtpipe.perception.element_type import Array
 from gtpipe.perception.formats.files import Damage, check_depth, printable
 from gtpipe.perception.formats.tensors.rows import LazyTensor, RowsSource
@@ -30,6 +30,10 @@ def spooled(
     near: Location,
     declared: Kinds | None,
     labels: Mapping[str, Mapping[int, str]] | None,
+    *,
+    joints: JointNames | None = None,
+    cameras: Links | None = None,
+    masks: Links | None = None,
 ) -> Iterator[Source]:
     """The file has no name, and is on `near`'s disk if it has one: the system's temporary folder may be memory."""
     if isinstance(rows, Mapping | str | bytes) or not isinstance(rows, Iterable):
