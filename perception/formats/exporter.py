@@ -67,6 +67,8 @@ class Exporter(ABC):
     """The ExportOptions that mean something to it."""
     lays_out_splits = False
     """Otherwise it is run once for each."""
+    default_split: str | None = None
+    """The shares for a source that has no splits, if the format's trainers need some."""
     skipped: Sequence[Skipped] = ()
     """Known in `finish`."""
 

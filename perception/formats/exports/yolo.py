@@ -24,6 +24,7 @@ Rows = Iterator[tuple[Thing, str]]
 
 class Yolo(TrainerFormat, name="yolo"):
     takes = "pick", "jpeg"
+    default_split = "train=0.8,val=0.2"
     with_masks = False
 
     def prepare(self, export: Export) -> None:
