@@ -1,22 +1,61 @@
 """The class numbers that a trainer gets for a column's labels."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
-from gtpipe.perception.schema import Column
+from gtpipe.errors import ArgumentError
+from gtpipe.perception.schema import Column, LabelTable
+
+MAX_CLASS_NUMBER = 65_534
+"""In a format that lists or paints every number up to the highest."""
+PLACEHOLDER = re.compile(r"unused_\d+")
+"""What `Classes.padded_names` calls a number that no class has."""
+
+
+def first_id(labels: Mapping[int, str]) -> int:
+    """The id of the first class of a table that keeps its gaps. Unity counts from 1, unless it is set to 0."""
+    return min(1, min(labels, default=1))
 
 
 class Classes:
-    """A column's labels in the order of their ids, numbered without gaps. Classes of one name are one."""
+    """A column's classes, numbered from `first` as its `LabelTable` says. Labels of one name are one class.
 
-    def __init__(self, column: Column, first: int) -> None:
+    With `background`, 0 is no class's number: exact numbers that include it are all one higher.
+    """
+
+    def __init__(self, column: Column, first: int, *, background: bool = False) -> None:
         self._column = column
-        self.names = list(dict.fromkeys(name for _, name in sorted(column.labels.items())))
-        self.numbers = {name: number for number, name in enumerate(self.names, first)}
+        ids: dict[str, int] = {}
+        for label_id, name in sorted(column.labels.items()):
+            ids.setdefault(name, label_id)
+        if column.label_table is LabelTable.DECLARED:
+            self.numbers = {name: number for number, name in enumerate(ids, first)}
+        else:
+            is_exact = column.label_table is LabelTable.EXACT and not background
+            shift = 0 if is_exact else first - first_id(column.labels)
+            self.numbers = {name: label_id + shift for name, label_id in ids.items()}
+        self.names = list(self.numbers)
+        """In the order of their numbers, which may have gaps."""
+        self.by_number = {number: name for name, number in self.numbers.items()}
+        self.highest = max(self.by_number, default=first - 1)
 
     def number_of(self, record: Mapping[str, Any], column: Column) -> int | None:
         """`record` is an object of `column`."""
         return self.numbers.get(column.labels.get(record["label_id"], record["label"]))
+
+    def check_highest(self) -> None:
+        """For a format that lists or paints every number up to the highest."""
+        if self.highest > MAX_CLASS_NUMBER:
+            raise ArgumentError(
+                f"The class '{self.by_number[self.highest]}' of '{self._column.name}' has the number "
+                f"{self.highest:,}, and this format's limit is {MAX_CLASS_NUMBER:,}. List the classes with --classes."
+            )
+
+    def padded_names(self) -> list[str]:
+        """A name for every number from 0 to the highest, with a placeholder for each gap."""
+        self.check_highest()
+        return [self.by_number.get(number, f"unused_{number}") for number in range(self.highest + 1)]
 
     def to_json(self) -> list[dict[str, Any]]:
         return [
