@@ -1,12 +1,14 @@
 """A path on a disk or in a bucket, and all that differs between the two for whoever reads a source."""
 
+import errno
 import os
 import re
+import stat
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
-from gtpipe.errors import ArgumentError, ArgumentTypeError
+from gtpipe.errors import ArgumentError, ArgumentTypeError, StorageError
 from gtpipe.perception.buckets.bucket import STORES, Bucket
 from gtpipe.perception.buckets.concurrency import concurrently
 from gtpipe.perception.buckets.path import NO_KEY_HAS, BucketPath
@@ -20,6 +22,8 @@ _Result = TypeVar("_Result")
 _URL = re.compile(r"\s*(?P<scheme>[a-z][a-z0-9+]+):(?P<slashes>[/\\]+)(?P<rest>.*)", re.IGNORECASE | re.DOTALL)
 _SIGNED = re.compile(r"[?&](sig|signature|x-amz-[a-z-]+|x-goog-[a-z-]+)=", re.IGNORECASE)
 _BUCKET_NAME = re.compile(r"[A-Za-z0-9$][A-Za-z0-9._-]*")
+# Windows answers EINVAL for a name that no file can have.
+_NOTHING_THERE = errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP, errno.EINVAL
 
 
 def as_location(path: object, name: str) -> Location:
@@ -87,21 +91,57 @@ def lies_within(path: Location, folder: Location) -> bool:
     return inner.is_relative_to(outer)
 
 
+def is_absence(error: OSError) -> bool:
+    """Whether the error says that nothing is at a path. Any other leaves that unknown."""
+    return error.errno in _NOTHING_THERE
+
+
+def unreadable(path: object, error: OSError) -> StorageError:
+    return StorageError(f"{error.filename or path} cannot be read: {error.strerror or error}.")
+
+
+def stat_of(path: str | os.PathLike[str], *, follow_symlinks: bool = True) -> os.stat_result | None:
+    """None if nothing is there. Unlike `os.path`'s tests, it raises StorageError if the disk cannot say."""
+    try:
+        return os.stat(path, follow_symlinks=follow_symlinks)  # noqa: PTH116
+    except ValueError:  # no file can have this name
+        return None
+    except OSError as error:
+        if is_absence(error):
+            return None
+        raise unreadable(path, error) from error
+
+
 def is_file(path: Location) -> bool:
-    # Path.is_file raises for a name that is too long.
-    return os.path.isfile(path) if isinstance(path, Path) else path.is_file()  # noqa: PTH113
+    if isinstance(path, BucketPath):
+        return path.is_file()
+    return (found := stat_of(path)) is not None and stat.S_ISREG(found.st_mode)
+
+
+def is_folder(path: Location) -> bool:
+    if isinstance(path, BucketPath):
+        return path.is_dir()
+    return (found := stat_of(path)) is not None and stat.S_ISDIR(found.st_mode)
 
 
 def is_no_folder(path: Location) -> bool:
     """Whether something else is there right now."""
     if isinstance(path, Path):
-        return os.path.lexists(path) and not os.path.isdir(path)  # noqa: PTH112 - Path.is_dir can raise
+        return stat_of(path, follow_symlinks=False) is not None and not is_folder(path)
     # An empty object may stand for the folder.
     return bool(path.key and (entry := path.bucket.head(path.key)) and entry.size)
 
 
 def may_enter(folder: Location) -> bool:
-    return os.access(folder, os.R_OK | os.X_OK) if isinstance(folder, Path) else True
+    """False for a folder that is closed to this user, such as lost+found."""
+    if isinstance(folder, BucketPath) or os.access(folder, os.R_OK | os.X_OK):
+        return True
+    try:
+        os.scandir(folder).close()  # `access` gives no reason, and a failing disk is not a closed folder
+    except OSError as error:
+        if not (is_absence(error) or isinstance(error, PermissionError)):
+            raise unreadable(folder, error) from error
+    return False
 
 
 def size_of(file: Location) -> int:
@@ -119,19 +159,30 @@ def folders_in(folder: Location) -> Iterator[str]:
     """Their names. A folder of a million images does not cost a system call for each."""
     if isinstance(folder, Path):
         with os.scandir(folder) as entries:
-            yield from (each.name for each in entries if (os.path.isdir(each) if each.is_symlink() else each.is_dir()))  # noqa: PTH112
+            yield from (
+                each.name for each in entries if (_links_to_folder(each) if each.is_symlink() else each.is_dir())
+            )
     else:
         yield from sorted(folder.content().folders)
+
+
+def _links_to_folder(link: os.DirEntry[str]) -> bool:
+    try:
+        return link.is_dir()
+    except OSError as error:
+        if is_absence(error) or isinstance(error, PermissionError):
+            return False
+        raise
 
 
 def versions(path: Location) -> list[tuple[str, int, int | str]]:
     """Of a file, or of each file in a folder: the name, the size, and what changes when it is written."""
     if isinstance(path, BucketPath):
         files = path.content().files or ({path.name: entry} if (entry := path.entry()) else {})
-        return sorted((name, *entry) for name, entry in files.items())
-    found: list[Path | os.DirEntry[str]] = list(os.scandir(path)) if os.path.isdir(path) else [path]  # noqa: PTH112
-    stats = sorted((file.name, file.stat()) for file in found if os.path.isfile(file))  # noqa: PTH113
-    return [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats]
+        return sorted((name, entry.size, entry.version) for name, entry in files.items())
+    found: list[Path | os.DirEntry[str]] = list(os.scandir(path)) if is_folder(path) else [path]
+    stats = ((file.name, stat_of(file)) for file in found)
+    return sorted((name, each.st_size, each.st_mtime_ns) for name, each in stats if each and stat.S_ISREG(each.st_mode))
 
 
 def read_each(place: Location, read: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:

@@ -27,6 +27,8 @@ class Entry(NamedTuple):
 
     size: int
     version: str
+    modified: float
+    """In seconds since 1970."""
 
 
 class Failure(Exception):
@@ -119,7 +121,7 @@ def is_set(*variables: str) -> bool:
 
 
 def _entry(found: Any) -> Entry:
-    return Entry(found["size"], found["e_tag"] or str(found["last_modified"]))
+    return Entry(found["size"], found["e_tag"] or str(found["last_modified"]), found["last_modified"].timestamp())
 
 
 def _entries(found: Iterable[Any]) -> dict[str, Entry]:

@@ -1,59 +1,61 @@
 """PNG, JPEG and EXR files as arrays. A header's size is checked before anything is allocated."""
 
+import contextlib
 import io
+import os
 import struct
 from collections.abc import Callable
-from typing import IO, Any
+from pathlib import Path
+from typing import IO, Any, TypeVar
 
 import imagecodecs
 import numpy as np
 import OpenEXR
 
-from gtpipe.perception.buckets.bucket import BucketError
-from gtpipe.perception.buckets.path import BucketPath
+from gtpipe.errors import StorageError
 from gtpipe.perception.element_type import Array
-from gtpipe.perception.formats.files import Damage, Fault, read_bytes
+from gtpipe.perception.formats.files import Damage, Fault, is_system_failure, read_bytes
 from gtpipe.perception.formats.limits import MAX_IMAGE_BYTES, MAX_PIXELS
-from gtpipe.perception.locations import Location, size_of
+from gtpipe.perception.locations import Location, is_absence, size_of, unreadable
 
 Size = tuple[int, int]
 """Height and width."""
+
+_Result = TypeVar("_Result")
 
 _PNG, _JPEG, _EXR = b"\x89PNG\r\n\x1a\n", b"\xff\xd8\xff", b"v/1\x01"
 _PNG_SIZE = struct.Struct(">16xII")
 _EXR_TILED, _EXR_DEEP_OR_MULTIPART = 0x02, 0x18  # in the second byte of the version field
 _EXR_SOLE_CHANNELS = ("Y", "Z")
 _EXR_CUT_OFF = "the EXR is cut off or damaged"
+_DECODER_ERRORS = OSError, RuntimeError, SyntaxError, ValueError, struct.error
+# What a decoder may need besides the pixels.
+_WORKING_BYTES = 32 << 20
 
 
 def decode_colors(path: Location, size: Size, *, exact: bool = False) -> Array:
     """RGB or RGBA bytes. With `exact`, a lossy file is refused."""
     data = read_bytes(path, MAX_IMAGE_BYTES)
     if data.startswith(_PNG):
-        return _decode_png(data, size)
+        return _as_rgb_bytes(
+            _decoded(lambda: _decode_png(data, size), 8 * size[0] * size[1], "the PNG is cut off or damaged")
+        )
     if not data.startswith(_JPEG):
         raise Damage("the file is neither a PNG nor a JPEG")
     if exact:
         raise Damage("the mask is a JPEG, whose compression changes the colours that name the labels")
-    return _decode_jpeg(data, size)
+    return _decoded(lambda: _decode_jpeg(data, size), 12 * size[0] * size[1], "the JPEG is cut off or damaged")
 
 
 def decode_floats(path: Location, size: Size, channels: int) -> list[Array]:
     """The first `channels` of an EXR's R, G and B, each as a plane of halves or floats."""
-    exr = _whole_exr(path)
-    try:
-        header = OpenEXR.File(exr(), header_only=True).header()
-        _check_size(_exr_size(header), size)
-        present = [channel.name for channel in header["channels"]]
-        names = _exr_channel_names(present, channels)
-        if 4 * len(present) * size[0] * size[1] > MAX_IMAGE_BYTES:
-            raise Damage(f"the EXR's {len(present)} channels exceed the limit of {MAX_IMAGE_BYTES:,} bytes")
-        parts = OpenEXR.File(exr(), separate_channels=True).parts
-    except (RuntimeError, ValueError) as error:
-        raise Damage(_EXR_CUT_OFF) from error
-    if not parts:  # This is how the library reports damaged pixels.
-        raise Damage(_EXR_CUT_OFF)
-    planes: list[Array] = [parts[0].channels[name].pixels for name in names]
+    exr = _Exr(path)
+    found, present = exr.header()
+    _check_size(found, size)
+    names = _exr_channel_names(present, channels)
+    if (nbytes := 4 * len(present) * size[0] * size[1]) > MAX_IMAGE_BYTES:
+        raise Damage(f"the EXR's {len(present)} channels exceed the limit of {MAX_IMAGE_BYTES:,} bytes")
+    planes = exr.planes(names, nbytes)
     if any(plane.dtype.kind != "f" or plane.shape != size for plane in planes):
         raise Damage("the EXR's channels are subsampled or hold integers, not a float for each pixel")
     return planes
@@ -64,10 +66,12 @@ def png_size(path: Location) -> Size | None:
     try:
         with path.open("rb") as file:
             return _png_size(file.read(_PNG_SIZE.size))
-    except BucketError:
-        raise
-    except (OSError, ValueError):
+    except (IsADirectoryError, ValueError):
         return None
+    except OSError as error:
+        if is_absence(error):
+            return None
+        raise error if isinstance(error, StorageError) else unreadable(path, error) from None
 
 
 def _png_size(start: bytes) -> Size | None:
@@ -83,21 +87,12 @@ def header_size(path: Location) -> Size:
         start = file.read(_PNG_SIZE.size)
     if not start.startswith((_PNG, _JPEG, _EXR)):
         raise Damage("the file is not a PNG, a JPEG or an EXR" if start else "the file is empty")
-    size = _png_size(start)
-    try:
-        if start.startswith(_EXR):
-            size = _exr_size(OpenEXR.File(_whole_exr(path)(), header_only=True).header())
-        elif start.startswith(_JPEG):
-            from PIL.JpegImagePlugin import JpegImageFile
-
-            with path.open("rb") as file, JpegImageFile(file) as image:
-                size = image.height, image.width
-    except BucketError:
-        raise
-    except (OSError, RuntimeError, SyntaxError, ValueError):
-        pass
+    cause = "the image's header is cut off or damaged"
+    if start.startswith(_EXR):
+        return checked_size(_Exr(path).header()[0], "the image")
+    size = _decoded(lambda: _jpeg_size(path), 0, cause) if start.startswith(_JPEG) else _png_size(start)
     if size is None:
-        raise Damage("the image's header is cut off or damaged")
+        raise Damage(cause)
     return checked_size(size, "the image")
 
 
@@ -108,9 +103,20 @@ def checked_size(size: Size, what: str) -> Size:
     return size
 
 
-def _exr_size(header: Any) -> Size:
-    (left, top), (right, bottom) = (corner.tolist() for corner in header["dataWindow"])
-    return bottom - top + 1, right - left + 1
+def _decoded(decode: Callable[[], _Result], nbytes: int, cause: str) -> _Result:
+    """The result of `decode`, which needs about `nbytes` of memory. Raises Damage only if the file is to blame.
+
+    The libraries report a failed allocation as they do a damaged file. So a failure counts only if there is
+    memory enough for the work, and if it repeats, since another thread may have held that memory just then.
+    """
+    for _ in range(2):
+        try:
+            return decode()
+        except _DECODER_ERRORS as error:
+            if is_system_failure(error):
+                raise
+        np.empty(nbytes + _WORKING_BYTES, np.uint8)  # raises MemoryError
+    raise Damage(cause)
 
 
 def _check_size(found: Size, stated: Size) -> None:
@@ -120,12 +126,13 @@ def _check_size(found: Size, stated: Size) -> None:
 
 
 def _decode_png(data: bytes, size: Size) -> Array:
-    try:
-        width, height = _PNG_SIZE.unpack_from(data)
-        _check_size((height, width), size)
-        pixels: Array = imagecodecs.png_decode(data).reshape(*size, -1)
-    except (struct.error, RuntimeError, ValueError) as error:
-        raise Damage("the PNG is cut off or damaged") from error
+    width, height = _PNG_SIZE.unpack_from(data)
+    _check_size((height, width), size)
+    pixels: Array = imagecodecs.png_decode(data).reshape(*size, -1)
+    return pixels
+
+
+def _as_rgb_bytes(pixels: Array) -> Array:
     if pixels.dtype != np.uint8:
         # Editors widen a byte to 16 bits by repeating it. Anything else would lose information here.
         if (pixels % 0x101).any():
@@ -140,12 +147,16 @@ def _decode_jpeg(data: bytes, size: Size) -> Array:
     # Pillow, because imagecodecs fills the rest of a cut-off JPEG with grey.
     from PIL.JpegImagePlugin import JpegImageFile
 
-    try:
-        image = JpegImageFile(io.BytesIO(data))
-        _check_size((image.height, image.width), size)
-        return np.array(image.convert("RGB"))
-    except (OSError, SyntaxError, ValueError) as error:
-        raise Damage("the JPEG is cut off or damaged") from error
+    image = JpegImageFile(io.BytesIO(data))
+    _check_size((image.height, image.width), size)
+    return np.array(image.convert("RGB"))
+
+
+def _jpeg_size(path: Location) -> Size:
+    from PIL.JpegImagePlugin import JpegImageFile
+
+    with path.open("rb") as file, JpegImageFile(file) as image:
+        return image.height, image.width
 
 
 def _exr_channel_names(present: list[str], count: int) -> list[str]:
@@ -158,14 +169,44 @@ def _exr_channel_names(present: list[str], count: int) -> list[str]:
     raise Damage(f"the EXR has the channels {', '.join(present)}, but should have {', '.join(wanted)}")
 
 
-def _whole_exr(path: Location) -> Callable[[], Any]:
-    """What makes the library's argument. It reads a disk fastest by itself, and a bucket's file is fetched once."""
-    if isinstance(path, BucketPath):
-        content = read_bytes(path, MAX_IMAGE_BYTES)
-        _check_exr_is_whole(io.BytesIO(content), len(content))
-        return lambda: io.BytesIO(content)
-    _check_exr_is_whole(path.open("rb"), size_of(path))
-    return lambda: str(path)
+class _Exr:
+    """An EXR file that is not cut off."""
+
+    def __init__(self, path: Location) -> None:
+        self._path = path
+        # The library reads a disk fastest by itself. A bucket's file is fetched once.
+        self._content = None if isinstance(path, Path) else read_bytes(path, MAX_IMAGE_BYTES)
+        if self._content is None:
+            _check_exr_is_whole(path.open("rb"), size_of(path))
+        else:
+            _check_exr_is_whole(io.BytesIO(self._content), len(self._content))
+
+    def header(self) -> tuple[Size, list[str]]:
+        """The size and the names of the channels."""
+
+        def read(source: Any) -> tuple[Size, list[str]]:
+            header = OpenEXR.File(source, header_only=True).header()
+            (left, top), (right, bottom) = (corner.tolist() for corner in header["dataWindow"])
+            return (bottom - top + 1, right - left + 1), [channel.name for channel in header["channels"]]
+
+        return self._read(read, 0)
+
+    def planes(self, names: list[str], nbytes: int) -> list[Array]:
+        def read(source: Any) -> list[Array]:
+            if not (parts := OpenEXR.File(source, separate_channels=True).parts):
+                raise ValueError("no pixels")  # this is how the library reports any failure to read them
+            return [parts[0].channels[name].pixels for name in names]
+
+        return self._read(read, nbytes)
+
+    def _read(self, read: Callable[[Any], _Result], nbytes: int) -> _Result:
+        if self._content is None:
+            with contextlib.suppress(*_DECODER_ERRORS):
+                return read(os.fsencode(str(self._path)))  # as bytes, since a path need not be UTF-8
+            # The library does not tell a failing disk from a damaged file, and Python does.
+            self._content = read_bytes(self._path, MAX_IMAGE_BYTES)
+        content = self._content
+        return _decoded(lambda: read(io.BytesIO(content)), nbytes, _EXR_CUT_OFF)
 
 
 def _check_exr_is_whole(file: IO[bytes], length: int) -> None:

@@ -1,5 +1,6 @@
 """Reading a source's files, with errors that name the file, the cause and the remedy."""
 
+import errno
 import json
 import posixpath
 import re
@@ -12,7 +13,7 @@ import xxhash
 
 from gtpipe.errors import DataError, GtpipeError, StorageError
 from gtpipe.perception.formats.limits import MAX_JSON_BYTES, MAX_JSON_DEPTH
-from gtpipe.perception.locations import Location, size_of, versions
+from gtpipe.perception.locations import Location, size_of, unreadable, versions
 
 _TOO_DEEP = f"its JSON is nested deeper than the limit of {MAX_JSON_DEPTH} levels"
 
@@ -52,7 +53,14 @@ def storage_errors(path: Location) -> Iterator[None]:
     except GtpipeError:
         raise
     except OSError as error:
-        raise StorageError(f"{error.filename or path} cannot be read: {error.strerror or error}.") from error
+        raise unreadable(path, error) from error
+
+
+def is_system_failure(error: BaseException) -> bool:
+    """Whether what a parser raised is the fault of memory, a disk or a bucket, and so says nothing about the file."""
+    # Libraries raise an OSError with no number for bad content, and a damaged offset makes `seek` raise EINVAL.
+    is_from_the_disk = isinstance(error, OSError) and error.errno not in (None, errno.EINVAL)
+    return is_from_the_disk or isinstance(error, MemoryError | StorageError)
 
 
 @contextmanager

@@ -6,13 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gtpipe.errors import GtpipeError
-from gtpipe.perception.buckets.bucket import BucketError
 from gtpipe.perception.captures import Cell
 from gtpipe.perception.element_type import Array, ElementType
 from gtpipe.perception.formats.colors import OPAQUE, alpha_plane, colors_to_ids, copy_rgb
 from gtpipe.perception.formats.decoders import Size, decode_colors, decode_floats
-from gtpipe.perception.formats.files import reading
+from gtpipe.perception.formats.files import DamagedFileError, reading
 from gtpipe.perception.locations import Location
 
 
@@ -98,9 +96,7 @@ def shows_transparency(path: Location, size: Size) -> bool:
     try:
         with reading(path):
             pixels = decode_colors(path, size)
-    except BucketError:
-        raise
-    except GtpipeError:
+    except DamagedFileError:
         return False
     return bool(pixels[..., 3:].min(initial=OPAQUE) < OPAQUE)
 
