@@ -22,7 +22,8 @@ from gtpipe.perception.sink import ShardRecord
 from gtpipe.perception.store import names
 from gtpipe.perception.store.bucket_claim import BucketClaim
 from gtpipe.perception.store.bucket_files import BucketFiles
-from gtpipe.perception.store.contents import ExportCommit, exported_files, remove
+from gtpipe.perception.store.contents import remove
+from gtpipe.perception.store.export_list import ExportCommit, read_list
 from gtpipe.perception.store.files import Files, StoredFile
 
 
@@ -81,7 +82,7 @@ class BucketExport(ExportSink):
             files.copy(source, sizes.get(source, 0), name)
 
         try:
-            if wanted := exported_files(files, commit.staged_list):
+            if wanted := set(read_list(files, commit.staged_list)):
                 # Other programs read no list, so an old file that stays is not harmless.
                 remove(files.delete_or_raise, present - staged - marks - wanted)
                 for _ in concurrently(lambda name: copy(sources[name], name), sources):

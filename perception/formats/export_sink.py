@@ -15,6 +15,8 @@ from gtpipe.perception.locations import Location
 from gtpipe.perception.schema import Schema
 from gtpipe.perception.sink import OnDamage, ShardRecord, Sink, stop
 from gtpipe.perception.store import names
+from gtpipe.perception.store.contents import check_not_emptied
+from gtpipe.perception.store.export_list import list_line
 from gtpipe.perception.store.files import Files, StoredFile
 
 
@@ -70,6 +72,7 @@ class ExportSink(Sink):
         provenance: Sequence[Mapping[str, Any]] = (),
         skipped: Sequence[Skipped] = (),
     ) -> Schema:
+        check_not_emptied(Files.at(self._path), shards)
         self._exporter.skipped = skipped
         self._commit(sorted(shards, key=lambda shard: shard.number))
         return self._exporter.schema
@@ -103,7 +106,7 @@ class ExportSink(Sink):
         def lines() -> Iterator[bytes]:
             for file in files:
                 self.bytes_written += file.size
-                yield json.dumps(exported_name(file)).encode() + b"\n"
+                yield list_line(file._replace(name=exported_name(file)))
 
         self._work.write(f"{folder}/{names.EXPORT_LIST}", lines())
 

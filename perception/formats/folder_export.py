@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import stat
 import threading
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -12,19 +13,22 @@ import xxhash
 from gtpipe.errors import ArgumentError
 from gtpipe.perception.formats.export_sink import ExportSink, Stage, clash, exported_name
 from gtpipe.perception.formats.exporter import Exporter, name_part
+from gtpipe.perception.locations import is_folder
 from gtpipe.perception.schema import Schema
 from gtpipe.perception.sink import ShardRecord
 from gtpipe.perception.store import names
 from gtpipe.perception.store.claim import Claim
 from gtpipe.perception.store.contents import replaceable_files
+from gtpipe.perception.store.export_list import EditCheck
 from gtpipe.perception.store.files import LocalFiles, StoredFile, unwritable
+from gtpipe.perception.store.permissions import copy_mode, copy_owner
 
 _NEW, _OLD, _TRASH = "new", "old", "trash"
 _NAME_LOCKS = [threading.Lock() for _ in range(64)]
 
 
 class FolderExport(ExportSink):
-    _of_the_claimant = "_claim", "_kept", "_is_claimant"
+    _of_the_claimant = "_claim", "_kept", "_is_claimant", "_check_unedited"
     _is_claimant = False
     _path: Path
     _work: LocalFiles
@@ -38,6 +42,8 @@ class FolderExport(ExportSink):
             )
         self._overwrite, self._is_claimant = overwrite, True
         durable = bool(replaceable_files(path, overwrite))
+        self._check_unedited = EditCheck(LocalFiles(path))
+        self._check_unedited()
         work = LocalFiles(path.with_name(f".{name_part(path.name)}.gtpipe-unfinished"), durable)
         super().__init__(path, work, names.new_writer(), schema, exporter)
         self._claim = Claim(self._work, job, path)
@@ -48,6 +54,8 @@ class FolderExport(ExportSink):
         self._claim.take()
         self._restore_old()
         replaceable_files(self._path, self._overwrite)
+        # So the staged files are no more readable than they will be, and inherit the same group.
+        self._give_permissions(self._work.root, also=stat.S_IRWXU)
         self.resumed = self._claim.noted(self._is_whole)
         self._kept = dict(self.resumed)
         self._tidy(self._kept.values())
@@ -99,6 +107,8 @@ class FolderExport(ExportSink):
             other = Claim(LocalFiles(self._path), None, self._path)
             other.take()  # raises if a dataset is being written there right now
             other.release()
+        self._check_unedited()
+        self._give_permissions(self._work.root / _NEW)
         try:
             if self._path.exists():
                 self._path.rename(self._work.root / _OLD)
@@ -106,6 +116,24 @@ class FolderExport(ExportSink):
         except OSError as error:
             raise unwritable(self._path, error) from error
         self._kept = {}
+
+    def _give_permissions(self, folder: Path, also: int = 0) -> None:
+        """Those of the destination, if it exists, with the bits of `also` added to its mode."""
+        if not is_folder(self._path):
+            return
+        try:
+            try:
+                copy_owner(self._path, folder)
+            except PermissionError:
+                raise ArgumentError(
+                    f"An export replaces {self._path} as a whole, and you may not give the new folder the same owner "
+                    "and group. Name a folder inside it, or delete it first."
+                ) from None
+            copy_mode(self._path, folder)
+            if (mode := folder.stat().st_mode) & also != also:
+                folder.chmod(mode | also)
+        except OSError as error:
+            raise unwritable(folder, error) from error
 
     def _restore_old(self) -> None:
         """Undo a swap that got half way, or finish one that is complete."""

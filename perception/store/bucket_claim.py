@@ -17,15 +17,8 @@ from gtpipe.perception.sink import ShardRecord
 from gtpipe.perception.store import names
 from gtpipe.perception.store.bucket_files import BucketFiles
 from gtpipe.perception.store.claim import Journal
-from gtpipe.perception.store.contents import (
-    ExportCommit,
-    files_of,
-    lost_race,
-    remove,
-    removed_meanwhile,
-    replaceable_files,
-    unfinished_exports,
-)
+from gtpipe.perception.store.contents import files_of, lost_race, remove, removed_meanwhile, replaceable_files
+from gtpipe.perception.store.export_list import EditCheck, ExportCommit, unfinished_exports
 from gtpipe.perception.store.manifest import load_manifest
 
 # How often a writer looks whether it has already lost.
@@ -45,6 +38,8 @@ class BucketClaim:
 
     def __init__(self, files: BucketFiles, overwrite: bool, job: str | None) -> None:
         replaceable_files(files.root, overwrite)
+        self._check_unedited = EditCheck(files)
+        self._check_unedited()
         self.files, self.writer, self._overwrite, self._job = files, names.new_writer(), overwrite, job
         self._marker = names.writer_file(self.writer)
         self.witness = files.root / self._marker
@@ -93,6 +88,7 @@ class BucketClaim:
         """Create the commit's file. Gives gtpipe's files of just before, none of which a later writer can need."""
         try:
             present = set(replaceable_files(self.files.root, self._overwrite))
+            self._check_unedited()
         finally:
             self.check_not_lost()
         if missing := set(needed) - present:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import io
 import tempfile
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -16,7 +16,7 @@ from gtpipe.perception.buckets.concurrency import ReadAhead, Span, concurrently
 from gtpipe.perception.buckets.path import BucketPath, opened
 from gtpipe.perception.buckets.requests import PAGE
 from gtpipe.perception.element_type import Array
-from gtpipe.perception.store.files import Files, NewFile, StoredFile, unwritable
+from gtpipe.perception.store.files import Files, FileStat, NewFile, StoredFile, unwritable
 
 _HELD_IN_MEMORY = 8 << 20
 # S3 copies no more in one request.
@@ -85,6 +85,11 @@ class BucketFiles(Files):
     def sizes(self, folder: str = "") -> dict[str, int]:
         """Of every file in `folder`, which is as for `list`."""
         return {folder + name: entry.size for name, entry in self._bucket.walk((self.root / folder).key)}
+
+    def stats(self, names: Collection[str]) -> dict[str, FileStat]:
+        wanted = set(names)
+        found = self._bucket.walk(self.root.key)
+        return {name: FileStat(each.size, each.modified, each.version) for name, each in found if name in wanted}
 
     def has(self, name: str) -> bool:
         return self._bucket.head(self._prefix + name) is not None

@@ -1,44 +1,23 @@
 """What a destination already holds, and which of it is gtpipe's to replace."""
 
-import contextlib
 import itertools
-import json
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterable
 
-from gtpipe.errors import DataError, DestinationExistsError, StorageError
-from gtpipe.perception.buckets.bucket import BucketError
+from gtpipe.errors import DataError, DestinationExistsError
 from gtpipe.perception.locations import Location, is_no_folder
 from gtpipe.perception.sink import ShardRecord
 from gtpipe.perception.store import names
+from gtpipe.perception.store.export_list import read_list
+from gtpipe.perception.store.export_list import unfinished_exports as unfinished_exports
 from gtpipe.perception.store.files import Files, StoredFile
 from gtpipe.perception.store.manifest import is_unfinished, load_manifest, shard_from_text
 
 
-class ExportCommit(NamedTuple):
-    """In a bucket: the staged shards that an export consists of. The last holds the list of all its files."""
-
-    job: str | None
-    shards: list[str]
-
-    @property
-    def staged_list(self) -> str:
-        return f"{names.STAGE}{self.shards[-1]}/{names.EXPORT_LIST}"
-
-
-def unfinished_exports(files: Files) -> dict[int, ExportCommit]:
-    """By number, those that are committed but not yet copied into place."""
-    found = {}
-    for name in filter(names.EXPORT_COMMIT.fullmatch, files.list(names.EXPORT_COMMITS)):
-        with contextlib.suppress(ValueError, TypeError, LookupError, RecursionError):
-            commit = ExportCommit(**json.loads(files.read(name)))
-            if all(map(names.SHARD.fullmatch, commit.shards)) and files.has(commit.staged_list):
-                found[names.commit_numbers([name])[0]] = commit
-    return found
-
-
 def replaceable_files(path: Location, overwrite: bool) -> list[str]:
-    """The files at `path` that gtpipe wrote. Raises if there are others, or finished ones without `overwrite`."""
+    """The files at `path` that gtpipe wrote, and a trainer's caches of them, which must not outlive them.
+
+    Raises if there are others, or finished ones without `overwrite`.
+    """
     files = Files.at(path)
     is_empty = next(files.list(), None) is None  # first, since only a listing's error says what is wrong with a bucket
     if is_no_folder(files.root):
@@ -47,11 +26,11 @@ def replaceable_files(path: Location, overwrite: bool) -> list[str]:
         return []
     arriving = unfinished_exports(files).values()
     lists = [names.EXPORT_LIST, *(commit.staged_list for commit in arriving)]
-    exported, present = set().union(*(exported_files(files, each) for each in lists)), []
+    exported, present = set().union(*(read_list(files, each) for each in lists)), []
     for name in files.list():
-        if name in exported or names.WRITTEN_BY_GTPIPE.fullmatch(name):
+        if name in exported or names.WRITTEN_BY_GTPIPE.fullmatch(name) or _is_trainers_cache(name, exported):
             present.append(name)
-        elif not names.LITTER.fullmatch(name):
+        elif not (names.LITTER.fullmatch(name) or names.LABEL_CACHE.fullmatch(name)):
             raise _foreign(files, name)
     manifests = [name for name in present if names.MANIFEST.fullmatch(name)]
     is_at_issue = present and not overwrite and not arriving
@@ -72,14 +51,25 @@ def _is_begun(files: Files, present: list[str]) -> bool:
     return is_unfinished(files) or all(name.startswith(names.STAGE) for name in present)
 
 
-def exported_files(files: Files, list_name: str) -> set[str]:
-    """What an export says that it consists of."""
+def _is_trainers_cache(name: str, exported: Collection[str]) -> bool:
+    if image := names.IMAGE_CACHE.fullmatch(name):
+        return any(image[1] + suffix in exported for suffix in (".png", ".jpg"))
+    return bool(exported and names.LABEL_CACHE.fullmatch(name))
+
+
+def check_not_emptied(files: Files, shards: Iterable[ShardRecord]) -> None:
+    """Raise if these shards have no row, and would replace a result that may have some."""
+    if any(shard.rows for shard in shards):
+        return
     try:
-        return {names.EXPORT_LIST, *map(json.loads, files.read(list_name).splitlines())}
-    except BucketError:
-        raise
-    except (StorageError, ValueError, TypeError, RecursionError):
-        return set()
+        is_worth_keeping = files.has(names.EXPORT_LIST) or bool(load_manifest(files).shards)
+    except DataError:
+        return
+    if is_worth_keeping:
+        raise DestinationExistsError(
+            f"The new result has no rows, so the one in {files.root} was kept. Check the pipeline's filters against "
+            "`gtpipe info`, or delete the old result yourself."
+        )
 
 
 def remove(delete: Callable[..., None], doomed: Iterable[str]) -> None:

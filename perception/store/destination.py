@@ -12,6 +12,7 @@ from gtpipe.perception.sink import ShardRecord
 from gtpipe.perception.store import names
 from gtpipe.perception.store.claim import Claim
 from gtpipe.perception.store.contents import files_of, lost_race, remove, removed_meanwhile, replaceable_files
+from gtpipe.perception.store.export_list import EditCheck
 from gtpipe.perception.store.files import LocalFiles
 from gtpipe.perception.store.manifest import is_unfinished, load_manifest
 
@@ -23,6 +24,8 @@ class Destination:
         present = replaceable_files(path, overwrite)
         # Waiting for the disk is slow, and a power cut can lose only what is being replaced.
         self.files = LocalFiles(path, durable=overwrite and bool(present))
+        self._check_unedited = EditCheck(self.files)
+        self._check_unedited()
         self.writer, self.witness = names.new_writer(), self.files.root / names.LOCK
         self._overwrite, self._was_unfinished = overwrite, is_unfinished(self.files)
         self._claim = Claim(self.files, job, path)
@@ -54,6 +57,7 @@ class Destination:
             raise lost_race(self.files)
         if missing := set(needed) - present:
             raise removed_meanwhile(self.files, min(missing))
+        self._check_unedited()
         if not self.files.publish(names.manifest_file(self._number), manifest):
             raise lost_race(self.files)
         self._remove(present.union(self._old or ()).difference(needed))

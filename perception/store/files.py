@@ -5,7 +5,7 @@ import functools
 import os
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -15,7 +15,7 @@ import xxhash
 
 from gtpipe.errors import DataError, GtpipeError, StorageError
 from gtpipe.perception.element_type import Array
-from gtpipe.perception.locations import Location
+from gtpipe.perception.locations import Location, stat_of
 
 # Well under macOS's default limit of 256 descriptors, even with a few datasets open.
 _KEPT_OPEN = 48
@@ -29,6 +29,15 @@ class StoredFile(NamedTuple):
     name: str
     size: int
     checksum: int
+
+
+class FileStat(NamedTuple):
+    """A file as it is now."""
+
+    size: int
+    modified: float
+    version: Hashable
+    """It changes whenever the file is written."""
 
 
 class Files(ABC):
@@ -48,6 +57,10 @@ class Files(ABC):
 
     @abstractmethod
     def has(self, name: str) -> bool: ...
+
+    @abstractmethod
+    def stats(self, names: Collection[str]) -> dict[str, FileStat]:
+        """Of those that exist."""
 
     @abstractmethod
     def open(self, file: StoredFile) -> contextlib.AbstractContextManager[IO[bytes]]:
@@ -117,12 +130,13 @@ class Files(ABC):
             raise self.damaged(file.name, f"it has {size:,} bytes, but {file.size:,} were written")
 
     def _unreadable(self, name: str, error: OSError) -> GtpipeError:
-        if isinstance(error, FileNotFoundError):
+        if isinstance(error, FileNotFoundError | NotADirectoryError):
             return DataError(
                 f"{self.root / name} is missing. If the dataset was replaced while open, open it again; "
                 "otherwise restore the file from a copy."
             )
-        return StorageError(f"Cannot read {self.root / name}: {error.strerror or error}. Check its permissions.")
+        remedy = "Check its permissions" if isinstance(error, PermissionError) else "Check the drive, and try again"
+        return StorageError(f"Cannot read {self.root / name}: {error.strerror or error}. {remedy}.")
 
 
 class LocalFiles(Files):
@@ -223,7 +237,14 @@ class LocalFiles(Files):
                 yield from self.list(f"{name}/")
 
     def has(self, name: str) -> bool:
-        return os.path.lexists(self.root / name)
+        return stat_of(self._prefix + name, follow_symlinks=False) is not None
+
+    def stats(self, names: Collection[str]) -> dict[str, FileStat]:
+        return {
+            name: FileStat(found.st_size, found.st_mtime, (found.st_size, found.st_mtime_ns, found.st_ctime_ns))
+            for name in names
+            if (found := stat_of(self._prefix + name))
+        }
 
     def delete(self, *names: str) -> None:
         for name in names:
@@ -311,7 +332,7 @@ class _Descriptor:
 
 def _map(path: str) -> Array:
     # Unlike the standard library's, Arrow's mapping holds no descriptor once the file is closed.
-    with pa.memory_map(path) as file:
+    with pa.memory_map(os.fsencode(path)) as file:
         return np.frombuffer(file.read_buffer(), np.uint8)
 
 

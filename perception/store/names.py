@@ -7,7 +7,7 @@ from collections.abc import Iterable
 MANIFESTS, CAPTURES, TENSORS = "manifest/", "captures/", "tensors/"
 LOCK = "unfinished.gtpipe"
 EXPORT_LIST = ".gtpipe-export"
-"""In a folder of another format: the name of each file that gtpipe wrote, as a line of JSON."""
+"""In a folder of another format: each file that gtpipe wrote, with its size and checksum, as a line of JSON."""
 STAGE, EXPORT_COMMITS = ".gtpipe-unfinished/", ".gtpipe-commits/"
 """In a bucket's export: its files until they are put in place, and which writer's those are."""
 
@@ -26,8 +26,11 @@ WRITTEN_BY_GTPIPE = re.compile(
     rf"{MARKER.pattern}|{MANIFEST.pattern}(\.[0-9a-f]{{8}}\.tmp)?"
     rf"|{EXPORT_COMMIT.pattern}|{_OF_A_SHARD.pattern}"
 )
-# File managers leave these in any folder that they show, and Ultralytics its cache beside the labels.
-LITTER = re.compile(r"(.*/)?(\.DS_Store|\._[^/]*|Thumbs\.db|desktop\.ini)|labels/[^/]*\.cache")
+# File managers leave these in any folder that they show.
+LITTER = re.compile(r"(.*/)?(\.DS_Store|\._[^/]*|Thumbs\.db|desktop\.ini)")
+# Ultralytics keeps the parsed labels beside them, and with cache="disk" each decoded image beside its file.
+LABEL_CACHE = re.compile(r"labels(/[^/]*)?\.cache(\.npy)?")
+IMAGE_CACHE = re.compile(r"(images/.*)\.npy")
 
 _WINDOWS_DEVICE = re.compile(r"con|prn|aux|nul|com[0-9]|lpt[0-9]")
 

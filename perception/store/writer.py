@@ -22,6 +22,7 @@ from gtpipe.perception.store.bucket_claim import BucketDestination
 from gtpipe.perception.store.bucket_files import BucketFiles
 from gtpipe.perception.store.captures_file import CapturesWriter, parquet_schema
 from gtpipe.perception.store.cells import PackedCell, UnsealedCell, element_dtype, index_array, shape_fault
+from gtpipe.perception.store.contents import check_not_emptied
 from gtpipe.perception.store.destination import Destination
 from gtpipe.perception.store.manifest import Layout, Manifest, Shard, column_fault, shard_from_text, shard_to_text
 from gtpipe.perception.store.tensor_file import EncodedCell, TensorFileWriter
@@ -107,6 +108,7 @@ class StoreWriter(Sink):
         skipped: Sequence[Skipped] = (),
     ) -> Schema:
         """The schema lacks the columns that no shard confirmed."""
+        check_not_emptied(self._files, shards)
         dropped = self._unconfirmed.difference(*(record.details["confirmed"] for record in shards))
         schema = self._schema.select(name for name in self._schema if name not in dropped)
         kept = {self._stored_names[name] for name in schema}
