@@ -6,10 +6,19 @@ import pyarrow.compute as pc
 import xxhash
 
 from gtpipe.perception.element_type import Array
+from gtpipe.pipelines.host import Group
 
 
-def key_hashes(*keys: pa.Array) -> Array:
-    texts = pc.binary_join_element_wise(*(key.cast(pa.string()) for key in keys), "\0").cast(pa.binary())
+def row_hashes(group: Group, runs: pa.Array, *other_keys: pa.Array) -> Array:
+    """A number for each row, from its key and from how often it has been processed.
+
+    Were a processed row to draw as its source did, a second `random_flip` would undo the first.
+    """
+    if group.histories:
+        distinct = runs.dictionary_encode()
+        histories = map(group.histories.of, distinct.dictionary.to_pylist())
+        runs = pa.array([f"{name}\0{times}" if times else name for name, times in histories]).take(distinct.indices)
+    texts = pc.binary_join_element_wise(*(key.cast(pa.string()) for key in (runs, *other_keys)), "\0").cast(pa.binary())
     return np.array(list(map(xxhash.xxh3_64_intdigest, texts.to_numpy(zero_copy_only=False))), np.uint64)
 
 

@@ -1,33 +1,34 @@
 """What a step works on: one capture's columns, as symbols and host values, before any data is read."""
 
 import dataclasses
+import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
 from gtpipe.errors import DataError, PipelineError, suggest
-from gtpipe.perception import kinds
+from gtpipe.perception import kinds, links
 from gtpipe.perception.captures import Cell, first_shape
 from gtpipe.perception.element_type import Array, ElementType
 from gtpipe.perception.kinds import Kind
+from gtpipe.perception.pictures import NORMALIZED as NORMALIZED
 from gtpipe.perception.schema import Column, Schema
 from gtpipe.pipelines import bridge, chance
+from gtpipe.pipelines.gaps import Gap, NoFrameSize, camera_sizes
 from gtpipe.pipelines.host import GROUP, Fed, Host, SourceColumn
-from gtpipe.pipelines.records import numbers
 from gtpipe.sentis.enums import DataType
 from gtpipe.sentis.graph.tracing import Constant, Symbol, TracingOps, ancestors
 from gtpipe.sentis.ops.declaration import Op
 from gtpipe.sentis.symbolic import DimLike, SymbolicTensorShape
 from gtpipe.sentis.tensor import TENSOR_CLASSES
 
-NORMALIZED = "normalized"
-"""The encoding of a picture whose details give its `mean` and `std`."""
 _PARAMS = {kinds.HEIGHT: "H", kinds.WIDTH: "W"}
+_LINKS = "objects", "camera", "mask", "derived_from", "superseded_by"
 _SUPPLIERS = {
     kinds.RGB: "a Perception camera that saves its RGB images",
     kinds.INSTANCE: "Unity's InstanceSegmentationLabeler",
@@ -41,6 +42,10 @@ _SUPPLIERS = {
     kinds.OCCLUSION: "Unity's OcclusionLabeler",
     kinds.CAMERA: "a Perception camera",
 }
+
+
+Origins = tuple[tuple[str, ...], ...]
+"""Groups of the source's columns. A column is null where all of any one group are."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +84,17 @@ class Entry:
         return cls(dataclasses.replace(column, element_type=element_type, shape=shape), value, size)
 
 
+class Count(NamedTuple):
+    """Something that a step counts, for a note in the run's result."""
+
+    note: str
+    value: Host
+    """A number for the group, or one for each capture."""
+    step: int
+    selections: int
+    """How many steps before it drop or multiply rows."""
+
+
 def symbolic_shape(column: Column) -> SymbolicTensorShape:
     names = column.dims or [""] * len(column.shape)
     return SymbolicTensorShape(
@@ -108,13 +124,21 @@ class _SeededOps(TracingOps):
 class Flow:
     """The columns as they stand between two steps."""
 
-    def __init__(self, schema: Schema, hidden: frozenset[str], absent: frozenset[str]) -> None:
+    def __init__(
+        self, schema: Schema, hidden: frozenset[str], gaps: frozenset[Gap], unselected: Collection[str] = ()
+    ) -> None:
         self.ops: TracingOps = _SeededOps(self._seed_tensor)
         self.hidden = hidden
         """Columns that the source is not sure to have, which messages leave out."""
-        self._absent = absent
-        self.optional: set[str] = set()
-        """The source columns that `lacks` was asked about. Captures without them get a plan of their own."""
+        self.unselected = set(unselected)
+        """Columns that the user did not open. They follow the steps and are measured on, but are not given."""
+        self._gaps = gaps
+        self.optional: set[Gap] = set()
+        """The gaps that steps have asked about. Captures that have any get a plan of their own."""
+        self._origins: dict[str, Origins] = {name: ((name,),) for name in schema}
+        """Of the columns that are host values."""
+        self._fed_origins: dict[Symbol, Origins] = {}
+        self.counts: list[Count] = []
         self.selections: list[Host] = []
         """A `Selection` for each step that drops or multiplies rows."""
         self.entries = {name: _source_entry(column) for name, column in schema.items()}
@@ -122,16 +146,14 @@ class Flow:
         """Host values that must be evaluated whenever the symbol is used."""
         self.size: Size | None = None
         """Once a step has set it."""
+        self.needs_size = False
+        """Whether a step has asked for the size of the frame."""
         self.witnesses: set[Host | Symbol] = set()
         """The masks and lists by which the last geometric step judged which objects are in the frame."""
-        pictures = (name for name, entry in self.entries.items() if entry.size)
-        self.no_size = (
-            "It has no image, so the size of its frame is unknown. To leave out such captures, start the pipeline "
-            f"with a 'filter_frames' step that has the key has = '{next(pictures, kinds.RGB.name)}'."
-        )
-        """What to say of a capture whose frame has no size."""
         self.step_number = 0
         self._uses_of_chance = Counter[int]()
+        self.drawn: set[Host] = set()
+        """The random numbers that steps have asked for."""
         self.unmoved: dict[Host, Host] = {}
         """For records that warps have moved, those before the warps."""
         self.shared: dict[Any, Any] = {}
@@ -175,21 +197,61 @@ class Flow:
                 described = " or ".join(map(str, wanted))
                 raise PipelineError(f"'{key}' must name a column of kind {described}, but '{name}' is {column.kind}.")
             return column
-        candidates = self.required(*wanted)
+        candidates = self.preferred(self.required(*wanted))
         if len({column.kind for column in candidates}) < len(candidates):
             raise PipelineError(f"Set '{key}' to one of {', '.join(column.name for column in candidates)}.")
         return next((column for column in candidates[:-1] if not self.lacks(column.name)), candidates[-1])
 
-    def lacks(self, name: str) -> bool:
-        """Whether a tensor column is null in the captures that this flow is for."""
-        value = self.entry(name).value
-        hosts = [value] if isinstance(value, Host) else [getattr(each, "host", None) for each in ancestors([value])]
-        sources = {host.name for host in hosts if isinstance(host, SourceColumn)}
-        self.optional |= sources
-        return not sources.isdisjoint(self._absent)
+    def preferred(self, columns: Iterable[Column]) -> list[Column]:
+        """The columns, less those that the user passed over by selecting another of their kind."""
+        columns = list(columns)
+        settled = {column.kind for column in columns if column.name not in self.unselected}
+        return [column for column in columns if column.name not in self.unselected or column.kind not in settled]
 
-    def camera(self) -> Column:
-        return self.required(kinds.CAMERA)[0]
+    def present(self, *wanted: Kind) -> list[Column]:
+        """The columns of these kinds that the captures have, and that no step has left wrong."""
+        sound = (column for column in self.of_kind(*wanted) if not self.entries[column.name].fault)
+        return [column for column in sound if not self.lacks(column.name)]
+
+    def lacks(self, name: str) -> bool:
+        """Whether a column is null in the captures that this flow is for. Asking makes the plan read it."""
+        return self._is_null(self._origins_of(name))
+
+    def _origins_of(self, name: str) -> Origins:
+        value = self.entries[name].value
+        return self._symbol_origins(value) if isinstance(value, Symbol) else self._origins.get(name, ())
+
+    def _symbol_origins(self, symbol: Symbol) -> Origins:
+        return tuple(dict.fromkeys(each for fed in ancestors([symbol]) for each in self._fed_origins.get(fed, ())))
+
+    def _is_null(self, origins: Origins) -> bool:
+        return any(all(self._has_gap(Gap(name)) for name in sources) for sources in origins)
+
+    def _has_gap(self, gap: Gap) -> bool:
+        self.optional.add(gap)
+        return gap in self._gaps
+
+    def camera(self, of: Column | None = None) -> Column:
+        """The camera that a column belongs to; without one, the only camera. Raises if there is none, or several."""
+        if of is None:
+            return self.pick(None, kinds.CAMERA, key="camera")
+        if (camera := self.camera_of(of)) is None:
+            self.required(kinds.CAMERA)
+            raise PipelineError(f"It needs '{of.camera}', the camera of '{of.name}', and there is no such column.")
+        return self.column(camera.name)
+
+    def camera_of(self, column: Column) -> Column | None:
+        """As `links.camera_of`, but the user's selection of columns settles a doubt."""
+        return links.camera_of(column, self if column.camera else self.preferred(self))
+
+    def mask_of(self, column: Column) -> Column | None:
+        """As `links.mask_of`, but the user's selection of columns settles a doubt."""
+        is_linked = column.mask or any(mask.objects == column.name for mask in self.of_kind(kinds.INSTANCE))
+        return links.mask_of(column, self if is_linked else self.preferred(self))
+
+    def count(self, note: str, value: Host) -> None:
+        """Add a number for the group, or one for each capture, to the run's note "<note>: <total>."."""
+        self.counts.append(Count(note, value, self.step_number, len(self.selections)))
 
     def tensor(self, name: str, data_type: DataType | None = None) -> Symbol:
         """A tensor column for `Ops`: as `data_type`, or as whichever of Float and Int holds its values."""
@@ -214,9 +276,13 @@ class Flow:
             data_type, shape = bridge.data_type_of(column.element_type), symbolic_shape(column)
             if column.element_type in bridge.WIDE_TYPES:
                 exact = Host(lambda wide: bridge.exact_cells(wide, column.name, data_type), cells)
-                self.shared[cells] = Fed(exact, data_type, shape)
+                fed = Fed(exact, data_type, shape)
             else:
-                self.shared[cells] = Fed(cells, data_type, shape, column.element_type.dtype)
+                fed = Fed(cells, data_type, shape, column.element_type.dtype)
+            self.shared[cells] = fed
+            self._fed_origins[fed] = (
+                ((cells.name,),) if isinstance(cells, SourceColumn) else self._origins.get(column.name, ())
+            )
         symbol: Symbol = self.shared[cells]
         return symbol
 
@@ -240,12 +306,14 @@ class Flow:
         return Fed(host, data_type, shape)
 
     def _bits(self, count: int) -> Host:
-        """That many 64-bit numbers for each capture that depend on the seed, the epoch, its key and this step alone."""
+        """That many 64-bit numbers for each capture that depend on the seed, the epoch, the row and this step alone."""
         self._uses_of_chance[self.step_number] += 1
         use = self.step_number, self._uses_of_chance[self.step_number]
         keys = tuple(self.records(column.name) for column in self.of_kind(*kinds.KEYS))
-        hashes = self.shared.setdefault(keys, Host(chance.key_hashes, *keys))
-        return Host(lambda own, group: chance.bits(own, (group.seed, group.epoch, *use), count), hashes, GROUP)
+        hashes = self.shared.setdefault(keys, Host(chance.row_hashes, GROUP, *keys))
+        bits = Host(lambda own, group: chance.bits(own, (group.seed, group.epoch, *use), count), hashes, GROUP)
+        self.drawn.add(bits)
+        return bits
 
     def draws(self, count: int) -> Host:
         """That many numbers in [0, 1) for each capture."""
@@ -289,41 +357,85 @@ class Flow:
         if not self.entries[name].fault:
             self.entries[name] = dataclasses.replace(self.entries[name], fault=f"Step {self.step_number} {fault}")
 
-    def put(self, entry: Entry) -> None:
+    def put(self, entry: Entry, made_from: Sequence[str] = ()) -> None:
+        """Write a column. Records are null where the columns that they are `made_from` all are.
+
+        By default that is the column which they replace, or else the one that they are derived from.
+        """
         name = entry.column.name
         if name in (column.name for column in self.of_kind(*kinds.KEYS)) or not name.strip():
             raise PipelineError(f"A step cannot write to '{name}'. Choose another name.")
         for column in self.of_kind(kinds.TENSOR):
             if column.objects == name and name in self.entries:
                 self.spoil(column.name, f"rewrites '{name}', which '{column.name}' shows. Make it after this step.")
+        if isinstance(entry.value, Host):
+            self._origins[name] = self._host_origins(entry, made_from)
         self.entries[name] = entry
         self.hidden -= {name}
 
-    def output_name(self, output: str | None, default: str) -> str:
-        """The column that a step writes: an existing one if the typed name means it."""
-        return default if output is None else match_name(output, list(self.entries)) or output.strip()
+    def _host_origins(self, entry: Entry, made_from: Sequence[str]) -> Origins:
+        name = entry.column.name
+        if made_from:
+            choices = itertools.product(*map(self._origins_of, made_from))
+            return tuple(tuple(itertools.chain(*groups)) for groups in choices)
+        if entry.column.is_tensor and (symbols := [each for each in entry.value.operands if isinstance(each, Symbol)]):
+            return self._symbol_origins(symbols[0])
+        known = [each for each in (name, entry.column.derived_from) if each in self.entries]
+        return self._origins_of(known[0]) if known and known[0] else ()
 
-    def frame_size(self) -> Size:
-        """The size that boxes, keypoints and the camera refer to."""
+    def rename(self, old: str, new: str) -> None:
+        """Give a column a name that no other has. Links to it follow."""
+        self._origins[new] = self._origins_of(old)
+        self.redeclare(old, name=new)
+        self.entries[new] = self.entries.pop(old)
+        self.hidden = frozenset(new if name == old else name for name in self.hidden)
+        self.unselected = {new if name == old else name for name in self.unselected}
+        for column in self:
+            if changes := {link: new for link in _LINKS if getattr(column, link) == old}:
+                self.redeclare(column.name, **changes)
+
+    def output_name(self, output: str | None, default: str) -> str:
+        """The column that a step writes: an existing one if the typed name means it. It will be given."""
+        name = default if output is None else match_name(output, list(self.entries)) or output.strip()
+        self.unselected.discard(name)
+        return name
+
+    def frame_size(self, of: Column | None = None) -> Size:
+        """The size that boxes, keypoints and the camera refer to: the camera's, or else the image's.
+
+        With several cameras it is that of the camera of `of`. Without `of`, they must agree.
+        """
         if self.size:
             return self.size
-        sizes = [entry.size for entry in self.entries.values() if entry.size and not entry.fault]
-        cameras = self.of_kind(kinds.CAMERA)
-        if not sizes and not cameras:
+        sound = [entry for entry in self.entries.values() if not entry.fault]
+        pixels = sorted((entry for entry in sound if entry.size), key=lambda entry: entry.column.kind != kinds.RGB)
+        cameras = self.preferred(entry.column for entry in sound if entry.column.kind == kinds.CAMERA)
+        if not pixels and not cameras:
             raise PipelineError("It needs the size of the frame, but there is neither an image nor a camera.")
-        if not cameras:
-            return dataclasses.replace(sizes[0], values=Host(self._known_sizes, sizes[0].values))
-        known = {(size.width, size.height) for size in sizes}
-        width, height = known.pop() if len(known) == 1 else (None, None)
-        return Size(width, height, Host(self._camera_sizes, self.records(cameras[0].name)))
+        self.needs_size = True
+        if of and (own := self.camera_of(of)):
+            cameras, pixels = [own], [entry for entry in pixels if entry.column.camera in (None, own.name)]
+        if sized := [camera.name for camera in cameras if self._states_size(camera.name)]:
+            known = {(entry.size.width, entry.size.height) for entry in pixels if entry.size}
+            width, height = known.pop() if len(known) == 1 else (None, None)
+            return Size(width, height, Host(_common_size, *map(self.records, sized)))
+        if any(not self.lacks(camera.name) for camera in cameras):
+            # A legacy camera gets its size and its intrinsics from the image, and a mask cannot stand in for that.
+            pixels = [entry for entry in pixels if entry.column.kind in kinds.PICTURES]
+        for entry in pixels:
+            if entry.size and not self.lacks(entry.column.name):
+                return entry.size
+        raise NoFrameSize("it has no image, so the size of its frame is unknown")
 
-    def _camera_sizes(self, cameras: pa.StructArray) -> Array:
-        return self._known_sizes(np.stack([numbers(cameras, side) for side in ("width", "height")], 1).astype(float))
+    def _states_size(self, camera: str) -> bool:
+        return not any(self._has_gap(Gap(name, in_size=True)) for group in self._origins[camera] for name in group)
 
-    def _known_sizes(self, sizes: Array | None) -> Array:
-        if sizes is None or not (sizes > 0).all():
-            raise DataError(self.no_size)
-        return sizes
+
+def _common_size(*cameras: pa.StructArray) -> Array:
+    first, *others = map(camera_sizes, cameras)
+    if any((sizes != first).any() for sizes in others):
+        raise DataError("Its cameras differ in size, so it has no one frame. Write each camera as a row of its own.")
+    return first
 
 
 def _source_entry(column: Column) -> Entry:

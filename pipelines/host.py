@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from gtpipe.perception.captures import Captures
 from gtpipe.perception.element_type import Array
+from gtpipe.perception.history import Histories
 from gtpipe.pipelines.cells import cropped
 from gtpipe.sentis.enums import DataType
 from gtpipe.sentis.graph.tracing import Input, Symbol
@@ -31,11 +32,12 @@ class Host:
 
 @dataclass(frozen=True)
 class Group:
-    """Captures in which each tensor column has one shape, or is null throughout."""
+    """Captures that have one plan, and in which each tensor column has one shape or is null throughout."""
 
     captures: Captures
     seed: int
     epoch: int
+    histories: Histories
 
 
 GROUP = Host(lambda: None)

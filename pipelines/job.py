@@ -1,7 +1,9 @@
 """A source and a plan, ready to give processed captures: the part that every sink shares."""
 
+import copy
 import itertools
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, NoReturn
 
@@ -11,7 +13,9 @@ import pyarrow as pa
 from gtpipe.errors import DataError
 from gtpipe.perception.captures import Captures, ParallelMap, Source
 from gtpipe.perception.formats.files import DamagedFileError
+from gtpipe.perception.history import Histories
 from gtpipe.perception.schema import Schema
+from gtpipe.pipelines.gaps import NoFrameSize
 from gtpipe.pipelines.plan import Plan
 from gtpipe.pipelines.processor import CPUProcessor, Processor
 from gtpipe.pipelines.runner import Runner, concatenate
@@ -52,19 +56,35 @@ class Job:
     def __init__(
         self, source: Source, plan: Plan, device: Processor, parallel_map: ParallelMap, seed: int = 0, epoch: int = 0
     ) -> None:
-        self._source, self._device, self._columns = source, device, list(plan.reads)
-        self._runner = Runner(plan, device, parallel_map, seed, epoch)
+        self._source, self._plan, self._device, self._columns = source, plan, device, list(plan.reads)
+        self._runner = Runner(plan, device, parallel_map, seed, epoch, Histories(source.provenance))
         self._groups_a_read = 1
+
+    def at_epoch(self, epoch: int) -> "Job":
+        """The same job with other draws. It is cheap to make."""
+        job = copy.copy(self)
+        job._runner = self._runner.at_epoch(epoch)
+        return job
 
     def read(self, rows: Sequence[int]) -> Read:
         """The first part of `run`, which needs no device. What is wrong with the rows is raised in the second."""
         try:
-            captures = self._source.read(rows, self._columns)
+            captures = self._captures(rows)
         except DataError as error:
             return Read(rows, error)
         # Only after a read of its own, since others ask for other rows and columns.
         self._groups_a_read = _GROUPS_A_READ if self._source.reads_quickly() else 1
         return Read(rows, captures)
+
+    def _captures(self, rows: Sequence[int]) -> Captures:
+        """A capture that lacks one column may need another in its place, which is then read from here on."""
+        while True:
+            columns = self._columns
+            captures = self._source.read(rows, columns)
+            needed = set(columns).union(*(part.variant.reads for part in self._runner.variants(captures)))
+            if len(needed) == len(columns) or len(more := self._plan.among_source(needed)) == len(columns):
+                return captures
+            self._columns = list(more)
 
     def bundles(self, groups: Iterable[Sequence[int]]) -> Iterator[list[Sequence[int]]]:
         """Groups of rows, in lists that are best read together."""
@@ -86,24 +106,29 @@ class Job:
         """These rows of the source after the steps; None if none is left."""
         return self.compute(self.read(rows), on_damage)
 
-    def compute(self, read: Read, on_damage: OnDamage = stop) -> Captures | None:
+    def compute(self, read: Read, on_damage: OnDamage = stop, counts: Counter[str] | None = None) -> Captures | None:
+        """The second part of `run`. What the steps count in the rows that succeed is added to `counts`."""
         rows, captures = read
         try:
             if isinstance(captures, DataError):
                 raise captures
+            counted = None if counts is None else Counter[str]()
             with self._device.lane():
-                return self._runner(captures)
+                results = self._runner(captures, counted)
+            if counts is not None:
+                counts.update(counted)
+            return results
         except DataError as error:
             if len(rows) == 1:
                 on_damage(self._describe(rows[0]), error)
                 return None
         # One at a time, to learn whose fault it is.
-        parts = [part for row in rows if (part := self.run([row], on_damage)) is not None]
+        parts = [part for row in rows if (part := self.compute(self.read([row]), on_damage, counts)) is not None]
         return concatenate(parts) if parts else None
 
     def counts(self, rows: Sequence[int]) -> list[int]:
         """How many rows each of these becomes. It computes only what decides that."""
-        captures = self._source.read(rows, self._columns)
+        captures = self._captures(rows)
         marked = Captures(captures.records.append_column(_PLACE, pa.arange(0, len(rows))), captures.tensors)
         with self._device.lane():
             return list(np.bincount(self._runner.selected(marked).records[_PLACE], minlength=len(rows)).tolist())
@@ -111,10 +136,24 @@ class Job:
     def run_part(self, row: int, part: int) -> Captures | None:
         """One of the rows that this one becomes, without computing the others. None if it becomes too few."""
         try:
-            rows = self._runner.selected(self._source.read([row], self._columns))
+            rows = self._runner.selected(self._captures([row]))
             return self._runner.results(rows.take([part])) if part < len(rows) else None
         except DataError as error:
             stop(self._describe(row), error)
+
+    def without_size(self, rows: Sequence[int]) -> list[int]:
+        """Those of the rows that come to a step which needs the size of their frame, and have none."""
+        captures = self._captures(rows)
+        parts = [part for part in self._runner.variants(captures) if isinstance(part.variant.refusal, NoFrameSize)]
+        return sorted(rows[at] for part in parts for at in part.rows if self._is_refused(captures.take([at])))
+
+    def _is_refused(self, capture: Captures) -> bool:
+        """False if an earlier step drops it."""
+        try:
+            with self._device.lane():
+                return bool(self._runner.selected(capture))
+        except NoFrameSize:
+            return True
 
     def _describe(self, row: int) -> str:
         try:

@@ -1,14 +1,19 @@
 """A pipeline checked against a schema, before any frame is read."""
 
-import functools
-from collections.abc import Iterable, Sequence
+import dataclasses
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+import pyarrow as pa
+
+from gtpipe.errors import DataError, PipelineError
 from gtpipe.perception import kinds
-from gtpipe.perception.schema import Column, Schema
+from gtpipe.perception.schema import KEYS, Column, Schema
 from gtpipe.perception.splits import SPLIT
-from gtpipe.pipelines.flow import Entry, Flow
-from gtpipe.pipelines.host import OBJECT, Host
+from gtpipe.pipelines.flow import Count, Entry, Flow
+from gtpipe.pipelines.gaps import Gap, NoFrameSize
+from gtpipe.pipelines.host import GROUP, OBJECT, Group, Host
 from gtpipe.pipelines.pipeline import Pipeline
 from gtpipe.pipelines.stages import Graph
 from gtpipe.pipelines.steps.declaration import Step
@@ -26,8 +31,23 @@ class Change:
     columns: Sequence[tuple[Column | None, Column]]
 
 
+class Pass(NamedTuple):
+    """What is worked out for the same rows: up to a step that drops or multiplies them, or up to the end."""
+
+    graph: Graph
+    selection: Host | None
+    counts: Sequence[Count]
+
+
 class Plan:
-    """What will be read, computed and given. Raises PipelineError, naming the step, if it cannot work."""
+    """What will be read, computed and given. Raises PipelineError, naming the step, if it cannot work.
+
+    Args:
+        source: all the columns that can be read.
+        hidden: those of them that the source is not sure to have.
+        columns: which of the results to give. By default, all.
+        selected: the columns that the user opened, if not all. Steps still measure on the others.
+    """
 
     def __init__(
         self,
@@ -35,48 +55,113 @@ class Plan:
         source: Schema,
         hidden: frozenset[str],
         columns: Iterable[str] | None = None,
-        absent: frozenset[str] = frozenset(),
+        selected: Iterable[str] | None = None,
     ) -> None:
-        flow, columns = Flow(source, hidden, absent), None if columns is None else list(columns)
-        self._made_from = pipeline, source, hidden, columns, absent
-        self.without = functools.cache(lambda names: Plan(pipeline, source, hidden, columns, names) if names else self)
-        """The plan for captures that lack some of the `optional` columns."""
-        self.changes: list[Change] = []
-        for number, step in enumerate(pipeline.steps, start=1):
-            before, flow.step_number = dict(flow.entries), number
-            with pipeline.blaming(f"step {number} ({step.name})"):
-                step.apply(flow)
-            written = (entry for name, entry in flow.entries.items() if before.get(name) is not entry)
-            old = {name: entry.column for name, entry in before.items()}
-            self.changes.append(Change(step, [(old.get(new.column.name), new.column) for new in written]))
+        columns, selected = (None if names is None else list(names) for names in (columns, selected))
+        self._made_from = pipeline, source, hidden, columns, selected
+        self._pipeline, self._source, self._hidden = pipeline, source, hidden
+        self._unselected = set() if selected is None else source.keys() - {*KEYS, *selected}
+        flow = self._new_flow(frozenset())
+        self.changes = list(self._trace(flow))
         with pipeline.blaming("'keep'" if pipeline.keep is not None else None):
             keys = [column.name for column in flow.of_kind(*kinds.KEYS)]
-            kept = [*flow.entries] if pipeline.keep is None else [flow.column(name).name for name in pipeline.keep]
-            kept += [column.name for column in flow.of_kind(kinds.TEXT) if column.name == SPLIT]
+            kept = _kept(flow, pipeline.keep)
         self.unconfirmed = flow.hidden.intersection(kept).difference(pipeline.keep or ())
-        self.schema = Schema(flow.entries[name].column for name in (*keys, *kept))
-        if columns is not None:
-            self.schema = self.schema.select([*keys, *columns])
+        self.offered = Schema(flow.entries[name].column for name in (*keys, *kept))
+        """What `columns` can choose from. Choosing one that a step has left wrong is an error."""
+        self.schema = self.offered if columns is None else self.offered.select([*keys, *columns])
         with pipeline.blaming(None):
-            self.entries = [flow.entry(name) for name in self.schema]
-        self.graph = Graph(
-            (entry.value for entry in self.entries if isinstance(entry.value, Host)),
-            (stored_form(entry) for entry in self.entries if isinstance(entry.value, Symbol)),
-            flow.checks,
-        )
-        self.selections = [(selection, Graph([selection], (), flow.checks)) for selection in flow.selections]
+            self.usual = Variant(flow, [flow.entry(name) for name in self.schema])
+        """For captures that lack nothing."""
+        self._variants = {frozenset[Gap](): self.usual}
+        self.selections = flow.selections
+        """One for each step that drops or multiplies rows."""
+        draws = [not flow.drawn.isdisjoint(each.graph.hosts) for each in self.usual.passes]
+        self.uses_chance, self.selects_by_chance = any(draws), any(draws[:-1])
+        """Whether the results depend on the seed and the epoch, and whether the number of rows may."""
+        self.needs_size = flow.needs_size
+        """Whether a step needs the size of the frame, and so passes over a capture that has none."""
         self.rows_a_capture = _USUAL_OBJECTS if OBJECT in flow.entries and OBJECT not in source else 1
         """A guess, for planning memory."""
-        self.optional = frozenset(flow.optional)
-        graphs = self.graph, *(graph for _, graph in self.selections)
-        needed = self.optional.union(
-            *(graph.source_columns for graph in graphs),
-            *(self.without(frozenset([name])).reads for name in self.optional if not absent),
-        )
-        self.reads: Schema = source.select(name for name in source if name in needed)
+        self.reads: Schema = self.among_source(self.usual.reads)
+        """Captures that lack some of these may need others."""
+
+    def among_source(self, names: Container[str]) -> Schema:
+        return self._source.select(name for name in self._source if name in names)
+
+    def variant(self, gaps: frozenset[Gap]) -> "Variant":
+        """The plan for captures that have these gaps. It gives the same columns."""
+        if gaps not in self._variants:
+            flow = self._new_flow(gaps)
+            try:
+                list(self._trace(flow))
+                with self._pipeline.blaming(None):
+                    variant = Variant(flow, [_given(flow, column) for column in self.schema.values()])
+            except NoFrameSize as error:
+                variant = Variant(flow, [], error)
+            except PipelineError as error:
+                variant = Variant(flow, [], DataError(str(error)))
+            self._variants.setdefault(gaps, variant)
+        return self._variants[gaps]
+
+    def _new_flow(self, gaps: frozenset[Gap]) -> Flow:
+        return Flow(self._source, self._hidden, gaps, self._unselected)
+
+    def _trace(self, flow: Flow) -> Iterator[Change]:
+        for number, step in enumerate(self._pipeline.steps, start=1):
+            before, flow.step_number = dict(flow.entries), number
+            with self._pipeline.blaming(f"step {number} ({step.name})"):
+                step.apply(flow)
+            old = {name: entry.column for name, entry in before.items()}
+            written = (entry.column for name, entry in flow.entries.items() if before.get(name) is not entry)
+            yield Change(step, [(old.get(new.name), new) for new in written if new.name not in flow.unselected])
 
     def __reduce__(self) -> tuple[type["Plan"], tuple[object, ...]]:
         return Plan, self._made_from
+
+
+class Variant:
+    """The graphs of a plan for captures that have the same gaps.
+
+    With a `refusal`, a step cannot take such captures. It is raised for those that no earlier step drops.
+    """
+
+    def __init__(self, flow: Flow, entries: Sequence[Entry], refusal: DataError | None = None) -> None:
+        self.entries, self.refusal = entries, refusal
+        self.optional = frozenset(flow.optional)
+        """The gaps that would make a difference."""
+        self.passes: list[Pass] = []
+        for number, selection in enumerate([*flow.selections, None]):
+            counts = [count for count in flow.counts if count.selections == number]
+            given = [] if selection else entries
+            hosts = [selection, *(count.value for count in counts), *(entry.value for entry in given)]
+            stored = (stored_form(entry) for entry in given if isinstance(entry.value, Symbol))
+            graph = Graph((host for host in hosts if isinstance(host, Host)), stored, flow.checks)
+            self.passes.append(Pass(graph, selection, counts))
+        self.reads = {gap.column for gap in self.optional}.union(*(each.graph.source_columns for each in self.passes))
+
+
+def _kept(flow: Flow, keep: Sequence[str] | None) -> list[str]:
+    given = [name for name in flow.entries if name not in flow.unselected]
+    if keep is None:
+        return given
+    kept = [flow.column(name).name for name in keep]
+    for name in flow.unselected.intersection(kept):
+        raise PipelineError(f"'{name}' is not among the columns that the dataset was opened with.")
+    return kept + [column.name for column in flow.of_kind(kinds.TEXT) if column.name == SPLIT and SPLIT in given]
+
+
+def _given(flow: Flow, column: Column) -> Entry:
+    """A column that the captures lack cannot be wrong, whatever the steps made of it."""
+    if column.name not in flow.entries or not (flow.entries[column.name].fault and flow.lacks(column.name)):
+        entry = flow.entry(column.name)
+        return dataclasses.replace(entry, column=column)
+
+    def nulls(group: Group) -> Any:
+        count = len(group.captures)
+        return [None] * count if column.is_tensor else pa.nulls(count, column.kind.arrow_type)
+
+    return Entry(column, Host(nulls, GROUP))
 
 
 def stored_form(entry: Entry) -> Stored:

@@ -10,6 +10,7 @@ from gtpipe.perception.formats.exporter import Unusable
 from gtpipe.perception.formats.files import DamagedFileError
 from gtpipe.perception.sink import ShardRecord, Sink
 from gtpipe.pipelines import balance
+from gtpipe.pipelines.gaps import NoFrameSize
 from gtpipe.pipelines.job import Job, bytes_per_capture, stop
 from gtpipe.pipelines.plan import Plan
 from gtpipe.pipelines.processor import Processor
@@ -90,6 +91,9 @@ class ShardWriter:
             if isinstance(error, Unusable):
                 if shards.strict:
                     raise DataError(f"{capture} cannot be exported: {error}. {BECAUSE_STRICT}")
+            elif isinstance(error, NoFrameSize):
+                if shards.strict:
+                    raise DataError(f"{capture} cannot be processed: {error}. {BECAUSE_STRICT}")
             elif not shards.skips:
                 stop(str(capture), error)
             reason = f"{error.path}: {error.cause}" if isinstance(error, DamagedFileError) else str(error)

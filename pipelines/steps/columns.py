@@ -24,15 +24,13 @@ class Rename(BuiltInStep, name="rename"):
 
     def apply(self, flow: Flow) -> None:
         old, new = _not_a_key(flow, self.input), self.output.strip()
+        if new != old and new in flow.unselected:
+            flow.rename(new, f"{new} (not selected)")
+        if not new:
+            raise PipelineError("'output' is empty. Give the new name.")
         if match_name(new, list(flow.entries)) not in (None, old):
             raise PipelineError(f"There is a column '{new}' already. Drop it first, or choose another name.")
-        is_hidden = old in flow.hidden
-        flow.redeclare(old, name=new)
-        flow.put(flow.entries.pop(old))
-        flow.hidden |= {new} if is_hidden else set()
-        for column in flow:
-            if column.objects == old:
-                flow.redeclare(column.name, objects=new)
+        flow.rename(old, new)
 
 
 class Drop(BuiltInStep, name="drop"):
