@@ -26,6 +26,7 @@ def preview(
 ) -> Path | str:
     """With a pipeline, the capture before it is on the left, and the first row that it becomes is on the right."""
     file = OwnFile(out, "preview", [".png"], b"Software\0gtpipe", overwrite)
+    file.check_not_in(data._source.roots)
     plan = None if pipeline is None else Plan(load_pipeline(pipeline), data.schema, frozenset())
     picture = draw_capture(data.schema, data[row])
     if plan:
