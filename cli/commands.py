@@ -32,10 +32,16 @@ Sources = Annotated[list[str], Argument(metavar="SRC...", help=f"{_SRC} Several 
 Dst = Annotated[str, Argument(metavar="DST", help="The folder to write.")]
 _FORMATS = "coco, coco-panoptic, yolo, yolo-seg, yolo-pose, yolo-obb, voc, kitti, bop, ply, images, solo or npz"
 To = Annotated[str, Option(metavar="FORMAT", help=f"arrow for a dataset, or an export: {_FORMATS}.")]
-Split = Annotated[str | None, Option(metavar="NAME=SHARE,...", help="Split whole sequences: train=0.8,val=0.2.")]
-SplitSeed = Annotated[int, Option(metavar="N", help="For --split.")]
+Split = Annotated[str | None, Option(metavar="NAME=SHARE,...", help="Split whole scenes: train=0.8,val=0.2.")]
+SplitSeed = Annotated[int | None, Option(metavar="N", help="For --split. By default the stored one, or 0.")]
+SplitBy = Annotated[str | None, Option(metavar="scene|time", help="time cuts sequences into consecutive blocks.")]
+Resplit = Annotated[bool, Option("--resplit", help="Split anew, even the scenes whose split is stored.")]
+Classes = Annotated[
+    str | None,
+    Option(metavar="FILE|a,b,c", help="Pin the class numbers: names, a text file, data.yaml, COCO file or export."),
+]
 Pick = Annotated[list[str] | None, Option(metavar="COLUMN", help="The column to export, of several of a kind.")]
-Masks = Annotated[str | None, Option(metavar="rle|polygons|none", help="How coco holds masks. By default, rle.")]
+Masks = Annotated[str | None, Option(metavar="rle|polygons|none", help="How coco holds masks. By default, polygons.")]
 Jpeg = Annotated[bool, Option("--jpeg", help="Export pictures as JPEG.")]
 DepthScale = Annotated[float | None, Option(metavar="MM", help="One level of a depth PNG. By default, 1 mm.")]
 Lidar = Annotated[bool, Option("--lidar", help="For kitti: also write the depth as lidar points.")]
@@ -83,7 +89,10 @@ def _options(
 def _writing(
     to: To = "arrow",
     split: Split = None,
-    split_seed: SplitSeed = 0,
+    split_seed: SplitSeed = None,
+    split_by: SplitBy = None,
+    resplit: Resplit = False,
+    classes: Classes = None,
     pick: Pick = None,
     masks: Masks = None,
     jpeg: Jpeg = False,

@@ -10,10 +10,12 @@ import numpy as np
 import pyarrow as pa
 
 from gtpipe.perception.element_type import Array
+from gtpipe.perception.locations import Location
 from gtpipe.perception.schema import KEYS, Schema
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
+_RECORDS_AT_ONCE = 4096
 
 
 class Key(NamedTuple):
@@ -151,6 +153,8 @@ class Source(ABC):
     """What the runs that made it left out."""
     provenance: Sequence[Mapping[str, Any]] = ()
     """JSON records of where the data came from and what was done to it, oldest first."""
+    roots: Sequence[Location] = ()
+    """The folders and files that it reads."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -171,13 +175,20 @@ class Source(ABC):
         return None
 
 
+def record_batches(source: Source, columns: Sequence[str]) -> Iterator[pa.Table]:
+    """The keys and the named columns of all rows, in order. There is at least one table."""
+    rows = range(len(source))
+    for start in range(0, max(len(rows), 1), _RECORDS_AT_ONCE):
+        yield source.read(rows[start : start + _RECORDS_AT_ONCE], columns).records
+
+
 class SourceView(Source):
     """Another source's rows, under a schema of its own."""
 
     def __init__(self, inner: Source, schema: Schema, declared: Any) -> None:
         """`declared` is JSON for all that makes the difference."""
         self.schema, self._inner, self._declared = schema, inner, declared
-        self.format, self.unconfirmed = inner.format, inner.unconfirmed
+        self.format, self.unconfirmed, self.roots = inner.format, inner.unconfirmed, inner.roots
         self.warnings, self.notes = inner.warnings, inner.notes
         self.skipped, self.skipped_before = inner.skipped, inner.skipped_before
         self.provenance = [*inner.provenance, declared]

@@ -8,7 +8,7 @@ from typing import Any, SupportsIndex, overload
 import pyarrow as pa
 
 from gtpipe._arguments import coerce
-from gtpipe.errors import ArgumentTypeError, GtpipeWarning, OutOfRangeError
+from gtpipe.errors import ArgumentError, ArgumentTypeError, GtpipeWarning, OutOfRangeError
 from gtpipe.perception.captures import Captures, Cell, Source
 from gtpipe.perception.custom_fields import CUSTOM_HOLDERS, custom_lists
 from gtpipe.perception.declarations import Kinds
@@ -16,7 +16,7 @@ from gtpipe.perception.kinds import JSON
 from gtpipe.perception.objects import join_objects, listed_in, object_columns
 from gtpipe.perception.schema import Schema
 from gtpipe.perception.sources import OnError, Paths, open_source
-from gtpipe.perception.splits import SPLIT, SomeRows, has_splits, rows_in, splits_of
+from gtpipe.perception.splits import ALL, SPLIT, SomeRows, has_splits, rows_in, splits_of
 from gtpipe.perception.tensor import Tensor
 from gtpipe.perception.values import python_value
 
@@ -38,7 +38,7 @@ def open(
 
     Args:
         columns: which to show besides the keys. By default, all.
-        split: take only the captures of this split, such as "val".
+        split: take only the captures of this split, such as "val". By default, or with "all", every capture.
         on_error: "stop" at a file that is found damaged on opening, or "skip" it with a warning.
         tensors: columns to make of tensors that SOLO wrote as base64, as in ["pose=Float:4x4"].
         kinds: what columns mean, as in {"photo": "rgb"}, so that steps move them.
@@ -130,11 +130,27 @@ class Dataset:
         return dataset_html(f"{len(self):,} captures ({self._source.format})", self._schema, some)
 
     def _in_split(self, split: str | None) -> "Dataset":
-        if split is None:
+        if split is None or coerce("split", split, str).strip().casefold() == ALL:
             return self
-        schema = self._source.schema
-        places = rows_in(split, schema, splits_of(self._records(schema.select([SPLIT] * has_splits(schema)))))
+        places = rows_in(split, self._source.schema, self._splits())
         return Dataset(SomeRows(self._source, self._rows.start + places * self._rows.step), columns=self._schema)
+
+    def _for_training(self, split: str | None) -> "Dataset":
+        """The rows of a split. It has to be named where there are several, or a model would train on val."""
+        if split is None and has_splits(self._source.schema) and len(names := self._splits().unique()) > 1:
+            choices = ", ".join(f'split="{name}"' for name in sorted(names.to_pylist()))
+            raise ArgumentError(f'The dataset has several splits. Say which to take: {choices}, or split="{ALL}".')
+        return self._in_split(split)
+
+    def _with_split_column(self) -> "Dataset":
+        """The same rows with their splits, even if `columns` left those out."""
+        if not has_splits(self._source.schema):
+            return self
+        return Dataset(self._source, self._rows, [*self._schema, SPLIT])
+
+    def _splits(self) -> pa.ChunkedArray:
+        schema = self._source.schema
+        return splits_of(self._records(schema.select([SPLIT] if has_splits(schema) else [])))
 
     def _read(self, columns: Sequence[str], rows_at_once: int) -> Iterator[Captures]:
         for start in range(0, len(self), rows_at_once):

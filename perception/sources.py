@@ -21,15 +21,19 @@ from gtpipe.perception.locations import (
     as_locations,
     folders_in,
     is_file,
+    is_folder,
     may_enter,
     names_in,
     read_each,
     real,
 )
 from gtpipe.perception.merge import MergedSource
+from gtpipe.perception.scenes import record_scenes
+from gtpipe.perception.splits import with_split_of_part, without_null_splits
+from gtpipe.perception.splitting import SplitOptions, with_splits
 from gtpipe.perception.spreading import go_round, spread
 from gtpipe.perception.store import StoreSource, is_store, names
-from gtpipe.perception.store.contents import unfinished_exports
+from gtpipe.perception.store.export_list import unfinished_exports
 from gtpipe.perception.store.files import Files
 
 PathLike = str | os.PathLike[str]
@@ -55,6 +59,8 @@ class Found(NamedTuple):
     path: Location
     open: Callable[..., Source]
     """Takes `skip_damaged` and `progress`."""
+    root: Location | None = None
+    """The folder of all its files, where that is not `path`."""
 
 
 def open_source(
@@ -66,7 +72,8 @@ def open_source(
     kinds: Kinds | None = None,
 ) -> Source:
     """Open a path as the format that it holds, or several paths as one merged source."""
-    return open_found(find_sources(src), skip_damaged=skip_damaged, progress=progress, tensors=tensors, kinds=kinds)
+    source = open_found(find_sources(src), skip_damaged=skip_damaged, progress=progress, tensors=tensors, kinds=kinds)
+    return with_splits(source, SplitOptions())
 
 
 def open_found(
@@ -77,23 +84,33 @@ def open_found(
     tensors: Sequence[str] | Mapping[str, str],
     kinds: Kinds | None,
 ) -> Source:
+    """In a merge, the rows of a source without splits have a null split until `with_splits` gives them one."""
     declared = parse_declarations(tensors)
+    open_one = _opened if len(found) == 1 else _opened_for_a_merge
     if go_round(len(found)):
         sources = []
-        for opened in spread(partial(_opened, skip_damaged, None), found):
+        for opened in spread(partial(open_one, skip_damaged, None), found):
             sources.append(opened)
             if progress:
                 progress("Scanning sources", len(sources), len(found))
     else:
-        sources = [_opened(skip_damaged, progress, each) for each in found]
+        sources = [open_one(skip_damaged, progress, each) for each in found]
     parts = [(each.path, opened) for each, opened in zip(found, sources, strict=True)]
     source = parts[0][1] if len(parts) == 1 else MergedSource(parts)
+    source.roots = [each.root or each.path for each in found]
     return with_kinds(with_tensors(source, declared), kinds)
 
 
 def _opened(skip_damaged: bool, progress: Progress | None, found: Found) -> Source:
     with storage_errors(found.path):
-        return found.open(skip_damaged=skip_damaged, progress=progress)
+        return with_split_of_part(found.open(skip_damaged=skip_damaged, progress=progress))
+
+
+def _opened_for_a_merge(skip_damaged: bool, progress: Progress | None, found: Found) -> Source:
+    """Scenes are recorded first, so that they do not depend on what the source is merged with."""
+    source = _opened(skip_damaged, progress, found)
+    record_scenes(source)
+    return without_null_splits(source)
 
 
 def find_sources(src: Paths) -> list[Found]:
@@ -119,16 +136,16 @@ def find_sources(src: Paths) -> list[Found]:
 
 def _within(path: Location) -> list[Found]:
     """What `path` is, or else the runs in it. What gtpipe made of them may lie beside them, and is not read."""
-    if (path / names.EXPORT_COMMITS).is_dir() and unfinished_exports(Files.at(path)):
+    if is_folder(path / names.EXPORT_COMMITS) and unfinished_exports(Files.at(path)):
         raise DataError(
             f"{path} is an export that is still being put in place, or was stopped then. Run its command again."
         )
     if own := _runs_at(path):
         # A SOLO run warns of runs inside it. A legacy run's folders simply lie beside other runs.
         return own if is_solo(path) else [*own, *_runs_beside(own, path)]
-    if (is_store(path) or not path.is_dir()) and (own := _others_at(path)):
+    if (is_store(path) or not is_folder(path)) and (own := _others_at(path)):
         return own
-    found = list(_search(path)) if path.is_dir() else []
+    found = list(_search(path)) if is_folder(path) else []
     runs, others = ([each for each, is_unitys in found if is_unitys is wanted] for wanted in (True, False))
     if own := sorted(runs, key=lambda each: each.path.parts) or _others_at(path):
         return own
@@ -138,7 +155,7 @@ def _within(path: Location) -> list[Found]:
         raise DataError(f"{problem} Give one or more of the folders inside it: {inside}")
     if path.suffix.casefold() in (".zip", ".tar", ".gz", ".7z"):
         raise DataError(f"{problem} Unpack it first.")
-    raise DataError(problem if path.is_dir() else f"{problem} Give its folder.")
+    raise DataError(problem if is_folder(path) else f"{problem} Give its folder.")
 
 
 def _runs_at(path: Location) -> list[Found]:
@@ -146,7 +163,8 @@ def _runs_at(path: Location) -> list[Found]:
         return []
     if is_solo(path):
         return [_solo_run(path)]
-    return [Found(folder, partial(RunSource, LegacyRun(folder))) for folder in json_folders(path)]
+    runs = {folder: LegacyRun(folder) for folder in json_folders(path)}
+    return [Found(folder, partial(RunSource, run), run.root) for folder, run in runs.items()]
 
 
 def _solo_run(path: Location) -> Found:
@@ -166,7 +184,7 @@ def _others_at(path: Location) -> list[Found]:
 
 
 def _is_finished_store(path: Location) -> bool:
-    return (path / names.MANIFESTS).is_dir() and is_store(path)
+    return is_folder(path / names.MANIFESTS) and is_store(path)
 
 
 def _search(top: Location) -> Iterator[tuple[Found, bool]]:

@@ -1,10 +1,10 @@
 """Which part of a dataset, such as train or val, each capture is in. The text column `split` says so."""
 
-import itertools
+import functools
 import math
 import re
-from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,11 +16,18 @@ from gtpipe.errors import ArgumentError, ArgumentTypeError, suggest
 from gtpipe.perception import kinds
 from gtpipe.perception.captures import Captures, Source, SourceView
 from gtpipe.perception.element_type import Array
+from gtpipe.perception.provenance import run_metadata
 from gtpipe.perception.schema import Column, Schema
 
 SPLIT = "split"
 TRAIN = "train"
 """The split of a capture that has none."""
+ALL = "all"
+"""Asks for the rows of every split."""
+PART_KEY = "gtpipeSplit"
+"""Says which split a folder of an export holds: in SOLO's metadata, or in the last record of its provenance."""
+LEAK = "leak"
+"""In the details of a merge's split column: the message for a scene that its sources store in two splits."""
 
 Shares = str | Mapping[str, float]
 """As in "train=0.8,val=0.2", or the same as a dict."""
@@ -28,8 +35,6 @@ Shares = str | Mapping[str, float]
 _EXAMPLE = "as in train=0.8,val=0.2"
 _NAME = re.compile(r"\w[\w-]{0,31}")
 _MOST_SPLITS = 100
-_TURN = 2**64
-_GOLDEN_STEP = 0x9E3779B97F4A7C15
 
 
 def has_splits(schema: Schema) -> bool:
@@ -62,6 +67,8 @@ def parse_shares(typed: Shares) -> dict[str, float]:
         if not 0 <= share <= 100:
             raise ArgumentError(f"'split': the share of '{name}' is {share:g}, and must be from 0 to 1, {_EXAMPLE}.")
         shares[name] = share
+    if ALL in shares and len(shares) > 1:
+        raise ArgumentError(f"'split': '{ALL}' stands for all the splits together. Choose another name.")
     if len(shares) > _MOST_SPLITS:
         raise ArgumentError(f"'split' has {len(shares):,} names, and the limit is {_MOST_SPLITS}.")
     total = sum(shares.values())
@@ -81,40 +88,61 @@ def _pairs(text: str) -> list[tuple[str, float]]:
         ) from None
 
 
-class WithSplits(SourceView):
-    """A source with a new `split` column. A sequence's split depends on the seed, its run's name and its number alone.
+class SplitView(SourceView):
+    """A source with a new `split` column, which `splits(rows, records)` fills."""
 
-    A run's sequences go round a circle in golden-ratio steps, and each split has an arc. So the shares are nearly
-    exact even for a few sequences, and adding sequences or runs moves none.
-    """
-
-    def __init__(self, inner: Source, shares: Mapping[str, float], seed: int) -> None:
-        if SPLIT in inner.schema and not has_splits(inner.schema):
-            raise ArgumentError(f"There is a column '{SPLIT}' that does not hold text. Rename it before splitting.")
-        details = {"shares": dict(shares), "seed": seed}
+    def __init__(
+        self, inner: Source, details: Mapping[str, Any], splits: Callable[[Array, pa.Table], pa.Array], digest: str = ""
+    ) -> None:
+        """`digest` stands for whatever else than `details` decides the splits."""
         columns = {**inner.schema, SPLIT: Column(SPLIT, kinds.TEXT, details=details)}
-        super().__init__(inner, Schema(columns.values()), {SPLIT: details})
-        # By name, so that the order in which they are typed does not matter.
-        self._names, self._seed = sorted(shares), seed
-        self._ends = [*itertools.accumulate(shares[name] for name in self._names[:-1])]
+        super().__init__(inner, Schema(columns.values()), {SPLIT: details, "digest": digest})
+        self._splits = splits
 
     def read(self, rows: Sequence[int], columns: Sequence[str]) -> Captures:
-        captures = self._inner.read(rows, [name for name in columns if name != SPLIT])
+        captures = self._inner.read(rows, [name for name in columns if name != SPLIT or has_splits(self._inner.schema)])
         if SPLIT not in columns:
             return captures
-        records = captures.records
-        names = map(self._split_of, records["run"].to_pylist(), records["sequence"].to_pylist())
-        records = records.append_column(SPLIT, pa.array(names, pa.string()))
-        return Captures(records.select(self.schema.select(columns).records_schema().names), captures.tensors)
+        records = dict(zip(captures.records.column_names, captures.records.columns, strict=True))
+        records[SPLIT] = self._splits(np.asarray(rows, np.int64), captures.records)
+        arrow_schema = self.schema.select(columns).records_schema()
+        return Captures(pa.table([records[name] for name in arrow_schema.names], schema=arrow_schema), captures.tensors)
 
-    def _split_of(self, run: str, sequence: int) -> str:
-        # A merge puts folders before a name that several runs have.
-        start = xxhash.xxh3_64_intdigest(f"{self._seed} {run.rpartition('/')[2]}".encode())
-        return self._names[bisect_right(self._ends, (start + sequence * _GOLDEN_STEP) % _TURN / _TURN)]
+
+def without_null_splits(source: Source) -> Source:
+    """For a merge, in which a null marks the rows of a source that has no splits."""
+    return SplitView(source, source.schema[SPLIT].details, _as_stored) if has_splits(source.schema) else source
+
+
+def _as_stored(rows: Array, records: pa.Table) -> pa.Array:
+    return splits_of(records).combine_chunks()
+
+
+def with_split_of_part(source: Source) -> Source:
+    """An export to SOLO or npz has a folder for each split. This gives such a folder's rows their split again."""
+    if has_splits(source.schema) or not source.provenance:
+        return source
+    last = source.provenance[-1]
+    part = run_metadata(last).get(PART_KEY) if source.format == "solo" else last.get(PART_KEY)
+    if type(part) is not dict or type(part.get("name")) is not str:
+        return source
+    details = {key: part[key] for key in ("shares", "seed", "by") if key in part}
+    return SplitView(source, details, functools.partial(_all_in, part["name"]))
+
+
+def _all_in(split: str, rows: Array, records: pa.Table) -> pa.Array:
+    return pa.repeat(split, len(rows))
+
+
+def check_no_leak(schema: Schema) -> None:
+    """Raise if merged sources have stored one scene in two splits."""
+    if has_splits(schema) and LEAK in schema[SPLIT].details:
+        raise ArgumentError(schema[SPLIT].details[LEAK])
 
 
 def rows_in(typed: str, schema: Schema, splits: pa.ChunkedArray) -> Array:
     """The places in `splits` of the one that the user means."""
+    check_no_leak(schema)
     known = list(dict.fromkeys([*asked_for(schema), *pc.unique(splits).to_pylist()])) or [TRAIN]
     name = coerce("split", typed, str)
     if name not in known:

@@ -55,7 +55,7 @@ def totals(schema: Schema, parts: Iterable[Tally]) -> list[Tally]:
 
 def complaints(splits: Sequence[Tally]) -> Iterator[str]:
     everywhere = {name for _, _, names in splits for name in names}
-    remedy = "Whole sequences are split, so add sequences, or try other shares or another --split-seed."
+    remedy = "Whole scenes are split, so add scenes, or try --resplit with other shares or another --split-seed."
     for split, count, names in splits:
         if not count:
             yield f"The {SPLIT} '{split}' is empty. {remedy}"

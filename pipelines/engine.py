@@ -5,12 +5,15 @@ from typing import Any
 
 from gtpipe._arguments import coerce
 from gtpipe.perception.captures import Progress
+from gtpipe.perception.class_lists import ClassesLike
 from gtpipe.perception.dataset import Dataset
-from gtpipe.perception.declarations import Kinds
+from gtpipe.perception.declarations import JointNames, Kinds, Links
 from gtpipe.perception.formats.exporting.options import ExportOptions
 from gtpipe.perception.formats.tensors import spooled
+from gtpipe.perception.scenes import record_scenes
 from gtpipe.perception.sources import OnError, PathLike, Paths, find_sources, open_found
-from gtpipe.perception.splits import Shares, parse_shares
+from gtpipe.perception.splits import Shares
+from gtpipe.perception.splitting import SplitOptions
 from gtpipe.pipelines.backends import GPU_MEMORY, open_device
 from gtpipe.pipelines.cluster import Cluster
 from gtpipe.pipelines.pipeline import PipelineLike, load_pipeline
@@ -27,7 +30,10 @@ def convert(
     *,
     to: str = "arrow",
     split: Shares | None = None,
-    split_seed: int = 0,
+    split_seed: int | None = None,
+    split_by: str | None = None,
+    resplit: bool = False,
+    classes: ClassesLike | None = None,
     pick: str | Sequence[str] = (),
     masks: str | None = None,
     jpeg: bool = False,
@@ -60,7 +66,10 @@ def process(
     seed: int = 0,
     to: str = "arrow",
     split: Shares | None = None,
-    split_seed: int = 0,
+    split_seed: int | None = None,
+    split_by: str | None = None,
+    resplit: bool = False,
+    classes: ClassesLike | None = None,
     pick: str | Sequence[str] = (),
     masks: str | None = None,
     jpeg: bool = False,
@@ -87,10 +96,13 @@ def process(
         dry_run: check everything and fill in `Result.plan`, but read no pixel and write nothing.
         seed: for random steps.
         to: "arrow" for a dataset, or an export format such as "coco" or "yolo".
-        split: shares of whole sequences, as in "train=0.8,val=0.2" or the same as a dict.
+        split: shares of whole scenes, as in "train=0.8,val=0.2" or the same as a dict.
         split_seed: for `split`. It is apart from `seed`, so that differently augmented copies are split alike.
+        split_by: "scene", or "time" to cut each sequence into consecutive blocks.
+        resplit: split anew, even the scenes whose split is stored.
+        classes: pins the class numbers: the names in order, or a text file, data.yaml, COCO file or earlier export.
         pick: the columns to export, where there are several of a kind.
-        masks: for "coco": "rle" (the default), "polygons" or "none".
+        masks: for "coco": "polygons" (the default), "rle" or "none".
         jpeg: export pictures as JPEG.
         depth_scale: the millimetres in one level of a depth PNG. By default, 1.
         lidar: for "kitti": also write the depth as lidar points.
@@ -104,17 +116,15 @@ def process(
         ray_address: run on the Ray cluster at "host:port", or with "auto" on the one that this machine is in.
         progress: called with what is being done, how many items are done, and how many there are.
     """
-    steps = load_pipeline(pipeline)
+    steps = load_pipeline(pipeline, classes)
+    export_options = ExportOptions.checked(pick, masks, jpeg, depth_scale, lidar, upright)
     if ray_address is None:
         site: Site = ThisMachine(open_device(backend, device, gpu_memory), worker_count(workers))
     else:
         site = Cluster(ray_address, steps, backend, device, gpu_memory, workers)
     options = Options(
-        output=Output.checked(
-            dst, to, layout, overwrite, ExportOptions.checked(pick, masks, jpeg, depth_scale, lidar, upright)
-        ),
-        shares=None if split is None else parse_shares(split),
-        split_seed=coerce("split_seed", split_seed, int),
+        output=Output.checked(dst, to, layout, overwrite, export_options),
+        splits=SplitOptions.checked(split, split_seed, split_by, resplit),
         skips=coerce("on_error", on_error, OnError) is OnError.SKIP,
         seed=coerce("seed", seed, int),
         pipeline=steps,
@@ -139,9 +149,15 @@ def write(
     *,
     kinds: Kinds | None = None,
     labels: Mapping[str, Mapping[int, str]] | None = None,
+    joints: JointNames | None = None,
+    cameras: Links | None = None,
+    masks: Links | None = None,
     to: str = "arrow",
     split: Shares | None = None,
-    split_seed: int = 0,
+    split_seed: int | None = None,
+    split_by: str | None = None,
+    resplit: bool = False,
+    classes: ClassesLike | None = None,
     layout: str = "packed",
     overwrite: bool = False,
     workers: int | None = None,
@@ -153,18 +169,25 @@ def write(
         rows: any iterable of {column: value}. A value is a Tensor, an array, a number, text, JSON or None.
         kinds: what columns mean, as in {"photo": "rgb"}, so that steps move them; or another dataset's schema.
         labels: for a column, the name of each label id.
+        joints: for a column of keypoints, the names of its joints, as in {"keypoints": ["nose", "neck"]}.
+        cameras: where a row has several cameras, the camera of each column, as in {"depth_b": "camera_b"}.
+        masks: where a row has several instance masks, the mask of each list, as in {"boxes_b": "instance_b"}.
     """
     options = Options(
         output=Output.checked(dst, to, layout, overwrite, ExportOptions()),
-        shares=None if split is None else parse_shares(split),
-        split_seed=coerce("split_seed", split_seed, int),
+        splits=SplitOptions.checked(split, split_seed, split_by, resplit),
+        pipeline=load_pipeline(None, classes),
         site=ThisMachine(open_device("cpu"), worker_count(workers)),
         progress=progress,
     )
     options.output.check_free()
     options.site.check_may_write(options.output.path)
-    with spooled(rows, options.output.path, kinds, labels) as source:
+    if isinstance(rows, Dataset):
+        rows = rows._with_split_column()
+        record_scenes(rows._source)
+    with spooled(rows, options.output.path, kinds, labels, joints=joints, cameras=cameras, masks=masks) as source:
         if isinstance(rows, Dataset):  # its `extras` and `metrics` leave out what the provenance says
             source.provenance = [*rows._source.provenance, *source.provenance]
+            source.roots = rows._source.roots
             source.skipped_before = [*rows._source.skipped_before, *rows._source.skipped]
         return run(source, options)

@@ -4,22 +4,28 @@ import json
 import threading
 import time
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-import pyarrow as pa
+import numpy as np
 import xxhash
 
 from gtpipe._version import __version__
 from gtpipe.errors import DataError, GtpipeWarning
-from gtpipe.perception.captures import Progress, Source
+from gtpipe.perception.captures import Key, Progress, Skipped, Source, record_batches
+from gtpipe.perception.element_type import Array
 from gtpipe.perception.formats.exporter import Export
 from gtpipe.perception.locations import for_users
+from gtpipe.perception.relative_paths import RelativePaths, without_folders
+from gtpipe.perception.scenes import record_scenes
+from gtpipe.perception.schema import KEYS
 from gtpipe.perception.sink import ShardRecord, Sink
-from gtpipe.perception.splits import SPLIT, WithSplits, has_splits
+from gtpipe.perception.splits import SPLIT, check_no_leak, has_splits
+from gtpipe.perception.splitting import SplitOptions, with_splits
 from gtpipe.pipelines import balance
 from gtpipe.pipelines.describe import plan_text
+from gtpipe.pipelines.job import serial_job
 from gtpipe.pipelines.pipeline import Pipeline
 from gtpipe.pipelines.plan import Plan
 from gtpipe.pipelines.result import Result
@@ -27,8 +33,6 @@ from gtpipe.pipelines.shards import BECAUSE_STRICT, Shards
 from gtpipe.pipelines.sinks import Output
 from gtpipe.pipelines.sites import Site
 from gtpipe.pipelines.steps.function import FunctionStep
-
-_KEYS_AT_ONCE = 4096
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,8 +43,7 @@ class Options:
     site: Site
     pipeline: Pipeline = field(default_factory=Pipeline)
     seed: int = 0
-    shares: Mapping[str, float] | None = None
-    split_seed: int = 0
+    splits: SplitOptions = field(default_factory=SplitOptions)
     skips: bool = False
     strict: bool = False
     dry_run: bool = False
@@ -56,28 +59,43 @@ class _Warner:
     def __call__(self, message: str) -> None:
         if self.is_strict:
             raise DataError(f"{message} {BECAUSE_STRICT}")
-        self.messages.append(message)
-        warnings.warn(message, GtpipeWarning, stacklevel=4)
+        if message not in self.messages:
+            self.messages.append(message)
+            warnings.warn(message, GtpipeWarning, stacklevel=5)
 
 
-def _keys(source: Source) -> Iterator[pa.Table]:
-    rows = range(len(source))
-    for start in rows[::_KEYS_AT_ONCE]:
-        yield source.read(rows[start : start + _KEYS_AT_ONCE], [SPLIT] * has_splits(source.schema)).records
+class _EmptySplitError(DataError):
+    """All the rows of a split turned out to be skipped or filtered out."""
+
+    def __init__(self, split: str, usable: Array) -> None:
+        super().__init__(f"The split '{split}' is empty: all its captures were skipped or filtered out.")
+        self.usable = usable
 
 
 def run(source: Source, options: Options) -> Result:
     warn = _Warner(options.strict)
-    if options.shares:
-        source = WithSplits(source, options.shares, options.split_seed)
+    record_scenes(source)
+    split = partial(with_splits, source, options.splits, options.output.default_split)
+    is_new = bool(options.splits.shares or options.splits.resplit or not has_splits(source.schema))
+    try:
+        return _attempt(split(), options, warn, needs_every_split=is_new)
+    except _EmptySplitError as error:
+        usable = error.usable
+    # Only a run can tell which rows are usable, and so few of them seldom are that a second one is cheapest.
+    return _attempt(split(usable), options, warn, needs_every_split=False)
+
+
+def _attempt(source: Source, options: Options, warn: _Warner, needs_every_split: bool) -> Result:
+    check_no_leak(source.schema)
+    keys = partial(record_batches, source, [SPLIT] if has_splits(source.schema) else [])
     plan = Plan(options.pipeline, source.schema, source.unconfirmed)
     for message in source.warnings:
         warn(message)
 
     record = {"gtpipe": __version__, "pipeline": options.pipeline.to_json(), "seed": options.seed}
-    provenance = [*source.provenance, record]
+    provenance = without_folders([*source.provenance, record])
     exporter = options.output.exporter(
-        Export(plan.schema, plan.unconfirmed, provenance, partial(_keys, source), options.output.options, warn)
+        Export(plan.schema, plan.unconfirmed, provenance, keys, options.output.options, warn)
     )
     if exporter and exporter.reads is not None:
         counted = balance.class_columns(exporter.schema) or balance.class_columns(plan.schema)[:1]
@@ -96,6 +114,7 @@ def run(source: Source, options: Options) -> Result:
     schema = plan.schema.select(name for name in plan.schema if name not in plan.unconfirmed)
     skipped, written = list(source.skipped), 0
     splits: list[balance.Tally] = []
+    split_notes: list[str] = []
     if not options.dry_run:
         with sink:
             records = _write(shards, sink, options)
@@ -106,9 +125,14 @@ def run(source: Source, options: Options) -> Result:
             if len(source) and not written:
                 warn("The pipeline's filters left no row. Check their tests against `gtpipe info`.")
             splits = balance.totals(plan.schema, (each for record in records for each in record.splits))
+            if written and needs_every_split and (empty := [name for name, count, _ in splits if not count]):
+                raise _EmptySplitError(empty[0], _usable_rows(shards, skipped))
             for message in balance.complaints(splits):
-                warn(message)
-            all_skipped = list(dict.fromkeys([*source.skipped_before, *skipped]))
+                if needs_every_split and not options.splits.shares:  # a format's default split
+                    split_notes.append(message)
+                else:
+                    warn(message)
+            all_skipped = list(dict.fromkeys(RelativePaths(source.roots).skipped([*source.skipped_before, *skipped])))
             schema = sink.commit(records, provenance=provenance, skipped=all_skipped)
     return Result(
         destination=for_users(options.output.path),
@@ -120,11 +144,23 @@ def run(source: Source, options: Options) -> Result:
         splits={name: count for name, count, _ in splits},
         skipped=skipped,
         warnings=warn.messages,
-        notes=[*options.site.notes, *source.notes, *sink.notes],
+        notes=[*options.site.notes, *source.notes, *split_notes, *sink.notes],
         bytes_written=sink.bytes_written,
         seconds=time.perf_counter() - options.started,
         plan=plan_text(plan, source.unconfirmed),
     )
+
+
+def _usable_rows(shards: Shards, skipped: Sequence[Skipped]) -> Array:
+    """Which rows of the source were neither skipped nor filtered out."""
+    source, left_out = shards.source, {each.what for each in skipped}
+    keys = (Key(**key) for table in record_batches(source, []) for key in table.select(KEYS).to_pylist())
+    usable = np.array([str(key) not in left_out for key in keys])
+    if shards.plan.selections:
+        job = serial_job(source, shards.plan, shards.seed)
+        for row in np.flatnonzero(usable).tolist():
+            usable[row] = job.counts([row])[0] > 0
+    return usable
 
 
 def _job_name(source: Source, options: Options, record: object, shard_size: int) -> str | None:

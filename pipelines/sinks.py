@@ -41,6 +41,12 @@ class Output:
     def is_packed(self) -> bool:
         return (self.format, self.layout) == (ARROW, Layout.PACKED)
 
+    @property
+    def default_split(self) -> str | None:
+        """The shares for a source that has no split, if the format needs some."""
+        format = _exporters(self.format).get(self.format)
+        return format.default_split if format else None
+
     def check_free(self, sources: Iterable[Location] = ()) -> None:
         """Raise unless the destination may be written. Worth knowing before a source is scanned."""
         for source in sources:

@@ -32,12 +32,12 @@ def test_whole_sequences_get_their_shares_and_stay_put_when_more_arrive(tmp_path
 
 def test_every_release_splits_alike(tmp_path):
     found = splits(tmp_path / "data", sequences=20, split="train=0.8,val=0.2")
-    assert [sequence for (_, sequence), split in found.items() if split == "val"] == [2, 7, 10, 15]
+    assert [sequence for (_, sequence), split in found.items() if split == "val"] == [2, 7, 13, 15]
 
 
 def test_runs_of_one_sequence_are_split_too(tmp_path):
     found = splits(tmp_path / "data", [f"run{number:03}" for number in range(100)], 1, split=HALVES)
-    assert 35 < Counter(found.values())["val"] < 65
+    assert Counter(found.values()) == {"train": 50, "val": 50}
 
 
 @pytest.mark.parametrize(
@@ -58,6 +58,7 @@ def test_shares_as_people_type_them(typed):
         ("train=1.2,val=-0.2", "from 0 to 1"),
         ("train=nan", "from 0 to 1"),
         ("../x=1", "cannot name a folder"),
+        ("all=0.5,val=0.5", "stands for all"),
         (0.8, "names and shares"),
     ],
 )
@@ -74,7 +75,7 @@ def test_a_dataset_remembers_its_split(sample, tmp_path):
     assert next(gtpipe.batches(data, split="val", columns="split", shuffle=True))["split"] == ["val"] * 4
     small = gtpipe.process(data, tmp_path / "small", {"keep": ["boxes2d"]}, seed=5, backend="cpu").destination
     assert gtpipe.open(small, split="val", columns=[]).table() == gtpipe.open(data, split="val", columns=[]).table()
-    assert gtpipe.convert(small, tmp_path / "again", split="all=1").splits == {"all": 8}
+    assert gtpipe.convert(small, tmp_path / "again", split="all=1", resplit=True).splits == {"all": 8}
     assert gtpipe.convert(data, tmp_path / "yolo", to="yolo").splits == {"train": 4, "val": 4}
     query = f"select count(*) from '{data.as_posix()}/captures/*.parquet' where split = 'val'"
     assert duckdb.sql(query).fetchall() == [(4,)]
@@ -87,17 +88,17 @@ def test_without_a_split_all_is_train(sample, tmp_path):
     with pytest.raises(UsageError, match="--split"):
         gtpipe.open(sample, split="val")
     data = gtpipe.convert(sample, tmp_path / "data", split=HALVES).destination
-    assert len(gtpipe.open([sample, data], split="train")) == 12
+    assert len(gtpipe.open([sample, data], split="train")) == 8
+    assert len(gtpipe.open(data, split="All")) == 8
 
 
-def test_an_empty_split_and_a_missing_class_are_warned_of(tmp_path):
+def test_a_missing_class_is_warned_of(tmp_path):
     labels = {1: "common", 2: "rare"}
     data = written(tmp_path / "data", [stripes(labels), *[stripes({1: "common"})] * 9], labels)
-    with pytest.warns(gtpipe.GtpipeWarning) as caught:
-        result = gtpipe.convert(data, tmp_path / "out", split="train=0.5,val=0.499,test=0.001")
-    assert [str(each.message) for each in caught] == result.warnings and len(caught) == 2
-    assert "has no object of: rare." in result.warnings[0] and "'test' is empty" in result.warnings[1]
-    assert len(gtpipe.open(tmp_path / "out", split="test")) == 0
+    with pytest.warns(gtpipe.GtpipeWarning, match="has no object of: rare"):
+        assert len(gtpipe.convert(data, tmp_path / "out", split=HALVES).warnings) == 1
+    by_default = gtpipe.convert(data, tmp_path / "yolo", to="yolo", strict=True)
+    assert by_default.splits == {"train": 8, "val": 2} and any("of: rare" in note for note in by_default.notes)
     with pytest.raises(DataError, match="--strict"):
         gtpipe.convert(data, tmp_path / "strict", split=HALVES, strict=True)
     assert not (tmp_path / "strict").exists()

@@ -11,9 +11,12 @@ from gtpipe.errors import DataError
 from gtpipe.perception.formats.exporter import Export, Exporter, Piece
 from gtpipe.perception.formats.fields import JsonObject
 from gtpipe.perception.formats.solo.capture_json import CaptureJson
+from gtpipe.perception.formats.solo.definitions import METADATA
 from gtpipe.perception.formats.solo.layout import FrameFile
 from gtpipe.perception.formats.solo.origins import Origins
 from gtpipe.perception.formats.solo.top_files import top_files
+from gtpipe.perception.scenes import SCENES_KEY, Scenes
+from gtpipe.perception.splits import PART_KEY
 
 
 class Solo(Exporter, name="solo"):
@@ -21,7 +24,7 @@ class Solo(Exporter, name="solo"):
 
     def __init__(self, export: Export) -> None:
         super().__init__(export)
-        self._origins = Origins(export)
+        self._export, self._origins = export, Origins(export)
         self.schema = self._origins.schema
         if lost := [name for name in export.schema if name not in self.schema and name not in export.unconfirmed]:
             self.notes.append(f"SOLO has no place for these columns, which were left out: {', '.join(lost)}.")
@@ -55,13 +58,23 @@ class Solo(Exporter, name="solo"):
                 for file, id_, type_, column in part["defined"]:
                     if type(id_) is str:
                         used[file].setdefault(id_, (type_, column))
-        for name, content in top_files(self._origins, used, sum(map(len, steps.values())), len(steps)).items():
+        files = top_files(self._origins, used, sum(map(len, steps.values())), len(steps))
+        if not self._origins.is_verbatim:
+            files[METADATA] = self._with_scenes(files[METADATA])
+        for name, content in files.items():
             yield name, [_text(content, indent=2)]
 
         self.notes += [f"{count:,} {what}." for what, count in lost.items()]
         usual = list(range(len(next(iter(steps.values()), ()))))
         if sorted(steps) != list(range(len(steps))) or any(sorted(each) != usual for each in steps.values()):
             self.notes.append("The sequences have gaps or differ in length. pysolotools stops at the first of these.")
+
+    def _with_scenes(self, metadata: JsonObject) -> JsonObject:
+        """The metadata with the scenes and the split, which renumbered or processed frames no longer show."""
+        provenance = self._export.provenance
+        own = {key: value for key, value in metadata.items() if key != PART_KEY}
+        own[SCENES_KEY] = Scenes(provenance).renumbered(self._export.keys(), self._origins.is_renumbered)
+        return own | ({PART_KEY: provenance[-1][PART_KEY]} if self._export.is_part else {})
 
 
 def _frame(parts: list[Any]) -> JsonObject:

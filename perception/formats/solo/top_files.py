@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from gtpipe.perception import kinds
+from gtpipe.perception.classes import TABLE_KEY, stated_table
 from gtpipe.perception.formats.fields import JsonObject
 from gtpipe.perception.formats.solo import record_types
 from gtpipe.perception.formats.solo.definitions import ANNOTATIONS, METADATA, METRICS, SENSORS, list_key
@@ -60,9 +61,9 @@ def _entries(
 
 
 def _described(entry: JsonObject, column: Column) -> JsonObject:
-    entry = {key: value for key, value in entry.items() if key != "spec"}
+    entry = {key: value for key, value in entry.items() if key not in ("spec", TABLE_KEY)}
     if entry["@type"] in (*record_types.DEFINED_WITH_LABELS, _OBJECT_INFO):
         entry["spec"] = [{"label_id": id_, "label_name": label} for id_, label in column.labels.items()]
     if column.kind == kinds.KEYPOINTS:
         entry["template"] = column.details.get("template")
-    return entry
+    return entry | stated_table(column)
