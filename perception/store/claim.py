@@ -18,7 +18,7 @@ from gtpipe.perception.store.files import Files, LocalFiles, unwritable
 
 # Of the entries. A new number keeps a run from resuming from those that it would misread, or whose cells it would
 # cut in another way.
-_FORM = 3
+_FORM = 4
 
 
 class Journal:
@@ -41,8 +41,8 @@ class Journal:
             with contextlib.suppress(DataError):
                 seal, _, body = self._files.read(name).partition(b"\n")
                 if self._job is not None and seal == self._seal(body):
-                    number, rows, details, skipped, splits = json.loads(body)
-                    shard = ShardRecord(number, rows, details, [Skipped(*each) for each in skipped], splits)
+                    number, rows, details, skipped, *rest = json.loads(body)
+                    shard = ShardRecord(number, rows, details, [Skipped(*each) for each in skipped], *rest)
                     return shard if is_whole(shard) else None
             return None
 
