@@ -27,6 +27,8 @@ class ShardRecord(NamedTuple):
     skipped: Sequence[Skipped] = ()
     splits: Sequence[tuple[str, int, Sequence[str]]] = ()
     """Each split's name, its rows here, and their classes."""
+    counts: Mapping[str, int] = {}
+    """What the steps counted, by the words of its note."""
 
 
 class Sink(ABC):

@@ -104,7 +104,7 @@ def process(
         pick: the columns to export, where there are several of a kind.
         masks: for "coco": "polygons" (the default), "rle" or "none".
         jpeg: export pictures as JPEG.
-        depth_scale: the millimetres in one level of a depth PNG. By default, 1.
+        depth_scale: the millimetres in one level of a depth PNG. By default 1, which "bop" raises where needed.
         lidar: for "kitti": also write the depth as lidar points.
         upright: for "kitti": stand tilted 3D boxes upright, which moves them off their objects.
         layout: "packed" (compressed) or "plain" (Arrow's own tensor types).

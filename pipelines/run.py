@@ -4,6 +4,7 @@ import json
 import threading
 import time
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,8 +16,9 @@ from gtpipe._version import __version__
 from gtpipe.errors import DataError, GtpipeWarning
 from gtpipe.perception.captures import Key, Progress, Skipped, Source, record_batches
 from gtpipe.perception.element_type import Array
-from gtpipe.perception.formats.exporter import Export
+from gtpipe.perception.formats.exporter import Export, Exporter
 from gtpipe.perception.locations import for_users
+from gtpipe.perception.provenance import Provenance
 from gtpipe.perception.relative_paths import RelativePaths, without_folders
 from gtpipe.perception.scenes import record_scenes
 from gtpipe.perception.schema import KEYS
@@ -87,20 +89,9 @@ def run(source: Source, options: Options) -> Result:
 
 def _attempt(source: Source, options: Options, warn: _Warner, needs_every_split: bool) -> Result:
     check_no_leak(source.schema)
-    keys = partial(record_batches, source, [SPLIT] if has_splits(source.schema) else [])
-    plan = Plan(options.pipeline, source.schema, source.unconfirmed)
-    for message in source.warnings:
-        warn(message)
-
     record = {"gtpipe": __version__, "pipeline": options.pipeline.to_json(), "seed": options.seed}
     provenance = without_folders([*source.provenance, record])
-    exporter = options.output.exporter(
-        Export(plan.schema, plan.unconfirmed, provenance, keys, options.output.options, warn)
-    )
-    if exporter and exporter.reads is not None:
-        counted = balance.class_columns(exporter.schema) or balance.class_columns(plan.schema)[:1]
-        reads = [*exporter.reads, *(column.name for column in counted)]
-        plan = Plan(options.pipeline, source.schema, source.unconfirmed, reads)
+    plan, exporter = _planned(source, options, provenance, warn)
     shards = Shards(
         source=source,
         plan=plan,
@@ -114,7 +105,7 @@ def _attempt(source: Source, options: Options, warn: _Warner, needs_every_split:
     schema = plan.schema.select(name for name in plan.schema if name not in plan.unconfirmed)
     skipped, written = list(source.skipped), 0
     splits: list[balance.Tally] = []
-    split_notes: list[str] = []
+    notes = [*options.site.notes, *source.notes]
     if not options.dry_run:
         with sink:
             records = _write(shards, sink, options)
@@ -124,12 +115,14 @@ def _attempt(source: Source, options: Options, warn: _Warner, needs_every_split:
                 raise DataError(f"No capture could be used. The first: {skipped[0].what}: {skipped[0].reason}")
             if len(source) and not written:
                 warn("The pipeline's filters left no row. Check their tests against `gtpipe info`.")
+            counts = sum((Counter(record.counts) for record in records), Counter[str]())
+            notes += [f"{what}: {count:,}." for what, count in sorted(counts.items())]
             splits = balance.totals(plan.schema, (each for record in records for each in record.splits))
             if written and needs_every_split and (empty := [name for name, count, _ in splits if not count]):
                 raise _EmptySplitError(empty[0], _usable_rows(shards, skipped))
             for message in balance.complaints(splits):
                 if needs_every_split and not options.splits.shares:  # a format's default split
-                    split_notes.append(message)
+                    notes.append(message)
                 else:
                     warn(message)
             all_skipped = list(dict.fromkeys(RelativePaths(source.roots).skipped([*source.skipped_before, *skipped])))
@@ -144,11 +137,25 @@ def _attempt(source: Source, options: Options, warn: _Warner, needs_every_split:
         splits={name: count for name, count, _ in splits},
         skipped=skipped,
         warnings=warn.messages,
-        notes=[*options.site.notes, *source.notes, *split_notes, *sink.notes],
+        notes=[*notes, *sink.notes],
         bytes_written=sink.bytes_written,
         seconds=time.perf_counter() - options.started,
         plan=plan_text(plan, source.unconfirmed),
     )
+
+
+def _planned(source: Source, options: Options, provenance: Provenance, warn: _Warner) -> tuple[Plan, Exporter | None]:
+    """A column that a step leaves wrong stops an export only if the format reads it."""
+    plan_for = partial(Plan, options.pipeline, source.schema, source.unconfirmed)
+    outline = plan_for(())
+    for message in source.warnings:
+        warn(message)
+    keys = partial(record_batches, source, [SPLIT] if has_splits(source.schema) else [])
+    export = Export(outline.offered, outline.unconfirmed, provenance, keys, options.output.options, warn)
+    if not (exporter := options.output.exporter(export)) or exporter.reads is None:
+        return plan_for(), exporter
+    counted = balance.class_columns(exporter.schema) or balance.class_columns(outline.offered)[:1]
+    return plan_for([*exporter.reads, *(column.name for column in counted)]), exporter
 
 
 def _usable_rows(shards: Shards, skipped: Sequence[Skipped]) -> Array:
