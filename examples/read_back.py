@@ -10,5 +10,5 @@ print(f"Capture 0: image {capture['image'].numpy().shape}, fx {capture['camera']
 for box in capture["boxes2d"][:3]:
     print(f"  {box['label']}: {box['width']:.0f}x{box['height']:.0f} at ({box['x']:.0f}, {box['y']:.0f})")
 
-for batch in gtpipe.batches(data, batch_size=4, shuffle=True):
+for batch in gtpipe.batches(data, batch_size=4, split="all", shuffle=True):
     print(f"Batch: images {batch['image'].shape}, {sum(map(len, batch['boxes2d']))} boxes")

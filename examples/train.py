@@ -32,14 +32,15 @@ def class_grid(objects: dict[str, torch.Tensor]) -> torch.Tensor:
 def train(source: str) -> list[float]:
     torch.manual_seed(0)
     data = gtpipe.open(source, split="train")[:64]
-    classes = gtpipe.torch.batches(data).classes()
+    loader = gtpipe.torch.batches(data, PIPELINE, 8, columns=["image", "boxes2d"], shuffle=True)
+    highest = max(loader.classes())  # class numbers may have gaps
     layers = (nn.Sequential(nn.Conv2d(width, 32, 3, 2, 1), nn.BatchNorm2d(32), nn.ReLU()) for width in (3, 32, 32))
-    model = nn.Sequential(*layers, nn.Conv2d(32, 1 + len(classes), 3, padding=1))
+    model = nn.Sequential(*layers, nn.Conv2d(32, 1 + highest, 3, padding=1))
     optimizer = torch.optim.Adam(model.parameters(), 3e-3)
-    criterion = nn.CrossEntropyLoss(torch.tensor([0.1] + [1.0] * len(classes)))  # most cells are background
+    criterion = nn.CrossEntropyLoss(torch.tensor([0.1] + [1.0] * highest))  # most cells are background
     losses = []
     for epoch in range(EPOCHS):
-        for batch in gtpipe.torch.batches(data, PIPELINE, 8, columns=["image", "boxes2d"], shuffle=True, epoch=epoch):
+        for batch in loader:
             loss = criterion(model(batch["image"]), class_grid(batch.padded()))
             optimizer.zero_grad()
             loss.backward()

@@ -1,25 +1,26 @@
 """gtpipe for PyTorch: map-style datasets for a DataLoader, and `batches` as torch tensors."""
 
 import functools
-import operator
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, SupportsIndex
 
 import numpy as np
 
-from gtpipe.errors import ArgumentError, OutOfRangeError
+from gtpipe._arguments import coerce
+from gtpipe.errors import ArgumentError
 from gtpipe.perception import dataset, kinds
 from gtpipe.perception.captures import Captures
-from gtpipe.perception.element_type import Array, ElementType
+from gtpipe.perception.class_lists import ClassesLike
+from gtpipe.perception.element_type import Array
 from gtpipe.perception.schema import Schema
-from gtpipe.perception.sources import Paths
-from gtpipe.perception.tensor import Tensor
 from gtpipe.pipelines import batch, feed
-from gtpipe.pipelines.job import Job, serial_job
+from gtpipe.pipelines.items import Items, Place
+from gtpipe.pipelines.loading import DatasetLike, Loading
+from gtpipe.pipelines.missing import NO_SHAPE, Missing, fixed_shape, lacking
+from gtpipe.pipelines.model_input import divisor, input_picture
 from gtpipe.pipelines.pipeline import PipelineLike, load_pipeline
 from gtpipe.pipelines.plan import Plan
-from gtpipe.pipelines.targets import Detector, require
+from gtpipe.pipelines.targets import Detector, Targets
 from gtpipe.pipelines.workers import whole_number
 
 try:
@@ -32,7 +33,7 @@ except ModuleNotFoundError as error:
 
 __all__ = ["Batch", "Batches", "Dataset", "Detection", "batches", "collate"]
 
-_ROWS_AT_ONCE = 64
+_UNPINNED = -1
 
 
 class _Sample(dict[str, Any]):
@@ -48,30 +49,36 @@ class Dataset(torch.utils.data.Dataset):  # type: ignore[misc]
 
     Args:
         src: what `gtpipe.open` takes or returns.
-        columns: which of the pipeline's results to give. Nothing else is read or computed.
-        seed: for random steps, with the number that `set_epoch` was given.
+        split, columns, classes: as for `gtpipe.batches`.
+        missing: a tensor that a capture lacks is None by default. With "error" the item raises; "skip" and
+            "zeros" are as for `gtpipe.batches`.
+        seed: for random steps.
+        epoch: pins the random steps. By default they draw afresh each time an item is fetched.
         transform: applied to each item.
     """
 
     def __init__(
         self,
-        src: Paths | dataset.Dataset,
+        src: DatasetLike,
         pipeline: PipelineLike | None = None,
         *,
         split: str | None = None,
         columns: Iterable[str] | None = None,
+        classes: ClassesLike | None = None,
+        missing: str | None = None,
         seed: int = 0,
+        epoch: int | None = None,
         transform: Callable[..., Any] | None = None,
     ) -> None:
-        self._data = (src if isinstance(src, dataset.Dataset) else dataset.open(src))._in_split(split)
-        self._pipeline, self._seed = load_pipeline(pipeline), whole_number("seed", seed, 0, 2**64 - 1)
-        self._columns = None if columns is None else [columns] if isinstance(columns, str) else list(columns)
-        plan = self._plan()
-        self._schema, self._changes_rows, self.transform = plan.schema, bool(plan.selections), transform
+        self._missing = None if missing is None else coerce("missing", missing, Missing)
+        self._seed, self.transform = whole_number("seed", seed, 0, 2**64 - 1), transform
         # Shared, so that workers which outlive an epoch learn of the next.
-        self._epoch_number = torch.zeros((), dtype=torch.int64).share_memory_()
-        self._job: tuple[int, int, Job] | None = None
-        self._ends: tuple[int, Array] | None = None
+        self._epoch = torch.full((), _UNPINNED, dtype=torch.int64).share_memory_()
+        if epoch is not None:
+            self.set_epoch(epoch)
+        loading = Loading(src, split, load_pipeline(pipeline, classes), self._missing)
+        plan = self._choose(loading, columns)
+        self._schema, self._items = plan.schema, Items(loading, plan, self._seed)
 
     @property
     def schema(self) -> Schema:
@@ -79,55 +86,38 @@ class Dataset(torch.utils.data.Dataset):  # type: ignore[misc]
         return self._schema
 
     def set_epoch(self, epoch: int) -> None:
-        """Call it before each epoch, or random steps will do the same in all."""
-        self._epoch_number.fill_(whole_number("epoch", epoch, 0))
-        self._item_ends()  # once here, and not in every new worker
+        """Pin the random steps: from now on, an item is what `batches` gives for its row in that epoch."""
+        self._epoch.fill_(whole_number("epoch", epoch, 0))
 
     def __len__(self) -> int:
-        ends = self._item_ends()
-        return len(self._data) if ends is None or not len(ends) else int(ends[-1])
+        return len(self._items)
 
     def __getitem__(self, index: SupportsIndex) -> Any:
-        row = dataset.Row(self._schema, self._captures(index), 0)
-        item = _Sample(
-            {name: _to_torch(value.numpy()) if isinstance(value, Tensor) else value for name, value in row.items()}
-        )
+        captures = self._fetch(self._items.place(index))
+        row = dataset.Row(self._schema, captures, 0)
+        item = _Sample({name: self._tensor(captures, name) if name in captures.tensors else row[name] for name in row})
         return self.transform(item) if self.transform else item
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_job": None}
+    def _choose(self, loading: Loading, columns: Iterable[str] | None) -> Plan:
+        return loading.choose(columns)
 
-    def _captures(self, index: SupportsIndex) -> Captures:
-        ends, length, place = self._item_ends(), len(self), operator.index(index)
-        if not -length <= place < length:
-            raise OutOfRangeError(f"There is no item {place}: the dataset has {length}.")
-        row, part = place % length, 0
-        if ends is not None:
-            row = int(np.searchsorted(ends, place % length, "right"))
-            part = place % length - (int(ends[row - 1]) if row else 0)
-        captures = self._current_job().run_part(self._data._rows[row], part)
-        assert captures
-        return captures
+    def _fetch(self, place: Place) -> Captures:
+        epoch = int(self._epoch)
+        return self._items.fetch(place, None if epoch == _UNPINNED else epoch)
 
-    def _plan(self) -> Plan:
-        return Plan(self._pipeline, self._data.schema, frozenset(), self._columns)
-
-    def _current_job(self) -> Job:
-        """Each process makes its own, for each epoch."""
-        process, epoch = os.getpid(), int(self._epoch_number)
-        if not self._job or self._job[:2] != (process, epoch):
-            self._job = process, epoch, serial_job(self._data._source, self._plan(), self._seed, epoch)
-        return self._job[2]
-
-    def _item_ends(self) -> Array | None:
-        """Where each capture's items end in this epoch. None if each is one item."""
-        if not self._changes_rows:
+    def _tensor(self, captures: Captures, name: str, shape: tuple[int, ...] | None = None) -> Any:
+        """`shape` is for zeros, where the column's varies by row."""
+        if cell := captures.tensors[name][0]:
+            return _to_torch(cell.read())
+        if self._missing is None:
             return None
-        if not self._ends or self._ends[0] != int(self._epoch_number):
-            job, rows = self._current_job(), self._data._rows
-            parts = (job.counts(rows[start : start + _ROWS_AT_ONCE]) for start in range(0, len(rows), _ROWS_AT_ONCE))
-            self._ends = int(self._epoch_number), np.cumsum([count for part in parts for count in part], dtype=np.int64)
-        return self._ends[1]
+        column = self._schema[name]
+        if self._missing is not Missing.ZEROS:
+            raise lacking(captures.key(0), name)
+        if (shape := shape or fixed_shape(column)) is None:
+            raise lacking(captures.key(0), name, NO_SHAPE)
+        assert column.element_type
+        return _to_torch(np.zeros(shape, column.element_type.dtype))
 
 
 class Detection(Dataset):
@@ -137,12 +127,13 @@ class Detection(Dataset):
         masks, keypoints: add these to the target.
         first_class: the number of the first class. torchvision keeps 0 for the background.
         pick: the columns to use, where there are several of a kind.
+        missing: for a capture that lacks the image or a label that was asked for: "error", "skip" or "zeros".
         transform: given the image and the target.
     """
 
     def __init__(
         self,
-        src: Paths | dataset.Dataset,
+        src: DatasetLike,
         pipeline: PipelineLike | None = None,
         *,
         split: str | None = None,
@@ -150,18 +141,19 @@ class Detection(Dataset):
         keypoints: bool = False,
         first_class: int = 1,
         pick: str | Sequence[str] = (),
+        classes: ClassesLike | None = None,
+        missing: str = "error",
         seed: int = 0,
+        epoch: int | None = None,
         transform: Callable[..., Any] | None = None,
     ) -> None:
-        super().__init__(src, pipeline, split=split, seed=seed, transform=transform)
-        self._detector = Detector(self._schema, masks=masks, keypoints=keypoints, first_class=first_class, pick=pick)
-        columns = self._detector.columns
-        # What a step made of the picture comes before the picture.
-        if not (image := columns.best(kinds.IMAGE, kinds.RGB)):
-            raise columns.lack("a picture")
-        columns.check_picks_are_used()
-        self._image, self._columns = image, sorted(columns.used)
-        self._schema = self._plan().schema
+        allows_zeros = coerce("missing", missing, Missing) is Missing.ZEROS
+        self._new_detector = functools.partial(
+            Detector, masks=masks, keypoints=keypoints, first_class=first_class, pick=pick, allows_zeros=allows_zeros
+        )
+        super().__init__(
+            src, pipeline, split=split, classes=classes, missing=missing, seed=seed, epoch=epoch, transform=transform
+        )
 
     @property
     def classes(self) -> dict[int, str]:
@@ -169,20 +161,26 @@ class Detection(Dataset):
         return dict(self._detector.classes)
 
     def __getitem__(self, index: SupportsIndex) -> Any:
-        captures = self._captures(index)
-
-        def pixels(name: str) -> torch.Tensor:
-            require(captures.records, name, [bool(cell := captures.tensors[name][0])])
-            assert cell
-            return _to_torch(cell.read())
-
-        image, mask = torch.atleast_3d(pixels(self._image.name)), self._detector.mask
+        captures = self._fetch(place := self._items.place(index))
+        image = torch.atleast_3d(self._tensor(captures, self._image.name))
         image = image if self._image.dims == kinds.CHANNELS_FIRST else image.permute(2, 0, 1)
-        is_raw = self._image.element_type is ElementType.BYTE or self._image.kind == kinds.RGB
-        image = image.contiguous() / 255 if is_raw else image.contiguous()
-        [target] = _targets(self._detector, captures.records, mask and pixels(mask.name)[None], image.device)
-        target["image_id"] = operator.index(index) % len(self)
+        image = image.contiguous() / divisor(self._image, image.numpy(), captures.key(0))
+        mask = self._detector.mask and self._tensor(captures, self._detector.mask.name, image.shape[1:])[None]
+
+        def read_mask(name: str, row: int) -> Array | None:
+            return cell.read() if (cell := captures.tensors[name][row]) else None
+
+        [target] = _targets(self._detector.of(captures.records, read_mask), mask, image.device)
+        target["image_id"] = self._items.image_id(place, captures)
         return _Pair(self.transform(image, target) if self.transform else (image, target))
+
+    def _choose(self, loading: Loading, columns: Iterable[str] | None) -> Plan:
+        plan = loading.plan()
+        self._detector = self._new_detector(plan.offered)
+        used = self._detector.columns
+        self._image = input_picture(plan, used, self._detector.boxes)
+        used.check_picks_are_used()
+        return loading.choose(sorted(used.used), self._detector.optional)
 
 
 def collate(items: Sequence[Any], **_: Any) -> Any:
@@ -225,11 +223,11 @@ class Batch(Mapping[str, Any]):
         self, *, masks: bool = False, keypoints: bool = False, first_class: int = 1, pick: str | Sequence[str] = ()
     ) -> list[dict[str, torch.Tensor]]:
         """A dict for each capture, as `Detection` gives it, on the batch's device."""
-        records = self._inner._records
-        detector = Detector(self._inner._schema, masks=masks, keypoints=keypoints, first_class=first_class, pick=pick)
-        if mask := detector.mask:
-            require(records, mask.name, self._inner.present(mask.name))
-        return _targets(detector, records, mask and self[mask.name], self._device)
+        detector = self._detector(masks, keypoints, first_class, pick)
+        ids = detector.mask and self[detector.mask.name]
+        if detector.mask and ids is None:
+            raise lacking(Captures(self._inner._records, {}).key(0), detector.mask.name, NO_SHAPE)
+        return _targets(detector.of(self._inner._records, self._inner._row_of), ids, self._device)
 
     def padded(
         self,
@@ -243,8 +241,8 @@ class Batch(Mapping[str, Any]):
 
         `labels` is padded with -1, and the others with 0.
         """
-        detector = Detector(self._inner._schema, masks=False, keypoints=keypoints, first_class=first_class, pick=pick)
-        fields, counts = detector.of(self._inner._records)
+        detector = self._detector(False, keypoints, first_class, pick)
+        fields, counts = detector.of(self._inner._records, self._inner._row_of)
         length = int(counts.max()) if length is None else whole_number("length", length, 0)
         if counts.max() > length:
             raise ArgumentError(
@@ -257,7 +255,11 @@ class Batch(Mapping[str, Any]):
         return {name: torch.from_numpy(values).to(self._device) for name, values in padded.items()}
 
     def __getitem__(self, name: str) -> Any:
-        return self._tensors[name] if name in self._tensors else self._inner[name]
+        value = self._inner[name]  # which raises for a tensor that some capture lacks
+        return self._tensors.get(name, value)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._inner
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._inner)
@@ -268,9 +270,15 @@ class Batch(Mapping[str, Any]):
     def __repr__(self) -> str:
         return repr(self._inner)
 
+    def _detector(self, masks: bool, keypoints: bool, first_class: int, pick: str | Sequence[str]) -> Detector:
+        schema, allows_zeros = self._inner._schema, self._inner._allows_zeros
+        return Detector(
+            schema, masks=masks, keypoints=keypoints, first_class=first_class, pick=pick, allows_zeros=allows_zeros
+        )
+
 
 class Batches:
-    """What `batches` returns. It has a length, and each loop over it gives the same batches."""
+    """What `batches` returns. It has a length, and each loop over it is the next epoch, unless one was given."""
 
     def __init__(self, inner: feed.Batches) -> None:
         self._inner = inner
@@ -282,7 +290,11 @@ class Batches:
 
     def classes(self, *, first_class: int = 1, pick: str | Sequence[str] = ()) -> dict[int, str]:
         """The name of each number in the targets' `labels`."""
-        return Detector(self.schema, masks=False, keypoints=False, first_class=first_class, pick=pick).classes
+        return Detector(self.schema, first_class=first_class, pick=pick).classes
+
+    def set_epoch(self, epoch: int) -> None:
+        """Pin the order and the random steps of the passes that follow."""
+        self._inner.set_epoch(epoch)
 
     def __len__(self) -> int:
         return len(self._inner)
@@ -299,8 +311,8 @@ def batches(*arguments: Any, **options: Any) -> Batches:
     return Batches(feed.batches(*arguments, **options))
 
 
-def _targets(detector: Detector, records: Any, masks: Any, device: torch.device) -> list[dict[str, Any]]:
-    fields, counts = detector.of(records)
+def _targets(found: Targets, masks: Any, device: torch.device) -> list[dict[str, Any]]:
+    fields, counts = found
     parts = {name: torch.from_numpy(values).to(device).split(counts.tolist()) for name, values in fields.items()}
     targets = [{name: each[row] for name, each in parts.items()} for row in range(len(counts))]
     for target, ids in zip(targets, () if masks is None else masks, strict=False):

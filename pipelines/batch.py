@@ -12,6 +12,7 @@ from gtpipe.perception import kinds
 from gtpipe.perception.element_type import Array, ElementType
 from gtpipe.perception.schema import Column, Schema
 from gtpipe.perception.values import python_value
+from gtpipe.pipelines.missing import require
 from gtpipe.sentis.device import DeviceArray
 
 
@@ -103,12 +104,21 @@ class BatchRecords(Sequence[Any]):
 
 
 class Batch(Mapping[str, Any]):
-    """Columns by name: tensors as BatchTensor, keys as lists, and the rest as BatchRecords."""
+    """Columns by name: tensors as BatchTensor, keys as lists, and the rest as BatchRecords.
+
+    Reading a tensor column that some capture lacks raises DataError, unless zeros were asked for.
+    """
 
     def __init__(
-        self, schema: Schema, records: pa.Table, tensors: Mapping[str, BatchTensor | None], present: Mapping[str, Array]
+        self,
+        schema: Schema,
+        records: pa.Table,
+        tensors: Mapping[str, BatchTensor | None],
+        present: Mapping[str, Array],
+        allows_zeros: bool,
     ) -> None:
         self._schema, self._records, self._tensors, self._present = schema, records, tensors, present
+        self._allows_zeros = allows_zeros
 
     @property
     def size(self) -> int:
@@ -116,15 +126,20 @@ class Batch(Mapping[str, Any]):
         return int(self._records.num_rows)
 
     def present(self, name: str) -> Array:
-        """For each capture, whether it has a value in that column. A tensor holds zeros for one that has none."""
+        """For each capture, whether it has a value in that column."""
         return self._present[name] if self._schema[name].is_tensor else np.asarray(self._records[name].is_valid())
 
     def __getitem__(self, name: str) -> Any:
         column = self._schema[name]
         if column.is_tensor:
+            if not self._allows_zeros:
+                require(self._records, name, self._present[name])
             return self._tensors[name]
         array = self._records[name].combine_chunks()
         return array.to_pylist() if column.kind in kinds.KEYS else BatchRecords(column, array)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._schema
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._schema)
@@ -134,3 +149,8 @@ class Batch(Mapping[str, Any]):
 
     def __repr__(self) -> str:
         return f"Batch({self.size} captures: {', '.join(self._schema)})"
+
+    def _row_of(self, name: str, row: int) -> Array | None:
+        """One capture's tensor on the host, or None for a null."""
+        tensor = self._tensors[name]
+        return tensor[row].numpy() if tensor is not None and self._present[name][row] else None

@@ -1,17 +1,22 @@
 import functools
+import json
+import pickle
 import runpy
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import pytest
 from rows import rows_in
 from scenes import by_id, capture, stripes, written
+from small_runs import truck_with_cargo, write_solo
+from stepping import step
 
 import gtpipe
 from gtpipe.errors import DataError, UsageError
 
 torch = pytest.importorskip("torch")
-from torch.utils.data import DataLoader  # noqa: E402
+from torch.utils.data import DataLoader, DistributedSampler  # noqa: E402
 
 from gtpipe.torch import Dataset, Detection, batches  # noqa: E402
 
@@ -51,6 +56,162 @@ def test_workers_give_what_batches_gives_in_every_epoch(context, stored):
     assert seen[:3] != seen[3:]
 
 
+@pytest.fixture(scope="module")
+def scenes(tmp_path_factory):
+    """24 frames of 64x48, each with a crate (class 1) at x = 4 to 13 and a cone (class 3)."""
+    folder = tmp_path_factory.mktemp("scenes")
+    run = write_solo(folder / "run", ["boxes", "instance"], sequences=24)
+    return gtpipe.convert(run, folder / "data").destination
+
+
+def flips(loader):
+    return tuple(boxes[0]["x"] > 20 for batch in loader for boxes in batch["boxes2d"])
+
+
+@pytest.mark.parametrize(
+    "workers",
+    [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}],
+    ids=["none", "new", "persistent"],
+)
+def test_each_pass_and_each_repeat_of_a_row_draws_afresh_and_alike_in_every_run(workers, scenes, monkeypatch):
+    def program():
+        monkeypatch.setattr("gtpipe.pipelines.epochs._passes", Counter())
+        loader = DataLoader(Dataset(scenes, FLIP, columns="boxes2d"), 16, sampler=[0] * 32, **workers)
+        made_again = DataLoader(Dataset(scenes, FLIP, columns="boxes2d"), 16, sampler=[0] * 32)
+        return [flips(loader), flips(loader), flips(made_again)]
+
+    passes = program()
+    halves = {each[at : at + 16] for each in passes for at in (0, 16)}
+    assert len(halves) == 6 and all(0 < sum(half) < 16 for half in halves)
+    assert program() == passes
+
+
+def test_the_copies_that_spawned_workers_get_draw_differently_unless_an_epoch_is_given(scenes):
+    def of_two_copies(**options):
+        data = Dataset(scenes, FLIP, columns="boxes2d", **options)
+        return [flips(DataLoader(pickle.loads(pickle.dumps(data)), 8)) for _ in range(2)]
+
+    assert len(set(of_two_copies())) == 2
+    assert of_two_copies(epoch=7) == [flips(gtpipe.batches(scenes, FLIP, columns="boxes2d", epoch=7))] * 2
+
+
+def test_the_length_is_constant_or_the_dataset_is_refused(scenes):
+    data = Dataset(scenes, [*FLIP, *CROPS], columns=[])
+    samplers = [DistributedSampler(data, 2, rank) for rank in range(2)]
+    for epoch in range(2):
+        items = [data[index] for sampler in samplers for index in sampler]
+        assert len(data) == len({(item["sequence"], item["object"]) for item in items}) == 48
+        data.set_epoch(epoch + 9)
+    with pytest.raises(UsageError, match="length would change"):
+        Dataset(scenes, [step("random_crop", width=12, height=12), step("filter_frames", min_objects=1)])
+
+
+def test_an_item_that_a_rare_draw_drops_is_still_given(scenes):
+    steps = [step("random_flip", probability=0.05), step("crop", width=30, height=48)]
+    steps += [step("filter_frames", classes="crate")]  # which a flip takes out of the crop
+    data = gtpipe.open(scenes)[:1]
+    epoch = next(epoch for epoch in range(999) if not len(gtpipe.batches(data, steps, columns=[], epoch=epoch)))
+    assert Dataset(data, steps, columns="boxes2d", epoch=epoch)[0]["boxes2d"][0]["x"] == 4
+
+
+@pytest.mark.parametrize(
+    ("steps", "factor"),
+    [
+        ([step("colorize", input="instance")], 1),
+        ([step("colorize", input="instance"), step("normalize", input="instance_color", output="shown")], 1),
+        ([step("ops.mul", input="rgb", b=0.5)], 0.5),
+        ([step("ops.mul", input="rgb", b=0.5, output="dim")], 0.5),
+        ([step("ops.div", input="rgb", b=255.0)], 1),
+    ],
+)
+def test_detection_gives_the_cameras_picture_from_0_to_1(steps, factor, scenes):
+    expected = gtpipe.open(scenes)[0]["rgb"].numpy().transpose(2, 0, 1) / 255 * factor
+    np.testing.assert_allclose(Detection(scenes, steps)[0][0], expected, atol=1e-6)
+
+
+def test_detection_never_takes_a_coloured_mask_for_the_picture(scenes):
+    with pytest.raises(UsageError, match="camera's picture"):
+        Detection(scenes, {"keep": ["instance_color", "boxes2d"], "step": [step("colorize", input="instance")]})
+
+
+@pytest.mark.parametrize("steps", [[], CROPS])
+def test_image_ids_are_those_of_the_coco_export(steps, scenes, tmp_path):
+    data = gtpipe.convert(scenes, tmp_path / "data", split="train=0.75,val=0.25").destination
+    gtpipe.process(data, tmp_path / "coco", steps, to="coco")
+    annotations = json.loads((tmp_path / "coco/annotations/instances_val.json").read_text())["annotations"]
+    exported = {(each["image_id"], each["instance_id"]): each["bbox"][:2] for each in annotations}
+    targets = [target for _, target in Detection(data, steps, split="val")]
+    pairs = [(each, *pair) for each in targets for pair in zip(each["instance_ids"], each["boxes"], strict=True)]
+    assert {(each["image_id"], int(id_)): box[:2].tolist() for each, id_, box in pairs} == exported != {}
+    assert Detection(gtpipe.open(data, split="val")[::-1], steps)[-1][1]["image_id"] in {id_ for id_, _ in exported}
+    for kind in (Dataset, Detection, batches):
+        with pytest.raises(UsageError, match='split="all"'):
+            kind(data)
+
+
+@pytest.mark.parametrize(
+    ("options", "classes"),
+    [
+        ({"classes": ["cone", "absent", "crate", "barrel", "truck"]}, {3: "crate", 1: "cone"}),
+        (
+            {"pipeline": [step("remap_labels", ids={"crate": 9, "cone": 2, "barrel": 5, "truck": 6})]},
+            {9: "crate", 2: "cone"},
+        ),
+    ],
+)
+def test_targets_keep_the_class_numbers_that_were_asked_for(options, classes, scenes):
+    data, feed = Detection(scenes, **options), batches(scenes, **options)
+    assert data[0][1]["labels"].tolist() == next(feed).targets()[0]["labels"].tolist() == list(classes)
+    assert data.classes == feed.classes() and classes.items() < data.classes.items()
+
+
+def test_a_painted_object_with_no_box_gets_one_from_the_mask(tmp_path):
+    whole = stripes(labels := {1: "a", 5: "b"})
+    rows = [whole | {"boxes2d": whole["boxes2d"][1:]}, whole, whole | {"boxes2d": [], "instance": None}]
+    data = Detection(path := written(tmp_path / "data", rows, labels))
+    for target in (data[0][1], next(batches(path, None, 2)).targets()[0]):
+        assert (target["boxes"].tolist(), target["labels"].tolist()) == ([[5, 4, 8, 20], [1, 4, 4, 20]], [2, 1])
+    with pytest.raises(DataError, match="object 1 has no box"):
+        data[2]
+
+
+def test_a_parents_mask_takes_in_its_children_as_its_box_does(tmp_path):
+    run = write_solo(tmp_path / "run", scene=truck_with_cargo)
+    for target in (Detection(run, masks=True)[0][1], next(batches(run)).targets(masks=True)[0]):
+        areas = dict(zip(target["instance_ids"].tolist(), target["masks"].sum((1, 2)).tolist(), strict=True))
+        assert areas == {1: 16 * 10 + 10 * 10 + 8 * 14, 2: 10 * 10, 3: 8 * 14}
+
+
+def test_what_a_capture_lacks_is_an_error_unless_it_is_skipped_or_zeros(tmp_path):
+    whole = stripes(labels := {1: "a", 5: "b"})
+    path = written(tmp_path / "data", [whole, whole | {"rgb": None}, whole | {"instance": None}], labels)
+    batch = next(batches(path))
+    for reading in (lambda: batch["rgb"], lambda: Detection(path)[1], lambda: Dataset(path, missing="error")[1]):
+        with pytest.raises(DataError, match="has no 'rgb'"):
+            reading()
+    for reading in (lambda: batch.targets(masks=True), lambda: Detection(path, masks=True)[2]):
+        with pytest.raises(DataError, match="has no 'instance'"):
+            reading()
+    assert [len(Detection(path, masks=masks, missing="skip")) for masks in (False, True)] == [2, 1]
+    zeros = Detection(path, masks=True, missing="zeros")
+    assert not zeros[1][0].any() and zeros[2][1]["masks"].shape == (2, 24, 32) and not zeros[2][1]["masks"].any()
+    assert not next(batches(path, missing="zeros")).targets(masks=True)[2]["masks"].any()
+
+
+def test_unknown_keypoints_masks_and_classes_are_not_taken_for_none(sample, tmp_path):
+    other = write_solo(tmp_path / "other", ["boxes"])
+    with pytest.raises(DataError, match="has no 'keypoints'"):
+        list(Detection([sample, other], keypoints=True))
+    assert len(Detection([sample, other], keypoints=True, missing="skip")) == 8
+    whole = stripes(labels := {1: "a", 5: "b"})
+    unlisted = whole | {"instances": whole["instances"][1:]}
+    with pytest.raises(DataError, match="object 1 has a box, but is not in 'instance'"):
+        Detection(written(tmp_path / "unlisted", [unlisted], labels), masks=True)[0]
+    whole["boxes2d"][1] |= {"label_id": None, "label": None}
+    with pytest.raises(DataError, match="object 2 has a label that is no class"):
+        Detection(written(tmp_path / "unclassed", [whole], labels))[0]
+
+
 def test_a_plain_loader_takes_every_column_of_a_run(sample):
     batch = next(iter(DataLoader(Dataset(sample), 2)))
     assert batch["rgb"].shape == (2, 144, 192, 3) and batch["depth"][1] is None and batch["camera"][0]["width"] == 192
@@ -70,7 +231,7 @@ def test_detection_pairs_have_torchvisions_shape(stored):
     for row, (image, target, source) in enumerate(zip(images, targets, gtpipe.open(stored), strict=True)):
         np.testing.assert_allclose(image, source["rgb"].numpy().transpose(2, 0, 1) / 255, atol=1e-6)
         check_target(target, source)
-        assert target["image_id"] == row
+        assert target["image_id"] == row + 1
     assert data.classes[3] == "carton" and Detection(stored, first_class=0).classes[2] == "carton"
     normalized = Detection(
         stored, [{"use": "normalize", "output": "image", "mean": 0.5}], transform=lambda x, y: (x, 0)

@@ -31,10 +31,10 @@ def test_without_a_pipeline_batches_hold_the_datasets_rows(stored, backend):
 
 
 def test_the_order_depends_on_seed_and_epoch_alone(stored):
-    shuffled = keys(stored, shuffle=True, seed=1)
+    shuffled = keys(stored, shuffle=True, seed=1, epoch=0)
     assert sorted(shuffled) == keys(stored) != shuffled
-    assert keys(stored, shuffle=True, seed=1, batch_size=3, workers=1) == shuffled
-    assert keys(stored, shuffle=True, seed=2) != shuffled != keys(stored, shuffle=True, seed=1, epoch=1)
+    assert keys(stored, shuffle=True, seed=1, epoch=0, batch_size=3, workers=1) == shuffled
+    assert keys(stored, shuffle=True, seed=2, epoch=0) != shuffled != keys(stored, shuffle=True, seed=1, epoch=1)
 
 
 def test_ranks_get_equal_shares_that_do_not_overlap(stored):
@@ -55,9 +55,35 @@ def test_a_batch_stays_valid_while_it_is_held(stored, feed, backend):
     assert rows_in(held) == one_at_a_time
 
 
-def test_null_cells_are_zeros_and_are_reported(stored, backend):
-    with pytest.warns(gtpipe.GtpipeWarning, match="Some captures have no 'depth'"):
-        (batch,) = gtpipe.batches(stored, columns=["depth", "sensor"], backend=backend)
+def test_a_missing_tensor_is_an_error_only_when_its_column_is_read(stored, backend):
+    (batch,) = gtpipe.batches(stored, columns=["rgb", "depth"], backend=backend)
+    assert batch["rgb"].shape[0] == 8 and "depth" in batch and batch.present("depth").sum() == 4
+    with pytest.raises(DataError, match=r"sequence 0, step 0, sensor 'camera_0' has no 'depth'.*missing='skip'"):
+        batch["depth"]
+
+
+def test_captures_that_lack_a_column_are_skipped_before_they_are_dealt(stored, backend):
+    whole = [row["depth"] for row in rows_of(stored) if row["sensor"] == "camera"]
+    for rank in range(2):
+        feed = gtpipe.batches(
+            stored, None, 1, columns="depth", missing="skip", rank=rank, world_size=2, backend=backend
+        )
+        assert len(feed) == 2 and [row["depth"] for row in rows_in(feed)] == whole[rank::2]
+    assert len(gtpipe.batches(stored, None, 1, columns="rgb", missing="skip")) == 8
+
+
+def test_skipping_goes_by_tensors_and_named_columns_and_says_when_nothing_is_left(tmp_path):
+    one = np.ones(2, np.float32)
+    rows = [{"a": one, "b": None, "name": "x"}, {"a": None, "b": one, "name": "y"}, {"a": one, "b": None, "name": None}]
+    data = gtpipe.write(tmp_path / "data", rows).destination
+    assert next(gtpipe.batches(data, {"keep": ["a", "name"]}, missing="skip"))["name"] == ["x", None]
+    assert next(gtpipe.batches(data, columns=["a", "name"], missing="skip"))["name"] == ["x"]
+    with pytest.raises(DataError, match="have all of a, b"):
+        list(gtpipe.batches(data, missing="skip"))
+
+
+def test_null_cells_are_zeros_when_that_is_asked_for(stored, backend):
+    (batch,) = gtpipe.batches(stored, columns=["depth", "sensor"], missing="zeros", backend=backend)
     assert batch.present("depth").tolist() == [sensor == "camera" for sensor in batch["sensor"]]
     assert batch["depth"].numpy().any(axis=(1, 2)).tolist() == batch.present("depth").tolist()
 
@@ -89,6 +115,8 @@ def test_leaving_the_loop_ends_its_threads(stored, feed):
         ({"device": 0}, "needs the backend 'gpu'"),
         ({"gpu_memory": 4e9}, "gigabytes"),
         ({"workers": "many"}, "'workers'"),
+        ({"missing": "zero"}, "zeros"),
+        ({"start": 1, "shuffle": True}, "Give 'epoch' too"),
     ],
 )
 def test_bad_arguments_fail_at_the_call(stored, options, words):
@@ -117,7 +145,7 @@ def test_a_crop_unpacks_only_its_bands_and_gives_the_same(tall, steps, is_compil
     monkeypatch.setattr(PackedCells, "read_into", poisoning)
     if not is_compiled:
         monkeypatch.setattr(native, "addresses", lambda: None)
-    packed, plain = (rows_in(gtpipe.batches(tall / layout, steps)) for layout in ("packed", "plain"))
+    packed, plain = (rows_in(gtpipe.batches(tall / layout, steps, epoch=0)) for layout in ("packed", "plain"))
     assert packed == plain and sum(untouched) > 0.3 * 8 * 900 * 500 * 7
 
 
