@@ -1,21 +1,38 @@
 """The class numbers that a trainer gets for a column's labels."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from gtpipe.errors import ArgumentError
+from gtpipe.perception import kinds
+from gtpipe.perception.formats.files import Damage
 from gtpipe.perception.schema import Column, LabelTable
 
 MAX_CLASS_NUMBER = 65_534
 """In a format that lists or paints every number up to the highest."""
 PLACEHOLDER = re.compile(r"unused_\d+")
 """What `Classes.padded_names` calls a number that no class has."""
+TABLE_KEY = "gtpipeLabels"
+"""In the definitions of a SOLO run that gtpipe wrote."""
+ABSENT = "absent"
+"""In a column's details: the classes that are in its table only because the user listed them."""
 
 
 def first_id(labels: Mapping[int, str]) -> int:
     """The id of the first class of a table that keeps its gaps. Unity counts from 1, unless it is set to 0."""
     return min(1, min(labels, default=1))
+
+
+def own_classes(column: Column) -> set[str]:
+    """The classes that the column's values can have."""
+    return set(column.labels.values()).difference(column.details.get(ABSENT, ()))
+
+
+def with_absent(details: Mapping[str, Any], absent: Iterable[str]) -> dict[str, Any]:
+    """A column's details, with these as its absent classes."""
+    others = {key: value for key, value in details.items() if key != ABSENT}
+    return others | {ABSENT: names} if (names := sorted(absent)) else others
 
 
 class Classes:
@@ -62,3 +79,31 @@ class Classes:
             {"id": self.numbers[name], "name": name, "column": self._column.name, "label_id": label_id}
             for label_id, name in sorted(self._column.labels.items())
         ]
+
+
+def stated_table(column: Column) -> dict[str, Any]:
+    """What a SOLO definition needs beside Unity's own fields, so that the classes read back with their numbers."""
+    has_spec = column.kind not in (kinds.SEMANTIC, kinds.KEYPOINTS)
+    if not column.labels or (has_spec and column.label_table is LabelTable.DECLARED and ABSENT not in column.details):
+        return {}
+    table = {"table": column.label_table.value, "labels": [list(pair) for pair in column.labels.items()]}
+    return {TABLE_KEY: with_absent(table, column.details.get(ABSENT, ()))}
+
+
+def read_stated_table(definition: Mapping[str, Any]) -> tuple[LabelTable, dict[int, str]] | None:
+    """The inverse of `stated_table`. Raises Damage."""
+    if TABLE_KEY not in definition:
+        return None
+    try:
+        table, labels = LabelTable(definition[TABLE_KEY]["table"]), dict(definition[TABLE_KEY]["labels"])
+        if all(type(id_) is int and abs(id_) < 2**31 and type(name) is str for id_, name in labels.items()):
+            return table, labels
+    except (KeyError, TypeError, ValueError):
+        pass
+    raise Damage(f"its '{TABLE_KEY}' is not a table of ids and names")
+
+
+def read_stated_absent(definition: Mapping[str, Any]) -> list[str]:
+    """The absent classes of a definition that `read_stated_table` accepts."""
+    names = definition.get(TABLE_KEY, {}).get(ABSENT)
+    return [name for name in names if type(name) is str] if type(names) is list else []

@@ -1,5 +1,6 @@
 """Reading a pipeline: from a TOML file, or from the same structure in Python."""
 
+import dataclasses
 import json
 import os
 import tomllib
@@ -11,10 +12,11 @@ from typing import Any
 
 from gtpipe._arguments import coerce
 from gtpipe.errors import ArgumentError, ArgumentTypeError, MissingPathError, PipelineError, UsageError
-from gtpipe.perception.class_lists import ClassesLike
+from gtpipe.perception.class_lists import ClassesLike, read_classes
 from gtpipe.perception.locations import as_location
 from gtpipe.pipelines.steps import make_step
 from gtpipe.pipelines.steps.declaration import Step, known_keys
+from gtpipe.pipelines.steps.labels import with_pinned_classes
 
 PipelineLike = str | os.PathLike[str] | Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
@@ -44,6 +46,14 @@ class Pipeline:
 
 
 def load_pipeline(pipeline: PipelineLike | None, classes: ClassesLike | None = None) -> Pipeline:
+    """The checked pipeline. With `classes`, it ends by giving the classes those numbers."""
+    loaded = _load(pipeline)
+    if classes is None:
+        return loaded
+    return dataclasses.replace(loaded, steps=with_pinned_classes(loaded.steps, read_classes(classes)))
+
+
+def _load(pipeline: PipelineLike | None) -> Pipeline:
     if pipeline is None:
         return Pipeline()
     if isinstance(pipeline, str | os.PathLike):

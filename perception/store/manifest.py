@@ -17,6 +17,7 @@ from gtpipe.perception.kinds import KINDS, SEMANTIC
 from gtpipe.perception.schema import KEY_COLUMNS, Column, LabelTable, Schema
 from gtpipe.perception.store import names
 from gtpipe.perception.store.files import Files, StoredFile
+from gtpipe.perception.store.older_columns import completed
 
 FORMAT_VERSION = 1
 
@@ -145,12 +146,13 @@ def _manifest(fields: Any) -> Manifest:
     stored = {column["name"]: _safe(column["stored_name"], names.STORED_NAME) for column in fields["columns"]}
     if len(set(stored.values())) != len(columns):
         raise ValueError("two columns have the same name")
+    provenance = tuple(_typed(record, dict) for record in fields["provenance"])
     return Manifest(
         layout,
-        Schema(columns),
+        Schema(completed(columns, fields["columns"], provenance)),
         stored,
         [_shard(shard) for shard in _typed(fields["shards"], list)],
-        tuple(_typed(record, dict) for record in fields["provenance"]),
+        provenance,
         tuple(Skipped(_typed(each["what"], str), _typed(each["reason"], str)) for each in fields["skipped"]),
         fields["format_version"],
     )
