@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -10,10 +11,13 @@ from gtpipe.perception import kinds
 from gtpipe.perception.captures import Captures, Cell, Source, SourceView, filled
 from gtpipe.perception.element_type import Array
 from gtpipe.perception.kinds import CHANNEL, HEIGHT, WIDTH, Kind
+from gtpipe.perception.links import UNKNOWN, can_have_camera, can_have_mask, with_inferred_links
 from gtpipe.perception.schema import Column, Schema
 
 Kinds = Mapping[str, str | Column]
 """For a column, a kind's name such as "depth" or "rgb:chw", or a column of another dataset."""
+LabelTables = Mapping[str, Mapping[int, str]]
+"""For a column, the name of each label id."""
 JointNames = Mapping[str, Sequence[str]]
 """For a column of keypoints, the names of its joints in the order of their indices."""
 Links = Mapping[str, str]
@@ -69,11 +73,60 @@ def as_kind(column: Column, declared: str | Column) -> Column:
         wanted = " or ".join("(H, W)" if rank == 2 else f"(H, W, {kind.channels or 'C'})" for rank in ranks)
         advice = f" For channels first, declare {kind}:chw." if 3 in ranks else ""
         raise ArgumentError(f"{problem}: that has the shape {wanted}.{advice}")
-    plain = Column.of_kind(column.name, kind, labels=column.labels)
+    plain = Column.of_kind(
+        column.name, kind, labels=column.labels, label_table=column.label_table, camera=column.camera, mask=column.mask
+    )
     dims = tuple(_DIMS[letter] for letter in order)
     return dataclasses.replace(
         plain, element_type=kind.element_type or column.element_type, shape=column.shape, dims=dims
     )
+
+
+def linked(schema: Schema) -> Schema:
+    """With the links that follow from the names, and with each instance mask's list of objects."""
+    columns = with_inferred_links(schema.values())
+    lists = [column for column in columns if column.kind == kinds.INSTANCES]
+
+    def with_listing(mask: Column) -> Column:
+        if mask.kind != kinds.INSTANCE or mask.objects in schema:
+            return mask
+        own = [each for each in lists if each.mask == mask.name] or [
+            each for each in lists if each.mask is None and each.camera == mask.camera != UNKNOWN
+        ]
+        return dataclasses.replace(mask, objects=own[0].name if len(own) == 1 else None)
+
+    return Schema(map(with_listing, columns))
+
+
+def with_links(schema: Schema, cameras: Links | None, masks: Links | None) -> Schema:
+    """With the links that the user gives. Raises ArgumentError for one that cannot be."""
+    columns = dict(schema)
+    for option, link, given, kind, can_have in (
+        ("cameras", "camera", cameras, kinds.CAMERA, can_have_camera),
+        ("masks", "mask", masks, kinds.INSTANCE, can_have_mask),
+    ):
+        given = {} if given is None else given
+        if not isinstance(given, Mapping) or not all(isinstance(each, str) for each in (*given, *given.values())):
+            raise ArgumentTypeError(f"'{option}' must be a dict such as {{'boxes_b': '{kind}_b'}}, not {given!r:.80}.")
+        for name, target in given.items():
+            if schema[target].kind != kind:
+                raise ArgumentError(
+                    f"'{option}' links '{name}' to '{target}', which is of kind {schema[target].kind}. "
+                    f"Name a column of kind {kind}, or declare kinds={{{target!r}: '{kind}'}}."
+                )
+            if not can_have(schema[name]):
+                raise ArgumentError(
+                    f"'{option}' has '{name}', but a column of kind {schema[name].kind} has no {link}. "
+                    "Declare what it is with 'kinds'."
+                )
+            changes: dict[str, Any] = {link: target}
+            columns[name] = dataclasses.replace(columns[name], **changes)
+    # A mask's list of objects follows from the links.
+    relinked = {name: target for name, target in (masks or {}).items() if schema[name].kind == kinds.INSTANCES}
+    for mask in schema.of_kind(kinds.INSTANCE):
+        if mask.objects in relinked or mask.name in relinked.values():
+            columns[mask.name] = dataclasses.replace(columns[mask.name], objects=None)
+    return linked(Schema(columns.values()))
 
 
 def with_kinds(source: Source, declared: Kinds | None) -> Source:
@@ -88,7 +141,7 @@ class _WithKinds(SourceView):
     def __init__(self, inner: Source, declared: Kinds) -> None:
         columns = {name: as_kind(inner.schema[name], each) for name, each in declared.items()}
         record = {"kinds": {name: [column.kind.name, *column.dims] for name, column in columns.items()}}
-        super().__init__(inner, Schema({**inner.schema, **columns}.values()), record)
+        super().__init__(inner, linked(Schema({**inner.schema, **columns}.values())), record)
 
     def read(self, rows: Sequence[int], columns: Sequence[str]) -> Captures:
         captures = self._inner.read(rows, columns)

@@ -265,3 +265,44 @@ def test_table_columns_that_are_no_tensors_are_kept(tmp_path, save):
     assert values(path, "wait") == ["5 ms", None]
     assert values(path, "image.path") == ["a.png", None]
     assert values(path, "image.bytes") == each_of([np.frombuffer(b"ab", "u1"), None])
+
+
+def a_box(label, **fields):
+    return {"label": label, "x": 1, "y": 1, "width": 4, "height": 2, **fields}
+
+
+def ids_of(path, row, **options):
+    [row] = gtpipe.open(gtpipe.write(path, [row], **options).destination)
+    lists = (row[name] for name in ("boxes2d", "keypoints") if name in row)
+    return [[(each["instance_id"], each["label_id"]) for each in records] for records in lists]
+
+
+def test_records_are_given_the_ids_that_they_lack(tmp_path):
+    boxes = [a_box("dog"), a_box("cat", instance_id=1), a_box("dog")]
+    assert ids_of(tmp_path / "a", {"boxes2d": boxes}) == [[(2, 2), (1, 1), (3, 2)]]
+    assert ids_of(tmp_path / "b", {"boxes2d": boxes}, labels={"boxes2d": {7: "cat", 0: "dog"}})[0][:2] == [
+        (2, 0),
+        (1, 7),
+    ]
+    assert "instance_id" not in boxes[0]
+
+
+def test_only_lists_that_match_record_by_record_share_their_ids(tmp_path):
+    boxes = [a_box("cat"), a_box("dog")]
+    both = ids_of(tmp_path / "a", {"boxes2d": boxes, "keypoints": [{"label": "cat"}, {"label": "dog"}]})
+    assert both == [[(1, 1), (2, 2)]] * 2
+    assert ids_of(tmp_path / "b", {"boxes2d": boxes, "keypoints": [{"label": "dog"}]})[1] == [(3, 2)]
+
+
+def test_a_record_is_not_given_the_pixels_of_a_guessed_id(tmp_path):
+    with pytest.raises(gtpipe.GtpipeError, match="which pixels of 'instance'"):
+        gtpipe.write(tmp_path / "a", [{"boxes2d": [a_box("cat")], "instance": np.ones((4, 6), np.int32)}])
+
+
+@pytest.mark.parametrize(
+    ("joints", "words"), [(["nose"], "has the index 1"), (["nose", "nose"], "one name"), ("nose", "must be a dict")]
+)
+def test_joint_names_must_fit_the_points(tmp_path, joints, words):
+    rows = [{"keypoints": [{"points": [{"index": 0}, {"index": 1}]}]}]
+    with pytest.raises(gtpipe.GtpipeError, match=words):
+        gtpipe.write(tmp_path / "a", rows, joints={"keypoints": joints})

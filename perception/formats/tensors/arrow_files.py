@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import os
 import re
 from collections.abc import Iterator
 from functools import partial
@@ -15,7 +16,7 @@ import pyarrow.parquet as pq
 from gtpipe.errors import GtpipeError
 from gtpipe.perception.buckets.path import BucketPath
 from gtpipe.perception.element_type import Array
-from gtpipe.perception.formats.files import Damage, reading
+from gtpipe.perception.formats.files import Damage, is_system_failure, reading
 from gtpipe.perception.formats.limits import MAX_TENSOR_BYTES
 from gtpipe.perception.formats.tensors.rows import LazyTensor, check_row_count
 from gtpipe.perception.locations import Location
@@ -72,7 +73,11 @@ def _rows(path: Location, cache: ByteCache, plain: set[str]) -> list[dict[str, A
 
 
 def _groups(path: Location, first: int = 0, columns: list[str] | None = None) -> Iterator[pa.Table]:
-    with pa.PythonFile(path.open("rb"), "r") if isinstance(path, BucketPath) else pa.memory_map(str(path)) as file:
+    with (
+        pa.PythonFile(path.open("rb"), "r")
+        if isinstance(path, BucketPath)
+        else pa.memory_map(os.fsencode(path)) as file
+    ):
         magic = file.read_at(6, 0)
         if magic.startswith(b"PAR1"):
             parquet = pq.ParquetFile(file, page_checksum_verification=True)
@@ -194,6 +199,6 @@ def _parsing() -> Iterator[None]:
         StopIteration,
         _NoTensor,
     ) as error:
-        if isinstance(error, PermissionError):
+        if is_system_failure(error):
             raise
         raise Damage(f"it is cut off, or is not an Arrow or Parquet file ({str(error).strip()[:120]})") from None

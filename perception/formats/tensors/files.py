@@ -8,6 +8,7 @@ from typing import Any
 from gtpipe.errors import DataError
 from gtpipe.perception import kinds
 from gtpipe.perception.captures import Progress, Skipped, Source
+from gtpipe.perception.declarations import linked
 from gtpipe.perception.formats.fields import Node
 from gtpipe.perception.formats.files import (
     Damage,
@@ -20,10 +21,20 @@ from gtpipe.perception.formats.files import (
 )
 from gtpipe.perception.formats.tensors import arrow_files, numpy_files
 from gtpipe.perception.formats.tensors.rows import RowsSource
-from gtpipe.perception.locations import Location, absolute, folders_in, is_file, may_enter, names_in, read_each
+from gtpipe.perception.locations import (
+    Location,
+    absolute,
+    folders_in,
+    is_file,
+    is_folder,
+    may_enter,
+    names_in,
+    read_each,
+)
 from gtpipe.perception.schema import KEYS, Column
 from gtpipe.perception.store import names
 from gtpipe.perception.store.manifest import columns_from_json
+from gtpipe.perception.store.older_columns import completed
 
 _NUMPY = ".npy", ".npz"
 SUFFIXES = *_NUMPY, ".arrow", ".feather", ".ipc", ".parquet"
@@ -42,7 +53,7 @@ def open_tensors(path: Location, *, skip_damaged: bool = False, progress: Progre
 
 def _files(path: Location) -> list[Location]:
     """In the order in which people number them."""
-    if not path.is_dir():
+    if not is_folder(path):
         return [path] if path.suffix.casefold() in SUFFIXES else []
     found = [name for name in names_in(path) if name.casefold().endswith(SUFFIXES) and not is_litter(name)]
     # A dataset's own files mean nothing without its manifest.
@@ -56,7 +67,7 @@ class _FilesSource(RowsSource):
     """A NumPy file that is given on its own holds its rows along the first axis. In a folder, each is one row."""
 
     def __init__(self, path: Location, skip_damaged: bool, progress: Progress | None) -> None:
-        self._path, self._is_folder, self._cache = path, path.is_dir(), arrow_files.new_cache()
+        self._path, self._is_folder, self._cache = path, is_folder(path), arrow_files.new_cache()
         self._name = printable(path.name if self._is_folder else path.stem)
         self._columns, provenance = _description((path if self._is_folder else path.parent) / DESCRIPTION)
         damaged: dict[Location, str] = {}
@@ -82,7 +93,8 @@ class _FilesSource(RowsSource):
                     progress("Scanning files", done, len(files))
 
         super().__init__(files[0].suffix[1:].casefold() + " files" * self._is_folder, self._name, rows(), self._columns)
-        skipped = [Skipped(str(file), damaged[file]) for file in files if file in damaged]
+        self.schema = linked(self.schema)
+        skipped = [Skipped(printable(file.name), damaged[file]) for file in files if file in damaged]
         if not len(self):
             damage = f" {skipped[0].what}: {skipped[0].reason}." if skipped else ""
             raise DataError(f"{path} has no row that can be read.{damage}")
@@ -160,4 +172,6 @@ def _description(path: Location) -> tuple[dict[str, Column], list[dict[str, Any]
             columns = columns_from_json(top.objects("columns").items)
         except (KeyError, TypeError, ValueError) as error:
             raise Damage(f"it does not describe columns as this gtpipe knows them ({error})") from None
-        return {column.name: column for column in columns}, top.objects("provenance").items
+        provenance = top.objects("provenance").items
+        columns = completed(columns, top.objects("columns").items, provenance)
+        return {column.name: column for column in columns}, provenance

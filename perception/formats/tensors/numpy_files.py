@@ -17,7 +17,7 @@ from numpy.lib import format as npy
 from gtpipe.errors import DataError
 from gtpipe.perception.buckets.path import BucketPath
 from gtpipe.perception.element_type import Array
-from gtpipe.perception.formats.files import Damage, printable, reading
+from gtpipe.perception.formats.files import Damage, is_system_failure, printable, reading
 from gtpipe.perception.formats.limits import MAX_JSON_BYTES
 from gtpipe.perception.formats.tensors.rows import LazyTensor, check_row_count, checked_type
 from gtpipe.perception.locations import Location, size_of
@@ -139,4 +139,6 @@ def _parsing() -> Iterator[None]:
     except DataError:
         raise
     except _DAMAGE as error:
+        if is_system_failure(error):
+            raise
         raise Damage(f"it is cut off, or is not a NumPy file ({str(error)[:80]})") from None

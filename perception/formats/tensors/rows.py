@@ -16,12 +16,13 @@ import pyarrow.compute as pc
 from gtpipe.errors import ArgumentError, DataError, OutOfRangeError
 from gtpipe.perception import kinds
 from gtpipe.perception.captures import Captures, Cell, Key, Source, filled
-from gtpipe.perception.declarations import Kinds, as_kind, parse_kind
+from gtpipe.perception.declarations import Kinds, LabelTables, as_kind, parse_kind
 from gtpipe.perception.element_type import Array, ElementType
 from gtpipe.perception.formats.files import Damage, check_depth
 from gtpipe.perception.formats.limits import MAX_COLUMNS, MAX_RANK, MAX_ROWS, MAX_TENSOR_BYTES
+from gtpipe.perception.formats.tensors.object_ids import give_instance_ids, give_label_ids, is_incomplete
 from gtpipe.perception.kinds import Kind
-from gtpipe.perception.schema import KEY_COLUMNS, KEYS, Column, Schema
+from gtpipe.perception.schema import KEY_COLUMNS, KEYS, Column, LabelTable, Schema
 
 _WIDENED = {"int8": "i4", "int16": "i4", "float16": "f4"}
 _SCALAR_KINDS = {bool: kinds.FLAG, int: kinds.INTEGER, float: kinds.NUMBER, str: kinds.TEXT}
@@ -72,7 +73,14 @@ def checked_type(dtype: np.dtype[Any], shape: tuple[int, ...]) -> ElementType:
 class RowsSource(Source):
     """A value is a `LazyTensor`, None, or JSON. Rows without keys are numbered as sequences."""
 
-    def __init__(self, format: str, run: str, rows: Iterable[Mapping[str, Any]], declared: Kinds | None = None) -> None:
+    def __init__(
+        self,
+        format: str,
+        run: str,
+        rows: Iterable[Mapping[str, Any]],
+        declared: Kinds | None = None,
+        labels: LabelTables | None = None,
+    ) -> None:
         self.format, self._run = format, run
         self._notes: list[str] = []
         self.notes, self.provenance = self._notes, [{"format": format, "run": run}]
@@ -90,6 +98,7 @@ class RowsSource(Source):
         self._order = pc.sort_indices(all_keys, [(name, "ascending") for name in all_keys.column_names]).to_numpy()
         self._check_distinct(all_keys)
         self._records, self._tensors, columns = keys, {}, []
+        self._complete_objects(values, declared or {}, labels or {})
         for name, cells in values.items():
             wanted, cells = (declared or {}).get(name), _unmixed(cells)
             if any(isinstance(cell, LazyTensor) for cell in cells) or _is_empty_tensor(cells, name, wanted):
@@ -99,7 +108,7 @@ class RowsSource(Source):
                 column, array = self._record_column(name, cells, wanted)
                 columns.append(column)
                 self._records = self._records.append_column(name, array)
-        self.schema = Schema(map(_with_listing(columns), columns))
+        self.schema = Schema(columns)
 
     def __len__(self) -> int:
         return self._count
@@ -124,6 +133,23 @@ class RowsSource(Source):
                     values[name] = []
                 values[name] += [None] * (count - 1 - len(values[name])) + [value]
         return {name: cells + [None] * (count - len(cells)) for name, cells in values.items()}, count
+
+    def _complete_objects(self, values: Mapping[str, list[Any]], declared: Kinds, labels: LabelTables) -> None:
+        """Give the records of objects the ids that they lack."""
+        kind_of = _KINDS_BY_NAME | {name: parse_kind(name, each)[0] for name, each in declared.items()}
+        lists = {name: cells for name, cells in values.items() if kind_of.get(name) in kinds.OBJECT_LISTS}
+        if not any(map(is_incomplete, lists.values())):
+            return
+        lists = {name: cells for name, cells in lists.items() if not _misfit(cells, kind_of[name].arrow_type)}
+        masks = {name: cells for name, cells in values.items() if kind_of.get(name) == kinds.INSTANCE}
+        give_instance_ids(self._run, lists, masks)
+        # Another dataset's records may lack a label id for a reason, and its table is not ours to extend.
+        own = {name: cells for name, cells in lists.items() if not isinstance(declared.get(name), Column)}
+        if give_label_ids(own, labels):
+            self._notes.append(
+                "Labels without an id were numbered in the order of their names. "
+                "To get the same numbers for other data, give 'labels', or export with --classes."
+            )
 
     def _keys(self, column: Column, cells: list[Any] | None) -> pa.Array:
         defaults: dict[str, Any] = {"run": self._run, "step": 0, "sensor": ""}
@@ -187,9 +213,12 @@ class RowsSource(Source):
                 f"{self._run}: '{name}' is not of kind {kind}: {misfit}. Correct it, or declare it as json."
             )
         array = self._array(name, cells, kind)
-        return wanted if isinstance(wanted, Column) and wanted.kind == kind else Column.of_kind(
-            name, kind, labels=_labels(array)
-        ), array
+        if kind == kinds.HIERARCHY and array.flatten().field("instance_id").null_count:
+            raise DataError(f"{self._run}: a record of '{name}' has no instance_id. Say whose children it lists.")
+        if isinstance(wanted, Column) and wanted.kind == kind:
+            return wanted, array
+        table = LabelTable.SEEN if kind in kinds.OBJECT_LISTS else LabelTable.DECLARED
+        return Column.of_kind(name, kind, labels=_labels(array), label_table=table), array
 
     def _array(self, name: str, cells: list[Any], kind: Kind) -> pa.Array:
         try:
@@ -254,8 +283,6 @@ def _misfit(cells: list[Any], arrow_type: pa.DataType | None) -> str | None:
             return "a record is not a dict"
         if unknown := set().union(*present) - set(arrow_type.names):
             return f"a record has the field {min(map(str, unknown))!r}, and may only have {', '.join(arrow_type.names)}"
-        if "instance_id" in arrow_type.names and any(cell.get("instance_id") is None for cell in present):
-            return "a record has no instance_id"
         for field in arrow_type:
             values = [cell[field.name] for cell in present if cell.get(field.name) is not None]
             if misfit := _misfit(values, field.type):
@@ -279,15 +306,3 @@ def _labels(array: pa.Array) -> dict[int, str]:
     pairs = pa.Table.from_struct_array(array.flatten()).select(["label_id", "label"]).drop_null()
     distinct = pairs.group_by(pairs.column_names, use_threads=False).aggregate([]).to_pylist()
     return dict(sorted({pair["label_id"]: pair["label"] for pair in reversed(distinct)}.items()))
-
-
-def _with_listing(columns: list[Column]) -> Callable[[Column], Column]:
-    """A mask's objects are those of the only list of instances."""
-    lists = [column.name for column in columns if column.kind == kinds.INSTANCES]
-
-    def linked(column: Column) -> Column:
-        if column.kind != kinds.INSTANCE or column.objects in lists:
-            return column
-        return dataclasses.replace(column, objects=lists[0] if len(lists) == 1 else None)
-
-    return linked

@@ -11,16 +11,27 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+import pyarrow.compute as pc
 
 from gtpipe.errors import ArgumentError, ArgumentTypeError
+from gtpipe.perception import kinds
 from gtpipe.perception.buckets.path import BucketPath
 from gtpipe.perception.captures import Source
-from gtpipe.perception.declarations import JointNames, Kinds, Links, checked_kinds, parse_kind, with_kinds
+from gtpipe.perception.declarations import (
+    JointNames,
+    Kinds,
+    LabelTables,
+    Links,
+    checked_kinds,
+    parse_kind,
+    with_kinds,
+    with_links,
+)
 from gtpipe.perception.element_type import Array
 from gtpipe.perception.formats.files import Damage, check_depth, printable
 from gtpipe.perception.formats.tensors.rows import LazyTensor, RowsSource
 from gtpipe.perception.locations import Location, absolute
-from gtpipe.perception.schema import Schema
+from gtpipe.perception.schema import LabelTable, Schema
 from gtpipe.perception.store.files import unwritable
 
 
@@ -29,7 +40,7 @@ def spooled(
     rows: Iterable[Mapping[str, Any]],
     near: Location,
     declared: Kinds | None,
-    labels: Mapping[str, Mapping[int, str]] | None,
+    labels: LabelTables | None,
     *,
     joints: JointNames | None = None,
     cameras: Links | None = None,
@@ -41,7 +52,7 @@ def spooled(
     near = absolute(near)
     # A dataset brings its own meanings.
     own = schema if isinstance(schema := getattr(rows, "schema", None), Schema) else {}
-    declared = {**own, **checked_kinds(declared)}
+    declared, tables = {**own, **checked_kinds(declared)}, _checked_labels(labels)
     with contextlib.ExitStack() as stack:
         try:
             folder = None if isinstance(near, BucketPath) else next(filter(os.path.isdir, near.parents))
@@ -49,17 +60,23 @@ def spooled(
         except OSError:
             file = stack.enter_context(tempfile.TemporaryFile(buffering=0))
         spool = _Spool(file, near if isinstance(near, Path) else Path(tempfile.gettempdir()), declared)
-        source = with_kinds(RowsSource("rows", printable(near.name), map(spool.row, rows), declared), declared)
-        source.schema = _with_labels(source.schema, labels)
+        gathered = RowsSource("rows", printable(near.name), map(spool.row, rows), declared, tables)
+        source = with_kinds(gathered, declared)
+        source.schema = with_links(_with_joints(_with_labels(source.schema, tables), joints), cameras, masks)
+        _check_joints(source, joints or {})
         yield source
 
 
-def _with_labels(schema: Schema, labels: Mapping[str, Mapping[int, str]] | None) -> Schema:
+def _checked_labels(labels: LabelTables | None) -> LabelTables:
     tables = labels or {}
     if not isinstance(tables, Mapping) or not all(map(_is_label_table, tables.values())):
         raise ArgumentTypeError(f"'labels' must be a dict such as {{'semantic': {{1: 'road'}}}}, not {labels!r:.80}.")
+    return {name: {int(id_): label for id_, label in sorted(table.items())} for name, table in tables.items()}
+
+
+def _with_labels(schema: Schema, tables: LabelTables) -> Schema:
     columns = {
-        name: dataclasses.replace(schema[name], labels={int(id_): label for id_, label in sorted(table.items())})
+        name: dataclasses.replace(schema[name], labels=table, label_table=LabelTable.DECLARED)
         for name, table in tables.items()
     }
     return Schema({**schema, **columns}.values())
@@ -70,6 +87,38 @@ def _is_label_table(table: Any) -> bool:
         isinstance(id_, int | np.integer) and abs(int(id_)) < 2**31 and isinstance(label, str)
         for id_, label in table.items()
     )
+
+
+def _with_joints(schema: Schema, joints: JointNames | None) -> Schema:
+    columns = dict(schema)
+    if not isinstance(joints, Mapping | None) or not all(map(_is_list_of_names, (joints or {}).values())):
+        raise ArgumentTypeError(f"'joints' must be a dict such as {{'keypoints': ['nose']}}, not {joints!r:.80}.")
+    for name, names in (joints or {}).items():
+        if schema[name].kind != kinds.KEYPOINTS:
+            raise ArgumentError(
+                f"'joints' has '{name}', which is of kind {schema[name].kind}. Declare kinds={{{name!r}: 'keypoints'}}."
+            )
+        if len(set(names)) < len(names):
+            raise ArgumentError(f"'joints' gives two joints of '{name}' one name. Give each its own.")
+        points = [{"label": label, "index": index, "color": [255] * 4} for index, label in enumerate(names)]
+        template = {"templateId": name, "templateName": name, "keypoints": points, "skeleton": []}
+        columns[name] = dataclasses.replace(schema[name], details={**schema[name].details, "template": template})
+    return Schema(columns.values())
+
+
+def _is_list_of_names(names: Any) -> bool:
+    return isinstance(names, list | tuple) and bool(names) and all(isinstance(name, str) for name in names)
+
+
+def _check_joints(source: Source, joints: JointNames) -> None:
+    for name, names in joints.items():
+        objects = pc.list_flatten(source.read(range(len(source)), [name]).records[name])
+        indices = pc.struct_field(pc.list_flatten(pc.struct_field(objects, "points")), "index")
+        if strays := set(pc.unique(indices).to_pylist()) - set(range(len(names))):
+            raise ArgumentError(
+                f"'joints' names the joints 0 to {len(names) - 1} of '{name}', but a point has the index "
+                f"{strays.pop()}. Name every joint, and count from 0."
+            )
 
 
 class _Spool:
