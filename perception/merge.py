@@ -14,11 +14,13 @@ import pyarrow.compute as pc
 
 from gtpipe.errors import DataError, OutOfRangeError
 from gtpipe.perception import kinds
-from gtpipe.perception.captures import Captures, Cell, Source, filled
+from gtpipe.perception.captures import Captures, Cell, Skipped, Source, filled
 from gtpipe.perception.element_type import Array
 from gtpipe.perception.formats.files import printable
+from gtpipe.perception.history import Histories, merged_histories
 from gtpipe.perception.id_maps import looked_up
 from gtpipe.perception.locations import Location, absolute
+from gtpipe.perception.merged_joints import with_merged_joints
 from gtpipe.perception.merged_schema import Fit, holds_classes, merge_schemas
 from gtpipe.perception.schema import KEYS, Column, Schema
 from gtpipe.perception.spreading import go_round, spread
@@ -33,7 +35,7 @@ class _Run(NamedTuple):
 
 
 class MergedSource(Source):
-    """The first source keeps its label ids. Runs of the same name are told apart by the folders that they are in."""
+    """The first source keeps its class numbers. Runs of the same name are told apart by their folders."""
 
     format = "merged"
 
@@ -42,7 +44,8 @@ class MergedSource(Source):
         found = [_Run(name, at, rows) for at, source in enumerate(sources) for name, rows in _runs_of(source)]
         names = _distinct_names([(parts[run.part][0], run.name) for run in found])
         runs = [run._replace(name=name) for run, name in zip(found, names, strict=True)]
-        titles = [next((run.name for run in runs if run.part == at), str(path)) for at, (path, _) in enumerate(parts)]
+        first_runs = {run.part: run.name for run in reversed(runs)}
+        titles = [first_runs.get(at, printable(path.name)) for at, (path, _) in enumerate(parts)]
         self.schema, self._fits, changes = merge_schemas([source.schema for source in sources], titles)
         self._runs = sorted(runs, key=lambda run: run.name)
         self._starts = [0, *itertools.accumulate(len(run.rows) for run in self._runs)]
@@ -52,21 +55,30 @@ class MergedSource(Source):
         }
         self.unconfirmed = frozenset(self.schema.keys() - shown)
         self.warnings = [each for source in sources for each in source.warnings]
-        self.skipped = [each for source in sources for each in source.skipped]
-        self.skipped_before = [each for source in sources for each in source.skipped_before]
+        # A run names its files from its own folder. A merged dataset has named their runs already.
+        run_counts = Counter(run.part for run in runs)
+        prefixes = [f"{title}/" if run_counts[at] < 2 else "" for at, title in enumerate(titles)]
+        self.skipped = _with_prefixes(prefixes, [source.skipped for source in sources])
+        self.skipped_before = _with_prefixes(prefixes, [source.skipped_before for source in sources])
         renamed = {(old.part, old.name): new.name for old, new in zip(found, runs, strict=True) if old.name != new.name}
         self.notes = [
             *(each for source in sources for each in source.notes),
             *(f"Several runs are called '{old}', so one is now '{new}'." for (_, old), new in renamed.items()),
             *changes,
         ]
+        histories = [Histories(source.provenance) for source in sources]
         self.provenance = [
             *(
                 {**record, "run": renamed[key]} if (key := (at, str(record.get("run")))) in renamed else record
                 for at, source in enumerate(sources)
                 for record in source.provenance
             ),
-            {"merged": {run.name: self._fits[run.part].to_json() for run in self._runs}},
+            {
+                "merged": {run.name: self._fits[run.part].to_json(self.schema) for run in self._runs},
+                **merged_histories(
+                    (new.name, histories[old.part].of(old.name)) for old, new in zip(found, runs, strict=True)
+                ),
+            },
         ]
 
     def __len__(self) -> int:
@@ -121,6 +133,14 @@ class MergedSource(Source):
         return Captures(pa.Table.from_arrays(records, schema=schema.records_schema()), tensors)
 
 
+def _with_prefixes(prefixes: Sequence[str], lists: Sequence[Sequence[Skipped]]) -> list[Skipped]:
+    return [
+        each if each.what.startswith(prefix) else each._replace(what=prefix + each.what)
+        for prefix, skipped in zip(prefixes, lists, strict=True)
+        for each in skipped
+    ]
+
+
 def _runs_of(source: Source) -> Iterator[tuple[str, range]]:
     def run_of(row: int) -> str:
         return source.read([row], []).key(0).run
@@ -147,6 +167,8 @@ def _distinct_names(runs: Sequence[tuple[Location, str]]) -> list[str]:
 
 
 def _fitted(cells: pa.Array, column: Column, fit: Fit) -> pa.Array:
+    if column.name in fit.joints:
+        cells = with_merged_joints(cells, fit.joints[column.name])
     ids = fit.label_ids.get(column.name)
     if ids and column.kind in kinds.OBJECT_LISTS and "label_id" in cells.type.value_type.names:
         objects = cells.values

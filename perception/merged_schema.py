@@ -1,7 +1,7 @@
 """One schema for several sources, and how each source's columns and label ids fit into it."""
 
 import dataclasses
-import itertools
+import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,11 +10,17 @@ from typing import Any
 import numpy as np
 
 from gtpipe.errors import ArgumentError
-from gtpipe.perception import kinds
+from gtpipe.perception import kinds, links
+from gtpipe.perception.classes import ABSENT, own_classes, with_absent
 from gtpipe.perception.formats.colors import spare_colors
+from gtpipe.perception.kinds import Kind
+from gtpipe.perception.merged_joints import can_share, joined_template, joint_sources
+from gtpipe.perception.merged_labels import merged_ids
 from gtpipe.perception.schema import Column, Schema
 
 _MUST_AGREE = "kind", "element_type", "dims", "units", "axes", "encoding"
+_LISTED_IMAGES = "frame_images"
+_JOINED_DETAILS = {"palette", ABSENT, _LISTED_IMAGES}
 _MOST_NAMED = 5
 
 
@@ -31,10 +37,20 @@ class Fit:
     """The same by id and name, over all lists of objects."""
     colors: dict[str, dict[str, Any]] = field(default_factory=dict)
     """For a merged column, the source's colour of each class that gets another."""
+    joints: dict[str, dict[int, int | None]] = field(default_factory=dict)
+    """For merged keypoints whose joints change, the source's index of each."""
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self, merged: Schema) -> dict[str, Any]:
         label_ids = {name: [list(pair) for pair in ids.items()] for name, ids in self.label_ids.items()}
-        return {"renamed": self.renamed, "label_ids": label_ids, "colors": self.colors}
+        joints = {name: [[old, new] for new, old in sources.items()] for name, sources in self.joints.items()}
+        lacks = [name for name in merged if name not in self.columns]
+        return {
+            "renamed": self.renamed,
+            "label_ids": label_ids,
+            "colors": self.colors,
+            "joints": joints,
+            "lacks": lacks,
+        }
 
 
 def merge_schemas(schemas: Sequence[Schema], titles: Sequence[str]) -> tuple[Schema, list[Fit], list[str]]:
@@ -42,27 +58,17 @@ def merge_schemas(schemas: Sequence[Schema], titles: Sequence[str]) -> tuple[Sch
     merged: dict[str, Column] = {}
     first_holders: dict[str, str] = {}
     fits, notes = [], []
-    # New ids lie above those of every source, so that none has to move twice.
-    fresh_ids = {
-        is_class: itertools.count(
-            1
-            + max(
-                (id_ for s in schemas for c in s.values() if holds_classes(c) == is_class for id_ in c.labels),
-                default=0,
-            )
-        )
-        for is_class in (False, True)
-    }
     for schema, title in zip(schemas, titles, strict=True):
         fit, columns = Fit(), []
-        for column in schema.values():
+        for column in _with_stated_links(schema, schemas):
             name = _merged_name(column, merged, schema, title)
             if name != column.name:
                 fit.renamed[column.name] = name
                 notes.append(f"{title}: its '{column.name}' have other joints, so they are in the column '{name}'.")
             fit.columns[name] = column.name
             columns.append(dataclasses.replace(column, name=name))
-        for column, ids in zip(columns, _new_ids(columns, merged, fresh_ids), strict=True):
+        columns = [_with_renamed_links(column, fit.renamed) for column in columns]
+        for column, ids in zip(columns, merged_ids(columns, merged), strict=True):
             if moved := {old: new for old, new in ids.items() if old != new}:
                 fit.label_ids[column.name] = moved
                 if holds_classes(column):
@@ -79,6 +85,11 @@ def merge_schemas(schemas: Sequence[Schema], titles: Sequence[str]) -> tuple[Sch
             )
         fits.append(fit)
         notes += _notes(title, fit, {column.name: column for column in columns})
+    for schema, title, fit in zip(schemas, titles, fits, strict=True):
+        for name, old in fit.columns.items():
+            if merged[name].kind == kinds.KEYPOINTS and (sources := joint_sources(merged[name], schema[old])):
+                fit.joints[name] = sources
+                notes.append(f"{title}: the joints of '{name}' were matched by name. Those it lacks are not labelled.")
     return Schema(merged.values()), fits, notes
 
 
@@ -100,72 +111,98 @@ def _check_room(column: Column, moved: Mapping[int, int], title: str) -> None:
         )
 
 
-def _joints(column: Column) -> Any:
-    points = column.details.get("template", {}).get("keypoints") if column.kind == kinds.KEYPOINTS else None
-    is_list = type(points) is list and all(type(point) is dict for point in points)
-    return [(point.get("index"), point.get("label")) for point in points] if is_list and points else None
+def _with_stated_links(schema: Schema, schemas: Sequence[Schema]) -> Iterator[Column]:
+    """A source's only camera or mask may be one of several in the merge, and is then named by its columns."""
+
+    def only(kind: Kind) -> str | None:
+        own = schema.of_kind(kind)
+        has_rivals = len({column.name for each in schemas for column in each.of_kind(kind)}) > 1
+        return own[0].name if has_rivals and len(own) == 1 else None
+
+    camera, mask = only(kinds.CAMERA), only(kinds.INSTANCE)
+    for column in schema.values():
+        if column.camera is None and links.can_have_camera(column):
+            column = dataclasses.replace(column, camera=camera)
+        # With several cameras, the only mask is not every column's.
+        if column.mask is None and links.can_have_mask(column) and len(schema.of_kind(kinds.CAMERA)) < 2:
+            column = dataclasses.replace(column, mask=mask)
+        yield column
+
+
+def _with_renamed_links(column: Column, renamed: Mapping[str, str]) -> Column:
+    names = {link: getattr(column, link) for link in ("objects", "derived_from", "superseded_by")}
+    changes: dict[str, Any] = {link: renamed[name] for link, name in names.items() if name in renamed}
+    return dataclasses.replace(column, **changes)
 
 
 def _merged_name(column: Column, merged: Mapping[str, Column], own: Schema, title: str) -> str:
-    """Keypoints share a column only if an index means the same joint in both."""
-    joints = _joints(column)
-    if column.name not in merged or not joints or _joints(merged[column.name]) in (None, joints):
+    """Keypoints share a column only if their joints can be matched."""
+    held = merged.get(column.name)
+    if not held or not column.kind == held.kind == kinds.KEYPOINTS or can_share(held, column):
         return column.name
-    alike = (name for name, other in merged.items() if name not in own and _joints(other) == joints)
-    return next(alike, f"{column.name}_{title}")
-
-
-def _new_ids(
-    columns: Sequence[Column], merged: Mapping[str, Column], fresh_ids: Mapping[bool, Iterator[int]]
-) -> list[dict[int, int]]:
-    """For each column, the merged id of each of its own. Columns that shared a label table still do."""
-    tables = [merged[column.name].labels if column.name in merged else {} for column in columns]
-    by_name = [{label: id_ for id_, label in reversed(list(table.items()))} for table in tables]
-    entries = [
-        (at, id_, label, (holds_classes(column), id_, label))
-        for at, column in enumerate(columns)
-        for id_, label in column.labels.items()
-    ]
-    wishes = {key: by_name[at][label] for at, _, label, key in reversed(entries) if label in by_name[at]}
-    for at, id_, _, key in entries:
-        if key not in wishes and id_ in tables[at]:
-            wishes[key] = next(fresh_ids[key[0]])
-
-    results: list[dict[int, int]] = [{} for _ in columns]
-    taken = [dict(table) for table in tables]
-    for at, id_, label, key in entries:
-        new = id_ if tables[at].get(id_) == label else by_name[at].get(label, wishes.get(key, id_))
-        if taken[at].setdefault(new, label) != label:
-            taken[at][new := next(fresh_ids[key[0]])] = label
-        if new >= 2**31:
-            raise ArgumentError(f"No 32-bit id is left for the label '{label}'. Renumber the largest label ids first.")
-        results[at][id_] = new
-    return results
+    others = (other for name, other in merged.items() if name not in own and other.kind == column.kind)
+    return next((other.name for other in others if can_share(other, column)), f"{column.name}_{title}")
 
 
 def _joined(held: Column, own: Column, titles: tuple[str, str], fit: Fit) -> Column:
-    differences = [(name, getattr(held, name), getattr(own, name)) for name in _MUST_AGREE]
-    for name, first, second in (*differences, ("number of axes", len(held.shape), len(own.shape))):
+    _check_alike(held, own, titles)
+    labelled = held if held.labels else own
+    return dataclasses.replace(
+        held,
+        shape=tuple(first if first == second else None for first, second in zip(held.shape, own.shape, strict=True)),
+        labels=dict(sorted({**held.labels, **own.labels}.items())),
+        label_table=labelled.label_table,
+        objects=held.objects or own.objects,
+        details=_joined_details(held, own, fit),
+        camera=_joined_link(held.camera, own.camera),
+        mask=_joined_link(held.mask, own.mask),
+        tight=held.tight and own.tight,
+        derived_from=held.derived_from or own.derived_from,
+        superseded_by=held.superseded_by or own.superseded_by,
+    )
+
+
+def _check_alike(held: Column, own: Column, titles: tuple[str, str]) -> None:
+    facts = [(name.replace("_", " "), getattr(held, name), getattr(own, name)) for name in _MUST_AGREE]
+    facts.append(("number of axes", len(held.shape), len(own.shape)))
+    if held.objects and own.objects:
+        facts.append(("list of objects", held.objects, own.objects))
+    # A tensor's details, such as a normalised image's mean, say what its values are.
+    for name in sorted({*held.details, *own.details} - _JOINED_DETAILS) if own.is_tensor else ():
+        facts.append((name, *(json.dumps(column.details.get(name), sort_keys=True) for column in (held, own))))
+    for name, first, second in facts:
         if first != second:
             raise ArgumentError(
-                f"The column '{own.name}' cannot be merged: its {name.replace('_', ' ')} is {first} in {titles[0]}, "
+                f"The column '{own.name}' cannot be merged: its {name} is {first} in {titles[0]}, "
                 f"but {second} in {titles[1]}. Make them equal with `gtpipe process`, or leave it out with 'keep'."
             )
-    details = {**own.details, **held.details}
-    if "palette" in own.details and "palette" in held.details:
+
+
+def _joined_link(held: str | None, own: str | None) -> str | None:
+    """A column has one link for all its rows."""
+    if held is None or own is None:
+        return own if held is None else held
+    return held if held == own else links.UNKNOWN
+
+
+def _joined_details(held: Column, own: Column, fit: Fit) -> dict[str, Any]:
+    details, in_both = {**own.details, **held.details}, held.details.keys() & own.details.keys()
+    if own.details.get("mirrored"):
+        details["mirrored"] = True
+    if "template" in in_both and own.kind == kinds.KEYPOINTS:
+        details["template"] = joined_template(held, own)
+    if "palette" in in_both:
         details["palette"] = palette = dict(held.details["palette"])
         used = set(map(tuple, palette.values()))
         spares = spare_colors({*used, *map(tuple, own.details["palette"].values())})
         for label, color in own.details["palette"].items():
             if palette.setdefault(label, list(next(spares)) if tuple(color) in used else color) != color:
                 fit.colors.setdefault(own.name, {})[label] = color
-    return dataclasses.replace(
-        held,
-        shape=tuple(first if first == second else None for first, second in zip(held.shape, own.shape, strict=True)),
-        labels=dict(sorted({**held.labels, **own.labels}.items())),
-        objects=held.objects or own.objects,
-        details=details,
-    )
+    if _LISTED_IMAGES in in_both:
+        details[_LISTED_IMAGES] = sorted({*held.details[_LISTED_IMAGES], *own.details[_LISTED_IMAGES]})
+    else:  # what one source does not say is not known of the merge
+        details.pop(_LISTED_IMAGES, None)
+    return with_absent(details, {*held.labels.values(), *own.labels.values()} - own_classes(held) - own_classes(own))
 
 
 def _notes(title: str, fit: Fit, columns: Mapping[str, Column]) -> Iterator[str]:

@@ -1,3 +1,4 @@
+import itertools
 import json
 import shutil
 
@@ -6,11 +7,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from rows import rows_of
+from small_runs import truck_with_cargo, write_solo
 
 import gtpipe
 from gtpipe.errors import ArgumentError
 from gtpipe.perception import Column, Schema, kinds
+from gtpipe.perception.classes import Classes
+from gtpipe.perception.element_type import ElementType
 from gtpipe.perception.merged_schema import merge_schemas
+from gtpipe.perception.schema import LabelTable
+from gtpipe.perception.templates import joint_names
 
 
 def edited(sample, path, *replacements):
@@ -139,3 +145,69 @@ def test_an_id_without_a_name_is_not_given_one_in_silence(tmp_path):
 def test_a_run_is_not_merged_with_its_own_sequence(sample):
     with pytest.raises(ArgumentError, match="is a part of"):
         gtpipe.open([sample / "sequence.1", sample])
+
+
+@given(st.lists(st.tuples(TABLES, st.sampled_from(LabelTable)), min_size=2, max_size=4))
+def test_a_further_source_changes_no_number(tables):
+    schemas = [Schema([Column("boxes2d", kinds.BOXES2D, labels=labels, label_table=how)]) for labels, how in tables]
+    merges = [merge_schemas(schemas[:count], "wxyz"[:count])[0]["boxes2d"] for count in range(1, len(schemas) + 1)]
+    for before, after in itertools.pairwise(merges):
+        old, new = Classes(before, 0).numbers, Classes(after, 0).numbers
+        assert old.items() <= new.items() and len(set(new.values())) == len(new)
+        if before.label_table is LabelTable.DECLARED:
+            assert list(new)[: len(old)] == list(old)
+
+
+def test_a_new_class_with_a_free_low_id_goes_last(tmp_path):
+    first = write_solo(tmp_path / "a", ["boxes"], labels={"crate": 5, "cone": 9})
+    second = write_solo(tmp_path / "b", ["boxes"], labels={"barrel": 1, "cone": 2})
+    assert gtpipe.open([first, second]).labels("boxes2d") == {5: "crate", 9: "cone", 10: "barrel"}
+
+
+def test_parts_of_one_run_without_definitions_keep_their_ids(tmp_path):
+    first = write_solo(tmp_path / "a", ["boxes"], top_files=False)
+    second = write_solo(tmp_path / "b", ["boxes"], top_files=False, scene=truck_with_cargo)
+    assert gtpipe.open([first, second]).labels("boxes2d") == {1: "crate", 2: "barrel", 3: "cone", 4: "truck"}
+
+
+def test_images_with_different_means_are_not_merged():
+    def normalized(mean):
+        return Schema([Column("image", kinds.IMAGE, ElementType.FLOAT, details={"mean": [mean] * 3, "std": [1] * 3})])
+
+    merge_schemas([normalized(0.5), normalized(0.5)], "ab")
+    with pytest.raises(ArgumentError, match=r"its mean is \[0.5, 0.5, 0.5\] in a, but \[0.4, 0.4, 0.4\] in b"):
+        merge_schemas([normalized(0.5), normalized(0.4)], "ab")
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_merge_promises_only_what_every_source_does(order):
+    sure = Column("boxes", kinds.BOXES2D, tight=True)
+    unsure = Column("boxes", kinds.BOXES2D, superseded_by="other", details={"mirrored": True})
+    assert merge_schemas([Schema([sure]), Schema([unsure])][::order], "ab")[0]["boxes"] == unsure
+
+
+def person(path, names, named=True):
+    """Each joint's x is the length of its name."""
+    points = [{"index": at, "x": len(name), "y": 1, "state": 2} for at, name in enumerate(names)]
+    rows = [{"keypoints": [{"instance_id": 1, "points": points}]}]
+    return gtpipe.write(path, rows, joints={"keypoints": names} if named else None).destination
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_joints_are_matched_by_name(tmp_path, order):
+    sources = [person(tmp_path / "a", ["nose", "sternum", "left_eye"]), person(tmp_path / "b", ["Left Eye", "Nose"])]
+    merged = gtpipe.open(sources[::order])
+    names = [name.lower().replace(" ", "_") for name in joint_names(merged.schema["keypoints"]).values()]
+    found = [
+        {names[each["index"]]: (each["x"], each["state"]) for each in row["keypoints"][0]["points"]} for row in merged
+    ]
+    common = {"nose": (4, 2), "left_eye": (8, 2)}
+    assert found == [common | {"sternum": (7, 2)}, common | {"sternum": (0, 0)}]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_joints_without_names_never_take_those_of_another_source(tmp_path, order):
+    sources = [person(tmp_path / "a", ["nose", "neck", "eye"]), person(tmp_path / "b", ["nose", "eye"], named=False)]
+    merged = gtpipe.open(sources[::order])
+    columns = merged.schema.of_kind(kinds.KEYPOINTS)
+    assert [[len(joint_names(each)) for each in columns if row[each.name]] for row in merged] == [[3], [0]]
