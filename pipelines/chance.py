@@ -22,7 +22,7 @@ def row_hashes(group: Group, runs: pa.Array, *other_keys: pa.Array) -> Array:
     return np.array(list(map(xxhash.xxh3_64_intdigest, texts.to_numpy(zero_copy_only=False))), np.uint64)
 
 
-def bits(hashes: Array, purpose: tuple[int, ...], count: int) -> Array:
+def bits(hashes: Array, purpose: tuple[int | str, ...], count: int) -> Array:
     """`count` numbers for each hash. SplitMix64, unlike NumPy's generators, runs for all captures at once."""
     starts = hashes ^ np.uint64(xxhash.xxh3_64_intdigest(repr(purpose).encode()))
     state = starts[:, None] + np.arange(1, count + 1, dtype=np.uint64) * 0x9E3779B97F4A7C15

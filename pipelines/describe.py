@@ -73,7 +73,7 @@ def step_help(typed: str) -> StepHelp:
         ]
         return StepHelp(name, _paragraphs(STEPS[name]), keys)
     op = OPS[name.removeprefix("ops.")]
-    keys = [Key(key, "text" if key == "kind" else "text or a list", "", help) for key, help in COMMON_KEYS.items()]
+    keys = [Key(key, takes, "", help) for key, (takes, help) in COMMON_KEYS.items()]
     for key, each in op.signature.parameters.items():
         help = "A column's name or a constant." if key in op.tensor_parameters else ""
         keys.append(Key(key, describe(each.annotation), _default(each.default, each.empty), help))

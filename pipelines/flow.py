@@ -1,5 +1,6 @@
 """What a step works on: one capture's columns, as symbols and host values, before any data is read."""
 
+import contextlib
 import dataclasses
 import itertools
 from collections import Counter
@@ -27,6 +28,8 @@ from gtpipe.sentis.ops.declaration import Op
 from gtpipe.sentis.symbolic import DimLike, SymbolicTensorShape
 from gtpipe.sentis.tensor import TENSOR_CLASSES
 
+LABELS = *kinds.OBJECT_LISTS, kinds.CAMERA
+"""The records that are right only for the frame that they were made for."""
 _PARAMS = {kinds.HEIGHT: "H", kinds.WIDTH: "W"}
 _LINKS = "objects", "camera", "mask", "derived_from", "superseded_by"
 _SUPPLIERS = {
@@ -73,6 +76,8 @@ class Entry:
     """The geometric steps since anything else wrote the column."""
     unwarped: "Entry | None" = None
     """For pixels: the column before those steps, so that they resample it once between them."""
+    outlines: Host | None = None
+    """For 2D boxes that are not tight: which pixels each is made of, as found before any step moved them."""
 
     @classmethod
     def of_tensor(
@@ -108,7 +113,7 @@ def match_name(name: str, known: Sequence[str]) -> str | None:
     return name if name in known else alike[0] if len(alike) == 1 else None
 
 
-class _SeededOps(TracingOps):
+class SeededOps(TracingOps):
     """Gives a random op that has no seed a different one for each capture."""
 
     def __init__(self, new_seed: Callable[[], Symbol]) -> None:
@@ -127,7 +132,7 @@ class Flow:
     def __init__(
         self, schema: Schema, hidden: frozenset[str], gaps: frozenset[Gap], unselected: Collection[str] = ()
     ) -> None:
-        self.ops: TracingOps = _SeededOps(self._seed_tensor)
+        self.ops: TracingOps = SeededOps(self._seed_tensor)
         self.hidden = hidden
         """Columns that the source is not sure to have, which messages leave out."""
         self.unselected = set(unselected)
@@ -139,6 +144,10 @@ class Flow:
         """Of the columns that are host values."""
         self._fed_origins: dict[Symbol, Origins] = {}
         self.counts: list[Count] = []
+        self.default_pictures: dict[int, str] = {}
+        """By step number, the picture that a step changed in place without having been told which."""
+        self.displaced: dict[Symbol, str | None] = {}
+        """Plain tensors in which pixels have moved. Those that could pass for the picture have the step's fault."""
         self.selections: list[Host] = []
         """A `Selection` for each step that drops or multiplies rows."""
         self.entries = {name: _source_entry(column) for name, column in schema.items()}
@@ -151,7 +160,8 @@ class Flow:
         self.witnesses: set[Host | Symbol] = set()
         """The masks and lists by which the last geometric step judged which objects are in the frame."""
         self.step_number = 0
-        self._uses_of_chance = Counter[int]()
+        self._uses_of_chance = Counter[tuple[int | str, ...]]()
+        self._subject: tuple[str, ...] = ()
         self.drawn: set[Host] = set()
         """The random numbers that steps have asked for."""
         self.unmoved: dict[Host, Host] = {}
@@ -190,17 +200,28 @@ class Flow:
         return columns
 
     def pick(self, name: str | None, *wanted: Kind, key: str = "input") -> Column:
-        """The column that a step's `key` names, or else the only one of the first kind that the capture has."""
+        """The column that `key` names, or else the only up-to-date one of the first kind that the capture has."""
         if name is not None:
             column = self.column(name)
             if column.kind not in wanted:
                 described = " or ".join(map(str, wanted))
                 raise PipelineError(f"'{key}' must name a column of kind {described}, but '{name}' is {column.kind}.")
             return column
-        candidates = self.preferred(self.required(*wanted))
-        if len({column.kind for column in candidates}) < len(candidates):
+        known = self.required(*wanted)
+        if not (candidates := self.preferred(column for column in known if not self.is_stale(column))):
+            raise PipelineError(
+                f"'{known[0].name}' is out of date, since '{known[0].superseded_by}' was changed after it. "
+                f"Make it again from that; or, to use it as it is, set {key} = '{known[0].name}'."
+            )
+        cameras = {column.camera for column in candidates if column.camera}
+        if len({column.kind for column in candidates}) < len(candidates) or len(cameras) > 1:
             raise PipelineError(f"Set '{key}' to one of {', '.join(column.name for column in candidates)}.")
         return next((column for column in candidates[:-1] if not self.lacks(column.name)), candidates[-1])
+
+    def is_stale(self, column: Column) -> bool:
+        """Whether another column has superseded it. In a capture that lacks the other, nothing was changed."""
+        successor = column.superseded_by
+        return successor is not None and not (successor in self.entries and self.lacks(successor))
 
     def preferred(self, columns: Iterable[Column]) -> list[Column]:
         """The columns, less those that the user passed over by selecting another of their kind."""
@@ -231,10 +252,8 @@ class Flow:
         self.optional.add(gap)
         return gap in self._gaps
 
-    def camera(self, of: Column | None = None) -> Column:
-        """The camera that a column belongs to; without one, the only camera. Raises if there is none, or several."""
-        if of is None:
-            return self.pick(None, kinds.CAMERA, key="camera")
+    def camera(self, of: Column) -> Column:
+        """The camera that a column belongs to. Raises if there is none, or if it could be any of several."""
         if (camera := self.camera_of(of)) is None:
             self.required(kinds.CAMERA)
             raise PipelineError(f"It needs '{of.camera}', the camera of '{of.name}', and there is no such column.")
@@ -307,8 +326,9 @@ class Flow:
 
     def _bits(self, count: int) -> Host:
         """That many 64-bit numbers for each capture that depend on the seed, the epoch, the row and this step alone."""
-        self._uses_of_chance[self.step_number] += 1
-        use = self.step_number, self._uses_of_chance[self.step_number]
+        purpose = self.step_number, *self._subject
+        self._uses_of_chance[purpose] += 1
+        use = *purpose, self._uses_of_chance[purpose]
         keys = tuple(self.records(column.name) for column in self.of_kind(*kinds.KEYS))
         hashes = self.shared.setdefault(keys, Host(chance.row_hashes, GROUP, *keys))
         bits = Host(lambda own, group: chance.bits(own, (group.seed, group.epoch, *use), count), hashes, GROUP)
@@ -318,6 +338,14 @@ class Flow:
     def draws(self, count: int) -> Host:
         """That many numbers in [0, 1) for each capture."""
         return Host(lambda bits: (bits >> 11) / 2**53, self._bits(count))
+
+    @contextlib.contextmanager
+    def drawing_for(self, camera: str | None) -> Iterator[None]:
+        """Each such block of a step gets the same draws for the same camera, whatever other columns there are."""
+        self._subject = (camera,) if camera else ()
+        self._uses_of_chance[self.step_number, *self._subject] = 0
+        yield
+        self._subject = ()
 
     def _seed_tensor(self) -> Symbol:
         return self.feed(
@@ -393,6 +421,15 @@ class Flow:
         for column in self:
             if changes := {link: new for link in _LINKS if getattr(column, link) == old}:
                 self.redeclare(column.name, **changes)
+
+    def drop(self, name: str) -> None:
+        """Links to it stay, so that no other camera or mask is taken for it, and what it outdated stays so."""
+        dropped = self.entries.pop(name).column
+        self.unselected.discard(name)
+        for column in self:
+            if column.derived_from == name:
+                source = dropped.derived_from
+                self.redeclare(column.name, derived_from=None if source == column.name else source)
 
     def output_name(self, output: str | None, default: str) -> str:
         """The column that a step writes: an existing one if the typed name means it. It will be given."""

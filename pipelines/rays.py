@@ -74,8 +74,9 @@ class Rays:
     def __init__(self, flow: Flow, column: Column) -> None:
         size = flow.entry(column.name).size
         assert size
-        self._flow, self._column, self.size = flow, column, size
-        self._cameras = flow.records(flow.camera().name)
+        self._flow, self.column, self.size = flow, column, size
+        self.camera = flow.camera(column)
+        self._cameras = flow.records(self.camera.name)
         self._is_flat = Term.fed(flow, Host(is_orthographic, self._cameras), (), DataType.INT)
         self.x, self.y = self.coordinate(0), self.coordinate(1)
 
@@ -95,15 +96,15 @@ class Rays:
         return Term.fed(self._flow, Host(table, self._cameras, self.size.values), [length]).op("unsqueeze", [axis])
 
     def depth(self) -> Term:
-        values, across = Term.of(self._flow, self._column), self.x * self.x + self.y * self.y
-        if self._column.kind == kinds.DEPTH:
+        values, across = Term.of(self._flow, self.column), self.x * self.x + self.y * self.y
+        if self.column.kind == kinds.DEPTH:
             return values
         # An orthographic camera's range is still measured from its one position.
         return (values * values - across).max(0).op("sqrt").where(self._is_flat, values / (across + 1).op("sqrt"))
 
     def range(self) -> Term:
-        values = Term.of(self._flow, self._column)
-        if self._column.kind == kinds.RANGE:
+        values = Term.of(self._flow, self.column)
+        if self.column.kind == kinds.RANGE:
             return values
         x, y, z = self.point(values, self.x, self.y)
         return (x * x + y * y + z * z).op("sqrt").where(values > 0, 0)
@@ -113,13 +114,15 @@ class Rays:
         return [x * reach, y * reach, depth]
 
 
-def in_frame(vector: list[Term], old: tuple[Axes, Frame], new: tuple[Axes, Frame], is_point: bool) -> list[Term]:
-    """A field of points or directions in other axes, or seen from the other frame."""
+def in_frame(
+    vector: list[Term], of: Column, old: tuple[Axes, Frame], new: tuple[Axes, Frame], is_point: bool
+) -> list[Term]:
+    """A field of points or directions in other axes, or seen from the other frame. Its camera is that of `of`."""
     flow = vector[0].flow
     if old[1] is new[1]:
         signs = signs_between(old[0], new[0])
         return [part if sign > 0 else 0 - part for part, sign in zip(vector, signs, strict=True)]
-    camera = flow.camera()
+    camera = flow.camera(of)
     before, after = signs_between(old[0], Axes.of(camera)), signs_between(Axes.of(camera), new[0])
 
     def matrices(cameras: pa.StructArray) -> Array:

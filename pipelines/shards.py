@@ -1,6 +1,7 @@
 """The unit of work: a shard's number in, its record out. Threads run it on one machine, and Ray on many."""
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -86,6 +87,7 @@ class ShardWriter:
         shards, rows = self._shards, self._shards.rows(number)
         skipped: list[Skipped] = []
         tallies: list[balance.Tally] = []
+        counts = Counter[str]()
 
         def on_damage(capture: object, error: DataError) -> None:
             if isinstance(error, Unusable):
@@ -105,7 +107,7 @@ class ShardWriter:
                 batch = rows[start : start + size]
                 before, read = len(skipped), job.read(batch)
                 with self._device.lane():
-                    captures = job.compute(read, on_damage)
+                    captures = job.compute(read, on_damage, counts)
                     captures = captures and self._device.for_sink(captures, self._packable)
                 if captures:
                     records = Captures(captures.records, {})
@@ -116,4 +118,4 @@ class ShardWriter:
                 on_rows(len(batch))
 
         record = self._sink.write_shard(number, batches(), pool.map, on_damage)
-        return record._replace(skipped=skipped, splits=balance.summed(tallies))
+        return record._replace(skipped=skipped, splits=balance.summed(tallies), counts=dict(counts))

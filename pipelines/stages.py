@@ -21,7 +21,7 @@ from gtpipe.sentis.graph.tracing import Symbol, ancestors
 Node = Host | Symbol
 
 
-def _operands(node: Node) -> Sequence[Node]:
+def operands_of(node: Node) -> Sequence[Node]:
     return [node.host] if isinstance(node, Fed) else node.operands
 
 
@@ -35,13 +35,14 @@ class Graph:
         pending: list[Node] = [*hosts, *(symbol for symbol, _ in wanted)]
         while pending:
             node = pending[-1]
-            if missing := [operand for operand in _operands(node) if operand not in self.stage_of]:
+            if missing := [operand for operand in operands_of(node) if operand not in self.stage_of]:
                 pending += missing
                 continue
             if pending.pop() in self.stage_of:
                 continue
             waits = (
-                self.stage_of[each] + (isinstance(node, Host) and isinstance(each, Symbol)) for each in _operands(node)
+                self.stage_of[each] + (isinstance(node, Host) and isinstance(each, Symbol))
+                for each in operands_of(node)
             )
             self.stage_of[node] = max(waits, default=0)
             if isinstance(node, Host):

@@ -5,8 +5,10 @@ import numpy as np
 from gtpipe.errors import PipelineError
 from gtpipe.perception import kinds
 from gtpipe.perception.element_type import ElementType
+from gtpipe.perception.pictures import COLORIZED
 from gtpipe.perception.schema import Column
 from gtpipe.pipelines.flow import Flow
+from gtpipe.pipelines.lineage import derived
 from gtpipe.pipelines.steps.declaration import BuiltInStep, setting
 from gtpipe.pipelines.steps.normals import decoded
 from gtpipe.pipelines.terms import CHANNELS_LAST, PLANE, Term, per_channel, stacked
@@ -48,8 +50,8 @@ class Colorize(BuiltInStep, name="colorize"):
             raise PipelineError(f"It takes depth, normals, a mask or one plane, but '{column.name}' is {column.kind}.")
         size = flow.entry(column.name).size
         name = flow.output_name(self.output, f"{column.name}_color")
-        result = Column(name, kinds.IMAGE if size else kinds.TENSOR, dims=CHANNELS_LAST)
-        colors.to_bytes().put(result, size, ElementType.BYTE)
+        result = Column(name, kinds.IMAGE if size else kinds.TENSOR, dims=CHANNELS_LAST, details={COLORIZED: True})
+        colors.to_bytes().put(derived(result, column), size, ElementType.BYTE)
 
     def _of_values(self, values: Term) -> Term:
         shown = (values > 0) & (values < np.inf)

@@ -40,4 +40,4 @@ class Drop(BuiltInStep, name="drop"):
 
     def apply(self, flow: Flow) -> None:
         for name in {_not_a_key(flow, typed) for typed in several(self.input)}:
-            del flow.entries[name]
+            flow.drop(name)

@@ -1,8 +1,9 @@
 """What `ops.<name>` and users' functions share: how columns enter, and what their results mean."""
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from gtpipe._arguments import coerce
 from gtpipe.errors import PipelineError, suggest
@@ -12,17 +13,33 @@ from gtpipe.perception.element_type import Array, ElementType
 from gtpipe.perception.kinds import Kind
 from gtpipe.perception.schema import Column
 from gtpipe.pipelines import bridge
-from gtpipe.pipelines.flow import Entry, Flow, match_name
+from gtpipe.pipelines.flow import LABELS, Flow, match_name
 from gtpipe.pipelines.host import GROUP, Group, Host
+from gtpipe.pipelines.lineage import outdate, share_a_camera
+from gtpipe.pipelines.op_results import Claims, Inputs, Outcome, outcome_of
 from gtpipe.pipelines.steps.declaration import Step, plain
 from gtpipe.sentis.enums import DataType
-from gtpipe.sentis.graph.tracing import Call, Symbol, ancestors
+from gtpipe.sentis.graph.tracing import Symbol
+
+
+class CommonKey(NamedTuple):
+    takes: str
+    help: str
+
 
 COMMON_KEYS = {
-    "input": "The column, or the columns, to work on.",
-    "output": "The column, or the columns, to write. By default it replaces the input.",
-    "kind": "What the result means, such as image, map or depth. This decides how later steps move it.",
+    "input": CommonKey("text or a list", "The column, or the columns, to work on."),
+    "output": CommonKey("text or a list", "The column, or the columns, to write. By default it replaces the input."),
+    "kind": CommonKey("text", "What the result means, such as image, map or depth. This decides how steps move it."),
+    "aligned": CommonKey("true or false", "Vouch that each pixel stays in its place, where the ops cannot show it."),
+    "full_scale": CommonKey("a number", "The value of white in the result, where the ops cannot show it."),
 }
+
+
+_REMEDY = (
+    "Steps such as 'resize', 'crop', 'pad' and 'flip' move the labels too. "
+    "If each pixel stays in its place, set aligned = true."
+)
 
 
 def names_in(key: str, value: Any) -> tuple[str, ...]:
@@ -44,12 +61,12 @@ class TensorStep(Step):
         self.name, self._table = name, table
         self._arguments = {key: value for key, value in table.items() if key not in COMMON_KEYS}
         self._outputs = names_in("output", table.get("output"))
-        self._kind: Kind | None = None
-        if kind := coerce("kind", table.get("kind"), str | None):
-            known = [name for name, each in kinds.KINDS.items() if each.arrow_type is None]
-            if (found := match_name(kind, known)) is None:
-                raise PipelineError(f"There is no kind of tensor '{kind}'. {suggest(kind, known)}")
-            self._kind = kinds.KINDS[found]
+        white = coerce("full_scale", table.get("full_scale"), float | None)
+        if white is not None and not 0 < white < math.inf:
+            raise PipelineError(f"'full_scale' must be a number above 0, such as 1 or 255, not {white}.")
+        self._claims = Claims(
+            _kind_named(table.get("kind")), coerce("aligned", table.get("aligned", False), bool), white
+        )
 
     def settings(self) -> dict[str, Any]:
         return {key: plain(value) for key, value in self._table.items()}
@@ -58,7 +75,7 @@ class TensorStep(Step):
         self,
         flow: Flow,
         results: Any,
-        inputs: Mapping[Symbol, Entry],
+        inputs: Inputs,
         dims: tuple[str, ...] = (),
         element_type: ElementType | None = None,
     ) -> None:
@@ -66,48 +83,53 @@ class TensorStep(Step):
         if not all(isinstance(result, Symbol) for result in results):
             raise PipelineError(f"It must return what `ops` gave it, not {results[0]!r:.80}.")
         first = next(iter(inputs.values()), None)
-        names = self._outputs or ([first.column.name] if first else [])
-        if len(names) != len(results):
+        typed = self._outputs or ([first.column.name] if first else [])
+        if len(typed) != len(results):
             raise PipelineError(f"It gives {len(results)} tensors, so 'output' must name {len(results)}.")
-        for name, result in zip(names, results, strict=True):
-            like = _lying_over(result, inputs)
-            column = self._column(flow.output_name(name, name), result, like, first, dims)
-            size = None if column.kind == kinds.TENSOR else (like.size if like else flow.frame_size())
-            entry = Entry.of_tensor(column, result, size, element_type)
-            flow.put(dataclasses.replace(entry, value=_trimmed(result)) if hasattr(result, "padded") else entry)
+        outcomes = [
+            outcome_of(flow, flow.output_name(name, name), result, inputs, self._claims, dims, element_type)
+            for name, result in zip(typed, results, strict=True)
+        ]
+        for entry, *_ in outcomes:
+            is_ragged = hasattr(entry.value, "padded")
+            flow.put(dataclasses.replace(entry, value=_trimmed(entry.value)) if is_ragged else entry)
+        outdate(flow, [each.changed for each in outcomes if each.changed])
+        self._leave_labels_behind(flow, [each for each in outcomes if each.moved])
 
-    def _column(
-        self, name: str, result: Symbol, like: Entry | None, first: Entry | None, dims: tuple[str, ...]
-    ) -> Column:
-        dims = like.column.dims if like else dims
-        if self._kind is None or self._kind == kinds.TENSOR:
-            if self._kind or not like or like.column.kind == kinds.TENSOR:
-                return Column(name, kinds.TENSOR, dims=dims)
-            blends = like.column.kind in kinds.PICTURES and result.data_type is DataType.FLOAT
-            return Column(name, kinds.IMAGE if blends else kinds.MAP, dims=dims)
-        kind, source = self._kind, first and first.column
-        column = source if source and source.kind == kind else Column.of_kind(name, kind)
-        if not dims:
-            same_rank = source and len(source.dims) == result.rank
-            dims = source.dims if source and same_rank else (kinds.HEIGHT, kinds.WIDTH, kinds.CHANNEL)[: result.rank]
-        channels = result.shape[dims.index(kinds.CHANNEL)] if kinds.CHANNEL in dims else None
-        fits = kind.element_type is None or (
-            channels == kind.channels and (kind in kinds.IDS) <= (result.data_type is DataType.INT)
-        )
-        if not fits or not 2 <= result.rank <= 3:
-            raise PipelineError(f"Its result, {result!r}, cannot be of kind {kind}.")
-        return dataclasses.replace(column, name=name, dims=dims)
+    def _leave_labels_behind(self, flow: Flow, outcomes: Sequence[Outcome]) -> None:
+        """Where pixels may have moved, nothing else that lies over the frame fits them any more."""
+        names = {each.entry.column.name for each in outcomes}
+        for entry, changed, moved in outcomes:
+            assert moved and isinstance(entry.value, Symbol)
+            fault = f"({self.name}) may move the pixels of '{moved.name}'"
+            if entry.size is None:
+                is_picture = moved.kind in (kinds.RGB, kinds.IMAGE) and self._claims.kind is None
+                flow.displaced[entry.value] = (
+                    f"step {flow.step_number} {fault} into '{entry.column.name}', and no picture that fits the labels "
+                    f"is kept. {_REMEDY} If the result is no picture, set kind = 'tensor'."
+                    if is_picture
+                    else None
+                )
+            if entry.size is None and not (changed and changed.dims):
+                continue
+            flow.size = None
+            for other in flow:
+                is_placed = other.dims or other.kind in LABELS
+                if is_placed and other.name not in names and share_a_camera(other, moved):
+                    flow.spoil(
+                        other.name,
+                        f"{fault}, and '{other.name}' does not follow. {_REMEDY} "
+                        f"Or leave out '{other.name}' with 'keep', or write the result to a new column with no 'kind'.",
+                    )
 
 
-def _lying_over(result: Symbol, inputs: Mapping[Symbol, Entry]) -> Entry | None:
-    """The input whose pixels the result's are known to line up with."""
-    derived: set[Symbol] = set(inputs)
-    for symbol in ancestors([result], stop_at=inputs):
-        if symbol not in inputs and derived.intersection(symbol.operands):
-            if not (isinstance(symbol, Call) and symbol.op.elementwise):
-                return None
-            derived.add(symbol)
-    return next((entry for symbol, entry in inputs.items() if entry.column.dims and symbol.shape == result.shape), None)
+def _kind_named(value: Any) -> Kind | None:
+    if not (typed := coerce("kind", value, str | None)):
+        return None
+    known = [name for name, each in kinds.KINDS.items() if each.arrow_type is None]
+    if (found := match_name(typed, known)) is None:
+        raise PipelineError(f"There is no kind of tensor '{typed}'. {suggest(typed, known)}")
+    return kinds.KINDS[found]
 
 
 def _trimmed(result: Any) -> Host:

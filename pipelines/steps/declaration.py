@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum
@@ -79,6 +80,8 @@ def plain(value: Any) -> Any:
         return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
     if hasattr(value, "tolist"):
         return plain(value.tolist())
     is_json = isinstance(value, str | int | None) or (isinstance(value, float) and math.isfinite(value))

@@ -5,10 +5,11 @@ import pyarrow as pa
 
 from gtpipe.errors import DataError
 from gtpipe.perception import kinds
-from gtpipe.perception.element_type import Array
+from gtpipe.perception.element_type import Array, ElementType
 from gtpipe.perception.schema import Column
 from gtpipe.pipelines.flow import Flow
 from gtpipe.pipelines.host import Host
+from gtpipe.pipelines.lineage import derived
 from gtpipe.pipelines.rays import Axes, Frame, Rays, in_frame, is_orthographic, pinholes
 from gtpipe.pipelines.records import numbers
 from gtpipe.pipelines.steps.declaration import BuiltInStep, setting
@@ -24,6 +25,14 @@ class FromDepth(BuiltInStep):
     def rays(self, flow: Flow, *preferred: kinds.Kind) -> Rays:
         return Rays(flow, flow.pick(self.input, *(preferred or (kinds.DEPTH, kinds.RANGE))))
 
+    def convert(self, flow: Flow, rays: Rays, values: Term, column: Column) -> None:
+        """Write depth or range, unless the input is that very column."""
+        if (column.name, column.kind) != (
+            rays.column.name,
+            rays.column.kind,
+        ) or rays.column.element_type is not ElementType.FLOAT:
+            values.put(derived(column, rays.column), rays.size)
+
 
 class PlanarDepth(FromDepth, name="planar_depth"):
     """Make depth, the distance along the optical axis, from range. A capture that has only depth keeps it."""
@@ -32,7 +41,7 @@ class PlanarDepth(FromDepth, name="planar_depth"):
 
     def apply(self, flow: Flow) -> None:
         rays = self.rays(flow, kinds.RANGE, kinds.DEPTH)
-        rays.depth().put(Column.of_kind(flow.output_name(self.output, ""), kinds.DEPTH), rays.size)
+        self.convert(flow, rays, rays.depth(), Column.of_kind(flow.output_name(self.output, ""), kinds.DEPTH))
 
 
 class Range(FromDepth, name="range"):
@@ -42,7 +51,7 @@ class Range(FromDepth, name="range"):
 
     def apply(self, flow: Flow) -> None:
         rays = self.rays(flow)
-        rays.range().put(Column.of_kind(flow.output_name(self.output, ""), kinds.RANGE), rays.size)
+        self.convert(flow, rays, rays.range(), Column.of_kind(flow.output_name(self.output, ""), kinds.RANGE))
 
 
 class Points(FromDepth, name="points"):
@@ -53,12 +62,13 @@ class Points(FromDepth, name="points"):
     axes: Axes | None = setting(AXES_HELP, default=None)
 
     def apply(self, flow: Flow) -> None:
-        rays, axes = self.rays(flow), self.axes or Axes.of(flow.camera())
-        depth = rays.depth()
-        point = in_frame(rays.point(depth, rays.x, rays.y), (Axes.OPENCV, Frame.CAMERA), (axes, self.frame), True)
+        rays = self.rays(flow)
+        depth, axes = rays.depth(), self.axes or Axes.of(rays.camera)
+        point = rays.point(depth, rays.x, rays.y)
+        point = in_frame(point, rays.column, (Axes.OPENCV, Frame.CAMERA), (axes, self.frame), True)
         name = flow.output_name(self.output, "")
         column = Column.of_kind(name, kinds.POSITION, axes=f"{axes.value}_{self.frame.value}")
-        stacked([part.where(depth > 0, 0) for part in point]).put(column, rays.size)
+        stacked([part.where(depth > 0, 0) for part in point]).put(derived(column, rays.column), rays.size)
 
 
 class Disparity(FromDepth, name="disparity"):
@@ -74,11 +84,12 @@ class Disparity(FromDepth, name="disparity"):
         rays, name = self.rays(flow), flow.output_name(self.output, "")
         depth = rays.depth()
         if self.baseline is None:
-            (1 / depth).where(depth > 0, 0).put(Column(name, kinds.MAP, dims=PLANE, units="1/m"), rays.size)
+            column = Column(name, kinds.MAP, dims=PLANE, units="1/m")
+            (1 / depth).where(depth > 0, 0).put(derived(column, rays.column), rays.size)
             return
-        focal = Term.fed(flow, Host(_focal_lengths, flow.records(flow.camera().name), rays.size.values), ())
+        focal = Term.fed(flow, Host(_focal_lengths, flow.records(rays.camera.name), rays.size.values), ())
         disparity = (focal * self.baseline / depth).where(depth > 0, 0)
-        disparity.put(Column(name, kinds.TENSOR, dims=PLANE, units="px"), None)
+        disparity.put(derived(Column(name, kinds.TENSOR, dims=PLANE, units="px"), rays.column), None)
 
 
 def _focal_lengths(cameras: pa.StructArray, sizes: Array | None) -> Array | None:

@@ -1,33 +1,54 @@
 """A user's function over `Ops` as a step."""
 
+import functools
 import importlib
 import runpy
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from gtpipe.errors import PipelineError, UsageError, suggest
-from gtpipe.pipelines.flow import Flow, match_name
+from gtpipe.pipelines.flow import Flow, SeededOps, match_name
+from gtpipe.pipelines.frozen_draws import draws_in_python
 from gtpipe.pipelines.steps.custom import COMMON_KEYS, TensorStep, entering_type, names_in
+from gtpipe.sentis.enums import DataType
+from gtpipe.sentis.graph.tracing import Input, Symbol
 
 
 class FunctionStep(TensorStep):
-    """`function(ops, *input columns, **other keys)`, traced once and fused like a built-in step."""
+    """`function(ops, *input columns, **other keys)`, traced and fused like a built-in step."""
 
     def __init__(self, function: Callable[..., Any], table: Mapping[str, Any]) -> None:
         table = {match_name(str(key), list(COMMON_KEYS)) or key: value for key, value in table.items()}
         super().__init__(getattr(function, "__name__", type(function).__name__), table)
-        self.function = function
+        self.function, self._is_vetted = function, False
 
     def apply(self, flow: Flow) -> None:
         entries = [flow.entry(name) for name in names_in("input", self._table.get("input"))]
         symbols = [flow.symbol(entry, entering_type(entry.column)) for entry in entries]
+        self._refuse_frozen_draws(symbols)
         with _users_code():
             results = self.function(flow.ops, *symbols, **self._arguments)
         self._write(flow, results, dict(zip(symbols, entries, strict=True)))
+
+    def _refuse_frozen_draws(self, symbols: Sequence[Symbol]) -> None:
+        """It must draw twice, since an import on its first call, or another thread, may draw once."""
+        if self._is_vetted:
+            return
+        ops = SeededOps(lambda: Input(DataType.INT, ()))
+        call = functools.partial(self.function, ops, *symbols, **self._arguments)
+        with _users_code():
+            draws = draws_in_python(call) and draws_in_python(call)
+        if draws:
+            raise PipelineError(
+                "It draws a random number in Python. The function is traced, not run for each capture, so all captures "
+                "would get the same. Draw with ops.random_uniform([], low, high, None), ops.random_normal or "
+                "ops.bernoulli, and choose with ops.where."
+            )
+        self._is_vetted = True
 
 
 @contextmanager

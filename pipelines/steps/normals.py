@@ -5,6 +5,7 @@ import dataclasses
 from gtpipe.perception import kinds
 from gtpipe.perception.schema import Column
 from gtpipe.pipelines.flow import Flow
+from gtpipe.pipelines.lineage import derived
 from gtpipe.pipelines.rays import Axes, Frame, Rays, in_frame
 from gtpipe.pipelines.steps.declaration import OUTPUT_HELP, BuiltInStep, setting
 from gtpipe.pipelines.steps.depth import AXES_HELP, FRAME_HELP, FromDepth
@@ -39,9 +40,10 @@ class Normals(BuiltInStep, name="normals"):
     def apply(self, flow: Flow) -> None:
         column = flow.pick(self.input, kinds.NORMAL)
         name, axes = flow.output_name(self.output, column.name), self.axes or Axes.of(column)
-        vector = in_frame(decoded(flow, column), (Axes.of(column), Frame.of(column)), (axes, self.frame), False)
+        old = Axes.of(column), Frame.of(column)
+        vector = in_frame(decoded(flow, column), column, old, (axes, self.frame), False)
         result = dataclasses.replace(column, name=name, axes=f"{axes.value}_{self.frame.value}", encoding=None)
-        _unit(vector).put(result, flow.entry(column.name).size)
+        _unit(vector).put(derived(result, column), flow.entry(column.name).size)
 
 
 class NormalsFromDepth(FromDepth, name="normals_from_depth"):
@@ -56,14 +58,14 @@ class NormalsFromDepth(FromDepth, name="normals_from_depth"):
     axes: Axes | None = setting(AXES_HELP, default=None)
 
     def apply(self, flow: Flow) -> None:
-        rays, axes = self.rays(flow), self.axes or Axes.of(flow.camera())
-        depth = rays.depth()
+        rays = self.rays(flow)
+        depth, axes = rays.depth(), self.axes or Axes.of(rays.camera)
         a, b = _tangent(rays, depth, 1), _tangent(rays, depth, 0)
         cross = [a[1] * b[2] - a[2] * b[1], a[2] * b[0] - a[0] * b[2], a[0] * b[1] - a[1] * b[0]]
-        vector = in_frame(cross, (Axes.OPENCV, Frame.CAMERA), (axes, self.frame), False)
+        vector = in_frame(cross, rays.column, (Axes.OPENCV, Frame.CAMERA), (axes, self.frame), False)
         name = flow.output_name(self.output, "")
         column = Column.of_kind(name, kinds.NORMAL, axes=f"{axes.value}_{self.frame.value}", encoding=None)
-        _unit(vector).put(column, rays.size)
+        _unit(vector).put(derived(column, rays.column), rays.size)
 
 
 def _tangent(rays: Rays, depth: Term, axis: int) -> list[Term]:

@@ -13,6 +13,7 @@ from gtpipe.perception.geometry import project
 from gtpipe.perception.schema import Column
 from gtpipe.pipelines.flow import Entry, Flow
 from gtpipe.pipelines.host import Host
+from gtpipe.pipelines.lineage import derived
 from gtpipe.pipelines.objects import usable
 from gtpipe.pipelines.rays import Axes, Frame, camera_fields, corners_of, in_frame, pinholes, signs_between
 from gtpipe.pipelines.records import Lists, vectors, with_fields
@@ -73,7 +74,7 @@ class ChangeAxes(BuiltInStep, name="axes"):
                 continue
             axes = f"{self.to.value}_{frame.value}"
             if column.is_tensor:
-                vector = in_frame(decoded(flow, column), (old, frame), (self.to, frame), False)
+                vector = in_frame(decoded(flow, column), column, (old, frame), (self.to, frame), False)
                 stacked(vector).put(dataclasses.replace(column, axes=axes, encoding=None), flow.entry(column.name).size)
             else:
                 change = functools.partial(_RECORDS[column.kind], signs=signs_between(old, self.to))
@@ -98,11 +99,12 @@ class ProjectBoxes3D(BuiltInStep, name="project_boxes3d"):
         value = Host(
             functools.partial(self._projected, axes=boxes.axes),
             flow.records(boxes.name),
-            flow.records(flow.camera().name),
+            flow.records(flow.camera(boxes).name),
         )
         name = flow.output_name(self.output, "")
-        column = Column.of_kind(name, kinds.PROJECTED_BOXES, labels=boxes.labels, axes=boxes.axes)
-        flow.put(Entry(column, value))
+        column = Column.of_kind(name, kinds.PROJECTED_BOXES, axes=boxes.axes, mask=boxes.mask)
+        column = dataclasses.replace(column, labels=boxes.labels, label_table=boxes.label_table)
+        flow.put(Entry(derived(column, boxes), value), made_from=[boxes.name])
 
     def _projected(self, lists: pa.ListArray, cameras: pa.StructArray, axes: str | None) -> pa.ListArray:
         boxes = Lists.of(lists)

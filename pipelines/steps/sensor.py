@@ -10,11 +10,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from gtpipe.errors import PipelineError
-from gtpipe.perception import kinds
-from gtpipe.perception.element_type import Array, ElementType
+from gtpipe.perception import kinds, links
+from gtpipe.perception.element_type import Array
+from gtpipe.perception.pictures import BYTE_SCALE, NORMALIZED, full_scale
+from gtpipe.perception.schema import Column
 from gtpipe.pipelines.flow import Flow, Size
 from gtpipe.pipelines.host import Host
+from gtpipe.pipelines.lineage import derived, outdate
 from gtpipe.pipelines.steps.declaration import OUTPUT_HELP, BuiltInStep, between, setting, span
+from gtpipe.pipelines.steps.values import picture_for
 from gtpipe.pipelines.terms import Term, per_channel
 from gtpipe.sentis.enums import DataType, PadMode
 from gtpipe.sentis.graph.expr import INT_MAX
@@ -24,7 +28,7 @@ _MEAN_STRIDE = 4
 
 
 class PictureStep(BuiltInStep):
-    """Changes a picture of 0 to 255. Bytes are rounded once, at the end of the step."""
+    """Changes a picture. Bytes are rounded once, at the end of the step."""
 
     input: str | None = setting("The picture. By default, the only RGB column.", default=None)
     output: str | None = setting(OUTPUT_HELP, default=None)
@@ -32,29 +36,42 @@ class PictureStep(BuiltInStep):
 
     @abstractmethod
     def change(self, flow: Flow, picture: Term, size: Size) -> Term:
-        """From Float (3, H, W)."""
+        """From Float (3, H, W), of 0 to 255."""
 
     def apply(self, flow: Flow) -> None:
-        column = flow.column(self.input) if self.input else flow.pick(None, kinds.RGB)
-        size = flow.entry(column.name).size
-        has_colors = kinds.CHANNEL in column.dims and column.shape[column.dims.index(kinds.CHANNEL)] == 3
-        is_picture = column.kind == kinds.RGB or (
-            column.kind == kinds.IMAGE and column.element_type is ElementType.BYTE
-        )
-        if not (size and has_colors and is_picture):
-            raise PipelineError(
-                f"It takes an RGB picture of 0 to 255, but '{column.name}' is {column.encoding or column.kind}. "
-                "Put it before 'normalize'."
-            )
+        column = picture_for(flow, self.input)
+        size, white = flow.entry(column.name).size, self._white(column)
+        assert size and column.element_type
+        name = flow.output_name(self.output, column.name)
+        if self.probability == 0 and name == column.name:
+            return
         picture = Term.of(flow, column)
-        changed = self.change(flow, picture, size)
-        assert column.element_type
+        changed = self.change(flow, picture if white == BYTE_SCALE else picture * (BYTE_SCALE / white), size)
         changed = changed.op("clip", 0.0, 255.0) if column.element_type.dtype.kind == "f" else changed.to_bytes()
+        if white != BYTE_SCALE:
+            changed = changed * (white / BYTE_SCALE)
         if self.probability < 1:
             is_chosen = Host(lambda draws: draws[:, 0] < self.probability, flow.draws(1))
             changed = changed.where(Term.fed(flow, is_chosen, (), DataType.INT), picture)
-        result = dataclasses.replace(column, name=flow.output_name(self.output, column.name))
-        changed.put(result, size, column.element_type)
+        changed.put(derived(dataclasses.replace(column, name=name), column), size, column.element_type)
+        if name == column.name:
+            outdate(flow, [column])
+        if self.input is None and self.output is None:
+            flow.default_pictures[flow.step_number] = name
+
+    def _white(self, column: Column) -> float:
+        has_colors = kinds.CHANNEL in column.dims and column.shape[column.dims.index(kinds.CHANNEL)] == 3
+        if not (has_colors and column.kind in kinds.PICTURES) or column.encoding == NORMALIZED:
+            raise PipelineError(
+                f"It takes an RGB picture, but '{column.name}' is {column.encoding or column.kind}. "
+                "Put it before 'normalize'."
+            )
+        if (white := full_scale(column)) is None:
+            raise PipelineError(
+                f"Nothing says what white is in '{column.name}', which is {column.element_type}. Set 'full_scale' "
+                "to 1 or 255 in the op or function that makes it, or in an 'ops.copy' step before this one."
+            )
+        return white
 
 
 def _luma(picture: Term) -> Term:
@@ -176,10 +193,23 @@ class DepthNoise(BuiltInStep, name="depth_noise"):
 
     def apply(self, flow: Flow) -> None:
         wanted = kinds.DEPTH, kinds.RANGE
-        for column in [flow.pick(self.input, *wanted)] if self.input or self.output else flow.required(*wanted):
-            depth = Term.of(flow, column)
-            jumps = [abs(each - depth) for axis in (0, 1) for each in depth.neighbours(axis, 1, PadMode.EDGE)[::2]]
-            chance = depth.like(self.edge_dropout).where(Term.max(*jumps) > depth * self.edge, self.dropout)
-            noisy = depth + depth.normal() * depth.op("pow", depth.like(self.power)) * self.std
-            result = dataclasses.replace(column, name=flow.output_name(self.output, column.name))
-            noisy.max(0).where((depth > 0) & (chance <= depth.uniform()), 0).put(result, flow.entry(column.name).size)
+        is_one = bool(self.input or self.output)
+        columns = [flow.pick(self.input, *wanted)] if is_one else flow.required(*wanted)
+        name = flow.output_name(self.output, columns[0].name) if is_one else None
+        is_in_place = name in (None, columns[0].name)
+        if is_in_place and not (self.std or self.edge_dropout or self.dropout):
+            return
+        for column in columns:
+            # Depth and range get the same errors and the same holes.
+            with flow.drawing_for(column.camera):
+                noisy = self._noisy(Term.of(flow, column))
+            result = dataclasses.replace(column, name=name or column.name)
+            noisy.put(derived(result, column), flow.entry(column.name).size)
+        if is_in_place:
+            outdate(flow, columns if is_one else links.up_to_date(columns))
+
+    def _noisy(self, depth: Term) -> Term:
+        jumps = [abs(each - depth) for axis in (0, 1) for each in depth.neighbours(axis, 1, PadMode.EDGE)[::2]]
+        chance = depth.like(self.edge_dropout).where(Term.max(*jumps) > depth * self.edge, self.dropout)
+        noisy = depth + depth.normal() * depth.op("pow", depth.like(self.power)) * self.std
+        return noisy.max(0).where((depth > 0) & (chance <= depth.uniform()), 0)

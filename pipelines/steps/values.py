@@ -9,31 +9,50 @@ from gtpipe.errors import DataError, PipelineError
 from gtpipe.perception import kinds
 from gtpipe.perception.captures import Cell
 from gtpipe.perception.element_type import Array, ElementType
+from gtpipe.perception.pictures import BYTE_SCALE, COLORIZED, NORMALIZED, full_scale, is_colorized, with_full_scale
 from gtpipe.perception.schema import Column
 from gtpipe.pipelines import bridge
-from gtpipe.pipelines.flow import NORMALIZED, Entry, Flow
+from gtpipe.pipelines.flow import Entry, Flow
 from gtpipe.pipelines.host import Host
+from gtpipe.pipelines.lineage import derived, outdate
 from gtpipe.pipelines.steps.declaration import OUTPUT_HELP, BuiltInStep, setting
 from gtpipe.sentis.enums import DataType
 from gtpipe.sentis.graph.tracing import Symbol
 
+# No picture's standard deviation is above half of white. This leaves room for a value that is only a divisor.
+_MOST_STD = 4
+
+
+def picture_for(flow: Flow, name: str | None) -> Column:
+    """The column that a step's `input` names, or else the rgb column, whatever an earlier step has made of it."""
+    if name is None and not flow.of_kind(kinds.RGB) and kinds.RGB.name in flow.entries:
+        name = kinds.RGB.name
+    return flow.column(name) if name else flow.pick(None, kinds.RGB)
+
 
 class Normalize(BuiltInStep, name="normalize"):
-    """Turn a picture of 0 to 255, (H, W, C), into Float (C, H, W): (x / 255 - mean) / std."""
+    """Turn a picture, (H, W, C), into Float (C, H, W): (x / white - mean) / std.
+
+    White is 255 in a picture of bytes, and 1 in one that an earlier step has divided by 255.
+    """
 
     input: str | None = setting("The picture. By default, the only rgb column.", default=None)
     output: str | None = setting(OUTPUT_HELP, default=None)
-    mean: float | Sequence[float] = setting("One number, or one for each channel.", default=0.0)
-    std: float | Sequence[float] = setting("One number, or one for each channel.", default=1.0, least=1e-12)
+    mean: float | Sequence[float] = setting("A share of white: one number, or one for each channel.", default=0.0)
+    std: float | Sequence[float] = setting("Likewise.", default=1.0, least=1e-12)
+    full_scale: float | None = setting("The value of white, for floats that do not say.", default=None, least=1e-12)
+
+    def __post_init__(self) -> None:
+        if np.abs(self.mean).max(initial=0) > 1 or np.max(self.std, initial=0) > _MOST_STD:
+            mean, std = (np.round(np.divide(each, BYTE_SCALE), 6).tolist() for each in (self.mean, self.std))
+            raise PipelineError(
+                "'mean' and 'std' are shares of white, from 0 to 1. If yours are levels of 0 to 255, "
+                f"divide them by 255: mean = {mean} and std = {std}."
+            )
 
     def apply(self, flow: Flow) -> None:
-        column = flow.column(self.input) if self.input else flow.pick(None, kinds.RGB)
-        is_picture = column.kind in kinds.PICTURES or column.element_type is ElementType.BYTE
-        if not column.dims or not is_picture or column.encoding == NORMALIZED:
-            raise PipelineError(
-                f"It takes a picture of 0 to 255, but '{column.name}' is {column.encoding or column.kind}. "
-                "For other values, use ops.sub and ops.div."
-            )
+        column = picture_for(flow, self.input)
+        white = self._white(column)
         ops, x, dims = flow.ops, flow.tensor(column.name, DataType.FLOAT), column.dims
         if kinds.CHANNEL not in dims:
             x, dims = ops.unsqueeze(x, [0]), (kinds.CHANNEL, *dims)
@@ -44,13 +63,27 @@ class Normalize(BuiltInStep, name="normalize"):
                 raise PipelineError(
                     f"'{key}' has {len(values)} numbers, but '{column.name}' has {x.shape[0]} channels."
                 )
-        x = ops.add(ops.mul(x, flow.constant(1 / (255 * std))), flow.constant(-mean / std))
-        name, details = (
-            flow.output_name(self.output, column.name),
-            {"mean": mean.ravel().tolist(), "std": std.ravel().tolist()},
-        )
-        result = Column(name, kinds.IMAGE, dims=kinds.CHANNELS_FIRST, encoding=NORMALIZED, details=details)
-        flow.put(Entry.of_tensor(result, x, flow.entry(column.name).size))
+        x = ops.add(ops.mul(x, flow.constant(1 / (white * std))), flow.constant(-mean / std))
+        details: dict[str, object] = {"mean": mean.ravel().tolist(), "std": std.ravel().tolist()}
+        details |= {COLORIZED: True} if is_colorized(column) else {}
+        name, size = flow.output_name(self.output, column.name), flow.entry(column.name).size
+        kind = kinds.IMAGE if size else kinds.TENSOR
+        result = Column(name, kind, dims=kinds.CHANNELS_FIRST, encoding=NORMALIZED, details=details)
+        flow.put(Entry.of_tensor(derived(result, column), x, size))
+
+    def _white(self, column: Column) -> float:
+        is_picture = column.kind in kinds.PICTURES or column.element_type is ElementType.BYTE
+        if not column.dims or not is_picture or column.encoding == NORMALIZED:
+            raise PipelineError(
+                f"It takes a picture, but '{column.name}' is {column.encoding or column.kind}. "
+                "For other values, use ops.sub and ops.div."
+            )
+        if (white := self.full_scale or full_scale(column)) is None:
+            raise PipelineError(
+                f"Nothing says what white is in '{column.name}', which is {column.element_type}. "
+                "Set 'full_scale' to 1 or 255, as its values go."
+            )
+        return white
 
 
 class Cast(BuiltInStep, name="cast"):
@@ -67,20 +100,33 @@ class Cast(BuiltInStep, name="cast"):
 
     def apply(self, flow: Flow) -> None:
         entry = flow.entry(self.input)
-        column = dataclasses.replace(entry.column, name=flow.output_name(self.output, entry.column.name))
-        if isinstance(entry.value, Host) and column.element_type in (*bridge.WIDE_TYPES, self.to):
-            # Sentis cannot hold these values, or need not see them.
-            cells = Host(self._converted, entry.value) if column.element_type is not self.to else entry.value
-            flow.put(Entry(dataclasses.replace(column, element_type=self.to), cells, entry.size))
+        old, name = entry.column, flow.output_name(self.output, entry.column.name)
+        if (name, self.to) == (old.name, old.element_type):
             return
-        x = flow.tensor(self.input)
+        column = dataclasses.replace(old, name=name, element_type=self.to)
+        if old.kind in kinds.PICTURES:
+            if full_scale(old) == 1 and self.to.dtype.kind in "iu":
+                raise PipelineError(f"'{old.name}' runs from 0 to 1, so it would turn black. Multiply it by 255 first.")
+            column = with_full_scale(column, None if self.to is ElementType.BOOL else full_scale(old))
+        if isinstance(entry.value, Host) and old.element_type in (*bridge.WIDE_TYPES, self.to):
+            # Sentis cannot hold these values, or need not see them.
+            cells = Host(self._converted, entry.value) if old.element_type is not self.to else entry.value
+            flow.put(Entry(derived(column, old), cells, entry.size), made_from=[old.name])
+        else:
+            flow.put(Entry.of_tensor(derived(column, old), self._computed(flow, old), entry.size, self.to))
+        is_float = old.element_type is not None and old.element_type.dtype.kind == "f"
+        if name == old.name and old.kind not in kinds.PICTURES and is_float and self.to.dtype.kind != "f":
+            outdate(flow, [old])
+
+    def _computed(self, flow: Flow, column: Column) -> Symbol:
+        x = flow.tensor(column.name)
         if self.to is ElementType.BOOL:
             x = flow.ops.not_(flow.ops.equal(x, flow.constant(0, x.data_type)))
         elif self.to is ElementType.FLOAT:
             x = flow.ops.cast(x, DataType.FLOAT)
         elif self.to is not ElementType.DOUBLE:
             x = self._as_integers(flow, x, column)
-        flow.put(Entry.of_tensor(column, x, entry.size, self.to))
+        return x
 
     def _as_integers(self, flow: Flow, x: Symbol, column: Column) -> Symbol:
         assert column.element_type

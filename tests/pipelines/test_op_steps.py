@@ -95,7 +95,7 @@ def test_an_op_that_only_moves_values_keeps_their_type(frames, backend):
 def test_random_ops_follow_the_seed_and_the_capture(frames, backend):
     steps = [op("random_uniform", s=[5], low=0, high=1, output="noise")]
     first, again, other = (
-        np.stack(run(frames, steps, "noise", backend=backend, seed=seed, batch_size=size)[0])
+        np.stack(run(frames, steps, "noise", backend=backend, seed=seed, epoch=0, batch_size=size)[0])
         for seed, size in ((1, 4), (1, 1), (2, 4))
     )
     np.testing.assert_array_equal(first, again)

@@ -1,0 +1,53 @@
+"""Which column a step made from which, and which columns a change has put out of date."""
+
+import dataclasses
+from collections.abc import Collection
+
+from gtpipe.perception import kinds
+from gtpipe.perception.schema import Column
+from gtpipe.pipelines.flow import Flow
+
+# Three ways to give the same surface. Normals are no part of it: they stay right where depth is clipped or noisy.
+_SURFACE = kinds.DEPTH, kinds.RANGE, kinds.POSITION
+
+
+def derived(column: Column, source: Column) -> Column:
+    """`column` as made from `source`: it has the same camera, and is no more up to date."""
+    return dataclasses.replace(
+        column,
+        camera=source.camera,
+        derived_from=source.derived_from if column.name == source.name else source.name,
+        superseded_by=None if source.superseded_by == column.name else source.superseded_by,
+    )
+
+
+def outdate(flow: Flow, changed: Collection[Column]) -> None:
+    """A step has changed the content of these columns, given as they were. Mark all that still shows the old."""
+    names = {column.name for column in changed}
+    for column in changed:
+        if flow.entries[column.name].column.superseded_by:
+            flow.redeclare(column.name, superseded_by=None)
+    for column in changed:
+        stale = {other.name for other in flow if _show_one_surface(column, other)} - names
+        while made := {other.name for other in flow if _follows(other, {column.name, *stale})} - stale - names:
+            stale |= made
+        for name in stale:
+            flow.redeclare(name, superseded_by=column.name)
+        for boxes in flow.of_kind(kinds.BOXES2D) if column.kind == kinds.INSTANCE else ():
+            if boxes.tight and boxes.mask in (None, column.name):
+                flow.redeclare(boxes.name, tight=False)
+
+
+def _show_one_surface(one: Column, other: Column) -> bool:
+    """Two columns of one kind are two measurements, unless one was derived from the other."""
+    return one.kind in _SURFACE and other.kind in _SURFACE and one.kind != other.kind and share_a_camera(one, other)
+
+
+def share_a_camera(one: Column, other: Column) -> bool:
+    """False only where each is known to have its own."""
+    cameras = {each.name if each.kind == kinds.CAMERA else each.camera for each in (one, other)}
+    return len(cameras) == 1 or not all(cameras)
+
+
+def _follows(column: Column, sources: Collection[str]) -> bool:
+    return column.derived_from in sources and column.is_tensor and column.kind != kinds.NORMAL
