@@ -81,7 +81,7 @@ def _from_file(path: Location) -> ClassList:
         raise Damage(f"line {line} is not UTF-8 text, so save the file as UTF-8") from None
     if path.suffix.casefold() in _YAML:
         return _from_yaml(text)
-    lines = [line for line in text.splitlines() if line.strip()]
+    lines = [line for line in text.splitlines() if line.strip() and not line.startswith("#")]
     return _in_order(lines[0].rstrip(", ").split(",") if len(lines) == 1 else lines)
 
 
@@ -96,9 +96,9 @@ def _from_yaml(text: str) -> ClassList:
     names = settings.get("names") if isinstance(settings, dict) else settings
     if isinstance(names, list):
         return _in_order(names)
-    if not isinstance(names, dict) or not all(re.fullmatch(r"[0-9]{1,10}", number) for number in names):
+    if not isinstance(names, dict):
         raise Damage("it has no 'names' that lists or numbers the classes")
-    return _checked([(name, int(number) + 1) for number, name in names.items()])
+    return _numbered([(name, number) for number, name in names.items()], counts_from_0=True)
 
 
 def _from_json(content: Any) -> ClassList:
@@ -108,30 +108,36 @@ def _from_json(content: Any) -> ClassList:
     entries = content.get("categories", content.get("classes")) if isinstance(content, dict) else None
     if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
         raise Damage("it lists neither 'categories' nor 'classes' with their ids and names")
-    pairs = [(entry.get("name"), entry.get("id")) for entry in entries]
-    if not all(isinstance(name, str) and isinstance(number, int | str) for name, number in pairs):
-        raise Damage("one of its classes lacks its 'name' or its 'id'")
-    pairs = list(dict.fromkeys(pairs))  # a summary repeats a class that has several label ids
+    if not all(isinstance(entry.get("name"), str) for entry in entries):
+        raise Damage("one of its classes has no 'name'")
+    # A summary repeats a class that has several label ids.
+    pairs = list(dict.fromkeys((entry["name"], str(entry.get("id"))) for entry in entries))
     if content.get("format") == "kitti":  # its classes go by name
         return _in_order(name for name, _ in pairs)
-    if str(content.get("format")).startswith("yolo"):
-        pairs = [(name, number + 1 if isinstance(number, int) else number) for name, number in pairs]
-    return _checked(pairs)
+    return _numbered(pairs, counts_from_0=str(content.get("format")).startswith("yolo"))
+
+
+def _numbered(pairs: Iterable[tuple[Any, str]], *, counts_from_0: bool) -> ClassList:
+    """`pairs` has each class's name, and its number as text."""
+    ids = []
+    for name, number in pairs:
+        if not (match := re.fullmatch(r"([0-9]{1,9})(\.0)?", number.strip())):
+            raise Damage(f"a class has the number {number:.40}, which is not an integer from 0 to 999,999,999")
+        ids.append((name, int(match[1]) + counts_from_0))
+    return _checked(ids)
 
 
 def _in_order(names: Iterable[Any]) -> ClassList:
     return _checked([(name, number) for number, name in enumerate(names, 1)])
 
 
-def _checked(pairs: Sequence[tuple[Any, Any]]) -> ClassList:
+def _checked(pairs: Sequence[tuple[Any, int]]) -> ClassList:
     """`pairs` has each class's name and label id."""
     if len(pairs) > MAX_CLASS_NUMBER:
         raise Damage(f"it has {len(pairs):,} classes, and the limit is {MAX_CLASS_NUMBER:,}")
-    for position, (name, number) in enumerate(pairs, 1):
+    for position, (name, _) in enumerate(pairs, 1):
         if not isinstance(name, str) or not name.strip():
             raise Damage(f"the name of class {position} in the list is empty or is not text")
-        if not isinstance(number, int) or not 0 <= number < 2**31 - 1:
-            raise Damage(f"the number of '{name:.80}' is not a 32-bit integer of at least 0")
     named = [(str(name).strip(), number) for name, number in pairs if not PLACEHOLDER.fullmatch(name)]
     if not named:
         raise Damage("it names no class")

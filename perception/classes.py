@@ -17,6 +17,8 @@ TABLE_KEY = "gtpipeLabels"
 """In the definitions of a SOLO run that gtpipe wrote."""
 ABSENT = "absent"
 """In a column's details: the classes that are in its table only because the user listed them."""
+OLDER_TABLE = "older_table"
+"""In a column's details: an older gtpipe made its table, and reading its run today would give another."""
 
 
 def first_id(labels: Mapping[int, str]) -> int:

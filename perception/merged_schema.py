@@ -11,7 +11,7 @@ import numpy as np
 
 from gtpipe.errors import ArgumentError
 from gtpipe.perception import kinds, links
-from gtpipe.perception.classes import ABSENT, own_classes, with_absent
+from gtpipe.perception.classes import ABSENT, OLDER_TABLE, own_classes, with_absent
 from gtpipe.perception.formats.colors import spare_colors
 from gtpipe.perception.kinds import Kind
 from gtpipe.perception.merged_joints import can_share, joined_template, joint_sources
@@ -20,7 +20,7 @@ from gtpipe.perception.schema import Column, Schema
 
 _MUST_AGREE = "kind", "element_type", "dims", "units", "axes", "encoding"
 _LISTED_IMAGES = "frame_images"
-_JOINED_DETAILS = {"palette", ABSENT, _LISTED_IMAGES}
+_JOINED_DETAILS = {"palette", ABSENT, OLDER_TABLE, _LISTED_IMAGES}
 _MOST_NAMED = 5
 
 
@@ -169,7 +169,8 @@ def _check_alike(held: Column, own: Column, titles: tuple[str, str]) -> None:
         facts.append(("list of objects", held.objects, own.objects))
     # A tensor's details, such as a normalised image's mean, say what its values are.
     for name in sorted({*held.details, *own.details} - _JOINED_DETAILS) if own.is_tensor else ():
-        facts.append((name, *(json.dumps(column.details.get(name), sort_keys=True) for column in (held, own))))
+        first, second = (json.dumps(column.details.get(name), sort_keys=True) for column in (held, own))
+        facts.append((name, first, second))
     for name, first, second in facts:
         if first != second:
             raise ArgumentError(

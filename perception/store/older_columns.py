@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gtpipe.perception import kinds
+from gtpipe.perception.classes import OLDER_TABLE
 from gtpipe.perception.links import with_inferred_links
 from gtpipe.perception.provenance import pipelines
 from gtpipe.perception.schema import Column, LabelTable
@@ -16,9 +17,14 @@ def completed(columns: list[Column], entries: Records, provenance: Records) -> l
     """`entries` are the columns as they are stored. No value changes."""
     if all("label_table" in entry for entry in entries):
         return columns
-    return with_inferred_links(
-        dataclasses.replace(column, label_table=_label_table(column, provenance)) for column in columns
-    )
+    return with_inferred_links(_with_label_table(column, provenance) for column in columns)
+
+
+def _with_label_table(column: Column, provenance: Records) -> Column:
+    # These two tables had only the names that were seen, even in a run that declares its classes.
+    is_older = column.labels and column.kind in (kinds.SEMANTIC, kinds.KEYPOINTS)
+    details = {**column.details, OLDER_TABLE: True} if is_older else column.details
+    return dataclasses.replace(column, label_table=_label_table(column, provenance), details=details)
 
 
 def _label_table(column: Column, provenance: Records) -> LabelTable:

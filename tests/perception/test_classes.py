@@ -180,7 +180,7 @@ def test_the_category_ids_of_a_coco_file_are_kept(killed, tmp_path, ids):
     ("name", "content"),
     [
         ("classes.txt", "\ufeffno \r\ncafé\r\n007\r\n\r\n".encode()),
-        ("classes.txt", "no\ncafé\n007".encode("utf-16")),
+        ("classes.txt", "# my classes\nno\ncafé\n007".encode("utf-16")),
         ("classes.csv", "no, café, 007\n".encode()),
         ("DATA.YML", "names: [no, café, 007]".encode()),
         ("data.yaml", "nc: 3\nnames:\n  2: 007\n  0: no\n  1: café\n".encode()),
