@@ -57,7 +57,7 @@ def test_the_plain_layout_is_read_by_ranges(bucket, stored, proxy):
 def test_process_and_batches(in_bucket, solo_in_bucket, stored, bucket, feed, tmp_path):
     gtpipe.process(in_bucket, bucket, feed, backend="cpu")
     assert rows_of(bucket) == rows_of(gtpipe.process(stored, tmp_path, feed, backend="cpu").destination)
-    feeds = [gtpipe.batches(src, feed, 3, shuffle=True) for src in (stored, in_bucket, solo_in_bucket)]
+    feeds = [gtpipe.batches(src, feed, 3, shuffle=True, epoch=0) for src in (stored, in_bucket, solo_in_bucket)]
     for local, *others in zip(*feeds, strict=True):
         for other in others:
             assert all(np.array_equal(other[name].numpy(), local[name].numpy()) for name in ("image", "instance"))

@@ -10,7 +10,7 @@ import numpy as np
 
 from gtpipe.perception import kinds
 from gtpipe.perception.formats.colors import OPAQUE
-from gtpipe.perception.formats.exporter import Export, Exporter, Piece, name_part
+from gtpipe.perception.formats.exporter import Export, Exporter, Piece
 from gtpipe.perception.formats.tensors.files import DESCRIPTION, is_json_in_npz, member_of
 from gtpipe.perception.schema import KEYS
 from gtpipe.perception.store.manifest import column_to_json
@@ -39,7 +39,7 @@ class Npz(Exporter, name="npz"):
                 member = zipfile.ZipInfo(f"{member_of(name)}.npy")
                 archive.writestr(member, array.getbuffer(), zipfile.ZIP_DEFLATED, _LEVEL)
                 names.append(name)
-        run, sensor = (name_part(capture[key]) if capture[key] else "" for key in ("run", "sensor"))
+        run, sensor = (self._export.name_of(key, capture[key]) if capture[key] else "" for key in ("run", "sensor"))
         stem = "-".join(filter(None, [run, f"{capture['sequence']:06}", f"{capture['step']:03}", sensor]))
         stem += "".join(
             f"-{capture[key.name]}" for key in self.schema.of_kind(kinds.NUMBER_KEY) if key.name not in KEYS

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from gtpipe.perception import kinds
-from gtpipe.perception.classes import TABLE_KEY, stated_table
+from gtpipe.perception.classes import OLDER_TABLE, TABLE_KEY, stated_table
 from gtpipe.perception.formats.fields import JsonObject
 from gtpipe.perception.formats.solo import record_types
 from gtpipe.perception.formats.solo.definitions import ANNOTATIONS, METADATA, METRICS, SENSORS, list_key
@@ -24,8 +24,10 @@ def top_files(origins: Origins, used: Used, frames: int, sequences: int) -> dict
     files = {}
     for name in (SENSORS, ANNOTATIONS, METRICS):
         own = [source[name] for source in sources if name in source]
-        is_kept = own and origins.is_verbatim
-        files[name] = own[0] if is_kept else {list_key(name): _entries(name, own, used[name], origins)}
+        if own and origins.is_verbatim:
+            files[name] = _with_older_tables(own[0], used[name], origins) if name == ANNOTATIONS else own[0]
+        else:
+            files[name] = {list_key(name): _entries(name, own, used[name], origins)}
 
     metadata = next((source[METADATA] for source in sources if METADATA in source), {})
     if not (metadata and origins.is_verbatim):
@@ -38,6 +40,14 @@ def top_files(origins: Origins, used: Used, frames: int, sequences: int) -> dict
         }
         metadata |= {PIPELINES_KEY: origins.pipelines} if origins.pipelines else {}
     return files | {METADATA: metadata | {"totalFrames": frames, "totalSequences": sequences}}
+
+
+def _with_older_tables(file: JsonObject, used: Mapping[str, tuple[Any, str | None]], origins: Origins) -> JsonObject:
+    """An older dataset's ids are not those that its run's own definitions lead to, so they are stated."""
+    columns = {id_: origins.labelers[name] for id_, (_, name) in used.items() if name and name in origins.labelers}
+    tables = {id_: stated_table(column) for id_, column in columns.items() if OLDER_TABLE in column.details}
+    key = list_key(ANNOTATIONS)
+    return file | {key: [entry | tables.get(entry["id"], {}) for entry in file.get(key) or ()]} if tables else file
 
 
 def _fills_column(entry: JsonObject) -> bool:
