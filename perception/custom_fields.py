@@ -15,6 +15,7 @@ from gtpipe.perception.formats.files import printable
 from gtpipe.perception.formats.limits import MAX_COLUMNS
 from gtpipe.perception.formats.solo import record_types
 from gtpipe.perception.formats.solo.columns import EXTRAS, METRICS
+from gtpipe.perception.formats.solo.custom_images import is_custom_name
 from gtpipe.perception.objects import ObjectList
 
 CUSTOM_HOLDERS = EXTRAS, METRICS
@@ -32,7 +33,7 @@ def custom_lists(captures: pa.Table) -> list[ObjectList]:
             if text is None or not any(key in text for key in _ID_KEYS):
                 continue
             for record in _records(json.loads(text), holder):
-                is_own = holder == EXTRAS and "@column" not in record
+                is_own = holder == EXTRAS and ("@column" not in record or is_custom_name(record["@column"]))
                 hidden = _ID_KEYS if holder == EXTRAS else (*_ID_KEYS, *_REPEATED)
                 for instance_id, fields in _objects(record):
                     rest = {key: value for key, value in fields.items() if key not in hidden}

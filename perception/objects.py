@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from gtpipe.perception import kinds
 from gtpipe.perception.element_type import Array
 from gtpipe.perception.schema import KEYS, Column, Schema
 
@@ -30,7 +31,8 @@ class ObjectList(NamedTuple):
 def listed_in(captures: pa.Table, column: Column) -> ObjectList:
     cells = captures[column.name]
     rows = pc.list_parent_indices(cells).to_numpy().astype(np.int64)
-    return ObjectList(column.name, rows, pc.list_flatten(cells), column.labels)
+    # A hierarchy may name a parent that nothing shows.
+    return ObjectList(column.name, rows, pc.list_flatten(cells), column.labels, column.kind != kinds.HIERARCHY)
 
 
 def object_columns(schema: Schema) -> list[Column]:

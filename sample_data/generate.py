@@ -80,6 +80,7 @@ def main() -> None:
         ("width", integer(1), "pixels"),
         ("height", integer(1), "pixels"),
         ("objects", integer(0), "objects in each scene"),
+        ("parents", integer(0), "objects with two children, which their 2D boxes take in"),
         ("cameras", integer(1, 2), "1 or 2"),
         ("seed", integer(0), "random seed"),
     ):

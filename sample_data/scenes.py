@@ -31,6 +31,7 @@ class Options:
     seed: int
     annotations: tuple[str, ...]
     like_groceries: bool
+    parents: int = 0
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Body:
     scale: float
     position: Floats
     rotation: Floats
+    parent_id: int | None = None
 
     @property
     def size(self) -> Floats:
@@ -214,6 +216,16 @@ def bodies_at(options: Options, sequence: int, step: int) -> list[Body]:
         centres[i], radii[i] = position, body.radius
         spin = turn((0, 1, 0), step * rng.uniform(-30, 30))
         bodies.append(replace(body, position=position, rotation=multiply(spin, rotation)))
+    return with_parents(bodies, options.parents)
+
+
+def with_parents(bodies: list[Body], count: int) -> list[Body]:
+    """Each of the first `count` bodies adopts the two nearest later ones that are free. A child may adopt in turn."""
+    for i, parent in enumerate(bodies[:count]):
+        free = [j for j in range(i + 1, len(bodies)) if bodies[j].parent_id is None]
+        distances = [np.linalg.norm(bodies[j].position - parent.position) for j in free]
+        for place in np.argsort(distances)[:2]:
+            bodies[free[place]] = replace(bodies[free[place]], parent_id=parent.instance_id)
     return bodies
 
 

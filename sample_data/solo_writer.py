@@ -114,9 +114,24 @@ def identify(body: Body) -> Record:
     return {"instanceId": body.instance_id, "labelId": body.label.id, "labelName": body.label.name}
 
 
+def children(shot: Shot, parent: Body) -> list[int]:
+    """Their indices. Hidden ones are among them."""
+    return [i for i, body in enumerate(shot.view.bodies) if body.parent_id == parent.instance_id]
+
+
+def family(shot: Shot, index: int) -> list[int]:
+    """A body and its descendants."""
+    return [index, *(i for child in children(shot, shot.view.bodies[index]) for i in family(shot, child))]
+
+
 def boxes2d(shot: Shot) -> Record:
-    start, end = np.hsplit(shot.view.extent.astype(float), 2)
-    return {"values": [identify(b) | {"origin": start[i], "dimension": end[i] - start[i]} for i, b in shot.seen]}
+    """Every child is set to "add to parent", so a parent's box takes in the visible pixels of its descendants."""
+    values = []
+    for index, body in shot.seen:
+        extents = shot.view.extent[[i for i in family(shot, index) if shot.view.visible[i]]].astype(float)
+        start, end = extents[:, :2].min(axis=0), extents[:, 2:].max(axis=0)
+        values.append(identify(body) | {"origin": start, "dimension": end - start})
+    return {"values": values}
 
 
 def boxes3d(shot: Shot) -> Record:
@@ -215,8 +230,8 @@ def object_info(shot: Shot) -> Record:
             "instanceId": body.instance_id,
             "color": shot.colors[i],
             "visiblePixels": int(shot.view.visible[i]),
-            "parentInstanceId": -1,
-            "childrenInstanceIds": (),
+            "parentInstanceId": body.parent_id or -1,
+            "childrenInstanceIds": tuple(shot.view.bodies[child].instance_id for child in children(shot, body)),
             "labels": (body.label.name,),
         }
         for i, body in shot.seen

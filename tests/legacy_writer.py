@@ -40,6 +40,8 @@ class LegacyRun:
         for number, path in enumerate(sorted(sample.glob("sequence.*/*.json")), 2):
             self._add(json.loads(path.read_bytes()), path.parent, number)
         self.definitions = [{"id": f"id of {name}", "name": name} for name in TYPES.values()]
+        defined = json.loads((sample / "annotation_definitions.json").read_bytes())["annotationDefinitions"]
+        self.definitions[0]["spec"] = next(each["spec"] for each in defined if "spec" in each)
         self.definitions[-1]["spec"] = [
             {"label_name": label, "pixel_value": named("rgba", color, 255)} for label, color in self._palette.items()
         ]

@@ -73,6 +73,26 @@ def vector(length: int, element: ValueType) -> ValueType:
     return ValueType(f"a list of {length} values, each {element.expected}", convert)
 
 
+def list_of(element: ValueType) -> ValueType:
+    def convert(values: list[Any]) -> list[Any]:
+        if not _all_are(list, values):
+            raise ValueError
+        flat: list[Any] = reduce(iadd, values, [])
+        return values if element.convert(flat) is flat else list(map(element.convert, values))
+
+    return ValueType(f"a list, each value {element.expected}", convert)
+
+
+def or_null(value_type: ValueType) -> ValueType:
+    def convert(values: list[Any]) -> list[Any]:
+        try:
+            return value_type.convert(values)
+        except ValueError:
+            return [None if value is None else value_type.convert([value])[0] for value in values]
+
+    return ValueType(value_type.expected, convert)
+
+
 def choice(meanings: Mapping[str, Any]) -> ValueType:
     """One of the lower-case keys of `meanings`, in any letter case. It converts to its meaning."""
 

@@ -91,7 +91,7 @@ def test_images_that_were_moved_are_not_guessed_at(run, tmp_path):
     for path in run.glob("sequence.0/*.[pe][nx][gr]"):
         path.rename(run / "images" / path.name)
     shutil.rmtree(run / "sequence.1")
-    with pytest.warns(GtpipeWarning, match=re.escape(f"looked for {run / 'sequence.0' / 'step0.camera'}")):
+    with pytest.warns(GtpipeWarning, match=re.escape("looked for sequence.0/step0.camera")):
         gtpipe.convert(run, tmp_path / "data")
     row = gtpipe.open(tmp_path / "data")[0]
     assert row["rgb"] is row["instance"] is None and row["boxes2d"] and row["camera"]["width"] == 192

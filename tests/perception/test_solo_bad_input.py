@@ -40,7 +40,7 @@ def test_a_damaged_frame_stops_the_scan_or_is_skipped(solo_run, content, cause):
     with pytest.raises(DataError, match=f"step0.frame_data.json: .*{cause}.*--on-error skip"):
         open_source(solo_run.root)
     source = open_source(solo_run.root, skip_damaged=True)
-    assert [skipped.what for skipped in source.skipped] == [str(solo_run.path)]
+    assert [skipped.what for skipped in source.skipped] == ["sequence.0/step0.frame_data.json"]
     assert set(Dataset(source).table()["step"].to_pylist()) == {1}
 
 

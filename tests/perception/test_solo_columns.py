@@ -47,7 +47,7 @@ def test_worked_numbers_of_unitys_sample(real_data):
         assert (cx + fx * x / z, cy - fy * y / z) == pytest.approx(corner, abs=2e-3)
         assert tuple(by_id(row["boxes2d"])[instance_id][n] for n in ("x", "y", "width", "height")) == box
         assert (row["instance"].numpy() == instance_id).sum() == pixels
-    assert dataset.labels("semantic") == {1: "Crate"}
+    assert dataset.labels("semantic") == {1: "Crate", 2: "Cube", 3: "Box", 4: "Terrain", 5: "Character"}
     assert (row["semantic"].numpy() == 1).sum() == 83718
     assert row["keypoints"][0]["label"] == "Character"
     assert [row["sequence"] for row in dataset] == [0, 1]
@@ -167,14 +167,13 @@ def test_visible_pixels_are_joined_on_the_id(solo_run):
 
 
 def test_labels_come_from_the_frames_when_the_top_files_are_missing(solo_run):
-    expected = opened(solo_run.root).objects()
+    expected = opened(solo_run.root).labels("boxes2d")
     for path in solo_run.root.glob("*.json"):
         path.unlink()
     source = open_source(solo_run.root)
     assert "top files are missing" in source.warnings[0]
     boxes = Dataset(source, columns=["boxes2d"])
-    assert boxes.labels("boxes2d").items() <= {(o["label_id"], o["label"]) for o in expected.to_pylist()}
-    assert set(boxes.labels("boxes2d").values()) == set(boxes.objects()["label"].to_pylist())
+    assert boxes.labels("boxes2d") == expected  # the object count lists them all
 
 
 def test_shared_colours_and_custom_files_are_warned_of(solo_run):

@@ -83,11 +83,11 @@ def test_groceries_masks_give_unitys_boxes_and_pixel_counts(real_data):
             assert cv2.countNonZero(mask) == counts[box["instance_id"]]
 
 
-def test_semantic_ids_follow_sorted_names_and_the_palette(sample):
+def test_semantic_ids_follow_the_label_table_and_the_palette(sample):
     source = open_source(sample)
     column, mask = source.schema["semantic"], cell(sample, "semantic")
-    assert list(column.labels.items()) == list(enumerate(sorted(column.labels.values()), 1))
-    colors = np.array([[0, 0, 0, 255], *(column.details["palette"][name] for name in column.labels.values())])
+    assert column.labels == {1: "crate", 2: "ball", 5: "carton", 9: "gift box", 12: "globe", 20: "pallet"}
+    colors = np.array([column.details["palette"].get(column.labels.get(id_), [0, 0, 0, 255]) for id_ in range(21)])
     assert np.array_equal(colors[mask.read()], Image.open(mask.path))
 
 

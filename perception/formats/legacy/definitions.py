@@ -1,5 +1,6 @@
 """A legacy run's definitions, and the same in SOLO's shape."""
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from gtpipe.perception.formats.fields import INTEGER, NUMBER, TEXT, JsonObject, Node, vector
@@ -24,7 +25,7 @@ class LegacyDefinitions:
         self.entries: dict[str, dict[str, JsonObject]] = {name: {} for name in (ANNOTATIONS, METRICS, SENSORS, EGOS)}
         self.palettes: dict[str, list[JsonObject]] = {}
         self.templates: dict[str, JsonObject] = {}
-        self.labels: dict[str, dict[int, str]] = {}
+        self.labels: dict[str, dict[str, dict[int, str]]] = {ANNOTATIONS: {}, METRICS: {}}
 
     def load(self, path: Location) -> None:
         """Take in one file; or raise Damage, and take in none of it."""
@@ -33,11 +34,11 @@ class LegacyDefinitions:
         if type(entries := top.fields.get(name)) is list:
             top.fields[name] = [entry for entry in entries if entry is not None]  # a custom annotation in 0.10
         nodes = {entry.required("id", ID): entry for entry in top.objects(name).nodes()}
+        labels = _found(_labels, nodes) if name in self.labels else {}
         if name == ANNOTATIONS:
-            self.palettes, self.templates, self.labels = (
-                {id_: found for id_, entry in nodes.items() if (found := read(entry))}
-                for read in (_palette, _template, _labels)
-            )
+            self.palettes, self.templates = _found(_palette, nodes), _found(_template, nodes)
+        if name in self.labels:
+            self.labels[name] = labels
         self.entries[name] = {id_: entry.fields for id_, entry in nodes.items()}
 
     def learn(self, file: str, definition_id: str, record: JsonObject) -> None:
@@ -75,6 +76,10 @@ class LegacyDefinitions:
         return files | ({solo.METADATA: {EGOS: list(self.entries[EGOS].values())}} if self.entries[EGOS] else {})
 
 
+def _found(read: Callable[[Node], Any], entries: Mapping[str, Node]) -> dict[str, Any]:
+    return {id_: found for id_, entry in entries.items() if (found := read(entry))}
+
+
 def _spec(entry: Node, key: str) -> list[Node]:
     """The entries of `spec`, if all have that key. A custom annotation's may be anything."""
     spec = entry.fields.get("spec")
@@ -83,7 +88,7 @@ def _spec(entry: Node, key: str) -> list[Node]:
 
 
 def _labels(entry: Node) -> Any:
-    named = [each for each in _spec(entry, "label_id") if "label_name" in each.fields]
+    named = [each for each in _spec(entry, "label_id") if each.fields.get("label_name") is not None]
     return {each.required("label_id", INTEGER): each.required("label_name", TEXT) for each in named}
 
 

@@ -1,7 +1,6 @@
 """Legacy captures and metrics as the records of a SOLO frame. A field that SOLO lacks is kept beside SOLO's."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ from gtpipe.perception.formats.fields import TEXT, VECTOR3, JsonObject, Node, ch
 from gtpipe.perception.formats.legacy import record_types
 from gtpipe.perception.formats.legacy.definitions import ANNOTATIONS, METRICS, SENSORS, LegacyDefinitions
 from gtpipe.perception.formats.legacy.record_types import ID, XYZ, XYZW, translated
-from gtpipe.perception.formats.solo.record_types import CAMERA_TYPE, GENERIC_METRIC_TYPE, NAMESPACE
+from gtpipe.perception.formats.solo.record_types import CAMERA_TYPE, GENERIC_METRIC_TYPE
 from gtpipe.perception.geometry import quaternion_product
 
 _COLUMNS = vector(3, VECTOR3)
@@ -50,7 +49,6 @@ def capture(node: Node, frame: JsonObject, definitions: LegacyDefinitions) -> Js
     matrix = [entry for column in sensor.required("camera_intrinsic", _COLUMNS) for entry in column]
     projection = sensor.optional("projection", _PROJECTION) or optics.projection_of(matrix)
     annotations = [_annotation(each, sensor_id, definitions) for each in node.objects("annotations").nodes()]
-    _name_mask_objects(annotations, definitions)
     same_time = ["timestamp"] if node.fields.get("timestamp") == frame.get("timestamp") else []
     return {
         **_rest(node, [*_IN_FRAME, *same_time, "format"]),
@@ -125,26 +123,6 @@ def _annotation(node: Node, sensor_id: str, definitions: LegacyDefinitions) -> J
             if each.get("template_guid") == record["templateId"]:
                 each.pop("template_guid", None)
     return record | {known.solo.list_key: objects}
-
-
-def _name_mask_objects(annotations: list[JsonObject], definitions: LegacyDefinitions) -> None:
-    """Before 1.0 a mask lists no labels. An object takes the one that its boxes agree on, or keeps none."""
-
-    def of_type(*wanted: record_types.LegacyType) -> list[JsonObject]:
-        types = [NAMESPACE + each.solo.name for each in wanted]
-        return [each for each in annotations if each["@type"] in types and each["id"] in definitions.types[ANNOTATIONS]]
-
-    for mask in of_type(record_types.INSTANCE_MASK):
-        ids = {name: id_ for id_, name in definitions.labels.get(mask["id"], {}).items()}
-        labels = defaultdict(set)
-        for boxes in of_type(record_types.BOXES2D, record_types.BOXES3D):
-            for box in boxes["values"]:
-                # Ids belong to their labeler, so the name is what is carried over.
-                if not ids or box["labelName"] in ids:
-                    labels[box["instanceId"]].add((ids.get(box["labelName"], box["labelId"]), box["labelName"]))
-        for listed in mask["instances"]:
-            if "labelId" not in listed and len(labels[listed["instanceId"]]) == 1:
-                [(listed["labelId"], listed["labelName"])] = labels[listed["instanceId"]]
 
 
 def _description(definitions: LegacyDefinitions, file: str, id_: str) -> Any:

@@ -14,6 +14,7 @@ from gtpipe.perception.formats.fields import (
     JsonObject,
     Objects,
     ValueType,
+    or_null,
 )
 from gtpipe.perception.formats.solo import record_types as solo
 
@@ -57,7 +58,7 @@ def translated(objects: Objects, keys: tuple[Key, ...]) -> list[JsonObject]:
     results = [{name: value for name, value in item.items() if name not in known} for item in objects.items]
     for key in keys:
         for result, value in zip(results, key.values(objects), strict=True):
-            if value is not None:
+            if value is not None or not key.is_optional:
                 result[key.solo] = value
     return results
 
@@ -78,12 +79,14 @@ class LegacyType:
         """Whether a record's `values` have the fields of this type."""
         required = {name for key in self.keys if not key.is_optional for name in key.legacy}
         first = values[0] if type(values) is list and values else None
+        # A colour alone is too little to go by.
+        required |= {"instance_id"} if required == {"color"} else set()
         return bool(required) and type(first) is dict and first.keys() >= required
 
 
-_INSTANCE_ID = Key("instanceId", ("instance_id",), NATURAL)
+_INSTANCE_ID = Key("instanceId", ("instance_id",), NATURAL, is_optional=True)
 _LABEL_ID = Key("labelId", ("label_id",), INTEGER)
-_LABEL_NAME = Key("labelName", ("label_name",), TEXT)
+_LABEL_NAME = Key("labelName", ("label_name",), or_null(TEXT))
 _LABELLED = _INSTANCE_ID, _LABEL_ID, _LABEL_NAME
 _POINT = (
     Key("index", ("index",), INTEGER),

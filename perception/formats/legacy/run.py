@@ -19,12 +19,15 @@ from gtpipe.perception.formats.fields import INTEGER, JsonObject, Node, Objects
 from gtpipe.perception.formats.files import Damage, Fault, is_litter, read_bytes, read_json, reading
 from gtpipe.perception.formats.legacy import frames
 from gtpipe.perception.formats.legacy.definitions import ANNOTATIONS, METRICS, LegacyDefinitions
+from gtpipe.perception.formats.legacy.iterations import IterationClues
+from gtpipe.perception.formats.legacy.mask_labels import name_mask_objects
 from gtpipe.perception.formats.legacy.record_types import ID
 from gtpipe.perception.formats.limits import MAX_JSON_BYTES
+from gtpipe.perception.formats.solo.iterations import Iteration, Iterations
 from gtpipe.perception.formats.solo.layout import MISNAMED, FrameFile, FrameFiles
 from gtpipe.perception.formats.solo.rows import CHANGED
 from gtpipe.perception.formats.solo.runs import NO_TOP_FILE, Run, Survey
-from gtpipe.perception.locations import Location, names_in, size_of
+from gtpipe.perception.locations import Location, is_file, is_folder, names_in, size_of
 from gtpipe.perception.store.cache import ByteCache
 
 _CAPTURES, _METRICS = "captures", "metrics"
@@ -40,13 +43,13 @@ _LOCKS = 64
 
 def json_folders(path: Location) -> list[Location]:
     """The folders of JSON files that make `path` a legacy run: `path` itself, or its `Dataset<guid>` children."""
-    if not path.is_dir():
+    if not is_folder(path):
         return []
     children = (path / name for name in sorted(names_in(path)) if name.casefold().startswith("dataset"))
     return (
         [path]
         if _chunks(path, _CAPTURES)
-        else [each for each in children if each.is_dir() and _chunks(each, _CAPTURES)]
+        else [each for each in children if is_folder(each) and _chunks(each, _CAPTURES)]
     )
 
 
@@ -91,22 +94,25 @@ class LegacyRun(Run):
         self._definitions = LegacyDefinitions()
         self._indexes = {what: _Index(_chunks(folder, what)) for what in (_CAPTURES, _METRICS)}
         self._sequences: dict[str, int] = {}
+        self._iterations = Iterations()
         self._cache = ByteCache(_CACHE_SIZE)
 
     def survey(self, survey: Survey) -> FrameFiles:
         for name in self._definitions.entries:
-            if (path := self._folder / f"{name}.json").is_file():
+            if is_file(path := self._folder / f"{name}.json"):
                 survey.attempt(path, partial(self._definitions.load, path))
             elif name == ANNOTATIONS:
                 survey.troubles.add(NO_TOP_FILE, path.name)
                 survey.ended_cleanly = False
         self._check_names(survey)
+        clues = IterationClues()
         for what, index in self._indexes.items():
             for number, path in enumerate(index.paths):
-                survey.attempt(path, partial(self._index_chunk, what, number, survey), path == index.paths[-1])
+                survey.attempt(path, partial(self._index_chunk, what, number, survey, clues), path == index.paths[-1])
                 survey.progress(f"Scanning {what}", number + 1, len(index.paths))
         for name, content in self._definitions.as_solo().items():
             survey.attempt(self._folder / name, partial(survey.definitions.take, name, content))
+        self._iterations = Iterations(clues.iterations(len(self._sequences)))
 
         keys = np.unique(self._indexes[_CAPTURES].keys)
         _adopt_strays(np.asarray(self._indexes[_METRICS].keys), keys)
@@ -132,8 +138,13 @@ class LegacyRun(Run):
                     metrics.append(frames.metric(node, captures, self._definitions))
                 else:
                     strays.append(node.fields)
+        for capture in captures:
+            name_mask_objects(capture, metrics, self._definitions)
         lists = {"captures": captures, "metrics": metrics, "metricsWithoutCapture": strays}
         return frame | {"sequence": file.sequence, "step": file.step} | {k: each for k, each in lists.items() if each}
+
+    def iteration_of(self, file: FrameFile, frame: JsonObject) -> Iteration:
+        return self._iterations[file.sequence]
 
     def path_of(self, file: FrameFile) -> Location:
         return self._indexes[_CAPTURES].of_frame(_key(file.sequence, file.step))[0][0]
@@ -155,23 +166,26 @@ class LegacyRun(Run):
                 if number > before + 1:
                     survey.troubles.add("chunks are missing from the numbering", f"{what}_{before + 1:03}.json")
 
-    def _index_chunk(self, what: str, number: int, survey: Survey) -> None:
+    def _index_chunk(self, what: str, number: int, survey: Survey, clues: IterationClues) -> None:
         path = self._indexes[what].paths[number]
         records, damage = _read_chunk(path, what)
         for position, record in enumerate(records):
-            survey.attempt(path, partial(self._index_record, what, number, position, record))
+            survey.attempt(path, partial(self._index_record, what, number, position, record, clues))
         if damage:
             raise damage
 
-    def _index_record(self, what: str, chunk: int, position: int, record: JsonObject) -> None:
+    def _index_record(self, what: str, chunk: int, position: int, record: JsonObject, clues: IterationClues) -> None:
         node = Node(record, f"{what}[{position}]")
         if what == _METRICS:
-            self._definitions.learn(METRICS, node.required("metric_definition", ID), record)
+            self._definitions.learn(METRICS, id_ := node.required("metric_definition", ID), record)
+            if (sequence := self._sequences.get(node.required("sequence_id", ID))) is not None:
+                clues.add_metric(sequence, record, self._definitions.entries[METRICS].get(id_, {}))
         else:
             for annotation in node.objects("annotations").nodes():
                 if (id_ := frames.definition_id(annotation)) is not None:
                     self._definitions.learn(ANNOTATIONS, id_, annotation.fields)
-            self._sequences.setdefault(node.required("sequence_id", ID), len(self._sequences))
+            sequence = self._sequences.setdefault(node.required("sequence_id", ID), len(self._sequences))
+            clues.add_capture(sequence, node.required("step", INTEGER), record.get("filename"))
         index = self._indexes[what]
         index.keys.append(self._key_of(node))
         index.chunks.append(chunk)

@@ -12,10 +12,14 @@ from gtpipe.perception import camera as optics
 from gtpipe.perception import kinds
 from gtpipe.perception.element_type import Array
 from gtpipe.perception.formats.colors import IGNORED, spare_colors
+from gtpipe.perception.formats.encoders import encode_png
 from gtpipe.perception.formats.exporter import is_safe_path, name_part
 from gtpipe.perception.formats.fields import JsonObject
 from gtpipe.perception.formats.solo import definitions, pixels, record_types, side_files
-from gtpipe.perception.formats.solo.columns import ALPHA, CAMERA, EXTRAS, FILES, METRICS, RGB
+from gtpipe.perception.formats.solo.columns import ALPHA, CAMERA, EXTRAS, FILES, HIERARCHY, METRICS, RGB
+from gtpipe.perception.formats.solo.custom_images import is_custom_name
+from gtpipe.perception.formats.solo.file_names import folded, marked
+from gtpipe.perception.formats.solo.hierarchy import with_relatives
 from gtpipe.perception.formats.solo.leftovers import restored
 from gtpipe.perception.formats.solo.object_json import as_solo, object_info
 from gtpipe.perception.formats.solo.origins import Origins
@@ -55,6 +59,8 @@ class CaptureJson:
         annotations, new_metrics = self._new_records([*capture.get("annotations", ()), *filter(None, metrics)])
         if annotations or not self._is_verbatim:
             capture["annotations"] = [*capture.get("annotations", ()), *annotations]
+        if not self._is_verbatim:
+            self._state_hierarchy([*filter(None, metrics), *new_metrics])
         frame = self._frame(extras)
         self.part = {
             "key": [self._sequence, row["step"]],
@@ -75,7 +81,8 @@ class CaptureJson:
         if not self._is_verbatim:
             frame |= {"sequence": self._sequence, "step": self._row["step"]}
         if self._origins.is_renumbered:
-            frame["origin"] = {key: self._row[key] for key in ("run", "sequence")}
+            earlier = {"origin": frame["origin"]} if "origin" in frame else {}
+            frame["origin"] = {key: self._row[key] for key in ("run", "sequence")} | earlier
         return frame
 
     def _other_frames(self, others: list[JsonObject], own: JsonObject) -> list[Any]:
@@ -125,10 +132,36 @@ class CaptureJson:
 
     def _annotation(self, rest: JsonObject) -> JsonObject | None:
         implied = self._boilerplate(definitions.ANNOTATIONS, rest.get("id")) | {"sensorId": self._row["sensor"]}
+        if is_custom_name(rest.get("@column")):
+            return self._custom_image(restored(rest, implied), rest["@column"])
         if "@column" in rest:
             return self._from_column(rest, implied, definitions.ANNOTATIONS)
         [record] = self._with_files([restored(rest, implied)], self._row["sequence"], self._row["step"])
         return self._define(definitions.ANNOTATIONS, record, None)
+
+    def _custom_image(self, record: JsonObject, column: str) -> JsonObject:
+        """If a pipeline has dropped the column, the record names no file, and keeps its other fields."""
+        image = self._row[column] if column in self._origins.custom_images else None
+        stated, record["filename"] = record.get("filename"), None
+        self._with_files([record], self._row["sequence"], self._row["step"])
+        if image is not None:
+            record["filename"] = stated
+            self._place_image(record, encode_png(np.asarray(image)), "png", record["id"])
+            if "dimension" in record and not self._is_verbatim:
+                record["dimension"] = [float(image.shape[1]), float(image.shape[0])]
+        return self._define(definitions.ANNOTATIONS, record, None)
+
+    def _state_hierarchy(self, metrics: list[JsonObject]) -> None:
+        """SOLO has parents and children in the object info."""
+        if (hierarchy := self._role(HIERARCHY)) is None:
+            return
+        own = NAMESPACE + record_types.OBJECT_INFO.name, self._row["sensor"]
+        infos = [each for each in metrics if (each.get("@type"), each.get("sensorId")) == own]
+        infos = [each for each in infos if each.get("values") and type(each["values"]) is list]
+        for info in infos:
+            info["values"] = with_relatives(info["values"], hierarchy)
+        if not infos:
+            self._lost["parents lost their lists of children, which SOLO keeps in the object info"] += len(hierarchy)
 
     def _metric(self, rest: JsonObject) -> JsonObject | None:
         implied = self._boilerplate(definitions.METRICS, rest.get("id"))
@@ -273,30 +306,40 @@ class CaptureJson:
         if not stated.casefold().endswith(f".{suffix}"):
             stated, record["imageFormat"] = "", suffix.title()
         own = ".".join(name_part(part) for part in (self._row["sensor"], record_id) if part is not None)
-        record["filename"] = self._place(stated, f"{own}.{suffix}", content, self._sequence, self._row["step"])
+        record["filename"] = self._place(
+            stated, f"{own}.{suffix}", content, self._sequence, self._row["step"], is_own=True
+        )
 
     def _with_files(self, records: list[JsonObject], sequence: int, step: int) -> list[JsonObject]:
         for each in side_files.naming_files(records):
-            self._place_custom_file(each, sequence, step)
+            self._place_custom_file(each, sequence, step, is_own=True)
         return records
 
-    def _place_custom_file(self, record: JsonObject, sequence: int, step: int) -> None:
+    def _place_custom_file(self, record: JsonObject, sequence: int, step: int, is_own: bool = False) -> None:
         stated = record.get("filename")
         if type(stated) is str and (member := side_files.member_name(sequence, stated)) in self._archive:
             number = self._origins.sequence_number(self._row["run"], sequence)
             stem, suffix = posixpath.splitext(member)
             own = name_part(stem) + (suffix if suffix[1:].isalnum() and len(suffix) < 16 else "")
             record["filename"] = self._place(
-                stated, own, self._archive[member], self._sequence if number is None else number, step
+                stated, own, self._archive[member], self._sequence if number is None else number, step, is_own
             )
 
-    def _place(self, stated: str, own: str, content: bytes, sequence: int | None, step: int) -> str:
-        """The source's name if that is safe and sure to be this frame's alone, or else one as Unity makes them."""
+    def _place(self, stated: str, own: str, content: bytes, sequence: int | None, step: int, is_own: bool) -> str:
+        """The source's name if that is safe and sure to be this frame's alone, or else one as Unity makes them.
+
+        `is_own` is false for a file that the frame's other rows may write too, under the same name.
+        """
         name, prefix = stated.replace("\\", "/"), f"step{step}."
         is_fit = is_safe_path(name) and not name.casefold().endswith("frame_data.json")
         is_free = self.files.get(f"sequence.{sequence}/{name}", content) == content
         if not (is_fit and is_free and (self._is_verbatim or name.startswith(prefix))):
             name = prefix + own
+        if is_own and self._row["sensor"] in self._origins.twin_sensors:
+            name = marked(name, self._row["sensor"])
+        path = f"sequence.{sequence}/{name}"
+        if any(other != path and folded(other) == folded(path) for other in self.files):
+            name = marked(name, name)
         self.files[f"sequence.{sequence}/{name}"] = content
         return name
 

@@ -2,10 +2,12 @@
 
 from typing import Any
 
+from gtpipe.perception.classes import read_stated_absent, read_stated_table
 from gtpipe.perception.formats.fields import INTEGER, TEXT, JsonObject, Node
-from gtpipe.perception.formats.files import check_depth, read_json
+from gtpipe.perception.formats.files import check_depth, printable, read_json
 from gtpipe.perception.formats.solo import record_types
-from gtpipe.perception.locations import Location
+from gtpipe.perception.locations import Location, is_file
+from gtpipe.perception.schema import LabelTable
 
 METADATA = "metadata.json"
 SENSORS, ANNOTATIONS, METRICS = (f"{what}_definitions.json" for what in ("sensor", "annotation", "metric"))
@@ -16,7 +18,7 @@ _BOILERPLATE = ("@type", "description")
 
 def find_top_file(root: Location, name: str) -> Location | None:
     # Unity's cloud service keeps them in a folder of their own.
-    return next((path for path in (root / name, root / "metadata" / name) if path.is_file()), None)
+    return next((path for path in (root / name, root / "metadata" / name) if is_file(path)), None)
 
 
 _OBJECT_INFO = record_types.NAMESPACE + record_types.OBJECT_INFO.name
@@ -33,6 +35,12 @@ class Definitions:
     def __init__(self) -> None:
         self.files: dict[str, JsonObject] = {}
         self.labels: dict[str, list[tuple[int, str]]] = {}
+        self.stated_tables: dict[str, tuple[LabelTable, dict[int, str]]] = {}
+        """Those of a run that gtpipe wrote, where Unity's fields cannot say how the classes are numbered."""
+        self.absent_classes: dict[str, set[str]] = {}
+        """The classes of each stated table that only a user's list of classes put there."""
+        self.class_names: dict[str, set[str]] = {}
+        """Those of each semantic mask whose definition has a palette, as in the legacy format."""
         self.templates: dict[str, JsonObject] = {}
         self._boilerplate: dict[str, dict[str, JsonObject]] = {}
 
@@ -45,11 +53,15 @@ class Definitions:
         check_depth(top.fields)
         if name != METADATA:
             by_id = {entry.required("id", TEXT): entry for entry in top.objects(list_key(name)).nodes()}
+            stated = {id_: table for id_, entry in by_id.items() if (table := read_stated_table(entry.fields))}
             if name == ANNOTATIONS:
                 self.labels, self.templates = self.labels | _label_tables(by_id), _templates(by_id)
+                self.class_names = {id_: names for id_, entry in by_id.items() if (names := _palette_names(entry))}
             elif name == METRICS:
                 infos = {id_: each for id_, each in by_id.items() if each.fields.get("@type") == _OBJECT_INFO}
                 self.labels = _label_tables(infos) | self.labels
+            self.stated_tables |= stated
+            self.absent_classes |= {id_: set(read_stated_absent(by_id[id_].fields)) for id_ in stated}
             self._boilerplate[name] = {
                 id_: {key: entry.fields[key] for key in _BOILERPLATE if key in entry.fields}
                 for id_, entry in by_id.items()
@@ -77,6 +89,12 @@ def _has_label_spec(entry: Node) -> bool:
     return type(spec) is list and all(
         type(label) is dict and type(label.get("label_id")) is int and "label_name" in label for label in spec
     )
+
+
+def _palette_names(entry: Node) -> set[str]:
+    spec = entry.fields.get("spec")
+    colored = [each for each in spec if type(each) is dict and "pixel_value" in each] if type(spec) is list else []
+    return {name for each in colored if type(name := each.get("label_name")) is str and name == printable(name)}
 
 
 def _templates(entries: dict[str, Node]) -> dict[str, JsonObject]:

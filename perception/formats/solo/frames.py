@@ -1,5 +1,8 @@
 """One frame file, taken apart into cameras and the records that belong to each."""
 
+from collections.abc import Container
+from functools import cached_property
+
 from gtpipe.perception.formats.decoders import Size, checked_size, header_size, png_size
 from gtpipe.perception.formats.fields import NATURAL, TEXT, Node, Objects, vector
 from gtpipe.perception.formats.files import Damage, path_inside, reading
@@ -14,6 +17,8 @@ LabelerKey = tuple[str, str]
 """The name of the first kind that a record fills, and the record's id."""
 
 _DIMENSION = vector(2, NATURAL)
+_FILE_BITS = 62
+_HIGHEST_ID = 2**31 - 1
 
 
 class Record:
@@ -46,15 +51,33 @@ class Camera:
             for annotation in self.annotations
             if (known := record_types.annotation_type(annotation))
         ]
+        built_in = {record.node for record in self.records}
+        self.custom_annotations = [each for each in self.annotations if each not in built_in]
         self.records += [
             Record(metric, known)
             for metric in metrics
             if metric.fields.get("sensorId") == sensor and (known := record_types.metric_type(metric))
         ]
         self.labelers = self._labelers()
+        self.given_ids = self._give_ids()
 
     def of_type(self, record_type: RecordType) -> list[Record]:
         return [record for record in self.records if record.type is record_type]
+
+    def _give_ids(self) -> int:
+        """Give an id to each object that has none, and count them.
+
+        The ids count down from the highest, far from Unity's, so that they match nothing in another list or a mask.
+        """
+        key = record_types.INSTANCE_ID.key
+        lists = [each.objects.items for each in self.records if record_types.INSTANCE_ID in each.type.fields[:1]]
+        lacking = [item for items in lists for item in items if item.get(key) is None]
+        if lacking:
+            taken = [item.get(key) for items in lists for item in items if item.get(key) is not None]
+            free = (id_ for id_ in range(_HIGHEST_ID, 0, -1) if id_ not in taken)
+            for item, id_ in zip(lacking, free, strict=False):
+                item[key] = id_
+        return len(lacking)
 
     def _labelers(self) -> dict[LabelerKey, Record]:
         """The records that have columns of their own."""
@@ -73,7 +96,9 @@ class Camera:
 class Frame:
     """Raises Damage, like everything that takes values from it."""
 
-    def __init__(self, run: Run, file: FrameFile) -> None:
+    def __init__(self, run: Run, file: FrameFile, missing_files: int | None = None) -> None:
+        """`missing_files` is `bits_of` the files that the scan did not find, or None during the scan."""
+        self._missing_files = missing_files
         self.root, self.file, self.folder = run.root, file, run.folder_of(file)
         self.node, self._own_path = Node(run.read(file)), run.path_of(file)
         self._sizes: dict[Node, Size | None] = {}
@@ -98,24 +123,47 @@ class Frame:
         filename = node.optional("filename", TEXT)
         return path_inside(self.folder, filename) if filename else None
 
+    @cached_property
+    def named_files(self) -> list[str]:
+        """The paths from the run's folder of all the files that columns are read from."""
+        names: list[str | None] = []
+        for camera in self.cameras.values():
+            images = (record.node for record in camera.labelers.values() if record.type.image)
+            names += map(self.side_file, (camera.node, *images))
+        names += (path for owner in (None, *self.cameras.values()) for path in self._custom_paths(owner).values())
+        return list(dict.fromkeys(filter(None, names)))
+
+    def bits_of(self, names: Container[str]) -> int:
+        """Some of `named_files` as one number, which is all that is kept of a frame's missing files."""
+        return sum({1 << place % _FILE_BITS for place, name in enumerate(self.named_files) if name in names})
+
+    def has_file(self, name: str) -> bool:
+        """True for a file that the scan found, even if it has gone since: reading it must fail, not give a null."""
+        was_found = self._missing_files == 0 or (
+            self._missing_files is not None and not self._missing_files & self.bits_of([name])
+        )
+        return was_found or is_file(self.root / name)
+
     def custom_files(self, camera: Camera | None) -> dict[str, str]:
         """The files that a camera's custom annotations name, or with None those of the frame's other records.
 
         Gives each one's path from the run's folder, by its name in the `files` column.
         """
-        if camera:
-            built_in = {record.node for record in camera.records}
-            records = [annotation.fields for annotation in camera.annotations if annotation not in built_in]
-        else:
-            records = [sensor.fields for sensor in self.custom_sensors]
-            records += [{"filename": metric.fields.get("filename")} for metric in self.metrics]
-        names = [each["filename"] for each in naming_files(records)]
-        paths = {member_name(self.file.sequence, name): path_inside(self.folder, name) for name in names}
+        paths = self._custom_paths(camera)
         # Unlike an image, such a file is copied whatever it holds, so a link must not bring in one of the user's own.
         for path in paths.values():
             if not self._lies_inside(self.root / path) and self._lies_inside(self._own_path):
                 raise Damage(f"the file {path!r} is a link that leads outside the dataset's folder")
         return paths
+
+    def _custom_paths(self, camera: Camera | None) -> dict[str, str]:
+        if camera:
+            records = [annotation.fields for annotation in camera.custom_annotations]
+        else:
+            records = [sensor.fields for sensor in self.custom_sensors]
+            records += [{"filename": metric.fields.get("filename")} for metric in self.metrics]
+        names = [each["filename"] for each in naming_files(records)]
+        return {member_name(self.file.sequence, name): path_inside(self.folder, name) for name in names}
 
     def _lies_inside(self, path: Location) -> bool:
         """False for the frame's own file where a data versioning tool has made every file a link."""
@@ -142,7 +190,7 @@ class Frame:
 
     def _header_size(self, node: Node) -> Size | None:
         name = self.side_file(node)
-        if not (name and is_file(self.root / name)):
+        if not (name and self.has_file(name)):
             return None
         with reading(self.root / name):
             return header_size(self.root / name)

@@ -1,6 +1,7 @@
 """Where a SOLO run keeps its frames: sequence.<s>/step<n>.frame_data.json."""
 
 import heapq
+import os
 import re
 from array import array
 from collections.abc import Iterable, Iterator
@@ -12,11 +13,10 @@ from typing import NamedTuple
 import numpy as np
 
 from gtpipe.errors import DataError
-from gtpipe.perception.buckets.bucket import BucketError
 from gtpipe.perception.formats.fields import INTEGER, Node
 from gtpipe.perception.formats.files import Damage, is_litter, read_json, storage_errors
 from gtpipe.perception.formats.troubles import Troubles
-from gtpipe.perception.locations import Location, folders_in, is_file, may_enter, names_in
+from gtpipe.perception.locations import Location, folders_in, is_absence, is_file, is_folder, may_enter, names_in
 from gtpipe.perception.packed_ints import PackedInts
 from gtpipe.perception.spreading import pieces, spread
 from gtpipe.perception.store import names
@@ -76,18 +76,27 @@ class FrameFiles:
         return map(self.__getitem__, range(len(self)))
 
 
+def files_in(folder: Location) -> list[str]:
+    """The names that surely are files. A link may lead nowhere, so it is not among them."""
+    if not isinstance(folder, Path):
+        return list(folder.content().files)
+    with os.scandir(folder) as entries:
+        return [each.name for each in entries if each.is_file(follow_symlinks=False)]
+
+
 def is_sequence_folder(path: Location) -> bool:
     try:
         return any(map(_FRAME_FILE.fullmatch, names_in(path)))
-    except BucketError:
+    except OSError as error:
+        # A file, or a folder such as lost+found. A closed folder with a sequence's name is part of the run.
+        if is_absence(error) or (isinstance(error, PermissionError) and not _SEQUENCE_FOLDER.fullmatch(path.name)):
+            return False
         raise
-    except OSError:  # a file, or a folder such as lost+found
-        return False
 
 
 def is_solo(path: Location) -> bool:
     """Whether `path` is a run, or one of a run's sequences."""
-    if not path.is_dir():
+    if not is_folder(path):
         return False
     folders = (path / name for name in folders_in(path) if not is_litter(name))
     no_runs = (each for each in folders if _SEQUENCE_FOLDER.fullmatch(each.name) or not starts_as_a_run(each))

@@ -1,9 +1,11 @@
 """The `metrics` and `extras` columns: SOLO's own JSON, less what other columns and the definitions hold.
 
-docs/data.md describes the result. Keys that gtpipe adds to SOLO's records start with "@".
+docs/data.md describes the result. Keys that gtpipe adds to SOLO's records start with "@". A source's own key
+that looks like one of them gets another "@" in front.
 """
 
 import json
+import re
 from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
@@ -25,6 +27,7 @@ from gtpipe.perception.formats.solo.record_types import (
 from gtpipe.perception.formats.solo.rows import Row
 
 _ADDED = frozenset({"@absent", "@capture", "@column", "@each", "@frames", "@order", "@sensors"})
+_LOOKS_ADDED = re.compile(f"@*({'|'.join(sorted(_ADDED))})")
 _HELD_BY_CAMERA = ("id", "position", "rotation", "dimension")
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
@@ -76,7 +79,9 @@ def _as_text(value: Any) -> str:
 def _without(fields: JsonObject, implied: Mapping[str, Any], held: Container[str] = ()) -> JsonObject:
     """A record less the keys that a column holds, and less the values that are as `implied`."""
     rest = {
-        key: value for key, value in fields.items() if key not in held and (key not in implied or implied[key] != value)
+        f"@{key}" if key[:1] == "@" and _LOOKS_ADDED.fullmatch(key) else key: value
+        for key, value in fields.items()
+        if key not in held and (key not in implied or implied[key] != value)
     }
     if absent := [key for key in implied if key not in fields]:
         rest["@absent"] = absent
@@ -86,7 +91,11 @@ def _without(fields: JsonObject, implied: Mapping[str, Any], held: Container[str
 def restored(rest: JsonObject, implied: Mapping[str, Any]) -> JsonObject:
     """The inverse of `_without`, less the keys that gtpipe added."""
     absent = rest.get("@absent", ())
-    return {key: value for key, value in {**implied, **rest}.items() if key not in _ADDED and key not in absent}
+    return {
+        key[1:] if key[:2] == "@@" and _LOOKS_ADDED.fullmatch(key) else key: value
+        for key, value in {**implied, **rest}.items()
+        if key not in _ADDED and key not in absent
+    }
 
 
 def _metric_positions(row: Row) -> list[int]:
@@ -107,7 +116,8 @@ def _capture(row: Row, definitions: Definitions) -> JsonObject:
 def _annotation(node: Node, record: Record | None, row: Row, definitions: Definitions) -> JsonObject:
     implied = definitions.boilerplate(ANNOTATIONS, node.fields.get("id")) | {"sensorId": row.camera.sensor}
     if record is None:
-        return _without(node.fields, implied)
+        column = row.custom_columns.get(node)
+        return _without(node.fields, implied) | ({"@column": column.name} if column else {})
     has_cell = record.type.image and row.image_path(node)
     is_cells_size = has_cell and stated_size(node) in (None, row.frame.annotation_size(row.camera, node))
     rest = _without(node.fields, {**implied, **record.type.implied}, ["dimension"] if is_cells_size else [])

@@ -6,7 +6,15 @@ from typing import Any
 
 from gtpipe.perception.formats.fields import JsonObject, ValueType
 from gtpipe.perception.formats.solo import record_types
-from gtpipe.perception.formats.solo.record_types import INSTANCE_COLOR, INSTANCE_ID, LABEL_ID, VISIBLE_PIXELS, Field
+from gtpipe.perception.formats.solo.record_types import (
+    INSTANCE_COLOR,
+    INSTANCE_ID,
+    LABEL_ID,
+    NAME_OR_NULL,
+    UNMATCHED,
+    VISIBLE_PIXELS,
+    Field,
+)
 
 
 def as_solo(
@@ -20,9 +28,11 @@ def as_solo(
     for found in objects:
         own = waiting.get(found[str(fields[0].into)])
         rest, result = own.popleft() if own else {}, {}
+        if NAME_OR_NULL in fields and found["label_id"] is None and found["label"] is None:
+            found = {**found, "label_id": UNMATCHED[0]}
         for field in fields:
             value = _value(found, field, rest)
-            if value is not None:
+            if value is not None or field is NAME_OR_NULL:
                 result[field.key] = value
             elif not field.is_optional:
                 break

@@ -12,12 +12,20 @@ from gtpipe.perception.formats.exporter import Export
 from gtpipe.perception.formats.files import Damage
 from gtpipe.perception.formats.numbering import Numbering
 from gtpipe.perception.formats.solo import record_types
-from gtpipe.perception.formats.solo.columns import ALPHA, CAMERA, EXTRAS, FILES, METRICS, RGB
+from gtpipe.perception.formats.solo.columns import ALPHA, CAMERA, EXTRAS, FILES, HIERARCHY, METRICS, RGB
+from gtpipe.perception.formats.solo.custom_images import is_custom_image
 from gtpipe.perception.formats.solo.definitions import TOP_FILES, Definitions
+from gtpipe.perception.formats.solo.file_names import twin_sensors
 from gtpipe.perception.provenance import pipelines, was_processed
 from gtpipe.perception.schema import KEYS, Column, Schema
 
-_ONE_OF_A_KIND = {RGB: kinds.RGB, ALPHA: kinds.ALPHA, CAMERA: kinds.CAMERA, FILES: kinds.FILES}
+_ONE_OF_A_KIND = {
+    RGB: kinds.RGB,
+    ALPHA: kinds.ALPHA,
+    CAMERA: kinds.CAMERA,
+    FILES: kinds.FILES,
+    HIERARCHY: kinds.HIERARCHY,
+}
 
 
 @dataclass
@@ -33,9 +41,15 @@ class Origin:
 class Origins:
     def __init__(self, export: Export) -> None:
         self.roles = _roles(export.schema)
-        """The column for each of rgb, alpha, camera, files, metrics and extras that there is."""
+        """The column for each of rgb, alpha, camera, files, hierarchy, metrics and extras that there is."""
         self.labelers = {name: each for name, each in export.schema.items() if _has_record_type(each)}
-        self.schema = export.schema.select(n for n in export.schema if n in self.labelers or n in self.roles.values())
+        self.custom_images = {
+            name for name, each in export.schema.items() if is_custom_image(each) and EXTRAS in self.roles
+        }
+        """They are written where `extras` has their annotations."""
+        carried = {*self.labelers, *self.roles.values(), *self.custom_images}
+        self.schema = export.schema.select(name for name in export.schema if name in carried)
+        self.twin_sensors = twin_sensors(export.keys())
         self.runs: Mapping[str, Origin] = _origins(export.provenance)
         self.was_processed, self.pipelines = was_processed(export.provenance), pipelines(export.provenance)
 

@@ -21,6 +21,7 @@ from gtpipe.perception.formats.fields import (
     Objects,
     ValueType,
     choice,
+    or_null,
 )
 from gtpipe.perception.kinds import Kind
 
@@ -72,7 +73,10 @@ LABEL_NAME = Field("labelName", "label", TEXT)
 INSTANCE_COLOR = Field("color", "color", COLOR)
 CLASS_COLOR = Field("pixelValue", "color", COLOR)
 VISIBLE_PIXELS = Field("visiblePixels", "visible_pixels", NATURAL)
-_LABELLED = (INSTANCE_ID, LABEL_ID, LABEL_NAME)
+NAME_OR_NULL = Field(LABEL_NAME.key, LABEL_NAME.into, or_null(TEXT))
+UNMATCHED = 0, None
+"""The label id and name that builds of 2020 give an object outside their table. A column has nulls for both."""
+_LABELLED = (INSTANCE_ID, LABEL_ID, NAME_OR_NULL)
 STRATEGY = "measurementStrategy"
 
 BOXES2D = RecordType(
@@ -145,8 +149,8 @@ OCCLUSION = RecordType(
         Field("visibilityInFrame", "visibility_in_frame", NUMBER),
     ),
 )
-OBJECT_COUNT = RecordType("ObjectCountMetric", fields=(LABEL_ID, LABEL_NAME))
-"""It fills no column, but names label ids for the records that give only the id."""
+OBJECT_COUNT = RecordType("ObjectCountMetric", fields=(LABEL_ID, NAME_OR_NULL))
+"""It fills no column, but lists a whole label table."""
 
 WRITTEN_AS = {
     kinds.BOXES2D: (BOXES2D, "bounding box"),

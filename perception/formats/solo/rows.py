@@ -1,17 +1,19 @@
 """The cells of one capture, for every column but `metrics` and `extras`."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Collection, Container, Mapping
 from functools import cached_property
 from typing import Any
 
 from gtpipe.perception import camera as optics
+from gtpipe.perception import kinds
 from gtpipe.perception.formats import images
 from gtpipe.perception.formats.fields import NUMBER, QUATERNION, VECTOR3, Node, choice, vector
 from gtpipe.perception.formats.files import Damage
-from gtpipe.perception.formats.solo import record_types
-from gtpipe.perception.formats.solo.columns import ALPHA, CAMERA, RGB, Target
+from gtpipe.perception.formats.solo import custom_images, record_types
+from gtpipe.perception.formats.solo.columns import ALPHA, CAMERA, HIERARCHY, RGB, Target
 from gtpipe.perception.formats.solo.frames import Camera, Frame, LabelerKey, Record
-from gtpipe.perception.locations import Location, is_file
+from gtpipe.perception.formats.solo.hierarchy import Hierarchy
+from gtpipe.perception.locations import Location
 from gtpipe.perception.schema import Column
 
 CHANGED = "the file has changed since the dataset was opened"
@@ -28,13 +30,18 @@ class Row:
             raise Damage(CHANGED)
         self.frame, self.camera = frame, camera
         self.targets = {record: targets[key] for key, record in camera.labelers.items()}
+        self._all_targets = targets
         self._paths: dict[Node, Location | None] = {}
 
-    def cells(self, wanted: Container[str]) -> dict[str, Any]:
+    def cells(self, wanted: Collection[str]) -> dict[str, Any]:
         """Cells for tensors, and Python values that Arrow converts for the others. Null ones are left out."""
         cells = self._picture_cells(wanted)
         if CAMERA in wanted:
             cells[CAMERA] = self._camera_record()
+        if HIERARCHY in wanted and (hierarchy := Hierarchy(self.camera)).is_known:
+            cells[HIERARCHY] = list(hierarchy.children.items())
+        if any(map(custom_images.is_custom_name, wanted)):
+            cells |= self._custom_cells(wanted)
         for record, target in self.targets.items():
             if target.objects and target.objects.name in wanted:
                 cells[target.objects.name] = self._object_records(record, target, target.objects)
@@ -44,11 +51,22 @@ class Row:
         return cells
 
     def image_path(self, node: Node) -> Location | None:
-        """None if no file is named, or if it is missing."""
+        """None if no file is named, or if it was missing when the run was opened."""
         if node not in self._paths:
             name = self.frame.side_file(node)
-            self._paths[node] = path if name and is_file(path := self.frame.root / name) else None
+            self._paths[node] = self.frame.root / name if name and self.frame.has_file(name) else None
         return self._paths[node]
+
+    @cached_property
+    def custom_columns(self) -> dict[Node, Column]:
+        """For each custom annotation whose image fills a column."""
+        columns = {}
+        for record_id, annotation in custom_images.images_with_columns(self.frame, self.camera).items():
+            target = self._all_targets.get((kinds.MAP.name, record_id))
+            if target is None or target.image is None:
+                raise Damage(CHANGED)
+            columns[annotation] = target.image
+        return columns
 
     @cached_property
     def matrix(self) -> list[float]:
@@ -79,6 +97,14 @@ class Row:
             return {ALPHA: images.AlphaCell(path, size)}
         return dict(zip((RGB, ALPHA), images.rgb_and_alpha_cells(path, size), strict=True))
 
+    def _custom_cells(self, wanted: Container[str]) -> dict[str, Any]:
+        size = self.frame.image_size(self.camera.node)
+        return {
+            column.name: custom_images.RgbaCell(path, size, column.shape[-1])
+            for annotation, column in self.custom_columns.items()
+            if column.name in wanted and size and (path := self.image_path(annotation))
+        }
+
     def _camera_record(self) -> dict[str, Any]:
         node = self.camera.node
         size, matrix = self.frame.image_size(node), self.matrix
@@ -97,6 +123,10 @@ class Row:
         values = dict(record.values())
         if "label_id" in values and "label" not in values:
             values["label"] = list(map(target.names.get, values["label_id"]))
+        elif record_types.NAME_OR_NULL in record.type.fields and None in values["label"]:
+            # An unmatched object's id must not lead to a class that has it here, or gets it in a merge.
+            labels = zip(values["label_id"], values["label"], strict=True)
+            values["label_id"] = [None if label == record_types.UNMATCHED else label[0] for label in labels]
         if record.type is record_types.INSTANCE_MASK:
             values["visible_pixels"] = list(map(self.visible_pixels.get, values["instance_id"]))
         return record_types.as_records(values, column.kind.arrow_type)

@@ -7,9 +7,11 @@ from itertools import groupby
 from typing import Any
 
 from gtpipe.perception.captures import Progress, Skipped
-from gtpipe.perception.formats.files import DamagedFileError, Fault, read_json, reading
+from gtpipe.perception.formats.fields import JsonObject
+from gtpipe.perception.formats.files import DamagedFileError, Fault, printable, read_json, reading
 from gtpipe.perception.formats.solo import early
 from gtpipe.perception.formats.solo.definitions import METADATA, TOP_FILES, Definitions, find_top_file
+from gtpipe.perception.formats.solo.iterations import METRIC, Iteration, stated_iteration
 from gtpipe.perception.formats.solo.layout import FrameFile, FrameFiles, is_sequence_folder, list_frames
 from gtpipe.perception.formats.troubles import Troubles
 from gtpipe.perception.locations import Location, absolute
@@ -24,13 +26,13 @@ def _untold(doing: str, done: int, total: int) -> None:
 class Survey:
     """What opening a run has learnt so far, and what it does about damage."""
 
-    def __init__(self, skip_damaged: bool, progress: Progress | None) -> None:
+    def __init__(self, root: Location, skip_damaged: bool, progress: Progress | None) -> None:
         self.definitions = Definitions()
         self.troubles = Troubles()
         self.skipped: list[Skipped] = []
         self.progress: Progress = progress or _untold
         self.ended_cleanly = True
-        self._skip_damaged = skip_damaged
+        self._root, self._skip_damaged = root, skip_damaged
 
     def attempt(self, path: Location, action: Callable[[], object], is_last: bool = False) -> None:
         """Raise for damage, or note it if that was asked for. A run that was killed may end in a cut-off file."""
@@ -38,11 +40,18 @@ class Survey:
             with reading(path):
                 action()
         except DamagedFileError as error:
+            name = self._relative(error.path)
             if is_last and not self.ended_cleanly and error.fault is Fault.CUT_OFF:
-                self.troubles.add("the run was stopped in the middle of a file, whose rest is lost", str(error.path))
+                self.troubles.add("the run was stopped in the middle of a file, whose rest is lost", name)
             elif not self._skip_damaged:
                 raise
-            self.skipped.append(Skipped(str(error.path), error.cause))
+            self.skipped.append(Skipped(name, error.cause))
+
+    def _relative(self, path: Location) -> str:
+        """Warnings are stored with a dataset, which is shared, so they must not show where the run lay."""
+        own, root = path.parts, self._root.parts
+        # A sequence that is given on its own has its top files in the folder above.
+        return printable("/".join(own[len(root) :] if own[: len(root)] == root else ("..", *own[len(root) - 1 :])))
 
 
 class Run(ABC):
@@ -61,6 +70,10 @@ class Run(ABC):
     @abstractmethod
     def read(self, file: FrameFile) -> Any:
         """A frame's JSON. Raises Damage."""
+
+    @abstractmethod
+    def iteration_of(self, file: FrameFile, frame: JsonObject) -> Iteration:
+        """Which iteration of the scenario a frame shows. Its lists of records have been checked."""
 
     @abstractmethod
     def path_of(self, file: FrameFile) -> Location:
@@ -94,6 +107,12 @@ class SoloRun(Run):
 
     def read(self, file: FrameFile) -> Any:
         return early.respelled(read_json(self.path_of(file)))
+
+    def iteration_of(self, file: FrameFile, frame: JsonObject) -> Iteration:
+        own = frame.get("sequence")
+        values = (each.get("value") for each in frame.get("metrics") or () if each.get("id") == METRIC)
+        counted = own if type(own) is int and abs(own) < 2**31 else file.sequence
+        return Iteration(counted, stated_iteration(next(values, None)))
 
     def path_of(self, file: FrameFile) -> Location:
         return self.root / str(file)

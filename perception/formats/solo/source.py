@@ -14,10 +14,11 @@ from gtpipe.perception.formats.images import ImageCell, shows_transparency
 from gtpipe.perception.formats.solo import leftovers, side_files
 from gtpipe.perception.formats.solo.columns import ALPHA, EXTRAS, FILES, METRICS, plan_columns
 from gtpipe.perception.formats.solo.frames import Frame
+from gtpipe.perception.formats.solo.label_tables import LabelTables
 from gtpipe.perception.formats.solo.rows import CHANGED, Row
 from gtpipe.perception.formats.solo.runs import Run
 from gtpipe.perception.formats.solo.scan import Scan
-from gtpipe.perception.locations import Location, expect, is_file, read_each
+from gtpipe.perception.locations import Location, expect, read_each
 from gtpipe.perception.schema import Schema
 from gtpipe.perception.spreading import pieces, spread
 
@@ -33,7 +34,7 @@ class RunSource(Source):
         if not scan.row_frames:
             damage = f" {scan.skipped[0].what}: {scan.skipped[0].reason}." if scan.skipped else ""
             raise DataError(f"{root} has no frame with a camera capture that can be read.{damage}")
-        self._definitions, self._frames = scan.definitions, scan.frames
+        self._definitions, self._frames, self._missing_files = scan.definitions, scan.frames, scan.missing_files
         self._row_frames, self._row_sensors, self._sensors = (
             scan.row_frames,
             scan.row_sensors,
@@ -41,13 +42,19 @@ class RunSource(Source):
         )
         self._folders = sorted(scan.folders)
 
-        self.schema, self._targets = plan_columns(scan)
+        tables = LabelTables(scan)
+        self.schema, self._targets = plan_columns(scan, tables)
+        self.notes = [f"{self._name}: {note}" for note in _notes(scan, tables)]
         samples = (sample for pictures in scan.sample_pictures.values() for sample in pictures)
         if ALPHA in self.schema and not any(shows_transparency(root / name, size) for name, size in samples):
             self.unconfirmed = frozenset({ALPHA})
         self.warnings = [printable(warning) for warning in scan.troubles.warnings(self._name)]
         self.skipped = scan.skipped
-        self.provenance = [{"format": self.format, "run": self._name, "files": scan.definitions.files}]
+        record: dict[str, Any] = {"format": self.format, "run": self._name, "files": scan.definitions.files}
+        stretches = scan.iterations.stretches(scan.frames.sequences)
+        if any(sequence != iteration for sequence, iteration in stretches):
+            record["iterations"] = stretches
+        self.provenance = [record]
 
     def __len__(self) -> int:
         return len(self._row_frames)
@@ -78,6 +85,9 @@ class RunSource(Source):
             raise OutOfRangeError(f"There is no row {row}: {self._name} has {len(self)}.")
         return self._row_frames[row]
 
+    def _frame(self, index: int) -> Frame:
+        return Frame(self._run, self._frames[index], self._missing_files[index])
+
     def _cells(self, rows: Sequence[int], schema: Schema) -> Iterator[dict[str, Any]]:
         frame: Frame | None = None
         for index in rows:
@@ -86,7 +96,7 @@ class RunSource(Source):
             if len(schema) > len(cells):
                 with reading(self._run.path_of(file)):
                     if frame is None or frame.file != file:
-                        frame = Frame(self._run, file)
+                        frame = self._frame(self._frame_of(index))
                     if sensor not in frame.cameras:
                         raise Damage(CHANGED)
                     cells |= self._values(Row(frame, frame.cameras[sensor], self._targets), index, schema)
@@ -103,10 +113,14 @@ class RunSource(Source):
         if EXTRAS in schema:
             cells[EXTRAS] = leftovers.extras_json(row, self._definitions, map(leftovers.whole_frame, others))
         if FILES in schema:
-            names = row.frame.custom_files(row.camera)
-            for frame in (row.frame, *others) if is_first else ():
-                names |= frame.custom_files(None)
-            paths = {name: path for name, relative in names.items() if is_file(path := self._run.root / relative)}
+            owners = [(row.frame, row.camera), *((frame, None) for frame in (row.frame, *others) if is_first)]
+            in_columns = set(map(row.frame.side_file, row.custom_columns))
+            paths = {
+                name: frame.root / path
+                for frame, camera in owners
+                for name, path in frame.custom_files(camera).items()
+                if path not in in_columns and frame.has_file(path)
+            }
             cells[FILES] = side_files.archive(paths) if paths else None
         return cells
 
@@ -128,9 +142,22 @@ class RunSource(Source):
         for index in range(0 if before is None else before + 1, len(self._frames) if after is None else after):
             if index != own and keeper(index, *((before, own) if index < own else (own, after))) == own:
                 with reading(self._run.path_of(self._frames[index])):
-                    kept = Frame(self._run, self._frames[index])
+                    kept = self._frame(index)
                     check_depth(kept.node.fields)
                 yield kept
+
+
+def _notes(scan: Scan, tables: LabelTables) -> Iterator[str]:
+    if names := sorted(tables.numbered_by_name):
+        more = f" and {len(names) - 1:,} more" if len(names) > 1 else ""
+        yield (
+            f"no label table has the semantic class '{names[0]}'{more}. Such classes are numbered by the names seen, "
+            "so another run may number them otherwise. Fix the numbers with --classes."
+        )
+    if unmatched := sum(labeler.unmatched for labeler in scan.labelers.values()):
+        yield f"{unmatched:,} boxes have a null label name, so they are of no class."
+    if scan.given_ids:
+        yield f"{scan.given_ids:,} objects had no instance id, and were given one that matches no other object."
 
 
 def _summed_hashes(root: Location, folders: Sequence[str]) -> int:
