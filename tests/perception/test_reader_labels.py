@@ -156,6 +156,13 @@ def test_an_object_with_no_id_gets_one_that_matches_no_other(tmp_path, write, ke
     assert "6 objects had no instance id" in open_source(run).notes[0]
 
 
+def test_objects_whose_values_are_unknown_are_not_exported_as_an_empty_list(sample, tmp_path):
+    crop = {"use": "crop", "x": 40, "y": 30, "width": 100, "height": 100}
+    pipeline = {"step": [crop], "keep": ["camera", "occlusion", "metrics", "extras"]}
+    gtpipe.process(sample, tmp_path / "solo", pipeline, to="solo", backend="cpu")
+    assert "occlusion" not in gtpipe.open(tmp_path / "solo").columns
+
+
 def test_the_hierarchy_has_each_parents_children(tmp_path):
     def scene(number):
         hidden = Rectangle(4, "barrel", (30, 24, 2, 2), depth=9.0, parent=1)

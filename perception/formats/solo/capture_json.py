@@ -214,7 +214,7 @@ class CaptureJson:
         return records[definitions.ANNOTATIONS], records[definitions.METRICS]
 
     def _from_column(self, rest: JsonObject, implied: JsonObject, file: str) -> JsonObject | None:
-        """None if a pipeline has dropped the column."""
+        """None if a pipeline has dropped the column, or if nothing is known of its objects."""
         if (column := self._origins.labelers.get(rest["@column"])) is None:
             return None
         record_type, value = WRITTEN_AS[column.kind][0], self._row[column.name]
@@ -228,6 +228,8 @@ class CaptureJson:
             self._fill_image(record, rest, column, None if value is None else np.asarray(value))
         else:
             self._fill_objects(record, rest, record_type, column.name, value or ())
+            if value is None or (value and not record.get(record_type.list_key)):
+                return None  # an empty list would say that there are no objects
         if record_type is record_types.KEYPOINTS and not self._is_verbatim:
             record.setdefault("templateId", column.details.get("template", {}).get("templateId"))
         return self._define(file, record, column.name)
