@@ -242,7 +242,7 @@ class Batch(Mapping[str, Any]):
         `labels` is padded with -1, and the others with 0.
         """
         detector = self._detector(False, keypoints, first_class, pick)
-        fields, counts = detector.of(self._inner._records, self._inner._row_of)
+        fields, counts, _ = detector.of(self._inner._records, self._inner._row_of)
         length = int(counts.max()) if length is None else whole_number("length", length, 0)
         if counts.max() > length:
             raise ArgumentError(
@@ -312,11 +312,14 @@ def batches(*arguments: Any, **options: Any) -> Batches:
 
 
 def _targets(found: Targets, masks: Any, device: torch.device) -> list[dict[str, Any]]:
-    fields, counts = found
+    fields, counts, families = found
     parts = {name: torch.from_numpy(values).to(device).split(counts.tolist()) for name, values in fields.items()}
     targets = [{name: each[row] for name, each in parts.items()} for row in range(len(counts))]
     for target, ids in zip(targets, () if masks is None else masks, strict=False):
         target["masks"] = (ids == target["instance_ids"][:, None, None].int()).view(torch.uint8)
+    for (row, parent), family in () if masks is None else families.items():
+        pixels = torch.isin(masks[row].int(), torch.tensor(family, dtype=torch.int32, device=device))
+        targets[row]["masks"][targets[row]["instance_ids"] == parent] = pixels.view(torch.uint8)
     return targets
 
 

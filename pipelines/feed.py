@@ -197,7 +197,7 @@ class Batches:
             share, is_one_each = Share(self._rows[order], 0, sys.maxsize), False
         else:
             counts = self._counts(epoch)
-            share, is_one_each = self._sampling.share(self._rows[order], counts[order], done), (counts <= 1).all()
+            share, is_one_each = self._sampling.share(self._rows[order], counts[order], done), not np.any(counts > 1)
         job = self._new_job(pool.map, epoch)
         bundles = job.bundles(self._parts(share.captures))
         if is_one_each and self._plan.rows_a_capture == 1:

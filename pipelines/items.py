@@ -65,7 +65,8 @@ class Items:
         """What a COCO export of the whole source calls the item that was fetched from that place."""
         source, row = self._loading.data._source, place.row
         while isinstance(source, SomeRows):
-            source, row = source._inner, int(source._rows[row])
+            row = int(source._rows[row])
+            source = source._inner
         is_crop = OBJECT in captures.records.column_names and OBJECT not in source.schema
         return image_id(row, captures.records[OBJECT][0].as_py() if is_crop else None)
 

@@ -27,7 +27,7 @@ def input_picture(plan: Plan, columns: Columns, boxes: Column) -> Column:
     pictures = [each for each in pictures if each.name not in inputs]
     # Older datasets do not say what a normalized picture was made from.
     pictures = [each for each in pictures if each.encoding == NORMALIZED] or pictures
-    pictures = [each for each in columns._picked if each.kind in _PICTURES] or pictures
+    pictures = list(filter(columns.is_picked, plan.offered.of_kind(*_PICTURES))) or pictures
     if not pictures:
         raise columns.lack("the camera's picture")
     if len(pictures) > 1:

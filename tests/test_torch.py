@@ -208,8 +208,9 @@ def test_unknown_keypoints_masks_and_classes_are_not_taken_for_none(sample, tmp_
     with pytest.raises(DataError, match="object 1 has a box, but is not in 'instance'"):
         Detection(written(tmp_path / "unlisted", [unlisted], labels), masks=True)[0]
     whole["boxes2d"][1] |= {"label_id": None, "label": None}
-    with pytest.raises(DataError, match="object 2 has a label that is no class"):
-        Detection(written(tmp_path / "unclassed", [whole], labels))[0]
+    whole["instances"][1] |= {"label_id": None, "label": None}
+    with pytest.warns(gtpipe.GtpipeWarning, match="have no class"):
+        assert Detection(written(tmp_path / "unclassed", [whole], labels))[0][1]["labels"].tolist() == [1]
 
 
 def test_a_plain_loader_takes_every_column_of_a_run(sample):

@@ -75,7 +75,7 @@ def test_a_flip_in_process_is_not_undone_by_a_flip_in_batches(scenes, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("steps", "world_size"), [([step("filter_frames", sensors="camera")], 2), (CROPS, 4), (CROPS, 31)]
+    ("steps", "world_size"), [([step("filter_frames", sensors="camera")], 2), (CROPS, 4), (CROPS, 13)]
 )
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_rows_are_dealt_after_steps_drop_or_multiply_them(steps, world_size, shuffle, stored):

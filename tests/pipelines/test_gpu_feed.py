@@ -141,7 +141,7 @@ def test_the_kernels_compile():
 def test_every_element_type_and_filter_is_unpacked_bit_for_bit(varied, backend, on_cpu):
     path, rows = varied
     assert filters_in(path) == set(Filter)
-    for written, read in zip(rows, run(path, backend=backend), strict=True):
+    for written, read in zip(rows, run(path, backend=backend, missing="zeros"), strict=True):
         for name, value in written.items():
             assert read[name] is None if value is None else read[name].tobytes() == value.tobytes(), name
     assert len(on_cpu) == (3 if backend == "gpu" else 41)  # the empty ones
