@@ -12,11 +12,13 @@ from gtpipe.perception import kinds
 from gtpipe.perception.element_type import Array
 from gtpipe.perception.schema import Column
 from gtpipe.pipelines.flow import Flow
+from gtpipe.pipelines.geometry.views import painted_by
 from gtpipe.pipelines.host import Host
 from gtpipe.pipelines.records import Lists
 from gtpipe.sentis.enums import DataType
 
 BOX_FIELDS = "x", "y", "width", "height"
+SAME_SCALE = Host(lambda: np.ones(2))
 # Multiplying by 2**32 over the golden ratio scatters evenly spaced ids.
 _GOLDEN = 2654435761
 
@@ -66,9 +68,10 @@ def _join(listed_ends: Array, listed: Array, padded: Array, wanted_ends: Array, 
 
 
 def listing(flow: Flow, mask: Column) -> str | None:
-    """The column that says which objects a mask paints. Without its own list, the boxes stand in."""
-    lists = (mask.objects, *(column.name for column in flow.of_kind(kinds.BOXES2D)))
-    return next((name for name in lists if name in flow.entries), None)
+    """The column that says which objects a mask paints. Without its own list, its boxes stand in."""
+    if mask.objects in flow.entries:
+        return mask.objects
+    return next((column.name for column in painted_by(flow, mask, kinds.BOXES2D)), None)
 
 
 def required_listing(flow: Flow, mask: Column) -> str:
@@ -79,14 +82,29 @@ def required_listing(flow: Flow, mask: Column) -> str:
 
 def census(flow: Flow, mask: Column, listed: str) -> Host:
     """A Census of the objects in the column `listed`."""
-    key = flow.entry(mask.name).value, flow.roster(listed)
+    roster = flow.roster(listed)
+    return measure(flow, mask, flow.shared.setdefault(("objects", roster), Host(Lists.of, roster)))
+
+
+def measure(flow: Flow, mask: Column, objects: Host) -> Host:
+    """A Census of the `Lists` that `objects` gives."""
+    key = flow.entry(mask.name).value, objects
     if key not in flow.shared:
-        objects = Host(Lists.of, flow.roster(listed))
         ids = flow.feed(Host(lambda lists: lists.padded(lists["instance_id"]), objects), DataType.INT, [None])
         stats = flow.ops.id_stats(flow.tensor(mask.name, DataType.INT), ids)
         flow.shared[key] = Host(Census, objects, stats)
     result: Host = flow.shared[key]
     return result
+
+
+def to_frame(flow: Flow, mask: Column) -> Host:
+    """The width and the height of one of a mask's pixels in its frame, which may have another resolution."""
+    own = flow.entry(mask.name).size
+    sizes = {(each.size.width, each.size.height) for each in flow.entries.values() if each.size and not each.fault}
+    if own is None or len(sizes) < 2:
+        return SAME_SCALE
+    frame = flow.frame_size(mask)
+    return Host(lambda frames, masks: np.ones(2) if masks is None else frames[0] / masks[0], frame.values, own.values)
 
 
 def tightened(boxes: Lists, stats: Array) -> Lists:

@@ -7,13 +7,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gtpipe.errors import PipelineError, suggest
+from gtpipe.errors import ArgumentError, PipelineError, suggest
 from gtpipe.perception import kinds
 from gtpipe.perception.element_type import Array
 from gtpipe.perception.schema import Column
 from gtpipe.pipelines.flow import Flow, match_name
+from gtpipe.pipelines.geometry.views import ObjectGroup, View, object_groups
 from gtpipe.pipelines.host import Host
 from gtpipe.pipelines.lookup import look_up
+from gtpipe.pipelines.outlines import remember
 from gtpipe.pipelines.records import Lists, without
 from gtpipe.pipelines.terms import Term
 from gtpipe.sentis.enums import DataType
@@ -73,32 +75,85 @@ def listed_in(flow: Flow, columns: Sequence[Column]) -> Host:
     )
 
 
-def remove_objects(flow: Flow, gone: Host, fill: int | None, step: str) -> None:
-    """Take the objects with these keys out of every list. Unless `fill` is None, it replaces their pixels."""
-    for column in object_lists(flow):
-        flow.change_records(column.name, without, gone)
-    for column in flow.of_kind(kinds.TENSOR):
-        if column.objects:
-            flow.spoil(column.name, f"({step}) removes objects that '{column.name}' shows. Make it after this step.")
+def boxes_of(flow: Flow, mask: Column, key: str) -> Column | None:
+    """The 2D boxes of a mask's objects, if it has any. Where it has several, the step's `key` must choose."""
+    own = flow.preferred(column for column in flow.of_kind(kinds.BOXES2D) if is_of_mask(flow, column, mask))
+    if len(own) > 1:
+        raise PipelineError(f"Set '{key}' to one of {', '.join(column.name for column in own)}.")
+    return flow.column(own[0].name) if own else None
+
+
+def is_of_mask(flow: Flow, column: Column, mask: Column) -> bool:
+    """Raises if that is unknown."""
+    own = flow.mask_of(column)
+    return own is not None and own.name == mask.name
+
+
+def remove_classes(flow: Flow, columns: Sequence[Column], names: Iterable[str], step: str) -> None:
+    """Remove the objects that have one of these labels in any of the columns. Their pixels become background."""
+    names, wanted = list(names), {column.name for column in columns}
+    for group in object_groups(flow):
+        if lists := [column for column in group.lists if column.name in wanted]:
+            remove_objects(flow, with_labels(flow, lists, names), 0, step, among=group)
+
+
+def remove_objects(flow: Flow, gone: Host, fill: int | None, step: str, among: ObjectGroup | None = None) -> None:
+    """Take the objects with these keys out of all lists, or a group's. A `fill` replaces their pixels."""
+    masks = usable(flow, flow.of_kind(kinds.INSTANCE) if among is None else filter(None, [among.mask]))
+    for mask in masks if fill is not None else ():
+        remember(flow, mask, erased=gone)
+    lists = [column.name for column in (object_lists(flow) if among is None else usable(flow, among.lists))]
+    for name in lists:
+        flow.change_records(name, without, gone)
+    stale = [
+        column for column in flow.of_kind(kinds.TENSOR) if column.objects and (not among or column.objects in lists)
+    ]
+    if fill is not None:
+        maps = (column for column in flow.of_kind(kinds.MAP) if column.labels)
+        stale += [column for column in maps if not among or column.name in among.view.names]
+    for column in stale:
+        flow.spoil(column.name, f"({step}) removes objects that '{column.name}' shows. Make it after this step.")
     if fill is None:
         return
-    for column in flow.of_kind(kinds.MAP):
-        if column.labels:
-            flow.spoil(column.name, f"({step}) removes objects that '{column.name}' shows. Make it after this step.")
     pairs = Host(lambda keys: (keys, np.ones(len(keys))), gone)
-    for mask in usable(flow, flow.of_kind(kinds.INSTANCE)):
+    for mask in masks:
         ids = Term.of(flow, mask, DataType.INT)
         is_gone = look_up(ids, pairs, ids.like(0))
-        semantics = usable(flow, flow.of_kind(kinds.SEMANTIC))
+        semantics = _semantic_masks(flow, mask, step)
         for column in [mask, *semantics] if semantics and not flow.lacks(mask.name) else [mask]:
             cleared = ids.like(fill).where(is_gone, Term.of(flow, column, DataType.INT))
-            put_ids(cleared, column, fill, fill)
+            put_ids(cleared, flow.column(column.name), fill, fill)
 
 
-def require_instances(flow: Flow, step: str, remedy: str) -> None:
+def _semantic_masks(flow: Flow, mask: Column, step: str) -> list[Column]:
+    """Those that lie over an instance mask."""
+    found = []
+    for column in usable(flow, flow.of_kind(kinds.SEMANTIC)):
+        try:
+            if is_of_mask(flow, column, mask):
+                found.append(column)
+        except ArgumentError as error:
+            if len(flow.of_kind(kinds.CAMERA)) == 1 and not column.camera:
+                found.append(column)
+            else:
+                flow.spoil(column.name, f"({step}) cannot find objects in '{column.name}'. {error}")
+    return found
+
+
+def require_instances(flow: Flow, group: ObjectGroup, step: str, remedy: str) -> None:
     """For a step that clears objects' pixels: a semantic mask alone does not tell whose they are."""
-    for column in () if usable(flow, flow.of_kind(kinds.INSTANCE)) else flow.of_kind(kinds.SEMANTIC):
-        flow.spoil(column.name, f"({step}) cannot find objects in '{column.name}' without an instance mask. {remedy}")
+    for column in flow.of_kind(kinds.SEMANTIC):
+        if column.name in group.view.names and not _has_instance_labeler(flow, group.view):
+            flow.spoil(
+                column.name, f"({step}) cannot find objects in '{column.name}' without an instance mask. {remedy}"
+            )
+
+
+def _has_instance_labeler(flow: Flow, view: View) -> bool:
+    """A capture that lists a mask's objects has one, even if the mask's file is missing."""
+    masks = usable(flow, (column for column in flow.of_kind(kinds.INSTANCE) if column.name in view.names))
+    lists = [column for column in flow.of_kind(kinds.INSTANCES) if column.name in (mask.objects for mask in masks)]
+    return not all(flow.lacks(column.name) for column in (*masks, *lists))
 
 
 def put_ids(ids: Term, column: Column, lowest: int, highest: int) -> None:

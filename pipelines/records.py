@@ -104,6 +104,13 @@ class Lists:
         offsets = numpy_view(lists.offsets).astype(np.int64)
         return cls(lists.values[offsets[0] : offsets[-1]], offsets - offsets[0], np.zeros(len(lists), bool))
 
+    @classmethod
+    def of_keys(cls, keys: Array, count: int) -> "Lists":
+        """That many lists of bare objects, from their ascending `keys`."""
+        owners, ids = owners_and_ids(keys)
+        items = pa.StructArray.from_arrays([arrow_view(ids.astype(np.int32), pa.int32())], ["instance_id"])
+        return cls(items, np.searchsorted(owners, np.arange(count + 1)), np.zeros(count, bool))
+
     @property
     def lengths(self) -> Array:
         lengths: Array = self.offsets[1:] - self.offsets[:-1]
@@ -175,6 +182,11 @@ class Lists:
     def find(self, keys: Array) -> Array:
         """The position of the object with each key, or -1."""
         return first_places(self.keys, keys)
+
+
+def in_rows(rows: Array, new: pa.Array, old: pa.Array) -> pa.Array:
+    """`new` in the rows that are flagged, and `old` in the others."""
+    return new if rows.all() else pc.if_else(pa.array(rows), new, old) if rows.any() else old
 
 
 def without(lists: pa.ListArray, gone: Array) -> pa.ListArray:

@@ -17,7 +17,7 @@ def step(use, **keys):
 
 def run(source, *steps, columns=None, size=4, **options):
     """The rows after the steps, with NumPy arrays for tensors and None for nulls."""
-    rows = []
+    rows, options = [], {"epoch": 0, "missing": "zeros", "split": "all", **options}
     for batch in gtpipe.batches(source, list(steps), size, columns=columns, **options):
         values = {name: batch[name] for name in batch}
         values = {name: each.numpy() if hasattr(each, "numpy") else each for name, each in values.items()}

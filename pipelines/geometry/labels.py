@@ -95,11 +95,17 @@ def _swapped(points: Lists, is_mirrored: Array, partners: Mapping[int, int]) -> 
 
 
 def camera(
-    cameras: pa.StructArray, mappings: Array, sizes: Array, turns: Array, traits: Traits, axes: str | None
+    cameras: pa.StructArray,
+    mappings: Array,
+    sizes: Array,
+    turns: Array,
+    moves: Array,
+    traits: Traits,
+    axes: str | None,
 ) -> pa.StructArray:
     """The pinhole camera that would have seen the new image."""
     keeps_view = traits.is_aligned and not (traits.crops or traits.pads)
-    if not keeps_view and FISHEYE in pc.struct_field(cameras, "projection").to_pylist():
+    if not keeps_view and FISHEYE in pc.struct_field(cameras, "projection").filter(moves).to_pylist():
         raise DataError(
             "Its camera is a fisheye, whose record cannot show a crop, padding or a rotation. "
             "Use 'keep' to leave out the camera."
@@ -110,6 +116,8 @@ def camera(
     cameras = with_fields(cameras, width=width, height=height, fx=fx, fy=fy, cx=cx, cy=cy)
     if not traits.moves_3d:
         return cameras
+    if cameras.null_count:
+        turns = np.where(np.asarray(cameras.is_null())[:, None, None], np.eye(2), turns)
     return with_fields(
         cameras,
         position=_applied(in_axes(possible(turns), axes), vectors(cameras, "position", 3)),

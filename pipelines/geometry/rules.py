@@ -2,25 +2,36 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-from gtpipe.errors import PipelineError
+from gtpipe.errors import DataError, PipelineError
 from gtpipe.perception import kinds
+from gtpipe.perception.captures import Cell
+from gtpipe.perception.element_type import Array
 from gtpipe.perception.formats.colors import OPAQUE
+from gtpipe.perception.formats.solo import side_files
 from gtpipe.perception.kinds import Kind
+from gtpipe.perception.pictures import BYTE_SCALE, NORMALIZED, full_scale, is_colorized
 from gtpipe.perception.schema import Column
-from gtpipe.perception.templates import mirror_partners
-from gtpipe.pipelines.flow import NORMALIZED, Entry, Flow
+from gtpipe.perception.templates import PAIRS, mirror_partners, unsure_joints
+from gtpipe.pipelines.flow import Entry, Flow
 from gtpipe.pipelines.geometry import labels
 from gtpipe.pipelines.geometry.pixels import Resampler
-from gtpipe.pipelines.geometry.survivors import measure_objects, settle_objects
-from gtpipe.pipelines.geometry.warp import NO_PINHOLE, Warp, in_axes, possible
+from gtpipe.pipelines.geometry.warp import Warp, in_axes, possible
 from gtpipe.pipelines.host import Host, SourceColumn, SourceRows
-from gtpipe.pipelines.records import Lists
+from gtpipe.pipelines.records import Lists, in_rows
 from gtpipe.sentis.enums import DataType
 from gtpipe.sentis.graph.tracing import Symbol
+
+MIRRORED = "mirrored"
+"""A detail of 3D boxes that a flip may have mirrored."""
+_IMAGE_SUFFIXES = ".png", ".jpg", ".jpeg", ".exr", ".tga", ".tif", ".tiff", ".bmp"
+_MOST_NAMED = 6
 
 Rule = Callable[[Flow, Entry, Warp], Entry]
 Sampling = Callable[[Flow, Entry, Resampler, Sequence[Warp]], Symbol]
@@ -46,12 +57,16 @@ def _pixels(sampling: Sampling) -> Rule:
 def _fill(flow: Flow, column: Column, warp: Warp, data_type: DataType) -> Symbol:
     """Zero is "no data" in every kind. An alpha that says nothing must go on saying nothing."""
     has_colors = kinds.CHANNEL in column.dims and column.shape[column.dims.index(kinds.CHANNEL)] == 3
-    is_normalized = column.encoding == NORMALIZED and has_colors
-    if not (warp.fill and (column.kind == kinds.RGB or is_normalized)):
+    is_photo = column.kind in (kinds.RGB, kinds.IMAGE) and has_colors and not is_colorized(column)
+    if not (warp.fill and is_photo):
         return flow.constant(OPAQUE if column.name in flow.hidden and column.kind == kinds.ALPHA else 0, data_type)
     fill = np.array(warp.fill)
-    if is_normalized:
-        fill = (fill / 255 - column.details["mean"]) / column.details["std"]
+    if column.encoding == NORMALIZED:
+        fill = (fill / BYTE_SCALE - column.details["mean"]) / column.details["std"]
+    elif white := full_scale(column):
+        fill = fill * white / BYTE_SCALE
+    elif fill.any():
+        raise PipelineError("Nothing says which of its values is white, so 'fill' has no meaning. Leave 'fill' out.")
     return flow.constant(fill.reshape([-1 if dim == kinds.CHANNEL else 1 for dim in column.dims]), data_type)
 
 
@@ -89,58 +104,117 @@ def _vectors(flow: Flow, source: Entry, resampler: Resampler, warps: Sequence[Wa
     return turned
 
 
+def _maps(flow: Flow, source: Entry, resampler: Resampler, warps: Sequence[Warp]) -> Symbol:
+    if source.column.axes and warps[-1].traits.moves_3d:
+        raise PipelineError("It holds parts of vectors, which would have to turn. Make it after this step.")
+    return _nearest(flow, source, resampler, warps)
+
+
 def _require_pinhole(warp: Warp) -> None:
-    if warp.traits.shears:
-        raise PipelineError(NO_PINHOLE)
+    if warp.no_turns:
+        raise PipelineError(warp.no_turns)
 
 
 def _records(move: Callable[[Column, Host, Warp], Host]) -> Rule:
     def rule(flow: Flow, entry: Entry, warp: Warp) -> Entry:
         moved = move(entry.column, flow.members(entry.column.name), warp)
         flow.unmoved[moved] = flow.roster(entry.column.name)
-        return Entry(entry.column, moved, warps=(*entry.warps, warp))
+        first = entry.unwarped or entry
+        return Entry(entry.column, moved, warps=(*entry.warps, warp), unwarped=first, outlines=entry.outlines)
 
     return rule
 
 
+def _only_in(rows: Host, function: Callable[..., pa.Array], records: Host, *operands: Host) -> Host:
+    """`function(records, *operands)` for the captures that are flagged. The others keep their records to the bit."""
+
+    def changed(flags: Array, old: pa.Array, *values: Any) -> pa.Array:
+        return in_rows(flags, function(old, *values), old) if flags.any() else old
+
+    return Host(changed, rows, records, *operands)
+
+
 def _boxes2d(column: Column, lists: Host, warp: Warp) -> Host:
-    return Host(functools.partial(labels.boxes2d, clip=warp.traits.crops), lists, warp.matrices, warp.new.values)
+    move = functools.partial(labels.boxes2d, clip=warp.traits.crops)
+    return _only_in(warp.moves, move, lists, warp.matrices, warp.new.values)
 
 
-def _boxes3d(column: Column, lists: Host, warp: Warp) -> Host:
+def _poses(column: Column, lists: Host, warp: Warp) -> Host:
     _require_pinhole(warp)
-    return (
-        Host(functools.partial(labels.boxes3d, axes=column.axes), lists, warp.turns) if warp.traits.moves_3d else lists
-    )
+    move = functools.partial(labels.boxes3d, axes=column.axes)
+    return _only_in(warp.moves, move, lists, warp.turns) if warp.traits.moves_3d else lists
+
+
+def _boxes3d(flow: Flow, entry: Entry, warp: Warp) -> Entry:
+    """A mirrored object is no pose of its model, so the column says whether it may hold any."""
+    moved = _records(_poses)(flow, entry, warp)
+    if not warp.traits.mirrors:
+        return moved
+    assert moved.unwarped
+    flips = [each.traits for each in moved.warps if each.traits.mirrors]
+    are_undone = len(flips) % 2 == 0 and all(each.always_mirrors for each in flips)
+    details = moved.unwarped.column.details if are_undone else {**entry.column.details, MIRRORED: True}
+    return dataclasses.replace(moved, column=dataclasses.replace(entry.column, details=details))
 
 
 def _keypoints(column: Column, lists: Host, warp: Warp) -> Host:
-    if warp.traits.mirrors and "template" not in column.details:
-        raise PipelineError("Its joints have no names, so left and right cannot be swapped. Leave it out with 'keep'.")
-    partners = mirror_partners(column.details["template"]) if warp.traits.mirrors else {}
+    partners = _partners(column) if warp.traits.mirrors else {}
     turns = warp.turns if warp.traits.moves_3d else Host(lambda: None)
     move = functools.partial(labels.keypoints, partners=partners, axes=column.axes)
-    return Host(move, lists, warp.matrices, warp.new.values, turns)
+    return _only_in(warp.moves, move, lists, warp.matrices, warp.new.values, turns)
+
+
+def _partners(column: Column) -> dict[int, int]:
+    template = column.details.get("template", {})
+    remedy = "or pairs = [] if none do, or leave it out with 'keep'."
+    if not template.get("keypoints") and PAIRS not in template:
+        raise PipelineError(
+            f"Its joints have no names. Give the indices of those that swap, as in pairs = [[1, 2]], {remedy}"
+        )
+    if unsure := unsure_joints(template):
+        raise PipelineError(
+            f"The names {', '.join(unsure[:_MOST_NAMED])} do not say which joints are left and right of each other. "
+            f"Give those that swap, as in pairs = [{[*unsure, 'its partner'][:2]}], {remedy}"
+        )
+    return mirror_partners(template)
+
+
+def _without(*fields: str) -> Callable[[pa.ListArray], pa.ListArray]:
+    return lambda lists: Lists.of(lists).with_fields(**dict.fromkeys(fields)).to_arrow()
 
 
 def _instances(column: Column, lists: Host, warp: Warp) -> Host:
-    if warp.traits.whole_pixels and not warp.traits.crops:
-        return lists
-    return Host(lambda each: Lists.of(each).with_fields(visible_pixels=None).to_arrow(), lists)
+    return _only_in(warp.recounts, _without("visible_pixels"), lists) if warp.traits.recounts else lists
 
 
 def _occlusion(column: Column, lists: Host, warp: Warp) -> Host:
     """Shares of the whole object, hidden parts included: no image can tell what a crop leaves of them."""
-    if not warp.traits.crops:
-        return lists
-    shares = dict.fromkeys(("percent_visible", "percent_in_frame", "visibility_in_frame"))
-    return Host(lambda each: Lists.of(each).with_fields(**shares).to_arrow(), lists)
+    unknown = _without("percent_visible", "percent_in_frame", "visibility_in_frame")
+    return _only_in(warp.cuts, unknown, lists) if warp.traits.crops else lists
 
 
 def _camera(column: Column, cameras: Host, warp: Warp) -> Host:
     _require_pinhole(warp)
     move = functools.partial(labels.camera, traits=warp.traits, axes=column.axes)
-    return Host(move, cameras, warp.matrices, warp.new.values, warp.turns)
+    return _only_in(warp.moves, move, cameras, warp.matrices, warp.new.values, warp.turns, warp.moves)
+
+
+def _files(flow: Flow, entry: Entry, warp: Warp) -> Entry:
+    """They stay, unless they hold an image of the frame. Older datasets do not say, so their files are looked at."""
+    remedy = f"Name '{entry.column.name}' in this step's 'leave', or leave it out with 'keep'."
+    if images := entry.column.details.get("frame_images"):
+        raise PipelineError(f"It holds the images of {', '.join(map(repr, images))}, which are files. {remedy}")
+    if images is not None:
+        return entry
+
+    def checked(cells: Sequence[Cell | None], moves: Array) -> Sequence[Cell | None]:
+        for cell in itertools.compress(cells, moves):
+            for name in side_files.unpacked(cell.read()) if cell else ():
+                if name.casefold().endswith(_IMAGE_SUFFIXES):
+                    raise DataError(f"A geometric step cannot move its image {name}. {remedy}")
+        return cells
+
+    return dataclasses.replace(entry, value=Host(checked, entry.value, warp.moves))
 
 
 def _unchanged(flow: Flow, entry: Entry, warp: Warp) -> Entry:
@@ -149,42 +223,16 @@ def _unchanged(flow: Flow, entry: Entry, warp: Warp) -> Entry:
 
 RULES: dict[Kind, Rule] = {
     **dict.fromkeys(kinds.PICTURES, _pixels(_blended)),
-    **dict.fromkeys((kinds.INSTANCE, kinds.SEMANTIC, kinds.DEPTH, kinds.RANGE, kinds.MAP), _pixels(_nearest)),
+    **dict.fromkeys((kinds.INSTANCE, kinds.SEMANTIC, kinds.DEPTH, kinds.RANGE), _pixels(_nearest)),
     **dict.fromkeys((kinds.NORMAL, kinds.POSITION), _pixels(_vectors)),
+    kinds.MAP: _pixels(_maps),
     kinds.BOXES2D: _records(_boxes2d),
-    kinds.BOXES3D: _records(_boxes3d),
+    kinds.BOXES3D: _boxes3d,
     kinds.KEYPOINTS: _records(_keypoints),
     kinds.INSTANCES: _records(_instances),
     kinds.OCCLUSION: _records(_occlusion),
     kinds.CAMERA: _records(_camera),
-    # `metrics`, `extras` and the `files` that those name say what the source said about the frame as it was rendered.
-    **dict.fromkeys((*kinds.KEYS, *kinds.SCALARS, kinds.JSON, kinds.FILES), _unchanged),
+    kinds.FILES: _files,
+    # `metrics` and `extras` say what the source said about the frame as it was rendered.
+    **dict.fromkeys((*kinds.KEYS, *kinds.SCALARS, kinds.JSON, kinds.HIERARCHY), _unchanged),
 }
-
-
-def _start_level(flow: Flow) -> None:
-    """Masks and depth must come from the same pixels. Once a step has rewritten one, all go on from its grid."""
-    picked = {name: each for name, each in flow.entries.items() if each.size and each.column.kind not in kinds.PICTURES}
-    if len({entry.warps for entry in picked.values() if not entry.fault}) > 1:
-        flow.entries |= {name: dataclasses.replace(each, warps=(), unwarped=None) for name, each in picked.items()}
-
-
-def follow(flow: Flow, warp: Warp, step: str, leave: Sequence[str] = ()) -> None:
-    """Move every column but those in `leave`. One that cannot follow is an error only if it is used later."""
-    left = {flow.column(name).name for name in leave}
-    _start_level(flow)
-    settle_objects(flow, left)
-    for name, entry in list(flow.entries.items()):
-        if name in left or entry.fault:
-            continue
-        try:
-            if entry.column.kind not in RULES:
-                raise PipelineError(
-                    f"A column of kind {entry.column.kind} has no rule for that. Make it after this step, "
-                    "name it in this step's 'leave', or leave it out with 'keep'."
-                )
-            flow.entries[name] = RULES[entry.column.kind](flow, entry, warp)
-        except PipelineError as error:
-            flow.spoil(name, f"({step}) cannot move '{name}'. {error}")
-    flow.size = warp.new
-    measure_objects(flow, warp)

@@ -3,6 +3,8 @@
 Coordinates start at the image's top-left corner, and a pixel's centre is at +0.5.
 """
 
+import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +20,8 @@ from gtpipe.pipelines.records import numbers
 # How far a turned camera may be from the warp, at the edge of the frame, in pixels. It allows for a
 # resize that kept the proportions but for rounding.
 _PINHOLE_TOLERANCE = 0.5
+# Less than this many pixels is rounding, as in a turn of 360 degrees.
+_NO_DISTANCE = 1e-9
 NO_PINHOLE = (
     "No pinhole camera can follow a shear, or a rotation of pixels that are not square. Rotate before "
     "stretching, or use 'keep' to leave out the camera and the 3D columns."
@@ -33,6 +37,7 @@ class Traits:
     crops: bool = False
     pads: bool = False
     mirrors: bool = False
+    always_mirrors: bool = False
     turns: bool = False
     """It may turn by quarters."""
     transposes: bool = False
@@ -45,6 +50,11 @@ class Traits:
     @property
     def moves_3d(self) -> bool:
         return self.mirrors or self.turns or self.rotates or self.shears
+
+    @property
+    def recounts(self) -> bool:
+        """It may change how many pixels an object has."""
+        return self.crops or not self.whole_pixels
 
     @property
     def is_aligned(self) -> bool:
@@ -65,6 +75,49 @@ class Warp:
     traits: Traits
     fill: tuple[float, ...] = ()
     """The colour of padding, if the user chose one."""
+    no_turns: str | None = None
+    """Why no capture has `turns`, if the plan knows that."""
+    is_idle: bool = False
+    """It changes no frame of the size that the plan expects."""
+
+    @functools.cached_property
+    def moves(self) -> Host:
+        """For each capture, whether anything changes."""
+        return Host(moves, self.matrices, self.old.values, self.new.values)
+
+    @functools.cached_property
+    def cuts(self) -> Host:
+        """For each capture, whether a part of the old frame is lost."""
+        return Host(_cuts, self.matrices, self.old.values, self.new.values)
+
+    @functools.cached_property
+    def recounts(self) -> Host:
+        """For each capture, whether an object may get another number of pixels."""
+        return Host(lambda mappings, cuts: cuts | ~_keeps_pixels(mappings), self.matrices, self.cuts)
+
+
+def moves(mappings: Array, old: Array, new: Array) -> Array:
+    differs: Array = (np.abs(mappings - np.eye(3)) > _NO_DISTANCE).any(axis=(1, 2)) | (old != new).any(axis=1)
+    return differs
+
+
+def _cuts(mappings: Array, old: Array, new: Array) -> Array:
+    spans, start = mappings[:, :2, :2] * old[:, None, :], mappings[:, :2, 2]
+    low, high = start + np.minimum(spans, 0).sum(axis=2), start + np.maximum(spans, 0).sum(axis=2)
+    is_outside: Array = ((low < -_NO_DISTANCE) | (high > new + _NO_DISTANCE)).any(axis=1)
+    return is_outside
+
+
+def _keeps_pixels(mappings: Array) -> Array:
+    whole = np.round(mappings)
+    is_whole = (np.abs(mappings - whole) <= _NO_DISTANCE).all(axis=(1, 2))
+    keeps: Array = is_whole & (np.abs(whole[:, :2, :2]).sum(axis=2) == 1).all(axis=1)
+    return keeps
+
+
+def in_any(flags: Sequence[Host]) -> Host:
+    """For each capture, whether any of the flags is set."""
+    return flags[0] if len(flags) == 1 else Host(lambda *each: np.any(each, axis=0), *flags)
 
 
 def matrices(linear: npt.ArrayLike, shift: npt.ArrayLike) -> Array:
@@ -111,7 +164,9 @@ def camera_turns(mappings: Array, sizes: Array, cameras: pa.StructArray) -> Arra
         error = np.abs((rows[:, 0] * rows[:, 1]).sum(axis=1)) * sizes.max(axis=1) / 2
         across = rows[:, 0, ::-1] * [-1, 1]
         rows[:, 1] = across * np.sign((across * rows[:, 1]).sum(axis=1, keepdims=True))
-    return np.where((error <= _PINHOLE_TOLERANCE)[:, None, None], rows, np.nan)
+    turns = np.where((error <= _PINHOLE_TOLERANCE)[:, None, None], rows, np.nan)
+    is_upright = (np.abs(mappings[:, [0, 1], [1, 0]]) <= _NO_DISTANCE).all(axis=1)
+    return np.where(is_upright[:, None, None], aligned_turns(mappings) * np.eye(2), turns)
 
 
 def possible(turns: Array) -> Array:

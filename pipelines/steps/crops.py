@@ -12,11 +12,13 @@ from gtpipe.perception.element_type import Array
 from gtpipe.perception.schema import Column
 from gtpipe.pipelines.census import BOX_FIELDS
 from gtpipe.pipelines.flow import Entry, Flow
+from gtpipe.pipelines.geometry.views import group_of, object_groups, views
 from gtpipe.pipelines.geometry.warp import Traits, matrices, scalings
 from gtpipe.pipelines.host import OBJECT, Host, Selection, SourceColumn
-from gtpipe.pipelines.objects import listed_in, object_lists, remove_objects, require_instances
+from gtpipe.pipelines.objects import listed_in, remove_objects, require_instances, usable
+from gtpipe.pipelines.outlines import descendants, hierarchy_of
 from gtpipe.pipelines.records import Lists, object_keys, owners_and_ids
-from gtpipe.pipelines.steps.declaration import MAX_SIDE, between, setting, side, span
+from gtpipe.pipelines.steps.declaration import MAX_SIDE, between, setting, several, side, span
 from gtpipe.pipelines.steps.geometry import ANTIALIAS_HELP, Geometric, Padding, rounded
 
 # As in torchvision, so that the same settings give the same spread of windows.
@@ -84,6 +86,9 @@ class RandomResizedCrop(Sized, name="random_resized_crop"):
     def traits(self) -> Traits:
         return Traits(crops=True, antialias=self.antialias)
 
+    def may_move(self, old: Array) -> bool:
+        return span("area", self.area)[0] < 1 or super().may_move(old)
+
     def mapping(self, old: Array, new: Array, draws: Array) -> Array:
         narrowest, widest = span("ratio", self.ratio)
         areas = between(span("area", self.area), draws[:, 2::2]) * old.prod(axis=1, keepdims=True)
@@ -105,23 +110,39 @@ class CropObjects(Sized, Padding, name="crop_objects"):
     input: str | None = setting("The boxes. By default, the only column of them.", default=None)
     margin: float = setting("Room on each side, as a share of the box's size.", default=0.1, least=0, most=100)
     stretch: bool = setting("Stretch the box to the new size, instead of widening the window.", default=False)
-    alone: bool = setting("Remove the other objects from the lists and the masks.", default=False)
+    alone: bool = setting("Remove all but the object and its descendants from the lists and masks.", default=False)
     antialias: bool = setting(ANTIALIAS_HELP, default=False)
     draw_count: ClassVar[int] = len(BOX_FIELDS)
 
     def traits(self) -> Traits:
         return Traits(crops=True, pads=True, antialias=self.antialias)
 
+    def may_move(self, old: Array) -> bool:
+        return True
+
     def choices(self, flow: Flow) -> Host:
         if OBJECT in flow.entries:
             raise PipelineError(f"There is a column '{OBJECT}' already. Objects can be cropped only once.")
-        boxes = flow.records(flow.pick(self.input, kinds.BOXES2D).name)
+        column = flow.pick(self.input, kinds.BOXES2D)
+        boxes, group = flow.records(column.name), group_of(flow, column)
         flow.selections.append(Host(_row_for_each, boxes))
         flow.put(Entry(Column(OBJECT, kinds.NUMBER_KEY), SourceColumn(OBJECT)))
         own = Host(lambda ids: object_keys(np.arange(len(ids)), ids.to_numpy()), flow.records(OBJECT))
+        if group.doubt:
+            raise PipelineError(group.doubt)
+        left = {flow.column(name).name for name in several(self.leave)}
+        for name in (name for view in views(flow) if view != group.view for name in view.names if name not in left):
+            flow.spoil(
+                name,
+                f"({self.name}) cuts out the boxes of '{column.name}', and '{name}' is not known to be of "
+                "their camera. Leave it out with 'keep'.",
+            )
         if self.alone:
-            require_instances(flow, self.name, "Leave it out with 'keep', or do not set 'alone'.")
-            remove_objects(flow, Host(np.setdiff1d, listed_in(flow, object_lists(flow)), own), 0, self.name)
+            require_instances(flow, group, self.name, "Leave it out with 'keep', or do not set 'alone'.")
+            family = Host(_with_descendants, own, hierarchy_of(flow, group.mask))
+            for each in (each for each in object_groups(flow) if each.view == group.view):
+                others = Host(np.setdiff1d, listed_in(flow, usable(flow, each.lists)), family)
+                remove_objects(flow, others, 0, self.name, among=each)
         return Host(_own_boxes, boxes, own)
 
     def mapping(self, old: Array, new: Array, draws: Array) -> Array:
@@ -129,6 +150,11 @@ class CropObjects(Sized, Padding, name="crop_objects"):
         scales = new / (sizes * (1 + 2 * self.margin))
         scales = scales if self.stretch else scales.min(axis=1, keepdims=True).repeat(2, axis=1)
         return scalings(scales, new / 2 - (corners + sizes / 2) * scales)
+
+
+def _with_descendants(keys: Array, hierarchy: pa.ListArray | None) -> Array:
+    parents, children = descendants(hierarchy)
+    return np.concatenate([keys, children[np.isin(parents, keys)]])
 
 
 def _with_area(lists: pa.ListArray) -> Lists:

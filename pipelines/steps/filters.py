@@ -2,19 +2,20 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from gtpipe._enums import NamedEnum
-from gtpipe.errors import PipelineError
+from gtpipe.errors import DataError, PipelineError
 from gtpipe.perception import kinds
 from gtpipe.perception.element_type import Array
 from gtpipe.perception.kinds import Kind
-from gtpipe.pipelines.census import Census, census, required_listing
+from gtpipe.perception.schema import Column
 from gtpipe.pipelines.flow import Flow
+from gtpipe.pipelines.geometry.views import ObjectGroup, View, object_groups
 from gtpipe.pipelines.host import GROUP, Group, Host, Selection
 from gtpipe.pipelines.objects import (
     label_names,
@@ -22,10 +23,14 @@ from gtpipe.pipelines.objects import (
     listed_in,
     remove_objects,
     require_instances,
+    usable,
     with_labels,
 )
 from gtpipe.pipelines.records import Lists, owners_and_ids, vectors
 from gtpipe.pipelines.steps.declaration import BuiltInStep, setting, several
+from gtpipe.pipelines.verdicts import Verdict, by_margin, by_pixels, evidence
+
+_CHOOSE = "Or set unknown = 'keep' or 'drop' for the objects that cannot be tested."
 
 
 class Pixels(NamedEnum):
@@ -34,81 +39,153 @@ class Pixels(NamedEnum):
     IGNORE = "ignore"
 
 
-def _of_classes(flow: Flow, key: str, typed: str | Sequence[str]) -> Host:
+class Unknown(NamedEnum):
+    KEEP = "keep"
+    DROP = "drop"
+
+
+def _class_names(flow: Flow, key: str, typed: str | Sequence[str]) -> list[str]:
     lists = labelled_lists(flow) or flow.required(kinds.BOXES2D)
-    known = (name for column in lists for name in column.labels.values())
-    return with_labels(flow, lists, label_names(key, several(typed), known))
+    return label_names(key, several(typed), (name for column in lists for name in column.labels.values()))
 
 
 class FilterObjects(BuiltInStep, name="filter_objects"):
-    """Remove the objects that fail any of the tests, from all lists at once.
+    """Remove the objects that fail any of the tests, from all lists at once. Each camera's are tested apart.
 
-    An object passes a test that cannot be made on it, such as that of distance if it has no 3D box. Its pixels
-    are found through the instance mask, so in a capture that lacks one they stay.
+    A capture that lacks what a test needs, such as occlusion after a crop, is refused unless `unknown` is set. A
+    single object that a list lacks, such as one with no 3D box, is kept unless `unknown` is 'drop'. A note counts
+    the objects that could not be tested. An object's pixels are found through the instance mask, so in a capture
+    that lacks one they stay.
     """
 
     classes: str | Sequence[str] | None = setting("Keep only these classes.", default=None)
     exclude: str | Sequence[str] = setting("Remove these classes.", default=())
-    min_pixels: int | None = setting("The fewest pixels in the instance mask.", default=None, least=0)
+    min_pixels: int | None = setting(
+        "The fewest pixels, a parent's children included. With no mask and no count, a box of a smaller area fails.",
+        default=None,
+        least=0,
+    )
     min_width: float = setting("The narrowest 2D box, in pixels.", default=0.0, least=0)
     min_height: float = setting("The lowest 2D box, in pixels.", default=0.0, least=0)
     min_visibility: float | None = setting("The least `percent_visible`, 0 to 1.", default=None, least=0, most=1)
     min_distance: float = setting("The nearest centre of a 3D box, in metres.", default=0.0, least=0)
     max_distance: float | None = setting("The farthest centre of a 3D box, in metres.", default=None, least=0)
+    unknown: Unknown | None = setting("What becomes of an object that cannot be tested.", default=None)
     pixels: Pixels = setting("What their pixels become in both kinds of mask.", default=Pixels.BACKGROUND)
     ignore_value: int = setting("For pixels = 'ignore'.", default=-1, least=-(2**31), most=2**31 - 1)
 
-    def apply(self, flow: Flow) -> None:
-        failures = list(self._failures(flow))
-        if not failures:
+    def __post_init__(self) -> None:
+        given = self.classes, self.min_pixels, self.min_visibility, self.max_distance
+        if all(key is None for key in given) and not (
+            self.exclude or self.min_width or self.min_height or self.min_distance
+        ):
             raise PipelineError("Give a test, such as 'classes' or 'min_pixels'.")
+
+    def apply(self, flow: Flow) -> None:
         fill = {Pixels.KEEP: None, Pixels.BACKGROUND: 0, Pixels.IGNORE: self.ignore_value}[self.pixels]
-        if fill is not None:
-            require_instances(flow, self.name, "Set pixels = 'keep', or drop whole classes with 'remap_labels'.")
-        remove_objects(flow, Host(lambda *keys: np.concatenate(keys), *failures), fill, self.name)
+        groups = object_groups(flow) or [ObjectGroup(View([], None), [], None)]
+        # What the user did not open need not be testable, unless it is all there is.
+        groups = [each for each in groups if not flow.unselected.issuperset(_names(each))] or groups
+        # All are tested before any is changed, since one group may go by another's lists.
+        for group, gone in [(group, self._failures(flow, group)) for group in groups]:
+            if fill is not None and (self.unknown is None or self.classes is not None or self.exclude):
+                remedy = "Set pixels = 'keep', or drop whole classes with 'remap_labels'."
+                require_instances(flow, group, self.name, remedy)
+            remove_objects(flow, gone, fill, self.name, among=group)
 
-    def _failures(self, flow: Flow) -> Iterator[Host]:
-        """The keys of the objects that fail each test."""
-
-        def failing(kind: Kind, fails: Callable[[Lists], Array]) -> Iterator[Host]:
-            for column in flow.required(kind):
-                yield Host(lambda each: each.keys[fails(each)], Host(Lists.of, flow.records(column.name)))
-
+    def _failures(self, flow: Flow, group: ObjectGroup) -> Host:
+        """The keys of the objects to remove."""
+        if group.doubt:
+            raise PipelineError(group.doubt)
+        lists = [column for column in usable(flow, group.lists) if column.kind != kinds.OCCLUSION]
+        everyone, failures = listed_in(flow, lists), []
         if self.classes is not None:
-            yield Host(np.setdiff1d, listed_in(flow, labelled_lists(flow)), _of_classes(flow, "classes", self.classes))
+            wanted = with_labels(flow, lists, _class_names(flow, "classes", self.classes))
+            failures.append(Host(np.setdiff1d, everyone, wanted))
         if self.exclude:
-            yield _of_classes(flow, "exclude", self.exclude)
-        for mask in flow.required(kinds.INSTANCE) if self.min_pixels is not None else ():
-            paintable = with_labels(flow, labelled_lists(flow), mask.labels.values())
-            yield Host(self._too_few_pixels, census(flow, mask, required_listing(flow, mask)), paintable)
+            failures.append(with_labels(flow, lists, _class_names(flow, "exclude", self.exclude)))
+        verdicts = [Host(functools.partial(self._checked, key=key), each) for key, each in self._tests(flow, group)]
+        failed = Host(_union, *failures, *(Host(lambda verdict: verdict.failed, each) for each in verdicts))
+        if not verdicts:
+            return failed
+        untested = Host(_untested, everyone, failed, *verdicts)
+        fate = "dropped" if self.unknown is Unknown.DROP else "kept"
+        flow.count(
+            f"Objects that step {flow.step_number} ({self.name}) could not test, and {fate}", Host(len, untested)
+        )
+        return Host(_union, failed, untested) if self.unknown is Unknown.DROP else failed
+
+    def _tests(self, flow: Flow, group: ObjectGroup) -> Iterator[tuple[str, Host]]:
+        """Each test's key and its Verdict."""
+
+        def lists(kind: Kind) -> list[Column]:
+            if not (columns := evidence(flow, group, kind)):
+                self._refuse_unknown(flow, kind)
+            return columns
+
+        if self.min_pixels:
+            verdict, is_counted = by_pixels(flow, group, self.min_pixels)
+            if not is_counted:
+                self._refuse_unknown(flow, kinds.INSTANCE)
+            yield "min_pixels", verdict
         if self.min_width or self.min_height:
-            yield from failing(kinds.BOXES2D, lambda b: (b["width"] < self.min_width) | (b["height"] < self.min_height))
+            yield "min_width", by_margin(flow, lists(kinds.BOXES2D), self._size_margin)
         if (least := self.min_visibility) is not None:
-            warps = (warp for column in flow.required(kinds.OCCLUSION) for warp in flow.entry(column.name).warps)
-            if any(warp.traits.crops for warp in warps):
-                raise PipelineError("Visibility is unknown after a crop. Move this step before it.")
-            yield from failing(kinds.OCCLUSION, lambda objects: objects["percent_visible"] < least)
+            columns = lists(kinds.OCCLUSION)
+            warps = (warp for column in columns for warp in flow.entry(column.name).warps)
+            if self.unknown is None and any(warp.traits.crops and not warp.is_idle for warp in warps):
+                raise PipelineError(f"Visibility is unknown after a crop. Move this step before it. {_CHOOSE}")
+            yield "min_visibility", by_margin(flow, columns, lambda objects: objects["percent_visible"] - least)
         if self.min_distance or self.max_distance is not None:
-            yield from failing(kinds.BOXES3D, self._is_out_of_reach)
+            key = "min_distance" if self.min_distance else "max_distance"
+            yield key, by_margin(flow, lists(kinds.BOXES3D), self._distance_margin)
 
-    def _too_few_pixels(self, found: Census, paintable: Array) -> Array:
-        """An object of a class that the mask paints has no pixel if the mask does not list it."""
-        if found.stats is None or not self.min_pixels:
-            return paintable[:0]
-        keys = found.objects.keys
-        judged = np.union1d(keys, paintable[~found.objects.is_null[owners_and_ids(paintable)[0]]])
-        return np.setdiff1d(judged, keys[found.stats[:, 0] >= self.min_pixels])
+    def _refuse_unknown(self, flow: Flow, kind: Kind) -> None:
+        if self.unknown is None:
+            try:
+                flow.required(kind)
+            except PipelineError as error:
+                raise PipelineError(f"{error} {_CHOOSE}") from None
+            raise PipelineError(f"It needs {kind}, which the capture lacks. Leave such captures out. {_CHOOSE}")
 
-    def _is_out_of_reach(self, boxes: Lists) -> Array:
+    def _checked(self, verdict: Verdict, key: str) -> Verdict:
+        if verdict.has_nulls and self.unknown is None:
+            raise DataError(
+                f"What '{key}' of {self.name} tests is null for its objects, as after a saved crop. "
+                f"Filter the source instead. {_CHOOSE}"
+            )
+        return verdict
+
+    def _size_margin(self, boxes: Lists) -> Array:
+        margins: Array = np.minimum(boxes["width"] - self.min_width, boxes["height"] - self.min_height)
+        return margins
+
+    def _distance_margin(self, boxes: Lists) -> Array:
         distances = np.linalg.norm(vectors(boxes.items, "translation", 3), axis=1)
         farthest = math.inf if self.max_distance is None else self.max_distance
-        return np.asarray((distances < self.min_distance) | (distances > farthest))
+        margins: Array = np.minimum(distances - self.min_distance, farthest - distances)
+        return margins
+
+
+def _names(group: ObjectGroup) -> list[str]:
+    return [column.name for column in (*group.lists, group.mask) if column]
+
+
+def _union(*keys: Array) -> Array:
+    return np.concatenate([np.empty(0, np.int64), *keys])
+
+
+def _untested(everyone: Array, failed: Array, *verdicts: Verdict) -> Array:
+    """The objects that failed no test, but did not pass all."""
+    passed = functools.reduce(np.intersect1d, (each.passed for each in verdicts))
+    return np.setdiff1d(everyone, _union(failed, passed))
 
 
 class FilterFrames(BuiltInStep, name="filter_frames"):
     """Keep only the captures that pass all the tests. The pictures of the others are never decoded.
 
-    Given `classes` or `objects` and no bound, it asks for at least one object.
+    Given `classes` or `objects` and no bound, it asks for at least one object. A capture whose lists are all null
+    has an unknown number of objects, and passes no bound.
     """
 
     min_objects: int | None = setting("The fewest objects.", default=None, least=0)
@@ -122,10 +199,13 @@ class FilterFrames(BuiltInStep, name="filter_frames"):
         tests = []
         if any(key is not None for key in (self.min_objects, self.max_objects, self.classes, self.objects)):
             named = [flow.pick(self.objects, *kinds.OBJECT_LISTS, key="objects")] if self.objects else []
-            objects = listed_in(flow, named or labelled_lists(flow) or flow.required(kinds.BOXES2D))
+            lists = named or labelled_lists(flow) or flow.required(kinds.BOXES2D)
+            objects = listed_in(flow, lists)
             if self.classes is not None:
-                objects = Host(np.intersect1d, objects, _of_classes(flow, "classes", self.classes))
+                wanted = with_labels(flow, labelled_lists(flow), _class_names(flow, "classes", self.classes))
+                objects = Host(np.intersect1d, objects, wanted)
             tests.append(Host(self._has_objects, objects, GROUP))
+            tests.append(Host(_is_any_valid, *(flow.records(column.name) for column in lists)))
         if self.sensors is not None:
             wanted = pc.utf8_lower(pa.array([name.strip() for name in several(self.sensors)], pa.string()))
             tests.append(Host(lambda sensors: pc.is_in(pc.utf8_lower(sensors), wanted), flow.records("sensor")))
@@ -142,6 +222,10 @@ class FilterFrames(BuiltInStep, name="filter_frames"):
         counts = np.bincount(owners_and_ids(keys)[0], minlength=len(group.captures))
         fewest = self.max_objects is None if self.min_objects is None else self.min_objects
         return np.logical_and(counts >= fewest, counts <= (math.inf if self.max_objects is None else self.max_objects))
+
+
+def _is_any_valid(*columns: pa.Array) -> pa.Array:
+    return functools.reduce(pc.or_, map(pc.is_valid, columns))
 
 
 def _passing(group: Group, *tests: pa.Array | Array) -> Selection:

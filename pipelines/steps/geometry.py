@@ -1,27 +1,43 @@
 """Steps that move the frame. Each decides a size and a mapping; `pipelines.geometry` moves the columns."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
 import numpy as np
 
 from gtpipe.errors import DataError, PipelineError
-from gtpipe.perception import kinds
 from gtpipe.perception.element_type import Array
 from gtpipe.pipelines.flow import Flow, Size
-from gtpipe.pipelines.geometry.rules import follow
-from gtpipe.pipelines.geometry.warp import Traits, Warp, aligned_turns, camera_turns, matrices, scalings
+from gtpipe.pipelines.geometry.follow import follow
+from gtpipe.pipelines.geometry.views import View, frame_of, views
+from gtpipe.pipelines.geometry.warp import (
+    NO_PINHOLE,
+    Traits,
+    Warp,
+    aligned_turns,
+    camera_turns,
+    matrices,
+    moves,
+    scalings,
+)
 from gtpipe.pipelines.host import Host
 from gtpipe.pipelines.steps.declaration import MAX_SIDE, BuiltInStep, setting, several, side
 
 ANTIALIAS_HELP = "Average colour over all the pixels that shrink into one."
+_EXTREME_DRAWS = 0.0, np.nextafter(1.0, 0.0)
+# A step that changes neither of these frames changes none.
+_ODD_SIZES = np.array([[1.0, 1.0], [10007.0, 20011.0]])
 
 
 class Geometric(BuiltInStep):
     """A step that maps pixel coordinates. Sizes are arrays of (width, height), a row for each capture."""
 
-    leave: str | Sequence[str] = setting("Columns to leave as they are.", default=())
+    leave: str | Sequence[str] = setting(
+        "Columns to leave as they are: tensors, files, a second image, or all of a second camera's. "
+        "A label that is left cannot be used or kept.",
+        default=(),
+    )
     draw_count: ClassVar[int] = 0
 
     @abstractmethod
@@ -42,12 +58,54 @@ class Geometric(BuiltInStep):
     def padding(self) -> tuple[float, ...]:
         return ()
 
+    def may_move(self, old: Array) -> bool:
+        """Whether any draw changes a frame of one of these sizes."""
+        try:
+            new = self._checked_size(old)
+            ends = (self.mapping(old, new, np.full((len(old), self.draw_count), draw)) for draw in _EXTREME_DRAWS)
+            return any(moves(np.broadcast_to(each, (len(old), 3, 3)), old, new).any() for each in ends)
+        except DataError:
+            return True
+
+    def prepare(self, flow: Flow) -> None:
+        """Whatever else the step does, before it moves the columns."""
+
     def apply(self, flow: Flow) -> None:
-        old, traits = flow.frame_size(), self.traits()
-        known = np.array([[old.width, old.height]], float)
+        left = {flow.column(name).name for name in several(self.leave)}
+        fill = self.padding()
+        if not self.may_move(_ODD_SIZES):
+            return
+        self.prepare(flow)
+        draws, all_views = self.choices(flow), views(flow)
+        if len(all_views) < 2:
+            size = flow.frame_size()
+            warps = [(view, self._warp(flow, view, size, draws, fill)) for view in all_views]
+            warps = [(view, warp) for view, warp in warps if not left.issuperset(view.names)]
+        else:
+            warps = list(self._warps_of_several(flow, all_views, left, draws, fill))
+        follow(flow, warps, {name for view in all_views for name in view.names}, self.name, left)
+        flow.size = warps[0][1].new if len(all_views) == len(warps) == 1 else None
+
+    def _warps_of_several(
+        self, flow: Flow, all_views: Sequence[View], left: set[str], draws: Host, fill: tuple[float, ...]
+    ) -> Iterator[tuple[View, Warp]]:
+        """Each camera's frame has its own size. One that does not suit the step is an error only if it is used."""
+        for view in all_views:
+            sound = [name for name in view.names if not (name in left or flow.entries[name].fault)]
+            if all(map(flow.lacks, sorted(sound, key=lambda name: name != view.camera))):
+                continue
+            try:
+                yield view, self._warp(flow, view, frame_of(flow, view), draws, fill)
+            except PipelineError as error:
+                for name in sound:
+                    flow.spoil(name, f"({self.name}) cannot move '{name}'. {error}")
+
+    def _warp(self, flow: Flow, view: View, old: Size, draws: Host, fill: tuple[float, ...]) -> Warp:
+        known, traits = np.array([[old.width, old.height]], float), self.traits()
+        is_known = not np.isnan(known).any()
         try:
             planned = self._checked_size(known)
-            if not np.isnan(known).any():
+            if is_known:
                 self.mapping(known, planned, np.full((1, self.draw_count), 0.5))
         except DataError as error:
             raise PipelineError(str(error)) from None
@@ -55,22 +113,27 @@ class Geometric(BuiltInStep):
         new = Size(width, height, Host(self._checked_size, old.values))
         mappings = Host(
             lambda old, new, draws: np.broadcast_to(self.mapping(old, new, draws), (len(old), 3, 3)),
-            *(old.values, new.values, self.choices(flow)),
+            *(old.values, new.values, draws),
         )
-        cameras = [column.name for column in flow.of_kind(kinds.CAMERA) if not flow.entries[column.name].fault]
         if traits.is_aligned:
-            turns = Host(aligned_turns, mappings)
-        elif cameras and not traits.shears:
-            turns = Host(camera_turns, mappings, new.values, flow.records(cameras[0]))
-        else:
+            no_turns, turns = None, Host(aligned_turns, mappings)
+        elif no_turns := NO_PINHOLE if traits.shears else _why_no_camera(flow, view):
             turns = Host(lambda mappings: np.full((len(mappings), 2, 2), np.nan), mappings)
-        follow(flow, Warp(old, new, mappings, turns, traits, self.padding()), self.name, several(self.leave))
+        else:
+            turns = Host(camera_turns, mappings, new.values, flow.records(view.camera or ""))
+        return Warp(old, new, mappings, turns, traits, fill, no_turns, is_known and not self.may_move(known))
 
     def _checked_size(self, old: Array) -> Array:
         new = np.broadcast_to(self.size(old), old.shape).astype(float)
         if (new > MAX_SIDE).any():
             raise DataError(f"The new frame would have a side of {np.nanmax(new):,.0f}, and the limit is {MAX_SIDE:,}.")
         return new
+
+
+def _why_no_camera(flow: Flow, view: View) -> str | None:
+    if view.camera in flow.entries and not flow.entries[view.camera].fault and not flow.lacks(view.camera):
+        return None
+    return view.doubt or "It can be turned only with its camera, and there is none. Leave it out with 'keep'."
 
 
 class Padding(Geometric):

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,8 @@ from gtpipe.errors import DataError, PipelineError
 from gtpipe.perception import kinds
 from gtpipe.perception.element_type import Array
 from gtpipe.perception.schema import Column
-from gtpipe.pipelines.flow import Entry, Flow
+from gtpipe.perception.templates import PAIRS, joint_names
+from gtpipe.pipelines.flow import Entry, Flow, match_name
 from gtpipe.pipelines.host import Host
 from gtpipe.pipelines.records import Lists, object_keys
 from gtpipe.pipelines.steps.declaration import OUTPUT_HELP, BuiltInStep, setting, side
@@ -40,6 +41,34 @@ def _letters(name: object) -> str:
     return re.sub(r"[\W_]", "", str(name)).casefold()
 
 
+def declare_pairs(flow: Flow, pairs: Sequence[Sequence[str | int]]) -> None:
+    """Note which joints swap in a mirror, in the template of each column that has them. Exports read it there."""
+    columns, unused = flow.of_kind(kinds.KEYPOINTS), list(pairs)
+    for column in columns:
+        names, template = joint_names(column), column.details.get("template", {})
+        found = [(pair, [_joint_called(joint, names) for joint in pair]) for pair in pairs]
+        own = [joints for _, joints in found if None not in joints]
+        unused = [pair for pair, joints in found if None in joints and pair in unused]
+        if own or not pairs:
+            paired = {joint for joints in own for joint in joints}
+            template = {**template, PAIRS: [*filter(paired.isdisjoint, template.get(PAIRS, ())), *own]}
+            flow.redeclare(column.name, details={**column.details, "template": template})
+    if columns and unused:
+        known = ", ".join(dict.fromkeys(name for column in columns for name in joint_names(column).values()))
+        hint = f"The joints are {known:.300}." if known else "They have no names, so give their indices."
+        raise PipelineError(f"'pairs' has {list(unused[0])}, but no keypoints have both of these joints. {hint}")
+
+
+def _joint_called(joint: str | int, names: Mapping[int, str]) -> str | int | None:
+    """Its name, or its index where no name is its own."""
+    known = list(names.values())
+    if isinstance(joint, str):
+        return match_name(joint, known)
+    if joint not in names:
+        return None if names or joint < 0 else joint
+    return names[joint] if known.count(names[joint]) == 1 else joint
+
+
 class CocoKeypoints(BuiltInStep, name="coco_keypoints"):
     """Give keypoints COCO's 17 joints, order and skeleton. They are found by name, so Unity's `neck` goes."""
 
@@ -52,14 +81,15 @@ class CocoKeypoints(BuiltInStep, name="coco_keypoints"):
         if missing := [name for name in COCO_JOINTS if _letters(name) not in by_name]:
             raise PipelineError(f"'{column.name}' has no joint named {', '.join(missing)}. Use Unity's Coco template.")
         joints = [by_name[_letters(name)] for name in COCO_JOINTS]
-        template = column.details["template"] | {
+        template = {key: value for key, value in column.details["template"].items() if key != PAIRS} | {
             "templateName": "COCO 17",
             "keypoints": [joint | {"label": COCO_JOINTS[at], "index": at} for at, joint in enumerate(joints)],
             "skeleton": [{"joint1": one, "joint2": other, "color": [255] * 4} for one, other in _COCO_BONES],
         }
         name = flow.output_name(self.output, column.name)
         value = Host(functools.partial(_reordered, indices=[j["index"] for j in joints]), flow.records(column.name))
-        flow.put(Entry(dataclasses.replace(column, name=name, details={**column.details, "template": template}), value))
+        result = dataclasses.replace(column, name=name, details={**column.details, "template": template})
+        flow.put(Entry(result if name == column.name else dataclasses.replace(result, derived_from=column.name), value))
 
 
 def _reordered(lists: pa.ListArray, indices: Sequence[int]) -> pa.ListArray:
@@ -90,17 +120,27 @@ class KeypointHeatmaps(BuiltInStep, name="keypoint_heatmaps"):
     hidden: bool = setting("Also mark the joints that are in the frame but hidden.", default=True)
 
     def apply(self, flow: Flow) -> None:
-        column, size = flow.pick(self.input, kinds.KEYPOINTS), flow.frame_size()
+        column = flow.pick(self.input, kinds.KEYPOINTS)
+        size = flow.frame_size(column)
         count = 1 + max(joint["index"] for joint in _joints(column))
         places = Host(functools.partial(self._places, count=count), flow.records(column.name))
+        is_unknown = flow.lacks(column.name)
         bells = []
         for axis, length in enumerate((size.width, size.height)):
             centres = Host(functools.partial(self._centres, axis=axis), size.values, places)
-            at = Term.fed(flow, Host(lambda each, axis=axis: each[..., axis], places), [None, count])
+            along = Host(lambda each, axis=axis: None if is_unknown else each[..., axis], places)
+            at = Term.fed(flow, along, [None, count])
             offsets = Term.fed(flow, centres, [length and -(-length // self.stride)]) - at.op("unsqueeze", [2])
             bells.append((offsets * offsets * (-0.5 / self.sigma**2)).op("exp").op("unsqueeze", [2 + axis]))
         name = flow.output_name(self.output, "")
-        result = Column(name, kinds.TENSOR, dims=kinds.CHANNELS_FIRST, objects=column.name)
+        result = Column(
+            name,
+            kinds.TENSOR,
+            dims=kinds.CHANNELS_FIRST,
+            objects=column.name,
+            camera=column.camera,
+            derived_from=column.name,
+        )
         (bells[0] * bells[1]).op("reduce_max", [0], False).put(result, None)
 
     def _centres(self, sizes: Array, places: Array, axis: int) -> Array:

@@ -15,6 +15,7 @@ from gtpipe.pipelines.census import required_listing
 from gtpipe.pipelines.flow import Flow
 from gtpipe.pipelines.host import Host
 from gtpipe.pipelines.lookup import look_up
+from gtpipe.pipelines.objects import boxes_of
 from gtpipe.pipelines.records import Lists
 from gtpipe.pipelines.steps.declaration import BuiltInStep, setting
 from gtpipe.pipelines.terms import Term, per_channel
@@ -50,7 +51,9 @@ class SemanticFromInstance(BuiltInStep, name="semantic_from_instance"):
         ids = Term.of(flow, mask, DataType.INT)
         classes = look_up(ids, Host(pairs, flow.roster(listed.name)), ids.where(ids <= 0, _UNKNOWN))
         labels = {number + shift: name for number, name in listed.labels.items()}
-        column = Column.of_kind(flow.output_name(self.output, ""), kinds.SEMANTIC, labels=labels)
+        links = {"camera": mask.camera, "mask": mask.name if len(flow.of_kind(kinds.INSTANCE)) > 1 else None}
+        name = flow.output_name(self.output, "")
+        column = Column.of_kind(name, kinds.SEMANTIC, labels=labels, label_table=listed.label_table, **links)
         classes.put(column, flow.entry(mask.name).size)
 
 
@@ -75,7 +78,15 @@ class OneHot(BuiltInStep, name="one_hot"):
         if not (mask.labels or self.count):
             raise PipelineError(f"'{mask.name}' has no table of labels, so set 'count'.")
         planes = Term.of(flow, mask, DataType.INT).equals(per_channel(*range(self.count or needed)))
-        column = Column(flow.output_name(self.output, ""), kinds.MAP, dims=kinds.CHANNELS_FIRST, labels=mask.labels)
+        column = Column(
+            flow.output_name(self.output, ""),
+            kinds.MAP,
+            dims=kinds.CHANNELS_FIRST,
+            labels=mask.labels,
+            label_table=mask.label_table,
+            camera=mask.camera,
+            derived_from=mask.name,
+        )
         planes.put(column, flow.entry(mask.name).size, ElementType.BYTE)
 
 
@@ -95,14 +106,17 @@ class InstanceMasks(BuiltInStep, name="instance_masks"):
         mask = flow.pick(self.input, kinds.INSTANCE)
         if self.objects is not None:
             listed = flow.pick(self.objects, *kinds.OBJECT_LISTS, key="objects").name
-        elif flow.of_kind(kinds.BOXES2D):
-            listed = flow.pick(None, kinds.BOXES2D, key="objects").name
+        elif boxes := boxes_of(flow, mask, "objects"):
+            listed = boxes.name
         else:
             listed = required_listing(flow, mask)
         objects = Host(Lists.of, flow.records(listed))
-        wanted = Term.fed(flow, Host(self._ids, objects), [self.count], DataType.INT).op("unsqueeze", [1, 2])
+        ids = Host(lambda: None) if flow.lacks(listed) else Host(self._ids, objects)
+        wanted = Term.fed(flow, ids, [self.count], DataType.INT).op("unsqueeze", [1, 2])
         name = flow.output_name(self.output, "")
-        column = Column(name, kinds.TENSOR, dims=kinds.CHANNELS_FIRST, objects=listed)
+        column = Column(
+            name, kinds.TENSOR, dims=kinds.CHANNELS_FIRST, objects=listed, camera=mask.camera, derived_from=mask.name
+        )
         Term.of(flow, mask, DataType.INT).equals(wanted).put(column, None, ElementType.BYTE)
         if self.count is None:
             entry = flow.entry(name)

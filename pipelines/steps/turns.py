@@ -1,16 +1,19 @@
 """Steps that mirror or turn the frame."""
 
-from collections.abc import Sequence
-from typing import ClassVar
+from collections.abc import Mapping, Sequence
+from typing import Annotated, ClassVar
 
 import numpy as np
 import numpy.typing as npt
 
 from gtpipe._enums import NamedEnum
+from gtpipe.errors import PipelineError
 from gtpipe.perception.element_type import Array
+from gtpipe.pipelines.flow import Flow
 from gtpipe.pipelines.geometry.warp import Traits, about_centres, matrices
-from gtpipe.pipelines.steps.declaration import between, setting, side, span
+from gtpipe.pipelines.steps.declaration import TableOf, between, setting, side, span
 from gtpipe.pipelines.steps.geometry import Geometric, Padding
+from gtpipe.pipelines.steps.keypoints import declare_pairs
 
 
 class Direction(NamedEnum):
@@ -21,14 +24,34 @@ class Direction(NamedEnum):
 class Flip(Geometric, name="flip"):
     """Mirror the frame, and the scene with it.
 
-    Left and right joints swap by name. Normals, points, 3D boxes, the principal point and the camera's pose are
-    mirrored, and rotations stay proper: each object is also mirrored about its own x axis.
+    Left and right joints swap by name; where the names do not tell, the flip is refused until it has `pairs`.
+    Normals, points, 3D boxes, the principal point and the camera's pose are mirrored, and rotations stay proper:
+    each object is also mirrored about its own x axis. It is then no pose of its model, so BOP refuses it.
     """
 
     direction: Direction = setting("Left to right, or top to bottom.", default=Direction.HORIZONTAL)
+    pairs: Sequence[Sequence[str]] | Sequence[Sequence[int]] | Annotated[Mapping[str, str], TableOf(str)] | None = (
+        setting(
+            "Joints that swap, besides those whose names show it, as [['port', 'starboard']] or by index. "
+            "With [], no others do.",
+            default=None,
+        )
+    )
+
+    def __post_init__(self) -> None:
+        joints = [joint for pair in self._pairs() for joint in pair]
+        if any(len(pair) != 2 for pair in self._pairs()) or len(set(joints)) < len(joints):
+            raise PipelineError("Each of 'pairs' must be two joints, and no joint may be named twice.")
+
+    def _pairs(self) -> Sequence[Sequence[str | int]]:
+        return list(self.pairs.items()) if isinstance(self.pairs, Mapping) else self.pairs or ()
 
     def traits(self) -> Traits:
-        return Traits(whole_pixels=True, mirrors=True)
+        return Traits(whole_pixels=True, mirrors=True, always_mirrors=True)
+
+    def prepare(self, flow: Flow) -> None:
+        if self.pairs is not None:
+            declare_pairs(flow, self._pairs())
 
     def mapping(self, old: Array, new: Array, draws: Array) -> Array:
         return about_centres(np.diag([-1, 1] if self.direction is Direction.HORIZONTAL else [1, -1]), old, new)
@@ -39,6 +62,9 @@ class RandomFlip(Flip, name="random_flip"):
 
     probability: float = setting("That a capture is mirrored.", default=0.5, least=0, most=1)
     draw_count: ClassVar[int] = 1
+
+    def traits(self) -> Traits:
+        return Traits(whole_pixels=True, mirrors=True, always_mirrors=self.probability == 1)
 
     def mapping(self, old: Array, new: Array, draws: Array) -> Array:
         return np.where(draws[..., None] < self.probability, super().mapping(old, new, draws), np.eye(3))

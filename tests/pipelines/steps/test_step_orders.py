@@ -123,11 +123,8 @@ def test_custom_files_stay_through_a_geometric_step(sample, tmp_path):
 
 @pytest.mark.filterwarnings("ignore::gtpipe.GtpipeWarning")
 @pytest.mark.parametrize("first", [[], [step("drop", input="camera")]])
-def test_legacy_captures_without_an_image_are_given_a_remedy_that_works(real_data, first):
-    people = real_data / "legacy-people"
-    with pytest.raises(DataError, match="'filter_frames' step that has the key has = 'rgb'"):
-        run(people, *first, step("flip"), columns="boxes2d")
-    assert len(run(people, step("filter_frames", has="rgb"), *first, step("flip"), columns="boxes2d")) == 4
+def test_legacy_captures_without_an_image_are_passed_over(real_data, first):
+    assert len(run(real_data / "legacy-people", *first, step("flip"), columns="boxes2d")) == 4
 
 
 @pytest.mark.filterwarnings("ignore::gtpipe.GtpipeWarning")
