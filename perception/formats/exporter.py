@@ -1,10 +1,11 @@
 """What an export format has to say. Threads, skipping, resuming and the commit are `ExportSink`'s."""
 
+import functools
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import pyarrow as pa
 import xxhash
@@ -14,6 +15,7 @@ from gtpipe.perception.captures import Skipped
 from gtpipe.perception.dataset import Row
 from gtpipe.perception.formats.exporting.options import ExportOptions
 from gtpipe.perception.schema import Schema
+from gtpipe.perception.splits import SPLIT, splits_of
 
 # What some system refuses in a name, or takes for more than a name.
 _UNSAFE = re.compile(
@@ -42,9 +44,36 @@ class Export:
     is_part: bool = False
     """Whether these are the rows of one split."""
 
+    def folder_of(self, split: str) -> str:
+        return self.name_of(SPLIT, split)
+
+    def name_of(self, column: str, value: str) -> str:
+        """A run, a sensor or a split as a part of a path. It differs from the others in more than case."""
+        if value != value.casefold() and sum(each.casefold() == value.casefold() for each in self._values[column]) > 1:
+            return f"{name_part(value)}-{short_hash(value)}"
+        return name_part(value)
+
+    @functools.cached_property
+    def _values(self) -> dict[str, set[str]]:
+        values: dict[str, set[str]] = {"run": set(), "sensor": set(), SPLIT: set()}
+        for keys in self.keys():
+            for column, seen in values.items():
+                seen.update((splits_of(keys) if column == SPLIT else keys[column]).unique().to_pylist())
+        return values
+
 
 class Unusable(DataError):
     """A sound capture that lacks what the format needs. It is skipped, unless the run is strict."""
+
+
+class IncompleteLabels(Unusable):
+    """A capture with an object that cannot be written, and that a trainer would take for background."""
+
+    START = "its object"
+
+    @classmethod
+    def of(cls, instance_id: int | None, label: str | None, fault: str) -> Self:
+        return cls(f"{cls.START} {instance_id} ('{label}') {fault}")
 
 
 class Piece(NamedTuple):
@@ -105,3 +134,8 @@ def name_part(text: str) -> str:
         return text
     readable = re.sub(r"[^A-Za-z0-9]+", "_", text)[: _MAX_PART_BYTES // 2]
     return f"{readable}-{xxhash.xxh3_64_hexdigest(text.encode(errors='surrogatepass'))}"
+
+
+def short_hash(*texts: str) -> str:
+    """Eight characters that tell apart what a file name cannot show."""
+    return xxhash.xxh3_64_hexdigest("\0".join(texts).encode(errors="surrogatepass"))[:8]

@@ -10,6 +10,11 @@ import pyarrow as pa
 from gtpipe.perception.packed_ints import PackedInts
 
 
+def image_id(row: int, part: int | None = None) -> int:
+    """COCO's id for a row of the source, or for the part of it that a step such as `crop_objects` gave that key."""
+    return row + 1 + (0 if part is None else part % 2**31 << 32)
+
+
 class Numbering:
     """The distinct values of some key columns, counted in their order. The first two are `run` and `sequence`."""
 

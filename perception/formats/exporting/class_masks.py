@@ -1,43 +1,59 @@
 """Each pixel's class: from a semantic mask, or else from an instance mask and its objects' labels."""
 
-from collections.abc import Mapping
-from typing import Any
-
-import numpy as np
+import functools
+from collections.abc import Mapping, Sequence
 
 from gtpipe.perception import kinds
-from gtpipe.perception.classes import Classes
 from gtpipe.perception.element_type import Array
 from gtpipe.perception.formats.colors import IGNORED
 from gtpipe.perception.formats.exporting.columns import Columns
 from gtpipe.perception.formats.exporting.frame import Frame
-from gtpipe.perception.id_maps import looked_up
+from gtpipe.perception.formats.exporting.instance_masks import InstanceMasks
+from gtpipe.perception.formats.exporting.labelers import JoinedClasses, Labelers
+from gtpipe.perception.formats.exporting.sightings import label_of
+from gtpipe.perception.id_maps import laid_over, relabelled
+from gtpipe.perception.schema import Column
 
 
-def relabelled(ids: Array, table: Mapping[int, int], otherwise: int, dtype: Any = np.int32) -> Array:
-    """The background stays 0, unless the table has it."""
-    return looked_up(
-        ids, lambda distinct: np.array([table.get(id_, otherwise if id_ else 0) for id_ in distinct.tolist()], dtype)
-    )
+def class_map(frame: Frame, masks: Sequence[Column], numbers: Mapping[str, int]) -> Array:
+    """Semantic masks as one map of these numbers. The background is 0, and a pixel of no known class is IGNORED."""
+
+    def numbered(mask: Column) -> Array:
+        table = {id_: numbers[name] for id_, name in mask.labels.items() if id_ > 0 and name in numbers}
+        return relabelled(frame.ids(mask), table, IGNORED)
+
+    return functools.reduce(laid_over, map(numbered, masks))
 
 
 class ClassMasks:
     """Classes count from 1. The background is 0, and a pixel of no known class is IGNORED."""
 
     def __init__(self, columns: Columns) -> None:
-        self.column = columns.best(kinds.SEMANTIC, kinds.INSTANCE)
-        self._listing = None
-        if self.column and self.column.kind == kinds.INSTANCE:
-            self._listing = columns.objects_of(self.column) or columns.one(kinds.BOXES2D)
-            self.column = self._listing and self.column
-        self.classes = Classes(self._listing or self.column, 1) if self.column else None
+        wanted = columns.preferred(kinds.SEMANTIC, kinds.INSTANCE)
+        semantic = columns.together(kinds.SEMANTIC) if kinds.SEMANTIC in wanted else []
+        each_run_has_one = semantic and not any(
+            lacks.issuperset(mask.name for mask in semantic) for lacks in columns.lacking.values()
+        )
+        self._masks, lists = None, list[Column]()
+        if kinds.INSTANCE in wanted and not each_run_has_one:
+            self._masks = InstanceMasks(columns, (), are_written=True)
+            lists += self._masks.listings or (columns.together(kinds.BOXES2D) if self._masks.columns else ())
+        self._labelers = Labelers(columns, [semantic, lists])
+        if not self._labelers.columns:
+            columns.refuse_stale(*wanted)
+        self.classes = JoinedClasses(self._labelers.columns, 1, background=True) if self._labelers.columns else None
 
     def of(self, frame: Frame) -> Array | None:
-        if not (self.column and self.classes and frame.has(self.column)):
+        """None unless the capture has all the masks that its run's classes come from."""
+        own = self._labelers.of(frame)
+        if not (self.classes and own and all(map(frame.has, own))):
             return None
-        if self._listing is None:
-            table = {id_: self.classes.numbers[name] for id_, name in self.column.labels.items()}
-        else:
-            objects = frame[self._listing] or ()
-            table = {each["instance_id"]: self.classes.number_of(each, self._listing) or IGNORED for each in objects}
-        return relabelled(frame.ids(self.column), table, IGNORED)
+        numbers = self.classes.numbers
+        if own[0].kind == kinds.SEMANTIC:
+            return class_map(frame, own, numbers)
+        assert self._masks
+        if not (all(map(frame.has, self._masks.of_run(frame))) and (pixels := self._masks.of(frame))):
+            return None
+        labels = {each["instance_id"]: label_of(each, column) for column in own for each in frame[column]}
+        table = {id_: numbers[label] for id_, label in labels.items() if id_ and label and label in numbers}
+        return relabelled(pixels.ids, table, IGNORED)

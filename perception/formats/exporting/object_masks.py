@@ -4,12 +4,12 @@ A deflate stream can be put together from pieces that end in a full flush, so th
 """
 
 import functools
-import struct
 import zlib
 
 import numpy as np
 
 from gtpipe.perception.element_type import Array
+from gtpipe.perception.formats.exporting.png_files import GREY, png_file
 from gtpipe.perception.formats.exporting.run_lengths import Region
 
 _ADLER_MODULUS = 65521
@@ -25,8 +25,7 @@ def object_mask(ids: Array, instance_id: int, region: Region | None) -> bytes:
     before, after = y * line, (len(ids) - y - height) * line
     checksum = _after_zeros(zlib.adler32(rows.data, _after_zeros(1, before)), after)
     stream = [_ZLIB_START, _zeros(before), _piece(rows.tobytes()), _zeros(after), _LAST_BLOCK, checksum.to_bytes(4)]
-    chunks = b"IHDR" + struct.pack(">IIB4x", *ids.shape[::-1], 8), b"".join([b"IDAT", *stream]), b"IEND"
-    return b"\x89PNG\r\n\x1a\n" + b"".join((len(c) - 4).to_bytes(4) + c + zlib.crc32(c).to_bytes(4) for c in chunks)
+    return png_file(len(ids), ids.shape[1], GREY, b"".join(stream))
 
 
 def _piece(content: bytes) -> bytes:

@@ -1,101 +1,157 @@
-"""A capture's objects, gathered from its lists and its mask, with the classes of the format."""
+"""A capture's objects, from whichever labels it has, with the classes of the format."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Container, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from gtpipe.perception import kinds
-from gtpipe.perception.classes import Classes
-from gtpipe.perception.formats.exporter import Unusable
-from gtpipe.perception.formats.exporting.columns import Columns
-from gtpipe.perception.formats.exporting.frame import Frame
-from gtpipe.perception.formats.exporting.run_lengths import Region, measure
+from gtpipe.perception.formats.exporter import IncompleteLabels, Unusable
+from gtpipe.perception.formats.exporting.boxes import Box, around_joints
+from gtpipe.perception.formats.exporting.class_masks import class_map
+from gtpipe.perception.formats.exporting.columns import Columns, classes_of
+from gtpipe.perception.formats.exporting.components import components
+from gtpipe.perception.formats.exporting.frame import UNBOXED, UNCLASSED, UNSEEN, Frame
+from gtpipe.perception.formats.exporting.instance_masks import InstanceMasks, Pixels
+from gtpipe.perception.formats.exporting.labelers import JoinedClasses, Labelers
+from gtpipe.perception.formats.exporting.run_lengths import Region
+from gtpipe.perception.formats.exporting.sightings import Sighting, label_of, sightings
+from gtpipe.perception.kinds import Kind
 from gtpipe.perception.schema import Column
 
-Box = tuple[float, float, float, float]
-"""x, y, width and height."""
-
-UNCLASSED = "Objects left out, since the chosen labels have no class for them"
-UNSEEN = "Objects left out, since nothing of them is in the picture"
-_UNBOXED = "Objects of the mask left out, since they have no box (the 'boxes_from_mask' step makes boxes)"
+_NO_LABELS = "it has no labels, which is not the same as showing no object"
+_STAND_INS = {kinds.KEYPOINTS: "keypoints", kinds.SEMANTIC: "a semantic mask"}
+# A box that is narrower than this may hold no pixel's centre, as after a resize.
+_SURE_TO_HAVE_A_PIXEL = 2
 
 
-@dataclass(slots=True)
-class Thing:
-    instance_id: int
+class Thing(NamedTuple):
+    instance_id: int | None
+    """None for a region of a semantic mask."""
+    label: str
     number: int
     """Of its class."""
     box: Box
-    region: Region | None
-    """None where the mask is not looked at, or does not list the object."""
+    mask_id: int
+    """Its id in the capture's `Pixels`."""
+
+
+class Found(NamedTuple):
+    things: list[Thing]
+    pixels: Pixels | None
+
+    def regions(self) -> dict[int, Region]:
+        """By `mask_id`, for the things that have a pixel."""
+        return self.pixels.regions({each.mask_id for each in self.things}) if self.pixels else {}
+
+    def lack_a_mask(self, painted: Container[int]) -> list[Thing]:
+        """The things that should have pixels, and whose `mask_id` is not among the `painted`."""
+        unpainted = (each for each in self.things if each.mask_id not in painted)
+        return [each for each in unpainted if not self.pixels or min(each.box[2:]) >= _SURE_TO_HAVE_A_PIXEL]
+
+    def masked(self, frame: Frame, painted: Container[int], remedy: str = "") -> list[Thing]:
+        """The things, for a format in which each needs a mask. Raises if one lacks it."""
+        for each in self.lack_a_mask(painted):
+            raise IncompleteLabels.of(each.instance_id, each.label, f"has a box but no mask{remedy}")
+        kept = [each for each in self.things if each.mask_id in painted]
+        frame.losses["Objects left out, since they are too thin to have a pixel"] += len(self.things) - len(kept)
+        return kept
 
 
 class Things:
-    """The objects that have a 2D box; or, with no box labeler, those that the mask shows."""
+    """A run's objects are those of its box labelers, or else of its instance mask, or else of a kind in `stand_ins`."""
 
-    def __init__(self, columns: Columns, first_class: int, *, with_masks: bool) -> None:
-        self._boxes = columns.one(kinds.BOXES2D)
-        self._with_masks = with_masks
-        # A capture without the picked boxes belongs to another labeler, whose classes the mask would bring in.
-        self._mask_stands_in = not columns.are_rivals(kinds.BOXES2D)
-        is_spare = self._mask_stands_in and len(columns.candidates(kinds.INSTANCE)) == 1
-        self.mask = columns.one(kinds.INSTANCE) if with_masks or is_spare or not self._boxes else None
-        self._listing = columns.objects_of(self.mask)
-        if not (main := self._boxes or self._listing):
-            raise columns.lack("2D boxes, or an instance mask and its list of objects")
-        self.classes = Classes(main, first_class)
+    def __init__(
+        self,
+        columns: Columns,
+        first_class: int,
+        stand_ins: Sequence[Kind],
+        *,
+        with_masks: bool,
+        background: bool = False,
+    ) -> None:
+        only_semantic = kinds.SEMANTIC in stand_ins and columns.has_pick(kinds.SEMANTIC)
+        self._boxes = columns.use_all([] if only_semantic else columns.together(kinds.BOXES2D))
+        self.masks = InstanceMasks(columns, self._boxes, are_written=with_masks or not self._boxes)
+        if only_semantic:
+            choices = [columns.candidates(kinds.SEMANTIC)]
+        elif columns.has_pick(kinds.BOXES2D):
+            choices = [list(self._boxes)]
+        else:
+            choices = [list(self._boxes), list(self.masks.listings), *map(columns.candidates, stand_ins)]
+        self._labelers = Labelers(columns, choices)
+        if not self._labelers.columns:
+            columns.refuse_stale(kinds.BOXES2D, kinds.INSTANCE, *stand_ins)
+            needs = "2D boxes", "an instance mask and its list", *(_STAND_INS[kind] for kind in stand_ins)
+            raise columns.lack(", or ".join(needs))
+        taken = {column.kind for column in self._labelers.columns}
+        for kind in taken.intersection(stand_ins):
+            columns.together(kind)  # raises if there is a choice
+        self.has_masks = bool(self.masks.columns) or kinds.SEMANTIC in taken
+        self._keypoints = columns.consult(kinds.KEYPOINTS) if self._boxes else []
+        self.classes = JoinedClasses(self._labelers.columns, first_class, background=background)
 
-    def of(self, frame: Frame) -> list[Thing]:
-        """Boxes are cut off at the picture's edges. Call it after the picture is added."""
-        has_boxes = frame.has(self._boxes)
-        if not has_boxes and not (self._mask_stands_in and frame.has(self.mask) and frame.has(self._listing)):
-            raise Unusable("it has no labels, which is not the same as showing no object")
-        column = self._boxes if has_boxes else self._listing
-        assert column
-        records = frame[column]
-        regions: dict[int, Region] = {}
-        if self.mask and frame.has(self.mask) and (self._with_masks or not has_boxes):
-            listed = ids_in(frame, self._listing if frame.has(self._listing) else column)
-            regions = measure(frame.ids(self.mask), listed)
-            own = {record["instance_id"] for record in records}
-            frame.losses[_UNBOXED] += sum(region.area > 0 for id_, region in regions.items() if id_ not in own)
-        return list(self._things(frame, column, records, regions))
+    def of(self, frame: Frame) -> Found:
+        """Boxes are cut off at the picture's edges. Call it after the picture is added.
 
-    def _things(
-        self, frame: Frame, column: Column, records: Sequence[Mapping[str, Any]], regions: Mapping[int, Region]
-    ) -> Iterator[Thing]:
+        Raises unless every object of the run's classes is known.
+        """
+        own = self._labelers.of(frame)
+        if not own or own[0].kind not in _STAND_INS:
+            return self._from_boxes_and_masks(frame, own)
+        if not all(map(frame.has, own)):
+            raise Unusable(_NO_LABELS)
+        return self._from_regions(frame, own) if own[0].kind == kinds.SEMANTIC else self._from_joints(frame, own)
+
+    def _from_boxes_and_masks(self, frame: Frame, own: Sequence[Column]) -> Found:
+        pixels = self.masks.of(frame)
+        boxes, listings = (list(filter(frame.has, each)) for each in (self._boxes, self.masks.listings))
+        if not (present := boxes + (listings if pixels else [])):
+            raise Unusable(_NO_LABELS)
+        for column in own:
+            if not frame.has(column) and (unknown := classes_of(column) - classes_of(*present)):
+                raise Unusable(f"it has no '{column.name}', so nothing says where it shows a '{min(unknown)}'")
+        classes = {name for column in own for name in column.labels.values()} or self.classes.numbers
+        seen = sightings(frame, boxes, listings, pixels, classes)
+        known = {each.instance_id for each in seen}
+        for each in self._joint_sightings(frame, self._keypoints, but=known):
+            if each.box and each.label in classes:
+                raise IncompleteLabels.of(each.instance_id, each.label, "has visible joints but no box")
+        others = {each["instance_id"] for each in frame.records(listings) if each.get("visible_pixels") != 0} - known
+        frame.losses[UNBOXED if boxes else UNCLASSED] += len(others)
+        return Found(self._classed(frame, seen), pixels)
+
+    def _from_joints(self, frame: Frame, columns: Sequence[Column]) -> Found:
+        return Found(self._classed(frame, self._joint_sightings(frame, columns, but=set())), self.masks.of(frame))
+
+    def _joint_sightings(self, frame: Frame, columns: Sequence[Column], but: set[int]) -> list[Sighting]:
         assert frame.size
-        for record in records:
-            region = regions.get(record["instance_id"])
-            box = clipped(box_of(record), frame.size) if column is self._boxes else region and region.box
-            if box is None or (region and not region.area):
-                frame.losses[UNSEEN] += 1
-            elif (number := self.classes.number_of(record, column)) is None:
+        found = {}
+        for column in columns:
+            for record in frame[column] or ():
+                if (id_ := record["instance_id"]) not in but:
+                    label = label_of(record, column)
+                    found[id_, label] = Sighting(id_, label, around_joints(record, frame.size))
+        return list(found.values())
+
+    def _from_regions(self, frame: Frame, masks: Sequence[Column]) -> Found:
+        # By place, since a class's own number may be 0.
+        names = self.classes.names
+        ids, places = components(class_map(frame, masks, {name: place for place, name in enumerate(names, 1)}))
+        pixels = Pixels(lambda: ids, {})
+        regions = pixels.regions(range(1, len(places) + 1))
+        seen = [Sighting(id_, names[place - 1], regions[id_].box) for id_, place in enumerate(places, 1)]
+        return Found([each._replace(instance_id=None) for each in self._classed(frame, seen)], pixels)
+
+    def _classed(self, frame: Frame, seen: Iterable[Sighting]) -> list[Thing]:
+        things = []
+        for id_, label, box in seen:
+            if label is None or label not in self.classes.numbers:
                 frame.losses[UNCLASSED] += 1
+            elif box is None:
+                frame.losses[UNSEEN] += 1
             else:
-                yield Thing(record["instance_id"], number, box, region)
-
-
-def ids_in(frame: Frame, column: Column | None) -> list[int]:
-    return [record["instance_id"] for record in frame[column] or ()]
-
-
-def by_id(frame: Frame, column: Column | None) -> dict[int, Any]:
-    return {record["instance_id"]: record for record in frame[column] or ()}
-
-
-def box_of(record: Mapping[str, Any]) -> Box:
-    return record["x"], record["y"], record["width"], record["height"]
-
-
-def clipped(box: Box, size: tuple[int, int]) -> Box | None:
-    """None if nothing is left."""
-    if None in box or not math.isfinite(sum(box)):
-        return None
-    x, y, width, height = box
-    left, top, right, bottom = max(x, 0), max(y, 0), min(x + width, size[1]), min(y + height, size[0])
-    return (left, top, right - left, bottom - top) if right > left and bottom > top else None
+                things.append(Thing(id_, label, self.classes.numbers[label], box, id_))
+        return things
 
 
 def fraction(record: Mapping[str, Any] | None, field: str) -> float | None:

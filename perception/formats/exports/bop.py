@@ -4,19 +4,23 @@ import contextlib
 import itertools
 import json
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import IO, Any
 
 import numpy as np
 
+from gtpipe.errors import ArgumentError, DataError
 from gtpipe.perception import kinds
-from gtpipe.perception.formats.exporter import Export
-from gtpipe.perception.formats.exporting.base import Captured, File, TrainerFormat
+from gtpipe.perception.captures import Key
+from gtpipe.perception.formats.exporter import Export, IncompleteLabels
+from gtpipe.perception.formats.exporting.base import Captured, File, TrainerFormat, Written
 from gtpipe.perception.formats.exporting.frame import Frame
+from gtpipe.perception.formats.exporting.instance_masks import Pixels
 from gtpipe.perception.formats.exporting.object_masks import object_mask
+from gtpipe.perception.formats.exporting.poses import Pose, Poses
 from gtpipe.perception.formats.exporting.run_lengths import Region, measure
-from gtpipe.perception.formats.exporting.space import Depths, Poses, camera_matrix, rotation_from_unity
-from gtpipe.perception.formats.exporting.things import by_id, fraction
+from gtpipe.perception.formats.exporting.space import Depths, camera_matrix, rotation_from_unity
+from gtpipe.perception.formats.exporting.things import fraction
 from gtpipe.perception.formats.numbering import Numbering
 from gtpipe.perception.geometry import to_opencv
 from gtpipe.perception.schema import KEYS
@@ -35,9 +39,15 @@ class Bop(TrainerFormat, name="bop"):
 
     def prepare(self, export: Export) -> None:
         self.choose_picture()
-        self._poses, self._depths = Poses(self.columns, 1), Depths(self.columns)
-        self._mask, self._occlusion = self.columns.one(kinds.INSTANCE), self.columns.one(kinds.OCCLUSION)
-        self._scale = self.options.depth_scale or 1.0
+        self._poses, self._depths = Poses(self.columns, 1, with_masks=True), Depths(self.columns)
+        if not self._depths.columns:
+            self.columns.refuse_stale(kinds.DEPTH, kinds.RANGE)
+        for column in self._poses.columns:
+            if column.details.get("mirrored"):
+                raise ArgumentError(
+                    f"--to bop gives each object the mesh of its class, but a flip has mirrored '{column.name}', "
+                    "and no pose turns a mesh into its mirror image. Leave the flip out."
+                )
         keys = [column.name for column in export.schema.of_kind(*kinds.KEYS)]
         self._image_key = keys[-1] if len(keys) > len(KEYS) else "step"
         self._scene_keys = [name for name in KEYS if name != self._image_key]
@@ -52,16 +62,18 @@ class Bop(TrainerFormat, name="bop"):
         scene = f"{frame.split}/{self._scenes.get(tuple(frame.key[name] for name in self._scene_keys)):06}"
         image, camera = frame.key[self._image_key], self._camera_entry(frame)
         self.add_picture(frame, f"{scene}/rgb/{image:06}")
-        poses = list(self._poses.of(frame))
+        poses, unposed, pixels = self._poses.of(frame)
+        posed_classes = sorted({self._poses.classes.by_number[pose.number] for pose in poses})
+        for id_, label, _ in unposed:
+            if label in posed_classes or not poses:
+                raise IncompleteLabels.of(id_, label, "is in the picture, but has no 3D box")
+            frame.losses[f"Objects of '{label}' left as clutter, since none of that class has a 3D box"] += 1
         frame.instance_ids = [pose.instance_id for pose in poses]
-        self._depths.add_png(frame, f"{scene}/depth/{image:06}.png", self._scale)
-        regions: dict[int, Region] = {}
-        if self._mask and frame.has(self._mask):
-            ids = frame.ids(self._mask)
-            regions = measure(ids, frame.instance_ids)
-            for place, id_ in enumerate(frame.instance_ids):
-                frame.files[f"{scene}/mask_visib/{image:06}_{place:06}.png"] = object_mask(ids, id_, regions.get(id_))
-        occlusion = by_id(frame, self._occlusion)
+        scale = self.options.depth_scale
+        camera["depth_scale"] = self._depths.add_png(
+            frame, f"{scene}/depth/{image:06}.png", scale or 1.0, may_coarsen=not scale
+        )
+        regions = _add_masks(frame, f"{scene}/mask_visib/{image:06}", poses, pixels) if pixels else {}
         truth = [
             {
                 "obj_id": pose.number,
@@ -72,16 +84,16 @@ class Bop(TrainerFormat, name="bop"):
             }
             for pose in poses
         ]
-        info = [_info(regions.get(id_), occlusion.get(id_)) for id_ in frame.instance_ids]
+        info = [_info(regions.get(pose.instance_id), pose.occlusion) for pose in poses]
         fate = "Objects with no visib_fract, for lack of Unity's occlusion metric"
         frame.losses[fate] += sum("visib_fract" not in each for each in info)
-        return scene, [f'"{image}": {json.dumps(entry)}' for entry in (camera, truth, info)]
+        entries = [f'"{image}": {json.dumps(entry)}' for entry in (camera, truth, info)]
+        return scene, entries, posed_classes, [each.label for each in unposed]
 
     def _camera_entry(self, frame: Frame) -> dict[str, Any]:
         column = self._poses.camera
-        assert column
         camera = frame[column]
-        entry: dict[str, Any] = {"cam_K": camera_matrix(camera).ravel().tolist(), "depth_scale": self._scale}
+        entry: dict[str, Any] = {"cam_K": camera_matrix(camera).ravel().tolist()}
         pose = np.array([*(camera["position"] or ()), *(camera["rotation"] or ())], float)
         if len(pose) == 7 and np.isfinite(pose).all() and pose[3:].any():
             flip = to_opencv("unity")
@@ -91,13 +103,14 @@ class Bop(TrainerFormat, name="bop"):
         return entry
 
     def conclude(self, captured: Captured) -> Iterable[File]:
+        _check_clutter(captured())
         # A sequence's cameras take turns, and it can be too long to hold.
         together = [name for name in self._scene_keys if name != "sensor"]
         for _, group in itertools.groupby(captured(), lambda each: [each.key[name] for name in together]):
             with contextlib.ExitStack() as stack:
                 spools: dict[str, IO[bytes]] = {}
                 for each in group:
-                    scene, entries = each.details
+                    scene, entries, *_ = each.details
                     for table, entry in zip(_TABLES, entries, strict=True):
                         if is_first := (path := f"{scene}/{table}.json") not in spools:
                             spools[path] = stack.enter_context(tempfile.SpooledTemporaryFile(_SPOOL_BYTES))
@@ -105,6 +118,34 @@ class Bop(TrainerFormat, name="bop"):
                 for path, spool in spools.items():
                     spool.seek(0)
                     yield path, itertools.chain(spool, [b"\n}\n"])
+
+
+def _check_clutter(captures: Iterable[Written]) -> None:
+    """An object with no pose is clutter only if no capture has a pose of its class."""
+    posed, unposed = set(), dict[str, str]()
+    for each in captures:
+        posed.update(each.details[2])
+        unposed |= dict.fromkeys(each.details[3], str(Key(*(each.key[name] for name in KEYS))))
+    for label in sorted(posed.intersection(unposed)):
+        raise DataError(
+            f"{unposed[label]} shows a '{label}' that has no 3D box, though others of its class have one, so a trainer "
+            "would take it for background. Leave that capture out, or the class, with a 'filter_objects' step."
+        )
+
+
+def _add_masks(frame: Frame, prefix: str, poses: Sequence[Pose], pixels: Pixels) -> dict[int, Region]:
+    """Returns the regions of the objects that got a file. An empty mask says that its object is hidden."""
+    found = {}
+    for ids, own in pixels.layers({pose.instance_id for pose in poses}):
+        regions = measure(ids, own)
+        for place, pose in enumerate(poses):
+            if region := regions.get(pose.instance_id):
+                if region.area or pose.is_hidden:
+                    found[pose.instance_id] = region
+                    frame.files[f"{prefix}_{place:06}.png"] = object_mask(ids, pose.instance_id, region)
+                else:
+                    frame.losses["Objects with no mask_visib, since the instance mask does not paint them"] += 1
+    return found
 
 
 def _info(region: Region | None, seen: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""`--to coco` and `--to coco-panoptic`."""
+"""`--to coco`, and what it shares with `--to coco-panoptic`."""
 
 import itertools
 import json
@@ -6,31 +6,28 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from gtpipe._version import __version__
 from gtpipe.perception import kinds
-from gtpipe.perception.classes import Classes
 from gtpipe.perception.element_type import Array
-from gtpipe.perception.formats.colors import spare_colors
-from gtpipe.perception.formats.encoders import encode_png
-from gtpipe.perception.formats.exporter import Export, Unusable
+from gtpipe.perception.formats.exporter import Export
 from gtpipe.perception.formats.exporting.base import Captured, File, TrainerFormat, Written
-from gtpipe.perception.formats.exporting.class_masks import relabelled
 from gtpipe.perception.formats.exporting.frame import Frame
 from gtpipe.perception.formats.exporting.joints import Joints
 from gtpipe.perception.formats.exporting.options import Masks
-from gtpipe.perception.formats.exporting.outlines import Ring, joined, trace
-from gtpipe.perception.formats.exporting.run_lengths import measure
-from gtpipe.perception.formats.exporting.things import UNCLASSED, Thing, Things, by_id, fraction
+from gtpipe.perception.formats.exporting.outlines import Ring, joined
+from gtpipe.perception.formats.exporting.run_lengths import Region
+from gtpipe.perception.formats.exporting.things import Found, Thing, Things, fraction
 
-_compact = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+compact = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 _START = '{"image_id":0,'
 _VISIBILITY = "percent_visible", "percent_in_frame", "visibility_in_frame"
-_MASKLESS = "Objects with a box but no segmentation, since no mask shows them (--masks none writes boxes alone)"
+_MASKLESS = (
+    "Objects with no segmentation, since their run has no mask for their class (--masks polygons leaves their "
+    "captures out, and --masks none writes boxes alone)"
+)
 
 
-class _CocoFormat(TrainerFormat):
+class CocoFormat(TrainerFormat):
     """A capture's details are its image's entry, and its annotations as JSON text, each beginning with _START."""
 
     takes: Sequence[str] = "pick", "jpeg"
@@ -38,8 +35,7 @@ class _CocoFormat(TrainerFormat):
     categories: Sequence[Mapping[str, Any]]
 
     def prepare(self, export: Export) -> None:
-        self.choose_picture()
-        self.camera = self.columns.one(kinds.CAMERA)
+        self.camera = self.columns.camera_of(self.choose_picture())
 
     def image(self, frame: Frame) -> dict[str, Any]:
         name = self.add_picture(frame, f"images/{frame.split}/{frame.stem}")
@@ -56,10 +52,10 @@ class _CocoFormat(TrainerFormat):
 
     def _document(self, captured: Captured, split: str) -> Iterator[str]:
         info = {"description": f"The split '{split}', exported by gtpipe {__version__}"}
-        yield _compact({"info": info, "licenses": [], "categories": self.categories})[:-1]
+        yield compact({"info": info, "licenses": [], "categories": self.categories})[:-1]
         yield ',\n"images":['
         yield from _listed(
-            _compact({"id": each.number, **each.details[0]}) for each in captured() if each.split == split
+            compact({"id": each.number, **each.details[0]}) for each in captured() if each.split == split
         )
         yield '],\n"annotations":['
         yield from _listed(self._annotations(each) for each in captured() if each.split == split and each.details[1])
@@ -71,17 +67,19 @@ class _CocoFormat(TrainerFormat):
         return "\n".join(f'{{"id":{next(ids)},"image_id":{image.number},{rest}' for rest in rests)
 
 
-class Coco(_CocoFormat, name="coco"):
+class Coco(CocoFormat, name="coco"):
     takes = "pick", "jpeg", "masks"
     prefix = "instances"
 
     def prepare(self, export: Export) -> None:
         super().prepare(export)
-        self._things = Things(self.columns, 1, with_masks=self.options.masks is not Masks.NONE)
-        if self.options.masks in (Masks.RLE, Masks.POLYGONS) and not self._things.mask:
+        with_masks = self.options.masks is not Masks.NONE
+        stand_ins = (kinds.SEMANTIC,) if with_masks and self.options.masks else (kinds.KEYPOINTS, kinds.SEMANTIC)
+        self._things = Things(self.columns, 1, stand_ins, with_masks=with_masks)
+        if with_masks and self.options.masks and not self._things.has_masks:
             raise self.columns.lack("an instance mask for --masks")
-        self._masks = (self.options.masks or Masks.RLE) if self._things.mask else Masks.NONE
-        self._occlusion = self.columns.one(kinds.OCCLUSION)
+        self._masks = (self.options.masks or Masks.POLYGONS) if self._things.has_masks else Masks.NONE
+        self._occlusion = self.columns.use_all(self.columns.beside_picture(kinds.OCCLUSION))
         keypoints = self.columns.one(kinds.KEYPOINTS)
         self._joints = Joints(keypoints) if keypoints else None
         if self._joints and not self._joints.names:
@@ -97,15 +95,21 @@ class Coco(_CocoFormat, name="coco"):
         self.facts["classes"] = classes.to_json()
 
     def write(self, frame: Frame) -> Any:
-        image, things = self.image(frame), self._things.of(frame)
+        image, found = self.image(frame), self._things.of(frame)
+        regions = {} if self._masks is Masks.NONE else found.regions()
+        things = self._writable(frame, found, regions)
         frame.instance_ids = [thing.instance_id for thing in things]
         rings: Mapping[int, list[Ring]] = {}
-        if self._masks is Masks.POLYGONS and self._things.mask and frame.has(self._things.mask):
-            rings = trace(frame.ids(self._things.mask), frame.instance_ids, through_pixels=False)
-        occlusion, people = by_id(frame, self._occlusion), by_id(frame, self._joints.column if self._joints else None)
+        if self._masks is Masks.POLYGONS and found.pixels:
+            rings = found.pixels.outlines(regions, through_pixels=False)
+        occlusion, people = frame.by_id(self._occlusion), frame.by_id([self._joints.column] if self._joints else [])
         annotations = []
         for thing in things:
-            entry = self._annotation(frame, thing, rings)
+            entry = _annotation(thing, region := regions.get(thing.mask_id))
+            if region and self._masks is Masks.RLE:
+                entry["segmentation"] = {"size": frame.size, "counts": region.counts}
+            elif region:
+                entry["segmentation"] = [points.ravel().tolist() for points in _polygons(rings[thing.mask_id])]
             if self._joints and frame.size:
                 points = self._joints.of(people.get(thing.instance_id), frame.size)
                 entry["keypoints"] = list(itertools.chain.from_iterable(points))
@@ -113,88 +117,26 @@ class Coco(_CocoFormat, name="coco"):
             if seen := occlusion.get(thing.instance_id):
                 entry |= {name: fraction(seen, name) for name in _VISIBILITY}
             annotations.append(entry)
-        return image, _compact(annotations)[1:-1]
+        return image, compact(annotations)[1:-1]
 
-    def _annotation(self, frame: Frame, thing: Thing, rings: Mapping[int, list[Ring]]) -> dict[str, Any]:
-        area = thing.region.area if thing.region else thing.box[2] * thing.box[3]
-        found: dict[str, Any] = {
-            "image_id": 0,
-            "category_id": thing.number,
-            "bbox": thing.box,
-            "area": area,
-            "iscrowd": 0,
-            "instance_id": thing.instance_id,
-        }
+    def _writable(self, frame: Frame, found: Found, regions: Mapping[int, Region]) -> list[Thing]:
+        """Each has a mask, unless none was asked for and its run paints no such object."""
         if self._masks is Masks.NONE:
-            return found
-        if thing.region is None:
-            frame.losses[_MASKLESS] += 1
-        elif self._masks is Masks.RLE:
-            found["segmentation"] = {"size": frame.size, "counts": thing.region.counts}
-        else:
-            found["segmentation"] = [points.ravel().tolist() for points in _polygons(rings[thing.instance_id])]
-        return found
-
-
-class Panoptic(_CocoFormat, name="coco-panoptic"):
-    """Things are the instance mask's objects. Stuff is each semantic class that does not have a thing's name."""
-
-    prefix = "panoptic"
-
-    def prepare(self, export: Export) -> None:
-        super().prepare(export)
-        self._mask, self._semantic = self.columns.one(kinds.INSTANCE), self.columns.one(kinds.SEMANTIC)
-        self._listing = self._mask and (self.columns.objects_of(self._mask) or self.columns.one(kinds.BOXES2D))
-        if not (self._listing or self._semantic):
-            raise self.columns.lack("an instance mask and its list of objects, or a semantic mask")
-        self._things = Classes(self._listing, 1) if self._listing else None
-        things = self._things.numbers if self._things else {}
-        classes = dict(sorted(self._semantic.labels.items())) if self._semantic else {}
-        names = dict.fromkeys(name for name in classes.values() if name not in things)
-        stuff = {name: number for number, name in enumerate(names, len(things) + 1)}
-        self._stuff = {id_: stuff[name] for id_, name in classes.items() if name in stuff}
-        self.categories = [
-            {"id": id_, "name": name, "supercategory": name, "isthing": int(name in things), "color": color[:3]}
-            for (name, id_), color in zip((things | stuff).items(), spare_colors(()), strict=False)
+            return found.things
+        unpainted = [
+            thing
+            for thing in found.things
+            if not (thing.mask_id in regions or self.options.masks or self._things.masks.paints(frame, thing.label))
         ]
-        self.facts["classes"] = (self._things.to_json() if self._things else []) + [
-            {"id": number, "name": classes[id_], "column": self._semantic and self._semantic.name, "label_id": id_}
-            for id_, number in self._stuff.items()
-        ]
+        frame.losses[_MASKLESS] += len(unpainted)
+        excused = {*regions, *(thing.mask_id for thing in unpainted)}
+        return found.masked(frame, excused, " (--masks none writes boxes alone)")
 
-    def write(self, frame: Frame) -> Any:
-        image = self.image(frame)
-        # As colours, these are easy to tell apart.
-        segment_ids = (int.from_bytes(color[:3], "little") for color in spare_colors(()))
-        entries: dict[int, dict[str, Any]] = {}
-        layers = []
-        if self._mask and self._listing and self._things:
-            if not frame.has(self._listing):
-                raise Unusable(f"it has no '{self._listing.name}'")
-            table = {}
-            for instance_id, record in by_id(frame, self._listing).items():
-                if (number := self._things.number_of(record, self._listing)) is None:
-                    frame.losses[UNCLASSED] += 1
-                elif instance_id > 0:
-                    table[instance_id] = segment = next(segment_ids)
-                    entries[segment] = {"category_id": number, "instance_id": instance_id}
-            layers.append(relabelled(frame.ids(self._mask), table, 0))
-        if self._semantic and (not layers or (self._stuff and frame.has(self._semantic))):
-            of_class = {number: next(segment_ids) for number in dict.fromkeys(self._stuff.values())}
-            entries |= {segment: {"category_id": number} for number, segment in of_class.items()}
-            table = {id_: of_class[number] for id_, number in self._stuff.items()}
-            layers.append(relabelled(frame.ids(self._semantic), table, 0))
-        segments = np.where(layers[0] > 0, layers[0], layers[-1])
-        regions = measure(segments, entries)
-        info = [
-            {"id": segment, **entry, "area": region.area, "bbox": region.box, "iscrowd": 0}
-            for segment, entry in entries.items()
-            if (region := regions[segment]).area
-        ]
-        frame.instance_ids = [each["instance_id"] for each in info if "instance_id" in each]
-        colors = segments.astype("<u4").view(np.uint8).reshape(*segments.shape, 4)[..., :3]
-        frame.files[f"annotations/{self.prefix}_{frame.split}/{frame.stem}.png"] = encode_png(colors)
-        return image, _compact({"image_id": 0, "file_name": f"{frame.stem}.png", "segments_info": info})
+
+def _annotation(thing: Thing, region: Region | None) -> dict[str, Any]:
+    area = region.area if region else thing.box[2] * thing.box[3]
+    entry = {"image_id": 0, "category_id": thing.number, "bbox": thing.box, "area": area, "iscrowd": 0}
+    return entry if thing.instance_id is None else entry | {"instance_id": thing.instance_id}
 
 
 def _polygons(rings: Sequence[Ring]) -> list[Array]:

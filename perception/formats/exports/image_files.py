@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from gtpipe.perception import kinds
 from gtpipe.perception.formats.encoders import encode_png
 from gtpipe.perception.formats.exporter import Export
 from gtpipe.perception.formats.exporting.base import TrainerFormat
@@ -18,9 +19,12 @@ class ImageFiles(TrainerFormat, name="images"):
     def prepare(self, export: Export) -> None:
         self.choose_picture()
         self._masks, self._depths = ClassMasks(self.columns), Depths(self.columns)
+        if not self._depths.columns:
+            self.columns.refuse_stale(kinds.DEPTH, kinds.RANGE)
         self._scale = self.options.depth_scale or 1.0
         if classes := self._masks.classes:
-            self._dtype = np.uint8 if len(classes.names) < 255 else np.uint16
+            classes.check_highest()
+            self._dtype = np.uint8 if classes.highest < 255 else np.uint16
             self.facts |= {"classes": classes.to_json(), "ignore": int(np.iinfo(self._dtype).max)}
         if self._depths.columns:
             self.facts["depth_scale"] = self._scale

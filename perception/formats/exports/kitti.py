@@ -1,7 +1,7 @@
 """`--to kitti`: KITTI's 3D object format."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -11,45 +11,45 @@ from gtpipe.perception import kinds
 from gtpipe.perception.element_type import Array
 from gtpipe.perception.formats.exporter import Export, Unusable
 from gtpipe.perception.formats.exporting.base import Captured, File, TrainerFormat, lines, stem_lists
-from gtpipe.perception.formats.exporting.frame import Frame
+from gtpipe.perception.formats.exporting.boxes import Box, clipped
+from gtpipe.perception.formats.exporting.frame import UNSEEN, Frame
 from gtpipe.perception.formats.exporting.pictures import PNG
-from gtpipe.perception.formats.exporting.run_lengths import measure
-from gtpipe.perception.formats.exporting.space import Depths, Pose, Poses, camera_matrix
-from gtpipe.perception.formats.exporting.things import UNSEEN, Box, box_of, by_id, clipped, fraction, ids_in
+from gtpipe.perception.formats.exporting.poses import Pose, Poses
+from gtpipe.perception.formats.exporting.space import Depths, camera_matrix
+from gtpipe.perception.formats.exporting.things import fraction
 from gtpipe.perception.formats.numbering import Numbering
 from gtpipe.perception.geometry import CORNER_SIGNS
 from gtpipe.perception.schema import KEYS
 
 _LIDAR_TO_CAMERA = np.array([[0, -1, 0], [0, 0, -1], [1, 0, 0]], np.float32)
 _MOST_TILT = 2
-_TILTED = f"3D boxes that lean over {_MOST_TILT} degrees from the camera's vertical"
+_STOOD_UPRIGHT = f"3D boxes stood upright about their centres, from a lean of over {_MOST_TILT} degrees"
 _UNKNOWN_OCCLUSION = (
     "Objects with occlusion 3, unknown, which KITTI's evaluation ignores (add Unity's occlusion labeler)"
 )
 # The least share in view for occlusion 0, and for 1.
 _CLEAR, _PARTLY_HIDDEN = 0.95, 0.5
 _NEAR = 1e-3
+_DONT_CARE = "DontCare -1 -1 -10 {} -1 -1 -1 -1000 -1000 -1000 -10"
 
 
 class Kitti(TrainerFormat, name="kitti"):
-    takes = "pick", "lidar"
+    takes = "pick", "lidar", "upright"
 
     def prepare(self, export: Export) -> None:
         if len(keys := export.schema.of_kind(*kinds.KEYS)) > len(KEYS):
             raise ArgumentError(f"KITTI numbers whole frames, but '{keys[-1].name}' tells parts apart. Use --to bop.")
         self.choose_picture()
-        self._poses = Poses(self.columns, 0)
-        self._boxes, self._occlusion = self.columns.one(kinds.BOXES2D), self.columns.one(kinds.OCCLUSION)
-        self._mask = None if self._boxes else self.columns.one(kinds.INSTANCE)
-        self._listing = self.columns.objects_of(self._mask)
-        self._depths = Depths(self.columns) if self.options.lidar else None
+        self._poses = Poses(self.columns, 0, with_masks=False)
+        self._depths = Depths(self.columns, as_points=True) if self.options.lidar else None
         if self._depths and not self._depths.columns:
+            self.columns.refuse_stale(kinds.DEPTH, kinds.RANGE)
             raise self.columns.lack("depth or range for --lidar")
         self._rows = Numbering(export.keys(), KEYS)
         classes = self._poses.classes
-        self._names = _without_spaces(classes.names)
+        self._names = dict(zip(classes.by_number, _without_spaces(classes.names), strict=True))
         self.facts["classes"] = [each | {"id": self._names[each["id"]]} for each in classes.to_json()]
-        if changed := [new for old, new in zip(classes.names, self._names, strict=True) if old != new]:
+        if changed := [new for old, new in zip(classes.names, self._names.values(), strict=True) if old != new]:
             self.notes.append(f"KITTI's classes are single words, so _ stands for a space, as in {changed[0]}.")
 
     def write(self, frame: Frame) -> Any:
@@ -57,19 +57,17 @@ class Kitti(TrainerFormat, name="kitti"):
         matrix = camera_matrix(frame[self._poses.camera])
         self.add_picture(frame, f"training/image_2/{stem}", PNG)
         assert frame.size
-        boxes, occlusion, rows = self._boxes_2d(frame), by_id(frame, self._occlusion), {}
-        poses = list(self._poses.of(frame))
-        for place, pose in enumerate(poses):
+        rows, (poses, unposed, _) = [], self._poses.of(frame)
+        for pose in poses:
             whole = _projected(pose, matrix)
-            box = boxes.get(pose.instance_id, whole)
-            if box and (box := clipped(box, frame.size)):
-                rows[place, pose.instance_id] = self._row(frame, pose, box, whole, occlusion.get(pose.instance_id))
+            if not pose.is_hidden and (box := pose.box or clipped(whole, frame.size)):
+                rows.append((pose.instance_id, self._row(frame, pose, box, whole)))
             else:
                 frame.losses[UNSEEN] += 1
-        frame.instance_ids = [instance_id for _, instance_id in rows]
-        posed = {pose.instance_id for pose in poses}
-        frame.losses["Objects left out, since they have no 3D box"] += len(boxes.keys() - posed)
-        frame.files[f"training/label_2/{stem}.txt"] = lines(rows.values())
+        rows += [(id_, _DONT_CARE.format(_edges(box))) for id_, _, box in unposed if box]
+        frame.losses["Objects written as DontCare, since they have no 3D box"] += len(unposed)
+        frame.instance_ids = [instance_id for instance_id, _ in rows]
+        frame.files[f"training/label_2/{stem}.txt"] = lines(text for _, text in rows)
         frame.files[f"training/calib/{stem}.txt"] = _calibration(matrix)
         if self._depths:
             if (points := self._depths.points(frame)) is None:
@@ -78,14 +76,9 @@ class Kitti(TrainerFormat, name="kitti"):
             frame.files[f"training/velodyne/{stem}.bin"] = np.pad(points, ((0, 0), (0, 1))).astype("<f4").tobytes()
         return stem
 
-    def _boxes_2d(self, frame: Frame) -> dict[int, Box]:
-        if self._mask and frame.has(self._mask):
-            return {id_: each.box for id_, each in measure(frame.ids(self._mask), ids_in(frame, self._listing)).items()}
-        return {id_: box_of(record) for id_, record in by_id(frame, self._boxes).items()}
-
-    def _row(self, frame: Frame, pose: Pose, box: Box, whole: Box | None, seen: Mapping[str, Any] | None) -> str:
+    def _row(self, frame: Frame, pose: Pose, box: Box, whole: Box | None) -> str:
         assert frame.size
-        inside, clear = fraction(seen, "percent_in_frame"), fraction(seen, "visibility_in_frame")
+        inside, clear = fraction(pose.occlusion, "percent_in_frame"), fraction(pose.occlusion, "visibility_in_frame")
         if inside is None:
             part = whole and clipped(whole, frame.size)
             inside = part[2] * part[3] / (whole[2] * whole[3]) if whole and part else 0
@@ -94,21 +87,26 @@ class Kitti(TrainerFormat, name="kitti"):
         # A box that lies on its side or its back is as upright as one that stands.
         up = int(np.abs(pose.axes[1]).argmax())
         across, forward = ((1, 2), (0, 2), (0, 1))[up]
-        frame.losses[_TILTED] += bool(abs(pose.axes[1, up]) < math.cos(math.radians(_MOST_TILT)))
+        if (tilt := math.degrees(math.acos(min(abs(pose.axes[1, up]), 1)))) > _MOST_TILT:
+            if not self.options.upright:
+                raise ArgumentError(
+                    f"{frame}: the 3D box of object {pose.instance_id} leans {tilt:.0f} degrees from the camera's "
+                    "vertical, and KITTI holds only a turn about that axis. --to bop keeps whole rotations. "
+                    "--upright stands such boxes upright, which moves them off their objects."
+                )
+            frame.losses[_STOOD_UPRIGHT] += 1
         height, (x, y, z) = pose.size[up], pose.centre
         yaw = math.atan2(-pose.axes[2, forward], pose.axes[0, forward])
         alpha = math.remainder(yaw - math.atan2(x, z), math.tau)
-        edges = " ".join(f"{edge:.2f}" for edge in (box[0], box[1], box[0] + box[2], box[1] + box[3]))
         solid = " ".join(f"{n:.4f}" for n in (height, pose.size[across], pose.size[forward], x, y + height / 2, z, yaw))
-        return f"{self._names[pose.number]} {max(1 - inside, 0):.2f} {occlusion} {alpha:.4f} {edges} {solid}"
+        return f"{self._names[pose.number]} {max(1 - inside, 0):.2f} {occlusion} {alpha:.4f} {_edges(box)} {solid}"
 
     def conclude(self, captured: Captured) -> Iterable[File]:
-        if count := self.losses.pop(_TILTED, 0):
-            self.warn(
-                f"{_TILTED}: {count:,}. KITTI holds only a turn about that axis, so they were stood upright about "
-                "their centres. --to bop keeps whole rotations."
-            )
         yield from stem_lists("ImageSets", self.counts, lambda: ((each.split, each.details) for each in captured()))
+
+
+def _edges(box: Box) -> str:
+    return " ".join(f"{edge:.2f}" for edge in (box[0], box[1], box[0] + box[2], box[1] + box[3]))
 
 
 def _projected(pose: Pose, matrix: Array) -> Box | None:

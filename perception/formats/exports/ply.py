@@ -27,10 +27,11 @@ class Ply(TrainerFormat, name="ply"):
         sources = columns.preferred(kinds.POSITION, kinds.DEPTH, kinds.RANGE)
         self._position = columns.one(kinds.POSITION) if kinds.POSITION in sources else None
         self._in_world = bool(self._position and is_in_world(self._position))
-        camera = columns.one(kinds.CAMERA)
-        takes_depth = camera and not self._in_world and sources != [kinds.POSITION]
-        self._depths = Depths(columns) if takes_depth else None
-        if not (self._position or (self._depths and self._depths.columns)):
+        takes_depth = columns.candidates(kinds.CAMERA) and not self._in_world and sources != [kinds.POSITION]
+        self._depths = Depths(columns, as_points=True) if takes_depth else None
+        camera = self._depths.camera if self._depths else None
+        if not (self._position or camera):
+            columns.refuse_stale(*sources)
             raise columns.lack("points, or depth or range with the camera")
         posed = self._position or camera
         self._axes = ((posed and posed.axes) or "unity").partition("_")[0]

@@ -3,7 +3,7 @@
 import io
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 from xml.etree import ElementTree
 
@@ -14,9 +14,9 @@ from gtpipe.perception import kinds
 from gtpipe.perception.element_type import Array
 from gtpipe.perception.formats.exporter import Export
 from gtpipe.perception.formats.exporting.base import Captured, File, TrainerFormat, stem_lists
-from gtpipe.perception.formats.exporting.class_masks import relabelled
 from gtpipe.perception.formats.exporting.frame import Frame
-from gtpipe.perception.formats.exporting.things import Thing, Things, by_id, fraction
+from gtpipe.perception.formats.exporting.things import Found, Thing, Things, fraction
+from gtpipe.perception.id_maps import relabelled
 
 _VOID = 255
 _NOT_XML = re.compile(r"[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]")
@@ -35,16 +35,17 @@ class Voc(TrainerFormat, name="voc"):
 
     def prepare(self, export: Export) -> None:
         self.choose_picture()
-        self._things = Things(self.columns, 1, with_masks=True)
-        self._occlusion = self.columns.one(kinds.OCCLUSION)
+        self._things = Things(self.columns, 1, (kinds.SEMANTIC, kinds.KEYPOINTS), with_masks=True, background=True)
+        self._occlusion = self.columns.use_all(self.columns.beside_picture(kinds.OCCLUSION))
         self.facts["classes"] = self._things.classes.to_json()
 
     def write(self, frame: Frame) -> Any:
         name = self.add_picture(frame, f"JPEGImages/{frame.stem}")
         frame.losses["Pictures that are PNG, though some VOC readers look for .jpg (--jpeg)"] += name.endswith(".png")
-        things, occlusion = self._things.of(frame), by_id(frame, self._occlusion)
+        found, occlusion = self._things.of(frame), frame.by_id(self._occlusion)
+        things = found.things
         frame.instance_ids = [thing.instance_id for thing in things]
-        is_segmented = self._add_masks(frame, things)
+        is_segmented = self._add_masks(frame, found)
         assert frame.size
         size = {"width": frame.size[1], "height": frame.size[0], "depth": 3}
         root = _element(
@@ -65,7 +66,7 @@ class Voc(TrainerFormat, name="voc"):
         inside, clear = fraction(seen, "percent_in_frame"), fraction(seen, "visibility_in_frame")
         is_at_edge = 1 in (left, top) or right == size[1] or bottom == size[0]
         return {
-            "name": self._things.classes.names[thing.number - 1],
+            "name": thing.label,
             "pose": "Unspecified",
             "truncated": int(is_at_edge if inside is None else inside < _TRUNCATED),
             **({} if clear is None else {"occluded": int(clear < _OCCLUDED)}),
@@ -73,13 +74,17 @@ class Voc(TrainerFormat, name="voc"):
             "bndbox": {"xmin": left, "ymin": top, "xmax": right, "ymax": bottom},
         }
 
-    def _add_masks(self, frame: Frame, things: Sequence[Thing]) -> bool:
-        if not (self._things.mask and frame.has(self._things.mask)):
+    def _add_masks(self, frame: Frame, found: Found) -> bool:
+        if not found.pixels:
             return False
-        ids = frame.ids(self._things.mask)
+        # The pixels of an object that the mask does not paint would be background.
+        if found.lack_a_mask(found.regions()):
+            frame.losses["Captures with no segmentation, since one of their objects has a box but no mask"] += 1
+            return False
+        ids = found.pixels.ids
         tables = {
-            "Object": {thing.instance_id: place for place, thing in enumerate(things, 1)},
-            "Class": {thing.instance_id: thing.number for thing in things},
+            "Object": {thing.mask_id: place for place, thing in enumerate(found.things, 1)},
+            "Class": {thing.mask_id: thing.number for thing in found.things},
         }
         for folder, table in tables.items():
             fitting = {id_: index for id_, index in table.items() if index < _VOID and id_ > 0}
@@ -90,7 +95,7 @@ class Voc(TrainerFormat, name="voc"):
 
     def conclude(self, captured: Captured) -> Iterable[File]:
         yield from stem_lists("ImageSets/Main", self.counts, lambda: ((e.split, e.details[0]) for e in captured()))
-        if self._things.mask:
+        if self._things.has_masks:
             yield from stem_lists(
                 "ImageSets/Segmentation",
                 self.counts,

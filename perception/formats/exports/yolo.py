@@ -1,6 +1,6 @@
 """`--to yolo`, `yolo-seg`, `yolo-pose` and `yolo-obb`: Ultralytics' four tasks."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,12 +11,18 @@ from gtpipe.perception.formats.exporter import Export, Unusable
 from gtpipe.perception.formats.exporting.base import Captured, File, TrainerFormat, lines
 from gtpipe.perception.formats.exporting.frame import Frame
 from gtpipe.perception.formats.exporting.joints import Joints
-from gtpipe.perception.formats.exporting.outlines import Ring, joined, smallest_rectangle, trace
-from gtpipe.perception.formats.exporting.things import Thing, Things, by_id
-from gtpipe.perception.splits import TRAIN
+from gtpipe.perception.formats.exporting.outlines import Ring, joined, smallest_rectangle
+from gtpipe.perception.formats.exporting.things import Found, Thing, Things
+from gtpipe.perception.kinds import Kind
+from gtpipe.perception.templates import unsure_joints
 
 _LEAST_SIDE = 10
-_VALIDATION_NAMES = "val", "valid", "validation", "dev", "eval", "test"
+_SPLIT_NAMES = {
+    "train": ("train", "training"),
+    "val": ("val", "valid", "validation", "dev", "eval"),
+    "test": ("test", "testing", "holdout"),
+}
+_NO_IMAGES = "val.txt"
 _INSIDE_A_PIXEL = np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]]) * 0.4
 
 Rows = Iterator[tuple[Thing, str]]
@@ -26,10 +32,12 @@ class Yolo(TrainerFormat, name="yolo"):
     takes = "pick", "jpeg"
     default_split = "train=0.8,val=0.2"
     with_masks = False
+    stand_ins: Sequence[Kind] = kinds.KEYPOINTS, kinds.SEMANTIC
 
     def prepare(self, export: Export) -> None:
         self.choose_picture()
-        self.things = Things(self.columns, 0, with_masks=self.with_masks)
+        self.things = Things(self.columns, 0, self.stand_ins, with_masks=self.with_masks)
+        self._names = self.things.classes.padded_names()
         self.facts["classes"] = self.things.classes.to_json()
 
     def write(self, frame: Frame) -> Any:
@@ -41,8 +49,8 @@ class Yolo(TrainerFormat, name="yolo"):
         frame.instance_ids = [thing.instance_id for thing, _ in rows]
         frame.files[f"labels/{frame.split}/{frame.stem}.txt"] = lines(f"{thing.number} {text}" for thing, text in rows)
 
-    def rows(self, frame: Frame, things: Sequence[Thing], size: tuple[int, int]) -> Rows:
-        for thing in things:
+    def rows(self, frame: Frame, found: Found, size: tuple[int, int]) -> Rows:
+        for thing in found.things:
             x, y, width, height = thing.box
             yield thing, _fractions([[x + width / 2, y + height / 2], [width, height]], size)
 
@@ -50,16 +58,17 @@ class Yolo(TrainerFormat, name="yolo"):
         return []
 
     def conclude(self, captured: Captured) -> Iterable[File]:
-        splits = list(self.counts)
-        train = TRAIN if TRAIN in splits else max(splits, key=self.counts.__getitem__, default=TRAIN)
-        others = [name for name in (*_VALIDATION_NAMES, *splits) if name in splits and name != train]
-        roles = {"train": train, "val": next(iter(others), train)} | ({"test": "test"} if "test" in others else {})
-        if not others:
+        paths = {role: _quoted(f"images/{split}") for role, split in _roles(self.counts).items()}
+        if "val" not in paths:
             self.notes.append(
-                "data.yaml validates on the training images, for lack of others. Add --split train=0.8,val=0.2."
+                "No split is for validation, so data.yaml has no 'val' images. Ultralytics needs some to train: "
+                "name your own there, or split several scenes with --split train=0.8,val=0.2."
             )
-        text = [f"{role}: {_quoted(f'images/{split}')}" for role, split in roles.items()]
-        names = [f"  {number}: {_quoted(name)}" for name, number in self.things.classes.numbers.items()]
+            if "test" in paths:  # Given a null, some versions of Ultralytics validate on these.
+                paths["val"] = _quoted(_NO_IMAGES)
+                yield _NO_IMAGES, [b""]
+        text = [f"{role}: {path}" for role, path in ({"train": "null", "val": "null"} | paths).items()]
+        names = [f"  {number}: {_quoted(name)}" for number, name in enumerate(self._names)]
         yield (
             "data.yaml",
             [lines([*text, *self.settings(), f"nc: {len(names)}", "names:" if names else "names: {}", *names])],
@@ -67,6 +76,8 @@ class Yolo(TrainerFormat, name="yolo"):
 
 
 class Pose(Yolo, name="yolo-pose"):
+    stand_ins = (kinds.KEYPOINTS,)
+
     def prepare(self, export: Export) -> None:
         super().prepare(export)
         if not (column := self.columns.one(kinds.KEYPOINTS)) or not (joints := Joints(column)).names:
@@ -74,40 +85,40 @@ class Pose(Yolo, name="yolo-pose"):
         self._joints = joints
         self.facts["keypoints"] = joints.names
 
-    def rows(self, frame: Frame, things: Sequence[Thing], size: tuple[int, int]) -> Rows:
+    def rows(self, frame: Frame, found: Found, size: tuple[int, int]) -> Rows:
         if not frame.has(self._joints.column):
             raise Unusable(f"it has no '{self._joints.column.name}'")
-        people = by_id(frame, self._joints.column)
-        for thing, box in super().rows(frame, things, size):
+        people = frame.by_id([self._joints.column])
+        for thing, box in super().rows(frame, found, size):
             points = self._joints.of(people.get(thing.instance_id), size)
             yield thing, box + "".join(f" {x / size[1]:.6f} {y / size[0]:.6f} {state}" for x, y, state in points)
 
     def settings(self) -> list[str]:
         partners = self._joints.partners
         # Without it Ultralytics does not flip, which is right where the names do not say how joints pair up.
-        flips = [f"flip_idx: {partners}"] if partners != sorted(partners) else []
+        is_known = partners != sorted(partners) and not unsure_joints(self._joints.column.details["template"])
+        flips = [f"flip_idx: {partners}"] if is_known else []
         return [f"kpt_shape: [{len(partners)}, 3]", *flips]
 
 
 class _Outlined(Yolo):
     with_masks = True
+    stand_ins = (kinds.SEMANTIC,)
 
     def prepare(self, export: Export) -> None:
         super().prepare(export)
-        if not self.things.mask:
-            raise self.columns.lack("an instance mask")
+        if not self.things.has_masks:
+            raise self.columns.lack("an instance mask, or --pick with a semantic mask")
 
-    def outlined(self, frame: Frame, things: Sequence[Thing], through_pixels: bool) -> list[tuple[Thing, list[Ring]]]:
-        assert self.things.mask
-        shown = [thing for thing in things if thing.region]
-        frame.losses["Objects left out, since they have a box but no mask shows them"] += len(things) - len(shown)
-        rings = trace(frame.ids(self.things.mask), [each.instance_id for each in shown], through_pixels=through_pixels)
-        return [(thing, rings[thing.instance_id]) for thing in shown]
+    def outlined(self, frame: Frame, found: Found, through_pixels: bool) -> list[tuple[Thing, list[Ring]]]:
+        ids = {thing.mask_id for thing in found.things}
+        rings = found.pixels.outlines(ids, through_pixels=through_pixels) if found.pixels else {}
+        return [(thing, rings[thing.mask_id]) for thing in found.masked(frame, rings)]
 
 
 class Segments(_Outlined, name="yolo-seg"):
-    def rows(self, frame: Frame, things: Sequence[Thing], size: tuple[int, int]) -> Rows:
-        for thing, rings in self.outlined(frame, things, through_pixels=True):
+    def rows(self, frame: Frame, found: Found, size: tuple[int, int]) -> Rows:
+        for thing, rings in self.outlined(frame, found, through_pixels=True):
             frame.losses["Objects in several parts, joined by a line of pixels"] += (
                 sum(not each.is_hole for each in rings) > 1
             )
@@ -115,11 +126,22 @@ class Segments(_Outlined, name="yolo-seg"):
 
 
 class OrientedBoxes(_Outlined, name="yolo-obb"):
-    def rows(self, frame: Frame, things: Sequence[Thing], size: tuple[int, int]) -> Rows:
-        for thing, rings in self.outlined(frame, things, through_pixels=False):
+    def rows(self, frame: Frame, found: Found, size: tuple[int, int]) -> Rows:
+        for thing, rings in self.outlined(frame, found, through_pixels=False):
             corners, is_loose = smallest_rectangle(rings, size)
             frame.losses["Boxes turned from their tightest angle, so that their corners are in the picture"] += is_loose
             yield thing, _fractions(corners, size)
+
+
+def _roles(counts: Mapping[str, int]) -> dict[str, str]:
+    """The split for each of Ultralytics' roles. Splits whose names say no role fill the vacant ones, largest first."""
+    roles = {}
+    for role, names in _SPLIT_NAMES.items():
+        if named := [split for name in names for split in sorted(counts, reverse=True) if split.casefold() == name]:
+            roles[role] = named[0]
+    others = [split for split in counts if not any(split.casefold() in names for names in _SPLIT_NAMES.values())]
+    vacant = [role for role in ("train", "val") if role not in roles]
+    return roles | dict(zip(vacant, sorted(others, key=lambda split: -counts[split]), strict=False))
 
 
 def _with_area(centres: Array) -> Array:

@@ -10,9 +10,10 @@ import pytest
 import trimesh
 from PIL import Image
 from scenes import by_id, capture, paired, sources, stripes, summary, written
+from small_runs import write_solo
 
 import gtpipe
-from gtpipe.errors import DataError
+from gtpipe.errors import DataError, UsageError
 
 SIGNS = np.array(list(itertools.product((-0.5, 0.5), repeat=3)))
 
@@ -69,17 +70,16 @@ def test_kitti_boxes_reproject_onto_the_masks(axes, tmp_path):
 
 def test_kitti_counts_an_unseen_object_once(tmp_path):
     [row] = upright_scene([0])
-    row["boxes2d"][0]["x"] = 400.0
+    row["boxes2d"][0]["x"], row["instance"][:] = 400.0, 0
     result = gtpipe.convert(written(tmp_path / "data", [row], {3: "Car"}), tmp_path / "out", to="kitti")
     left_out = [note for note in result.notes if "left out" in note]
     assert left_out == ["Objects left out, since nothing of them is in the picture: 1."]
 
 
-def test_kitti_warns_of_tilted_boxes_and_writes_lidar(sample, tmp_path):
-    with pytest.raises(DataError, match="lean over"):
-        gtpipe.convert(sample, tmp_path / "out", to="kitti", strict=True)
-    with pytest.warns(gtpipe.GtpipeWarning, match="lean over"):
-        out = gtpipe.convert(sample, tmp_path / "out", to="kitti", lidar=True).destination
+def test_kitti_takes_tilted_boxes_only_on_request_and_writes_lidar(sample, tmp_path):
+    with pytest.raises(UsageError, match=r"leans.*--upright"):
+        gtpipe.convert(sample, tmp_path / "out", to="kitti", on_error="skip")
+    out = gtpipe.convert(sample, tmp_path / "out", to="kitti", lidar=True, upright=True).destination
     for line, source in paired(out, sample):
         matrices, rows = kitti_objects(out, line)
         for row, id_ in zip(rows, line["instance_ids"], strict=True):
@@ -185,17 +185,84 @@ def test_points_in_the_world_have_the_ground_level(sample, tmp_path):
 
 def test_class_masks_and_depth_as_images(sample, tmp_path):
     out = gtpipe.convert(sample, tmp_path / "out", to="images", depth_scale=2).destination
+    labels = gtpipe.open(sample).labels("semantic")
     for line, source in paired(out, sample):
         classes, depth = (np.asarray(Image.open(out / line["file"].replace("images", to))) for to in ("masks", "depth"))
         assert (classes.dtype, depth.dtype) == (np.uint8, np.uint16)
-        np.testing.assert_array_equal(classes, source["semantic"])
+        names = {0: None} | {each["id"]: each["name"] for each in summary(out)["classes"]}
+        for number, id_ in np.unique([classes.ravel(), source["semantic"].numpy().ravel()], axis=1).T:
+            assert names[number] == labels.get(id_)
         np.testing.assert_allclose(depth / 500, source["position"].numpy()[..., 2], rtol=1e-3, atol=1e-3)
 
 
-def test_far_depth_does_not_wrap_and_ignored_pixels_stay_apart(tmp_path):
+def test_no_surface_is_written_as_none_and_ignored_pixels_stay_apart(tmp_path):
     row = stripes(labels := {4: "a", 9: "b"}) | {"depth": np.full((24, 32), 65.5, np.float32)}
-    row["depth"][0, :4], row["instance"][0, 0] = [65.6, np.inf, np.nan, -1], -1
-    result = gtpipe.convert(written(tmp_path / "data", [row], labels), out := tmp_path / "out", to="images")
+    row["depth"][0, :5], row["instance"][0, 0] = [100, 1e-4, np.inf, np.nan, -1], -1
+    data, out = written(tmp_path / "data", [row], labels), tmp_path / "out"
+    with pytest.raises(UsageError, match=r"reaches 100 m.*--depth-scale 2 "):
+        gtpipe.convert(data, out, to="images", on_error="skip")
+    gtpipe.convert(data, out, to="images", depth_scale=2)
     classes, depth = (np.asarray(Image.open(*out.glob(f"{folder}/train/*"))) for folder in ("masks", "depth"))
-    assert depth[0, :5].tolist() == [0, 0, 0, 0, 65500] and np.unique(classes).tolist() == [0, 1, 2, 255]
-    assert "Depth pixels written as 0, since they are beyond 65.535 m (raise --depth-scale): 1." in result.notes
+    assert depth[0, :6].tolist() == [50000, 1, 0, 0, 0, 32750] and np.unique(classes).tolist() == [0, 1, 2, 255]
+
+
+def test_bop_gives_each_image_a_depth_scale_that_fits(tmp_path):
+    metres = 10, 900
+    rows = [
+        row | {"depth": np.full((120, 320), far, np.float32)}
+        for row, far in zip(upright_scene([0, 1]), metres, strict=True)
+    ]
+    data = written(tmp_path / "data", rows, {3: "Car"})
+    out = gtpipe.convert(data, tmp_path / "out", to="bop").destination
+    for line, far, scale in zip(sources(out), metres, (1, 14), strict=True):
+        scene, image, camera, *_ = bop_tables(out, line)
+        assert camera["depth_scale"] == scale
+        np.testing.assert_allclose(
+            np.asarray(Image.open(scene / f"depth/{image:06}.png"), int) * scale, far * 1000, atol=7
+        )
+    with pytest.raises(UsageError, match="--depth-scale 14"):
+        gtpipe.convert(data, tmp_path / "fixed", to="bop", depth_scale=1)
+
+
+def test_kitti_leaves_out_a_hidden_object_and_marks_one_with_no_3d_box(tmp_path):
+    hidden, unposed = upright_scene([0, 0])
+    hidden["boxes3d"] += [hidden["boxes3d"][0] | {"instance_id": 2, "translation": [4, -1.7, 20], "size": [1, 1, 1]}]
+    unposed["boxes3d"] = []
+    data = written(tmp_path / "data", [hidden, unposed], {3: "Car"})
+    out = gtpipe.convert(data, tmp_path / "kitti", to="kitti").destination
+    [car], [other] = (kitti_objects(out, line)[1] for line in sources(out))
+    assert (car[0], car[13], other[0], other[4:8]) == ("Car", 10, "DontCare", car[4:8])
+    result = gtpipe.convert(data, tmp_path / "bop", to="bop")
+    assert result.written == 1 and "has no 3D box" in result.skipped[0].reason
+    assert [each["px_count_visib"] > 0 for each in bop_tables(tmp_path / "bop", *sources(tmp_path / "bop"))[4]] == [
+        True,
+        False,
+    ]
+
+
+def test_bop_takes_an_object_for_clutter_only_if_its_class_never_has_a_pose(tmp_path):
+    def without_the_cone(frame):
+        [record] = (each for each in frame.captures[0]["annotations"] if each["id"] == "boxes3d")
+        del record["values"][1 if frame.number in frames else 2 :]
+
+    frames = 0, 1
+    run = write_solo(tmp_path / "never", ["boxes", "boxes3d"], sequences=2, edit=without_the_cone)
+    assert gtpipe.convert(run, tmp_path / "out", to="bop").written == 2
+    frames = (1,)
+    run = write_solo(tmp_path / "once", ["boxes", "boxes3d"], sequences=2, edit=without_the_cone)
+    with pytest.raises(DataError, match=r"sequence 1.*'cone' that has no 3D box"):
+        gtpipe.convert(run, tmp_path / "refused", to="bop")
+
+
+def test_bop_refuses_mirrored_objects(sample, tmp_path):
+    with pytest.raises(UsageError, match="mirrored"):
+        gtpipe.process(sample, tmp_path / "out", [{"use": "flip"}], to="bop", dry_run=True)
+
+
+def test_depth_that_a_step_changed_is_exported_and_not_what_it_outdates(sample, tmp_path):
+    steps = [{"use": "planar_depth"}, {"use": "ops.clip", "input": "depth", "output": "depth", "min": 0.0, "max": 1.0}]
+    ply, images = (
+        gtpipe.process(sample, tmp_path / to, steps, to=to, backend="cpu").destination for to in ("ply", "images")
+    )
+    assert {np.asarray(Image.open(path)).max() for path in images.glob("depth/*/*")} == {1000}
+    assert {trimesh.load(path).vertices[:, 2].max() for path in ply.glob("*/*.ply")} == {1}

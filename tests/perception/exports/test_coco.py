@@ -27,6 +27,7 @@ def coco_of(source, folder, **options):
 def precision_against_itself(coco, task):
     field = {"segm": "segmentation"}.get(task, task)
     found = [each for each in coco.dataset["annotations"] if task != "keypoints" or each["num_keypoints"]]
+    found = [each | {"segmentation": coco.annToRLE(each)} for each in found]
     results = [{name: each[name] for name in ("image_id", "category_id", field)} | {"score": 1.0} for each in found]
     scorer = COCOeval(coco, coco.loadRes(results), task)
     if task == "keypoints":

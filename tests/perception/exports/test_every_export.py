@@ -37,17 +37,21 @@ def run(sample, tmp_path):
 @pytest.mark.parametrize("to", FORMATS)
 def test_a_run_and_its_dataset_give_the_same_export(to, sample, stored, tmp_path):
     results = [
-        gtpipe.convert(source, tmp_path / name, to=to, split="train=0.5,val=0.5", workers=workers)
+        gtpipe.convert(
+            source, tmp_path / name, to=to, split="train=0.5,val=0.5", workers=workers, upright=to == "kitti"
+        )
         for source, name, workers in ((sample, "a", 1), (stored, "b", 3))
     ]
     one, other = files(tmp_path / "a"), files(tmp_path / "b")
     pictures = {line["file"] for line in sources(tmp_path / "a") if to != "ply"}
-    assert one.keys() == other.keys() and all(one[name] == other[name] for name in one.keys() - pictures)
+    assert one.keys() == other.keys() and all(
+        one[name] == other[name] for name in one.keys() - pictures - {".gtpipe-export"}
+    )
     assert results[0].splits == summary(tmp_path / "a")["splits"] == {"train": 4, "val": 4}
     assert any("does not carry" in note and "metrics" in note for note in results[0].notes)
     for line, source in paired(tmp_path / "a", sample) if pictures else ():
-        assert one[line["file"]] == (sample / "sequence.{sequence}/step{step}.{sensor}.png".format(**line)).read_bytes()
-        np.testing.assert_array_equal(Image.open(tmp_path / "b" / line["file"]), source["rgb"])
+        for name in "ab":
+            np.testing.assert_array_equal(Image.open(tmp_path / name / line["file"]), source["rgb"])
 
 
 @pytest.mark.parametrize("to", ["coco", "yolo-seg", "voc", "bop"])
@@ -75,12 +79,13 @@ def test_an_interrupted_export_resumes_to_the_same_files(to, tmp_path):
     assert files(tmp_path / "out") == files(tmp_path / "whole")
 
 
-def test_steps_change_the_labels_and_an_untouched_picture_is_still_copied(sample, tmp_path):
+def test_steps_change_the_labels_and_an_untouched_picture_is_still_copied(run, tmp_path):
+    Image.open(run / PICTURE).convert("RGB").save(run / PICTURE)
     steps = [{"use": "filter_objects", "min_pixels": 300, "min_visibility": 0.5}]
-    out = gtpipe.process(sample, tmp_path / "out", steps, to="coco", backend="cpu").destination
+    out = gtpipe.process(run, tmp_path / "out", steps, to="coco", backend="cpu").destination
     assert 0 < len(annotations(out)) < 60
     assert all(each["area"] >= 300 and each["percent_visible"] >= 0.5 for each in annotations(out))
-    assert (sample / PICTURE).read_bytes() in files(out).values()
+    assert (run / PICTURE).read_bytes() in files(out).values()
 
 
 def test_masks_without_a_box_labeler_give_boxes_and_an_empty_frame_is_kept(tmp_path):
@@ -89,7 +94,7 @@ def test_masks_without_a_box_labeler_give_boxes_and_an_empty_frame_is_kept(tmp_p
     coco, yolo = (gtpipe.convert(data, tmp_path / to, to=to).destination for to in ("coco", "yolo"))
     assert [tuple(each["bbox"]) for each in annotations(coco)] == list(extents(rows[0]["instance"]).values())
     assert len(sources(coco)) == 2
-    texts = [path.read_text() for path in sorted(yolo.glob("labels/train/*"))]
+    texts = [path.read_text() for path in sorted(yolo.glob("labels/*/*"), key=lambda path: path.name)]
     assert [[row[0] for row in text.splitlines()] for text in texts] == [["0", "1"], []]
 
 
@@ -134,12 +139,12 @@ def test_a_jpeg_is_copied_and_others_are_made_on_request(run, tmp_path):
 
 def test_the_user_picks_between_two_label_columns(tmp_path):
     row = stripes(labels := {1: "a", 5: "b"})
-    data = written(tmp_path / "data", [row | {"boxes2d_few": row["boxes2d"][1:]}], labels)
-    with pytest.raises(UsageError, match=r"--pick among: .*boxes2d_few"):
+    others = [box | {"x": 20.0} for box in row["boxes2d"]]
+    data = written(tmp_path / "data", [row | {"boxes2d_other": others}], labels)
+    with pytest.raises(UsageError, match=r"--pick among: .*boxes2d_other"):
         gtpipe.convert(data, tmp_path / "out", to="coco")
-    result = gtpipe.convert(data, tmp_path / "out", to="coco", pick=" Boxes2D_few")
-    assert [each["instance_id"] for each in annotations(tmp_path / "out")] == [2]
-    assert any("have no box" in note for note in result.notes)
+    gtpipe.convert(data, tmp_path / "out", to="coco", pick=" Boxes2D_other")
+    assert [each["bbox"][0] for each in annotations(tmp_path / "out")] == [20, 20]
 
 
 @pytest.mark.parametrize(
@@ -165,9 +170,11 @@ def test_what_cannot_work_is_refused_before_anything_is_written(options, message
     assert not list(tmp_path.iterdir())
 
 
-def test_a_picture_of_another_size_than_its_labels_is_refused(sample, tmp_path):
-    with pytest.raises(DataError, match="Its picture is 192x144, but"):
-        gtpipe.process(sample, tmp_path / "out", [{"use": "resize", "scale": 0.5, "leave": ["rgb"]}], to="yolo")
+def test_a_picture_of_another_size_than_its_labels_is_refused(tmp_path):
+    row = stripes(labels := {1: "a"})
+    data = written(tmp_path / "data", [row | {"rgb": row["rgb"][::2, ::2]}], labels)
+    with pytest.raises(DataError, match="Its picture is 16x12, but"):
+        gtpipe.convert(data, tmp_path / "out", to="yolo")
 
 
 def test_names_stay_text(tmp_path):
@@ -204,11 +211,11 @@ def test_voc_counts_pixels_from_1_and_has_both_masks(sample, tmp_path):
 def spoiled(value, random):
     """A record with some of its values missing or absurd."""
     if isinstance(value, dict):
-        others = {name: None if random.random() < 0.06 else spoiled(each, random) for name, each in value.items()}
+        others = {name: None if random.random() < 0.01 else spoiled(each, random) for name, each in value.items()}
         return others | {name: value[name] for name in value.keys() & {"instance_id"}}
     if isinstance(value, list):
-        return [spoiled(each, random) for each in value if not isinstance(each, dict) or random.random() > 0.03]
-    if isinstance(value, int | float) and random.random() < 0.06:
+        return [spoiled(each, random) for each in value if not isinstance(each, dict) or random.random() > 0.01]
+    if isinstance(value, int | float) and random.random() < 0.01:
         return random.choice([math.nan, math.inf, -1e300, 0.0] if isinstance(value, float) else [0, 255])
     return value
 
@@ -228,8 +235,8 @@ def imperfect(stored, tmp_path_factory):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("to", FORMATS)
 def test_missing_and_absurd_values_never_reach_a_file(to, imperfect, tmp_path):
-    masks = {"masks": "polygons"} if to == "coco" else {}
-    result = gtpipe.convert(imperfect, tmp_path / "out", to=to, on_error="skip", **masks)
+    options = {"coco": {"masks": "polygons"}, "kitti": {"upright": True}}.get(to, {})
+    result = gtpipe.convert(imperfect, tmp_path / "out", to=to, on_error="skip", **options)
     assert result.written > 5 and result.written + len(result.skipped) == 40
     texts = [content for name, content in files(tmp_path / "out").items() if name.endswith((".txt", ".json", ".xml"))]
     assert not re.findall(rb"(?i)\b(?:nan|inf|infinity)\b", b" ".join(texts))

@@ -38,13 +38,13 @@ def test_names_stay_text(tmp_path):
     labels = ODD_LABELS | {13: "a\nb\x85: #"}
     out = gtpipe.convert(written(tmp_path / "data", [stripes(labels)], labels), tmp_path / "out", to="yolo").destination
     assert settings(out)["names"] == dict(enumerate(labels.values()))
-    assert settings(out)["val"] == "images/train"
 
 
 def test_a_box_is_cut_off_at_the_edge_and_one_outside_is_counted(tmp_path):
     row = stripes(labels := {1: "a", 5: "b"})
     row["boxes2d"][0] |= {"x": -8.0, "width": 16.0}
     row["boxes2d"][1] |= {"x": 40.0}
+    row["instance"][row["instance"] == 2] = 0
     result = gtpipe.convert(data := written(tmp_path / "data", [row], labels), tmp_path / "out", to="yolo")
     [(line, _)] = paired(result.destination, data)
     np.testing.assert_allclose(rows(result.destination, line), [[0, 4 / 32, 0.5, 8 / 32, 16 / 24]], atol=1e-6)
