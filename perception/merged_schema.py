@@ -13,14 +13,14 @@ from gtpipe.errors import ArgumentError
 from gtpipe.perception import kinds, links
 from gtpipe.perception.classes import ABSENT, OLDER_TABLE, own_classes, with_absent
 from gtpipe.perception.formats.colors import spare_colors
+from gtpipe.perception.formats.solo.custom_images import FRAME_IMAGES
 from gtpipe.perception.kinds import Kind
 from gtpipe.perception.merged_joints import can_share, joined_template, joint_sources
 from gtpipe.perception.merged_labels import merged_ids
 from gtpipe.perception.schema import Column, Schema
 
 _MUST_AGREE = "kind", "element_type", "dims", "units", "axes", "encoding"
-_LISTED_IMAGES = "frame_images"
-_JOINED_DETAILS = {"palette", ABSENT, OLDER_TABLE, _LISTED_IMAGES}
+_JOINED_DETAILS = {"palette", ABSENT, OLDER_TABLE, FRAME_IMAGES}
 _MOST_NAMED = 5
 
 
@@ -199,10 +199,11 @@ def _joined_details(held: Column, own: Column, fit: Fit) -> dict[str, Any]:
         for label, color in own.details["palette"].items():
             if palette.setdefault(label, list(next(spares)) if tuple(color) in used else color) != color:
                 fit.colors.setdefault(own.name, {})[label] = color
-    if _LISTED_IMAGES in in_both:
-        details[_LISTED_IMAGES] = sorted({*held.details[_LISTED_IMAGES], *own.details[_LISTED_IMAGES]})
-    else:  # what one source does not say is not known of the merge
-        details.pop(_LISTED_IMAGES, None)
+    images = sorted({*held.details.get(FRAME_IMAGES, ()), *own.details.get(FRAME_IMAGES, ())})
+    if images or FRAME_IMAGES in in_both:
+        details[FRAME_IMAGES] = images
+    else:  # that there are none is known only if both sources say so
+        details.pop(FRAME_IMAGES, None)
     return with_absent(details, {*held.labels.values(), *own.labels.values()} - own_classes(held) - own_classes(own))
 
 

@@ -22,7 +22,7 @@ from gtpipe.perception.schema import Column, LabelTable
 from gtpipe.pipelines.flow import Flow
 from gtpipe.pipelines.host import GROUP, Group, Host
 from gtpipe.pipelines.lookup import look_up
-from gtpipe.pipelines.objects import mapped, names_of, put_ids, remove_objects, usable, with_labels
+from gtpipe.pipelines.objects import mapped, names_of, put_ids, remove_classes, usable
 from gtpipe.pipelines.records import Lists, object_keys
 from gtpipe.pipelines.steps.declaration import BuiltInStep, Step, TableOf, setting, several
 from gtpipe.pipelines.terms import Term
@@ -75,7 +75,7 @@ class RemapLabels(BuiltInStep, name="remap_labels"):
 
         lists = [column for column in columns if column.kind in kinds.OBJECT_LISTS]
         if any(name in column.labels.values() for column in lists for name in dropped):
-            remove_objects(flow, with_labels(flow, lists, dropped), 0, self.name)
+            remove_classes(flow, lists, dropped, self.name)
         for column in usable(flow, columns):
             ids = _ids_by_name(column, new_names, numbers)
             is_renumbered = not numbers.keys().isdisjoint(ids) or _has_classes(column)
