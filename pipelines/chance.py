@@ -1,12 +1,43 @@
 """Random numbers that are a function of a capture's key, so that no order of work changes them."""
 
+import contextlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
 from gtpipe.perception.element_type import Array
-from gtpipe.pipelines.host import Group
+from gtpipe.pipelines.host import GROUP, Group, Host
+
+
+class Chance:
+    """Hands out the random numbers of one plan."""
+
+    def __init__(self) -> None:
+        self.drawn: set[Host] = set()
+        self._uses = Counter[tuple[int | str, ...]]()
+        self._camera: tuple[str, ...] = ()
+        self._hashes: dict[tuple[Host, ...], Host] = {}
+
+    def bits(self, step: int, keys: Sequence[Host], count: int) -> Host:
+        """That many 64-bit numbers for each capture. Each call of a step gets others."""
+        self._uses[step, *self._camera] += 1
+        use = step, *self._camera, self._uses[step, *self._camera]
+        hashes = self._hashes.setdefault(tuple(keys), Host(row_hashes, GROUP, *keys))
+        drawn = Host(lambda own, group: bits(own, (group.seed, group.epoch, *use), count), hashes, GROUP)
+        self.drawn.add(drawn)
+        return drawn
+
+    @contextlib.contextmanager
+    def for_camera(self, step: int, camera: str | None) -> Iterator[None]:
+        """Each such block of a step gets the same draws for the same camera, whatever other columns there are."""
+        self._camera = (camera,) if camera else ()
+        self._uses[step, *self._camera] = 0
+        yield
+        self._camera = ()
 
 
 def row_hashes(group: Group, runs: pa.Array, *other_keys: pa.Array) -> Array:

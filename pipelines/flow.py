@@ -1,9 +1,6 @@
 """What a step works on: one capture's columns, as symbols and host values, before any data is read."""
 
-import contextlib
 import dataclasses
-import itertools
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -17,13 +14,13 @@ from gtpipe.perception import kinds, links
 from gtpipe.perception.captures import Cell, first_shape
 from gtpipe.perception.element_type import Array, ElementType
 from gtpipe.perception.kinds import Kind
-from gtpipe.perception.pictures import NORMALIZED as NORMALIZED
 from gtpipe.perception.schema import Column, Schema
-from gtpipe.pipelines import bridge, chance
-from gtpipe.pipelines.gaps import Gap, NoFrameSize, camera_sizes
-from gtpipe.pipelines.host import GROUP, Fed, Host, SourceColumn
+from gtpipe.pipelines import bridge
+from gtpipe.pipelines.chance import Chance
+from gtpipe.pipelines.gaps import Gap, NoFrameSize, Origins, Presence, camera_sizes, where_all_null
+from gtpipe.pipelines.host import Fed, Host, SourceColumn
 from gtpipe.sentis.enums import DataType
-from gtpipe.sentis.graph.tracing import Constant, Symbol, TracingOps, ancestors
+from gtpipe.sentis.graph.tracing import Constant, Symbol, TracingOps
 from gtpipe.sentis.ops.declaration import Op
 from gtpipe.sentis.symbolic import DimLike, SymbolicTensorShape
 from gtpipe.sentis.tensor import TENSOR_CLASSES
@@ -45,10 +42,6 @@ _SUPPLIERS = {
     kinds.OCCLUSION: "Unity's OcclusionLabeler",
     kinds.CAMERA: "a Perception camera",
 }
-
-
-Origins = tuple[tuple[str, ...], ...]
-"""Groups of the source's columns. A column is null where all of any one group are."""
 
 
 @dataclass(frozen=True)
@@ -137,12 +130,7 @@ class Flow:
         """Columns that the source is not sure to have, which messages leave out."""
         self.unselected = set(unselected)
         """Columns that the user did not open. They follow the steps and are measured on, but are not given."""
-        self._gaps = gaps
-        self.optional: set[Gap] = set()
-        """The gaps that steps have asked about. Captures that have any get a plan of their own."""
-        self._origins: dict[str, Origins] = {name: ((name,),) for name in schema}
-        """Of the columns that are host values."""
-        self._fed_origins: dict[Symbol, Origins] = {}
+        self.presence = Presence(schema, gaps)
         self.counts: list[Count] = []
         self.default_pictures: dict[int, str] = {}
         """By step number, the picture that a step changed in place without having been told which."""
@@ -160,10 +148,7 @@ class Flow:
         self.witnesses: set[Host | Symbol] = set()
         """The masks and lists by which the last geometric step judged which objects are in the frame."""
         self.step_number = 0
-        self._uses_of_chance = Counter[tuple[int | str, ...]]()
-        self._subject: tuple[str, ...] = ()
-        self.drawn: set[Host] = set()
-        """The random numbers that steps have asked for."""
+        self.chance = Chance()
         self.unmoved: dict[Host, Host] = {}
         """For records that warps have moved, those before the warps."""
         self.shared: dict[Any, Any] = {}
@@ -236,21 +221,10 @@ class Flow:
 
     def lacks(self, name: str) -> bool:
         """Whether a column is null in the captures that this flow is for. Asking makes the plan read it."""
-        return self._is_null(self._origins_of(name))
+        return self.presence.is_null(self._origins(name))
 
-    def _origins_of(self, name: str) -> Origins:
-        value = self.entries[name].value
-        return self._symbol_origins(value) if isinstance(value, Symbol) else self._origins.get(name, ())
-
-    def _symbol_origins(self, symbol: Symbol) -> Origins:
-        return tuple(dict.fromkeys(each for fed in ancestors([symbol]) for each in self._fed_origins.get(fed, ())))
-
-    def _is_null(self, origins: Origins) -> bool:
-        return any(all(self._has_gap(Gap(name)) for name in sources) for sources in origins)
-
-    def _has_gap(self, gap: Gap) -> bool:
-        self.optional.add(gap)
-        return gap in self._gaps
+    def _origins(self, name: str) -> Origins:
+        return self.presence.origins(name, self.entries[name].value)
 
     def camera(self, of: Column) -> Column:
         """The camera that a column belongs to. Raises if there is none, or if it could be any of several."""
@@ -299,9 +273,7 @@ class Flow:
             else:
                 fed = Fed(cells, data_type, shape, column.element_type.dtype)
             self.shared[cells] = fed
-            self._fed_origins[fed] = (
-                ((cells.name,),) if isinstance(cells, SourceColumn) else self._origins.get(column.name, ())
-            )
+            self.presence.load(fed, column.name, cells)
         symbol: Symbol = self.shared[cells]
         return symbol
 
@@ -325,27 +297,11 @@ class Flow:
         return Fed(host, data_type, shape)
 
     def _bits(self, count: int) -> Host:
-        """That many 64-bit numbers for each capture that depend on the seed, the epoch, the row and this step alone."""
-        purpose = self.step_number, *self._subject
-        self._uses_of_chance[purpose] += 1
-        use = *purpose, self._uses_of_chance[purpose]
-        keys = tuple(self.records(column.name) for column in self.of_kind(*kinds.KEYS))
-        hashes = self.shared.setdefault(keys, Host(chance.row_hashes, GROUP, *keys))
-        bits = Host(lambda own, group: chance.bits(own, (group.seed, group.epoch, *use), count), hashes, GROUP)
-        self.drawn.add(bits)
-        return bits
+        return self.chance.bits(self.step_number, [self.records(key.name) for key in self.of_kind(*kinds.KEYS)], count)
 
     def draws(self, count: int) -> Host:
-        """That many numbers in [0, 1) for each capture."""
+        """That many numbers in [0, 1) for each capture. They depend on the seed, the epoch, the row and the step."""
         return Host(lambda bits: (bits >> 11) / 2**53, self._bits(count))
-
-    @contextlib.contextmanager
-    def drawing_for(self, camera: str | None) -> Iterator[None]:
-        """Each such block of a step gets the same draws for the same camera, whatever other columns there are."""
-        self._subject = (camera,) if camera else ()
-        self._uses_of_chance[self.step_number, *self._subject] = 0
-        yield
-        self._subject = ()
 
     def _seed_tensor(self) -> Symbol:
         return self.feed(
@@ -397,23 +353,19 @@ class Flow:
             if column.objects == name and name in self.entries:
                 self.spoil(column.name, f"rewrites '{name}', which '{column.name}' shows. Make it after this step.")
         if isinstance(entry.value, Host):
-            self._origins[name] = self._host_origins(entry, made_from)
+            self.presence.of_hosts[name] = self._origins_of_host(entry.column, entry.value, made_from)
         self.entries[name] = entry
         self.hidden -= {name}
 
-    def _host_origins(self, entry: Entry, made_from: Sequence[str]) -> Origins:
-        name = entry.column.name
-        if made_from:
-            choices = itertools.product(*map(self._origins_of, made_from))
-            return tuple(tuple(itertools.chain(*groups)) for groups in choices)
-        if entry.column.is_tensor and (symbols := [each for each in entry.value.operands if isinstance(each, Symbol)]):
-            return self._symbol_origins(symbols[0])
-        known = [each for each in (name, entry.column.derived_from) if each in self.entries]
-        return self._origins_of(known[0]) if known and known[0] else ()
+    def _origins_of_host(self, column: Column, value: Host, made_from: Sequence[str]) -> Origins:
+        if column.is_tensor and not made_from and value.operands and isinstance(value.operands[0], Symbol):
+            return self.presence.origins(column.name, value.operands[0])
+        known = [each for each in (column.name, column.derived_from) if each and each in self.entries]
+        return where_all_null([self._origins(name) for name in made_from or known[:1]])
 
     def rename(self, old: str, new: str) -> None:
         """Give a column a name that no other has. Links to it follow."""
-        self._origins[new] = self._origins_of(old)
+        self.presence.of_hosts[new] = self._origins(old)
         self.redeclare(old, name=new)
         self.entries[new] = self.entries.pop(old)
         self.hidden = frozenset(new if name == old else name for name in self.hidden)
@@ -452,7 +404,7 @@ class Flow:
         self.needs_size = True
         if of and (own := self.camera_of(of)):
             cameras, pixels = [own], [entry for entry in pixels if entry.column.camera in (None, own.name)]
-        if sized := [camera.name for camera in cameras if self._states_size(camera.name)]:
+        if sized := [camera.name for camera in cameras if self.presence.states_size(camera.name)]:
             known = {(entry.size.width, entry.size.height) for entry in pixels if entry.size}
             width, height = known.pop() if len(known) == 1 else (None, None)
             return Size(width, height, Host(_common_size, *map(self.records, sized)))
@@ -463,9 +415,6 @@ class Flow:
             if entry.size and not self.lacks(entry.column.name):
                 return entry.size
         raise NoFrameSize("it has no image, so the size of its frame is unknown")
-
-    def _states_size(self, camera: str) -> bool:
-        return not any(self._has_gap(Gap(name, in_size=True)) for group in self._origins[camera] for name in group)
 
 
 def _common_size(*cameras: pa.StructArray) -> Array:

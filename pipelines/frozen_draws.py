@@ -20,7 +20,8 @@ def draws_in_python(call: Callable[[], object]) -> bool:
     try:
         call()
     finally:
-        sys.setprofile(profiler if callable(profiler) else None)
+        # cProfile's hook is an object that only its own method can set again.
+        getattr(profiler, "enable", lambda: sys.setprofile(profiler))()
     return watcher.drew or any(pickle.dumps(generator) != state for generator, state in watcher.states.items())
 
 

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from gtpipe.perception import kinds
 from gtpipe.perception.schema import Column
 from gtpipe.pipelines.flow import Flow
+from gtpipe.pipelines.outlines import loosen
 
 # Three ways to give the same surface. Normals are no part of it: they stay right where depth is clipped or noisy.
 _SURFACE = kinds.DEPTH, kinds.RANGE, kinds.POSITION
@@ -33,9 +34,8 @@ def outdate(flow: Flow, changed: Collection[Column]) -> None:
             stale |= made
         for name in stale:
             flow.redeclare(name, superseded_by=column.name)
-        for boxes in flow.of_kind(kinds.BOXES2D) if column.kind == kinds.INSTANCE else ():
-            if boxes.tight and boxes.mask in (None, column.name):
-                flow.redeclare(boxes.name, tight=False)
+        if column.kind == kinds.INSTANCE:
+            loosen(flow, column)
 
 
 def _show_one_surface(one: Column, other: Column) -> bool:

@@ -34,6 +34,15 @@ def is_test(symbol: Symbol) -> bool:
     return isinstance(symbol, Call) and symbol.op.name in _TESTS
 
 
+def _constant(operand: object) -> Array | None:
+    """The values of an operand that is the same for every capture, as far as that is plain to see."""
+    if isinstance(operand, Call) and operand.op.name == "constant_of_shape":
+        return np.asarray(operand.arguments["value"])
+    if isinstance(operand, int | float):
+        return np.asarray(operand)
+    return operand.values if isinstance(operand, Constant) else None
+
+
 def clip_bounds(result: Symbol, origin: Symbol) -> tuple[float, float] | None:
     """The bounds, perhaps infinite, if the result is `origin` held between them and nothing else."""
     low, high = -math.inf, math.inf
@@ -49,10 +58,11 @@ def clip_bounds(result: Symbol, origin: Symbol) -> tuple[float, float] | None:
 def _bounds(call: Call) -> tuple[float, float] | None:
     name, given, (x, *others) = call.op.name, call.arguments, call.operands
     other = given.get("b", others[0] if len(others) == 1 else None)
-    number = other.values.item() if isinstance(other, Constant) and other.values.size == 1 else other
+    values = _constant(other)
+    number = values.item() if values is not None and values.size == 1 else None
     if name == "clip":
         return given["min"], given["max"]
-    if name in ("min", "max") and isinstance(number, int | float):
+    if name in ("min", "max") and number is not None:
         return (-math.inf, number) if name == "min" else (number, math.inf)
     changes_nothing = (
         name == "copy"
@@ -89,9 +99,8 @@ def _gain(call: Call, gains: Mapping[Symbol, float], is_code: bool) -> float:
         x, factor = (factor, x) if name == "mul" and factor in gains else (x, factor)
         if x not in gains or factor in gains:
             return 0
-        if isinstance(factor, Symbol) and not isinstance(factor, Constant):
+        if (values := _constant(factor)) is None:
             return highest
-        values = np.asarray(factor.values if isinstance(factor, Constant) else factor)
         if values.min() < 0 or not values.any() or (is_code and not np.isin(values, (0, 1)).all()):
             return 0
         return float(highest * values.max() if name == "mul" else highest / values.max())
@@ -131,8 +140,10 @@ def full_scale_of(result: Symbol, pictures: Mapping[Symbol, float | None], other
 
 def _shades(symbol: Symbol, shades: Mapping[Symbol, Array]) -> Array | float:
     """The symbol's typical value where the pictures are black, grey and white. NaN if there is no telling."""
+    if (values := _constant(symbol)) is not None and values.size:
+        return float(values.mean())
     if not isinstance(symbol, Call):
-        return float(symbol.values.mean()) if isinstance(symbol, Constant) and symbol.values.size else np.nan
+        return np.nan
     name, given, operands = symbol.op.name, symbol.arguments, [shades[each] for each in symbol.operands]
     if name in _TESTS:
         return 0.5
@@ -150,7 +161,7 @@ def _shades(symbol: Symbol, shades: Mapping[Symbol, Array]) -> Array | float:
         return np.asarray(operands[0] * (_weight(symbol) or np.nan) + sum(operands[2:]))
     if name in ("reduce_max", "reduce_min", "reduce_mean"):
         is_of_all_pixels = sum(not (length.is_value and length.value == 1) for length in symbol.shape) < 2
-        return getattr(np, name.removeprefix("reduce_"))(operands[0]) if is_of_all_pixels else operands[0]  # type: ignore[no-any-return]
+        return float(getattr(np, name.removeprefix("reduce_"))(operands[0])) if is_of_all_pixels else operands[0]
     if name == "reduce_sum" and given["axes"]:
         lengths = [symbol.operands[0].shape[axis] for axis in given["axes"]]
         return operands[0] * math.prod(length.value if length.is_value else np.nan for length in lengths)

@@ -43,6 +43,8 @@ class Outcome(NamedTuple):
     """The column that it replaces with other content."""
     moved: Column | None = None
     """The input whose pixels may lie elsewhere in it."""
+    is_new_frame: bool = False
+    """Whether it then stands for the frame, so that all else that lay over the old one is wrong."""
 
 
 def outcome_of(
@@ -68,9 +70,13 @@ def outcome_of(
         if old.column.element_type is ElementType.BYTE and _keeps_bytes(*bounds):
             element_type = ElementType.BYTE
 
-    placed = {symbol: _places(flow, symbol, entry) for symbol, entry in inputs.items()}
+    placed = {symbol: _places(flow, entry) for symbol, entry in inputs.items()}
     over_frame = [inputs[symbol] for symbol, places in placed.items() if places is None or any(places)]
-    like = min(over_frame, key=lambda entry: (entry.size is None, entry is not old), default=None)
+    like = min(
+        over_frame,
+        key=lambda each: (not each.size, each is not old, len(each.column.dims) != result.rank),
+        default=None,
+    )
     places = places_of(result, placed)
     is_moved = places is None and not claims.is_aligned
     if not dims_at(places) and (
@@ -93,13 +99,20 @@ def outcome_of(
     entry = Entry.of_tensor(column, result, size, element_type)
     if column.kind in kinds.PICTURES or (dims and source and source.column.kind in kinds.PICTURES):
         entry = dataclasses.replace(entry, column=_as_picture(entry.column, result, inputs, claims))
-    return Outcome(entry, changed, like.column if like and is_moved and result.rank >= 2 else None)
+    if not (like and is_moved and result.rank >= 2):
+        return Outcome(entry, changed)
+    replaces_placed = bool(old and old.column.dims and not _is_displaced(flow, old))
+    return Outcome(entry, changed, like.column, size is not None or replaces_placed)
 
 
-def _places(flow: Flow, symbol: Symbol, entry: Entry) -> Places:
-    if entry.size is None and symbol.rank >= 2 and not flow.displaced.keys().isdisjoint(ancestors([symbol])):
-        return None
-    return along_frame(entry.column.dims or [""] * symbol.rank)
+def _places(flow: Flow, entry: Entry) -> Places:
+    return None if _is_displaced(flow, entry) else along_frame(entry.column.dims or [""] * len(entry.column.shape))
+
+
+def _is_displaced(flow: Flow, entry: Entry) -> bool:
+    if entry.size or not isinstance(entry.value, Symbol) or entry.value.rank < 2:
+        return False
+    return not flow.displaced.keys().isdisjoint(ancestors([entry.value]))
 
 
 def _is_behind(flow: Flow, entry: Entry, result: Symbol) -> bool:
@@ -121,7 +134,16 @@ def _declared(
 ) -> Column:
     """The result as the kind that the user names; else as its source, if that still holds; else as a lesser kind."""
     if claims.kind == kinds.TENSOR or not (claims.kind or (lies_over and source)):
-        return plain
+        if not source or source.column.kind != kinds.TENSOR:
+            return plain
+        if source.column.name == plain.name and result.rank == len(source.column.shape):
+            plain = (
+                dataclasses.replace(source.column, dims=plain.dims)
+                if _holds(flow, source, result, inputs, claims)
+                else plain
+            )
+        # It still shows those objects, and so is wrong once they change.
+        return dataclasses.replace(plain, objects=source.column.objects)
     if claims.kind:
         same = [each.column for each in (source, *inputs.values()) if each and each.column.kind == claims.kind]
         column = same[0] if same else Column.of_kind(plain.name, claims.kind)

@@ -82,7 +82,7 @@ def _after(call: Call, operands: Sequence[tuple[str | None, ...]]) -> Places:
     name, given, first = call.op.name, call.arguments, operands[0]
     if name == "scale_bias" or name in _IN_PLACE:
         return _broadcast([first], call.rank)
-    if call.op.elementwise:
+    if call.op.elementwise or (name == "set" and not any(operands[1])):
         return _broadcast(operands, call.rank)
     if (changed := changed_axes(call)) is not None:
         places = _broadcast(operands, call.rank)

@@ -85,7 +85,7 @@ class Plan:
         self._variants = {frozenset[Gap](): self.usual}
         self.selections = flow.selections
         """One for each step that drops or multiplies rows."""
-        draws = [not flow.drawn.isdisjoint(each.graph.hosts) for each in self.usual.passes]
+        draws = [not flow.chance.drawn.isdisjoint(each.graph.hosts) for each in self.usual.passes]
         self.uses_chance, self.selects_by_chance = any(draws), any(draws[:-1])
         """Whether the results depend on the seed and the epoch, and whether the number of rows may."""
         self.needs_size = flow.needs_size
@@ -132,7 +132,7 @@ class Plan:
     def _check_steps_reach(self, flow: Flow, kept: Collection[str]) -> None:
         """Raise for a step that reaches no kept column, unless it does in captures that lack something."""
         idle = idle_steps(flow, _marks(self.changes), kept)
-        for gap in flow.optional if idle else ():
+        for gap in flow.presence.asked if idle else ():
             other = self._new_flow(frozenset([gap]))
             with contextlib.suppress(NoFrameSize, PipelineError):
                 marks = _marks(self._trace(other))
@@ -156,7 +156,7 @@ class Variant:
         self, flow: Flow, changes: Sequence[Change], entries: Sequence[Entry], refusal: DataError | None = None
     ) -> None:
         self.entries, self.refusal = entries, refusal
-        self.optional = frozenset(flow.optional)
+        self.optional = frozenset(flow.presence.asked)
         """The gaps that would make a difference."""
         self.passes: list[Pass] = []
         # Nothing is read or computed just to count for a step whose results were not asked for.

@@ -99,7 +99,7 @@ class TensorStep(Step):
     def _leave_labels_behind(self, flow: Flow, outcomes: Sequence[Outcome]) -> None:
         """Where pixels may have moved, nothing else that lies over the frame fits them any more."""
         names = {each.entry.column.name for each in outcomes}
-        for entry, changed, moved in outcomes:
+        for entry, _, moved, is_new_frame in outcomes:
             assert moved and isinstance(entry.value, Symbol)
             fault = f"({self.name}) may move the pixels of '{moved.name}'"
             if entry.size is None:
@@ -110,7 +110,7 @@ class TensorStep(Step):
                     if is_picture
                     else None
                 )
-            if entry.size is None and not (changed and changed.dims):
+            if not is_new_frame:
                 continue
             flow.size = None
             for other in flow:

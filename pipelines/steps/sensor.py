@@ -201,7 +201,7 @@ class DepthNoise(BuiltInStep, name="depth_noise"):
             return
         for column in columns:
             # Depth and range get the same errors and the same holes.
-            with flow.drawing_for(column.camera):
+            with flow.chance.for_camera(flow.step_number, column.camera):
                 noisy = self._noisy(Term.of(flow, column))
             result = dataclasses.replace(column, name=name or column.name)
             noisy.put(derived(result, column), flow.entry(column.name).size)

@@ -115,7 +115,8 @@ class Cast(BuiltInStep, name="cast"):
         else:
             flow.put(Entry.of_tensor(derived(column, old), self._computed(flow, old), entry.size, self.to))
         is_float = old.element_type is not None and old.element_type.dtype.kind == "f"
-        if name == old.name and old.kind not in kinds.PICTURES and is_float and self.to.dtype.kind != "f":
+        may_change = self.clip or self.to is ElementType.BOOL or (is_float and self.to.dtype.kind != "f")
+        if name == old.name and old.kind not in kinds.PICTURES and may_change:
             outdate(flow, [old])
 
     def _computed(self, flow: Flow, column: Column) -> Symbol:
