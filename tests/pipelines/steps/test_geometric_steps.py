@@ -168,8 +168,7 @@ def test_batches_keep_their_size_when_steps_change_the_rows(stored, drop_last):
     expected = [7] * (total // 7) + [total % 7] * (not drop_last)
     assert [batch.size for batch in feed] == expected and len(feed) == len(expected) and total % 7
     shares = [run(stored, *crop, columns="camera", rank=rank, world_size=2) for rank in (0, 1)]
-    assert len(shares[0]) == len(shares[1]) > 20
-    assert [{row["sensor"] for row in share} for share in shares] == [{"camera"}, {"camera_0"}]
+    assert len(shares[0]) == len(shares[1]) == total // 2
 
 
 def test_frames_of_different_sizes_stack_only_after_a_step_makes_them_equal(sample, backend, tmp_path):

@@ -40,6 +40,10 @@ LAST = st.one_of(
 CUTS = {"crop", "center_crop", "random_crop", "random_resized_crop", "affine", "random_affine"}
 
 
+def may_be_idle(each):
+    return each == step("affine", angle=0, scale=pytest.approx(1), x=0)
+
+
 def in_world(row, points):
     return points @ rotation(row["camera"]["rotation"]).T + row["camera"]["position"]
 
@@ -97,7 +101,7 @@ def test_labels_describe_one_scene_after_any_chain(stored, backend, first, middl
         distances, depths = distances_outside(new, points)
         assert len(distances) == (new["instance"] > 0).sum()
         assert (distances <= HALF_DIAGONAL * depths / old["camera"]["fx"] + 1e-4).all()
-        assert_boxes_are_extents(new, any(each["use"] in CUTS for each in chain))
+        assert_boxes_are_extents(new, any(each["use"] in CUTS and not may_be_idle(each) for each in chain))
         assert_keypoints_are_projections(new)
         assert_normals_follow_depth(new, points)
         for box in new["boxes3d"]:

@@ -149,9 +149,10 @@ def test_a_filter_may_leave_nothing(stored, tmp_path):
 
 def test_one_hot_and_instance_masks(stored, backend):
     steps = step("filter_objects", exclude="ball", pixels="ignore"), step("one_hot"), step("instance_masks", count=12)
+    highest = max(gtpipe.open(stored).labels("semantic"))
     for row in run(stored, *steps, backend=backend):
         assert row["one_hot"].dtype == row["masks"].dtype == np.uint8
-        np.testing.assert_array_equal(row["one_hot"], [row["semantic"] == number for number in range(6)])
+        np.testing.assert_array_equal(row["one_hot"], [row["semantic"] == number for number in range(highest + 1)])
         expected = [row["instance"] == box["instance_id"] for box in row["boxes2d"]]
         np.testing.assert_array_equal(row["masks"], expected + [np.zeros((144, 192))] * (12 - len(expected)))
 

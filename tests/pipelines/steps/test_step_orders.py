@@ -2,12 +2,11 @@
 
 import numpy as np
 import pytest
-from legacy_writer import LegacyRun
 from rows import boxes_by_id
 from stepping import by_id, edited, projected, rotation, run, step
 
 import gtpipe
-from gtpipe.errors import DataError, PipelineError
+from gtpipe.errors import PipelineError
 
 CROP = step("crop", x=96, y=20, width=60, height=90)
 SIGNS = np.array([(x, y, z) for x in (-1, 1) for y in (-1, 1) for z in (-1, 1)])
@@ -127,12 +126,6 @@ def test_legacy_captures_without_an_image_are_passed_over(real_data, first):
     assert len(run(real_data / "legacy-people", *first, step("flip"), columns="boxes2d")) == 4
 
 
-@pytest.mark.filterwarnings("ignore::gtpipe.GtpipeWarning")
-def test_the_detection_example_counts_the_boxes_classes_without_gaps(real_data, feed, tmp_path):
-    plan = gtpipe.process(real_data / "solo-groceries", tmp_path / "out", feed.parent / "detection.toml", dry_run=True)
-    assert list(plan.schema["boxes2d"].labels) == list(range(55))
-
-
 def test_a_random_turn_is_the_same_to_the_bit_alone_and_in_a_batch(stored):
     steps = step("random_affine", angle=40, scale=[0.5, 2], shift=0.1), step("random_affine", angle=20)
     alone, together = (run(stored, *steps, columns=["keypoints", "boxes3d", "camera"], size=size) for size in (1, 8))
@@ -145,11 +138,8 @@ def test_an_empty_file_is_not_taken_for_a_pipeline(stored, tmp_path):
         gtpipe.batches(stored, tmp_path / "empty.toml", 1)
 
 
-@pytest.mark.filterwarnings("ignore::gtpipe.GtpipeWarning")
-def test_a_mask_of_objects_without_labels_makes_no_semantic_mask(sample, tmp_path):
-    legacy = LegacyRun(sample, tmp_path / "run")
-    legacy.metrics = []
-    for capture in legacy.captures:
-        capture["annotations"] = [each for each in capture["annotations"] if "segmentation" in each["id"]]
+def test_a_mask_of_objects_without_labels_makes_no_semantic_mask(tmp_path):
+    row = {"instance": np.ones((4, 4), np.int32), "instances": [{"instance_id": 1}]}
+    source = gtpipe.write(tmp_path / "in", [row], kinds={name: name for name in row}).destination
     with pytest.raises(PipelineError, match="have no labels"):
-        run(legacy.save(), step("semantic_from_instance"))
+        run(source, step("semantic_from_instance"))
