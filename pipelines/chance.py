@@ -24,8 +24,9 @@ class Chance:
 
     def bits(self, step: int, keys: Sequence[Host], count: int) -> Host:
         """That many 64-bit numbers for each capture. Each call of a step gets others."""
-        self._uses[step, *self._camera] += 1
-        use = step, *self._camera, self._uses[step, *self._camera]
+        purpose: tuple[int | str, ...] = (step, *self._camera)
+        self._uses[purpose] += 1
+        use: tuple[int | str, ...] = (*purpose, self._uses[purpose])
         hashes = self._hashes.setdefault(tuple(keys), Host(row_hashes, GROUP, *keys))
         drawn = Host(lambda own, group: bits(own, (group.seed, group.epoch, *use), count), hashes, GROUP)
         self.drawn.add(drawn)

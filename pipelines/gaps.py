@@ -39,7 +39,7 @@ class Gap(NamedTuple):
             chunks = captures.records[self.column].chunks
             if all(numbers(each, side).min(initial=1) > 0 for each in chunks for side in _SIDES):
                 return None
-            found = ~(np.concatenate(list(map(camera_sizes, chunks))) > 0).all(axis=1)
+            found = np.asarray(~(np.concatenate(list(map(camera_sizes, chunks))) > 0).all(axis=1))
         elif (values := captures.records[self.column]).null_count:
             found = np.asarray(values.is_null())
         else:

@@ -33,6 +33,11 @@ _PLACE = ""  # no column has this name
 
 def stop(capture: str, error: DataError) -> NoReturn:
     """Raise the error, with the capture's name unless it already names a file."""
+    if isinstance(error, NoFrameSize):
+        raise DataError(
+            f"{capture}: {error}. To leave out such captures, "
+            "start with a 'filter_frames' step whose 'has' names the image."
+        ) from None
     raise error if isinstance(error, DamagedFileError) else DataError(f"{capture}: {error}") from None
 
 
@@ -122,9 +127,17 @@ class Job:
             if len(rows) == 1:
                 on_damage(self._describe(rows[0]), error)
                 return None
-        # One at a time, to learn whose fault it is.
-        parts = [part for row in rows if (part := self.compute(self.read([row]), on_damage, counts)) is not None]
-        return concatenate(parts) if parts else None
+        parts = [self.compute(self.read(some), on_damage, counts) for some in self._to_retry(read)]
+        return concatenate(made) if (made := [part for part in parts if part is not None]) else None
+
+    def _to_retry(self, read: Read) -> list[list[int]]:
+        """The rows one at a time, to learn whose fault it is; but if the plan refuses some, the others together."""
+        variants = [] if isinstance(read.captures, DataError) else self._runner.variants(read.captures)
+        refused = {at for part in variants if part.variant.refusal for at in part.rows}
+        others = [row for at, row in enumerate(read.rows) if at not in refused]
+        if not refused or not others:
+            return [[row] for row in read.rows]
+        return [*([read.rows[at]] for at in sorted(refused)), others]
 
     def counts(self, rows: Sequence[int]) -> list[int]:
         """How many rows each of these becomes. It computes only what decides that."""

@@ -136,7 +136,7 @@ def _is_centred(call: Call) -> bool:
         kernel = given["k"]
         if not isinstance(kernel, Constant):
             return False
-        if not np.array_equal(abs(kernel.values), abs(np.flip(kernel.values, range(2, kernel.rank)))):
+        if not np.array_equal(abs(kernel.values), abs(np.flip(kernel.values, tuple(range(2, kernel.rank))))):
             return False
         reaches = np.multiply(np.subtract(kernel.values.shape[2:], 1), given["dilation"]) / 2
     else:

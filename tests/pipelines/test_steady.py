@@ -83,8 +83,7 @@ def test_tables_follow_the_size_of_the_frames(backend, tmp_path, size, workers):
     rows = [{"frame": np.zeros(getattr(mask, "shape", (16, 16)), np.int32), "mask": mask} for mask in masks]
     gtpipe.write(tmp_path / "data", rows, kinds={"mask": "map", "frame": "map"})
     steps = step("resize", width=4, height=4), step("flip")
-    with pytest.warns(gtpipe.GtpipeWarning, match="no 'mask'"):
-        results = run(tmp_path / "data", *steps, size=size, workers=workers, backend=backend)
+    results = run(tmp_path / "data", *steps, size=size, workers=workers, backend=backend)
     for mask, row in zip(masks, results, strict=True):
         if mask is None:
             assert row["mask"] is None

@@ -14,8 +14,11 @@ def test_renamed_columns_still_follow_steps_and_each_other(stored):
 
 
 def test_a_column_that_cannot_follow_may_be_dropped_afterwards(stored):
-    steps = step("instance_masks"), step("flip"), step("drop", input=["masks", "rgb"])
-    assert set(gtpipe.open(stored).columns) - set(run(stored, *steps)[0]) == {"rgb"}
+    painted = step("ops.reduce_max", input="masks", axes=[0], keepdim=False, output="painted", kind="map")
+    steps = step("instance_masks", count=64), painted, step("flip"), step("drop", input=["masks", "rgb"])
+    row = run(stored, *steps)[0]
+    assert set(gtpipe.open(stored).columns) - set(row) == {"rgb"}
+    np.testing.assert_array_equal(row["painted"], np.isin(row["instance"], list(boxes_by_id(row["boxes2d"]))))
 
 
 def test_colorize(stored, backend):
@@ -31,5 +34,7 @@ def test_colorize(stored, backend):
     pairs = np.unique(np.dstack([row["instance"], row["instance_color"]]).reshape(-1, 4), axis=0)
     assert len(pairs) == len(np.unique(row["instance"])) == len(np.unique(pairs[:, 1:], axis=0)) and not pairs[0].any()
     column = gtpipe.open(stored).schema["semantic"]
-    palette = np.array([[0, 0, 0], *(column.details["palette"][name][:3] for name in column.labels.values())])
+    palette = np.zeros((1 + max(column.labels), 3))
+    for number in np.unique(row["semantic"])[1:]:
+        palette[number] = column.details["palette"][column.labels[number]][:3]
     np.testing.assert_array_equal(row["semantic_color"], palette[row["semantic"]])
