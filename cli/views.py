@@ -1,7 +1,7 @@
 """How results are printed."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +18,17 @@ if TYPE_CHECKING:
 
 _MOST_LISTED = 10
 _MOST_FINDINGS = {"error": 200, "note": _MOST_LISTED}
+_LINK_WORDS = {
+    "camera": "seen by",
+    "mask": "painted by",
+    "derived_from": "made from",
+    "superseded_by": "out of date since a change of",
+}
+_TABLE_WORDS = {
+    "seen": "only the classes that some capture shows are known",
+    "pinned": "its classes are pinned",
+    "exact": "its class numbers are pinned",
+}
 
 
 def _counted(count: int, noun: str) -> str:
@@ -50,11 +61,15 @@ def _notes(notes: Iterable[str]) -> None:
         notice("note", "cyan", note)
 
 
+def _split_sizes(splits: Mapping[str, int]) -> str:
+    return ", ".join(f"{name} {count:,}" for name, count in splits.items())
+
+
 def summary(result: "Result") -> None:
     _notes(result.notes)
     _skipped(result.skipped)
     if result.splits:
-        out.print(f"Splits: {', '.join(f'{name} {count:,}' for name, count in result.splits.items())}.", soft_wrap=True)
+        out.print(f"Splits: {_split_sizes(result.splits)}.", soft_wrap=True)
     if result.resumed:
         err.print(f"Resumed: {_counted(result.resumed, 'capture')} had been written before.")
     out.print(
@@ -79,7 +94,8 @@ def info(facts: Mapping[str, Any]) -> None:
     stored = [facts["layout"], filesize.decimal(facts["bytes"])] if "layout" in facts else []
     out.print(f"{facts['path']}: {', '.join([facts['format'], *stored])}", soft_wrap=True)
     out.print(f"{_counted(facts['captures'], 'capture')} in {_counted(facts['sequences'], 'sequence')}")
-    out.print(f"runs: {_some(facts['runs'])}\nsensors: {_some(facts['sensors'])}\n")
+    out.print(f"runs: {_some(facts['runs'])}\nsensors: {_some(facts['sensors'])}")
+    out.print(f"splits: {_split_sizes(facts['splits'])}\n" if facts["splits"] else "")
     rows = [
         (
             name,
@@ -91,10 +107,20 @@ def info(facts: Mapping[str, Any]) -> None:
         for name, column in facts["columns"].items()
     ]
     _table(["column", "kind", "tensor", "size" if stored else "", "labels"], rows)
+    for name, column in facts["columns"].items():
+        if remarks := list(_remarks(column)):
+            out.print(f"{name}: {'; '.join(remarks)}.", soft_wrap=True)
     _notes(facts["notes"])
     for warning in facts["warnings"]:
         notice("warning", "yellow", warning)
     _skipped([(each["what"], each["reason"]) for each in facts["skipped"]])
+
+
+def _remarks(column: Mapping[str, Any]) -> Iterator[str]:
+    """What sets a column apart from those of an ordinary run."""
+    yield from (f"{words} '{column[link]}'" for link, words in _LINK_WORDS.items() if column[link])
+    if column["label_table"] in _TABLE_WORDS:
+        yield _TABLE_WORDS[column["label_table"]]
 
 
 def validation(found: "Validation") -> None:
@@ -113,8 +139,19 @@ def validation(found: "Validation") -> None:
     for (severity, check), count in shown.items():
         if count > _MOST_FINDINGS[severity]:
             out.print(f"... and {count - _MOST_FINDINGS[severity]:,} more of {severity}: {check}, which --json lists.")
+    _coverage(found)
     counts = _counted(found.errors, "error"), _counted(found.notes, "note")
     out.print(f"Checked {_counted(found.captures, 'capture')}: {', '.join(counts)}.")
+
+
+def _coverage(found: "Validation") -> None:
+    """A check that could not be made has not passed."""
+    for each in found.coverage:
+        if 0 < each.captures < found.captures:
+            made = f"{each.check}, on {each.captures:,} of {found.captures:,} captures"
+            out.print(f"Partly checked: {made}. It needs {each.needs}.", soft_wrap=True)
+    if unmade := [each.check for each in found.coverage if found.captures and not each.captures]:
+        out.print(f"Not checked: {', '.join(unmade)}. --json says what each needs.", soft_wrap=True)
 
 
 def step_list(steps: Iterable["StepHelp"], ops: Iterable[str]) -> None:

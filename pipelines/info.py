@@ -1,23 +1,30 @@
 """What a source holds, without reading its pixels."""
 
 import os
+from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from gtpipe.perception.captures import Progress
 from gtpipe.perception.dataset import Dataset
+from gtpipe.perception.relative_paths import RelativePaths
 from gtpipe.perception.schema import KEYS
 from gtpipe.perception.sources import open_source
+from gtpipe.perception.splits import SPLIT, has_splits, splits_of
 from gtpipe.perception.store import StoreSource
 from gtpipe.pipelines.describe import contents
 
+_LINKS = "camera", "mask", "derived_from", "superseded_by"
+
 
 def info(src: str | os.PathLike[str], progress: Progress | None = None) -> dict[str, Any]:
-    """As JSON values."""
+    """As JSON values, which name no folder above the source."""
     source = open_source(src, progress=progress)
-    keys = Dataset(source, columns=[]).table()
-    facts: dict[str, Any] = {"path": os.fspath(src), "format": source.format}
+    keys, relative = Dataset(source, columns=[SPLIT] * has_splits(source.schema)).table(), RelativePaths(source.roots)
+    path = os.fspath(src)
+    facts: dict[str, Any] = {"path": Path(path).name if Path(path).is_absolute() else path, "format": source.format}
     sizes = {}
     if isinstance(source, StoreSource):
         sizes = dict(source.size_bytes)
@@ -31,6 +38,7 @@ def info(src: str | os.PathLike[str], progress: Progress | None = None) -> dict[
         "sequences": keys.group_by(["run", "sequence"]).aggregate([]).num_rows,
         "runs": pc.unique(keys["run"]).to_pylist(),
         "sensors": sorted(pc.unique(keys["sensor"]).to_pylist()),
+        "splits": _split_sizes(keys) if has_splits(source.schema) else {},
         "columns": {
             name: {
                 "kind": column.kind.name,
@@ -40,12 +48,19 @@ def info(src: str | os.PathLike[str], progress: Progress | None = None) -> dict[
                 "units": column.units,
                 "axes": column.axes,
                 "labels": {str(label_id): label for label_id, label in column.labels.items()},
+                "label_table": column.label_table.value if column.labels else None,
+                **{link: getattr(column, link) or None for link in _LINKS},
                 "bytes": sizes.get(name) if column.is_tensor else None,
             }
             for name, column in Dataset(source).schema.items()
             if name not in KEYS
         },
-        "warnings": list(source.warnings),
-        "notes": list(source.notes),
-        "skipped": [skipped._asdict() for skipped in (*source.skipped_before, *source.skipped)],
+        "warnings": list(map(relative, source.warnings)),
+        "notes": list(map(relative, source.notes)),
+        "skipped": [skipped._asdict() for skipped in relative.skipped([*source.skipped_before, *source.skipped])],
     }
+
+
+def _split_sizes(records: pa.Table) -> dict[str, int]:
+    counts = pc.value_counts(splits_of(records)).to_pylist()
+    return {each["values"]: each["counts"] for each in sorted(counts, key=lambda each: -each["counts"])}

@@ -2,17 +2,19 @@
 
 import colorsys
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gtpipe.errors import DataError
+from gtpipe.errors import ArgumentError, DataError
 from gtpipe.perception import kinds
 from gtpipe.perception.element_type import Array
 from gtpipe.perception.geometry import box_corners, decoded_normals, project, to_opencv
 from gtpipe.perception.id_maps import looked_up
 from gtpipe.perception.kinds import Kind
+from gtpipe.perception.links import UNKNOWN, camera_of
+from gtpipe.perception.pictures import BYTE_SCALE, full_scale, is_colorized
 from gtpipe.perception.schema import Column, Schema
 from gtpipe.perception.templates import bones
 
@@ -43,10 +45,17 @@ def color_of(instance_id: int) -> tuple[int, ...]:
 
 
 class View:
-    """Of several columns of a kind, it shows the first that the capture has. Each layer is bytes, or None."""
+    """One image, and the labels of its camera. Each layer is bytes, or None.
+
+    Of several columns of a kind, it shows the first that the capture has, and of 2D boxes all.
+    """
 
     def __init__(self, schema: Schema, capture: Mapping[str, Any]) -> None:
-        self._schema, self._capture = schema, capture
+        self._capture = capture
+        # What is out of date, or shows labels in colours, is drawn on only if there is nothing else.
+        self._columns = sorted(schema.values(), key=lambda each: bool(each.superseded_by) or is_colorized(each))
+        column, pixels = self._first(kinds.RGB, kinds.IMAGE, kinds.DEPTH, kinds.RANGE, *kinds.IDS, kinds.MAP)
+        self._columns = _seen_with(column or self._first(*kinds.OBJECT_LISTS, kinds.CAMERA)[0], self._columns)
         self._camera = camera = self._first(kinds.CAMERA)[1]
         stated = (camera["width"], camera["height"]) if camera and camera["width"] and camera["height"] else None
         column, pixels = self._first(kinds.RGB, kinds.IMAGE, kinds.DEPTH, kinds.RANGE, *kinds.IDS, kinds.MAP)
@@ -90,17 +99,17 @@ class View:
         return np.where(unit.any(axis=2, keepdims=True), unit * 127.5 + 127.5, 0).astype(np.uint8)
 
     def classes(self) -> set[str]:
-        lists = self._schema.of_kind(kinds.BOXES2D, kinds.BOXES3D, kinds.INSTANCES)
-        return {_name(each, column) for column in lists for each in self._capture[column.name] or ()}
+        lists = self._held(kinds.BOXES2D, kinds.BOXES3D, kinds.INSTANCES)
+        return {_name(each, column) for column, objects in lists for each in objects}
 
     def boxes(self) -> list[Box]:
         """The largest first."""
-        column, boxes = self._first(kinds.BOXES2D)
-        found = [
+        found = dict.fromkeys(
             Box(box["instance_id"], _name(box, column), *numbers)
-            for box in boxes or ()
-            if column and _is_drawable(numbers := [box[name] for name in Box._fields[2:]])
-        ]
+            for column, boxes in self._held(kinds.BOXES2D)
+            for box in boxes
+            if _is_drawable(numbers := [box[name] for name in Box._fields[2:]])
+        )
         return sorted(found, key=lambda box: -box.width * box.height)
 
     def edges(self) -> Iterator[tuple[int, list[Line]]]:
@@ -126,10 +135,28 @@ class View:
             yield [(*at[a][:2], *at[b][:2]) for a, b in bones(column) if a in at and b in at], list(at.values())
 
     def _first(self, *wanted: Kind) -> tuple[Column | None, Any]:
-        columns = (column for kind in wanted for column in self._schema.of_kind(kind))
-        return next(
-            ((each, value) for each in columns if (value := self._capture[each.name]) is not None), (None, None)
-        )
+        return next(self._held(*wanted), (None, None))
+
+    def _held(self, *wanted: Kind) -> Iterator[tuple[Column, Any]]:
+        columns = (column for kind in wanted for column in self._columns if column.kind == kind)
+        return ((each, value) for each in columns if (value := self._capture[each.name]) is not None)
+
+
+def _seen_with(shown: Column | None, columns: Sequence[Column]) -> list[Column]:
+    """The columns that have the camera of `shown`, and that camera."""
+    if shown is None:
+        return list(columns)
+
+    def camera(column: Column) -> str | None:
+        try:
+            return (found := camera_of(column, columns)) and found.name
+        except ArgumentError:
+            return UNKNOWN
+
+    own = camera(shown)
+    if own == UNKNOWN and sum(each.kind == shown.kind and not each.derived_from for each in columns) > 1:
+        return [shown]  # The labels may be those of the other image.
+    return [each for each in columns if camera(each) == own]
 
 
 def _name(record: Mapping[str, Any], column: Column) -> str:
@@ -148,7 +175,9 @@ def _as_picture(column: Column, values: Array) -> Array:
         values = np.nan_to_num(values.astype(float), posinf=0, neginf=0)
         if "std" in column.details:
             values = (values * column.details["std"] + column.details["mean"]) * 255
-        elif column.kind != kinds.RGB:
+        elif column.kind in (kinds.RGB, kinds.IMAGE) and (white := full_scale(column)):
+            values = values * (BYTE_SCALE / white)
+        elif column.kind != kinds.RGB or values.max() <= 1:
             values = (values - values.min()) * (255 / (np.ptp(values) or 1))
         values = values.round().clip(0, 255).astype(np.uint8)
     return np.take(values, [0, 1, 2] if values.shape[2] >= 3 else [0, 0, 0], axis=2)

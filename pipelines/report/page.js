@@ -41,7 +41,7 @@ function showTotals() {
 }
 
 function showFindings() {
-  const { errors, notes, groups } = data.findings;
+  const { errors, notes, groups, captures, coverage } = data.findings;
   const summary = `${counted(errors, "error")} and ${counted(notes, "note")}, from checking every capture's files and labels.`;
   byId("findings").append(html("p", { class: errors ? "error" : "" }, summary));
   for (const { severity, check, count, examples } of groups) {
@@ -51,6 +51,14 @@ function showFindings() {
       html("ul", {}, examples.map(([capture, message]) => html("li", {}, capture && `${capture}: `, message))),
       count > examples.length && quiet("“gtpipe validate --json” lists the rest."),
       isShown && html("button", { click: () => pick("", check) }, "Show in the gallery")));
+  }
+  const partial = coverage.filter(([, count]) => count < captures);
+  const line = ([check, count, needs]) =>
+    html("li", {}, `${check}: ${count ? `made on ${number(count)} of ${number(captures)} captures` : "not made"}. It needs ${needs}.`);
+  if (partial.length) {
+    byId("findings").append(html("details", { id: "coverage" },
+      html("summary", { class: "quiet" }, `${partial.length} of ${coverage.length} checks could not be made on every capture`),
+      html("ul", {}, partial.map(line))));
   }
 }
 

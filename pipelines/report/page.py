@@ -13,12 +13,14 @@ from gtpipe._arguments import coerce
 from gtpipe._version import __version__
 from gtpipe.errors import DataError, StorageError
 from gtpipe.perception import kinds
-from gtpipe.perception.captures import Progress, Source
+from gtpipe.perception.captures import Captures, Progress, Source
 from gtpipe.perception.dataset import Row
 from gtpipe.perception.display.view import View
 from gtpipe.perception.element_type import Array
 from gtpipe.perception.locations import real
+from gtpipe.perception.relative_paths import RelativePaths
 from gtpipe.perception.sources import PathLike, Paths, find_sources, open_found
+from gtpipe.perception.splitting import SplitOptions, with_splits
 from gtpipe.pipelines.job import Job, serial_job
 from gtpipe.pipelines.own_file import OwnFile
 from gtpipe.pipelines.pipeline import Pipeline, PipelineLike, load_pipeline
@@ -37,6 +39,7 @@ _DEPTH_SAMPLE = 32
 _ROWS_AT_ONCE = 16
 _MOST_EXAMPLES = 20
 _LONGEST_MESSAGE = 400
+_PASSED_OVER = "The pipeline passes over this capture, since it has no image to give its size."
 
 
 def report(
@@ -60,6 +63,8 @@ def report(
     steps = {"": Pipeline()} if pipeline is None else {"before": Pipeline(), "after": load_pipeline(pipeline)}
     seed, threads, found = coerce("seed", seed, int), worker_count(workers), find_sources(src)
     source = open_found(found, skip_damaged=True, progress=progress, tensors=(), kinds=None)
+    file.check_not_in(source.roots)
+    source = with_splits(source, SplitOptions())
     sides = {name: _Side(source, each, seed) for name, each in steps.items()}
     with Workers(threads, threads) as pool:
         validation = validate_source(source, pool, progress)
@@ -67,7 +72,7 @@ def report(
             side.count(pool, progress)
         findings = [*validation.findings, *(sides["after"].failures if "after" in sides else ())]
         frames = _frames(source, sides, findings, pool)
-    names = [real(each.path).name for each in found]
+    names = [real(each).name for each in source.roots]
     content = {
         "title": short(", ".join(names)),
         "pipeline": None if pipeline is None else short(", ".join(each.name for each in steps["after"].steps), 1000),
@@ -87,18 +92,19 @@ class _Side:
         self._source, self._pipeline, self._seed = source, pipeline, seed
         plan = Plan(pipeline, source.schema, source.unconfirmed)
         self._whole, self.statistics = serial_job(source, plan, seed), Statistics(plan.schema)
+        self._needs_size, self._relative = plan.needs_size, RelativePaths(source.roots)
         self.failures: list[Finding] = []
 
     def count(self, pool: Workers, progress: Progress | None) -> None:
         statistics, rows = self.statistics, range(len(self._source))
         labels = self._job_for(statistics.label_columns)
         parts = [rows[start : start + _ROWS_AT_ONCE] for start in rows[::_ROWS_AT_ONCE]]
-        for part, captures in zip(parts, pool.ahead(lambda part: labels.run(part, self._fail), parts), strict=True):
+        for part, captures in zip(parts, pool.ahead(lambda part: self._run(labels, part), parts), strict=True):
             if captures:
                 statistics.add_labels(captures, part if len(captures) == len(part) else None)
             if progress:
                 progress("Counting", part.stop, len(rows))
-        self.failures.sort(key=lambda each: each.message)
+        self.failures.sort(key=lambda each: (each.capture or (), each.message))
         if statistics.depth_columns:
             job = self._job_for(statistics.depth_columns)
             for depths in pool.ahead(lambda row: _depths(job, row), gallery.spread(len(rows), _DEPTH_SAMPLE)):
@@ -108,19 +114,35 @@ class _Side:
     def view(self, row: int) -> Json:
         """Its layers, or why there are none."""
         try:
+            if self._without_size([row]):
+                return {"problem": _PASSED_OVER}
             if (captures := self._whole.run_part(row, 0)) is None:
                 return {"problem": "The pipeline drops this capture."}
             schema = self.statistics.schema
             return gallery.layers(View(schema, _Forgiving(schema, captures, 0)))
         except (DataError, StorageError) as error:
-            return {"problem": short(str(error), _LONGEST_MESSAGE)}
+            return {"problem": short(self._relative(str(error)), _LONGEST_MESSAGE)}
+
+    def _run(self, job: Job, rows: Sequence[int]) -> Captures | None:
+        lacking = self._without_size(rows)
+        for row in lacking:
+            self.failures.append(Finding("pipeline", _PASSED_OVER, "note", capture=self._source.read([row], []).key(0)))
+        rows = [row for row in rows if row not in lacking]
+        return job.run(rows, self._fail) if rows else None
+
+    def _without_size(self, rows: Sequence[int]) -> list[int]:
+        """The rows that `process` would leave out and list. Damage is reported when they are run."""
+        try:
+            return self._whole.without_size(rows) if self._needs_size else []
+        except (DataError, StorageError):
+            return []
 
     def _job_for(self, columns: Iterable[str]) -> Job:
         plan = Plan(self._pipeline, self._source.schema, self._source.unconfirmed, columns)
         return serial_job(self._source, plan, self._seed)
 
     def _fail(self, capture: str, error: DataError) -> None:
-        self.failures.append(Finding("pipeline", f"{capture}: {error}"))
+        self.failures.append(Finding("pipeline", self._relative(f"{capture}: {error}")))
 
 
 class _Forgiving(Row):
@@ -142,13 +164,15 @@ def _depths(job: Job, row: int) -> dict[str, Array]:
 
 
 def _totals(name: str, statistics: Statistics) -> Json:
-    first = statistics.objects[0] if statistics.objects else None
+    counts = {
+        "objects": statistics.object_count,
+        "classes": len({name for each in statistics.objects for name in +each.classes}),
+        "empty captures": statistics.empty_captures,
+    }
     return {
         "name": name,
         "captures": statistics.captures,
-        "objects": first and first.classes.total(),
-        "classes": first and len(+first.classes),
-        "empty captures": first and first.per_capture[0],
+        **(counts if statistics.objects else dict.fromkeys(counts)),
         "splits": [[short(split), count] for split, count in statistics.splits.most_common(_MOST_EXAMPLES)],
     }
 
@@ -194,7 +218,9 @@ def _findings(validation: Validation, findings: Iterable[Finding]) -> Json:
         groups[finding.severity, finding.check].append(finding)
     return {
         "errors": validation.errors + len(groups.get(("error", "pipeline"), ())),
-        "notes": validation.notes,
+        "notes": validation.notes + len(groups.get(("note", "pipeline"), ())),
+        "captures": validation.captures,
+        "coverage": [[each.check, each.captures, each.needs] for each in validation.coverage],
         "groups": [
             {
                 "severity": severity,

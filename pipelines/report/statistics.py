@@ -1,5 +1,6 @@
 """Counts over a dataset's labels and depth, in memory that does not grow with it. Charts are JSON for the page."""
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -8,9 +9,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from gtpipe.errors import ArgumentError
 from gtpipe.perception import kinds
 from gtpipe.perception.captures import Captures
 from gtpipe.perception.element_type import Array
+from gtpipe.perception.links import UNKNOWN, camera_of, up_to_date
 from gtpipe.perception.schema import Column, Schema
 from gtpipe.perception.splits import has_splits, splits_of
 from gtpipe.pipelines.objects import names_of
@@ -28,11 +31,19 @@ def binned(values: Array, edges: Sequence[float]) -> Array:
     return np.bincount(np.searchsorted(edges, usable, "right") - 1, minlength=len(edges))
 
 
+def _camera(column: Column, schema: Schema) -> str | None:
+    """Its camera's name: None if there is none, and UNKNOWN if nothing says which it is."""
+    try:
+        return (camera := camera_of(column, schema.values())) and camera.name
+    except ArgumentError:
+        return UNKNOWN
+
+
 class ObjectCounts:
     """Of one column of objects."""
 
     def __init__(self, schema: Schema, column: Column) -> None:
-        self._schema, self.column = schema, column
+        self._schema, self.column, self.camera = schema, column, _camera(column, schema)
         self.classes = Counter(dict.fromkeys(column.labels.values(), 0))
         self.by_split: Counter[tuple[str, str]] = Counter()
         self.per_capture: Counter[int] = Counter()
@@ -62,7 +73,8 @@ class ObjectCounts:
             self.by_split[group["name"], group["split"]] += group["row_count"]
             if rows is not None:
                 self.examples.setdefault(group["name"], rows[group["row_min"]])
-        for column in self._schema.of_kind(kinds.OCCLUSION)[:1]:
+        lists = (each for each in self._schema.of_kind(kinds.OCCLUSION) if _camera(each, self._schema) == self.camera)
+        for column in itertools.islice(lists, 1):
             seen = Lists.of(records[column.name].combine_chunks())
             self.visibility += binned(seen["percent_visible"][np.isin(seen.keys, objects.keys)], VISIBILITY_EDGES)
         if self.column.kind == kinds.INSTANCES:
@@ -79,13 +91,13 @@ class ObjectCounts:
         self.positions += np.histogram2d(*centres, GRID, [(0, 1), (0, 1)])[0].astype(np.int64)
 
     def _frame_sizes(self, captures: Captures) -> list[Array]:
-        """Heights and widths: the camera's, or else those of the columns of pixels. NaN where unknown."""
-        for column in self._schema.of_kind(kinds.CAMERA)[:1]:
-            cameras = captures.records[column.name].combine_chunks()
+        """Heights and widths: the camera's, or else those that all columns of pixels have. NaN where unknown."""
+        if self.camera:
+            cameras = captures.records[self.camera].combine_chunks()
             return [numbers(cameras, side) for side in (kinds.HEIGHT, kinds.WIDTH)]
         framed = [each for each in self._schema.values() if each.dims and each.kind != kinds.TENSOR]
-        sides = [framed and framed[0].shape[framed[0].dims.index(side)] for side in (kinds.HEIGHT, kinds.WIDTH)]
-        return [np.full(len(captures), side or np.nan) for side in sides]
+        sides = [{each.shape[each.dims.index(side)] for each in framed} for side in (kinds.HEIGHT, kinds.WIDTH)]
+        return [np.full(len(captures), (len(side) == 1 and side.pop()) or np.nan) for side in sides]
 
 
 class Statistics:
@@ -93,9 +105,11 @@ class Statistics:
 
     def __init__(self, schema: Schema) -> None:
         self.schema, self.captures = schema, 0
+        self.object_count = self.empty_captures = 0
+        """Over all the columns of `objects`. An object that several of them list counts once."""
         self.splits: Counter[str] = Counter()
         self.objects = [ObjectCounts(schema, column) for column in ObjectCounts.columns(schema)]
-        self.depth_columns = [column.name for column in schema.of_kind(kinds.DEPTH, kinds.RANGE)]
+        self.depth_columns = [column.name for column in up_to_date(schema.of_kind(kinds.DEPTH, kinds.RANGE))]
         self.depth: dict[str, dict[str, Any]] = {}
 
     @property
@@ -111,6 +125,14 @@ class Statistics:
             )
         for each in self.objects:
             each.add(captures, rows)
+        if lists := [Lists.of(captures.records[each.column.name].combine_chunks()) for each in self.objects]:
+            earlier = np.empty(0, np.int64)
+            for objects in lists:
+                self.object_count += int(np.count_nonzero(~np.isin(objects.keys, earlier)))
+                earlier = np.concatenate([earlier, objects.keys])
+            is_empty = ~np.all([each.is_null for each in lists], axis=0)
+            is_empty[np.concatenate([each.owners for each in lists])] = False
+            self.empty_captures += int(is_empty.sum())
 
     def add_depth(self, name: str, values: Array) -> None:
         values = values[(values > 0) & np.isfinite(values)]

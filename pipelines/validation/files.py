@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator
 
-import numpy as np
-
 from gtpipe.errors import GtpipeError
 from gtpipe.perception import kinds
 from gtpipe.perception.formats.files import DamagedFileError, Fault
@@ -11,6 +9,7 @@ from gtpipe.perception.formats.solo import side_files
 from gtpipe.perception.formats.solo.columns import FILES, RGB
 from gtpipe.pipelines.validation.capture import Capture, objects_in
 from gtpipe.pipelines.validation.findings import Finding, Severity
+from gtpipe.pipelines.validation.pixels import channels_last, is_photo, is_uniform, size_of
 
 
 def unreadable(error: GtpipeError, column: str | None = None) -> Finding:
@@ -39,21 +38,21 @@ def missing_files(capture: Capture) -> Iterator[Finding]:
 
 def sizes(capture: Capture) -> Iterator[Finding]:
     """A step may have been told to leave a column as it is."""
-    camera = capture.camera
-    if not camera or camera["width"] is None:
-        return
     for column, values in capture.of_kind(*kinds.KINDS.values()):
-        if kinds.WIDTH in column.dims and kinds.HEIGHT in column.dims:
-            width, height = (values.shape[column.dims.index(dim)] for dim in (kinds.WIDTH, kinds.HEIGHT))
-            if (width, height) != (camera["width"], camera["height"]):
-                message = f"The image is {width}x{height}, but its camera is {camera['width']}x{camera['height']}."
-                yield Finding("wrong_size", message, "note" if capture.is_processed else "error", column.name)
+        camera = capture.camera_of(column)
+        if camera and camera["width"] is not None and (size := size_of(column, values)):
+            capture.checked.add("wrong_size")
+            if size != (camera["width"], camera["height"]):
+                message = f"The image is {size[0]}x{size[1]}, but its camera is {camera['width']}x{camera['height']}."
+                yield Finding("wrong_size", message, "note" if capture.applied.is_processed else "error", column.name)
 
 
-def blank_pictures(capture: Capture) -> Iterator[Finding]:
-    for column, values in capture.of_kind(kinds.RGB):
-        if kinds.CHANNEL in column.dims and values.size:
-            planes = np.moveaxis(values, column.dims.index(kinds.CHANNEL), 0)
-            if all(plane.min() == plane.max() for plane in planes):
-                color = tuple(plane.flat[0].item() for plane in planes)
-                yield Finding("blank_image", f"Every pixel has the colour {color}.", column=column.name)
+def blank_images(capture: Capture) -> Iterator[Finding]:
+    for column, values in capture.of_kind(kinds.RGB, kinds.IMAGE):
+        if is_photo(column) and values.size:
+            capture.checked.add("blank_image")
+            if is_uniform(pixels := channels_last(column, values)):
+                # A crop may well fall on a plain part of the scene.
+                severity: Severity = "note" if capture.applied.is_processed else "error"
+                message = f"Every pixel has the colour {tuple(pixels[0, 0].tolist())}."
+                yield Finding("blank_image", message, severity, column.name)

@@ -10,11 +10,11 @@ import numpy as np
 from gtpipe.perception import kinds
 from gtpipe.perception.element_type import Array
 from gtpipe.perception.formats.colors import BACKGROUND, IGNORED, is_instance_color, unlisted_color
-from gtpipe.perception.formats.fields import JsonObject
-from gtpipe.perception.id_maps import Regions, regions
+from gtpipe.perception.id_maps import Regions
 from gtpipe.perception.schema import Column, Schema
-from gtpipe.pipelines.validation.capture import Capture
 from gtpipe.pipelines.validation.findings import Finding, Severity
+from gtpipe.pipelines.validation.frame import Frame
+from gtpipe.pipelines.validation.labels import Mask, box_text, covered_classes
 
 # In pixels. Unity's boxes are exact; a step moves a box exactly, but a mask to the nearest pixel.
 _EXACT, _AFTER_STEPS = 0.01, 1.01
@@ -29,47 +29,52 @@ def palettes(schema: Schema) -> Iterator[Finding]:
             yield Finding("shared_color", message, column=column.name)
 
 
-def classes(capture: Capture) -> Iterator[Finding]:
-    for column, ids in capture.maps(kinds.SEMANTIC):
-        if ids.dtype.kind == "i" and ids.min() < IGNORED:
-            yield from _unlisted_colors(regions(ids), column.name, lambda color: False)
+def classes(frame: Frame) -> Iterator[Finding]:
+    for mask in frame.semantic_masks:
+        frame.mark_checked("unlisted_color")
+        if mask.column.details.get("palette"):
+            frame.mark_checked("shared_color")
+        yield from _unlisted_colors(mask.regions, mask.column.name, lambda color: False)
 
 
-def instances(capture: Capture) -> Iterator[Finding]:
-    masks = [_Mask(capture, column, ids) for column, ids in capture.maps(kinds.INSTANCE) if ids.dtype.kind == "i"]
-    for mask in masks:
-        yield from mask.against_list()
-    for column, boxes in capture.of_kind(kinds.BOXES2D):
-        for box in boxes:
-            knowing = [mask for mask in masks if mask.should_show(box)]
-            findings = [mask.against_box(column, box) for mask in knowing]
+def instances(frame: Frame) -> Iterator[Finding]:
+    checks = {mask: _MaskCheck(frame, mask) for mask in frame.instance_masks}
+    for check in checks.values():
+        yield from check.against_list()
+    for boxes in frame.lists(kinds.BOXES2D):
+        own = [checks[mask] for mask in frame.masks_of(boxes.column)]
+        if own:
+            frame.mark_checked("box_misses_mask")
+        for id_, edges in zip(boxes.ids, boxes.edges, strict=True):
+            knowing = [check for check in own if check.should_show(id_, boxes.names.get(id_))]
+            findings = [check.against_box(boxes.column, id_, edges) for check in knowing]
             if findings and all(findings):
                 yield from filter(None, findings[:1])
 
 
-class _Mask:
-    def __init__(self, capture: Capture, column: Column, ids: Array) -> None:
-        self._capture, self._column, self._regions = capture, column, regions(ids)
-        self._extents = dict(zip(self._regions.ids.tolist(), self._regions.extents.tolist(), strict=True))
-        self._objects: list[JsonObject] | None = capture.values.get(column.objects or "")
+class _MaskCheck:
+    def __init__(self, frame: Frame, mask: Mask) -> None:
+        self._frame, self._capture, self._is_processed = frame, frame.capture, frame.applied.is_processed
+        self._column, self._regions, self._extents = mask.column, mask.regions, mask.extents
+        own = (each for each in frame.lists(kinds.INSTANCES) if each.column.name == mask.column.objects)
+        self._objects = next((each.records for each in own), None)
         self._listed = {each["instance_id"] for each in self._objects or ()}
-        self._labels = set(column.labels.values())
-        self._tolerance = _AFTER_STEPS if capture.is_processed else _EXACT
-        camera = capture.camera
-        self._fits_boxes = not camera or camera["width"] is None or ids.shape == (camera["height"], camera["width"])
-        self._children: dict[int, list[int]] = defaultdict(list)
-        for id_, info in capture.object_info.items():
-            if type(parent := info.get("parentInstanceId")) is int:
-                self._children[parent].append(id_)
-            if type(children := info.get("childrenInstanceIds")) is list:
-                self._children[id_] += [child for child in children if type(child) is int]
+        self._labels = covered_classes(mask.column)
+        self._tolerance = _AFTER_STEPS if self._is_processed else _EXACT
 
     def against_list(self) -> Iterator[Finding]:
-        name, is_processed = self._column.name, self._capture.is_processed
+        name, is_processed = self._column.name, self._is_processed
         colored = [(each["instance_id"], each["color"]) for each in self._objects or () if each["color"]]
+        self._frame.mark_checked("unlisted_color")
+        if self._objects is not None:
+            self._frame.mark_checked("no_pixels")
+            if colored or not self._objects:
+                self._frame.mark_checked("shared_color")
         hidden = set()
         for color, ids in _sharing(dict(colored).items()):
             hidden.update(ids)
+            for id_ in ids:
+                self._frame.mark_wrong(name, id_)
             message = f"The objects {', '.join(map(str, ids))} share the colour {color}."
             yield Finding("shared_color", message, column=name, instance_id=max(ids))
         for id_ in sorted(self._listed - self._extents.keys() - hidden):
@@ -85,26 +90,22 @@ class _Mask:
                 message = f"It has {count:,} pixels, but is not listed."
                 yield Finding("unlisted_color", message, "note" if is_processed else "error", name, id_)
 
-    def should_show(self, box: JsonObject) -> bool:
+    def should_show(self, id_: int, label: str | None) -> bool:
         """Each labeler has its own table, so a box need not have a mask."""
-        id_ = box["instance_id"]
-        is_known = id_ in self._extents or box["label"] in self._labels or self._objects is None
-        return self._fits_boxes and is_known and (id_ in self._extents or id_ not in self._listed)
+        is_known = id_ in self._extents or label in self._labels or self._objects is None
+        return is_known and (id_ in self._extents or id_ not in self._listed)
 
-    def against_box(self, column: Column, box: JsonObject) -> Finding | None:
-        id_, shown = box["instance_id"], [box[name] for name in ("x", "y", "width", "height")]
-        edges = np.array(shown, float)
-        edges[2:] += edges[:2]
+    def against_box(self, column: Column, id_: int, edges: Array) -> Finding | None:
         own = self._extents.get(id_)
         if own is not None and (np.abs(edges - own) <= self._tolerance).all():
             return None
         if own is None:
-            message = f"Its box is {_text(edges)}, but '{self._column.name}' has no pixel of it."
+            message = f"Its box is {box_text(edges)}, but '{self._column.name}' has no pixel of it."
         else:
-            message = f"Its box is {_text(edges)}, but its pixels in '{self._column.name}' span {_text(own)}."
+            message = f"Its box is {box_text(edges)}, but its pixels in '{self._column.name}' span {box_text(own)}."
         reason = None
         if own is None or self._holds(edges, np.array(own)):
-            if self._capture.is_processed:
+            if self._is_processed:
                 reason = "A step moved the box exactly, and thin parts fell between the mask's pixels."
             elif self._takes_in_children(id_, edges, own):
                 reason = "It takes in its children, as Unity's boxes do."
@@ -123,8 +124,8 @@ class _Mask:
         ids, extents = self._regions.ids[places], self._regions.extents[places]
         is_inside = self._holds(edges, extents) & (ids != 0) & (ids != id_)
         is_on_edge = np.abs(extents - edges) <= self._tolerance
-        if self._children:
-            family = self._descendants(id_)
+        if self._capture.children:
+            family = self._capture.descendants(id_)
             may_be_child = np.isin(ids, list(family)) | ((ids < 0) & bool(family - self._listed))
         elif own is not None and (is_on_edge[is_inside] | is_own).all(axis=1).any():
             return True  # with no hierarchy to go by, the box of exactly two objects is no accident
@@ -139,15 +140,6 @@ class _Mask:
         for place, extent in enumerate(self._regions.extents.tolist()):
             for edge in enumerate(extent):
                 found[edge].append(place)
-        return found
-
-    def _descendants(self, id_: int) -> set[int]:
-        found: set[int] = set()
-        waiting = [id_]
-        while waiting:
-            new = set(self._children.get(waiting.pop(), ())) - found
-            found |= new
-            waiting += new
         return found
 
 
@@ -176,8 +168,3 @@ def _unlisted_colors(found: Regions, column: str, is_meant: Callable[[tuple[int,
         if rest := colors[_MOST_COLORS:]:
             message = f"{sum(count for count, _ in rest):,} more pixels have {len(rest):,} other such colours."
             yield Finding("unlisted_color", message, severity, column)
-
-
-def _text(edges: Iterable[float]) -> str:
-    left, top, right, bottom = edges
-    return f"{right - left:g}x{bottom - top:g} at ({left:g}, {top:g})"

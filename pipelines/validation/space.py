@@ -1,106 +1,149 @@
-"""Depth against the 3D boxes, and keypoints against the camera."""
+"""3D boxes against depth, against the instance mask and against the 2D boxes."""
 
+import itertools
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from gtpipe.perception import kinds
-from gtpipe.perception.camera import ORTHOGRAPHIC, Intrinsics
 from gtpipe.perception.element_type import Array
-from gtpipe.perception.formats.fields import JsonObject
-from gtpipe.perception.geometry import project, rotation_matrix, to_opencv
-from gtpipe.perception.schema import Column
-from gtpipe.pipelines.validation.capture import Capture
 from gtpipe.pipelines.validation.findings import Finding
+from gtpipe.pipelines.validation.frame import Frame
+from gtpipe.pipelines.validation.labels import Boxes3D, Mask, Objects, Surface, box_text
+from gtpipe.pipelines.validation.pixels import pixel_extent
 
-_MOST_POINTS = 200_000
 # A point may lie outside its box by this many pixels' widths, and by this share of its distance for half floats.
-_PIXELS_OF_SLACK, _ROUNDING = 1.5, 0.002
+PIXELS_OF_SLACK, _ROUNDING = 1.5, 0.002
+# The centres of an object's pixels lie within the projection of its box, but for rounding.
+_PIXELS_BESIDE = 0.75
 # Pixels on an outline may show the depth of what lies behind.
-_MOST_OUTSIDE, _FEWEST_OUTSIDE = 0.2, 4
-_KEYPOINT_PIXELS = 0.5
+_MOST_DEPTH_OUTSIDE, _MOST_PIXELS_OUTSIDE, _FEWEST_OUTSIDE = 0.2, 0.001, 4
+# Once a frame is rotated and enlarged, the size of a rendered pixel is not known.
+_MOST_OUTSIDE_AFTER_SCALING = 0.5
 
 
-def depth(capture: Capture) -> Iterator[Finding]:
-    if (camera := _pinhole(capture)) is None:
-        return
-    size = camera["height"], camera["width"]
-    masks = [ids for _, ids in capture.maps(kinds.INSTANCE) if ids.shape == size]
-    for boxes_column, boxes in capture.of_kind(kinds.BOXES3D):
-        boxes = [box for box in boxes if _is_whole(box) and _is_in_camera_frame(boxes_column)]
-        for column, distances in capture.maps(kinds.DEPTH, kinds.RANGE):
-            if masks and boxes and distances.shape == size and column.units == boxes_column.units:
-                counts, outside = _outside(masks[0], distances, column, boxes, boxes_column.axes, camera)
-                for at in np.flatnonzero((outside >= _FEWEST_OUTSIDE) & (outside > _MOST_OUTSIDE * counts)):
-                    message = f"{outside[at] / counts[at]:.0%} of its pixels in '{column.name}' lie outside its 3D box."
-                    yield Finding("depth_outside_box", message, "error", boxes_column.name, boxes[at]["instance_id"])
+def tolerance(frame: Frame, points: Array) -> Array:
+    """How far from its true place each point of a surface may lie, in metres."""
+    assert frame.camera
+    z = np.abs(points[:, 2])
+    slack = PIXELS_OF_SLACK * frame.grain * frame.camera.pixel_width(z) + _ROUNDING * z
+    if not frame.applied.has_depth_noise:
+        return np.asarray(slack)
+    distances = np.linalg.norm(points, axis=1)
+    return np.asarray(slack + frame.applied.depth_error(distances) * distances / z)
 
 
-def _is_in_camera_frame(column: Column) -> bool:
-    return not (column.axes or "").endswith("world")
+def depth_in_boxes(frame: Frame) -> Iterator[Finding]:
+    for boxes, surface in itertools.product(frame.boxes3d, frame.surfaces):
+        if surface.column.units != boxes.column.units:
+            continue
+        masks = frame.masks_of(boxes.column)
+        if masks:
+            findings = list(_depth_of_pixels(frame, boxes, surface, masks[0]))
+        elif frame.capture.source_capture and not frame.applied.is_processed:
+            findings = list(_depth_anywhere(frame, boxes, surface))
+        else:
+            continue
+        frame.mark_checked("depth_outside_box")
+        if len(findings) > max(len(boxes.objects.ids) / 2, 2):
+            frame.mark_wrong(surface.column.name, None)
+        yield from findings
 
 
-def _is_whole(box: JsonObject) -> bool:
-    return [len(box[name] or ()) for name in ("translation", "size", "rotation")] == [3, 3, 4]
+def _depth_of_pixels(frame: Frame, boxes: Boxes3D, surface: Surface, mask: Mask) -> Iterator[Finding]:
+    rows, columns, ids = mask.samples
+    owners = boxes.owners(ids)
+    rows, columns, owners = (each[(owners >= 0) & surface.is_at(rows, columns)] for each in (rows, columns, owners))
+    points = surface.points(rows, columns)
+    is_inside = boxes.distances(owners, points) <= tolerance(frame, points)
+    for id_, share in _outside(frame, boxes, mask, owners, is_inside, _MOST_DEPTH_OUTSIDE):
+        message = f"{share:.0%} of its pixels in '{surface.column.name}' lie outside its 3D box."
+        yield Finding("depth_outside_box", message, "error", boxes.column.name, id_)
+
+
+def _depth_anywhere(frame: Frame, boxes: Boxes3D, surface: Surface) -> Iterator[Finding]:
+    """Unity lists only objects that have a pixel, so some point of the depth lies in each box."""
+    assert frame.size
+
+    def has_point(at: int, stride: int) -> bool:
+        assert frame.size
+        extent = pixel_extent(boxes.edges[at], PIXELS_OF_SLACK, frame.size)
+        rows, columns = (each.ravel() for each in np.mgrid[[slice(each.start, each.stop, stride) for each in extent]])
+        points = surface.points(rows, columns)
+        is_inside = boxes.distances(np.full(len(rows), at), points) <= tolerance(frame, points)
+        return bool((is_inside & surface.is_at(rows, columns)).any())
+
+    for at in np.flatnonzero(np.isfinite(boxes.edges).all(axis=1)).tolist():
+        id_ = boxes.objects.ids[at]
+        if not (frame.is_wrong(boxes.column, id_) or has_point(at, 8) or has_point(at, 1)):
+            message = f"No point of '{surface.column.name}' lies in its 3D box."
+            yield Finding("depth_outside_box", message, "error", boxes.column.name, id_)
+
+
+def boxes_in_view(frame: Frame) -> Iterator[Finding]:
+    """Whatever its depth, all that is seen of an object lies within the projection of its 3D box."""
+    for boxes in frame.boxes3d:
+        masks = frame.masks_of(boxes.column)[:1]
+        for mask in masks:
+            frame.mark_checked("box3d_misses_object")
+            yield from _against_mask(frame, boxes, mask)
+        for flat in frame.partners(boxes.objects, kinds.BOXES2D):
+            frame.mark_checked("box3d_misses_object")
+            painted = {id_ for mask in masks for id_ in mask.counts}
+            yield from _against_boxes(frame, boxes, flat, painted)
+
+
+def _against_mask(frame: Frame, boxes: Boxes3D, mask: Mask) -> Iterator[Finding]:
+    assert frame.camera
+    rows, columns, ids = mask.samples
+    owners = boxes.owners(ids)
+    rows, columns, owners = (each[owners >= 0] for each in (rows, columns, owners))
+    slack = PIXELS_OF_SLACK * frame.grain if frame.applied.is_scaled else _PIXELS_BESIDE
+    margins = slack * frame.camera.pixel_width(boxes.centres[:, 2])
+    is_inside = boxes.are_hit(owners, *frame.camera.rays(columns + 0.5, rows + 0.5), margins)
+    for id_, share in _outside(frame, boxes, mask, owners, is_inside, _MOST_PIXELS_OUTSIDE):
+        message = f"{share:.0%} of its pixels in '{mask.column.name}' lie beside the projection of its 3D box."
+        yield Finding("box3d_misses_object", message, "error", boxes.column.name, id_)
+
+
+def _against_boxes(frame: Frame, boxes: Boxes3D, flat: Objects, painted: set[int]) -> Iterator[Finding]:
+    """For the objects that no mask paints."""
+    for at, id_ in enumerate(boxes.objects.ids):
+        is_judged = id_ in painted or frame.is_wrong(boxes.column, id_) or frame.is_wrong(flat.column, id_)
+        if id_ not in flat.places or is_judged:
+            continue
+        own, projected = flat.edges[flat.places[id_]], boxes.edges[at]
+        if boxes.centres[at, 2] + np.linalg.norm(boxes.halves[at]) < 0:
+            message = f"Its 3D box is behind the camera, but '{flat.column.name}' shows it."
+        elif _misses(frame, own, projected, frame.may_have_children(flat, id_)):
+            message = (
+                f"Its 3D box projects to {box_text(projected)}, but its box in '{flat.column.name}' is {box_text(own)}."
+            )
+        else:
+            continue
+        yield Finding("box3d_misses_object", message, "error", boxes.column.name, id_)
+
+
+def _misses(frame: Frame, own: Array, projected: Array, may_have_children: bool) -> bool:
+    """Whether a 2D box reaches out of a 3D box's projection by more than there is a reason for."""
+    overhang = (projected - own) * [1, 1, -1, -1]
+    sides = np.tile(own[2:] - own[:2], 2)
+    if frame.applied.is_rotated:
+        return bool((overhang > sides + PIXELS_OF_SLACK).any())
+    slack = PIXELS_OF_SLACK + sides * _MOST_OUTSIDE_AFTER_SCALING if frame.applied.is_scaled else 0.5 + _PIXELS_BESIDE
+    # A parent's box may be larger on any side, but it is not moved aside: it still takes in the parent.
+    is_explained = may_have_children and (overhang >= -slack).all()
+    return bool((overhang > slack).any() and not is_explained)
 
 
 def _outside(
-    ids: Array, distances: Array, column: Column, boxes: list[JsonObject], axes: str | None, camera: JsonObject
-) -> tuple[Array, Array]:
-    """For each box, how many of its object's pixels were looked at, and how many of these lie outside it."""
-    pixels = np.flatnonzero(ids > 0)
-    pixels = pixels[:: len(pixels) // _MOST_POINTS + 1]
-    box_ids = np.array([box["instance_id"] for box in boxes])
-    order, pixel_ids = np.argsort(box_ids), ids.reshape(-1)[pixels]
-    owners = order[np.searchsorted(box_ids, pixel_ids, sorter=order).clip(max=len(boxes) - 1)]
-    pixels, owners = (each[box_ids[owners] == pixel_ids] for each in (pixels, owners))
-    translations, sizes, rotations = (
-        np.array([box[name] for box in boxes], float) for name in ("translation", "size", "rotation")
-    )
-    with np.errstate(all="ignore"):
-        points = _points(pixels // ids.shape[1], pixels % ids.shape[1], distances.reshape(-1)[pixels], column, camera)
-        local = np.einsum(
-            "nij,ni->nj", rotation_matrix(rotations)[owners], points * to_opencv(axes) - translations[owners]
-        )
-        z = np.abs(points[:, 2])
-        pixel_width = (1 if camera["projection"] == ORTHOGRAPHIC else z) / min(abs(camera["fx"]), abs(camera["fy"]))
-        excess = (np.abs(local) - np.abs(sizes[owners]) / 2).max(axis=1)
-        is_inside = excess <= _PIXELS_OF_SLACK * pixel_width + _ROUNDING * z
-    return np.bincount(owners, minlength=len(boxes)), np.bincount(owners[~is_inside], minlength=len(boxes))
-
-
-def _points(rows: Array, columns: Array, distances: Array, column: Column, camera: JsonObject) -> Array:
-    """In OpenCV's axes."""
-    x, y, z = (columns + 0.5 - camera["cx"]) / camera["fx"], (rows + 0.5 - camera["cy"]) / camera["fy"], distances
-    is_range = column.kind == kinds.RANGE
-    if camera["projection"] == ORTHOGRAPHIC:
-        return np.stack([x, y, np.sqrt(z * z - x * x - y * y) if is_range else z], axis=1)
-    z = z / np.sqrt(x * x + y * y + 1) if is_range else z
-    return np.stack([x * z, y * z, z], axis=1)
-
-
-def keypoints(capture: Capture) -> Iterator[Finding]:
-    if (camera := _pinhole(capture)) is None:
-        return
-    for column, objects in capture.of_kind(kinds.KEYPOINTS):
-        for each in objects:
-            points = [point for point in each["points"] or () if point["state"] and len(point["position"] or ()) == 3]
-            if not points or not _is_in_camera_frame(column):
-                continue
-            u, v, is_in_front = project(np.array([point["position"] for point in points], float), camera, column.axes)
-            x, y = np.array([(point["x"], point["y"]) for point in points], float).T
-            misses = np.where(is_in_front, np.hypot(u - x, v - y), np.inf)
-            if wrong := [
-                point["index"] for point, miss in zip(points, misses, strict=True) if not miss <= _KEYPOINT_PIXELS
-            ]:
-                message = (
-                    f"Its keypoints {wrong} lie up to {misses.max():.3g} pixels from where their positions project."
-                )
-                yield Finding("keypoint_off_projection", message, "error", column.name, each["instance_id"])
-
-
-def _pinhole(capture: Capture) -> dict[str, Any] | None:
-    camera = capture.camera
-    is_known = camera and None not in map(camera.get, Intrinsics._fields) and camera["fx"] and camera["fy"]
-    return camera if is_known else None
+    frame: Frame, boxes: Boxes3D, mask: Mask, owners: Array, is_inside: Array, most: float
+) -> Iterator[tuple[int, float]]:
+    """The objects of which too many samples are not inside, and the share of these."""
+    count = len(boxes.objects.ids)
+    totals, outside = np.bincount(owners, minlength=count), np.bincount(owners[~is_inside], minlength=count)
+    most = _MOST_OUTSIDE_AFTER_SCALING if frame.applied.is_scaled and frame.applied.is_rotated else most
+    for at in np.flatnonzero((outside >= _FEWEST_OUTSIDE) & (outside > most * totals)):
+        id_ = boxes.objects.ids[at]
+        if not (frame.is_wrong(boxes.column, id_) or frame.is_wrong(mask.column, id_)):
+            yield id_, outside[at] / totals[at]
