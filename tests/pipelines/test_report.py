@@ -8,11 +8,13 @@ import pytest
 from PIL import Image
 from reports import content_of
 from scenes import ODD_LABELS, capture, stripes, written
+from small_runs import write_legacy, write_solo
 from typer.testing import CliRunner
 
 import gtpipe
 from gtpipe.cli.commands import app
 from gtpipe.errors import UsageError
+from gtpipe.pipelines.info import info
 from gtpipe.pipelines.preview import preview
 
 
@@ -109,3 +111,42 @@ def test_a_dataset_and_a_capture_show_themselves_in_a_notebook(stored, tmp_path)
     for page in (data._repr_html_(), data[0]._repr_html_()):
         assert page.count("<img ") == 1 and "&lt;b&gt;" in page and "<b>" not in page and "</script>" not in page
     assert "<img" not in data[:0]._repr_html_()
+
+
+def test_a_box_labeler_for_each_class_counts_every_object(tmp_path):
+    def edit(frame):
+        boxes = frame.record("boxes")
+        frame.captures[0]["annotations"].append(boxes | {"id": "cones", "values": [boxes["values"].pop()]})
+
+    content = content_of(gtpipe.report(write_solo(tmp_path / "run", ["boxes"], edit=edit), tmp_path / "report.html"))
+    assert [content["totals"][0][name] for name in ("objects", "classes", "empty captures")] == [6, 2, 0]
+    assert len(content["frames"][0]["views"][0]["boxes"]) == 2
+
+
+def test_an_image_is_drawn_with_the_labels_of_its_own_camera(tmp_path):
+    def view(name, width, x):
+        box = {"instance_id": 1, "label": name, "x": x, "y": 0, "width": 4, "height": 4}
+        return {f"camera_{name}": {"width": width, "height": 12}, f"boxes2d_{name}": [box]}
+
+    row = view("left", 160, 1) | view("right", 16, 12) | {"rgb_right": np.zeros((12, 16, 3), np.uint8)}
+    data = gtpipe.write(tmp_path / "data", [row], kinds={name: name.partition("_")[0] for name in row}).destination
+    content = content_of(gtpipe.report(data, tmp_path / "report.html"))
+    [view] = content["frames"][0]["views"]
+    assert view["size"] == [16, 12] and [box[1:3] for box in view["boxes"]] == [["right", 12]]
+    assert [np.argwhere(each["rows"]).tolist() for each in content["positions"]] == [[[2, 0]], [[2, 14]]]
+
+
+def test_captures_that_a_pipeline_passes_over_are_no_errors(tmp_path):
+    run = write_legacy(tmp_path / "run", ["boxes"])
+    min(run.glob("RGB*/*.png")).unlink()
+    content = content_of(gtpipe.report(run, tmp_path / "report.html", [{"use": "flip"}]))
+    assert [each["captures"] for each in content["totals"]] == [3, 2]
+    assert [each["severity"] for each in content["findings"]["groups"] if each["check"] == "pipeline"] == ["note"]
+
+
+def test_info_counts_splits_and_names_no_folder_above_the_source(tmp_path):
+    run = write_solo(tmp_path / "run", sequences=10)
+    (run / "sequence.0" / "step0.camera.png").unlink()
+    data = gtpipe.convert(run, tmp_path / "data", split="train=0.8,val=0.2").destination
+    assert info(data)["splits"] == {"train": 8, "val": 2}
+    assert "sequence.0/step0.camera.png" in str(info(run)) and str(tmp_path) not in str([info(run), info(data)])
