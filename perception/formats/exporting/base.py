@@ -91,7 +91,7 @@ class TrainerFormat(Exporter):
             )
         with contextlib.suppress(ArgumentError):  # it only checks the picture's size
             camera = links.camera_of(self.picture, self._export.schema.values())
-            self._camera = self.columns.use(camera and camera.name)
+            self._camera = self.columns.use(camera.name if camera else None)
         return self.picture
 
     def add_picture(self, frame: Frame, path: str, suffix: str | None = None) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from gtpipe.perception import kinds
 from gtpipe.perception.element_type import Array
 from gtpipe.perception.formats.colors import IGNORED
+from gtpipe.perception.formats.exporter import Unusable
 from gtpipe.perception.formats.exporting.columns import Columns
 from gtpipe.perception.formats.exporting.frame import Frame
 from gtpipe.perception.formats.exporting.instance_masks import InstanceMasks
@@ -54,6 +55,8 @@ class ClassMasks:
         assert self._masks
         if not (all(map(frame.has, self._masks.of_run(frame))) and (pixels := self._masks.of(frame))):
             return None
+        if not pixels.ids.any() and any(each.get("visible_pixels") != 0 for each in frame.records(own)):
+            raise Unusable("its instance mask is blank, though it lists objects")
         labels = {each["instance_id"]: label_of(each, column) for column in own for each in frame[column]}
         table = {id_: numbers[label] for id_, label in labels.items() if id_ and label and label in numbers}
         return relabelled(pixels.ids, table, IGNORED)

@@ -82,6 +82,17 @@ class Columns:
             if self.is_picked(column) or self._has_one_view(column) or len(self._schema.of_kind(kind)) == 1
         ]
 
+    def spares(self, *wanted: Kind) -> list[tuple[Column, Column]]:
+        """Superseded columns, each with its successor. In a capture that lacks the successor, they are up to date."""
+        pairs = [
+            (column, self._schema[column.superseded_by])
+            for kind in self.preferred(*wanted)
+            for column in self._fitting(kind)
+            if column.superseded_by and column.superseded_by in self._schema
+        ]
+        self.consulted.update(column.name for pair in pairs for column in pair)
+        return pairs
+
     def camera_of(self, column: Column) -> Column | None:
         if not column.camera and (self.has_pick(kinds.CAMERA) or len(self.candidates(kinds.CAMERA)) > 1):
             return self.one(kinds.CAMERA)
@@ -179,9 +190,10 @@ def classes_of(*columns: Column) -> set[str]:
 
 def _lacking(provenance: Sequence[Mapping[str, Any]]) -> dict[str, set[str]]:
     lacking: dict[str, set[str]] = {}
-    for record in provenance:
-        for run, fit in record.get("merged", {}).items():
-            lacking.setdefault(run, set()).update(fit.get("lacks", ()))
+    for merged in (record.get("merged") for record in provenance):
+        for run, fit in merged.items() if type(merged) is dict else ():
+            lacks = fit.get("lacks") if type(fit) is dict else None
+            lacking.setdefault(run, set()).update(map(str, lacks) if type(lacks) is list else ())
     return lacking
 
 

@@ -6,7 +6,7 @@ from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
 
 from gtpipe.perception.captures import Cell
-from gtpipe.perception.formats.encoders import encode_png
+from gtpipe.perception.formats.encoders import encode_picture_png
 from gtpipe.perception.formats.exporting.png_files import as_rgb_png
 from gtpipe.perception.formats.files import read_bytes, reading
 from gtpipe.perception.formats.images import RgbCell
@@ -31,7 +31,7 @@ def picture_file(cell: Cell, suffix: str | None) -> tuple[str, bytes]:
             if JpegImageFile(io.BytesIO(content)).mode == "RGB":
                 return JPEG, content
     if suffix != JPEG:
-        return PNG, encode_png(cell.read())
+        return PNG, encode_picture_png(cell.read())
     encoded = io.BytesIO()
     Image.fromarray(cell.read()).save(encoded, "JPEG", quality=_JPEG_QUALITY, subsampling=0)
     return JPEG, encoded.getvalue()

@@ -26,11 +26,11 @@ def sightings(
 ) -> list[Sighting]:
     """The objects that have a box, and those of `classes` that only the mask lists. Call it once `frame` has a size.
 
-    The mask gives the box of an object that has none. Raises where it would have to and cannot.
+    The mask gives the box of an object that has none. Raises if it cannot, and the object may be in the picture.
     """
     assert frame.size
     found: list[Sighting] = []
-    unknown: set[int] = set()
+    counts: dict[int, int | None] = {}  # the stated visible pixels of the objects whose box is unknown
     for column in boxes:
         # Two labelers may report one object. Under two labels, it is an object of each class.
         earlier = {(each.instance_id, each.label) for each in found}
@@ -38,7 +38,8 @@ def sightings(
             id_, label, box = record["instance_id"], label_of(record, column), box_of(record)
             if (id_, label) not in earlier:
                 found.append(Sighting(id_, label, clipped(box, frame.size)))
-                unknown.update([id_] if box is None else [])
+                if box is None:
+                    counts[id_] = None
     boxed = {each.instance_id for each in found if each.label is not None}
     for column in listings:
         for record in frame[column] or ():
@@ -46,14 +47,14 @@ def sightings(
             if id_ not in boxed and label in classes:
                 boxed.add(id_)
                 found.append(Sighting(id_, label, None))
-                unknown.update([id_] if record.get("visible_pixels") != 0 else [])
+                counts[id_] = record["visible_pixels"]
 
-    boxless = [each for each in found if each.box is None and each.label in classes]
-    if pixels and boxless:
-        regions = pixels.regions(each.instance_id for each in boxless)
-        measured = {id_: region.box for id_, region in regions.items()}
-        return [each._replace(box=each.box or measured.get(each.instance_id)) for each in found]
-    for each in boxless:
-        if each.instance_id in unknown:
-            raise IncompleteLabels.of(each.instance_id, each.label, "has no box, and there is no mask to take one from")
-    return found
+    boxless = {each.instance_id: each.label for each in found if each.box is None and each.label in classes}
+    measured = {id_: region.box for id_, region in pixels.regions(boxless).items()} if pixels else {}
+    for id_, label in boxless.items():
+        if id_ in measured or (count := counts.get(id_, 0)) == 0:
+            continue
+        # A blank mask does not show that an object is hidden: its labeler may have failed.
+        if count or not (pixels and pixels.ids.any()):
+            raise IncompleteLabels.of(id_, label, "has no box, and no mask shows where it is")
+    return [each if each.box else each._replace(box=measured.get(each.instance_id)) for each in found]

@@ -47,13 +47,15 @@ class Depths:
 
     def __init__(self, columns: Columns, *, as_points: bool = False) -> None:
         self.columns = columns.each(kinds.DEPTH, kinds.RANGE)
-        with_rays = [column for column in self.columns if as_points or column.kind == kinds.RANGE]
+        self._spares = columns.spares(kinds.DEPTH, kinds.RANGE)
+        readable = [*self.columns, *(column for column, _ in self._spares)]
+        with_rays = [column for column in readable if as_points or column.kind == kinds.RANGE]
         cameras = [columns.camera_of(column) for column in with_rays]
         self.camera = cameras[0] if cameras else None
 
     def of(self, frame: Frame) -> Array | None:
         """Metres, with 0 for no surface. None if the capture has none, or has range and no rays."""
-        column = frame.first(self.columns)
+        column = frame.first(self.columns, self._spares)
         if column is None or (column.kind == kinds.RANGE and not has_rays(frame[self.camera])):
             return None
         values = frame.pixels(column).astype(np.float32)

@@ -20,7 +20,7 @@ from gtpipe.perception.schema import Column
 
 _NO_LABELS = "it has no labels, which is not the same as showing no object"
 _STAND_INS = {kinds.KEYPOINTS: "keypoints", kinds.SEMANTIC: "a semantic mask"}
-# A box that is narrower than this may hold no pixel's centre, as after a resize.
+# A box that is narrower than this may hold no pixel's centre.
 _SURE_TO_HAVE_A_PIXEL = 2
 
 
@@ -38,6 +38,8 @@ class Thing(NamedTuple):
 class Found(NamedTuple):
     things: list[Thing]
     pixels: Pixels | None
+    vanished: Container[int] = ()
+    """The objects that are known to have no pixel, as a sliver may after a resize."""
 
     def regions(self) -> dict[int, Region]:
         """By `mask_id`, for the things that have a pixel."""
@@ -45,7 +47,7 @@ class Found(NamedTuple):
 
     def lack_a_mask(self, painted: Container[int]) -> list[Thing]:
         """The things that should have pixels, and whose `mask_id` is not among the `painted`."""
-        unpainted = (each for each in self.things if each.mask_id not in painted)
+        unpainted = (each for each in self.things if each.mask_id not in painted and each.mask_id not in self.vanished)
         return [each for each in unpainted if not self.pixels or min(each.box[2:]) >= _SURE_TO_HAVE_A_PIXEL]
 
     def masked(self, frame: Frame, painted: Container[int], remedy: str = "") -> list[Thing]:
@@ -88,6 +90,8 @@ class Things:
             columns.together(kind)  # raises if there is a choice
         self.has_masks = bool(self.masks.columns) or kinds.SEMANTIC in taken
         self._keypoints = columns.consult(kinds.KEYPOINTS) if self._boxes else []
+        # Unity can count objects' pixels without saving a mask.
+        self._listings = self.masks.listings or columns.consult(kinds.INSTANCES)
         self.classes = JoinedClasses(self._labelers.columns, first_class, background=background)
 
     def of(self, frame: Frame) -> Found:
@@ -104,7 +108,7 @@ class Things:
 
     def _from_boxes_and_masks(self, frame: Frame, own: Sequence[Column]) -> Found:
         pixels = self.masks.of(frame)
-        boxes, listings = (list(filter(frame.has, each)) for each in (self._boxes, self.masks.listings))
+        boxes, listings = (list(filter(frame.has, each)) for each in (self._boxes, self._listings))
         if not (present := boxes + (listings if pixels else [])):
             raise Unusable(_NO_LABELS)
         for column in own:
@@ -116,9 +120,10 @@ class Things:
         for each in self._joint_sightings(frame, self._keypoints, but=known):
             if each.box and each.label in classes:
                 raise IncompleteLabels.of(each.instance_id, each.label, "has visible joints but no box")
-        others = {each["instance_id"] for each in frame.records(listings) if each.get("visible_pixels") != 0} - known
-        frame.losses[UNBOXED if boxes else UNCLASSED] += len(others)
-        return Found(self._classed(frame, seen), pixels)
+        counts = {each["instance_id"]: each["visible_pixels"] for each in frame.records(listings)}
+        vanished = {id_ for id_, count in counts.items() if count == 0}
+        frame.losses[UNBOXED if boxes else UNCLASSED] += len(counts.keys() - vanished - known)
+        return Found(self._classed(frame, seen), pixels, vanished)
 
     def _from_joints(self, frame: Frame, columns: Sequence[Column]) -> Found:
         return Found(self._classed(frame, self._joint_sightings(frame, columns, but=set())), self.masks.of(frame))

@@ -27,6 +27,8 @@ class Ply(TrainerFormat, name="ply"):
         sources = columns.preferred(kinds.POSITION, kinds.DEPTH, kinds.RANGE)
         self._position = columns.one(kinds.POSITION) if kinds.POSITION in sources else None
         self._in_world = bool(self._position and is_in_world(self._position))
+        spares = columns.spares(kinds.POSITION) if kinds.POSITION in sources else []
+        self._spares = [pair for pair in spares if is_in_world(pair[0]) == self._in_world]
         takes_depth = columns.candidates(kinds.CAMERA) and not self._in_world and sources != [kinds.POSITION]
         self._depths = Depths(columns, as_points=True) if takes_depth else None
         camera = self._depths.camera if self._depths else None
@@ -74,8 +76,8 @@ class Ply(TrainerFormat, name="ply"):
 
     def _points(self, frame: Frame) -> Array:
         """In OpenCV's axes."""
-        if self._position and frame.has(self._position):
-            return np.asarray(frame.pixels(self._position) * to_opencv(self._position.axes).astype(np.float32))
+        if position := frame.first([self._position] if self._position else [], self._spares):
+            return np.asarray(frame.pixels(position) * to_opencv(position.axes).astype(np.float32))
         if not self._depths or (points := self._depths.points(frame)) is None:
             raise Unusable("it has neither points, nor depth and a camera's intrinsics")
         return points

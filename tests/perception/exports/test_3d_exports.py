@@ -266,3 +266,7 @@ def test_depth_that_a_step_changed_is_exported_and_not_what_it_outdates(sample, 
     )
     assert {np.asarray(Image.open(path)).max() for path in images.glob("depth/*/*")} == {1000}
     assert {trimesh.load(path).vertices[:, 2].max() for path in ply.glob("*/*.ply")} == {1}
+    clipped = gtpipe.process(sample, tmp_path / "clipped", steps, backend="cpu").destination
+    merged = gtpipe.convert([clipped, sample], tmp_path / "merged", to="images").destination
+    farthest = [np.asarray(Image.open(path)).max() for path in merged.glob("depth/*/*")]
+    assert len(farthest) == 16 and farthest.count(1000) == 8 and max(farthest) > 2000

@@ -18,6 +18,7 @@ def names(export):
     return {line["file"].rpartition("/")[2].casefold() for line in sources(export)}
 
 
+@pytest.mark.filterwarnings("ignore:Palette images")
 def test_every_picture_has_three_channels(tmp_path):
     forms = [
         ("RGBA", "PNG"),

@@ -126,6 +126,21 @@ def test_a_frame_in_which_an_object_has_no_mask_gives_no_segmentation(tmp_path):
     assert [len(list(voc.glob(f"{folder}/*"))) for folder in ("Annotations", "SegmentationClass")] == [3, 2]
 
 
+def test_a_listed_object_is_not_taken_for_hidden_in_a_blank_mask(tmp_path):
+    run = write_solo(tmp_path / "run", ["instance"], sequences=2)
+    [mask] = run.glob("sequence.1/*instance*.png")
+    Image.new("RGBA", (WIDTH, HEIGHT), (0, 0, 0, 255)).save(mask)
+    assert list(exported(run, tmp_path / "out", "yolo")) == [("run", 0)]
+    assert gtpipe.convert(run, tmp_path / "masks", to="images").written == 1
+
+
+def test_an_object_that_a_resize_leaves_no_pixel_does_not_cost_its_frame(tmp_path):
+    row = stripes(labels := {1: "a", 2: "b"})
+    row["instance"][row["instance"] == 2], row["instances"][1]["visible_pixels"] = 0, 0
+    result = gtpipe.convert(written(tmp_path / "data", [row], labels), tmp_path / "out", to="coco")
+    assert [each["instance_ids"] for each in sources(result.destination)] == [[1]]
+
+
 def pieces(number):
     return [*crate_and_cone(0), Rectangle(3, "crate", (30, 40, 1, 1)), Rectangle(4, "cone", (24, 5, 2, 1))]
 
@@ -218,6 +233,23 @@ def test_a_parent_is_exported_with_its_children(own_pixels, tmp_path):
     run = write_solo(tmp_path / "run", sequences=1, scene=truck_with_cargo, edit=None if own_pixels else hide_the_truck)
     assert ("truck", 12, 10, 38, 22) in exported(run, tmp_path / "out", "coco")["run", 0]
     assert [filled(each).sum() for each in coco_in(tmp_path / "out")["annotations"]] == [212 + own_pixels, 100, 112]
+
+
+def test_pinned_classes_with_gaps_reach_every_format(tmp_path):
+    run = write_solo(
+        tmp_path / "run", ["boxes", "boxes3d", "instance", "semantic"], sequences=1, labels={"crate": 1, "cone": 2}
+    )
+    steps = [{"use": "remap_labels", "ids": {"crate": 7, "cone": 3}}]
+    out = {
+        to: gtpipe.process(run, tmp_path / to, steps, to=to, backend="cpu").destination
+        for to in ("yolo", "images", "voc", "kitti")
+    }
+    settings = yaml.safe_load((out["yolo"] / "data.yaml").read_bytes())
+    assert (settings["nc"], list(settings["names"]), settings["names"][7]) == (8, list(range(8)), "crate")
+    for [path] in (out["images"].glob("masks/*/*"), out["voc"].glob("SegmentationClass/*")):
+        assert np.bincount(np.ravel(Image.open(path)))[[7, 3]].tolist() == [240, 180]
+    rows = (out["kitti"] / "training/label_2/000000.txt").read_text().splitlines()
+    assert [row.split()[0] for row in rows] == ["crate", "cone"]
 
 
 def test_labels_are_those_of_the_picked_pictures_camera(tmp_path):
