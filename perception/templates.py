@@ -74,7 +74,7 @@ def _names(template: Mapping[str, Any]) -> dict[int, str]:
 
 def _given_partners(template: Mapping[str, Any]) -> dict[int, int]:
     indices = {name: index for index, name in _names(template).items()}
-    partners = {}
+    partners: dict[int, int] = {}
     for pair in template.get(PAIRS, ()):
         one, other = (joint if isinstance(joint, int) else indices.get(joint) for joint in pair)
         if one is not None and other is not None:

@@ -71,8 +71,23 @@ def listed_in(flow: Flow, columns: Sequence[Column]) -> Host:
     """The `Lists.keys` of all the objects in the columns."""
     return Host(
         lambda *lists: np.unique(np.concatenate([np.empty(0, np.int64), *(Lists.of(each).keys for each in lists)])),
-        *(flow.records(column.name) for column in columns),
+        *(_unmoved(flow, flow.records(column.name)) for column in columns),
     )
+
+
+def _unmoved(flow: Flow, lists: Host) -> Host:
+    """The same objects, without the work of following warps, which may also fail for lists that nobody keeps."""
+    if lists.function is without:
+        earlier, gone = lists.operands
+        assert isinstance(earlier, Host)
+        return Host(without, _unmoved(flow, earlier), gone)
+    earlier = flow.unmoved.get(lists, lists)
+    return lists if earlier is lists else _unmoved(flow, earlier)
+
+
+def link_to(flow: Flow, mask: Column) -> str | None:
+    """What `Column.mask` says for a column that is made from this mask."""
+    return mask.name if len(flow.of_kind(kinds.INSTANCE)) > 1 else None
 
 
 def boxes_of(flow: Flow, mask: Column, key: str) -> Column | None:

@@ -20,6 +20,7 @@ from gtpipe.pipelines.outlines import descendants, extents, hierarchy_of
 from gtpipe.pipelines.records import Lists, first_places, owners_and_ids
 
 _NO_KEYS = np.empty(0, np.int64)
+_VISIBLE = 2
 
 
 class Verdict(NamedTuple):
@@ -78,6 +79,9 @@ def _on_mask(flow: Flow, group: ObjectGroup, mask: Column, areas: Host, least: i
     boxes: Sequence[Column | None] = [column for column in lists if column.kind == kinds.BOXES2D] or [None]
     paintable = with_labels(flow, [column for column in lists if column.kind != kinds.OCCLUSION], mask.labels.values())
 
+    joints = (flow.roster(column.name) for column in lists if column.kind == kinds.KEYPOINTS)
+    paintable = Host(_without_visible_joints, paintable, *joints)
+
     def verdict(roster: pa.ListArray, paintable: Array, areas: Verdict, scale: Array, *found: Census) -> Verdict:
         listed, passed, measured, loose = Lists.of(roster), [], [], []
         for exact, at_least in zip(found[::2], found[1::2], strict=True):
@@ -85,13 +89,20 @@ def _on_mask(flow: Flow, group: ObjectGroup, mask: Column, areas: Host, least: i
             passed.append(at_least.objects.keys[at_least.stats[:, 0] * scale.prod() >= least])
             measured.append(exact.objects.keys)
             loose.append(np.setdiff1d(at_least.objects.keys, exact.objects.keys))
-        # An object of a class that the mask paints has no pixel if it is neither listed there nor has a box.
+        # An object of a class that the mask paints has no pixel if it is neither listed there nor seen otherwise.
         unseen = np.setdiff1d(paintable[~listed.is_null[owners_and_ids(paintable)[0]]], areas.passed)
         failed = np.setdiff1d(np.concatenate([*measured, unseen]), np.concatenate([*passed, *loose]))
         return Verdict(np.concatenate(passed), failed)
 
     censuses = [extents(flow, mask, column, with_loose) for column in boxes for with_loose in (False, True)]
     return Host(verdict, flow.roster(required_listing(flow, mask)), paintable, areas, to_frame(flow, mask), *censuses)
+
+
+def _without_visible_joints(keys: Array, *columns: pa.ListArray) -> Array:
+    for objects in map(Lists.of, columns):
+        points = objects.inner("points")
+        keys = np.setdiff1d(keys, objects.keys[points.owners[points["state"] == _VISIBLE]])
+    return keys
 
 
 def _as_listed(relatives: tuple[Array, Array], lists: pa.ListArray, least: int) -> Verdict:

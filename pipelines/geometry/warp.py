@@ -165,7 +165,7 @@ def camera_turns(mappings: Array, sizes: Array, cameras: pa.StructArray) -> Arra
         across = rows[:, 0, ::-1] * [-1, 1]
         rows[:, 1] = across * np.sign((across * rows[:, 1]).sum(axis=1, keepdims=True))
     turns = np.where((error <= _PINHOLE_TOLERANCE)[:, None, None], rows, np.nan)
-    is_upright = (np.abs(mappings[:, [0, 1], [1, 0]]) <= _NO_DISTANCE).all(axis=1)
+    is_upright = np.abs(mappings[:, [0, 1], [1, 0]]).max(axis=1) <= _NO_DISTANCE
     return np.where(is_upright[:, None, None], aligned_turns(mappings) * np.eye(2), turns)
 
 

@@ -14,7 +14,7 @@ from gtpipe.perception.schema import Column
 from gtpipe.pipelines.census import Census, required_listing, tightened, to_frame
 from gtpipe.pipelines.flow import Entry, Flow
 from gtpipe.pipelines.host import Host
-from gtpipe.pipelines.objects import boxes_of, mapped, names_of
+from gtpipe.pipelines.objects import boxes_of, link_to, mapped, names_of
 from gtpipe.pipelines.outlines import extents, has_hierarchy, outlines
 from gtpipe.pipelines.records import Lists
 from gtpipe.pipelines.steps.declaration import BuiltInStep, setting
@@ -45,7 +45,7 @@ class BoxesFromMask(BuiltInStep, name="boxes_from_mask"):
             labels=listed.labels,
             label_table=listed.label_table,
             camera=mask.camera,
-            mask=mask.name if len(flow.of_kind(kinds.INSTANCE)) > 1 else None,
+            mask=link_to(flow, mask),
             tight=not has_hierarchy(flow, mask),
         )
         value = Host(_new_boxes, flow.roster(listed.name), extents(flow, mask, None), to_frame(flow, mask))

@@ -83,7 +83,8 @@ class FilterObjects(BuiltInStep, name="filter_objects"):
 
     def apply(self, flow: Flow) -> None:
         fill = {Pixels.KEEP: None, Pixels.BACKGROUND: 0, Pixels.IGNORE: self.ignore_value}[self.pixels]
-        groups = object_groups(flow) or [ObjectGroup(View([], None), [], None)]
+        masks = flow.of_kind(kinds.INSTANCE)
+        groups = object_groups(flow) or [ObjectGroup(View([], None), [], masks[0] if masks else None)]
         # What the user did not open need not be testable, unless it is all there is.
         groups = [each for each in groups if not flow.unselected.issuperset(_names(each))] or groups
         # All are tested before any is changed, since one group may go by another's lists.

@@ -15,7 +15,7 @@ from gtpipe.pipelines.census import required_listing
 from gtpipe.pipelines.flow import Flow
 from gtpipe.pipelines.host import Host
 from gtpipe.pipelines.lookup import look_up
-from gtpipe.pipelines.objects import boxes_of
+from gtpipe.pipelines.objects import boxes_of, link_to
 from gtpipe.pipelines.records import Lists
 from gtpipe.pipelines.steps.declaration import BuiltInStep, setting
 from gtpipe.pipelines.terms import Term, per_channel
@@ -51,9 +51,14 @@ class SemanticFromInstance(BuiltInStep, name="semantic_from_instance"):
         ids = Term.of(flow, mask, DataType.INT)
         classes = look_up(ids, Host(pairs, flow.roster(listed.name)), ids.where(ids <= 0, _UNKNOWN))
         labels = {number + shift: name for number, name in listed.labels.items()}
-        links = {"camera": mask.camera, "mask": mask.name if len(flow.of_kind(kinds.INSTANCE)) > 1 else None}
-        name = flow.output_name(self.output, "")
-        column = Column.of_kind(name, kinds.SEMANTIC, labels=labels, label_table=listed.label_table, **links)
+        column = Column.of_kind(
+            flow.output_name(self.output, ""),
+            kinds.SEMANTIC,
+            labels=labels,
+            label_table=listed.label_table,
+            camera=mask.camera,
+            mask=link_to(flow, mask),
+        )
         classes.put(column, flow.entry(mask.name).size)
 
 

@@ -105,3 +105,18 @@ def test_the_cleaning_example_keeps_the_groceries_that_can_be_seen(real_data, fe
     for row, kept in zip(source, batch["boxes2d"], strict=True):
         removed += [(row["instance"].numpy() == id_).sum() for id_ in by_id(row["boxes2d"]).keys() - by_id(kept)]
     assert removed and max(removed) < 16
+
+
+def test_a_filter_does_not_need_the_3d_boxes_to_follow(full):
+    squeezed_and_turned = step("resize", width=20, height=48), step("affine", angle=30)
+    rows = run(full, *squeezed_and_turned, step("filter_objects", min_width=2), columns="boxes2d")
+    assert set(by_id(rows[0]["boxes2d"])) == {1, 2}
+
+
+def test_an_object_whose_joints_can_be_seen_is_not_taken_for_hidden(tmp_path):
+    def unlist_the_cone(frame):
+        frame.record("instance")["instances"].pop()
+
+    for labeler, column, kept in (("keypoints", "keypoints", {1, 2}), ("boxes3d", "boxes3d", {1})):
+        source = write_solo(tmp_path / labeler, [labeler, "instance"], sequences=1, edit=unlist_the_cone)
+        assert set(by_id(run(source, step("filter_objects", min_pixels=1), columns=column)[0][column])) == kept
