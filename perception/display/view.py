@@ -149,7 +149,7 @@ def _seen_with(shown: Column | None, columns: Sequence[Column]) -> list[Column]:
 
     def camera(column: Column) -> str | None:
         try:
-            return (found := camera_of(column, columns)) and found.name
+            return found.name if (found := camera_of(column, columns)) else None
         except ArgumentError:
             return UNKNOWN
 

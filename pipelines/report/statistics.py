@@ -34,7 +34,7 @@ def binned(values: Array, edges: Sequence[float]) -> Array:
 def _camera(column: Column, schema: Schema) -> str | None:
     """Its camera's name: None if there is none, and UNKNOWN if nothing says which it is."""
     try:
-        return (camera := camera_of(column, schema.values())) and camera.name
+        return camera.name if (camera := camera_of(column, schema.values())) else None
     except ArgumentError:
         return UNKNOWN
 

@@ -131,10 +131,17 @@ def _first_fault(frame: Frame, tests: list[tuple[Pair, Iterator[Finding]]], pair
 
 
 def _elsewhere(pair: Pair) -> Iterator[Finding]:
-    """Whether the outline fits better when it is mirrored or shifted."""
+    yield from _mirrored(pair)
+    yield from _shifted(pair)
+
+
+def _mirrored(pair: Pair) -> Iterator[Finding]:
     for name, fits in pair.mirrored.items():
         if pair.is_beaten(pair.fits, fits):
             yield pair.finding(f"the labels fit when they are mirrored {name}")
+
+
+def _shifted(pair: Pair) -> Iterator[Finding]:
     if _may_be_shifted(pair.outline, pair.fits, _GOOD if pair.whole.is_dense else _EXACT):
         shift = pair.edges.best_shift(pair.outline, pair.blur)
         others = pair.fit(pair.outline.shifted(*shift))
@@ -221,9 +228,12 @@ def _extents_of_joints(frame: Frame, objects: Objects) -> Array:
 
 def _boxes(frame: Frame, pair: Pair, objects: Objects, boxes: Array) -> Iterator[Finding]:
     assert frame.size
-    yield from _elsewhere(pair)
+    yield from _mirrored(pair)
     # A step may leave a box larger than its object, or with none of the object in it.
-    if frame.applied.is_processed or frame.applied.is_degraded:
+    if frame.applied.is_processed:
+        return
+    yield from _shifted(pair)
+    if frame.applied.is_degraded:
         return
     if objects.column.kind == kinds.BOXES2D and (frame.capture.source_capture or objects.column.tight):
         is_flat = np.all([pair.edges.is_flat(pair.outline, blur) for blur in (1, _BLURS[0])], axis=0)

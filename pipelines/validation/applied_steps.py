@@ -9,7 +9,7 @@ from gtpipe.perception import kinds
 from gtpipe.perception.element_type import Array
 from gtpipe.perception.provenance import pipelines
 from gtpipe.perception.schema import Column
-from gtpipe.pipelines.steps import STEPS
+from gtpipe.pipelines.steps.declaration import STEPS
 
 _ROTATING = {"affine", "random_affine"}
 _SCALING = _ROTATING | {"resize", "letterbox", "crop_objects", "random_resized_crop"}
@@ -33,7 +33,12 @@ class AppliedSteps:
         """Whether the label tables may be those of several runs together, and not each labeler's own."""
         self.is_processed = bool(names - _KEEPING_OBJECTS)
         """Whether objects may have been moved or removed."""
-        self.removes_objects = bool(names & {"filter_objects", "remap_labels", "crop_objects"})
+        removing = (
+            step.get("use") == "filter_objects" or step.get("drop") or step.get("alone") for step in self._steps
+        )
+        self.removes_objects = any(removing)
+        self.names_may_differ = any(step.get("rename") and step.get("columns") for step in self._steps)
+        """Whether classes were renamed in only some of the columns."""
         self.is_scaled = bool(names & _SCALING)
         self.is_rotated = bool(names & _ROTATING)
         """Whether 2D boxes may be those around rotated boxes."""

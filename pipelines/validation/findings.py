@@ -30,7 +30,7 @@ NEEDS = {
     "keypoint_off_projection": "keypoints with 3D positions",
     "keypoint_off_object": "keypoints, and a mask, boxes or depth",
     "occlusion_mismatch": "the occlusion metric",
-    "image_misses_labels": "an image with clear edges, and a mask, boxes or keypoints in it",
+    "image_misses_labels": "an image with clear edges, and a mask, depth or boxes in it",
     "shared_image": "an image and labels",
     "image_in_two_splits": "an image",
     "blank_labeler": "labels",

@@ -37,7 +37,7 @@ class Cameras:
                 continue
             try:
                 camera = camera_of(column, schema.values())
-                self._groups[camera and camera.name].append(column)
+                self._groups[camera.name if camera else None].append(column)
             except ArgumentError as error:
                 self._groups[UNKNOWN].append(column)
                 self._note(column, f"any camera. {error}")
@@ -63,8 +63,8 @@ class Frame:
         self.camera_record: dict[str, Any] = (camera and capture.values.get(camera.name)) or {}
         held = [(each, value) for each in columns if (value := capture.values.get(each.name)) is not None]
         sizes = [size_of(column, values) for column, values in held if column.is_tensor]
-        stated = self.camera_record.get("width"), self.camera_record.get("height")
-        self.size: tuple[int, int] | None = next((each for each in (stated, *sizes) if each and all(each)), None)
+        stated = self.camera_record.get("width") or 0, self.camera_record.get("height") or 0
+        self.size: tuple[int, int] | None = next((each for each in (stated, *sizes) if each and min(each) > 0), None)
         self._held = [(each, value) for each, value in held if not each.is_tensor or self._fits(each, value)]
         has_lens = all(self.camera_record.get(name) is not None for name in Intrinsics._fields)
         is_pinhole = has_lens and self.camera_record["fx"] and self.camera_record["fy"]

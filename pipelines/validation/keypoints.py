@@ -44,10 +44,26 @@ def on_objects(frame: Frame) -> Iterator[Finding]:
         for id_, joints in frame.joints[objects.column.name].items():
             for is_off, place in () if frame.is_wrong(objects.column, id_) else _tests(frame, objects, id_, joints):
                 frame.mark_checked("keypoint_off_object")
-                if is_off.any():
+                if is_off.any() and not _is_on_a_sliver(frame, objects, id_, joints, is_off):
                     message = f"Its keypoints {joints.indices[is_off].tolist()} {place}."
                     yield Finding("keypoint_off_object", message, "error", objects.column.name, id_)
                     break
+
+
+def _is_on_a_sliver(frame: Frame, objects: Objects, id_: int, joints: Joints, is_off: Array) -> bool:
+    """One joint that lies in its 3D box may be seen through a gap that is too narrow to get a pixel."""
+    return is_off.sum() == 1 and any(
+        not _outside_box(frame, objects, joints, boxes, at)[is_off].any() for boxes, at in _boxes3d(frame, objects, id_)
+    )
+
+
+def _boxes3d(frame: Frame, objects: Objects, id_: int) -> Iterator[tuple[Boxes3D, int]]:
+    """Each list that has a sound 3D box of the object, and its place there."""
+    for boxes in frame.boxes3d:
+        at = boxes.objects.places.get(id_)
+        is_usable = frame.share_ids(objects, boxes.objects) and not frame.is_wrong(boxes.column, id_)
+        if at is not None and boxes.is_whole[at] and is_usable:
+            yield boxes, at
 
 
 def _tests(frame: Frame, objects: Objects, id_: int, joints: Joints) -> Iterator[tuple[Array, str]]:
@@ -71,11 +87,8 @@ def _tests(frame: Frame, objects: Objects, id_: int, joints: Joints) -> Iterator
             extent = np.hstack([joints.places.min(axis=0), joints.places.max(axis=0)])
             is_off = _beside_pixels(frame, joints, mask, own, extent)
             yield is_off, f"are visible, but not on '{name}' in '{mask.column.name}'"
-    for solid in frame.boxes3d:
-        at = solid.objects.places.get(id_)
-        is_usable = at is not None and solid.is_whole[at] and not frame.is_wrong(solid.column, id_)
-        if at is not None and is_usable and frame.share_ids(objects, solid.objects):
-            yield _outside_box(frame, objects, joints, solid, at), f"lie outside its box in '{solid.column.name}'"
+    for solid, at in _boxes3d(frame, objects, id_):
+        yield _outside_box(frame, objects, joints, solid, at), f"lie outside its box in '{solid.column.name}'"
     # Noise makes holes, and a smaller frame may lose a thin object.
     is_whole = not (frame.applied.has_depth_noise or frame.applied.is_scaled)
     for surface in frame.surfaces if frame.camera and is_whole else ():

@@ -49,7 +49,7 @@ def labels(frame: Frame) -> Iterator[Finding]:
     So two labelers may differ, but not if each has both names.
     """
     for first, second in itertools.combinations(frame.lists(*_LABELLED), 2):
-        if frame.share_ids(first, second):
+        if frame.share_ids(first, second) and not frame.applied.names_may_differ:
             frame.mark_checked("label_mismatch")
             for id_, name in first.names.items():
                 other = second.names.get(id_, name)

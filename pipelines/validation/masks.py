@@ -107,7 +107,7 @@ class _MaskCheck:
         if own is None or self._holds(edges, np.array(own)):
             if self._is_processed:
                 reason = "A step moved the box exactly, and thin parts fell between the mask's pixels."
-            elif self._takes_in_children(id_, edges, own):
+            elif self._takes_in_children(column, id_, edges, own):
                 reason = "It takes in its children, as Unity's boxes do."
         if reason is None:
             return Finding("box_misses_mask", message, "error", column.name, id_)
@@ -116,7 +116,7 @@ class _MaskCheck:
     def _holds(self, edges: Array, extents: Array) -> Any:
         return ((extents - edges) * [1, 1, -1, -1] >= -self._tolerance).all(axis=-1)
 
-    def _takes_in_children(self, id_: int, edges: Array, own: Sequence[int] | None) -> bool:
+    def _takes_in_children(self, column: Column, id_: int, edges: Array, own: Sequence[int] | None) -> bool:
         """Whether each edge of the box is the object's own, or that of a region inside that may be its child."""
         is_own = np.zeros(4, bool) if own is None else np.abs(edges - own) <= self._tolerance
         on_edges = [self._by_edge.get((side, edges[side].round()), []) for side in np.flatnonzero(~is_own)]
@@ -127,10 +127,8 @@ class _MaskCheck:
         if self._capture.children:
             family = self._capture.descendants(id_)
             may_be_child = np.isin(ids, list(family)) | ((ids < 0) & bool(family - self._listed))
-        elif own is not None and (is_on_edge[is_inside] | is_own).all(axis=1).any():
-            return True  # with no hierarchy to go by, the box of exactly two objects is no accident
         else:
-            may_be_child = ids < 0
+            may_be_child = (ids < 0) | (not column.tight)
         return bool((is_on_edge[is_inside & may_be_child].any(axis=0) | is_own).all())
 
     @functools.cached_property

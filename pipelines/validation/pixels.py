@@ -29,8 +29,8 @@ def channels_last(column: Column, values: Array) -> Array:
 
 
 def is_uniform(pixels: Array) -> bool:
-    """Whether all pixels of an (H, W, C) array are equal. A few of them settle it for most images."""
-    return all((part == pixels[0, 0]).all() for part in (pixels[::16, ::16], pixels))
+    """Whether all pixels of an (H, W, C) array are equal, or NaN. A few of them settle it for most images."""
+    return all(((part == pixels[0, 0]) | (part != part)).all() for part in (pixels[::16, ::16], pixels))
 
 
 def pixel_extent(edges: Array, margin: float, size: tuple[int, int]) -> tuple[slice, slice]:

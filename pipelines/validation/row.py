@@ -10,7 +10,7 @@ import numpy as np
 from gtpipe.errors import DataError, StorageError
 from gtpipe.perception.buckets.bucket import BucketError
 from gtpipe.perception.captures import Key, Source
-from gtpipe.perception.splits import SPLIT, has_splits
+from gtpipe.perception.splits import SPLIT, TRAIN, has_splits
 from gtpipe.pipelines.validation import alignment, depth, files, keypoints, lists, masks, runs, space
 from gtpipe.pipelines.validation.applied_steps import AppliedSteps
 from gtpipe.pipelines.validation.capture import Capture
@@ -20,9 +20,11 @@ from gtpipe.pipelines.validation.frame import Cameras, Frame
 from gtpipe.pipelines.validation.occlusion import occlusion
 from gtpipe.pipelines.validation.semantic import semantic
 
+_Check = Callable[[Frame], Iterable[Finding]]
+
 _FILE_CHECKS = files.missing_files, files.sizes, files.blank_images
 # The surest come first, since a label that one finds wrong is not used by the later ones.
-_LABEL_CHECKS: tuple[Callable[[Frame], Iterable[Finding]], ...] = (
+_LABEL_CHECKS: tuple[_Check, ...] = (
     masks.instances,
     masks.classes,
     lists.boxes_in_image,
@@ -70,7 +72,7 @@ def check_row(source: Source, applied: AppliedSteps, cameras: Cameras, row: int)
         result.findings.append(result.placed(files.unreadable(error)))
         return result
     result.checked = capture.checked
-    result.split = capture.values[SPLIT] if has_splits(source.schema) else None
+    result.split = (capture.values[SPLIT] or TRAIN) if has_splits(source.schema) else None
     findings = [files.unreadable(error, column) for column, error in capture.unreadable.items()]
     # Labels may hold any number, and NaN fails no test by accident.
     with np.errstate(all="ignore"):
@@ -84,7 +86,8 @@ def check_row(source: Source, applied: AppliedSteps, cameras: Cameras, row: int)
 
 
 def _check_frame(frame: Frame, result: CheckedRow) -> None:
-    for check in (*_LABEL_CHECKS, functools.partial(alignment.aligned, pairs=result.pairs)):
+    aligned: _Check = functools.partial(alignment.aligned, pairs=result.pairs)
+    for check in (*_LABEL_CHECKS, aligned):
         for finding in check(frame):
             result.findings.append(result.placed(finding))
             if finding.severity == "error":

@@ -24,7 +24,10 @@ def blank_columns(frame: Frame) -> dict[str, bool]:
         if column.kind == kinds.KEYPOINTS:
             found[column.name] = not any(len(each.places) for each in frame.joints[column.name].values())
         elif column.is_tensor:
-            found[column.name] = not value.flat[0] > 0 and is_uniform(channels_last(column, value))
+            # One object may fill a mask, and a crop may show just a wall. A whole render has more than one depth.
+            is_render = frame.capture.source_capture and not frame.applied.is_processed and column.kind not in kinds.IDS
+            may_be_blank = bool(is_render) or not value.flat[0] > 0
+            found[column.name] = may_be_blank and is_uniform(channels_last(column, value))
         else:
             found[column.name] = not value
     return found
@@ -101,7 +104,7 @@ class Run:
             return "error", "Other labelers of that sensor saw something."
         # Most objects have no joints, and the table of keypoints is borrowed from other labelers.
         classes = set() if column.kind == kinds.KEYPOINTS else covered_classes(column)
-        if not self._applied.is_merged and (covered := sorted(sensor.classes & classes)):
+        if covered := sorted(sensor.classes & classes):
             return "error", f"Other labelers saw '{covered[0]}', which is one of its classes."
         saw_objects = any(self._schema[name].kind in _OF_OBJECTS for name in sensor.filled)
         if column.kind == kinds.KEYPOINTS or (saw_objects and classes) or sensor.captures[column.name] == 1:

@@ -55,6 +55,7 @@ def _against_instances(frame: Frame, mask: Mask, classes: dict[int, str], instan
         if (class_id := (pair & 0xFFFFFFFF) - 1) in classes or class_id == 0:
             pixels[pair >> 32][class_id] = count
     lists = [each for each in frame.lists(kinds.INSTANCES, kinds.BOXES2D) if instances in frame.masks_of(each.column)]
+    lists = [] if frame.applied.names_may_differ else lists
     names = {id_: name for each in lists[:1] for id_, name in each.names.items()}
     table = lists[0].classes if lists else set()
     for id_, own in pixels.items():

@@ -20,6 +20,7 @@ _PIXELS_BESIDE = 0.75
 _MOST_DEPTH_OUTSIDE, _MOST_PIXELS_OUTSIDE, _FEWEST_OUTSIDE = 0.2, 0.001, 4
 # Once a frame is rotated and enlarged, the size of a rendered pixel is not known.
 _MOST_OUTSIDE_AFTER_SCALING = 0.5
+_CHECK = "box3d_misses_object"
 
 
 def tolerance(frame: Frame, points: Array) -> Array:
@@ -85,10 +86,10 @@ def boxes_in_view(frame: Frame) -> Iterator[Finding]:
     for boxes in frame.boxes3d:
         masks = frame.masks_of(boxes.column)[:1]
         for mask in masks:
-            frame.mark_checked("box3d_misses_object")
+            frame.mark_checked(_CHECK)
             yield from _against_mask(frame, boxes, mask)
         for flat in frame.partners(boxes.objects, kinds.BOXES2D):
-            frame.mark_checked("box3d_misses_object")
+            frame.mark_checked(_CHECK)
             painted = {id_ for mask in masks for id_ in mask.counts}
             yield from _against_boxes(frame, boxes, flat, painted)
 
@@ -103,7 +104,7 @@ def _against_mask(frame: Frame, boxes: Boxes3D, mask: Mask) -> Iterator[Finding]
     is_inside = boxes.are_hit(owners, *frame.camera.rays(columns + 0.5, rows + 0.5), margins)
     for id_, share in _outside(frame, boxes, mask, owners, is_inside, _MOST_PIXELS_OUTSIDE):
         message = f"{share:.0%} of its pixels in '{mask.column.name}' lie beside the projection of its 3D box."
-        yield Finding("box3d_misses_object", message, "error", boxes.column.name, id_)
+        yield Finding(_CHECK, message, "error", boxes.column.name, id_)
 
 
 def _against_boxes(frame: Frame, boxes: Boxes3D, flat: Objects, painted: set[int]) -> Iterator[Finding]:
@@ -113,27 +114,38 @@ def _against_boxes(frame: Frame, boxes: Boxes3D, flat: Objects, painted: set[int
         if id_ not in flat.places or is_judged:
             continue
         own, projected = flat.edges[flat.places[id_]], boxes.edges[at]
+        message = (
+            f"Its 3D box projects to {box_text(projected)}, but its box in '{flat.column.name}' is {box_text(own)}."
+        )
         if boxes.centres[at, 2] + np.linalg.norm(boxes.halves[at]) < 0:
             message = f"Its 3D box is behind the camera, but '{flat.column.name}' shows it."
-        elif _misses(frame, own, projected, frame.may_have_children(flat, id_)):
-            message = (
-                f"Its 3D box projects to {box_text(projected)}, but its box in '{flat.column.name}' is {box_text(own)}."
-            )
-        else:
+        elif not _reaches_out(frame, own, projected):
             continue
-        yield Finding("box3d_misses_object", message, "error", boxes.column.name, id_)
+        elif frame.may_have_children(flat, id_) and _may_be_a_parent(frame, own, projected):
+            if frame.capture.children is None and not frame.applied.is_processed:
+                yield Finding(_CHECK, f"{message} It may take in children.", "note", boxes.column.name, id_)
+            continue
+        yield Finding(_CHECK, message, "error", boxes.column.name, id_)
 
 
-def _misses(frame: Frame, own: Array, projected: Array, may_have_children: bool) -> bool:
-    """Whether a 2D box reaches out of a 3D box's projection by more than there is a reason for."""
-    overhang = (projected - own) * [1, 1, -1, -1]
-    sides = np.tile(own[2:] - own[:2], 2)
-    if frame.applied.is_rotated:
-        return bool((overhang > sides + PIXELS_OF_SLACK).any())
-    slack = PIXELS_OF_SLACK + sides * _MOST_OUTSIDE_AFTER_SCALING if frame.applied.is_scaled else 0.5 + _PIXELS_BESIDE
-    # A parent's box may be larger on any side, but it is not moved aside: it still takes in the parent.
-    is_explained = may_have_children and (overhang >= -slack).all()
-    return bool((overhang > slack).any() and not is_explained)
+def _reaches_out(frame: Frame, own: Array, projected: Array) -> bool:
+    """Whether a 2D box reaches out of a 3D box's projection by more than rounding and steps explain."""
+    slack: Array | float = 0.5 + _PIXELS_BESIDE
+    is_cut = not frame.size or (own[:2] <= 0).any() or (own[2:] >= frame.size).any()
+    if frame.applied.is_rotated and is_cut:
+        return False  # What is left of it may be a corner that never held the object.
+    if frame.applied.is_scaled:
+        # The box around a rotated box can be larger by any amount, so the two need only meet.
+        share = 1 if frame.applied.is_rotated else _MOST_OUTSIDE_AFTER_SCALING
+        slack = PIXELS_OF_SLACK + share * np.tile(own[2:] - own[:2], 2)
+    return bool(((projected - own) * [1, 1, -1, -1] > slack).any())
+
+
+def _may_be_a_parent(frame: Frame, own: Array, projected: Array) -> bool:
+    """A parent's box meets the parent, unless a step cut that off, and is not just its projection moved aside."""
+    meets = (np.minimum(own[2:], projected[2:]) - np.maximum(own[:2], projected[:2]) > -PIXELS_OF_SLACK).all()
+    is_same_size = (np.abs((own[2:] - own[:2]) - (projected[2:] - projected[:2])) <= PIXELS_OF_SLACK).all()
+    return frame.applied.is_processed or bool(meets and not is_same_size)
 
 
 def _outside(
