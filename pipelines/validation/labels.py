@@ -114,7 +114,7 @@ class Boxes3D:
         self.centres, self.halves = pose[0] * signs, np.abs(pose[1]) / 2
         self._axes = rotation_matrix(pose[2]) * signs[:, None]
         u, v, is_in_front = camera.project(box_corners(*pose) * signs)
-        self.corners = np.where(is_in_front.all(axis=1, keepdims=True)[..., None], np.stack([u, v], axis=2), np.nan)
+        self.corners = np.where(np.reshape(is_in_front.all(axis=1), (-1, 1, 1)), np.stack([u, v], axis=2), np.nan)
         """(N, 8, 2) in the image. NaN for a box that reaches behind the camera."""
         self.edges = np.hstack([self.corners.min(axis=1), self.corners.max(axis=1)])
 
