@@ -177,7 +177,7 @@ def info(src: Src, as_json: AsJson = False) -> None:
 
 @app.command()
 def validate(src: Src, as_json: AsJson = False, workers: WorkerCount = None) -> None:
-    """Check SRC's files, and its labels against its pixels. Exits with 1 if anything is wrong."""
+    """Check SRC's files, and its labels against each other and its images. Exits with 1 if anything is wrong."""
     with reporting() as progress:
         validation = gtpipe.validate(src, workers=workers, progress=progress)
     if as_json:

@@ -15,6 +15,9 @@ _WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+|[^\W\d_]+")
 _PLAIN_WORDS = {kinds.CAMERA: {"camera", "cam"}, kinds.INSTANCE: {"instance", "mask"}}
 _OBJECTS = *kinds.OBJECT_LISTS, kinds.HIERARCHY
 
+# Three ways to give the same surface. Normals are no part of it: they stay right where depth is clipped or noisy.
+_SURFACE = kinds.DEPTH, kinds.RANGE, kinds.POSITION
+
 
 def camera_of(column: Column, columns: Iterable[Column]) -> Column | None:
     """The camera of `column`, or None if it is not among `columns`. Raises if that is ambiguous."""
@@ -68,6 +71,27 @@ def with_inferred_links(columns: Iterable[Column]) -> list[Column]:
         if one in linked and other in linked and linked[one].camera == UNKNOWN and linked[other].camera:
             linked[one] = dataclasses.replace(linked[one], camera=linked[other].camera)
     return list(linked.values())
+
+
+def successors(column: Column, columns: Iterable[Column]) -> list[Column]:
+    """The columns that supersede `column`. In a capture that has none of them, it is still up to date.
+
+    One step can change both depth and range, and `superseded_by` names only one. Empty if that one is gone.
+    """
+    columns = list(columns)
+    named = [each for each in columns if each.name == column.superseded_by]
+    return named and [*named, *(each for each in up_to_date(columns) if show_one_surface(column, each))]
+
+
+def show_one_surface(one: Column, other: Column) -> bool:
+    """Two columns of one kind are two measurements, unless one was derived from the other."""
+    return one.kind in _SURFACE and other.kind in _SURFACE and one.kind != other.kind and share_a_camera(one, other)
+
+
+def share_a_camera(one: Column, other: Column) -> bool:
+    """False only where each is known to have its own."""
+    cameras = {each.name if each.kind == kinds.CAMERA else each.camera for each in (one, other)}
+    return len(cameras) == 1 or not all(cameras)
 
 
 def _linked(column: Column, name: str | None, choices: Sequence[Column], option: str) -> Column | None:

@@ -5,24 +5,19 @@ recorded in the provenance when a run is first read, before any step changes the
 """
 
 import bisect
-import contextlib
 import itertools
-import json
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import xxhash
 
-from gtpipe.errors import DataError
-from gtpipe.perception import kinds
-from gtpipe.perception.captures import Captures, Source, record_batches
+from gtpipe.perception.captures import Source, record_batches
 from gtpipe.perception.element_type import Array
-from gtpipe.perception.kinds import Kind
+from gtpipe.perception.fingerprints import content_hashes, image_hash, json_hash
 from gtpipe.perception.provenance import Provenance, run_metadata
-from gtpipe.perception.schema import Schema
 
 SCENES_KEY = "gtpipeScenes"
 """In the metadata of a SOLO run that gtpipe wrote, whose sequences may be renumbered or processed."""
@@ -31,13 +26,7 @@ SCENES_KEY = "gtpipeScenes"
 _FINGERPRINTED_ITERATIONS = 3
 # The runs beyond these, in one source of users' own rows, are told apart by their names.
 _MOST_RUNS = 10_000
-# In order of preference: a second render may have another resolution, and seldom has exactly the same image.
-_GEOMETRY = {
-    kinds.BOXES3D: ("translation", "size", "rotation"),
-    kinds.BOXES2D: ("x", "y", "width", "height"),
-    kinds.KEYPOINTS: ("points",),
-}
-_PIXELS = kinds.INSTANCE, kinds.SEMANTIC, kinds.DEPTH, kinds.RANGE, kinds.RGB, kinds.IMAGE, kinds.MAP, kinds.TENSOR
+_FINGERPRINT = re.compile(r"[0-9a-f]{15}( [0-9a-f]{15})*")
 
 
 class Span(NamedTuple):
@@ -46,6 +35,7 @@ class Span(NamedTuple):
     sequence: int
     iteration: int
     fingerprint: str
+    """Hashes with spaces between them. Fingerprints that share one are of the same content."""
 
 
 class Scenes:
@@ -57,10 +47,12 @@ class Scenes:
         for record in sorted(records.values(), key=lambda record: bool(record.get("is_late"))):
             by_origin.setdefault(str(record.get("origin")), record)
         self._spans = {}
+        self._tables: dict[str, Array] = {}
         for run, record in records.items():
             # A dataset that was stored without its scenes may have been processed. Its source knows better.
             best = by_origin[str(record["origin"])] if record.get("is_late") and record.get("origin") else record
             self._spans[run] = [Span(*span) for span in best["scenes"]]
+        self._alike = _alike(span.fingerprint for spans in self._spans.values() for span in spans)
 
     def of(self, keys: pa.Table) -> tuple[Array, Array]:
         """Each row's iteration, and its scene's fingerprint as a number."""
@@ -69,14 +61,28 @@ class Scenes:
         runs = pc.run_end_encode(keys["run"].combine_chunks())
         bounds = itertools.pairwise([0, *runs.run_ends.to_pylist()])
         for run, (start, end) in zip(runs.values.to_pylist(), bounds, strict=True):
-            spans = self._spans.get(run) or [Span(0, 0, _hash(_own_name(run)))]
-            table = np.array([(first, iteration, int(text, 16)) for first, iteration, text in spans], np.int64)
+            table = self._table(run)
             own = table[np.maximum(np.searchsorted(table[:, 0], sequences[start:end], side="right") - 1, 0)]
             iterations[start:end], fingerprints[start:end] = own[:, 1] + sequences[start:end] - own[:, 0], own[:, 2]
         return iterations, fingerprints
 
+    def _table(self, run: str) -> Array:
+        """The run's spans, each with the lowest hash of its content for a fingerprint."""
+        if run not in self._tables:
+            spans = self._spans.get(run) or [Span(0, 0, json_hash(_own_name(run)))]
+            lowest = {text: int(min(self._same_content(text)), 16) for text in {span.fingerprint for span in spans}}
+            self._tables[run] = np.array([(first, iteration, lowest[text]) for first, iteration, text in spans])
+        return self._tables[run]
+
+    def _same_content(self, fingerprint: str) -> set[str]:
+        first = fingerprint.split()[0]
+        return self._alike.get(first, {first})
+
     def renumbered(self, keys: Iterable[pa.Table], in_a_row: bool) -> list[Span]:
         """The spans of one run made of these rows. Its sequences keep their numbers, or are numbered `in_a_row`."""
+
+        def as_text(fingerprint: int) -> str:
+            return " ".join(sorted(self._same_content(f"{fingerprint:015x}")))
 
         def sequences() -> Iterator[tuple[str, int, int, int]]:
             for table in keys:
@@ -84,7 +90,7 @@ class Scenes:
                 yield from zip(*columns, strict=True)
 
         return _joined(
-            Span(place if in_a_row else sequence, int(iteration), f"{fingerprint:015x}")
+            Span(place if in_a_row else sequence, int(iteration), as_text(fingerprint))
             for place, ((_, sequence, iteration, fingerprint), _) in enumerate(itertools.groupby(sequences()))
         )
 
@@ -92,7 +98,7 @@ class Scenes:
 def run_digest(provenance: Provenance, run: str) -> str | None:
     """Eight hex digits that tell a run from others of its name, wherever it is moved or merged."""
     digests = (record.get("digest") for record in provenance if record.get("run") == run and "scenes" in record)
-    return next((f"{_hash(digest):.8}" for digest in digests), None)
+    return next((f"{json_hash(digest):.8}" for digest in digests), None)
 
 
 def record_scenes(source: Source) -> None:
@@ -118,7 +124,7 @@ def _first_rows(source: Source, origins: Mapping[Any, Mapping[str, Any]]) -> dic
     last_run = source.read([len(source) - 1], []).key(0).run if len(source) else None
     keys = (key for table in record_batches(source, []) for key in table.select(["run", "sequence"]).to_pylist())
     for run, rows in itertools.islice(itertools.groupby(enumerate(keys), lambda row: row[1]["run"]), _MOST_RUNS):
-        runs[run], offsets, iterations = {}, _Offsets(origins.get(run, {})), set()
+        runs[run], offsets, iterations = {}, _Offsets(origins.get(run, {})), set[int]()
         for row, key in rows:
             iteration = offsets.iteration(key["sequence"])
             if iteration in iterations or len(iterations) < _FINGERPRINTED_ITERATIONS:
@@ -141,51 +147,32 @@ class _Offsets:
 
 
 def _record(source: Source, run: str, first_rows: Mapping[int, int], origin: Mapping[str, Any]) -> dict[str, Any]:
-    by_name, metadata, offsets = _hash(_own_name(run)), run_metadata(origin), _Offsets(origin)
-    fingerprints = {sequence: _fingerprint(source, row) or by_name for sequence, row in first_rows.items()}
-    shared, first_row = _hash(list(fingerprints.values())), min(first_rows.values())
-    if not _are_spans(spans := metadata.get(SCENES_KEY)):
+    metadata, offsets, first_row = run_metadata(origin), _Offsets(origin), min(first_rows.values())
+    # Only a short run's scenes are ever told apart by content, so only there is decoding an image worthwhile.
+    is_short = len(set(map(offsets.iteration, first_rows))) < _FINGERPRINTED_ITERATIONS
+    by_name = {"name": json_hash(_own_name(run))}
+    hashes = {sequence: content_hashes(source, row, is_short) or by_name for sequence, row in first_rows.items()}
+    fingerprints = {sequence: " ".join(own.values()) for sequence, own in hashes.items()}
+    described = sorted({what for own in hashes.values() for what in own})
+    shared = " ".join(json_hash([own.get(what) for own in hashes.values()]) for what in described)
+    if not _are_spans(spans := metadata.get(SCENES_KEY, [])):
         starts = sorted({*offsets.starts, *fingerprints, *(sequence + 1 for sequence in fingerprints)})
         spans = [Span(start, offsets.iteration(start), fingerprints.get(start, shared)) for start in starts]
     return {
         "run": run,
         "scenes": [list(span) for span in spans],
-        "origin": _hash([_own_name(run), origin["files"]]) if origin else None,
-        "digest": _hash([shared, metadata.get("simulationStartTime") or _pixel_hash(source, first_row, [kinds.RGB])]),
+        "origin": json_hash([_own_name(run), origin["files"]]) if origin else None,
+        "digest": json_hash([shared, metadata.get("simulationStartTime") or image_hash(source, first_row)]),
     }
 
 
-def _fingerprint(source: Source, row: int) -> str | None:
-    """A hash of the camera's pose and the objects' geometry, or else of some pixels. None if there is neither."""
-    schema = source.schema
-    # Damage is reported when the row is read for its own sake.
-    with contextlib.suppress(DataError):
-        captures = source.read([row], [column.name for column in schema.of_kind(kinds.CAMERA, *_GEOMETRY)])
-        cameras = filter(None, (captures.records[column.name][0].as_py() for column in schema.of_kind(kinds.CAMERA)))
-        poses = [(camera["position"], camera["rotation"]) for camera in cameras]
-        if content := _geometry(captures, schema) or _pixel_hash(source, row, _PIXELS):
-            return _hash([poses, content])
-    return None
-
-
-def _geometry(captures: Captures, schema: Schema) -> list[str]:
-    """Each object's geometry as text, sorted, since ids and their order may differ between renders."""
-    for kind, fields in _GEOMETRY.items():
-        objects = [each for column in schema.of_kind(kind) for each in captures.records[column.name][0].as_py() or ()]
-        if objects:
-            return sorted(json.dumps([each[field] for field in fields]) for each in objects)
-    return []
-
-
-def _pixel_hash(source: Source, row: int, wanted: Sequence[Kind]) -> str | None:
-    """Of the first tensor that is not all zeros. Of a mask only the edges count, since its ids may be renumbered."""
-    with contextlib.suppress(DataError):
-        for column in (column for kind in wanted for column in source.schema.of_kind(kind)):
-            if cell := source.read([row], [column.name]).tensors[column.name][0]:
-                values = np.diff(cell.read()) != 0 if column.kind in kinds.IDS else cell.read()
-                if values.any():
-                    return xxhash.xxh3_64_hexdigest(values.tobytes())
-    return None
+def _alike(fingerprints: Iterable[str]) -> dict[str, set[str]]:
+    """For each hash, all those of the same content."""
+    groups: dict[str, set[str]] = {}
+    for hashes in map(str.split, set(fingerprints)):
+        joined = set(hashes).union(*(groups.get(each, ()) for each in hashes))
+        groups |= dict.fromkeys(joined, joined)
+    return groups
 
 
 def _joined(spans: Iterable[Span]) -> list[Span]:
@@ -200,7 +187,7 @@ def _are_spans(value: Any) -> bool:
     def is_span(span: Any) -> bool:
         if not isinstance(span, Sequence) or list(map(type, span)) != [int, int, str]:
             return False
-        return max(map(abs, span[:2])) < 2**63 and len(span[2]) == 15 and set(span[2]) <= set("0123456789abcdef")
+        return max(map(abs, span[:2])) < 2**63 and bool(_FINGERPRINT.fullmatch(span[2]))
 
     return type(value) is list and bool(value) and all(map(is_span, value))
 
@@ -208,8 +195,3 @@ def _are_spans(value: Any) -> bool:
 def _own_name(run: str) -> str:
     """Without the folders that a merge puts before a name that several runs have."""
     return run.rpartition("/")[2]
-
-
-def _hash(content: Any) -> str:
-    """15 hex digits, which fit an int64."""
-    return xxhash.xxh3_64_hexdigest(json.dumps(content, sort_keys=True).encode())[:15]

@@ -52,7 +52,7 @@ class Column:
     mask: str | None = None
     """For objects, the instance mask that paints them, where a row has several."""
     tight: bool = False
-    """For 2D boxes: each is known to span just the pixels of its object and of the children that are listed."""
+    """For 2D boxes: known not to exceed their objects' own pixels, but for what a resize has lost of those."""
     derived_from: str | None = None
     """The column that a step computed it from."""
     superseded_by: str | None = None

@@ -205,8 +205,10 @@ class Flow:
 
     def is_stale(self, column: Column) -> bool:
         """Whether another column has superseded it. In a capture that lacks the other, nothing was changed."""
-        successor = column.superseded_by
-        return successor is not None and not (successor in self.entries and self.lacks(successor))
+        if column.superseded_by is None:
+            return False
+        later = links.successors(column, self)
+        return not (later and all(self.lacks(each.name) for each in later))
 
     def preferred(self, columns: Iterable[Column]) -> list[Column]:
         """The columns, less those that the user passed over by selecting another of their kind."""

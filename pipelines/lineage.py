@@ -4,12 +4,10 @@ import dataclasses
 from collections.abc import Collection
 
 from gtpipe.perception import kinds
+from gtpipe.perception.links import show_one_surface
 from gtpipe.perception.schema import Column
 from gtpipe.pipelines.flow import Flow
 from gtpipe.pipelines.outlines import loosen
-
-# Three ways to give the same surface. Normals are no part of it: they stay right where depth is clipped or noisy.
-_SURFACE = kinds.DEPTH, kinds.RANGE, kinds.POSITION
 
 
 def derived(column: Column, source: Column) -> Column:
@@ -29,24 +27,13 @@ def outdate(flow: Flow, changed: Collection[Column]) -> None:
         if flow.entries[column.name].column.superseded_by:
             flow.redeclare(column.name, superseded_by=None)
     for column in changed:
-        stale = {other.name for other in flow if _show_one_surface(column, other)} - names
+        stale = {other.name for other in flow if show_one_surface(column, other)} - names
         while made := {other.name for other in flow if _follows(other, {column.name, *stale})} - stale - names:
             stale |= made
         for name in stale:
             flow.redeclare(name, superseded_by=column.name)
         if column.kind == kinds.INSTANCE:
             loosen(flow, column)
-
-
-def _show_one_surface(one: Column, other: Column) -> bool:
-    """Two columns of one kind are two measurements, unless one was derived from the other."""
-    return one.kind in _SURFACE and other.kind in _SURFACE and one.kind != other.kind and share_a_camera(one, other)
-
-
-def share_a_camera(one: Column, other: Column) -> bool:
-    """False only where each is known to have its own."""
-    cameras = {each.name if each.kind == kinds.CAMERA else each.camera for each in (one, other)}
-    return len(cameras) == 1 or not all(cameras)
 
 
 def _follows(column: Column, sources: Collection[str]) -> bool:

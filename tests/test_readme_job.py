@@ -44,7 +44,7 @@ def unity_boxes(run):
 
 def yolo_boxes(export, role):
     settings = yaml.safe_load((export / "data.yaml").read_bytes())
-    for path in (export / settings[role]).glob("*"):
+    for path in (export / settings[role]).glob("*") if settings[role] else ():
         with Image.open(path) as image:
             assert image.mode == "RGB"
             size = np.array(image.size)

@@ -11,11 +11,12 @@ from gtpipe.perception import kinds
 from gtpipe.perception.captures import ArrayCell, Cell
 from gtpipe.perception.element_type import Array, ElementType
 from gtpipe.perception.kinds import Kind
+from gtpipe.perception.links import share_a_camera
 from gtpipe.perception.schema import Column
 from gtpipe.pipelines import bridge
 from gtpipe.pipelines.flow import LABELS, Flow, match_name
 from gtpipe.pipelines.host import GROUP, Group, Host
-from gtpipe.pipelines.lineage import outdate, share_a_camera
+from gtpipe.pipelines.lineage import outdate
 from gtpipe.pipelines.op_results import Claims, Inputs, Outcome, outcome_of
 from gtpipe.pipelines.steps.declaration import Step, plain
 from gtpipe.sentis.enums import DataType

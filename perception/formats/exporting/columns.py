@@ -82,15 +82,15 @@ class Columns:
             if self.is_picked(column) or self._has_one_view(column) or len(self._schema.of_kind(kind)) == 1
         ]
 
-    def spares(self, *wanted: Kind) -> list[tuple[Column, Column]]:
-        """Superseded columns, each with its successor. In a capture that lacks the successor, they are up to date."""
+    def spares(self, *wanted: Kind) -> list[tuple[Column, list[Column]]]:
+        """Superseded columns, each with its successors. In a capture that lacks those, they are up to date."""
         pairs = [
-            (column, self._schema[column.superseded_by])
+            (column, later)
             for kind in self.preferred(*wanted)
             for column in self._fitting(kind)
-            if column.superseded_by and column.superseded_by in self._schema
+            if (later := links.successors(column, self._schema.values()))
         ]
-        self.consulted.update(column.name for pair in pairs for column in pair)
+        self.consulted.update(each.name for column, later in pairs for each in (column, *later))
         return pairs
 
     def camera_of(self, column: Column) -> Column | None:

@@ -40,9 +40,9 @@ class Frame:
     def has(self, column: Column | None) -> bool:
         return column is not None and self.row._has(column.name)
 
-    def first(self, columns: Iterable[Column], spares: Iterable[tuple[Column, Column]] = ()) -> Column | None:
+    def first(self, columns: Iterable[Column], spares: Iterable[tuple[Column, list[Column]]] = ()) -> Column | None:
         """The first that it has; or else the first of `Columns.spares` that is up to date here."""
-        current = [column for column, successor in spares if not self.has(successor)]
+        current = [column for column, successors in spares if not any(map(self.has, successors))]
         return next(filter(self.has, [*columns, *current]), None)
 
     def records(self, columns: Iterable[Column]) -> list[Any]:
