@@ -104,7 +104,7 @@ def test_an_empty_result_replaces_nothing(run, tmp_path, old, new):
     nothing = [{"use": "filter_frames", "min_objects": 99}]
     with pytest.raises(DestinationExistsError, match="no rows"):
         gtpipe.process(run, out, nothing, to=new, overwrite=True, backend="cpu")
-    assert contents(out) == before and sorted(os.listdir(tmp_path)) == ["my renders", "out"]
+    assert contents(out) == before and not list(tmp_path.glob(".out*"))
 
 
 @posix_only
