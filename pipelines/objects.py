@@ -158,7 +158,7 @@ def _semantic_masks(flow: Flow, mask: Column, step: str) -> list[Column]:
 def require_instances(flow: Flow, group: ObjectGroup, step: str, remedy: str) -> None:
     """For a step that clears objects' pixels: a semantic mask alone does not tell whose they are."""
     for column in flow.of_kind(kinds.SEMANTIC):
-        if column.name in group.view.names and not _has_instance_labeler(flow, group.view):
+        if column.name in group.view.names and not (_has_instance_labeler(flow, group.view) or flow.lacks(column.name)):
             flow.spoil(
                 column.name, f"({step}) cannot find objects in '{column.name}' without an instance mask. {remedy}"
             )

@@ -57,7 +57,7 @@ class Origins:
         self.run_names = sequences.runs
         self.is_renumbered = len(self.run_names) > 1 or export.is_part
         self._numbers = sequences if self.is_renumbered else None
-        is_whole = not self.pipelines and self._numbers is None
+        is_whole = not self.pipelines and self._numbers is None and self.roles.keys() >= {EXTRAS, METRICS}
         self.is_verbatim = is_whole and all(self.runs[run].is_solo for run in self.run_names)
         """Whether the source's JSON is given back as it was. Otherwise it is made consistent and complete."""
 
