@@ -20,7 +20,8 @@ import numpy as np
 from frames import CORES, report
 
 import gtpipe
-from gtpipe.perception import Column, kinds
+from gtpipe.perception import Column
+from gtpipe.perception.model import kinds
 
 PARTS = "coco", "formats", "growth", "memory"
 FORMATS = "coco", "coco-panoptic", "yolo", "yolo-seg", "yolo-obb", "voc", "kitti", "bop", "ply", "images"

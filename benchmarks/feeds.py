@@ -13,7 +13,7 @@ import opencv_peer as peer
 from frames import CORES, FEED, feed_rate, rate, report
 
 import gtpipe
-from gtpipe.perception.store.bands import TABLE_ENTRY
+from gtpipe.perception.codecs.bands import TABLE_ENTRY
 
 CHECKED = 32
 _FEED = tomllib.loads(FEED.read_text())

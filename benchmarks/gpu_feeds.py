@@ -15,8 +15,8 @@ import opencv_peer as peer
 from frames import CORES, FEED, feed_rate, rate, report
 
 import gtpipe
-from gtpipe.perception.captures import Captures, Source, SourceView
 from gtpipe.perception.dataset import Dataset
+from gtpipe.perception.model.captures import Captures, Source, SourceView
 
 LONG = 100_000
 _TARGETS = {32: "target 30x", 128: "target 50x"}

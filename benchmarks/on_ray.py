@@ -22,12 +22,12 @@ import numpy as np
 import scale
 
 import gtpipe
-from gtpipe.perception.sources import open_source
+from gtpipe.perception.readers.registry import open_source
 from gtpipe.perception.store import names
 from gtpipe.perception.store.files import LocalFiles
 from gtpipe.perception.store.manifest import load_manifest
-from gtpipe.pipelines.job import bytes_per_capture
-from gtpipe.pipelines.shards import shard_size
+from gtpipe.pipelines.runtime.job import bytes_per_capture
+from gtpipe.pipelines.writing.shards import shard_size
 
 sys.path.append(str(frames.ROOT / "tests" / "scale"))
 import clusters

@@ -165,7 +165,7 @@ def process(
 @app.command()
 def info(src: Src, as_json: AsJson = False) -> None:
     """Say what SRC holds."""
-    from gtpipe.pipelines.info import info
+    from gtpipe.pipelines.inspect.info import info
 
     with reporting() as progress:
         facts = info(src, progress)
@@ -190,7 +190,7 @@ def validate(src: Src, as_json: AsJson = False, workers: WorkerCount = None) -> 
 @app.command()
 def steps(name: Annotated[str | None, Argument(metavar="[NAME]", help="A step, or ops.<name>.")] = None) -> None:
     """List the steps, or show the keys of one."""
-    from gtpipe.pipelines.describe import op_names, step_help, step_names
+    from gtpipe.pipelines.plan.describe import op_names, step_help, step_names
 
     with reporting():
         if name is None:
@@ -209,7 +209,7 @@ def preview(
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a file that is no preview.")] = False,
 ) -> None:
     """Draw one capture with its labels."""
-    from gtpipe.pipelines.preview import preview
+    from gtpipe.pipelines.inspect.preview import preview
 
     with reporting():
         preview(gtpipe.open(src), out, row, overwrite, pipeline, seed)

@@ -12,9 +12,9 @@ from rich.text import Text
 from gtpipe.cli.terminal import err, notice, out
 
 if TYPE_CHECKING:
-    from gtpipe.pipelines.describe import StepHelp
-    from gtpipe.pipelines.result import Result
-    from gtpipe.pipelines.validation import Validation
+    from gtpipe.pipelines.inspect.validation import Validation
+    from gtpipe.pipelines.plan.describe import StepHelp
+    from gtpipe.pipelines.writing.result import Result
 
 _MOST_LISTED = 10
 _MOST_FINDINGS = {"error": 200, "note": _MOST_LISTED}

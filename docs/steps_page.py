@@ -9,7 +9,7 @@ from PIL import Image
 
 import gtpipe
 from gtpipe.perception.display.drawing import draw_capture
-from gtpipe.pipelines.describe import step_help
+from gtpipe.pipelines.plan.describe import step_help
 from gtpipe.pipelines.steps.declaration import STEPS
 
 DOCS = Path(__file__).resolve().parent

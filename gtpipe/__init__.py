@@ -8,10 +8,10 @@ from gtpipe.errors import GtpipeError, GtpipeWarning
 
 if TYPE_CHECKING:
     from gtpipe.perception.dataset import open
-    from gtpipe.pipelines.engine import convert, process, write
-    from gtpipe.pipelines.feed import batches
-    from gtpipe.pipelines.report import report
-    from gtpipe.pipelines.validation import validate
+    from gtpipe.pipelines.inspect.report import report
+    from gtpipe.pipelines.inspect.validation import validate
+    from gtpipe.pipelines.loader.batches import batches
+    from gtpipe.pipelines.writing.api import convert, process, write
 
 __all__ = [
     "GtpipeError",
@@ -28,13 +28,13 @@ __all__ = [
 
 # Loaded on first use, so that `gtpipe --help` does not wait for NumPy and Arrow.
 _HOMES = {
-    "batches": "pipelines.feed",
-    "convert": "pipelines.engine",
+    "batches": "pipelines.loader.batches",
+    "convert": "pipelines.writing.api",
     "open": "perception.dataset",
-    "process": "pipelines.engine",
-    "report": "pipelines.report",
-    "validate": "pipelines.validation",
-    "write": "pipelines.engine",
+    "process": "pipelines.writing.api",
+    "report": "pipelines.inspect.report",
+    "validate": "pipelines.inspect.validation",
+    "write": "pipelines.writing.api",
 }
 
 

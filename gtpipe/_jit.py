@@ -14,7 +14,7 @@ from typing import Any, cast
 import platformdirs
 import xxhash
 
-_WITH_KERNELS = "gtpipe.sentis", "gtpipe.perception.store"
+_WITH_KERNELS = "gtpipe.sentis", "gtpipe.perception.codecs"
 
 _compiling = threading.RLock()
 

@@ -8,20 +8,22 @@ import numpy as np
 
 from gtpipe._arguments import coerce
 from gtpipe.errors import ArgumentError
-from gtpipe.perception import dataset, kinds
-from gtpipe.perception.captures import Captures
-from gtpipe.perception.class_lists import ClassesLike
-from gtpipe.perception.element_type import Array
-from gtpipe.perception.schema import Schema
-from gtpipe.pipelines import batch, feed
-from gtpipe.pipelines.items import Items, Place
-from gtpipe.pipelines.loading import DatasetLike, Loading
-from gtpipe.pipelines.missing import NO_SHAPE, Missing, fixed_shape, lacking
-from gtpipe.pipelines.model_input import divisor, input_picture
-from gtpipe.pipelines.pipeline import PipelineLike, load_pipeline
-from gtpipe.pipelines.plan import Plan
-from gtpipe.pipelines.targets import Detector, Targets
-from gtpipe.pipelines.workers import whole_number
+from gtpipe.perception import dataset
+from gtpipe.perception.labels.class_lists import ClassesLike
+from gtpipe.perception.model import kinds
+from gtpipe.perception.model.captures import Captures
+from gtpipe.perception.model.element_type import Array
+from gtpipe.perception.model.schema import Schema
+from gtpipe.pipelines.loader import batch
+from gtpipe.pipelines.loader import batches as feed
+from gtpipe.pipelines.loader.items import Items, Place
+from gtpipe.pipelines.loader.loading import DatasetLike, Loading
+from gtpipe.pipelines.loader.missing import NO_SHAPE, Missing, fixed_shape, lacking
+from gtpipe.pipelines.loader.model_input import divisor, input_picture
+from gtpipe.pipelines.loader.targets import Detector, Targets
+from gtpipe.pipelines.plan.pipeline import PipelineLike, load_pipeline
+from gtpipe.pipelines.plan.plan import Plan
+from gtpipe.pipelines.runtime.workers import whole_number
 
 try:
     import torch

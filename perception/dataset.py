@@ -9,16 +9,16 @@ import pyarrow as pa
 
 from gtpipe._arguments import coerce
 from gtpipe.errors import ArgumentError, ArgumentTypeError, GtpipeWarning, OutOfRangeError
-from gtpipe.perception.captures import Captures, Cell, Source
-from gtpipe.perception.custom_fields import CUSTOM_HOLDERS, custom_lists
-from gtpipe.perception.declarations import Kinds
-from gtpipe.perception.kinds import JSON
-from gtpipe.perception.objects import join_objects, listed_in, object_columns
-from gtpipe.perception.schema import Schema
-from gtpipe.perception.sources import OnError, Paths, open_source
-from gtpipe.perception.splits import ALL, SPLIT, SomeRows, has_splits, rows_in, splits_of
-from gtpipe.perception.tensor import Tensor
-from gtpipe.perception.values import python_value
+from gtpipe.perception.labels.object_table import join_objects, listed_in, object_columns
+from gtpipe.perception.model.captures import Captures, Cell, Source
+from gtpipe.perception.model.kinds import JSON
+from gtpipe.perception.model.schema import Schema
+from gtpipe.perception.model.tensor import Tensor
+from gtpipe.perception.model.values import python_value
+from gtpipe.perception.readers.registry import OnError, Paths, open_source
+from gtpipe.perception.readers.solo.custom_fields import CUSTOM_HOLDERS, custom_lists
+from gtpipe.perception.views.declarations import Kinds
+from gtpipe.perception.views.splits import ALL, SPLIT, SomeRows, has_splits, rows_in, splits_of
 
 _ROWS_PER_STEP = 16
 _SHOWN_IN_A_NOTEBOOK = 4

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from op_examples import listed
 
-from gtpipe.pipelines import stages
-from gtpipe.pipelines.processor import CPUProcessor, Unread
+from gtpipe.pipelines.runtime import stages
+from gtpipe.pipelines.runtime.processor import CPUProcessor, Unread
 from gtpipe.sentis.graph.tracing import Constant, ancestors
 from gtpipe.sentis.ops.declaration import replace_operands
 

@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 
-from gtpipe.pipelines.processor import CPUProcessor
+from gtpipe.pipelines.runtime.processor import CPUProcessor
 from gtpipe.sentis.gpu import runtime
 from gtpipe.sentis.gpu.own_kernels import OWN_KERNELS
 from gtpipe.sentis.gpu.printer import COMPILE_OPTIONS, CudaPrinter

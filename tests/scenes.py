@@ -6,7 +6,8 @@ import numpy as np
 from rows import extents
 
 import gtpipe
-from gtpipe.perception import Column, kinds
+from gtpipe.perception import Column
+from gtpipe.perception.model import kinds
 
 ODD_LABELS = {1: "no", 5: "a/b", 6: "<b>", 7: "=1+1", 9: "椅子", 11: 'a "b" \\ 😀', 12: "</script><img src=x>"}
 HEIGHT, WIDTH = 24, 32

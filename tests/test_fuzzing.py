@@ -18,7 +18,7 @@ from rows import rows_of
 
 import gtpipe
 from gtpipe.errors import GtpipeError
-from gtpipe.perception.store.bands import pack
+from gtpipe.perception.codecs.bands import pack
 from gtpipe.perception.store.cells import Entry, Home, PackedCell
 from gtpipe.perception.store.files import LocalFiles, StoredFile
 

@@ -9,7 +9,7 @@ from law_steps import DERIVING, USES, dealt, idle, usable
 from rows import rows_of
 
 import gtpipe
-from gtpipe.perception.formats.exports import EXPORTERS
+from gtpipe.perception.exporters import EXPORTERS
 from gtpipe.pipelines.steps import STEPS
 
 pytestmark = pytest.mark.filterwarnings("ignore::gtpipe.GtpipeWarning")

@@ -75,7 +75,7 @@ def flips(loader):
 )
 def test_each_pass_and_each_repeat_of_a_row_draws_afresh_and_alike_in_every_run(workers, scenes, monkeypatch):
     def program():
-        monkeypatch.setattr("gtpipe.pipelines.epochs._passes", Counter())
+        monkeypatch.setattr("gtpipe.pipelines.loader.epochs._passes", Counter())
         loader = DataLoader(Dataset(scenes, FLIP, columns="boxes2d"), 16, sampler=[0] * 32, **workers)
         made_again = DataLoader(Dataset(scenes, FLIP, columns="boxes2d"), 16, sampler=[0] * 32)
         return [flips(loader), flips(loader), flips(made_again)]

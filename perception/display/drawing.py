@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from gtpipe.perception.display.view import Box, View, color_of
-from gtpipe.perception.schema import Schema
+from gtpipe.perception.model.schema import Schema
 
 # Small frames are enlarged by a whole factor to at least this size, so that names can be read.
 _LEAST_SIDE = 960

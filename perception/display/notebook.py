@@ -6,9 +6,9 @@ from html import escape
 from typing import Any
 
 from gtpipe.errors import DataError, StorageError
-from gtpipe.perception import kinds
 from gtpipe.perception.display.drawing import data_address, draw_capture
-from gtpipe.perception.schema import KEYS, Column, Schema
+from gtpipe.perception.model import kinds
+from gtpipe.perception.model.schema import KEYS, Column, Schema
 
 _MOST_LABELS = 8
 

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gtpipe.errors import ArgumentError, DataError
-from gtpipe.perception import kinds
-from gtpipe.perception.element_type import Array
-from gtpipe.perception.geometry import box_corners, decoded_normals, project, to_opencv
-from gtpipe.perception.id_maps import looked_up
-from gtpipe.perception.kinds import Kind
-from gtpipe.perception.links import UNKNOWN, camera_of
-from gtpipe.perception.pictures import BYTE_SCALE, full_scale, is_colorized
-from gtpipe.perception.schema import Column, Schema
-from gtpipe.perception.templates import bones
+from gtpipe.perception.labels.geometry import box_corners, decoded_normals, project, to_opencv
+from gtpipe.perception.labels.id_maps import looked_up
+from gtpipe.perception.labels.skeletons import bones
+from gtpipe.perception.model import kinds
+from gtpipe.perception.model.element_type import Array
+from gtpipe.perception.model.image_values import BYTE_SCALE, full_scale, is_colorized
+from gtpipe.perception.model.kinds import Kind
+from gtpipe.perception.model.links import UNKNOWN, camera_of
+from gtpipe.perception.model.schema import Column, Schema
 
 _EDGES = [(a, b) for a, b in itertools.combinations(range(8), 2) if (a ^ b).bit_count() == 1]
 _NEAR_TO_FAR = np.array([[253, 231, 37], [94, 201, 98], [33, 145, 140], [59, 82, 139], [68, 1, 84]])

@@ -11,11 +11,11 @@ from typing import IO, Any
 import numpy as np
 import pyarrow as pa
 
-from gtpipe.perception.buckets.bucket import BucketError
-from gtpipe.perception.buckets.concurrency import ReadAhead, Span, concurrently
-from gtpipe.perception.buckets.path import BucketPath, opened
-from gtpipe.perception.buckets.requests import PAGE
-from gtpipe.perception.element_type import Array
+from gtpipe.perception.io.buckets.bucket import BucketError
+from gtpipe.perception.io.buckets.concurrency import ReadAhead, Span, concurrently
+from gtpipe.perception.io.buckets.path import BucketPath, opened
+from gtpipe.perception.io.buckets.requests import PAGE
+from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.store.files import Files, FileStat, NewFile, StoredFile, unwritable
 
 _HELD_IN_MEMORY = 8 << 20

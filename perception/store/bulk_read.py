@@ -11,12 +11,12 @@ import numpy as np
 from numba import extending  # a submodule by name would deadlock with another thread's import of numba
 
 from gtpipe._jit import kernel
-from gtpipe.perception.element_type import Array
-from gtpipe.perception.store import filters, native
-from gtpipe.perception.store.bands import TABLE_ENTRY
+from gtpipe.perception.codecs import filters, native
+from gtpipe.perception.codecs.bands import TABLE_ENTRY
+from gtpipe.perception.codecs.filters import Filter
+from gtpipe.perception.codecs.native import CLOSE, DECODE, FREE_DECODER, NEW_DECODER, OPEN, PREAD, SEEK, XXH3, call
+from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.store.cells import Home
-from gtpipe.perception.store.filters import Filter
-from gtpipe.perception.store.native import CLOSE, DECODE, FREE_DECODER, NEW_DECODER, OPEN, PREAD, SEEK, XXH3, call
 from gtpipe.perception.store.packed_cells import BOTTOM, CHECKSUM, FILE_SIZE, FILTER, LENGTH, OFFSET, TOP
 
 _FLAGS, _SEEK_END = os.O_RDONLY | getattr(os, "O_CLOEXEC", 0), os.SEEK_END

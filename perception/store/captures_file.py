@@ -14,8 +14,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
-from gtpipe.perception.element_type import Array
-from gtpipe.perception.schema import KEYS, Schema
+from gtpipe.perception.model.element_type import Array
+from gtpipe.perception.model.schema import KEYS, Schema
 from gtpipe.perception.store import names
 from gtpipe.perception.store.cells import INDEX_TYPE
 from gtpipe.perception.store.files import Files

@@ -14,14 +14,14 @@ import pyarrow as pa
 import xxhash
 
 from gtpipe.errors import DataError
-from gtpipe.perception.captures import Cell, filled
-from gtpipe.perception.element_type import Array
-from gtpipe.perception.formats.limits import MAX_TENSOR_BYTES
-from gtpipe.perception.schema import Column
-from gtpipe.perception.store import bands
-from gtpipe.perception.store.bands import Packing
+from gtpipe.perception.codecs import bands
+from gtpipe.perception.codecs.bands import Packing
+from gtpipe.perception.io.limits import MAX_TENSOR_BYTES
+from gtpipe.perception.model.captures import Cell, filled
+from gtpipe.perception.model.element_type import Array
+from gtpipe.perception.model.schema import Column
+from gtpipe.perception.model.values import numpy_view
 from gtpipe.perception.store.files import Files, StoredFile
-from gtpipe.perception.values import numpy_view
 
 INDEX_TYPE = pa.struct(
     {

@@ -4,12 +4,12 @@ import itertools
 from collections.abc import Callable, Collection, Iterable
 
 from gtpipe.errors import DataError, DestinationExistsError
-from gtpipe.perception.locations import Location, is_no_folder
-from gtpipe.perception.sink import ShardRecord
+from gtpipe.perception.io.locations import Location, is_no_folder
 from gtpipe.perception.store import names
 from gtpipe.perception.store.export_list import read_list, unfinished_exports
 from gtpipe.perception.store.files import Files, StoredFile
 from gtpipe.perception.store.manifest import is_unfinished, load_manifest, shard_from_text
+from gtpipe.perception.store.sink import ShardRecord
 
 
 def replaceable_files(path: Location, overwrite: bool) -> list[str]:

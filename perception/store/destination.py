@@ -8,13 +8,13 @@ from functools import partial
 from pathlib import Path
 
 from gtpipe.errors import DataError
-from gtpipe.perception.sink import ShardRecord
 from gtpipe.perception.store import names
-from gtpipe.perception.store.claim import Claim
 from gtpipe.perception.store.contents import files_of, lost_race, remove, removed_meanwhile, replaceable_files
 from gtpipe.perception.store.export_list import EditCheck
 from gtpipe.perception.store.files import LocalFiles
+from gtpipe.perception.store.lock import Claim
 from gtpipe.perception.store.manifest import is_unfinished, load_manifest
+from gtpipe.perception.store.sink import ShardRecord
 
 
 class Destination:

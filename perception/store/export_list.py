@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from gtpipe.errors import DataError, DestinationExistsError
-from gtpipe.perception.locations import read_each
+from gtpipe.perception.io.locations import read_each
 from gtpipe.perception.store import names
 from gtpipe.perception.store.files import Files, FileStat, StoredFile
 

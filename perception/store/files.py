@@ -14,8 +14,8 @@ import pyarrow as pa
 import xxhash
 
 from gtpipe.errors import DataError, GtpipeError, StorageError
-from gtpipe.perception.element_type import Array
-from gtpipe.perception.locations import Location, stat_of
+from gtpipe.perception.io.locations import Location, stat_of
+from gtpipe.perception.model.element_type import Array
 
 # Well under macOS's default limit of 256 descriptors, even with a few datasets open.
 _KEPT_OPEN = 48

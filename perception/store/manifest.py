@@ -10,11 +10,11 @@ import xxhash
 
 from gtpipe._enums import NamedEnum
 from gtpipe.errors import DataError
-from gtpipe.perception.captures import Skipped
-from gtpipe.perception.element_type import ElementType
-from gtpipe.perception.formats.limits import MAX_RANK
-from gtpipe.perception.kinds import KINDS, SEMANTIC
-from gtpipe.perception.schema import KEY_COLUMNS, Column, LabelTable, Schema
+from gtpipe.perception.io.limits import MAX_RANK
+from gtpipe.perception.model.captures import Skipped
+from gtpipe.perception.model.element_type import ElementType
+from gtpipe.perception.model.kinds import KINDS, SEMANTIC
+from gtpipe.perception.model.schema import KEY_COLUMNS, Column, LabelTable, Schema
 from gtpipe.perception.store import names
 from gtpipe.perception.store.files import Files, StoredFile
 from gtpipe.perception.store.older_columns import completed

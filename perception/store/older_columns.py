@@ -4,11 +4,11 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gtpipe.perception import kinds
-from gtpipe.perception.classes import OLDER_TABLE
-from gtpipe.perception.links import with_inferred_links
-from gtpipe.perception.provenance import pipelines
-from gtpipe.perception.schema import Column, LabelTable
+from gtpipe.perception.labels.classes import OLDER_TABLE
+from gtpipe.perception.model import kinds
+from gtpipe.perception.model.links import with_inferred_links
+from gtpipe.perception.model.provenance import pipelines
+from gtpipe.perception.model.schema import Column, LabelTable
 
 Records = Sequence[Mapping[str, Any]]
 

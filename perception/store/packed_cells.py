@@ -8,10 +8,10 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
-from gtpipe.perception.captures import AlikeCells
-from gtpipe.perception.element_type import Array
-from gtpipe.perception.store import bands
-from gtpipe.perception.store.bands import Packing
+from gtpipe.perception.codecs import bands
+from gtpipe.perception.codecs.bands import Packing
+from gtpipe.perception.model.captures import AlikeCells
+from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.store.cells import Entry, Home, PackedCell, index_fields, scratch
 
 # The table's columns. Only the rows from TOP to BOTTOM of a tensor's first axis will be looked at.

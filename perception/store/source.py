@@ -12,17 +12,17 @@ import pyarrow as pa
 import xxhash
 
 from gtpipe.errors import DataError, OutOfRangeError
-from gtpipe.perception.captures import Captures, Cells, ParallelMap, Source
-from gtpipe.perception.locations import Location, read_each
-from gtpipe.perception.schema import Column
+from gtpipe.perception.io.cache import ByteCache
+from gtpipe.perception.io.locations import Location, read_each
+from gtpipe.perception.model.captures import Captures, Cells, ParallelMap, Source
+from gtpipe.perception.model.schema import Column
+from gtpipe.perception.model.values import numpy_view
 from gtpipe.perception.store import names
-from gtpipe.perception.store.cache import ByteCache
 from gtpipe.perception.store.captures_file import CapturesReader, parquet_schema
 from gtpipe.perception.store.cells import Home, PackedCell, PlainCell, index_entries
 from gtpipe.perception.store.files import Files, StoredFile
 from gtpipe.perception.store.manifest import Layout, is_unfinished, load_manifest
 from gtpipe.perception.store.packed_cells import PackedCells
-from gtpipe.perception.values import numpy_view
 
 _CACHE_SIZE = 128 * 1024 * 1024
 # For row groups, of which the first batches of a shuffled pass need one for each row.

@@ -8,13 +8,13 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from gtpipe.perception.element_type import Array, ElementType
-from gtpipe.perception.schema import Column
-from gtpipe.perception.store.bands import Packing
+from gtpipe.perception.codecs.bands import Packing
+from gtpipe.perception.model.element_type import Array, ElementType
+from gtpipe.perception.model.schema import Column
+from gtpipe.perception.model.values import arrow_view, numpy_view
 from gtpipe.perception.store.cells import INDEX_TYPE, Entry, element_dtype
 from gtpipe.perception.store.files import Files, NewFile, StoredFile
 from gtpipe.perception.store.manifest import Layout
-from gtpipe.perception.values import arrow_view, numpy_view
 
 # Small cells share a record batch, which may cost a copy. A large one has its own, and is not copied.
 _RECORD_BATCH_SIZE = 8 * 1024 * 1024

@@ -11,20 +11,21 @@ import pyarrow as pa
 import xxhash
 
 from gtpipe.errors import ArgumentError, DataError
-from gtpipe.perception.captures import Captures, Key, ParallelMap, Skipped
-from gtpipe.perception.element_type import Array
-from gtpipe.perception.formats.colors import OPAQUE
-from gtpipe.perception.locations import Location
-from gtpipe.perception.schema import Column, Schema
-from gtpipe.perception.sink import OnDamage, ShardRecord, Sink, stop
-from gtpipe.perception.store import bands, names
-from gtpipe.perception.store.bucket_claim import BucketDestination
+from gtpipe.perception.codecs import bands
+from gtpipe.perception.codecs.colors import OPAQUE
+from gtpipe.perception.io.locations import Location
+from gtpipe.perception.model.captures import Captures, Key, ParallelMap, Skipped
+from gtpipe.perception.model.element_type import Array
+from gtpipe.perception.model.schema import Column, Schema
+from gtpipe.perception.store import names
 from gtpipe.perception.store.bucket_files import BucketFiles
+from gtpipe.perception.store.bucket_lock import BucketDestination
 from gtpipe.perception.store.captures_file import CapturesWriter, parquet_schema
 from gtpipe.perception.store.cells import PackedCell, UnsealedCell, element_dtype, index_array, shape_fault
 from gtpipe.perception.store.contents import check_not_emptied
 from gtpipe.perception.store.destination import Destination
 from gtpipe.perception.store.manifest import Layout, Manifest, Shard, column_fault, shard_from_text, shard_to_text
+from gtpipe.perception.store.sink import OnDamage, ShardRecord, Sink, stop
 from gtpipe.perception.store.tensor_file import EncodedCell, TensorFileWriter
 
 

@@ -8,16 +8,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gtpipe.errors import PipelineError
-from gtpipe.perception import kinds
-from gtpipe.perception.element_type import Array
-from gtpipe.perception.schema import Column
-from gtpipe.pipelines.census import Census, required_listing, tightened, to_frame
-from gtpipe.pipelines.flow import Entry, Flow
-from gtpipe.pipelines.host import Host
-from gtpipe.pipelines.objects import boxes_of, link_to, mapped, names_of
-from gtpipe.pipelines.outlines import extents, has_hierarchy, outlines
-from gtpipe.pipelines.records import Lists
+from gtpipe.perception.model import kinds
+from gtpipe.perception.model.element_type import Array
+from gtpipe.perception.model.schema import Column
 from gtpipe.pipelines.steps.declaration import BuiltInStep, setting
+from gtpipe.pipelines.trace.flow import Entry, Flow
+from gtpipe.pipelines.trace.host import Host
+from gtpipe.pipelines.trace.records import Lists
+from gtpipe.pipelines.transforms.mask_statistics import Census, required_listing, tightened, to_frame
+from gtpipe.pipelines.transforms.objects import boxes_of, link_to, mapped, names_of
+from gtpipe.pipelines.transforms.outlines import extents, has_hierarchy, outlines
 
 
 class BoxesFromMask(BuiltInStep, name="boxes_from_mask"):

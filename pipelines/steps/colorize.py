@@ -3,15 +3,15 @@
 import numpy as np
 
 from gtpipe.errors import PipelineError
-from gtpipe.perception import kinds
-from gtpipe.perception.element_type import ElementType
-from gtpipe.perception.pictures import COLORIZED
-from gtpipe.perception.schema import Column
-from gtpipe.pipelines.flow import Flow
-from gtpipe.pipelines.lineage import derived
+from gtpipe.perception.model import kinds
+from gtpipe.perception.model.element_type import ElementType
+from gtpipe.perception.model.image_values import COLORIZED
+from gtpipe.perception.model.schema import Column
 from gtpipe.pipelines.steps.declaration import BuiltInStep, setting
 from gtpipe.pipelines.steps.normals import decoded
-from gtpipe.pipelines.terms import CHANNELS_LAST, PLANE, Term, per_channel, stacked
+from gtpipe.pipelines.trace.expressions import CHANNELS_LAST, PLANE, Term, per_channel, stacked
+from gtpipe.pipelines.trace.flow import Flow
+from gtpipe.pipelines.transforms.lineage import derived
 from gtpipe.sentis.enums import DataType
 
 # From near to far. It darkens steadily, so that it reads in grey too.

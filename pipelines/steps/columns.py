@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from gtpipe.errors import PipelineError
-from gtpipe.perception import kinds
-from gtpipe.pipelines.flow import Flow, match_name
+from gtpipe.perception.model import kinds
 from gtpipe.pipelines.steps.declaration import BuiltInStep, setting, several
+from gtpipe.pipelines.trace.flow import Flow, match_name
 
 
 def _not_a_key(flow: Flow, typed: str) -> str:

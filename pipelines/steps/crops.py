@@ -7,19 +7,19 @@ import numpy as np
 import pyarrow as pa
 
 from gtpipe.errors import DataError, PipelineError
-from gtpipe.perception import kinds
-from gtpipe.perception.element_type import Array
-from gtpipe.perception.schema import Column
-from gtpipe.pipelines.census import BOX_FIELDS
-from gtpipe.pipelines.flow import Entry, Flow
-from gtpipe.pipelines.geometry.views import group_of, object_groups, views
-from gtpipe.pipelines.geometry.warp import Traits, matrices, scalings
-from gtpipe.pipelines.host import OBJECT, Host, Selection, SourceColumn
-from gtpipe.pipelines.objects import listed_in, remove_objects, require_instances, usable
-from gtpipe.pipelines.outlines import descendants, hierarchy_of
-from gtpipe.pipelines.records import Lists, object_keys, owners_and_ids
+from gtpipe.perception.model import kinds
+from gtpipe.perception.model.element_type import Array
+from gtpipe.perception.model.schema import Column
 from gtpipe.pipelines.steps.declaration import MAX_SIDE, between, setting, several, side, span
 from gtpipe.pipelines.steps.geometry import ANTIALIAS_HELP, Geometric, Padding, rounded
+from gtpipe.pipelines.trace.flow import Entry, Flow
+from gtpipe.pipelines.trace.host import OBJECT, Host, Selection, SourceColumn
+from gtpipe.pipelines.trace.records import Lists, object_keys, owners_and_ids
+from gtpipe.pipelines.transforms.geometry.views import group_of, object_groups, views
+from gtpipe.pipelines.transforms.geometry.warp import Traits, matrices, scalings
+from gtpipe.pipelines.transforms.mask_statistics import BOX_FIELDS
+from gtpipe.pipelines.transforms.objects import listed_in, remove_objects, require_instances, usable
+from gtpipe.pipelines.transforms.outlines import descendants, hierarchy_of
 
 # As in torchvision, so that the same settings give the same spread of windows.
 _TRIES = 10

@@ -7,18 +7,18 @@ from typing import Any, NamedTuple
 
 from gtpipe._arguments import coerce
 from gtpipe.errors import PipelineError, suggest
-from gtpipe.perception import kinds
-from gtpipe.perception.captures import ArrayCell, Cell
-from gtpipe.perception.element_type import Array, ElementType
-from gtpipe.perception.kinds import Kind
-from gtpipe.perception.links import share_a_camera
-from gtpipe.perception.schema import Column
-from gtpipe.pipelines import bridge
-from gtpipe.pipelines.flow import LABELS, Flow, match_name
-from gtpipe.pipelines.host import GROUP, Group, Host
-from gtpipe.pipelines.lineage import outdate
-from gtpipe.pipelines.op_results import Claims, Inputs, Outcome, outcome_of
+from gtpipe.perception.model import kinds
+from gtpipe.perception.model.captures import ArrayCell, Cell
+from gtpipe.perception.model.element_type import Array, ElementType
+from gtpipe.perception.model.kinds import Kind
+from gtpipe.perception.model.links import share_a_camera
+from gtpipe.perception.model.schema import Column
 from gtpipe.pipelines.steps.declaration import Step, plain
+from gtpipe.pipelines.steps.op_results import Claims, Inputs, Outcome, outcome_of
+from gtpipe.pipelines.trace import bridge
+from gtpipe.pipelines.trace.flow import LABELS, Flow, match_name
+from gtpipe.pipelines.trace.host import GROUP, Group, Host
+from gtpipe.pipelines.transforms.lineage import outdate
 from gtpipe.sentis.enums import DataType
 from gtpipe.sentis.graph.tracing import Symbol
 

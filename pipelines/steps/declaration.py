@@ -10,8 +10,8 @@ from typing import Any, ClassVar, Self, dataclass_transform
 
 from gtpipe._arguments import coerce, describe
 from gtpipe.errors import PipelineError, suggest
-from gtpipe.perception.element_type import Array
-from gtpipe.pipelines.flow import Flow, match_name
+from gtpipe.perception.model.element_type import Array
+from gtpipe.pipelines.trace.flow import Flow, match_name
 
 MAX_SIDE = 32768
 OUTPUT_HELP = "The column to write. By default it replaces the input."

@@ -4,16 +4,16 @@ import numpy as np
 import pyarrow as pa
 
 from gtpipe.errors import DataError
-from gtpipe.perception import kinds
-from gtpipe.perception.element_type import Array, ElementType
-from gtpipe.perception.schema import Column
-from gtpipe.pipelines.flow import Flow
-from gtpipe.pipelines.host import Host
-from gtpipe.pipelines.lineage import derived
-from gtpipe.pipelines.rays import Axes, Frame, Rays, in_frame, is_orthographic, pinholes
-from gtpipe.pipelines.records import numbers
+from gtpipe.perception.model import kinds
+from gtpipe.perception.model.element_type import Array, ElementType
+from gtpipe.perception.model.schema import Column
 from gtpipe.pipelines.steps.declaration import BuiltInStep, setting
-from gtpipe.pipelines.terms import PLANE, Term, stacked
+from gtpipe.pipelines.trace.expressions import PLANE, Term, stacked
+from gtpipe.pipelines.trace.flow import Flow
+from gtpipe.pipelines.trace.host import Host
+from gtpipe.pipelines.trace.records import numbers
+from gtpipe.pipelines.transforms.lineage import derived
+from gtpipe.pipelines.transforms.rays import Axes, Frame, Rays, in_frame, is_orthographic, pinholes
 
 AXES_HELP = "The axes of the result. By default the camera's, which are Unity's until an `axes` step."
 FRAME_HELP = "Whether the result is seen from the camera or lies in the world."

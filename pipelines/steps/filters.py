@@ -10,14 +10,17 @@ import pyarrow.compute as pc
 
 from gtpipe._enums import NamedEnum
 from gtpipe.errors import DataError, PipelineError
-from gtpipe.perception import kinds
-from gtpipe.perception.element_type import Array
-from gtpipe.perception.kinds import Kind
-from gtpipe.perception.schema import Column
-from gtpipe.pipelines.flow import Flow
-from gtpipe.pipelines.geometry.views import ObjectGroup, View, object_groups
-from gtpipe.pipelines.host import GROUP, Group, Host, Selection
-from gtpipe.pipelines.objects import (
+from gtpipe.perception.model import kinds
+from gtpipe.perception.model.element_type import Array
+from gtpipe.perception.model.kinds import Kind
+from gtpipe.perception.model.schema import Column
+from gtpipe.pipelines.steps.declaration import BuiltInStep, setting, several
+from gtpipe.pipelines.trace.flow import Flow
+from gtpipe.pipelines.trace.host import GROUP, Group, Host, Selection
+from gtpipe.pipelines.trace.records import Lists, owners_and_ids, vectors
+from gtpipe.pipelines.transforms.geometry.views import ObjectGroup, View, object_groups
+from gtpipe.pipelines.transforms.object_tests import Verdict, by_margin, by_pixels, evidence
+from gtpipe.pipelines.transforms.objects import (
     label_names,
     labelled_lists,
     listed_in,
@@ -26,9 +29,6 @@ from gtpipe.pipelines.objects import (
     usable,
     with_labels,
 )
-from gtpipe.pipelines.records import Lists, owners_and_ids, vectors
-from gtpipe.pipelines.steps.declaration import BuiltInStep, setting, several
-from gtpipe.pipelines.verdicts import Verdict, by_margin, by_pixels, evidence
 
 _CHOOSE = "Or set unknown = 'keep' or 'drop' for the objects that cannot be tested."
 

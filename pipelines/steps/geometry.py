@@ -7,11 +7,13 @@ from typing import ClassVar
 import numpy as np
 
 from gtpipe.errors import DataError, PipelineError
-from gtpipe.perception.element_type import Array
-from gtpipe.pipelines.flow import Flow, Size
-from gtpipe.pipelines.geometry.follow import follow
-from gtpipe.pipelines.geometry.views import View, frame_of, views
-from gtpipe.pipelines.geometry.warp import (
+from gtpipe.perception.model.element_type import Array
+from gtpipe.pipelines.steps.declaration import MAX_SIDE, BuiltInStep, setting, several, side
+from gtpipe.pipelines.trace.flow import Flow, Size
+from gtpipe.pipelines.trace.host import Host
+from gtpipe.pipelines.transforms.geometry.follow import follow
+from gtpipe.pipelines.transforms.geometry.views import View, frame_of, views
+from gtpipe.pipelines.transforms.geometry.warp import (
     NO_PINHOLE,
     Traits,
     Warp,
@@ -21,8 +23,6 @@ from gtpipe.pipelines.geometry.warp import (
     moves,
     scalings,
 )
-from gtpipe.pipelines.host import Host
-from gtpipe.pipelines.steps.declaration import MAX_SIDE, BuiltInStep, setting, several, side
 
 ANTIALIAS_HELP = "Average colour over all the pixels that shrink into one."
 _EXTREME_DRAWS = 0.0, np.nextafter(1.0, 0.0)

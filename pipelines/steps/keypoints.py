@@ -11,15 +11,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gtpipe.errors import DataError, PipelineError
-from gtpipe.perception import kinds
-from gtpipe.perception.element_type import Array
-from gtpipe.perception.schema import Column
-from gtpipe.perception.templates import PAIRS, joint_names
-from gtpipe.pipelines.flow import Entry, Flow, match_name
-from gtpipe.pipelines.host import Host
-from gtpipe.pipelines.records import Lists, object_keys
+from gtpipe.perception.labels.skeletons import PAIRS, joint_names
+from gtpipe.perception.model import kinds
+from gtpipe.perception.model.element_type import Array
+from gtpipe.perception.model.schema import Column
 from gtpipe.pipelines.steps.declaration import OUTPUT_HELP, BuiltInStep, setting, side
-from gtpipe.pipelines.terms import Term
+from gtpipe.pipelines.trace.expressions import Term
+from gtpipe.pipelines.trace.flow import Entry, Flow, match_name
+from gtpipe.pipelines.trace.host import Host
+from gtpipe.pipelines.trace.records import Lists, object_keys
 
 _INPUT_HELP = "The keypoints. By default, the only column of them."
 _PAIRED = "eye", "ear", "shoulder", "elbow", "wrist", "hip", "knee", "ankle"

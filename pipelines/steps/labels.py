@@ -13,19 +13,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gtpipe.errors import PipelineError, suggest
-from gtpipe.perception import kinds
-from gtpipe.perception.class_lists import ClassList
-from gtpipe.perception.classes import first_id, own_classes, with_absent
-from gtpipe.perception.element_type import Array
-from gtpipe.perception.formats.colors import IGNORED
-from gtpipe.perception.schema import Column, LabelTable
-from gtpipe.pipelines.flow import Flow
-from gtpipe.pipelines.host import GROUP, Group, Host
-from gtpipe.pipelines.lookup import look_up
-from gtpipe.pipelines.objects import mapped, names_of, put_ids, remove_classes, usable
-from gtpipe.pipelines.records import Lists, object_keys
+from gtpipe.perception.codecs.colors import IGNORED
+from gtpipe.perception.labels.class_lists import ClassList
+from gtpipe.perception.labels.classes import first_id, own_classes, with_absent
+from gtpipe.perception.model import kinds
+from gtpipe.perception.model.element_type import Array
+from gtpipe.perception.model.schema import Column, LabelTable
 from gtpipe.pipelines.steps.declaration import BuiltInStep, Step, TableOf, setting, several
-from gtpipe.pipelines.terms import Term
+from gtpipe.pipelines.trace.expressions import Term
+from gtpipe.pipelines.trace.flow import Flow
+from gtpipe.pipelines.trace.host import GROUP, Group, Host
+from gtpipe.pipelines.trace.records import Lists, object_keys
+from gtpipe.pipelines.transforms.lookup import look_up
+from gtpipe.pipelines.transforms.objects import mapped, names_of, put_ids, remove_classes, usable
 from gtpipe.sentis.enums import DataType
 
 _MOST_ID = 2**31 - 1

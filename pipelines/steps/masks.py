@@ -7,18 +7,18 @@ import numpy as np
 import pyarrow as pa
 
 from gtpipe.errors import DataError, PipelineError
-from gtpipe.perception import kinds
-from gtpipe.perception.captures import ArrayCell, Cell
-from gtpipe.perception.element_type import Array, ElementType
-from gtpipe.perception.schema import Column
-from gtpipe.pipelines.census import required_listing
-from gtpipe.pipelines.flow import Flow
-from gtpipe.pipelines.host import Host
-from gtpipe.pipelines.lookup import look_up
-from gtpipe.pipelines.objects import boxes_of, link_to
-from gtpipe.pipelines.records import Lists
+from gtpipe.perception.model import kinds
+from gtpipe.perception.model.captures import ArrayCell, Cell
+from gtpipe.perception.model.element_type import Array, ElementType
+from gtpipe.perception.model.schema import Column
 from gtpipe.pipelines.steps.declaration import BuiltInStep, setting
-from gtpipe.pipelines.terms import Term, per_channel
+from gtpipe.pipelines.trace.expressions import Term, per_channel
+from gtpipe.pipelines.trace.flow import Flow
+from gtpipe.pipelines.trace.host import Host
+from gtpipe.pipelines.trace.records import Lists
+from gtpipe.pipelines.transforms.lookup import look_up
+from gtpipe.pipelines.transforms.mask_statistics import required_listing
+from gtpipe.pipelines.transforms.objects import boxes_of, link_to
 from gtpipe.sentis.enums import DataType
 
 MOST_PLANES = 4096

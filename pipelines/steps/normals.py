@@ -2,14 +2,14 @@
 
 import dataclasses
 
-from gtpipe.perception import kinds
-from gtpipe.perception.schema import Column
-from gtpipe.pipelines.flow import Flow
-from gtpipe.pipelines.lineage import derived
-from gtpipe.pipelines.rays import Axes, Frame, Rays, in_frame
+from gtpipe.perception.model import kinds
+from gtpipe.perception.model.schema import Column
 from gtpipe.pipelines.steps.declaration import OUTPUT_HELP, BuiltInStep, setting
 from gtpipe.pipelines.steps.depth import AXES_HELP, FRAME_HELP, FromDepth
-from gtpipe.pipelines.terms import Term, stacked
+from gtpipe.pipelines.trace.expressions import Term, stacked
+from gtpipe.pipelines.trace.flow import Flow
+from gtpipe.pipelines.transforms.lineage import derived
+from gtpipe.pipelines.transforms.rays import Axes, Frame, Rays, in_frame
 from gtpipe.sentis.enums import PadMode
 
 

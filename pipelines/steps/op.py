@@ -8,13 +8,13 @@ import numpy as np
 
 from gtpipe._arguments import choices
 from gtpipe.errors import PipelineError
-from gtpipe.perception import kinds
-from gtpipe.perception.element_type import Array
-from gtpipe.perception.schema import Column
-from gtpipe.pipelines import bridge
-from gtpipe.pipelines.flow import Entry, Flow
+from gtpipe.perception.model import kinds
+from gtpipe.perception.model.element_type import Array
+from gtpipe.perception.model.schema import Column
 from gtpipe.pipelines.steps.custom import COMMON_KEYS, TensorStep, entering_type, names_in
 from gtpipe.pipelines.steps.declaration import known_keys
+from gtpipe.pipelines.trace import bridge
+from gtpipe.pipelines.trace.flow import Entry, Flow
 from gtpipe.sentis.enums import DataType
 from gtpipe.sentis.graph.tracing import Symbol
 from gtpipe.sentis.ops import OPS

@@ -7,19 +7,19 @@ import itertools
 import numpy as np
 import pyarrow as pa
 
-from gtpipe.perception import kinds
-from gtpipe.perception.element_type import Array
-from gtpipe.perception.geometry import project
-from gtpipe.perception.schema import Column
-from gtpipe.pipelines.flow import Entry, Flow
-from gtpipe.pipelines.host import Host
-from gtpipe.pipelines.lineage import derived
-from gtpipe.pipelines.objects import usable
-from gtpipe.pipelines.rays import Axes, Frame, camera_fields, corners_of, in_frame, pinholes, signs_between
-from gtpipe.pipelines.records import Lists, vectors, with_fields
+from gtpipe.perception.labels.geometry import project
+from gtpipe.perception.model import kinds
+from gtpipe.perception.model.element_type import Array
+from gtpipe.perception.model.schema import Column
 from gtpipe.pipelines.steps.declaration import BuiltInStep, setting
 from gtpipe.pipelines.steps.normals import decoded
-from gtpipe.pipelines.terms import stacked
+from gtpipe.pipelines.trace.expressions import stacked
+from gtpipe.pipelines.trace.flow import Entry, Flow
+from gtpipe.pipelines.trace.host import Host
+from gtpipe.pipelines.trace.records import Lists, vectors, with_fields
+from gtpipe.pipelines.transforms.lineage import derived
+from gtpipe.pipelines.transforms.objects import usable
+from gtpipe.pipelines.transforms.rays import Axes, Frame, camera_fields, corners_of, in_frame, pinholes, signs_between
 
 # A box that reaches behind the camera is cut off this many metres in front of it.
 _NEAR = 1e-3

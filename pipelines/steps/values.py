@@ -6,16 +6,23 @@ from collections.abc import Sequence
 import numpy as np
 
 from gtpipe.errors import DataError, PipelineError
-from gtpipe.perception import kinds
-from gtpipe.perception.captures import Cell
-from gtpipe.perception.element_type import Array, ElementType
-from gtpipe.perception.pictures import BYTE_SCALE, COLORIZED, NORMALIZED, full_scale, is_colorized, with_full_scale
-from gtpipe.perception.schema import Column
-from gtpipe.pipelines import bridge
-from gtpipe.pipelines.flow import Entry, Flow
-from gtpipe.pipelines.host import Host
-from gtpipe.pipelines.lineage import derived, outdate
+from gtpipe.perception.model import kinds
+from gtpipe.perception.model.captures import Cell
+from gtpipe.perception.model.element_type import Array, ElementType
+from gtpipe.perception.model.image_values import (
+    BYTE_SCALE,
+    COLORIZED,
+    NORMALIZED,
+    full_scale,
+    is_colorized,
+    with_full_scale,
+)
+from gtpipe.perception.model.schema import Column
 from gtpipe.pipelines.steps.declaration import OUTPUT_HELP, BuiltInStep, setting
+from gtpipe.pipelines.trace import bridge
+from gtpipe.pipelines.trace.flow import Entry, Flow
+from gtpipe.pipelines.trace.host import Host
+from gtpipe.pipelines.transforms.lineage import derived, outdate
 from gtpipe.sentis.enums import DataType
 from gtpipe.sentis.graph.tracing import Symbol
 

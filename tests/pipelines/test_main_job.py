@@ -9,8 +9,8 @@ from nvrtc_device import NvrtcDevice
 from rows import boxes_by_id, extents, rows_in, rows_of
 
 import gtpipe
-from gtpipe.pipelines import feed as feed_module
-from gtpipe.pipelines.processor import CPUProcessor
+from gtpipe.pipelines.loader import batches as feed_module
+from gtpipe.pipelines.runtime.processor import CPUProcessor
 
 MEAN, STD = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
 RESIZE = [{"use": "resize", "width": 100, "height": 90}]

@@ -18,8 +18,8 @@ from s3_server import ACCESS_KEY, READ_ONLY_KEY, SECRET
 
 import gtpipe
 from gtpipe.errors import DataError, DestinationExistsError, StorageError
-from gtpipe.perception.buckets import bucket as bucket_module
-from gtpipe.pipelines import shards
+from gtpipe.perception.io.buckets import bucket as bucket_module
+from gtpipe.pipelines.writing import shards
 
 ROWS, SHARDS = 8, 4
 both_sinks = pytest.mark.parametrize("to", ["arrow", "npz"])

@@ -20,11 +20,11 @@ from typer.testing import CliRunner
 import gtpipe
 from gtpipe.cli.commands import app
 from gtpipe.errors import DataError, DestinationExistsError, MissingPathError, UsageError
-from gtpipe.perception.buckets import bucket as bucket_module
-from gtpipe.perception.buckets.listing import Listing
-from gtpipe.perception.formats.exports import EXPORTERS
-from gtpipe.perception.sources import find_sources, open_source
-from gtpipe.perception.spreading import spreading
+from gtpipe.perception.exporters import EXPORTERS
+from gtpipe.perception.io.buckets import bucket as bucket_module
+from gtpipe.perception.io.buckets.listing import Listing
+from gtpipe.perception.model.distributed_map import spreading
+from gtpipe.perception.readers.registry import find_sources, open_source
 from gtpipe.perception.store import bucket_files
 
 

@@ -18,8 +18,8 @@ from rows import rows_of
 
 import gtpipe
 from gtpipe.errors import ArgumentError, BackendError, ClusterError, DataError, PipelineError
-from gtpipe.perception.formats.exports import EXPORTERS
-from gtpipe.pipelines.cluster import tasks
+from gtpipe.perception.exporters import EXPORTERS
+from gtpipe.pipelines.writing.executors.ray import tasks
 
 STEP_FILE = """
 FACTOR = 3
@@ -169,11 +169,11 @@ class TestInAProgramThatUsesRay:
 
         def on_the_cpu_instead(ops, x):
             if os.getpid() != driver:
-                from gtpipe.pipelines import backends
+                from gtpipe.pipelines.backends import choice
 
                 asked = ray.get_runtime_context().get_assigned_resources()
                 (tmp_path / "asked.json").write_text(json.dumps(asked))
-                backends.GPUProcessor = lambda *_: backends.CPUProcessor()
+                choice.GPUProcessor = lambda *_: choice.CPUProcessor()
             return ops.neg(x)
 
         np.save(numbers, np.load(numbers)[:8])

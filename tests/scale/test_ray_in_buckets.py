@@ -46,7 +46,7 @@ class TestInABucket:
         folder = tmp_path_factory.mktemp("deaths")
 
         def install():
-            from gtpipe.perception.formats.export_sink import ExportSink
+            from gtpipe.perception.exporters.common.export_sink import ExportSink
             from gtpipe.perception.store import StoreWriter
 
             def die_if_told(name):

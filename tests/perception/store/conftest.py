@@ -2,10 +2,10 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from gtpipe.perception import kinds
-from gtpipe.perception.captures import ArrayCell, Captures, Cell
-from gtpipe.perception.element_type import ElementType
-from gtpipe.perception.schema import Column, Schema
+from gtpipe.perception.model import kinds
+from gtpipe.perception.model.captures import ArrayCell, Captures, Cell
+from gtpipe.perception.model.element_type import ElementType
+from gtpipe.perception.model.schema import Column, Schema
 from gtpipe.perception.store import Layout, StoreSource, StoreWriter
 
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import xxhash
 
-from gtpipe.perception.store import bands, native
+from gtpipe.perception.codecs import bands, native
+from gtpipe.perception.codecs.filters import Filter
 from gtpipe.perception.store.cells import Unsealed
-from gtpipe.perception.store.filters import Filter
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the compiled codec is for Linux")
 

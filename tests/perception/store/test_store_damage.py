@@ -7,8 +7,8 @@ import pytest
 import xxhash
 
 from gtpipe.errors import DataError
+from gtpipe.perception.codecs.bands import Packing, pack
 from gtpipe.perception.store import StoreSource, StoreWriter
-from gtpipe.perception.store.bands import Packing, pack
 from gtpipe.perception.store.cells import Entry, Home, PackedCell
 from gtpipe.perception.store.files import LocalFiles, StoredFile
 

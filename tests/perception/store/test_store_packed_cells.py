@@ -9,7 +9,7 @@ import pytest
 import xxhash
 
 from gtpipe.errors import DataError
-from gtpipe.perception.store import bands, native
+from gtpipe.perception.codecs import bands, native
 from gtpipe.perception.store.cells import Entry, Home, PackedCell
 from gtpipe.perception.store.files import LocalFiles, StoredFile
 from gtpipe.perception.store.packed_cells import PackedCells

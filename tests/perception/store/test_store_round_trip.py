@@ -12,12 +12,13 @@ import numpy as np
 import pytest
 
 from gtpipe.errors import ArgumentError, DataError, OutOfRangeError, UnknownColumnError
-from gtpipe.perception import kinds
-from gtpipe.perception.captures import Skipped
-from gtpipe.perception.element_type import ElementType
-from gtpipe.perception.schema import KEYS, Column, Schema
-from gtpipe.perception.store import FORMAT_VERSION, Layout, StoreSource, StoreWriter, bands
-from gtpipe.perception.store.cache import ByteCache
+from gtpipe.perception.codecs import bands
+from gtpipe.perception.io.cache import ByteCache
+from gtpipe.perception.model import kinds
+from gtpipe.perception.model.captures import Skipped
+from gtpipe.perception.model.element_type import ElementType
+from gtpipe.perception.model.schema import KEYS, Column, Schema
+from gtpipe.perception.store import FORMAT_VERSION, Layout, StoreSource, StoreWriter
 
 SHAPES = {
     "scalar": ((), [None, (), (), None, ()]),

@@ -1,4 +1,4 @@
-from gtpipe.perception.sources import open_source
+from gtpipe.perception.readers.registry import open_source
 from gtpipe.perception.store import StoreSource, StoreWriter
 
 

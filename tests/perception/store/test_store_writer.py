@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from gtpipe.errors import DataError, DestinationExistsError, StorageError
-from gtpipe.perception import kinds
-from gtpipe.perception.captures import Cell, Key
-from gtpipe.perception.schema import Column, Schema
+from gtpipe.perception.model import kinds
+from gtpipe.perception.model.captures import Cell, Key
+from gtpipe.perception.model.schema import Column, Schema
 from gtpipe.perception.store import StoreSource, StoreWriter, is_store
 from gtpipe.perception.store.files import LocalFiles
 

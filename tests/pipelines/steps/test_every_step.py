@@ -10,8 +10,8 @@ from stepping import run, step
 
 import gtpipe
 from gtpipe.errors import PipelineError
-from gtpipe.pipelines import feed as feed_module
-from gtpipe.pipelines.job import Job
+from gtpipe.pipelines.loader import batches as feed_module
+from gtpipe.pipelines.runtime.job import Job
 from gtpipe.pipelines.steps.declaration import STEPS
 
 ROOT = Path(__file__).resolve().parents[3]

@@ -1,0 +1,1 @@
+"""PNG, JPEG and EXR, and the codec of packed datasets."""

@@ -1,0 +1,164 @@
+"""The packed codec: a tensor's bytes as a table of bands, then the bands, each a zstd frame of its own."""
+
+import itertools
+import math
+from typing import Any, NamedTuple
+
+import imagecodecs
+import numpy as np
+import xxhash
+import zstandard
+
+from gtpipe.perception.codecs.filters import UNIT_SIZE, Filter, apply_filter, undo_filter
+from gtpipe.perception.model import kinds
+from gtpipe.perception.model.element_type import Array
+
+# Smaller bands compress worse. Larger ones take a GPU longer, since it needs as long for one band as for thousands.
+_BAND_SIZE, _LARGE_BAND_SIZE = 64 * 1024, 96 * 1024
+# A filter gains nothing on a band's first rows, so wide images get large bands, and very wide ones larger still.
+_USUAL_BAND_ROWS, _MIN_BAND_ROWS = 24, 8
+_ROW_SIZES = range(64, 256 * 1024)
+# Below this, neither a filter nor compiled reading saves enough to be worth loading numba for.
+LEAST_COMPILED_SIZE = 64 * 1024
+# Level 1 with only long matches: short ones in filtered pixels save nothing, and slow both writing and reading.
+# Higher levels cost several times as much to write, for 1 to 5 % of size.
+EFFORT = zstandard.ZstdCompressionParameters(strategy=zstandard.STRATEGY_FAST, min_match=7, hash_log=10, window_log=17)
+# The most that zstd can do: a block of 128 KiB in 4 bytes.
+_MAX_RATIO = 32 * 1024
+
+TABLE_ENTRY = np.dtype([("length", "<u4"), ("checksum", "<u8")])
+
+
+class Packing(NamedTuple):
+    """How one tensor was cut and filtered. The sizes are bytes before compression."""
+
+    filter: int = Filter.NONE
+    row_size: int = 0
+    band_size: int = 0
+
+
+def as_bytes(array: Array) -> Array:
+    """A flat view of the bytes of a C-contiguous array."""
+    return array.reshape(-1).view(np.uint8)
+
+
+def packing_for(array: Array, dims: tuple[str, ...]) -> Packing:
+    """For a C-contiguous array: with the filter that does best on a few of its bands."""
+    data, packings = as_bytes(array), _candidates(array, dims)
+    if len(packings) == 1:
+        return packings[0]
+    size = packings[0].band_size
+    sample = np.concatenate([data[at : at + size] for at in _spread(range(0, len(data), size))])
+    return min(packings, key=lambda packing: sum(map(len, _compressed(sample, packing))))
+
+
+def pack(array: Array, dims: tuple[str, ...]) -> tuple[Array, Packing]:
+    """Compress a C-contiguous array."""
+    if array.nbytes >= LEAST_COMPILED_SIZE:
+        from gtpipe.perception.codecs import bulk_write  # it loads numba
+
+        packings = _candidates(array, dims)
+        if packed := bulk_write.pack(as_bytes(array), packings, _spread(range(0, array.nbytes, packings[0].band_size))):
+            return packed
+    packing = packing_for(array, dims)
+    bands = _compressed(as_bytes(array), packing) if array.size else []
+    table = np.array([(len(band), xxhash.xxh3_64_intdigest(band)) for band in bands], TABLE_ENTRY)
+    return np.frombuffer(b"".join([table.tobytes(), *bands]), np.uint8), packing
+
+
+def cut_for(shape: tuple[int, ...], itemsize: int, dims: tuple[str, ...]) -> tuple[int, int]:
+    """The sizes of a row and of a band."""
+    if (row_size := _row_length(shape, dims) * itemsize) not in _ROW_SIZES:
+        return 1, _BAND_SIZE
+    rows = max(_BAND_SIZE // row_size, min(_USUAL_BAND_ROWS, _LARGE_BAND_SIZE // row_size), _MIN_BAND_ROWS)
+    return row_size, rows * row_size
+
+
+def _candidates(array: Array, dims: tuple[str, ...]) -> list[Packing]:
+    row_size, band_size = cut_for(array.shape, array.itemsize, dims)
+    filters = _candidate_filters(array) if row_size in _ROW_SIZES else []
+    return [Packing(which.value, row_size, band_size) for which in (Filter.NONE, *filters)]
+
+
+def _compressed(data: Array, packing: Packing) -> list[bytes]:
+    which, row_size, band_size = packing
+    filtered = apply_filter(Filter(which), data, row_size, band_size)
+    parts: list[Any] = [filtered[start : start + band_size].data for start in range(0, len(data), band_size)]
+    # One call for all: a thread that gives up the GIL for each band spends its time waiting to get it back.
+    frames = zstandard.ZstdCompressor(compression_params=EFFORT).multi_compress_to_buffer(parts)
+    return [frames[at].tobytes() for at in range(len(parts))]
+
+
+def seal(stored: Array, bounds: Array, bands: int) -> list[int]:
+    """The cells between `bounds` have tables with only their lengths. Fills those in, and returns each's checksum."""
+    from gtpipe.perception.codecs import bulk_write  # it loads numba
+
+    if (checksums := bulk_write.seal(stored, bounds, bands)) is not None:
+        return checksums
+    cells = [stored[start:end] for start, end in itertools.pairwise(bounds)]
+    for cell in cells:
+        table = cell[: bands * TABLE_ENTRY.itemsize].view(TABLE_ENTRY)
+        ends = itertools.accumulate(table["length"].tolist(), initial=table.nbytes)
+        table["checksum"] = [xxhash.xxh3_64_intdigest(cell.data[start:end]) for start, end in itertools.pairwise(ends)]
+    return [xxhash.xxh3_64_intdigest(cell.data) for cell in cells]
+
+
+def unpack(stored: Array, packing: Packing, out: Array, needed: range | None = None) -> bool:
+    """Decode a cell that `can_unpack` into the bytes of `out`, or only the bands with the `needed` bytes.
+
+    Says whether the bands filled their place exactly.
+    """
+    if not len(out):
+        return True
+    band_size, table_size = packing.band_size, _table_size(len(out), packing.band_size)
+    bands = stored[table_size:]
+    if needed:
+        first, last = needed.start // band_size, -(-needed.stop // band_size)
+        lengths = stored[:table_size].view(TABLE_ENTRY)["length"].tolist()
+        bands, out = bands[sum(lengths[:first]) : sum(lengths[:last])], out[first * band_size : last * band_size]
+    try:
+        # One call takes all the bands, but does not notice a missing one.
+        if len(imagecodecs.zstd_decode(bands, out=out)) != len(out):
+            return False
+    except imagecodecs.ZstdError:
+        return False
+    undo_filter(packing.filter, out, packing.row_size, band_size)
+    return True
+
+
+def can_unpack(packing: Packing, length: int, size: int) -> bool:
+    """Whether `length` stored bytes, packed that way, could be a tensor of `size` bytes."""
+    which, row_size, band_size = packing
+    return (
+        which in UNIT_SIZE
+        and 0 < row_size <= band_size
+        and row_size % UNIT_SIZE[which] == band_size % row_size == size % row_size == 0
+        and size <= (length - _table_size(size, band_size)) * _MAX_RATIO
+    )
+
+
+def _table_size(size: int, band_size: int) -> int:
+    return -(-size // band_size) * TABLE_ENTRY.itemsize
+
+
+def _row_length(shape: tuple[int, ...], dims: tuple[str, ...]) -> int:
+    """The elements in one line of pixels. A tensor that names no axes is taken for an image all the same."""
+    if kinds.WIDTH in dims:
+        return math.prod(shape[dims.index(kinds.WIDTH) :])
+    return math.prod(shape[-2 if len(shape) > 2 and shape[-1] <= 4 else -1 :])
+
+
+def _candidate_filters(array: Array) -> list[Filter]:
+    if array.nbytes < LEAST_COMPILED_SIZE or array.ndim < 2:
+        return []
+    if array.dtype == np.uint8:
+        return [Filter.GREEN_UP if array.shape[-1] == 3 else Filter.UP]
+    if array.dtype == np.float32:
+        return [Filter.WORD_UP, Filter.WORD_SLOPE]
+    return []  # id maps are long runs, which zstd takes well as they are
+
+
+def _spread(starts: range) -> list[int]:
+    """Up to two bands, evenly spaced."""
+    count = min(2, math.ceil(len(starts) / 4))
+    return [starts[len(starts) * (2 * part + 1) // (2 * count)] for part in range(count)]

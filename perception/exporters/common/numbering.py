@@ -1,0 +1,42 @@
+"""Numbers for the sequences, scenes or captures of an export, in a form small enough to send to every worker."""
+
+import bisect
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from gtpipe.perception.model.packed_ints import PackedInts
+
+
+def image_id(row: int, part: int | None = None) -> int:
+    """COCO's id for a row of the source, or for the part of it that a step such as `crop_objects` gave that key."""
+    return row + 1 + (0 if part is None else part % 2**31 << 32)
+
+
+class Numbering:
+    """The distinct values of some key columns, counted in their order. The first two are `run` and `sequence`."""
+
+    def __init__(self, keys: Iterable[pa.Table], names: Sequence[str]) -> None:
+        self._columns = [PackedInts() for _ in names]
+        texts: dict[str, int] = {}
+        rows = (row for table in keys for row in zip(*table.select(names).to_pydict().values(), strict=True))
+        self.runs: list[str] = []
+        self._is_text: list[bool] = []
+        for (run, _), group in itertools.groupby(rows, lambda row: row[:2]):
+            self.runs += [run] * (self.runs[-1:] != [run])
+            for key in sorted(set(group)):
+                self._is_text = self._is_text or [isinstance(value, str) for value in key]
+                for column, value in zip(self._columns, key, strict=True):
+                    column.append(texts.setdefault(value, len(texts)) if isinstance(value, str) else value)
+        self._texts = list(texts)
+
+    def get(self, key: tuple[Any, ...]) -> int | None:
+        count = len(self._columns[0])
+        number = bisect.bisect_left(range(count), key, key=self._key)
+        return number if number < count and self._key(number) == key else None
+
+    def _key(self, number: int) -> tuple[Any, ...]:
+        values = zip(self._columns, self._is_text, strict=True)
+        return tuple(self._texts[column[number]] if is_text else column[number] for column, is_text in values)

@@ -1,0 +1,40 @@
+"""`--to images`: pictures, class masks and depth as image files of the same names."""
+
+from typing import Any
+
+import numpy as np
+
+from gtpipe.perception.codecs.encoders import encode_png
+from gtpipe.perception.exporters.common.base import TrainerFormat
+from gtpipe.perception.exporters.common.class_masks import ClassMasks
+from gtpipe.perception.exporters.common.exporter import Export
+from gtpipe.perception.exporters.common.frame import Frame
+from gtpipe.perception.exporters.common.space import Depths
+from gtpipe.perception.model import kinds
+
+
+class ImageFiles(TrainerFormat, name="images"):
+    takes = "pick", "jpeg", "depth_scale"
+
+    def prepare(self, export: Export) -> None:
+        self.choose_picture()
+        self._masks, self._depths = ClassMasks(self.columns), Depths(self.columns)
+        if not self._depths.columns:
+            self.columns.refuse_stale(kinds.DEPTH, kinds.RANGE)
+        self._scale = self.options.depth_scale or 1.0
+        if classes := self._masks.classes:
+            classes.check_highest()
+            self._dtype = np.uint8 if classes.highest < 255 else np.uint16
+            self.facts |= {"classes": classes.to_json(), "ignore": int(np.iinfo(self._dtype).max)}
+        if self._depths.columns:
+            self.facts["depth_scale"] = self._scale
+
+    def write(self, frame: Frame) -> Any:
+        name = f"{frame.split}/{frame.stem}"
+        self.add_picture(frame, f"images/{name}")
+        if (classes := self._masks.of(frame)) is None:
+            frame.losses["Captures with no mask file, for lack of a mask"] += bool(self._masks.classes)
+        else:
+            # The cast turns -1, for pixels to ignore, into the highest value.
+            frame.files[f"masks/{name}.png"] = encode_png(classes.astype(self._dtype))
+        self._depths.add_png(frame, f"depth/{name}.png", self._scale)

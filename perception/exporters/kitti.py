@@ -1,0 +1,143 @@
+"""`--to kitti`: KITTI's 3D object format."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from gtpipe.errors import ArgumentError
+from gtpipe.perception.exporters.common.base import Captured, File, TrainerFormat, lines, stem_lists
+from gtpipe.perception.exporters.common.boxes import Box, clipped
+from gtpipe.perception.exporters.common.detections import fraction
+from gtpipe.perception.exporters.common.exporter import Export, Unusable
+from gtpipe.perception.exporters.common.frame import UNSEEN, Frame
+from gtpipe.perception.exporters.common.images import PNG
+from gtpipe.perception.exporters.common.numbering import Numbering
+from gtpipe.perception.exporters.common.poses import Pose, Poses
+from gtpipe.perception.exporters.common.space import Depths, camera_matrix
+from gtpipe.perception.labels.geometry import CORNER_SIGNS
+from gtpipe.perception.model import kinds
+from gtpipe.perception.model.element_type import Array
+from gtpipe.perception.model.schema import KEYS
+
+_LIDAR_TO_CAMERA = np.array([[0, -1, 0], [0, 0, -1], [1, 0, 0]], np.float32)
+_MOST_TILT = 2
+_STOOD_UPRIGHT = f"3D boxes stood upright about their centres, from a lean of over {_MOST_TILT} degrees"
+_UNKNOWN_OCCLUSION = (
+    "Objects with occlusion 3, unknown, which KITTI's evaluation ignores (add Unity's occlusion labeler)"
+)
+# The least share in view for occlusion 0, and for 1.
+_CLEAR, _PARTLY_HIDDEN = 0.95, 0.5
+_NEAR = 1e-3
+_DONT_CARE = "DontCare -1 -1 -10 {} -1 -1 -1 -1000 -1000 -1000 -10"
+
+
+class Kitti(TrainerFormat, name="kitti"):
+    takes = "pick", "lidar", "upright"
+
+    def prepare(self, export: Export) -> None:
+        if len(keys := export.schema.of_kind(*kinds.KEYS)) > len(KEYS):
+            raise ArgumentError(f"KITTI numbers whole frames, but '{keys[-1].name}' tells parts apart. Use --to bop.")
+        self.choose_picture()
+        self._poses = Poses(self.columns, 0, with_masks=False)
+        self._depths = Depths(self.columns, as_points=True) if self.options.lidar else None
+        if self._depths and not self._depths.columns:
+            self.columns.refuse_stale(kinds.DEPTH, kinds.RANGE)
+            raise self.columns.lack("depth or range for --lidar")
+        self._rows = Numbering(export.keys(), KEYS)
+        classes = self._poses.classes
+        self._names = dict(zip(classes.by_number, _without_spaces(classes.names), strict=True))
+        self.facts["classes"] = [each | {"id": self._names[each["id"]]} for each in classes.to_json()]
+        if changed := [new for old, new in zip(classes.names, self._names.values(), strict=True) if old != new]:
+            self.notes.append(f"KITTI's classes are single words, so _ stands for a space, as in {changed[0]}.")
+
+    def write(self, frame: Frame) -> Any:
+        stem = f"{self._rows.get(tuple(frame.key.values())):06}"
+        matrix = camera_matrix(frame[self._poses.camera])
+        self.add_picture(frame, f"training/image_2/{stem}", PNG)
+        assert frame.size
+        rows, (poses, unposed, _) = [], self._poses.of(frame)
+        for pose in poses:
+            whole = _projected(pose, matrix)
+            if not pose.is_hidden and (box := pose.box or clipped(whole, frame.size)):
+                rows.append((pose.instance_id, self._row(frame, pose, box, whole)))
+            else:
+                frame.losses[UNSEEN] += 1
+        rows += [(id_, _DONT_CARE.format(_edges(box))) for id_, _, box in unposed if box]
+        frame.losses["Objects written as DontCare, since they have no 3D box"] += len(unposed)
+        frame.instance_ids = [instance_id for instance_id, _ in rows]
+        frame.files[f"training/label_2/{stem}.txt"] = lines(text for _, text in rows)
+        frame.files[f"training/calib/{stem}.txt"] = _calibration(matrix)
+        if self._depths:
+            if (points := self._depths.points(frame)) is None:
+                raise Unusable("it has no depth to make lidar points of")
+            points = points[points[..., 2] > 0] @ _LIDAR_TO_CAMERA
+            frame.files[f"training/velodyne/{stem}.bin"] = np.pad(points, ((0, 0), (0, 1))).astype("<f4").tobytes()
+        return stem
+
+    def _row(self, frame: Frame, pose: Pose, box: Box, whole: Box | None) -> str:
+        assert frame.size
+        inside, clear = fraction(pose.occlusion, "percent_in_frame"), fraction(pose.occlusion, "visibility_in_frame")
+        if inside is None:
+            part = whole and clipped(whole, frame.size)
+            inside = part[2] * part[3] / (whole[2] * whole[3]) if whole and part else 0
+        frame.losses[_UNKNOWN_OCCLUSION] += clear is None
+        occlusion = 3 if clear is None else (clear < _CLEAR) + (clear < _PARTLY_HIDDEN)
+        # A box that lies on its side or its back is as upright as one that stands.
+        up = int(np.abs(pose.axes[1]).argmax())
+        across, forward = ((1, 2), (0, 2), (0, 1))[up]
+        if (tilt := math.degrees(math.acos(min(abs(pose.axes[1, up]), 1)))) > _MOST_TILT:
+            if not self.options.upright:
+                raise ArgumentError(
+                    f"{frame}: the 3D box of object {pose.instance_id} leans {tilt:.0f} degrees from the camera's "
+                    "vertical, and KITTI holds only a turn about that axis. --to bop keeps whole rotations. "
+                    "--upright stands such boxes upright, which moves them off their objects."
+                )
+            frame.losses[_STOOD_UPRIGHT] += 1
+        height, (x, y, z) = pose.size[up], pose.centre
+        yaw = math.atan2(-pose.axes[2, forward], pose.axes[0, forward])
+        alpha = math.remainder(yaw - math.atan2(x, z), math.tau)
+        solid = " ".join(f"{n:.4f}" for n in (height, pose.size[across], pose.size[forward], x, y + height / 2, z, yaw))
+        return f"{self._names[pose.number]} {max(1 - inside, 0):.2f} {occlusion} {alpha:.4f} {_edges(box)} {solid}"
+
+    def conclude(self, captured: Captured) -> Iterable[File]:
+        yield from stem_lists("ImageSets", self.counts, lambda: ((each.split, each.details) for each in captured()))
+
+
+def _edges(box: Box) -> str:
+    return " ".join(f"{edge:.2f}" for edge in (box[0], box[1], box[0] + box[2], box[1] + box[3]))
+
+
+def _projected(pose: Pose, matrix: Array) -> Box | None:
+    """The 2D box of the corners, with hidden parts and those outside the picture."""
+    corners = pose.centre + (CORNER_SIGNS * pose.size / 2) @ pose.axes.T
+    if corners[:, 2].max() <= _NEAR:
+        return None
+    pixels = (corners[:, :2] / np.maximum(corners[:, 2:], _NEAR)) * matrix.diagonal()[:2] + matrix[:2, 2] + 0.5
+    (x, y), (width, height) = pixels.min(axis=0), np.ptp(pixels, axis=0)
+    return x, y, width, height
+
+
+def _calibration(matrix: Array) -> bytes:
+    """Some readers go by the order of the lines."""
+    entries = {f"P{camera}": np.c_[matrix, [0, 0, 0]] for camera in range(4)} | {
+        "R0_rect": np.eye(3),
+        "Tr_velo_to_cam": np.c_[_LIDAR_TO_CAMERA, [0, 0, 0]],
+        "Tr_imu_to_velo": np.eye(3, 4),
+    }
+    return lines(f"{name}: {' '.join(f'{value:.12e}' for value in values.flat)}" for name, values in entries.items())
+
+
+def _without_spaces(names: Iterable[str]) -> list[str]:
+    """Names that are single words stay, and the others become distinct ones."""
+    words = {
+        name: "".join(each if each.isprintable() and each != " " else "_" for each in name) or "_" for name in names
+    }
+    taken = {name for name, word in words.items() if name == word}
+    for name, word in words.items():
+        if name != word:
+            while words[name] in taken:
+                words[name] += "_"
+            taken.add(words[name])
+    return list(words.values())

@@ -1,0 +1,56 @@
+"""`--to npz`: one NumPy archive a capture, which `numpy.load` reads without pickle."""
+
+import io
+import json
+import zipfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from gtpipe.perception.codecs.colors import OPAQUE
+from gtpipe.perception.exporters.common.exporter import Export, Exporter, Piece
+from gtpipe.perception.model import kinds
+from gtpipe.perception.model.schema import KEYS
+from gtpipe.perception.readers.tensors.files import DESCRIPTION, is_json_in_npz, member_of
+from gtpipe.perception.store.manifest import column_to_json
+
+# Higher levels take several times as long, for a few percent.
+_LEVEL = 1
+
+
+class Npz(Exporter, name="npz"):
+    """Tensors and single values are arrays, records are JSON text, and a null is left out."""
+
+    def __init__(self, export: Export) -> None:
+        super().__init__(export)
+        self._export = export
+
+    def export(self, capture: Mapping[str, Any]) -> Piece:
+        content, names = io.BytesIO(), []
+        with zipfile.ZipFile(content, "w") as archive:
+            for name, value in capture.items():
+                column = self.schema[name]
+                if value is None or (name in self._export.unconfirmed and (np.asarray(value) == OPAQUE).all()):
+                    continue
+                is_json = not column.is_tensor and is_json_in_npz(column)
+                array = io.BytesIO()
+                np.save(array, np.asarray(json.dumps(value) if is_json else value), allow_pickle=False)
+                member = zipfile.ZipInfo(f"{member_of(name)}.npy")
+                archive.writestr(member, array.getbuffer(), zipfile.ZIP_DEFLATED, _LEVEL)
+                names.append(name)
+        run, sensor = (self._export.name_of(key, capture[key]) if capture[key] else "" for key in ("run", "sensor"))
+        stem = "-".join(filter(None, [run, f"{capture['sequence']:06}", f"{capture['step']:03}", sensor]))
+        stem += "".join(
+            f"-{capture[key.name]}" for key in self.schema.of_kind(kinds.NUMBER_KEY) if key.name not in KEYS
+        )
+        return Piece({f"{stem}.npz": content.getvalue()}, [name for name in names if name in self._export.unconfirmed])
+
+    def finish(self, records: Callable[[], Iterator[Any]]) -> Iterable[tuple[str, Iterable[bytes]]]:
+        silent = self._export.unconfirmed - {name for confirmed in records() for name in confirmed}
+        self.schema = self.schema.select(name for name in self.schema if name not in silent)
+        description = {
+            "columns": list(map(column_to_json, self.schema.values())),
+            "provenance": self._export.provenance,
+        }
+        yield DESCRIPTION, [json.dumps(description, indent=1).encode()]

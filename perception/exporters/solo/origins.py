@@ -1,0 +1,110 @@
+"""What writing SOLO needs to know besides the rows: which columns it can carry, and where each run came from."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from gtpipe.errors import ArgumentError
+from gtpipe.perception.exporters.common.exporter import Export
+from gtpipe.perception.exporters.common.numbering import Numbering
+from gtpipe.perception.exporters.solo.file_names import twin_sensors
+from gtpipe.perception.io.source_files import Damage
+from gtpipe.perception.model import kinds
+from gtpipe.perception.model.provenance import pipelines, was_processed
+from gtpipe.perception.model.schema import KEYS, Column, Schema
+from gtpipe.perception.readers.solo import record_types
+from gtpipe.perception.readers.solo.columns import ALPHA, CAMERA, EXTRAS, FILES, HIERARCHY, METRICS, RGB
+from gtpipe.perception.readers.solo.custom_images import is_custom_image
+from gtpipe.perception.readers.solo.definitions import TOP_FILES, Definitions
+
+_ONE_OF_A_KIND = {
+    RGB: kinds.RGB,
+    ALPHA: kinds.ALPHA,
+    CAMERA: kinds.CAMERA,
+    FILES: kinds.FILES,
+    HIERARCHY: kinds.HIERARCHY,
+}
+
+
+@dataclass
+class Origin:
+    """One run."""
+
+    definitions: Definitions = field(default_factory=Definitions)
+    is_solo: bool = False
+    renamed: Sequence[str] = ()
+    """Columns that a merge made because this run's labeler clashed with another's."""
+
+
+class Origins:
+    def __init__(self, export: Export) -> None:
+        self.roles = _roles(export.schema)
+        """The column for each of rgb, alpha, camera, files, hierarchy, metrics and extras that there is."""
+        self.labelers = {name: each for name, each in export.schema.items() if _has_record_type(each)}
+        self.custom_images = {
+            name for name, each in export.schema.items() if is_custom_image(each) and EXTRAS in self.roles
+        }
+        """They are written where `extras` has their annotations."""
+        carried = {*self.labelers, *self.roles.values(), *self.custom_images}
+        self.schema = export.schema.select(name for name in export.schema if name in carried)
+        self.twin_sensors = twin_sensors(export.keys())
+        self.runs: Mapping[str, Origin] = _origins(export.provenance)
+        self.was_processed, self.pipelines = was_processed(export.provenance), pipelines(export.provenance)
+
+        sequences = Numbering(export.keys(), KEYS[:2])
+        self.run_names = sequences.runs
+        self.is_renumbered = len(self.run_names) > 1 or export.is_part
+        self._numbers = sequences if self.is_renumbered else None
+        is_whole = not self.pipelines and self._numbers is None and self.roles.keys() >= {EXTRAS, METRICS}
+        self.is_verbatim = is_whole and all(self.runs[run].is_solo for run in self.run_names)
+        """Whether the source's JSON is given back as it was. Otherwise it is made consistent and complete."""
+
+    def sequence_number(self, run: str, sequence: int) -> int | None:
+        """Merged runs and splits are numbered in a row. A sequence without a camera then has no number."""
+        return sequence if self._numbers is None else self._numbers.get((run, sequence))
+
+
+def _roles(schema: Schema) -> dict[str, str]:
+    roles = {name: name for name in (METRICS, EXTRAS) if name in schema and schema[name].kind == kinds.JSON}
+    for role, kind in _ONE_OF_A_KIND.items():
+        if fitting := [column.name for column in schema.of_kind(kind) if _is_as_read(column)]:
+            roles[role] = role if role in fitting else fitting[0]
+    if len(keys := schema.of_kind(*kinds.KEYS)) > len(KEYS):
+        raise ArgumentError(
+            f"SOLO has one image for a camera and step, but '{keys[-1].name}' tells several apart. Use --to npz."
+        )
+    if CAMERA not in roles:
+        raise ArgumentError("SOLO needs each capture's camera, and there is no such column. Name it in 'keep'.")
+    return roles
+
+
+def _has_record_type(column: Column) -> bool:
+    return column.kind in record_types.WRITTEN_AS and _is_as_read(column)
+
+
+def _is_as_read(column: Column) -> bool:
+    usual = Column.of_kind(column.name, column.kind)
+    for name in ("units", "axes"):
+        if getattr(column, name) != getattr(usual, name):
+            raise ArgumentError(
+                f"SOLO cannot say that '{column.name}' has the {name} {getattr(column, name)}: its readers assume "
+                f"{getattr(usual, name)}. Remove the step that changes them, or leave the column out with 'keep'."
+            )
+    form = ("element_type", "dims", "encoding")
+    return column.kind == kinds.FILES or all(getattr(column, name) == getattr(usual, name) for name in form)
+
+
+def _origins(provenance: Sequence[Mapping[str, Any]]) -> Mapping[str, Origin]:
+    origins: dict[str, Origin] = defaultdict(Origin)
+    for record in provenance:
+        if type(files := record.get("files")) is dict:
+            origin = origins[str(record.get("run"))]
+            origin.is_solo = record.get("format") == "solo"
+            for name in files.keys() & TOP_FILES:
+                with contextlib.suppress(Damage):
+                    origin.definitions.take(name, files[name])
+        for run, fit in record.get("merged", {}).items():
+            origins[run].renamed = [*origins[run].renamed, *fit["renamed"].values()]
+    return origins

@@ -1,1 +1,0 @@
-"""Formats that other programs write and read, and what their readers share."""

@@ -1,5 +1,0 @@
-"""The format that Perception wrote before SOLO."""
-
-from gtpipe.perception.formats.legacy.run import LegacyRun, json_folders
-
-__all__ = ["LegacyRun", "json_folders"]

@@ -1,0 +1,94 @@
+"""Requests from a forked process, such as a worker of a DataLoader.
+
+obstore's threads do not survive a fork, and its calls then never return. So a new process makes them instead.
+"""
+
+import contextlib
+import functools
+import os
+import secrets
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from multiprocessing.managers import BaseManager
+from pathlib import Path
+from typing import IO, Any
+
+from gtpipe.perception.io.buckets.requests import Requests
+
+_starting = threading.Lock()
+_is_needed = False
+
+
+class _Relayed(Requests):
+    def get(self, key: str, span: tuple[int, int] | None) -> tuple[Any, int]:
+        content, size = super().get(key, span)
+        return bytes(content), size
+
+    def put(self, key: str, content: bytes | IO[bytes] | Path) -> None:
+        with content.open("rb") if isinstance(content, Path) else contextlib.nullcontext(content) as opened:
+            super().put(key, opened)
+
+
+class _Relay(Requests):
+    def __init__(self, relayed: Requests) -> None:
+        self._relayed = relayed
+
+    def make(self, request: str, *arguments: Any) -> Any:
+        if request != "put" or isinstance(arguments[1], bytes):
+            return self._relayed.make(request, *arguments)
+        # An open file cannot be sent.
+        key, file = arguments
+        with tempfile.NamedTemporaryFile(prefix="gtpipe-") as named:
+            file.seek(0)
+            shutil.copyfileobj(file, named)
+            named.flush()
+            return self._relayed.make(request, key, Path(named.name))
+
+
+class _Manager(BaseManager):
+    pass
+
+
+_Manager.register("Requests", _Relayed, exposed=["make"])
+
+
+def requests_to(scheme: str, bucket: str) -> Requests:
+    """For this process alone."""
+    if not _is_needed:
+        return Requests(scheme, bucket)
+    with _starting:
+        manager, _ = _helper(os.getpid())
+        return _Relay(manager.Requests(scheme, bucket))
+
+
+@functools.cache
+def _helper(process: int) -> tuple[Any, object]:
+    """It ends when its input closes, however this process ends."""
+    start = f"import sys; sys.path[:] = {sys.path!r}; import {__name__} as forked; forked._serve()"
+    helper = subprocess.Popen([sys.executable, "-c", start], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    assert helper.stdin and helper.stdout
+    print(password := secrets.token_hex(), file=helper.stdin, flush=True)
+    manager = _Manager(helper.stdout.readline().strip(), password.encode())
+    manager.connect()
+    return manager, helper
+
+
+def _serve() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    server: Any = _Manager(authkey=input().encode()).get_server()
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    print(server.address, flush=True)
+    sys.stdin.read()
+
+
+def _after_fork() -> None:
+    global _is_needed, _starting
+    _is_needed, _starting = "obstore" in sys.modules, threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,1 @@
+"""Cameras, objects, classes and skeletons. Each formula is here once, in NumPy."""

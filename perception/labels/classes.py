@@ -1,0 +1,111 @@
+"""The class numbers that a trainer gets for a column's labels."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from gtpipe.errors import ArgumentError
+from gtpipe.perception.io.source_files import Damage
+from gtpipe.perception.model import kinds
+from gtpipe.perception.model.schema import Column, LabelTable
+
+MAX_CLASS_NUMBER = 65_534
+"""In a format that lists or paints every number up to the highest."""
+PLACEHOLDER = re.compile(r"unused_\d+")
+"""What `Classes.padded_names` calls a number that no class has."""
+TABLE_KEY = "gtpipeLabels"
+"""In the definitions of a SOLO run that gtpipe wrote."""
+ABSENT = "absent"
+"""In a column's details: the classes that are in its table only because the user listed them."""
+OLDER_TABLE = "older_table"
+"""In a column's details: an older gtpipe made its table, and reading its run today would give another."""
+
+
+def first_id(labels: Mapping[int, str]) -> int:
+    """The id of the first class of a table that keeps its gaps. Unity counts from 1, unless it is set to 0."""
+    return min(1, min(labels, default=1))
+
+
+def own_classes(column: Column) -> set[str]:
+    """The classes that the column's values can have."""
+    return set(column.labels.values()).difference(column.details.get(ABSENT, ()))
+
+
+def with_absent(details: Mapping[str, Any], absent: Iterable[str]) -> dict[str, Any]:
+    """A column's details, with these as its absent classes."""
+    others = {key: value for key, value in details.items() if key != ABSENT}
+    return others | {ABSENT: names} if (names := sorted(absent)) else others
+
+
+class Classes:
+    """A column's classes, numbered from `first` as its `LabelTable` says. Labels of one name are one class.
+
+    With `background`, 0 is no class's number: exact numbers that include it are all one higher.
+    """
+
+    def __init__(self, column: Column, first: int, *, background: bool = False) -> None:
+        self._column = column
+        ids: dict[str, int] = {}
+        for label_id, name in sorted(column.labels.items()):
+            ids.setdefault(name, label_id)
+        if column.label_table is LabelTable.DECLARED:
+            self.numbers = {name: number for number, name in enumerate(ids, first)}
+        else:
+            is_exact = column.label_table is LabelTable.EXACT and not background
+            shift = 0 if is_exact else first - first_id(column.labels)
+            self.numbers = {name: label_id + shift for name, label_id in ids.items()}
+        self.names = list(self.numbers)
+        """In the order of their numbers, which may have gaps."""
+        self.by_number = {number: name for name, number in self.numbers.items()}
+        self.highest = max(self.by_number, default=first - 1)
+
+    def number_of(self, record: Mapping[str, Any], column: Column) -> int | None:
+        """`record` is an object of `column`."""
+        return self.numbers.get(column.labels.get(record["label_id"], record["label"]))
+
+    def check_highest(self) -> None:
+        """For a format that lists or paints every number up to the highest."""
+        if self.highest > MAX_CLASS_NUMBER:
+            raise ArgumentError(
+                f"The class '{self.by_number[self.highest]}' of '{self._column.name}' has the number "
+                f"{self.highest:,}, and this format's limit is {MAX_CLASS_NUMBER:,}. List the classes with --classes."
+            )
+
+    def padded_names(self) -> list[str]:
+        """A name for every number from 0 to the highest, with a placeholder for each gap."""
+        self.check_highest()
+        return [self.by_number.get(number, f"unused_{number}") for number in range(self.highest + 1)]
+
+    def to_json(self) -> list[dict[str, Any]]:
+        return [
+            {"id": self.numbers[name], "name": name, "column": self._column.name, "label_id": label_id}
+            for label_id, name in sorted(self._column.labels.items())
+        ]
+
+
+def stated_table(column: Column) -> dict[str, Any]:
+    """What a SOLO definition needs beside Unity's own fields, so that the classes read back with their numbers."""
+    has_spec = column.kind not in (kinds.SEMANTIC, kinds.KEYPOINTS)
+    if not column.labels or (has_spec and column.label_table is LabelTable.DECLARED and ABSENT not in column.details):
+        return {}
+    table = {"table": column.label_table.value, "labels": [list(pair) for pair in column.labels.items()]}
+    return {TABLE_KEY: with_absent(table, column.details.get(ABSENT, ()))}
+
+
+def read_stated_table(definition: Mapping[str, Any]) -> tuple[LabelTable, dict[int, str]] | None:
+    """The inverse of `stated_table`. Raises Damage."""
+    if TABLE_KEY not in definition:
+        return None
+    try:
+        table, labels = LabelTable(definition[TABLE_KEY]["table"]), dict(definition[TABLE_KEY]["labels"])
+        if all(type(id_) is int and abs(id_) < 2**31 and type(name) is str for id_, name in labels.items()):
+            return table, labels
+    except (KeyError, TypeError, ValueError):
+        pass
+    raise Damage(f"its '{TABLE_KEY}' is not a table of ids and names")
+
+
+def read_stated_absent(definition: Mapping[str, Any]) -> list[str]:
+    """The absent classes of a definition that `read_stated_table` accepts."""
+    names = definition.get(TABLE_KEY, {}).get(ABSENT)
+    return [name for name in names if type(name) is str] if type(names) is list else []

@@ -1,0 +1,70 @@
+"""3D boxes and the camera. Every function takes single values, or arrays of them along leading axes."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from gtpipe.perception.labels.camera import ORTHOGRAPHIC
+from gtpipe.perception.model.element_type import Array
+
+CORNER_SIGNS = np.array(list(itertools.product((-1, 1), repeat=3)))
+"""The order of a box's corners: along its own x, y and z, with z changing fastest."""
+
+TO_OPENCV = {"unity": (1, -1, 1), "opencv": (1, 1, 1), "opengl": (1, -1, -1)}
+"""For each convention, the signs that make x right, y down and z forward."""
+
+
+def to_opencv(axes: str | None) -> Array:
+    """The signs for a column's `axes`, such as "unity_camera"."""
+    return np.array(TO_OPENCV[(axes or "unity").partition("_")[0]], float)
+
+
+def rotation_matrix(quaternion: npt.ArrayLike) -> Array:
+    """From x, y, z, w, which need not have unit length."""
+    unit = np.asarray(quaternion, float)
+    with np.errstate(invalid="ignore"):
+        x, y, z, w = np.moveaxis(unit / np.linalg.norm(unit, axis=-1, keepdims=True), -1, 0)
+    rows = [
+        [1 - 2 * (y * y + z * z), 2 * (x * y - z * w), 2 * (x * z + y * w)],
+        [2 * (x * y + z * w), 1 - 2 * (x * x + z * z), 2 * (y * z - x * w)],
+        [2 * (x * z - y * w), 2 * (y * z + x * w), 1 - 2 * (x * x + y * y)],
+    ]
+    return np.moveaxis(np.array(rows), (0, 1), (-2, -1))
+
+
+def box_corners(translation: npt.ArrayLike, size: npt.ArrayLike, rotation: npt.ArrayLike) -> Array:
+    """(..., 8, 3), in the frame that the box is given in."""
+    offsets = CORNER_SIGNS * np.asarray(size, float)[..., None, :] / 2
+    corners: Array = np.asarray(translation, float)[..., None, :] + offsets @ rotation_matrix(rotation).mT
+    return corners
+
+
+def project(points: Array, camera: Mapping[str, Any], axes: str | None) -> tuple[Array, Array, Array]:
+    """Pixel coordinates u and v of camera-frame points, and whether each is in front of the camera."""
+    x, y, z = np.moveaxis(points * to_opencv(axes), -1, 0)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        divisor = np.where(np.asarray(camera["projection"]) == ORTHOGRAPHIC, 1, z)
+        return camera["cx"] + camera["fx"] * x / divisor, camera["cy"] + camera["fy"] * y / divisor, z > 0
+
+
+def decoded_normals(values: Array, encoding: str | None) -> Array:
+    """Unit vectors, and zeros where there is no surface."""
+    values = np.nan_to_num(values.astype(np.float32), posinf=0, neginf=0)
+    if encoding:
+        values = np.where(values.any(axis=-1, keepdims=True), (values * 2 - 1) * np.array([1, 1, -1], np.float32), 0)
+    lengths = np.linalg.norm(values, axis=-1, keepdims=True)
+    return np.asarray(values / np.where(lengths > 0, lengths, 1))
+
+
+def quaternion_product(left: Sequence[float], right: Sequence[float]) -> list[float]:
+    """The rotation `right`, then `left`, for one pair. With an identity, the other comes back exactly."""
+    (x, y, z, w), (rx, ry, rz, rw) = left, right
+    return [
+        w * rx + x * rw + y * rz - z * ry,
+        w * ry - x * rz + y * rw + z * rx,
+        w * rz + x * ry - y * rx + z * rw,
+        w * rw - x * rx - y * ry - z * rz,
+    ]

@@ -1,0 +1,118 @@
+"""What a column can mean. Each kind is declared here once."""
+
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from gtpipe.perception.model.element_type import ElementType
+
+HEIGHT, WIDTH, CHANNEL = "height", "width", "channel"
+CHANNELS_FIRST = CHANNEL, HEIGHT, WIDTH
+
+
+@dataclass(frozen=True, repr=False)
+class Kind:
+    """A meaning, and what a column that has it looks like as a reader delivers it.
+
+    A kind with an `arrow_type` lives in the captures table. The others are tensors.
+    """
+
+    name: str
+    arrow_type: pa.DataType | None = None
+    element_type: ElementType | None = None
+    channels: int | None = None
+    units: str | None = None
+    axes: str | None = None
+    encoding: str | None = None
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+
+_VECTOR = pa.list_(pa.float64())
+_LABEL = {"label_id": pa.int32(), "label": pa.string()}
+_UNITY_CAMERA = "unity_camera"  # left-handed: x right, y up, z forward
+
+
+def _floats(*names: str) -> dict[str, pa.DataType]:
+    return dict.fromkeys(names, pa.float64())
+
+
+def _objects(**fields: pa.DataType) -> pa.DataType:
+    return pa.list_(pa.struct({"instance_id": pa.int32(), **fields}))
+
+
+TEXT_KEY = Kind("text_key", pa.string())
+NUMBER_KEY = Kind("number_key", pa.int64())
+JSON = Kind("json", pa.string())
+
+# Users' own single values.
+TEXT = Kind("text", pa.string())
+INTEGER = Kind("integer", pa.int64())
+NUMBER = Kind("number", pa.float64())
+FLAG = Kind("flag", pa.bool_())
+
+RGB = Kind("rgb", element_type=ElementType.BYTE, channels=3, encoding="srgb")
+ALPHA = Kind("alpha", element_type=ElementType.BYTE)
+INSTANCE = Kind("instance", element_type=ElementType.INT)
+SEMANTIC = Kind("semantic", element_type=ElementType.INT)
+DEPTH = Kind("depth", element_type=ElementType.FLOAT, units="m")
+RANGE = Kind("range", element_type=ElementType.FLOAT, units="m")
+NORMAL = Kind(
+    "normal",
+    element_type=ElementType.FLOAT,
+    channels=3,
+    axes=_UNITY_CAMERA,
+    encoding="(x+1)/2,(y+1)/2,(1-z)/2",
+)
+POSITION = Kind("position", element_type=ElementType.FLOAT, channels=3, units="m", axes=_UNITY_CAMERA)
+
+# What steps make: pixels that may be blended, pixels that may not, and values with no place in the frame.
+IMAGE = Kind("image")
+MAP = Kind("map")
+TENSOR = Kind("tensor")
+# The bytes of a ZIP archive: the files that a capture's custom annotations name.
+FILES = Kind("files")
+
+BOXES2D = Kind("boxes2d", _objects(**_LABEL, **_floats("x", "y", "width", "height")), units="px")
+BOXES3D = Kind(
+    "boxes3d",
+    _objects(**_LABEL, translation=_VECTOR, size=_VECTOR, rotation=_VECTOR),
+    units="m",
+    axes=_UNITY_CAMERA,
+)
+_POINT = pa.struct({"index": pa.int32(), **_floats("x", "y"), "state": pa.int32(), "position": _VECTOR})
+KEYPOINTS = Kind(
+    "keypoints", _objects(**_LABEL, pose=pa.string(), points=pa.list_(_POINT)), units="px", axes=_UNITY_CAMERA
+)
+PROJECTED_BOXES = Kind(
+    "projected_boxes", _objects(**_LABEL, **_floats("x", "y", "width", "height"), u=_VECTOR, v=_VECTOR), units="px"
+)
+INSTANCES = Kind("instances", _objects(**_LABEL, color=pa.list_(pa.uint8()), visible_pixels=pa.int64()))
+OCCLUSION = Kind("occlusion", _objects(**_floats("percent_visible", "percent_in_frame", "visibility_in_frame")))
+HIERARCHY = Kind("hierarchy", _objects(children=pa.list_(pa.int32())))
+CAMERA = Kind(
+    "camera",
+    pa.struct(
+        {
+            "width": pa.int32(),
+            "height": pa.int32(),
+            **_floats("fx", "fy", "cx", "cy"),
+            "position": _VECTOR,
+            "rotation": _VECTOR,
+            "projection": pa.string(),
+        }
+    ),
+    axes="unity_world",
+)
+
+KEYS = TEXT_KEY, NUMBER_KEY
+SCALARS = TEXT, INTEGER, NUMBER, FLAG
+IDS = INSTANCE, SEMANTIC
+PICTURES = RGB, ALPHA, IMAGE
+"""Pixels that may be blended."""
+OBJECT_LISTS = BOXES2D, BOXES3D, KEYPOINTS, INSTANCES, OCCLUSION, PROJECTED_BOXES
+KINDS = {kind.name: kind for kind in globals().values() if isinstance(kind, Kind)}

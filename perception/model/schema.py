@@ -1,0 +1,121 @@
+"""Columns and schemas: what a source holds, known before any pixel is read."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+
+from gtpipe._enums import NamedEnum
+from gtpipe.errors import UnknownColumnError, suggest
+from gtpipe.perception.model import kinds
+from gtpipe.perception.model.element_type import ElementType
+from gtpipe.perception.model.kinds import Kind
+
+
+class LabelTable(NamedEnum):
+    """Where a column's labels come from, which decides the class numbers that a trainer gets."""
+
+    DECLARED = "declared"
+    """The source lists every class. They are numbered in the order of their ids, without gaps."""
+    SEEN = "seen"
+    """Only the classes that some row shows are known. Gaps between the ids are kept for the others."""
+    PINNED = "pinned"
+    """The user gave the classes. The ids count from 1, and gaps are kept."""
+    EXACT = "exact"
+    """The user gave the numbers. A class's id is its number in every format."""
+
+
+@dataclass(frozen=True)
+class Column:
+    """One column's name and meaning."""
+
+    name: str
+    kind: Kind
+    element_type: ElementType | None = None
+    """None unless the column holds tensors."""
+    shape: tuple[int | None, ...] = ()
+    """One capture's tensor, with None for a length that varies by row."""
+    dims: tuple[str, ...] = ()
+    """"height", "width" or "channel" for each axis of a tensor that lies over the frame; else empty."""
+    units: str | None = None
+    axes: str | None = None
+    encoding: str | None = None
+    labels: Mapping[int, str] = field(default_factory=dict)
+    objects: str | None = None
+    """For an instance mask, the column that lists its objects."""
+    details: Mapping[str, Any] = field(default_factory=dict)
+    """JSON values from the source, such as a keypoint template or a palette."""
+    label_table: LabelTable = LabelTable.DECLARED
+    camera: str | None = None
+    """The camera column that it belongs to, where a row has several."""
+    mask: str | None = None
+    """For objects, the instance mask that paints them, where a row has several."""
+    tight: bool = False
+    """For 2D boxes: known not to exceed their objects' own pixels, but for what a resize has lost of those."""
+    derived_from: str | None = None
+    """The column that a step computed it from."""
+    superseded_by: str | None = None
+    """A column that describes the same thing and was changed later, so that this one is out of date."""
+
+    @classmethod
+    def of_kind(
+        cls, name: str, kind: Kind, height: int | None = None, width: int | None = None, **fields: Any
+    ) -> "Column":
+        """A column as a reader delivers `kind`, for frames of that size."""
+        fields = {"units": kind.units, "axes": kind.axes, "encoding": kind.encoding, **fields}
+        if kind.element_type is None:
+            return cls(name, kind, **fields)
+        sizes = {kinds.HEIGHT: height, kinds.WIDTH: width}
+        if kind.channels:
+            sizes[kinds.CHANNEL] = kind.channels
+        return cls(name, kind, kind.element_type, tuple(sizes.values()), tuple(sizes), **fields)
+
+    @property
+    def is_tensor(self) -> bool:
+        return self.element_type is not None
+
+
+KEY_COLUMNS = (
+    Column("run", kinds.TEXT_KEY),
+    Column("sequence", kinds.NUMBER_KEY),
+    Column("step", kinds.NUMBER_KEY),
+    Column("sensor", kinds.TEXT_KEY),
+)
+KEYS = tuple(column.name for column in KEY_COLUMNS)
+
+
+class Schema(Mapping[str, Column]):
+    """Columns by name, in order. The four key columns always come first."""
+
+    def __init__(self, columns: Iterable[Column]) -> None:
+        self._columns = {column.name: column for column in (*KEY_COLUMNS, *columns)}
+
+    def __getitem__(self, name: str) -> Column:
+        if name not in self._columns:
+            raise UnknownColumnError(f"There is no column '{name}'. {suggest(str(name), self._columns)}")
+        return self._columns[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._columns
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._columns)
+
+    def __len__(self) -> int:
+        return len(self._columns)
+
+    def __repr__(self) -> str:
+        return f"Schema({', '.join(self._columns)})"
+
+    def select(self, names: Iterable[str]) -> "Schema":
+        """The keys and the named columns."""
+        return Schema(self[name] for name in names)
+
+    def of_kind(self, *wanted: Kind) -> list[Column]:
+        """The columns of any of these kinds."""
+        return [column for column in self.values() if column.kind in wanted]
+
+    def records_schema(self) -> pa.Schema:
+        """The Arrow schema of the columns that are not tensors."""
+        return pa.schema({column.name: column.kind.arrow_type for column in self.values() if not column.is_tensor})

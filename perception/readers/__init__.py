@@ -1,0 +1,1 @@
+"""The formats that gtpipe reads, each as a source of captures."""

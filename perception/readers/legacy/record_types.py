@@ -1,0 +1,179 @@
+"""The legacy spelling of each built-in annotation and metric, and how to tell them apart."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from gtpipe.perception.io.json_fields import (
+    COLOR,
+    INTEGER,
+    NATURAL,
+    NUMBER,
+    QUATERNION,
+    TEXT,
+    VECTOR3,
+    JsonObject,
+    Objects,
+    ValueType,
+    or_null,
+)
+from gtpipe.perception.readers.solo import record_types as solo
+
+
+def named(parts: str, vector: ValueType) -> ValueType:
+    """A vector that early builds wrote as a list, and later ones as an object."""
+
+    def convert(values: list[Any]) -> list[Any]:
+        return vector.convert([[each.get(part) for part in parts] if type(each) is dict else each for each in values])
+
+    return ValueType(f"{vector.expected}, or an object with {', '.join(parts)}", convert)
+
+
+XYZ, XYZW, RGBA = named("xyz", VECTOR3), named("xyzw", QUATERNION), named("rgba", COLOR)
+# Ids are GUIDs or names, but numbers in datasets that people made themselves.
+ID = ValueType("text", lambda values: TEXT.convert([str(each) if type(each) is int else each for each in values]))
+
+
+@dataclass(frozen=True)
+class Key:
+    """A key of a SOLO object, and the legacy key that fills it: or several, one for each element of a vector."""
+
+    solo: str
+    legacy: tuple[str, ...]
+    holds: "ValueType | tuple[Key, ...]"
+    is_optional: bool = False
+
+    def values(self, objects: Objects) -> list[Any]:
+        if not isinstance(self.holds, ValueType):
+            return [translated(node.objects(self.legacy[0]), self.holds) for node in objects.nodes()]
+        read = objects.optional if self.is_optional else objects.required
+        parts = [read(key, self.holds) for key in self.legacy]
+        if len(parts) == 1:
+            return parts[0]
+        return [None if None in vector else list(vector) for vector in zip(*parts, strict=True)]
+
+
+def translated(objects: Objects, keys: tuple[Key, ...]) -> list[JsonObject]:
+    """The objects in SOLO's spelling. Other keys stay as they are."""
+    known = {name for key in keys for name in key.legacy}
+    results = [{name: value for name, value in item.items() if name not in known} for item in objects.items]
+    for key in keys:
+        for result, value in zip(results, key.values(objects), strict=True):
+            if value is not None or not key.is_optional:
+                result[key.solo] = value
+    return results
+
+
+@dataclass(frozen=True, eq=False)
+class LegacyType:
+    solo: solo.RecordType
+    name: str
+    """Its definition's, in lower case."""
+    default_id: str
+    """Its definition's up to 0.9, by which a run without definitions is still read."""
+    keys: tuple[Key, ...] = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _declared, (self.name,)
+
+    def fits(self, values: Any) -> bool:
+        """Whether a record's `values` have the fields of this type."""
+        required = {name for key in self.keys if not key.is_optional for name in key.legacy}
+        first = values[0] if type(values) is list and values else None
+        # A colour alone is too little to go by.
+        required |= {"instance_id"} if required == {"color"} else set()
+        return bool(required) and type(first) is dict and first.keys() >= required
+
+
+_INSTANCE_ID = Key("instanceId", ("instance_id",), NATURAL, is_optional=True)
+_LABEL_ID = Key("labelId", ("label_id",), INTEGER)
+_LABEL_NAME = Key("labelName", ("label_name",), or_null(TEXT))
+_LABELLED = _INSTANCE_ID, _LABEL_ID, _LABEL_NAME
+_POINT = (
+    Key("index", ("index",), INTEGER),
+    Key("location", ("x", "y"), NUMBER),
+    Key("state", ("state",), INTEGER),
+    Key("cameraCartesianLocation", ("camera_x", "camera_y", "camera_z"), NUMBER, is_optional=True),
+)
+
+BOXES2D = LegacyType(
+    solo.BOXES2D,
+    "bounding box",
+    "f9f22e05-443f-4602-a422-ebe4ea9b55cb",
+    (*_LABELLED, Key("origin", ("x", "y"), NUMBER), Key("dimension", ("width", "height"), NUMBER)),
+)
+BOXES3D = LegacyType(
+    solo.BOXES3D,
+    "bounding box 3d",
+    "0bfbe00d-00fa-4555-88d1-471b58449f5c",
+    (
+        *_LABELLED,
+        *(Key(name, (name,), XYZ) for name in ("translation", "size")),
+        Key("rotation", ("rotation",), XYZW),
+        *(Key(name, (name,), XYZ, is_optional=True) for name in ("velocity", "acceleration")),
+    ),
+)
+KEYPOINTS = LegacyType(
+    solo.KEYPOINTS,
+    "keypoints",
+    "8b3ef246-daa7-4dd5-a0e8-a943f6e7f8c2",
+    (_INSTANCE_ID, _LABEL_ID, Key("keypoints", ("keypoints",), _POINT)),
+)
+INSTANCE_MASK = LegacyType(
+    solo.INSTANCE_MASK,
+    "instance segmentation",
+    "1ccebeb4-5886-41ff-8fe0-f911fa8cbcdf",
+    (
+        _INSTANCE_ID,
+        Key("labelId", ("label_id",), INTEGER, is_optional=True),
+        Key("labelName", ("label_name",), TEXT, is_optional=True),
+        Key("color", ("color",), RGBA),
+    ),
+)
+SEMANTIC_MASK = LegacyType(solo.SEMANTIC_MASK, "semantic segmentation", "12f94d8d-5425-4deb-9b21-5e53ad957d66")
+OBJECT_COUNT = LegacyType(
+    solo.OBJECT_COUNT,
+    "object count",
+    "51da3c27-369d-4929-aea6-d01614635ce2",
+    (_LABEL_ID, _LABEL_NAME, Key("count", ("count",), NATURAL)),
+)
+OBJECT_INFO = LegacyType(
+    solo.OBJECT_INFO,
+    "rendered object info",
+    "5ba92024-b3b7-41a7-9d3f-c03a6a8ddd01",
+    (
+        _INSTANCE_ID,
+        _LABEL_ID,
+        Key("color", ("instance_color",), RGBA, is_optional=True),
+        Key("visiblePixels", ("visible_pixels",), NATURAL),
+    ),
+)
+OCCLUSION = LegacyType(
+    solo.OCCLUSION,
+    "occlusion",
+    "Occlusion",
+    tuple(
+        Key(field.key, (field.key,), NATURAL if field is solo.INSTANCE_ID else NUMBER)
+        for field in solo.OCCLUSION.fields
+    ),
+)
+
+ANNOTATIONS = BOXES2D, BOXES3D, KEYPOINTS, INSTANCE_MASK, SEMANTIC_MASK
+METRICS = OBJECT_COUNT, OBJECT_INFO, OCCLUSION
+
+
+def _declared(name: str) -> LegacyType | None:
+    return named_type((*ANNOTATIONS, *METRICS), name)
+
+
+def named_type(choices: tuple[LegacyType, ...], definition_id: str, name: Any = None) -> LegacyType | None:
+    names = {definition_id.casefold(), str(name).casefold()}
+    return next((each for each in choices if names & {each.name, each.default_id.casefold()}), None)
+
+
+def shown_type(choices: tuple[LegacyType, ...], record: JsonObject) -> LegacyType | None:
+    """The type whose fields a record has."""
+    filename, values = record.get("filename"), record.get("values")
+    # A semantic mask has no fields of its own, but Unity always puts it in a folder of this name.
+    if not values and type(filename) is str and filename.casefold().startswith("semanticsegmentation"):
+        return SEMANTIC_MASK if SEMANTIC_MASK in choices else None
+    return next((each for each in choices if each.fits(values) and (filename or not each.solo.image)), None)

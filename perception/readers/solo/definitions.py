@@ -1,0 +1,101 @@
+"""The four files at the top of a run, which Unity writes only when the run ends cleanly."""
+
+from typing import Any
+
+from gtpipe.perception.io.json_fields import INTEGER, TEXT, JsonObject, Node
+from gtpipe.perception.io.locations import Location, is_file
+from gtpipe.perception.io.source_files import check_depth, printable, read_json
+from gtpipe.perception.labels.classes import read_stated_absent, read_stated_table
+from gtpipe.perception.model.schema import LabelTable
+from gtpipe.perception.readers.solo import record_types
+
+METADATA = "metadata.json"
+SENSORS, ANNOTATIONS, METRICS = (f"{what}_definitions.json" for what in ("sensor", "annotation", "metric"))
+TOP_FILES = (METADATA, SENSORS, ANNOTATIONS, METRICS)
+
+_BOILERPLATE = ("@type", "description")
+
+
+def find_top_file(root: Location, name: str) -> Location | None:
+    # Unity's cloud service keeps them in a folder of their own.
+    return next((path for path in (root / name, root / "metadata" / name) if is_file(path)), None)
+
+
+_OBJECT_INFO = record_types.NAMESPACE + record_types.OBJECT_INFO.name
+
+
+def list_key(file_name: str) -> str:
+    """Where a definitions file has its entries."""
+    return file_name.replace("_definitions.json", "Definitions")
+
+
+class Definitions:
+    """What the top files say. Records are joined to their definitions by id: early builds' types differ."""
+
+    def __init__(self) -> None:
+        self.files: dict[str, JsonObject] = {}
+        self.labels: dict[str, list[tuple[int, str]]] = {}
+        self.stated_tables: dict[str, tuple[LabelTable, dict[int, str]]] = {}
+        """Those of a run that gtpipe wrote, where Unity's fields cannot say how the classes are numbered."""
+        self.absent_classes: dict[str, set[str]] = {}
+        """The classes of each stated table that only a user's list of classes put there."""
+        self.class_names: dict[str, set[str]] = {}
+        """Those of each semantic mask whose definition has a palette, as in the legacy format."""
+        self.templates: dict[str, JsonObject] = {}
+        self._boilerplate: dict[str, dict[str, JsonObject]] = {}
+
+    def load(self, path: Location) -> None:
+        self.take(path.name, read_json(path))
+
+    def take(self, name: str, content: Any) -> None:
+        """Take in one top file; or raise Damage, and take in none of it."""
+        top = Node(content)
+        check_depth(top.fields)
+        if name != METADATA:
+            by_id = {entry.required("id", TEXT): entry for entry in top.objects(list_key(name)).nodes()}
+            stated = {id_: table for id_, entry in by_id.items() if (table := read_stated_table(entry.fields))}
+            if name == ANNOTATIONS:
+                self.labels, self.templates = self.labels | _label_tables(by_id), _templates(by_id)
+                self.class_names = {id_: names for id_, entry in by_id.items() if (names := _palette_names(entry))}
+            elif name == METRICS:
+                infos = {id_: each for id_, each in by_id.items() if each.fields.get("@type") == _OBJECT_INFO}
+                self.labels = _label_tables(infos) | self.labels
+            self.stated_tables |= stated
+            self.absent_classes |= {id_: set(read_stated_absent(by_id[id_].fields)) for id_ in stated}
+            self._boilerplate[name] = {
+                id_: {key: entry.fields[key] for key in _BOILERPLATE if key in entry.fields}
+                for id_, entry in by_id.items()
+            }
+        self.files[name] = top.fields
+
+    def boilerplate(self, file: str, record_id: Any) -> JsonObject:
+        """The fields that a record repeats from its definition in `file`."""
+        return self._boilerplate.get(file, {}).get(record_id, {}) if type(record_id) is str else {}
+
+
+def _label_tables(entries: dict[str, Node]) -> dict[str, list[tuple[int, str]]]:
+    tables = {}
+    for id_, entry in entries.items():
+        # A custom annotation's `spec` may be anything.
+        if entry.fields.get("@type") in record_types.DEFINED_WITH_LABELS or _has_label_spec(entry):
+            spec = entry.objects("spec")
+            ids, names = spec.required("label_id", INTEGER), spec.required("label_name", TEXT)
+            tables[id_] = list(zip(ids, names, strict=True))
+    return tables
+
+
+def _has_label_spec(entry: Node) -> bool:
+    spec = entry.fields.get("spec")
+    return type(spec) is list and all(
+        type(label) is dict and type(label.get("label_id")) is int and "label_name" in label for label in spec
+    )
+
+
+def _palette_names(entry: Node) -> set[str]:
+    spec = entry.fields.get("spec")
+    colored = [each for each in spec if type(each) is dict and "pixel_value" in each] if type(spec) is list else []
+    return {name for each in colored if type(name := each.get("label_name")) is str and name == printable(name)}
+
+
+def _templates(entries: dict[str, Node]) -> dict[str, JsonObject]:
+    return {id_: template for id_, entry in entries.items() if type(template := entry.fields.get("template")) is dict}

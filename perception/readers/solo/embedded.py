@@ -1,0 +1,132 @@
+"""Tensors that SOLO wrote as `"key": ["<base64>"]`, without their type and shape. The user supplies those."""
+
+import base64
+import json
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gtpipe.errors import ArgumentError, ArgumentTypeError, DataError
+from gtpipe.perception.io.limits import MAX_RANK, MAX_TENSOR_BYTES
+from gtpipe.perception.model import kinds
+from gtpipe.perception.model.captures import ArrayCell, Captures, Key, Source, SourceView
+from gtpipe.perception.model.element_type import ElementType
+from gtpipe.perception.model.schema import Column, Schema
+from gtpipe.perception.readers.solo.columns import EXTRAS, METRICS
+
+_DECLARATION = re.compile(
+    r"(?P<key>.+)=\s*(?P<type>\w+)\s*:\s*(?P<shape>(?:N|\d{1,10})(?:\s*[x\u00d7,]\s*\d{1,10})*)?\s*", re.I
+)
+_ROWS_AT_ONCE = 64
+
+
+class Declaration(NamedTuple):
+    text: str
+    column: Column
+
+
+def parse_declarations(texts: Sequence[str] | Mapping[str, str]) -> list[Declaration]:
+    if isinstance(texts, Mapping):
+        texts = [f"{key}={value}" for key, value in texts.items()]
+    if not isinstance(texts, Sequence):
+        raise ArgumentTypeError(f"'tensors' must be a list such as ['pose=Float:4x4'], not {texts!r:.80}.")
+    return list(map(_parse, [texts] if isinstance(texts, str) else texts))
+
+
+def _parse(text: str) -> Declaration:
+    if not (match := _DECLARATION.fullmatch(str(text))):
+        raise ArgumentError(f"{text!r:.80} does not declare a tensor. Write KEY=TYPE:SHAPE, as in pose=Float:4x4.")
+    shape = tuple(int(length) if length.isdigit() else None for length in re.findall(r"\d+|[nN]", match["shape"] or ""))
+    element_type = ElementType(match["type"])
+    size = math.prod(1 if length is None else length for length in shape) * element_type.dtype.itemsize
+    if len(shape) > MAX_RANK or not 0 < size <= MAX_TENSOR_BYTES:
+        raise ArgumentError(f"{text!r:.80}: a tensor has at most {MAX_RANK} axes, and from 1 byte to 2 GiB.")
+    return Declaration(text, Column(match["key"].strip(), kinds.TENSOR, element_type, shape))
+
+
+def with_tensors(source: Source, declared: Sequence[Declaration]) -> Source:
+    return _WithTensors(source, declared) if declared else source
+
+
+class _WithTensors(SourceView):
+    def __init__(self, inner: Source, declared: Sequence[Declaration]) -> None:
+        self._columns = {each.column.name: each.column for each in declared}
+        self._holders = [
+            name for name in (EXTRAS, METRICS) if name in inner.schema and inner.schema[name].kind == kinds.JSON
+        ]
+        schema = Schema([*inner.schema.values(), *self._columns.values()])
+        super().__init__(inner, schema, {"tensors": [each.text for each in declared]})
+        for name in self._columns:
+            if name in inner.schema:
+                raise ArgumentError(f"There already is a column '{name}'. Put its record's id first, as in ID.{name}.")
+            if not any(self._occurrences(name)):
+                raise ArgumentError(f'No capture has a tensor under the key "{name}". Check its spelling in a frame.')
+
+    def read(self, rows: Sequence[int], columns: Sequence[str]) -> Captures:
+        schema = self.schema.select(columns)
+        own = [self._columns[name] for name in schema if name in self._columns]
+        inner = [name for name in schema if name not in self._columns]
+        captures = self._inner.read(rows, list(dict.fromkeys([*inner, *(self._holders if own else ())])))
+        tensors = dict(captures.tensors)
+        for column in own:
+            found = self._found(captures, column.name)
+            tensors[column.name] = [_cell(texts, column, captures.key(row)) for row, texts in enumerate(found)]
+        return Captures(captures.records.select(schema.records_schema().names), tensors)
+
+    def _occurrences(self, name: str) -> Iterator[list[str]]:
+        for start in range(0, len(self), _ROWS_AT_ONCE):
+            rows = range(len(self))[start : start + _ROWS_AT_ONCE]
+            yield from self._found(self._inner.read(rows, self._holders), name)
+
+    def _found(self, captures: Captures, name: str) -> list[list[str]]:
+        found: list[list[str]] = [[] for _ in range(len(captures))]
+        for holder in self._holders:
+            for texts, text in zip(found, captures.records[holder].to_pylist(), strict=True):
+                texts += _under(json.loads(text or "null"), name, None)
+        return found
+
+
+def _under(value: Any, name: str, record_id: Any) -> Iterator[str]:
+    """The base64 texts under the key `name`, or `<id of the record>.<key>`, in the order of the file."""
+    if type(value) is list:
+        for item in value:
+            yield from _under(item, name, record_id)
+    elif type(value) is dict:
+        record_id = value.get("id", record_id)
+        for key, item in value.items():
+            if type(item) is list and len(item) == 1 and type(item[0]) is str:
+                if name in (key, f"{record_id}.{key}"):
+                    yield item[0]
+            elif key != "@frames":
+                yield from _under(item, name, record_id)
+
+
+def _cell(texts: list[str], column: Column, capture: Key) -> ArrayCell | None:
+    if not texts:
+        return None
+    assert column.element_type is not None
+    dtype, varies = column.element_type.dtype, None in column.shape
+    lengths = [length for length in column.shape if length is not None]
+    declared = f"{column.element_type}:{'x'.join(map(str, lengths))}"
+    place = f"The tensor '{column.name}' in sequence {capture.sequence}, step {capture.step}"
+    if len(texts) > 1 and not varies:
+        raise DataError(
+            f"{place} occurs {len(texts)} times. Stack them with N as the first length, as in "
+            f"{column.name}={declared.replace(':', ':Nx')}, or pick one record, as in ID.{column.name}."
+        )
+    try:
+        parts = [base64.b64decode(text, validate=True) for text in texts]
+    except ValueError:
+        raise DataError(f"{place} is not base64. Check that the key names a tensor.") from None
+    size = math.prod(lengths) * dtype.itemsize
+    for part in parts:
+        if len(part) % size if varies else len(part) != size:
+            raise DataError(
+                f"{place} has {len(part):,} bytes, but {declared} takes {size:,}. Correct the type or shape."
+            )
+    values = np.frombuffer(b"".join(parts), np.uint8)
+    values = values != 0 if dtype == np.bool_ else values.view(dtype)
+    return ArrayCell(values.reshape([-1] * varies + lengths))

@@ -1,0 +1,144 @@
+"""`.npy` and `.npz` files. A header's claims are held against the file's size, and nothing is ever unpickled."""
+
+import contextlib
+import math
+import shutil
+import tempfile
+import threading
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Iterator
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+from numpy.lib import format as npy
+
+from gtpipe.errors import DataError
+from gtpipe.perception.io.buckets.path import BucketPath
+from gtpipe.perception.io.cache import ByteCache
+from gtpipe.perception.io.limits import MAX_JSON_BYTES
+from gtpipe.perception.io.locations import Location, size_of
+from gtpipe.perception.io.source_files import Damage, is_system_failure, printable, reading
+from gtpipe.perception.model.element_type import Array
+from gtpipe.perception.readers.tensors.rows import LazyTensor, check_row_count, checked_type
+
+# The most that deflate can do.
+_MAX_RATIO = 1032
+_MOST_EMPTY = 100_000
+_DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    ValueError,
+    TypeError,
+    EOFError,
+    RuntimeError,
+    SyntaxError,
+    tokenize.TokenError,
+)
+_unpacking = threading.Lock()
+
+
+class _Mapped(NamedTuple):
+    values: Array
+    nbytes: int = 0
+
+
+class StoredArray(NamedTuple):
+    """An array in a file, known by its header."""
+
+    path: Location
+    member: str | None
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    is_fortran: bool
+    offset: int
+
+    def as_value(self) -> Any:
+        """The whole array as one row's value."""
+        return self._texts() if self.dtype.kind in "US" else LazyTensor(self.dtype, self.shape, self.load)
+
+    def as_rows(self) -> list[Any]:
+        """A value for each index of the first axis."""
+        check_row_count(self.shape[0])
+        if self.dtype.kind in "US":
+            texts: list[Any] = self._texts()
+            return texts
+        checked_type(self.dtype, self.shape[1:])
+        cache = ByteCache(1)
+        return [LazyTensor(self.dtype, self.shape[1:], self._row, cache, row) for row in range(self.shape[0])]
+
+    def load(self) -> Array:
+        with self._opened() as file:
+            return npy.read_array(file, allow_pickle=False)
+
+    def _texts(self) -> Any:
+        if math.prod(self.shape) * self.dtype.itemsize > MAX_JSON_BYTES:
+            raise Damage(f"its text is past the limit of {MAX_JSON_BYTES:,} bytes")
+        with _parsing():
+            return (np.char.decode(self.load()) if self.dtype.kind == "S" else self.load()).tolist()
+
+    def _row(self, cache: ByteCache, row: int) -> Array:
+        with _unpacking:
+            mapped = cache.get(None, self._map)
+        return np.array(mapped.values[row])
+
+    def _map(self) -> _Mapped:
+        """A bucket's file or a member of an archive goes to a temporary file first, which also checks a CRC."""
+        with self._opened() as file, contextlib.ExitStack() as stack:
+            if self.member is not None or isinstance(self.path, BucketPath):
+                shutil.copyfileobj(file, file := stack.enter_context(tempfile.TemporaryFile()))
+                file.flush()
+            return _Mapped(np.memmap(file, self.dtype, "r", self.offset, self.shape, "F" if self.is_fortran else "C"))
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[Any]:
+        with reading(self.path), _parsing(), contextlib.ExitStack() as stack:
+            file = stack.enter_context(self.path.open("rb"))
+            if self.member is not None:
+                file = stack.enter_context(stack.enter_context(zipfile.ZipFile(file)).open(self.member))
+            yield file
+
+
+def arrays_in(path: Location, lone_name: str) -> dict[str, StoredArray]:
+    """By key; the array of a `.npy` file under `lone_name`. Raises Damage."""
+    with path.open("rb") as file, _parsing():
+        size = size_of(path)
+        if file.read(len(npy.MAGIC_PREFIX)) == npy.MAGIC_PREFIX:
+            file.seek(0)
+            return {lone_name: _header(path, None, file, size)}
+        arrays = {}
+        with zipfile.ZipFile(file) as archive:
+            for member in archive.infolist():
+                if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) or member.header_offset < 0:
+                    raise ValueError(f"{member.filename} is not stored as NumPy stores it")
+                with archive.open(member) as stream:
+                    header = _header(path, member.filename, stream, min(member.file_size, size * _MAX_RATIO))
+                arrays[printable(member.filename.removesuffix(".npy"))] = header
+        return arrays
+
+
+def _header(path: Location, member: str | None, file: IO[bytes], size: int) -> StoredArray:
+    read = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+    shape, is_fortran, dtype = read(file)
+    what = f"the array {member}" if member else "the array"
+    if dtype.hasobject:
+        raise Damage(f"{what} holds pickled objects, which can run code and are not read")
+    if min(shape, default=0) < 0 or math.prod(shape) * max(dtype.itemsize, 1) > size - file.tell():
+        raise Damage(f"{what} claims the shape {shape}, but the file is too short for that")
+    # The lengths before a zero cost the file nothing, but each row or list that they stand for costs memory.
+    if 0 in shape and math.prod(shape[: shape.index(0)]) > _MOST_EMPTY:
+        raise Damage(f"{what} claims the shape {shape}, which holds nothing")
+    return StoredArray(path, member, dtype, shape, is_fortran, file.tell())
+
+
+@contextlib.contextmanager
+def _parsing() -> Iterator[None]:
+    try:
+        yield
+    except DataError:
+        raise
+    except _DAMAGE as error:
+        if is_system_failure(error):
+            raise
+        raise Damage(f"it is cut off, or is not a NumPy file ({str(error)[:80]})") from None

@@ -1,0 +1,165 @@
+"""Which part of a dataset, such as train or val, each capture is in. The text column `split` says so."""
+
+import functools
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+
+from gtpipe._arguments import coerce
+from gtpipe.errors import ArgumentError, ArgumentTypeError, suggest
+from gtpipe.perception.model import kinds
+from gtpipe.perception.model.captures import Captures, Source, SourceView
+from gtpipe.perception.model.element_type import Array
+from gtpipe.perception.model.provenance import run_metadata
+from gtpipe.perception.model.schema import Column, Schema
+
+SPLIT = "split"
+TRAIN = "train"
+"""The split of a capture that has none."""
+ALL = "all"
+"""Asks for the rows of every split."""
+PART_KEY = "gtpipeSplit"
+"""Says which split a folder of an export holds: in SOLO's metadata, or in the last record of its provenance."""
+LEAK = "leak"
+"""In the details of a merge's split column: the message for a scene that its sources store in two splits."""
+
+Shares = str | Mapping[str, float]
+"""As in "train=0.8,val=0.2", or the same as a dict."""
+
+_EXAMPLE = "as in train=0.8,val=0.2"
+_NAME = re.compile(r"\w[\w-]{0,31}")
+_MOST_SPLITS = 100
+
+
+def has_splits(schema: Schema) -> bool:
+    return SPLIT in schema and schema[SPLIT].kind == kinds.TEXT
+
+
+def asked_for(schema: Schema) -> list[str]:
+    """The names that `--split` was given, even those that got no capture."""
+    return list(schema[SPLIT].details.get("shares", ())) if has_splits(schema) else []
+
+
+def splits_of(records: pa.Table) -> pa.ChunkedArray:
+    """Each row's split."""
+    if SPLIT not in records.column_names or records[SPLIT].type != pa.string():
+        return pa.chunked_array([pa.repeat(TRAIN, len(records))])
+    return pc.if_else(pc.equal(records[SPLIT], ""), TRAIN, records[SPLIT]).fill_null(TRAIN)
+
+
+def parse_shares(typed: Shares) -> dict[str, float]:
+    """Shares that add up to 1, by names in lower case."""
+    if not isinstance(typed, str | Mapping):
+        raise ArgumentTypeError(f"'split' takes names and shares, {_EXAMPLE}, not {typed!r:.80}.")
+    shares: dict[str, float] = {}
+    for given, share in _pairs(typed) if isinstance(typed, str) else typed.items():
+        name, share = str(given).strip().casefold(), coerce("split", share, float)
+        if not _NAME.fullmatch(name):
+            raise ArgumentError(f"'split': {given!r:.80} cannot name a folder. Use up to 32 letters, digits, _ and -.")
+        if name in shares:
+            raise ArgumentError(f"'split' has '{name}' twice. Name each split once.")
+        if not 0 <= share <= 100:
+            raise ArgumentError(f"'split': the share of '{name}' is {share:g}, and must be from 0 to 1, {_EXAMPLE}.")
+        shares[name] = share
+    if ALL in shares and len(shares) > 1:
+        raise ArgumentError(f"'split': '{ALL}' stands for all the splits together. Choose another name.")
+    if len(shares) > _MOST_SPLITS:
+        raise ArgumentError(f"'split' has {len(shares):,} names, and the limit is {_MOST_SPLITS}.")
+    total = sum(shares.values())
+    # Three times 0.33 will do.
+    if not any(math.isclose(total, whole, rel_tol=0.011) for whole in (1, 100)):
+        raise ArgumentError(f"'split': the shares add up to {total:g}, and must make 1 or 100, {_EXAMPLE}.")
+    return {name: share / total for name, share in shares.items() if share}
+
+
+def _pairs(text: str) -> list[tuple[str, float]]:
+    parts = filter(None, re.split(r"[,;\s]+", re.sub(r"\s*[=:]\s*", "=", text.replace("%", ""))))
+    try:
+        return [(name, float(share)) for name, share in (part.split("=") for part in parts)]
+    except ValueError:
+        raise ArgumentError(
+            f"'split' takes names and shares with a decimal point, {_EXAMPLE}, not {text!r:.80}."
+        ) from None
+
+
+class SplitView(SourceView):
+    """A source with a new `split` column, which `splits(rows, records)` fills."""
+
+    def __init__(
+        self, inner: Source, details: Mapping[str, Any], splits: Callable[[Array, pa.Table], pa.Array], digest: str = ""
+    ) -> None:
+        """`digest` stands for whatever else than `details` decides the splits."""
+        columns = {**inner.schema, SPLIT: Column(SPLIT, kinds.TEXT, details=details)}
+        super().__init__(inner, Schema(columns.values()), {SPLIT: details, "digest": digest})
+        self._splits = splits
+
+    def read(self, rows: Sequence[int], columns: Sequence[str]) -> Captures:
+        captures = self._inner.read(rows, [name for name in columns if name != SPLIT or has_splits(self._inner.schema)])
+        if SPLIT not in columns:
+            return captures
+        records = dict(zip(captures.records.column_names, captures.records.columns, strict=True))
+        records[SPLIT] = self._splits(np.asarray(rows, np.int64), captures.records)
+        arrow_schema = self.schema.select(columns).records_schema()
+        return Captures(pa.table([records[name] for name in arrow_schema.names], schema=arrow_schema), captures.tensors)
+
+
+def without_null_splits(source: Source) -> Source:
+    """For a merge, in which a null marks the rows of a source that has no splits."""
+    return SplitView(source, source.schema[SPLIT].details, _as_stored) if has_splits(source.schema) else source
+
+
+def _as_stored(rows: Array, records: pa.Table) -> pa.Array:
+    return splits_of(records).combine_chunks()
+
+
+def with_split_of_part(source: Source) -> Source:
+    """An export to SOLO or npz has a folder for each split. This gives such a folder's rows their split again."""
+    if has_splits(source.schema) or not source.provenance:
+        return source
+    last = source.provenance[-1]
+    part = run_metadata(last).get(PART_KEY) if source.format == "solo" else last.get(PART_KEY)
+    if type(part) is not dict or type(part.get("name")) is not str:
+        return source
+    details = {key: part[key] for key in ("shares", "seed", "by") if key in part}
+    return SplitView(source, details, functools.partial(_all_in, part["name"]))
+
+
+def _all_in(split: str, rows: Array, records: pa.Table) -> pa.Array:
+    return pa.repeat(split, len(rows))
+
+
+def check_no_leak(schema: Schema) -> None:
+    """Raise if merged sources have stored one scene in two splits."""
+    if has_splits(schema) and LEAK in schema[SPLIT].details:
+        raise ArgumentError(schema[SPLIT].details[LEAK])
+
+
+def rows_in(typed: str, schema: Schema, splits: pa.ChunkedArray) -> Array:
+    """The places in `splits` of the one that the user means."""
+    check_no_leak(schema)
+    known = list(dict.fromkeys([*asked_for(schema), *pc.unique(splits).to_pylist()])) or [TRAIN]
+    name = coerce("split", typed, str)
+    if name not in known:
+        name = next((each for each in known if each.casefold() == name.strip().casefold()), None)
+    if name is None:
+        remedy = suggest(typed, known) if has_splits(schema) else "All is 'train' until it is converted with --split."
+        raise ArgumentError(f"There is no split {typed!r:.80}. {remedy}")
+    return np.flatnonzero(pc.equal(splits, name))
+
+
+class SomeRows(SourceView):
+    def __init__(self, inner: Source, rows: Array) -> None:
+        super().__init__(inner, inner.schema, {"rows": xxhash.xxh3_128_hexdigest(rows.tobytes())})
+        self._rows = rows
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def read(self, rows: Sequence[int], columns: Sequence[str]) -> Captures:
+        return self._inner.read(self._rows[np.asarray(rows, np.int64)].tolist(), columns)

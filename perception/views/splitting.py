@@ -1,0 +1,284 @@
+"""Giving each row its split, so that a scene is in one split and stored splits stay."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+
+from gtpipe._arguments import coerce
+from gtpipe._enums import NamedEnum
+from gtpipe.errors import ArgumentError
+from gtpipe.perception.model.captures import Source, record_batches
+from gtpipe.perception.model.element_type import Array
+from gtpipe.perception.views.scenes import Scenes
+from gtpipe.perception.views.splits import LEAK, SPLIT, TRAIN, Shares, SplitView, has_splits, parse_shares, splits_of
+
+_NO_SPLIT = -1
+_USUAL_ORDER = {TRAIN: 0, "val": 1, "test": 2}
+_GOLDEN_STEP = np.uint64(0x9E3779B97F4A7C15)
+_TENTH = np.uint64(2**64 // 10)
+# The tenth of the circle for each of ten consecutive iterations. Each five of them are evenly spread too.
+_SLOTS = np.array([0, 4, 8, 2, 6, 1, 5, 9, 3, 7], np.uint64)
+# Different scenes of one iteration are parted only if a split would miss its share by more than both of these.
+_TOLERATED_SCENES, _TOLERATED_SHARE = 1.5, 0.1
+# With this many iterations the shares are met without looking at every row.
+_PLENTY = 1000
+
+
+class SplitBy(NamedEnum):
+    SCENE = "scene"
+    TIME = "time"
+
+
+@dataclass(frozen=True)
+class SplitOptions:
+    """What the user asked for. None means as stored, or else the default."""
+
+    shares: Mapping[str, float] | None = None
+    seed: int | None = None
+    by: SplitBy | None = None
+    resplit: bool = False
+
+    @classmethod
+    def checked(cls, split: Shares | None, seed: object, by: object, resplit: object) -> Self:
+        return cls(
+            None if split is None else parse_shares(split),
+            coerce("split_seed", seed, int | None),
+            coerce("split_by", by, SplitBy | None),
+            coerce("resplit", resplit, bool),
+        )
+
+
+@dataclass(frozen=True)
+class _Rule:
+    """Each split has an arc of a circle, and each iteration a position on it."""
+
+    shares: Mapping[str, float]
+    seed: int
+    by: SplitBy
+
+    @property
+    def names(self) -> list[str]:
+        """In the order of their arcs, which does not depend on the order in which they were typed."""
+        return sorted(self.shares, key=lambda name: (_USUAL_ORDER.get(name, len(_USUAL_ORDER)), name))
+
+    @property
+    def arcs(self) -> Array:
+        return np.array([self.shares[name] for name in self.names])
+
+    def positions(self, iterations: Array) -> Array:
+        """From 0 to 1. Ten iterations are evenly spaced, and the next ten are turned by the golden ratio.
+
+        So the shares are nearly exact for any run, and a randomizer that repeats does not fall into step with them.
+        """
+        tens, ones = np.divmod(iterations, len(_SLOTS))
+        start = np.uint64(xxhash.xxh3_64_intdigest(str(self.seed).encode()))
+        turns = start + tens.astype(np.uint64) * _GOLDEN_STEP + _SLOTS[ones] * _TENTH
+        return np.asarray((turns >> np.uint64(11)) / 2**53)
+
+    def splits_at(self, positions: Array) -> Array:
+        """Places in `names`."""
+        return np.searchsorted(np.cumsum(self.arcs)[:-1], positions, side="right")
+
+    def to_json(self) -> dict[str, Any]:
+        return {"shares": dict(self.shares), "seed": self.seed, "by": self.by.value}
+
+
+def with_splits(
+    source: Source, options: SplitOptions, default: Shares | None = None, usable: Array | None = None
+) -> Source:
+    """The source with a split for every row; or as it is, if it needs none.
+
+    Args:
+        default: the shares for a source that has no split. They apply only where there are enough scenes.
+        usable: which rows will be written, if not all.
+    """
+    is_split = has_splits(source.schema)
+    stored = source.schema[SPLIT].details if is_split else {}
+    is_asked = bool(options.shares or options.resplit)
+    if not (is_asked or (source.format == "merged" if is_split else default)):
+        if options.by:
+            raise ArgumentError("--split-by needs shares to go by. Add --split train=0.8,val=0.2, or --resplit.")
+        return source
+    if SPLIT in source.schema and not is_split:
+        raise ArgumentError(f"There is a column '{SPLIT}' that does not hold text. Rename it before splitting.")
+    shares = options.shares or stored.get("shares") or (_shares_found(source) if is_split else None)
+    if not (shares or default):
+        raise ArgumentError("--resplit needs shares, and the source has none. Add --split train=0.8,val=0.2.")
+    rule = _Rule(
+        shares or parse_shares(default or ""),
+        stored.get("seed", 0) if options.seed is None else options.seed,
+        options.by or SplitBy(stored.get("by", "scene")),
+    )
+    scenes, keeps_stored = Scenes(source.provenance), is_split and not options.resplit
+    if not keeps_stored and usable is None and _has_plenty(source, scenes, rule):
+        return SplitView(source, rule.to_json(), functools.partial(_by_iteration, scenes, rule))
+
+    rows = _Rows(source, scenes, rule, keeps_stored, usable)
+    splits = rows.assigned(follows_iterations="shares" in stored)
+    if (empty := rows.empty(splits)) and len(source):
+        if is_asked:
+            raise ArgumentError(rows.too_few(empty))
+        if not is_split:
+            return source
+    details = rule.to_json() | ({LEAK: leak} if (leak := rows.leak()) else {})
+    by_row = functools.partial(_by_row, rows.names, splits.astype(np.int32))
+    view = SplitView(source, details, by_row, xxhash.xxh3_64_hexdigest(splits.tobytes()))
+    if keeps_stored and any(stored.get(key, asked) != asked for key, asked in rule.to_json().items()):
+        view.notes = [*view.notes, "Scenes keep the splits that they were stored with. --resplit would move them."]
+    return view
+
+
+def _shares_found(source: Source) -> dict[str, float]:
+    """For a column of splits that the user wrote."""
+    splits = pa.concat_tables(record_batches(source, [SPLIT]))[SPLIT]
+    names = splits_of(pa.table({SPLIT: splits.drop_null() if source.format == "merged" else splits}))
+    return {each["values"]: each["counts"] / len(names) for each in pc.value_counts(names).to_pylist()} or {TRAIN: 1.0}
+
+
+def _has_plenty(source: Source, scenes: Scenes, rule: _Rule) -> bool:
+    """Whether the first rows show that positions alone will do, so that a large source needs no table of its rows."""
+    if rule.by is SplitBy.TIME:
+        return False
+    seen = np.empty(0, np.int64)
+    for keys in record_batches(source, []):
+        if len(seen := np.union1d(seen, scenes.of(keys)[0])) >= _PLENTY:
+            return len(np.unique(rule.splits_at(rule.positions(seen)))) == len(rule.shares)
+    return False
+
+
+def _by_iteration(scenes: Scenes, rule: _Rule, rows: Array, records: pa.Table) -> pa.Array:
+    return pa.array(rule.names).take(rule.splits_at(rule.positions(scenes.of(records)[0])))
+
+
+def _by_row(names: list[str], splits: Array, rows: Array, records: pa.Table) -> pa.Array:
+    return pa.array(names).take(splits[rows])
+
+
+class _Rows:
+    """All rows of a source, as arrays. A split is a place in `names`, and a group is a number that its rows share."""
+
+    def __init__(self, source: Source, scenes: Scenes, rule: _Rule, keeps_stored: bool, usable: Array | None) -> None:
+        self._rule, self._keys = rule, pa.concat_tables(record_batches(source, [SPLIT] if keeps_stored else []))
+        self._usable = np.ones(len(source), bool) if usable is None else usable
+        self.names, self._stored = rule.names, np.full(len(source), _NO_SPLIT)
+        if keeps_stored:
+            # In a merge, the rows of a source without splits have nulls.
+            stored = self._keys[SPLIT] if source.format == "merged" else splits_of(self._keys)
+            self.names = list(dict.fromkeys([*rule.names, *pc.unique(stored).drop_null().to_pylist()]))
+            self._stored = pc.index_in(stored, pa.array(self.names)).fill_null(_NO_SPLIT).to_numpy()
+
+        iterations, self._fingerprints = scenes.of(self._keys)
+        self._scenes = _groups(iterations, self._fingerprints)
+        self._frames = _groups(self._scenes, self._keys["step"].to_numpy())
+        self._positions = rule.positions(iterations)
+        # The units are what is shared out. Those of one iteration stay together for as long as the shares allow.
+        self._units, self._together = self._scenes, _groups(iterations)
+        if rule.by is SplitBy.TIME:
+            self._units = self._together = self._frames
+            first, last = _extremes(self._scenes, self._frames, np.ones(len(source), bool))
+            self._positions = (self._frames - first + self._positions) / (last - first + 1)
+
+    def assigned(self, follows_iterations: bool) -> Array:
+        """Each row's split: as stored, or by its position; or by quota, where positions miss the shares badly."""
+        fixed = _first_known(self._stored, self._stored_for(self._frames), self._stored_for(self._scenes))
+        likely = _first_known(fixed, self._stored_for(self._together)) if follows_iterations else fixed
+        splits = _first_known(likely, self._rule.splits_at(self._positions))
+        if self.empty(splits):
+            splits = _first_known(self._by_quota(self._together, likely), splits)
+        if self.empty(splits) or self._is_lopsided(splits, fixed == _NO_SPLIT):
+            splits = _first_known(self._by_quota(self._units, fixed), splits)
+        return splits
+
+    def empty(self, splits: Array) -> list[str]:
+        filled = set(np.unique(splits[self._usable]).tolist())
+        return [name for place, name in enumerate(self._rule.names) if place not in filled]
+
+    def too_few(self, empty: list[str]) -> str:
+        problem = f"The split '{empty[0]}' would be empty"
+        if (self._stored != _NO_SPLIT).any():
+            return f"{problem}, since scenes keep the splits that they were stored with. Add --resplit to move them."
+        count = len(np.unique(self._units[self._usable]))
+        if self._rule.by is SplitBy.TIME:
+            return f"{problem}: there are {count} usable frame(s) for {len(self._rule.shares)} splits. Ask for fewer."
+        return (
+            f"{problem}: a scene goes whole to one split, and there are {count} usable scene(s) for "
+            f"{len(self._rule.shares)} splits. Add --split-by time, which cuts sequences into consecutive blocks."
+        )
+
+    def leak(self) -> str | None:
+        """A message, if different runs have stored one frame of a scene in different splits."""
+        is_stored, runs = self._stored != _NO_SPLIT, self._keys["run"].combine_chunks().dictionary_encode().indices
+        differ = [np.not_equal(*_extremes(self._frames, each, is_stored)) for each in (self._stored, runs.to_numpy())]
+        if not len(clashing := np.flatnonzero(is_stored & differ[0] & differ[1])):
+            return None
+        one = clashing[0]
+        other = clashing[(self._frames[clashing] == self._frames[one]) & (self._stored[clashing] != self._stored[one])]
+        places = (
+            f"sequence {key['sequence']} of {key['run']} is in '{key[SPLIT]}'"
+            for key in self._keys.take([one, other[0]]).to_pylist()
+        )
+        return (
+            f"One scene is stored in two splits: {', but '.join(places)}. "
+            "Convert the sources together with --resplit, which splits them anew."
+        )
+
+    def _stored_for(self, groups: Array) -> Array:
+        """For each row, the split of its group's stored rows, if they agree."""
+        lowest, highest = _extremes(groups, self._stored, self._stored != _NO_SPLIT)
+        return np.where(lowest == highest, highest, _NO_SPLIT)
+
+    def _is_lopsided(self, splits: Array, is_free: Array) -> bool:
+        """Whether scenes that share an iteration, as those of many short runs do, have upset the shares."""
+        rows = _one_row_each(self._units, is_free & self._usable)
+        if len(np.unique(self._together[rows])) == len(rows):
+            return False
+        counts = np.bincount(splits[rows], minlength=len(self.names))[: len(self._rule.shares)]
+        miss = np.abs(counts - self._rule.arcs * len(rows)).max()
+        return bool(miss > max(_TOLERATED_SCENES, _TOLERATED_SHARE * len(rows)))
+
+    def _by_quota(self, groups: Array, fixed: Array) -> Array:
+        """`fixed`, and the other usable groups shared out exactly, in the order of their positions."""
+        rows = _one_row_each(groups, (fixed == _NO_SPLIT) & self._usable)
+        ties = self._rule.positions(self._fingerprints[rows])
+        rows = rows[np.lexsort([ties, self._positions[rows]])]
+        quotas = np.diff(np.round(np.cumsum(self._rule.arcs) * len(rows)), prepend=0).astype(int)
+        needs_one = np.isin(self._rule.names, self.empty(fixed))
+        for split in np.flatnonzero(needs_one & (quotas == 0)):
+            if (spare := quotas - needs_one).max() > 0:
+                quotas[spare.argmax()] -= 1
+                quotas[split] += 1
+        by_group = np.full(len(groups), _NO_SPLIT)
+        by_group[groups[rows]] = np.repeat(np.arange(len(quotas)), quotas)
+        return _first_known(fixed, by_group[groups])
+
+
+def _groups(*keys: Array) -> Array:
+    """For each row, the rank of its keys among the distinct ones."""
+    order = np.lexsort(keys[::-1])
+    is_new = np.any([key[order][1:] != key[order][:-1] for key in keys], axis=0)
+    groups = np.zeros(len(order), np.int64)
+    groups[order[1:]] = np.cumsum(is_new)
+    return groups
+
+
+def _one_row_each(groups: Array, is_wanted: Array) -> Array:
+    rows = np.flatnonzero(is_wanted)
+    return np.asarray(rows[np.unique(groups[rows], return_index=True)[1]])
+
+
+def _extremes(groups: Array, values: Array, counts: Array) -> tuple[Array, Array]:
+    """For each row, the lowest and the highest value among the rows of its group that count."""
+    lowest, highest = np.full(len(groups), np.iinfo(np.int64).max), np.full(len(groups), _NO_SPLIT)
+    np.minimum.at(lowest, groups[counts], values[counts])
+    np.maximum.at(highest, groups[counts], values[counts])
+    return lowest[groups], highest[groups]
+
+
+def _first_known(*choices: Array) -> Array:
+    return functools.reduce(lambda known, other: np.where(known == _NO_SPLIT, other, known), choices)

@@ -1,0 +1,1 @@
+"""The devices that a plan runs on: the CPU, and NVIDIA GPUs."""

@@ -1,0 +1,1 @@
+"""Looking at a source: `info`, `preview`, `report` and `validate`."""

@@ -1,0 +1,79 @@
+"""The captures that a report shows, each as layers for the page."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from gtpipe.perception.display.drawing import data_address
+from gtpipe.perception.display.view import View, color_of
+from gtpipe.pipelines.inspect.report.charts import Json, short
+from gtpipe.pipelines.inspect.report.statistics import Statistics
+from gtpipe.pipelines.inspect.validation import Finding
+
+_SIDE = 640
+_MOST_OF_A_CHECK = 6
+_MOST_SEARCHED = 2000
+_MOST_OBJECTS = 200
+_MOST_JOINTS = 2000
+
+
+def spread(count: int, most: int) -> list[int]:
+    """Up to `most` rows, of which any first few lie far apart."""
+    return list(dict.fromkeys(int(turn * 0.618034 % 1 * count) for turn in range(3 * most if count else 0)))[:most]
+
+
+def chosen_rows(count: int, most: int, findings: Sequence[Finding], statistics: Statistics) -> list[int]:
+    """In turn: one with a finding, one of the rarest class not yet shown, and a sound one."""
+    by_check: dict[tuple[str, str], dict[int, None]] = defaultdict(dict)
+    for finding in findings:
+        if finding.row is not None and len(rows := by_check[finding.severity, finding.check]) < _MOST_OF_A_CHECK:
+            rows[finding.row] = None
+    faulty = _in_turn(*(rows for _, rows in sorted(by_check.items())))
+    rare = (
+        each.examples[name]
+        for each in statistics.objects
+        for name in sorted(each.examples, key=each.classes.__getitem__)
+    )
+    wrong = {finding.row for finding in findings if finding.severity == "error"}
+    ordinary = sorted(spread(count, _MOST_SEARCHED), key=wrong.__contains__)
+    return _in_turn(faulty, dict.fromkeys(rare), ordinary)[:most]
+
+
+def _in_turn(*queues: Iterable[int]) -> list[int]:
+    return list(dict.fromkeys(row for turn in itertools.zip_longest(*queues) for row in turn if row is not None))
+
+
+def layers(view: View) -> Json:
+    images = {"picture": view.picture, "depth": view.depth(), "normals": view.normals(), "masks": view.masks()}
+    skeletons = list(itertools.islice(view.skeletons(), _MOST_OBJECTS))
+    return {
+        "size": view.size,
+        "classes": list(map(short, sorted(view.classes())[:_MOST_OBJECTS])),
+        "images": {
+            name: data_address(Image.fromarray(pixels), _SIDE, is_flat=name == "masks")
+            for name, pixels in images.items()
+            if pixels is not None
+        },
+        "boxes": [
+            [_color(box.instance_id), short(box.name), *_rounded(box[2:])] for box in view.boxes()[:_MOST_OBJECTS]
+        ],
+        "edges": [[_color(id_), _path(lines)] for id_, lines in itertools.islice(view.edges(), _MOST_OBJECTS)],
+        "bones": _path([line for lines, _ in skeletons for line in lines][:_MOST_JOINTS]),
+        "joints": [_rounded(joint) for _, joints in skeletons for joint in joints][:_MOST_JOINTS],
+    }
+
+
+def _color(instance_id: int) -> str:
+    return f"#{bytes(color_of(instance_id)).hex()}"
+
+
+def _rounded(numbers: Sequence[float]) -> Any:
+    return np.round(np.array(numbers, float), 1).tolist()
+
+
+def _path(lines: Iterable[Sequence[float]]) -> str:
+    return "".join("M{:.1f} {:.1f} {:.1f} {:.1f}".format(*line) for line in lines)

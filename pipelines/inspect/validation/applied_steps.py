@@ -1,0 +1,82 @@
+"""What the steps that made a dataset did on purpose, so that it is not taken for a fault."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from gtpipe.perception.model import kinds
+from gtpipe.perception.model.element_type import Array
+from gtpipe.perception.model.provenance import pipelines
+from gtpipe.perception.model.schema import Column
+from gtpipe.pipelines.steps.declaration import STEPS
+
+_ROTATING = {"affine", "random_affine"}
+_SCALING = _ROTATING | {"resize", "letterbox", "crop_objects", "random_resized_crop"}
+_KEEPING_OBJECTS = {
+    *("color_jitter", "depth_noise", "gaussian_blur", "grayscale", "noise", "normalize", "colorize"),
+    *("planar_depth", "range", "points", "disparity", "normals", "normals_from_depth", "axes", "project_boxes3d"),
+    *("filter_frames", "drop", "classes"),
+}
+# Gaussian noise exceeds this many standard deviations in 6 of 100,000 pixels.
+_DEVIATIONS = 4
+
+
+class AppliedSteps:
+    """Read from a source's provenance. In a merged dataset, what was done to one part is allowed for in all."""
+
+    def __init__(self, provenance: Sequence[Mapping[str, Any]]) -> None:
+        listed = (each.get("step") for each in pipelines(provenance))
+        self._steps = [step for steps in listed if type(steps) is list for step in steps if type(step) is dict]
+        names = {str(step.get("use")) for step in self._steps}
+        self.is_merged = any("merged" in record for record in provenance)
+        """Whether the label tables may be those of several runs together, and not each labeler's own."""
+        self.is_processed = bool(names - _KEEPING_OBJECTS)
+        """Whether objects may have been moved or removed."""
+        removing = (
+            step.get("use") == "filter_objects" or step.get("drop") or step.get("alone") for step in self._steps
+        )
+        self.removes_objects = any(removing)
+        self.names_may_differ = any(step.get("rename") and step.get("columns") for step in self._steps)
+        """Whether classes were renamed in only some of the columns."""
+        self.is_scaled = bool(names & _SCALING)
+        self.is_rotated = bool(names & _ROTATING)
+        """Whether 2D boxes may be those around rotated boxes."""
+        self.has_row_per_object = "crop_objects" in names
+        self.has_depth_noise = "depth_noise" in names
+        self.is_degraded = bool(names & {"gaussian_blur", "noise"} or names - STEPS.keys() - _KEEPING_OBJECTS)
+        """Whether an image may have lost its edges."""
+        self._left: set[str] = set()
+        self._recomputed: set[str] = set()
+        for step in self._steps:
+            self._follow(step)
+
+    def set_apart(self, column: Column) -> bool:
+        """Whether a step left it behind or gave it other values, so that it need not agree with the others."""
+        names = {column.name, column.derived_from}
+        is_recomputed = column.is_tensor and column.kind not in kinds.PICTURES and names & self._recomputed
+        return bool(column.superseded_by or names & self._left or is_recomputed)
+
+    def depth_error(self, distances: Array) -> Array:
+        """How far `depth_noise` may have moved points at these distances."""
+        error = np.zeros_like(distances)
+        for step in self._steps:
+            std, power = step.get("std"), step.get("power")
+            if step.get("use") == "depth_noise" and isinstance(std, int | float) and isinstance(power, int | float):
+                error += _DEVIATIONS * std * np.abs(distances) ** power
+        return error
+
+    def _follow(self, step: Mapping[str, Any]) -> None:
+        name = str(step.get("use"))
+        self._left.update(_names([step.get("leave")]))
+        if name == "rename":
+            for old, new in (pair for each in step.values() if type(each) is dict for pair in each.items()):
+                for marked in (self._left, self._recomputed):
+                    marked.update(_names([new] if old in marked else []))
+        elif name == "cast" or name not in STEPS:
+            self._recomputed.update(_names([step["output"]] if "output" in step else step.values()))
+
+
+def _names(settings: Iterable[Any]) -> Iterator[str]:
+    """The strings among these settings, each of which may be a list."""
+    return (name for each in settings for name in (each if type(each) is list else [each]) if type(name) is str)

@@ -1,0 +1,175 @@
+"""How well an image's edges follow an outline.
+
+At each point of the outline, the contrast across it is held against the contrast a few pixels to either side. That
+gives a fit from -1 to 1, which is about 0 for an image of something else, whatever its textures and its exposure.
+"""
+
+import dataclasses
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+from gtpipe.perception.model.element_type import Array
+from gtpipe.pipelines.inspect.validation.labels import Mask
+
+_MOST_POINTS, _MOST_SEARCHED, _FARTHEST_SHIFT = 1500, 400, 40
+_MOST_SIDES, _POINTS_A_SIDE = 64, 48
+# Contrast below this share of an image's range of values counts as none.
+_FAINT = 0.03
+_NO_EDGE = 0.12
+# Neighbours whose distances differ by this share lie on different surfaces.
+_JUMP = 0.1
+
+
+@dataclass(frozen=True)
+class Outline:
+    """Points between two pixels: each is the left edge of a pixel or, if `is_top`, its top edge.
+
+    A mask's outline has an edge at every point. A side of a box has one somewhere, so its points form one piece.
+    """
+
+    x: Array
+    y: Array
+    is_top: Array
+    piece_length: int = 1
+
+    @classmethod
+    def of_mask(cls, mask: Mask) -> "Outline":
+        return cls._of_pixels(*mask.boundaries, mask.ids.shape[1])
+
+    @classmethod
+    def of_distances(cls, logarithms: Array) -> "Outline":
+        """Where the distance jumps, and is not just that of a surface seen at a grazing angle."""
+        found = []
+        for axis in (1, 0):
+            jumps = np.abs(np.diff(logarithms, axis=axis, prepend=logarithms.take([0], axis))).ravel()
+            places, step = np.flatnonzero(jumps > _JUMP), 1 if axis else logarithms.shape[1]
+            beside = np.maximum(jumps.take(places - step, mode="clip"), jumps.take(places + step, mode="clip"))
+            found.append(places[jumps[places] > 3 * beside])
+        return cls._of_pixels(found[0], found[1], logarithms.shape[1])
+
+    @classmethod
+    def _of_pixels(cls, lefts: Array, tops: Array, width: int) -> "Outline":
+        y, x = np.divmod(np.concatenate([lefts, tops]), width)
+        return cls(x, y, np.arange(len(x)) >= len(lefts))
+
+    @classmethod
+    def of_boxes(cls, edges: Array, size: tuple[int, int]) -> "Outline":
+        """The sides that are not the image's own, of the largest boxes."""
+        edges = edges[np.isfinite(edges).all(axis=1)].clip(0, size * 2).round()
+        edges = edges[np.argsort(-np.prod(edges[:, 2:] - edges[:, :2], axis=1), kind="stable")][: _MOST_SIDES // 4]
+        along = (np.arange(_POINTS_A_SIDE) + 0.5) / _POINTS_A_SIDE
+        low, high = edges[:, [1, 0, 1, 0], None], edges[:, [3, 2, 3, 2], None]
+        lengthwise, across = (low + (high - low) * along).astype(int), edges[..., None].astype(int)
+        is_top = np.broadcast_to(np.array([False, True] * 2)[:, None], lengthwise.shape)
+        is_kept = (edges > 0) & (edges < size * 2) & (high - low >= 4)[..., 0]
+        x, y = np.where(is_top, lengthwise, across), np.where(is_top, across, lengthwise)
+        return cls(x[is_kept].ravel(), y[is_kept].ravel(), is_top[is_kept].ravel(), _POINTS_A_SIDE)
+
+    def __len__(self) -> int:
+        """The number of pieces."""
+        return len(self.x) // self.piece_length
+
+    @property
+    def is_dense(self) -> bool:
+        return self.piece_length == 1
+
+    @property
+    def are_level(self) -> Array:
+        """For each piece."""
+        return self.is_top[:: self.piece_length]
+
+    def take(self, pieces: Array | slice) -> "Outline":
+        x, y, is_top = (each.reshape(-1, self.piece_length)[pieces].ravel() for each in (self.x, self.y, self.is_top))
+        return Outline(x, y, is_top, self.piece_length)
+
+    def thinned(self, most: int = _MOST_POINTS) -> "Outline":
+        if len(self) <= (most := most if self.is_dense else most // 16):
+            return self
+        # Not at even steps, which could keep to one side of every object.
+        return self.take(np.random.default_rng(0).choice(len(self), most, replace=False))
+
+    def shifted(self, right: int, down: int) -> "Outline":
+        return dataclasses.replace(self, x=self.x + right, y=self.y + down)
+
+    def mirrored(self, size: tuple[int, int], across: bool, down: bool) -> "Outline":
+        x = size[0] - self.x - self.is_top if across else self.x
+        y = size[1] - self.y - ~self.is_top if down else self.y
+        return dataclasses.replace(self, x=x, y=y)
+
+    def is_apart_from(self, other: "Outline", reach: int) -> Array:
+        """Whether each piece keeps more than `reach` pixels from the other outline."""
+        is_near = np.zeros(len(self.x), bool)
+        if len(keys := other._keys) and len(is_near):
+            own = self._key()
+            found = keys[np.searchsorted(keys, own - reach).clip(max=len(keys) - 1)]
+            is_near = np.abs(found - own) <= reach
+        return np.asarray(~is_near.reshape(-1, self.piece_length).any(axis=1))
+
+    def _key(self) -> Array:
+        """Numbers that are close for points that lie side by side."""
+        along, across = np.where(self.is_top, self.x, self.y), np.where(self.is_top, self.y, self.x)
+        return np.asarray(((along.astype(np.int64) * 2 + self.is_top) << 24) + across)
+
+    @functools.cached_property
+    def _keys(self) -> Array:
+        return np.sort(self._key())
+
+
+class Edges:
+    """An (H, W, C) image, whose contrast is measured only where it is asked for."""
+
+    def __init__(self, pixels: Array) -> None:
+        self.size = pixels.shape[1], pixels.shape[0]
+        self._pixels = pixels.reshape(-1, pixels.shape[2])
+        some = pixels[:: -(-self.size[1] // 64), :: -(-self.size[0] // 64)].astype(np.float32)
+        some = some[np.isfinite(some)]
+        spread = float(np.ptp(some)) if some.size else 0.0
+        self.faint = max(_FAINT * spread, 3 if pixels.dtype == np.uint8 else 1e-6)
+
+    def fit(self, outline: Outline, blur: int) -> Array:
+        """For each piece. `blur` is how far an edge may reach to either side, in pixels."""
+        return self._fits(outline, blur, np.zeros(1, int))[:, 0]
+
+    def is_flat(self, outline: Outline, blur: int) -> Array:
+        """Whether each piece has no more contrast than noise has."""
+        is_faint = self._contrasts(outline, blur, np.zeros(1, int))[:, 0] < 2 * self.faint
+        return np.asarray(is_faint & (self.fit(outline, blur) < _NO_EDGE))
+
+    def best_shift(self, outline: Outline, blur: int) -> tuple[int, int]:
+        """How far right and down the outline fits best. Each direction is searched with the points that can tell."""
+        outline, shift = outline.thinned(_MOST_SEARCHED), [0, 0]
+        offsets = np.arange(-_FARTHEST_SHIFT, _FARTHEST_SHIFT + 1)
+        for axis in (0, 1, 0):
+            across = outline.take(outline.are_level == axis).shifted(shift[0] * axis, shift[1] * (1 - axis))
+            if len(across):
+                fits = self._fits(across, blur, offsets).mean(axis=0)
+                # A sharp edge fits at several offsets, of which the middle one is right.
+                shift[axis] = int(offsets[np.argmax(fits + 0.1 * np.convolve(fits, [1, 0, 1], "same"))])
+            if axis and not shift[1]:
+                break
+        return shift[0], shift[1]
+
+    def _fits(self, outline: Outline, blur: int, offsets: Array) -> Array:
+        """(pieces, offsets): the fit when a piece is moved across itself by each offset."""
+        wanted, places = np.unique(offsets + np.array([[0], [-1], [1]]) * (2 * blur + 2), return_inverse=True)
+        own, before, after = np.moveaxis(self._contrasts(outline, blur, wanted)[:, places.reshape(3, -1)], 1, 0)
+        # One side of a box's edge is the object, whose outline crosses every line there.
+        beside = (before + after) / 2 if outline.is_dense else np.minimum(before, after)
+        return np.asarray((own - beside) / (own + beside + self.faint))
+
+    def _contrasts(self, outline: Outline, blur: int, offsets: Array) -> Array:
+        """(pieces, offsets): the highest contrast across each piece."""
+        wanted, places = np.unique([offsets + blur, offsets - blur - 1], return_inverse=True)
+        x = (outline.x + wanted[:, None] * ~outline.is_top).clip(0, self.size[0] - 1)
+        y = (outline.y + wanted[:, None] * outline.is_top).clip(0, self.size[1] - 1)
+        values = self._pixels.take(y * self.size[0] + x, axis=0).astype(np.float32)
+        first, second = values[places.reshape(2, -1)]
+        highest = functools.reduce(np.fmax, np.moveaxis(np.abs(first - second), 2, 0), np.float32(0))
+        return np.asarray(highest.reshape(len(offsets), len(outline), outline.piece_length).max(axis=2).T)
+
+    def is_blank(self, rows: slice, columns: slice) -> bool:
+        """Whether this part of the image has one colour but for noise."""
+        part = self._pixels.reshape(self.size[1], self.size[0], -1)[rows, columns]
+        return bool(part.size) and all(np.ptp(plane) < 2 * self.faint for plane in np.moveaxis(part, 2, 0))

@@ -1,0 +1,1 @@
+"""Batches and targets for a training loop."""

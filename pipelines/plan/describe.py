@@ -1,0 +1,91 @@
+"""Columns, plans and steps in words."""
+
+import dataclasses
+import inspect
+import json
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from gtpipe._arguments import describe
+from gtpipe.perception.model.schema import KEYS, Column
+from gtpipe.pipelines.plan.plan import Plan
+from gtpipe.pipelines.steps import step_name
+from gtpipe.pipelines.steps.custom import COMMON_KEYS
+from gtpipe.pipelines.steps.declaration import STEPS, plain
+from gtpipe.pipelines.trace.flow import symbolic_shape
+from gtpipe.sentis.ops import OPS
+
+
+def contents(column: Column, batch: bool = False) -> str:
+    """Such as `Byte (H, W, 3)`; with `batch`, `Byte (N, H, W, 3)`."""
+    if not column.is_tensor:
+        return column.kind.name
+    return f"{column.element_type} ({', '.join(['N'] * batch + [str(dim) for dim in symbolic_shape(column)])})"
+
+
+def plan_text(plan: Plan, hidden: frozenset[str]) -> str:
+    def section(title: str, columns: Iterable[tuple[Column | None, Column]]) -> list[str]:
+        lines = [title]
+        for old, new in columns:
+            if new.name not in KEYS and new.name not in hidden:
+                before = f"{contents(old, batch=True)} -> " if old and old.is_tensor else ""
+                lines.append(f"  {new.name:<12} {before}{contents(new, batch=True)}")
+        return lines
+
+    lines = section("read", ((None, column) for column in plan.reads.values()))
+    for number, change in enumerate(plan.changes, start=1):
+        lines += section(f"step {number}: {change.step.name}", change.columns)
+    return "\n".join(lines + section("write", ((None, column) for column in plan.schema.values())))
+
+
+class Key(NamedTuple):
+    name: str
+    takes: str
+    default: str
+    help: str
+
+
+class StepHelp(NamedTuple):
+    name: str
+    text: str
+    keys: list[Key]
+
+    @property
+    def summary(self) -> str:
+        return " ".join(self.text.partition("\n\n")[0].split())
+
+
+def step_names() -> list[str]:
+    return list(STEPS)
+
+
+def op_names() -> list[str]:
+    return sorted(OPS)
+
+
+def step_help(typed: str) -> StepHelp:
+    name = step_name(typed)
+    if name in STEPS:
+        fields = sorted(dataclasses.fields(STEPS[name]), key=lambda field: field.name == "leave")
+        keys = [
+            Key(each.name, describe(each.type), _default(each.default, dataclasses.MISSING), each.metadata["help"])
+            for each in fields
+        ]
+        return StepHelp(name, _paragraphs(STEPS[name]), keys)
+    op = OPS[name.removeprefix("ops.")]
+    keys = [Key(key, takes, "", help) for key, (takes, help) in COMMON_KEYS.items()]
+    for key, each in op.signature.parameters.items():
+        help = "A column's name or a constant." if key in op.tensor_parameters else ""
+        keys.append(Key(key, describe(each.annotation), _default(each.default, each.empty), help))
+    return StepHelp(name, _paragraphs(op.rule), keys)
+
+
+def _paragraphs(documented: object) -> str:
+    parts = (inspect.getdoc(documented) or "").split("\n\n")
+    return "\n\n".join(" ".join(part.split()) for part in parts)
+
+
+def _default(value: object, missing: object) -> str:
+    if value is missing:
+        return "required"
+    return "" if value in (None, ()) else json.dumps(plain(value))

@@ -1,0 +1,50 @@
+"""Host values that stay the same from group to group, such as a resize's tables. They are worked out once."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gtpipe.perception.model.element_type import Array
+from gtpipe.pipelines.trace.host import Host
+
+# Enough for a size or a matrix for each capture. Comparing more would seldom find it unchanged.
+_MOST_COMPARED_BYTES = 1 << 16
+
+
+class SteadyValues:
+    """A host's function depends on its operands alone. So where those are the very arrays of the last time, so is its
+    value. Where they are not, a small array that comes out equal starts such a chain. Safe across threads."""
+
+    def __init__(self) -> None:
+        self._last: dict[Host, tuple[Sequence[Any] | None, Array | None]] = {}
+
+    def of(self, host: Host, operands: Sequence[Any], steady: set[Host]) -> Any:
+        """The host's value. `steady` has the hosts of this group whose value is the last one, and may get this."""
+        last_operands, last = self._last.get(host, (None, None))
+        is_derived = steady.issuperset(host.operands)
+        if is_derived and last_operands is not None and all(map(operator.is_, operands, last_operands)):
+            steady.add(host)
+            return last
+        value = host.function(*operands)
+        is_array = isinstance(value, np.ndarray) and all(isinstance(each, Host) for each in host.operands)
+        if is_derived and (is_array or value is None):
+            self._last[host] = operands, _frozen(value)
+            steady.add(host)
+        elif is_array and value.nbytes <= _MOST_COMPARED_BYTES and not value.dtype.hasobject:
+            if last is not None and _content(last) == _content(value):
+                steady.add(host)
+                return last
+            self._last[host] = None, _frozen(value)
+        return value
+
+
+def _content(array: Array) -> object:
+    return array.shape, array.dtype, array.tobytes()
+
+
+def _frozen(value: Array | None) -> Array | None:
+    if value is not None:
+        value.flags.writeable = False
+    return value

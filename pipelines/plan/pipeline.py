@@ -1,0 +1,111 @@
+"""Reading a pipeline: from a TOML file, or from the same structure in Python."""
+
+import dataclasses
+import json
+import os
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gtpipe._arguments import coerce
+from gtpipe.errors import ArgumentError, ArgumentTypeError, MissingPathError, PipelineError, UsageError
+from gtpipe.perception.io.locations import as_location
+from gtpipe.perception.labels.class_lists import ClassesLike, read_classes
+from gtpipe.pipelines.steps import make_step
+from gtpipe.pipelines.steps.declaration import Step, known_keys
+from gtpipe.pipelines.steps.labels import with_pinned_classes
+
+PipelineLike = str | os.PathLike[str] | Mapping[str, Any] | Sequence[Mapping[str, Any]]
+
+MAX_FILE_BYTES = 16 * 1024 * 1024
+MAX_STEPS = 1000
+_TYPING = "Text needs straight quotes, as in 'rgb'. Spaces copied from a web page may need typing again."
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """Steps, and the columns to keep."""
+
+    steps: Sequence[Step] = ()
+    keep: Sequence[str] | None = None
+    origin: str = "pipeline"
+
+    @contextmanager
+    def blaming(self, place: str | None) -> Iterator[None]:
+        """Say in which file and where a fault of the pipeline lies."""
+        try:
+            yield
+        except UsageError as error:
+            raise PipelineError(f"{self.origin}{f', {place}' if place else ''}: {error}") from error.__cause__
+
+    def to_json(self) -> dict[str, Any]:
+        return {"keep": self.keep, "step": [{"use": step.name, **step.settings()} for step in self.steps]}
+
+
+def load_pipeline(pipeline: PipelineLike | None, classes: ClassesLike | None = None) -> Pipeline:
+    """The checked pipeline. With `classes`, it ends by giving the classes those numbers."""
+    loaded = _load(pipeline)
+    if classes is None:
+        return loaded
+    return dataclasses.replace(loaded, steps=with_pinned_classes(loaded.steps, read_classes(classes)))
+
+
+def _load(pipeline: PipelineLike | None) -> Pipeline:
+    if pipeline is None:
+        return Pipeline()
+    if isinstance(pipeline, str | os.PathLike):
+        if not isinstance(path := as_location(pipeline, "pipeline"), Path):
+            raise ArgumentError(f"{path} is in a bucket, but a pipeline file must be on this machine. Download it.")
+        return _parse(_read(path), str(path), path.parent)
+    if isinstance(pipeline, Mapping | Sequence):
+        return _parse(pipeline if isinstance(pipeline, Mapping) else {"step": pipeline}, "pipeline", Path())
+    raise ArgumentTypeError(f"A pipeline is a file's path, a dict or a list of steps, not {pipeline!r:.80}.")
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+        if len(content) > MAX_FILE_BYTES:
+            raise PipelineError(f"{path} is larger than the {MAX_FILE_BYTES >> 20} MiB that a pipeline may be.")
+        if not (document := tomllib.loads(content.decode(json.detect_encoding(content)))):
+            raise PipelineError(f"{path} is empty. It needs a [[step]], or 'keep'.")
+        return document
+    except FileNotFoundError:
+        raise MissingPathError(f"The pipeline file {path} does not exist.") from None
+    except OSError as error:
+        raise PipelineError(f"{path} cannot be read: {error.strerror}. Give a TOML file.") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise PipelineError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+    except RecursionError:
+        raise PipelineError(f"{path} nests lists or tables too deeply.") from None
+    except PipelineError:
+        raise
+    except ValueError as error:
+        raise PipelineError(f"{path} is not valid TOML: {error}. {_TYPING}") from None
+
+
+def _parse(document: Mapping[str, Any], origin: str, folder: Path) -> Pipeline:
+    blaming = Pipeline(origin=origin).blaming
+    with blaming(None):
+        document = known_keys(document, ["keep", "step"])
+        keep = coerce("keep", document.get("keep"), Sequence[str] | str | None)
+        tables = document.get("step", [])
+        tables = [tables] if isinstance(tables, Mapping) else tables
+        if not isinstance(tables, Sequence) or not all(isinstance(table, Mapping) for table in tables):
+            raise PipelineError("Each step is a table that starts with [[step]] and has a key 'use'.")
+        if len(tables) > MAX_STEPS:
+            raise PipelineError(f"It has {len(tables):,} steps, and the limit is {MAX_STEPS:,}.")
+    steps = []
+    for number, table in enumerate(tables, start=1):
+        use_keys = [key for key in table if str(key).strip().casefold() == "use"]
+        use = table[use_keys[0]] if use_keys else None
+        with blaming(f"step {number} ({use})" if isinstance(use, str) else f"step {number}"):
+            if len(use_keys) != 1:
+                raise PipelineError("It needs one key 'use', such as use = \"resize\". `gtpipe steps` lists them.")
+            steps.append(make_step(use, {key: value for key, value in table.items() if key not in use_keys}, folder))
+    return Pipeline(steps, [keep] if isinstance(keep, str) else keep, origin)

@@ -1,0 +1,223 @@
+"""A pipeline checked against a schema, before any frame is read."""
+
+import contextlib
+import dataclasses
+from collections.abc import Collection, Container, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from gtpipe.errors import DataError, PipelineError
+from gtpipe.perception.model import kinds
+from gtpipe.perception.model.schema import KEYS, Column, Schema
+from gtpipe.perception.views.splits import SPLIT
+from gtpipe.pipelines.plan.pipeline import Pipeline
+from gtpipe.pipelines.plan.reach import idle_steps, marks_of_step, needed_for
+from gtpipe.pipelines.runtime.stages import Graph, Node
+from gtpipe.pipelines.steps.declaration import Step
+from gtpipe.pipelines.trace.flow import LABELS, Count, Entry, Flow
+from gtpipe.pipelines.trace.gaps import Gap, NoFrameSize
+from gtpipe.pipelines.trace.host import GROUP, OBJECT, Group, Host
+from gtpipe.sentis.graph.program import Stored
+from gtpipe.sentis.graph.tracing import Symbol, ancestors
+
+_USUAL_OBJECTS = 64
+# What `--classes` adds to a pipeline. It has done its work even where no kept column has classes.
+_PINNING_STEP = "classes"
+
+
+@dataclass(frozen=True)
+class Change:
+    """What one step did: each column that it wrote, with the one that this replaced."""
+
+    step: Step
+    columns: Sequence[tuple[Column | None, Column]]
+    marks: frozenset[Node]
+    """The nodes through which it can reach a result, if it needs any."""
+
+
+class Pass(NamedTuple):
+    """What is worked out for the same rows: up to a step that drops or multiplies them, or up to the end."""
+
+    graph: Graph
+    selection: Host | None
+    counts: Sequence[Count]
+
+
+class Plan:
+    """What will be read, computed and given. Raises PipelineError, naming the step, if it cannot work.
+
+    Args:
+        source: all the columns that can be read.
+        hidden: those of them that the source is not sure to have.
+        columns: which of the results to give. By default, all.
+        selected: the columns that the user opened, if not all. Steps still measure on the others.
+    """
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        source: Schema,
+        hidden: frozenset[str],
+        columns: Iterable[str] | None = None,
+        selected: Iterable[str] | None = None,
+    ) -> None:
+        columns, selected = (None if names is None else list(names) for names in (columns, selected))
+        self._made_from = pipeline, source, hidden, columns, selected
+        self._pipeline, self._source, self._hidden = pipeline, source, hidden
+        self._unselected = set() if selected is None else source.keys() - {*KEYS, *selected}
+        flow = self._new_flow(frozenset())
+        self.changes = self._trace(flow)
+        with pipeline.blaming("'keep'" if pipeline.keep is not None else None):
+            keys = [column.name for column in flow.of_kind(*kinds.KEYS)]
+            kept = _kept(flow, pipeline.keep)
+        self.unconfirmed = flow.hidden.intersection(kept).difference(pipeline.keep or ())
+        self.offered = Schema(flow.entries[name].column for name in (*keys, *kept))
+        """What `columns` can choose from. Choosing one that a step has left wrong is an error."""
+        self.schema = self.offered if columns is None else self.offered.select([*keys, *columns])
+        with pipeline.blaming(None):
+            entries = [flow.entry(name) for name in self.schema]
+            _check_picture_fits_labels(flow, kept)
+        self._check_steps_reach(flow, kept)
+        self.usual = Variant(flow, self.changes, entries)
+        """For captures that lack nothing."""
+        self._variants = {frozenset[Gap](): self.usual}
+        self.selections = flow.selections
+        """One for each step that drops or multiplies rows."""
+        draws = [not flow.chance.drawn.isdisjoint(each.graph.hosts) for each in self.usual.passes]
+        self.uses_chance, self.selects_by_chance = any(draws), any(draws[:-1])
+        """Whether the results depend on the seed and the epoch, and whether the number of rows may."""
+        self.needs_size = flow.needs_size
+        """Whether a step needs the size of the frame, and so passes over a capture that has none."""
+        self.rows_a_capture = _USUAL_OBJECTS if OBJECT in flow.entries and OBJECT not in source else 1
+        """A guess, for planning memory."""
+        self.reads: Schema = self.among_source(self.usual.reads)
+        """Captures that lack some of these may need others."""
+
+    def among_source(self, names: Container[str]) -> Schema:
+        return self._source.select(name for name in self._source if name in names)
+
+    def variant(self, gaps: frozenset[Gap]) -> "Variant":
+        """The plan for captures that have these gaps. It gives the same columns."""
+        if gaps not in self._variants:
+            flow = self._new_flow(gaps)
+            try:
+                changes = self._trace(flow)
+                with self._pipeline.blaming(None):
+                    variant = Variant(flow, changes, [_given(flow, column) for column in self.schema.values()])
+            except NoFrameSize as error:
+                variant = Variant(flow, [], [], error)
+            except PipelineError as error:
+                variant = Variant(flow, [], [], DataError(str(error)))
+            self._variants.setdefault(gaps, variant)
+        return self._variants[gaps]
+
+    def _new_flow(self, gaps: frozenset[Gap]) -> Flow:
+        return Flow(self._source, self._hidden, gaps, self._unselected)
+
+    def _trace(self, flow: Flow) -> list[Change]:
+        changes = []
+        for number, step in enumerate(self._pipeline.steps, start=1):
+            before, selections, flow.step_number = dict(flow.entries), len(flow.selections), number
+            with self._pipeline.blaming(f"step {number} ({step.name})"):
+                step.apply(flow)
+            old = {name: entry.column for name, entry in before.items()}
+            written = (entry.column for name, entry in flow.entries.items() if _is_rewritten(before.get(name), entry))
+            shown = [(old.get(new.name), new) for new in written if new.name not in flow.unselected]
+            always_counts = len(flow.selections) > selections or step.name == _PINNING_STEP
+            changes.append(Change(step, shown, frozenset() if always_counts else marks_of_step(before, flow.entries)))
+        return changes
+
+    def _check_steps_reach(self, flow: Flow, kept: Collection[str]) -> None:
+        """Raise for a step that reaches no kept column, unless it does in captures that lack something."""
+        idle = idle_steps(flow, _marks(self.changes), kept)
+        for gap in flow.presence.asked if idle else ():
+            other = self._new_flow(frozenset([gap]))
+            with contextlib.suppress(NoFrameSize, PipelineError):
+                marks = _marks(self._trace(other))
+                also_idle = idle_steps(other, marks, kept)
+                idle = {number: why for number, why in idle.items() if number in also_idle or not marks[number]}
+        if idle:
+            with self._pipeline.blaming(f"step {min(idle)} ({self.changes[min(idle) - 1].step.name})"):
+                raise PipelineError(idle[min(idle)])
+
+    def __reduce__(self) -> tuple[type["Plan"], tuple[object, ...]]:
+        return Plan, self._made_from
+
+
+class Variant:
+    """The graphs of a plan for captures that have the same gaps.
+
+    With a `refusal`, a step cannot take such captures. It is raised for those that no earlier step drops.
+    """
+
+    def __init__(
+        self, flow: Flow, changes: Sequence[Change], entries: Sequence[Entry], refusal: DataError | None = None
+    ) -> None:
+        self.entries, self.refusal = entries, refusal
+        self.optional = frozenset(flow.presence.asked)
+        """The gaps that would make a difference."""
+        self.passes: list[Pass] = []
+        # Nothing is read or computed just to count for a step whose results were not asked for.
+        needed, marks = needed_for(flow, entries) if flow.counts else set(), _marks(changes)
+        wanted = [each for each in flow.counts if not marks.get(each.step) or needed & marks[each.step]]
+        for number, selection in enumerate([*flow.selections, None]):
+            counts = [count for count in wanted if count.selections == number]
+            given = [] if selection else entries
+            hosts = [selection, *(count.value for count in counts), *(entry.value for entry in given)]
+            stored = (stored_form(entry) for entry in given if isinstance(entry.value, Symbol))
+            graph = Graph((host for host in hosts if isinstance(host, Host)), stored, flow.checks)
+            self.passes.append(Pass(graph, selection, counts))
+        self.reads = {gap.column for gap in self.optional}.union(*(each.graph.source_columns for each in self.passes))
+
+
+def _marks(changes: Sequence[Change]) -> dict[int, frozenset[Node]]:
+    return {number: change.marks for number, change in enumerate(changes, start=1)}
+
+
+def _is_rewritten(old: Entry | None, new: Entry) -> bool:
+    """A column that has only been outdated, or spoiled, was not."""
+    if old is None or old.value is not new.value:
+        return True
+    return dataclasses.replace(old.column, superseded_by=new.column.superseded_by) != new.column
+
+
+def _check_picture_fits_labels(flow: Flow, kept: Collection[str]) -> None:
+    """Raise if the only picture that is kept with the labels is a plain tensor in which an op has moved the pixels."""
+    entries = [flow.entries[name] for name in kept]
+    if any(each.column.kind in (kinds.RGB, kinds.IMAGE) for each in entries):
+        return
+    tensors = [each.value for each in entries if isinstance(each.value, Symbol) and each.value.rank >= 2]
+    faults = [fault for symbol in ancestors(tensors) if (fault := flow.displaced.get(symbol))]
+    labels = [each.column.name for each in entries if each.size or each.column.kind in LABELS]
+    if faults and labels:
+        raise PipelineError(f"'{labels[0]}' is kept, but {faults[0]}")
+
+
+def _kept(flow: Flow, keep: Sequence[str] | None) -> list[str]:
+    given = [name for name in flow.entries if name not in flow.unselected]
+    if keep is None:
+        return given
+    kept = [flow.column(name).name for name in keep]
+    for name in flow.unselected.intersection(kept):
+        raise PipelineError(f"'{name}' is not among the columns that the dataset was opened with.")
+    return kept + [column.name for column in flow.of_kind(kinds.TEXT) if column.name == SPLIT and SPLIT in given]
+
+
+def _given(flow: Flow, column: Column) -> Entry:
+    """A column that the captures lack cannot be wrong, whatever the steps made of it."""
+    if column.name not in flow.entries or not (flow.entries[column.name].fault and flow.lacks(column.name)):
+        entry = flow.entry(column.name)
+        return dataclasses.replace(entry, column=column)
+
+    def nulls(group: Group) -> Any:
+        count = len(group.captures)
+        return [None] * count if column.is_tensor else pa.nulls(count, column.kind.arrow_type)
+
+    return Entry(column, Host(nulls, GROUP))
+
+
+def stored_form(entry: Entry) -> Stored:
+    assert isinstance(entry.value, Symbol) and entry.column.element_type is not None
+    return entry.value, entry.column.element_type.dtype

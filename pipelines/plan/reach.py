@@ -1,0 +1,57 @@
+"""Which steps make a difference to which columns. A step that makes none is a mistake in the pipeline."""
+
+from collections.abc import Collection, Iterable, Mapping
+
+from gtpipe.perception.model.image_values import NORMALIZED
+from gtpipe.pipelines.runtime.stages import Node, operands_of
+from gtpipe.pipelines.trace.flow import Entry, Flow
+
+
+def marks_of_step(before: Mapping[str, Entry], after: Mapping[str, Entry]) -> frozenset[Node]:
+    """The nodes through which a step can reach a result. None if it acts without any, or changes nothing."""
+    old_values = {entry.value for entry in before.values()}
+    marks: set[Node] = set()
+    for name, entry in after.items():
+        old = before.get(name)
+        if entry.value not in old_values:
+            marks.add(entry.value)
+            # The next geometric step starts again from the source's pixels, and takes over only the mapping.
+            marks.update(warp.matrices for warp in entry.warps[-1:])
+        elif old and old.column.labels != entry.column.labels:
+            return frozenset()
+    return frozenset(marks)
+
+
+def needed_for(flow: Flow, entries: Iterable[Entry]) -> set[Node]:
+    """All the nodes behind these columns, and behind the choice of rows."""
+    return _ancestors([*flow.selections, *(entry.value for entry in entries)])
+
+
+def idle_steps(flow: Flow, marks: Mapping[int, frozenset[Node]], kept: Collection[str]) -> dict[int, str]:
+    """What is wrong with each step that reaches none of the kept columns, by its number."""
+    entries = [entry for name, entry in flow.entries.items() if name in kept or name in flow.unselected]
+    needed = needed_for(flow, entries)
+    idle = {
+        number: "It reaches none of the pipeline's outputs: what it writes is overwritten, dropped or not in 'keep'. "
+        "Keep its result, move it before the step that should use it, or remove it."
+        for number, own in marks.items()
+        if own and needed.isdisjoint(own)
+    }
+    normalized = [entry for entry in entries if entry.column.encoding == NORMALIZED and entry.column.name in kept]
+    for number, picture in flow.default_pictures.items():
+        names = [entry.column.name for entry in normalized if entry.column.derived_from in (None, picture)]
+        if names and _ancestors(entry.value for entry in normalized).isdisjoint(marks[number]):
+            idle[number] = (
+                f"It does not reach '{names[0]}', which was made from '{picture}' before it. Put it before "
+                f"'normalize'; or, to change only '{picture}', set input = '{picture}' and keep that column."
+            )
+    return idle
+
+
+def _ancestors(nodes: Iterable[Node]) -> set[Node]:
+    found, pending = set(), list(nodes)
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += operands_of(node)
+    return found

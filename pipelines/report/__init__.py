@@ -1,5 +1,0 @@
-"""One HTML file that shows what a source holds, and what a pipeline makes of it."""
-
-from gtpipe.pipelines.report.page import report
-
-__all__ = ["report"]

@@ -1,0 +1,153 @@
+"""Steps that mirror or turn the frame."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, ClassVar
+
+import numpy as np
+import numpy.typing as npt
+
+from gtpipe._enums import NamedEnum
+from gtpipe.errors import PipelineError
+from gtpipe.perception.model.element_type import Array
+from gtpipe.pipelines.steps.declaration import TableOf, between, setting, side, span
+from gtpipe.pipelines.steps.geometry import Geometric, Padding
+from gtpipe.pipelines.steps.keypoints import declare_pairs
+from gtpipe.pipelines.trace.flow import Flow
+from gtpipe.pipelines.transforms.geometry.warp import Traits, about_centres, matrices
+
+
+class Direction(NamedEnum):
+    HORIZONTAL = "horizontal"
+    VERTICAL = "vertical"
+
+
+class Flip(Geometric, name="flip"):
+    """Mirror the frame, and the scene with it.
+
+    Left and right joints swap by name; where the names do not tell, the flip is refused until it has `pairs`.
+    Normals, points, 3D boxes, the principal point and the camera's pose are mirrored, and rotations stay proper:
+    each object is also mirrored about its own x axis. It is then no pose of its model, so BOP refuses it.
+    """
+
+    direction: Direction = setting("Left to right, or top to bottom.", default=Direction.HORIZONTAL)
+    pairs: Sequence[Sequence[str]] | Sequence[Sequence[int]] | Annotated[Mapping[str, str], TableOf(str)] | None = (
+        setting(
+            "Joints that swap, besides those whose names show it, as [['port', 'starboard']] or by index. "
+            "With [], no others do.",
+            default=None,
+        )
+    )
+
+    def __post_init__(self) -> None:
+        joints = [joint for pair in self._pairs() for joint in pair]
+        if any(len(pair) != 2 for pair in self._pairs()) or len(set(joints)) < len(joints):
+            raise PipelineError("Each of 'pairs' must be two joints, and no joint may be named twice.")
+
+    def _pairs(self) -> Sequence[Sequence[str | int]]:
+        return list(self.pairs.items()) if isinstance(self.pairs, Mapping) else self.pairs or ()
+
+    def traits(self) -> Traits:
+        return Traits(whole_pixels=True, mirrors=True, always_mirrors=True)
+
+    def prepare(self, flow: Flow) -> None:
+        if self.pairs is not None:
+            declare_pairs(flow, self._pairs())
+
+    def mapping(self, old: Array, new: Array, draws: Array) -> Array:
+        return about_centres(np.diag([-1, 1] if self.direction is Direction.HORIZONTAL else [1, -1]), old, new)
+
+
+class RandomFlip(Flip, name="random_flip"):
+    """Mirror some of the captures, as `flip` does."""
+
+    probability: float = setting("That a capture is mirrored.", default=0.5, least=0, most=1)
+    draw_count: ClassVar[int] = 1
+
+    def traits(self) -> Traits:
+        return Traits(whole_pixels=True, mirrors=True, always_mirrors=self.probability == 1)
+
+    def mapping(self, old: Array, new: Array, draws: Array) -> Array:
+        return np.where(draws[..., None] < self.probability, super().mapping(old, new, draws), np.eye(3))
+
+
+class Rotate90(Geometric, name="rotate90"):
+    """Turn the frame by quarters, as if the camera had rolled."""
+
+    turns: int = setting("Quarters, counter-clockwise. Negative is clockwise.", default=1)
+
+    def traits(self) -> Traits:
+        return Traits(whole_pixels=True, turns=True, transposes=self.turns % 2 == 1)
+
+    def size(self, old: Array) -> Array:
+        return old[:, ::-1] if self.turns % 2 else old
+
+    def mapping(self, old: Array, new: Array, draws: Array) -> Array:
+        return about_centres(np.linalg.matrix_power([[0, 1], [-1, 0]], self.turns % 4), old, new)
+
+
+class Affinity(Padding):
+    width: int | None = side("The new width. By default, the old.", default=None)
+    height: int | None = side("The new height. By default, the old.", default=None)
+
+    def size(self, old: Array) -> Array:
+        wanted = np.array([self.width, self.height], float)
+        return np.where(np.isnan(wanted), old, wanted)
+
+
+def _affine(old: Array, new: Array, shift: npt.ArrayLike, angle: Array, scale: Array, shear: Array) -> Array:
+    """Shear along x, then turn and scale about the centre, then shift."""
+    cos, sin, slant = np.cos(np.radians(angle)), np.sin(np.radians(angle)), np.tan(np.radians(shear))
+    linear = np.moveaxis(np.array([[cos, sin - cos * slant], [-sin, cos + sin * slant]]) * scale, -1, 0)
+    return matrices(np.eye(2), shift) @ about_centres(linear, old, new)
+
+
+class Affine(Affinity, name="affine"):
+    """Turn, scale, shear and shift the frame about its centre.
+
+    A turn is a roll of the camera, so 3D columns follow it. No pinhole camera can follow a shear, or a turn of
+    pixels that are not square: with either, leave out the camera and the 3D columns.
+    """
+
+    angle: float = setting("Degrees, counter-clockwise.", default=0.0)
+    scale: float = setting("A factor for both sides.", default=1.0, least=1e-3, most=1e3)
+    shear: float = setting("Degrees that upright lines lean to the right.", default=0.0, least=-89, most=89)
+    x: float = setting("Pixels to shift right.", default=0.0, least=-1e6, most=1e6)
+    y: float = setting("Pixels to shift down.", default=0.0, least=-1e6, most=1e6)
+
+    def traits(self) -> Traits:
+        return Traits(crops=True, pads=True, rotates=self.angle != 0, shears=self.shear != 0)
+
+    def mapping(self, old: Array, new: Array, draws: Array) -> Array:
+        angle, scale, shear = np.array([[self.angle], [self.scale], [self.shear]])
+        return _affine(old, new, (self.x, self.y), angle, scale, shear)
+
+
+class RandomAffine(Affinity, name="random_affine"):
+    """Do `affine` with values drawn for each capture.
+
+    Each key is [lowest, highest]. For `angle`, `shear` and `shift`, one number reaches that far both ways.
+    """
+
+    angle: float | Sequence[float] = setting("Degrees, counter-clockwise.", default=0.0)
+    scale: float | Sequence[float] = setting("A factor for both sides.", default=1.0, least=1e-3, most=1e3)
+    shear: float | Sequence[float] = setting("Degrees.", default=0.0, least=-89, most=89)
+    shift: float | Sequence[float] = setting(
+        "A share of the new width, and of the height.", default=0.0, least=-1, most=1
+    )
+    draw_count: ClassVar[int] = 5
+
+    def __post_init__(self) -> None:
+        self._spans()
+
+    def _spans(self) -> list[tuple[float, float]]:
+        around = {"angle": 0, "scale": None, "shear": 0, "shift": 0}
+        return [span(key, getattr(self, key), centre) for key, centre in around.items()]
+
+    def traits(self) -> Traits:
+        angle, _, shear, _ = self._spans()
+        return Traits(crops=True, pads=True, rotates=any(angle), shears=any(shear))
+
+    def mapping(self, old: Array, new: Array, draws: Array) -> Array:
+        *spans, shift = self._spans()
+        angle, scale, shear = map(between, spans, draws.T)
+        return _affine(old, new, between(shift, draws[:, 3:]) * new, angle, scale, shear)

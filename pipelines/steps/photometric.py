@@ -1,0 +1,215 @@
+"""Steps that make rendered pixels more like a real sensor's."""
+
+import dataclasses
+import functools
+import math
+import operator
+from abc import abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+
+from gtpipe.errors import PipelineError
+from gtpipe.perception.model import kinds, links
+from gtpipe.perception.model.element_type import Array
+from gtpipe.perception.model.image_values import BYTE_SCALE, NORMALIZED, full_scale
+from gtpipe.perception.model.schema import Column
+from gtpipe.pipelines.steps.declaration import OUTPUT_HELP, BuiltInStep, between, setting, span
+from gtpipe.pipelines.steps.values import picture_for
+from gtpipe.pipelines.trace.expressions import Term, per_channel
+from gtpipe.pipelines.trace.flow import Flow, Size
+from gtpipe.pipelines.trace.host import Host
+from gtpipe.pipelines.transforms.lineage import derived, outdate
+from gtpipe.sentis.enums import DataType, PadMode
+from gtpipe.sentis.graph.expr import INT_MAX
+
+# Contrast needs only the rough mean of the picture, so it looks at every fourth pixel of every fourth row.
+_MEAN_STRIDE = 4
+
+
+class PictureStep(BuiltInStep):
+    """Changes a picture. Bytes are rounded once, at the end of the step."""
+
+    input: str | None = setting("The picture. By default, the only RGB column.", default=None)
+    output: str | None = setting(OUTPUT_HELP, default=None)
+    probability: float = setting("That a capture is changed.", default=1.0, least=0, most=1)
+
+    @abstractmethod
+    def change(self, flow: Flow, picture: Term, size: Size) -> Term:
+        """From Float (3, H, W), of 0 to 255."""
+
+    def apply(self, flow: Flow) -> None:
+        column = picture_for(flow, self.input)
+        size, white = flow.entry(column.name).size, self._white(column)
+        assert size and column.element_type
+        name = flow.output_name(self.output, column.name)
+        if self.probability == 0 and name == column.name:
+            return
+        picture = Term.of(flow, column)
+        changed = self.change(flow, picture if white == BYTE_SCALE else picture * (BYTE_SCALE / white), size)
+        changed = changed.op("clip", 0.0, 255.0) if column.element_type.dtype.kind == "f" else changed.to_bytes()
+        if white != BYTE_SCALE:
+            changed = changed * (white / BYTE_SCALE)
+        if self.probability < 1:
+            is_chosen = Host(lambda draws: draws[:, 0] < self.probability, flow.draws(1))
+            changed = changed.where(Term.fed(flow, is_chosen, (), DataType.INT), picture)
+        changed.put(derived(dataclasses.replace(column, name=name), column), size, column.element_type)
+        if name == column.name:
+            outdate(flow, [column])
+        if self.input is None and self.output is None:
+            flow.default_pictures[flow.step_number] = name
+
+    def _white(self, column: Column) -> float:
+        has_colors = kinds.CHANNEL in column.dims and column.shape[column.dims.index(kinds.CHANNEL)] == 3
+        if not (has_colors and column.kind in kinds.PICTURES) or column.encoding == NORMALIZED:
+            raise PipelineError(
+                f"It takes an RGB picture, but '{column.name}' is {column.encoding or column.kind}. "
+                "Put it before 'normalize'."
+            )
+        if (white := full_scale(column)) is None:
+            raise PipelineError(
+                f"Nothing says what white is in '{column.name}', which is {column.element_type}. Set 'full_scale' "
+                "to 1 or 255 in the op or function that makes it, or in an 'ops.copy' step before this one."
+            )
+        return white
+
+
+def _luma(picture: Term) -> Term:
+    return picture[0] * 0.299 + picture[1] * 0.587 + picture[2] * 0.114
+
+
+def _blend(picture: Term, grey: Term, factor: Term) -> Term:
+    return (grey + (picture - grey) * factor).op("clip", 0.0, 255.0)
+
+
+class ColorJitter(PictureStep, name="color_jitter"):
+    """Change brightness, contrast, saturation and hue, in that order, by amounts drawn for each capture.
+
+    Each key is [lowest, highest], or one number that reaches that far both ways, as in torchvision.
+    """
+
+    brightness: float | Sequence[float] = setting("A factor, around 1.", default=0.0, least=0, most=100)
+    contrast: float | Sequence[float] = setting("A factor, around 1.", default=0.0, least=0, most=100)
+    saturation: float | Sequence[float] = setting("A factor, around 1.", default=0.0, least=0, most=100)
+    hue: float | Sequence[float] = setting("A share of the colour wheel, around 0.", default=0.0, least=-0.5, most=0.5)
+
+    def __post_init__(self) -> None:
+        if not any((self.brightness, self.contrast, self.saturation, self.hue)):
+            raise PipelineError("Give 'brightness', 'contrast', 'saturation' or 'hue'.")
+        self._spans()
+
+    def _spans(self) -> list[tuple[float, float]]:
+        factors = (span(key, getattr(self, key), 1) for key in ("brightness", "contrast", "saturation"))
+        return [*((max(low, 0), high) for low, high in factors), span("hue", self.hue, 0)]
+
+    def change(self, flow: Flow, picture: Term, size: Size) -> Term:
+        drawn = Host(lambda draws: np.stack(list(map(between, self._spans(), draws.T)), axis=1), flow.draws(4))
+        amounts = Term.fed(flow, drawn, [4])
+        if self.brightness:
+            picture = (picture * amounts[0]).op("clip", 0.0, 255.0)
+        if self.contrast:
+            picture = _blend(picture, _mean(_luma(picture), size), amounts[1])
+        if self.saturation:
+            picture = _blend(picture, _luma(picture), amounts[2])
+        return _hue_turned(picture, amounts[3]) if self.hue else picture
+
+
+def _mean(grey: Term, size: Size) -> Term:
+    """Summed as whole numbers, so that no backend's order of adding changes it."""
+    samples = grey.op("slice", [0, 0], [INT_MAX] * 2, [0, 1], [_MEAN_STRIDE] * 2)
+    total = (samples + 0.5).op("cast", DataType.INT).op("reduce_sum", [0, 1], False)
+    count = Host(lambda sizes: None if sizes is None else np.ceil(sizes / _MEAN_STRIDE).prod(axis=1), size.values)
+    return total.op("cast", DataType.FLOAT) / Term.fed(grey.flow, count, ())
+
+
+def _hue_turned(picture: Term, share: Term) -> Term:
+    red, green, blue = picture[0], picture[1], picture[2]
+    value = red.max(green, blue)
+    chroma = value - red.min(green, blue)
+    others = (blue - red + chroma * 2).where(value.equals(green), red - green + chroma * 4)
+    sixths = (green - blue).where(value.equals(red), others) / chroma.max(1e-6) + share * 6
+    place = sixths + per_channel(5, 3, 1)
+    place = place - (place * (1 / 6)).op("floor") * 6
+    return value - chroma * (2 - abs(place - 2)).op("clip", 0.0, 1.0)
+
+
+class Grayscale(PictureStep, name="grayscale"):
+    """Make all three channels 0.299 R + 0.587 G + 0.114 B."""
+
+    def change(self, flow: Flow, picture: Term, size: Size) -> Term:
+        return _luma(picture) + per_channel(0, 0, 0)
+
+
+class GaussianBlur(PictureStep, name="gaussian_blur"):
+    """Blur the picture, with a kernel that reaches three of the highest sigma and a mirrored border."""
+
+    sigma: float | Sequence[float] = setting("In pixels: one number, or [lowest, highest].", least=0.01, most=16)
+
+    def __post_init__(self) -> None:
+        span("sigma", self.sigma)
+
+    def change(self, flow: Flow, picture: Term, size: Size) -> Term:
+        sigmas = span("sigma", self.sigma)
+        reach = math.ceil(3 * sigmas[1])
+
+        def weights(draws: Array) -> Array:
+            bell = np.exp(-0.5 * (np.arange(-reach, reach + 1) / between(sigmas, draws)) ** 2)
+            return np.asarray(bell / bell.sum(axis=1, keepdims=True))
+
+        shares = Term.fed(flow, Host(weights, flow.draws(1)), [2 * reach + 1])
+        for axis in (1, 2):
+            taps = picture.neighbours(axis, reach, PadMode.REFLECT)
+            picture = functools.reduce(operator.add, (tap * shares[at] for at, tap in enumerate(taps)))
+        return picture
+
+
+class Noise(PictureStep, name="noise"):
+    """Add Gaussian noise to each channel of each pixel. Its variance is std² + shot * value, in levels of 0 to 255."""
+
+    std: float | Sequence[float] = setting("One number, or [lowest, highest].", default=5.0, least=0, most=255)
+    shot: float = setting("Variance that grows with the light.", default=0.0, least=0, most=255)
+
+    def __post_init__(self) -> None:
+        span("std", self.std)
+
+    def change(self, flow: Flow, picture: Term, size: Size) -> Term:
+        std = Term.fed(flow, Host(lambda draws: between(span("std", self.std), draws[:, 0]), flow.draws(1)), ())
+        return picture + picture.normal() * ((std * std + picture * self.shot).op("sqrt") if self.shot else std)
+
+
+class DepthNoise(BuiltInStep, name="depth_noise"):
+    """Add a depth sensor's errors: Gaussian noise that grows with distance, and holes, above all at edges.
+
+    A hole is 0, as is every pixel that had no surface.
+    """
+
+    input: str | None = setting("A depth or range column. By default, each of them.", default=None)
+    output: str | None = setting(OUTPUT_HELP, default=None)
+    std: float = setting("The standard deviation at 1 m, in metres.", default=0.002, least=0)
+    power: float = setting("It grows as this power of the distance.", default=2.0, least=0, most=4)
+    edge: float = setting("The jump to a neighbour that makes an edge, over the distance.", default=0.05, least=0)
+    edge_dropout: float = setting("That a pixel at an edge becomes a hole.", default=0.5, least=0, most=1)
+    dropout: float = setting("That any other pixel does.", default=0.0, least=0, most=1)
+
+    def apply(self, flow: Flow) -> None:
+        wanted = kinds.DEPTH, kinds.RANGE
+        is_one = bool(self.input or self.output)
+        columns = [flow.pick(self.input, *wanted)] if is_one else flow.required(*wanted)
+        name = flow.output_name(self.output, columns[0].name) if is_one else None
+        is_in_place = name in (None, columns[0].name)
+        if is_in_place and not (self.std or self.edge_dropout or self.dropout):
+            return
+        for column in columns:
+            # Depth and range get the same errors and the same holes.
+            with flow.chance.for_camera(flow.step_number, column.camera):
+                noisy = self._noisy(Term.of(flow, column))
+            result = dataclasses.replace(column, name=name or column.name)
+            noisy.put(derived(result, column), flow.entry(column.name).size)
+        if is_in_place:
+            outdate(flow, columns if is_one else links.up_to_date(columns))
+
+    def _noisy(self, depth: Term) -> Term:
+        jumps = [abs(each - depth) for axis in (0, 1) for each in depth.neighbours(axis, 1, PadMode.EDGE)[::2]]
+        chance = depth.like(self.edge_dropout).where(Term.max(*jumps) > depth * self.edge, self.dropout)
+        noisy = depth + depth.normal() * depth.op("pow", depth.like(self.power)) * self.std
+        return noisy.max(0).where((depth > 0) & (chance <= depth.uniform()), 0)

@@ -1,0 +1,112 @@
+"""Python's operators over `Ops`, so that a step's formula reads as one."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from gtpipe.perception.model import kinds
+from gtpipe.perception.model.element_type import Array, ElementType
+from gtpipe.perception.model.schema import Column
+from gtpipe.pipelines.trace.flow import Entry, Flow, Size
+from gtpipe.pipelines.trace.host import Host
+from gtpipe.sentis.enums import DataType, PadMode
+from gtpipe.sentis.graph.expr import INT_MAX
+from gtpipe.sentis.graph.tracing import Symbol
+from gtpipe.sentis.symbolic import DimLike
+
+PLANE = kinds.HEIGHT, kinds.WIDTH
+CHANNELS_LAST = *PLANE, kinds.CHANNEL
+
+
+def _binary(name: str, reflected: bool = False) -> Callable[["Term", Any], "Term"]:
+    def call(self: "Term", other: Any) -> "Term":
+        return self.like(other).op(name, self) if reflected else self.op(name, self.like(other))
+
+    return call
+
+
+class Term:
+    """A symbol of a flow. Numbers and arrays beside it become constants of its type. Tests give Int 0 or 1."""
+
+    __array_ufunc__ = None  # so that NumPy leaves `number * term` to the term
+
+    def __init__(self, flow: Flow, symbol: Symbol) -> None:
+        self.flow, self.symbol = flow, symbol
+
+    @classmethod
+    def of(cls, flow: Flow, column: Column, data_type: DataType = DataType.FLOAT) -> "Term":
+        """A column of pixels as (H, W) or (C, H, W)."""
+        order = [column.dims.index(dim) for dim in kinds.CHANNELS_FIRST if dim in column.dims]
+        return cls(flow, flow.tensor(column.name, data_type)).op("transpose", order)
+
+    @classmethod
+    def fed(cls, flow: Flow, host: Host, shape: Sequence[DimLike], data_type: DataType = DataType.FLOAT) -> "Term":
+        return cls(flow, flow.feed(host, data_type, shape))
+
+    def put(self, column: Column, size: Size | None, element_type: ElementType | None = None) -> None:
+        """Write (H, W) or (C, H, W) as `column`, in that column's order of axes."""
+        own = [dim for dim in kinds.CHANNELS_FIRST if dim in column.dims]
+        value = self.op("transpose", [own.index(dim) for dim in column.dims])
+        self.flow.put(Entry.of_tensor(column, value.symbol, size, element_type))
+
+    def op(self, name: str, *arguments: Any) -> "Term":
+        """`ops.<name>(self, *arguments)`."""
+        given = (each.symbol if isinstance(each, Term) else each for each in arguments)
+        return Term(self.flow, getattr(self.flow.ops, name)(self.symbol, *given))
+
+    def like(self, value: "Term | float | Array") -> "Term":
+        return value if isinstance(value, Term) else Term(self.flow, self.flow.constant(value, self.symbol.data_type))
+
+    __add__ = __radd__ = _binary("add")
+    __mul__ = __rmul__ = _binary("mul")
+    __sub__, __rsub__ = _binary("sub"), _binary("sub", reflected=True)
+    __truediv__, __rtruediv__ = _binary("div"), _binary("div", reflected=True)
+    __lt__, __gt__, __le__, equals = _binary("less"), _binary("greater"), _binary("less_or_equal"), _binary("equal")
+    __and__, __or__, __mod__ = _binary("and_"), _binary("or_"), _binary("mod")
+
+    def __abs__(self) -> "Term":
+        return self.op("abs")
+
+    def __getitem__(self, at: int) -> "Term":
+        """Along the first axis."""
+        return self.op("slice", [at], [at + 1], [0]).op("squeeze", [0])
+
+    def where(self, condition: "Term", otherwise: "Term | float | Array") -> "Term":
+        return condition.op("where", self, self.like(otherwise))
+
+    def min(self, *others: "Term | float") -> "Term":
+        return Term(self.flow, self.flow.ops.min([self.like(each).symbol for each in (self, *others)]))
+
+    def max(self, *others: "Term | float") -> "Term":
+        return Term(self.flow, self.flow.ops.max([self.like(each).symbol for each in (self, *others)]))
+
+    def to_bytes(self) -> "Term":
+        """Rounded, and held between 0 and 255."""
+        return (self.op("clip", 0.0, 255.0) + 0.5).op("floor")
+
+    def neighbours(self, axis: int, reach: int, mode: PadMode) -> list["Term"]:
+        """The values from `reach` places before each to `reach` after, along an axis."""
+        pads = np.zeros((2, self.symbol.rank), int)
+        pads[:, axis] = reach
+        padded = self.op("pad", pads.ravel().tolist(), mode)
+        shifted = (padded.op("slice", [at], [at - 2 * reach or INT_MAX], [axis]) for at in range(2 * reach + 1))
+        return list(shifted)
+
+    def uniform(self) -> "Term":
+        """Numbers in [0, 1), in this shape. Each call, and each capture, has its own."""
+        return self.op("random_uniform_like", 0.0, 1.0, None)
+
+    def normal(self) -> "Term":
+        """Standard normal numbers, by Box and Muller's method, which has no loop and so vectorises."""
+        return ((1 - self.uniform()).op("log") * -2).op("sqrt") * (self.uniform() * (2 * np.pi)).op("cos")
+
+
+def stacked(planes: Sequence[Term]) -> Term:
+    """Along a new first axis."""
+    flow = planes[0].flow
+    return Term(flow, flow.ops.concat([plane.op("unsqueeze", [0]).symbol for plane in planes], 0))
+
+
+def per_channel(*values: float) -> Array:
+    return np.reshape(values, (-1, 1, 1))

@@ -1,0 +1,439 @@
+"""What a step works on: one capture's columns, as symbols and host values, before any data is read."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+
+from gtpipe.errors import DataError, PipelineError, suggest
+from gtpipe.perception.model import kinds, links
+from gtpipe.perception.model.captures import Cell, first_shape
+from gtpipe.perception.model.element_type import Array, ElementType
+from gtpipe.perception.model.kinds import Kind
+from gtpipe.perception.model.schema import Column, Schema
+from gtpipe.pipelines.trace import bridge
+from gtpipe.pipelines.trace.gaps import Gap, NoFrameSize, Origins, Presence, camera_sizes, where_all_null
+from gtpipe.pipelines.trace.host import Fed, Host, SourceColumn
+from gtpipe.pipelines.trace.rng import Chance
+from gtpipe.sentis.enums import DataType
+from gtpipe.sentis.graph.tracing import Constant, Symbol, TracingOps
+from gtpipe.sentis.ops.declaration import Op
+from gtpipe.sentis.symbolic import DimLike, SymbolicTensorShape
+from gtpipe.sentis.tensor import TENSOR_CLASSES
+
+LABELS = *kinds.OBJECT_LISTS, kinds.CAMERA
+"""The records that are right only for the frame that they were made for."""
+_PARAMS = {kinds.HEIGHT: "H", kinds.WIDTH: "W"}
+_LINKS = "objects", "camera", "mask", "derived_from", "superseded_by"
+_SUPPLIERS = {
+    kinds.RGB: "a Perception camera that saves its RGB images",
+    kinds.INSTANCE: "Unity's InstanceSegmentationLabeler",
+    kinds.SEMANTIC: "Unity's SemanticSegmentationLabeler, or the step 'semantic_from_instance'",
+    kinds.DEPTH: "Unity's DepthLabeler, or the step 'planar_depth'",
+    kinds.RANGE: "Unity's DepthLabeler, or the step 'range'",
+    kinds.NORMAL: "Unity's NormalLabeler, or the step 'normals_from_depth'",
+    kinds.BOXES2D: "Unity's BoundingBox2DLabeler, or the step 'boxes_from_mask'",
+    kinds.BOXES3D: "Unity's BoundingBox3DLabeler",
+    kinds.KEYPOINTS: "Unity's KeypointLabeler",
+    kinds.OCCLUSION: "Unity's OcclusionLabeler",
+    kinds.CAMERA: "a Perception camera",
+}
+
+
+@dataclass(frozen=True)
+class Size:
+    """The size of a frame: as far as the plan knows it, and as (width, height) for each capture."""
+
+    width: int | None
+    height: int | None
+    values: Host
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A column and how to get it. A tensor column that no step has computed is a host value: its cells."""
+
+    column: Column
+    value: Host | Symbol
+    size: Size | None = None
+    """For pixels."""
+    fault: str | None = None
+    """Why the column can no longer be right. It is an error only if something needs the column."""
+    members: Host | None = None
+    """For objects: the lists before they were measured on the mask, which are cheaper to get."""
+    warps: tuple[Any, ...] = ()
+    """The geometric steps since anything else wrote the column."""
+    unwarped: "Entry | None" = None
+    """For pixels: the column before those steps, so that they resample it once between them."""
+    outlines: Host | None = None
+    """For 2D boxes that are not tight: which pixels each is made of, as found before any step moved them."""
+
+    @classmethod
+    def of_tensor(
+        cls, column: Column, value: Symbol, size: Size | None, element_type: ElementType | None = None
+    ) -> "Entry":
+        """A column with the symbol's shape. Its values must fit the element type, which by default is their own."""
+        shape = tuple(dim.value if dim.is_value else None for dim in value.shape)
+        element_type = element_type or bridge.ELEMENT_TYPES[value.data_type]
+        return cls(dataclasses.replace(column, element_type=element_type, shape=shape), value, size)
+
+
+class Count(NamedTuple):
+    """Something that a step counts, for a note in the run's result."""
+
+    note: str
+    value: Host
+    """A number for the group, or one for each capture."""
+    step: int
+    selections: int
+    """How many steps before it drop or multiply rows."""
+
+
+def symbolic_shape(column: Column) -> SymbolicTensorShape:
+    names = column.dims or [""] * len(column.shape)
+    return SymbolicTensorShape(
+        [_PARAMS.get(name) if size is None else size for size, name in zip(column.shape, names, strict=True)]
+    )
+
+
+def match_name(name: str, known: Sequence[str]) -> str | None:
+    """The known name that a typed one means, whatever its case and the spaces around it."""
+    alike = [candidate for candidate in known if candidate.casefold() == name.strip().casefold()]
+    return name if name in known else alike[0] if len(alike) == 1 else None
+
+
+class SeededOps(TracingOps):
+    """Gives a random op that has no seed a different one for each capture."""
+
+    def __init__(self, new_seed: Callable[[], Symbol]) -> None:
+        self._new_seed = new_seed
+
+    def _apply(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        arguments = op.bind(args, kwargs)
+        if arguments.get("seed", ...) is None:
+            arguments["seed"] = self._new_seed()
+        return super()._apply(op, (), arguments)
+
+
+class Flow:
+    """The columns as they stand between two steps."""
+
+    def __init__(
+        self, schema: Schema, hidden: frozenset[str], gaps: frozenset[Gap], unselected: Collection[str] = ()
+    ) -> None:
+        self.ops: TracingOps = SeededOps(self._seed_tensor)
+        self.hidden = hidden
+        """Columns that the source is not sure to have, which messages leave out."""
+        self.unselected = set(unselected)
+        """Columns that the user did not open. They follow the steps and are measured on, but are not given."""
+        self.presence = Presence(schema, gaps)
+        self.counts: list[Count] = []
+        self.default_pictures: dict[int, str] = {}
+        """By step number, the picture that a step changed in place without having been told which."""
+        self.displaced: dict[Symbol, str | None] = {}
+        """Plain tensors in which pixels have moved. Those that could pass for the picture have the step's fault."""
+        self.selections: list[Host] = []
+        """A `Selection` for each step that drops or multiplies rows."""
+        self.entries = {name: _source_entry(column) for name, column in schema.items()}
+        self.checks: dict[Symbol, Host] = {}
+        """Host values that must be evaluated whenever the symbol is used."""
+        self.size: Size | None = None
+        """Once a step has set it."""
+        self.needs_size = False
+        """Whether a step has asked for the size of the frame."""
+        self.witnesses: set[Host | Symbol] = set()
+        """The masks and lists by which the last geometric step judged which objects are in the frame."""
+        self.step_number = 0
+        self.chance = Chance()
+        self.unmoved: dict[Host, Host] = {}
+        """For records that warps have moved, those before the warps."""
+        self.shared: dict[Any, Any] = {}
+        """Nodes that several steps may need, by what they are made from, so that they are computed once."""
+
+    def __iter__(self) -> Iterator[Column]:
+        return iter([entry.column for entry in self.entries.values()])
+
+    def entry(self, name: str) -> Entry:
+        found = match_name(name, list(self.entries))
+        if found is None:
+            shown = (known for known in self.entries if known not in self.hidden)
+            kind = kinds.KINDS.get(name.strip().casefold())
+            supplier = f" It comes from {_SUPPLIERS[kind]}." if kind in _SUPPLIERS and not self.of_kind(kind) else ""
+            raise PipelineError(f"There is no column '{name}'.{supplier} {suggest(name, shown)}")
+        if fault := self.entries[found].fault:
+            raise PipelineError(fault)
+        return self.entries[found]
+
+    def column(self, name: str) -> Column:
+        return self.entry(name).column
+
+    def of_kind(self, *wanted: Kind) -> list[Column]:
+        return [column for column in self if column.kind in wanted]
+
+    def required(self, *wanted: Kind) -> list[Column]:
+        """The columns of these kinds, in that order. Raises, saying where one comes from, if there is none."""
+        columns = [self.column(column.name) for kind in wanted for column in self.of_kind(kind)]
+        if not columns:
+            raise PipelineError(
+                f"It needs a column of kind {' or '.join(map(str, wanted))}, and there is none. "
+                f"It comes from {_SUPPLIERS[wanted[0]]}."
+            )
+        return columns
+
+    def pick(self, name: str | None, *wanted: Kind, key: str = "input") -> Column:
+        """The column that `key` names, or else the only up-to-date one of the first kind that the capture has."""
+        if name is not None:
+            column = self.column(name)
+            if column.kind not in wanted:
+                described = " or ".join(map(str, wanted))
+                raise PipelineError(f"'{key}' must name a column of kind {described}, but '{name}' is {column.kind}.")
+            return column
+        known = self.required(*wanted)
+        if not (candidates := self.preferred(column for column in known if not self.is_stale(column))):
+            raise PipelineError(
+                f"'{known[0].name}' is out of date, since '{known[0].superseded_by}' was changed after it. "
+                f"Make it again from that; or, to use it as it is, set {key} = '{known[0].name}'."
+            )
+        cameras = {column.camera for column in candidates if column.camera}
+        if len({column.kind for column in candidates}) < len(candidates) or len(cameras) > 1:
+            raise PipelineError(f"Set '{key}' to one of {', '.join(column.name for column in candidates)}.")
+        return next((column for column in candidates[:-1] if not self.lacks(column.name)), candidates[-1])
+
+    def is_stale(self, column: Column) -> bool:
+        """Whether another column has superseded it. In a capture that lacks the other, nothing was changed."""
+        if column.superseded_by is None:
+            return False
+        later = links.successors(column, self)
+        return not (later and all(self.lacks(each.name) for each in later))
+
+    def preferred(self, columns: Iterable[Column]) -> list[Column]:
+        """The columns, less those that the user passed over by selecting another of their kind."""
+        columns = list(columns)
+        settled = {column.kind for column in columns if column.name not in self.unselected}
+        return [column for column in columns if column.name not in self.unselected or column.kind not in settled]
+
+    def present(self, *wanted: Kind) -> list[Column]:
+        """The columns of these kinds that the captures have, and that no step has left wrong."""
+        sound = (column for column in self.of_kind(*wanted) if not self.entries[column.name].fault)
+        return [column for column in sound if not self.lacks(column.name)]
+
+    def lacks(self, name: str) -> bool:
+        """Whether a column is null in the captures that this flow is for. Asking makes the plan read it."""
+        return self.presence.is_null(self._origins(name))
+
+    def _origins(self, name: str) -> Origins:
+        return self.presence.origins(name, self.entries[name].value)
+
+    def camera(self, of: Column) -> Column:
+        """The camera that a column belongs to. Raises if there is none, or if it could be any of several."""
+        if (camera := self.camera_of(of)) is None:
+            self.required(kinds.CAMERA)
+            raise PipelineError(f"It needs '{of.camera}', the camera of '{of.name}', and there is no such column.")
+        return self.column(camera.name)
+
+    def camera_of(self, column: Column) -> Column | None:
+        """As `links.camera_of`, but the user's selection of columns settles a doubt."""
+        return links.camera_of(column, self if column.camera else self.preferred(self))
+
+    def mask_of(self, column: Column) -> Column | None:
+        """As `links.mask_of`, but the user's selection of columns settles a doubt."""
+        is_linked = column.mask or any(mask.objects == column.name for mask in self.of_kind(kinds.INSTANCE))
+        return links.mask_of(column, self if is_linked else self.preferred(self))
+
+    def count(self, note: str, value: Host) -> None:
+        """Add a number for the group, or one for each capture, to the run's note "<note>: <total>."."""
+        self.counts.append(Count(note, value, self.step_number, len(self.selections)))
+
+    def tensor(self, name: str, data_type: DataType | None = None) -> Symbol:
+        """A tensor column for `Ops`: as `data_type`, or as whichever of Float and Int holds its values."""
+        return self.symbol(self.entry(name), data_type)
+
+    def symbol(self, entry: Entry, data_type: DataType | None = None) -> Symbol:
+        if entry.column.element_type is None:
+            raise PipelineError(f"'{entry.column.name}' holds {entry.column.kind} records, not tensors.")
+        symbol = entry.value if isinstance(entry.value, Symbol) else self._load(entry.column, entry.value)
+        data_type = data_type or bridge.data_type_of(entry.column.element_type)
+        if symbol.data_type is data_type:
+            return symbol
+        converted: Symbol = self.ops.cast(symbol, data_type)
+        if entry.column.element_type is not ElementType.DOUBLE:
+            return converted
+        changed = self.ops.not_(self.ops.equal(self.ops.cast(converted, symbol.data_type), symbol))
+        return self.refuse(converted, changed, f"'{entry.column.name}' has a value that float32 would change.")
+
+    def _load(self, column: Column, cells: Host) -> Symbol:
+        assert column.element_type is not None
+        if cells not in self.shared:
+            data_type, shape = bridge.data_type_of(column.element_type), symbolic_shape(column)
+            if column.element_type in bridge.WIDE_TYPES:
+                exact = Host(lambda wide: bridge.exact_cells(wide, column.name, data_type), cells)
+                fed = Fed(exact, data_type, shape)
+            else:
+                fed = Fed(cells, data_type, shape, column.element_type.dtype)
+            self.shared[cells] = fed
+            self.presence.load(fed, column.name, cells)
+        symbol: Symbol = self.shared[cells]
+        return symbol
+
+    def records(self, name: str) -> Host:
+        """A column of records, as an Arrow array."""
+        value = self.entry(name).value
+        assert isinstance(value, Host)
+        return value
+
+    def members(self, name: str) -> Host:
+        """A column of objects, perhaps as it was before they were measured on the mask."""
+        return self.entry(name).members or self.records(name)
+
+    def roster(self, name: str) -> Host:
+        """The same objects and labels as `members`, in the same order. Their other fields may be outdated."""
+        members = self.members(name)
+        return self.unmoved.get(members, members)
+
+    def feed(self, host: Host, data_type: DataType, shape: Sequence[DimLike]) -> Symbol:
+        """A host value with a row for each capture, as a tensor of that shape."""
+        return Fed(host, data_type, shape)
+
+    def _bits(self, count: int) -> Host:
+        return self.chance.bits(self.step_number, [self.records(key.name) for key in self.of_kind(*kinds.KEYS)], count)
+
+    def draws(self, count: int) -> Host:
+        """That many numbers in [0, 1) for each capture. They depend on the seed, the epoch, the row and the step."""
+        return Host(lambda bits: (bits >> 11) / 2**53, self._bits(count))
+
+    def _seed_tensor(self) -> Symbol:
+        return self.feed(
+            Host(lambda bits: bits[:, 0].astype(np.uint32).view(np.int32), self._bits(1)), DataType.INT, ()
+        )
+
+    def constant(self, values: npt.ArrayLike, data_type: DataType = DataType.FLOAT) -> Symbol:
+        return Constant(TENSOR_CLASSES[data_type].from_numpy(values))
+
+    def refuse(self, value: Symbol, is_bad: Symbol, message: str) -> Symbol:
+        """`value`, which raises DataError for a capture in which any of `is_bad` is not 0."""
+
+        def check(found: Array | None) -> None:
+            if found is not None and found.any():
+                raise DataError(message)
+
+        checked: Symbol = self.ops.copy(value)
+        self.checks[checked] = Host(check, self.ops.reduce_max(is_bad, None, False) if is_bad.rank else is_bad)
+        return checked
+
+    def change_records(self, name: str, function: Callable[..., pa.Array], *operands: Host | Symbol) -> None:
+        """Replace a column of records by `function(records, *operands)`."""
+        entry = self.entries[name]
+        self.entries[name] = dataclasses.replace(entry, value=Host(function, entry.value, *operands), members=None)
+
+    def redeclare(self, known_as: str, **changes: Any) -> None:
+        """Change what a column says of itself, and not its values."""
+
+        def changed(entry: Entry) -> Entry:
+            column = dataclasses.replace(entry.column, **changes)
+            return dataclasses.replace(entry, column=column, unwarped=entry.unwarped and changed(entry.unwarped))
+
+        self.entries[known_as] = changed(self.entries[known_as])
+
+    def spoil(self, name: str, fault: str) -> None:
+        """Say that this step left a column wrong. It is an error only if something needs the column."""
+        if not self.entries[name].fault:
+            self.entries[name] = dataclasses.replace(self.entries[name], fault=f"Step {self.step_number} {fault}")
+
+    def put(self, entry: Entry, made_from: Sequence[str] = ()) -> None:
+        """Write a column. Records are null where the columns that they are `made_from` all are.
+
+        By default that is the column which they replace, or else the one that they are derived from.
+        """
+        name = entry.column.name
+        if name in (column.name for column in self.of_kind(*kinds.KEYS)) or not name.strip():
+            raise PipelineError(f"A step cannot write to '{name}'. Choose another name.")
+        for column in self.of_kind(kinds.TENSOR):
+            if column.objects == name and name in self.entries:
+                self.spoil(column.name, f"rewrites '{name}', which '{column.name}' shows. Make it after this step.")
+        if isinstance(entry.value, Host):
+            self.presence.of_hosts[name] = self._origins_of_host(entry.column, entry.value, made_from)
+        self.entries[name] = entry
+        self.hidden -= {name}
+
+    def _origins_of_host(self, column: Column, value: Host, made_from: Sequence[str]) -> Origins:
+        if column.is_tensor and not made_from and value.operands and isinstance(value.operands[0], Symbol):
+            return self.presence.origins(column.name, value.operands[0])
+        known = [each for each in (column.name, column.derived_from) if each and each in self.entries]
+        return where_all_null([self._origins(name) for name in made_from or known[:1]])
+
+    def rename(self, old: str, new: str) -> None:
+        """Give a column a name that no other has. Links to it follow."""
+        self.presence.of_hosts[new] = self._origins(old)
+        self.redeclare(old, name=new)
+        self.entries[new] = self.entries.pop(old)
+        self.hidden = frozenset(new if name == old else name for name in self.hidden)
+        self.unselected = {new if name == old else name for name in self.unselected}
+        for column in self:
+            if changes := {link: new for link in _LINKS if getattr(column, link) == old}:
+                self.redeclare(column.name, **changes)
+
+    def drop(self, name: str) -> None:
+        """Links to it stay, so that no other camera or mask is taken for it, and what it outdated stays so."""
+        dropped = self.entries.pop(name).column
+        self.unselected.discard(name)
+        for column in self:
+            if column.derived_from == name:
+                source = dropped.derived_from
+                self.redeclare(column.name, derived_from=None if source == column.name else source)
+
+    def output_name(self, output: str | None, default: str) -> str:
+        """The column that a step writes: an existing one if the typed name means it. It will be given."""
+        name = default if output is None else match_name(output, list(self.entries)) or output.strip()
+        self.unselected.discard(name)
+        return name
+
+    def frame_size(self, of: Column | None = None) -> Size:
+        """The size that boxes, keypoints and the camera refer to: the camera's, or else the image's.
+
+        With several cameras it is that of the camera of `of`. Without `of`, they must agree.
+        """
+        if self.size:
+            return self.size
+        sound = [entry for entry in self.entries.values() if not entry.fault]
+        pixels = sorted((entry for entry in sound if entry.size), key=lambda entry: entry.column.kind != kinds.RGB)
+        cameras = self.preferred(entry.column for entry in sound if entry.column.kind == kinds.CAMERA)
+        if not pixels and not cameras:
+            raise PipelineError("It needs the size of the frame, but there is neither an image nor a camera.")
+        self.needs_size = True
+        if of and (own := self.camera_of(of)):
+            cameras, pixels = [own], [entry for entry in pixels if entry.column.camera in (None, own.name)]
+        if sized := [camera.name for camera in cameras if self.presence.states_size(camera.name)]:
+            known = {(entry.size.width, entry.size.height) for entry in pixels if entry.size}
+            width, height = known.pop() if len(known) == 1 else (None, None)
+            return Size(width, height, Host(_common_size, *map(self.records, sized)))
+        if any(not self.lacks(camera.name) for camera in cameras):
+            # A legacy camera gets its size and its intrinsics from the image, and a mask cannot stand in for that.
+            pixels = [entry for entry in pixels if entry.column.kind in kinds.PICTURES]
+        for entry in pixels:
+            if entry.size and not self.lacks(entry.column.name):
+                return entry.size
+        raise NoFrameSize("it has no image, so the size of its frame is unknown")
+
+
+def _common_size(*cameras: pa.StructArray) -> Array:
+    first, *others = map(camera_sizes, cameras)
+    if any((sizes != first).any() for sizes in others):
+        raise DataError("Its cameras differ in size, so it has no one frame. Write each camera as a row of its own.")
+    return first
+
+
+def _source_entry(column: Column) -> Entry:
+    value = SourceColumn(column.name)
+    if not column.dims or column.kind == kinds.TENSOR:
+        return Entry(column, value)
+    axes = column.dims.index(kinds.WIDTH), column.dims.index(kinds.HEIGHT)
+
+    def sizes(cells: Sequence[Cell | None]) -> Any:
+        shape = first_shape(cells)
+        return shape and np.full((len(cells), 2), [shape[axis] for axis in axes], np.float64)
+
+    return Entry(column, value, Size(column.shape[axes[0]], column.shape[axes[1]], Host(sizes, value)))

@@ -1,0 +1,88 @@
+"""What a capture can lack. Captures with different gaps get different plans."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from gtpipe.errors import DataError
+from gtpipe.perception.model.captures import AlikeCells, Captures
+from gtpipe.perception.model.element_type import Array
+from gtpipe.pipelines.trace.host import Host, SourceColumn
+from gtpipe.pipelines.trace.records import numbers
+from gtpipe.sentis.graph.tracing import Symbol, ancestors
+
+Origins = tuple[tuple[str, ...], ...]
+"""Groups of the source's columns. What is made of them is null where all of any one group are."""
+_SIDES = "width", "height"
+
+
+class NoFrameSize(DataError):
+    """A step needs the size of the frame, and the capture has neither an image nor a camera that gives it."""
+
+
+class Gap(NamedTuple):
+    """A null in a column of the source; with `in_size`, a camera that is null or does not state its size."""
+
+    column: str
+    in_size: bool = False
+
+    def rows(self, captures: Captures) -> Array | None:
+        """For each capture, whether it has this gap. None if none has."""
+        if (cells := captures.tensors.get(self.column)) is not None:
+            if isinstance(cells, AlikeCells):
+                return None
+            found = np.array([cell is None for cell in cells], bool)
+        elif self.in_size:
+            chunks = captures.records[self.column].chunks
+            if all(numbers(each, side).min(initial=1) > 0 for each in chunks for side in _SIDES):
+                return None
+            found = np.asarray(~(np.concatenate(list(map(camera_sizes, chunks))) > 0).all(axis=1))
+        elif (values := captures.records[self.column]).null_count:
+            found = np.asarray(values.is_null())
+        else:
+            return None
+        return found if found.any() else None
+
+
+class Presence:
+    """Which of a flow's columns are null in the captures that have certain gaps."""
+
+    def __init__(self, source: Iterable[str], gaps: frozenset[Gap]) -> None:
+        self._gaps = gaps
+        self.asked: set[Gap] = set()
+        """The gaps that would have changed an answer. Captures that have any need a plan of their own."""
+        self.of_hosts: dict[str, Origins] = {name: ((name,),) for name in source}
+        """The origins of the columns that are host values."""
+        self._of_loaded: dict[Symbol, Origins] = {}
+
+    def load(self, symbol: Symbol, name: str, cells: Host) -> None:
+        """Note that the symbol has the cells of that column."""
+        self._of_loaded[symbol] = ((cells.name,),) if isinstance(cells, SourceColumn) else self.of_hosts.get(name, ())
+
+    def origins(self, name: str, value: Host | Symbol) -> Origins:
+        if isinstance(value, Host):
+            return self.of_hosts.get(name, ())
+        return tuple(dict.fromkeys(group for each in ancestors([value]) for group in self._of_loaded.get(each, ())))
+
+    def is_null(self, origins: Origins) -> bool:
+        return any(all(self._has(Gap(name)) for name in group) for group in origins)
+
+    def states_size(self, camera: str) -> bool:
+        return not any(self._has(Gap(name, in_size=True)) for group in self.of_hosts[camera] for name in group)
+
+    def _has(self, gap: Gap) -> bool:
+        self.asked.add(gap)
+        return gap in self._gaps
+
+
+def where_all_null(parts: Sequence[Origins]) -> Origins:
+    """The origins of what is null only where all of these are. With none, it never is."""
+    return tuple(tuple(itertools.chain(*groups)) for groups in itertools.product(*parts)) if parts else ()
+
+
+def camera_sizes(cameras: pa.StructArray) -> Array:
+    """(width, height) for each, with NaN where it is not stated."""
+    return np.stack([numbers(cameras, side) for side in _SIDES], 1).astype(float)

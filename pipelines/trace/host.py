@@ -1,0 +1,90 @@
+"""Values that are computed on the host, once for each group of captures.
+
+A plan is a graph of two sorts of node. Pixels are Sentis symbols, and run fused on the backend. Labels,
+sampling tables and random draws are `Host` values, and run in NumPy and Arrow. Each can depend on the other.
+"""
+
+import functools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from gtpipe.perception.model.captures import Captures
+from gtpipe.perception.model.element_type import Array
+from gtpipe.perception.model.history import Histories
+from gtpipe.pipelines.runtime.cells import cropped
+from gtpipe.sentis.enums import DataType
+from gtpipe.sentis.graph.tracing import Input, Symbol
+from gtpipe.sentis.symbolic import DimLike
+
+
+class Host:
+    """`function(*operands)`. A symbol arrives as an array with a leading batch axis, or None where null."""
+
+    def __init__(self, function: Callable[..., Any], *operands: "Host | Symbol") -> None:
+        self.function = function
+        self.operands = operands
+
+    def deferred(self) -> "Host":
+        """A function that gives this value, for a reader that seldom needs it."""
+        return Host(lambda *values: functools.partial(self.function, *values), *self.operands)
+
+
+@dataclass(frozen=True)
+class Group:
+    """Captures that have one plan, and in which each tensor column has one shape or is null throughout."""
+
+    captures: Captures
+    seed: int
+    epoch: int
+    histories: Histories
+
+
+GROUP = Host(lambda: None)
+"""The group itself. Its value is given, not computed."""
+
+
+class SourceColumn(Host):
+    """A column as the source gives it: an Arrow array of records, or cells."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(self._value, GROUP)
+        self.name = name
+
+    def _value(self, group: Group) -> Any:
+        if self.name in group.captures.tensors:
+            return group.captures.tensors[self.name]
+        column = group.captures.records[self.name]
+        return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()  # which would copy even one
+
+
+class SourceRows(SourceColumn):
+    """A tensor column of which a step needs only some rows: `bounds` gives the first and the end for each capture."""
+
+    def __init__(self, name: str, bounds: Host) -> None:
+        super().__init__(name)
+        self.function, self.operands = self._cropped, (GROUP, bounds)
+
+    def _cropped(self, group: Group, bounds: Array | None) -> Any:
+        return self._value(group) if bounds is None else cropped(self._value(group), bounds)
+
+
+OBJECT = "object"
+"""The column that tells apart the rows that one capture became."""
+
+
+class Selection(NamedTuple):
+    """The rows that a group becomes."""
+
+    sources: Array
+    """For each new row, the one that it comes from. Ascending."""
+    objects: Array | None = None
+    """The values of OBJECT, if the step adds that column."""
+
+
+class Fed(Input):
+    """A tensor that a host value supplies: an array with a leading batch axis, cells, or None for null."""
+
+    def __init__(self, host: Host, data_type: DataType, shape: Iterable[DimLike], dtype: Any = None) -> None:
+        super().__init__(data_type, shape, dtype)
+        self.host = host

@@ -1,0 +1,1 @@
+"""How each kind of column follows a change of the frame or of its objects."""

@@ -1,0 +1,206 @@
+"""A mapping of pixel coordinates, and what it means for 3D.
+
+Coordinates start at the image's top-left corner, and a pixel's centre is at +0.5.
+"""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+
+from gtpipe.errors import DataError
+from gtpipe.perception.model.element_type import Array
+from gtpipe.pipelines.trace.flow import Size
+from gtpipe.pipelines.trace.host import Host
+from gtpipe.pipelines.trace.records import numbers
+
+# How far a turned camera may be from the warp, at the edge of the frame, in pixels. It allows for a
+# resize that kept the proportions but for rounding.
+_PINHOLE_TOLERANCE = 0.5
+# Less than this many pixels is rounding, as in a turn of 360 degrees.
+_NO_DISTANCE = 1e-9
+NO_PINHOLE = (
+    "No pinhole camera can follow a shear, or a rotation of pixels that are not square. Rotate before "
+    "stretching, or use 'keep' to leave out the camera and the 3D columns."
+)
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What a step's mapping may do, known before any capture is."""
+
+    whole_pixels: bool = False
+    """Pixel centres go to pixel centres."""
+    crops: bool = False
+    pads: bool = False
+    mirrors: bool = False
+    always_mirrors: bool = False
+    turns: bool = False
+    """It may turn by quarters."""
+    transposes: bool = False
+    """Rows become columns."""
+    rotates: bool = False
+    """By any angle."""
+    shears: bool = False
+    antialias: bool = False
+
+    @property
+    def moves_3d(self) -> bool:
+        return self.mirrors or self.turns or self.rotates or self.shears
+
+    @property
+    def recounts(self) -> bool:
+        """It may change how many pixels an object has."""
+        return self.crops or not self.whole_pixels
+
+    @property
+    def is_aligned(self) -> bool:
+        """Each axis of the result comes from one axis of the source."""
+        return not (self.rotates or self.shears)
+
+
+@dataclass(frozen=True)
+class Warp:
+    """One step's mapping for each capture."""
+
+    old: Size
+    new: Size
+    matrices: Host
+    """(N, 3, 3), from old coordinates to new."""
+    turns: Host
+    """(N, 2, 2): the rotation or mirroring of the camera's x (right) and y (down); NaN where none fits."""
+    traits: Traits
+    fill: tuple[float, ...] = ()
+    """The colour of padding, if the user chose one."""
+    no_turns: str | None = None
+    """Why no capture has `turns`, if the plan knows that."""
+    is_idle: bool = False
+    """It changes no frame of the size that the plan expects."""
+
+    @functools.cached_property
+    def moves(self) -> Host:
+        """For each capture, whether anything changes."""
+        return Host(moves, self.matrices, self.old.values, self.new.values)
+
+    @functools.cached_property
+    def cuts(self) -> Host:
+        """For each capture, whether a part of the old frame is lost."""
+        return Host(_cuts, self.matrices, self.old.values, self.new.values)
+
+    @functools.cached_property
+    def recounts(self) -> Host:
+        """For each capture, whether an object may get another number of pixels."""
+        return Host(lambda mappings, cuts: cuts | ~_keeps_pixels(mappings), self.matrices, self.cuts)
+
+
+def moves(mappings: Array, old: Array, new: Array) -> Array:
+    differs: Array = (np.abs(mappings - np.eye(3)) > _NO_DISTANCE).any(axis=(1, 2)) | (old != new).any(axis=1)
+    return differs
+
+
+def _cuts(mappings: Array, old: Array, new: Array) -> Array:
+    spans, start = mappings[:, :2, :2] * old[:, None, :], mappings[:, :2, 2]
+    low, high = start + np.minimum(spans, 0).sum(axis=2), start + np.maximum(spans, 0).sum(axis=2)
+    is_outside: Array = ((low < -_NO_DISTANCE) | (high > new + _NO_DISTANCE)).any(axis=1)
+    return is_outside
+
+
+def _keeps_pixels(mappings: Array) -> Array:
+    whole = np.round(mappings)
+    is_whole = (np.abs(mappings - whole) <= _NO_DISTANCE).all(axis=(1, 2))
+    keeps: Array = is_whole & (np.abs(whole[:, :2, :2]).sum(axis=2) == 1).all(axis=1)
+    return keeps
+
+
+def in_any(flags: Sequence[Host]) -> Host:
+    """For each capture, whether any of the flags is set."""
+    return flags[0] if len(flags) == 1 else Host(lambda *each: np.any(each, axis=0), *flags)
+
+
+def matrices(linear: npt.ArrayLike, shift: npt.ArrayLike) -> Array:
+    """Mappings from (N, 2, 2) linear parts and (N, 2) shifts; either may be one for all."""
+    linear, shift = np.asarray(linear), np.asarray(shift)
+    result = np.tile(np.eye(3), (*np.broadcast_shapes(linear.shape[:-2], shift.shape[:-1], (1,)), 1, 1))
+    result[:, :2, :2], result[:, :2, 2] = linear, shift
+    return result
+
+
+def scalings(scale: Array, shift: npt.ArrayLike = (0, 0)) -> Array:
+    return matrices(scale[..., None] * np.eye(2), shift)
+
+
+def about_centres(linear: npt.ArrayLike, old: Array, new: Array) -> Array:
+    """Mappings that take the old frame's centre to the new one's."""
+    # Not `@`, which rounds differently for different memory layouts, and so for different batch sizes.
+    return matrices(linear, new / 2 - (np.asarray(linear) * old[..., None, :] / 2).sum(axis=-1))
+
+
+def moved(mappings: Array, x: Array, y: Array) -> tuple[Array, Array]:
+    """Points under a mapping each."""
+    u, v = (row[:, 0] * x + row[:, 1] * y + row[:, 2] for row in (mappings[:, 0], mappings[:, 1]))
+    return u, v
+
+
+def stretched(mappings: Array, cameras: pa.StructArray) -> Array:
+    """The linear part of each mapping times its camera's focal lengths."""
+    focal_lengths = np.stack([numbers(cameras, "fx"), numbers(cameras, "fy")], axis=1)
+    result: Array = mappings[:, :2, :2] * focal_lengths[:, None, :]
+    return result
+
+
+def aligned_turns(mappings: Array) -> Array:
+    signs: Array = np.sign(mappings[:, :2, :2])
+    return signs
+
+
+def camera_turns(mappings: Array, sizes: Array, cameras: pa.StructArray) -> Array:
+    """A new camera has axes along the new image's. They are at right angles only if the rows below are."""
+    rows = stretched(mappings, cameras)
+    with np.errstate(invalid="ignore"):
+        rows /= np.linalg.norm(rows, axis=2, keepdims=True)
+        error = np.abs((rows[:, 0] * rows[:, 1]).sum(axis=1)) * sizes.max(axis=1) / 2
+        across = rows[:, 0, ::-1] * [-1, 1]
+        rows[:, 1] = across * np.sign((across * rows[:, 1]).sum(axis=1, keepdims=True))
+    turns = np.where((error <= _PINHOLE_TOLERANCE)[:, None, None], rows, np.nan)
+    is_upright = np.abs(mappings[:, [0, 1], [1, 0]]).max(axis=1) <= _NO_DISTANCE
+    return np.where(is_upright[:, None, None], aligned_turns(mappings) * np.eye(2), turns)
+
+
+def possible(turns: Array) -> Array:
+    if np.isnan(turns).any():
+        raise DataError(NO_PINHOLE)
+    return turns
+
+
+def is_mirror(linear: Array) -> Array:
+    """For each 2x2 or affine matrix."""
+    mirrors: Array = linear[:, 0, 0] * linear[:, 1, 1] < linear[:, 0, 1] * linear[:, 1, 0]
+    return mirrors
+
+
+def in_axes(turns: Array, axes: str | None) -> Array:
+    """(N, 3, 3): what the turns do to vectors in those axes. A mirrored scene has the world's x negated."""
+    result = np.tile(np.eye(3), (len(turns), 1, 1))
+    if axes and axes.endswith("world"):
+        result[is_mirror(turns), 0, 0] = -1
+    else:
+        result[:, :2, :2] = turns if axes == "opencv_camera" else turns * [[1, -1], [-1, 1]]
+    return result
+
+
+def turned(quaternions: Array, turns: Array, axes: str | None, is_camera: bool = False) -> Array:
+    """The rotations of objects in the camera frame, or of the camera in the world, after the turns.
+
+    A mirrored thing is also mirrored about its own x axis, which keeps its rotation proper.
+    """
+    signs = np.where(is_mirror(turns), -1.0, 1.0)
+    first_column = in_axes(turns, axes and axes.replace("world", "camera"))[:, :2, 0] * signs[:, None]
+    half = np.arctan2(first_column[:, 1], first_column[:, 0]) / 2
+    x, y, z, w = quaternions.T
+    y, z, sin, cos = y * signs, z * signs, np.sin(half), np.cos(half)
+    # A turn about z on the left for an object; its inverse on the right for the camera.
+    along = -sin if is_camera else sin
+    return np.stack([cos * x - sin * y, cos * y + sin * x, cos * z + along * w, cos * w - along * z], axis=1)

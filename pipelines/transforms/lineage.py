@@ -1,0 +1,40 @@
+"""Which column a step made from which, and which columns a change has put out of date."""
+
+import dataclasses
+from collections.abc import Collection
+
+from gtpipe.perception.model import kinds
+from gtpipe.perception.model.links import show_one_surface
+from gtpipe.perception.model.schema import Column
+from gtpipe.pipelines.trace.flow import Flow
+from gtpipe.pipelines.transforms.outlines import loosen
+
+
+def derived(column: Column, source: Column) -> Column:
+    """`column` as made from `source`: it has the same camera, and is no more up to date."""
+    return dataclasses.replace(
+        column,
+        camera=source.camera,
+        derived_from=source.derived_from if column.name == source.name else source.name,
+        superseded_by=None if source.superseded_by == column.name else source.superseded_by,
+    )
+
+
+def outdate(flow: Flow, changed: Collection[Column]) -> None:
+    """A step has changed the content of these columns, given as they were. Mark all that still shows the old."""
+    names = {column.name for column in changed}
+    for column in changed:
+        if flow.entries[column.name].column.superseded_by:
+            flow.redeclare(column.name, superseded_by=None)
+    for column in changed:
+        stale = {other.name for other in flow if show_one_surface(column, other)} - names
+        while made := {other.name for other in flow if _follows(other, {column.name, *stale})} - stale - names:
+            stale |= made
+        for name in stale:
+            flow.redeclare(name, superseded_by=column.name)
+        if column.kind == kinds.INSTANCE:
+            loosen(flow, column)
+
+
+def _follows(column: Column, sources: Collection[str]) -> bool:
+    return column.derived_from in sources and column.is_tensor and column.kind != kinds.NORMAL

@@ -1,0 +1,179 @@
+"""Finding objects by their labels, and taking them out of a capture."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gtpipe.errors import ArgumentError, PipelineError, suggest
+from gtpipe.perception.model import kinds
+from gtpipe.perception.model.element_type import Array
+from gtpipe.perception.model.schema import Column
+from gtpipe.pipelines.trace.expressions import Term
+from gtpipe.pipelines.trace.flow import Flow, match_name
+from gtpipe.pipelines.trace.host import Host
+from gtpipe.pipelines.trace.records import Lists, without
+from gtpipe.pipelines.transforms.geometry.views import ObjectGroup, View, object_groups
+from gtpipe.pipelines.transforms.lookup import look_up
+from gtpipe.pipelines.transforms.outlines import remember
+from gtpipe.sentis.enums import DataType
+
+
+def usable(flow: Flow, columns: Iterable[Column]) -> list[Column]:
+    return [column for column in columns if not flow.entries[column.name].fault]
+
+
+def object_lists(flow: Flow) -> list[Column]:
+    return usable(flow, flow.of_kind(*kinds.OBJECT_LISTS))
+
+
+def labelled_lists(flow: Flow) -> list[Column]:
+    return [column for column in object_lists(flow) if column.kind != kinds.OCCLUSION]
+
+
+def label_names(key: str, typed: Iterable[str], known: Iterable[str]) -> list[str]:
+    """The labels that a step's key means."""
+    known, found = sorted(set(known)), []
+    for name in typed:
+        if (match := match_name(name, known)) is None:
+            raise PipelineError(f"'{key}' has '{name}', but there is no such label. {suggest(name, known)}")
+        found.append(match)
+    return found
+
+
+def mapped(values: pa.Array, table: Mapping[Any, Any], result: pa.DataType) -> pa.Array:
+    """Each value's entry in the table, or null."""
+    return pa.array(table.values(), result).take(pc.index_in(values, pa.array(table, values.type)))
+
+
+def names_of(objects: Lists, column: Column) -> pa.Array:
+    """Each object's own label, or else the one that its column has for the id."""
+    by_id = mapped(pc.struct_field(objects.items, "label_id"), column.labels, pa.string())
+    return pc.coalesce(pc.struct_field(objects.items, "label"), by_id)
+
+
+def with_labels(flow: Flow, columns: Sequence[Column], names: Iterable[str]) -> Host:
+    """The `Lists.keys` of the objects that have one of these labels in any of the columns."""
+    wanted = pa.array(list(names), pa.string())
+
+    def keys(*lists: pa.ListArray) -> Array:
+        found = [np.empty(0, np.int64)]
+        for objects, column in zip(map(Lists.of, lists), columns, strict=True):
+            found.append(objects.keys[np.asarray(pc.is_in(names_of(objects, column), wanted))])
+        return np.concatenate(found)
+
+    return Host(keys, *(flow.roster(column.name) for column in columns))
+
+
+def listed_in(flow: Flow, columns: Sequence[Column]) -> Host:
+    """The `Lists.keys` of all the objects in the columns."""
+    return Host(
+        lambda *lists: np.unique(np.concatenate([np.empty(0, np.int64), *(Lists.of(each).keys for each in lists)])),
+        *(_unmoved(flow, flow.records(column.name)) for column in columns),
+    )
+
+
+def _unmoved(flow: Flow, lists: Host) -> Host:
+    """The same objects, without the work of following warps, which may also fail for lists that nobody keeps."""
+    if lists.function is without:
+        earlier, gone = lists.operands
+        assert isinstance(earlier, Host)
+        return Host(without, _unmoved(flow, earlier), gone)
+    earlier = flow.unmoved.get(lists, lists)
+    return lists if earlier is lists else _unmoved(flow, earlier)
+
+
+def link_to(flow: Flow, mask: Column) -> str | None:
+    """What `Column.mask` says for a column that is made from this mask."""
+    return mask.name if len(flow.of_kind(kinds.INSTANCE)) > 1 else None
+
+
+def boxes_of(flow: Flow, mask: Column, key: str) -> Column | None:
+    """The 2D boxes of a mask's objects, if it has any. Where it has several, the step's `key` must choose."""
+    own = flow.preferred(column for column in flow.of_kind(kinds.BOXES2D) if is_of_mask(flow, column, mask))
+    if len(own) > 1:
+        raise PipelineError(f"Set '{key}' to one of {', '.join(column.name for column in own)}.")
+    return flow.column(own[0].name) if own else None
+
+
+def is_of_mask(flow: Flow, column: Column, mask: Column) -> bool:
+    """Raises if that is unknown."""
+    own = flow.mask_of(column)
+    return own is not None and own.name == mask.name
+
+
+def remove_classes(flow: Flow, columns: Sequence[Column], names: Iterable[str], step: str) -> None:
+    """Remove the objects that have one of these labels in any of the columns. Their pixels become background."""
+    names, wanted = list(names), {column.name for column in columns}
+    for group in object_groups(flow):
+        if lists := [column for column in group.lists if column.name in wanted]:
+            remove_objects(flow, with_labels(flow, lists, names), 0, step, among=group)
+
+
+def remove_objects(flow: Flow, gone: Host, fill: int | None, step: str, among: ObjectGroup | None = None) -> None:
+    """Take the objects with these keys out of all lists, or a group's. A `fill` replaces their pixels."""
+    masks = usable(flow, flow.of_kind(kinds.INSTANCE) if among is None else filter(None, [among.mask]))
+    for mask in masks if fill is not None else ():
+        remember(flow, mask, erased=gone)
+    lists = [column.name for column in (object_lists(flow) if among is None else usable(flow, among.lists))]
+    for name in lists:
+        flow.change_records(name, without, gone)
+    stale = [
+        column for column in flow.of_kind(kinds.TENSOR) if column.objects and (not among or column.objects in lists)
+    ]
+    if fill is not None:
+        maps = (column for column in flow.of_kind(kinds.MAP) if column.labels)
+        stale += [column for column in maps if not among or column.name in among.view.names]
+    for column in stale:
+        flow.spoil(column.name, f"({step}) removes objects that '{column.name}' shows. Make it after this step.")
+    if fill is None:
+        return
+    pairs = Host(lambda keys: (keys, np.ones(len(keys))), gone)
+    for mask in masks:
+        ids = Term.of(flow, mask, DataType.INT)
+        is_gone = look_up(ids, pairs, ids.like(0))
+        semantics = _semantic_masks(flow, mask, step)
+        for column in [mask, *semantics] if semantics and not flow.lacks(mask.name) else [mask]:
+            cleared = ids.like(fill).where(is_gone, Term.of(flow, column, DataType.INT))
+            put_ids(cleared, flow.column(column.name), fill, fill)
+
+
+def _semantic_masks(flow: Flow, mask: Column, step: str) -> list[Column]:
+    """Those that lie over an instance mask."""
+    found = []
+    for column in usable(flow, flow.of_kind(kinds.SEMANTIC)):
+        try:
+            if is_of_mask(flow, column, mask):
+                found.append(column)
+        except ArgumentError as error:
+            if len(flow.of_kind(kinds.CAMERA)) == 1 and not column.camera:
+                found.append(column)
+            else:
+                flow.spoil(column.name, f"({step}) cannot find objects in '{column.name}'. {error}")
+    return found
+
+
+def require_instances(flow: Flow, group: ObjectGroup, step: str, remedy: str) -> None:
+    """For a step that clears objects' pixels: a semantic mask alone does not tell whose they are."""
+    for column in flow.of_kind(kinds.SEMANTIC):
+        if column.name in group.view.names and not (_has_instance_labeler(flow, group.view) or flow.lacks(column.name)):
+            flow.spoil(
+                column.name, f"({step}) cannot find objects in '{column.name}' without an instance mask. {remedy}"
+            )
+
+
+def _has_instance_labeler(flow: Flow, view: View) -> bool:
+    """A capture that lists a mask's objects has one, even if the mask's file is missing."""
+    masks = usable(flow, (column for column in flow.of_kind(kinds.INSTANCE) if column.name in view.names))
+    lists = [column for column in flow.of_kind(kinds.INSTANCES) if column.name in (mask.objects for mask in masks)]
+    return not all(flow.lacks(column.name) for column in (*masks, *lists))
+
+
+def put_ids(ids: Term, column: Column, lowest: int, highest: int) -> None:
+    """Replace a mask by one that may hold new ids between those bounds."""
+    assert column.element_type
+    dtype = column.element_type.dtype
+    fits = dtype.kind in "iu" and np.iinfo(dtype).min <= lowest and highest <= np.iinfo(dtype).max
+    ids.put(column, ids.flow.entry(column.name).size, column.element_type if fits else None)

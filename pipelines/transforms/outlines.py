@@ -1,0 +1,233 @@
+"""Which pixels a 2D box goes around: those of its object, and of the descendants that lie inside it.
+
+A box that is larger than those pixels is loose. The mask cannot measure it, so it is only moved and clipped.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gtpipe.perception.model import kinds
+from gtpipe.perception.model.element_type import Array
+from gtpipe.perception.model.schema import Column
+from gtpipe.pipelines.trace.flow import Flow
+from gtpipe.pipelines.trace.host import Host
+from gtpipe.pipelines.trace.records import Lists, first_places, object_keys, owners_and_ids
+from gtpipe.pipelines.transforms.geometry.views import painted_by
+from gtpipe.pipelines.transforms.mask_statistics import (
+    BOX_FIELDS,
+    Census,
+    census,
+    listing,
+    measure,
+    required_listing,
+    to_frame,
+)
+
+# How far a box may reach past its pixels. Resampling a mask can cost an object the last pixels of a corner.
+_SLACK, _SLACK_AFTER_RESIZE = 0.5, 2.5
+_FAR = 2**30
+_NOTHING = Host(lambda: None)
+
+
+@dataclass(frozen=True)
+class Families:
+    """The objects of a group of captures, each with the ids in the mask that make it up."""
+
+    objects: Lists
+    """In the order of their keys."""
+    parts: Lists
+    """The ids to measure."""
+    pairs: Array
+    """Rows of a place in `objects` and one in `parts`, in ascending order. Each object is a part of itself."""
+    is_loose: Array
+
+    def totals(self, stats: Array) -> Array:
+        """The rows of `Census.stats` for `objects`, from those for `parts`."""
+        own = stats[self.pairs[:, 1]]
+        if len(own) == len(self.is_loose):
+            return own
+        starts, is_seen = np.searchsorted(self.pairs[:, 0], np.arange(len(self.is_loose))), own[:, :1] > 0
+        counts = np.add.reduceat(own[:, :1], starts)
+        low = np.minimum.reduceat(np.where(is_seen, own[:, 1:3], _FAR), starts)
+        high = np.maximum.reduceat(np.where(is_seen, own[:, 1:3] + own[:, 3:], 0), starts)
+        return np.where(counts > 0, np.hstack([counts, low, high - low]), 0).astype(np.int32)
+
+    def census(self, found: Census, with_loose: bool) -> Census:
+        """Of `objects`, from that of `parts`."""
+        wanted = with_loose | ~self.is_loose
+        objects = self.objects.take(wanted)
+        return Census(objects, None if found.stats is None else objects.padded(self.totals(found.stats)[wanted]))
+
+    def after_erasing(self, gone: Array) -> "Families":
+        """A box keeps its extent when a part of its object is erased from the mask, and so becomes loose."""
+        is_loose = self.is_loose.copy()
+        is_loose[self.pairs[np.isin(self.parts.keys[self.pairs[:, 1]], gone), 0]] = True
+        return dataclasses.replace(self, is_loose=is_loose)
+
+
+class Outlines(Host):
+    """Gives `Families`. Their `parts` are also a value of their own, which need not wait for the mask."""
+
+    def __init__(self, parts: Host, families: Host) -> None:
+        super().__init__(families.function, *families.operands)
+        self.parts = parts
+
+
+def descendants(hierarchy: pa.ListArray | None) -> tuple[Array, Array]:
+    """The keys of objects, and for each the key of one of its descendants."""
+    if hierarchy is None:
+        return np.empty(0, np.int64), np.empty(0, np.int64)
+    listed = Lists.of(hierarchy)
+    lists = pc.struct_field(listed.items, "children")
+    at, ids = np.asarray(pc.list_parent_indices(lists)), np.asarray(lists.flatten().fill_null(0))
+    parents, children = listed.keys[at[ids > 0]], object_keys(listed.owners[at], ids)[ids > 0]
+    pairs, count = np.unique(np.stack([parents, children], axis=1), axis=0), 0
+    while count < len(pairs):
+        count, above = len(pairs), first_places(children, pairs[:, 0])
+        further = np.stack([parents[above], pairs[:, 1]], axis=1)[above >= 0]
+        pairs = np.unique(np.concatenate([pairs, further]), axis=0)
+    pairs = pairs[pairs[:, 0] != pairs[:, 1]]
+    return pairs[:, 0], pairs[:, 1]
+
+
+def hierarchy_of(flow: Flow, mask: Column | None) -> Host:
+    """The lists of children that go with a mask. Its value is None if there are none."""
+    columns = painted_by(flow, mask, kinds.HIERARCHY) if mask else flow.of_kind(kinds.HIERARCHY)
+    return flow.records(columns[0].name) if len(columns) == 1 else _NOTHING
+
+
+def has_hierarchy(flow: Flow, mask: Column) -> bool:
+    return hierarchy_of(flow, mask) is not _NOTHING
+
+
+def outlines(flow: Flow, mask: Column, boxes: Column | None) -> Outlines | None:
+    """None where each object is known to be just its own pixels. Boxes are held against the mask only once."""
+    if boxes and isinstance(known := flow.entry(boxes.name).outlines, Outlines):
+        return known
+    has_children = has_hierarchy(flow, mask)
+    if (boxes is None or boxes.tight) and not has_children:
+        return None
+    lists = flow.records(boxes.name) if boxes else _NOTHING
+    listed, pixels = flow.roster(required_listing(flow, mask)), flow.entry(mask.name).value
+    key = "outlines", lists, listed, pixels
+    if key not in flow.shared:
+        relatives, scale = Host(descendants, hierarchy_of(flow, mask)), to_frame(flow, mask)
+        strays = Host(_strays, lists, listed, relatives, pixels if has_children and boxes else _NOTHING, scale)
+        candidates = Host(_candidates, lists, listed, relatives, strays)
+        parts = Host(lambda families: families.parts, candidates)
+        checked = Host(_checked, candidates, measure(flow, mask, parts), lists, listed, scale)
+        flow.shared[key] = Outlines(parts, checked if boxes else candidates)
+    found: Outlines = flow.shared[key]
+    return found
+
+
+def extents(flow: Flow, mask: Column, boxes: Column | None, with_loose: bool = False) -> Host:
+    """A Census of whole objects, on the mask as it is now. It leaves out those whose box is loose."""
+    if (found := outlines(flow, mask, boxes)) is None:
+        return census(flow, mask, required_listing(flow, mask))
+    return Host(functools.partial(Families.census, with_loose=with_loose), found, measure(flow, mask, found.parts))
+
+
+def remember(flow: Flow, mask: Column, erased: Host | None = None) -> None:
+    """Before a step moves a mask or erases objects from it: note what its boxes go around."""
+    if (listed := listing(flow, mask)) is None or flow.entries[listed].fault or flow.entries[mask.name].fault:
+        return
+    for boxes in painted_by(flow, mask, kinds.BOXES2D):
+        if not flow.entries[boxes.name].fault and (found := outlines(flow, mask, boxes)):
+            if erased:
+                found = Outlines(found.parts, Host(Families.after_erasing, found, erased))
+            flow.entries[boxes.name] = dataclasses.replace(flow.entries[boxes.name], outlines=found)
+
+
+def loosen(flow: Flow, column: Column) -> None:
+    """After a step has rewritten an instance mask or 2D boxes: nothing is known of how they fit."""
+    for boxes in painted_by(flow, column, kinds.BOXES2D) if column.kind == kinds.INSTANCE else [column]:
+        flow.redeclare(boxes.name, tight=False)
+        flow.entries[boxes.name] = dataclasses.replace(flow.entries[boxes.name], outlines=None)
+
+
+def _corners(boxes: Lists) -> Array:
+    x, y, width, height = (boxes[name] for name in BOX_FIELDS)
+    return np.stack([x, y, x + width, y + height], axis=1)
+
+
+def _strays(
+    lists: pa.ListArray | None, listed: pa.ListArray, relatives: tuple[Array, Array], masks: Any, scale: Array
+) -> list[tuple[int, int]]:
+    """Unity paints a child that has no label in its table, but does not say in which colour.
+
+    So each unlisted colour in the box of such a child's parent may be the child. Gives pairs of keys.
+    """
+    if lists is None or masks is None:
+        return []
+    boxes, (parents, children) = Lists.of(lists), relatives
+    wanted = np.flatnonzero(np.isin(boxes.keys, parents[Lists.of(listed).find(children) < 0]))
+    windows = np.nan_to_num(_corners(boxes)[wanted] / np.tile(scale, 2)).clip(0, _FAR).astype(int)
+    read = functools.lru_cache(1)(lambda row: masks[row] if isinstance(masks, np.ndarray) else _read(masks, row))
+    pairs = []
+    for key, row, (left, top, right, bottom) in zip(boxes.keys[wanted], boxes.owners[wanted], windows, strict=True):
+        ids = read(int(row))[top:bottom, left:right]
+        pairs += [(key, stray) for stray in object_keys(row, np.unique(ids[ids < -1]))]  # -1 is "ignore"
+    return pairs
+
+
+def _read(cells: Sequence[Any], row: int) -> Array:
+    return np.zeros((0, 0), np.int32) if cells[row] is None else np.asarray(cells[row].read())
+
+
+def _candidates(
+    lists: pa.ListArray | None, listed: pa.ListArray, relatives: tuple[Array, Array], strays: list[tuple[int, int]]
+) -> Families:
+    """Each object with all that may belong to it."""
+    keys = np.unique(np.concatenate([Lists.of(each).keys for each in (lists, listed) if each is not None]))
+    objects, is_loose = Lists.of_keys(keys, len(listed)), np.zeros(len(keys), bool)
+    others = np.concatenate([np.stack(relatives, axis=1), np.array(strays, np.int64).reshape(-1, 2)])
+    if not len(others := others[np.isin(others[:, 0], keys)]):
+        return Families(objects, objects, np.arange(len(keys)).repeat(2).reshape(-1, 2), is_loose)
+    pairs = np.unique(np.concatenate([np.stack([keys, keys], axis=1), others]), axis=0)
+    parts, places = np.unique(pairs[:, 1], return_inverse=True)
+    pairs = np.stack([np.searchsorted(keys, pairs[:, 0]), places], axis=1)
+    return Families(objects, Lists.of_keys(parts, len(listed)), pairs, is_loose)
+
+
+def _checked(families: Families, found: Census, lists: pa.ListArray, listed: pa.ListArray, scale: Array) -> Families:
+    """The candidates, held against the boxes."""
+    if found.stats is None:
+        return families
+    boxes, objects = Lists.of(lists), families.objects
+    corners = _corners(boxes)
+    is_resized = np.bincount(boxes.owners, (corners != np.round(corners)).any(axis=1), len(lists)) > 0
+    slack = np.where(is_resized, _SLACK_AFTER_RESIZE, _SLACK)[objects.owners] + (scale.max() > 1) * scale.max()
+    # An object that has no box gets NaN, which fails every comparison.
+    corners = np.vstack([corners, np.full(4, np.nan)])[boxes.find(objects.keys)]
+
+    def margins(stats: Array, places: Array | slice) -> Array:
+        """From each side of the pixels out to that side of the box."""
+        low, high = stats[:, 1:3] * scale, (stats[:, 1:3] + stats[:, 3:]) * scale
+        return np.hstack([low - corners[places, :2], corners[places, 2:] - high])
+
+    listed_objects = Lists.of(listed)
+    if len(families.pairs) > len(corners):
+        whole, part = families.pairs.T
+        keys, stats = families.parts.keys[part], found.stats[part]
+        is_own = keys == objects.keys[whole]
+        belongs = (stats[:, 0] > 0) & ~(margins(stats, whole) < -slack[whole, None]).any(axis=1)
+        is_stray = ~is_own & (owners_and_ids(keys)[1] < 0)
+        is_missing = ~is_own & ~is_stray & (listed_objects.find(keys) < 0)
+        # With more unlisted colours in its box than unlisted children, some are other objects.
+        is_crowded = np.bincount(whole, is_stray & belongs) > np.bincount(whole, is_missing)
+        belongs &= ~(is_stray & is_crowded[whole])
+        families = dataclasses.replace(families, pairs=families.pairs[is_own | belongs])
+    totals = families.totals(found.stats)
+    # Without a pixel, only a listed object with a sliver of a box is known to be out of sight.
+    is_unknown = (listed_objects.find(objects.keys) < 0) | ((corners[:, 2:] - corners[:, :2]).min(axis=1) > slack)
+    is_larger = (margins(totals, slice(None)) > slack[:, None]).any(axis=1)
+    is_seen = (totals[:, 0] > 0) & (objects["instance_id"] != 0)
+    return dataclasses.replace(families, is_loose=np.where(is_seen, is_larger, is_unknown))

@@ -1,6 +1,0 @@
-"""Checking a source's files, and its labels against each other and against its images."""
-
-from gtpipe.pipelines.validation.audit import validate
-from gtpipe.pipelines.validation.findings import Coverage, Finding, Validation
-
-__all__ = ["Coverage", "Finding", "Validation", "validate"]

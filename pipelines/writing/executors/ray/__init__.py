@@ -1,0 +1,5 @@
+"""Running on a Ray cluster that the user has started. Only `connection` and `tasks` call Ray."""
+
+from gtpipe.pipelines.writing.executors.ray.executor import Cluster
+
+__all__ = ["Cluster"]
