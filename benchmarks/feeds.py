@@ -13,6 +13,7 @@ import opencv_peer as peer
 from frames import CORES, FEED, feed_rate, rate, report
 
 import gtpipe
+from gtpipe._integers import ceil_div
 from gtpipe.perception.codecs.bands import TABLE_ENTRY
 
 CHECKED = 32
@@ -65,7 +66,7 @@ def stages(data: Path) -> None:
         for contents in stored[thread::threads]:
             for cell, content in zip(cells[0], contents, strict=True):
                 size = int(np.prod(cell.shape)) * cell.dtype.itemsize
-                table = -(-size // cell.entry.packing.band_size) * TABLE_ENTRY.itemsize
+                table = ceil_div(size, cell.entry.packing.band_size) * TABLE_ENTRY.itemsize
                 imagecodecs.zstd_decode(content[table:], out=out[:size])
 
     with ThreadPoolExecutor(CORES) as pool:

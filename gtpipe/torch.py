@@ -15,11 +15,11 @@ from gtpipe.perception.model.captures import Captures
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Schema
 from gtpipe.pipelines.loader import batch
-from gtpipe.pipelines.loader import batches as feed
+from gtpipe.pipelines.loader import batches as loader
 from gtpipe.pipelines.loader.items import Items, Place
 from gtpipe.pipelines.loader.loading import DatasetLike, Loading
 from gtpipe.pipelines.loader.missing import NO_SHAPE, Missing, fixed_shape, lacking
-from gtpipe.pipelines.loader.model_input import divisor, input_picture
+from gtpipe.pipelines.loader.model_input import divisor, input_image
 from gtpipe.pipelines.loader.targets import Detector, Targets
 from gtpipe.pipelines.plan.pipeline import PipelineLike, load_pipeline
 from gtpipe.pipelines.plan.plan import Plan
@@ -180,7 +180,7 @@ class Detection(Dataset):
         plan = loading.plan()
         self._detector = self._new_detector(plan.offered)
         used = self._detector.columns
-        self._image = input_picture(plan, used, self._detector.boxes)
+        self._image = input_image(plan, used, self._detector.boxes)
         used.check_picks_are_used()
         return loading.choose(sorted(used.used), self._detector.optional)
 
@@ -282,7 +282,7 @@ class Batch(Mapping[str, Any]):
 class Batches:
     """What `batches` returns. It has a length, and each loop over it is the next epoch, unless one was given."""
 
-    def __init__(self, inner: feed.Batches) -> None:
+    def __init__(self, inner: loader.Batches) -> None:
         self._inner = inner
 
     @property
@@ -308,9 +308,9 @@ class Batches:
         return Batch(next(self._inner))
 
 
-@functools.wraps(feed.batches, assigned=("__doc__",), updated=())
+@functools.wraps(loader.batches, assigned=("__doc__",), updated=())
 def batches(*arguments: Any, **options: Any) -> Batches:
-    return Batches(feed.batches(*arguments, **options))
+    return Batches(loader.batches(*arguments, **options))
 
 
 def _targets(found: Targets, masks: Any, device: torch.device) -> list[dict[str, Any]]:

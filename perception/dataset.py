@@ -8,6 +8,7 @@ from typing import Any, SupportsIndex, overload
 import pyarrow as pa
 
 from gtpipe._arguments import coerce
+from gtpipe._integers import ceil_div
 from gtpipe.errors import ArgumentError, ArgumentTypeError, GtpipeWarning, OutOfRangeError
 from gtpipe.perception.labels.object_table import join_objects, listed_in, object_columns
 from gtpipe.perception.model.captures import Captures, Cell, Source
@@ -59,11 +60,13 @@ class Dataset:
     """Captures in key order. `dataset[i]` is a mapping from column name to value; a slice is a view."""
 
     def __init__(self, source: Source, rows: range | None = None, columns: Iterable[str] | None = None) -> None:
-        if columns is None:
-            columns = (name for name in source.schema if name not in source.unconfirmed)
         self._source = source
         self._rows = range(len(source)) if rows is None else rows
-        self._schema = source.schema.select([columns] if isinstance(columns, str) else columns)
+        if columns is None:
+            self._schema = source.schema.confirmed()
+        else:
+            names = [source.schema.find(name).name for name in ([columns] if isinstance(columns, str) else columns)]
+            self._schema = source.schema.select(names).confirmed(names)
 
     @property
     def schema(self) -> Schema:
@@ -126,7 +129,7 @@ class Dataset:
     def _repr_html_(self) -> str:
         from gtpipe.perception.display.notebook import dataset_html
 
-        some = self[:: max(-(-len(self) // _SHOWN_IN_A_NOTEBOOK), 1)]
+        some = self[:: max(ceil_div(len(self), _SHOWN_IN_A_NOTEBOOK), 1)]
         return dataset_html(f"{len(self):,} captures ({self._source.format})", self._schema, some)
 
     def _in_split(self, split: str | None) -> "Dataset":

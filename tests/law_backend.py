@@ -8,7 +8,7 @@ import pytest
 from op_examples import listed
 
 from gtpipe.pipelines.runtime import stages
-from gtpipe.pipelines.runtime.processor import CPUProcessor, Unread
+from gtpipe.pipelines.runtime.processor import CPUBackend, Unread
 from gtpipe.sentis.graph.tracing import Constant, ancestors
 from gtpipe.sentis.ops.declaration import replace_operands
 
@@ -54,4 +54,4 @@ def _compute(processor, program, count, inputs, parallel_map):
 def on_references(monkeypatch):
     """A test module imports this to use it."""
     monkeypatch.setattr(stages, "Program", ReferenceProgram)
-    monkeypatch.setattr(CPUProcessor, "compute", _compute)
+    monkeypatch.setattr(CPUBackend, "compute", _compute)

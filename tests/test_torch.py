@@ -124,12 +124,12 @@ def test_an_item_that_a_rare_draw_drops_is_still_given(scenes):
         ([step("ops.div", input="rgb", b=255.0)], 1),
     ],
 )
-def test_detection_gives_the_cameras_picture_from_0_to_1(steps, factor, scenes):
+def test_detection_gives_the_cameras_image_from_0_to_1(steps, factor, scenes):
     expected = gtpipe.open(scenes)[0]["rgb"].numpy().transpose(2, 0, 1) / 255 * factor
     np.testing.assert_allclose(Detection(scenes, steps)[0][0], expected, atol=1e-6)
 
 
-def test_detection_never_takes_a_coloured_mask_for_the_picture(scenes):
+def test_detection_never_takes_a_coloured_mask_for_the_image(scenes):
     with pytest.raises(UsageError, match="camera's picture"):
         Detection(scenes, {"keep": ["instance_color", "boxes2d"], "step": [step("colorize", input="instance")]})
 

@@ -9,6 +9,7 @@ import numpy as np
 import xxhash
 import zstandard
 
+from gtpipe._integers import ceil_div
 from gtpipe.perception.codecs.filters import UNIT_SIZE, Filter, apply_filter, undo_filter
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
@@ -113,7 +114,7 @@ def unpack(stored: Array, packing: Packing, out: Array, needed: range | None = N
     band_size, table_size = packing.band_size, _table_size(len(out), packing.band_size)
     bands = stored[table_size:]
     if needed:
-        first, last = needed.start // band_size, -(-needed.stop // band_size)
+        first, last = needed.start // band_size, ceil_div(needed.stop, band_size)
         lengths = stored[:table_size].view(TABLE_ENTRY)["length"].tolist()
         bands, out = bands[sum(lengths[:first]) : sum(lengths[:last])], out[first * band_size : last * band_size]
     try:
@@ -138,7 +139,7 @@ def can_unpack(packing: Packing, length: int, size: int) -> bool:
 
 
 def _table_size(size: int, band_size: int) -> int:
-    return -(-size // band_size) * TABLE_ENTRY.itemsize
+    return ceil_div(size, band_size) * TABLE_ENTRY.itemsize
 
 
 def _row_length(shape: tuple[int, ...], dims: tuple[str, ...]) -> int:

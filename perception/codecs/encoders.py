@@ -18,7 +18,7 @@ def encode_png(pixels: Array) -> bytes:
     return bytes(imagecodecs.png_encode(np.ascontiguousarray(pixels), level=_PNG_LEVEL))
 
 
-def encode_picture_png(pixels: Array) -> bytes:
+def encode_image_png(pixels: Array) -> bytes:
     """For a camera's picture, this filter and strategy take under half the time, and the file is no larger."""
     sub, runs = imagecodecs.PNG.FILTER.SUB, imagecodecs.PNG.STRATEGY.RLE
     return bytes(imagecodecs.png_encode(np.ascontiguousarray(pixels), level=1, filter=sub, strategy=runs))

@@ -87,7 +87,7 @@ class FloatCell(ImageCell):
 
 def rgb_and_alpha_cells(path: Location, size: Size) -> tuple[ImageCell, ImageCell]:
     """Two cells that decode their file once between them."""
-    picture = _SharedPicture(path, size)
+    picture = _SharedImage(path, size)
     return _SharedRgbCell(path, size, picture), _SharedAlphaCell(path, size, picture)
 
 
@@ -105,7 +105,7 @@ def _copy_alpha(alpha: Array | None, out: Array) -> None:
     out[...] = OPAQUE if alpha is None else alpha
 
 
-class _SharedPicture:
+class _SharedImage:
     """Whichever part is read first decodes the file, and keeps only what the other part needs."""
 
     def __init__(self, path: Location, size: Size) -> None:
@@ -137,7 +137,7 @@ class _SharedPicture:
 
 
 class _SharedRgbCell(RgbCell):
-    def __init__(self, path: Location, size: Size, picture: _SharedPicture) -> None:
+    def __init__(self, path: Location, size: Size, picture: _SharedImage) -> None:
         super().__init__(path, size)
         self._picture = picture
 
@@ -146,7 +146,7 @@ class _SharedRgbCell(RgbCell):
 
 
 class _SharedAlphaCell(AlphaCell):
-    def __init__(self, path: Location, size: Size, picture: _SharedPicture) -> None:
+    def __init__(self, path: Location, size: Size, picture: _SharedImage) -> None:
         super().__init__(path, size)
         self._picture = picture
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from gtpipe._integers import ceil_div
 from gtpipe.perception.display.view import Box, View, color_of
 from gtpipe.perception.model.schema import Schema
 
@@ -19,7 +20,7 @@ _MOST_NAMES = 20
 
 def draw_capture(schema: Schema, capture: Mapping[str, Any]) -> Image.Image:
     view = View(schema, capture)
-    zoom = -(-_LEAST_SIDE // max(view.picture.shape[:2]))
+    zoom = ceil_div(_LEAST_SIDE, max(view.picture.shape[:2]))
     picture = Image.fromarray(view.picture.repeat(zoom, 0).repeat(zoom, 1))
     if (masks := view.masks()) is not None:
         masks[..., 3] = masks[..., 3] * _TINT

@@ -60,7 +60,7 @@ class View:
         stated = (camera["width"], camera["height"]) if camera and camera["width"] and camera["height"] else None
         column, pixels = self._first(kinds.RGB, kinds.IMAGE, kinds.DEPTH, kinds.RANGE, *kinds.IDS, kinds.MAP)
         if column and pixels.count:
-            self.picture = _as_picture(column, pixels.numpy())
+            self.picture = _as_image(column, pixels.numpy())
         elif stated:
             self.picture = np.full((stated[1], stated[0], 3), 64, np.uint8)
         else:
@@ -167,7 +167,7 @@ def _is_drawable(numbers: Any) -> bool:
     return all(each is not None and abs(each) < _FARTHEST_DRAWN for each in numbers)
 
 
-def _as_picture(column: Column, values: Array) -> Array:
+def _as_image(column: Column, values: Array) -> Array:
     values = np.atleast_3d(values)
     if column.dims == kinds.CHANNELS_FIRST:
         values = values.transpose(1, 2, 0)

@@ -38,7 +38,7 @@ class Bop(TrainerFormat, name="bop"):
     takes = "pick", "jpeg", "depth_scale"
 
     def prepare(self, export: Export) -> None:
-        self.choose_picture()
+        self.choose_image()
         self._poses, self._depths = Poses(self.columns, 1, with_masks=True), Depths(self.columns)
         if not self._depths.columns:
             self.columns.refuse_stale(kinds.DEPTH, kinds.RANGE)
@@ -61,7 +61,7 @@ class Bop(TrainerFormat, name="bop"):
     def write(self, frame: Frame) -> Any:
         scene = f"{frame.split}/{self._scenes.get(tuple(frame.key[name] for name in self._scene_keys)):06}"
         image, camera = frame.key[self._image_key], self._camera_entry(frame)
-        self.add_picture(frame, f"{scene}/rgb/{image:06}")
+        self.add_image(frame, f"{scene}/rgb/{image:06}")
         poses, unposed, pixels = self._poses.of(frame)
         posed_classes = sorted({self._poses.classes.by_number[pose.number] for pose in poses})
         for id_, label, _ in unposed:

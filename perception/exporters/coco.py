@@ -8,7 +8,7 @@ from typing import Any
 
 from gtpipe._version import __version__
 from gtpipe.perception.exporters.common.base import Captured, File, TrainerFormat, Written
-from gtpipe.perception.exporters.common.detections import Found, Thing, Things, fraction
+from gtpipe.perception.exporters.common.detections import Detection, Detections, Found, fraction
 from gtpipe.perception.exporters.common.exporter import Export
 from gtpipe.perception.exporters.common.frame import Frame
 from gtpipe.perception.exporters.common.joints import Joints
@@ -35,10 +35,10 @@ class CocoFormat(TrainerFormat):
     categories: Sequence[Mapping[str, Any]]
 
     def prepare(self, export: Export) -> None:
-        self.camera = self.columns.camera_of(self.choose_picture())
+        self.camera = self.columns.camera_of(self.choose_image())
 
     def image(self, frame: Frame) -> dict[str, Any]:
-        name = self.add_picture(frame, f"images/{frame.split}/{frame.stem}")
+        name = self.add_image(frame, f"images/{frame.split}/{frame.stem}")
         assert frame.size
         entry = {"file_name": name, "width": frame.size[1], "height": frame.size[0], **frame.key}
         if self.camera and (camera := frame[self.camera]):
@@ -75,11 +75,11 @@ class Coco(CocoFormat, name="coco"):
         super().prepare(export)
         with_masks = self.options.masks is not Masks.NONE
         stand_ins = (kinds.SEMANTIC,) if with_masks and self.options.masks else (kinds.KEYPOINTS, kinds.SEMANTIC)
-        self._things = Things(self.columns, 1, stand_ins, with_masks=with_masks)
+        self._things = Detections(self.columns, 1, stand_ins, with_masks=with_masks)
         if with_masks and self.options.masks and not self._things.has_masks:
             raise self.columns.lack("an instance mask for --masks")
         self._masks = (self.options.masks or Masks.POLYGONS) if self._things.has_masks else Masks.NONE
-        self._occlusion = self.columns.use_all(self.columns.beside_picture(kinds.OCCLUSION))
+        self._occlusion = self.columns.use_all(self.columns.beside_image(kinds.OCCLUSION))
         keypoints = self.columns.one(kinds.KEYPOINTS)
         self._joints = Joints(keypoints) if keypoints else None
         if self._joints and not self._joints.names:
@@ -119,7 +119,7 @@ class Coco(CocoFormat, name="coco"):
             annotations.append(entry)
         return image, compact(annotations)[1:-1]
 
-    def _writable(self, frame: Frame, found: Found, regions: Mapping[int, Region]) -> list[Thing]:
+    def _writable(self, frame: Frame, found: Found, regions: Mapping[int, Region]) -> list[Detection]:
         """Each has a mask, unless none was asked for and its run paints no such object."""
         if self._masks is Masks.NONE:
             return found.things
@@ -133,7 +133,7 @@ class Coco(CocoFormat, name="coco"):
         return found.masked(frame, excused, " (--masks none writes boxes alone)")
 
 
-def _annotation(thing: Thing, region: Region | None) -> dict[str, Any]:
+def _annotation(thing: Detection, region: Region | None) -> dict[str, Any]:
     area = region.area if region else thing.box[2] * thing.box[3]
     entry = {"image_id": 0, "category_id": thing.number, "bbox": thing.box, "area": area, "iscrowd": 0}
     return entry if thing.instance_id is None else entry | {"instance_id": thing.instance_id}

@@ -17,7 +17,7 @@ class ImageFiles(TrainerFormat, name="images"):
     takes = "pick", "jpeg", "depth_scale"
 
     def prepare(self, export: Export) -> None:
-        self.choose_picture()
+        self.choose_image()
         self._masks, self._depths = ClassMasks(self.columns), Depths(self.columns)
         if not self._depths.columns:
             self.columns.refuse_stale(kinds.DEPTH, kinds.RANGE)
@@ -31,7 +31,7 @@ class ImageFiles(TrainerFormat, name="images"):
 
     def write(self, frame: Frame) -> Any:
         name = f"{frame.split}/{frame.stem}"
-        self.add_picture(frame, f"images/{name}")
+        self.add_image(frame, f"images/{name}")
         if (classes := self._masks.of(frame)) is None:
             frame.losses["Captures with no mask file, for lack of a mask"] += bool(self._masks.classes)
         else:

@@ -39,7 +39,7 @@ class Kitti(TrainerFormat, name="kitti"):
     def prepare(self, export: Export) -> None:
         if len(keys := export.schema.of_kind(*kinds.KEYS)) > len(KEYS):
             raise ArgumentError(f"KITTI numbers whole frames, but '{keys[-1].name}' tells parts apart. Use --to bop.")
-        self.choose_picture()
+        self.choose_image()
         self._poses = Poses(self.columns, 0, with_masks=False)
         self._depths = Depths(self.columns, as_points=True) if self.options.lidar else None
         if self._depths and not self._depths.columns:
@@ -55,7 +55,7 @@ class Kitti(TrainerFormat, name="kitti"):
     def write(self, frame: Frame) -> Any:
         stem = f"{self._rows.get(tuple(frame.key.values())):06}"
         matrix = camera_matrix(frame[self._poses.camera])
-        self.add_picture(frame, f"training/image_2/{stem}", PNG)
+        self.add_image(frame, f"training/image_2/{stem}", PNG)
         assert frame.size
         rows, (poses, unposed, _) = [], self._poses.of(frame)
         for pose in poses:

@@ -31,7 +31,7 @@ class Npz(Exporter, name="npz"):
         with zipfile.ZipFile(content, "w") as archive:
             for name, value in capture.items():
                 column = self.schema[name]
-                if value is None or (name in self._export.unconfirmed and (np.asarray(value) == OPAQUE).all()):
+                if value is None or (column.provisional and (np.asarray(value) == OPAQUE).all()):
                     continue
                 is_json = not column.is_tensor and is_json_in_npz(column)
                 array = io.BytesIO()
@@ -44,11 +44,10 @@ class Npz(Exporter, name="npz"):
         stem += "".join(
             f"-{capture[key.name]}" for key in self.schema.of_kind(kinds.NUMBER_KEY) if key.name not in KEYS
         )
-        return Piece({f"{stem}.npz": content.getvalue()}, [name for name in names if name in self._export.unconfirmed])
+        return Piece({f"{stem}.npz": content.getvalue()}, [name for name in names if self.schema[name].provisional])
 
     def finish(self, records: Callable[[], Iterator[Any]]) -> Iterable[tuple[str, Iterable[bytes]]]:
-        silent = self._export.unconfirmed - {name for confirmed in records() for name in confirmed}
-        self.schema = self.schema.select(name for name in self.schema if name not in silent)
+        self.schema = self.schema.confirmed({name for confirmed in records() for name in confirmed})
         description = {
             "columns": list(map(column_to_json, self.schema.values())),
             "provenance": self._export.provenance,

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from gtpipe.perception.exporters.common.base import Captured, File, TrainerFormat, stem_lists
-from gtpipe.perception.exporters.common.detections import Found, Thing, Things, fraction
+from gtpipe.perception.exporters.common.detections import Detection, Detections, Found, fraction
 from gtpipe.perception.exporters.common.exporter import Export
 from gtpipe.perception.exporters.common.frame import Frame
 from gtpipe.perception.labels.id_maps import relabelled
@@ -34,13 +34,13 @@ class Voc(TrainerFormat, name="voc"):
     takes = "pick", "jpeg"
 
     def prepare(self, export: Export) -> None:
-        self.choose_picture()
-        self._things = Things(self.columns, 1, (kinds.SEMANTIC, kinds.KEYPOINTS), with_masks=True, background=True)
-        self._occlusion = self.columns.use_all(self.columns.beside_picture(kinds.OCCLUSION))
+        self.choose_image()
+        self._things = Detections(self.columns, 1, (kinds.SEMANTIC, kinds.KEYPOINTS), with_masks=True, background=True)
+        self._occlusion = self.columns.use_all(self.columns.beside_image(kinds.OCCLUSION))
         self.facts["classes"] = self._things.classes.to_json()
 
     def write(self, frame: Frame) -> Any:
-        name = self.add_picture(frame, f"JPEGImages/{frame.stem}")
+        name = self.add_image(frame, f"JPEGImages/{frame.stem}")
         frame.losses["Pictures that are PNG, though some VOC readers look for .jpg (--jpeg)"] += name.endswith(".png")
         found, occlusion = self._things.of(frame), frame.by_id(self._occlusion)
         things = found.things
@@ -59,7 +59,7 @@ class Voc(TrainerFormat, name="voc"):
         frame.files[f"Annotations/{frame.stem}.xml"] = ElementTree.tostring(root) + b"\n"
         return frame.stem, is_segmented
 
-    def _object(self, thing: Thing, seen: Mapping[str, Any] | None, size: tuple[int, int]) -> dict[str, Any]:
+    def _object(self, thing: Detection, seen: Mapping[str, Any] | None, size: tuple[int, int]) -> dict[str, Any]:
         x, y, width, height = thing.box
         left, top = math.floor(x + 1e-6) + 1, math.floor(y + 1e-6) + 1
         right, bottom = max(math.ceil(x + width - 1e-6), left), max(math.ceil(y + height - 1e-6), top)

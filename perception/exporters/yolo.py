@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gtpipe.perception.exporters.common.base import Captured, File, TrainerFormat, lines
-from gtpipe.perception.exporters.common.detections import Found, Thing, Things
+from gtpipe.perception.exporters.common.detections import Detection, Detections, Found
 from gtpipe.perception.exporters.common.exporter import Export, Unusable
 from gtpipe.perception.exporters.common.frame import Frame
 from gtpipe.perception.exporters.common.joints import Joints
@@ -25,7 +25,7 @@ _SPLIT_NAMES = {
 _NO_IMAGES = "val.txt"
 _INSIDE_A_PIXEL = np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]]) * 0.4
 
-Rows = Iterator[tuple[Thing, str]]
+Rows = Iterator[tuple[Detection, str]]
 
 
 class Yolo(TrainerFormat, name="yolo"):
@@ -35,13 +35,13 @@ class Yolo(TrainerFormat, name="yolo"):
     stand_ins: Sequence[Kind] = kinds.KEYPOINTS, kinds.SEMANTIC
 
     def prepare(self, export: Export) -> None:
-        self.choose_picture()
-        self.things = Things(self.columns, 0, self.stand_ins, with_masks=self.with_masks)
+        self.choose_image()
+        self.things = Detections(self.columns, 0, self.stand_ins, with_masks=self.with_masks)
         self._names = self.things.classes.padded_names()
         self.facts["classes"] = self.things.classes.to_json()
 
     def write(self, frame: Frame) -> Any:
-        self.add_picture(frame, f"images/{frame.split}/{frame.stem}")
+        self.add_image(frame, f"images/{frame.split}/{frame.stem}")
         assert frame.size
         if min(frame.size) < _LEAST_SIDE:
             raise Unusable(f"its picture is under {_LEAST_SIDE} pixels a side, which Ultralytics refuses")
@@ -110,7 +110,7 @@ class _Outlined(Yolo):
         if not self.things.has_masks:
             raise self.columns.lack("an instance mask, or --pick with a semantic mask")
 
-    def outlined(self, frame: Frame, found: Found, through_pixels: bool) -> list[tuple[Thing, list[Ring]]]:
+    def outlined(self, frame: Frame, found: Found, through_pixels: bool) -> list[tuple[Detection, list[Ring]]]:
         ids = {thing.mask_id for thing in found.things}
         rings = found.pixels.outlines(ids, through_pixels=through_pixels) if found.pixels else {}
         return [(thing, rings[thing.mask_id]) for thing in found.masked(frame, rings)]

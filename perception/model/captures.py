@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, Protocol, Self, TypeVar, overload
 import numpy as np
 import pyarrow as pa
 
-from gtpipe.perception.io.locations import Location
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import KEYS, Schema
 
@@ -140,9 +139,6 @@ class Source(ABC):
 
     format: str
     schema: Schema
-    unconfirmed: frozenset[str] = frozenset()
-    """Alpha columns that were opaque wherever the source looked. They are in `schema`, so that a sink can
-    keep one that turns out to say something, but users are not shown them."""
     warnings: Sequence[str] = ()
     """One summary line for each kind of trouble that the source worked around."""
     notes: Sequence[str] = ()
@@ -153,7 +149,7 @@ class Source(ABC):
     """What the runs that made it left out."""
     provenance: Sequence[Mapping[str, Any]] = ()
     """JSON records of where the data came from and what was done to it, oldest first."""
-    roots: Sequence[Location] = ()
+    roots: Sequence[Any] = ()
     """The folders and files that it reads."""
 
     @abstractmethod
@@ -188,7 +184,7 @@ class SourceView(Source):
     def __init__(self, inner: Source, schema: Schema, declared: Any) -> None:
         """`declared` is JSON for all that makes the difference."""
         self.schema, self._inner, self._declared = schema, inner, declared
-        self.format, self.unconfirmed, self.roots = inner.format, inner.unconfirmed, inner.roots
+        self.format, self.roots = inner.format, inner.roots
         self.warnings, self.notes = inner.warnings, inner.notes
         self.skipped, self.skipped_before = inner.skipped, inner.skipped_before
         self.provenance = [*inner.provenance, declared]

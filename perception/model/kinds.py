@@ -1,6 +1,7 @@
 """What a column can mean. Each kind is declared here once."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import pyarrow as pa
 
@@ -32,6 +33,15 @@ class Kind:
         return hash(self.name)
 
 
+KINDS: dict[str, Kind] = {}
+"""Every kind, by the name under which datasets store it."""
+
+
+def _register(name: str, arrow_type: pa.DataType | None = None, **fields: Any) -> Kind:
+    KINDS[name] = Kind(name, arrow_type, **fields)
+    return KINDS[name]
+
+
 _VECTOR = pa.list_(pa.float64())
 _LABEL = {"label_id": pa.int32(), "label": pa.string()}
 _UNITY_CAMERA = "unity_camera"  # left-handed: x right, y up, z forward
@@ -45,56 +55,58 @@ def _objects(**fields: pa.DataType) -> pa.DataType:
     return pa.list_(pa.struct({"instance_id": pa.int32(), **fields}))
 
 
-TEXT_KEY = Kind("text_key", pa.string())
-NUMBER_KEY = Kind("number_key", pa.int64())
-JSON = Kind("json", pa.string())
+TEXT_KEY = _register("text_key", pa.string())
+NUMBER_KEY = _register("number_key", pa.int64())
+JSON = _register("json", pa.string())
 
 # Users' own single values.
-TEXT = Kind("text", pa.string())
-INTEGER = Kind("integer", pa.int64())
-NUMBER = Kind("number", pa.float64())
-FLAG = Kind("flag", pa.bool_())
+TEXT = _register("text", pa.string())
+INTEGER = _register("integer", pa.int64())
+NUMBER = _register("number", pa.float64())
+FLAG = _register("flag", pa.bool_())
 
-RGB = Kind("rgb", element_type=ElementType.BYTE, channels=3, encoding="srgb")
-ALPHA = Kind("alpha", element_type=ElementType.BYTE)
-INSTANCE = Kind("instance", element_type=ElementType.INT)
-SEMANTIC = Kind("semantic", element_type=ElementType.INT)
-DEPTH = Kind("depth", element_type=ElementType.FLOAT, units="m")
-RANGE = Kind("range", element_type=ElementType.FLOAT, units="m")
-NORMAL = Kind(
+RGB = _register("rgb", element_type=ElementType.BYTE, channels=3, encoding="srgb")
+ALPHA = _register("alpha", element_type=ElementType.BYTE)
+INSTANCE = _register("instance", element_type=ElementType.INT)
+SEMANTIC = _register("semantic", element_type=ElementType.INT)
+DEPTH = _register("depth", element_type=ElementType.FLOAT, units="m")
+RANGE = _register("range", element_type=ElementType.FLOAT, units="m")
+NORMAL = _register(
     "normal",
     element_type=ElementType.FLOAT,
     channels=3,
     axes=_UNITY_CAMERA,
     encoding="(x+1)/2,(y+1)/2,(1-z)/2",
 )
-POSITION = Kind("position", element_type=ElementType.FLOAT, channels=3, units="m", axes=_UNITY_CAMERA)
+POSITION = _register("position", element_type=ElementType.FLOAT, channels=3, units="m", axes=_UNITY_CAMERA)
 
 # What steps make: pixels that may be blended, pixels that may not, and values with no place in the frame.
-IMAGE = Kind("image")
-MAP = Kind("map")
-TENSOR = Kind("tensor")
+IMAGE = _register("image")
+MAP = _register("map")
+TENSOR = _register("tensor")
 # The bytes of a ZIP archive: the files that a capture's custom annotations name.
-FILES = Kind("files")
+FILES = _register("files")
+FRAME_IMAGES = "frame_images"
+"""In the details of a `files` column: the ids of the records whose images of the frame are in it."""
 
-BOXES2D = Kind("boxes2d", _objects(**_LABEL, **_floats("x", "y", "width", "height")), units="px")
-BOXES3D = Kind(
+BOXES2D = _register("boxes2d", _objects(**_LABEL, **_floats("x", "y", "width", "height")), units="px")
+BOXES3D = _register(
     "boxes3d",
     _objects(**_LABEL, translation=_VECTOR, size=_VECTOR, rotation=_VECTOR),
     units="m",
     axes=_UNITY_CAMERA,
 )
 _POINT = pa.struct({"index": pa.int32(), **_floats("x", "y"), "state": pa.int32(), "position": _VECTOR})
-KEYPOINTS = Kind(
+KEYPOINTS = _register(
     "keypoints", _objects(**_LABEL, pose=pa.string(), points=pa.list_(_POINT)), units="px", axes=_UNITY_CAMERA
 )
-PROJECTED_BOXES = Kind(
+PROJECTED_BOXES = _register(
     "projected_boxes", _objects(**_LABEL, **_floats("x", "y", "width", "height"), u=_VECTOR, v=_VECTOR), units="px"
 )
-INSTANCES = Kind("instances", _objects(**_LABEL, color=pa.list_(pa.uint8()), visible_pixels=pa.int64()))
-OCCLUSION = Kind("occlusion", _objects(**_floats("percent_visible", "percent_in_frame", "visibility_in_frame")))
-HIERARCHY = Kind("hierarchy", _objects(children=pa.list_(pa.int32())))
-CAMERA = Kind(
+INSTANCES = _register("instances", _objects(**_LABEL, color=pa.list_(pa.uint8()), visible_pixels=pa.int64()))
+OCCLUSION = _register("occlusion", _objects(**_floats("percent_visible", "percent_in_frame", "visibility_in_frame")))
+HIERARCHY = _register("hierarchy", _objects(children=pa.list_(pa.int32())))
+CAMERA = _register(
     "camera",
     pa.struct(
         {
@@ -112,7 +124,6 @@ CAMERA = Kind(
 KEYS = TEXT_KEY, NUMBER_KEY
 SCALARS = TEXT, INTEGER, NUMBER, FLAG
 IDS = INSTANCE, SEMANTIC
-PICTURES = RGB, ALPHA, IMAGE
+IMAGES = RGB, ALPHA, IMAGE
 """Pixels that may be blended."""
 OBJECT_LISTS = BOXES2D, BOXES3D, KEYPOINTS, INSTANCES, OCCLUSION, PROJECTED_BOXES
-KINDS = {kind.name: kind for kind in globals().values() if isinstance(kind, Kind)}

@@ -1,13 +1,13 @@
 """Columns and schemas: what a source holds, known before any pixel is read."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pyarrow as pa
 
 from gtpipe._enums import NamedEnum
-from gtpipe.errors import UnknownColumnError, suggest
+from gtpipe.errors import ArgumentError, UnknownColumnError, suggest
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import ElementType
 from gtpipe.perception.model.kinds import Kind
@@ -57,6 +57,9 @@ class Column:
     """The column that a step computed it from."""
     superseded_by: str | None = None
     """A column that describes the same thing and was changed later, so that this one is out of date."""
+    provisional: bool = False
+    """An alpha column that was opaque wherever the reader looked. Users are not shown it, and a sink keeps it
+    only if some row turns out to be transparent."""
 
     @classmethod
     def of_kind(
@@ -83,6 +86,21 @@ KEY_COLUMNS = (
     Column("sensor", kinds.TEXT_KEY),
 )
 KEYS = tuple(column.name for column in KEY_COLUMNS)
+
+
+def match_name(typed: str, known: Collection[str]) -> str | None:
+    """The known name that a typed one means, whatever its letter case and the spaces around it."""
+    if typed in known:
+        return typed
+    alike = [name for name in known if name.casefold() == str(typed).strip().casefold()]
+    return alike[0] if len(alike) == 1 else None
+
+
+def only(columns: Sequence[Column], remedy: str) -> Column | None:
+    """The one candidate, or None if there is none. It never takes the first of several, but raises."""
+    if len(columns) > 1:
+        raise ArgumentError(f"Several columns fit: {', '.join(column.name for column in columns)}. {remedy}")
+    return columns[0] if columns else None
 
 
 class Schema(Mapping[str, Column]):
@@ -115,6 +133,24 @@ class Schema(Mapping[str, Column]):
     def of_kind(self, *wanted: Kind) -> list[Column]:
         """The columns of any of these kinds."""
         return [column for column in self.values() if column.kind in wanted]
+
+    def one(self, *wanted: Kind, remedy: str) -> Column | None:
+        """The only column of these kinds, or None. If there are several, the error ends with `remedy`."""
+        return only(self.of_kind(*wanted), remedy)
+
+    @property
+    def provisional(self) -> frozenset[str]:
+        """The names of the provisional columns."""
+        return frozenset(name for name, column in self.items() if column.provisional)
+
+    def confirmed(self, names: Container[str] = ()) -> "Schema":
+        """The schema with these provisional columns made ordinary, and without the other provisional ones."""
+        kept = (column for column in self.values() if not column.provisional or column.name in names)
+        return Schema(replace(column, provisional=False) for column in kept)
+
+    def find(self, typed: str) -> Column:
+        """The column that a user means by `typed`, whatever its letter case and the spaces around it."""
+        return self[match_name(typed, self) or typed]
 
     def records_schema(self) -> pa.Schema:
         """The Arrow schema of the columns that are not tensors."""

@@ -3,7 +3,7 @@
 from collections import Counter
 
 
-class Troubles:
+class Warnings:
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()
         self._first_cases: dict[str, str] = {}
@@ -12,7 +12,7 @@ class Troubles:
         self._counts[trouble] += 1
         self._first_cases.setdefault(trouble, case)
 
-    def absorb(self, later: "Troubles") -> None:
+    def absorb(self, later: "Warnings") -> None:
         self._counts.update(later._counts)
         self._first_cases = later._first_cases | self._first_cases
 

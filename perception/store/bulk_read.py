@@ -98,7 +98,7 @@ def _unpack(
 ) -> None:
     """Band by band, so that each is unfiltered while it is in the core's cache."""
     size, zstd = out.shape[1], call(functions[NEW_DECODER], (0,))
-    count = -(-size // band_size)
+    count = (size + band_size - 1) // band_size
     for row in range(len(table) if zstd else 0):
         cell, end = table[row], count * _ENTRY_SIZE
         is_sound, which = _fetch(functions, names[row], cell, stored), cell[FILTER]

@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
+from gtpipe._integers import ceil_div
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import KEYS, Schema
 from gtpipe.perception.store import names
@@ -83,7 +84,7 @@ class CapturesWriter:
     def _flush(self) -> None:
         if self._pending_rows:
             groups = max(1, self._pending_rows // _GROUP_ROWS, self._pending_size // _GROUP_SIZE)
-            self._writer.write_table(pa.concat_tables(self._pending), -(-self._pending_rows // groups))
+            self._writer.write_table(pa.concat_tables(self._pending), ceil_div(self._pending_rows, groups))
         self._pending, self._pending_rows, self._pending_size = [], 0, 0
 
 

@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
+from gtpipe._integers import ceil_div
 from gtpipe.errors import DataError
 from gtpipe.perception.codecs import bands
 from gtpipe.perception.codecs.bands import Packing
@@ -190,7 +191,7 @@ class Unsealed:
     def checksum(self, row: int) -> int:
         with self._sealing:
             if not self._checksums:
-                count = -(-math.prod(self.shape) * self.dtype.itemsize // self.packing.band_size)
+                count = ceil_div(math.prod(self.shape) * self.dtype.itemsize, self.packing.band_size)
                 self._checksums = bands.seal(self.stored, self.bounds, count)
         return self._checksums[row]
 

@@ -46,13 +46,12 @@ class StoreWriter(Sink):
         *,
         layout: Layout = Layout.PACKED,
         overwrite: bool = False,
-        unconfirmed: frozenset[str] = frozenset(),
         job: str | None = None,
     ) -> None:
         for column in schema.values():
             if fault := column_fault(column):
                 raise ArgumentError(f"Cannot write {path}: {fault}. Correct the column.")
-        self._schema, self._layout, self._unconfirmed = schema, Layout(layout), unconfirmed
+        self._schema, self._layout = schema, Layout(layout)
         self._tensors = [column for column in schema.values() if column.is_tensor]
         self._stored_names = names.stored_names(schema)
         self._records = schema.records_schema()
@@ -110,8 +109,7 @@ class StoreWriter(Sink):
     ) -> Schema:
         """The schema lacks the columns that no shard confirmed."""
         check_not_emptied(self._files, shards)
-        dropped = self._unconfirmed.difference(*(record.details["confirmed"] for record in shards))
-        schema = self._schema.select(name for name in self._schema if name not in dropped)
+        schema = self._schema.confirmed({name for record in shards for name in record.details["confirmed"]})
         kept = {self._stored_names[name] for name in schema}
         written = [
             shard._replace(tensors={name: file for name, file in shard.tensors.items() if name in kept})
@@ -163,7 +161,7 @@ class StoreWriter(Sink):
                 array = cell.read()
                 if fault := shape_fault(array.shape, column) or _type_fault(array, column):
                     raise _contradiction(batch.key(row), fault)
-                if column.name in self._unconfirmed and (array != OPAQUE).any():
+                if column.provisional and (array != OPAQUE).any():
                     confirmed.add(column.name)
                 cells[column.name] = self._encode(np.asarray(array, order="C"), column)
         except DataError as error:
@@ -175,7 +173,7 @@ class StoreWriter(Sink):
         return (
             self._layout is Layout.PACKED
             and cell.dtype == element_dtype(column)
-            and column.name not in self._unconfirmed
+            and not column.provisional
             and cell.entry.packing[1:] == bands.cut_for(cell.shape, cell.dtype.itemsize, column.dims)
         )
 

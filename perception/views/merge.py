@@ -50,10 +50,6 @@ class MergedSource(Source):
         self._runs = sorted(runs, key=lambda run: run.name)
         self._starts = [0, *itertools.accumulate(len(run.rows) for run in self._runs)]
 
-        shown = {
-            new for source, fit in self._pairs() for new, old in fit.columns.items() if old not in source.unconfirmed
-        }
-        self.unconfirmed = frozenset(self.schema.keys() - shown)
         self.warnings = [each for source in sources for each in source.warnings]
         # A run names its files from its own folder. A merged dataset has named their runs already.
         run_counts = Counter(run.part for run in runs)

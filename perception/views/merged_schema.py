@@ -13,9 +13,8 @@ from gtpipe.errors import ArgumentError
 from gtpipe.perception.codecs.colors import spare_colors
 from gtpipe.perception.labels.classes import ABSENT, OLDER_TABLE, own_classes, with_absent
 from gtpipe.perception.model import kinds, links
-from gtpipe.perception.model.kinds import Kind
+from gtpipe.perception.model.kinds import FRAME_IMAGES, Kind
 from gtpipe.perception.model.schema import Column, Schema
-from gtpipe.perception.readers.solo.custom_images import FRAME_IMAGES
 from gtpipe.perception.views.merged_joints import can_share, joined_template, joint_sources
 from gtpipe.perception.views.merged_labels import merged_ids
 
@@ -80,9 +79,11 @@ def merge_schemas(schemas: Sequence[Schema], titles: Sequence[str]) -> tuple[Sch
                 notes.append(f"Only one of {both} names the ids of '{column.name}'. Its names now apply to both.")
             own = dataclasses.replace(column, labels={ids[old]: label for old, label in column.labels.items()})
             holder = first_holders.setdefault(column.name, title)
-            merged[column.name] = (
-                _joined(merged[column.name], own, (holder, title), fit) if column.name in merged else own
-            )
+            if held := merged.get(column.name):
+                provisional = held.provisional and own.provisional
+                held, own = (dataclasses.replace(each, provisional=provisional) for each in (held, own))
+                own = _joined(held, own, (holder, title), fit)
+            merged[column.name] = own
         fits.append(fit)
         notes += _notes(title, fit, {column.name: column for column in columns})
     for schema, title, fit in zip(schemas, titles, fits, strict=True):

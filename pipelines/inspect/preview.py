@@ -27,11 +27,7 @@ def preview(
     """With a pipeline, the capture before it is on the left, and the first row that it becomes is on the right."""
     file = OwnFile(out, "preview", [".png"], b"Software\0gtpipe", overwrite)
     file.check_not_in(data._source.roots)
-    plan = (
-        None
-        if pipeline is None
-        else Plan(load_pipeline(pipeline), data._source.schema, frozenset(), selected=data.schema)
-    )
+    plan = None if pipeline is None else Plan(load_pipeline(pipeline), data._source.schema, selected=data.schema)
     picture = draw_capture(data.schema, data[row])
     if plan:
         result = serial_job(data._source, plan, seed).run_part(data._rows[row], 0)

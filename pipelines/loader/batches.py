@@ -8,6 +8,7 @@ from collections.abc import Generator, Iterable, Iterator
 import numpy as np
 
 from gtpipe._arguments import coerce
+from gtpipe._integers import ceil_div
 from gtpipe.errors import ArgumentError, PipelineError
 from gtpipe.perception.labels.class_lists import ClassesLike
 from gtpipe.perception.model.captures import AlikeCells, Captures, Cells, ParallelMap, shapes_of
@@ -22,7 +23,7 @@ from gtpipe.pipelines.loader.sampling import Sampling, Share
 from gtpipe.pipelines.plan.pipeline import PipelineLike, load_pipeline
 from gtpipe.pipelines.plan.plan import Plan
 from gtpipe.pipelines.runtime.job import Job, Read, bytes_per_capture
-from gtpipe.pipelines.runtime.processor import Processor, Unread
+from gtpipe.pipelines.runtime.processor import Backend, Unread
 from gtpipe.pipelines.runtime.runner import concatenate
 from gtpipe.pipelines.runtime.stacks import Stack, stacked
 from gtpipe.pipelines.runtime.workers import Workers, whole_number, worker_count
@@ -81,7 +82,7 @@ def batches(
     opened = _lasting_device() if opened.name == "cpu" else opened
     loading = Loading(src, split, steps, coerce("missing", missing, Missing))
     plan = loading.choose(columns)
-    if start and epoch is None and (shuffle or plan.uses_chance):
+    if start and epoch is None and (shuffle or plan.is_random):
         raise ArgumentError("'start' resumes an epoch, whose order and draws depend on its number. Give 'epoch' too.")
     sampling = Sampling(bool(shuffle), seed, rank, world_size)
     return Batches(loading, plan, opened, sampling, batch_size, drop_last, threads, epoch, start)
@@ -94,7 +95,7 @@ class Batches:
         self,
         loading: Loading,
         plan: Plan,
-        device: Processor,
+        device: Backend,
         sampling: Sampling,
         size: int,
         drop_last: bool,
@@ -112,7 +113,7 @@ class Batches:
         self._counted: tuple[int, Array] | None = None
         self._stepping: Iterator[Batch] | None = None
         is_exact = all(None not in column.shape for column in plan.schema.values())
-        at_once, self._groups_ahead = device.pace_feed(bytes_per_capture(plan.schema), size, threads, is_exact)
+        at_once, self._groups_ahead = device.pace_loader(bytes_per_capture(plan.schema), size, threads, is_exact)
         self._group_size = max(1, at_once // plan.rows_a_capture)
 
     @property
@@ -135,7 +136,7 @@ class Batches:
         epoch = self._epoch() if self._running is None else self._running
         rows = int(self._counts(epoch).sum()) // self._sampling.world_size
         left = max(rows - self._rows_done.get(epoch, 0), 0)
-        return left // self._size if self._drop_last else -(-left // self._size)
+        return left // self._size if self._drop_last else ceil_div(left, self._size)
 
     def __iter__(self) -> Iterator[Batch]:
         epoch, is_counted = self._epoch(), self._pinned is None
@@ -183,7 +184,7 @@ class Batches:
         """How many rows each capture becomes. Where steps drop or multiply rows, this takes a pass over the labels."""
         if not self._plan.selections:
             return np.ones(len(self._rows), np.int8)
-        epoch = epoch if self._plan.selects_by_chance else 0
+        epoch = epoch if self._plan.selects_at_random else 0
         if self._counted is None or self._counted[0] != epoch:
             with self._workers() as pool:
                 parts = pool.ahead(self._new_job(pool.map, epoch).counts, self._parts(self._rows))

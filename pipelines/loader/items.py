@@ -76,7 +76,7 @@ class Items:
     def _constant_counts(self, plan: Plan) -> Array:
         counts = self._counts(0)
         # Most random steps, such as a flip before `crop_objects`, reach the choice of rows without changing it.
-        if plan.selects_by_chance and any((self._counts(epoch) != counts).any() for epoch in _EPOCHS_COMPARED):
+        if plan.selects_at_random and any((self._counts(epoch) != counts).any() for epoch in _EPOCHS_COMPARED):
             raise PipelineError(
                 "A random step changes which rows 'filter_frames' or 'crop_objects' gives, so the dataset's length "
                 "would change by epoch. Move the random step after it, or use gtpipe.torch.batches."

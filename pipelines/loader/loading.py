@@ -53,7 +53,7 @@ class Loading:
         if self._required:
             skipping = make_step("filter_frames", {"has": self._required}, Path())
             pipeline = dataclasses.replace(pipeline, steps=[*pipeline.steps, skipping])
-        return Plan(pipeline, source.schema, frozenset(), self._columns, self.data.columns)
+        return Plan(pipeline, source.schema, self._columns, self.data.columns)
 
     def rows(self, plan: Plan) -> Array:
         """The source's rows, less those that the steps pass over since they have no image."""

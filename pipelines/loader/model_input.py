@@ -11,13 +11,13 @@ from gtpipe.perception.model.image_values import NORMALIZED, full_scale, is_colo
 from gtpipe.perception.model.schema import Column
 from gtpipe.pipelines.plan.plan import Plan
 
-_PICTURES = kinds.RGB, kinds.IMAGE
+_IMAGES = kinds.RGB, kinds.IMAGE
 
 
-def input_picture(plan: Plan, columns: Columns, boxes: Column) -> Column:
+def input_image(plan: Plan, columns: Columns, boxes: Column) -> Column:
     """The picked picture, or else the last that steps made of the camera's. Never one that shows labels."""
     known = {new.name: new for change in plan.changes for _, new in change.columns} | dict(plan.offered)
-    pictures = links.up_to_date(plan.offered.of_kind(*_PICTURES))
+    pictures = links.up_to_date(plan.offered.of_kind(*_IMAGES))
     pictures = [each for each in pictures if not (each.camera and boxes.camera) or each.camera == boxes.camera]
     ancestry = {each.name: list(_ancestry(each, known)) for each in pictures}
     pictures = [each for each in pictures if all(map(_shows_the_scene, ancestry[each.name]))]
@@ -27,7 +27,7 @@ def input_picture(plan: Plan, columns: Columns, boxes: Column) -> Column:
     pictures = [each for each in pictures if each.name not in inputs]
     # Older datasets do not say what a normalized picture was made from.
     pictures = [each for each in pictures if each.encoding == NORMALIZED] or pictures
-    pictures = list(filter(columns.is_picked, plan.offered.of_kind(*_PICTURES))) or pictures
+    pictures = list(filter(columns.is_picked, plan.offered.of_kind(*_IMAGES))) or pictures
     if not pictures:
         raise columns.lack("the camera's picture")
     if len(pictures) > 1:
@@ -59,7 +59,7 @@ def _ancestry(column: Column | None, known: Mapping[str, Column]) -> Iterator[Co
 
 
 def _shows_the_scene(column: Column) -> bool:
-    return column.kind in _PICTURES and not is_colorized(column)
+    return column.kind in _IMAGES and not is_colorized(column)
 
 
 def _is_from_camera(column: Column) -> bool:

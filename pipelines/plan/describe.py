@@ -23,7 +23,9 @@ def contents(column: Column, batch: bool = False) -> str:
     return f"{column.element_type} ({', '.join(['N'] * batch + [str(dim) for dim in symbolic_shape(column)])})"
 
 
-def plan_text(plan: Plan, hidden: frozenset[str]) -> str:
+def plan_text(plan: Plan) -> str:
+    hidden = plan.reads.provisional | plan.schema.provisional
+
     def section(title: str, columns: Iterable[tuple[Column | None, Column]]) -> list[str]:
         lines = [title]
         for old, new in columns:

@@ -13,7 +13,7 @@ from gtpipe.pipelines.trace.host import Host
 _MOST_COMPARED_BYTES = 1 << 16
 
 
-class SteadyValues:
+class Memo:
     """A host's function depends on its operands alone. So where those are the very arrays of the last time, so is its
     value. Where they are not, a small array that comes out equal starts such a chain. Safe across threads."""
 

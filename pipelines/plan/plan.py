@@ -12,9 +12,9 @@ from gtpipe.errors import DataError, PipelineError
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.schema import KEYS, Column, Schema
 from gtpipe.perception.views.splits import SPLIT
+from gtpipe.pipelines.plan.graph import Graph, Node
 from gtpipe.pipelines.plan.pipeline import Pipeline
 from gtpipe.pipelines.plan.reach import idle_steps, marks_of_step, needed_for
-from gtpipe.pipelines.runtime.stages import Graph, Node
 from gtpipe.pipelines.steps.declaration import Step
 from gtpipe.pipelines.trace.flow import LABELS, Count, Entry, Flow
 from gtpipe.pipelines.trace.gaps import Gap, NoFrameSize
@@ -50,7 +50,6 @@ class Plan:
 
     Args:
         source: all the columns that can be read.
-        hidden: those of them that the source is not sure to have.
         columns: which of the results to give. By default, all.
         selected: the columns that the user opened, if not all. Steps still measure on the others.
     """
@@ -59,26 +58,29 @@ class Plan:
         self,
         pipeline: Pipeline,
         source: Schema,
-        hidden: frozenset[str],
         columns: Iterable[str] | None = None,
         selected: Iterable[str] | None = None,
     ) -> None:
         columns, selected = (None if names is None else list(names) for names in (columns, selected))
-        self._made_from = pipeline, source, hidden, columns, selected
-        self._pipeline, self._source, self._hidden = pipeline, source, hidden
+        if selected is not None:  # a provisional column that the user asked for is an ordinary one
+            source = Schema([*source.values(), *source.confirmed(selected).values()])
+        self._made_from = pipeline, source, columns, selected
+        self._pipeline, self._source = pipeline, source
         self._unselected = set() if selected is None else source.keys() - {*KEYS, *selected}
         flow = self._new_flow(frozenset())
         self.changes = self._trace(flow)
         with pipeline.blaming("'keep'" if pipeline.keep is not None else None):
             keys = [column.name for column in flow.of_kind(*kinds.KEYS)]
             kept = _kept(flow, pipeline.keep)
-        self.unconfirmed = flow.hidden.intersection(kept).difference(pipeline.keep or ())
-        self.offered = Schema(flow.entries[name].column for name in (*keys, *kept))
+        provisional = flow.provisional.difference(pipeline.keep or ())
+        self.offered = Schema(
+            dataclasses.replace(flow.entries[name].column, provisional=name in provisional) for name in (*keys, *kept)
+        )
         """What `columns` can choose from. Choosing one that a step has left wrong is an error."""
         self.schema = self.offered if columns is None else self.offered.select([*keys, *columns])
         with pipeline.blaming(None):
             entries = [flow.entry(name) for name in self.schema]
-            _check_picture_fits_labels(flow, kept)
+            _check_image_fits_labels(flow, kept)
         self._check_steps_reach(flow, kept)
         self.usual = Variant(flow, self.changes, entries)
         """For captures that lack nothing."""
@@ -86,7 +88,7 @@ class Plan:
         self.selections = flow.selections
         """One for each step that drops or multiplies rows."""
         draws = [not flow.chance.drawn.isdisjoint(each.graph.hosts) for each in self.usual.passes]
-        self.uses_chance, self.selects_by_chance = any(draws), any(draws[:-1])
+        self.is_random, self.selects_at_random = any(draws), any(draws[:-1])
         """Whether the results depend on the seed and the epoch, and whether the number of rows may."""
         self.needs_size = flow.needs_size
         """Whether a step needs the size of the frame, and so passes over a capture that has none."""
@@ -114,7 +116,7 @@ class Plan:
         return self._variants[gaps]
 
     def _new_flow(self, gaps: frozenset[Gap]) -> Flow:
-        return Flow(self._source, self._hidden, gaps, self._unselected)
+        return Flow(self._source, gaps, self._unselected)
 
     def _trace(self, flow: Flow) -> list[Change]:
         changes = []
@@ -183,7 +185,7 @@ def _is_rewritten(old: Entry | None, new: Entry) -> bool:
     return dataclasses.replace(old.column, superseded_by=new.column.superseded_by) != new.column
 
 
-def _check_picture_fits_labels(flow: Flow, kept: Collection[str]) -> None:
+def _check_image_fits_labels(flow: Flow, kept: Collection[str]) -> None:
     """Raise if the only picture that is kept with the labels is a plain tensor in which an op has moved the pixels."""
     entries = [flow.entries[name] for name in kept]
     if any(each.column.kind in (kinds.RGB, kinds.IMAGE) for each in entries):

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping
 
 from gtpipe.perception.model.image_values import NORMALIZED
-from gtpipe.pipelines.runtime.stages import Node, operands_of
+from gtpipe.pipelines.plan.graph import Node, operands_of
 from gtpipe.pipelines.trace.flow import Entry, Flow
 
 
@@ -38,7 +38,7 @@ def idle_steps(flow: Flow, marks: Mapping[int, frozenset[Node]], kept: Collectio
         if own and needed.isdisjoint(own)
     }
     normalized = [entry for entry in entries if entry.column.encoding == NORMALIZED and entry.column.name in kept]
-    for number, picture in flow.default_pictures.items():
+    for number, picture in flow.default_images.items():
         names = [entry.column.name for entry in normalized if entry.column.derived_from in (None, picture)]
         if names and _ancestors(entry.value for entry in normalized).isdisjoint(marks[number]):
             idle[number] = (

@@ -16,7 +16,7 @@ from gtpipe.perception.model.captures import Captures, ParallelMap, Source
 from gtpipe.perception.model.history import Histories
 from gtpipe.perception.model.schema import Schema
 from gtpipe.pipelines.plan.plan import Plan
-from gtpipe.pipelines.runtime.processor import CPUProcessor, Processor
+from gtpipe.pipelines.runtime.processor import Backend, CPUBackend
 from gtpipe.pipelines.runtime.runner import Runner, concatenate
 from gtpipe.pipelines.runtime.workers import SerialMap
 from gtpipe.pipelines.trace.gaps import NoFrameSize
@@ -59,7 +59,7 @@ class Job:
     """Safe to call from several threads."""
 
     def __init__(
-        self, source: Source, plan: Plan, device: Processor, parallel_map: ParallelMap, seed: int = 0, epoch: int = 0
+        self, source: Source, plan: Plan, device: Backend, parallel_map: ParallelMap, seed: int = 0, epoch: int = 0
     ) -> None:
         self._source, self._plan, self._device, self._columns = source, plan, device, list(plan.reads)
         self._runner = Runner(plan, device, parallel_map, seed, epoch, Histories(source.provenance))
@@ -177,4 +177,4 @@ class Job:
 
 def serial_job(source: Source, plan: Plan, seed: int = 0, epoch: int = 0) -> Job:
     """One that works on the CPU, in the thread that calls it."""
-    return Job(source, plan, CPUProcessor(), SerialMap(), seed, epoch)
+    return Job(source, plan, CPUBackend(), SerialMap(), seed, epoch)

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gtpipe._integers import ceil_div
 from gtpipe.perception.model.captures import Captures, Cells, ParallelMap
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column
-from gtpipe.pipelines.runtime.cells import SharedCell, read_cells, task_slices
+from gtpipe.pipelines.trace.cells import SharedCell, read_cells, task_slices
 from gtpipe.sentis.cpu.backend import CPUDevice
 from gtpipe.sentis.device import Device, DeviceArray
 from gtpipe.sentis.graph.program import Executable
@@ -48,7 +49,7 @@ class Unread(NamedTuple):
         return self._replace(cells=self.cells[rows])
 
 
-class Processor(Device):
+class Backend(Device):
     decodes_again = False
     """Whether cells are decoded for each stage that reads them, and not kept between stages."""
 
@@ -57,7 +58,7 @@ class Processor(Device):
         return contextlib.nullcontext()
 
     @abstractmethod
-    def pace_feed(self, row_bytes: int, batch_size: int, threads: int, is_exact: bool) -> Pace:
+    def pace_loader(self, row_bytes: int, batch_size: int, threads: int, is_exact: bool) -> Pace:
         """Groups are whole batches. `is_exact` says that `row_bytes`, of the results, is no guess."""
 
     @abstractmethod
@@ -89,11 +90,11 @@ class Processor(Device):
         """Give back the memory that would have served the next pass."""
 
 
-class CPUProcessor(CPUDevice, Processor):
-    def pace_feed(self, row_bytes: int, batch_size: int, threads: int, is_exact: bool) -> Pace:
+class CPUBackend(CPUDevice, Backend):
+    def pace_loader(self, row_bytes: int, batch_size: int, threads: int, is_exact: bool) -> Pace:
         rows = min(threads * _CAPTURES_A_WORKER, _MOST_GROUP_BYTES // max(row_bytes, 1))
         rows = max(rows // batch_size, 1) * batch_size
-        return Pace(rows, max(_GROUPS_AT_ONCE, -(-2 * threads // rows)))
+        return Pace(rows, max(_GROUPS_AT_ONCE, ceil_div(2 * threads, rows)))
 
     def pace_writing(self, read_bytes: int, row_bytes: int, threads: int, packs: bool) -> Pace:
         rows = max(_BATCH_BYTES // max(read_bytes, row_bytes, 1), _WRITTEN_A_WORKER * threads)

@@ -12,10 +12,10 @@ import pyarrow as pa
 from gtpipe.perception.model.captures import Captures, Cells, ParallelMap, shapes_of
 from gtpipe.perception.model.history import Histories
 from gtpipe.pipelines.plan.plan import Plan, Variant, stored_form
-from gtpipe.pipelines.runtime.cells import SharedCell
-from gtpipe.pipelines.runtime.processor import Processor
+from gtpipe.pipelines.runtime.processor import Backend
 from gtpipe.pipelines.runtime.stacks import Stack
-from gtpipe.pipelines.runtime.stages import Executor
+from gtpipe.pipelines.runtime.stages import GraphEvaluator
+from gtpipe.pipelines.trace.cells import SharedCell
 from gtpipe.pipelines.trace.gaps import Gap
 from gtpipe.pipelines.trace.host import OBJECT, Group, Host, Selection
 from gtpipe.sentis.graph.program import Stored
@@ -38,10 +38,10 @@ class Runner:
     """Safe to call from several threads."""
 
     def __init__(
-        self, plan: Plan, device: Processor, parallel_map: ParallelMap, seed: int, epoch: int, histories: Histories
+        self, plan: Plan, device: Backend, parallel_map: ParallelMap, seed: int, epoch: int, histories: Histories
     ) -> None:
         self._plan, self._seed, self._epoch, self._histories = plan, seed, epoch, histories
-        self._executor = functools.cache(lambda graph: Executor(graph, device, parallel_map))
+        self._executor = functools.cache(lambda graph: GraphEvaluator(graph, device, parallel_map))
         self._records = plan.schema.records_schema()
 
     def at_epoch(self, epoch: int) -> "Runner":

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from gtpipe.perception.model.captures import AlikeCells, Cell, ParallelMap, filled
 from gtpipe.perception.model.element_type import Array
-from gtpipe.pipelines.runtime.processor import Processor, Unread
+from gtpipe.pipelines.runtime.processor import Backend, Unread
 from gtpipe.sentis.device import Device, DeviceArray
 
 
@@ -50,7 +50,7 @@ class _StackCells(AlikeCells):
         return StackCell(self.stack, self.rows[row])
 
 
-def stacked(unread: Unread, device: Processor, parallel_map: ParallelMap) -> DeviceArray:
+def stacked(unread: Unread, device: Backend, parallel_map: ParallelMap) -> DeviceArray:
     """The cells as one array on the device. Neighbours in a stack are not copied."""
     cells = unread.cells
     if isinstance(cells, _StackCells) and isinstance(cells.rows, range) and cells.rows.step == 1:

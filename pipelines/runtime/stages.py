@@ -1,7 +1,7 @@
 """Running a plan's graph: its symbols as a few fused programs, with host values between them."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,65 +10,13 @@ import numpy as np
 from gtpipe.errors import DataError, UsageError
 from gtpipe.perception.model.captures import ParallelMap, first_shape
 from gtpipe.perception.model.element_type import Array
-from gtpipe.pipelines.plan.memo import SteadyValues
-from gtpipe.pipelines.runtime.processor import Processor, Unread
+from gtpipe.pipelines.plan.graph import Graph, Node
+from gtpipe.pipelines.runtime.processor import Backend, Unread
 from gtpipe.pipelines.runtime.stacks import Stack, stacked
-from gtpipe.pipelines.trace.host import GROUP, Fed, Group, Host, SourceColumn
+from gtpipe.pipelines.trace.host import GROUP, Fed, Group, Host
 from gtpipe.sentis.device import DeviceArray
 from gtpipe.sentis.graph.program import Program, Stored
-from gtpipe.sentis.graph.tracing import Symbol, ancestors
-
-Node = Host | Symbol
-
-
-def operands_of(node: Node) -> Sequence[Node]:
-    return [node.host] if isinstance(node, Fed) else node.operands
-
-
-class Graph:
-    """All that some results need. A stage is the symbols that can be computed before the same host values."""
-
-    def __init__(self, hosts: Iterable[Host], stored: Iterable[Stored], checks: Mapping[Symbol, Host]) -> None:
-        wanted = dict.fromkeys(stored)
-        self.hosts: list[Host] = []
-        self.stage_of: dict[Node, int] = {}
-        pending: list[Node] = [*hosts, *(symbol for symbol, _ in wanted)]
-        while pending:
-            node = pending[-1]
-            if missing := [operand for operand in operands_of(node) if operand not in self.stage_of]:
-                pending += missing
-                continue
-            if pending.pop() in self.stage_of:
-                continue
-            waits = (
-                self.stage_of[each] + (isinstance(node, Host) and isinstance(each, Symbol))
-                for each in operands_of(node)
-            )
-            self.stage_of[node] = max(waits, default=0)
-            if isinstance(node, Host):
-                self.hosts.append(node)
-            elif node in checks:
-                pending.insert(0, checks[node])
-        self.array_of: dict[Symbol, Stored] = {symbol: (symbol, dtype) for symbol, dtype in wanted}
-        for operand in (operand for host in self.hosts for operand in host.operands):
-            if isinstance(operand, Symbol):
-                wanted[self.array_of.setdefault(operand, (operand, operand.data_type.dtype))] = None
-        count = 1 + max(self.stage_of.values(), default=0)
-        self.stages = [[each for each in wanted if self.stage_of[each[0]] == stage] for stage in range(count)]
-        self.built: dict[object, _Stage | None] = {}
-        """Executors keep their programs here, so that the next pass need not fuse them again."""
-        self.steady = SteadyValues()
-
-    @property
-    def source_columns(self) -> list[str]:
-        return [host.name for host in self.hosts if isinstance(host, SourceColumn)]
-
-    def inputs(self, outputs: Sequence[Stored]) -> list[Symbol]:
-        """What a stage reads for these outputs: fed tensors, and the results of earlier stages."""
-        stage = self.stage_of[outputs[0][0]]
-        earlier = {symbol for symbol in self.array_of if self.stage_of[symbol] < stage}
-        needed = ancestors([symbol for symbol, _ in outputs], stop_at=earlier)
-        return [symbol for symbol in needed if symbol in earlier or isinstance(symbol, Fed)]
+from gtpipe.sentis.graph.tracing import Symbol
 
 
 @dataclass(frozen=True)
@@ -78,10 +26,10 @@ class _Stage:
     program: Program
 
 
-class Executor:
+class GraphEvaluator:
     """Evaluates a graph for groups of captures on one device. Safe to call from several threads."""
 
-    def __init__(self, graph: Graph, device: Processor, parallel_map: ParallelMap) -> None:
+    def __init__(self, graph: Graph, device: Backend, parallel_map: ParallelMap) -> None:
         self._graph, self._device, self._parallel_map = graph, device, parallel_map
         self._uploaded: dict[Symbol, tuple[Array, DeviceArray]] = {}
         self._inputs = [graph.inputs(outputs) if outputs else [] for outputs in graph.stages]
@@ -91,7 +39,8 @@ class Executor:
         key, built = (number, null, self._device), self._graph.built
         if key not in built:
             built.setdefault(key, self._build_stage(number, null))
-        return built[key]
+        stage: _Stage | None = built[key]
+        return stage
 
     def _build_stage(self, number: int, null: frozenset[Symbol]) -> _Stage | None:
         """The stage without the outputs that depend on a null input."""

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from gtpipe.errors import PipelineError, suggest
+from gtpipe.perception.model.schema import match_name
 from gtpipe.pipelines.steps.declaration import STEPS, Step
 from gtpipe.pipelines.steps.function import FunctionStep, import_function
 from gtpipe.pipelines.steps.op import OpStep
-from gtpipe.pipelines.trace.flow import match_name
 from gtpipe.sentis.ops import OPS
 
 for _family in pkgutil.iter_modules(__path__):

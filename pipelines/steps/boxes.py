@@ -15,7 +15,7 @@ from gtpipe.pipelines.steps.declaration import BuiltInStep, setting
 from gtpipe.pipelines.trace.flow import Entry, Flow
 from gtpipe.pipelines.trace.host import Host
 from gtpipe.pipelines.trace.records import Lists
-from gtpipe.pipelines.transforms.mask_statistics import Census, required_listing, tightened, to_frame
+from gtpipe.pipelines.transforms.mask_statistics import MaskStatistics, required_listing, tightened, to_frame
 from gtpipe.pipelines.transforms.objects import boxes_of, link_to, mapped, names_of
 from gtpipe.pipelines.transforms.outlines import extents, has_hierarchy, outlines
 
@@ -73,7 +73,7 @@ def _in_frame(stats: Array, scale: Array) -> Array:
 def _tight_boxes(
     lists: pa.ListArray,
     roster: pa.ListArray,
-    found: Census,
+    found: MaskStatistics,
     scale: Array,
     moved: Callable[[], pa.ListArray] | None = None,
     *,
@@ -91,7 +91,7 @@ def _tight_boxes(
     return pc.coalesce(tight, _with_ids_of(column, _new_boxes(roster, found, scale), listed))
 
 
-def _new_boxes(roster: pa.ListArray, found: Census, scale: Array) -> pa.ListArray:
+def _new_boxes(roster: pa.ListArray, found: MaskStatistics, scale: Array) -> pa.ListArray:
     if found.stats is None:
         return pa.nulls(len(roster), kinds.BOXES2D.arrow_type)
     objects = Lists.of(roster)

@@ -9,7 +9,7 @@ from gtpipe.perception.model.image_values import COLORIZED
 from gtpipe.perception.model.schema import Column
 from gtpipe.pipelines.steps.declaration import BuiltInStep, setting
 from gtpipe.pipelines.steps.normals import decoded
-from gtpipe.pipelines.trace.expressions import CHANNELS_LAST, PLANE, Term, per_channel, stacked
+from gtpipe.pipelines.trace.expressions import CHANNELS_LAST, PLANE, Expression, per_channel, stacked
 from gtpipe.pipelines.trace.flow import Flow
 from gtpipe.pipelines.transforms.lineage import derived
 from gtpipe.sentis.enums import DataType
@@ -43,9 +43,9 @@ class Colorize(BuiltInStep, name="colorize"):
             length = (x * x + y * y + z * z).op("sqrt")
             colors = ((stacked([x, y, z]) / length + 1) * 127.5).where(length > 0, 0)
         elif column.kind in kinds.IDS:
-            colors = _of_ids(Term.of(flow, column, DataType.INT), column)
+            colors = _of_ids(Expression.of(flow, column, DataType.INT), column)
         elif column.dims == PLANE:
-            colors = self._of_values(Term.of(flow, column))
+            colors = self._of_values(Expression.of(flow, column))
         else:
             raise PipelineError(f"It takes depth, normals, a mask or one plane, but '{column.name}' is {column.kind}.")
         size = flow.entry(column.name).size
@@ -53,7 +53,7 @@ class Colorize(BuiltInStep, name="colorize"):
         result = Column(name, kinds.IMAGE if size else kinds.TENSOR, dims=CHANNELS_LAST, details={COLORIZED: True})
         colors.to_bytes().put(derived(result, column), size, ElementType.BYTE)
 
-    def _of_values(self, values: Term) -> Term:
+    def _of_values(self, values: Expression) -> Expression:
         shown = (values > 0) & (values < np.inf)
         near = values.where(shown, 3e38).op("reduce_min", [0, 1], False) if self.near is None else self.near
         far = values.where(shown, 0).op("reduce_max", [0, 1], False) if self.far is None else self.far
@@ -64,7 +64,7 @@ class Colorize(BuiltInStep, name="colorize"):
         return colors.where(shown, 0)
 
 
-def _of_ids(ids: Term, column: Column) -> Term:
+def _of_ids(ids: Expression, column: Column) -> Expression:
     palette = column.details.get("palette", {})
     own = {number: palette[name][:3] for number, name in column.labels.items() if name in palette and number < 1 << 16}
     places = np.arange(max(_ID_COLORS, 1 + max(own, default=0)))
@@ -72,5 +72,5 @@ def _of_ids(ids: Term, column: Column) -> Term:
     table = (155 + 100 * np.cos(angles)) * (1 - places % 3 * 0.2)
     for number, color in own.items():
         table[:, number] = color
-    colors = Term(ids.flow, ids.flow.constant(table)).op("gather", ids % table.shape[1], 1)
+    colors = Expression(ids.flow, ids.flow.constant(table)).op("gather", ids % table.shape[1], 1)
     return colors.where(ids > 0, colors.like(_GREY).where(ids < 0, 0))

@@ -12,11 +12,11 @@ from gtpipe.perception.model.captures import ArrayCell, Cell
 from gtpipe.perception.model.element_type import Array, ElementType
 from gtpipe.perception.model.kinds import Kind
 from gtpipe.perception.model.links import share_a_camera
-from gtpipe.perception.model.schema import Column
+from gtpipe.perception.model.schema import Column, match_name
 from gtpipe.pipelines.steps.declaration import Step, plain
 from gtpipe.pipelines.steps.op_results import Claims, Inputs, Outcome, outcome_of
 from gtpipe.pipelines.trace import bridge
-from gtpipe.pipelines.trace.flow import LABELS, Flow, match_name
+from gtpipe.pipelines.trace.flow import LABELS, Flow
 from gtpipe.pipelines.trace.host import GROUP, Group, Host
 from gtpipe.pipelines.transforms.lineage import outdate
 from gtpipe.sentis.enums import DataType
@@ -104,11 +104,11 @@ class TensorStep(Step):
             assert moved and isinstance(entry.value, Symbol)
             fault = f"({self.name}) may move the pixels of '{moved.name}'"
             if entry.size is None:
-                is_picture = moved.kind in (kinds.RGB, kinds.IMAGE) and self._claims.kind is None
+                is_image = moved.kind in (kinds.RGB, kinds.IMAGE) and self._claims.kind is None
                 flow.displaced[entry.value] = (
                     f"step {flow.step_number} {fault} into '{entry.column.name}', and no picture that fits the labels "
                     f"is kept. {_REMEDY} If the result is no picture, set kind = 'tensor'."
-                    if is_picture
+                    if is_image
                     else None
                 )
             if not is_new_frame:

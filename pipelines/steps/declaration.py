@@ -11,7 +11,8 @@ from typing import Any, ClassVar, Self, dataclass_transform
 from gtpipe._arguments import coerce, describe
 from gtpipe.errors import PipelineError, suggest
 from gtpipe.perception.model.element_type import Array
-from gtpipe.pipelines.trace.flow import Flow, match_name
+from gtpipe.perception.model.schema import match_name
+from gtpipe.pipelines.trace.flow import Flow
 
 MAX_SIDE = 32768
 OUTPUT_HELP = "The column to write. By default it replaces the input."

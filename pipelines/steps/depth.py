@@ -8,7 +8,7 @@ from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array, ElementType
 from gtpipe.perception.model.schema import Column
 from gtpipe.pipelines.steps.declaration import BuiltInStep, setting
-from gtpipe.pipelines.trace.expressions import PLANE, Term, stacked
+from gtpipe.pipelines.trace.expressions import PLANE, Expression, stacked
 from gtpipe.pipelines.trace.flow import Flow
 from gtpipe.pipelines.trace.host import Host
 from gtpipe.pipelines.trace.records import numbers
@@ -25,7 +25,7 @@ class FromDepth(BuiltInStep):
     def rays(self, flow: Flow, *preferred: kinds.Kind) -> Rays:
         return Rays(flow, flow.pick(self.input, *(preferred or (kinds.DEPTH, kinds.RANGE))))
 
-    def convert(self, flow: Flow, rays: Rays, values: Term, column: Column) -> None:
+    def convert(self, flow: Flow, rays: Rays, values: Expression, column: Column) -> None:
         """Write depth or range, unless the input is that very column."""
         if (column.name, column.kind) != (
             rays.column.name,
@@ -87,7 +87,7 @@ class Disparity(FromDepth, name="disparity"):
             column = Column(name, kinds.MAP, dims=PLANE, units="1/m")
             (1 / depth).where(depth > 0, 0).put(derived(column, rays.column), rays.size)
             return
-        focal = Term.fed(flow, Host(_focal_lengths, flow.records(rays.camera.name), rays.size.values), ())
+        focal = Expression.fed(flow, Host(_focal_lengths, flow.records(rays.camera.name), rays.size.values), ())
         disparity = (focal * self.baseline / depth).where(depth > 0, 0)
         disparity.put(derived(Column(name, kinds.TENSOR, dims=PLANE, units="px"), rays.column), None)
 

@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from gtpipe.errors import PipelineError, UsageError, suggest
+from gtpipe.perception.model.schema import match_name
 from gtpipe.pipelines.steps.custom import COMMON_KEYS, TensorStep, entering_type, names_in
-from gtpipe.pipelines.trace.flow import Flow, SeededOps, match_name
+from gtpipe.pipelines.trace.flow import Flow, SeededOps
 from gtpipe.pipelines.trace.frozen_draws import draws_in_python
 from gtpipe.sentis.enums import DataType
 from gtpipe.sentis.graph.tracing import Input, Symbol

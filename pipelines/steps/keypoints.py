@@ -10,14 +10,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from gtpipe._integers import ceil_div
 from gtpipe.errors import DataError, PipelineError
 from gtpipe.perception.labels.skeletons import PAIRS, joint_names
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
-from gtpipe.perception.model.schema import Column
+from gtpipe.perception.model.schema import Column, match_name
 from gtpipe.pipelines.steps.declaration import OUTPUT_HELP, BuiltInStep, setting, side
-from gtpipe.pipelines.trace.expressions import Term
-from gtpipe.pipelines.trace.flow import Entry, Flow, match_name
+from gtpipe.pipelines.trace.expressions import Expression
+from gtpipe.pipelines.trace.flow import Entry, Flow
 from gtpipe.pipelines.trace.host import Host
 from gtpipe.pipelines.trace.records import Lists, object_keys
 
@@ -129,8 +130,10 @@ class KeypointHeatmaps(BuiltInStep, name="keypoint_heatmaps"):
         for axis, length in enumerate((size.width, size.height)):
             centres = Host(functools.partial(self._centres, axis=axis), size.values, places)
             along = Host(lambda each, axis=axis: None if is_unknown else each[..., axis], places)
-            at = Term.fed(flow, along, [None, count])
-            offsets = Term.fed(flow, centres, [length and -(-length // self.stride)]) - at.op("unsqueeze", [2])
+            at = Expression.fed(flow, along, [None, count])
+            offsets = Expression.fed(flow, centres, [length and ceil_div(length, self.stride)]) - at.op(
+                "unsqueeze", [2]
+            )
             bells.append((offsets * offsets * (-0.5 / self.sigma**2)).op("exp").op("unsqueeze", [2 + axis]))
         name = flow.output_name(self.output, "")
         result = Column(

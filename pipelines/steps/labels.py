@@ -20,7 +20,7 @@ from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column, LabelTable
 from gtpipe.pipelines.steps.declaration import BuiltInStep, Step, TableOf, setting, several
-from gtpipe.pipelines.trace.expressions import Term
+from gtpipe.pipelines.trace.expressions import Expression
 from gtpipe.pipelines.trace.flow import Flow
 from gtpipe.pipelines.trace.host import GROUP, Group, Host
 from gtpipe.pipelines.trace.records import Lists, object_keys
@@ -291,7 +291,7 @@ def _remap_mask(
         return object_keys(np.arange(count)[:, None], old_ids).ravel(), np.tile(new_ids, count)
 
     if new_ids != old_ids.tolist():
-        ids = Term.of(flow, mask, DataType.INT)
+        ids = Expression.of(flow, mask, DataType.INT)
         put_ids(look_up(ids, Host(pairs, GROUP), ids), mask, min(new_ids), max(new_ids))
     if palette := mask.details.get("palette"):
         colors = {names[name]: color for name, color in sorted(palette.items(), reverse=True) if name in names}

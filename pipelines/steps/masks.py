@@ -12,7 +12,7 @@ from gtpipe.perception.model.captures import ArrayCell, Cell
 from gtpipe.perception.model.element_type import Array, ElementType
 from gtpipe.perception.model.schema import Column
 from gtpipe.pipelines.steps.declaration import BuiltInStep, setting
-from gtpipe.pipelines.trace.expressions import Term, per_channel
+from gtpipe.pipelines.trace.expressions import Expression, per_channel
 from gtpipe.pipelines.trace.flow import Flow
 from gtpipe.pipelines.trace.host import Host
 from gtpipe.pipelines.trace.records import Lists
@@ -48,7 +48,7 @@ class SemanticFromInstance(BuiltInStep, name="semantic_from_instance"):
             objects = Lists.of(lists)
             return objects.keys, np.nan_to_num(objects["label_id"] + shift, nan=_UNKNOWN)
 
-        ids = Term.of(flow, mask, DataType.INT)
+        ids = Expression.of(flow, mask, DataType.INT)
         classes = look_up(ids, Host(pairs, flow.roster(listed.name)), ids.where(ids <= 0, _UNKNOWN))
         labels = {number + shift: name for number, name in listed.labels.items()}
         column = Column.of_kind(
@@ -82,7 +82,7 @@ class OneHot(BuiltInStep, name="one_hot"):
             )
         if not (mask.labels or self.count):
             raise PipelineError(f"'{mask.name}' has no table of labels, so set 'count'.")
-        planes = Term.of(flow, mask, DataType.INT).equals(per_channel(*range(self.count or needed)))
+        planes = Expression.of(flow, mask, DataType.INT).equals(per_channel(*range(self.count or needed)))
         column = Column(
             flow.output_name(self.output, ""),
             kinds.MAP,
@@ -117,12 +117,12 @@ class InstanceMasks(BuiltInStep, name="instance_masks"):
             listed = required_listing(flow, mask)
         objects = Host(Lists.of, flow.records(listed))
         ids = Host(lambda: None) if flow.lacks(listed) else Host(self._ids, objects)
-        wanted = Term.fed(flow, ids, [self.count], DataType.INT).op("unsqueeze", [1, 2])
+        wanted = Expression.fed(flow, ids, [self.count], DataType.INT).op("unsqueeze", [1, 2])
         name = flow.output_name(self.output, "")
         column = Column(
             name, kinds.TENSOR, dims=kinds.CHANNELS_FIRST, objects=listed, camera=mask.camera, derived_from=mask.name
         )
-        Term.of(flow, mask, DataType.INT).equals(wanted).put(column, None, ElementType.BYTE)
+        Expression.of(flow, mask, DataType.INT).equals(wanted).put(column, None, ElementType.BYTE)
         if self.count is None:
             entry = flow.entry(name)
             flow.put(dataclasses.replace(entry, value=Host(_trimmed, entry.value, objects)))

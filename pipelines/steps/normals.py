@@ -6,16 +6,16 @@ from gtpipe.perception.model import kinds
 from gtpipe.perception.model.schema import Column
 from gtpipe.pipelines.steps.declaration import OUTPUT_HELP, BuiltInStep, setting
 from gtpipe.pipelines.steps.depth import AXES_HELP, FRAME_HELP, FromDepth
-from gtpipe.pipelines.trace.expressions import Term, stacked
+from gtpipe.pipelines.trace.expressions import Expression, stacked
 from gtpipe.pipelines.trace.flow import Flow
 from gtpipe.pipelines.transforms.lineage import derived
 from gtpipe.pipelines.transforms.rays import Axes, Frame, Rays, in_frame
 from gtpipe.sentis.enums import PadMode
 
 
-def decoded(flow: Flow, column: Column) -> list[Term]:
+def decoded(flow: Flow, column: Column) -> list[Expression]:
     """The x, y and z of a column of normals or points, with 0 where there is no surface."""
-    values = Term.of(flow, column)
+    values = Expression.of(flow, column)
     x, y, z = values[0], values[1], values[2]
     if not column.encoding:
         return [x, y, z]
@@ -23,7 +23,7 @@ def decoded(flow: Flow, column: Column) -> list[Term]:
     return [part.where(has_surface, 0) for part in (x * 2 - 1, y * 2 - 1, 1 - z * 2)]
 
 
-def _unit(vector: list[Term]) -> Term:
+def _unit(vector: list[Expression]) -> Expression:
     x, y, z = vector
     length = (x * x + y * y + z * z).op("sqrt")
     return (stacked(vector) / length).where(length > 0, 0)
@@ -68,7 +68,7 @@ class NormalsFromDepth(FromDepth, name="normals_from_depth"):
         _unit(vector).put(derived(column, rays.column), rays.size)
 
 
-def _tangent(rays: Rays, depth: Term, axis: int) -> list[Term]:
+def _tangent(rays: Rays, depth: Expression, axis: int) -> list[Expression]:
     """The step along the surface to the right (axis 0) or down (axis 1); 0 where there is none."""
     before, _, after = depth.neighbours(1 - axis, 1, PadMode.CONSTANT)
     looks_ahead = (after > 0) & ((before <= 0) | (abs(after - depth) <= abs(depth - before)))

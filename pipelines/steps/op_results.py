@@ -104,8 +104,8 @@ def outcome_of(
         result = result if dims_at(places) else _of_same_size(flow, result, size, sized)
         size = sized.size
     entry = Entry.of_tensor(column, result, size, element_type)
-    if column.kind in kinds.PICTURES or (dims and source and source.column.kind in kinds.PICTURES):
-        entry = dataclasses.replace(entry, column=_as_picture(entry.column, result, inputs, claims))
+    if column.kind in kinds.IMAGES or (dims and source and source.column.kind in kinds.IMAGES):
+        entry = dataclasses.replace(entry, column=_as_image(entry.column, result, inputs, claims))
     if not (like and is_moved and result.rank >= 2):
         return Outcome(entry, changed)
     replaces_placed = bool(old and old.column.dims and not _is_displaced(flow, old))
@@ -165,9 +165,9 @@ def _declared(
     may_inherit = source.size is not None and (old.name == plain.name or old.kind in (*_VECTORS, kinds.IMAGE))
     if may_inherit and _can_be(old.kind, result, plain.dims) and _holds(flow, source, result, inputs, claims):
         return dataclasses.replace(old, name=plain.name, dims=plain.dims)
-    if old.kind in kinds.PICTURES and result.data_type is DataType.FLOAT:
+    if old.kind in kinds.IMAGES and result.data_type is DataType.FLOAT:
         return dataclasses.replace(plain, kind=kinds.IMAGE)
-    if old.kind in kinds.PICTURES and not is_test(result) and _white(result, inputs, claims) == BYTE_SCALE:
+    if old.kind in kinds.IMAGES and not is_test(result) and _white(result, inputs, claims) == BYTE_SCALE:
         return dataclasses.replace(plain, kind=kinds.IMAGE)
     # With axes, it is made of parts of vectors, and no step may mirror or turn it.
     return dataclasses.replace(plain, kind=kinds.MAP, axes=old.axes)
@@ -182,22 +182,22 @@ def _can_be(kind: Kind, result: Symbol, dims: tuple[str, ...]) -> bool:
 def _holds(flow: Flow, source: Entry, result: Symbol, inputs: Inputs, claims: Claims) -> bool:
     """Whether what the source says of its values is true of the result's."""
     column = source.column
-    if column.kind in kinds.PICTURES and column.encoding != NORMALIZED:
+    if column.kind in kinds.IMAGES and column.encoding != NORMALIZED:
         return not is_test(result) and _white(result, inputs, claims) is not None
     is_code = column.kind in kinds.IDS or bool(column.labels) or column.encoding not in (None, NORMALIZED)
     return not claims.full_scale and keeps_meaning(result, flow.symbol(source), is_code=is_code)
 
 
 def _white(result: Symbol, inputs: Inputs, claims: Claims) -> float | None:
-    def is_picture(column: Column) -> bool:
-        return column.kind in kinds.PICTURES or (column.kind == kinds.TENSOR and full_scale(column) is not None)
+    def is_image(column: Column) -> bool:
+        return column.kind in kinds.IMAGES or (column.kind == kinds.TENSOR and full_scale(column) is not None)
 
-    pictures = {symbol: full_scale(entry.column) for symbol, entry in inputs.items() if is_picture(entry.column)}
+    pictures = {symbol: full_scale(entry.column) for symbol, entry in inputs.items() if is_image(entry.column)}
     return claims.full_scale or full_scale_of(result, pictures, inputs.keys() - pictures.keys())
 
 
-def _as_picture(column: Column, result: Symbol, inputs: Inputs, claims: Claims) -> Column:
-    if column.kind not in kinds.PICTURES and column.kind != kinds.TENSOR:
+def _as_image(column: Column, result: Symbol, inputs: Inputs, claims: Claims) -> Column:
+    if column.kind not in kinds.IMAGES and column.kind != kinds.TENSOR:
         return column
     if any(is_colorized(entry.column) for entry in inputs.values()):
         column = dataclasses.replace(column, details={**column.details, COLORIZED: True})

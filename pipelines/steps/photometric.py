@@ -15,8 +15,8 @@ from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.image_values import BYTE_SCALE, NORMALIZED, full_scale
 from gtpipe.perception.model.schema import Column
 from gtpipe.pipelines.steps.declaration import OUTPUT_HELP, BuiltInStep, between, setting, span
-from gtpipe.pipelines.steps.values import picture_for
-from gtpipe.pipelines.trace.expressions import Term, per_channel
+from gtpipe.pipelines.steps.values import image_for
+from gtpipe.pipelines.trace.expressions import Expression, per_channel
 from gtpipe.pipelines.trace.flow import Flow, Size
 from gtpipe.pipelines.trace.host import Host
 from gtpipe.pipelines.transforms.lineage import derived, outdate
@@ -27,7 +27,7 @@ from gtpipe.sentis.graph.expr import INT_MAX
 _MEAN_STRIDE = 4
 
 
-class PictureStep(BuiltInStep):
+class ImageStep(BuiltInStep):
     """Changes a picture. Bytes are rounded once, at the end of the step."""
 
     input: str | None = setting("The picture. By default, the only RGB column.", default=None)
@@ -35,33 +35,33 @@ class PictureStep(BuiltInStep):
     probability: float = setting("That a capture is changed.", default=1.0, least=0, most=1)
 
     @abstractmethod
-    def change(self, flow: Flow, picture: Term, size: Size) -> Term:
+    def change(self, flow: Flow, picture: Expression, size: Size) -> Expression:
         """From Float (3, H, W), of 0 to 255."""
 
     def apply(self, flow: Flow) -> None:
-        column = picture_for(flow, self.input)
+        column = image_for(flow, self.input)
         size, white = flow.entry(column.name).size, self._white(column)
         assert size and column.element_type
         name = flow.output_name(self.output, column.name)
         if self.probability == 0 and name == column.name:
             return
-        picture = Term.of(flow, column)
+        picture = Expression.of(flow, column)
         changed = self.change(flow, picture if white == BYTE_SCALE else picture * (BYTE_SCALE / white), size)
         changed = changed.op("clip", 0.0, 255.0) if column.element_type.dtype.kind == "f" else changed.to_bytes()
         if white != BYTE_SCALE:
             changed = changed * (white / BYTE_SCALE)
         if self.probability < 1:
             is_chosen = Host(lambda draws: draws[:, 0] < self.probability, flow.draws(1))
-            changed = changed.where(Term.fed(flow, is_chosen, (), DataType.INT), picture)
+            changed = changed.where(Expression.fed(flow, is_chosen, (), DataType.INT), picture)
         changed.put(derived(dataclasses.replace(column, name=name), column), size, column.element_type)
         if name == column.name:
             outdate(flow, [column])
         if self.input is None and self.output is None:
-            flow.default_pictures[flow.step_number] = name
+            flow.default_images[flow.step_number] = name
 
     def _white(self, column: Column) -> float:
         has_colors = kinds.CHANNEL in column.dims and column.shape[column.dims.index(kinds.CHANNEL)] == 3
-        if not (has_colors and column.kind in kinds.PICTURES) or column.encoding == NORMALIZED:
+        if not (has_colors and column.kind in kinds.IMAGES) or column.encoding == NORMALIZED:
             raise PipelineError(
                 f"It takes an RGB picture, but '{column.name}' is {column.encoding or column.kind}. "
                 "Put it before 'normalize'."
@@ -74,15 +74,15 @@ class PictureStep(BuiltInStep):
         return white
 
 
-def _luma(picture: Term) -> Term:
+def _luma(picture: Expression) -> Expression:
     return picture[0] * 0.299 + picture[1] * 0.587 + picture[2] * 0.114
 
 
-def _blend(picture: Term, grey: Term, factor: Term) -> Term:
+def _blend(picture: Expression, grey: Expression, factor: Expression) -> Expression:
     return (grey + (picture - grey) * factor).op("clip", 0.0, 255.0)
 
 
-class ColorJitter(PictureStep, name="color_jitter"):
+class ColorJitter(ImageStep, name="color_jitter"):
     """Change brightness, contrast, saturation and hue, in that order, by amounts drawn for each capture.
 
     Each key is [lowest, highest], or one number that reaches that far both ways, as in torchvision.
@@ -102,9 +102,9 @@ class ColorJitter(PictureStep, name="color_jitter"):
         factors = (span(key, getattr(self, key), 1) for key in ("brightness", "contrast", "saturation"))
         return [*((max(low, 0), high) for low, high in factors), span("hue", self.hue, 0)]
 
-    def change(self, flow: Flow, picture: Term, size: Size) -> Term:
+    def change(self, flow: Flow, picture: Expression, size: Size) -> Expression:
         drawn = Host(lambda draws: np.stack(list(map(between, self._spans(), draws.T)), axis=1), flow.draws(4))
-        amounts = Term.fed(flow, drawn, [4])
+        amounts = Expression.fed(flow, drawn, [4])
         if self.brightness:
             picture = (picture * amounts[0]).op("clip", 0.0, 255.0)
         if self.contrast:
@@ -114,15 +114,15 @@ class ColorJitter(PictureStep, name="color_jitter"):
         return _hue_turned(picture, amounts[3]) if self.hue else picture
 
 
-def _mean(grey: Term, size: Size) -> Term:
+def _mean(grey: Expression, size: Size) -> Expression:
     """Summed as whole numbers, so that no backend's order of adding changes it."""
     samples = grey.op("slice", [0, 0], [INT_MAX] * 2, [0, 1], [_MEAN_STRIDE] * 2)
     total = (samples + 0.5).op("cast", DataType.INT).op("reduce_sum", [0, 1], False)
     count = Host(lambda sizes: None if sizes is None else np.ceil(sizes / _MEAN_STRIDE).prod(axis=1), size.values)
-    return total.op("cast", DataType.FLOAT) / Term.fed(grey.flow, count, ())
+    return total.op("cast", DataType.FLOAT) / Expression.fed(grey.flow, count, ())
 
 
-def _hue_turned(picture: Term, share: Term) -> Term:
+def _hue_turned(picture: Expression, share: Expression) -> Expression:
     red, green, blue = picture[0], picture[1], picture[2]
     value = red.max(green, blue)
     chroma = value - red.min(green, blue)
@@ -133,14 +133,14 @@ def _hue_turned(picture: Term, share: Term) -> Term:
     return value - chroma * (2 - abs(place - 2)).op("clip", 0.0, 1.0)
 
 
-class Grayscale(PictureStep, name="grayscale"):
+class Grayscale(ImageStep, name="grayscale"):
     """Make all three channels 0.299 R + 0.587 G + 0.114 B."""
 
-    def change(self, flow: Flow, picture: Term, size: Size) -> Term:
+    def change(self, flow: Flow, picture: Expression, size: Size) -> Expression:
         return _luma(picture) + per_channel(0, 0, 0)
 
 
-class GaussianBlur(PictureStep, name="gaussian_blur"):
+class GaussianBlur(ImageStep, name="gaussian_blur"):
     """Blur the picture, with a kernel that reaches three of the highest sigma and a mirrored border."""
 
     sigma: float | Sequence[float] = setting("In pixels: one number, or [lowest, highest].", least=0.01, most=16)
@@ -148,7 +148,7 @@ class GaussianBlur(PictureStep, name="gaussian_blur"):
     def __post_init__(self) -> None:
         span("sigma", self.sigma)
 
-    def change(self, flow: Flow, picture: Term, size: Size) -> Term:
+    def change(self, flow: Flow, picture: Expression, size: Size) -> Expression:
         sigmas = span("sigma", self.sigma)
         reach = math.ceil(3 * sigmas[1])
 
@@ -156,14 +156,14 @@ class GaussianBlur(PictureStep, name="gaussian_blur"):
             bell = np.exp(-0.5 * (np.arange(-reach, reach + 1) / between(sigmas, draws)) ** 2)
             return np.asarray(bell / bell.sum(axis=1, keepdims=True))
 
-        shares = Term.fed(flow, Host(weights, flow.draws(1)), [2 * reach + 1])
+        shares = Expression.fed(flow, Host(weights, flow.draws(1)), [2 * reach + 1])
         for axis in (1, 2):
             taps = picture.neighbours(axis, reach, PadMode.REFLECT)
             picture = functools.reduce(operator.add, (tap * shares[at] for at, tap in enumerate(taps)))
         return picture
 
 
-class Noise(PictureStep, name="noise"):
+class Noise(ImageStep, name="noise"):
     """Add Gaussian noise to each channel of each pixel. Its variance is std² + shot * value, in levels of 0 to 255."""
 
     std: float | Sequence[float] = setting("One number, or [lowest, highest].", default=5.0, least=0, most=255)
@@ -172,8 +172,8 @@ class Noise(PictureStep, name="noise"):
     def __post_init__(self) -> None:
         span("std", self.std)
 
-    def change(self, flow: Flow, picture: Term, size: Size) -> Term:
-        std = Term.fed(flow, Host(lambda draws: between(span("std", self.std), draws[:, 0]), flow.draws(1)), ())
+    def change(self, flow: Flow, picture: Expression, size: Size) -> Expression:
+        std = Expression.fed(flow, Host(lambda draws: between(span("std", self.std), draws[:, 0]), flow.draws(1)), ())
         return picture + picture.normal() * ((std * std + picture * self.shot).op("sqrt") if self.shot else std)
 
 
@@ -202,14 +202,14 @@ class DepthNoise(BuiltInStep, name="depth_noise"):
         for column in columns:
             # Depth and range get the same errors and the same holes.
             with flow.chance.for_camera(flow.step_number, column.camera):
-                noisy = self._noisy(Term.of(flow, column))
+                noisy = self._noisy(Expression.of(flow, column))
             result = dataclasses.replace(column, name=name or column.name)
             noisy.put(derived(result, column), flow.entry(column.name).size)
         if is_in_place:
             outdate(flow, columns if is_one else links.up_to_date(columns))
 
-    def _noisy(self, depth: Term) -> Term:
+    def _noisy(self, depth: Expression) -> Expression:
         jumps = [abs(each - depth) for axis in (0, 1) for each in depth.neighbours(axis, 1, PadMode.EDGE)[::2]]
-        chance = depth.like(self.edge_dropout).where(Term.max(*jumps) > depth * self.edge, self.dropout)
+        chance = depth.like(self.edge_dropout).where(Expression.max(*jumps) > depth * self.edge, self.dropout)
         noisy = depth + depth.normal() * depth.op("pow", depth.like(self.power)) * self.std
         return noisy.max(0).where((depth > 0) & (chance <= depth.uniform()), 0)

@@ -30,7 +30,7 @@ from gtpipe.sentis.graph.tracing import Symbol
 _MOST_STD = 4
 
 
-def picture_for(flow: Flow, name: str | None) -> Column:
+def image_for(flow: Flow, name: str | None) -> Column:
     """The column that a step's `input` names, or else the rgb column, whatever an earlier step has made of it."""
     if name is None and not flow.of_kind(kinds.RGB) and kinds.RGB.name in flow.entries:
         name = kinds.RGB.name
@@ -58,7 +58,7 @@ class Normalize(BuiltInStep, name="normalize"):
             )
 
     def apply(self, flow: Flow) -> None:
-        column = picture_for(flow, self.input)
+        column = image_for(flow, self.input)
         white = self._white(column)
         ops, x, dims = flow.ops, flow.tensor(column.name, DataType.FLOAT), column.dims
         if kinds.CHANNEL not in dims:
@@ -79,8 +79,8 @@ class Normalize(BuiltInStep, name="normalize"):
         flow.put(Entry.of_tensor(derived(result, column), x, size))
 
     def _white(self, column: Column) -> float:
-        is_picture = column.kind in kinds.PICTURES or column.element_type is ElementType.BYTE
-        if not column.dims or not is_picture or column.encoding == NORMALIZED:
+        is_image = column.kind in kinds.IMAGES or column.element_type is ElementType.BYTE
+        if not column.dims or not is_image or column.encoding == NORMALIZED:
             raise PipelineError(
                 f"It takes a picture, but '{column.name}' is {column.encoding or column.kind}. "
                 "For other values, use ops.sub and ops.div."
@@ -111,7 +111,7 @@ class Cast(BuiltInStep, name="cast"):
         if (name, self.to) == (old.name, old.element_type):
             return
         column = dataclasses.replace(old, name=name, element_type=self.to)
-        if old.kind in kinds.PICTURES:
+        if old.kind in kinds.IMAGES:
             if full_scale(old) == 1 and self.to.dtype.kind in "iu":
                 raise PipelineError(f"'{old.name}' runs from 0 to 1, so it would turn black. Multiply it by 255 first.")
             column = with_full_scale(column, None if self.to is ElementType.BOOL else full_scale(old))
@@ -123,7 +123,7 @@ class Cast(BuiltInStep, name="cast"):
             flow.put(Entry.of_tensor(derived(column, old), self._computed(flow, old), entry.size, self.to))
         is_float = old.element_type is not None and old.element_type.dtype.kind == "f"
         may_change = self.clip or self.to is ElementType.BOOL or (is_float and self.to.dtype.kind != "f")
-        if name == old.name and old.kind not in kinds.PICTURES and may_change:
+        if name == old.name and old.kind not in kinds.IMAGES and may_change:
             outdate(flow, [old])
 
     def _computed(self, flow: Flow, column: Column) -> Symbol:

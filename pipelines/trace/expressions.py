@@ -19,14 +19,14 @@ PLANE = kinds.HEIGHT, kinds.WIDTH
 CHANNELS_LAST = *PLANE, kinds.CHANNEL
 
 
-def _binary(name: str, reflected: bool = False) -> Callable[["Term", Any], "Term"]:
-    def call(self: "Term", other: Any) -> "Term":
+def _binary(name: str, reflected: bool = False) -> Callable[["Expression", Any], "Expression"]:
+    def call(self: "Expression", other: Any) -> "Expression":
         return self.like(other).op(name, self) if reflected else self.op(name, self.like(other))
 
     return call
 
 
-class Term:
+class Expression:
     """A symbol of a flow. Numbers and arrays beside it become constants of its type. Tests give Int 0 or 1."""
 
     __array_ufunc__ = None  # so that NumPy leaves `number * term` to the term
@@ -35,13 +35,15 @@ class Term:
         self.flow, self.symbol = flow, symbol
 
     @classmethod
-    def of(cls, flow: Flow, column: Column, data_type: DataType = DataType.FLOAT) -> "Term":
+    def of(cls, flow: Flow, column: Column, data_type: DataType = DataType.FLOAT) -> "Expression":
         """A column of pixels as (H, W) or (C, H, W)."""
         order = [column.dims.index(dim) for dim in kinds.CHANNELS_FIRST if dim in column.dims]
         return cls(flow, flow.tensor(column.name, data_type)).op("transpose", order)
 
     @classmethod
-    def fed(cls, flow: Flow, host: Host, shape: Sequence[DimLike], data_type: DataType = DataType.FLOAT) -> "Term":
+    def fed(
+        cls, flow: Flow, host: Host, shape: Sequence[DimLike], data_type: DataType = DataType.FLOAT
+    ) -> "Expression":
         return cls(flow, flow.feed(host, data_type, shape))
 
     def put(self, column: Column, size: Size | None, element_type: ElementType | None = None) -> None:
@@ -50,13 +52,17 @@ class Term:
         value = self.op("transpose", [own.index(dim) for dim in column.dims])
         self.flow.put(Entry.of_tensor(column, value.symbol, size, element_type))
 
-    def op(self, name: str, *arguments: Any) -> "Term":
+    def op(self, name: str, *arguments: Any) -> "Expression":
         """`ops.<name>(self, *arguments)`."""
-        given = (each.symbol if isinstance(each, Term) else each for each in arguments)
-        return Term(self.flow, getattr(self.flow.ops, name)(self.symbol, *given))
+        given = (each.symbol if isinstance(each, Expression) else each for each in arguments)
+        return Expression(self.flow, getattr(self.flow.ops, name)(self.symbol, *given))
 
-    def like(self, value: "Term | float | Array") -> "Term":
-        return value if isinstance(value, Term) else Term(self.flow, self.flow.constant(value, self.symbol.data_type))
+    def like(self, value: "Expression | float | Array") -> "Expression":
+        return (
+            value
+            if isinstance(value, Expression)
+            else Expression(self.flow, self.flow.constant(value, self.symbol.data_type))
+        )
 
     __add__ = __radd__ = _binary("add")
     __mul__ = __rmul__ = _binary("mul")
@@ -65,27 +71,27 @@ class Term:
     __lt__, __gt__, __le__, equals = _binary("less"), _binary("greater"), _binary("less_or_equal"), _binary("equal")
     __and__, __or__, __mod__ = _binary("and_"), _binary("or_"), _binary("mod")
 
-    def __abs__(self) -> "Term":
+    def __abs__(self) -> "Expression":
         return self.op("abs")
 
-    def __getitem__(self, at: int) -> "Term":
+    def __getitem__(self, at: int) -> "Expression":
         """Along the first axis."""
         return self.op("slice", [at], [at + 1], [0]).op("squeeze", [0])
 
-    def where(self, condition: "Term", otherwise: "Term | float | Array") -> "Term":
+    def where(self, condition: "Expression", otherwise: "Expression | float | Array") -> "Expression":
         return condition.op("where", self, self.like(otherwise))
 
-    def min(self, *others: "Term | float") -> "Term":
-        return Term(self.flow, self.flow.ops.min([self.like(each).symbol for each in (self, *others)]))
+    def min(self, *others: "Expression | float") -> "Expression":
+        return Expression(self.flow, self.flow.ops.min([self.like(each).symbol for each in (self, *others)]))
 
-    def max(self, *others: "Term | float") -> "Term":
-        return Term(self.flow, self.flow.ops.max([self.like(each).symbol for each in (self, *others)]))
+    def max(self, *others: "Expression | float") -> "Expression":
+        return Expression(self.flow, self.flow.ops.max([self.like(each).symbol for each in (self, *others)]))
 
-    def to_bytes(self) -> "Term":
+    def to_bytes(self) -> "Expression":
         """Rounded, and held between 0 and 255."""
         return (self.op("clip", 0.0, 255.0) + 0.5).op("floor")
 
-    def neighbours(self, axis: int, reach: int, mode: PadMode) -> list["Term"]:
+    def neighbours(self, axis: int, reach: int, mode: PadMode) -> list["Expression"]:
         """The values from `reach` places before each to `reach` after, along an axis."""
         pads = np.zeros((2, self.symbol.rank), int)
         pads[:, axis] = reach
@@ -93,19 +99,19 @@ class Term:
         shifted = (padded.op("slice", [at], [at - 2 * reach or INT_MAX], [axis]) for at in range(2 * reach + 1))
         return list(shifted)
 
-    def uniform(self) -> "Term":
+    def uniform(self) -> "Expression":
         """Numbers in [0, 1), in this shape. Each call, and each capture, has its own."""
         return self.op("random_uniform_like", 0.0, 1.0, None)
 
-    def normal(self) -> "Term":
+    def normal(self) -> "Expression":
         """Standard normal numbers, by Box and Muller's method, which has no loop and so vectorises."""
         return ((1 - self.uniform()).op("log") * -2).op("sqrt") * (self.uniform() * (2 * np.pi)).op("cos")
 
 
-def stacked(planes: Sequence[Term]) -> Term:
+def stacked(planes: Sequence[Expression]) -> Expression:
     """Along a new first axis."""
     flow = planes[0].flow
-    return Term(flow, flow.ops.concat([plane.op("unsqueeze", [0]).symbol for plane in planes], 0))
+    return Expression(flow, flow.ops.concat([plane.op("unsqueeze", [0]).symbol for plane in planes], 0))
 
 
 def per_channel(*values: float) -> Array:

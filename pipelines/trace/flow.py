@@ -14,11 +14,11 @@ from gtpipe.perception.model import kinds, links
 from gtpipe.perception.model.captures import Cell, first_shape
 from gtpipe.perception.model.element_type import Array, ElementType
 from gtpipe.perception.model.kinds import Kind
-from gtpipe.perception.model.schema import Column, Schema
+from gtpipe.perception.model.schema import Column, Schema, match_name
 from gtpipe.pipelines.trace import bridge
 from gtpipe.pipelines.trace.gaps import Gap, NoFrameSize, Origins, Presence, camera_sizes, where_all_null
 from gtpipe.pipelines.trace.host import Fed, Host, SourceColumn
-from gtpipe.pipelines.trace.rng import Chance
+from gtpipe.pipelines.trace.rng import Rng
 from gtpipe.sentis.enums import DataType
 from gtpipe.sentis.graph.tracing import Constant, Symbol, TracingOps
 from gtpipe.sentis.ops.declaration import Op
@@ -100,12 +100,6 @@ def symbolic_shape(column: Column) -> SymbolicTensorShape:
     )
 
 
-def match_name(name: str, known: Sequence[str]) -> str | None:
-    """The known name that a typed one means, whatever its case and the spaces around it."""
-    alike = [candidate for candidate in known if candidate.casefold() == name.strip().casefold()]
-    return name if name in known else alike[0] if len(alike) == 1 else None
-
-
 class SeededOps(TracingOps):
     """Gives a random op that has no seed a different one for each capture."""
 
@@ -122,23 +116,24 @@ class SeededOps(TracingOps):
 class Flow:
     """The columns as they stand between two steps."""
 
-    def __init__(
-        self, schema: Schema, hidden: frozenset[str], gaps: frozenset[Gap], unselected: Collection[str] = ()
-    ) -> None:
+    def __init__(self, schema: Schema, gaps: frozenset[Gap], unselected: Collection[str] = ()) -> None:
         self.ops: TracingOps = SeededOps(self._seed_tensor)
-        self.hidden = hidden
+        self.provisional = schema.provisional
+        """Kept apart from the columns, so that what a step derives from one is not provisional."""
         """Columns that the source is not sure to have, which messages leave out."""
         self.unselected = set(unselected)
         """Columns that the user did not open. They follow the steps and are measured on, but are not given."""
         self.presence = Presence(schema, gaps)
         self.counts: list[Count] = []
-        self.default_pictures: dict[int, str] = {}
+        self.default_images: dict[int, str] = {}
         """By step number, the picture that a step changed in place without having been told which."""
         self.displaced: dict[Symbol, str | None] = {}
         """Plain tensors in which pixels have moved. Those that could pass for the picture have the step's fault."""
         self.selections: list[Host] = []
         """A `Selection` for each step that drops or multiplies rows."""
-        self.entries = {name: _source_entry(column) for name, column in schema.items()}
+        self.entries = {
+            name: _source_entry(dataclasses.replace(column, provisional=False)) for name, column in schema.items()
+        }
         self.checks: dict[Symbol, Host] = {}
         """Host values that must be evaluated whenever the symbol is used."""
         self.size: Size | None = None
@@ -148,7 +143,7 @@ class Flow:
         self.witnesses: set[Host | Symbol] = set()
         """The masks and lists by which the last geometric step judged which objects are in the frame."""
         self.step_number = 0
-        self.chance = Chance()
+        self.chance = Rng()
         self.unmoved: dict[Host, Host] = {}
         """For records that warps have moved, those before the warps."""
         self.shared: dict[Any, Any] = {}
@@ -160,7 +155,7 @@ class Flow:
     def entry(self, name: str) -> Entry:
         found = match_name(name, list(self.entries))
         if found is None:
-            shown = (known for known in self.entries if known not in self.hidden)
+            shown = (known for known in self.entries if known not in self.provisional)
             kind = kinds.KINDS.get(name.strip().casefold())
             supplier = f" It comes from {_SUPPLIERS[kind]}." if kind in _SUPPLIERS and not self.of_kind(kind) else ""
             raise PipelineError(f"There is no column '{name}'.{supplier} {suggest(name, shown)}")
@@ -357,7 +352,7 @@ class Flow:
         if isinstance(entry.value, Host):
             self.presence.of_hosts[name] = self._origins_of_host(entry.column, entry.value, made_from)
         self.entries[name] = entry
-        self.hidden -= {name}
+        self.provisional -= {name}
 
     def _origins_of_host(self, column: Column, value: Host, made_from: Sequence[str]) -> Origins:
         if column.is_tensor and not made_from and value.operands and isinstance(value.operands[0], Symbol):
@@ -370,7 +365,7 @@ class Flow:
         self.presence.of_hosts[new] = self._origins(old)
         self.redeclare(old, name=new)
         self.entries[new] = self.entries.pop(old)
-        self.hidden = frozenset(new if name == old else name for name in self.hidden)
+        self.provisional = frozenset(new if name == old else name for name in self.provisional)
         self.unselected = {new if name == old else name for name in self.unselected}
         for column in self:
             if changes := {link: new for link in _LINKS if getattr(column, link) == old}:
@@ -412,7 +407,7 @@ class Flow:
             return Size(width, height, Host(_common_size, *map(self.records, sized)))
         if any(not self.lacks(camera.name) for camera in cameras):
             # A legacy camera gets its size and its intrinsics from the image, and a mask cannot stand in for that.
-            pixels = [entry for entry in pixels if entry.column.kind in kinds.PICTURES]
+            pixels = [entry for entry in pixels if entry.column.kind in kinds.IMAGES]
         for entry in pixels:
             if entry.size and not self.lacks(entry.column.name):
                 return entry.size

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from gtpipe.perception.model.captures import Captures
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.history import Histories
-from gtpipe.pipelines.runtime.cells import cropped
+from gtpipe.pipelines.trace.cells import cropped
 from gtpipe.sentis.enums import DataType
 from gtpipe.sentis.graph.tracing import Input, Symbol
 from gtpipe.sentis.symbolic import DimLike

@@ -13,7 +13,7 @@ from gtpipe.perception.model.element_type import Array
 from gtpipe.pipelines.trace.host import GROUP, Group, Host
 
 
-class Chance:
+class Rng:
     """Hands out the random numbers of one plan."""
 
     def __init__(self) -> None:

@@ -4,7 +4,7 @@ import numpy as np
 
 from gtpipe.errors import DataError
 from gtpipe.perception.model.element_type import Array
-from gtpipe.pipelines.trace.expressions import Term
+from gtpipe.pipelines.trace.expressions import Expression
 from gtpipe.pipelines.trace.host import GROUP, Group, Host
 from gtpipe.pipelines.trace.records import owners_and_ids
 from gtpipe.sentis.enums import DataType
@@ -13,11 +13,11 @@ _FEWEST_SLOTS = 1 << 10
 _MOST_SLOTS = 1 << 24
 
 
-def look_up(ids: Term, pairs: Host, otherwise: Term) -> Term:
+def look_up(ids: Expression, pairs: Host, otherwise: Expression) -> Expression:
     """`pairs` gives `Lists.keys` and a value for each. An id's slot is its remainder, so no pixel has to search."""
     tables = Host(_tables, pairs, GROUP)
     modulus, keys, values = (
-        Term.fed(ids.flow, Host(lambda parts, at=at: parts[at], tables), shape, DataType.INT)
+        Expression.fed(ids.flow, Host(lambda parts, at=at: parts[at], tables), shape, DataType.INT)
         for at, shape in enumerate([[], [None], [None]])
     )
     slots = ids % modulus

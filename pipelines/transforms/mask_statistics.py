@@ -24,7 +24,7 @@ _GOLDEN = 2654435761
 
 
 @dataclass(frozen=True)
-class Census:
+class MaskStatistics:
     """What a group's masks show."""
 
     objects: Lists
@@ -81,18 +81,18 @@ def required_listing(flow: Flow, mask: Column) -> str:
 
 
 def census(flow: Flow, mask: Column, listed: str) -> Host:
-    """A Census of the objects in the column `listed`."""
+    """Mask statistics of the objects in the column `listed`."""
     roster = flow.roster(listed)
     return measure(flow, mask, flow.shared.setdefault(("objects", roster), Host(Lists.of, roster)))
 
 
 def measure(flow: Flow, mask: Column, objects: Host) -> Host:
-    """A Census of the `Lists` that `objects` gives."""
+    """Mask statistics of the `Lists` that `objects` gives."""
     key = flow.entry(mask.name).value, objects
     if key not in flow.shared:
         ids = flow.feed(Host(lambda lists: lists.padded(lists["instance_id"]), objects), DataType.INT, [None])
         stats = flow.ops.id_stats(flow.tensor(mask.name, DataType.INT), ids)
-        flow.shared[key] = Host(Census, objects, stats)
+        flow.shared[key] = Host(MaskStatistics, objects, stats)
     result: Host = flow.shared[key]
     return result
 
@@ -108,7 +108,7 @@ def to_frame(flow: Flow, mask: Column) -> Host:
 
 
 def tightened(boxes: Lists, stats: Array) -> Lists:
-    """Boxes as `Census.of` measured them. Those that the mask does not list stay as they are."""
+    """Boxes as `MaskStatistics.of` measured them. Those that the mask does not list stay as they are."""
     measured = stats[:, 1:].T.astype(np.float64, order="C")
     if len(unlisted := np.flatnonzero(stats[:, 0] < 0)):
         measured[:, unlisted] = [boxes[name][unlisted] for name in BOX_FIELDS]
@@ -116,5 +116,5 @@ def tightened(boxes: Lists, stats: Array) -> Lists:
 
 
 def recounted(instances: Lists, stats: Array) -> Lists:
-    """Instances with the pixel counts of `Census.of`, and null where the mask does not list them."""
+    """Instances with the pixel counts of `MaskStatistics.of`, and null where the mask does not list them."""
     return instances.with_fields(visible_pixels=pa.array(stats[:, 0], pa.int64(), mask=stats[:, 0] < 0))

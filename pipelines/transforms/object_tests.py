@@ -15,7 +15,7 @@ from gtpipe.pipelines.trace.flow import Flow
 from gtpipe.pipelines.trace.host import Host
 from gtpipe.pipelines.trace.records import Lists, first_places, owners_and_ids
 from gtpipe.pipelines.transforms.geometry.views import ObjectGroup, object_groups
-from gtpipe.pipelines.transforms.mask_statistics import Census, required_listing, to_frame
+from gtpipe.pipelines.transforms.mask_statistics import MaskStatistics, required_listing, to_frame
 from gtpipe.pipelines.transforms.objects import usable, with_labels
 from gtpipe.pipelines.transforms.outlines import descendants, extents, hierarchy_of
 
@@ -82,7 +82,9 @@ def _on_mask(flow: Flow, group: ObjectGroup, mask: Column, areas: Host, least: i
     joints = (flow.roster(column.name) for column in lists if column.kind == kinds.KEYPOINTS)
     paintable = Host(_without_visible_joints, paintable, *joints)
 
-    def verdict(roster: pa.ListArray, paintable: Array, areas: Verdict, scale: Array, *found: Census) -> Verdict:
+    def verdict(
+        roster: pa.ListArray, paintable: Array, areas: Verdict, scale: Array, *found: MaskStatistics
+    ) -> Verdict:
         listed, passed, measured, loose = Lists.of(roster), [], [], []
         for exact, at_least in zip(found[::2], found[1::2], strict=True):
             assert at_least.stats is not None

@@ -10,9 +10,9 @@ import pyarrow.compute as pc
 from gtpipe.errors import ArgumentError, PipelineError, suggest
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
-from gtpipe.perception.model.schema import Column
-from gtpipe.pipelines.trace.expressions import Term
-from gtpipe.pipelines.trace.flow import Flow, match_name
+from gtpipe.perception.model.schema import Column, match_name
+from gtpipe.pipelines.trace.expressions import Expression
+from gtpipe.pipelines.trace.flow import Flow
 from gtpipe.pipelines.trace.host import Host
 from gtpipe.pipelines.trace.records import Lists, without
 from gtpipe.pipelines.transforms.geometry.views import ObjectGroup, View, object_groups
@@ -132,11 +132,11 @@ def remove_objects(flow: Flow, gone: Host, fill: int | None, step: str, among: O
         return
     pairs = Host(lambda keys: (keys, np.ones(len(keys))), gone)
     for mask in masks:
-        ids = Term.of(flow, mask, DataType.INT)
+        ids = Expression.of(flow, mask, DataType.INT)
         is_gone = look_up(ids, pairs, ids.like(0))
         semantics = _semantic_masks(flow, mask, step)
         for column in [mask, *semantics] if semantics and not flow.lacks(mask.name) else [mask]:
-            cleared = ids.like(fill).where(is_gone, Term.of(flow, column, DataType.INT))
+            cleared = ids.like(fill).where(is_gone, Expression.of(flow, column, DataType.INT))
             put_ids(cleared, flow.column(column.name), fill, fill)
 
 
@@ -171,7 +171,7 @@ def _has_instance_labeler(flow: Flow, view: View) -> bool:
     return not all(flow.lacks(column.name) for column in (*masks, *lists))
 
 
-def put_ids(ids: Term, column: Column, lowest: int, highest: int) -> None:
+def put_ids(ids: Expression, column: Column, lowest: int, highest: int) -> None:
     """Replace a mask by one that may hold new ids between those bounds."""
     assert column.element_type
     dtype = column.element_type.dtype

@@ -22,7 +22,7 @@ from gtpipe.pipelines.trace.records import Lists, first_places, object_keys, own
 from gtpipe.pipelines.transforms.geometry.views import painted_by
 from gtpipe.pipelines.transforms.mask_statistics import (
     BOX_FIELDS,
-    Census,
+    MaskStatistics,
     census,
     listing,
     measure,
@@ -49,7 +49,7 @@ class Families:
     is_loose: Array
 
     def totals(self, stats: Array) -> Array:
-        """The rows of `Census.stats` for `objects`, from those for `parts`."""
+        """The rows of `MaskStatistics.stats` for `objects`, from those for `parts`."""
         own = stats[self.pairs[:, 1]]
         if len(own) == len(self.is_loose):
             return own
@@ -59,11 +59,13 @@ class Families:
         high = np.maximum.reduceat(np.where(is_seen, own[:, 1:3] + own[:, 3:], 0), starts)
         return np.where(counts > 0, np.hstack([counts, low, high - low]), 0).astype(np.int32)
 
-    def census(self, found: Census, with_loose: bool) -> Census:
+    def census(self, found: MaskStatistics, with_loose: bool) -> MaskStatistics:
         """Of `objects`, from that of `parts`."""
         wanted = with_loose | ~self.is_loose
         objects = self.objects.take(wanted)
-        return Census(objects, None if found.stats is None else objects.padded(self.totals(found.stats)[wanted]))
+        return MaskStatistics(
+            objects, None if found.stats is None else objects.padded(self.totals(found.stats)[wanted])
+        )
 
     def after_erasing(self, gone: Array) -> "Families":
         """A box keeps its extent when a part of its object is erased from the mask, and so becomes loose."""
@@ -129,7 +131,7 @@ def outlines(flow: Flow, mask: Column, boxes: Column | None) -> Outlines | None:
 
 
 def extents(flow: Flow, mask: Column, boxes: Column | None, with_loose: bool = False) -> Host:
-    """A Census of whole objects, on the mask as it is now. It leaves out those whose box is loose."""
+    """Mask statistics of whole objects, on the mask as it is now. It leaves out those whose box is loose."""
     if (found := outlines(flow, mask, boxes)) is None:
         return census(flow, mask, required_listing(flow, mask))
     return Host(functools.partial(Families.census, with_loose=with_loose), found, measure(flow, mask, found.parts))
@@ -197,7 +199,9 @@ def _candidates(
     return Families(objects, Lists.of_keys(parts, len(listed)), pairs, is_loose)
 
 
-def _checked(families: Families, found: Census, lists: pa.ListArray, listed: pa.ListArray, scale: Array) -> Families:
+def _checked(
+    families: Families, found: MaskStatistics, lists: pa.ListArray, listed: pa.ListArray, scale: Array
+) -> Families:
     """The candidates, held against the boxes."""
     if found.stats is None:
         return families

@@ -11,7 +11,7 @@ from gtpipe.perception.labels.geometry import box_corners, rotation_matrix, to_o
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column
-from gtpipe.pipelines.trace.expressions import Term
+from gtpipe.pipelines.trace.expressions import Expression
 from gtpipe.pipelines.trace.flow import Flow
 from gtpipe.pipelines.trace.host import Host
 from gtpipe.pipelines.trace.records import Lists, numbers, vectors
@@ -77,10 +77,10 @@ class Rays:
         self._flow, self.column, self.size = flow, column, size
         self.camera = flow.camera(column)
         self._cameras = flow.records(self.camera.name)
-        self._is_flat = Term.fed(flow, Host(is_orthographic, self._cameras), (), DataType.INT)
+        self._is_flat = Expression.fed(flow, Host(is_orthographic, self._cameras), (), DataType.INT)
         self.x, self.y = self.coordinate(0), self.coordinate(1)
 
-    def coordinate(self, axis: int, shift: int = 0) -> Term:
+    def coordinate(self, axis: int, shift: int = 0) -> Expression:
         """x or y at a depth of 1, of the pixel `shift` places on from each."""
         side, focal, centre = (("width", "fx", "cx"), ("height", "fy", "cy"))[axis]
 
@@ -93,30 +93,32 @@ class Rays:
             return np.asarray((at - numbers(cameras, centre)[:, None]) / numbers(cameras, focal)[:, None])
 
         length = (self.size.width, self.size.height)[axis]
-        return Term.fed(self._flow, Host(table, self._cameras, self.size.values), [length]).op("unsqueeze", [axis])
+        return Expression.fed(self._flow, Host(table, self._cameras, self.size.values), [length]).op(
+            "unsqueeze", [axis]
+        )
 
-    def depth(self) -> Term:
-        values, across = Term.of(self._flow, self.column), self.x * self.x + self.y * self.y
+    def depth(self) -> Expression:
+        values, across = Expression.of(self._flow, self.column), self.x * self.x + self.y * self.y
         if self.column.kind == kinds.DEPTH:
             return values
         # An orthographic camera's range is still measured from its one position.
         return (values * values - across).max(0).op("sqrt").where(self._is_flat, values / (across + 1).op("sqrt"))
 
-    def range(self) -> Term:
-        values = Term.of(self._flow, self.column)
+    def range(self) -> Expression:
+        values = Expression.of(self._flow, self.column)
         if self.column.kind == kinds.RANGE:
             return values
         x, y, z = self.point(values, self.x, self.y)
         return (x * x + y * y + z * z).op("sqrt").where(values > 0, 0)
 
-    def point(self, depth: Term, x: Term, y: Term) -> list[Term]:
+    def point(self, depth: Expression, x: Expression, y: Expression) -> list[Expression]:
         reach = depth.like(1).where(self._is_flat, depth)
         return [x * reach, y * reach, depth]
 
 
 def in_frame(
-    vector: list[Term], of: Column, old: tuple[Axes, Frame], new: tuple[Axes, Frame], is_point: bool
-) -> list[Term]:
+    vector: list[Expression], of: Column, old: tuple[Axes, Frame], new: tuple[Axes, Frame], is_point: bool
+) -> list[Expression]:
     """A field of points or directions in other axes, or seen from the other frame. Its camera is that of `of`."""
     flow = vector[0].flow
     if old[1] is new[1]:
@@ -133,6 +135,6 @@ def in_frame(
             turn, shift = turn.mT, -turn.mT @ shift
         return np.asarray(np.concatenate([turn * before, shift * is_point], axis=2) * after[:, None])
 
-    matrix = Term.fed(flow, Host(matrices, flow.records(camera.name)), [3, 4])
+    matrix = Expression.fed(flow, Host(matrices, flow.records(camera.name)), [3, 4])
     rows = (matrix[row] for row in range(3))
     return [vector[0] * row[0] + vector[1] * row[1] + vector[2] * row[2] + row[3] for row in rows]

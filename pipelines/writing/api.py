@@ -17,8 +17,8 @@ from gtpipe.perception.views.splitting import SplitOptions
 from gtpipe.pipelines.backends.choice import GPU_MEMORY, open_device
 from gtpipe.pipelines.plan.pipeline import PipelineLike, load_pipeline
 from gtpipe.pipelines.runtime.workers import worker_count
-from gtpipe.pipelines.writing.executors.ray import Cluster
-from gtpipe.pipelines.writing.executors.threads import Site, ThisMachine
+from gtpipe.pipelines.writing.executors.ray import RayExecutor
+from gtpipe.pipelines.writing.executors.threads import Executor, ThreadExecutor
 from gtpipe.pipelines.writing.output import Output
 from gtpipe.pipelines.writing.result import Result
 from gtpipe.pipelines.writing.writer import Options, run
@@ -119,9 +119,9 @@ def process(
     steps = load_pipeline(pipeline, classes)
     export_options = ExportOptions.checked(pick, masks, jpeg, depth_scale, lidar, upright)
     if ray_address is None:
-        site: Site = ThisMachine(open_device(backend, device, gpu_memory), worker_count(workers))
+        site: Executor = ThreadExecutor(open_device(backend, device, gpu_memory), worker_count(workers))
     else:
-        site = Cluster(ray_address, steps, backend, device, gpu_memory, workers)
+        site = RayExecutor(ray_address, steps, backend, device, gpu_memory, workers)
     options = Options(
         output=Output.checked(dst, to, layout, overwrite, export_options),
         splits=SplitOptions.checked(split, split_seed, split_by, resplit),
@@ -177,7 +177,7 @@ def write(
         output=Output.checked(dst, to, layout, overwrite, ExportOptions()),
         splits=SplitOptions.checked(split, split_seed, split_by, resplit),
         pipeline=load_pipeline(None, classes),
-        site=ThisMachine(open_device("cpu"), worker_count(workers)),
+        site=ThreadExecutor(open_device("cpu"), worker_count(workers)),
         progress=progress,
     )
     options.output.check_free()

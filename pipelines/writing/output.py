@@ -60,15 +60,13 @@ class Output:
             return None
         return PerSplit(export, format) if has_splits(export.schema) and not format.lays_out_splits else format(export)
 
-    def sink(self, schema: Schema, unconfirmed: frozenset[str], exporter: Exporter | None, job: str | None) -> Sink:
+    def sink(self, schema: Schema, exporter: Exporter | None, job: str | None) -> Sink:
         """Writes nothing before it is entered."""
         if exporter and isinstance(self.path, Path):
             return FolderExport(self.path, schema, exporter, overwrite=self.overwrite, job=job)
         if exporter and not isinstance(self.path, Path):
             return BucketExport(self.path, schema, exporter, overwrite=self.overwrite, job=job)
-        return StoreWriter(
-            self.path, schema, layout=self.layout, overwrite=self.overwrite, unconfirmed=unconfirmed, job=job
-        )
+        return StoreWriter(self.path, schema, layout=self.layout, overwrite=self.overwrite, job=job)
 
 
 def _exporters(format: str | None = None) -> Mapping[str, type[Exporter]]:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from gtpipe._integers import ceil_div
 from gtpipe.errors import DataError
 from gtpipe.perception.exporters.common.exporter import Unusable
 from gtpipe.perception.io.source_files import DamagedFileError
@@ -12,7 +13,7 @@ from gtpipe.perception.model.captures import Captures, Skipped, Source
 from gtpipe.perception.store.sink import ShardRecord, Sink
 from gtpipe.pipelines.plan.plan import Plan
 from gtpipe.pipelines.runtime.job import Job, bytes_per_capture, stop
-from gtpipe.pipelines.runtime.processor import Processor
+from gtpipe.pipelines.runtime.processor import Backend
 from gtpipe.pipelines.runtime.workers import Workers
 from gtpipe.pipelines.trace.gaps import NoFrameSize
 from gtpipe.pipelines.writing import balance
@@ -30,8 +31,8 @@ _MOST_SHARDS = 20_000
 
 def shard_size(rows: int, row_bytes: int) -> int:
     """It depends on the data alone, not on the machines."""
-    size = min(_SHARD_BYTES // row_bytes, -(-rows // _FEWEST_SHARDS))
-    return min(max(size, -(-rows // _MOST_SHARDS), _SHARD_ROWS.start), _SHARD_ROWS.stop)
+    size = min(_SHARD_BYTES // row_bytes, ceil_div(rows, _FEWEST_SHARDS))
+    return min(max(size, ceil_div(rows, _MOST_SHARDS), _SHARD_ROWS.start), _SHARD_ROWS.stop)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +55,7 @@ class Shards:
         return shard_size(len(self.source), self.row_bytes)
 
     def __len__(self) -> int:
-        return -(-len(self.source) // self.size)
+        return ceil_div(len(self.source), self.size)
 
     def rows(self, number: int) -> range:
         return range(len(self.source))[number * self.size : (number + 1) * self.size]
@@ -63,15 +64,15 @@ class Shards:
 class ShardWriter:
     """Writes shards with one process's threads and device."""
 
-    def __init__(self, shards: Shards, sink: Sink, device: Processor, threads: int) -> None:
+    def __init__(self, shards: Shards, sink: Sink, device: Backend, threads: int) -> None:
         self._shards, self._sink, self._device, self._threads = shards, sink, device, threads
         plan = shards.plan
         rows, self._at_once = device.pace_writing(
             bytes_per_capture(plan.reads), bytes_per_capture(plan.schema), threads, shards.is_packed
         )
         self._batch_rows = max(1, rows // plan.rows_a_capture)
-        # The store must see an unconfirmed column's values.
-        tensors = [each for each in plan.schema.values() if each.is_tensor and each.name not in plan.unconfirmed]
+        # The store must see a provisional column's values.
+        tensors = [each for each in plan.schema.values() if each.is_tensor and not each.provisional]
         self._packable = tensors if shards.is_packed else []
 
     def write(
@@ -102,7 +103,9 @@ class ShardWriter:
             skipped.append(Skipped(str(capture), reason))
 
         def batches() -> Iterator[Captures]:
-            size = -(-len(rows) // -(-len(rows) // self._batch_rows))  # even, so that they can share their buffers
+            size = ceil_div(
+                len(rows), ceil_div(len(rows), self._batch_rows)
+            )  # even, so that they can share their buffers
             for start in range(0, len(rows), size):
                 batch = rows[start : start + size]
                 before, read = len(skipped), job.read(batch)

@@ -31,7 +31,7 @@ from gtpipe.pipelines.plan.plan import Plan
 from gtpipe.pipelines.runtime.job import serial_job
 from gtpipe.pipelines.steps.function import FunctionStep
 from gtpipe.pipelines.writing import balance
-from gtpipe.pipelines.writing.executors.threads import Site
+from gtpipe.pipelines.writing.executors.threads import Executor
 from gtpipe.pipelines.writing.output import Output
 from gtpipe.pipelines.writing.result import Result
 from gtpipe.pipelines.writing.shards import BECAUSE_STRICT, Shards
@@ -42,7 +42,7 @@ class Options:
     """A run's arguments, checked."""
 
     output: Output
-    site: Site
+    site: Executor
     pipeline: Pipeline = field(default_factory=Pipeline)
     seed: int = 0
     splits: SplitOptions = field(default_factory=SplitOptions)
@@ -101,8 +101,8 @@ def _attempt(source: Source, options: Options, warn: _Warner, needs_every_split:
         is_packed=options.output.is_packed,
     )
     job = None if options.dry_run else _job_name(source, options, record, shards.size)
-    sink = options.output.sink(plan.schema, plan.unconfirmed, exporter, job)
-    schema = plan.schema.select(name for name in plan.schema if name not in plan.unconfirmed)
+    sink = options.output.sink(plan.schema, exporter, job)
+    schema = plan.schema.confirmed()
     skipped, written = list(source.skipped), 0
     splits: list[balance.Tally] = []
     notes = [*options.site.notes, *source.notes]
@@ -140,18 +140,18 @@ def _attempt(source: Source, options: Options, warn: _Warner, needs_every_split:
         notes=[*notes, *sink.notes],
         bytes_written=sink.bytes_written,
         seconds=time.perf_counter() - options.started,
-        plan=plan_text(plan, source.unconfirmed),
+        plan=plan_text(plan),
     )
 
 
 def _planned(source: Source, options: Options, provenance: Provenance, warn: _Warner) -> tuple[Plan, Exporter | None]:
     """A column that a step leaves wrong stops an export only if the format reads it."""
-    plan_for = partial(Plan, options.pipeline, source.schema, source.unconfirmed)
+    plan_for = partial(Plan, options.pipeline, source.schema)
     outline = plan_for(())
     for message in source.warnings:
         warn(message)
     keys = partial(record_batches, source, [SPLIT] if has_splits(source.schema) else [])
-    export = Export(outline.offered, outline.unconfirmed, provenance, keys, options.output.options, warn)
+    export = Export(outline.offered, provenance, keys, options.output.options, warn)
     if not (exporter := options.output.exporter(export)) or exporter.reads is None:
         return plan_for(), exporter
     counted = balance.class_columns(exporter.schema) or balance.class_columns(outline.offered)[:1]

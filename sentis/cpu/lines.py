@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numba import extending  # a submodule by name would deadlock with another thread's import of numba
 
+from gtpipe._integers import ceil_div
 from gtpipe.sentis.cpu.lanes import LANES, across, first_lane, lane_numbers, lanewise, prefetch, read, spread, write
 from gtpipe.sentis.cpu.threads import SharedKernel
 from gtpipe.sentis.device import Device, around_axes
@@ -35,7 +36,7 @@ def _types(out: str, x: str, *others: str) -> str:
 def _run(
     device: Device, kernel: SharedKernel, out: HostArray, x: HostArray, *arguments: Any, segments: int = 1
 ) -> None:
-    kernel(device.threads, len(x) * segments * -(-x.shape[2] // LANES), x.size, out, x, *arguments)
+    kernel(device.threads, len(x) * segments * ceil_div(x.shape[2], LANES), x.size, out, x, *arguments)
 
 
 @extending.register_jitable  # type: ignore[untyped-decorator]
@@ -88,7 +89,7 @@ def reduce(
     x, segments = x.reshape(outer, length, inner), 0
     segment, initial = _SEGMENT_ALONG if inner == 1 else _SEGMENT_ACROSS, x.dtype.type(identity(combine, x.dtype))
     while segments != 1:
-        segments = -(-x.shape[1] // segment)
+        segments = ceil_div(x.shape[1], segment)
         totals = out.reshape(outer, 1, inner) if segments == 1 else device.empty((outer, segments, inner), x.dtype)
         _run(device, _reducer(x.dtype.name, combine, term), totals, x, segment, initial, segments=segments)
         x, term = totals, "value"
@@ -273,7 +274,7 @@ def _cum_sum(dtype: str) -> SharedKernel:
 
 def cum_sum(device: Device, out: HostArray, x: HostArray, axis: int, reverse: bool, exclusive: bool) -> None:
     outer, _, inner = shape = around_axes(x.shape, axis)
-    units = outer * -(-inner // _SCANNED_COLUMNS)
+    units = outer * ceil_div(inner, _SCANNED_COLUMNS)
     _cum_sum(x.dtype.name)(device.threads, units, x.size, out.reshape(shape), x.reshape(shape), reverse, exclusive)
 
 

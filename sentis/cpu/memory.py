@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from gtpipe._integers import ceil_div
 from gtpipe.sentis.storage import HostArray
 
 _POOLED_FROM_BYTES = 1 << 17
@@ -39,7 +40,7 @@ class MemoryPool:
         if size < _POOLED_FROM_BYTES:
             return np.empty(shape, dtype)
         granule = 1 << (size.bit_length() - 4)
-        capacity = -(-size // granule) * granule
+        capacity = ceil_div(size, granule) * granule
         free = self._free_blocks(capacity)
         try:
             block = free.pop()

@@ -6,6 +6,7 @@ It is not BLAS: a convolution would need an unfolded copy of its image, and BLAS
 import numpy as np
 from llvmlite import binding
 
+from gtpipe._integers import ceil_div
 from gtpipe.sentis.cpu.lanes import LANES, even_lanes, lanewise, prefetch, read, spread, write
 from gtpipe.sentis.cpu.threads import shared_kernel
 from gtpipe.sentis.device import Device
@@ -118,8 +119,8 @@ def _multiply(
 def _run(
     device: Device, product: Product, out: HostArray, a: HostArray, b: HostArray, bias: HostArray | None, relu: bool
 ) -> None:
-    tiles = -(-product.columns // _COLUMNS)
-    units = len(product.starts) * -(-product.rows // _BAND) * tiles
+    tiles = ceil_div(product.columns, _COLUMNS)
+    units = len(product.starts) * ceil_div(product.rows, _BAND) * tiles
     arrays = (array.reshape(-1) for array in (out, a, b, _NO_BIAS if bias is None else bias))
     layout = product.starts, product.taps, product.lines, product.width, product.step, product.rows, tiles
     work = len(product.starts) * product.rows * product.columns * (1 + len(product.taps) // _PRODUCTS_AN_ELEMENT)

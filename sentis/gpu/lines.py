@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from gtpipe._integers import ceil_div
 from gtpipe.sentis.device import Device, DeviceArray, around_axes
 from gtpipe.sentis.gpu.printer import BLOCK, C_TYPES
 from gtpipe.sentis.gpu.runtime import configured, for_each_item, launch, power_of_two
@@ -148,12 +149,12 @@ KERNEL(T* __restrict__ out, const T* __restrict__ x, const T* __restrict__ carri
 def _plan(source: str, shape: Sizes, segment: int, largest_team: int) -> tuple[str, int, Sizes, int]:
     """The whole source, the threads in all, the kernel's first arguments, and the threads of a block."""
     outer, length, inner = shape
-    count, segments = min(segment, length), -(-length // segment)
-    team, seats = power_of_two(-(-count // _MOST_KEPT)), 1 if inner == 1 else _WARP
+    count, segments = min(segment, length), ceil_div(length, segment)
+    team, seats = power_of_two(ceil_div(count, _MOST_KEPT)), 1 if inner == 1 else _WARP
     if inner == 1:  # neighbouring threads should read neighbouring values
         team = max(team, min(power_of_two(count // 4), _WARP))
     team = min(team, largest_team, _LARGEST_BLOCK // seats)
-    block, kept, teams = max(BLOCK, team * seats), -(-count // (4 * team)) * 4, outer * segments * inner
+    block, kept, teams = max(BLOCK, team * seats), ceil_div(count, 4 * team) * 4, outer * segments * inner
     layout = {"TEAM": team, "BLOCK": block, "STRIDE": 1 if inner == 1 else block // team}
     source = configured(_TEAMS + source, KEPT=kept if kept <= _MOST_KEPT else 0, **layout)
     return source, teams * team, (teams, length, inner, segment, segments), block
@@ -191,7 +192,7 @@ def reduce(
     outer, length, inner = around_axes(x.shape, start, stop)
     segment, initial, divisor = _segment(inner), identity(combine, x.dtype), length
     while x is not out:
-        segments = -(-length // segment)
+        segments = ceil_div(length, segment)
         totals = out if segments == 1 else device.empty((outer, segments, inner), x.dtype)
         source = _reducer(x.dtype, combine, term, mean and segments == 1)
         _launch(source, (outer, length, inner), segment, totals, x, float(initial), divisor)
@@ -219,7 +220,7 @@ def best_index(
 ) -> None:
     outer, length, inner = around_axes(x.shape, axis)
     while x is not out:
-        segments = -(-length // _segment(inner))
+        segments = ceil_div(length, _segment(inner))
         codes = out if segments == 1 else device.empty((outer, segments, inner), np.dtype(np.int64))
         source = _chooser(x.dtype, largest, last, segments == 1)
         _launch(source, (outer, length, inner), _segment(inner), codes, x, -(2.0**63), 1)
@@ -235,7 +236,7 @@ def standardize(
     device: Device, out: DeviceArray, x: DeviceArray, s: DeviceArray, b: DeviceArray, epsilon: float, by_channel: bool
 ) -> None:
     length = math.prod(x.shape[3:]) if by_channel else x.shape[-1]
-    lines, segments, width = out.size // length, -(-length // _SEGMENT_ALONG), s.shape[1]
+    lines, segments, width = out.size // length, ceil_div(length, _SEGMENT_ALONG), s.shape[1]
     x = for_each_item(x, out)
     moments = out if segments == 1 else device.empty((lines, segments, 2), np.dtype(np.float64))
     arguments = out, x, s, b, moments, lines // len(out), width, width * (len(s) > 1), width * (len(b) > 1), epsilon
@@ -248,7 +249,7 @@ def cum_sum(device: Device, out: DeviceArray, x: DeviceArray, axis: int, reverse
     outer, length, inner = shape = around_axes(x.shape, axis)
     carries = x
     if length > _SCANNED_SEGMENT:
-        totals, carries = (device.empty((outer, -(-length // _SCANNED_SEGMENT), inner), x.dtype) for _ in range(2))
+        totals, carries = (device.empty((outer, ceil_div(length, _SCANNED_SEGMENT), inner), x.dtype) for _ in range(2))
         source = _reducer(x.dtype, "sum", "value", False)
         _launch(source, shape, _SCANNED_SEGMENT, totals, x, 0.0, 1)
         cum_sum(device, carries, totals, 0, reverse, True)

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from gtpipe._integers import ceil_div
 from gtpipe.sentis.graph.expr import Type, walk
 from gtpipe.sentis.graph.kernel import Buffer, MapKernel
 from gtpipe.sentis.graph.printing import Printer, indented
@@ -175,7 +176,7 @@ class CudaPrinter(Printer):
         """For a batch of that many items: the threads to launch, and the kernel's first arguments."""
         extents = [loop.extent for loop in self.kernel.loops]
         extents[0] *= count
-        units = math.prod(-(-extent // share) for extent, share in zip(extents, self._shares.values(), strict=True))
+        units = math.prod(ceil_div(extent, share) for extent, share in zip(extents, self._shares.values(), strict=True))
         return units * self._threads_a_unit, [units, *extents]
 
     def needs_wide_offsets(self, count: int) -> bool:

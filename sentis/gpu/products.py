@@ -2,6 +2,7 @@
 
 import functools
 
+from gtpipe._integers import ceil_div
 from gtpipe.sentis.device import Device, DeviceArray
 from gtpipe.sentis.gpu.runtime import configured, launch, power_of_two
 from gtpipe.sentis.products import Product, as_matrices, product_kernels
@@ -70,7 +71,7 @@ def _multiply(
     device: Device, product: Product, out: DeviceArray, a: DeviceArray, b: DeviceArray, bias: DeviceArray, relu: bool
 ) -> None:
     rows = min(power_of_two(product.rows), _MOST_ROWS)
-    bands, tiles = -(-product.rows // rows), -(-product.columns // (_BLOCK * _COLUMNS))
+    bands, tiles = ceil_div(product.rows, rows), ceil_div(product.columns, _BLOCK * _COLUMNS)
     offset = "int" if max(b.size, product.columns) < 2**30 else "long long"
     sizes = {"BLOCK": _BLOCK, "ROWS": rows, "COLUMNS": _COLUMNS}
     source = configured(_MULTIPLY, OFFSET=offset, BIASED=bias is not None, RELU=relu, **sizes)

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from gtpipe._integers import ceil_div
 from gtpipe.errors import BackendError
 from gtpipe.sentis.cache import cached_path, write_whole
 from gtpipe.sentis.gpu.printer import BLOCK, COMPILE_OPTIONS
@@ -58,7 +59,7 @@ def launch(source: str, threads: int, arguments: Sequence[Any], block: int = BLO
     A Python int arrives as a long long, and a Python float as a double.
     """
     if threads:
-        _compiled(source)((-(-threads // block),), (block,), tuple(arguments))
+        _compiled(source)((ceil_div(threads, block),), (block,), tuple(arguments))
 
 
 @functools.cache

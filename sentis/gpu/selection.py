@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from gtpipe._integers import ceil_div
 from gtpipe.sentis.device import Device, DeviceArray, around_axes
 from gtpipe.sentis.enums import ScatterReductionMode
 from gtpipe.sentis.gpu.lines import RANK_CODE
@@ -71,12 +72,12 @@ def ranking(device: Device, out: DeviceArray, x: DeviceArray, axis: int, k: int 
     too_many = length > _SORTED and 2 * k > _SORTED
     while x is not out:
         chunk, best = (1, 1) if too_many else (min(power_of_two(length), _SORTED), power_of_two(k))
-        per_line = -(-length // chunk)
+        per_line = ceil_div(length, chunk)
         codes = out if per_line == 1 else device.empty((lines, per_line * best), np.dtype(np.int64))
         types = {"IN": C_TYPES[x.dtype], "OUT": C_TYPES[codes.dtype]}
         sizes = {"SORTED": _SORTED, "BLOCK": BLOCK, "CHUNK": chunk, "K": best}
         source = configured(RANK_CODE + _BEST_OF_PIECES, LARGEST=largest, **types, **sizes)
-        blocks = -(-lines * per_line * chunk // _SORTED)
+        blocks = ceil_div(lines * per_line * chunk, _SORTED)
         launch(source, blocks * BLOCK, (codes, x, lines * per_line, per_line, length, inner, k))
         x, length = codes, per_line * best
         if too_many:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from gtpipe._integers import ceil_div
 from gtpipe.sentis.device import Device, DeviceArray
 from gtpipe.sentis.gpu.runtime import launch
 
@@ -72,5 +73,5 @@ def id_stats(device: Device, out: DeviceArray, x: DeviceArray, ids: DeviceArray)
     bits = (4 * count - 1).bit_length()
     sums, tables = device.arrays.zeros_like(out), device.arrays.zeros(items << bits, np.int32)
     arguments = out, sums, tables, x, ids, *map(np.int32, (height, width, count, bits, len(x), len(ids)))
-    for source, per_item in zip(_SOURCES, (count, height * -(-width // _SEGMENT), count), strict=True):
+    for source, per_item in zip(_SOURCES, (count, height * ceil_div(width, _SEGMENT), count), strict=True):
         launch(source, items * per_item, (np.int64(items * per_item), *arguments))

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from gtpipe._integers import ceil_div
 from gtpipe.sentis.enums import DataType, FusableActivation
 from gtpipe.sentis.graph.expr import Expr, Index, Type, constant, flatten, fold, maximum
 from gtpipe.sentis.graph.functions import fma
@@ -279,7 +280,7 @@ def conv_transpose(
             require(length >= 1, "pad", f"leave some of the result of {x!r} and {k!r}", pad)
         # While a length is unknown, only the result's shape matters.
         size, reach, length = (dim.value, window.value - 1, length) if known else (1, 0, 1)
-        places = -(-length // step)
+        places = ceil_div(length, step)
         before.append(max(reach - start, 0) // step)
         after.append(max(places + (min(step, length) - 1 + start) // step - size, 0))
         shifts.append(start + before[-1] * step)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from gtpipe._integers import ceil_div
 from gtpipe.sentis.enums import DataType
 from gtpipe.sentis.graph.expr import INT_MAX, Expr, Index, Type, clamp, reinterpret, where
 from gtpipe.sentis.ops.declaration import (
@@ -179,7 +180,7 @@ def _length(x: Operand) -> SymbolicTensorDim:
 @stage
 def non_zero_counts(x: Numbers) -> Result:
     """How many values are not 0 in each block of the flattened tensor."""
-    return Result(DataType.INT, [-(-_length(x).value // NON_ZERO_BLOCK) if _length(x).is_value else None])
+    return Result(DataType.INT, [ceil_div(_length(x).value, NON_ZERO_BLOCK) if _length(x).is_value else None])
 
 
 @stage

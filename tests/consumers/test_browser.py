@@ -47,7 +47,7 @@ def shown(page):
 
 
 @pytest.mark.parametrize("layer", LAYERS)
-def test_each_layer_changes_the_picture_and_goes_again(layer, visit, report):
+def test_each_layer_changes_the_image_and_goes_again(layer, visit, report):
     with visit(report) as page:
         for each in LAYERS:
             page.uncheck(f"input[name={each}]")
@@ -75,7 +75,7 @@ def test_frames_are_picked_by_class_and_by_finding(visit, report, sample):
 
 
 @pytest.mark.parametrize("width", [360, 1600])
-def test_it_fits_the_window_and_every_picture_loads(width, visit, report):
+def test_it_fits_the_window_and_every_image_loads(width, visit, report):
     with visit(report, width) as page:
         assert page.evaluate("document.documentElement.scrollWidth") <= width
         assert page.evaluate("document.images.length > 50 && [...document.images].every(each => each.naturalWidth)")

@@ -53,7 +53,7 @@ def test_mistakes(sample):
         dataset["rgb"]
     for call in (dataset.labels, dataset[0].__getitem__, lambda name: open_dataset(sample, columns=[name])):
         with pytest.raises(UnknownColumnError, match="Did you mean 'boxes2d'"):
-            call("boxes2D")
+            call("boxes2")
 
 
 def test_open_issues_the_sources_warnings(solo_run):

@@ -10,7 +10,7 @@ from rows import boxes_by_id, extents, rows_in, rows_of
 
 import gtpipe
 from gtpipe.pipelines.loader import batches as feed_module
-from gtpipe.pipelines.runtime.processor import CPUProcessor
+from gtpipe.pipelines.runtime.processor import CPUBackend
 
 MEAN, STD = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
 RESIZE = [{"use": "resize", "width": 100, "height": 90}]
@@ -116,7 +116,7 @@ def test_results_depend_on_neither_batch_size_nor_workers(stored, feed, backend,
     assert rows_in(gtpipe.batches(stored, feed, size, backend=backend, workers=workers)) == expected
 
 
-class CountingDevice(CPUProcessor):
+class CountingDevice(CPUBackend):
     def __init__(self):
         super().__init__()
         self.kernels = []

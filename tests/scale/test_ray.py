@@ -173,7 +173,7 @@ class TestInAProgramThatUsesRay:
 
                 asked = ray.get_runtime_context().get_assigned_resources()
                 (tmp_path / "asked.json").write_text(json.dumps(asked))
-                choice.GPUProcessor = lambda *_: choice.CPUProcessor()
+                choice.CUDABackend = lambda *_: choice.CPUBackend()
             return ops.neg(x)
 
         np.save(numbers, np.load(numbers)[:8])

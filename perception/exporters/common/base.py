@@ -15,7 +15,7 @@ from gtpipe.perception.dataset import Row
 from gtpipe.perception.exporters.common.columns import Columns
 from gtpipe.perception.exporters.common.exporter import Export, Exporter, IncompleteLabels, Piece, Unusable
 from gtpipe.perception.exporters.common.frame import UNBOXED, UNCLASSED, Frame
-from gtpipe.perception.exporters.common.images import JPEG, picture_file
+from gtpipe.perception.exporters.common.images import JPEG, image_file
 from gtpipe.perception.exporters.common.numbering import image_id
 from gtpipe.perception.exporters.common.stems import Stems
 from gtpipe.perception.model import kinds, links
@@ -68,7 +68,7 @@ class TrainerFormat(Exporter):
         kept = {*self._keys, *self.columns.used}
         self.schema = export.schema.select(name for name in export.schema if name in kept)
         self.reads = [name for name in export.schema if name in kept | self.columns.consulted]
-        if lost := [name for name in export.schema if name not in kept and name not in export.unconfirmed]:
+        if lost := [name for name in export.schema.confirmed() if name not in kept]:
             self.notes.append(f"--to {self.name} does not carry these columns: {', '.join(lost)}.")
 
     @abstractmethod
@@ -81,7 +81,7 @@ class TrainerFormat(Exporter):
     def conclude(self, captured: Captured) -> Iterable[File]:
         return ()
 
-    def choose_picture(self) -> Column:
+    def choose_image(self) -> Column:
         """Call it first: the other columns are those of the picture's camera."""
         self.picture = self.columns.best(kinds.RGB, kinds.IMAGE)
         if not self.picture:
@@ -94,7 +94,7 @@ class TrainerFormat(Exporter):
             self._camera = self.columns.use(camera.name if camera else None)
         return self.picture
 
-    def add_picture(self, frame: Frame, path: str, suffix: str | None = None) -> str:
+    def add_image(self, frame: Frame, path: str, suffix: str | None = None) -> str:
         """`path` has no suffix yet. Returns the file's name."""
         assert self.picture
         if (cell := frame.row._cell(self.picture.name)) is None:
@@ -102,7 +102,7 @@ class TrainerFormat(Exporter):
         frame.check_size("its picture", cell.shape[:2])
         if (camera := frame[self._camera]) and camera["width"] and camera["height"]:
             frame.check_size("the frame that its labels refer to", (camera["height"], camera["width"]))
-        suffix, content = picture_file(cell, JPEG if self.options.jpeg else suffix)
+        suffix, content = image_file(cell, JPEG if self.options.jpeg else suffix)
         frame.files[path + suffix] = content
         return path.rpartition("/")[2] + suffix
 

@@ -74,7 +74,7 @@ class Columns:
         picked = list(filter(self.is_picked, fitting))
         return picked or [column for column in links.up_to_date(fitting) if not is_colorized(column)]
 
-    def beside_picture(self, kind: Kind) -> list[Column]:
+    def beside_image(self, kind: Kind) -> list[Column]:
         """The candidates that are sure to describe the picture, for what a format can do without."""
         return [
             column
@@ -125,7 +125,7 @@ class Columns:
         return columns
 
     def consult(self, kind: Kind) -> list[Column]:
-        found = self.beside_picture(kind)
+        found = self.beside_image(kind)
         self.consulted.update(column.name for column in found)
         return found
 
@@ -200,6 +200,6 @@ def _lacking(provenance: Sequence[Mapping[str, Any]]) -> dict[str, set[str]]:
 def _has_usual_form(column: Column) -> bool:
     """Steps can turn a picture into floats, or put its channels first."""
     if column.kind in (kinds.RGB, kinds.IMAGE):
-        is_picture = column.dims == (*_PLANE, kinds.CHANNEL) and column.shape[2] in (3, None)
-        return is_picture and column.element_type is ElementType.BYTE
+        is_image = column.dims == (*_PLANE, kinds.CHANNEL) and column.shape[2] in (3, None)
+        return is_image and column.element_type is ElementType.BYTE
     return not column.is_tensor or column.dims == _PLANE + (kinds.CHANNEL,) * bool(column.kind.channels)

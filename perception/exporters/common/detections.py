@@ -24,7 +24,7 @@ _STAND_INS = {kinds.KEYPOINTS: "keypoints", kinds.SEMANTIC: "a semantic mask"}
 _SURE_TO_HAVE_A_PIXEL = 2
 
 
-class Thing(NamedTuple):
+class Detection(NamedTuple):
     instance_id: int | None
     """None for a region of a semantic mask."""
     label: str
@@ -36,7 +36,7 @@ class Thing(NamedTuple):
 
 
 class Found(NamedTuple):
-    things: list[Thing]
+    things: list[Detection]
     pixels: Pixels | None
     vanished: Container[int] = ()
     """The objects that are known to have no pixel, as a sliver may after a resize."""
@@ -45,12 +45,12 @@ class Found(NamedTuple):
         """By `mask_id`, for the things that have a pixel."""
         return self.pixels.regions({each.mask_id for each in self.things}) if self.pixels else {}
 
-    def lack_a_mask(self, painted: Container[int]) -> list[Thing]:
+    def lack_a_mask(self, painted: Container[int]) -> list[Detection]:
         """The things that should have pixels, and whose `mask_id` is not among the `painted`."""
         unpainted = (each for each in self.things if each.mask_id not in painted and each.mask_id not in self.vanished)
         return [each for each in unpainted if not self.pixels or min(each.box[2:]) >= _SURE_TO_HAVE_A_PIXEL]
 
-    def masked(self, frame: Frame, painted: Container[int], remedy: str = "") -> list[Thing]:
+    def masked(self, frame: Frame, painted: Container[int], remedy: str = "") -> list[Detection]:
         """The things, for a format in which each needs a mask. Raises if one lacks it."""
         for each in self.lack_a_mask(painted):
             raise IncompleteLabels.of(each.instance_id, each.label, f"has a box but no mask{remedy}")
@@ -59,7 +59,7 @@ class Found(NamedTuple):
         return kept
 
 
-class Things:
+class Detections:
     """A run's objects are those of its box labelers, or else of its instance mask, or else of a kind in `stand_ins`."""
 
     def __init__(
@@ -147,7 +147,7 @@ class Things:
         seen = [Sighting(id_, names[place - 1], regions[id_].box) for id_, place in enumerate(places, 1)]
         return Found([each._replace(instance_id=None) for each in self._classed(frame, seen)], pixels)
 
-    def _classed(self, frame: Frame, seen: Iterable[Sighting]) -> list[Thing]:
+    def _classed(self, frame: Frame, seen: Iterable[Sighting]) -> list[Detection]:
         things = []
         for id_, label, box in seen:
             if label is None or label not in self.classes.numbers:
@@ -155,7 +155,7 @@ class Things:
             elif box is None:
                 frame.losses[UNSEEN] += 1
             else:
-                things.append(Thing(id_, label, self.classes.numbers[label], box, id_))
+                things.append(Detection(id_, label, self.classes.numbers[label], box, id_))
         return things
 
 

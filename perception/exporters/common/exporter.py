@@ -32,8 +32,6 @@ class Export:
     """What is known before the first capture."""
 
     schema: Schema
-    unconfirmed: frozenset[str]
-    """Alpha columns that may be opaque throughout, and whose loss is not worth a note."""
     provenance: Sequence[Mapping[str, Any]]
     """The source's records, and last this run's."""
     keys: Callable[[], Iterator[pa.Table]]

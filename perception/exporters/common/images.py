@@ -5,7 +5,7 @@ import io
 from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
 
-from gtpipe.perception.codecs.encoders import encode_picture_png
+from gtpipe.perception.codecs.encoders import encode_image_png
 from gtpipe.perception.codecs.image_cells import RgbCell
 from gtpipe.perception.codecs.png_files import as_rgb_png
 from gtpipe.perception.io.limits import MAX_IMAGE_BYTES
@@ -18,7 +18,7 @@ _JPEG_QUALITY = 95
 _JPEG_START = b"\xff\xd8\xff"
 
 
-def picture_file(cell: Cell, suffix: str | None) -> tuple[str, bytes]:
+def image_file(cell: Cell, suffix: str | None) -> tuple[str, bytes]:
     """The suffix and the content. Without `suffix`, a colour JPEG stays one, and all else is PNG."""
     if isinstance(cell, RgbCell):
         with reading(cell.path):
@@ -31,7 +31,7 @@ def picture_file(cell: Cell, suffix: str | None) -> tuple[str, bytes]:
             if JpegImageFile(io.BytesIO(content)).mode == "RGB":
                 return JPEG, content
     if suffix != JPEG:
-        return PNG, encode_picture_png(cell.read())
+        return PNG, encode_image_png(cell.read())
     encoded = io.BytesIO()
     Image.fromarray(cell.read()).save(encoded, "JPEG", quality=_JPEG_QUALITY, subsampling=0)
     return JPEG, encoded.getvalue()

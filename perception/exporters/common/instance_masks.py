@@ -60,10 +60,10 @@ class InstanceMasks:
             linked = [links.mask_of(each, columns.candidates(kinds.INSTANCE)) for each in lists]
             masks = [mask for mask in columns.candidates(kinds.INSTANCE) if mask in linked]
         else:
-            masks = columns.together(kinds.INSTANCE) if are_written else columns.beside_picture(kinds.INSTANCE)
+            masks = columns.together(kinds.INSTANCE) if are_written else columns.beside_image(kinds.INSTANCE)
         self.columns = columns.use_all(masks)
         self.listings = list(filter(None, map(columns.objects_of, masks)))
-        self._hierarchies = columns.use_all(columns.beside_picture(kinds.HIERARCHY) if masks else [])
+        self._hierarchies = columns.use_all(columns.beside_image(kinds.HIERARCHY) if masks else [])
         self._lacking = columns.lacking
 
     def of(self, frame: Frame) -> Pixels | None:

@@ -53,7 +53,7 @@ class Poses:
         # A format that writes masks does not write 2D boxes.
         self._boxes = columns.consult(kinds.BOXES2D) if with_masks else columns.use_all(columns.together(kinds.BOXES2D))
         self._masks = InstanceMasks(columns, self.columns, are_written=with_masks)
-        self._occlusion = columns.use_all(columns.beside_picture(kinds.OCCLUSION))
+        self._occlusion = columns.use_all(columns.beside_image(kinds.OCCLUSION))
 
     def of(self, frame: Frame) -> Posed:
         """Call it after the picture is added."""

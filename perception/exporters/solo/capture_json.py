@@ -122,7 +122,7 @@ class CaptureJson:
             if list(rgb.shape[1::-1]) != size:
                 raise DataError(f"Its picture has the shape {rgb.shape}, but its camera the size {size}. Move both.")
             alpha = self._role(ALPHA)
-            content = pixels.picture_file(np.asarray(rgb), None if alpha is None else np.asarray(alpha))
+            content = pixels.image_file(np.asarray(rgb), None if alpha is None else np.asarray(alpha))
             self._place_image(capture, content, "png", None)
         elif RGB not in self._origins.roles and capture.get("filename"):
             capture["filename"] = None

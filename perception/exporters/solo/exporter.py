@@ -26,7 +26,7 @@ class Solo(Exporter, name="solo"):
         super().__init__(export)
         self._export, self._origins = export, Origins(export)
         self.schema = self._origins.schema
-        if lost := [name for name in export.schema if name not in self.schema and name not in export.unconfirmed]:
+        if lost := [name for name in export.schema.confirmed() if name not in self.schema]:
             self.notes.append(f"SOLO has no place for these columns, which were left out: {', '.join(lost)}.")
         if self._origins.is_renumbered:
             self.notes.append("The runs' sequences are numbered in a row. Each frame's 'origin' says where it is from.")

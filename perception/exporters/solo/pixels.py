@@ -11,7 +11,7 @@ from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.kinds import Kind
 
 
-def picture_file(rgb: Array, alpha: Array | None) -> bytes:
+def image_file(rgb: Array, alpha: Array | None) -> bytes:
     has_alpha = alpha is not None and alpha.shape == rgb.shape[:2]
     return encode_png(
         np.dstack([rgb, alpha if has_alpha and alpha is not None else np.full(rgb.shape[:2], OPAQUE, np.uint8)])

@@ -64,8 +64,8 @@ def plan_columns(scan: Scan, tables: LabelTables) -> tuple[Schema, dict[LabelerK
             targets |= {member.key: Target(image, objects, member.table.labels, class_ids) for member in group}
 
     columns = _linked_to_masks(targets, scan)
-    if scan.picture_sizes:
-        size = _common_size(scan.picture_sizes)
+    if scan.image_sizes:
+        size = _common_size(scan.image_sizes)
         columns += [Column.of_kind(kind.name, kind, *size) for kind in (kinds.RGB, kinds.ALPHA)]
     columns.sort(key=lambda column: (_KIND_ORDER.index(column.kind), column.name))
     if scan.has_children:
@@ -73,7 +73,7 @@ def plan_columns(scan: Scan, tables: LabelTables) -> tuple[Schema, dict[LabelerK
         columns.append(Column.of_kind(HIERARCHY, kinds.HIERARCHY, mask=masks[0] if len(masks) > 1 else None))
     columns += [Column.of_kind(CAMERA, kinds.CAMERA), Column(METRICS, kinds.JSON), Column(EXTRAS, kinds.JSON)]
     if scan.has_custom_files:
-        details = {custom_images.FRAME_IMAGES: sorted(scan.images_in_files)}
+        details = {kinds.FRAME_IMAGES: sorted(scan.images_in_files)}
         columns.append(Column(FILES, kinds.FILES, ElementType.BYTE, (None,), details=details))
     return Schema(columns), targets
 

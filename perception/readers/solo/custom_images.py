@@ -13,9 +13,6 @@ from gtpipe.perception.model.schema import Column
 from gtpipe.perception.readers.solo.frames import Camera, Frame, stated_size
 from gtpipe.perception.readers.solo.side_files import naming_files
 
-FRAME_IMAGES = "frame_images"
-"""In the details of the `files` column: the ids of the records whose images of the frame are in it."""
-
 _PREFIX = "custom_"
 _RGBA = 4
 # Where a PNG's header has its bit depth and colour type, and what they are for RGBA bytes.

@@ -18,7 +18,7 @@ from gtpipe.perception.io.locations import Location, folders_in, is_absence, is_
 from gtpipe.perception.io.source_files import Damage, is_litter, read_json, storage_errors
 from gtpipe.perception.model.distributed_map import pieces, spread
 from gtpipe.perception.model.packed_ints import PackedInts
-from gtpipe.perception.readers.warnings import Troubles
+from gtpipe.perception.readers.warnings import Warnings
 from gtpipe.perception.store import names
 
 # A resumed run can write sequence.-1.
@@ -115,7 +115,7 @@ def starts_as_a_run(path: Location) -> bool:
     return any(map(_USUAL_FRAME.fullmatch, keys)) and not any(key.startswith(_OF_GTPIPE) for key in keys)
 
 
-def list_frames(root: Location, troubles: Troubles) -> FrameFiles:
+def list_frames(root: Location, troubles: Warnings) -> FrameFiles:
     """The frame files on disk, in key order."""
     files, folders = FrameFiles(), _sequences(root, troubles)
     for part, more in spread(partial(_frames_in, root), pieces(folders, len(folders), _FOLDERS_AT_ONCE)):
@@ -124,8 +124,8 @@ def list_frames(root: Location, troubles: Troubles) -> FrameFiles:
     return files
 
 
-def _frames_in(root: Location, folders: Iterable[tuple[int, str]]) -> tuple[FrameFiles, Troubles]:
-    files, troubles = FrameFiles(), Troubles()
+def _frames_in(root: Location, folders: Iterable[tuple[int, str]]) -> tuple[FrameFiles, Warnings]:
+    files, troubles = FrameFiles(), Warnings()
     with storage_errors(root):
         for sequence, folder in folders:
             for step, name in _steps(root, folder, troubles):
@@ -163,7 +163,7 @@ def _folder_name(sequence: int) -> str:
     return f"sequence.{sequence}"
 
 
-def _sequences(root: Location, troubles: Troubles) -> _Folders:
+def _sequences(root: Location, troubles: Warnings) -> _Folders:
     """A folder that was renamed has the number that its frames state, or the next free one if that is taken."""
     usual, respelled, others = array("q"), [], []
     for name in folders_in(root):
@@ -211,7 +211,7 @@ def _stated_sequence(folder: Location) -> int | None:
     return number
 
 
-def _steps(root: Location, folder: str, troubles: Troubles) -> list[tuple[int, str]]:
+def _steps(root: Location, folder: str, troubles: Warnings) -> list[tuple[int, str]]:
     numbered = []
     for name in sorted(names_in(root / folder)):
         if match := _FRAME_FILE.fullmatch(name):

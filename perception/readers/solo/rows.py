@@ -35,7 +35,7 @@ class Row:
 
     def cells(self, wanted: Collection[str]) -> dict[str, Any]:
         """Cells for tensors, and Python values that Arrow converts for the others. Null ones are left out."""
-        cells = self._picture_cells(wanted)
+        cells = self._image_cells(wanted)
         if CAMERA in wanted:
             cells[CAMERA] = self._camera_record()
         if HIERARCHY in wanted and (hierarchy := Hierarchy(self.camera)).is_known:
@@ -86,7 +86,7 @@ class Row:
             counts.update(zip(values["instance_id"], values["visible_pixels"], strict=True))
         return counts
 
-    def _picture_cells(self, wanted: Container[str]) -> dict[str, Any]:
+    def _image_cells(self, wanted: Container[str]) -> dict[str, Any]:
         if not ((RGB in wanted or ALPHA in wanted) and (path := self.image_path(self.camera.node))):
             return {}
         if (size := self.frame.image_size(self.camera.node)) is None:

@@ -14,7 +14,7 @@ from gtpipe.perception.readers.solo import early
 from gtpipe.perception.readers.solo.definitions import METADATA, TOP_FILES, Definitions, find_top_file
 from gtpipe.perception.readers.solo.iterations import METRIC, Iteration, stated_iteration
 from gtpipe.perception.readers.solo.layout import FrameFile, FrameFiles, is_sequence_folder, list_frames
-from gtpipe.perception.readers.warnings import Troubles
+from gtpipe.perception.readers.warnings import Warnings
 
 NO_TOP_FILE = "top files are missing, so labels that no frame shows may be too"
 
@@ -28,7 +28,7 @@ class Survey:
 
     def __init__(self, root: Location, skip_damaged: bool, progress: Progress | None) -> None:
         self.definitions = Definitions()
-        self.troubles = Troubles()
+        self.troubles = Warnings()
         self.skipped: list[Skipped] = []
         self.progress: Progress = progress or _untold
         self.ended_cleanly = True

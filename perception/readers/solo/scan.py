@@ -41,8 +41,8 @@ class Findings(Survey):
         """Each set of labelers that some capture has."""
         self.counted_labels: dict[str, set[tuple[int, str]]] = {}
         """By the id of the object count."""
-        self.picture_sizes: set[Size | None] = set()
-        self.sample_pictures: dict[str, list[tuple[str, Size]]] = {}
+        self.image_sizes: set[Size | None] = set()
+        self.sample_images: dict[str, list[tuple[str, Size]]] = {}
         """Each camera's first and last picture on disk."""
         self.folders: set[str] = set()
         """Those of skipped frames, and those besides their own that frames name a file in."""
@@ -64,16 +64,16 @@ class Findings(Survey):
         self.missing_files.extend(later.missing_files)
         for key, labeler in later.labelers.items():
             self.labelers.setdefault(key, Labeler(labeler.kinds)).absorb(labeler)
-        for sensor, pictures in later.sample_pictures.items():
-            known = self.sample_pictures.get(sensor, []) + pictures
-            self.sample_pictures[sensor] = known[:1] + known[1:][-1:]
+        for sensor, pictures in later.sample_images.items():
+            known = self.sample_images.get(sensor, []) + pictures
+            self.sample_images[sensor] = known[:1] + known[1:][-1:]
         for record_id, labels in later.counted_labels.items():
             self.counted_labels.setdefault(record_id, set()).update(labels)
         self.together |= later.together
         self.has_children |= later.has_children
         self.images_in_files |= later.images_in_files
         self.given_ids += later.given_ids
-        self.picture_sizes |= later.picture_sizes
+        self.image_sizes |= later.image_sizes
         self.folders |= later.folders
         self.has_custom_files |= later.has_custom_files
         self.troubles.absorb(later.troubles)
@@ -133,9 +133,9 @@ class _Piece(Findings):
         self.given_ids += sighting.given_ids
         if sighting.picture:
             name, size = sighting.picture
-            self.picture_sizes.add(size)
+            self.image_sizes.add(size)
             if size and name not in missing:
-                self.sample_pictures.setdefault(sighting.sensor, [])[1:] = [(name, size)]
+                self.sample_images.setdefault(sighting.sensor, [])[1:] = [(name, size)]
         for trouble in sighting.troubles:
             self.troubles.add(trouble, f"sequence {frame.file.sequence}, step {frame.file.step}")
 

@@ -1,5 +1,6 @@
 """A Perception run as a source of captures."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -45,9 +46,9 @@ class RunSource(Source):
         tables = LabelTables(scan)
         self.schema, self._targets = plan_columns(scan, tables)
         self.notes = [f"{self._name}: {note}" for note in _notes(scan, tables)]
-        samples = (sample for pictures in scan.sample_pictures.values() for sample in pictures)
+        samples = (sample for pictures in scan.sample_images.values() for sample in pictures)
         if ALPHA in self.schema and not any(shows_transparency(root / name, size) for name, size in samples):
-            self.unconfirmed = frozenset({ALPHA})
+            self.schema = Schema([*self.schema.values(), dataclasses.replace(self.schema[ALPHA], provisional=True)])
         self.warnings = [printable(warning) for warning in scan.troubles.warnings(self._name)]
         self.skipped = scan.skipped
         record: dict[str, Any] = {"format": self.format, "run": self._name, "files": scan.definitions.files}

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gtpipe._integers import ceil_div
 from gtpipe._jit import kernel
 from gtpipe.errors import BackendError
 from gtpipe.perception.codecs.bands import TABLE_ENTRY, Packing
@@ -102,7 +103,7 @@ def _kernel(source: str) -> Any:
 
 
 def _aligned(size: Any) -> Any:
-    return -(-size // _ALIGNMENT) * _ALIGNMENT
+    return ceil_div(size, _ALIGNMENT) * _ALIGNMENT
 
 
 class _Cut(NamedTuple):
@@ -118,7 +119,7 @@ class _Cut(NamedTuple):
 
     @property
     def bands(self) -> int:
-        return -(-self.size // self.band_size)
+        return ceil_div(self.size, self.band_size)
 
     @property
     def stride(self) -> int:
@@ -133,7 +134,7 @@ class _Cut(NamedTuple):
     ) -> None:
         # A plain copy has no rows to keep to, and the stored row may be a single byte.
         row_size = 4 * _BLOCK if copies else self.row_size
-        grid = len(filters) * self.bands, -(-row_size // _BLOCK)
+        grid = len(filters) * self.bands, ceil_div(row_size, _BLOCK)
         sizes = self.size, row_size, self.band_size, self.stride, self.bands
         _kernel(source)(grid, (_BLOCK,), (plain, filtered, filters, *sizes))
 
@@ -204,7 +205,7 @@ class Unpacking:
         else:
             bands, scratch = empty(size, np.uint8), empty(scratch_size, np.uint8)
         table = self._landed[self._table].view(np.int64).reshape(4, -1)
-        _kernel(_AIM)((-(-self._bands // _BLOCK),), (_BLOCK,), (table[2], bands.data.ptr, cut.stride, self._bands))
+        _kernel(_AIM)((ceil_div(self._bands, _BLOCK),), (_BLOCK,), (table[2], bands.data.ptr, cut.stride, self._bands))
         nvcomp.decompress(table, step, scratch, self._landed[self._outcome])
         del scratch
         plain = empty(len(cells) * cut.size, np.uint8) if is_moved else bands

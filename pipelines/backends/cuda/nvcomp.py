@@ -11,6 +11,7 @@ import warnings
 from ctypes import c_size_t, c_void_p
 from typing import Any
 
+from gtpipe._integers import ceil_div
 from gtpipe.errors import BackendError, GtpipeWarning
 
 DeviceArray = Any
@@ -71,7 +72,7 @@ def most_compressed_size(band_size: int) -> int:
 def bands_at_once(count: int, band_size: int, room: int) -> tuple[int, int]:
     """How many of `count` bands to decompress in a call so that its scratch fits `room`, and that scratch."""
     calls = min(max(math.ceil(SCRATCH_RATIO * count * band_size / max(room, 1)), 1), count)
-    step = -(-count // calls)
+    step = ceil_div(count, calls)
     return step, scratch_size("Decompress", step, band_size)
 
 

@@ -14,10 +14,10 @@ from gtpipe.pipelines.backends.cuda import gpu_bands, nvcomp
 from gtpipe.pipelines.runtime.stacks import Stack, StackCell
 
 if TYPE_CHECKING:
-    from gtpipe.pipelines.backends.cuda.processor import GPUProcessor
+    from gtpipe.pipelines.backends.cuda.processor import CUDABackend
 
 
-def brought_back(captures: Captures, packable: Sequence[Column], device: "GPUProcessor") -> Captures:
+def brought_back(captures: Captures, packable: Sequence[Column], device: "CUDABackend") -> Captures:
     """What cannot be packed within the cap on memory comes back as it is."""
     tensors = {name: list(cells) for name, cells in captures.tensors.items()}
     by_length: dict[int, dict[Stack, Column]] = defaultdict(dict)
@@ -39,14 +39,14 @@ def brought_back(captures: Captures, packable: Sequence[Column], device: "GPUPro
     return Captures(captures.records, {name: on_host(cells, name in names) for name, cells in tensors.items()})
 
 
-def _packings(stacks: Mapping[Stack, Column], device: "GPUProcessor") -> dict[Stack, Packing]:
+def _packings(stacks: Mapping[Stack, Column], device: "CUDABackend") -> dict[Stack, Packing]:
     """The first capture chooses the filter for all."""
     firsts = {stack: device.download(stack.array[:1])[0, ...] for stack in stacks}
     with device.waiting():
         return {stack: bands.packing_for(firsts[stack], column.dims) for stack, column in stacks.items()}
 
 
-def _packed(packings: Mapping[Stack, Packing], count: int, device: "GPUProcessor") -> dict[Stack, list[Cell]]:
+def _packed(packings: Mapping[Stack, Packing], count: int, device: "CUDABackend") -> dict[Stack, list[Cell]]:
     columns = [(stack.array.nbytes // count, packing) for stack, packing in packings.items()]
     need = functools.partial(gpu_bands.room_to_pack, columns)
     cells: dict[Stack, list[Cell]] = defaultdict(list)

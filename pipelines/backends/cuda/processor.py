@@ -5,13 +5,14 @@ import operator
 import threading
 from collections.abc import Callable, Sequence
 
+from gtpipe._integers import ceil_div
 from gtpipe.perception.model.captures import Captures, ParallelMap
 from gtpipe.perception.model.schema import Column
 from gtpipe.pipelines.backends.cuda import gpu_bands, nvcomp
 from gtpipe.pipelines.backends.cuda.packer import brought_back
 from gtpipe.pipelines.backends.cuda.streams import LANDING_SLACK, GPULanes
 from gtpipe.pipelines.backends.cuda.transfers import Convoy, delivery
-from gtpipe.pipelines.runtime.processor import Pace, Processor, Unread
+from gtpipe.pipelines.runtime.processor import Backend, Pace, Unread
 from gtpipe.sentis.device import DeviceArray
 from gtpipe.sentis.graph.program import Executable
 
@@ -27,7 +28,7 @@ _MOST_ROWS = 512
 _MOST_LANDINGS = 0.4
 
 
-class GPUProcessor(GPULanes, Processor):
+class CUDABackend(GPULanes, Backend):
     decodes_again = True  # a group at the size of its source might not fit the cap
     packed_share = 0.2
     """What packing left of the last results."""
@@ -37,7 +38,7 @@ class GPUProcessor(GPULanes, Processor):
         super().__init__(index, cap)
         self._reading = threading.Semaphore(_READS_AT_ONCE)
 
-    def pace_feed(self, row_bytes: int, batch_size: int, threads: int, is_exact: bool) -> Pace:
+    def pace_loader(self, row_bytes: int, batch_size: int, threads: int, is_exact: bool) -> Pace:
         """Besides the groups under way, a loop holds the last that it was given."""
         fitting = self.memory.rows_fitting(row_bytes)
         rows = max(min(fitting // (_FEED_LANES + 1), _MOST_ROWS) // batch_size, 1) * batch_size
@@ -85,7 +86,7 @@ class GPUProcessor(GPULanes, Processor):
         """Do `work` on as many rows at a time as `fits` allows, and wait for it."""
         start = 0
         while start < count:
-            even = (-(-(count - start) // parts) for parts in range(1, count - start + 1))
+            even = (ceil_div((count - start), parts) for parts in range(1, count - start + 1))
             rows = next(filter(fits, even), 1)
             try:
                 work(slice(start, start + rows))

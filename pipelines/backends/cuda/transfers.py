@@ -13,8 +13,8 @@ from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.store.cells import PackedCell
 from gtpipe.perception.store.packed_cells import PackedCells
 from gtpipe.pipelines.backends.cuda import gpu_bands, nvcomp
-from gtpipe.pipelines.runtime.cells import SparingCell, read_cells, task_slices
 from gtpipe.pipelines.runtime.processor import Unread
+from gtpipe.pipelines.trace.cells import SparingCell, read_cells, task_slices
 from gtpipe.sentis.device import DeviceArray
 
 _ALIGNMENT = 256

@@ -90,7 +90,7 @@ class _Side:
 
     def __init__(self, source: Source, pipeline: Pipeline, seed: int) -> None:
         self._source, self._pipeline, self._seed = source, pipeline, seed
-        plan = Plan(pipeline, source.schema, source.unconfirmed)
+        plan = Plan(pipeline, source.schema)
         self._whole, self.statistics = serial_job(source, plan, seed), Statistics(plan.schema)
         self._needs_size, self._relative = plan.needs_size, RelativePaths(source.roots)
         self.failures: list[Finding] = []
@@ -138,7 +138,7 @@ class _Side:
             return []
 
     def _job_for(self, columns: Iterable[str]) -> Job:
-        plan = Plan(self._pipeline, self._source.schema, self._source.unconfirmed, columns)
+        plan = Plan(self._pipeline, self._source.schema, columns)
         return serial_job(self._source, plan, self._seed)
 
     def _fail(self, capture: str, error: DataError) -> None:

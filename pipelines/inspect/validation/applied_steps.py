@@ -54,7 +54,7 @@ class AppliedSteps:
     def set_apart(self, column: Column) -> bool:
         """Whether a step left it behind or gave it other values, so that it need not agree with the others."""
         names = {column.name, column.derived_from}
-        is_recomputed = column.is_tensor and column.kind not in kinds.PICTURES and names & self._recomputed
+        is_recomputed = column.is_tensor and column.kind not in kinds.IMAGES and names & self._recomputed
         return bool(column.superseded_by or names & self._left or is_recomputed)
 
     def depth_error(self, distances: Array) -> Array:

@@ -27,7 +27,7 @@ class Capture:
         self.checked: set[str] = set()
         """The checks that could be made."""
         self.is_stored = source.format == "arrow"
-        captures = source.read([row], [name for name in source.schema if name not in source.unconfirmed])
+        captures = source.read([row], list(source.schema.confirmed()))
         self.values: dict[str, Any] = {
             name: python_value(self.schema[name], captures.records[name][0]) for name in captures.records.column_names
         }

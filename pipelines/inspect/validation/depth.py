@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from gtpipe._integers import ceil_div
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
 from gtpipe.pipelines.inspect.validation.findings import Finding
@@ -20,7 +21,7 @@ _MOST_DIFFERENT, _FEWEST_DIFFERENT = 0.05, 4
 def surfaces_agree(frame: Frame) -> Iterator[Finding]:
     if not (frame.camera and frame.size):
         return
-    strides = [slice(0, side, -(-side // _SAMPLES_A_SIDE)) for side in frame.size[::-1]]
+    strides = [slice(0, side, ceil_div(side, _SAMPLES_A_SIDE)) for side in frame.size[::-1]]
     rows, columns = (each.ravel() for each in np.mgrid[strides])
     for surface in frame.surfaces:
         if surface.column.kind == kinds.POSITION:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gtpipe._integers import ceil_div
 from gtpipe.perception.model.element_type import Array
 from gtpipe.pipelines.inspect.validation.labels import Mask
 
@@ -123,7 +124,7 @@ class Edges:
     def __init__(self, pixels: Array) -> None:
         self.size = pixels.shape[1], pixels.shape[0]
         self._pixels = pixels.reshape(-1, pixels.shape[2])
-        some = pixels[:: -(-self.size[1] // 64), :: -(-self.size[0] // 64)].astype(np.float32)
+        some = pixels[:: ceil_div(self.size[1], 64), :: ceil_div(self.size[0], 64)].astype(np.float32)
         some = some[np.isfinite(some)]
         spread = float(np.ptp(some)) if some.size else 0.0
         self.faint = max(_FAINT * spread, 3 if pixels.dtype == np.uint8 else 1e-6)

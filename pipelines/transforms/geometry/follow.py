@@ -47,7 +47,7 @@ def follow(
 def _start_level(flow: Flow, view: View) -> None:
     """Masks and depth must come from the same pixels. Once a step has rewritten one, all go on from its grid."""
     entries = {name: flow.entries[name] for name in view.names}
-    picked = {name: each for name, each in entries.items() if each.size and each.column.kind not in kinds.PICTURES}
+    picked = {name: each for name, each in entries.items() if each.size and each.column.kind not in kinds.IMAGES}
     if len({entry.warps for entry in picked.values() if not entry.fault}) > 1:
         flow.entries |= {name: dataclasses.replace(each, warps=(), unwarped=None) for name, each in picked.items()}
 

@@ -59,7 +59,7 @@ def _fill(flow: Flow, column: Column, warp: Warp, data_type: DataType) -> Symbol
     has_colors = kinds.CHANNEL in column.dims and column.shape[column.dims.index(kinds.CHANNEL)] == 3
     is_photo = column.kind in (kinds.RGB, kinds.IMAGE) and has_colors and not is_colorized(column)
     if not (warp.fill and is_photo):
-        return flow.constant(OPAQUE if column.name in flow.hidden and column.kind == kinds.ALPHA else 0, data_type)
+        return flow.constant(OPAQUE if column.name in flow.provisional and column.kind == kinds.ALPHA else 0, data_type)
     fill = np.array(warp.fill)
     if column.encoding == NORMALIZED:
         fill = (fill / BYTE_SCALE - column.details["mean"]) / column.details["std"]
@@ -222,7 +222,7 @@ def _unchanged(flow: Flow, entry: Entry, warp: Warp) -> Entry:
 
 
 RULES: dict[Kind, Rule] = {
-    **dict.fromkeys(kinds.PICTURES, _pixels(_blended)),
+    **dict.fromkeys(kinds.IMAGES, _pixels(_blended)),
     **dict.fromkeys((kinds.INSTANCE, kinds.SEMANTIC, kinds.DEPTH, kinds.RANGE), _pixels(_nearest)),
     **dict.fromkeys((kinds.NORMAL, kinds.POSITION), _pixels(_vectors)),
     kinds.MAP: _pixels(_maps),

@@ -17,7 +17,7 @@ from gtpipe.pipelines.trace.host import Host
 from gtpipe.pipelines.trace.records import Lists, first_places, in_rows, owners_and_ids, without
 from gtpipe.pipelines.transforms.geometry.views import ObjectGroup
 from gtpipe.pipelines.transforms.geometry.warp import Warp, in_any
-from gtpipe.pipelines.transforms.mask_statistics import Census, census, listing, recounted, tightened
+from gtpipe.pipelines.transforms.mask_statistics import MaskStatistics, census, listing, recounted, tightened
 from gtpipe.pipelines.transforms.outlines import extents
 from gtpipe.pipelines.transforms.rays import camera_fields, corners_of
 
@@ -25,7 +25,7 @@ Evidence = tuple[Array, Array]
 """The keys of some objects, and whether each is in the frame."""
 
 
-def _from_mask(found: Census) -> Evidence:
+def _from_mask(found: MaskStatistics) -> Evidence:
     if found.stats is None:
         return np.empty(0, np.int64), np.empty(0, bool)
     return found.objects.keys, found.stats[:, 0] > 0
@@ -72,7 +72,9 @@ def _gone(rows: Array, *evidence: Evidence) -> Array:
     return gone if rows.all() else gone[rows[owners_and_ids(gone)[0]]]
 
 
-def _measured(update: Callable[[Lists, Array], Lists], lists: pa.ListArray, found: Census, rows: Array) -> pa.ListArray:
+def _measured(
+    update: Callable[[Lists, Array], Lists], lists: pa.ListArray, found: MaskStatistics, rows: Array
+) -> pa.ListArray:
     objects = Lists.of(lists)
     return in_rows(rows, update(objects, found.of(objects)).to_arrow(), lists)
 

@@ -7,11 +7,11 @@ from typing import Self
 from gtpipe.perception.io.locations import Location
 from gtpipe.perception.store.bucket_lock import check_may_write
 from gtpipe.perception.store.sink import ShardRecord, Sink
-from gtpipe.pipelines.runtime.processor import Processor
+from gtpipe.pipelines.runtime.processor import Backend
 from gtpipe.pipelines.writing.shards import Shards, ShardWriter
 
 
-class Site(ABC):
+class Executor(ABC):
     """Usable inside a `with` block."""
 
     backend: str
@@ -42,8 +42,8 @@ class Site(ABC):
         """Write these shards, in any order. Nothing is still being written when it returns or raises."""
 
 
-class ThisMachine(Site):
-    def __init__(self, device: Processor, threads: int) -> None:
+class ThreadExecutor(Executor):
+    def __init__(self, device: Backend, threads: int) -> None:
         self.backend, self._device, self._threads = device.name, device, threads
 
     def write(

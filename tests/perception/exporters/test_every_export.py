@@ -18,7 +18,7 @@ import gtpipe
 from gtpipe.errors import DataError, UsageError
 
 FORMATS = "coco coco-panoptic yolo yolo-seg yolo-pose yolo-obb voc kitti bop ply images".split()  # noqa: SIM905
-PICTURE = "sequence.1/step0.camera.png"
+IMAGE = "sequence.1/step0.camera.png"
 
 
 def files(folder):
@@ -79,13 +79,13 @@ def test_an_interrupted_export_resumes_to_the_same_files(to, tmp_path):
     assert files(tmp_path / "out") == files(tmp_path / "whole")
 
 
-def test_steps_change_the_labels_and_an_untouched_picture_is_still_copied(run, tmp_path):
-    Image.open(run / PICTURE).convert("RGB").save(run / PICTURE)
+def test_steps_change_the_labels_and_an_untouched_image_is_still_copied(run, tmp_path):
+    Image.open(run / IMAGE).convert("RGB").save(run / IMAGE)
     steps = [{"use": "filter_objects", "min_pixels": 300, "min_visibility": 0.5}]
     out = gtpipe.process(run, tmp_path / "out", steps, to="coco", backend="cpu").destination
     assert 0 < len(annotations(out)) < 60
     assert all(each["area"] >= 300 and each["percent_visible"] >= 0.5 for each in annotations(out))
-    assert (run / PICTURE).read_bytes() in files(out).values()
+    assert (run / IMAGE).read_bytes() in files(out).values()
 
 
 def test_masks_without_a_box_labeler_give_boxes_and_an_empty_frame_is_kept(tmp_path):
@@ -105,8 +105,8 @@ def test_a_capture_without_labels_is_not_taken_for_background(tmp_path):
     assert result.written == 1 and "no labels" in result.skipped[0].reason
 
 
-def test_a_missing_picture_is_skipped_and_listed(run, tmp_path):
-    (run / PICTURE).unlink()
+def test_a_missing_image_is_skipped_and_listed(run, tmp_path):
+    (run / IMAGE).unlink()
     result = gtpipe.convert(run, tmp_path / "out", to="yolo")
     assert result.written == 7
     assert summary(tmp_path / "out")["skipped"] == [
@@ -120,8 +120,8 @@ def test_a_missing_picture_is_skipped_and_listed(run, tmp_path):
 @pytest.mark.parametrize(
     "damage", [lambda old: old[:-300], lambda old: old[:500] + b"x" * 9 + old[509:], lambda _: b"x"]
 )
-def test_a_damaged_picture_is_not_copied(damage, run, tmp_path):
-    (run / PICTURE).write_bytes(damage((run / PICTURE).read_bytes()))
+def test_a_damaged_image_is_not_copied(damage, run, tmp_path):
+    (run / IMAGE).write_bytes(damage((run / IMAGE).read_bytes()))
     with pytest.raises(DataError, match=r"step0\.camera\.png"):
         gtpipe.convert(run, tmp_path / "out", to="yolo")
     result = gtpipe.convert(run, tmp_path / "out", to="yolo", on_error="skip", split="train=1")
@@ -129,9 +129,9 @@ def test_a_damaged_picture_is_not_copied(damage, run, tmp_path):
 
 
 def test_a_jpeg_is_copied_and_others_are_made_on_request(run, tmp_path):
-    Image.open(run / PICTURE).convert("RGB").save(run / PICTURE, "JPEG")
+    Image.open(run / IMAGE).convert("RGB").save(run / IMAGE, "JPEG")
     kept, made = (gtpipe.convert(run, tmp_path / str(jpeg), to="voc", jpeg=jpeg).destination for jpeg in (False, True))
-    assert [path.read_bytes() for path in kept.glob("JPEGImages/*.jpg")] == [(run / PICTURE).read_bytes()]
+    assert [path.read_bytes() for path in kept.glob("JPEGImages/*.jpg")] == [(run / IMAGE).read_bytes()]
     for line, source in paired(made, run):
         picture = Image.open(made / line["file"])
         assert picture.format == "JPEG" and np.abs(np.asarray(picture, int) - source["rgb"].numpy()).mean() < 3
@@ -170,7 +170,7 @@ def test_what_cannot_work_is_refused_before_anything_is_written(options, message
     assert not list(tmp_path.iterdir())
 
 
-def test_a_picture_of_another_size_than_its_labels_is_refused(tmp_path):
+def test_a_image_of_another_size_than_its_labels_is_refused(tmp_path):
     row = stripes(labels := {1: "a"})
     data = written(tmp_path / "data", [row | {"rgb": row["rgb"][::2, ::2]}], labels)
     with pytest.raises(DataError, match="Its picture is 16x12, but"):

@@ -19,7 +19,7 @@ def names(export):
 
 
 @pytest.mark.filterwarnings("ignore:Palette images")
-def test_every_picture_has_three_channels(tmp_path):
+def test_every_image_has_three_channels(tmp_path):
     forms = [
         ("RGBA", "PNG"),
         ("L", "PNG"),

@@ -252,7 +252,7 @@ def test_pinned_classes_with_gaps_reach_every_format(tmp_path):
     assert [row.split()[0] for row in rows] == ["crate", "cone"]
 
 
-def test_labels_are_those_of_the_picked_pictures_camera(tmp_path):
+def test_labels_are_those_of_the_picked_images_camera(tmp_path):
     row = stripes(labels := {1: "a"})
     sides = {"left": 3.0, "right": 17.0}
     both = {}

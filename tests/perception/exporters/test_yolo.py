@@ -73,7 +73,7 @@ def test_an_object_in_parts_is_one_row_and_holes_stay_open(tmp_path):
         assert (filled(row, mask.shape) != (mask == id_)).sum() == bridge
 
 
-def test_an_oriented_box_is_the_smallest_that_stays_in_the_picture(sample, tmp_path):
+def test_an_oriented_box_is_the_smallest_that_stays_in_the_image(sample, tmp_path):
     out, compared = gtpipe.convert(sample, tmp_path / "out", to="yolo-obb").destination, 0
     for line, source in paired(out, sample):
         for row, id_ in zip(rows(out, line), line["instance_ids"], strict=True):

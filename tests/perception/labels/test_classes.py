@@ -122,7 +122,7 @@ def test_classes_that_only_the_list_has_stay_apart_from_the_datas_own(whole, kil
     assert yolo(tmp_path / "pinned", tmp_path, classes="cone,crate")[0] == [1, 0]
 
 
-def test_pinning_changes_no_picture(whole, tmp_path):
+def test_pinning_changes_no_image(whole, tmp_path):
     def pictures(folder, **options):
         return [path.read_bytes() for path in sorted(exported(whole, folder, "yolo", **options).glob("images/*/*"))]
 

@@ -27,7 +27,7 @@ class Workers:
 
 def facts(source):
     records = source.read(range(len(source)), list(source.schema)).records
-    return records, dict(source.schema), source.unconfirmed, source.warnings, source.skipped, source.fingerprint()
+    return records, dict(source.schema), source.warnings, source.skipped, source.fingerprint()
 
 
 @pytest.fixture
@@ -55,7 +55,7 @@ def test_a_run_in_pieces(run, count):
         with pytest.raises(DataError, match=r"Sequence\.02.step0"):
             open_source(run)
     assert there == facts(open_source(run, skip_damaged=True)) and workers.calls > 6
-    assert len(there[4]) == 2
+    assert len(there[3]) == 2
 
 
 def test_many_runs_go_to_the_workers_whole(run):

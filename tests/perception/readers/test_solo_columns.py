@@ -69,7 +69,7 @@ def test_two_cameras_share_columns_but_not_depth_and_range(sample):
         "run sequence step sensor rgb alpha instance semantic depth range normal position "
         "boxes2d boxes3d keypoints instances occlusion camera metrics extras"
     )
-    assert (source.unconfirmed, list(source.warnings)) == ({"alpha"}, [])
+    assert (source.schema.provisional, list(source.warnings)) == ({"alpha"}, [])
     assert source.schema["instance"].objects == "instances"
     assert source.schema["keypoints"].details["template"]["keypoints"]
     first, second = Dataset(source)[:2]

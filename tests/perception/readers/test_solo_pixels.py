@@ -150,7 +150,7 @@ def test_a_cell_fills_the_array_it_is_given(sample, column):
 @pytest.mark.parametrize(
     ("mode", "file_format"), [*((mode, "PNG") for mode in ("RGB", "P", "L", "LA", "1")), ("RGB", "JPEG")]
 )
-def test_pictures_saved_by_other_tools(solo_run, mode, file_format):
+def test_images_saved_by_other_tools(solo_run, mode, file_format):
     Image.open(solo_run.file()).convert("RGB").convert(mode).save(solo_run.file(), file_format)
     expected = Image.open(solo_run.file()).convert("RGB")
     assert np.array_equal(cell(solo_run.root, "rgb").read(), expected)

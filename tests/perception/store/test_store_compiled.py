@@ -58,7 +58,7 @@ def test_sealing_restores_the_checksums(is_compiled, monkeypatch):
     assert [(cell.tobytes(), checksum) for cell, checksum in sealed] == expected
 
 
-@pytest.mark.parametrize("module", ["bulk_read", "bulk_write"])
+@pytest.mark.parametrize("module", ["store.bulk_read", "codecs.bulk_write"])
 def test_it_loads_while_another_thread_is_loading_numba(module):
     script = f"""
 import concurrent.futures, sys, time
@@ -67,7 +67,7 @@ assert "numba" not in sys.modules
 loading = concurrent.futures.ThreadPoolExecutor().submit(__import__, "numba")
 while "numba" not in sys.modules:
     time.sleep(0.001)
-import gtpipe.perception.store.{module}
+import gtpipe.perception.{module}
 loading.result()
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=120)

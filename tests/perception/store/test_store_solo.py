@@ -4,10 +4,10 @@ from gtpipe.perception.store import StoreSource, StoreWriter
 
 def convert(kit, source, path, **options):
     """Store all of `source`, check that it comes back, and return the bytes written."""
-    with StoreWriter(path, source.schema, unconfirmed=source.unconfirmed, **options) as writer:
+    with StoreWriter(path, source.schema, **options) as writer:
         everything = source.read(range(len(source)), list(source.schema))
         schema = writer.commit([writer.write_shard(0, [everything], kit.serial_map)])
-    assert set(source.schema) - set(schema) <= source.unconfirmed
+    assert set(source.schema) - set(schema) <= source.schema.provisional
     expected = kit.contents(source)
     assert kit.contents(StoreSource(path)) == {name: expected[name] for name in schema}
     return writer.bytes_written

@@ -69,13 +69,11 @@ def test_damaged_captures_are_left_out_if_the_caller_says_so(tmp_path, schema, w
     assert len(files_in(tmp_path)) == 3
 
 
-def test_an_unconfirmed_column_is_kept_only_if_it_says_something(kit, tmp_path, layout):
+def test_a_provisional_column_is_kept_only_if_it_says_something(kit, tmp_path, layout):
     opaque = np.full((2, 2), 255, "u1")
     values = {"silent": [opaque, None, opaque], "alpha": [opaque, None, opaque - 1], "sure": [opaque] * 3}
-    columns = [Column.of_kind(name, kinds.ALPHA, 2, 2) for name in values]
-    source = kit.write(
-        tmp_path, columns, values, layout=layout, shard_rows=1, unconfirmed=frozenset({"silent", "alpha"})
-    )
+    columns = [Column.of_kind(name, kinds.ALPHA, 2, 2, provisional=name != "sure") for name in values]
+    source = kit.write(tmp_path, columns, values, layout=layout, shard_rows=1)
     assert "silent" not in source.schema
     assert kit.contents(source)["alpha"] == kit.bits(values["alpha"])
     assert {folder.name for folder in (tmp_path / "tensors").iterdir()} == {"alpha", "sure"}

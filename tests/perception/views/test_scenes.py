@@ -15,7 +15,7 @@ THREE = "train=0.6,val=0.2,test=0.2"
 FLIP = [{"use": "flip"}]
 
 
-def splits_by_picture(source):
+def splits_by_image(source):
     found = defaultdict(set)
     for row in gtpipe.open(source):
         found[row["rgb"].numpy().tobytes()].add(row["split"])
@@ -54,11 +54,11 @@ def test_two_renders_of_one_scenario_are_split_alike(sequences, tmp_path, conver
 
 
 def test_renaming_a_run_or_renumbering_its_folders_moves_nothing(run, convert):
-    before = splits_by_picture(convert(run, split=USUAL))
+    before = splits_by_image(convert(run, split=USUAL))
     city = run.rename(run.with_name("city"))
     for number in range(20):
         (city / f"sequence.{number}").rename(city / f"sequence.{number + 103}")
-    assert splits_by_picture(convert(city, split=USUAL)) == before
+    assert splits_by_image(convert(city, split=USUAL)) == before
 
 
 @pytest.mark.parametrize("iteration_metric", [False, True])
@@ -67,9 +67,9 @@ def test_a_legacy_run_that_loses_its_first_chunk_keeps_its_splits(steps, iterati
     run = write_legacy(
         tmp_path / "old", ["boxes"], sequences=20, steps=steps, chunk_size=7, iteration_metric=iteration_metric
     )
-    before = splits_by_picture(convert(run, split=USUAL))
+    before = splits_by_image(convert(run, split=USUAL))
     (run / "Dataset" / "captures_000.json").unlink()
-    after = splits_by_picture(convert(run, split=USUAL))
+    after = splits_by_image(convert(run, split=USUAL))
     assert len(after) == len(before) - 7 and all(before[picture] == split for picture, split in after.items())
 
 
@@ -84,7 +84,7 @@ def test_ten_short_runs_split_eight_to_two_and_their_copies_follow(sequences, tm
         "val": 2 * sequences,
     }
     copies = [shutil.copytree(run, tmp_path / f"copy{n}") for n, run in enumerate(runs[:4])]
-    assert all(len(each) == 1 for each in splits_by_picture(convert([*runs, *copies], split=USUAL)).values())
+    assert all(len(each) == 1 for each in splits_by_image(convert([*runs, *copies], split=USUAL)).values())
 
 
 def test_short_runs_that_were_copied_into_one_folder_are_still_told_apart(tmp_path, convert):
@@ -144,11 +144,11 @@ def test_a_users_own_splits_stay_in_a_merge(run, tmp_path):
 
 def test_the_split_survives_every_way_out_and_back(run, tmp_path, convert):
     data = convert(run, split=THREE, split_seed=4)
-    expected = splits_by_picture(data)
+    expected = splits_by_image(data)
     solo, npz = convert(data, to="solo"), convert(data, to="npz")
     narrow = gtpipe.write(tmp_path / "narrow", gtpipe.open(data, columns=["rgb"])).destination
     for source in (solo, list(npz.glob("[tv]*")), narrow, [solo / "val", run], convert(convert(solo), to="solo")):
-        assert splits_by_picture(source) == expected
+        assert splits_by_image(source) == expected
 
 
 @pytest.mark.parametrize("sequences", range(3, 8))

@@ -75,12 +75,12 @@ def test_a_large_dataset_gives_a_small_page_with_its_rare_class(tmp_path):
 @pytest.mark.parametrize("name", ["legacy-people", "legacy-cube-3d", "solo-0.10", "solo-multistep"])
 def test_unitys_runs(name, real_data, tmp_path):
     content = content_of(gtpipe.report(real_data / name, tmp_path / "report.html"))
-    pictured = [row for row, each in enumerate(gtpipe.open(real_data / name)) if each._has("rgb")]
+    imaged = [row for row, each in enumerate(gtpipe.open(real_data / name)) if each._has("rgb")]
     assert content["totals"][0]["objects"]
-    assert {frame["row"] for frame in content["frames"] if "images" in frame["views"][0]} >= set(pictured)
+    assert {frame["row"] for frame in content["frames"] if "images" in frame["views"][0]} >= set(imaged)
 
 
-def test_tensors_without_a_picture_have_no_gallery(tmp_path):
+def test_tensors_without_a_image_have_no_gallery(tmp_path):
     data = gtpipe.write(tmp_path / "data", [{"x": np.arange(3)}] * 2).destination
     content = content_of(gtpipe.report(data, tmp_path / "report.html"))
     assert content["totals"][0]["captures"] == 2 and not content["frames"]

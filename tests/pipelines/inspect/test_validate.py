@@ -132,7 +132,7 @@ def test_a_keypoint_off_its_projection(solo_run):
         (lambda path: path.write_bytes(path.read_bytes()[:999]), "unreadable_file"),
     ],
 )
-def test_a_bad_picture(solo_run, spoil, check):
+def test_a_bad_image(solo_run, spoil, check):
     spoil(solo_run.file())
     assert found(solo_run.root) == [(check, 0, None)]
 

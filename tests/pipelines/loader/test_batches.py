@@ -15,7 +15,7 @@ from gtpipe.perception.store import source
 from gtpipe.perception.store.captures_file import CapturesReader
 from gtpipe.perception.store.packed_cells import PackedCells
 from gtpipe.pipelines.runtime.job import Job
-from gtpipe.pipelines.runtime.processor import CPUProcessor, Pace
+from gtpipe.pipelines.runtime.processor import CPUBackend, Pace
 
 KEYS = ["sequence", "step", "sensor"]
 
@@ -209,7 +209,7 @@ def numbers(tmp_path):
 def test_damaged_labels_stop_no_batch_before_their_own(numbers, monkeypatch):
     last = sorted(numbers.glob("captures/*"))[-1]
     last.write_bytes(last.read_bytes()[:-1])
-    monkeypatch.setattr(CPUProcessor, "pace_feed", lambda *_: Pace(rows=32, groups=3))
+    monkeypatch.setattr(CPUBackend, "pace_loader", lambda *_: Pace(rows=32, groups=3))
     monkeypatch.setattr(Job, "bundles", lambda _, groups: [list(groups)])
     seen = []
     with pytest.raises(DataError, match=last.name):

@@ -8,7 +8,7 @@ import pytest
 from stepping import run, step
 
 import gtpipe
-from gtpipe.pipelines.plan.memo import SteadyValues
+from gtpipe.pipelines.plan.memo import Memo
 from gtpipe.pipelines.trace.host import GROUP, Host
 from gtpipe.sentis.enums import DataType
 from gtpipe.sentis.graph.tracing import Input
@@ -18,7 +18,7 @@ class Chain:
     """The group, a copy of it, and `function` of that."""
 
     def __init__(self, function=lambda values: values * 2):
-        self.calls, self.kept = 0, SteadyValues()
+        self.calls, self.kept = 0, Memo()
 
         def counted(values):
             self.calls += 1
@@ -54,7 +54,7 @@ def test_a_value_that_cannot_be_made_read_only_is_not_kept():
 
 
 def test_a_value_that_depends_on_pixels_is_not_kept():
-    kept, host, pixels = SteadyValues(), Host(np.copy, Input(DataType.INT, [1])), np.zeros(1)
+    kept, host, pixels = Memo(), Host(np.copy, Input(DataType.INT, [1])), np.zeros(1)
     for pixels[0] in 1, 1, 1, 2:
         assert kept.of(host, [pixels], steady := set()) == pixels and not steady
 

@@ -142,7 +142,7 @@ def test_moving_pixels_is_refused_while_labels_are_kept_or_used(small, move):
             schema_after(small, *steps, keep=keep)
 
 
-def test_a_moved_copy_may_be_kept_beside_the_picture_but_not_in_its_place(small):
+def test_a_moved_copy_may_be_kept_beside_the_image_but_not_in_its_place(small):
     copy = step(mirrored, input="rgb", output="image")
     assert schema_after(small, copy, step("ops.mul", input="image", b=2))["image"].kind.name == "tensor"
     with pytest.raises(PipelineError, match="'boxes2d' is kept, but step 1"):
@@ -182,14 +182,14 @@ def gamma(ops, rgb):
 
 
 @pytest.mark.parametrize(("first", "power"), [(TO_UNIT, 1), (step(gamma, input="rgb"), 2)])
-def test_normalize_knows_a_picture_of_0_to_1(small, tmp_path, first, power):
+def test_normalize_knows_a_image_of_0_to_1(small, tmp_path, first, power):
     saved = gtpipe.process(small, tmp_path / "unit", [first], backend="cpu").destination
     for before, after in zip(run(small), run(saved, step("normalize", mean=0.5, std=0.25)), strict=True):
         expected = ((before["rgb"] / 255) ** power - 0.5) / 0.25
         np.testing.assert_allclose(after["rgb"], expected.transpose(2, 0, 1), atol=1e-5)
 
 
-def test_sensor_steps_know_a_picture_of_0_to_1(small, backend):
+def test_sensor_steps_know_a_image_of_0_to_1(small, backend):
     brighter = step("color_jitter", brightness=[1.5, 1.5])
     for before, after in zip(run(small), run(small, TO_UNIT, brighter, backend=backend), strict=True):
         np.testing.assert_allclose(after["rgb"], np.minimum(before["rgb"] * 1.5 / 255, 1), atol=1e-6)
@@ -206,7 +206,7 @@ def test_floats_of_unknown_scale_and_means_in_levels_are_refused(small, tmp_path
         schema_after(small, TO_UNIT, step("cast", input="rgb", to="byte"))
 
 
-def test_a_picture_of_labels_stays_marked(small):
+def test_a_image_of_labels_stays_marked(small):
     steps = step("colorize", input="semantic", output="rgb"), step("ops.mul", input="rgb", b=0.5), step("normalize")
     assert is_colorized(schema_after(small, *steps)["rgb"])
 

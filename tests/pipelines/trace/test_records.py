@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gtpipe.pipelines.trace.records import Lists, first_places, object_keys, owners_and_ids
-from gtpipe.pipelines.transforms.mask_statistics import Census
+from gtpipe.pipelines.transforms.mask_statistics import MaskStatistics
 
 small = st.lists(st.tuples(st.integers(0, 3), st.integers(0, 5)))
 any_size = st.lists(st.tuples(st.integers(0, 3), st.sampled_from([-1, 0, 1, 2, 70_000, 2**31 - 1])))
@@ -26,7 +26,7 @@ def test_each_object_is_found_in_its_own_captures_list(captures):
     pairs = [[(row, id) for row, pair in enumerate(captures) for id in pair[at]] for at in (0, 1)]
     stats = np.arange(5 * len(pairs[0]), dtype=np.int32).reshape(-1, 5)
     expected = [stats[pairs[0].index(each)].tolist() if each in pairs[0] else [-1] * 5 for each in pairs[1]]
-    assert Census(listed, listed.padded(stats)).of(wanted).tolist() == expected
+    assert MaskStatistics(listed, listed.padded(stats)).of(wanted).tolist() == expected
 
 
 @given(st.integers(0, 100_000), st.integers(-(2**31), 2**31 - 1))

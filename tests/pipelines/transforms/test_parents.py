@@ -9,7 +9,7 @@ from stepping import by_id, run, step
 import gtpipe
 from gtpipe.pipelines.plan.pipeline import load_pipeline
 from gtpipe.pipelines.plan.plan import Plan
-from gtpipe.pipelines.transforms.mask_statistics import Census
+from gtpipe.pipelines.transforms.mask_statistics import MaskStatistics
 
 TRUCK = 1
 CROP = step("crop", x=4, y=2, width=56, height=40)
@@ -124,5 +124,5 @@ def test_new_boxes_and_a_crop_of_one_object_take_in_the_children(tmp_path):
 def test_boxes_that_are_known_to_be_tight_are_not_checked(tmp_path, feed):
     source = write_solo(tmp_path / "run")
     assert gtpipe.open(source).schema["boxes2d"].tight
-    graph = Plan(load_pipeline(feed), gtpipe.open(source).schema, frozenset()).usual.passes[-1].graph
-    assert sum(host.function is Census for host in graph.hosts) == 1
+    graph = Plan(load_pipeline(feed), gtpipe.open(source).schema).usual.passes[-1].graph
+    assert sum(host.function is MaskStatistics for host in graph.hosts) == 1

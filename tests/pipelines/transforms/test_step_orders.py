@@ -95,7 +95,7 @@ def test_an_order_that_would_leave_a_label_stale_is_refused(stored, steps, messa
         run(stored, *steps)
 
 
-def test_a_chosen_fill_is_normalised_like_the_picture(stored):
+def test_a_chosen_fill_is_normalised_like_the_image(stored):
     normalize = step("normalize", mean=[0.5, 0.4, 0.3], std=0.2)
     chosen = run(stored, normalize, step("pad", left=2, fill=[255, 102, 0]), columns="rgb")[0]["rgb"]
     np.testing.assert_allclose(chosen[:, 0, 0], [2.5, 0, -1.5], atol=1e-6)

@@ -1,5 +1,5 @@
 """Running on a Ray cluster that the user has started. Only `connection` and `tasks` call Ray."""
 
-from gtpipe.pipelines.writing.executors.ray.executor import Cluster
+from gtpipe.pipelines.writing.executors.ray.executor import RayExecutor
 
-__all__ = ["Cluster"]
+__all__ = ["RayExecutor"]

@@ -25,14 +25,14 @@ from gtpipe.perception.io.source_files import storage_errors
 from gtpipe.perception.model.distributed_map import spreading
 from gtpipe.perception.store.bucket_lock import check_may_write
 from gtpipe.perception.store.sink import ShardRecord, Sink
-from gtpipe.pipelines.backends.choice import Backend, open_device
+from gtpipe.pipelines.backends.choice import BackendName, open_device
 from gtpipe.pipelines.plan.pipeline import Pipeline
 from gtpipe.pipelines.runtime.workers import worker_count
 from gtpipe.pipelines.steps.function import FunctionStep
 from gtpipe.pipelines.writing.executors.ray import connection
 from gtpipe.pipelines.writing.executors.ray.connection import Node
 from gtpipe.pipelines.writing.executors.ray.tasks import Tasks, pickled
-from gtpipe.pipelines.writing.executors.threads import Site
+from gtpipe.pipelines.writing.executors.threads import Executor
 from gtpipe.pipelines.writing.shards import Shards, ShardWriter
 
 # One that runs, and one that waits, so that no core idles while the driver takes a record.
@@ -43,7 +43,7 @@ _MOST_SHARDS_A_GPU_TASK = 64
 _FEWEST_TASKS_A_GPU = 4
 
 
-class Cluster(Site):
+class RayExecutor(Executor):
     """Entering joins the cluster, checks its nodes and chooses the backend."""
 
     def __init__(
@@ -52,7 +52,7 @@ class Cluster(Site):
         if device is not None:
             raise ArgumentError("'device' cannot be given with 'ray_address': Ray chooses each task's GPU.")
         open_device("cpu", None, gpu_memory)  # checks the number
-        self._address, self._asked = connection.checked_address(address), coerce("backend", backend, Backend)
+        self._address, self._asked = connection.checked_address(address), coerce("backend", backend, BackendName)
         self._gpu_memory, self._workers = gpu_memory, None if workers is None else worker_count(workers)
         self._functions = [step for step in pipeline.steps if isinstance(step, FunctionStep)]
         self._under_way: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
@@ -97,7 +97,7 @@ class Cluster(Site):
         on_shard: Callable[[ShardRecord], None],
     ) -> None:
         options, together = {"num_cpus": self._threads}, 1
-        if self.backend == Backend.GPU.value:
+        if self.backend == BackendName.GPU.value:
             options["num_gpus"] = 1
             together = min(max(len(numbers) // (_FEWEST_TASKS_A_GPU * self._slots()), 1), _MOST_SHARDS_A_GPU_TASK)
         items = ((numbers[start : start + together], options) for start in range(0, len(numbers), together))
@@ -119,16 +119,16 @@ class Cluster(Site):
         if not nodes:
             raise ClusterError(f"There is no CPU in {self._name}. Start a worker node, or keep one from scaling down.")
         with_gpus = [node for node in nodes if node.gpus]
-        if self._asked is Backend.GPU and not with_gpus:
+        if self._asked is BackendName.GPU and not with_gpus:
             raise BackendError(f"There is no GPU in {self._name}. Start a node that has one, or use --backend cpu.")
         reason = ""
-        uses_gpus = self._asked is Backend.GPU
-        if self._asked is Backend.AUTO and with_gpus:
+        uses_gpus = self._asked is BackendName.GPU
+        if self._asked is BackendName.AUTO and with_gpus:
             if 2 * sum(node.cpus for node in with_gpus) < sum(node.cpus for node in nodes):
                 reason = " Its GPUs were left alone, since most of its cores are on machines that have none."
             elif not (uses_gpus := all(self._on_each(with_gpus, _has_cupy))):
                 reason = " Its GPUs were left alone, since not all their machines have gtpipe[gpu]."
-        self.backend = (Backend.GPU if uses_gpus else Backend.CPU).value
+        self.backend = (BackendName.GPU if uses_gpus else BackendName.CPU).value
         used = with_gpus if uses_gpus else nodes
         share = min(max(node.cpus // node.gpus, 1) for node in with_gpus) if uses_gpus else 1
         self._threads = self._workers or share
@@ -142,7 +142,7 @@ class Cluster(Site):
 
     def _slots(self) -> int:
         """How many tasks the cluster can run at once."""
-        uses_gpus = self.backend == Backend.GPU.value
+        uses_gpus = self.backend == BackendName.GPU.value
         fitting = ((node.cpus // self._threads, node.gpus) for node in connection.nodes())
         return max(sum(min(count, gpus) if uses_gpus else count for count, gpus in fitting), 1)
 
