@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from gtpipe.perception.labels.camera import ORTHOGRAPHIC
 from gtpipe.perception.model.element_type import Array
 
 CORNER_SIGNS = np.array(list(itertools.product((-1, 1), repeat=3)))
@@ -46,7 +45,7 @@ def project(points: Array, camera: Mapping[str, Any], axes: str | None) -> tuple
     """Pixel coordinates u and v of camera-frame points, and whether each is in front of the camera."""
     x, y, z = np.moveaxis(points * to_opencv(axes), -1, 0)
     with np.errstate(divide="ignore", invalid="ignore"):
-        divisor = np.where(np.asarray(camera["projection"]) == ORTHOGRAPHIC, 1, z)
+        divisor = np.where(np.asarray(camera["projection"]) == "orthographic", 1, z)
         return camera["cx"] + camera["fx"] * x / divisor, camera["cy"] + camera["fy"] * y / divisor, z > 0
 
 

@@ -1,6 +1,6 @@
-"""Id maps are made of runs of equal pixels, so work on them is done once a run."""
+"""Measuring and relabelling id maps. They are made of runs of equal pixels, so the work is done once a run."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,12 +9,30 @@ from gtpipe.perception.model.element_type import Array
 
 
 class Regions(NamedTuple):
-    """Each id that occurs, in ascending order."""
+    """The pixel count and the extent of each id in a map, in ascending order of ids."""
 
     ids: Array
     counts: Array
     extents: Array
     """Left, top, right and bottom edge."""
+
+    def of(self, ids: Array, descendants: Mapping[int, Sequence[int]] | None = None) -> tuple[Array, Array]:
+        """The pixel counts and boxes (x, y, width, height) of these objects, with zeros for one that has no pixel.
+
+        A parent takes in the pixels of its `descendants`. The background and the negative ids are no objects.
+        """
+        counts, extents = np.zeros(len(ids), np.int64), np.zeros((len(ids), 4), np.int64)
+        is_painted = np.isin(ids, self.ids) & (ids > 0)
+        places = np.searchsorted(self.ids, ids[is_painted])
+        counts[is_painted], extents[is_painted] = self.counts[places], self.extents[places]
+        if descendants:
+            for place in np.flatnonzero(np.isin(ids, list(descendants))):
+                is_own = np.isin(self.ids, [ids[place], *descendants[ids[place]]]) & (self.ids > 0)
+                if len(parts := self.extents[is_own]):
+                    counts[place] = self.counts[is_own].sum()
+                    extents[place] = *parts[:, :2].min(axis=0), *parts[:, 2:].max(axis=0)
+        extents[:, 2:] -= extents[:, :2]
+        return counts, extents
 
 
 def looked_up(ids: Array, values_of: Callable[[Array], Array]) -> Array:
@@ -25,7 +43,7 @@ def looked_up(ids: Array, values_of: Callable[[Array], Array]) -> Array:
 
 
 def relabelled(ids: Array, table: Mapping[int, int], otherwise: int, dtype: Any = np.int32) -> Array:
-    """The background stays 0, unless the table has it."""
+    """Replace each id by its entry in the table, or by `otherwise`. The background stays 0 unless it is listed."""
     return looked_up(
         ids, lambda distinct: np.array([table.get(id_, otherwise if id_ else 0) for id_ in distinct.tolist()], dtype)
     )
@@ -37,6 +55,7 @@ def laid_over(ids: Array, others: Array) -> Array:
 
 
 def regions(ids: Array) -> Regions:
+    """Measure every id of a map in one pass."""
     starts, lengths = runs(ids)
     distinct, places = np.unique(ids.reshape(-1)[starts], return_inverse=True)
     top, left = np.divmod(starts, ids.shape[1])
