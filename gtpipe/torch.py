@@ -10,7 +10,6 @@ from gtpipe._arguments import coerce
 from gtpipe.errors import ArgumentError
 from gtpipe.perception import dataset
 from gtpipe.perception.labels.class_lists import ClassesLike
-from gtpipe.perception.model import kinds
 from gtpipe.perception.model.captures import Captures
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Schema
@@ -19,7 +18,7 @@ from gtpipe.pipelines.loader import batches as loader
 from gtpipe.pipelines.loader.items import Items, Place
 from gtpipe.pipelines.loader.loading import DatasetLike, Loading
 from gtpipe.pipelines.loader.missing import NO_SHAPE, Missing, fixed_shape, lacking
-from gtpipe.pipelines.loader.model_input import divisor, input_image
+from gtpipe.pipelines.loader.model_input import input_image, model_values
 from gtpipe.pipelines.loader.targets import Detector, Targets
 from gtpipe.pipelines.plan.pipeline import PipelineLike, load_pipeline
 from gtpipe.pipelines.plan.plan import Plan
@@ -164,9 +163,8 @@ class Detection(Dataset):
 
     def __getitem__(self, index: SupportsIndex) -> Any:
         captures = self._fetch(place := self._items.place(index))
-        image = torch.atleast_3d(self._tensor(captures, self._image.name))
-        image = image if self._image.dims == kinds.CHANNELS_FIRST else image.permute(2, 0, 1)
-        image = image.contiguous() / divisor(self._image, image.numpy(), captures.key(0))
+        values = self._tensor(captures, self._image.name).numpy()
+        image = torch.from_numpy(model_values(self._image, values, captures.key(0)))
         mask = self._detector.mask and self._tensor(captures, self._detector.mask.name, image.shape[1:])[None]
 
         def read_mask(name: str, row: int) -> Array | None:

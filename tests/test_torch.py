@@ -16,7 +16,7 @@ import gtpipe
 from gtpipe.errors import DataError, UsageError
 
 torch = pytest.importorskip("torch")
-from torch.utils.data import DataLoader, DistributedSampler  # noqa: E402
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, get_worker_info  # noqa: E402
 
 from gtpipe.torch import Dataset, Detection, batches  # noqa: E402
 
@@ -95,6 +95,28 @@ def test_the_copies_that_spawned_workers_get_draw_differently_unless_an_epoch_is
     assert of_two_copies(epoch=7) == [flips(gtpipe.batches(scenes, FLIP, columns="boxes2d", epoch=7))] * 2
 
 
+class Stream(IterableDataset):
+    """Each row's sequence and whether it was flipped, from a loader that each worker makes for itself."""
+
+    def __init__(self, source, rank, world_size):
+        self.source, self.rank, self.world_size = source, rank, world_size
+
+    def __iter__(self):
+        worker = get_worker_info()
+        share = {"rank": self.rank * worker.num_workers + worker.id, "world_size": self.world_size * worker.num_workers}
+        for batch in gtpipe.batches(self.source, FLIP, columns="boxes2d", shuffle=True, workers=1, **share):
+            yield list(zip(batch["sequence"], flips([batch]), strict=True))
+
+
+@pytest.mark.parametrize(("ranks", "workers"), [(1, 1), (1, 2), (2, 1)])
+def test_batches_made_in_new_workers_draw_afresh_and_give_each_row_once(ranks, workers, scenes):
+    loaders = [DataLoader(Stream(scenes, rank, ranks), None, num_workers=workers) for rank in range(ranks)]
+    passes = [[tuple(row) for loader in loaders for rows in loader for row in rows] for _ in range(2)]
+    orders = [[sequence for sequence, _ in rows] for rows in passes]
+    assert sorted(orders[0]) == sorted(orders[1]) == list(range(24))
+    assert orders[0] != orders[1] and sorted(passes[0]) != sorted(passes[1])
+
+
 def test_the_length_is_constant_or_the_dataset_is_refused(scenes):
     data = Dataset(scenes, [*FLIP, *CROPS], columns=[])
     samplers = [DistributedSampler(data, 2, rank) for rank in range(2)]
@@ -121,12 +143,14 @@ def test_an_item_that_a_rare_draw_drops_is_still_given(scenes):
         ([step("colorize", input="instance"), step("normalize", input="instance_color", output="shown")], 1),
         ([step("ops.mul", input="rgb", b=0.5)], 0.5),
         ([step("ops.mul", input="rgb", b=0.5, output="dim")], 0.5),
+        ([step("ops.mul", input="rgb", b=2.0)], 2),
+        ([step("ops.reduce_mean", input="rgb", axes=[2], keepdim=True, output="gray")], 1),
         ([step("ops.div", input="rgb", b=255.0)], 1),
     ],
 )
 def test_detection_gives_the_cameras_image_from_0_to_1(steps, factor, scenes):
     expected = gtpipe.open(scenes)[0]["rgb"].numpy().transpose(2, 0, 1) / 255 * factor
-    np.testing.assert_allclose(Detection(scenes, steps)[0][0], expected, atol=1e-6)
+    np.testing.assert_allclose(Detection(scenes, steps)[0][0], expected.clip(max=1), atol=1e-6)
 
 
 def test_detection_never_takes_a_coloured_mask_for_the_image(scenes):

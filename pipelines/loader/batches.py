@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import sys
 from collections.abc import Generator, Iterable, Iterator
 
 import numpy as np
@@ -17,6 +16,7 @@ from gtpipe.perception.model.schema import Column, Schema
 from gtpipe.perception.store.packed_cells import PackedCells
 from gtpipe.pipelines.backends.choice import GPU_MEMORY, open_device
 from gtpipe.pipelines.loader.batch import Batch, BatchTensor
+from gtpipe.pipelines.loader.epochs import Epoch, data_loader_worker
 from gtpipe.pipelines.loader.loading import DatasetLike, Loading
 from gtpipe.pipelines.loader.missing import Missing, fixed_shape
 from gtpipe.pipelines.loader.sampling import Sampling, Share
@@ -105,11 +105,14 @@ class Batches:
     ) -> None:
         self._loading, self._plan, self._schema, self._device = loading, plan, plan.schema, device
         self._sampling, self._size, self._drop_last, self._threads = sampling, size, drop_last, threads
-        self._rows, self._passes = loading.rows(plan), loading.pass_counter(sampling)
+        self._rows, self._passes = (
+            loading.rows(plan),
+            loading.pass_counter(sampling, sampling.rank, sampling.world_size),
+        )
         self._pinned = None if epoch is None else whole_number("epoch", epoch, 0)
-        self._running: int | None = None
+        self._running: Epoch | None = None
         """The epoch of the pass that is under way."""
-        self._rows_done = {self._epoch(): start * size}
+        self._rows_done = {self._epoch().number: start * size}
         self._counted: tuple[int, Array] | None = None
         self._stepping: Iterator[Batch] | None = None
         is_exact = all(None not in column.shape for column in plan.schema.values())
@@ -134,14 +137,14 @@ class Batches:
     def __len__(self) -> int:
         """Of the pass that is under way, or else of the next."""
         epoch = self._epoch() if self._running is None else self._running
-        rows = int(self._counts(epoch).sum()) // self._sampling.world_size
-        left = max(rows - self._rows_done.get(epoch, 0), 0)
+        rows = int(self._counts(epoch.shared).sum()) // self._sampling.world_size
+        left = max(rows - self._rows_done.get(epoch.number, 0), 0)
         return left // self._size if self._drop_last else ceil_div(left, self._size)
 
     def __iter__(self) -> Iterator[Batch]:
         epoch, is_counted = self._epoch(), self._pinned is None
-        if is_counted and self._sampling.world_size == 1:
-            self._passes.mark_used(epoch)
+        if is_counted:
+            self._passes.start(epoch)
         self._running, is_empty = epoch, True
         try:
             with self._workers() as pool, contextlib.closing(self._batches(epoch, pool)) as batches:
@@ -152,7 +155,7 @@ class Batches:
                     yield batch
                     # Not before, so that a rank which only looks at a first batch stays in step with the others.
                     if is_counted:
-                        self._passes.mark_used(epoch)
+                        self._passes.confirm(epoch)
         except BaseException:
             # The loop was left early. After a whole pass, the memory is kept for the next.
             self._device.release()
@@ -160,16 +163,16 @@ class Batches:
         finally:
             if self._running == epoch:
                 self._running = None
-        if is_empty and not self._counts(epoch).any():
+        if is_empty and not self._counts(epoch.shared).any():
             self._loading.explain_no_rows()
 
     def __next__(self) -> Batch:
         self._stepping = self._stepping or iter(self)
         return next(self._stepping)
 
-    def _epoch(self) -> int:
+    def _epoch(self) -> Epoch:
         """Of the next pass."""
-        return self._passes.next_epoch if self._pinned is None else self._pinned
+        return self._passes.next_epoch() if self._pinned is None else Epoch.pinned(self._pinned)
 
     def _new_job(self, parallel_map: ParallelMap, epoch: int = 0) -> Job:
         return Job(self._loading.data._source, self._plan, self._device, parallel_map, self._sampling.seed, epoch)
@@ -191,21 +194,31 @@ class Batches:
                 self._counted = epoch, np.array([count for part in parts for count in part], np.int64)
         return self._counted[1]
 
-    def _batches(self, epoch: int, pool: Workers) -> Generator[Batch, None, None]:
-        order, done = self._sampling.order(len(self._rows), epoch), self._rows_done.get(epoch, 0)
+    def _draws(self, epoch: Epoch) -> int:
+        """The epoch of the random steps: this rank's own, unless that changes the rows that the ranks agreed on."""
+        if epoch.own == epoch.shared or np.array_equal(self._counts(epoch.own), self._counts(epoch.shared)):
+            return epoch.own
+        if data_loader_worker():
+            raise ArgumentError(
+                "A random step decides which rows there are, and the DataLoader workers of several ranks cannot "
+                "agree on the epoch. Give 'epoch'."
+            )
+        return epoch.shared
+
+    def _batches(self, epoch: Epoch, pool: Workers) -> Generator[Batch, None, None]:
+        done, job = self._rows_done.get(epoch.number, 0), self._new_job(pool.map, self._draws(epoch))
         if self._plan.selections and self._sampling.world_size == 1 and not done:
             # All rows are wanted, so the first batch need not wait for them to be counted.
-            share, is_one_each = Share(self._rows[order], 0, sys.maxsize), False
+            share, is_one_each = Share(self._rows[self._sampling.order(len(self._rows), epoch.shared)]), False
         else:
-            counts = self._counts(epoch)
-            share, is_one_each = self._sampling.share(self._rows[order], counts[order], done), not np.any(counts > 1)
-        job = self._new_job(pool.map, epoch)
+            counts = self._counts(epoch.shared)
+            share, is_one_each = self._sampling.share(self._rows, counts, epoch, done), not np.any(counts > 1)
         bundles = job.bundles(self._parts(share.captures))
         if is_one_each and self._plan.rows_a_capture == 1:
             groups = pool.read_ahead(job.read_bundle, functools.partial(self._group, job, pool), bundles)
         else:
             results = filter(None, pool.read_ahead(job.read_bundle, job.compute, bundles))
-            groups = (self._cut(rows, pool) for rows in _evened(results, self._size, share.skipped, share.length))
+            groups = (self._cut(rows, pool) for rows in _evened(results, self._size, share.wanted))
         for group in groups:
             while group:
                 yield group.pop(0)
@@ -242,13 +255,14 @@ class Batches:
         return Batch(self._schema, captures.records, tensors, present, self._loading.missing is Missing.ZEROS)
 
 
-def _evened(parts: Iterable[Captures], size: int, skipped: int, most: int) -> Iterator[Captures]:
-    """At most `most` rows of the parts, after the `skipped` ones, `size` at a time."""
+def _evened(parts: Iterable[Captures], size: int, wanted: Array | None) -> Iterator[Captures]:
+    """The `wanted` rows of the parts, or all of them, `size` at a time."""
     left: list[Captures] = []
     for part in parts:
-        wanted = part.slice(skipped, min(len(part), skipped + most))
-        skipped, most = 0, most - len(wanted)
-        rows = concatenate([*left, wanted])
+        if wanted is not None:
+            is_kept, wanted = np.split(wanted, [len(part)])
+            part = part if is_kept.all() else part.take(np.flatnonzero(is_kept).tolist())
+        rows = concatenate([*left, part])
         whole = len(rows) - len(rows) % size
         yield from (rows.slice(start, start + size) for start in range(0, whole, size))
         left = [rows.slice(whole, len(rows))] if whole < len(rows) else []

@@ -1,37 +1,78 @@
-"""Fresh draws where the user gives no epoch. They come from counting, so a program draws the same in every run."""
+"""Choosing the epoch where the user gives none. Epochs come from counting, so a program draws the same every time."""
 
+import multiprocessing
 import os
+import re
+import sys
 import weakref
 from collections import Counter
+from typing import Any, NamedTuple
 
 import xxhash
 
-from gtpipe.perception.dataset import Dataset
+_passes = Counter[tuple[int, int | None]]()
+"""For each kind of loader: its passes under None, and under an epoch's number the peeks at that epoch."""
 
-_passes = Counter[str]()
+
+class Epoch(NamedTuple):
+    """What a pass draws from. For an epoch that the user gave, all three are that number."""
+
+    number: int
+    shared: int
+    """Decides which rows each rank gets, so it is the same on every rank."""
+    own: int
+    """Decides a rank's order and augmentation. It also counts what other ranks cannot know of, such as a peek."""
+
+    @classmethod
+    def pinned(cls, number: int) -> "Epoch":
+        return cls(number, number, number)
 
 
 class PassCounter:
-    """The passes that this process has made with loaders of the same data and settings.
+    """Counts the passes that this process makes with loaders of the same `identity`: their data and settings.
 
     Each kind of loader has a count of its own, so one that only some ranks run does not put the ranks out of step.
     """
 
-    def __init__(self, data: Dataset, *settings: object) -> None:
-        identity = data._source.provenance, len(data._source), data._rows, settings
-        self._key = xxhash.xxh3_128_hexdigest(ascii(identity).encode())
+    def __init__(self, identity: object, rank: int = 0, world_size: int = 1) -> None:
+        self._key, self._rank, self._world_size = _hashed(identity, rank, world_size), rank, world_size
 
-    @property
-    def next_epoch(self) -> int:
-        return _passes[self._key]
+    def next_epoch(self) -> Epoch:
+        number = _passes[self._key, None]
+        if worker := data_loader_worker():
+            # A DataLoader starts new workers for each pass, and their counts start again. Other ranks may have
+            # started more or fewer processes, so only this DataLoader's workers agree on the process number.
+            own = _hashed(number, _process_number() - worker.id)
+            are_all_ranks = (self._rank, self._world_size) in [(0, 1), (worker.id, worker.num_workers)]
+            return Epoch(number, own if are_all_ranks else number, own)
+        peeks = _passes[self._key, number]
+        return Epoch(number, number, _hashed(number, peeks) if peeks else number)
 
-    def mark_used(self, epoch: int) -> None:
-        _passes[self._key] = max(self.next_epoch, epoch + 1)
+    def start(self, epoch: Epoch) -> None:
+        """Note that a pass begins. With several ranks it is only a peek so far, which one rank may take alone."""
+        if self._world_size == 1 or data_loader_worker():
+            self.confirm(epoch)
+        else:
+            _passes[self._key, epoch.number] += 1
 
-    def take(self) -> int:
-        """The next epoch, which is then used."""
-        self.mark_used(epoch := self.next_epoch)
-        return epoch
+    def confirm(self, epoch: Epoch) -> None:
+        """Count the pass."""
+        _passes[self._key, None] = max(_passes[self._key, None], epoch.number + 1)
+
+
+def data_loader_worker() -> Any:
+    """What PyTorch says of this process if it is a DataLoader's worker, or else None."""
+    module = sys.modules.get("torch.utils.data")
+    return module and module.get_worker_info()
+
+
+def _process_number() -> int:
+    """This process's place among its parent's children, with which `multiprocessing` ends its name."""
+    return int(re.split(r"\D", multiprocessing.current_process().name)[-1] or os.getpid())
+
+
+def _hashed(*values: object) -> int:
+    return xxhash.xxh3_64_intdigest(ascii(values).encode())
 
 
 class FetchCounter:
@@ -41,12 +82,14 @@ class FetchCounter:
     are numbered as they are made, so that no two draw alike. A count in shared memory would depend on timing.
     """
 
-    def __init__(self, number: int) -> None:
-        self._start((number,))
+    def __init__(self, passes: PassCounter) -> None:
+        epoch = passes.next_epoch()
+        passes.confirm(epoch)
+        self._start((epoch.own,))
 
     def next_epoch(self) -> int:
         self._fetches += 1
-        return xxhash.xxh3_64_intdigest(repr((self._lineage, self._fetches)).encode())
+        return _hashed(self._lineage, self._fetches)
 
     def _start(self, lineage: tuple[int, ...]) -> None:
         self._lineage, self._copies, self._fetches = lineage, 0, 0

@@ -38,7 +38,7 @@ class Items:
         """Where each capture's items end. None if each is one item."""
         if not len(self):
             loading.explain_no_rows()
-        self._fetches = FetchCounter(loading.pass_counter("items", seed).take())
+        self._fetches = FetchCounter(loading.pass_counter(("items", seed)))
 
     def __len__(self) -> int:
         return len(self._rows) if self._ends is None or not len(self._ends) else int(self._ends[-1])

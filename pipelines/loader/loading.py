@@ -60,10 +60,11 @@ class Loading:
         rows = self.data._rows
         return rows_with_a_size(self.data._source, plan, np.arange(rows.start, rows.stop, rows.step))
 
-    def pass_counter(self, *settings: object) -> PassCounter:
+    def pass_counter(self, settings: object, rank: int = 0, world_size: int = 1) -> PassCounter:
         """Steps count by name alone, so that a schedule which changes their settings still gets new draws."""
         steps = [step.name for step in self._pipeline.steps]
-        return PassCounter(self.data, self._path, steps, self._columns, *settings)
+        data = self.data._source.provenance, len(self.data._source), self.data._rows, self._path
+        return PassCounter((data, steps, self._columns, settings), rank, world_size)
 
     def explain_no_rows(self) -> None:
         """Call it when no row is left. It raises if Missing.SKIP may be the cause."""

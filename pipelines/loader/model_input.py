@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Mapping
 
+import numpy as np
+
 from gtpipe.errors import ArgumentError, DataError
 from gtpipe.perception.exporters.common.columns import Columns
 from gtpipe.perception.model import kinds, links
 from gtpipe.perception.model.captures import Key
-from gtpipe.perception.model.element_type import Array
-from gtpipe.perception.model.image_values import NORMALIZED, full_scale, is_colorized
+from gtpipe.perception.model.element_type import Array, ElementType
+from gtpipe.perception.model.image_values import BYTE_SCALE, NORMALIZED, full_scale, is_colorized
 from gtpipe.perception.model.schema import Column
 from gtpipe.pipelines.plan.plan import Plan
 
@@ -23,6 +25,7 @@ def input_image(plan: Plan, columns: Columns, boxes: Column) -> Column:
     pictures = [each for each in pictures if all(map(_shows_the_scene, ancestry[each.name]))]
     # Another labeler's image is no stand-in for the camera's.
     pictures = [each for each in pictures if any(map(_is_from_camera, ancestry[each.name]))] or pictures
+    pictures = [each for each in pictures if not _is_side_result(ancestry[each.name])] or pictures
     inputs = {older.name for each in pictures for older in ancestry[each.name][1:]}
     pictures = [each for each in pictures if each.name not in inputs]
     # Older datasets do not say what a normalized picture was made from.
@@ -37,16 +40,22 @@ def input_image(plan: Plan, columns: Columns, boxes: Column) -> Column:
     return pictures[0]
 
 
-def divisor(picture: Column, values: Array, capture: Key) -> float:
-    """What brings the picture to 0 to 1. A normalized one stays as it is."""
-    if picture.encoding == NORMALIZED:
-        return 1
-    if (scale := full_scale(picture)) is None and (highest := values.max(initial=0)) > 1:
+def model_values(image: Column, values: Array, capture: Key) -> Array:
+    """The image as float32 (C, H, W) from 0 to 1. A normalized one keeps its values."""
+    values = np.atleast_3d(values)
+    values = np.array(
+        values if image.dims == kinds.CHANNELS_FIRST else values.transpose(2, 0, 1), np.float32, order="C"
+    )
+    if white := full_scale(image):
+        values /= white
+        # An op may have brightened a pixel past white. Bytes cannot be.
+        return values if image.element_type is ElementType.BYTE and white == BYTE_SCALE else values.clip(0, 1)
+    if image.encoding != NORMALIZED and (highest := values.max(initial=0)) > 1:
         raise DataError(
-            f"{capture}: '{picture.name}' has values up to {highest:g}, and nothing says which value is white. "
-            "Set 'full_scale' on the step that makes it, or add a 'normalize' step with that key."
+            f"{capture}: '{image.name}' has values up to {highest:g}, and nothing says which value is white. "
+            "Set 'full_scale' on the step that makes it, or add a 'normalize' step with that setting."
         )
-    return scale or 1
+    return values
 
 
 def _ancestry(column: Column | None, known: Mapping[str, Column]) -> Iterator[Column]:
@@ -56,6 +65,14 @@ def _ancestry(column: Column | None, known: Mapping[str, Column]) -> Iterator[Co
         yield column
         seen.add(column.name)
         column = known.get(column.derived_from or "")
+
+
+def _is_side_result(ancestry: list[Column]) -> bool:
+    """Whether an image lacks the three colours, as an edge map does, and is not what `normalize` wrote."""
+    image, *older = ancestry
+    channels = image.shape[image.dims.index(kinds.CHANNEL)] if kinds.CHANNEL in image.dims else 1
+    is_from_normalize = image.encoding == NORMALIZED and all(each.encoding != NORMALIZED for each in older)
+    return channels not in (3, None) and not is_from_normalize
 
 
 def _shows_the_scene(column: Column) -> bool:

@@ -59,7 +59,20 @@ def test_ranks_stay_in_step_though_one_peeks_and_validates(scenes):
         drawn(feed(scenes, 3))
         shares = [drawn(feed(scenes, 3, rank=rank, world_size=2)) for rank in range(2)]
         whole = drawn(feed(scenes, 3, epoch=epoch))
-        assert shares == [whole[::2], whole[1::2]]
+        assert dict(shares[0]).keys() == dict(whole[::2]).keys() and shares[1] == whole[1::2]
+
+
+@pytest.mark.parametrize("steps", [FLIP, [*FLIP, *CROPS]])
+def test_passes_of_one_batch_draw_afresh_on_several_ranks(steps, scenes):
+    def first_batch(rank):
+        loader = gtpipe.batches(scenes, steps, 24, columns="camera", shuffle=True, seed=5, rank=rank, world_size=2)
+        return rows_in([next(loader)])
+
+    passes = [[first_batch(rank) for rank in range(2)] for _ in range(3)]
+    assert len({tuple(row["sequence"] for row in own) for own, _ in passes}) == 3
+    assert len({str(sorted(map(str, own))) for own, _ in passes}) == 3  # the flips differ, not only the order
+    for own, other in passes:
+        assert len({(row["sequence"], row.get("object")) for row in own + other}) == 24 * len(steps)
 
 
 def test_start_holds_only_for_its_own_epoch(scenes):
