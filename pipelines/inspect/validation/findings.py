@@ -14,6 +14,7 @@ MOST_KEPT = 100_000
 NEEDS = {
     "wrong_size": "a camera and an image or mask",
     "blank_image": "an image",
+    "duplicate_object": "a list of objects",
     "no_pixels": "an instance mask and its list",
     "unlisted_color": "a mask",
     "shared_color": "a mask with a list of colours",

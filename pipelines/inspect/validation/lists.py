@@ -1,6 +1,7 @@
 """Lists of objects against each other: who is in them, under which label, and how large."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -25,6 +26,14 @@ class Absence(NamedTuple):
     label: str
     is_declared: bool
     """Whether the labeler is known to list every visible object of the class."""
+
+
+def repeats(frame: Frame) -> Iterator[Finding]:
+    for objects in frame.lists(*LISTS):
+        frame.mark_checked("duplicate_object")
+        for id_, count in Counter(objects.ids).items():
+            if count > 1:
+                yield Finding("duplicate_object", f"It is listed {count} times.", "error", objects.column.name, id_)
 
 
 def boxes_in_image(frame: Frame) -> Iterator[Finding]:

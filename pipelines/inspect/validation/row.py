@@ -25,6 +25,7 @@ _Check = Callable[[Frame], Iterable[Finding]]
 _FILE_CHECKS = files.missing_files, files.sizes, files.blank_images
 # The surest come first, since a label that one finds wrong is not used by the later ones.
 _LABEL_CHECKS: tuple[_Check, ...] = (
+    lists.repeats,
     masks.instances,
     masks.classes,
     lists.boxes_in_image,

@@ -44,6 +44,12 @@ def distinct_classes(frame: Frame, mask: Mask) -> dict[int, str]:
     }
 
 
+def _is_never_painted(frame: Frame, mask: Mask, name: str | None) -> bool:
+    """Whether the mask has that class nowhere in the run, as when the class is wrong throughout."""
+    is_comparable = not (frame.applied.is_merged or frame.applied.names_may_differ)
+    return is_comparable and name is not None and name not in covered_classes(mask.column)
+
+
 def _is_many(count: int, total: int) -> bool:
     return count >= _FEWEST_DIFFERENT and count > _MOST_DIFFERENT * total
 
@@ -64,7 +70,8 @@ def _against_instances(frame: Frame, mask: Mask, classes: dict[int, str], instan
         (commonest, count), *_ = own.most_common()
         name, found = names.get(id_), classes.get(commonest)
         # As in `lists.labels`, another name is wrong only if both labelers have both.
-        if name in classes.values() and found != name and (found is None or found in table):
+        is_paintable = name in classes.values() or (found and _is_never_painted(frame, mask, name))
+        if is_paintable and found != name and (found is None or found in table):
             where = f"'{found}'" if found else "background"
             message = f"It is '{name}' in '{lists[0].column.name}', but its pixels are {where} here."
             if count >= _FEWEST_DIFFERENT:
@@ -88,13 +95,13 @@ def _against_boxes(
     other_names = [id_ for id_, name in mask.column.labels.items() if name not in objects.classes]
     is_2d, is_exact = objects.column.kind == kinds.BOXES2D, not frame.applied.is_processed
     margin = 0 if is_2d and is_exact else 1.5 * frame.grain
-    uncovered = mask.ids.copy()
+    uncovered, unpainted = mask.ids.copy(), []
     for id_, own in zip(objects.ids, edges, strict=True):
         name = objects.names.get(id_)
         is_known = np.isfinite(own).all()
         inside = pixel_extent(own, margin, frame.size) if is_known else np.s_[:, :]
         if name not in ids:
-            uncovered[inside] = 0
+            unpainted.append((id_, name, inside))
             continue
         uncovered[inside][mask.ids[inside] == ids[name]] = 0
         if is_known and is_exact and not frame.is_wrong(objects.column, id_):
@@ -105,6 +112,15 @@ def _against_boxes(
                 lack = f"reach all sides of its box, {box_text(own)}" if is_own.any() else f"lie in {box_text(own)}"
                 message = f"The pixels of '{name}' in '{mask.column.name}' do not {lack}."
                 yield Finding(_CHECK, message, "error", objects.column.name, id_)
+    for id_, name, inside in unpainted if is_2d and is_exact else ():
+        for class_id in np.unique(uncovered[inside]).tolist() if _is_never_painted(frame, mask, name) else ():
+            is_own = uncovered[inside] == class_id
+            is_tight = all(part.any() for part in (is_own[:2], is_own[-2:], is_own[:, :2], is_own[:, -2:]))
+            if is_tight and classes.get(class_id) in objects.classes:
+                message = f"It is '{name}' here, but its pixels are '{classes[class_id]}' in '{mask.column.name}'."
+                yield Finding(_CHECK, message, "error", objects.column.name, id_)
+    for _, _, inside in unpainted:
+        uncovered[inside] = 0
     # A step may remove a box and keep its pixels. A class may have no 3D boxes.
     boxed = set() if frame.applied.removes_objects else set(objects.names.values())
     left = regions(uncovered)

@@ -185,6 +185,31 @@ def test_a_wrong_field(tmp_path, labeler, other, change, check):
     assert (check, 1) in errors(write_solo(tmp_path, [labeler, other], edit=edit))
 
 
+@pytest.mark.parametrize("labelers", [["boxes"], ["boxes", "instance"]])
+@pytest.mark.parametrize("has_crates", [True, False])
+def test_a_class_that_is_wrong_throughout(tmp_path, labelers, has_crates):
+    """The crate is a barrel in every list. That is meant only if the lists' labelers have no class for crates."""
+
+    def edit(frame):
+        for record in map(frame.record, labelers):
+            (record.get("values") or record["instances"])[0] |= {"labelId": 2, "labelName": "barrel"}
+
+    run = write_solo(tmp_path, [*labelers, "semantic"], edit=edit)
+    if not has_crates:
+        path = run / "annotation_definitions.json"
+        path.write_text(path.read_text().replace('"crate"', '"pallet"'))
+    assert errors(run) == {("semantic_mismatch", row) for row in range(3) if has_crates}
+
+
+@pytest.mark.parametrize("labeler", ["boxes", "boxes3d", "keypoints"])
+def test_an_object_that_is_listed_twice(tmp_path, labeler):
+    def edit(frame):
+        if frame.number == 1:
+            (records := frame.record(labeler)["values"]).append(records[0])
+
+    assert errors(write_solo(tmp_path, [labeler], edit=edit)) == {("duplicate_object", 1)}
+
+
 @pytest.mark.parametrize("labeler", ["boxes", "boxes3d", "instance", "semantic", "depth"])
 def test_a_labeler_that_is_blank_throughout(tmp_path, labeler):
     def edit(frame):
