@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Collection, Container, Iterable, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from gtpipe.errors import DataError, PipelineError
 from gtpipe.perception.model import kinds
+from gtpipe.perception.model.links import share_a_camera
 from gtpipe.perception.model.schema import KEYS, Column, Schema
 from gtpipe.perception.views.splits import SPLIT
 from gtpipe.pipelines.plan.graph import Graph, Node
@@ -19,6 +20,7 @@ from gtpipe.pipelines.steps.declaration import Step
 from gtpipe.pipelines.trace.flow import LABELS, Count, Entry, Flow
 from gtpipe.pipelines.trace.gaps import Gap, NoFrameSize
 from gtpipe.pipelines.trace.host import GROUP, OBJECT, Group, Host
+from gtpipe.pipelines.transforms.objects import usable
 from gtpipe.sentis.graph.program import Stored
 from gtpipe.sentis.graph.tracing import Symbol, ancestors
 
@@ -60,11 +62,12 @@ class Plan:
         source: Schema,
         columns: Iterable[str] | None = None,
         selected: Iterable[str] | None = None,
+        complete_boxes: bool = False,
     ) -> None:
         columns, selected = (None if names is None else list(names) for names in (columns, selected))
         if selected is not None:  # a provisional column that the user asked for is an ordinary one
             source = Schema([*source.values(), *source.confirmed(selected).values()])
-        self._made_from = pipeline, source, columns, selected
+        self._made_from = pipeline, source, columns, selected, complete_boxes
         self._pipeline, self._source = pipeline, source
         self._unselected = set() if selected is None else source.keys() - {*KEYS, *selected}
         flow = self._new_flow(frozenset())
@@ -73,8 +76,10 @@ class Plan:
             keys = [column.name for column in flow.of_kind(*kinds.KEYS)]
             kept = _kept(flow, pipeline.keep)
         provisional = flow.provisional.difference(pipeline.keep or ())
+        shapes = self._shapes_in_any_variant(flow)
         self.offered = Schema(
-            dataclasses.replace(flow.entries[name].column, provisional=name in provisional) for name in (*keys, *kept)
+            dataclasses.replace(flow.entries[name].column, shape=shapes[name], provisional=name in provisional)
+            for name in (*keys, *kept)
         )
         """What `columns` can choose from. Choosing one that a step has left wrong is an error."""
         self.schema = self.offered if columns is None else self.offered.select([*keys, *columns])
@@ -131,15 +136,36 @@ class Plan:
             changes.append(Change(step, shown, frozenset() if always_counts else marks_of_step(before, flow.entries)))
         return changes
 
+    def _traces_with_one_gap(self, usual: Flow) -> Iterator[tuple[Flow, list[Change]]]:
+        """Trace the steps for each gap that matters, apart from those that a step refuses."""
+        for gap in list(usual.presence.asked):
+            flow = self._new_flow(frozenset([gap]))
+            with contextlib.suppress(NoFrameSize, PipelineError):
+                yield flow, self._trace(flow)
+
+    def _shapes_in_any_variant(self, usual: Flow) -> dict[str, tuple[int | None, ...]]:
+        """Each column's shape, with None for a length that depends on which columns a capture has.
+
+        Points, for one, have the size of the depth in some captures and that of the range in others.
+        """
+        shapes = {column.name: column.shape for column in usual}
+        sizes = {
+            (each.size.width, each.size.height) for each in self._new_flow(frozenset()).entries.values() if each.size
+        }
+        for flow, _ in self._traces_with_one_gap(usual) if len(sizes) > 1 else ():
+            for column in flow:
+                known = shapes.get(column.name, column.shape)
+                if known != column.shape and len(known) == len(column.shape) and not flow.lacks(column.name):
+                    shapes[column.name] = tuple(a if a == b else None for a, b in zip(known, column.shape, strict=True))
+        return shapes
+
     def _check_steps_reach(self, flow: Flow, kept: Collection[str]) -> None:
         """Raise for a step that reaches no kept column, unless it does in captures that lack something."""
         idle = idle_steps(flow, _marks(self.changes), kept)
-        for gap in flow.presence.asked if idle else ():
-            other = self._new_flow(frozenset([gap]))
-            with contextlib.suppress(NoFrameSize, PipelineError):
-                marks = _marks(self._trace(other))
-                also_idle = idle_steps(other, marks, kept)
-                idle = {number: why for number, why in idle.items() if number in also_idle or not marks[number]}
+        for other, changes in self._traces_with_one_gap(flow) if idle else ():
+            marks = _marks(changes)
+            also_idle = idle_steps(other, marks, kept)
+            idle = {number: why for number, why in idle.items() if number in also_idle or not marks[number]}
         if idle:
             with self._pipeline.blaming(f"step {min(idle)} ({self.changes[min(idle) - 1].step.name})"):
                 raise PipelineError(idle[min(idle)])
@@ -198,13 +224,16 @@ def _check_image_fits_labels(flow: Flow, kept: Collection[str]) -> None:
 
 
 def _kept(flow: Flow, keep: Sequence[str] | None) -> list[str]:
-    given = [name for name in flow.entries if name not in flow.unselected]
-    if keep is None:
-        return given
-    kept = [flow.column(name).name for name in keep]
-    for name in flow.unselected.intersection(kept):
-        raise PipelineError(f"'{name}' is not among the columns that the dataset was opened with.")
-    return kept + [column.name for column in flow.of_kind(kinds.TEXT) if column.name == SPLIT and SPLIT in given]
+    """The names of the columns that the pipeline gives. The split and the hierarchy come along unasked."""
+    selected = [column for column in flow if column.name not in flow.unselected]
+    kept = selected if keep is None else [flow.column(name) for name in keep]
+    if hidden := [column.name for column in kept if column.name in flow.unselected]:
+        raise PipelineError(f"'{hidden[0]}' is not among the columns that the dataset was opened with.")
+    splits = [column for column in selected if (column.name, column.kind) == (SPLIT, kinds.TEXT)]
+    # Without the hierarchy, a parent's mask and pixel count would lose its children.
+    painted = [column for column in kept if column.kind in (kinds.INSTANCE, kinds.INSTANCES)]
+    hierarchies = [each for each in flow.of_kind(kinds.HIERARCHY) if any(share_a_camera(each, one) for one in painted)]
+    return [column.name for column in (*kept, *splits, *usable(flow, hierarchies))]
 
 
 def _given(flow: Flow, column: Column) -> Entry:

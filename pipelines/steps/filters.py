@@ -21,6 +21,7 @@ from gtpipe.pipelines.trace.records import Lists, owners_and_ids, vectors
 from gtpipe.pipelines.transforms.geometry.views import ObjectGroup, View, object_groups
 from gtpipe.pipelines.transforms.object_tests import Verdict, by_margin, by_pixels, evidence
 from gtpipe.pipelines.transforms.objects import (
+    clear_inside_boxes,
     label_names,
     labelled_lists,
     listed_in,
@@ -92,6 +93,8 @@ class FilterObjects(BuiltInStep, name="filter_objects"):
             if fill is not None and (self.unknown is None or self.classes is not None or self.exclude):
                 remedy = "Set pixels = 'keep', or drop whole classes with 'remap_labels'."
                 require_instances(flow, group, self.name, remedy)
+            elif fill is not None:
+                clear_inside_boxes(flow, group, gone, fill)
             remove_objects(flow, gone, fill, self.name, among=group)
 
     def _failures(self, flow: Flow, group: ObjectGroup) -> Host:

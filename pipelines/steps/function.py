@@ -1,6 +1,5 @@
 """A user's function over `Ops` as a step."""
 
-import functools
 import importlib
 import runpy
 import sys
@@ -13,10 +12,10 @@ from typing import Any
 from gtpipe.errors import PipelineError, UsageError, suggest
 from gtpipe.perception.model.schema import match_name
 from gtpipe.pipelines.steps.custom import COMMON_KEYS, TensorStep, entering_type, names_in
-from gtpipe.pipelines.trace.flow import Flow, SeededOps
+from gtpipe.pipelines.steps.recording import Recording, RecordingOps
+from gtpipe.pipelines.trace.flow import Flow
 from gtpipe.pipelines.trace.frozen_draws import draws_in_python
-from gtpipe.sentis.enums import DataType
-from gtpipe.sentis.graph.tracing import Input, Symbol
+from gtpipe.sentis.graph.tracing import Symbol
 
 
 class FunctionStep(TensorStep):
@@ -25,23 +24,29 @@ class FunctionStep(TensorStep):
     def __init__(self, function: Callable[..., Any], table: Mapping[str, Any]) -> None:
         table = {match_name(str(key), list(COMMON_KEYS)) or key: value for key, value in table.items()}
         super().__init__(getattr(function, "__name__", type(function).__name__), table)
-        self.function, self._is_vetted = function, False
+        self.function = function
+        self._recordings: dict[tuple[str, ...], Recording] = {}
 
     def apply(self, flow: Flow) -> None:
         entries = [flow.entry(name) for name in names_in("input", self._table.get("input"))]
         symbols = [flow.symbol(entry, entering_type(entry.column)) for entry in entries]
-        self._refuse_frozen_draws(symbols)
-        with _users_code():
-            results = self.function(flow.ops, *symbols, **self._arguments)
+        # Plans are traced again for captures that lack a column, when the function's variables may have changed.
+        types = tuple(f"{symbol.data_type} {symbol.shape}" for symbol in symbols)
+        if types not in self._recordings:
+            self._recordings[types] = self._record(symbols)
+        results = self._recordings[types].replay(flow.ops, symbols)
         self._write(flow, results, dict(zip(symbols, entries, strict=True)))
 
-    def _refuse_frozen_draws(self, symbols: Sequence[Symbol]) -> None:
-        """It must draw twice, since an import on its first call, or another thread, may draw once."""
-        if self._is_vetted:
-            return
-        ops = SeededOps(lambda: Input(DataType.INT, ()))
-        call = functools.partial(self.function, ops, *symbols, **self._arguments)
+    def _record(self, symbols: Sequence[Symbol]) -> Recording:
+        """Call the function and record its ops. Raises if it draws a random number in Python."""
+        recordings = []
+
+        def call() -> None:
+            ops = RecordingOps(symbols)
+            recordings.append(ops.recording(self.function(ops, *symbols, **self._arguments)))
+
         with _users_code():
+            # It must draw twice, since an import on its first call, or another thread, may draw once.
             draws = draws_in_python(call) and draws_in_python(call)
         if draws:
             raise PipelineError(
@@ -49,7 +54,7 @@ class FunctionStep(TensorStep):
                 "would get the same. Draw with ops.random_uniform([], low, high, None), ops.random_normal or "
                 "ops.bernoulli, and choose with ops.where."
             )
-        self._is_vetted = True
+        return recordings[-1]
 
 
 @contextmanager

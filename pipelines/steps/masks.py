@@ -15,10 +15,11 @@ from gtpipe.pipelines.steps.declaration import BuiltInStep, setting
 from gtpipe.pipelines.trace.expressions import Expression, per_channel
 from gtpipe.pipelines.trace.flow import Flow
 from gtpipe.pipelines.trace.host import Host
-from gtpipe.pipelines.trace.records import Lists
+from gtpipe.pipelines.trace.records import Lists, first_places, object_keys
 from gtpipe.pipelines.transforms.lookup import look_up
 from gtpipe.pipelines.transforms.mask_statistics import required_listing
 from gtpipe.pipelines.transforms.objects import boxes_of, link_to
+from gtpipe.pipelines.transforms.outlines import descendants, has_hierarchy, hierarchy_of
 from gtpipe.sentis.enums import DataType
 
 MOST_PLANES = 4096
@@ -98,6 +99,8 @@ class OneHot(BuiltInStep, name="one_hot"):
 class InstanceMasks(BuiltInStep, name="instance_masks"):
     """Make Byte (K, H, W): a plane of 0 and 1 for each object, in the order of a list.
 
+    A parent's plane takes in its children.
+
     With `count`, every capture has that many planes, the last ones empty, so that `batches` can stack them. The
     result cannot follow a geometric step or a filter, so make it after them.
     """
@@ -117,15 +120,26 @@ class InstanceMasks(BuiltInStep, name="instance_masks"):
             listed = required_listing(flow, mask)
         objects = Host(Lists.of, flow.records(listed))
         ids = Host(lambda: None) if flow.lacks(listed) else Host(self._ids, objects)
-        wanted = Expression.fed(flow, ids, [self.count], DataType.INT).op("unsqueeze", [1, 2])
+        pixels = Expression.of(flow, mask, DataType.INT)
+        if has_hierarchy(flow, mask):
+            planes = self._planes_with_children(pixels, ids, hierarchy_of(flow, mask))
+        else:
+            planes = pixels.equals(Expression.fed(flow, ids, [self.count], DataType.INT).op("unsqueeze", [1, 2]))
         name = flow.output_name(self.output, "")
         column = Column(
             name, kinds.TENSOR, dims=kinds.CHANNELS_FIRST, objects=listed, camera=mask.camera, derived_from=mask.name
         )
-        Expression.of(flow, mask, DataType.INT).equals(wanted).put(column, None, ElementType.BYTE)
+        planes.put(column, None, ElementType.BYTE)
         if self.count is None:
             entry = flow.entry(name)
             flow.put(dataclasses.replace(entry, value=Host(_trimmed, entry.value, objects)))
+
+    def _planes_with_children(self, pixels: Expression, ids: Host, hierarchy: Host) -> Expression:
+        """Number each capture's painted ids from 1, and look each pixel's number up in a table for each plane."""
+        members = Host(_members, ids, Host(descendants, hierarchy))
+        numbers = look_up(pixels, Host(lambda found: found[0], members), pixels.like(0))
+        tables = Expression.fed(pixels.flow, Host(lambda found: found[1], members), [self.count, None], DataType.INT)
+        return tables.op("gather", numbers, 1)
 
     def _ids(self, objects: Lists) -> Array:
         most = int(np.diff(objects.offsets).max())
@@ -137,6 +151,21 @@ class InstanceMasks(BuiltInStep, name="instance_masks"):
         ids = np.full((len(objects.is_null), self.count or max(most, 1)), _NO_ID)
         ids[objects.places] = objects["instance_id"]
         return ids
+
+
+def _members(ids: Array | None, relatives: tuple[Array, Array]) -> tuple[tuple[Array, Array], Array | None]:
+    """The keys of the planes' objects and descendants with a number each, and (N, planes, numbers) of 0 and 1."""
+    if ids is None:
+        return (np.empty(0, np.int64), np.empty(0, np.int64)), None
+    rows, planes = np.nonzero(ids != _NO_ID)
+    own, (parents, children) = object_keys(rows, ids[rows, planes]), relatives
+    at = first_places(own, parents)
+    places = np.concatenate([np.arange(len(own)), at[at >= 0]])
+    keys, members = np.unique(np.concatenate([own, children[at >= 0]]), return_inverse=True)
+    numbers = Lists.of_keys(keys, len(ids)).places[1] + 1
+    tables = np.zeros((*ids.shape, 1 << int(numbers.max(initial=0)).bit_length()), np.int32)
+    tables[rows[places], planes[places], numbers[members]] = 1
+    return (keys, numbers), tables
 
 
 def _trimmed(planes: Array | None, objects: Lists) -> Sequence[Cell | None]:

@@ -50,11 +50,16 @@ class Normalize(BuiltInStep, name="normalize"):
     full_scale: float | None = setting("The value of white, for floats that do not say.", default=None, least=1e-12)
 
     def __post_init__(self) -> None:
-        if np.abs(self.mean).max(initial=0) > 1 or np.max(self.std, initial=0) > _MOST_STD:
-            mean, std = (np.round(np.divide(each, BYTE_SCALE), 6).tolist() for each in (self.mean, self.std))
+        levels = {}
+        if np.abs(self.mean).max(initial=0) > 1:
+            levels["mean"] = self.mean
+        if np.max(self.std, initial=0) > (1 if levels else _MOST_STD):
+            levels["std"] = self.std
+        if levels:
+            advice = (f"{name} = {np.round(np.divide(each, BYTE_SCALE), 6).tolist()}" for name, each in levels.items())
             raise PipelineError(
                 "'mean' and 'std' are shares of white, from 0 to 1. If yours are levels of 0 to 255, "
-                f"divide them by 255: mean = {mean} and std = {std}."
+                f"divide them by 255: {' and '.join(advice)}."
             )
 
     def apply(self, flow: Flow) -> None:

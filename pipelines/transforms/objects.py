@@ -1,5 +1,6 @@
 """Finding objects by their labels, and taking them out of a capture."""
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from gtpipe.pipelines.trace.host import Host
 from gtpipe.pipelines.trace.records import Lists, without
 from gtpipe.pipelines.transforms.geometry.views import ObjectGroup, View, object_groups
 from gtpipe.pipelines.transforms.lookup import look_up
+from gtpipe.pipelines.transforms.mask_statistics import BOX_FIELDS, to_frame
 from gtpipe.pipelines.transforms.outlines import remember
 from gtpipe.sentis.enums import DataType
 
@@ -157,11 +159,47 @@ def _semantic_masks(flow: Flow, mask: Column, step: str) -> list[Column]:
 
 def require_instances(flow: Flow, group: ObjectGroup, step: str, remedy: str) -> None:
     """For a step that clears objects' pixels: a semantic mask alone does not tell whose they are."""
-    for column in flow.of_kind(kinds.SEMANTIC):
-        if column.name in group.view.names and not (_has_instance_labeler(flow, group.view) or flow.lacks(column.name)):
-            flow.spoil(
-                column.name, f"({step}) cannot find objects in '{column.name}' without an instance mask. {remedy}"
-            )
+    for column in _semantic_masks_alone(flow, group.view):
+        flow.spoil(column.name, f"({step}) cannot find objects in '{column.name}' without an instance mask. {remedy}")
+
+
+def clear_inside_boxes(flow: Flow, group: ObjectGroup, gone: Host, fill: int) -> None:
+    """Without an instance mask, clear the pixels of an object's class in its box, unless a box that stays has them."""
+    boxes = [column for column in usable(flow, group.lists) if column.kind == kinds.BOXES2D]
+    for mask in _semantic_masks_alone(flow, group.view) if boxes else ():
+        classes = Expression.of(flow, mask, DataType.INT)
+        find = functools.partial(_inside_boxes, mask, boxes)
+        found = Host(find, classes.symbol, to_frame(flow, mask), gone, *(flow.records(each.name) for each in boxes))
+        is_gone = Expression.fed(flow, found, classes.symbol.shape, DataType.INT)
+        put_ids(classes.like(fill).where(is_gone, classes), mask, fill, fill)
+
+
+def _inside_boxes(
+    mask: Column, columns: Sequence[Column], classes: Array, scale: Array, gone: Array, *lists: pa.ListArray
+) -> Array:
+    """Flag the pixels of `classes`, (N, H, W), that only the boxes of objects in `gone` account for."""
+    class_ids = {name: number for number, name in mask.labels.items()}
+    windows = []
+    for column, boxes in zip(columns, map(Lists.of, lists), strict=True):
+        is_gone = np.isin(boxes.keys, gone)
+        is_wanted = np.isin(boxes.owners, boxes.owners[is_gone])
+        boxes, is_gone = boxes.take(is_wanted), is_gone[is_wanted]
+        x, y, width, height = (np.nan_to_num(boxes[name]) for name in BOX_FIELDS)
+        edges = np.hstack([np.floor(np.c_[x, y] / scale), np.ceil(np.c_[x + width, y + height] / scale)])
+        windows += zip(
+            is_gone, boxes.owners, names_of(boxes, column).to_pylist(), edges.clip(0).astype(int), strict=True
+        )
+    flags = np.zeros(classes.shape, np.int32)
+    for is_gone, row, name, (left, top, right, bottom) in sorted(windows, key=lambda each: not each[0]):
+        window = np.s_[row, top:bottom, left:right]
+        flags[window][classes[window] == class_ids.get(name)] = is_gone
+    return flags
+
+
+def _semantic_masks_alone(flow: Flow, view: View) -> list[Column]:
+    """The semantic masks of a view that has no instance mask."""
+    masks = [column for column in usable(flow, flow.of_kind(kinds.SEMANTIC)) if column.name in view.names]
+    return [column for column in masks if not (_has_instance_labeler(flow, view) or flow.lacks(column.name))]
 
 
 def _has_instance_labeler(flow: Flow, view: View) -> bool:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from stepping import SIGNS, by_id, distances_outside, edited, projected, rotation, run, step
 
+import gtpipe
 from gtpipe.errors import DataError, PipelineError
 
 CORNERS = np.array(list(itertools.product((-0.5, 0.5), repeat=3)))
@@ -116,3 +117,37 @@ def test_a_box_that_reaches_behind_the_camera(sample, tmp_path):
     box, left = row["projected_boxes"][0], 96 + 169.62137 * 0.5 / 4
     assert np.isnan(box["u"]).tolist() == [True, False] * 4
     assert [box[key] for key in ("x", "y", "width", "height")] == pytest.approx([left, 0, 192 - left, 144])
+
+
+def one_capture(folder, kind, values, projection="perspective", focal=2.0):
+    height, width = values.shape
+    camera = {"width": width, "height": height, "fx": focal, "fy": focal, "cx": width / 2, "cy": height / 2}
+    camera |= {"position": [0, 0, 0], "rotation": [0, 0, 0, 1], "projection": projection}
+    row = {"rgb": np.zeros((height, width, 3), np.uint8), kind: values.astype(np.float32), "camera": camera}
+    return gtpipe.write(folder, [row], kinds={name: name for name in row}).destination
+
+
+def test_an_orthographic_range_is_the_distance_from_the_cameras_position(tmp_path, backend):
+    """At 4 pixels in 3 m, the centres lie 0.375 m and 1.125 m off the axis, whatever their depth."""
+    depth, across = np.full((2, 4), 2.0), np.array([1.125, 0.375, 0.375, 1.125])
+    distance = np.tile(np.sqrt(across**2 + 0.375**2 + 2**2), (2, 1))
+    for given, values, use, made, expected in (
+        ("depth", depth, "range", "range", distance),
+        ("range", distance, "planar_depth", "depth", depth),
+    ):
+        source = one_capture(tmp_path / given, given, values, "orthographic", focal=4 / 3)
+        np.testing.assert_allclose(run(source, step(use), backend=backend)[0][made], expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("use", "made"),
+    [("points", "points"), ("planar_depth", "depth"), ("range", "range"), ("normals_from_depth", "normal")],
+)
+def test_runs_of_two_sizes_with_depth_and_with_range_give_together_what_they_give_alone(tmp_path, use, made):
+    runs = [
+        one_capture(tmp_path / "a", "depth", np.full((6, 8), 2)),
+        one_capture(tmp_path / "b", "range", np.full((3, 4), 5)),
+    ]
+    merged = gtpipe.open(gtpipe.process(runs, tmp_path / "out", [step(use)], backend="cpu").destination)
+    for source, row in zip(runs, merged, strict=True):
+        np.testing.assert_array_equal(row[made].numpy(), run(source, step(use))[0][made])

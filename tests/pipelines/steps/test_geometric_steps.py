@@ -196,3 +196,13 @@ def test_masks_and_depth_keep_to_the_same_pixels_when_a_step_rewrites_one_of_the
     for row in run(stored, first, between, step("resize", scale=0.5), backend=backend)[::2]:
         np.testing.assert_allclose(row["depth"], row["position"][..., 2], rtol=1e-5)
         assert distances_outside(row, row["position"])[0].max() < 1e-4
+
+
+@pytest.mark.parametrize(("old", "new"), [(54, 9), (98, 49), (186, 93), (154, 35)])
+def test_a_centre_on_a_pixels_edge_takes_the_next_pixel(tmp_path, backend, old, new):
+    """The centre of pixel i comes from (2i + 1) * old / (2 * new), which floats can put a hair below an integer."""
+    row = {"semantic": np.arange(old, dtype=np.int32)[None]}
+    source = gtpipe.write(tmp_path / "in", [row], kinds={"semantic": "semantic"}).destination
+    for steps in ([], [step("flip"), step("resize", width=3 * old + 1, height=1), step("flip")]):
+        resized = run(source, *steps, step("resize", width=new, height=1), backend=backend)[0]["semantic"]
+        assert resized[0].tolist() == [(2 * i + 1) * old // (2 * new) for i in range(new)]

@@ -1,11 +1,15 @@
 """`ops.<name>` and users' functions as steps."""
 
+import pickle
+
 import numpy as np
 import pytest
 from op_examples import assert_matches, examples, reference, with_arrays_as
 
 import gtpipe
 from gtpipe.errors import PipelineError
+from gtpipe.pipelines.plan.pipeline import load_pipeline
+from gtpipe.pipelines.plan.plan import Plan
 from gtpipe.pipelines.steps.declaration import plain
 from gtpipe.sentis.ops import OPS
 
@@ -171,3 +175,23 @@ def test_a_wrong_step_fails_before_a_frame_is_read(stored, folder, monkeypatch, 
     monkeypatch.chdir(folder / "my steps")
     with pytest.raises(PipelineError, match=f"step 1.*{words}"):
         gtpipe.process(stored, folder / "never", [step], backend="cpu", dry_run=True)
+
+
+GAIN = [2.0]
+
+
+def amplified(ops, x):
+    return ops.mul(x, GAIN[0])
+
+
+def test_a_function_is_not_called_again_for_captures_that_lack_a_column(stored):
+    """Half of the captures have range and no depth, and their plan is made only when they are read."""
+    steps = [{"use": "planar_depth"}, {"use": amplified, "input": "depth", "output": "twice"}]
+    GAIN[0] = 2.0
+    batches, pickled = gtpipe.batches(stored, steps, 8, columns=["depth", "twice"]), load_pipeline(steps)
+    Plan(pickled, gtpipe.open(stored).schema)
+    GAIN[0] = 3.0
+    batch = next(iter(batches))
+    np.testing.assert_array_equal(batch["twice"].numpy(), batch["depth"].numpy() * 2)
+    plan = Plan(pickle.loads(pickle.dumps(pickled)), gtpipe.open(stored).schema, ["twice"])
+    assert plan.usual.entries[-1].value.arguments["b"] == 2

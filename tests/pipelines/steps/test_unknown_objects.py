@@ -120,3 +120,17 @@ def test_an_object_whose_joints_can_be_seen_is_not_taken_for_hidden(tmp_path):
     for labeler, column, kept in (("keypoints", "keypoints", {1, 2}), ("boxes3d", "boxes3d", {1})):
         source = write_solo(tmp_path / labeler, [labeler, "instance"], sequences=1, edit=unlist_the_cone)
         assert set(by_id(run(source, step("filter_objects", min_pixels=1), columns=column)[0][column])) == kept
+
+
+@pytest.mark.parametrize("labelers", [["boxes"], ["boxes", "info"], ["boxes", "instance"]])
+def test_the_cleaning_example_removes_a_speck_from_the_semantic_mask_too(feed, tmp_path, labelers):
+    """The cone's speck lies in the box of the crate, and the crate's speck apart from it."""
+    crate = Rectangle(1, "crate", (4, 4, 9, 9))
+    scene = [crate, Rectangle(2, "cone", (6, 6, 1, 1), depth=1.0), Rectangle(3, "crate", (30, 30, 1, 1))]
+    source = write_solo(
+        tmp_path / "run", [*labelers, "semantic"], sequences=2, scene=lambda at: [crate] if at else scene
+    )
+    saved = gtpipe.process(source, tmp_path / "out", feed.parent / "clean.toml", backend="cpu").destination
+    expected = np.zeros((2, 48, 64), bool)
+    expected[:, 4:13, 4:13], expected[0, 6, 6] = True, False
+    np.testing.assert_array_equal([row["semantic"] != 0 for row in run(saved)], expected)

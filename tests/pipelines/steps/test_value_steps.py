@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import gtpipe
-from gtpipe.errors import DataError
+from gtpipe.errors import DataError, PipelineError
 
 
 def column(stored, name, steps=None, backend="cpu"):
@@ -41,3 +41,18 @@ def test_normalize_has_defaults_and_keeps_its_input_when_given_an_output(stored,
     steps = [{"use": "normalize", "output": "image"}]
     expected = column(stored, "rgb", steps).transpose(0, 3, 1, 2) / 255
     np.testing.assert_allclose(column(stored, "image", steps, backend), expected, rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("settings", "advice"),
+    [
+        ({"mean": 127.5}, "mean = 0.5."),
+        ({"mean": 127.5, "std": 0.25}, "mean = 0.5."),
+        ({"mean": 0.5, "std": 51}, "std = 0.2."),
+        ({"mean": [127.5, 51, 0], "std": 51}, "mean = [0.5, 0.2, 0.0] and std = 0.2."),
+    ],
+)
+def test_normalize_advises_dividing_only_what_is_given_in_levels(stored, settings, advice):
+    with pytest.raises(PipelineError) as raised:
+        gtpipe.batches(stored, [{"use": "normalize", **settings}])
+    assert str(raised.value).endswith(f"divide them by 255: {advice}")

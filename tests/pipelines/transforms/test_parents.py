@@ -1,5 +1,7 @@
 """A parent's box goes around its children too, whatever the steps."""
 
+import json
+
 import numpy as np
 import pytest
 from rows import boxes_by_id
@@ -126,3 +128,22 @@ def test_boxes_that_are_known_to_be_tight_are_not_checked(tmp_path, feed):
     assert gtpipe.open(source).schema["boxes2d"].tight
     graph = Plan(load_pipeline(feed), gtpipe.open(source).schema).usual.passes[-1].graph
     assert sum(host.function is MaskStatistics for host in graph.hosts) == 1
+
+
+@pytest.mark.parametrize("count", [{}, {"count": 4}])
+def test_a_parents_plane_takes_in_its_children(tmp_path, backend, count):
+    source = write_solo(tmp_path / "run", sequences=2, scene=lambda at: truck_with_cargo(at)[:: -1 if at else 1])
+    rows = run(source, step("instance_masks", **count), columns=["masks", "boxes2d"], backend=backend)
+    for row in rows:
+        areas = {box["instance_id"]: plane.sum() for box, plane in zip(row["boxes2d"], row["masks"], strict=False)}
+        assert areas == {TRUCK: 160 + 100 + 112, 2: 100, 3: 112} and not row["masks"][3:].any()
+
+
+def test_the_hierarchy_goes_wherever_the_mask_goes(tmp_path):
+    source = family(tmp_path)
+    saved = gtpipe.process(source, tmp_path / "saved", {"keep": ["rgb", *COLUMNS]}, backend="cpu").destination
+    gtpipe.convert(saved, tmp_path / "coco", to="coco")
+    annotations = json.loads(next((tmp_path / "coco").glob("annotations/instances*.json")).read_text())["annotations"]
+    assert max(each["area"] for each in annotations) == 160 + 100 + 112
+    assert "hierarchy" in run(gtpipe.open(source, columns=COLUMNS))[0]
+    assert "hierarchy" not in run(gtpipe.open(source, columns=["boxes2d"]))[0]
