@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gtpipe.perception.model import kinds
-from gtpipe.perception.model.captures import Captures
+from gtpipe.perception.model.captures import Captures, Source, record_batches
 from gtpipe.perception.model.schema import Column, Schema
 from gtpipe.perception.views.splits import SPLIT, asked_for, has_splits, splits_of
 
@@ -51,6 +51,14 @@ def summed(parts: Iterable[Tally]) -> list[Tally]:
 def totals(schema: Schema, parts: Iterable[Tally]) -> list[Tally]:
     """In the order asked for, with the empty ones."""
     return summed([*((name, 0, ()) for name in asked_for(schema)), *parts])
+
+
+def without_absent(splits: Sequence[Tally], source: Source) -> list[Tally]:
+    """Leave out the empty splits of which the source has no row either, as when it is the val part of a dataset."""
+    if all(count for _, count, _ in splits) or not has_splits(source.schema):
+        return list(splits)
+    present = {name for table in record_batches(source, [SPLIT]) for name in pc.unique(splits_of(table)).to_pylist()}
+    return [(name, count, classes) for name, count, classes in splits if count or name in present]
 
 
 def complaints(splits: Sequence[Tally]) -> Iterator[str]:

@@ -6,7 +6,7 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -71,7 +71,7 @@ class _EmptySplitError(DataError):
 
     def __init__(self, split: str, usable: Array) -> None:
         super().__init__(f"The split '{split}' is empty: all its captures were skipped or filtered out.")
-        self.usable = usable
+        self.split, self.usable = split, usable
 
 
 def run(source: Source, options: Options) -> Result:
@@ -82,9 +82,14 @@ def run(source: Source, options: Options) -> Result:
     try:
         return _attempt(split(), options, warn, needs_every_split=is_new)
     except _EmptySplitError as error:
-        usable = error.usable
+        emptied, usable = error.split, error.usable
     # Only a run can tell which rows are usable, and so few of them seldom are that a second one is cheapest.
-    return _attempt(split(usable), options, warn, needs_every_split=False)
+    result = _attempt(split(usable), options, warn, needs_every_split=False)
+    note = (
+        f"Every capture of the split '{emptied}' was skipped or filtered out, so the captures that remain were split "
+        "again. A scene may be in another split than it is without those skips and filters."
+    )
+    return replace(result, notes=[*result.notes, note])
 
 
 def _attempt(source: Source, options: Options, warn: _Warner, needs_every_split: bool) -> Result:
@@ -120,7 +125,7 @@ def _attempt(source: Source, options: Options, warn: _Warner, needs_every_split:
             splits = balance.totals(plan.schema, (each for record in records for each in record.splits))
             if written and needs_every_split and (empty := [name for name, count, _ in splits if not count]):
                 raise _EmptySplitError(empty[0], _usable_rows(shards, skipped))
-            for message in balance.complaints(splits):
+            for message in balance.complaints(balance.without_absent(splits, source)):
                 if needs_every_split and not options.splits.shares:  # a format's default split
                     notes.append(message)
                 else:
