@@ -14,14 +14,16 @@ from typing import Any, cast
 import platformdirs
 import xxhash
 
-_WITH_KERNELS = "gtpipe.sentis", "gtpipe.perception.codecs"
+# numba notices a change in a kernel's own file, but not in what that file imports. So a kernel may use the constants
+# and functions of its own module and of these packages only: any change in them starts a new cache.
+HASHED_PACKAGES = "gtpipe.sentis", "gtpipe.perception.codecs"
 
 _compiling = threading.RLock()
 
 
 @functools.cache
 def cache_dir() -> Path:
-    """The folder of compiled kernels; a temporary one where the user's cannot be written."""
+    """Return the folder of compiled kernels, or a temporary one if the user's cannot be written."""
     folder = Path(os.environ.get("GTPIPE_CACHE_DIR") or platformdirs.user_cache_dir("gtpipe"))
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -34,9 +36,9 @@ def cache_dir() -> Path:
 
 @functools.cache
 def _numba_cache() -> str:
-    """One for each state of the code, since numba would not notice a change in what a cached kernel imports."""
+    """Name the subfolder for numba's files, after a hash of the source of `HASHED_PACKAGES`."""
     digest = xxhash.xxh3_64()
-    for package in _WITH_KERNELS:
+    for package in HASHED_PACKAGES:
         spec = importlib.util.find_spec(package)
         assert spec and spec.origin
         for file in sorted(Path(spec.origin).parent.rglob("*.py")):

@@ -1,4 +1,4 @@
-"""numba's kernel cache, without the half second that it spends on importing the compiler and SciPy."""
+"""A numba cache that loads kernels without the half second that numba spends on importing its compiler and SciPy."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from numba.core import caching, runtime
 
 
 class QuickCache(caching.FunctionCache):  # type: ignore[misc]
-    """Loading machine code needs only numba's runtime. Compiling imports the rest for itself."""
+    """Loads machine code after starting only numba's runtime. Compiling imports the rest for itself."""
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         try:
