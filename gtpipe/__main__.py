@@ -1,3 +1,5 @@
+"""Runs the command line as `python -m gtpipe`."""
+
 from gtpipe.cli import main
 
 main()

@@ -3,35 +3,38 @@
 import numbers
 import types
 from collections.abc import Sequence
-from typing import Annotated, Any, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 import numpy as np
 
-from gtpipe._enums import NamedEnum
+from gtpipe._enums import NamedEnum, match_option
 from gtpipe.errors import ArgumentError, ArgumentTypeError
 
+# The singular and the plural.
 _WORDS = {
-    bool: ("true or false", "truth values"),
-    int: ("a whole number", "whole numbers"),
+    bool: ("true or false", "booleans"),
+    int: ("an integer", "integers"),
     float: ("a number", "numbers"),
-    str: ("text", "texts"),
+    str: ("a string", "strings"),
 }
 
 
 def choices(annotation: Any) -> tuple[Any, ...]:
-    """The members of a union other than None, or the annotation alone."""
+    """Return the members of a union other than None, or the annotation alone."""
     members = get_args(annotation) if get_origin(annotation) in (Union, types.UnionType) else (annotation,)
     return tuple(member for member in members if member is not types.NoneType)
 
 
 def describe(annotation: Any, plural: bool = False) -> str:
-    """An annotation in words."""
+    """Put an annotation into words, such as "an integer or a list of integers"."""
     words = []
     for choice in choices(annotation):
         if get_origin(choice) is Sequence:
             words.append(f"a list of {describe(get_args(choice)[0], plural=True)}")
         elif get_origin(choice) is Annotated:
             words.append(choice.__metadata__[0].describe(plural))
+        elif get_origin(choice) is Literal:
+            words.append("one of " + ", ".join(get_args(choice)))
         elif issubclass(choice, NamedEnum):
             words.append("one of " + ", ".join(member.name.lower() for member in choice))
         else:
@@ -40,8 +43,9 @@ def describe(annotation: Any, plural: bool = False) -> str:
 
 
 def coerce(name: str, value: Any, annotation: Any) -> Any:
-    """`value` as the type that `annotation` asks for. Lists become tuples, and names enum members.
+    """Return `value` as the type that `annotation` asks for, or raise an error that names the parameter.
 
+    Lists become tuples. A string becomes the enum member or the `Literal` string that it names, in any case.
     `Annotated[T, rule]` leaves the decision to `rule.accept(value)`, which returns None to refuse.
     """
     if value is None and types.NoneType in get_args(annotation):
@@ -57,10 +61,15 @@ def coerce(name: str, value: Any, annotation: Any) -> Any:
 
 
 def _accept(value: Any, choice: Any) -> Any:
-    if get_origin(choice) is Annotated:
+    """Convert `value` to one member of a union. Return None if its type does not fit."""
+    origin = get_origin(choice)
+    if origin is Annotated:
         return choice.__metadata__[0].accept(value)
-    if get_origin(choice) is Sequence:
-        if isinstance(value, str | bytes) or not (isinstance(value, Sequence) or _is_vector(value)):
+    if origin is Literal:
+        return match_option(value, get_args(choice)) if isinstance(value, str) else None
+    if origin is Sequence:
+        is_vector = isinstance(value, np.ndarray) and value.ndim == 1
+        if isinstance(value, str | bytes) or not (isinstance(value, Sequence) or is_vector):
             return None
         items = tuple(_accept(item, get_args(choice)[0]) for item in value)
         return None if any(item is None for item in items) else items
@@ -72,7 +81,3 @@ def _accept(value: Any, choice: Any) -> Any:
         return int(value)
     wanted = {int: numbers.Integral, float: numbers.Real}.get(choice, choice)
     return choice(value) if isinstance(value, wanted) else None
-
-
-def _is_vector(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and value.ndim == 1

@@ -1,19 +1,24 @@
-"""Enums whose members can also be given by name."""
+"""Options with fixed values, which users may spell in any case."""
 
+from collections.abc import Sequence
 from enum import Enum
 from typing import Self
 
 from gtpipe.errors import ArgumentError, suggest
 
 
+def match_option(typed: str, known: Sequence[str], what: str = "option") -> str:
+    """Return the known value that `typed` spells, whatever its case and underscores."""
+    by_folded = {name.replace("_", "").casefold(): name for name in known}
+    if (name := by_folded.get(typed.strip().replace("_", "").casefold())) is None:
+        raise ArgumentError(f"{typed!r} is no {what}. {suggest(typed, known)}")
+    return name
+
+
 class NamedEnum(Enum):
-    """`Mode("half_pixel")`, `Mode("HalfPixel")` and `Mode(Mode.HALF_PIXEL)` are the same member."""
+    """An enum whose members can be given by name: `Mode("half_pixel")` and `Mode("HalfPixel")` are one member."""
 
     @classmethod
     def _missing_(cls, value: object) -> Self:
-        wanted = str(value).strip().replace("_", "").casefold()
-        for member in cls:
-            if member.name.replace("_", "").casefold() == wanted:
-                return member
-        names = [member.name.lower() for member in cls]
-        raise ArgumentError(f"{value!r} is no {cls.__name__}. {suggest(str(value), names)}")
+        members = {member.name.lower(): member for member in cls}
+        return members[match_option(str(value), list(members), cls.__name__)]

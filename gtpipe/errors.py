@@ -1,4 +1,4 @@
-"""Everything gtpipe raises or warns. A message gives the place, the cause and the remedy."""
+"""The errors and warnings that gtpipe raises. A message gives the place, the cause and the remedy."""
 
 import difflib
 from collections.abc import Iterable
@@ -26,7 +26,7 @@ class GtpipeError(Exception):
 
 
 class GtpipeWarning(UserWarning):
-    """Something in the data that gtpipe worked around."""
+    """A flaw in the data that gtpipe worked around. With `strict=True` it is a `DataError` instead."""
 
 
 class DataError(GtpipeError, ValueError):
@@ -34,19 +34,19 @@ class DataError(GtpipeError, ValueError):
 
 
 class StorageError(GtpipeError, OSError):
-    """The file system refused a read or a write."""
+    """A disk or a bucket refused a read or a write."""
 
 
 class BackendError(GtpipeError, RuntimeError):
-    """The chosen backend cannot run here."""
+    """The chosen backend cannot run here, or has no memory left."""
 
 
 class ClusterError(GtpipeError, RuntimeError):
-    """The Ray cluster cannot be joined, or its workers cannot do the run."""
+    """The Ray cluster cannot be joined, or its workers cannot do the work."""
 
 
 class UsageError(GtpipeError):
-    """The call is at fault, not the data. The command line exits with status 2."""
+    """The base of the errors for which the call is at fault, not the data. The command line exits with status 2."""
 
 
 class ArgumentError(UsageError, ValueError):
@@ -70,18 +70,18 @@ class MissingPathError(UsageError, FileNotFoundError):
 
 
 class DestinationExistsError(UsageError, FileExistsError):
-    """The destination already holds something."""
+    """The destination holds files that the call may not replace."""
 
 
 class UnknownColumnError(UsageError, KeyError):
-    """No column has that name."""
+    """No column has the given name."""
 
     # KeyError would print the message as a quoted literal.
     __str__ = Exception.__str__
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the known name nearest to a mistyped one, or else the choices."""
+    """Return a sentence that offers the known name nearest to a mistyped one, or else lists them all."""
     by_folded = {candidate.casefold(): candidate for candidate in known}
     if near := difflib.get_close_matches(name.casefold(), by_folded, n=1):
         return f"Did you mean '{by_folded[near[0]]}'?"

@@ -1,4 +1,4 @@
-"""What ground truth is: tensors, the columns that give them meaning, and datasets of captures."""
+"""Ground truth: the data model, the readers and exporters of each format, and the dataset store."""
 
 from gtpipe.perception.dataset import Dataset
 from gtpipe.perception.model.element_type import ElementType
