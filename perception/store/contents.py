@@ -56,21 +56,6 @@ def _is_trainers_cache(name: str, exported: Collection[str]) -> bool:
     return bool(exported and names.LABEL_CACHE.fullmatch(name))
 
 
-def check_not_emptied(files: Files, shards: Iterable[ShardRecord]) -> None:
-    """Raise if these shards have no row, and would replace a result that may have some."""
-    if any(shard.rows for shard in shards):
-        return
-    try:
-        is_worth_keeping = files.has(names.EXPORT_LIST) or bool(load_manifest(files).shards)
-    except DataError:
-        return
-    if is_worth_keeping:
-        raise DestinationExistsError(
-            f"The new result has no rows, so the one in {files.root} was kept. Check the pipeline's filters against "
-            "`gtpipe info`, or delete the old result yourself."
-        )
-
-
 def remove(delete: Callable[..., None], doomed: Iterable[str]) -> None:
     # Manifests go first, so that none is left without its files; last goes what marks the rest as gtpipe's.
     def turn(name: str) -> int:

@@ -12,6 +12,9 @@ from gtpipe.perception.store.files import Files, FileStat, StoredFile
 ExportList = dict[str, StoredFile | None]
 """By name. None is for a file that an older version listed, without its size and checksum."""
 
+NO_OBJECTS = b'{"lacks_objects": true}\n'
+"""The last line of the list of an export whose labels are all empty."""
+
 
 class ExportCommit(NamedTuple):
     """In a bucket: the staged shards that an export consists of. The last holds the list of all its files."""
@@ -45,7 +48,7 @@ def read_list(files: Files, list_name: str) -> ExportList:
     """The list names itself too. One that is missing or damaged vouches for nothing."""
     listed: ExportList = {names.EXPORT_LIST: None}
     try:
-        for entry in map(json.loads, files.read(list_name).splitlines()):
+        for entry in map(json.loads, files.read(list_name).removesuffix(NO_OBJECTS).splitlines()):
             if isinstance(entry, str):
                 listed[entry] = None
             else:

@@ -18,7 +18,7 @@ from gtpipe.perception.store.sink import ShardRecord
 
 # Of the entries. A new number keeps a run from resuming from those that it would misread, or whose cells it would
 # cut in another way.
-_FORM = 4
+_FORM = 5
 
 
 class Journal:

@@ -70,6 +70,8 @@ class Manifest:
     shards: Sequence[Shard]
     provenance: Sequence[Mapping[str, Any]]
     skipped: Sequence[Skipped]
+    lacks_objects: bool = False
+    """Whether its labels are known to be all empty."""
     format_version: int = FORMAT_VERSION
 
     def encode(self) -> bytes:
@@ -83,6 +85,8 @@ class Manifest:
             "provenance": [dict(record) for record in self.provenance],
             "skipped": [entry._asdict() for entry in self.skipped],
         }
+        if self.lacks_objects:
+            fields["lacks_objects"] = True
         shards = ",".join(map(shard_to_text, self.shards))
         body = f'{_compact(fields)[1:-1]},"shards":[{shards}]}}\n'.encode()
         return _first_line(body) + b"\n" + body
@@ -154,6 +158,7 @@ def _manifest(fields: Any) -> Manifest:
         [_shard(shard) for shard in _typed(fields["shards"], list)],
         provenance,
         tuple(Skipped(_typed(each["what"], str), _typed(each["reason"], str)) for each in fields["skipped"]),
+        fields.get("lacks_objects") is True,
         fields["format_version"],
     )
 

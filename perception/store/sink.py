@@ -29,6 +29,7 @@ class ShardRecord(NamedTuple):
     """Each split's name, its rows here, and their classes."""
     counts: Mapping[str, int] = {}
     """What the steps counted, by the words of its note."""
+    has_objects: bool = False
 
 
 class Sink(ABC):

@@ -22,8 +22,8 @@ from gtpipe.perception.store.bucket_files import BucketFiles
 from gtpipe.perception.store.bucket_lock import BucketDestination
 from gtpipe.perception.store.captures_file import CapturesWriter, parquet_schema
 from gtpipe.perception.store.cells import PackedCell, UnsealedCell, element_dtype, index_array, shape_fault
-from gtpipe.perception.store.contents import check_not_emptied
 from gtpipe.perception.store.destination import Destination
+from gtpipe.perception.store.emptiness import check_not_emptied, has_objects, lacks_objects
 from gtpipe.perception.store.manifest import Layout, Manifest, Shard, column_fault, shard_from_text, shard_to_text
 from gtpipe.perception.store.sink import OnDamage, ShardRecord, Sink, stop
 from gtpipe.perception.store.tensor_file import EncodedCell, TensorFileWriter
@@ -78,6 +78,7 @@ class StoreWriter(Sink):
         files, name = self._files, names.new_shard(number, self._writer)
         captures = CapturesWriter(self._fields)
         confirmed: set[str] = set()
+        found_objects = False
         with contextlib.ExitStack() as stack:
             writers: dict[str, TensorFileWriter] = {}
             for column in self._tensors:
@@ -85,7 +86,9 @@ class StoreWriter(Sink):
                 writers[column.name] = TensorFileWriter(files, file, column, self._layout)
                 stack.callback(writers[column.name].close)
             for batch in batches:
-                records, encoded = self._encode_batch(batch, parallel_map, on_damage)
+                batch, encoded = self._encode_batch(batch, parallel_map, on_damage)
+                found_objects = found_objects or has_objects(self._schema, batch)
+                records = batch.records.select(self._records.names)
                 indexes = [
                     index_array(writer.append([capture.cells[column] for capture in encoded]))
                     for column, writer in writers.items()
@@ -98,7 +101,8 @@ class StoreWriter(Sink):
             return ShardRecord(number, 0, {"confirmed": []})
         tensors = {stored: file for stored, file in finished.items() if file}
         shard = Shard(name, captures.rows, captures.finish(files, names.captures_file(name)), tensors)
-        return ShardRecord(number, shard.rows, {"shard": shard_to_text(shard), "confirmed": sorted(confirmed)})
+        details = {"shard": shard_to_text(shard), "confirmed": sorted(confirmed)}
+        return ShardRecord(number, shard.rows, details, has_objects=found_objects)
 
     def commit(
         self,
@@ -108,7 +112,7 @@ class StoreWriter(Sink):
         skipped: Sequence[Skipped] = (),
     ) -> Schema:
         """The schema lacks the columns that no shard confirmed."""
-        check_not_emptied(self._files, shards)
+        check_not_emptied(self._files, self._schema, shards)
         schema = self._schema.confirmed({name for record in shards for name in record.details["confirmed"]})
         kept = {self._stored_names[name] for name in schema}
         written = [
@@ -116,7 +120,8 @@ class StoreWriter(Sink):
             for record in sorted(shards, key=lambda record: record.number)
             if record.rows and (shard := shard_from_text(record.details["shard"]))
         ]
-        manifest = Manifest(self._layout, schema, self._stored_names, written, provenance, skipped).encode()
+        no_objects = lacks_objects(schema, shards)
+        manifest = Manifest(self._layout, schema, self._stored_names, written, provenance, skipped, no_objects).encode()
         files = [file for shard in written for file in shard.files]
         self._destination.commit(manifest, {file.name for file in files})
         self.bytes_written = len(manifest) + sum(file.size for file in files)
@@ -124,7 +129,7 @@ class StoreWriter(Sink):
 
     def _encode_batch(
         self, batch: Captures, parallel_map: ParallelMap, on_damage: OnDamage
-    ) -> tuple[pa.Table, list[_EncodedCapture]]:
+    ) -> tuple[Captures, list[_EncodedCapture]]:
         """The records and tensors of the captures that can be read."""
         encode, rows = functools.partial(self._encode_capture, batch), range(len(batch))
         # What the GPU packed needs only its checksums, which take less time than handing them out.
@@ -136,10 +141,9 @@ class StoreWriter(Sink):
                 on_damage(batch.key(row), result)
             else:
                 encoded[row] = result
-        records = batch.records.select(self._records.names)
         if len(encoded) < len(batch):
-            records = records.take(pa.array(list(encoded), pa.int64()))
-        return records, list(encoded.values())
+            batch = batch.take(list(encoded))
+        return batch, list(encoded.values())
 
     def _encode_capture(self, batch: Captures, row: int) -> _EncodedCapture | DataError:
         # All of a capture's columns in one task, since cells that come from one file share its decoding.

@@ -14,8 +14,8 @@ from gtpipe.perception.io.locations import Location
 from gtpipe.perception.model.captures import Captures, ParallelMap, Skipped
 from gtpipe.perception.model.schema import Schema
 from gtpipe.perception.store import names
-from gtpipe.perception.store.contents import check_not_emptied
-from gtpipe.perception.store.export_list import list_line
+from gtpipe.perception.store.emptiness import check_not_emptied, has_objects, lacks_objects
+from gtpipe.perception.store.export_list import NO_OBJECTS, list_line
 from gtpipe.perception.store.files import Files, StoredFile
 from gtpipe.perception.store.sink import OnDamage, ShardRecord, Sink, stop
 
@@ -49,7 +49,7 @@ class ExportSink(Sink):
         self, number: int, batches: Iterable[Captures], parallel_map: ParallelMap, on_damage: OnDamage = stop
     ) -> ShardRecord:
         rows, name = 0, names.new_shard(number, self._writer)
-        stage = self._stage(name)
+        stage, found_objects = self._stage(name), False
         with contextlib.closing(self._work.create(f"{name}.jsonl")) as log:
             for batch in batches:
                 try:
@@ -62,8 +62,11 @@ class ExportSink(Sink):
                     else:
                         log.write(line)
                         rows += 1
+                if not found_objects:
+                    exported = [row for row, line in enumerate(lines) if not isinstance(line, DataError)]
+                    found_objects = has_objects(self._schema, batch.take(exported))
                 del batch  # or two batches of pixels would be held while the next is made
-            return ShardRecord(number, rows, log.finish())
+            return ShardRecord(number, rows, log.finish(), has_objects=found_objects)
 
     def commit(
         self,
@@ -72,7 +75,8 @@ class ExportSink(Sink):
         provenance: Sequence[Mapping[str, Any]] = (),
         skipped: Sequence[Skipped] = (),
     ) -> Schema:
-        check_not_emptied(Files.at(self._path), shards)
+        check_not_emptied(Files.at(self._path), self._schema, shards)
+        self._lacks_objects = lacks_objects(self._schema, shards)
         self._exporter.skipped = skipped
         self._commit(sorted(shards, key=lambda shard: shard.number))
         return self._exporter.schema
@@ -107,6 +111,8 @@ class ExportSink(Sink):
             for file in files:
                 self.bytes_written += file.size
                 yield list_line(file._replace(name=exported_name(file)))
+            if self._lacks_objects:
+                yield NO_OBJECTS
 
         self._work.write(f"{folder}/{names.EXPORT_LIST}", lines())
 

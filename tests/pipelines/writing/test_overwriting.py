@@ -107,6 +107,31 @@ def test_an_empty_result_replaces_nothing(run, tmp_path, old, new):
     assert contents(out) == before and not list(tmp_path.glob(".out*"))
 
 
+NO_OBJECTS = [{"use": "filter_objects", "min_pixels": 10**6}]
+ONLY_MASKS = {"keep": ["rgb", "instance"]}
+
+
+@pytest.mark.parametrize(
+    ("to", "keep"),
+    [("arrow", {}), ("yolo", {}), ("coco", {}), ("voc", {}), ("solo", {}), ("arrow", ONLY_MASKS), ("npz", ONLY_MASKS)],
+)
+def test_a_result_without_objects_replaces_only_another_such(run, tmp_path, to, keep):
+    def write(steps, name):
+        return gtpipe.process(run, tmp_path / name, {"step": steps, **keep}, to=to, overwrite=True, backend="cpu")
+
+    before = contents(write([], "out").destination)
+    with pytest.raises(DestinationExistsError, match="no objects"):
+        write(NO_OBJECTS, "out")
+    assert contents(tmp_path / "out") == before and not list(tmp_path.glob(".out*"))
+    # Frames that show only background are a dataset too.
+    assert write(NO_OBJECTS, "background").written == write(NO_OBJECTS, "background").written > 0
+
+
+def test_a_result_that_was_asked_to_have_no_labels_replaces_one_that_has(run, export):
+    gtpipe.process(run, export, {"keep": ["rgb"]}, overwrite=True, backend="cpu")
+    assert gtpipe.open(export).columns[4:] == ["rgb"]
+
+
 @posix_only
 @pytest.mark.parametrize("mode", [0o700, 0o2770])
 def test_an_export_keeps_the_folders_mode_and_is_staged_as_privately(run, tmp_path, mode):
@@ -147,17 +172,26 @@ def test_a_preview_keeps_its_files_mode(run, tmp_path):
 
 
 @pytest.mark.parametrize("write", [write_solo, write_legacy])
-def test_a_preview_or_a_report_never_replaces_a_sources_file(tmp_path, write):
+def test_a_preview_or_a_report_replaces_only_one_of_its_own(tmp_path, write):
     run = write(tmp_path / "run")
+    dataset = gtpipe.convert(run, tmp_path / "data").destination
     (page := run / "notes.html").write_text("mine")
-    before, frame = contents(run), min(run.rglob("*.png"))
-    with pytest.raises(DestinationExistsError, match="file of the source"):
-        preview(gtpipe.open(run), frame, overwrite=True)
-    with pytest.raises(DestinationExistsError, match="file of the source"):
-        gtpipe.report(run, page, overwrite=True)
+    before, frame = contents(run), max(run.rglob("*.png"))
+    for source in (run, dataset, *run.glob("sequence.0")):
+        with pytest.raises(DestinationExistsError, match="is no preview"):
+            preview(gtpipe.open(source), frame, overwrite=True)
+        with pytest.raises(DestinationExistsError, match="is no report"):
+            gtpipe.report(source, page, overwrite=True)
     assert contents(run) == before
-    for _ in range(2):
-        preview(gtpipe.open(run), run / "look.png", overwrite=True)
+    pictures = {preview(gtpipe.open(run), run / "look.png", row=row).read_bytes() for row in range(2)}
+    assert len(pictures) == 2
+
+
+def test_a_file_that_appears_while_a_report_is_made_is_not_replaced(run, tmp_path):
+    page = tmp_path / "report.html"
+    with pytest.raises(DestinationExistsError, match="is no report"):
+        gtpipe.report(run, page, progress=lambda *_: page.write_text("mine"))
+    assert page.read_text() == "mine"
 
 
 @pytest.mark.parametrize("to", ["arrow", "coco", "solo", "npz", "report"])
