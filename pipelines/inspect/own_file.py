@@ -2,11 +2,11 @@
 
 import contextlib
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from gtpipe.errors import ArgumentError, DestinationExistsError
-from gtpipe.perception.io.locations import Location, absolute, as_location, is_file, lies_within
+from gtpipe.perception.io.locations import as_location, is_file
 from gtpipe.perception.io.source_files import storage_errors
 from gtpipe.perception.readers.registry import PathLike
 from gtpipe.perception.store.files import unwritable
@@ -16,33 +16,34 @@ _SIGNED_WITHIN = 256
 
 
 class OwnFile:
-    """A file to write. Without `overwrite`, it replaces only one that has the signature near its start."""
+    """A file to write. It replaces only a file that has the signature near its start, so never one of a user's."""
 
-    def __init__(self, out: PathLike, what: str, suffixes: Sequence[str], signature: bytes, overwrite: bool) -> None:
-        self._path = path = as_location(out, "out")
-        if path.suffix.casefold() not in suffixes:
-            raise ArgumentError(f"{path}: the name of a {what} must end in {suffixes[0]}.")
-        self._replaces_another_file = False
+    def __init__(
+        self, out: PathLike, what: str, suffixes: Sequence[str], signature: bytes, overwrite: bool = False
+    ) -> None:
+        self._path, self._what, self._signature = as_location(out, "out"), what, signature
+        if self._path.suffix.casefold() not in suffixes:
+            raise ArgumentError(f"{self._path}: the name of a {what} must end in {suffixes[0]}.")
+        self._check_replaceable()
+
+    def check_not_in(self, sources: object) -> None:
+        return None
+
+    def _check_replaceable(self) -> None:
+        path = as_location(self._path, "out")  # anew, since a bucket's path remembers listings
         with storage_errors(path):
-            if path.exists():
-                with path.open("rb") as file:
-                    self._replaces_another_file = signature not in file.read(_SIGNED_WITHIN)
-        if self._replaces_another_file and not overwrite:
-            raise DestinationExistsError(f"{path} exists, and is no {what}. Choose another name, or add --overwrite.")
-
-    def check_not_in(self, sources: Iterable[Location]) -> None:
-        """Raise if it would replace a file of one of these sources, which `overwrite` does not allow."""
-        if not self._replaces_another_file:
-            return
-        path = absolute(self._path)
-        # The file, or a folder above it, may be a link that leads out of the source.
-        places = [path, *path.parents] if isinstance(path, Path) else [path]
-        for source in sources:
-            if any(lies_within(place, source) for place in places):
-                raise DestinationExistsError(f"{self._path} is a file of the source, {source}. Choose another name.")
+            if not path.exists():
+                return
+            with path.open("rb") as file:
+                start = file.read(_SIGNED_WITHIN)
+        if self._signature not in start:
+            raise DestinationExistsError(
+                f"{path} exists, and is no {self._what} that gtpipe wrote. Choose another name, or delete it."
+            )
 
     def write(self, content: bytes) -> Path | str:
         """Whole, or not at all."""
+        self._check_replaceable()
         if not isinstance(self._path, Path):
             self._path.bucket.put(self._path.key, content)
             return str(self._path)
