@@ -1,173 +1,170 @@
 """A source as Python users see it: a sequence of captures."""
 
 import operator
-import warnings
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, SupportsIndex, overload
+from dataclasses import replace
+from typing import Any, Literal, SupportsIndex, TypeAlias, overload
 
 import pyarrow as pa
 
-from gtpipe._arguments import coerce
 from gtpipe._integers import ceil_div
-from gtpipe.errors import ArgumentError, ArgumentTypeError, GtpipeWarning, OutOfRangeError
+from gtpipe.errors import ArgumentTypeError, OutOfRangeError
 from gtpipe.perception.labels.object_table import join_objects, listed_in, object_columns
 from gtpipe.perception.model.captures import Captures, Cell, Source
 from gtpipe.perception.model.kinds import JSON
-from gtpipe.perception.model.schema import Schema
+from gtpipe.perception.model.schema import Column, Schema, match_name
 from gtpipe.perception.model.tensor import Tensor
 from gtpipe.perception.model.values import python_value
-from gtpipe.perception.readers.registry import OnError, Paths, open_source
-from gtpipe.perception.readers.solo.custom_fields import CUSTOM_HOLDERS, custom_lists
+from gtpipe.perception.readers.base import skips_damage
+from gtpipe.perception.readers.sources import Sources
+from gtpipe.perception.views.custom_fields import CUSTOM_HOLDERS, custom_lists
 from gtpipe.perception.views.declarations import Kinds
-from gtpipe.perception.views.splits import ALL, SPLIT, SomeRows, has_splits, rows_in, splits_of
+from gtpipe.perception.views.embedded_tensors import TensorDeclarations
+from gtpipe.perception.views.subset import Subset
 
-_ROWS_PER_STEP = 16
+_ROWS_PER_READ = 16
 _SHOWN_IN_A_NOTEBOOK = 4
-_ROWS_PER_TABLE_CHUNK = 256
-
-
-def open(
-    src: Paths,
-    *,
-    columns: Iterable[str] | None = None,
-    split: str | None = None,
-    on_error: str = "stop",
-    tensors: Sequence[str] | Mapping[str, str] = (),
-    kinds: Kinds | None = None,
-) -> "Dataset":
-    """Open a Perception run, a folder of runs, a gtpipe dataset or files of tensors; or a list of these, merged.
-
-    Args:
-        columns: which to show besides the keys. By default, all.
-        split: take only the captures of this split, such as "val". By default, or with "all", every capture.
-        on_error: "stop" at a file that is found damaged on opening, or "skip" it with a warning.
-        tensors: columns to make of tensors that SOLO wrote as base64, as in ["pose=Float:4x4"].
-        kinds: what columns mean, as in {"photo": "rgb"}, so that steps move them.
-    """
-    skips = coerce("on_error", on_error, OnError) is OnError.SKIP
-    source = open_source(src, skip_damaged=skips, tensors=tensors, kinds=kinds)
-    dataset = Dataset(source, columns=columns)._in_split(split)
-    if skips and source.skipped:
-        (what, reason), *others = source.skipped
-        more = f", and {len(others):,} more" if others else ""
-        warnings.warn(f"Left out {what}: {reason}{more}.", GtpipeWarning, stacklevel=2)
-    for message in dataset._source.warnings:
-        warnings.warn(message, GtpipeWarning, stacklevel=2)
-    return dataset
 
 
 class Dataset:
-    """Captures in key order. `dataset[i]` is a mapping from column name to value; a slice is a view."""
+    """A read-only sequence of captures, made by `gtpipe.open`.
 
-    def __init__(self, source: Source, rows: range | None = None, columns: Iterable[str] | None = None) -> None:
-        self._source = source
-        self._rows = range(len(source)) if rows is None else rows
-        if columns is None:
-            self._schema = source.schema.confirmed()
-        else:
-            names = [source.schema.find(name).name for name in ([columns] if isinstance(columns, str) else columns)]
-            self._schema = source.schema.select(names).confirmed(names)
+    A capture is what one camera saw at one step, and captures are in key order: by `run`, `sequence`, `step`
+    and `sensor`. `dataset[i]` is a `Row`, and `dataset[10:20]` is another `Dataset`. No pixel is read until a row is
+    asked for it. A dataset can be pickled, and can be given as `src` wherever a path can.
+    """
+
+    def __init__(self, subset: Subset | Source, columns: Any = None) -> None:
+        if not isinstance(subset, Subset):  # OLD
+            subset = Subset.of(subset) if columns is None else Subset.of(subset).select(columns)  # OLD
+        self._subset = subset
 
     @property
     def schema(self) -> Schema:
-        """What each column means, by name."""
-        return self._schema
+        """A mapping from each column's name to its description: kind, element type, shape, units and labels."""
+        return self._subset.schema
 
     @property
     def columns(self) -> list[str]:
-        return list(self._schema)
+        """The names of the columns, starting with the four keys."""
+        return list(self.schema)
 
     def labels(self, column: str) -> dict[int, str]:
-        """The name of each label id of that column."""
-        return dict(self._schema[column].labels)
+        """Return a column's label table.
+
+        Args:
+            column: the column's name, in any letter case.
+
+        Returns:
+            The name of each label id. It is empty for a column without classes.
+
+        Raises:
+            UnknownColumnError: there is no such column.
+        """
+        return dict(self.schema.find(column).labels)
 
     def table(self) -> pa.Table:
-        """A row per capture, with every column but the tensors. `metrics` and `extras` are JSON text."""
-        return self._records(self._schema)
+        """Read everything but the tensors.
+
+        Returns:
+            An Arrow table with a row for each capture. `metrics` and `extras` are JSON strings.
+
+        Raises:
+            DataError: a file is damaged.
+        """
+        return self._subset.records(self.schema)
 
     def objects(self) -> pa.Table:
-        """A row per object and capture: the keys, `instance_id`, and the fields of every list of objects.
+        """Read the labels of all objects, joined by instance id.
 
         An object that a list lacks has nulls for that list's fields. A field that several columns have is
         named `<column>_<field>`, except that columns which share a label table share `label_id` and `label`.
         Fields that custom labelers and metrics give their objects come last.
+
+        Returns:
+            An Arrow table with a row for each object of each capture: the keys, `instance_id`, and the fields of
+            every list of objects.
+
+        Raises:
+            DataError: a file is damaged.
         """
-        columns = object_columns(self._schema)
-        holders = [each for each in self._schema.of_kind(JSON) if each.name in CUSTOM_HOLDERS]
-        captures = self._records(Schema([*columns, *holders]))
-        return join_objects(captures, [*(listed_in(captures, each) for each in columns), *custom_lists(captures)])
+        columns = object_columns(self.schema)
+        holders = [column for column in self.schema.of_kind(JSON) if column.name in CUSTOM_HOLDERS]
+        captures = self._subset.records(Schema([*columns, *holders]))
+        return join_objects(captures, [*(listed_in(captures, column) for column in columns), *custom_lists(captures)])
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self._subset)
 
     @overload
-    def __getitem__(self, index: SupportsIndex) -> Mapping[str, Any]: ...
+    def __getitem__(self, index: SupportsIndex) -> "Row": ...
     @overload
     def __getitem__(self, index: slice) -> "Dataset": ...
-    def __getitem__(self, index: SupportsIndex | slice) -> "Mapping[str, Any] | Dataset":
+    def __getitem__(self, index: SupportsIndex | slice) -> "Row | Dataset":
+        """Return one capture, or for a slice a dataset of some captures.
+
+        Raises:
+            OutOfRangeError: there is no such row. It is an IndexError.
+            ArgumentTypeError: the index is neither an integer nor a slice.
+        """
+        subset = self._subset
         try:
             if isinstance(index, slice):
-                return Dataset(self._source, self._rows[index], self._schema)
-            row = self._rows[operator.index(index)]
-        except IndexError:
+                return Dataset(replace(subset, rows=subset.rows[index]))
+            row = int(subset.rows[operator.index(index)])
+        except (IndexError, OverflowError):
             raise OutOfRangeError(f"There is no row {index}: the dataset has {len(self)}.") from None
         except (TypeError, ValueError):
             raise ArgumentTypeError(
                 f"A dataset takes a row number or a slice, but got {index!r}. "
                 "For a column, use dataset[row][name] or dataset.table()."
             ) from None
-        return Row(self._schema, self._source.read([row], self.columns), 0)
+        return Row(self.schema, subset.whole.read([row], self.columns), 0)
 
-    def __iter__(self) -> Iterator[Mapping[str, Any]]:
-        for captures in self._read(self.columns, _ROWS_PER_STEP):
+    def __iter__(self) -> Iterator["Row"]:
+        for captures in self._subset.read(self.columns, _ROWS_PER_READ):
             for row in range(len(captures)):
-                yield Row(self._schema, captures, row)
+                yield Row(self.schema, captures, row)
 
     def __repr__(self) -> str:
-        return f"Dataset({self._source.format}, {len(self)} captures: {', '.join(self._schema)})"
+        return f"Dataset({self._subset.whole.format}, {len(self)} captures: {', '.join(self.schema)})"
 
     def _repr_html_(self) -> str:
-        from gtpipe.perception.display.notebook import dataset_html
+        from gtpipe.perception.display.notebook import dataset_html  # Pillow is slow to import
 
         some = self[:: max(ceil_div(len(self), _SHOWN_IN_A_NOTEBOOK), 1)]
-        return dataset_html(f"{len(self):,} captures ({self._source.format})", self._schema, some)
+        return dataset_html(f"{len(self):,} captures ({self._subset.whole.format})", self.schema, some)
 
-    def _in_split(self, split: str | None) -> "Dataset":
-        if split is None or coerce("split", split, str).strip().casefold() == ALL:
-            return self
-        places = rows_in(split, self._source.schema, self._splits())
-        return Dataset(SomeRows(self._source, self._rows.start + places * self._rows.step), columns=self._schema)
+    # OLD from here
+    @property
+    def _source(self) -> Source:
+        return self._subset.whole
+
+    @property
+    def _rows(self) -> Any:
+        return self._subset.rows
 
     def _for_training(self, split: str | None) -> "Dataset":
-        """The rows of a split. It has to be named where there are several, or a model would train on val."""
-        if split is None and has_splits(self._source.schema) and len(names := self._splits().unique()) > 1:
-            choices = ", ".join(f'split="{name}"' for name in sorted(names.to_pylist()))
-            raise ArgumentError(f'The dataset has several splits. Say which to take: {choices}, or split="{ALL}".')
-        return self._in_split(split)
+        from gtpipe.perception.views.splits import SomeRows
+
+        found = self._subset.for_training(split)
+        if isinstance(found.rows, range):
+            return Dataset(found)
+        return Dataset(SomeRows(found.whole, found.rows), list(found.schema))
 
     def _with_split_column(self) -> "Dataset":
-        """The same rows with their splits, even if `columns` left those out."""
-        if not has_splits(self._source.schema):
-            return self
-        return Dataset(self._source, self._rows, [*self._schema, SPLIT])
-
-    def _splits(self) -> pa.ChunkedArray:
-        schema = self._source.schema
-        return splits_of(self._records(schema.select([SPLIT] if has_splits(schema) else [])))
-
-    def _read(self, columns: Sequence[str], rows_at_once: int) -> Iterator[Captures]:
-        for start in range(0, len(self), rows_at_once):
-            yield self._source.read(self._rows[start : start + rows_at_once], columns)
-
-    def _records(self, schema: Schema) -> pa.Table:
-        arrow_schema = schema.records_schema()
-        names = arrow_schema.names
-        parts = [captures.records.select(names) for captures in self._read(names, _ROWS_PER_TABLE_CHUNK)]
-        return pa.concat_tables(parts) if parts else arrow_schema.empty_table()
+        return Dataset(self._subset.with_split_column())
+    # OLD to here
 
 
 class Row(Mapping[str, Any]):
-    """One capture. A value is decoded when it is first asked for."""
+    """One capture: a read-only mapping from column name to value. Names match in any letter case.
+
+    An image, a mask or a depth map is a `Tensor`, which is decoded when it is first asked for. A list of objects is
+    a list of dicts, and the camera is a dict. A value is None where the capture lacks it. Asking for a value raises
+    `UnknownColumnError`, which is a KeyError, if there is no such column, and `DataError` if its file is damaged.
+    """
 
     def __init__(self, schema: Schema, captures: Captures, row: int) -> None:
         self._schema, self._captures, self._row = schema, captures, row
@@ -175,16 +172,14 @@ class Row(Mapping[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._values:
-            column = self._schema[name]
-            if column.is_tensor:
-                cell = self._cell(name)
-                self._values[name] = None if cell is None else Tensor.from_numpy(cell.read())
-            else:
-                self._values[name] = python_value(column, self._captures.records[name][self._row])
+            column = self._schema.find(name)
+            name = column.name
+            if name not in self._values:
+                self._values[name] = self._read(column)
         return self._values[name]
 
     def __contains__(self, name: object) -> bool:
-        return name in self._schema
+        return isinstance(name, str) and match_name(name, self._schema) is not None
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._schema)
@@ -204,6 +199,12 @@ class Row(Mapping[str, Any]):
 
         return capture_html(self._schema, self)
 
+    def _read(self, column: Column) -> Any:
+        if not column.is_tensor:
+            return python_value(column, self._captures.records[column.name][self._row])
+        cell = self._cell(column.name)
+        return None if cell is None else Tensor.from_numpy(cell.read())
+
     def _cell(self, name: str) -> Cell | None:
         return self._captures.tensors[name][self._row]
 
@@ -215,3 +216,52 @@ class Row(Mapping[str, Any]):
 
     def _only(self, schema: Schema) -> "Row":
         return Row(schema, self._captures, self._row)
+
+
+_OneSource: TypeAlias = str | os.PathLike[str] | Dataset
+SourceLike: TypeAlias = _OneSource | Sequence[_OneSource]
+"""A path, a `Dataset`, or a list of these to merge."""
+
+
+def find_sources(src: SourceLike) -> Sources:
+    """Return the sources that `src` stands for. Nothing but names is read until they are opened."""
+    given = src if isinstance(src, list | tuple) else [src]
+    return Sources.find([each._subset if isinstance(each, Dataset) else each for each in given])
+
+
+def open(
+    src: SourceLike,
+    *,
+    columns: Iterable[str] | None = None,
+    split: str | None = None,
+    on_error: Literal["stop", "skip"] = "stop",
+    tensors: TensorDeclarations = (),
+    kinds: Kinds | None = None,
+) -> Dataset:
+    """Open a source as a sequence of captures. No pixel is read yet.
+
+    What gtpipe works around, such as a missing image, is issued as a `GtpipeWarning`.
+
+    Args:
+        src: a Perception run, a folder of runs, a gtpipe dataset or files of tensors, on a disk or in a bucket;
+            or a `Dataset`; or a list of any of these, which are merged.
+        columns: the columns to show besides the keys, in any letter case. By default, all.
+        split: take only the captures of this split, such as "val". By default, or with "all", every capture.
+        on_error: "stop" at a file that is found damaged on opening, or "skip" it with a warning.
+        tensors: columns to make of tensors that SOLO wrote as base64, as in `["pose=Float:4x4"]`.
+        kinds: what columns mean, as in `{"photo": "rgb"}`, so that steps move them.
+
+    Returns:
+        The captures, in key order.
+
+    Raises:
+        MissingPathError: a path does not exist.
+        DataError: a path holds no format that gtpipe reads, or a file is damaged.
+        UnknownColumnError: `columns` or `kinds` names a column that the source lacks.
+        ArgumentError: there is no such split, or the sources cannot be merged.
+        StorageError: the disk or the bucket refused a read.
+    """
+    subset = find_sources(src).open(skip_damaged=skips_damage(on_error), tensors=tensors, kinds=kinds, warn=True)
+    if columns is not None:
+        subset = subset.select(columns)
+    return Dataset(subset.in_split(split))

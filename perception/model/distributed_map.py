@@ -1,47 +1,59 @@
-"""Passes over a whole source, which a cluster's workers do in pieces when the run has one."""
+"""A `map` for passes over a whole source. It runs here, unless an executor has lent its workers with `using`."""
 
 import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
-_Map = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]
+OrderedMap = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]
 
-_PIECES_A_WORKER = 4
-_SHORTEST_PIECE = 32
-# With more sources than this, listing them in turn would cost more than the idle workers do.
-_MOST_IN_TURN = 64
+_CHUNKS_PER_WORKER = 4
+_SMALLEST_CHUNK = 32
+# With more sources than this, listing them one after the other costs more than leaving some workers idle.
+_MOST_SOURCES_IN_TURN = 64
 
-_workers: ContextVar[tuple[_Map, int]] = ContextVar("workers", default=(map, 0))
+
+class _Pool(NamedTuple):
+    map: OrderedMap
+    workers: int
+
+
+_NO_POOL = _Pool(map, 0)
+_pool = ContextVar("pool", default=_NO_POOL)
 
 
 @contextlib.contextmanager
-def spreading(ordered_map: _Map, workers: int) -> Iterator[None]:
-    """Within the block and this thread, `spread` is this function, which can keep that many workers busy."""
-    token = _workers.set((ordered_map, workers))
+def using(ordered_map: OrderedMap, workers: int) -> Iterator[None]:
+    """Make `distributed_map` call `ordered_map`, which has that many workers, within the block and this thread."""
+    token = _pool.set(_Pool(ordered_map, workers))
     try:
         yield
     finally:
-        _workers.reset(token)
+        _pool.reset(token)
 
 
-def spread(function: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
-    """`map`, perhaps on other machines: all must pickle, and the function can change nothing here."""
-    return _workers.get()[0](function, items)
+def distributed_map(function: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
+    """`map`, perhaps in other processes. So everything must pickle, and the function can change nothing here."""
+    return _pool.get().map(function, items)
 
 
-def go_round(sources: int) -> bool:
-    """Whether that many are better given to the workers whole, than each in pieces and one after the other."""
-    workers = _workers.get()[1]
-    return sources > 1 and workers > 0 and (workers <= 2 * sources or sources > _MOST_IN_TURN)
+def parallelises_across(sources: int) -> bool:
+    """Whether to parallelise across that many sources instead of within each."""
+    workers = _pool.get().workers
+    return sources > 1 and workers > 0 and (workers <= 2 * sources or sources > _MOST_SOURCES_IN_TURN)
 
 
-def pieces(items: Iterable[_Item], count: int, most: int) -> Iterator[list[_Item]]:
-    """About `count` items in lists of `most`, or in shorter ones if there would be too few for the workers."""
-    share = count // max(_PIECES_A_WORKER * _workers.get()[1], 1) + 1
-    rest, size = iter(items), min(max(share, _SHORTEST_PIECE), most)
-    return iter(lambda: list(itertools.islice(rest, size)), [])
+def chunks(items: Iterable[_Item], count: int, largest: int) -> Iterator[list[_Item]]:
+    """Cut about `count` items into lists of `largest`, or into shorter ones if the workers would get too few."""
+    share = count // max(_CHUNKS_PER_WORKER * _pool.get().workers, 1) + 1
+    size = min(max(share, _SMALLEST_CHUNK), largest)
+    rest = iter(items)
+    while chunk := list(itertools.islice(rest, size)):
+        yield chunk
+
+
+spreading, spread, go_round = using, distributed_map, parallelises_across  # OLD

@@ -17,9 +17,11 @@ import numpy as np
 from gtpipe.perception.io.cache import ByteCache
 from gtpipe.perception.io.json_fields import INTEGER, JsonObject, Node, Objects
 from gtpipe.perception.io.limits import MAX_JSON_BYTES
-from gtpipe.perception.io.locations import Location, is_file, is_folder, names_in, size_of
-from gtpipe.perception.io.source_files import Damage, Fault, is_litter, read_bytes, read_json, reading
+from gtpipe.perception.io.locations import Location, absolute, is_file, is_folder, names_in, size_of
+from gtpipe.perception.io.source_files import Damage, Fault, read_bytes, read_json, reading
+from gtpipe.perception.model.captures import Source
 from gtpipe.perception.model.element_type import Array
+from gtpipe.perception.readers.base import Reader, ReadOptions, Scope
 from gtpipe.perception.readers.legacy import frames
 from gtpipe.perception.readers.legacy.definitions import ANNOTATIONS, METRICS, LegacyDefinitions
 from gtpipe.perception.readers.legacy.iterations import IterationClues
@@ -29,6 +31,7 @@ from gtpipe.perception.readers.solo.iterations import Iteration, Iterations
 from gtpipe.perception.readers.solo.layout import MISNAMED, FrameFile, FrameFiles
 from gtpipe.perception.readers.solo.rows import CHANGED
 from gtpipe.perception.readers.solo.runs import NO_TOP_FILE, Run, Survey
+from gtpipe.perception.readers.solo.source import RunSource
 
 _CAPTURES, _METRICS = "captures", "metrics"
 _CHUNK = re.compile(r"(captures|metrics)_([0-9]{1,18})\.json", re.IGNORECASE)
@@ -41,7 +44,23 @@ _STEPS = 2**32
 _LOCKS = 64
 
 
-def json_folders(path: Location) -> list[Location]:
+class LegacyReader(Reader):
+    """A run in the format that Perception wrote before SOLO."""
+
+    looks_for = "a legacy run (Dataset*/captures_*.json)"
+    scope = Scope.SHARED
+
+    def find(self, path: Location) -> list[Location]:
+        return _json_folders(path)
+
+    def open(self, path: Location, options: ReadOptions) -> Source:
+        return RunSource(LegacyRun(path), options)
+
+    def root_of(self, path: Location) -> Location:
+        return _root_of(absolute(path))
+
+
+def _json_folders(path: Location) -> list[Location]:
     """The folders of JSON files that make `path` a legacy run: `path` itself, or its `Dataset<guid>` children."""
     if not is_folder(path):
         return []
@@ -87,10 +106,9 @@ class LegacyRun(Run):
     def __init__(self, folder: Location) -> None:
         super().__init__(folder)
         self._folder = folder = self.root
-        # File names start from the folder above, unless the JSON was moved up beside the images.
-        if folder.name.casefold().startswith("dataset") and not _holds_images(folder):
-            self.root = folder.parent
-            self.name = self.root.name + (f"/{folder.name}" if len(json_folders(self.root)) > 1 else "")
+        self.root = _root_of(folder)
+        if self.root != folder:
+            self.name = self.root.name + (f"/{folder.name}" if len(_json_folders(self.root)) > 1 else "")
         self._definitions = LegacyDefinitions()
         self._indexes = {what: _Index(_chunks(folder, what)) for what in (_CAPTURES, _METRICS)}
         self._sequences: dict[str, int] = {}
@@ -215,8 +233,11 @@ def _key(sequence: int, step: int) -> int:
     return sequence * _STEPS + step + _STEPS // 2
 
 
-def _holds_images(folder: Location) -> bool:
-    return any(name.startswith("RGB") and not is_litter(name) for name in names_in(folder))
+def _root_of(folder: Location) -> Location:
+    """Return where file names start from: the folder above, unless the JSON was moved up beside the images."""
+    if not folder.name.casefold().startswith("dataset"):
+        return folder
+    return folder if any(name.startswith("RGB") for name in names_in(folder)) else folder.parent
 
 
 def _adopt_strays(metric_keys: Array, frame_keys: Array) -> None:

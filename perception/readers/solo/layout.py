@@ -16,7 +16,7 @@ from gtpipe.errors import DataError
 from gtpipe.perception.io.json_fields import INTEGER, Node
 from gtpipe.perception.io.locations import Location, folders_in, is_absence, is_file, is_folder, may_enter, names_in
 from gtpipe.perception.io.source_files import Damage, is_litter, read_json, storage_errors
-from gtpipe.perception.model.distributed_map import pieces, spread
+from gtpipe.perception.model.distributed_map import chunks, distributed_map
 from gtpipe.perception.model.packed_ints import PackedInts
 from gtpipe.perception.readers.warnings import Warnings
 from gtpipe.perception.store import names
@@ -118,7 +118,7 @@ def starts_as_a_run(path: Location) -> bool:
 def list_frames(root: Location, troubles: Warnings) -> FrameFiles:
     """The frame files on disk, in key order."""
     files, folders = FrameFiles(), _sequences(root, troubles)
-    for part, more in spread(partial(_frames_in, root), pieces(folders, len(folders), _FOLDERS_AT_ONCE)):
+    for part, more in distributed_map(partial(_frames_in, root), chunks(folders, len(folders), _FOLDERS_AT_ONCE)):
         files.extend(part)
         troubles.absorb(more)
     return files

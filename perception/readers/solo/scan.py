@@ -7,7 +7,7 @@ from gtpipe.perception.codecs.decoders import Size
 from gtpipe.perception.io.locations import Location, is_file, read_each
 from gtpipe.perception.io.source_files import DamagedFileError, reading, storage_errors
 from gtpipe.perception.model.captures import Progress
-from gtpipe.perception.model.distributed_map import pieces, spread
+from gtpipe.perception.model.distributed_map import chunks, distributed_map
 from gtpipe.perception.model.packed_ints import PackedInts
 from gtpipe.perception.readers.solo.frames import Frame, LabelerKey
 from gtpipe.perception.readers.solo.iterations import Iterations
@@ -87,7 +87,7 @@ class Scan(Findings):
             files = run.survey(self)
         may_be_cut = files[len(files) - 1] if files and not self.ended_cleanly else None
         done = 0
-        for piece in spread(partial(_Piece, run, skip_damaged, may_be_cut), pieces(files, len(files), _FRAMES_AT_ONCE)):
+        for piece in distributed_map(partial(_Piece, run, skip_damaged, may_be_cut), chunks(files, len(files), _FRAMES_AT_ONCE)):
             self.absorb(piece)
             self.progress("Scanning frames", done := done + piece.count, len(files))
 

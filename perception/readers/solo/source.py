@@ -12,9 +12,10 @@ from gtpipe.errors import DataError, OutOfRangeError
 from gtpipe.perception.codecs.image_cells import ImageCell, shows_transparency
 from gtpipe.perception.io.locations import Location, expect, read_each
 from gtpipe.perception.io.source_files import Damage, check_depth, fingerprint_of, printable, reading
-from gtpipe.perception.model.captures import Captures, Key, Progress, Source
-from gtpipe.perception.model.distributed_map import pieces, spread
+from gtpipe.perception.model.captures import Captures, Key, Source
+from gtpipe.perception.model.distributed_map import chunks, distributed_map
 from gtpipe.perception.model.schema import Schema
+from gtpipe.perception.readers.base import ReadOptions
 from gtpipe.perception.readers.solo import extras, side_files
 from gtpipe.perception.readers.solo.columns import ALPHA, EXTRAS, FILES, METRICS, plan_columns
 from gtpipe.perception.readers.solo.frames import Frame
@@ -29,9 +30,9 @@ _FOLDERS_AT_ONCE = 2048
 class RunSource(Source):
     """Opening reads every frame's JSON once and keeps a few numbers of each; `read` parses it again."""
 
-    def __init__(self, run: Run, *, skip_damaged: bool = False, progress: Progress | None = None) -> None:
+    def __init__(self, run: Run, options: ReadOptions) -> None:
         self.format, self._run, self._name, root = run.format, run, printable(run.name), run.root
-        scan = Scan(run, skip_damaged, progress)
+        scan = Scan(run, options.skip_damaged, options.progress)
         if not scan.row_frames:
             damage = f" {scan.skipped[0].what}: {scan.skipped[0].reason}." if scan.skipped else ""
             raise DataError(f"{root} has no frame with a camera capture that can be read.{damage}")
@@ -78,8 +79,8 @@ class RunSource(Source):
 
     def fingerprint(self) -> str:
         own = (folder for folder, _ in itertools.groupby(map(self._run.folder_of, self._frames)))
-        parts = pieces(itertools.chain(own, self._folders), len(self._frames), _FOLDERS_AT_ONCE)
-        return f"{fingerprint_of(self._run.top_files())} {sum(spread(partial(_summed_hashes, self._run.root), parts))}"
+        parts = chunks(itertools.chain(own, self._folders), len(self._frames), _FOLDERS_AT_ONCE)
+        return f"{fingerprint_of(self._run.top_files())} {sum(distributed_map(partial(_summed_hashes, self._run.root), parts))}"
 
     def _frame_of(self, row: int) -> int:
         if not 0 <= row < len(self):

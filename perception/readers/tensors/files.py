@@ -29,6 +29,7 @@ from gtpipe.perception.io.source_files import (
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.captures import Progress, Skipped, Source
 from gtpipe.perception.model.schema import KEYS, Column
+from gtpipe.perception.readers.base import Reader, ReadOptions, Scope
 from gtpipe.perception.readers.tensors import arrow_files, numpy_files
 from gtpipe.perception.readers.tensors.rows import RowsSource
 from gtpipe.perception.store import names
@@ -43,12 +44,17 @@ DESCRIPTION = "gtpipe-columns.json"
 _FILE_COLUMN = "file"
 
 
-def holds_tensors(path: Location) -> bool:
-    return bool(_files(path))
+class TensorFilesReader(Reader):
+    """A NumPy, Arrow or Parquet file, or a folder of them."""
 
+    looks_for = f"files of tensors ({', '.join(SUFFIXES)})"
+    scope = Scope.LOOSE
 
-def open_tensors(path: Location, *, skip_damaged: bool = False, progress: Progress | None = None) -> Source:
-    return _FilesSource(absolute(path), skip_damaged, progress)
+    def find(self, path: Location) -> list[Location]:
+        return [path] if _files(path) else []
+
+    def open(self, path: Location, options: ReadOptions) -> Source:
+        return _FilesSource(absolute(path), options.skip_damaged, options.progress)
 
 
 def _files(path: Location) -> list[Location]:

@@ -20,7 +20,7 @@ class Workers:
         for item in items:
             self.calls += 1
             function_there, item_there = pickle.loads(pickle.dumps((function, item)))
-            with distributed_map.spreading(map, 0):
+            with distributed_map.using(map, 0):
                 result = pickle.dumps(function_there(item_there))
             yield pickle.loads(result)
 
@@ -33,7 +33,7 @@ def facts(source):
 @pytest.fixture
 def run(sample, tmp_path, monkeypatch):
     """Its frames differ in all that a scan notes."""
-    monkeypatch.setattr(distributed_map, "_SHORTEST_PIECE", 1)
+    monkeypatch.setattr(distributed_map, "_SMALLEST_CHUNK", 1)
     run = shutil.copytree(sample, tmp_path / "runs" / "solo", ignore=shutil.ignore_patterns("metadata.json", "*s.json"))
     for name in ("Sequence.02", "sequence.10", "renamed"):
         shutil.copytree(run / "sequence.1", run / name)
@@ -50,7 +50,7 @@ def run(sample, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("count", [1, 100])
 def test_a_run_in_pieces(run, count):
-    with distributed_map.spreading(workers := Workers(), count):
+    with distributed_map.using(workers := Workers(), count):
         there = facts(open_source(run, skip_damaged=True))
         with pytest.raises(DataError, match=r"Sequence\.02.step0"):
             open_source(run)
@@ -60,12 +60,12 @@ def test_a_run_in_pieces(run, count):
 
 def test_many_runs_go_to_the_workers_whole(run):
     shutil.copytree(run, run.with_name("other"))
-    with distributed_map.spreading(workers := Workers(), 4):
+    with distributed_map.using(workers := Workers(), 4):
         there = facts(open_source(run.parent, skip_damaged=True))
     assert there == facts(open_source(run.parent, skip_damaged=True)) and workers.calls == 4
 
 
 @pytest.mark.parametrize(("sources", "workers", "whole"), [(1, 2, False), (8, 4000, False), (1000, 4000, True)])
 def test_a_large_cluster_does_not_open_a_farms_runs_in_turn(sources, workers, whole):
-    with distributed_map.spreading(map, workers):
-        assert distributed_map.go_round(sources) == whole
+    with distributed_map.using(map, workers):
+        assert distributed_map.parallelises_across(sources) == whole

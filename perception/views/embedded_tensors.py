@@ -13,9 +13,12 @@ from gtpipe.errors import ArgumentError, ArgumentTypeError, DataError
 from gtpipe.perception.io.limits import MAX_RANK, MAX_TENSOR_BYTES
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.captures import ArrayCell, Captures, Key, Source, SourceView
+from gtpipe.perception.model.column_names import EXTRAS, METRICS
 from gtpipe.perception.model.element_type import ElementType
 from gtpipe.perception.model.schema import Column, Schema
-from gtpipe.perception.readers.solo.columns import EXTRAS, METRICS
+
+TensorDeclarations = Sequence[str] | Mapping[str, str]
+"""As in ["pose=Float:4x4"], or the same as a dict."""
 
 _DECLARATION = re.compile(
     r"(?P<key>.+)=\s*(?P<type>\w+)\s*:\s*(?P<shape>(?:N|\d{1,10})(?:\s*[x\u00d7,]\s*\d{1,10})*)?\s*", re.I
@@ -28,7 +31,7 @@ class Declaration(NamedTuple):
     column: Column
 
 
-def parse_declarations(texts: Sequence[str] | Mapping[str, str]) -> list[Declaration]:
+def parse_declarations(texts: TensorDeclarations) -> list[Declaration]:
     if isinstance(texts, Mapping):
         texts = [f"{key}={value}" for key, value in texts.items()]
     if not isinstance(texts, Sequence):

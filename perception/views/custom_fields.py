@@ -14,15 +14,13 @@ from gtpipe.perception.io.json_fields import NON_FINITE, JsonObject
 from gtpipe.perception.io.limits import MAX_COLUMNS
 from gtpipe.perception.io.source_files import printable
 from gtpipe.perception.labels.object_table import ObjectList
-from gtpipe.perception.readers.solo import record_types
-from gtpipe.perception.readers.solo.columns import EXTRAS, METRICS
-from gtpipe.perception.readers.solo.custom_images import is_custom_name
+from gtpipe.perception.model.column_names import EXTRAS, METRICS, is_custom_name
 
 CUSTOM_HOLDERS = EXTRAS, METRICS
 
 _ID_KEYS = "instanceId", "instance_id"
 # What Unity's object info repeats of objects that the `instances` column has too, or deliberately lacks.
-_REPEATED = {field.key for field in record_types.OBJECT_INFO.fields}
+_REPEATED = "labelId", "color", "visiblePixels"
 
 
 def custom_lists(captures: pa.Table) -> list[ObjectList]:

@@ -1,0 +1,71 @@
+"""What a reader is: it recognises the files of one format, and opens them as a source."""
+
+from abc import ABC, abstractmethod
+from enum import Enum, auto
+from typing import NamedTuple
+
+from gtpipe._arguments import coerce
+from gtpipe._enums import NamedEnum
+from gtpipe.perception.io.locations import Location
+from gtpipe.perception.model.captures import Progress, Source
+
+
+class Scope(Enum):
+    """How a source relates to the other things in its folder."""
+
+    FOLDER = auto()
+    """The folder is all its own, so no other source is looked for inside."""
+    SHARED = auto()
+    """Other sources may lie in the same folder, and are merged with it."""
+    LOOSE = auto()
+    """Plain files, as any folder may hold. They are read only from a path that the user gives, and only if no
+    other source lies inside it."""
+
+
+class _OnError(NamedEnum):
+    STOP = "stop"
+    SKIP = "skip"
+
+
+def skips_damage(on_error: object) -> bool:
+    """Check the argument `on_error`, and return whether it is "skip"."""
+    return coerce("on_error", on_error, _OnError) is _OnError.SKIP
+
+
+class ReadOptions(NamedTuple):
+    """What the user asked of opening a source."""
+
+    skip_damaged: bool = False
+    """Whether to list a damaged file in `Source.skipped` instead of raising."""
+    progress: Progress | None = None
+
+
+class Reader(ABC):
+    """One format. A subclass has no state, and is named in `registry.READERS`."""
+
+    looks_for: str
+    """The format and its telltale files, for the error that a path is no dataset."""
+    scope = Scope.FOLDER
+
+    @abstractmethod
+    def find(self, path: Location) -> list[Location]:
+        """Return the sources of this format at a file or folder: mostly `[path]` or `[]`.
+
+        It is asked about every folder of a search, so it should go by names and read little.
+        """
+
+    @abstractmethod
+    def open(self, path: Location, options: ReadOptions) -> Source:
+        """Open a path that `find` returned. `records.RecordSource` makes a source of a list of captures."""
+
+    def root_of(self, path: Location) -> Location:
+        """Return the folder that holds all the files of the source at `path`."""
+        return path
+
+    def is_obvious(self, path: Location) -> bool:
+        """Whether a test that is much cheaper than `find` shows a source here. False leaves it open."""
+        return False
+
+    def is_part_of_parent(self, path: Location) -> bool:
+        """Whether the source at `path` is also read with a source of this format in the folder above."""
+        return False

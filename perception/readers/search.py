@@ -1,0 +1,114 @@
+"""Finding the sources that a path is or holds. Only names are read, so this is quick."""
+
+import difflib
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from gtpipe.errors import DataError, MissingPathError
+from gtpipe.perception.io.locations import Location, folders_in, is_file, is_folder, may_enter, names_in, read_each
+from gtpipe.perception.io.source_files import is_litter, storage_errors
+from gtpipe.perception.readers.base import Reader, Scope
+from gtpipe.perception.readers.registry import reader_named, readers
+from gtpipe.perception.store import is_store, names
+from gtpipe.perception.store.export_list import unfinished_exports
+from gtpipe.perception.store.files import Files
+
+# How far below a folder sources are looked for, and in how many folders. It may be a whole drive.
+_MAX_DEPTH = 4
+_MAX_SEARCHED = 20_000
+_ARCHIVES = ".zip", ".tar", ".gz", ".7z"
+
+
+class Found(NamedTuple):
+    """A source that is not open yet."""
+
+    reader: Reader
+    path: Location
+
+
+def search(paths: Sequence[Location]) -> list[list[Found]]:
+    """Return the sources of each path. Raises DataError for a path that has none."""
+    # A single source is listed in full in any case, so the quick test would save nothing.
+    obvious = read_each(paths[0], _obvious_source, paths) if len(paths) > 1 else ([] for _ in paths)
+    return [found or _sources_of(path) for path, found in zip(paths, obvious, strict=True)]
+
+
+def _sources_of(path: Location) -> list[Found]:
+    """Return what `path` is, or else the sources inside it. What gtpipe made of them is passed over."""
+    with storage_errors(path):
+        if not path.exists():
+            raise MissingPathError(f"{path} does not exist.{_similar_sibling(path)}")
+        if is_folder(path / names.EXPORT_COMMITS) and unfinished_exports(Files.at(path)):
+            raise DataError(
+                f"{path} is an export that is still being put in place, or was stopped then. Run its command again."
+            )
+        here = _sources_at(path)
+        if _is_scope(here, Scope.FOLDER):
+            return here
+        if not here and is_store(path):  # an unfinished one, of which opening says what to do
+            return [Found(reader_named("dataset"), path)]
+        below = dict(_sources_below(path)) if is_folder(path) else {}
+    inside = [found for found, is_taken in below.items() if is_taken]
+    if _is_scope(here, Scope.SHARED):
+        return list(dict.fromkeys([*here, *inside]))
+    if not (inside or here):
+        raise _no_dataset(path, list(below))
+    return sorted(inside, key=lambda found: found.path.parts) or here
+
+
+def _sources_at(path: Location) -> list[Found]:
+    """Return what the first reader that recognises `path` finds there."""
+    for reader in readers():
+        if paths := reader.find(path):
+            return [Found(reader, each) for each in paths]
+    return []
+
+
+def _obvious_source(path: Location) -> list[Found]:
+    return next(([Found(reader, path)] for reader in readers() if reader.is_obvious(path)), [])
+
+
+def _is_scope(found: Sequence[Found], scope: Scope) -> bool:
+    return bool(found) and found[0].reader.scope is scope
+
+
+def _sources_below(top: Location) -> Iterator[tuple[Found, bool]]:
+    """Yield each source below a folder, breadth first, and whether giving the folder stands for it."""
+    level, searched = [top], 0
+    for _ in range(_MAX_DEPTH):
+        children = [child for folder in level for child in _subfolders(folder)]
+        level, searched = [], searched + len(children)
+        if searched > _MAX_SEARCHED:
+            raise DataError(f"{top} is not a dataset, and has too many folders to search. Give the runs themselves.")
+        for child, obvious in zip(children, read_each(top, _obvious_source, children), strict=True):
+            is_gtpipes = not obvious and (is_file(child / names.EXPORT_LIST) or is_store(child))
+            here = obvious or _sources_at(child)
+            for found in here:
+                yield found, not is_gtpipes and found.reader.scope is not Scope.LOOSE
+            if not (is_gtpipes or _is_scope(here, Scope.FOLDER)):
+                level.append(child)
+
+
+def _subfolders(folder: Location) -> list[Location]:
+    children = (folder / name for name in sorted(folders_in(folder)) if not is_litter(name))
+    return list(filter(may_enter, children))
+
+
+def _no_dataset(path: Location, passed_over: Sequence[Found]) -> DataError:
+    *formats, last = (reader.looks_for for reader in readers())
+    problem = f"{path} is not a dataset. Looked for {', '.join(formats)} and {last}."
+    if passed_over:
+        inside = ", ".join(str(found.path) for found in passed_over[:5])
+        return DataError(f"{problem} Give one or more of the folders inside it: {inside}")
+    if path.suffix.casefold() in _ARCHIVES:
+        return DataError(f"{problem} Unpack it first.")
+    return DataError(problem if is_folder(path) else f"{problem} Give its folder.")
+
+
+def _similar_sibling(path: Location) -> str:
+    try:
+        siblings = {name.casefold(): path.parent / name for name in names_in(path.parent)}
+    except OSError:
+        return ""
+    near = difflib.get_close_matches(path.name.casefold(), siblings, n=1)
+    return f" Did you mean '{siblings[near[0]]}'?" if near else ""

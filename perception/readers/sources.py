@@ -1,0 +1,202 @@
+"""Opening what a user gave as `src`, and merging it if it is several sources."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from gtpipe.errors import ArgumentError, GtpipeWarning
+from gtpipe.perception.io.locations import Location, as_locations, real
+from gtpipe.perception.io.source_files import storage_errors
+from gtpipe.perception.model import kinds as column_kinds
+from gtpipe.perception.model.captures import Captures, Progress, Source, SourceView
+from gtpipe.perception.model.distributed_map import distributed_map, parallelises_across
+from gtpipe.perception.model.schema import Schema
+from gtpipe.perception.readers.base import ReadOptions
+from gtpipe.perception.readers.search import Found, search
+from gtpipe.perception.views.declarations import Kinds, with_kinds
+from gtpipe.perception.views.embedded_tensors import TensorDeclarations, parse_declarations, with_tensors
+from gtpipe.perception.views.merge import MergedSource
+from gtpipe.perception.views.scenes import record_scenes
+from gtpipe.perception.views.splits import with_split_of_part, without_null_splits
+from gtpipe.perception.views.splitting import SplitOptions, with_splits
+from gtpipe.perception.views.subset import Subset
+
+_Part = Found | Subset
+
+# Steps consult columns of these kinds even where the user has not chosen them.
+_CONSULTED = (
+    column_kinds.RGB,
+    column_kinds.CAMERA,
+    column_kinds.INSTANCE,
+    column_kinds.INSTANCES,
+    column_kinds.HIERARCHY,
+    column_kinds.OCCLUSION,
+)
+
+
+class Sources:
+    """The sources that a user gave: found, but not yet read. Iterating gives each of them on its own."""
+
+    def __init__(self, parts: Sequence[_Part]) -> None:
+        self._parts = parts
+
+    @classmethod
+    def find(cls, given: Sequence[object]) -> "Sources":
+        """Look up the paths among `given`, whose other items are subsets. Raises if a capture would come twice."""
+        if not given:
+            raise ArgumentError("'src' is an empty list. Give at least one path.")
+        found = iter(search(as_locations((each for each in given if not isinstance(each, Subset)), "src")))
+        parts: list[_Part] = []
+        for each in given:
+            if isinstance(each, Subset):
+                _add_subset(parts, each)
+            else:
+                parts += next(found)
+        _check_distinct(parts)
+        return cls(parts)
+
+    def __iter__(self) -> Iterator["Sources"]:
+        return (Sources([part]) for part in self._parts)
+
+    @property
+    def paths(self) -> list[Location]:
+        """The file or folder of each source."""
+        return [path for part in self._parts for path in _paths(part)]
+
+    @property
+    def roots(self) -> list[Location]:
+        """The files and folders that hold all that is read."""
+        return [root for part in self._parts for root in _roots(part)]
+
+    def open(
+        self,
+        *,
+        skip_damaged: bool = False,
+        progress: Progress | None = None,
+        tensors: TensorDeclarations = (),
+        kinds: Kinds | None = None,
+        assign_splits: bool = True,
+        warn: bool = False,
+    ) -> Subset:
+        """Open the sources as one.
+
+        Args:
+            skip_damaged: list a damaged file in the source's `skipped` instead of raising.
+            tensors, kinds: as for `gtpipe.open`.
+            assign_splits: in a merge of sources with and without splits, give the rows of the latter theirs.
+                A caller that has the user's split options turns this off, and calls `with_splits` itself.
+            warn: issue a GtpipeWarning for what was skipped or worked around, unless all was open already.
+        """
+        declared, options = parse_declarations(tensors), ReadOptions(skip_damaged, progress)
+        is_merge = len(self._parts) > 1
+        subset = self._merged(options) if is_merge else _opened(options, self._parts[0])
+        source = with_kinds(with_tensors(subset.whole, declared), kinds)
+        if is_merge and assign_splits:
+            source = with_splits(source, SplitOptions())
+        if warn and any(isinstance(part, Found) for part in self._parts):
+            _warn(source)
+        if subset.columns is None:
+            return replace(subset, whole=source)
+        return Subset(source, subset.rows, (*subset.columns, *(each.column.name for each in declared)))
+
+    def _merged(self, options: ReadOptions) -> Subset:
+        if parallelises_across(len(self._parts)):
+            subsets = []
+            for subset in distributed_map(partial(_opened_for_a_merge, options._replace(progress=None)), self._parts):
+                subsets.append(subset)
+                if options.progress:
+                    options.progress("Scanning sources", len(subsets), len(self._parts))
+        else:
+            subsets = [_opened_for_a_merge(options, part) for part in self._parts]
+        shown = {name for subset in subsets for name in subset.schema}
+        sources = [_without_unchosen_columns(subset, shown) for subset in subsets]
+        titles = [next(iter(_paths(part)), Path("dataset")) for part in self._parts]
+        merged = MergedSource(list(zip(titles, sources, strict=True)))
+        merged.roots = self.roots
+        if all(subset.columns is None for subset in subsets):
+            return Subset.of(merged)
+        hidden = {name for source in sources for name in source.schema} - shown
+        return Subset.of(merged).select(name for name in merged.schema if name not in hidden)
+
+
+def _paths(part: _Part) -> Sequence[Location]:
+    return [part.path] if isinstance(part, Found) else part.whole.roots
+
+
+def _roots(part: _Part) -> Sequence[Location]:
+    return [part.reader.root_of(part.path)] if isinstance(part, Found) else part.whole.roots
+
+
+def _add_subset(parts: list[_Part], new: Subset) -> None:
+    """Add a subset. Different rows of one source, such as two of its splits, are joined and keep their keys."""
+    for at, old in enumerate(parts):
+        if isinstance(old, Subset) and _identity(old) == _identity(new):
+            rows = np.union1d(old.row_array(), new.row_array())
+            if len(rows) == len(old) + len(new):
+                parts[at] = replace(old, rows=rows)
+                return
+    parts.append(new)
+
+
+def _identity(subset: Subset) -> object:
+    whole = subset.whole
+    return list(map(real, whole.roots)) or id(whole), len(whole), whole.schema, subset.schema
+
+
+def _check_distinct(parts: Sequence[_Part]) -> None:
+    by_path: dict[Location, _Part] = {}
+    for part in parts:
+        for path in dict.fromkeys(_paths(part)):
+            if real(path) in by_path:
+                raise ArgumentError(f"{path} is given twice, and would be merged with itself. Name it once.")
+            by_path[real(path)] = part
+    for path, part in by_path.items():
+        outer = by_path.get(path.parent, part)
+        if outer is not part and isinstance(part, Found) and part.reader.is_part_of_parent(part.path):
+            raise ArgumentError(
+                f"{part.path} is a part of {_paths(outer)[0]}, and would be merged with itself. Name one."
+            )
+
+
+def _opened(options: ReadOptions, part: _Part) -> Subset:
+    if isinstance(part, Subset):
+        return part
+    with storage_errors(part.path):
+        source = part.reader.open(part.path, options)
+        source.roots = _roots(part)
+        return Subset.of(with_split_of_part(source))
+
+
+def _opened_for_a_merge(options: ReadOptions, part: _Part) -> Subset:
+    """Open a part with only its chosen rows. Its scenes are recorded now, so that the merge cannot change them."""
+    subset = _opened(options, part)
+    record_scenes(subset.source)
+    return replace(Subset.of(without_null_splits(subset.source)), columns=subset.columns)
+
+
+def _without_unchosen_columns(subset: Subset, shown: set[str]) -> Source:
+    """Drop the columns that were not chosen, except those that steps consult and that the merge can keep hidden."""
+    if subset.columns is None:
+        return subset.whole
+    chosen = subset.with_split_column().schema
+    consulted = [column for column in subset.whole.schema.of_kind(*_CONSULTED) if column.name not in shown]
+    return _SomeColumns(subset.whole, Schema([*chosen.values(), *consulted]), {"columns": list(chosen)})
+
+
+class _SomeColumns(SourceView):
+    def read(self, rows: Sequence[int], columns: Sequence[str]) -> Captures:
+        return self._inner.read(rows, columns)
+
+
+def _warn(source: Source) -> None:
+    messages = list(source.warnings)
+    if source.skipped:
+        (what, reason), *others = source.skipped
+        more = f", and {len(others):,} more" if others else ""
+        messages.insert(0, f"Left out {what}: {reason}{more}.")
+    for message in messages:
+        warnings.warn(message, GtpipeWarning, stacklevel=4)
