@@ -141,10 +141,15 @@ class Job:
 
     def counts(self, rows: Sequence[int]) -> list[int]:
         """How many rows each of these becomes. It computes only what decides that."""
-        captures = self._captures(rows)
-        marked = Captures(captures.records.append_column(_PLACE, pa.arange(0, len(rows))), captures.tensors)
-        with self._device.lane():
-            return list(np.bincount(self._runner.selected(marked).records[_PLACE], minlength=len(rows)).tolist())
+        try:
+            captures = self._captures(rows)
+            marked = Captures(captures.records.append_column(_PLACE, pa.arange(0, len(rows))), captures.tensors)
+            with self._device.lane():
+                return list(np.bincount(self._runner.selected(marked).records[_PLACE], minlength=len(rows)).tolist())
+        except DataError as error:
+            if len(rows) == 1:
+                stop(self._describe(rows[0]), error)
+        return [count for row in rows for count in self.counts([row])]
 
     def run_part(self, row: int, part: int) -> Captures | None:
         """One of the rows that this one becomes, without computing the others. None if it becomes too few."""
@@ -167,6 +172,8 @@ class Job:
                 return bool(self._runner.selected(capture))
         except NoFrameSize:
             return True
+        except DataError as error:
+            stop(str(capture.key(0)), error)
 
     def _describe(self, row: int) -> str:
         try:
