@@ -1,4 +1,4 @@
-"""Writes ops.md from the ops' declarations."""
+"""Writes reference/ops.md from the ops' declarations."""
 
 import inspect
 import itertools
@@ -12,7 +12,7 @@ from gtpipe._arguments import describe
 from gtpipe.sentis.ops import OPS
 from gtpipe.sentis.ops.declaration import Op
 
-PAGE = Path(__file__).with_name("ops.md")
+PAGE = Path(__file__).parent / "reference" / "ops.md"
 
 INTRODUCTION = """\
 # Ops
@@ -49,24 +49,30 @@ def _parameter(parameter: inspect.Parameter) -> str:
 
 
 def _takes(parameter: inspect.Parameter) -> str:
-    return describe(parameter.annotation) + ", or None" * (NoneType in get_args(parameter.annotation))
+    words = describe(parameter.annotation)
+    return f"{words}, or None" if NoneType in get_args(parameter.annotation) else words
 
 
 def _entry(op: Op) -> str:
     parameters = op.signature.parameters.values()
-    notes = ["extension"] * op.extension + [f"ONNX `{op.onnx}`"] * bool(op.onnx)
+    notes = ["extension"] if op.extension else []
+    if op.onnx:
+        notes.append(f"ONNX `{op.onnx}`")
     paragraphs = [textwrap.fill(text, 120) for text in (inspect.getdoc(op.rule) or "").split("\n\n")]
     types = (
         f"- {', '.join(f'`{parameter.name}`' for parameter in alike)}: {takes}"
         for takes, alike in itertools.groupby(parameters, _takes)
     )
-    signature = f"`{op.name}({', '.join(map(_parameter, parameters))})`" + f" ({', '.join(notes)})" * bool(notes)
+    signature = f"`{op.name}({', '.join(map(_parameter, parameters))})`"
+    if notes:
+        signature += f" ({', '.join(notes)})"
     return "\n\n".join(
         [f"### {op.name}", signature, *(text.replace("*", r"\*") for text in paragraphs), "\n".join(types)]
     )
 
 
 def page() -> str:
+    """Return the page's Markdown."""
     families: dict[str, list[Op]] = {title: [] for title in FAMILIES.values()}
     for name in sorted(OPS):
         families[FAMILIES[OPS[name].family]].append(OPS[name])

@@ -1,4 +1,4 @@
-"""The owner of results, and the pool that their storage returns to."""
+"""The allocator that owns the results of an `Ops`, and pools their storage for reuse."""
 
 import math
 import weakref
@@ -15,7 +15,7 @@ _BUFFERS_KEPT = 64
 
 
 class TensorCachingAllocator:
-    """Hands out tensors, and uses the storage of disposed ones again.
+    """Hands out tensors, and reuses the storage of disposed ones.
 
     It does not keep its tensors alive, and never reuses memory that a NumPy, CuPy or PyTorch array shares.
     """
@@ -35,11 +35,11 @@ class TensorCachingAllocator:
         *,
         buffer: TensorData | None = None,
     ) -> Tensor:
-        """A tensor over `buffer`, or over the smallest free buffer on the device that is large enough.
+        """Make a tensor over `buffer`, or over the smallest free buffer on the device that is large enough.
 
         The buffer is not cleared. If none fits, the tensor has no storage until it is pinned.
         """
-        AllocScope(scope)
+        AllocScope(scope)  # only checked
         shape = TensorShape(shape)
         tensor = TENSOR_CLASSES[DataType(data_type)]._over(None, tuple(shape))
         if (device_type is None) == (buffer is None):
@@ -92,12 +92,14 @@ class TensorCachingAllocator:
                 self._free_buffer(buffer)
 
     def dispose(self) -> None:
+        """Dispose every tensor of this allocator, and free the pool."""
         self.reset(False)
 
     def post_layer_cleanup(self) -> None:
         """Does nothing, as in Unity."""
 
     def _adopt(self, tensor: Tensor) -> None:
+        """Become the owner of `tensor`."""
         tensor._allocator = self
         self._tensors.add(weakref.ref(tensor, self._tensors.discard))
 
@@ -108,6 +110,7 @@ class TensorCachingAllocator:
         self._tensors.discard(weakref.ref(tensor))
 
     def _pool(self, buffer: TensorData | None) -> None:
+        """Keep a buffer for reuse if nothing uses it. A full pool frees its oldest."""
         if buffer is not None and _is_idle(buffer):
             self._free[buffer] = buffer._memory.size
             if len(self._free) > _BUFFERS_KEPT:
@@ -118,7 +121,7 @@ class TensorCachingAllocator:
             buffer.dispose()
 
     def _take(self, least: int, most: float, device_type: DeviceType) -> TensorData | None:
-        """The smallest free buffer with a capacity between the bounds."""
+        """Take the smallest free buffer whose capacity lies between the bounds out of the pool."""
         free = self._free.copy()
         for buffer in sorted(free, key=free.__getitem__):
             fits = least <= free[buffer] <= most and buffer.device_type is device_type
@@ -136,4 +139,5 @@ class TensorCachingAllocator:
 
 
 def _is_idle(buffer: TensorData) -> bool:
+    """Whether a buffer has memory that no tensor and no outside array uses."""
     return not buffer._holders and not buffer._is_exposed() and buffer._memory is not None

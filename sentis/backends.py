@@ -1,4 +1,4 @@
-"""The `Ops` that users make. An `Ops` can be pickled: it arrives with a new allocator of its own."""
+"""The `Ops` classes that users create. A pickled `Ops` arrives with a new allocator of its own."""
 
 import functools
 from typing import Any, ClassVar
@@ -24,10 +24,10 @@ class CPUOps(EagerOps):
     _backend_type = BackendType.CPU
 
     def __init__(self, allocator: TensorCachingAllocator | None = None, *, threads: int | None = None) -> None:
-        self._threads = threads = coerce("threads", threads, int | None)
-        if threads is not None and threads < 1:
-            raise ArgumentError(f"'threads' must be at least 1, but {threads} came.")
-        super().__init__(_cpu(threads or available_cores()), allocator, BurstTensorData)
+        self._threads = coerce("threads", threads, int | None)
+        if self._threads is not None and self._threads < 1:
+            raise ArgumentError(f"'threads' must be at least 1, but {self._threads} came.")
+        super().__init__(_cpu(self._threads or available_cores()), allocator, BurstTensorData)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial(type(self), threads=self._threads), ()
@@ -63,7 +63,7 @@ class GPUCommandBufferOps(_GPUOps):
 
 
 def create_ops(backend_type: BackendType | str, allocator: TensorCachingAllocator | None = None) -> EagerOps:
-    """Unity's `WorkerFactory.CreateOps`: the Ops of one backend."""
+    """Create the `Ops` of a backend, like Unity's `WorkerFactory.CreateOps`."""
     wanted = BackendType(backend_type)
     backends: tuple[type[CPUOps | _GPUOps], ...] = CPUOps, GPUPixelOps, GPUComputeOps, GPUCommandBufferOps
     return next(backend for backend in backends if backend._backend_type is wanted)(allocator)

@@ -10,11 +10,11 @@ from gtpipe._jit import cache_dir
 
 
 def cached_path(key: str, suffix: str) -> Path:
-    """The file for all that `key` says. Its stem can name a module."""
+    """Return the cache file for `key`, which holds all that the content depends on. Its stem can name a module."""
     return cache_dir() / f"gtpipe_kernel_{xxhash.xxh3_128_hexdigest(key.encode())}{suffix}"
 
 
-def write_whole(path: Path, content: bytes) -> None:
+def write_atomically(path: Path, content: bytes) -> None:
     """Write a file so that no reader sees a part of it."""
     unfinished = path.with_suffix(f".{os.getpid()}.{threading.get_ident()}.tmp")
     unfinished.write_bytes(content)

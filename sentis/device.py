@@ -1,4 +1,4 @@
-"""What a backend provides to run a graph."""
+"""`Device`: the memory and the kernels that a graph needs to run on the CPU or a GPU."""
 
 import functools
 import math
@@ -19,7 +19,7 @@ Launcher = Callable[[int, Mapping[Buffer, DeviceArray]], None]
 
 
 class Device(ABC):
-    """Memory and kernels of one backend. Safe to use from several threads."""
+    """The memory and the kernels of one processor. Several threads may use it at once."""
 
     name: ClassVar[str]
     storage: ClassVar[type[TensorData]]
@@ -29,17 +29,20 @@ class Device(ABC):
     """The NumPy-like module whose arrays live on this device."""
 
     @abstractmethod
-    def empty(self, shape: Sequence[int], dtype: np.dtype[Any]) -> DeviceArray: ...
+    def empty(self, shape: Sequence[int], dtype: np.dtype[Any]) -> DeviceArray:
+        """Allocate an array on this device, without clearing it."""
 
     @abstractmethod
     def staging(self, shape: Sequence[int], dtype: np.dtype[Any]) -> HostArray:
-        """Host memory that `upload` is fastest from."""
+        """Allocate the kind of host memory that `upload` is fastest from."""
 
     @abstractmethod
-    def upload(self, array: HostArray) -> DeviceArray: ...
+    def upload(self, array: HostArray) -> DeviceArray:
+        """Bring a host array to this device."""
 
     @abstractmethod
-    def download(self, array: DeviceArray) -> HostArray: ...
+    def download(self, array: DeviceArray) -> HostArray:
+        """Bring an array of this device to the host."""
 
     @abstractmethod
     def synchronize(self) -> None:
@@ -47,20 +50,23 @@ class Device(ABC):
 
     @abstractmethod
     def own_kernel(self, name: str) -> Callable[..., None]:
-        """The hand-written kernel of an op. It takes the device, `out` and the op's arguments.
+        """Return the hand-written kernel of an op, which takes the device, `out` and the op's arguments.
 
         Every array has a leading batch axis. Its length is 1 for an operand that all items share, such as weights.
         """
 
     @abstractmethod
-    def compile(self, kernel: MapKernel) -> Launcher: ...
+    def compile(self, kernel: MapKernel) -> Launcher:
+        """Generate and compile the source of a fused kernel."""
 
     def launcher(self, kernel: Kernel) -> Launcher:
+        """Return the function that runs a kernel of either sort."""
         return self.compile(kernel) if isinstance(kernel, MapKernel) else self._own_launcher(kernel)
 
     def _own_launcher(self, kernel: OwnKernel) -> Launcher:
         run, output = self.own_kernel(kernel.op.name), kernel.output
-        same_for_all, plain = all(buffer.shared for buffer in kernel.inputs), list(kernel.arguments.values())
+        same_for_all = all(buffer.shared for buffer in kernel.inputs)
+        plain = list(kernel.arguments.values())
         operands = [
             (at, value, np.dtype(np.float32 if value in kernel.floats else np.int32))
             for at, value in enumerate(plain)
@@ -84,7 +90,7 @@ class Device(ABC):
 
 @functools.lru_cache(1024)
 def around_axes(shape: tuple[int, ...], start: int, stop: int | None = None) -> tuple[int, int, int]:
-    """A batch's shape as the elements before, on and after an item's axes start:stop, or its one axis `start`."""
+    """Collapse a batch's shape into (outer, length, inner) around an item's axes start:stop, or its axis `start`."""
     start = start + 1 if start >= 0 else start + len(shape)
     stop = start + 1 if stop is None else stop + 1
     return math.prod(shape[:start]), math.prod(shape[start:stop]), math.prod(shape[stop:])

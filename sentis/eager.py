@@ -15,7 +15,7 @@ from gtpipe.sentis.enums import BackendType
 from gtpipe.sentis.graph.program import Program
 from gtpipe.sentis.graph.tracing import Input, RaggedSymbol, Symbol, trace
 from gtpipe.sentis.interface import Ops
-from gtpipe.sentis.ops.declaration import Op, replace_operands
+from gtpipe.sentis.ops.declaration import Op, parts, replace_operands
 from gtpipe.sentis.seeds import fresh_seed
 from gtpipe.sentis.storage import TensorData
 from gtpipe.sentis.tensor import TENSOR_CLASSES, Tensor, TensorInt
@@ -24,7 +24,7 @@ _REMEMBERED_CALLS = 4096
 
 
 class _CompiledCall:
-    """An op, checked and compiled for some plain arguments and the types and shapes of some tensors."""
+    """An op, checked and compiled for given plain arguments and given types and shapes of tensors."""
 
     def __init__(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], device: Device) -> None:
         inputs: dict[Symbol, np.dtype[Any]] = {}
@@ -39,7 +39,7 @@ class _CompiledCall:
         traced = trace(op, op.bind(args, kwargs))
         self.gives_list = isinstance(traced, list)
         self.ragged_axis = traced.ragged_axis if isinstance(traced, RaggedSymbol) else None
-        outputs = traced if isinstance(traced, list) else [traced] if self.ragged_axis is None else traced.operands
+        outputs = traced.operands if isinstance(traced, RaggedSymbol) else parts(traced)
         self.results = [(TENSOR_CLASSES[symbol.data_type], symbol.sizes) for symbol in outputs]
         program = Program(inputs, [(symbol, symbol.data_type.dtype) for symbol in outputs], device)
         self.run = program.for_shapes(tuple(symbol.sizes for symbol in inputs)).run
@@ -47,7 +47,7 @@ class _CompiledCall:
 
 @functools.cache
 def _compiled_calls(device: Device) -> dict[Any, _CompiledCall]:
-    """Shared by all Ops on a device, so that a short-lived one starts warm."""
+    """Return a device's cache of calls. All its `Ops` share it, so that a short-lived one starts warm."""
     return {}
 
 
@@ -72,7 +72,7 @@ def _fingerprint(values: Iterable[Any], key: list[Any], tensors: list[Tensor]) -
 
 
 class EagerOps(Ops):
-    """The base of the backends. Several threads may use one at once."""
+    """The base of the `Ops` that compute at once. Several threads may use one."""
 
     _backend_type: ClassVar[BackendType]
 
@@ -98,13 +98,13 @@ class EagerOps(Ops):
             args, kwargs = (), op.bind(args, kwargs)
             if kwargs["seed"] is None:  # as a tensor, so that one compiled call serves every fresh seed
                 kwargs["seed"] = TensorInt(fresh_seed())
-        parts: list[Any] = [op]
+        facts: list[Any] = [op]
         tensors: list[Tensor] = []
-        _fingerprint(args, parts, tensors)
+        _fingerprint(args, facts, tensors)
         if kwargs:
-            parts.append(tuple(kwargs))
-            _fingerprint(kwargs.values(), parts, tensors)
-        key = tuple(parts)
+            facts.append(tuple(kwargs))
+            _fingerprint(kwargs.values(), facts, tensors)
+        key = tuple(facts)
         if (call := self._calls.get(key)) is None:
             if len(self._calls) >= _REMEMBERED_CALLS:
                 self._calls.clear()
@@ -121,6 +121,7 @@ class EagerOps(Ops):
         return results if call.gives_list else results[0]
 
     def _operand(self, tensor: Tensor) -> DeviceArray:
+        """Return a tensor's values as an array on this device."""
         data = tensor._data or tensor._storage()
         if data.device_type is self._storage.device_type:
             memory = data._memory
@@ -136,6 +137,7 @@ class EagerOps(Ops):
         return tensor._typed(mirror)
 
     def _result(self, kind: type[Tensor], sizes: tuple[int, ...]) -> tuple[Tensor, DeviceArray]:
+        """Allocate a result, from the allocator's pool if it has a buffer that fits. Return it and its array."""
         allocator, data = self._allocator, None
         if allocator._free:
             # Not a much larger buffer, which a small result would keep for as long as it lives.
@@ -151,7 +153,7 @@ class EagerOps(Ops):
         return result, array
 
     def _trimmed(self, padded: Tensor, count: Tensor, *, axis: int) -> Tensor:
-        """The first `count` entries on an axis."""
+        """Copy the first `count` entries of an axis into a new result."""
         sizes, length = padded._sizes, int(count.numpy())
         result, array = self._result(type(padded), (*sizes[:axis], length, *sizes[axis + 1 :]))
         # Row by row, since a plain run is copied much faster than a strided view.

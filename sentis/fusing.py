@@ -1,14 +1,13 @@
-"""Users' functions over `Ops`, run as one op."""
+"""The `fused` decorator, which runs a user's function over `Ops` as one op."""
 
 import functools
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from gtpipe.errors import ArgumentTypeError
 from gtpipe.sentis.graph.tracing import RaggedSymbol
 from gtpipe.sentis.interface import Ops
-from gtpipe.sentis.ops.declaration import Builder, Composed, Numbers, Op, Operand, parts
+from gtpipe.sentis.ops.declaration import Builder, Composed, Numbers, Operand, composite_stage, parts
 
 
 def fused(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -25,8 +24,7 @@ def fused(function: Callable[..., Any]) -> Callable[..., Any]:
                 raise ArgumentTypeError(f"It must return results of `ops` whose shapes are known, not {part!r:.80}.")
         return composed
 
-    signature = inspect.Signature(list(inspect.signature(rule).parameters.values())[1:])
-    op = Op(getattr(function, "__name__", "fused"), rule, signature, reference=None, composite=True)
+    op = composite_stage(getattr(function, "__name__", "fused"), rule)
 
     @functools.wraps(function)
     def call(ops: Ops, *tensors: Any) -> Any:

@@ -1,4 +1,4 @@
-"""`Ops`: one method for each declared op."""
+"""`Ops`, the abstract class that has one method for each declared op."""
 
 import inspect
 from abc import ABC, abstractmethod
@@ -14,13 +14,16 @@ class Ops(ABC):
     """Sentis's operations. Each call returns a new tensor and leaves its operands as they are."""
 
     @abstractmethod
-    def _apply(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any: ...
+    def _apply(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Carry out a call of `op`: compute it, or record it."""
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         raise AttributeError(f"There is no op '{name}'. {suggest(name, OPS)}")
 
 
 def _method(owner: type, op: Op) -> Callable[..., Any]:
+    """Make the method for an op, with the op's name, parameters and docstring."""
+
     def call(self: Ops, *args: Any, **kwargs: Any) -> Any:
         return self._apply(op, args, kwargs)
 

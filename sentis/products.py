@@ -1,4 +1,4 @@
-"""Matrix products and convolutions as one kind of work, which each backend has a single kernel for."""
+"""Matrix products and convolutions, described as one kind of work, so that each backend needs a single kernel."""
 
 import functools
 import math
@@ -18,7 +18,7 @@ _REMEMBERED = 256
 
 @dataclass(frozen=True, eq=False)
 class Product:
-    """Some planes of out[row, column] = bias[row] + the sum over t of a[row, t] * b[taps[t] + place of the column].
+    """For each plane, out[row, column] = bias[row] + the sum over t of a[row, t] * b[taps[t] + place of the column].
 
     `a` and `out` are row-major. The columns lie in `b` as lines of `width` places, `step` apart, so a convolution
     reads its image where it is. Each sum runs in the order of t, so no way of sharing the work changes a result.
@@ -42,7 +42,7 @@ Multiply = Callable[[Device, Product, DeviceArray, DeviceArray, DeviceArray, Dev
 
 
 def _offsets(sizes: Iterable[int], strides: Iterable[int]) -> HostArray:
-    """The offset of every index of `sizes`, in row-major order."""
+    """Return the offset of every index of `sizes`, in row-major order."""
     offsets = np.zeros(1, np.int64)
     for size, stride in zip(sizes, strides, strict=True):
         offsets = np.add.outer(offsets, np.arange(size) * stride).ravel()
@@ -50,14 +50,18 @@ def _offsets(sizes: Iterable[int], strides: Iterable[int]) -> HostArray:
 
 
 def _starts(planes: Sizes, *operands: tuple[Sizes, int]) -> HostArray:
-    """Each operand is (its lengths on the axes of `planes`, where 1 broadcasts; the size of one of its planes)."""
+    """Return where each plane starts in each operand.
+
+    An operand is given as its lengths on the axes of `planes`, where 1 broadcasts, and the size of one plane.
+    """
     grids = (np.arange(math.prod(sizes)).reshape(sizes) * plane for sizes, plane in operands)
     return np.stack([np.broadcast_to(grid, planes).ravel() for grid in grids], axis=1)
 
 
 def as_matrices(x: DeviceArray, y: DeviceArray) -> tuple[DeviceArray, DeviceArray]:
-    """The operands of a matrix product with equal ranks: (items, leading axes..., rows, columns)."""
-    x_shape, y_shape = x.shape[1:], y.shape[1:] if y.ndim > 2 else (y.shape[1], 1)
+    """Give the operands of a matrix product equal ranks: (items, leading axes..., rows, columns)."""
+    x_shape = x.shape[1:]
+    y_shape = y.shape[1:] if y.ndim > 2 else (y.shape[1], 1)
     rank = max(len(x_shape), len(y_shape))
     return (
         x.reshape(len(x), *[1] * (rank - len(x_shape)), *x_shape),
@@ -67,6 +71,7 @@ def as_matrices(x: DeviceArray, y: DeviceArray) -> tuple[DeviceArray, DeviceArra
 
 @functools.lru_cache(_REMEMBERED)
 def _matrix_plan(x: Sizes, y: Sizes, y_transpose: bool) -> Product:
+    """Describe the product of two batches of matrices with these shapes."""
     (rows, inner), columns = x[-2:], y[-2 if y_transpose else -1]
     if math.prod(y[1:-2]) == 1:
         # One matrix on the right: all those on the left are one tall matrix.
@@ -87,6 +92,7 @@ def matrix_product(
     x_transpose: bool,
     y_transpose: bool,
 ) -> None:
+    """Run the stage `matrix_product` with a backend's `multiply`."""
     x, y = as_matrices(x, y)
     if x_transpose:
         x = x.swapaxes(-1, -2).copy(order="C")
@@ -97,7 +103,7 @@ def matrix_product(
 def _convolution_plan(
     out: Sizes, x: Sizes, k: Sizes, b_items: int, groups: int, stride: Sizes, dilation: Sizes, origin: Sizes = ()
 ) -> Product:
-    """The shapes have a batch axis. The first window's first tap reads `origin`."""
+    """Describe a convolution as a product. The shapes have a batch axis, and the first tap reads at `origin`."""
     filters, (channel, *spatial) = k[1] // groups, row_major_strides(x[2:])
     starts = _starts(
         (out[0], x[1], groups),
@@ -128,6 +134,7 @@ def convolve(
     dilation: Sizes,
     relu: bool,
 ) -> None:
+    """Run the stage `convolve` with a backend's `multiply`."""
     product = _convolution_plan(out.shape, x.shape, k.shape, 1 if b is None else len(b), groups, stride, dilation)
     multiply(device, product, out, k, x, b, relu)
 
@@ -145,17 +152,19 @@ def convolve_transposed(
     growth: Sizes,
     relu: bool,
 ) -> None:
-    """The results that are whole strides apart meet the same taps, so each such phase is a plain convolution."""
+    """Run the stage `convolve_transposed` with a backend's `multiply`.
+
+    Results that are a multiple of the stride apart meet the same taps, so each such phase is a plain convolution.
+    """
     forward, backward, b_items = (1,) * len(stride), (-1,) * len(stride), 1 if b is None else len(b)
     for number, phase in enumerate(np.ndindex(phases)):
         origin, tap = zip(*map(divmod, map(operator.add, phase, shifts), stride), strict=True)
         weights = k[(..., *map(slice, tap, k.shape[3:], stride))].swapaxes(1, 2).copy(order="C")
         product = _convolution_plan(out.shape, x.shape, weights.shape, b_items, 1, forward, backward, origin)
-        multiply(
-            device, product, out.reshape(-1)[number * x.shape[1] * math.prod(out.shape[2:]) :], weights, x, b, relu
-        )
+        start = number * x.shape[1] * math.prod(out.shape[2:])
+        multiply(device, product, out.reshape(-1)[start:], weights, x, b, relu)
 
 
 def product_kernels(multiply: Multiply) -> dict[str, Callable[..., None]]:
-    """A backend's own kernels for these ops, by name."""
+    """Return a backend's kernels for the three stages, by name."""
     return {run.__name__: functools.partial(run, multiply) for run in (matrix_product, convolve, convolve_transposed)}

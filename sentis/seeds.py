@@ -19,10 +19,10 @@ class Random:
 
 
 def fresh_seed() -> int:
-    """The next 32 bits of `Random`, as an int32."""
+    """Draw the next 32 bits of `Random`, as an int32."""
     return _generator.getrandbits(32) - 2**31
 
 
 def seed_bits(seed: float) -> int:
-    """A seed's float32 bit pattern, as an int32."""
+    """Return a seed's float32 bit pattern, as an int32."""
     return int(np.float32(seed).view(np.int32))

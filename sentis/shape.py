@@ -13,16 +13,17 @@ from gtpipe.sentis.enums import DataType
 MAX_RANK = 8
 
 
-def as_whole(value: Any, meaning: str) -> int:
+def as_integer(value: Any, meaning: str) -> int:
+    """Return `value` as an int, or raise an error that starts with `meaning`."""
     try:
         return operator.index(value)
     except TypeError:
-        raise ArgumentTypeError(f"{meaning} must be a whole number, not {value!r}.") from None
+        raise ArgumentTypeError(f"{meaning} must be an integer, not {value!r}.") from None
 
 
 def wrap_axis(axis: int, rank: int) -> int:
-    """The non-negative form of an axis in [-rank, rank)."""
-    if not -rank <= as_whole(axis, "An axis") < rank:
+    """Return the non-negative form of an axis in [-rank, rank)."""
+    if not -rank <= as_integer(axis, "An axis") < rank:
         raise OutOfRangeError(f"Axis {axis} is out of range for rank {rank}.")
     return axis % rank
 
@@ -32,7 +33,7 @@ def _listed(axes: int | Iterable[int]) -> list[int]:
 
 
 def wrap_axes(axes: int | Iterable[int], rank: int) -> list[int]:
-    """The non-negative forms of distinct axes."""
+    """Return the non-negative forms of some axes, which must be distinct."""
     given = _listed(axes)
     wrapped = [wrap_axis(axis, rank) for axis in given]
     if len(set(wrapped)) < len(wrapped):
@@ -41,14 +42,14 @@ def wrap_axes(axes: int | Iterable[int], rank: int) -> list[int]:
 
 
 def as_length(value: Any) -> int:
-    """A whole number that is not negative."""
-    if (length := as_whole(value, "A length")) < 0:
+    """Return `value` as an int that is not negative."""
+    if (length := as_integer(value, "A length")) < 0:
         raise ArgumentError(f"A length cannot be negative, but {value} came.")
     return length
 
 
 def unpack_dims(dims: tuple[Any, ...]) -> list[Any]:
-    """The dims of a call that gives them one by one or as one sequence."""
+    """Return the dims of a call that gives them one by one or as one sequence."""
     unpacked = list(dims[0] if len(dims) == 1 and isinstance(dims[0], Iterable) else dims)
     if len(unpacked) > MAX_RANK:
         raise ArgumentError(f"A shape has at most {MAX_RANK} axes, but {len(unpacked)} came.")
@@ -56,6 +57,7 @@ def unpack_dims(dims: tuple[Any, ...]) -> list[Any]:
 
 
 def row_major_strides(sizes: Sequence[int]) -> list[int]:
+    """Return the stride of each axis of a contiguous array, in elements."""
     return [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
 
 
@@ -70,6 +72,7 @@ class TensorShape(Sequence[int]):
 
     @staticmethod
     def ones(rank: int) -> "TensorShape":
+        """Return the shape of that rank whose every length is 1."""
         return TensorShape().broadcast_to_rank(rank)
 
     @property
@@ -82,23 +85,23 @@ class TensorShape(Sequence[int]):
         return math.prod(self._dims)
 
     def length_of(self, start: int, end: int | None = None) -> int:
-        """Unity's `Length(start, end)`: the product of `shape[start:end]`."""
+        """Return the product of `shape[start:end]`, like Unity's `Length(start, end)`."""
         return math.prod(self._dims[start:end])
 
     def has_zero_dims(self) -> bool:
         return 0 in self._dims
 
     def axis(self, axis: int) -> int:
-        """The non-negative form of `axis`."""
+        """Return the non-negative form of `axis`."""
         return wrap_axis(axis, self.rank)
 
     def strides(self, axis: int) -> int:
-        """The product of the lengths after `axis`."""
+        """Return the product of the lengths after `axis`."""
         return math.prod(self._dims[self.axis(axis) + 1 :])
 
     def ravel_index(self, *indices: int | Iterable[int]) -> int:
-        """The flat position of a full index."""
-        index = tuple(as_whole(at, "An index") for at in unpack_dims(indices))
+        """Return the row-major position of a full index."""
+        index = tuple(as_integer(at, "An index") for at in unpack_dims(indices))
         if len(index) != self.rank or not all(0 <= at < dim for at, dim in zip(index, self, strict=True)):
             raise OutOfRangeError(f"Index {index} is out of range for shape {self}.")
         return sum(map(operator.mul, index, row_major_strides(self._dims)))
@@ -107,20 +110,21 @@ class TensorShape(Sequence[int]):
         return list(self._dims)
 
     def squeeze(self, axes: int | Iterable[int] | None = None) -> "TensorShape":
-        """Without the named axes of length 1, or without all of them."""
+        """Remove the named axes of length 1, or all such axes."""
         if self.rank == 0:
             raise ArgumentError("A shape of rank 0 has no axis to squeeze.")
-        if named := [] if axes is None else wrap_axes(axes, self.rank):
+        named = [] if axes is None else wrap_axes(axes, self.rank)
+        if named:
             return _traced(lambda ops, tensor: ops.squeeze(tensor(self), named))
         return TensorShape(dim for dim in self if dim != 1)
 
     def unsqueeze(self, axes: int | Iterable[int]) -> "TensorShape":
-        """With new axes of length 1, at these places of the result."""
+        """Add axes of length 1, at these places of the result."""
         return _traced(lambda ops, tensor: ops.unsqueeze(tensor(self), _listed(axes)))
 
     def reshape(self, shape: Iterable[int], allow_zero: bool = False) -> "TensorShape":
-        """ONNX's rules: one -1 is inferred, and 0 keeps the length of that axis unless `allow_zero`."""
-        asked = [as_whole(dim, "A length") for dim in shape]
+        """Reshape by ONNX's rules: one -1 is inferred, and 0 keeps the length of that axis unless `allow_zero`."""
+        asked = [as_integer(dim, "A length") for dim in shape]
         dims = [self[axis] if dim == 0 and not allow_zero else dim for axis, dim in enumerate(asked)]
         if dims.count(-1) == 1 and (rest := -math.prod(dims)) > 0:
             dims[dims.index(-1)] = self.length // rest
@@ -129,18 +133,18 @@ class TensorShape(Sequence[int]):
         return TensorShape(dims)
 
     def flatten(self, axis: int = 1) -> "TensorShape":
-        """Rank 2: the axes before `axis`, and the rest."""
+        """Collapse to rank 2: the axes before `axis`, and the rest."""
         split = axis if axis == self.rank else self.axis(axis)
         return TensorShape(self.length_of(0, split), self.length_of(split))
 
     def broadcast_to_rank(self, rank: int) -> "TensorShape":
-        """With leading axes of length 1."""
-        if not self.rank <= as_whole(rank, "A rank") <= MAX_RANK:
+        """Add leading axes of length 1."""
+        if not self.rank <= as_integer(rank, "A rank") <= MAX_RANK:
             raise ArgumentError(f"The rank must be from {self.rank} to {MAX_RANK} for {self}, but {rank} came.")
         return TensorShape((1,) * (rank - self.rank) + self._dims)
 
     def broadcast(self, other: Iterable[int]) -> "TensorShape":
-        """NumPy's rules, except that 0 fits any length, and then this shape's length wins."""
+        """Broadcast by NumPy's rules, except that 0 fits any length, and then this shape's length wins."""
         other = TensorShape(other)
         pairs = list(zip_longest(self._dims[::-1], other._dims[::-1], fillvalue=1))[::-1]
         if any(mine != theirs and min(mine, theirs) > 1 for mine, theirs in pairs):
@@ -148,23 +152,28 @@ class TensorShape(Sequence[int]):
         return TensorShape(theirs if mine == 1 else mine for mine, theirs in pairs)
 
     def tile(self, repeats: Sequence[int]) -> "TensorShape":
+        """Return the shape that the op `tile` gives."""
         return _traced(lambda ops, tensor: ops.tile(tensor(self), repeats))
 
     def concat(self, other: Iterable[int], axis: int) -> "TensorShape":
+        """Return the shape that the op `concat` gives."""
         return _traced(lambda ops, tensor: ops.concat([tensor(self), tensor(other)], axis))
 
     def reduce(self, axes: int | Iterable[int] | None, keep_dim: bool = True) -> "TensorShape":
-        return _traced(
-            lambda ops, tensor: ops.reduce_sum(tensor(self), None if axes is None else _listed(axes), keep_dim)
-        )
+        """Return the shape that a reduction gives."""
+        listed = None if axes is None else _listed(axes)
+        return _traced(lambda ops, tensor: ops.reduce_sum(tensor(self), listed, keep_dim))
 
     def transpose(self, permutations: Sequence[int] | None = None) -> "TensorShape":
+        """Return the shape that the op `transpose` gives."""
         return _traced(lambda ops, tensor: ops.transpose(tensor(self), permutations))
 
     def pad(self, pad: Sequence[int]) -> "TensorShape":
+        """Return the shape that the op `pad` gives."""
         return _traced(lambda ops, tensor: ops.pad(tensor(self), pad))
 
     def mat_mul(self, other: Iterable[int]) -> "TensorShape":
+        """Return the shape that the op `mat_mul` gives."""
         return _traced(lambda ops, tensor: ops.mat_mul(tensor(self), tensor(other)))
 
     def slice(
@@ -174,6 +183,7 @@ class TensorShape(Sequence[int]):
         axes: Sequence[int] | None = None,
         steps: Sequence[int] | None = None,
     ) -> "TensorShape":
+        """Return the shape that the op `slice` gives."""
         return _traced(lambda ops, tensor: ops.slice(tensor(self), starts, ends, axes, steps))
 
     @overload
@@ -207,7 +217,7 @@ class TensorShape(Sequence[int]):
 
 
 def _traced(call: Callable[[Any, Callable[[Iterable[int]], Any]], Any]) -> TensorShape:
-    """The shape of an op's result, from the op's own rule. `call` gets an Ops and a maker of tensors."""
+    """Get a result's shape from the op's own rule. `call` gets an `Ops` and a function from shape to tensor."""
     from gtpipe.sentis.graph.tracing import Input, TracingOps  # the ops are themselves built on shapes
 
     return TensorShape(call(TracingOps(), lambda shape: Input(DataType.FLOAT, shape)).sizes)

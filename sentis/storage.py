@@ -11,7 +11,7 @@ import numpy.typing as npt
 
 from gtpipe.errors import ArgumentError, ArgumentTypeError, OutOfRangeError
 from gtpipe.sentis.enums import DeviceType
-from gtpipe.sentis.shape import TensorShape, as_whole
+from gtpipe.sentis.shape import TensorShape, as_integer
 
 if TYPE_CHECKING:
     from gtpipe.sentis.gpu.storage import ComputeTensorData
@@ -21,18 +21,20 @@ HostArray = npt.NDArray[Any]
 
 
 def as_cells(data: npt.ArrayLike) -> HostArray:
-    """Flat cells with the bits of `data`. Python floats count as float32, and Python ints as int32."""
+    """Return flat cells with the bits of `data`. Python floats count as float32, and Python ints as int32."""
     array = np.asarray(data)
     if not isinstance(data, np.ndarray) and array.dtype.itemsize == 8 and array.dtype.kind in "fi":
         narrow = array.astype(np.float32 if array.dtype.kind == "f" else np.int32)
-        array = narrow if array.dtype.kind == "f" or np.array_equal(narrow, array) else array
+        if array.dtype.kind == "f" or np.array_equal(narrow, array):
+            array = narrow
     if array.dtype not in (np.float32, np.int32, np.uint32):
         raise ArgumentTypeError(f"Storage holds 4-byte cells: pass float32 or int32, not {array.dtype}.")
     return np.require(array, requirements=["C", "A"]).reshape(-1).view(np.float32)
 
 
 def check_range(offset: int, count: int, available: int) -> None:
-    if as_whole(offset, "An offset") < 0 or as_whole(count, "A count") < 0 or offset + count > available:
+    """Raise unless `count` cells from `offset` lie within `available`."""
+    if as_integer(offset, "An offset") < 0 or as_integer(count, "A count") < 0 or offset + count > available:
         raise OutOfRangeError(f"{count} values from offset {offset} do not fit in {available}.")
 
 
@@ -60,14 +62,14 @@ class TensorData(ABC):
 
     @classmethod
     def _own(cls, array: Any, sizes: tuple[int, ...]) -> Self:
-        """Storage over an array that nothing else refers to."""
+        """Make storage over an array that nothing else refers to."""
         data = cls.__new__(cls)
         TensorData.__init__(data, array, sizes)
         return data
 
     @classmethod
     def _wrap(cls, array: Any) -> Self:
-        """Storage that shares the memory of a contiguous array on this class's device."""
+        """Make storage that shares the memory of a contiguous array on this class's device."""
         data = cls._own(array.view(), array.shape)
         data._borrowed = True
         return data
@@ -79,40 +81,42 @@ class TensorData(ABC):
     @staticmethod
     @abstractmethod
     def _alias(cells: Any) -> Any:
-        """An array over the same memory that is the base of all its own views."""
+        """Return an array over the same memory that is the base of all its own views."""
 
     @abstractmethod
     def _write(self, cells: HostArray, start: int = 0) -> None: ...
 
     @abstractmethod
     def download(self, dst_count: int, src_offset: int = 0) -> HostArray:
-        """A float32 copy of some cells; `.view("int32")` reads them as ints."""
+        """Return a float32 copy of some cells; `.view("int32")` reads them as ints."""
 
     @abstractmethod
     def is_async_readback_request_done(self) -> bool:
         """Whether a download would not have to wait for kernels."""
 
     @abstractmethod
-    def complete_all_pending_operations(self) -> None: ...
+    def complete_all_pending_operations(self) -> None:
+        """Wait for the kernels that write these cells."""
 
     def _start(self, shape: Iterable[int], array: npt.ArrayLike | bool | None, offset: int, clear: bool) -> None:
-        """Unity's two constructors: `(shape, clear_on_init)`, and `(shape, array, offset)`, which copies."""
+        """Initialise as one of Unity's constructors: `(shape, clear_on_init)`, or `(shape, array, offset)`."""
         shape = TensorShape(shape)
         if array is None or isinstance(array, bool):
             TensorData.__init__(self, self._allocate(shape.length, clear if array is None else array), tuple(shape))
         else:
-            check_range(offset, shape.length, len(cells := as_cells(array)))
+            cells = as_cells(array)
+            check_range(offset, shape.length, len(cells))
             TensorData.__init__(self, self._allocate(shape.length, False), tuple(shape))
             self._write(cells[offset : offset + shape.length])
 
     def _cells(self) -> Any:
-        """The memory, flat and as float32. Not for keeping: `_lease` is."""
+        """Return the memory, flat and as float32, for use at once. To keep it, use `_lease`."""
         if self._memory is None:
             raise ArgumentError("This storage has been disposed.")
         return self._memory.reshape(-1).view(np.float32)
 
     def _lease(self) -> Any:
-        """The cells for outside use. The memory is not used again while this array or a view of it lives."""
+        """Return the cells for outside use. The memory is not reused while this array or a view of it lives."""
         lease = self._alias(self._cells())
         self._leases[id(lease)] = weakref.ref(lease, functools.partial(self._leases.pop, id(lease)))
         self._mirror = None
@@ -154,19 +158,20 @@ class TensorData(ABC):
 
     def reserve(self, count: int) -> None:
         """Make room for `count` cells. Growing gives zeros and loses the old values, as in Unity."""
-        if as_whole(count, "A count") > self.max_capacity:
+        if as_integer(count, "A count") > self.max_capacity:
             self._replace(self._allocate(count, True))
 
     def upload(self, data: npt.ArrayLike, src_count: int, src_offset: int = 0) -> None:
         """Write `data[src_offset : src_offset + src_count]` at cell 0. Host storage grows to fit."""
-        check_range(src_offset, src_count, len(cells := as_cells(data)))
+        cells = as_cells(data)
+        check_range(src_offset, src_count, len(cells))
         if self.device_type is DeviceType.CPU:
             self.reserve(src_count)
         check_range(0, src_count, self.max_capacity)
         self._write(cells[src_offset : src_offset + src_count])
 
     def clone(self) -> Self:
-        """An independent copy on the same device."""
+        """Return an independent copy on the same device."""
         return self._own(self._cells().copy(), self._sizes)
 
     def async_readback_request(self, callback: Callable[[bool], object] | None = None) -> None:
@@ -208,7 +213,7 @@ class _HostData(TensorData):
         """An op on the CPU returns only when it is complete."""
 
     def convert_to_compute_tensor_data(self, shape: Iterable[int]) -> "ComputeTensorData":
-        """A copy of the first `shape.length` cells on the GPU."""
+        """Copy the first `shape.length` cells to the GPU."""
         from gtpipe.sentis.gpu.storage import ComputeTensorData  # which builds on this module
 
         return ComputeTensorData(shape, self._cells())
@@ -241,10 +246,11 @@ class ArrayTensorData(_HostData):
         super().upload(data, sr_count, src_offset)
 
     def schedule_async_download(self) -> bool:
+        """Return True: host memory can always be read."""
         return True
 
     def convert_to_burst_tensor_data(self, shape: Iterable[int]) -> "BurstTensorData":
-        """Storage that shares these cells."""
+        """Return storage that shares these cells."""
         return BurstTensorData(shape, self._lease())
 
     def __repr__(self) -> str:

@@ -30,7 +30,9 @@ class SymbolicTensorDim:
 
     @property
     def dim_type(self) -> DimType:
-        return DimType.VALUE if self.is_value else DimType.PARAM if self.is_param else DimType.UNKNOWN
+        if self.is_value:
+            return DimType.VALUE
+        return DimType.PARAM if self.is_param else DimType.UNKNOWN
 
     @property
     def is_value(self) -> bool:
@@ -56,7 +58,9 @@ class SymbolicTensorDim:
         other = SymbolicTensorDim(other)
         if self.is_value and other.is_value:
             return SymbolicTensorDim(self.value + other.value)
-        return self if other == 0 else other if self == 0 else SymbolicTensorDim()
+        if other == 0:
+            return self
+        return other if self == 0 else SymbolicTensorDim()
 
     def __sub__(self, other: "DimLike") -> "SymbolicTensorDim":
         other = SymbolicTensorDim(other)
@@ -97,7 +101,7 @@ class SymbolicTensorDim:
         return bool(self._content == other) if isinstance(other, int | np.integer) else NotImplemented
 
     def __lt__(self, other: int) -> bool:
-        """Like the other orderings, False unless this is a value."""
+        """Compare with an integer. Like the other orderings, it is False unless this dim is a value."""
         return self.is_value and self.value < other
 
     def __le__(self, other: int) -> bool:
@@ -137,7 +141,7 @@ class SymbolicTensorShape:
 
     @staticmethod
     def unknown_shape() -> "SymbolicTensorShape":
-        """A shape whose rank is unknown too. Its `rank` is 0, every axis reads `?`, and writes are ignored."""
+        """Return a shape of unknown rank. Its `rank` is 0, every axis reads `?`, and writes are ignored."""
         shape = SymbolicTensorShape()
         shape._has_rank = False
         return shape
@@ -206,7 +210,7 @@ def conflict(a: SymbolicTensorDim, b: SymbolicTensorDim) -> bool:
 
 
 def broadcast(*shapes: SymbolicTensorShape) -> SymbolicTensorShape:
-    """The shape that NumPy's broadcasting gives."""
+    """Return the shape that NumPy's broadcasting gives."""
     if not all(shape.has_rank for shape in shapes):
         return SymbolicTensorShape.unknown_shape()
     dims = []
@@ -215,5 +219,6 @@ def broadcast(*shapes: SymbolicTensorShape) -> SymbolicTensorShape:
         values = {dim for dim in distinct if dim.is_value}
         if len(values) > 1:
             raise ArgumentError(f"The shapes {' and '.join(map(str, shapes))} do not broadcast.")
-        dims.append(values.pop() if values else distinct.pop() if len(distinct) == 1 else None)
+        candidates = values or distinct
+        dims.append(candidates.pop() if len(candidates) == 1 else None)
     return SymbolicTensorShape(dims[::-1])

@@ -52,11 +52,11 @@ class Tensor:
 
     @classmethod
     def _converted(cls, given: Any) -> Any:
-        """A NumPy or CuPy array as a contiguous one of this type: itself, if it is that already."""
+        """Convert a NumPy or CuPy array to a contiguous one of this type, without a copy if it is one already."""
         cls._require_data_type()
         if given.dtype.kind not in "buif":
             raise ArgumentTypeError(f"{cls.__name__} holds numbers, not {given.dtype}.")
-        TensorShape(given.shape)
+        TensorShape(given.shape)  # checks the rank
         with np.errstate(invalid="ignore", over="ignore"):
             array = given.astype(cls._dtype, order="C", copy=False)
         if cls.data_type is DataType.INT and array.dtype != given.dtype and not (array == given).all():
@@ -65,6 +65,7 @@ class Tensor:
 
     @classmethod
     def _over(cls, data: TensorData | None, sizes: tuple[int, ...]) -> Self:
+        """Make a tensor over existing storage, without any check."""
         tensor = cls.__new__(cls)
         tensor._sizes = sizes
         tensor._hold(data)
@@ -77,12 +78,12 @@ class Tensor:
 
     @classmethod
     def from_numpy(cls, array: npt.ArrayLike) -> Self:
-        """A tensor with the array's values. It shares a contiguous array of its own type, and copies others."""
+        """Make a tensor of the array's values. It shares a contiguous array of its own type, and copies others."""
         return cls._from_array(_as_array(array), ArrayTensorData)
 
     @classmethod
     def from_dlpack(cls, array: Any) -> Self:
-        """As `from_numpy`, for a NumPy, CuPy or PyTorch array. The tensor is on the array's device."""
+        """Like `from_numpy`, for a NumPy, CuPy or PyTorch array. The tensor is on the array's device."""
         from gtpipe.sentis.gpu import runtime, storage  # which build on this module
 
         if not hasattr(array, "__dlpack__"):
@@ -116,7 +117,7 @@ class Tensor:
         return self._allocator
 
     def numpy(self) -> HostArray:
-        """The values: shared on the CPU, downloaded from the GPU. The array outlives the tensor."""
+        """Return the values: shared on the CPU, downloaded from the GPU. The array outlives the tensor."""
         array: HostArray = self._array() if self._on_host() else self._values().reshape(self._sizes).get()
         return array
 
@@ -126,7 +127,7 @@ class Tensor:
         return bool(self.numpy())
 
     def to_read_only_array(self) -> HostArray:
-        """A flat copy of the values."""
+        """Return a flat copy of the values."""
         return self._storage().download(math.prod(self._sizes)).view(self._dtype)
 
     def make_readable(self) -> None:
@@ -135,9 +136,11 @@ class Tensor:
             ArrayTensorData.pin(self)
 
     def async_readback_request(self, callback: Callable[[bool], object] | None = None) -> None:
+        """With a callback, wait until the values can be downloaded, and call it with True."""
         self._storage().async_readback_request(callback)
 
     def is_async_readback_request_done(self) -> bool:
+        """Whether a download would not have to wait for kernels."""
         return self._storage().is_async_readback_request_done()
 
     def complete_all_pending_operations(self) -> None:
@@ -145,11 +148,11 @@ class Tensor:
         self._storage().complete_all_pending_operations()
 
     def shallow_copy(self) -> Self:
-        """A tensor with the same storage and the same owner."""
+        """Return a tensor with the same storage and the same owner."""
         return self.shallow_reshape(self._sizes)
 
     def shallow_reshape(self, new_shape: Iterable[int]) -> Self:
-        """A shallow copy with another shape of the same length."""
+        """Return a shallow copy with another shape of the same length."""
         self._require_alive()
         if (shape := TensorShape(new_shape)).length != self.shape.length:
             raise ArgumentError(f"The new shape must have as many elements as {self!r}, but {shape} came.")
@@ -159,20 +162,20 @@ class Tensor:
         return copy
 
     def deep_copy(self) -> Self:
-        """An independent copy on the same device, which the caller owns."""
+        """Return an independent copy on the same device, which the caller owns."""
         return self._over(self._storage()._own(self._values().copy(), self._sizes), self._sizes)
 
     def attach_to_device(self, source: TensorData) -> None:
         """Take `source` as the storage, with the values that it has. The old storage is disposed."""
         self._require_room(source)
-        self._swap(source, dispose_old=True)
+        self._swap(source)
 
     def upload_to_device(self, destination: TensorData) -> None:
         """Copy the values into `destination`, and take it as the storage. The old storage is disposed."""
         self._require_room(destination)
         if self._data is not None and destination is not self._data:
             destination.upload(self.numpy(), self.shape.length)
-        self._swap(destination, dispose_old=True)
+        self._swap(destination)
 
     def detach_from_device(self, dispose_device_data: bool = True) -> TensorData | None:
         """Drop the storage. It is either disposed or returned."""
@@ -204,11 +207,12 @@ class Tensor:
             data._holders.add(weakref.ref(self, data._holders.discard))
         return old
 
-    def _swap(self, new: TensorData, dispose_old: bool) -> None:
+    def _swap(self, new: TensorData) -> None:
+        """Take `new` as the storage, and dispose the old one."""
         if self._allocator is not None:
-            self._allocator.move_to_device(self, new, self._data, dispose_old)
+            self._allocator.move_to_device(self, new, self._data, True)
         elif new is not self._data:
-            self.detach_from_device(dispose_old)
+            self.detach_from_device()
             self._hold(new)
 
     def _require_alive(self) -> None:
@@ -234,16 +238,17 @@ class Tensor:
         return self._storage().device_type is DeviceType.CPU
 
     def _typed(self, cells: Any) -> Any:
+        """View the start of some cells as this tensor's flat values."""
         length = math.prod(self._sizes)
         check_range(0, length, len(cells))
         return cells[:length].view(self._dtype)
 
     def _values(self) -> Any:
-        """The values as a flat NumPy or CuPy array, for use at once."""
+        """Return the values as a flat NumPy or CuPy array, for use at once."""
         return self._typed(self._storage()._cells())
 
     def _array(self) -> Any:
-        """The values as a NumPy or CuPy array over the storage, which may be kept."""
+        """Return the values as a NumPy or CuPy array over the storage, which may be kept."""
         return self._typed(self._storage()._lease()).reshape(self._sizes)
 
     def _position(self, index: int | tuple[int, ...]) -> int:
@@ -254,7 +259,7 @@ class Tensor:
         return TensorShape(self.shape.length).ravel_index(index)
 
     def __getitem__(self, index: int | tuple[int, ...]) -> Any:
-        """One value. A single index counts through all elements in row-major order."""
+        """Return one value. A single index counts through all elements in row-major order."""
         return self._values()[self._position(index)].item()
 
     def __setitem__(self, index: int | tuple[int, ...], value: float) -> None:
@@ -307,7 +312,7 @@ class TensorFloat(Tensor):
 
 
 class TensorInt(Tensor):
-    """A tensor of int32. Truth values are 0 and 1."""
+    """A tensor of int32. Booleans are 0 and 1."""
 
     data_type = DataType.INT
     _dtype = data_type.dtype

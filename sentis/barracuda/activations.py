@@ -18,7 +18,7 @@ METHODS.update({name: OPS[name] for name in _AS_IN_SENTIS.split()})
 
 
 class FusedActivation(NamedEnum):
-    """What follows the bias of a convolution or of `dense`."""
+    """The activation that ends a convolution or `dense`."""
 
     NONE = 0
     RELU = 1
@@ -44,6 +44,7 @@ class FusedActivation(NamedEnum):
 
 
 def activated(ops: Builder, x: Operand, activation: FusedActivation) -> Any:
+    """Apply a fused activation."""
     return x if activation is FusedActivation.NONE else METHODS[activation.name.lower()](ops, x)
 
 
@@ -96,6 +97,7 @@ def log_softmax(ops: Builder, x: Floats) -> Any:
 
 
 def _folded(ops: Builder, name: str, tensors: Sequence[Operand]) -> Any:
+    """Combine a list of tensors from the left with the Sentis op of that name."""
     require(len(tensors) > 0, "tensors", "hold at least one tensor", tensors)
     images = [as_image(ops, "tensors", tensor) for tensor in tensors]
     combine = getattr(ops, name)

@@ -1,4 +1,4 @@
-"""`BurstCPUOps`: one method for each declaration."""
+"""`BurstCPUOps`, which has one method for each declared Barracuda op."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self

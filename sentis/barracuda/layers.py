@@ -18,7 +18,7 @@ def _channels_last(ops: Builder, x: Operand) -> Any:
 
 
 def _height_first(name: str, values: Sequence[int], order: str, least: int) -> list[int]:
-    """Barracuda's (x, y) pairs as Sentis's (y, x)."""
+    """Check a list of Barracuda's (x, y) pairs, and swap each into Sentis's (y, x)."""
     fits = len(values) == len(order.split()) and min(values) >= least
     require(fits, name, f"be ({order}), each at least {least}", values)
     return [values[at ^ 1] for at in range(len(values))]

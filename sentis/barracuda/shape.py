@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Self
 
 from gtpipe.errors import ArgumentError
-from gtpipe.sentis.shape import as_whole, unpack_dims
+from gtpipe.sentis.shape import as_integer, unpack_dims
 
 # Where the dims of each form go among (S, R, N, T, D, H, W, C).
 _SLOTS = {2: (2, 7), 4: (2, 5, 6, 7), 8: tuple(range(8))}
@@ -31,7 +31,7 @@ class TensorShape(tuple[int, ...]):
     channels = kernel_count = _dim(7)
 
     def __new__(cls, *dims: int | Iterable[int]) -> Self:
-        given = [max(as_whole(dim, "A length"), 1) for dim in unpack_dims(dims)]
+        given = [max(as_integer(dim, "A length"), 1) for dim in unpack_dims(dims)]
         if len(given) not in _SLOTS:
             raise ArgumentError(f"A Barracuda shape is (n, c), (n, h, w, c) or 8 dims, but {given} came.")
         by_slot = dict(zip(_SLOTS[len(given)], given, strict=True))
@@ -43,7 +43,7 @@ class TensorShape(tuple[int, ...]):
 
     @property
     def flat_width(self) -> int:
-        """The values of one sample: T * D * H * W * C."""
+        """The number of values in one sample: T * D * H * W * C."""
         return math.prod(self[3:])
 
     @property
@@ -55,6 +55,6 @@ class TensorShape(tuple[int, ...]):
         return list(self)
 
     def _shortest(self, least_rank: int = 2) -> tuple[int, ...]:
-        """The shortest form of this shape that has at least that rank."""
+        """Return the shortest form of this shape that has at least that rank."""
         forms = (tuple(self[slot] for slot in slots) for rank, slots in _SLOTS.items() if rank >= least_rank)
         return next(form for form in forms if math.prod(form) == self.length)

@@ -42,6 +42,7 @@ class Tensor:
 
     @classmethod
     def _adopting(cls, values: TensorFloat) -> Self:
+        """Wrap a Sentis tensor, whose shape becomes the shortest form."""
         if 0 in values._sizes:
             raise ArgumentError(f"A Barracuda tensor cannot be empty, but the shape {values.shape} came.")
         tensor = cls.__new__(cls)
@@ -51,7 +52,7 @@ class Tensor:
 
     @classmethod
     def from_numpy(cls, array: npt.ArrayLike) -> Self:
-        """A tensor from an (n, h, w, c), (n, c), (c,) or 8-axis array. A contiguous float32 one is shared."""
+        """Make a tensor of an (n, h, w, c), (n, c), (c,) or 8-axis array. A contiguous float32 one is shared."""
         values = TensorFloat.from_numpy(array)
         return cls._adopting(values.shallow_reshape([1, *values.shape]) if values.shape.rank == 1 else values)
 
@@ -68,15 +69,15 @@ class Tensor:
         return self._values.allocator
 
     def numpy(self) -> HostArray:
-        """The values, shared: (n, h, w, c), or all 8 axes if S, R, T or D is above 1."""
+        """Return the values, shared: (n, h, w, c), or all 8 axes if S, R, T or D is above 1."""
         return self._values.numpy().reshape(self.shape._shortest(4))
 
     def to_read_only_array(self) -> HostArray:
-        """A flat copy of the values."""
+        """Return a flat copy of the values."""
         return self._values.to_read_only_array()
 
     def reshape(self, new_shape: Iterable[int]) -> Self:
-        """A tensor with the same storage and another shape of the same length."""
+        """Return a tensor with the same storage and another shape of the same length."""
         return self._adopting(self._values.shallow_reshape(TensorShape(new_shape)))
 
     def shallow_copy(self) -> Self:
@@ -86,7 +87,7 @@ class Tensor:
         return self._adopting(self._values.deep_copy())
 
     def take_ownership(self) -> None:
-        """Outlive the BurstCPUOps that made this tensor."""
+        """Leave the allocator, and so outlive the `BurstCPUOps` that made this tensor."""
         self._values.take_ownership()
 
     def dispose(self) -> None:

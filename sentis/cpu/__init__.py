@@ -1,1 +1,1 @@
-"""The CPU backend."""
+"""Running graphs on the CPU, with numba."""

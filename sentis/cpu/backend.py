@@ -1,6 +1,7 @@
-"""The CPU backend: numba kernels that run without the GIL."""
+"""The CPU as a `Device`: numba kernels that run without the GIL."""
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -20,7 +21,7 @@ _LINES_OF_A_COPY = 64
 
 
 class CPUDevice(Device):
-    """Splits a large kernel over up to `threads` threads."""
+    """Runs kernels on the CPU, and splits a large one over up to `threads` threads."""
 
     name = "cpu"
     storage = ArrayTensorData
@@ -36,15 +37,17 @@ class CPUDevice(Device):
         except MemoryError:
             raise BackendError(f"There is no memory left for a tensor of {tuple(shape)}.") from None
 
-    staging = empty
+    def staging(self, shape: Sequence[int], dtype: np.dtype[Any]) -> HostArray:
+        return self.empty(shape, dtype)
 
     def upload(self, array: HostArray) -> HostArray:
         return array
 
-    download = upload
+    def download(self, array: HostArray) -> HostArray:
+        return array
 
     def synchronize(self) -> None:
-        """A launch returns when its kernel has ended."""
+        """Do nothing: a launch returns only when its kernel has ended."""
 
     def own_kernel(self, name: str) -> Callable[..., None]:
         from gtpipe.sentis.cpu.own_kernels import OWN_KERNELS  # which loads numba
@@ -61,6 +64,7 @@ class CPUDevice(Device):
         return launch if len(launchers) > 1 else launchers[0]
 
     def _compile_region(self, kernel: MapKernel, start: int, stop: int) -> Launcher:
+        """Compile a kernel whose innermost loop covers start:stop."""
         printer = NumbaPrinter(kernel)
         function = compile_source(printer.source)
         buffers, parameters = list(printer.buffers), printer.parameter_words()
@@ -68,12 +72,13 @@ class CPUDevice(Device):
         columns = stop - start if stop - start == kernel.loops[-1].extent else max(stop - start, _BORDER_COST)
         weight = 1 + printer.source.count("\n") // _LINES_OF_A_COPY
         work = kernel.output.length // kernel.loops[-1].extent * columns * weight
-        _, first, *inner_bounds = [*(bound for loop in kernel.loops[:-1] for bound in (0, loop.extent)), start, stop]
-        inner = [high - low for low, high in zip(inner_bounds[::2], inner_bounds[1::2], strict=True)]
+        (_, first), *inner_ranges = [*((0, loop.extent) for loop in kernel.loops[:-1]), (start, stop)]
+        inner_bounds = list(itertools.chain(*inner_ranges))
+        inner = [high - low for low, high in inner_ranges]
 
         @functools.lru_cache(16)
-        def parted(count: int) -> tuple[int, int]:
-            """The depth and extent of the outermost loop that divides about evenly among the threads."""
+        def split_loop(count: int) -> tuple[int, int]:
+            """Return the depth and extent of the outermost loop that divides about evenly among the threads."""
             extents = [count * first, *inner]
             extent = next((extent for extent in extents if extent >= 8 * self.threads), max(extents))
             return extents.index(extent) + 1, extent
@@ -81,7 +86,7 @@ class CPUDevice(Device):
         def launch(count: int, arrays: Mapping[Buffer, HostArray]) -> None:
             addresses = [address_of(arrays[buffer]) for buffer in buffers]
             words = np.array([0, count * first, *inner_bounds, *addresses, *parameters], np.int64)
-            depth, extent = parted(count)
+            depth, extent = split_loop(count)
             function(self.threads, extent, count * work, depth, words)
 
         return launch

@@ -3,19 +3,19 @@
 import functools
 import importlib.util
 import sys
+from typing import Any
 
-from gtpipe.sentis.cache import cached_path, write_whole
+from gtpipe.sentis.cache import cached_path, write_atomically
 from gtpipe.sentis.cpu.threads import SharedKernel
 
 
 @functools.cache
 def compile_source(source: str) -> SharedKernel:
-    """The kernel that `source` defines."""
+    """Write generated source to the cache, import it, and return its function `kernel`."""
     path = cached_path(source, ".py")
     if not path.exists() or path.read_bytes() != source.encode():
-        write_whole(path, source.encode())
-    spec = importlib.util.spec_from_file_location(path.stem, path)
-    assert spec and spec.loader
+        write_atomically(path, source.encode())
+    spec: Any = importlib.util.spec_from_file_location(path.stem, path)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     sys.modules[path.stem] = module

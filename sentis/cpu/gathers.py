@@ -1,4 +1,4 @@
-"""Loads from scattered places, which are what a resampling kernel spends its time on."""
+"""Speeding up loads from scattered places, which are what a resampling kernel spends its time on."""
 
 from collections import defaultdict
 
@@ -9,19 +9,21 @@ from gtpipe.sentis.graph.kernel import Buffer, MapKernel
 
 
 def scattering_atoms(load: Expr, counter: Expr) -> list[Expr]:
-    """The parts of a load's offset that do not advance in even steps with `counter`."""
+    """Return the parts of a load's offset that do not advance in even steps with `counter`."""
     return [atom for atom in terms(load.args[0])[0] if counter in atom.variables and atom is not counter]
 
 
 def gathers_of_next_row(kernel: MapKernel) -> list[tuple[Buffer, Expr]]:
-    """Byte offsets along each source row that the next row of the output gathers from, as a resize does.
+    """Return byte offsets to prefetch: along each source row that the next output row gathers from.
 
     The processor's own prefetcher starts anew on each page, and a row is about a page.
     """
     rows, column = kernel.loops[-2], kernel.loops[-1].counter
-    counters = {axis for loop in kernel.loops for axis in (loop.counter, *loop.merged)}
+    if rows.merged:
+        return []
+    counters = kernel.counters
     by_row: dict[object, tuple[Buffer, Expr]] = {}
-    for expr in () if rows.merged else walk(kernel.expressions):
+    for expr in walk(kernel.expressions):
         if expr.op in ("load", "word") and scattering_atoms(expr, column) and expr.variables <= counters:
             of_row = {atom: by for atom, by in terms(expr.args[0])[0].items() if rows.counter in atom.variables}
             if of_row and not any(column in atom.variables for atom in of_row):
@@ -31,7 +33,7 @@ def gathers_of_next_row(kernel: MapKernel) -> list[tuple[Buffer, Expr]]:
 
 
 def load_whole_pixels(kernel: MapKernel) -> MapKernel:
-    """The kernel with the three bytes of each gathered pixel read as one 32-bit word."""
+    """Rewrite a kernel to read the three bytes of each gathered pixel as one 32-bit word."""
     counter = kernel.loops[-1].counter
     pixels: dict[object, dict[int, Expr]] = defaultdict(dict)
     for expr in walk(kernel.expressions):

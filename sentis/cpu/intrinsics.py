@@ -43,7 +43,7 @@ def tune(typing_context: Any) -> Any:
 
 @intrinsic  # type: ignore[untyped-decorator]
 def load(typing_context: Any, address: Any, offset: Any, element: Any) -> Any:
-    """`address[offset]`, as the numba type `element`."""
+    """Load `address[offset]`, as the numba type `element`."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         pointer = _element(builder, args[0], args[1], context.get_value_type(signature.return_type))
@@ -56,7 +56,7 @@ def load(typing_context: Any, address: Any, offset: Any, element: Any) -> Any:
 
 @intrinsic  # type: ignore[untyped-decorator]
 def store(typing_context: Any, address: Any, offset: Any, value: Any) -> Any:
-    """`address[offset] = value`."""
+    """Store `address[offset] = value`."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         stored = builder.store(args[2], _element(builder, args[0], args[1], args[2].type), align=1)
@@ -67,6 +67,7 @@ def store(typing_context: Any, address: Any, offset: Any, value: Any) -> Any:
 
 
 def emit_prefetch(builder: Any, pointer: Any) -> None:
+    """Emit LLVM's prefetch of a pointer."""
     operands = [pointer, *map(cgutils.int32_t, (0, 2, 1))]  # to read, into the second-level cache, as data
     kind = ir.FunctionType(ir.VoidType(), [operand.type for operand in operands])
     builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0"), operands)
@@ -85,7 +86,7 @@ def fetch(typing_context: Any, address: Any) -> Any:
 
 @intrinsic  # type: ignore[untyped-decorator]
 def table(typing_context: Any, length: Any, element: Any) -> Any:
-    """An array on the stack."""
+    """Allocate an array on the stack."""
     if not isinstance(length, types.IntegerLiteral):
         return None
 
@@ -97,7 +98,7 @@ def table(typing_context: Any, length: Any, element: Any) -> Any:
 
 @intrinsic  # type: ignore[untyped-decorator]
 def select(typing_context: Any, condition: Any, if_true: Any, if_false: Any) -> Any:
-    """`if_true if condition else if_false`, without a branch."""
+    """Compute `if_true if condition else if_false`, without a branch."""
     result = types.unliteral(if_true)
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -108,7 +109,7 @@ def select(typing_context: Any, condition: Any, if_true: Any, if_false: Any) -> 
 
 @intrinsic  # type: ignore[untyped-decorator]
 def quotient(typing_context: Any, dividend: Any, divisor: Any) -> Any:
-    """int64 division toward zero, and 0 where the divisor is 0."""
+    """Divide int64s toward zero. The result is 0 where the divisor is 0."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         zero, one = args[1].type(0), args[1].type(1)
@@ -120,7 +121,7 @@ def quotient(typing_context: Any, dividend: Any, divisor: Any) -> Any:
 
 @intrinsic  # type: ignore[untyped-decorator]
 def llvm(typing_context: Any, name: Any, value: Any) -> Any:
-    """The LLVM intrinsic of that name, on one float32."""
+    """Call the LLVM intrinsic of that name on one float32."""
     if not isinstance(name, types.StringLiteral):
         return None
 
@@ -133,12 +134,12 @@ def llvm(typing_context: Any, name: Any, value: Any) -> Any:
 
 @intrinsic  # type: ignore[untyped-decorator]
 def fma(typing_context: Any, a: Any, b: Any, c: Any) -> Any:
-    """`a * b + c`, rounded once."""
+    """Compute `a * b + c`, rounded once."""
     return a(a, b, c), lambda context, builder, signature, args: builder.fma(*args)
 
 
 @intrinsic  # type: ignore[untyped-decorator]
 def reinterpret(typing_context: Any, value: Any) -> Any:
-    """A float32's bits as an int32, or the reverse."""
+    """Read a float32's bits as an int32, or the reverse."""
     result = types.int32 if value == types.float32 else types.float32
     return result(value), lambda context, builder, _, args: builder.bitcast(args[0], context.get_value_type(result))

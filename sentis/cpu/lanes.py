@@ -1,4 +1,4 @@
-"""Vectors for hand-written numba kernels. LLVM maps one to as many registers as the processor needs.
+"""SIMD vectors for hand-written numba kernels. LLVM maps one to as many registers as the processor needs.
 
 Left to itself, LLVM vectorises no float reduction and keeps no tile of a matrix product in registers.
 """
@@ -38,7 +38,9 @@ class _LanesModel(models.PrimitiveModel):  # type: ignore[misc]
 
 def _type_of(kind: Any) -> Type:
     kind = getattr(kind, "element", kind)
-    return Type.FLOAT if isinstance(kind, types.Float) else Type.INT if isinstance(kind, types.Integer) else Type.BOOL
+    if isinstance(kind, types.Float):
+        return Type.FLOAT
+    return Type.INT if isinstance(kind, types.Integer) else Type.BOOL
 
 
 def _numbers(values: Sequence[int]) -> Any:
@@ -51,7 +53,7 @@ def _splat(builder: Any, value: Any, count: int) -> Any:
 
 
 def _call(builder: Any, name: str, vector: Any, result: Any, args: Sequence[Any], suffix: str = "") -> Any:
-    """The LLVM intrinsic of that name for this type of vector."""
+    """Call the LLVM intrinsic of that name for this type of vector."""
     name = f"llvm.{name}.v{vector.count}{vector.element.intrinsic_name}{suffix}"
     kind = ir.FunctionType(result, [arg.type for arg in args])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
@@ -62,7 +64,7 @@ def _argument(position: int, type: Type) -> Expr:
 
 
 def _emit(builder: Any, root: Expr, arguments: Sequence[Any], count: int) -> Any:
-    """The instructions that compute `root` in every lane."""
+    """Emit the instructions that compute `root` in every lane."""
     values: dict[Expr, Any] = {}
     for expr in walk([root]):
         args, vector = [values[arg] for arg in expr.args], ir.VectorType(_LLVM_TYPES[expr.type], count)
@@ -86,7 +88,7 @@ def _emit(builder: Any, root: Expr, arguments: Sequence[Any], count: int) -> Any
 
 
 def lanewise(formula: Callable[..., Expr]) -> Any:
-    """`formula` as a function of vectors. A number stands for every lane, and a constant string arrives as it is."""
+    """Turn `formula` into a function of vectors. A number fills every lane; a constant string arrives as it is."""
 
     def typed(typing_context: Any, *kinds: Any) -> Any:
         count = max(kind.count for kind in kinds if isinstance(kind, _Lanes))
@@ -112,8 +114,8 @@ def lanewise(formula: Callable[..., Expr]) -> Any:
 
 
 @intrinsic(prefer_literal=True)  # type: ignore[untyped-decorator]
-def spread(typing_context: Any, value: Any, count: Any) -> Any:
-    """A float32 or an int32 in each of `count` lanes."""
+def splat(typing_context: Any, value: Any, count: Any) -> Any:
+    """Fill `count` lanes with a float32 or an int32."""
     element = _NUMBA_TYPES[_type_of(value)]
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -124,7 +126,7 @@ def spread(typing_context: Any, value: Any, count: Any) -> Any:
 
 @intrinsic  # type: ignore[untyped-decorator]
 def lane_numbers(typing_context: Any) -> Any:
-    """0, 1, 2, ..."""
+    """Make the vector 0, 1, 2, ..."""
     return _Lanes(types.int32, LANES)(), lambda *_: _numbers(range(LANES))
 
 
@@ -134,8 +136,8 @@ def first_lane(typing_context: Any, vector: Any) -> Any:
 
 
 @intrinsic(prefer_literal=True)  # type: ignore[untyped-decorator]
-def across(typing_context: Any, combine: Any, vector: Any) -> Any:
-    """All lanes combined, in every lane."""
+def reduce_lanes(typing_context: Any, combine: Any, vector: Any) -> Any:
+    """Combine all lanes, and put the result in every lane."""
     root = COMBINE[combine.literal_value](_argument(0, _type_of(vector)), _argument(1, _type_of(vector)))
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -149,7 +151,7 @@ def across(typing_context: Any, combine: Any, vector: Any) -> Any:
 
 
 def _place(context: Any, builder: Any, signature: Any, args: Any) -> tuple[Any, Any, Any]:
-    """For (array, offset, count, vector): the address, whether `count` covers all lanes, and the lanes it covers."""
+    """For (array, offset, count, vector), return the address, whether `count` covers all lanes, and their mask."""
     array, offset, count, vector = args
     data = context.make_array(signature.args[0])(context, builder, array).data
     address = builder.bitcast(builder.gep(data, [offset]), vector.type.as_pointer())
@@ -160,7 +162,7 @@ def _place(context: Any, builder: Any, signature: Any, args: Any) -> tuple[Any, 
 
 @intrinsic  # type: ignore[untyped-decorator]
 def read(typing_context: Any, array: Any, offset: Any, count: Any, rest: Any) -> Any:
-    """Up to `count` values from a flat offset of a contiguous array, and in the other lanes `rest`."""
+    """Load up to `count` values from a flat offset of a contiguous array. The other lanes come from `rest`."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         address, whole, mask = _place(context, builder, signature, args)

@@ -13,7 +13,17 @@ import numpy as np
 from numba import extending  # a submodule by name would deadlock with another thread's import of numba
 
 from gtpipe._integers import ceil_div
-from gtpipe.sentis.cpu.lanes import LANES, across, first_lane, lane_numbers, lanewise, prefetch, read, spread, write
+from gtpipe.sentis.cpu.lanes import (
+    LANES,
+    first_lane,
+    lane_numbers,
+    lanewise,
+    prefetch,
+    read,
+    reduce_lanes,
+    splat,
+    write,
+)
 from gtpipe.sentis.cpu.threads import SharedKernel
 from gtpipe.sentis.device import Device, around_axes
 from gtpipe.sentis.graph import functions
@@ -41,7 +51,7 @@ def _run(
 
 @extending.register_jitable  # type: ignore[untyped-decorator]
 def _unit(unit: int, length: int, inner: int, segment: int) -> tuple[int, int, int, int, int]:
-    """The offsets that a unit of work reads as a range, the lanes that it uses, and where its results go."""
+    """Locate a unit of work: the range of offsets that it reads, the lanes that it uses, and its results' offset."""
     tiles, segments = (inner + LANES - 1) // LANES, (length + segment - 1) // segment
     row, column = unit // tiles, unit % tiles * LANES
     first = row % segments * segment
@@ -59,7 +69,7 @@ _combined = lanewise(lambda combine, term, total, x: COMBINE[combine](total, TER
 def _reducer(dtype: str, combine: str, term: str) -> SharedKernel:
     def reduce(start: int, stop: int, out: HostArray, x: HostArray, segment: int, initial: float) -> None:
         length, inner = x.shape[1:]
-        neutral = spread(initial, LANES)
+        neutral = splat(initial, LANES)
         for unit in range(start, stop):
             begin, end, step, width, place = _unit(unit, length, inner, segment)
             total = neutral
@@ -68,7 +78,7 @@ def _reducer(dtype: str, combine: str, term: str) -> SharedKernel:
                     prefetch(x, at + _AHEAD_ALONG)
                 total = _combined(combine, term, total, read(x, at, min(width, end - at), neutral))
             if inner == 1:
-                total, width = across(combine, total), 1
+                total, width = reduce_lanes(combine, total), 1
             write(out, place, width, total)
 
     return SharedKernel(reduce, _types(dtype, dtype, "int64", dtype), dtype, combine, term)
@@ -85,9 +95,11 @@ def reduce(
     term: str,
     mean: bool,
 ) -> None:
+    """Run the stage `reduce`. Segments of a line are reduced to totals, again and again until one is left."""
     outer, length, inner = around_axes(x.shape, start, stop)
     x, segments = x.reshape(outer, length, inner), 0
-    segment, initial = _SEGMENT_ALONG if inner == 1 else _SEGMENT_ACROSS, x.dtype.type(identity(combine, x.dtype))
+    segment = _SEGMENT_ALONG if inner == 1 else _SEGMENT_ACROSS
+    initial = x.dtype.type(identity(combine, x.dtype))
     while segments != 1:
         segments = ceil_div(x.shape[1], segment)
         totals = out.reshape(outer, 1, inner) if segments == 1 else device.empty((outer, segments, inner), x.dtype)
@@ -112,7 +124,7 @@ _log_of_sum = lanewise(lambda ones, rest: functions.log1p(ones - 1.0 + rest))
 def _softmax() -> SharedKernel:
     def softmax(start: int, stop: int, out: HostArray, x: HostArray, logarithm: bool) -> None:
         length, inner = x.shape[1:]
-        zero, lowest = spread(0.0, LANES), spread(-math.inf, LANES)
+        zero, lowest = splat(0.0, LANES), splat(-math.inf, LANES)
         ahead = _AHEAD_ALONG if inner == 1 else _AHEAD_ACROSS
         for unit in range(start, stop):
             begin, end, step, width, _ = _unit(unit, length, inner, length)
@@ -120,7 +132,7 @@ def _softmax() -> SharedKernel:
             for at in range(begin, end, step):
                 peak = _larger(peak, read(x, at, min(width, end - at), lowest))
             if inner == 1:
-                peak = across("max", peak)
+                peak = reduce_lanes("max", peak)
             # The peaks are counted apart, so that the logarithm of a sum close to 1 keeps its digits.
             ones = rest = zero
             for at in range(begin, end, step):
@@ -134,7 +146,7 @@ def _softmax() -> SharedKernel:
                     rest = _sum(rest, power)
                     write(out, at, count, power)
             if inner == 1:
-                ones, rest = across("sum", ones), across("sum", rest)
+                ones, rest = reduce_lanes("sum", ones), reduce_lanes("sum", rest)
             if logarithm:
                 shift = _log_of_sum(ones, rest)
                 for at in range(begin, end, step):
@@ -150,6 +162,7 @@ def _softmax() -> SharedKernel:
 
 
 def softmax(device: Device, out: HostArray, x: HostArray, axis: int, logarithm: bool = False) -> None:
+    """Run `softmax`, or `log_softmax`."""
     shape = around_axes(x.shape, axis)
     _run(device, _softmax(), out.reshape(shape), x.reshape(shape), logarithm)
 
@@ -164,7 +177,7 @@ def _standardize() -> SharedKernel:
         start: int, stop: int, out: HostArray, x: HostArray, s: HostArray, b: HostArray, epsilon: float, channels: int
     ) -> None:
         rows, length = x.shape[1:]
-        zero = spread(0.0, LANES)
+        zero = splat(0.0, LANES)
         for line in range(start, stop):
             item, row = line // rows, line % rows
             begin, target = (item % len(x) * rows + row) * length, line * length
@@ -172,18 +185,18 @@ def _standardize() -> SharedKernel:
             mean, drift, squares = np.float32(0), 0.0, 0.0
             for _ in range(2):
                 mean, drift, squares = np.float32(mean + drift), 0.0, 0.0
-                centre = spread(mean, LANES)
+                centre = splat(mean, LANES)
                 for first in range(0, length, _SEGMENT_ALONG):
                     total = total_squares = zero
                     for at in range(first, min(first + _SEGMENT_ALONG, length), LANES):
                         offset = _difference(read(x, begin + at, length - at, centre), centre)
                         total, total_squares = _sum(total, offset), _sum_of_squares(total_squares, offset)
-                    drift += first_lane(across("sum", total)) / length
-                    squares += first_lane(across("sum", total_squares)) / length
+                    drift += first_lane(reduce_lanes("sum", total)) / length
+                    squares += first_lane(reduce_lanes("sum", total_squares)) / length
             factor = 1 / math.sqrt(max(squares - drift * drift, 0.0) + epsilon)
             s_at, b_at = item % len(s) * s.shape[1], item % len(b) * b.shape[1]
             channel = row % channels if channels else 0
-            scale, bias = spread(s[item % len(s), channel], LANES), spread(b[item % len(b), channel], LANES)
+            scale, bias = splat(s[item % len(s), channel], LANES), splat(b[item % len(b), channel], LANES)
             for at in range(0, length, LANES):
                 count = length - at
                 if not channels:
@@ -198,6 +211,7 @@ def _standardize() -> SharedKernel:
 def standardize(
     device: Device, out: HostArray, x: HostArray, s: HostArray, b: HostArray, epsilon: float, by_channel: bool
 ) -> None:
+    """Run the stage `standardize`."""
     length = math.prod(x.shape[3:]) if by_channel else x.shape[-1]
     out, x = out.reshape(len(out), -1, length), x.reshape(len(x), -1, length)
     channels = s.shape[1] if by_channel else 0
@@ -210,7 +224,7 @@ _if_better = lanewise(
         ((key > best) | (last & key.eq(best))) & (index < length), new, old
     )
 )
-_claim = lanewise(lambda best, top, place, last: where(best.eq(top), where(last, place, -place), INT_MIN))
+_tie_breaker = lanewise(lambda best, top, place, last: where(best.eq(top), where(last, place, -place), INT_MIN))
 _absolute = lanewise(functions.absolute)
 
 
@@ -218,10 +232,10 @@ _absolute = lanewise(functions.absolute)
 def _best_index(dtype: str) -> SharedKernel:
     def best_index(start: int, stop: int, out: HostArray, x: HostArray, largest: bool, last: bool) -> None:
         length, inner = x.shape[1:]
-        anything = spread(x[0, 0, 0], LANES)
+        anything = splat(x[0, 0, 0], LANES)
         for unit in range(start, stop):
             begin, end, step, width, place = _unit(unit, length, inner, length)
-            best, chosen = spread(INT_MIN, LANES), spread(0, LANES)
+            best, chosen = splat(INT_MIN, LANES), splat(0, LANES)
             index, advance = (lane_numbers(), LANES) if inner == 1 else (chosen, 1)
             for at in range(begin, end, step):
                 key = _key(read(x, at, min(width, end - at), anything), largest)
@@ -229,7 +243,8 @@ def _best_index(dtype: str) -> SharedKernel:
                 best = _if_better(key, best, index, length, last, key, best)
                 index = _sum(index, advance)
             if inner == 1:
-                chosen, width = _absolute(across("max", _claim(best, across("max", best), chosen, last))), 1
+                top = reduce_lanes("max", best)
+                chosen, width = _absolute(reduce_lanes("max", _tie_breaker(best, top, chosen, last))), 1
             write(out, place, width, chosen)
 
     return SharedKernel(best_index, _types("int32", dtype, "boolean", "boolean"), dtype)
@@ -238,6 +253,7 @@ def _best_index(dtype: str) -> SharedKernel:
 def best_index(
     device: Device, out: HostArray, x: HostArray, axis: int, keepdim: bool, largest: bool, last: bool
 ) -> None:
+    """Run the stage `best_index`."""
     x = x.reshape(around_axes(x.shape, axis))
     _run(device, _best_index(x.dtype.name), out.reshape(len(x), 1, -1), x, largest, last)
 
@@ -273,7 +289,9 @@ def _cum_sum(dtype: str) -> SharedKernel:
 
 
 def cum_sum(device: Device, out: HostArray, x: HostArray, axis: int, reverse: bool, exclusive: bool) -> None:
-    outer, _, inner = shape = around_axes(x.shape, axis)
+    """Run `cum_sum`, with running totals of 64 bits."""
+    shape = around_axes(x.shape, axis)
+    outer, _, inner = shape
     units = outer * ceil_div(inner, _SCANNED_COLUMNS)
     _cum_sum(x.dtype.name)(device.threads, units, x.size, out.reshape(shape), x.reshape(shape), reverse, exclusive)
 

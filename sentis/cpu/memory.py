@@ -1,4 +1,4 @@
-"""Host memory that is used again. A fresh block costs a page fault for every 4 KiB, as much as a kernel."""
+"""A pool of host memory. A fresh block costs a page fault for every 4 KiB, which takes as long as a kernel."""
 
 import ctypes
 import functools
@@ -20,7 +20,7 @@ _NO_BYTES = ctypes.c_char * 0
 
 
 def address_of(array: HostArray) -> int:
-    """`array.ctypes.data` of a contiguous array, in a third of the time."""
+    """Return `array.ctypes.data` of a contiguous array, in a third of the time."""
     try:
         return ctypes.addressof(_NO_BYTES.from_buffer(array))  # type: ignore[arg-type]
     except TypeError:  # it is read-only
@@ -36,6 +36,7 @@ class MemoryPool:
         self._free_blocks = functools.lru_cache(_SIZES_KEPT)(lambda capacity: deque[HostArray]())
 
     def empty(self, shape: Sequence[int], dtype: np.dtype[Any]) -> HostArray:
+        """Allocate an array. A large one is aligned to a cache line and may reuse a block."""
         size = math.prod(shape) * dtype.itemsize
         if size < _POOLED_FROM_BYTES:
             return np.empty(shape, dtype)

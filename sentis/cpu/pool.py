@@ -1,7 +1,8 @@
 """The threads that share one large kernel. numba's `parallel=True` survives neither forks nor threads.
 
 Waking a Python thread takes as long as many kernels do. So the helpers wait for work in compiled code, without the
-GIL, and sleep only after a millisecond or so of none. They and the caller take parts of a job from one board.
+GIL, and sleep only after a millisecond or so of none. They and the caller take parts of a job from the board,
+a shared array of int64.
 """
 
 import atexit
@@ -29,13 +30,13 @@ _THUNK, _KERNEL, _ARGUMENTS, _UNITS, _PARTS, _FAILED, _YIELD, _CLOSED = range(8)
 _UNCLAIMED, _UNFINISHED = 16, 32
 
 _PARTS_A_THREAD = 4
-_IDLE_TURNS = 4000
+_IDLE_SPINS = 4000
 _WORD = ir.IntType(64)
 
 
 @intrinsic  # type: ignore[untyped-decorator]
 def _atomic(typing_context: Any, operation: Any, board: Any, place: Any, value: Any) -> Any:
-    """LLVM's "add" or "xchg" on a place of the board, or a "load" of it. Gives the old value."""
+    """Apply LLVM's atomic "add", "xchg" or "load" to a place of the board, and return the old value."""
     if not isinstance(operation, types.StringLiteral):
         return None
 
@@ -50,7 +51,7 @@ def _atomic(typing_context: Any, operation: Any, board: Any, place: Any, value: 
 
 @intrinsic  # type: ignore[untyped-decorator]
 def _call(typing_context: Any, address: Any, *words: Any) -> Any:
-    """The C function at an address, which takes int64s and gives an int."""
+    """Call the C function at an address, which takes int64s and returns an int."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         kind = ir.FunctionType(ir.IntType(32), [_WORD] * len(words))
@@ -61,7 +62,7 @@ def _call(typing_context: Any, address: Any, *words: Any) -> Any:
 
 @intrinsic  # type: ignore[untyped-decorator]
 def _publish(typing_context: Any, arguments: Any) -> Any:
-    """The addresses of a C function `thunk(kernel, arguments, start, stop)`, and of the arguments for it."""
+    """Return the addresses of a C function `thunk(kernel, arguments, start, stop)` and of its `arguments`."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         stored, kinds = cgutils.alloca_once_value(builder, args[0]), (types.int64, types.int64, *arguments)
@@ -79,7 +80,10 @@ def _publish(typing_context: Any, arguments: Any) -> Any:
 
 @register_jitable  # type: ignore[untyped-decorator]
 def _do_a_part(board: HostArray) -> bool:
-    """False if there is none. A job cannot end while one of its parts is claimed, so it is read after claiming."""
+    """Take one part of the job and run it. Return False if none is left.
+
+    The job is read only after a part is taken, since it cannot end or change while one is unfinished.
+    """
     if _atomic("load", board, _UNCLAIMED, 0) <= 0:
         return False
     left = _atomic("add", board, _UNCLAIMED, -1)
@@ -95,8 +99,9 @@ def _do_a_part(board: HostArray) -> bool:
 
 @kernel("void(int64[::1])")
 def _help(board: HostArray) -> None:
+    """Run parts of jobs until there has been none for a while."""
     idle = 0
-    while idle < _IDLE_TURNS and not _atomic("load", board, _CLOSED, 0):
+    while idle < _IDLE_SPINS and not _atomic("load", board, _CLOSED, 0):
         if _do_a_part(board):
             idle = 0
         else:
@@ -106,15 +111,12 @@ def _help(board: HostArray) -> None:
 
 @functools.cache
 def _leader(argument_types: str) -> Callable[..., None]:
+    """Compile the function that posts a job on the board and works on it until all its parts are done."""
+
     def lead(board: HostArray, address: int, units: int, parts: int, arguments: Any) -> None:
         board[_THUNK], board[_ARGUMENTS] = _publish(arguments)
-        board[_KERNEL], board[_UNITS], board[_PARTS], board[_UNFINISHED], board[_FAILED] = (
-            address,
-            units,
-            parts,
-            parts,
-            0,
-        )
+        board[_KERNEL], board[_UNITS], board[_PARTS] = address, units, parts
+        board[_UNFINISHED], board[_FAILED] = parts, 0
         _atomic("xchg", board, _UNCLAIMED, parts)
         while _atomic("load", board, _UNFINISHED, 0):
             if not _do_a_part(board):
@@ -127,7 +129,7 @@ def _leader(argument_types: str) -> Callable[..., None]:
 
 
 def _yield_address() -> int:
-    """Of the system's function that lets another thread have this core."""
+    """Return the address of the system's function that lets another thread have this core."""
     if sys.platform == "win32":
         function = ctypes.windll.kernel32.SwitchToThread
     else:
@@ -136,6 +138,8 @@ def _yield_address() -> int:
 
 
 class _Pool:
+    """The helper threads, and the board that they watch."""
+
     def __init__(self, threads: int) -> None:
         self.board, self.in_use = np.zeros(_UNFINISHED + 16, np.int64), threading.Lock()
         self.board[_YIELD] = _yield_address()
@@ -160,12 +164,12 @@ class _Pool:
             alarm.acquire()
 
     def wake(self, helpers: int) -> None:
-        """See that this many are looking for work."""
+        """Wake sleeping helpers until this many are looking for work."""
         while len(self._sleepers) > len(self._helpers) - helpers:
             self._sleepers.pop().release()
 
     def _close(self) -> None:
-        """A thread that left compiled code while Python was shutting down would crash it."""
+        """Stop the helpers. One that left compiled code while Python was shutting down would crash it."""
         self.board[_CLOSED] = 1
         self.wake(len(self._helpers))
         for helper in self._helpers:
@@ -174,12 +178,12 @@ class _Pool:
 
 @functools.cache
 def _pool(process_id: int, threads: int) -> _Pool:
-    """One for each process, since a forked child inherits none of the threads."""
+    """Return this process's pool. A forked child gets a new one, since it inherits none of the threads."""
     return _Pool(threads)
 
 
 def sharing(compiled: Any, argument_types: str) -> Callable[[int, int, int, tuple[Any, ...]], None]:
-    """A function that runs a compiled `kernel(start, stop, *arguments)` on some of a pool's threads."""
+    """Return a function that runs a compiled `kernel(start, stop, *arguments)` on some of a pool's threads."""
     (result,) = compiled.overloads.values()
     address, lead = result.library.get_pointer_to_function(result.fndesc.llvm_func_name), _leader(argument_types)
 

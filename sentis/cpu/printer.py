@@ -90,13 +90,14 @@ class NumbaPrinter(Printer):
         )
 
     def parameter_words(self) -> list[int]:
+        """Return the bits of each parameter, for the end of `words`."""
         return [
             int(np.float32(expr.detail).view(np.int32)) if expr.type is Type.FLOAT else expr.detail
             for expr in self.parameters
         ]
 
     def _loops(self) -> list[str]:
-        """The loop nest. With tables or a transpose, the innermost loop covers a tile, and an outer one the tiles."""
+        """Print the loop nest. With tables or a transpose, the innermost loop covers a tile of columns."""
         for_all_rows = self._tabulate(self._column_values())
         for_each_row = self._tabulate(self._gathers())
         for expr in list(walk(self.kernel.expressions, skip=self._tables)):
@@ -105,7 +106,9 @@ class NumbaPrinter(Printer):
         if for_all_rows:
             for_each_row += self._prefetches()
         crossing = None if for_all_rows else self.kernel.crossing_loop()
-        tiled_from = crossing or (self._innermost - bool(for_all_rows) if self._tables else None)
+        tiled_from = crossing
+        if not crossing and self._tables:
+            tiled_from = self._innermost - 1 if for_all_rows else self._innermost
         body = self.stores()
         for depth in range(self._innermost, 0, -1):
             body = [*self.blocks[depth], *body]
@@ -129,7 +132,7 @@ class NumbaPrinter(Printer):
         return self._pass(lines, _PREFETCH_STEP) if lines else []
 
     def _pass(self, lines: Sequence[str], step: int = 1) -> list[str]:
-        """A loop over the tile that ends with `lines`, after all that has been printed for them."""
+        """Print a loop over the tile that ends with `lines`, after all that has been printed for them."""
         loop = self._over_tile([*self.blocks[self._innermost], *lines], step)
         self.forget(self._innermost)
         for expr, table in self._tables.items():
@@ -137,7 +140,7 @@ class NumbaPrinter(Printer):
         return loop
 
     def _tabulate(self, exprs: Sequence[Expr]) -> list[str]:
-        """A loop that stores `exprs` for one tile. What is printed later reads them from there."""
+        """Print a loop that stores `exprs` in tables for one tile. What is printed later reads them from there."""
         stores = []
         for expr in exprs:
             if expr not in self._tables:
@@ -148,15 +151,16 @@ class NumbaPrinter(Printer):
     def _runs_along_row(self, expr: Expr) -> bool:
         """Whether `expr` is outside every fold, differs from column to column, and loops alike in all of them."""
         loop = self.kernel.loops[-1]
-        counters = {axis for each in self.kernel.loops for axis in (each.counter, *each.merged)}
+        counters = self.kernel.counters
         alike = expr.op != "fold" or self._is_outer(expr.args[-1])
         return loop.extent >= _VECTOR and loop.counter in expr.variables and expr.variables <= counters and alike
 
     def _is_outer(self, expr: Expr) -> bool:
+        """Whether `expr` depends only on loops outside the innermost."""
         return all(self.depths.get(counter, math.inf) < self._innermost for counter in expr.variables)
 
     def _fold_over_tile(self, fold: Expr) -> list[str]:
-        """A fold with its loops outside the loop over the tile, which can then be vectorised."""
+        """Print a fold with its loops outside the loop over the tile, which can then be vectorised."""
         table, nest = f"table{len(self._tables)}", [fold]
         lines = self._pass([f"{table}[at] = {self.name(fold.args[2])}"])
         while (body := nest[-1].args[3]).op == "fold" and body.args[2] is nest[-1].args[1]:
@@ -177,7 +181,7 @@ class NumbaPrinter(Printer):
         return lines + loop
 
     def _rare_over_tile(self, call: Expr) -> list[str]:
-        """A `library` value. A branch would stop vectorising, so a second pass mends the tile where it is needed."""
+        """Print a `library` value. A branch would stop vectorising, so a second pass handles the rare cases."""
         rarely, usual = call.args[:2]
         lines = self._tabulate([arg for arg in call.args if not self._is_outer(arg)])
         lines += ["rare = False", *self._pass([f"rare |= {self.name(rarely)}"])]
@@ -185,7 +189,7 @@ class NumbaPrinter(Printer):
         return [*lines, "if rare:", *indented(self._pass([f"{self._tables[call]}[at] = {value}"]))]
 
     def _column_values(self) -> list[Expr]:
-        """What depends on the column and not on the row, such as a resize's source columns."""
+        """Find what depends on the column and not on the row, such as a resize's source columns."""
 
         def by_column_alone(expr: Expr) -> bool:
             depths = {self.depths.get(counter, math.inf) for counter in expr.variables}
@@ -199,7 +203,7 @@ class NumbaPrinter(Printer):
         return [expr for expr in read if by_column_alone(expr) and not is_free(expr)]
 
     def _gathers(self) -> list[Expr]:
-        """Scattered loads that feed arithmetic. In a loop of their own, they let the arithmetic vectorise."""
+        """Find the scattered loads that feed arithmetic. In a loop of their own, they let it vectorise."""
         counter, stored = self.kernel.loops[-1].counter, self.kernel.expressions
         return [
             expr

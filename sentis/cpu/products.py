@@ -7,7 +7,7 @@ import numpy as np
 from llvmlite import binding
 
 from gtpipe._integers import ceil_div
-from gtpipe.sentis.cpu.lanes import LANES, even_lanes, lanewise, prefetch, read, spread, write
+from gtpipe.sentis.cpu.lanes import LANES, even_lanes, lanewise, prefetch, read, splat, write
 from gtpipe.sentis.cpu.threads import shared_kernel
 from gtpipe.sentis.device import Device
 from gtpipe.sentis.graph.expr import maximum
@@ -49,10 +49,11 @@ def _multiply(
     tiles: int,
     relu: bool,
 ) -> None:
+    """Compute units of a `Product`: each is a band of rows by a tile of columns, summed six rows at a time."""
     depth, columns, bands = len(taps), len(lines) * width, (rows + _BAND - 1) // _BAND
     spare = np.zeros(min(depth, _DEPTH) * _COLUMNS + 16, np.float32)
     panel = spare[-np.int64(spare.ctypes.data) % 64 // 4 :]
-    zero, two_zeros = spread(0.0, _COLUMNS), spread(0.0, _TWICE_COLUMNS)
+    zero, two_zeros = splat(0.0, _COLUMNS), splat(0.0, _TWICE_COLUMNS)
     for unit in range(start, stop):
         plane, top, left = unit // tiles // bands, unit // tiles % bands * _BAND, unit % tiles * _COLUMNS
         count, bottom = min(_COLUMNS, columns - left), min(top + _BAND, rows) - 1
@@ -83,22 +84,16 @@ def _multiply(
                         prefetch(out, corner + row * columns + column)
                 s0 = s1 = s2 = s3 = s4 = s5 = zero
                 if first:
-                    s0, s1 = (
-                        read(out, corner + r0 * columns, count, zero),
-                        read(out, corner + r1 * columns, count, zero),
-                    )
-                    s2, s3 = (
-                        read(out, corner + r2 * columns, count, zero),
-                        read(out, corner + r3 * columns, count, zero),
-                    )
-                    s4, s5 = (
-                        read(out, corner + r4 * columns, count, zero),
-                        read(out, corner + r5 * columns, count, zero),
-                    )
+                    s0 = read(out, corner + r0 * columns, count, zero)
+                    s1 = read(out, corner + r1 * columns, count, zero)
+                    s2 = read(out, corner + r2 * columns, count, zero)
+                    s3 = read(out, corner + r3 * columns, count, zero)
+                    s4 = read(out, corner + r4 * columns, count, zero)
+                    s5 = read(out, corner + r5 * columns, count, zero)
                 elif len(bias):
-                    s0, s1 = spread(bias[shifts + r0], _COLUMNS), spread(bias[shifts + r1], _COLUMNS)
-                    s2, s3 = spread(bias[shifts + r2], _COLUMNS), spread(bias[shifts + r3], _COLUMNS)
-                    s4, s5 = spread(bias[shifts + r4], _COLUMNS), spread(bias[shifts + r5], _COLUMNS)
+                    s0, s1 = splat(bias[shifts + r0], _COLUMNS), splat(bias[shifts + r1], _COLUMNS)
+                    s2, s3 = splat(bias[shifts + r2], _COLUMNS), splat(bias[shifts + r3], _COLUMNS)
+                    s4, s5 = splat(bias[shifts + r4], _COLUMNS), splat(bias[shifts + r5], _COLUMNS)
                 for term in range(terms):
                     values, at = read(panel, term * _COLUMNS, _COLUMNS, zero), weights + term
                     s0 = _fma(a[np.uint64(at + r0 * depth)], values, s0)

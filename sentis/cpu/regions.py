@@ -1,4 +1,4 @@
-"""Parting a kernel's rows where its tests of the column change, as at the edge of a padded image.
+"""Splitting a kernel's rows where its tests of the column change, as at the edge of a padded image.
 
 Between such places the tests and clamps fall away, and the loads become plain runs that vectorise.
 """
@@ -9,13 +9,13 @@ import itertools
 from gtpipe.sentis.graph.expr import Expr, Type, replace, terms, walk
 from gtpipe.sentis.graph.kernel import Loop, MapKernel
 
-_PARTED_FROM_ELEMENTS = 1 << 14
+_SPLIT_FROM_ELEMENTS = 1 << 14
 _SHORTEST_REGION = 16
 _MOST_REGIONS = 4
 
 
 def _turning_points(kernel: MapKernel, counter: Expr) -> set[int]:
-    """For each test that is linear in `counter`, where it stops being sure one way and starts being sure the other."""
+    """Find the values of `counter` at which a test that is linear in it stops, or starts, being decided."""
     points = set()
     for test in walk(kernel.expressions):
         if test.op in ("lt", "le") and test.args[0].type is Type.INDEX:
@@ -29,9 +29,9 @@ def _turning_points(kernel: MapKernel, counter: Expr) -> set[int]:
 
 
 def regions(kernel: MapKernel) -> list[tuple[MapKernel, int, int]]:
-    """Kernels that together do the work, each with the start and stop of its innermost loop."""
+    """Split a kernel into some that together do its work, each with the start and stop of its innermost loop."""
     *outer, loop = kernel.loops
-    if not outer or loop.merged or kernel.output.length < _PARTED_FROM_ELEMENTS:
+    if not outer or loop.merged or kernel.output.length < _SPLIT_FROM_ELEMENTS:
         return [(kernel, 0, loop.extent)]
     points = sorted({0, loop.extent, *(at for at in _turning_points(kernel, loop.counter) if 0 < at < loop.extent)})
     found: list[tuple[MapKernel, int, int]] = []
@@ -40,6 +40,8 @@ def regions(kernel: MapKernel) -> list[tuple[MapKernel, int, int]]:
             counter = Expr("variable", Type.INDEX, (), loop.extent, (start, stop - 1))
             narrowed = kernel.with_expressions(replace(kernel.expressions, {loop.counter: counter}))
             found.append((dataclasses.replace(narrowed, loops=[*outer, Loop(counter)]), start, stop))
+        elif found and found[-1][0] is kernel:  # neighbouring short regions become one
+            found[-1] = kernel, found[-1][1], stop
         else:
-            found.append((kernel, found.pop()[1] if found and found[-1][0] is kernel else start, stop))
+            found.append((kernel, start, stop))
     return found

@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from gtpipe._jit import kernel
-from gtpipe.sentis.cpu.lanes import LANES, across, first_lane, lanewise, read, spread, write
+from gtpipe.sentis.cpu.lanes import LANES, first_lane, lanewise, read, reduce_lanes, splat, write
 from gtpipe.sentis.cpu.threads import SharedKernel, shared_kernel
 from gtpipe.sentis.device import Device, around_axes
 from gtpipe.sentis.enums import ScatterReductionMode
@@ -21,8 +21,8 @@ _key = lanewise(rank_key)
 
 @shared_kernel(f"int64[:, ::1], {_FLOATS}, boolean")
 def _encode(start: int, stop: int, codes: HostArray, x: HostArray, largest: bool) -> None:
-    """Numbers that sort best first, with the index in their low half."""
-    length, keys, zero = x.shape[1], np.empty(x.shape[1], np.int32), spread(0.0, LANES)
+    """Encode each value as a number that sorts best first, with its index in the low half."""
+    length, keys, zero = x.shape[1], np.empty(x.shape[1], np.int32), splat(0.0, LANES)
     for line in range(start, stop):
         for at in range(0, length, LANES):
             write(keys, at, length - at, _key(read(x, line * length + at, length - at, zero), largest))
@@ -32,15 +32,15 @@ def _encode(start: int, stop: int, codes: HostArray, x: HostArray, largest: bool
 
 @shared_kernel(f"int64[:, ::1], {_FLOATS}, boolean")
 def _keep_best(start: int, stop: int, codes: HostArray, x: HostArray, largest: bool) -> None:
-    """The lowest of `_encode`'s numbers, as a heap with the highest of them first."""
+    """Keep only the lowest of `_encode`'s numbers, in a max-heap."""
     length, k, keys = x.shape[1], codes.shape[1], np.empty(LANES, np.int32)
-    zero = spread(0.0, LANES)
+    zero = splat(0.0, LANES)
     for line in range(start, stop):
         heap = codes[line]
         heap[:] = INT_MAX << 32
         for first in range(0, length, LANES):
             key = _key(read(x, line * length + first, length - first, zero), largest)
-            if first_lane(across("max", key)) <= ~(heap[0] >> 32):
+            if first_lane(reduce_lanes("max", key)) <= ~(heap[0] >> 32):
                 continue
             write(keys, 0, LANES, key)
             for lane in range(min(LANES, length - first)):
@@ -57,6 +57,7 @@ def _keep_best(start: int, stop: int, codes: HostArray, x: HostArray, largest: b
 
 
 def ranking(device: Device, out: HostArray, x: HostArray, axis: int, k: int | None, largest: bool) -> None:
+    """Run the stage `ranking`: with a heap if k is small, and else by sorting whole lines."""
     outer, length, inner = around_axes(x.shape, axis)
     lines = np.ascontiguousarray(x.reshape(outer, length, inner).swapaxes(1, 2)).reshape(-1, length)
     fill, width = (_keep_best, k) if k is not None and 8 * k <= length else (_encode, length)
@@ -67,7 +68,7 @@ def ranking(device: Device, out: HostArray, x: HostArray, axis: int, k: int | No
 
 
 def _covers(threshold: Expr, *corners: Expr) -> Expr:
-    """1 where the IoU of two boxes, each x1, y1, x2, y2, is above the threshold."""
+    """Give 1 where the IoU of two boxes, each x1, y1, x2, y2, is above the threshold."""
     a, b = corners[:4], corners[4:]
     width, height = (minimum(a[at + 2], b[at + 2]) - maximum(a[at], b[at]) for at in (0, 1))
     overlap = where(width > 0.0, width, 0.0) * where(height > 0.0, height, 0.0)
@@ -82,7 +83,7 @@ _covering = lanewise(_covers)
 def _suppress(
     out: HostArray, boxes: HostArray, scores: HostArray, order: HostArray, iou_threshold: float, least_score: float
 ) -> None:
-    total, zero = out.shape[1], spread(0.0, LANES)
+    total, zero = out.shape[1], splat(0.0, LANES)
     kept = np.empty((4, total), np.float32)
     for item in range(len(out)):
         count, corners = 0, boxes[item % len(boxes)]
@@ -95,7 +96,7 @@ def _suppress(
             for at in range(0, count, LANES):
                 left, top = read(kept, at, count - at, zero), read(kept, total + at, count - at, zero)
                 right, low = read(kept, 2 * total + at, count - at, zero), read(kept, 3 * total + at, count - at, zero)
-                if first_lane(across("max", _covering(iou_threshold, left, top, right, low, x1, y1, x2, y2))):
+                if first_lane(reduce_lanes("max", _covering(iou_threshold, left, top, right, low, x1, y1, x2, y2))):
                     break
             else:
                 kept[0, count], kept[1, count], kept[2, count], kept[3, count] = x1, y1, x2, y2
@@ -112,12 +113,13 @@ def suppress(
     iou_threshold: float,
     score_threshold: float | None,
 ) -> None:
+    """Run the stage `suppress`. A score threshold of NaN stands for none."""
     least_score = math.nan if score_threshold is None else score_threshold
     _suppress(out, boxes.reshape(len(boxes), -1), scores, order, iou_threshold, least_score)
 
 
 def _as_bits(x: HostArray) -> tuple[HostArray, int]:
-    """Each item's values as flat ints, and the bits that are all 0 only in a zero."""
+    """Return each item's values as flat ints, and the mask of the bits that are all 0 only in a zero."""
     return x.reshape(len(x), -1).view(np.int32), ~INT_MIN if x.dtype == np.float32 else -1
 
 
@@ -132,6 +134,7 @@ def _count_non_zero(start: int, stop: int, out: HostArray, x: HostArray, bits: i
 
 
 def non_zero_counts(device: Device, out: HostArray, x: HostArray) -> None:
+    """Run the stage `non_zero_counts`."""
     _count_non_zero(device.threads, out.size, x.size, out, *_as_bits(x))
 
 
@@ -160,6 +163,7 @@ def _list_non_zero(
 
 
 def non_zero_indices(device: Device, out: HostArray, x: HostArray, ends: HostArray) -> None:
+    """Run the stage `non_zero_indices`."""
     _list_non_zero(device.threads, ends.size, out.size, out, *_as_bits(x), ends, np.array(x.shape[1:], np.int64))
 
 
@@ -174,7 +178,12 @@ def _scatterer(dtype: str, reduction: str, single: bool) -> SharedKernel:
             for update in range(len(places)):
                 for at in range(width if places[update] >= 0 else 0):
                     place, value = np.uint64(places[update] * width + at), new[np.uint64(update * width + at)]
-                    values[place] = values[place] + value if adds else values[place] * value if multiplies else value
+                    if adds:
+                        values[place] += value
+                    elif multiplies:
+                        values[place] *= value
+                    else:
+                        values[place] = value
 
     types = f"{dtype}[:, ::1], {_INTS}, Array({dtype}, 2, 'C', readonly=True), int64"
     return SharedKernel(scatter, types, dtype, reduction, single)
@@ -188,6 +197,7 @@ def scatter(
     updates: HostArray,
     reduction: ScatterReductionMode,
 ) -> None:
+    """Run the stage `scatter`, applying the updates in order."""
     out[...] = x
     out, targets, updates = (array.reshape(len(array), -1) for array in (out, targets, updates))
     width = updates.shape[1] // targets.shape[1]

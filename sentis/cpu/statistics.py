@@ -8,6 +8,7 @@ from gtpipe.sentis.storage import HostArray
 
 
 def id_stats(device: Device, out: HostArray, x: HostArray, ids: HostArray) -> None:
+    """Run `id_stats`, in one pass over the runs of equal ids in each row."""
     _scan_runs(out, x, ids)
 
 

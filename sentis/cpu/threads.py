@@ -11,12 +11,12 @@ _ELEMENTS_A_THREAD = 1 << 16
 
 
 def available_cores() -> int:
-    """The cores that this process may run on."""
+    """Count the cores that this process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class SharedKernel:
-    """`function(start, stop, *arguments)`, which does some units of work. It is compiled when first called.
+    """A `function(start, stop, *arguments)` that does a range of units of work. It is compiled when first called.
 
     Functions that one factory makes need a `variant` each, which gives them cache files of their own.
     """
@@ -36,7 +36,7 @@ class SharedKernel:
         return sharing(self._alone, self._types)
 
     def __call__(self, most_threads: int, units: int, elements: int, *arguments: Any) -> None:
-        """Do range(units), on as many threads as that many elements are worth."""
+        """Run range(units), on as many threads as that many elements are worth."""
         if elements < 2 * _ELEMENTS_A_THREAD or most_threads == 1 or units == 1:
             self._alone(0, units, *arguments)
         else:
@@ -44,4 +44,5 @@ class SharedKernel:
 
 
 def shared_kernel(argument_types: str) -> Callable[[Callable[..., None]], SharedKernel]:
+    """Decorate a function as a `SharedKernel`."""
     return lambda function: SharedKernel(function, argument_types)

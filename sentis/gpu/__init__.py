@@ -1,1 +1,1 @@
-"""The GPU backend."""
+"""Running graphs on an NVIDIA GPU, with CuPy."""

@@ -1,4 +1,4 @@
-"""The GPU backend: CUDA kernels through CuPy, on linear memory.
+"""The GPU as a `Device`: CUDA kernels through CuPy, on linear memory.
 
 All work goes to CuPy's current stream. That is the default stream unless the caller chose another, and it is
 PyTorch's too, so memory that a trainer has let go of is never reused before the trainer's kernels have run.
@@ -22,7 +22,7 @@ from gtpipe.sentis.storage import HostArray
 
 
 class GPUDevice(Device):
-    """Raises BackendError where no GPU is usable."""
+    """Runs kernels on the current CUDA device. Creating one raises BackendError where no GPU is usable."""
 
     name = "gpu"
     storage = TextureTensorData
@@ -67,7 +67,8 @@ class GPUDevice(Device):
 
         @functools.lru_cache(16)
         def prepared(count: int) -> tuple[str, int, list[Any], list[Any]]:
-            wide, (threads, sizes) = printer.needs_wide_offsets(count), printer.sizes(count)
+            wide = printer.needs_wide_offsets(count)
+            threads, sizes = printer.sizes(count)
             typed = list(map(np.int64 if wide else np.int32, sizes))
             return printer.source(wide), threads, typed, printer.parameter_values(wide)
 

@@ -14,7 +14,7 @@ import numpy as np
 from gtpipe._integers import ceil_div
 from gtpipe.sentis.device import Device, DeviceArray, around_axes
 from gtpipe.sentis.gpu.printer import BLOCK, C_TYPES
-from gtpipe.sentis.gpu.runtime import configured, for_each_item, launch, power_of_two
+from gtpipe.sentis.gpu.runtime import configured, for_each_item, item_step, launch, power_of_two
 from gtpipe.sentis.ops.reductions import identity
 from gtpipe.sentis.products import Sizes
 
@@ -147,7 +147,7 @@ KERNEL(T* __restrict__ out, const T* __restrict__ x, const T* __restrict__ carri
 
 @functools.lru_cache(1024)
 def _plan(source: str, shape: Sizes, segment: int, largest_team: int) -> tuple[str, int, Sizes, int]:
-    """The whole source, the threads in all, the kernel's first arguments, and the threads of a block."""
+    """Choose the teams. Return the source, the number of threads, the kernel's first arguments and the block size."""
     outer, length, inner = shape
     count, segments = min(segment, length), ceil_div(length, segment)
     team, seats = power_of_two(ceil_div(count, _MOST_KEPT)), 1 if inner == 1 else _WARP
@@ -171,6 +171,7 @@ def _segment(inner: int) -> int:
 
 @functools.cache
 def _reducer(dtype: np.dtype[Any], combine: str, term: str, mean: bool) -> str:
+    """Return the source of a reduction."""
     # Signed overflow is undefined in C++, so sums and products of ints go through unsigned.
     stored = C_TYPES[dtype]
     total = "unsigned" if stored == "int" and combine in ("sum", "prod") else stored
@@ -189,6 +190,7 @@ def reduce(
     term: str,
     mean: bool,
 ) -> None:
+    """Run the stage `reduce`. Segments of a line are reduced to totals, again and again until one is left."""
     outer, length, inner = around_axes(x.shape, start, stop)
     segment, initial, divisor = _segment(inner), identity(combine, x.dtype), length
     while x is not out:
@@ -201,6 +203,7 @@ def reduce(
 
 @functools.cache
 def _chooser(dtype: np.dtype[Any], largest: bool, last: bool, finishes: bool) -> str:
+    """Return the source of a reduction to the highest rank code, or if it `finishes` to that code's index."""
     flip = "" if last else "~"
     return configured(
         RANK_CODE + _REDUCE,
@@ -218,6 +221,7 @@ def _chooser(dtype: np.dtype[Any], largest: bool, last: bool, finishes: bool) ->
 def best_index(
     device: Device, out: DeviceArray, x: DeviceArray, axis: int, keepdim: bool, largest: bool, last: bool
 ) -> None:
+    """Run the stage `best_index`, as a reduction over rank codes."""
     outer, length, inner = around_axes(x.shape, axis)
     while x is not out:
         segments = ceil_div(length, _segment(inner))
@@ -228,6 +232,7 @@ def best_index(
 
 
 def softmax(device: Device, out: DeviceArray, x: DeviceArray, axis: int, logarithm: bool = False) -> None:
+    """Run `softmax`, or `log_softmax`."""
     shape = around_axes(x.shape, axis)
     _launch(configured(_SOFTMAX, LOGARITHM=logarithm), shape, shape[1], out, x)
 
@@ -235,18 +240,21 @@ def softmax(device: Device, out: DeviceArray, x: DeviceArray, axis: int, logarit
 def standardize(
     device: Device, out: DeviceArray, x: DeviceArray, s: DeviceArray, b: DeviceArray, epsilon: float, by_channel: bool
 ) -> None:
+    """Run the stage `standardize`."""
     length = math.prod(x.shape[3:]) if by_channel else x.shape[-1]
     lines, segments, width = out.size // length, ceil_div(length, _SEGMENT_ALONG), s.shape[1]
     x = for_each_item(x, out)
     moments = out if segments == 1 else device.empty((lines, segments, 2), np.dtype(np.float64))
-    arguments = out, x, s, b, moments, lines // len(out), width, width * (len(s) > 1), width * (len(b) > 1), epsilon
+    arguments = out, x, s, b, moments, lines // len(out), width, item_step(s, width), item_step(b, width), epsilon
     for measures, writes in [(True, True)] if segments == 1 else [(True, False), (False, True)]:
         source = configured(_STANDARDIZE, MEASURES=measures, WRITES=writes, BY_CHANNEL=by_channel)
         _launch(source, (lines, length, 1), _SEGMENT_ALONG, *arguments)
 
 
 def cum_sum(device: Device, out: DeviceArray, x: DeviceArray, axis: int, reverse: bool, exclusive: bool) -> None:
-    outer, length, inner = shape = around_axes(x.shape, axis)
+    """Run `cum_sum`. Each segment of a long line starts from the scanned totals of those before it."""
+    shape = around_axes(x.shape, axis)
+    outer, length, inner = shape
     carries = x
     if length > _SCANNED_SEGMENT:
         totals, carries = (device.empty((outer, ceil_div(length, _SCANNED_SEGMENT), inner), x.dtype) for _ in range(2))

@@ -17,8 +17,8 @@ BLOCK = 256
 
 # The memory is kept busy only if each thread has several loads under way.
 _BODIES_A_THREAD = 4
-_SPREAD_FROM_ELEMENTS = 1 << 12
-_SPREAD_UP_TO_LINES = 250
+_COARSEN_FROM_ELEMENTS = 1 << 12
+_COARSEN_UP_TO_LINES = 250
 _TILE = 32
 
 _TYPES = {Type.FLOAT: "float", Type.INT: "int", Type.BOOL: "bool", Type.INDEX: "offset_t"}
@@ -85,12 +85,12 @@ class CudaPrinter(Printer):
         """How many steps of each loop one unit takes."""
         crossing = kernel.crossing_loop() if len(stores) == 1 else None
         self._threads_a_unit = BLOCK if crossing else 1
-        work = self._transposing(crossing) if crossing else self._spreading(stores)
+        work = self._transposed(crossing) if crossing else self._coarsened(stores)
         signature = [
             "offset_t units",
             *(f"offset_t extent{depth}" for depth in depths),
             *(
-                f"{'const ' * (buffer is not kernel.output)}{C_TYPES[buffer.dtype]}* __restrict__ {name}"
+                f"{'' if buffer is kernel.output else 'const '}{C_TYPES[buffer.dtype]}* __restrict__ {name}"
                 for buffer, name in self.buffers.items()
             ),
             *(f"{_TYPES[expr.type]} {name}" for expr, name in self.parameters.items()),
@@ -100,7 +100,8 @@ class CudaPrinter(Printer):
         body = [f"unsigned_t rest = min((unsigned_t)({unit}), (unsigned_t)units - 1);"]
         for depth, share in reversed(self._shares.items()):
             body.append(f"const unsigned_t span{depth} = ((unsigned_t)extent{depth} + {share - 1}) / {share};")
-            body.append(f"const offset_t i{depth} = rest{f' % span{depth}; rest /= span{depth}' * (depth > 1)};")
+            divide = f" % span{depth}; rest /= span{depth}" if depth > 1 else ""
+            body.append(f"const offset_t i{depth} = rest{divide};")
         body += work
         self._text = "\n".join([f'extern "C" __global__ void kernel({", ".join(signature)}) {{', *indented(body), "}"])
         exprs = walk(kernel.expressions)
@@ -109,9 +110,10 @@ class CudaPrinter(Printer):
             default=0,
         )
 
-    def _transposing(self, crossing: int) -> list[str]:
-        """Values are computed with a warp along one loop, and stored with it along the other."""
-        innermost, ((offset, value),) = len(self.kernel.loops), self.kernel.stores
+    def _transposed(self, crossing: int) -> list[str]:
+        """Print a tiled transpose: values are computed with a warp along one loop, and stored along the other."""
+        innermost = len(self.kernel.loops)
+        offset, value = self.kernel.stores[0]
         self._shares |= {crossing: _TILE, innermost: _TILE}
 
         def over_tile(along: int, across: int, action: str) -> list[str]:
@@ -131,12 +133,15 @@ class CudaPrinter(Printer):
             *over_tile(innermost, crossing, self.store(self.name(offset), "tile[lane][row]", value.type)),
         ]
 
-    def _spreading(self, stores: Sequence[str]) -> list[str]:
-        """The bodies are spread over the outermost loop that is long enough, and all load before any computes."""
+    def _coarsened(self, stores: Sequence[str]) -> list[str]:
+        """Print several loop bodies for each thread, all of which load before any computes.
+
+        They lie far apart on the outermost loop that is long enough. A small or heavy kernel gets just one body.
+        """
         kernel, count = self.kernel, _BODIES_A_THREAD if len(stores) == 1 else _BODIES_A_THREAD // 2
         long = [depth for depth, loop in enumerate(kernel.loops, 1) if loop.extent % count == 0 or loop.extent > 32]
-        is_light = len(self._lines) <= _SPREAD_UP_TO_LINES and len(self.blocks) == len(kernel.loops) + 1
-        if not long or not is_light or kernel.output.length < _SPREAD_FROM_ELEMENTS:
+        is_light = len(self._lines) <= _COARSEN_UP_TO_LINES and len(self.blocks) == len(kernel.loops) + 1
+        if not long or not is_light or kernel.output.length < _COARSEN_FROM_ELEMENTS:
             return [*self._lines, *stores]
         depth = long[0]
         self._shares[depth] = count
@@ -145,10 +150,11 @@ class CudaPrinter(Printer):
         loads = {f"{type} {name}": f"loaded_{name}[u]" for name, type in names.items()}
         # Each loop has all the lines, and the compiler drops those that it does not need.
         loading = [*self._lines, *(f"loaded_{name}[u] = {name};" for name in names)]
-        parted = (line.partition(" = ") for line in self._lines)
-        computing = [f"{left} = {loads[left]};" if left in loads else left + sign + rest for left, sign, rest in parted]
+        parts = (line.partition(" = ") for line in self._lines)
+        computing = [f"{left} = {loads[left]};" if left in loads else left + sign + rest for left, sign, rest in parts]
         (start, _), (end, _) = kernel.stores[0], kernel.stores[-1]
-        computing += self._interleaving() if len(stores) > 1 and (end - start).high == len(stores) - 1 else stores
+        are_adjacent = len(stores) > 1 and (end - start).high == len(stores) - 1
+        computing += self._interleaved_stores() if are_adjacent else stores
         return [
             f"const offset_t first = i{depth};",
             *(f"{type} loaded_{name}[{count}];" for name, type in names.items()),
@@ -156,8 +162,8 @@ class CudaPrinter(Printer):
             *_unrolled(count, [place, *computing]),
         ]
 
-    def _interleaving(self) -> list[str]:
-        """Where each thread has a pixel's channels, a warp swaps them around so that each store is one run."""
+    def _interleaved_stores(self) -> list[str]:
+        """Print the stores of a pixel's channels. A warp swaps them around so that each store is contiguous."""
         offsets, values = zip(*self.kernel.stores, strict=True)
         count, type, start = len(values), values[0].type, self.name(offsets[0])
         lines = [
@@ -173,21 +179,23 @@ class CudaPrinter(Printer):
         return lines
 
     def sizes(self, count: int) -> tuple[int, list[int]]:
-        """For a batch of that many items: the threads to launch, and the kernel's first arguments."""
+        """For a batch of that many items, return the number of threads and the kernel's first arguments."""
         extents = [loop.extent for loop in self.kernel.loops]
         extents[0] *= count
         units = math.prod(ceil_div(extent, share) for extent, share in zip(extents, self._shares.values(), strict=True))
         return units * self._threads_a_unit, [units, *extents]
 
     def needs_wide_offsets(self, count: int) -> bool:
-        """32-bit index arithmetic is much faster, and safe while sizes leave room for sums of them."""
+        """Whether index arithmetic needs 64 bits. 32 are much faster, and safe while sums of sizes fit."""
         return max(self._largest_constant, *(count * buffer.length for buffer in self.buffers)) >= 2**29
 
     def source(self, wide: bool) -> str:
+        """Return the kernel's source, with offsets of 64 bits if `wide`."""
         offset = "long long" if wide else "int"
         return f"typedef {offset} offset_t;\ntypedef unsigned {offset} unsigned_t;\n{self._text}\n"
 
     def parameter_values(self, wide: bool) -> list[Any]:
+        """Return the kernel's last arguments, with their C types."""
         types = {Type.FLOAT: np.float32, Type.INT: np.int32, Type.INDEX: np.int64 if wide else np.int32}
         return [types[expr.type](expr.detail) for expr in self.parameters]
 
@@ -199,11 +207,13 @@ class CudaPrinter(Printer):
         return f"__int_as_float({np.float32(value).view(np.int32)})"
 
     def load(self, buffer: Buffer, offset: str, type: Type) -> str:
-        return f"({_TYPES[type]})({self.buffers[buffer]}[{offset}]{' != 0' * (buffer.dtype == np.bool_)})"
+        test = " != 0" if buffer.dtype == np.bool_ else ""
+        return f"({_TYPES[type]})({self.buffers[buffer]}[{offset}]{test})"
 
     def store(self, offset: str, value: str, type: Type) -> str:
         dtype = self.kernel.output.dtype
-        return f"b0[{offset}] = ({C_TYPES[dtype]})({value}{' != 0' * (dtype == np.bool_)});"
+        test = " != 0" if dtype == np.bool_ else ""
+        return f"b0[{offset}] = ({C_TYPES[dtype]})({value}{test});"
 
     def convert(self, value: str, source: Type, target: Type) -> str:
         return f"({_TYPES[target]}){value}"

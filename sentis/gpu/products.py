@@ -64,6 +64,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK) kernel(
 
 @functools.lru_cache(256)
 def _tables(device: Device, product: Product) -> list[DeviceArray]:
+    """Upload a product's tables of offsets, once."""
     return [device.upload(table) for table in (product.starts, product.taps, product.lines)]
 
 
@@ -83,8 +84,10 @@ def _multiply(
 def matrix_product(
     device: Device, out: DeviceArray, x: DeviceArray, y: DeviceArray, x_transpose: bool, y_transpose: bool
 ) -> None:
+    """Run the stage `matrix_product` with cuBLAS."""
     x, y = as_matrices(x, y)
-    x, y = x.swapaxes(-1, -2) if x_transpose else x, y.swapaxes(-1, -2) if y_transpose else y
+    x = x.swapaxes(-1, -2) if x_transpose else x
+    y = y.swapaxes(-1, -2) if y_transpose else y
     if y[0].size == y.shape[-2] * y.shape[-1] and not x_transpose:
         # One matrix on the right: all those on the left are one tall matrix.
         x, y = x.reshape(len(x), -1, x.shape[-1]), y.reshape(len(y), *y.shape[-2:])

@@ -1,4 +1,4 @@
-"""Reaching CuPy, which is loaded only when the GPU is asked for."""
+"""Loading CuPy, which happens only when the GPU is asked for, and compiling and launching CUDA source."""
 
 import functools
 import warnings
@@ -7,13 +7,13 @@ from typing import Any
 
 from gtpipe._integers import ceil_div
 from gtpipe.errors import BackendError
-from gtpipe.sentis.cache import cached_path, write_whole
+from gtpipe.sentis.cache import cached_path, write_atomically
 from gtpipe.sentis.gpu.printer import BLOCK, COMPILE_OPTIONS
 
 
 @functools.cache
 def cupy() -> Any:
-    """CuPy, once it has run a kernel here."""
+    """Import CuPy, and check that it can run a kernel here. Raises BackendError if not."""
     remedy = "or choose the CPU backend (--backend cpu)"
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -38,12 +38,15 @@ def _first_line(error: Exception) -> str:
 
 @functools.cache
 def _loaded(source: str, device: int) -> Any:
-    """Not through RawKernel, which flushes tiny floats to zero and so gives other results than the CPU."""
+    """Compile `source` with NVRTC, or load it from the cache.
+
+    CuPy's RawKernel is not used: it flushes denormals to zero, and so gives other results than the CPU.
+    """
     cuda = cupy().cuda
     setting = cuda.Device(device).compute_capability, cuda.nvrtc.getVersion(), COMPILE_OPTIONS
     path = cached_path(f"{setting}{source}", ".cubin")
     if not path.exists() or not path.stat().st_size:
-        write_whole(path, cuda.compiler.compile_using_nvrtc(source, COMPILE_OPTIONS)[0])
+        write_atomically(path, cuda.compiler.compile_using_nvrtc(source, COMPILE_OPTIONS)[0])
     module = cuda.Module()
     module.load(path.read_bytes())
     return module.get_function("kernel")
@@ -64,16 +67,21 @@ def launch(source: str, threads: int, arguments: Sequence[Any], block: int = BLO
 
 @functools.cache
 def configured(source: str, **macros: object) -> str:
-    """`source` with some macros defined."""
+    """Return `source` with some macros defined."""
     values = {name: int(value) if isinstance(value, bool) else value for name, value in macros.items()}
     return "".join(f"#define {name} {value}\n" for name, value in values.items()) + source
 
 
 def power_of_two(least: int) -> int:
-    """The smallest that is at least that large."""
+    """Return the smallest power of two that is at least that large."""
     return 1 << max(least - 1, 0).bit_length()
 
 
+def item_step(operand: Any, size: int) -> int:
+    """Return how far apart the items of an operand lie: `size`, or 0 if all items share one."""
+    return size if len(operand) > 1 else 0
+
+
 def for_each_item(operand: Any, batch: Any) -> Any:
-    """An operand that all items may share, with an entry of its own for each."""
+    """Repeat an operand that all items share, so that each has its own entry."""
     return operand if len(operand) == len(batch) else operand.repeat(len(batch), 0)

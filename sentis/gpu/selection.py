@@ -9,7 +9,7 @@ from gtpipe.sentis.device import Device, DeviceArray, around_axes
 from gtpipe.sentis.enums import ScatterReductionMode
 from gtpipe.sentis.gpu.lines import RANK_CODE
 from gtpipe.sentis.gpu.printer import BLOCK, C_TYPES
-from gtpipe.sentis.gpu.runtime import configured, for_each_item, launch, power_of_two
+from gtpipe.sentis.gpu.runtime import configured, for_each_item, item_step, launch, power_of_two
 from gtpipe.sentis.ops.selection import NON_ZERO_BLOCK
 
 _SORTED = 2048
@@ -67,6 +67,7 @@ extern "C" __global__ void kernel(OUT* __restrict__ out, const IN* __restrict__ 
 
 
 def ranking(device: Device, out: DeviceArray, x: DeviceArray, axis: int, k: int | None, largest: bool) -> None:
+    """Run the stage `ranking`: keep the best k of each piece of a line until one piece is left, or else sort."""
     outer, length, inner = around_axes(x.shape, axis)
     lines, k = outer * inner, out.shape[axis + 1]
     too_many = length > _SORTED and 2 * k > _SORTED
@@ -137,10 +138,11 @@ def suppress(
     iou_threshold: float,
     score_threshold: float | None,
 ) -> None:
+    """Run the stage `suppress`. A score threshold of NaN stands for none."""
     items, total = out.shape
     scores = for_each_item(scores, order)
     kept = device.empty((items, total, 4), boxes.dtype)
-    steps = total * (len(boxes) > 1), total * (len(order) > 1)
+    steps = item_step(boxes, total), item_step(order, total)
     thresholds = np.float32(iou_threshold), np.float32(math.nan if score_threshold is None else score_threshold)
     arguments = out, kept, boxes, scores, order, total, *steps, *thresholds
     launch(_SUPPRESS, items * _SUPPRESS_BLOCK, arguments, _SUPPRESS_BLOCK)
@@ -200,10 +202,12 @@ def _non_zero(out: DeviceArray, x: DeviceArray, ends: DeviceArray, lists: bool) 
 
 
 def non_zero_counts(device: Device, out: DeviceArray, x: DeviceArray) -> None:
+    """Run the stage `non_zero_counts`."""
     _non_zero(out, x, out, lists=False)
 
 
 def non_zero_indices(device: Device, out: DeviceArray, x: DeviceArray, ends: DeviceArray) -> None:
+    """Run the stage `non_zero_indices`."""
     _non_zero(out, for_each_item(x, out), ends, lists=True)
 
 
@@ -230,7 +234,7 @@ extern "C" __global__ void kernel(long long threads, T* out, int* winners, const
     const T* value = updates + (item * updates_step + update) * width + column;
     ACTION;
 }"""
-_CLAIM = "atomicMax(winners + slice, (int)update)"
+_FIND_LAST = "atomicMax(winners + slice, (int)update)"
 _ACTIONS = {
     ScatterReductionMode.NONE: "if (winners[slice] == update) *place = *value",
     ScatterReductionMode.ADD: "atomicAdd(place, *value)",
@@ -246,19 +250,21 @@ def scatter(
     updates: DeviceArray,
     reduction: ScatterReductionMode,
 ) -> None:
+    """Run the stage `scatter`. Without a reduction, a first pass finds the last update of each slice."""
     out[...] = x
     count = targets.size // len(targets)
     width = updates.size // len(updates) // count
     slices, winners = x.size // len(x) // width, out
 
     def run(action: str, width: int) -> None:
-        threads, steps = len(out) * count * width, (count * (len(targets) > 1), count * (len(updates) > 1))
+        threads = len(out) * count * width
+        steps = item_step(targets, count), item_step(updates, count)
         source = configured(_SCATTER, T=C_TYPES[x.dtype], ACTION=action)
         launch(source, threads, (threads, out, winners, targets, updates, width, count, slices, *steps))
 
     if reduction is ScatterReductionMode.NONE:
         winners = device.arrays.zeros(len(out) * slices, np.int32)
-        run(_CLAIM, 1)
+        run(_FIND_LAST, 1)
     run(_ACTIONS[reduction], width)
 
 

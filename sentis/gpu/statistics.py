@@ -69,6 +69,7 @@ _SOURCES = (
 
 
 def id_stats(device: Device, out: DeviceArray, x: DeviceArray, ids: DeviceArray) -> None:
+    """Run `id_stats` in three launches: index the ids, scan the pixels, and turn the maxima into boxes."""
     (items, count, _), (height, width) = out.shape, x.shape[1:]
     bits = (4 * count - 1).bit_length()
     sums, tables = device.arrays.zeros_like(out), device.arrays.zeros(items << bits, np.int32)

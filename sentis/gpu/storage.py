@@ -9,7 +9,7 @@ import numpy.typing as npt
 from gtpipe.errors import BackendError, OutOfRangeError
 from gtpipe.sentis.enums import DataType, DeviceType
 from gtpipe.sentis.gpu.runtime import cupy
-from gtpipe.sentis.shape import TensorShape, as_whole
+from gtpipe.sentis.shape import TensorShape, as_integer
 from gtpipe.sentis.storage import HostArray, TensorData, check_range
 from gtpipe.sentis.tensor import Tensor
 
@@ -76,7 +76,7 @@ class TextureTensorData(_GPUData):
 
     def __init__(self, data_type: DataType | str, shape: Iterable[int], axis: int, clear_on_init: bool = True) -> None:
         shape = TensorShape(shape)
-        DataType(data_type)
+        DataType(data_type)  # only checked
         _check_block_axis(shape, axis)
         self._start(shape, None, 0, clear_on_init)
 
@@ -87,7 +87,7 @@ class TextureTensorData(_GPUData):
         return cls._pin(x, clear_on_init)
 
     def reserve(self, count: int) -> None:
-        if as_whole(count, "A count") > self.max_capacity:
+        if as_integer(count, "A count") > self.max_capacity:
             raise OutOfRangeError(f"A TextureTensorData cannot grow from {self.max_capacity} to {count} cells.")
 
     def __repr__(self) -> str:

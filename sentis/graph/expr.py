@@ -16,6 +16,8 @@ import numpy as np
 
 
 class Type(Enum):
+    """The type of an expression. An INDEX is an integer with known bounds, which addresses memory."""
+
     FLOAT = "float32"
     INT = "int32"
     BOOL = "bool"
@@ -28,7 +30,11 @@ _UNROLLED_TERMS = 9
 
 
 class Expr:
-    """One value. `op` names a primitive that each backend can print; `detail` is what it needs besides `args`."""
+    """One scalar value.
+
+    `op` names a primitive that each backend can print, and `detail` is what that needs besides `args`. An index lies
+    between `low` and `high`, inclusive. `variables` are the loop variables that the value depends on.
+    """
 
     __slots__ = ("__weakref__", "args", "detail", "high", "low", "op", "type", "variables")
 
@@ -69,11 +75,12 @@ class Expr:
         return primitive("div", other, self)
 
     def __floordiv__(self, divisor: int) -> "Expr":
-        """Of an index that is not negative."""
-        assert self.type is Type.INDEX and self.low >= 0 and divisor > 0
+        """Divide an index that is not negative. Terms that are multiples of the divisor need no division."""
+        if self.type is not Type.INDEX or self.low < 0 or divisor <= 0:
+            raise ValueError("// takes an index that cannot be negative, and a positive divisor.")
         multiples, offset = terms(self)
-        whole = [(atom, factor // divisor) for atom, factor in multiples.items() if factor % divisor == 0]
-        quotient = _sum(*whole, (offset // divisor, 1))
+        exact = [(atom, factor // divisor) for atom, factor in multiples.items() if factor % divisor == 0]
+        quotient = _sum(*exact, (offset // divisor, 1))
         rest = self - quotient * divisor
         if rest.low // divisor == rest.high // divisor:
             return quotient + rest.low // divisor
@@ -103,6 +110,7 @@ class Expr:
         return _compare("le", other, self)
 
     def eq(self, other: "Value") -> "Expr":
+        """Test for equality. `==` compares the expressions themselves, so that they can be keys."""
         return _compare("eq", self, other)
 
     def ne(self, other: "Value") -> "Expr":
@@ -121,7 +129,7 @@ class Expr:
         return primitive("shl", self, count)
 
     def __rshift__(self, count: "Value") -> "Expr":
-        """Keeps the sign."""
+        """Shift right, keeping the sign."""
         return primitive("shr", self, count)
 
     def __invert__(self) -> "Expr":
@@ -131,11 +139,12 @@ class Expr:
         raise TypeError("An expression has no truth value yet: use where().")
 
     def to(self, type: Type) -> "Expr":
-        """Convert. Floats go toward zero and saturate, and NaN gives 0."""
+        """Convert to another type. Floats go toward zero and saturate, and NaN gives 0."""
         if type is self.type:
             return self
         if self.type is Type.FLOAT:
-            assert type is Type.INT
+            if type is not Type.INT:
+                raise TypeError("A Float converts only to an Int. For an index, use to_index().")
             in_range = clamp(where(self.eq(self), self, 0.0), float(INT_MIN), 2147483520.0)
             return where(self >= 2.0**31, INT_MAX, _make("convert", type, (in_range,)))
         if self.op == "constant":
@@ -157,6 +166,7 @@ def _make(
     detail: Any = None,
     bounds: tuple[int, int] = (INT_MIN, INT_MAX),
 ) -> Expr:
+    """Return the one expression with these fields, creating it if need be."""
     # hex() tells -0.0 from 0.0, and makes NaN equal to itself.
     key = op, type, args, detail.hex() if isinstance(detail, float) else detail, bounds
     with _interning:
@@ -166,7 +176,7 @@ def _make(
 
 
 def constant(value: float, type: Type) -> Expr:
-    """A value that is part of the kernel's source."""
+    """Make a value that is part of the kernel's source."""
     if type is Type.FLOAT:
         with np.errstate(over="ignore"):
             return _make("constant", type, detail=float(np.float32(value)))
@@ -174,57 +184,63 @@ def constant(value: float, type: Type) -> Expr:
 
 
 def parameter(value: float, type: Type) -> Expr:
-    """A value that is passed at launch, so that another value needs no other kernel."""
+    """Make a value that is passed at launch, so that another value needs no other kernel."""
     return _make("parameter", type, detail=constant(value, type).detail)
 
 
 def variable(extent: int) -> Expr:
-    """A new loop variable over range(extent)."""
+    """Make a new loop variable over range(extent)."""
     return Expr("variable", Type.INDEX, (), extent, (0, extent - 1))
 
 
 def opaque(op: str, type: Type, args: Index, detail: Any) -> Expr:
-    """A value from outside the expression, such as a load."""
+    """Make a value that comes from outside the expression, such as a load."""
     return _make(op, type, args, detail)
 
 
 def _unified(*values: Value) -> tuple[Expr, ...]:
+    """Turn plain numbers into constants of the type of the expressions beside them."""
     types = {value.type for value in values if isinstance(value, Expr)}
-    assert len(types) <= 1, f"Mixed types: {types}"
-    type = types.pop() if types else Type.FLOAT if isinstance(values[0], float) else Type.INT
+    if len(types) > 1:
+        raise TypeError(f"The operands have different types: {types}.")
+    of_plain_numbers = Type.FLOAT if isinstance(values[0], float) else Type.INT
+    type = types.pop() if types else of_plain_numbers
     return tuple(value if isinstance(value, Expr) else constant(value, type) for value in values)
 
 
 def primitive(op: str, *values: Value) -> Expr:
-    """An operation whose operands and result have one type."""
+    """Apply an operation whose operands and result have one type."""
     args = _unified(*values)
-    assert args[0].type is not Type.INDEX, f"An index has no {op}"
+    if args[0].type is Type.INDEX:
+        raise TypeError(f"An index has no {op}.")
     return _make(op, args[0].type, args)
 
 
 def reinterpret(value: Expr) -> Expr:
-    """A Float's bits as an Int, or an Int's as a Float."""
+    """Read a Float's bits as an Int, or an Int's as a Float."""
     if value.op == "reinterpret":
         return value.args[0]
     return _make("reinterpret", Type.INT if value.type is Type.FLOAT else Type.FLOAT, (value,))
 
 
 def library(function: str, rarely: Expr, usual: Expr, *operands: Expr) -> Expr:
-    """`usual`, but where `rarely` holds the C library's function of that name, which is slow."""
+    """Give `usual`, or where `rarely` holds call the C library's function of that name, which is slow."""
     return _make("library", Type.FLOAT, (rarely, usual, *operands), function)
 
 
 def terms(index: Value) -> tuple[dict[Expr, int], int]:
-    """An index as {atom: factor} and an offset."""
+    """Split an index into {atom: factor} and an offset."""
     if not isinstance(index, Expr):
         return {}, int(index)
-    assert index.type is Type.INDEX
+    if index.type is not Type.INDEX:
+        raise TypeError(f"An index was wanted, not {index.type}.")
     if index.op == "sum":
         return dict(zip(index.args, index.detail[0], strict=True)), index.detail[1]
     return ({}, index.detail) if index.op == "constant" else ({index: 1}, 0)
 
 
 def _sum(*scaled: tuple[Value, int]) -> Expr:
+    """Add up (index, factor) pairs into one index with bounds."""
     multiples: dict[Expr, int] = {}
     offset = 0
     for index, scale in scaled:
@@ -244,6 +260,7 @@ def _sum(*scaled: tuple[Value, int]) -> Expr:
 
 
 def _span(scaled: Iterable[tuple[Value, int]]) -> tuple[int, int]:
+    """Return the lowest and the highest value of a sum of (index, factor) pairs."""
     low = high = 0
     for index, scale in scaled:
         ends = (index.low, index.high) if isinstance(index, Expr) else (int(index),)
@@ -253,6 +270,7 @@ def _span(scaled: Iterable[tuple[Value, int]]) -> tuple[int, int]:
 
 
 def _compare(op: str, left: Value, right: Value) -> Expr:
+    """Compare two values. The result is a constant if their bounds decide it."""
     a, b = _unified(left, right)
     if a.type is Type.INDEX:
         test = getattr(operator, op)
@@ -264,6 +282,7 @@ def _compare(op: str, left: Value, right: Value) -> Expr:
 
 
 def _logic(op: str, left: Value, right: Value, neutral: bool) -> Expr:
+    """Apply "and" or "or". A constant operand that equals `neutral` drops out, and any other decides."""
     a, b = _unified(left, right)
     for known, other in ((a, b), (b, a)):
         if known.type is Type.BOOL and known.op == "constant":
@@ -272,20 +291,21 @@ def _logic(op: str, left: Value, right: Value, neutral: bool) -> Expr:
 
 
 def where(condition: Expr, if_true: Value, if_false: Value) -> Expr:
-    """Both sides are computed, so the loads of both must be in bounds."""
+    """Choose between two values. Both are computed, so the loads of both must be in bounds."""
     a, b = _unified(if_true, if_false)
     return _select(condition, a, b, (min(a.low, b.low), max(a.high, b.high)))
 
 
 def _select(condition: Expr, a: Expr, b: Expr, bounds: tuple[int, int]) -> Expr:
-    assert condition.type is Type.BOOL
+    if condition.type is not Type.BOOL:
+        raise TypeError(f"A condition must be a boolean, not {condition.type}.")
     if condition.op == "constant":
         return a if condition.detail else b
     return _make("select", a.type, (condition, a, b), bounds=bounds)
 
 
 def minimum(left: Value, right: Value) -> Expr:
-    """A NaN on the left stays."""
+    """Take the smaller value. A NaN on the left stays."""
     a, b = _unified(left, right)
     if a.type is Type.INDEX and b.high <= a.low:
         return b
@@ -293,19 +313,19 @@ def minimum(left: Value, right: Value) -> Expr:
 
 
 def maximum(left: Value, right: Value) -> Expr:
-    """A NaN on the left stays."""
+    """Take the larger value. A NaN on the left stays."""
     a, b = _unified(left, right)
     if a.type is Type.INDEX and a.high <= b.low:
         return b
     return _select(a < b, b, a, (max(a.low, b.low), max(a.high, b.high)))
 
 
-def to_index(whole: Expr, low: int, high: int) -> Expr:
-    """A Float as an index, held between bounds. NaN gives `low`."""
+def to_index(rounded: Expr, low: int, high: int) -> Expr:
+    """Convert a rounded Float to an index, clamped to the bounds. NaN gives `low`."""
     # Past 2^24 a bound may round outward as a Float, so there the clamp is repeated on the index.
     if max(-low, high) > 2**24:
-        return clamp(whole.to(Type.INT).to(Type.INDEX), low, high)
-    held = minimum(where(whole > low, whole, low), parameter(high, Type.FLOAT))
+        return clamp(rounded.to(Type.INT).to(Type.INDEX), low, high)
+    held = minimum(where(rounded > low, rounded, low), parameter(high, Type.FLOAT))
     return _make("convert", Type.INDEX, (held,), bounds=(low, high))
 
 
@@ -321,7 +341,7 @@ def all_of(conditions: Iterable[Expr]) -> Expr:
 
 
 def flatten(index: Iterable[Value], sizes: Iterable[int]) -> Expr:
-    """The row-major position of an index."""
+    """Return the row-major position of an index."""
     position = constant(0, Type.INDEX)
     for at, size in zip(index, sizes, strict=True):
         position = position * size + at
@@ -329,7 +349,7 @@ def flatten(index: Iterable[Value], sizes: Iterable[int]) -> Expr:
 
 
 def unflatten(position: Expr, sizes: tuple[int, ...]) -> Index:
-    """The index of a row-major position."""
+    """Return the index of a row-major position."""
     index = []
     for size in sizes[:0:-1]:
         index.append(position % size)
@@ -338,7 +358,7 @@ def unflatten(position: Expr, sizes: tuple[int, ...]) -> Index:
 
 
 def fold(extents: tuple[int, ...], start: Expr, step: Callable[[Expr, Index], Expr], prefix: Index = ()) -> Expr:
-    """`total = step(total, index)` for every index of `extents` in row-major order, from `start`."""
+    """Compute `total = step(total, index)` for every index of `extents` in row-major order, from `start`."""
     if not extents:
         return step(start, prefix)
     if math.prod(extents) <= _UNROLLED_TERMS or extents[0] == 1:
@@ -350,14 +370,17 @@ def fold(extents: tuple[int, ...], start: Expr, step: Callable[[Expr, Index], Ex
 
 
 def fold_range(length: Expr, start: Expr, step: Callable[[Expr, Expr], Expr], settles: bool = False) -> Expr:
-    """`total = step(total, at)` for `at` in range(length). One that `settles` ends when a step changes nothing."""
+    """Compute `total = step(total, at)` for `at` in range(length), from `start`.
+
+    With `settles`, the loop ends as soon as a step changes nothing.
+    """
     counter = variable(length.high)
     total = Expr("total", start.type, (counter,), None, (INT_MIN, INT_MAX))
     return _make("fold", start.type, (counter, total, start, step(total, counter), length), settles)
 
 
 def walk(roots: Iterable[Expr], skip: Container[Expr] = ()) -> Iterator[Expr]:
-    """Every distinct expression under `roots`, operands first."""
+    """Yield every distinct expression under `roots`, operands first."""
     seen: set[Expr] = set()
     stack = [(root, False) for root in reversed(list(roots))]
     while stack:
@@ -370,7 +393,10 @@ def walk(roots: Iterable[Expr], skip: Container[Expr] = ()) -> Iterator[Expr]:
 
 
 def replace(roots: Sequence[Expr], replacements: Mapping[Expr, Expr]) -> list[Expr]:
-    """`roots` with some expressions swapped for others of equal value. Tests that narrower bounds decide go."""
+    """Rebuild `roots` with some expressions swapped for others of equal value.
+
+    Tests that the bounds of the new expressions decide become constants.
+    """
     new = dict(replacements)
     for expr in walk(roots, skip=replacements):
         args = tuple(new[arg] for arg in expr.args)

@@ -36,12 +36,12 @@ _ATAN = (-0.33333153, 0.19993718, -0.1421028, 0.10662071, -0.07542485, 0.0430852
 # Constants in parts, so that a multiple of one can be subtracted without losing bits.
 _LN2 = (0.693359375, math.log(2) - 0.693359375)
 _HALF_PI = (1.5707963705062866, -4.371138828673793e-08, -1.7151245100058819e-15)
-# Adding this rounds a small float to a whole number, and leaves that number in the sum's low bits.
+# Adding this rounds a small float to an integer, and leaves that number in the sum's low bits.
 _ROUNDER = 1.5 * 2**23
 
 
 def fma(a: Value, b: Value, c: Value) -> Expr:
-    """a * b + c, rounded once."""
+    """Compute a * b + c, rounded once."""
     return primitive("fma", a, b, c)
 
 
@@ -65,12 +65,12 @@ def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
 
 
 def _odd(x: Expr, coefficients: Sequence[float]) -> Expr:
-    """x + c0 x^3 + c1 x^5 + ..."""
+    """Compute x + c0 x^3 + c1 x^5 + ..."""
     return fma(x * (x * x), _polynomial(x * x, coefficients), x)
 
 
 def _flip_sign(value: Expr, bits: Expr) -> Expr:
-    """`value`, negated where the top bit of `bits` is set."""
+    """Negate `value` where the top bit of `bits` is set."""
     return reinterpret(reinterpret(value) ^ (bits & INT_MIN))
 
 
@@ -79,7 +79,7 @@ def _with_sign(magnitude: Expr, x: Expr) -> Expr:
 
 
 def _exp_parts(x: Expr, tail: Expr | None = None) -> tuple[Expr, Expr]:
-    """The whole number n and the small p for which exp(x + tail) is 2^n (1 + p)."""
+    """Find the integer n and the small p for which exp(x + tail) is 2^n (1 + p)."""
     x = clamp(x, -104.0, 90.0)
     rounded = fma(x, 1 / math.log(2), _ROUNDER)
     n = rounded - _ROUNDER
@@ -89,7 +89,7 @@ def _exp_parts(x: Expr, tail: Expr | None = None) -> tuple[Expr, Expr]:
 
 
 def _scaled(n: Expr, p: Expr) -> Expr:
-    """2^n (1 + p), in two steps, so that it overflows and underflows as it should."""
+    """Compute 2^n (1 + p) in two steps, so that it overflows and underflows as it should."""
     half = n >> 1
     first = reinterpret((half + 127) << 23)
     return fma(p, first, first) * reinterpret((n - half + 127) << 23)
@@ -105,7 +105,7 @@ def expm1(x: Expr) -> Expr:
 
 
 def _log_parts(x: Expr) -> tuple[Expr, Expr]:
-    """The whole number n and the m in [sqrt(1/2), sqrt(2)) for which a positive x is 2^n m."""
+    """Find the integer n and the m in [sqrt(1/2), sqrt(2)) for which a positive x is 2^n m."""
     subnormal = x < 2.0**-126
     bits = reinterpret(where(subnormal, x * 2.0**23, x))
     n = (bits - 0x3F3504F3) >> 23
@@ -113,6 +113,7 @@ def _log_parts(x: Expr) -> tuple[Expr, Expr]:
 
 
 def _log_extremes(x: Expr, usual: Expr) -> Expr:
+    """Give `usual`, except where x is not positive or not finite and its logarithm is a special value."""
     return where(x > 0.0, where(x < math.inf, usual, x), where(x.eq(0.0), -math.inf, math.nan))
 
 
@@ -129,7 +130,7 @@ def log1p(x: Expr) -> Expr:
 
 
 def _long_log(x: Expr) -> tuple[Expr, Expr]:
-    """log(x) as the sum of two floats, from log(m) = 2 atanh((m - 1) / (m + 1))."""
+    """Compute log(x) as the sum of two floats, from log(m) = 2 atanh((m - 1) / (m + 1))."""
     n, m = _log_parts(x)
     above, below = m - 1.0, m + 1.0
     inverse = 1.0 / below
@@ -144,20 +145,20 @@ def _long_log(x: Expr) -> tuple[Expr, Expr]:
 
 
 def power(a: Expr, b: Expr) -> Expr:
-    """With the special cases of C's pow."""
+    """Raise a to the power b, with the special cases of C's pow."""
     size = absolute(a)
     head, tail = _long_log(size)
     exponent = b * head
     exponent_tail = where(absolute(exponent) < 128.0, fma(b, tail, fma(b, head, -exponent)), 0.0)
     result = _scaled(*_exp_parts(exponent, exponent_tail))
     result = where(b.eq(0.0) | a.eq(1.0) | (size.eq(1.0) & b.eq(b)), 1.0, result)
-    whole = floor(b).eq(b)
-    result = where(whole & floor(b * 0.5).ne(b * 0.5), _with_sign(result, a), result)
-    return where((a < 0.0) & (a > -math.inf) & ~whole, math.nan, result)
+    is_integer = floor(b).eq(b)
+    result = where(is_integer & floor(b * 0.5).ne(b * 0.5), _with_sign(result, a), result)
+    return where((a < 0.0) & (a > -math.inf) & ~is_integer, math.nan, result)
 
 
 def _saturating(x: Expr, above: Sequence[float], below: Sequence[float], limit: float) -> Expr:
-    """An odd rational function that is exactly 1 from `limit` on."""
+    """Evaluate an odd rational function that is exactly 1 from `limit` on."""
     size, square = absolute(x), x * x
     ratio = size * _polynomial(square, above) / _polynomial(square, below)
     return _with_sign(where((size >= limit) | (ratio > 1.0), 1.0, ratio), x)
@@ -189,7 +190,7 @@ def sinh(x: Expr) -> Expr:
 
 
 def _log1p_or_log_twice(x: Expr, usual: Expr) -> Expr:
-    """log1p(usual), which is log(2 x) where x is too large to square."""
+    """Compute log1p(usual), or its limit log(2 x) where x is too large to square."""
     large = x > 1e9
     return log1p(where(large, x, usual)) + where(large, math.log(2), 0.0)
 
@@ -209,7 +210,7 @@ def atanh(x: Expr) -> Expr:
 
 
 def _quadrant(x: Expr) -> tuple[Expr, Expr, Expr]:
-    """The low bits of the number of right angles nearest to x, and the sine and cosine of what is left."""
+    """Reduce an angle: return the low bits of its nearest number of right angles, and sine and cosine of the rest."""
     rounded = fma(x, 2 / math.pi, _ROUNDER)
     for part in _HALF_PI:
         x = fma(rounded - _ROUNDER, -part, x)
@@ -217,11 +218,12 @@ def _quadrant(x: Expr) -> tuple[Expr, Expr, Expr]:
 
 
 def _unless_huge(name: str, x: Expr, usual: Expr) -> Expr:
+    """Give `usual`, or the C library's result for an angle that `_quadrant` cannot reduce accurately."""
     return library(name, absolute(x) > 1e5, usual, x)
 
 
-def _sine(turns: Expr, sine: Expr, cosine: Expr) -> Expr:
-    return _flip_sign(where((turns & 1).eq(0), sine, cosine), turns << 30)
+def _sine(quadrant: Expr, sine: Expr, cosine: Expr) -> Expr:
+    return _flip_sign(where((quadrant & 1).eq(0), sine, cosine), quadrant << 30)
 
 
 def sin(x: Expr) -> Expr:
@@ -229,18 +231,18 @@ def sin(x: Expr) -> Expr:
 
 
 def cos(x: Expr) -> Expr:
-    turns, sine, cosine = _quadrant(x)
-    return _unless_huge("cos", x, _sine(turns + 1, sine, cosine))
+    quadrant, sine, cosine = _quadrant(x)
+    return _unless_huge("cos", x, _sine(quadrant + 1, sine, cosine))
 
 
 def tan(x: Expr) -> Expr:
-    turns, sine, cosine = _quadrant(x)
-    even = (turns & 1).eq(0)
+    quadrant, sine, cosine = _quadrant(x)
+    even = (quadrant & 1).eq(0)
     return _unless_huge("tan", x, where(even, sine, -cosine) / where(even, cosine, sine))
 
 
 def _arcsine(x: Expr) -> tuple[Expr, Expr]:
-    """Whether |x| is at most 1/2; and there asin |x|, elsewhere acos |x| / 2."""
+    """Return whether |x| is at most 1/2, and an angle: there asin |x|, and elsewhere acos |x| / 2."""
     size = absolute(x)
     small = size <= 0.5
     return small, _odd(where(small, size, sqrt(fma(size, -0.5, 0.5))), _ASIN)
@@ -263,12 +265,12 @@ def atan(x: Expr) -> Expr:
 
 
 def remainder(a: Expr, b: Expr) -> Expr:
-    """Exact, with the sign of a. For Ints it is 0 where b is 0."""
+    """Compute the exact remainder, with the sign of a. For Ints it is 0 where b is 0."""
     if a.type is Type.INT:
         return where(b.eq(0), 0, a - a / b * b)
     above, below = absolute(a), absolute(b)
     quotient = floor(above / below)
-    # A quotient that was rounded up to a whole number is one too large.
+    # A quotient that was rounded up to an integer is one too large.
     quotient = where(fma(-quotient, below, above) < 0.0, quotient - 1.0, quotient)
     hard = ~((quotient < 2.0**23) & (below < math.inf))
     return library("fmod", hard, _with_sign(fma(-quotient, below, above), a), a, b)

@@ -36,7 +36,7 @@ class Schedule:
 
 
 class _Node(Symbol):
-    """A symbol whose shape is known."""
+    """A symbol whose shape is known. It gets either a buffer, or its formula folded into its readers."""
 
     operands: Sequence["_Node"] = ()
 
@@ -53,10 +53,12 @@ class _Node(Symbol):
         return self._read(self, index)
 
     def store(self) -> Buffer:
+        """Give this node a buffer, if it has none, and return the buffer."""
         self.buffer = self.buffer or Buffer(self.sizes, self.data_type.dtype)
         return self.buffer
 
     def any_index(self) -> Index:
+        """Return an index made of new loop variables."""
         return tuple(map(variable, self.sizes))
 
 
@@ -76,7 +78,8 @@ class _Fuser(Ops):
             if isinstance(symbol, Constant):
                 known[symbol] = self._constant(symbol)
                 continue
-            assert isinstance(symbol, Call), "The graph has an input that was not supplied"
+            if not isinstance(symbol, Call):
+                raise ArgumentError(f"The graph has an input that was not supplied: {symbol!r}.")
             if id(symbol.arguments) not in replayed:
                 arguments = {name: replace_operands(value, known.get) for name, value in symbol.arguments.items()}
                 replayed[id(symbol.arguments)] = parts(self._apply(symbol.op, (), arguments))
@@ -109,18 +112,18 @@ class _Fuser(Ops):
         return node
 
     def _read(self, node: _Node, index: Index) -> Expr:
-        """A placeholder while buffers are being chosen; after that, a load or the node's formula."""
+        """Give a node's element: a placeholder while buffers are being chosen, and then a load or its formula."""
         if self.values is None:
             return opaque("read", node.type, index, node)
-        if node.buffer:
-            return opaque("load", node.type, (node.buffer.offset(self.item, index),), node.buffer)
+        if node.buffer or not node.formula:
+            buffer = node.store()
+            return opaque("load", node.type, (buffer.offset(self.item, index),), buffer)
         if (node, index) not in self.values:
-            assert node.formula
             self.values[node, index] = node.formula(index)
         return self.values[node, index]
 
     def _costs(self) -> dict[_Node, float]:
-        """Scalar operations for one element of each node, if nothing before it is stored."""
+        """Count the scalar operations for one element of each node, if nothing before it is stored."""
         costs: dict[_Node, float] = {}
         for node in self.nodes:
             costs[node] = 0
@@ -163,6 +166,7 @@ class _Fuser(Ops):
                         depths[expr.detail] = max(depths[expr.detail], depths[node] + 1)
 
     def kernels(self) -> list[Kernel]:
+        """Make a kernel for each node that has a buffer, in the order in which they must run."""
         self.values = {}
         kernels: list[Kernel] = []
         for node in self.nodes:
@@ -178,19 +182,19 @@ class _Fuser(Ops):
 
 
 def _repeats(expr: Expr, loops: Index) -> int:
-    """How often one element of a kernel computes `expr`: more than once inside a fold."""
+    """Count how often one element of a kernel computes `expr`: more than once inside a fold."""
     return math.prod(counter.detail for counter in expr.variables.difference(loops))
 
 
 def _evaluations(read: Expr, loops: Index, size: int) -> float:
-    """How often a kernel of that size computes `read`. Unrolled, the colours of a pixel share what is not theirs."""
+    """Count how often a kernel of that size computes `read`. The unrolled channels of a pixel can share it."""
     short = [counter for counter in loops if 1 < counter.detail <= UNROLLED_AXIS]
     sharers = short[-1].detail if short and short[-1] not in read.variables else 1
     return size * _repeats(read, loops) / sharers
 
 
 def fuse(inputs: Mapping[Symbol, Buffer], outputs: Sequence[tuple[Symbol, np.dtype[Any]]]) -> Schedule:
-    """Kernels that compute each output, stored as its dtype, from the inputs."""
+    """Schedule the kernels that compute each output, stored as its dtype, from the inputs."""
     fuser = _Fuser(inputs, [symbol for symbol, _ in outputs])
     buffers, copies = [], []
     for node, (_, dtype) in zip(fuser.outputs, outputs, strict=True):

@@ -30,6 +30,7 @@ class Buffer:
         return math.prod(self.sizes)
 
     def offset(self, item: Expr, index: Index) -> Expr:
+        """Return the position in the array of one item's element."""
         within = flatten(index, self.sizes)
         return within if self.shared else item * self.length + within
 
@@ -43,7 +44,7 @@ class Loop:
 
     @property
     def extent(self) -> int:
-        """For one item. The first loop runs this many times for each item of the batch."""
+        """The steps for one item. The first loop takes this many for each item of the batch."""
         return math.prod(axis.detail for axis in (*self.merged, self.counter))
 
 
@@ -57,15 +58,21 @@ class MapKernel:
     inputs: Sequence[Buffer]
 
     @property
+    def counters(self) -> set[Expr]:
+        """The variables of all loops."""
+        return {axis for loop in self.loops for axis in (loop.counter, *loop.merged)}
+
+    @property
     def expressions(self) -> list[Expr]:
         """Each store's offset and value."""
         return [expr for store in self.stores for expr in store]
 
     def with_expressions(self, exprs: Sequence[Expr]) -> "MapKernel":
+        """Return this kernel with other `expressions`."""
         return dataclasses.replace(self, stores=list(zip(exprs[::2], exprs[1::2], strict=True)))
 
     def crossing_loop(self) -> int | None:
-        """The depth of an outer loop that a load runs along while the innermost strides far, as in a transpose."""
+        """Find the depth of an outer loop that a load runs along while the innermost strides far: a transpose."""
         offsets = [terms(expr.args[0])[0] for expr in walk(self.expressions) if expr.op == "load"]
         far = [offset for offset in offsets if abs(offset.get(self.loops[-1].counter, 0)) >= _CACHE_LINE]
         for depth, loop in enumerate(self.loops[:-1], start=1):
@@ -91,7 +98,7 @@ Kernel = MapKernel | OwnKernel
 
 
 def map_kernel(output: Buffer, item: Expr, element: Callable[[Index], Expr]) -> MapKernel:
-    """The loops that compute `element` at every index of `output`."""
+    """Make the loops that compute `element` at every index of `output`."""
     index = tuple(variable(size) if size > 1 else constant(0, Type.INDEX) for size in output.sizes)
     counters = [item, *(at for at in index if at.op == "variable")]
 
@@ -103,7 +110,7 @@ def map_kernel(output: Buffer, item: Expr, element: Callable[[Index], Expr]) -> 
         return MapKernel(loops, stores, output, list(inputs)), exprs
 
     def unrolled(axis: Expr, count: int) -> MapKernel:
-        """With `count` neighbours on an axis in one loop body."""
+        """Make the kernel with `count` neighbours on an axis in one loop body."""
         coarse = [variable(axis.detail // count)] if count < axis.detail else []
         first = coarse[0] * count if coarse else constant(0, Type.INDEX)
         indices = [tuple(first + n if at is axis else at for at in index) for n in range(count)]
@@ -124,7 +131,7 @@ def map_kernel(output: Buffer, item: Expr, element: Callable[[Index], Expr]) -> 
 
 
 def _uses(exprs: Sequence[Expr], stores: Sequence[tuple[Expr, Expr]]) -> list[dict[Expr, int]]:
-    """Every index that the kernel computes with, as the factors of its atoms."""
+    """List every index that the kernel computes with, as the factors of its atoms."""
     indices = [arg for expr in exprs if expr.op != "sum" for arg in expr.args if arg.type is Type.INDEX]
     return [terms(index)[0] for index in (*indices, *(offset for offset, _ in stores))]
 

@@ -8,7 +8,7 @@ from typing import ClassVar
 from gtpipe.sentis.graph.expr import Expr, Type, constant, terms, walk
 from gtpipe.sentis.graph.kernel import Buffer, MapKernel
 
-# Larger whole numbers, which are sizes and strides, are passed at launch: one kernel then serves all sizes.
+# Larger integers, which are sizes and strides, are passed at launch: one kernel then serves all sizes.
 _LARGEST_LITERAL = 8
 
 
@@ -38,36 +38,43 @@ class Printer(ABC):
             self.depths.update(dict.fromkeys((loop.counter, *loop.merged), depth))
 
     @abstractmethod
-    def literal(self, value: float, type: Type) -> str: ...
+    def literal(self, value: float, type: Type) -> str:
+        """Print a constant."""
 
     @abstractmethod
-    def load(self, buffer: Buffer, offset: str, type: Type) -> str: ...
+    def load(self, buffer: Buffer, offset: str, type: Type) -> str:
+        """Print a load from a buffer, converted to `type`."""
 
     @abstractmethod
-    def store(self, offset: str, value: str, type: Type) -> str: ...
+    def store(self, offset: str, value: str, type: Type) -> str:
+        """Print the statement that stores a value in the output."""
 
     @abstractmethod
-    def convert(self, value: str, source: Type, target: Type) -> str: ...
+    def convert(self, value: str, source: Type, target: Type) -> str:
+        """Print a conversion between types."""
 
     @abstractmethod
     def assignment(self, name: str, value: str, type: Type | None) -> str:
-        """Of a new variable of that type, or with None of an existing one."""
+        """Print an assignment to a new variable of that type, or with None to an existing one."""
 
     @abstractmethod
-    def loop(self, counter: str, extent: str, body: Sequence[str]) -> list[str]: ...
+    def loop(self, counter: str, extent: str, body: Sequence[str]) -> list[str]:
+        """Print a loop over range(extent)."""
 
     def stores(self) -> list[str]:
         """Print all that the stores need, and return the stores."""
         return [self.store(self.name(offset), self.name(value), value.type) for offset, value in self.kernel.stores]
 
     def depth(self, expr: Expr) -> int:
+        """Return the depth of the innermost loop that `expr` depends on; 0 if there is none."""
         return max((self.depths[counter] for counter in expr.variables), default=0)
 
     def number(self, value: int) -> str:
+        """Return the source for an index constant."""
         return self.name(constant(value, Type.INDEX))
 
     def name(self, expr: Expr) -> str:
-        """The text that stands for `expr`, after printing what it needs."""
+        """Return the source that stands for `expr`, after printing what it needs."""
         if expr not in self.names:
             # Operands first and without recursion, since chains of ops get long. A fold prints its own body.
             for needed in list(walk([expr], skip=self.names)):
@@ -98,6 +105,7 @@ class Printer(ABC):
         return self.assign(text, expr.type, self.depth(expr))
 
     def assign(self, text: str, type: Type, depth: int) -> str:
+        """Return the variable that holds `text` in the loop at `depth`, printing its assignment the first time."""
         if (text, depth) not in self._assigned:
             self._assigned[text, depth] = name = f"v{next(self._numbers)}"
             self.blocks[depth].append(self.assignment(name, text, type))
@@ -112,7 +120,7 @@ class Printer(ABC):
         }
 
     def _sum(self, expr: Expr) -> str:
-        """Outer loops' terms first, so that their partial sums are shared and hoisted."""
+        """Print an index with the outer loops' terms first, so that their partial sums are shared and hoisted."""
         multiples, offset = terms(expr)
         total, depth = "", 0
         for atom in sorted((atom for atom in multiples if atom not in self.merged), key=self.depth):
@@ -122,6 +130,7 @@ class Printer(ABC):
         return self.assign(f"{total} + {self.number(offset)}", Type.INDEX, depth) if offset else total
 
     def _fold(self, expr: Expr) -> str:
+        """Print a fold as a loop of its own, and return the variable that holds its total."""
         counter, total, start, body, length = expr.args
         self.blocks.append([])
         inner = self.depths[counter] = len(self.blocks) - 1

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from gtpipe.errors import ArgumentError
 from gtpipe.sentis.device import Device, DeviceArray
 from gtpipe.sentis.graph.fusion import Schedule, fuse
 from gtpipe.sentis.graph.kernel import Buffer
@@ -36,7 +37,7 @@ class Executable:
             self._steps.append((new, device.launcher(kernel), finished))
 
     def allocate(self, count: int) -> list[DeviceArray]:
-        """Arrays for the outputs of `count` items."""
+        """Allocate the outputs of `count` items."""
         return [self._device.empty((count, *buffer.sizes), buffer.dtype) for buffer in self.schedule.outputs]
 
     def run(self, count: int, inputs: Sequence[DeviceArray], outputs: Sequence[DeviceArray]) -> None:
@@ -44,7 +45,10 @@ class Executable:
         arrays = self._constants.copy()
         for (buffer, length, dtype), array in zip(self._given, (*inputs, *outputs), strict=True):
             # Kernels see only addresses, so this is what keeps them in bounds.
-            assert array.size == count * length and array.dtype == dtype and array.flags.c_contiguous
+            if array.size != count * length or array.dtype != dtype or not array.flags.c_contiguous:
+                raise ArgumentError(
+                    f"A kernel needs {count} x {buffer.sizes} contiguous {dtype}, not {array.shape} of {array.dtype}."
+                )
             arrays[buffer] = array
         for new, launch, finished in self._steps if count else ():
             for buffer in new:
@@ -68,6 +72,6 @@ class Program:
         self._building = threading.Lock()
 
     def for_shapes(self, shapes: Shapes) -> Executable:
-        """The kernels for items whose inputs have these shapes. Raises if the ops do not accept them."""
+        """Return the kernels for items whose inputs have these shapes. Raises if the ops do not accept them."""
         with self._building:
             return self._build(shapes)

@@ -16,7 +16,7 @@ from gtpipe.sentis.tensor import Tensor
 
 
 class Symbol(Operand):
-    """A tensor of a graph."""
+    """A tensor of a graph: it has a type and a shape, but no values."""
 
     operands: Sequence["Symbol"] = ()
 
@@ -63,7 +63,7 @@ class RaggedSymbol(Symbol):
 
 
 def trace(op: Op, arguments: Mapping[str, Any]) -> Symbol | list[Symbol]:
-    """Check a call whose tensors are symbols, and give its result."""
+    """Check a call whose tensors are symbols, and return its symbolic result."""
     for operand in operands_of(arguments):
         if isinstance(operand, RaggedSymbol):
             raise ArgumentError(
@@ -88,7 +88,7 @@ class TracingOps(Ops):
 
 
 def ancestors(symbols: Iterable[Symbol], stop_at: Container[Symbol] = ()) -> list[Symbol]:
-    """The symbols and all that they are computed from, operands first."""
+    """List the symbols and all that they are computed from, operands first."""
     ordered: dict[Symbol, None] = {}
     stack = list(symbols)[::-1]
     while stack:

@@ -11,8 +11,8 @@ from gtpipe.sentis.graph.expr import INT_MAX, INT_MIN, parameter
 from gtpipe.sentis.ops.declaration import EXPRESSION_TYPES, Result, op, require
 
 
-class _KeepsItsKind:
-    """The annotation rule of a number whose kind picks the overload: 1 is an Int, and 1.0 a Float."""
+class _IntOrFloat:
+    """The annotation rule of a number whose Python type picks the overload: 1 is an Int, and 1.0 a Float."""
 
     def accept(self, value: Any) -> float | None:
         if isinstance(value, bool) or not isinstance(value, numbers.Real):
@@ -24,10 +24,11 @@ class _KeepsItsKind:
         return "numbers" if plural else "a number"
 
 
-_Number = Annotated[float, _KeepsItsKind()]
+_Number = Annotated[float, _IntOrFloat()]
 
 
 def require_int32(**values: float) -> None:
+    """Raise unless each named argument fits in an int32."""
     for name, value in values.items():
         require(INT_MIN <= value <= INT_MAX, name, "fit in 32 bits", value)
 
@@ -40,7 +41,7 @@ def _data_type(**values: float) -> DataType:
 
 
 def _range_length(start: float, limit: float, delta: float) -> float:
-    """In float32, as Unity counts."""
+    """Count a range's values in float32, as Unity does."""
     with np.errstate(all="ignore"):
         span = limit - start if isinstance(limit - start, int) else np.float32(limit) - np.float32(start)
         return float(np.maximum(np.ceil(np.float32(span) / np.float32(delta)), 0))

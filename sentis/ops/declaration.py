@@ -45,16 +45,18 @@ class Operand:
         return tuple(dim.value for dim in self.shape)
 
     def element(self, index: Index) -> Expr:
+        """Return the element at an index that is known to be in bounds."""
         raise NotImplementedError
 
     def __getitem__(self, index: Iterable[Value]) -> Expr:
-        """One element. The index must be provably in bounds."""
+        """Return one element. Kernels check no bounds, so the index must be provably within them."""
         exprs = tuple(at if isinstance(at, Expr) else constant(at, Type.INDEX) for at in index)
-        assert all(at.low >= 0 and at.high < size for at, size in zip(exprs, self.sizes, strict=True))
+        if any(at.low < 0 or at.high >= size for at, size in zip(exprs, self.sizes, strict=True)):
+            raise IndexError(f"An index from {[(at.low, at.high) for at in exprs]} could lie outside {self!r}.")
         return self.element(exprs)
 
     def broadcast(self, index: Index) -> Expr:
-        """The element that broadcasting puts at an index of the result."""
+        """Return the element that broadcasting puts at an index of the result."""
         aligned = index[len(index) - self.rank :]
         return self[(0 if size == 1 else at for at, size in zip(aligned, self.sizes, strict=True))]
 
@@ -73,7 +75,8 @@ class TensorOf:
 
     def describe(self, plural: bool) -> str:
         names = " or ".join(map(str, self.data_types))
-        return f"{names} tensors" if plural else f"a{'n' * names.startswith('I')} {names} tensor"
+        article = "an" if names.startswith("I") else "a"
+        return f"{names} tensors" if plural else f"{article} {names} tensor"
 
 
 Floats = Annotated[Operand, TensorOf((DataType.FLOAT,))]
@@ -110,8 +113,8 @@ Builder = Any
 """The `Ops` that a composite op is written on. Its methods are made from these declarations."""
 
 
-def parts(result: Composed) -> list[Operand]:
-    """The tensors that a composite's result is made of."""
+def parts(result: Composed | Sequence[Operand]) -> list[Any]:
+    """List the tensors that a composite's result is made of."""
     if isinstance(result, Ragged):
         return [result.padded, result.count]
     return result if isinstance(result, list) else [result]
@@ -148,7 +151,7 @@ class Op:
         return ops._apply(self, args, kwargs)
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        """A call's arguments by name, defaults included."""
+        """Return a call's arguments by name, defaults included."""
         try:
             bound = self.signature.bind(*args, **kwargs)
         except TypeError as error:
@@ -157,7 +160,7 @@ class Op:
         return bound.arguments
 
     def infer(self, arguments: Mapping[str, Any], ops: Builder = None) -> tuple[dict[str, Any], Any]:
-        """The checked arguments and what the rule gives. Only a composite needs `ops`. An error names the op."""
+        """Check the arguments and run the rule. Return both results. An error names the op."""
         try:
             checked = {
                 name: coerce(name, arguments[name], parameter.annotation)
@@ -180,13 +183,14 @@ def _tensor_rule(annotation: Any) -> TensorOf | None:
 
 
 def register(name: str, rule: Callable[..., Any], signature: inspect.Signature, **declared: Any) -> None:
+    """Add an op to `OPS`."""
     rules = {key: _tensor_rule(parameter.annotation) for key, parameter in signature.parameters.items()}
     tensors = {key: rule for key, rule in rules.items() if rule}
     OPS[name] = Op(name, rule, signature, tensor_parameters=tensors, **declared)
 
 
 def op(onnx: str | None, reference: Callable[..., Any], **traits: bool) -> Callable[[Any], None]:
-    """Declare the decorated function as an op. A leading underscore, which spares a built-in, is dropped."""
+    """Declare the decorated function as an op. A leading underscore, which avoids shadowing a built-in, is dropped."""
 
     def declare(rule: Callable[..., Result]) -> None:
         name = rule.__name__.removeprefix("_")
@@ -199,25 +203,34 @@ def composite(onnx: str | None, reference: Callable[..., Any], **traits: bool) -
     """Declare the decorated function, whose first parameter is a `Builder`, as an op."""
 
     def declare(rule: Callable[..., Composed]) -> None:
-        signature = inspect.Signature(list(inspect.signature(rule).parameters.values())[1:])
-        register(rule.__name__, rule, signature, onnx=onnx, reference=reference, composite=True, **traits)
+        register(rule.__name__, rule, _without_builder(rule), onnx=onnx, reference=reference, composite=True, **traits)
 
     return declare
 
 
+def composite_stage(name: str, rule: Callable[..., Composed]) -> Op:
+    """Make a composite op that is not in `OPS`."""
+    return Op(name, rule, _without_builder(rule), reference=None, composite=True)
+
+
+def _without_builder(rule: Callable[..., Composed]) -> inspect.Signature:
+    return inspect.Signature(list(inspect.signature(rule).parameters.values())[1:])
+
+
 def stage(rule: Callable[..., Result]) -> Op:
-    """An op that is not in `OPS`: composites alone call it, as `name(ops, ...)`."""
+    """Declare an internal op, which is not in `OPS`. Only composites call it, as `name(ops, ...)`."""
     return Op(rule.__name__, rule, inspect.signature(rule), reference=None)
 
 
 def require(condition: bool, argument: str, wanted: str, came: object) -> None:
+    """Unless `condition` holds, raise an error that says what the argument must be."""
     if not condition:
         shown = list(came) if isinstance(came, tuple) else came
         raise ArgumentError(f"'{argument}' must {wanted}, but {shown} came.")
 
 
 def common_type(operands: Sequence[Operand]) -> DataType:
-    """The one data type of some tensors: Sentis never promotes."""
+    """Return the one data type of some tensors. Sentis never promotes."""
     if len({operand.data_type for operand in operands}) > 1:
         raise ArgumentTypeError(
             f"The tensors must have one data type, but {' and '.join(map(repr, operands))} came. Cast one."
@@ -226,7 +239,7 @@ def common_type(operands: Sequence[Operand]) -> DataType:
 
 
 def replace_operands(value: Any, replacement: Callable[[Any], Any], kind: Any = Operand) -> Any:
-    """An argument with `replacement` applied to the tensor that it is, or to those that it lists."""
+    """Apply `replacement` to an argument that is a tensor, or to the tensors that it lists."""
     if isinstance(value, kind):
         return replacement(value)
     if isinstance(value, list | tuple):
@@ -235,7 +248,7 @@ def replace_operands(value: Any, replacement: Callable[[Any], Any], kind: Any = 
 
 
 def operands_of(arguments: Mapping[str, Any]) -> list[Any]:
-    """The tensors among some arguments, in order."""
+    """List the tensors among some arguments, in order."""
     operands: list[Any] = []
     for value in arguments.values():
         replace_operands(value, operands.append)

@@ -29,7 +29,7 @@ from gtpipe.sentis.symbolic import broadcast, conflict
 
 
 def pointwise(formula: Callable[..., Expr], operands: Sequence[Operand | float], is_test: bool = False) -> Result:
-    """`formula` over broadcast tensors of one type, and plain numbers. A test gives Ints."""
+    """Apply `formula` to broadcast tensors of one type, and to plain numbers. A test gives Ints."""
     tensors = [value for value in operands if isinstance(value, Operand)]
     if not tensors:
         raise ArgumentTypeError("At least one operand must be a tensor.")
@@ -59,7 +59,8 @@ def elementwise(
 
     @functools.cache
     def is_test() -> bool:
-        return formula(*[parameter(1, Type.INT if types[0] == Ints else Type.FLOAT)] * len(types)).type is Type.BOOL
+        one = parameter(1, Type.INT if types[0] == Ints else Type.FLOAT)
+        return formula(*[one] * len(types)).type is Type.BOOL
 
     def rule(**arguments: Operand | float) -> Result:
         return pointwise(formula, list(arguments.values()), is_test())
@@ -130,9 +131,9 @@ elementwise("is_nan", "IsNaN", [Floats], lambda x: x.ne(x), np.isnan, "1 where x
 elementwise("abs", "Abs", [Numbers], functions.absolute, np.abs, "The absolute value.")
 elementwise("neg", "Neg", [Numbers], lambda x: -x, np.negative, "-x.")
 elementwise("sign", "Sign", [Numbers], _sign, np.sign, "-1, 0 or 1.")
-elementwise("ceil", "Ceil", [Floats], _named("ceil"), np.ceil, "The nearest whole number upward.")
-elementwise("floor", "Floor", [Floats], _named("floor"), np.floor, "The nearest whole number downward.")
-elementwise("round", "Round", [Floats], _named("rint"), np.rint, "The nearest whole number; halves go to even.")
+elementwise("ceil", "Ceil", [Floats], _named("ceil"), np.ceil, "x rounded up.")
+elementwise("floor", "Floor", [Floats], _named("floor"), np.floor, "x rounded down.")
+elementwise("round", "Round", [Floats], _named("rint"), np.rint, "The nearest integer; halves go to even.")
 elementwise("sqrt", "Sqrt", [Floats], _named("sqrt"), np.sqrt, "The square root.")
 elementwise("square", None, [Floats], lambda x: x * x, np.square, "x * x.")
 elementwise("reciprocal", "Reciprocal", [Floats], lambda x: 1.0 / x, np.reciprocal, "1 / x.")

@@ -20,16 +20,17 @@ def _from_the_end(index: Expr, size: int) -> Expr:
 
 
 def position(index: Expr, size: int) -> Expr:
-    """Where an index value points on an axis: negative ones count from the end, and strays are clamped."""
+    """Turn an index value into a place on an axis. A negative one counts from the end, and then it is clamped."""
     return clamp(_from_the_end(index, size), 0, size - 1)
 
 
-def _position_numpy(indices: HostArray, size: Any) -> Any:
+def position_numpy(indices: HostArray, size: Any) -> Any:
+    """Do what `position` does, in NumPy."""
     return np.clip(np.where(indices < 0, indices.astype(np.int64) + size, indices), 0, size - 1)
 
 
 def _gather_numpy(x: HostArray, indices: HostArray, axis: int) -> HostArray:
-    return np.asarray(np.take(x, _position_numpy(indices, x.shape[axis]), axis))
+    return np.asarray(np.take(x, position_numpy(indices, x.shape[axis]), axis))
 
 
 @op("Gather", _gather_numpy, moves_only=True)
@@ -50,7 +51,7 @@ def gather(x: Numbers, indices: Ints, axis: int) -> Result:
 
 def _gather_elements_numpy(x: HostArray, indices: HostArray, axis: int) -> Any:
     index = list(np.indices(indices.shape))
-    index[axis] = _position_numpy(indices, x.shape[axis])
+    index[axis] = position_numpy(indices, x.shape[axis])
     return x[tuple(index)]
 
 
@@ -75,7 +76,7 @@ def _gather_nd_numpy(x: HostArray, indices: HostArray, batch_dims: int) -> HostA
     depth = indices.shape[-1]
     out = np.empty(indices.shape[:-1] + x.shape[batch_dims + depth :], x.dtype)
     for at in np.ndindex(indices.shape[:-1]):
-        out[at] = x[(*at[:batch_dims], *_position_numpy(indices[at], np.array(x.shape[batch_dims:][:depth])))]
+        out[at] = x[(*at[:batch_dims], *position_numpy(indices[at], np.array(x.shape[batch_dims:][:depth])))]
     return out
 
 

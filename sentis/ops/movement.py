@@ -26,11 +26,12 @@ from gtpipe.sentis.symbolic import DimLike, SymbolicTensorShape, broadcast, conf
 
 
 def replaced(index: Index, axis: int, at: Expr) -> Index:
+    """Return `index` with another value on one axis."""
     return (*index[:axis], at, *index[axis + 1 :])
 
 
 def broadcasts_to(shape: SymbolicTensorShape, target: SymbolicTensorShape) -> bool:
-    """False if broadcasting is known not to turn `shape` into `target`."""
+    """Whether broadcasting could turn `shape` into `target`. It is False only if it is known not to."""
     aligned = zip(list(shape)[::-1], list(target)[::-1], strict=False)
     return shape.rank <= target.rank and not any(dim != 1 and conflict(dim, wanted) for dim, wanted in aligned)
 
@@ -277,13 +278,14 @@ def concat(tensors: Sequence[Numbers], axis: int) -> Result:
         shape[axis] += tensor.shape[axis]
 
     def element(index: Index) -> Expr:
-        value, end = None, 0
-        for tensor in tensors:
-            start, end = end, end + tensor.sizes[axis]
-            if start < end:
-                piece = tensor[replaced(index, axis, clamp(index[axis] - start, 0, end - start - 1))]
-                value = piece if value is None else where(index[axis] < start, value, piece)
-        assert value is not None
+        def piece(tensor: Operand, start: int) -> Expr:
+            return tensor[replaced(index, axis, clamp(index[axis] - start, 0, tensor.sizes[axis] - 1))]
+
+        first, *others = (tensor for tensor in tensors if tensor.sizes[axis])
+        value, start = piece(first, 0), first.sizes[axis]
+        for tensor in others:
+            value = where(index[axis] < start, value, piece(tensor, start))
+            start += tensor.sizes[axis]
         return value
 
     return Result(common_type(tensors), shape, element)

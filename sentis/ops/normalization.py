@@ -37,13 +37,14 @@ def log_softmax(x: Floats, axis: int = -1) -> Result:
 
 
 def require_vector(name: str, vector: Operand, length: SymbolicTensorDim, meaning: str) -> None:
+    """Raise unless an argument is a vector of that length."""
     fits = vector.rank == 1 and not conflict(vector.shape[0], length)
     require(fits, name, f"have the shape ({length}), one value for each {meaning}", vector)
 
 
 @stage
 def standardize(x: Floats, s: Floats, b: Floats, epsilon: float, by_channel: bool) -> Result:
-    """Over the spatial axes with `s` and `b` for each channel, or else over the last axis with them along it."""
+    """Normalise over the spatial axes with `s` and `b` for each channel, or else over the last axis."""
     for name, vector in (("s", s), ("b", b)):
         axis = 1 if by_channel else x.rank - 1
         require_vector(name, vector, x.shape[axis], f"index on axis {axis} of {x!r}")

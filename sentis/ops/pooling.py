@@ -5,19 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from gtpipe.sentis.graph.expr import (
-    FLOAT_MAX,
-    Expr,
-    Index,
-    Type,
-    all_of,
-    clamp,
-    constant,
-    fold,
-    maximum,
-    where,
-)
+from gtpipe.sentis.graph.expr import FLOAT_MAX, Expr, Index, Type, all_of, clamp, constant, fold, maximum, where
 from gtpipe.sentis.ops.declaration import Floats, Operand, Result, op, require
+from gtpipe.sentis.ops.reductions import require_spatial
 from gtpipe.sentis.storage import HostArray
 from gtpipe.sentis.symbolic import DimLike
 
@@ -26,7 +16,7 @@ class _Windows:
     """The windows of one pooling call."""
 
     def __init__(self, x: Operand, pool: Sequence[int], stride: Sequence[int], pad: Sequence[int]) -> None:
-        require(x.rank >= 3, "x", "have a batch axis, a channel axis and a spatial axis", x)
+        require_spatial(x)
         spatial = x.rank - 2
         for name, values, count, least in (
             ("pool", pool, spatial, 1),

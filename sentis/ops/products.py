@@ -21,7 +21,7 @@ from gtpipe.sentis.symbolic import DimLike, SymbolicTensorShape, broadcast, conf
 
 @stage
 def matrix_product(x: Floats, y: Floats, x_transpose: bool, y_transpose: bool) -> Result:
-    """As np.matmul, with the last two axes of either operand swapped first."""
+    """Multiply like np.matmul, with the last two axes of either operand swapped first if asked."""
     x_step, y_step = -1 if x_transpose else 1, -1 if y_transpose else 1
     *rows, inner = list(x.shape)[-2:][::x_step]
     y_inner, *columns = list(y.shape)[-2:][::y_step]
@@ -107,7 +107,7 @@ def _padded(ops: Builder, x: Operand, before: Sequence[int], after: Sequence[int
 def convolve(
     x: Floats, k: Floats, b: Floats | None, groups: int, stride: Sequence[int], dilation: Sequence[int], relu: bool
 ) -> Result:
-    """`conv` without padding."""
+    """Convolve without padding."""
     shape: list[DimLike] = [x.shape[0], k.shape[0]]
     for dim, window, step, gap in zip(list(x.shape)[2:], list(k.shape)[2:], stride, dilation, strict=True):
         known = dim.is_value and window.is_value
@@ -129,12 +129,12 @@ def convolve(
 
 @stage
 def _with_spatial_dims(y: Floats, x: Floats, axes: Sequence[int]) -> Result:
-    """y, told that it is as long as x on some axes. Only tracing needs this: it keeps the names of dims."""
+    """Give y the dims of x on some axes. Only tracing needs this, to keep the names of symbolic dims."""
     return Result(y.data_type, [(x if axis in axes else y).shape[axis] for axis in range(y.rank)], y.__getitem__)
 
 
 def _spatial(*bounds: Any) -> Any:
-    """The index that slices the last axes, from their starts, their stops and perhaps their steps."""
+    """Make the index that slices the last axes, from their starts, their stops and perhaps their steps."""
     return (..., *map(slice, *bounds))
 
 
@@ -222,7 +222,7 @@ def convolve_transposed(
 
 @stage
 def _interleaved(parts: Floats, x: Floats, phases: Sequence[int], lengths: Sequence[int]) -> Result:
-    """The phases of x's transposed convolution, each in its places. A length of 0 is one that is not known."""
+    """Put the phases of x's transposed convolution in their places. A length of 0 is one that is not known."""
 
     def element(index: Index) -> Expr:
         phase = flatten(map(operator.mod, index[2:], phases), phases)
@@ -243,8 +243,8 @@ def _conv_transpose_numpy(
     reach = np.subtract(x.shape[2:], 1) * stride + 1
     sums = np.zeros((len(x), k.shape[1], *reach + k.shape[2:] - 1 + output_adjustment))
     for tap in np.ndindex(k.shape[2:]):
-        spread = np.einsum("nc...,cm->nm...", x.astype(np.float64), k[(..., *tap)])
-        sums[_spatial(tap, reach + tap, stride)] += spread
+        contribution = np.einsum("nc...,cm->nm...", x.astype(np.float64), k[(..., *tap)])
+        sums[_spatial(tap, reach + tap, stride)] += contribution
     before, after = np.reshape(pad, (2, -1))
     return _biased_numpy(sums[_spatial(before, sums.shape[2:] - after)], b, fused_activation)
 
@@ -275,18 +275,20 @@ def conv_transpose(
     for at, step in enumerate(stride):
         dim, window = x.shape[2 + at], k.shape[2 + at]
         start, end = pad[at :: len(stride)]
-        if known := dim.is_value and window.is_value:
-            length = (dim.value - 1) * step + window.value - start - end + output_adjustment[at]
+        if dim.is_value and window.is_value:
+            size, reach = dim.value, window.value - 1
+            length = (size - 1) * step + window.value - start - end + output_adjustment[at]
             require(length >= 1, "pad", f"leave some of the result of {x!r} and {k!r}", pad)
-        # While a length is unknown, only the result's shape matters.
-        size, reach, length = (dim.value, window.value - 1, length) if known else (1, 0, 1)
+            lengths.append(length)
+        else:  # while a length is unknown, only the result's shape matters
+            size, reach, length = 1, 0, 1
+            lengths.append(0)
         places = ceil_div(length, step)
         before.append(max(reach - start, 0) // step)
         after.append(max(places + (min(step, length) - 1 + start) // step - size, 0))
         shifts.append(start + before[-1] * step)
         phases.append(min(step, length))
         growth.append(places - before[-1] - size - after[-1])
-        lengths.append(length * known)
     relu = fused_activation is FusableActivation.RELU
     parts = convolve_transposed(ops, _padded(ops, x, before, after), k, b, stride, shifts, phases, growth, relu)
     return _interleaved(ops, parts, x, phases, lengths)

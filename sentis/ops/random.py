@@ -32,7 +32,7 @@ _Seed = Ints | float | None
 
 
 def _first_state(seed: _Seed) -> Callable[[Expr], Expr]:
-    """The state of the generator at a flat position: Wang's hash."""
+    """Return the function from a flat position to its generator's first state, which is Wang's hash."""
     if seed is None:
         raise ArgumentError("'seed' cannot be None in a fused function, which is traced once. Pass an Int of rank 0.")
     if isinstance(seed, Operand):
@@ -50,21 +50,21 @@ def _first_state(seed: _Seed) -> Callable[[Expr], Expr]:
 
 
 def _stepped(state: Expr) -> Expr:
-    """xorshift32."""
+    """Advance a state by xorshift32."""
     state ^= state << 13
     state ^= shift_right_unsigned(state, 17)
     return state ^ (state << 5)
 
 
 def _draw(state: Expr) -> Expr:
-    """The next value in [0, 1)."""
+    """Draw the next value in [0, 1)."""
     return reinterpret(shift_right_unsigned(_stepped(state), 9) | 0x3F800000) - 1.0
 
 
 def _draws_numpy(shape: Sequence[int], seed: HostArray | float) -> Iterator[HostArray]:
-    n = np.arange(math.prod(shape), dtype=np.uint32) + np.int32(
-        seed_bits(seed) if isinstance(seed, float) else seed
-    ).view(np.uint32)
+    """Yield each element's successive draws."""
+    bits = np.int32(seed_bits(seed) if isinstance(seed, float) else seed)
+    n = np.arange(math.prod(shape), dtype=np.uint32) + bits.view(np.uint32)
     h: Any = np.where(n == 0xFFFFFFFF, np.uint32(INT_MAX), n) + 62
     h = (h ^ 61 ^ h >> 16) * 9
     h = (h ^ h >> 4) * 0x27D4EB2D
@@ -108,7 +108,7 @@ def random_normal(s: Sequence[int], mean: float, scale: float, seed: _Seed) -> R
     """A tensor of the shape s, normal with the standard deviation `scale`. A seed of None is drawn from `Random`."""
 
     def point(state: Expr) -> tuple[Expr, Expr]:
-        """Marsaglia's polar method: a point's first coordinate, and its squared distance from the origin."""
+        """Draw a point for Marsaglia's polar method. Return its first coordinate and its squared length."""
         u, v = _draw(state) * 2.0 - 1.0, _draw(_stepped(state)) * 2.0 - 1.0
         return u, u * u + v * v
 

@@ -42,7 +42,7 @@ TERMS: dict[str, Callable[[Expr], Expr]] = {
 
 @functools.cache
 def identity(combine: str, dtype: np.dtype[Any]) -> float:
-    """What a reduction starts from."""
+    """Return the value that a reduction starts from."""
     lowest, highest = (-FLOAT_MAX, FLOAT_MAX) if dtype.kind == "f" else (INT_MIN, INT_MAX)
     return {"sum": 0, "prod": 1, "max": lowest, "min": highest}[combine]
 
@@ -86,7 +86,7 @@ def _over_axes(
     term: str = "value",
     mean: bool = False,
 ) -> Any:
-    """One `reduce` for each run of neighbouring axes, innermost first."""
+    """Reduce over some axes, with one `reduce` for each group of neighbouring axes, innermost first."""
     chosen = _chosen_axes(x, axes, keepdim)
     starts = [axis for axis in chosen if axis - 1 not in chosen] or [0]
     stops = [axis + 1 for axis in chosen if axis + 1 not in chosen] or [0]
@@ -97,7 +97,7 @@ def _over_axes(
 
 
 def _reference(function: Callable[[HostArray], Any]) -> Callable[..., HostArray]:
-    """From a function of a float64 or int64 array whose last axis is the one to reduce."""
+    """Make a reduction's NumPy reference from a function that reduces the last axis of a 64-bit array."""
 
     def reference(x: HostArray, axes: Sequence[int] | None, keepdim: bool) -> HostArray:
         chosen = [axis % x.ndim for axis in axes or range(x.ndim)]
@@ -119,6 +119,8 @@ Without `axes` it covers every axis. A named axis of length 0 stays 0 with `keep
 def _declare(
     onnx: str, types: Any, function: Callable[[HostArray], Any], doc: str, finish: str = "", **how: Any
 ) -> None:
+    """Declare a reduction. `how` goes to `_over_axes`, and `finish` names an op to apply to the total."""
+
     def rule(ops: Builder, x: types, axes: Sequence[int] | None, keepdim: bool) -> Any:
         total = _over_axes(ops, x, axes, keepdim, **{"combine": "sum", **how})
         return getattr(ops, finish)(total) if finish else total
@@ -164,6 +166,7 @@ def reduce_log_sum_exp(ops: Builder, x: Floats, axes: Sequence[int] | None, keep
 
 
 def require_spatial(x: Operand) -> None:
+    """Raise unless x is (N, C, spatial axes...)."""
     require(x.rank >= 3, "x", "have a batch axis, a channel axis and a spatial axis", x)
 
 

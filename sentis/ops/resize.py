@@ -28,7 +28,7 @@ def _resized(size: int, scale: float) -> int:
 
 
 class _Axis:
-    """Where on an axis of x each output index reads: at `index * slope + shift`, in float32."""
+    """The resampling of one axis: each output index reads x at `index * slope + shift`, in float32."""
 
     def __init__(self, size: int, scale: float, mode: CoordTransformMode) -> None:
         self.size, length, ratio = size, _resized(size, scale), np.float32(scale)
@@ -42,6 +42,7 @@ class _Axis:
         self.coordinates: Any = np.arange(length, dtype=np.float32) * self.slope + self.shift
 
     def sources(self, mode: NearestMode) -> Any:
+        """Return the rounded coordinate of every output index."""
         nudge, rounding = _ROUNDINGS[mode]
         return getattr(np, rounding)(self.coordinates + nudge).astype(int)
 
@@ -49,7 +50,7 @@ class _Axis:
         return at.to(Type.FLOAT) * parameter(float(self.slope), Type.FLOAT) + parameter(float(self.shift), Type.FLOAT)
 
     def source(self, at: Expr, mode: NearestMode) -> Expr:
-        """The rounded coordinate, not yet clamped. Where whole-number arithmetic gives it, loads are regular."""
+        """Return the rounded coordinate, not yet clamped: by integer arithmetic if it can, so loads are regular."""
         sources = self.sources(mode)
         first, steps = int(sources[0]), np.arange(len(sources))
         if np.array_equal(sources, steps * round(self.slope) + first):
@@ -74,8 +75,8 @@ def _resize_numpy(
         if interpolation_mode is InterpolationMode.NEAREST:
             x = np.take(x, axis.sources(nearest_mode), at, mode="clip")
         elif scale[at] != 1:
-            weight, whole = np.modf(np.maximum(axis.coordinates, 0))
-            below, above = (np.take(x, whole.astype(int) + step, at, mode="clip") for step in (0, 1))
+            weight, integral = np.modf(np.maximum(axis.coordinates, 0))
+            below, above = (np.take(x, integral.astype(int) + step, at, mode="clip") for step in (0, 1))
             weight = weight.reshape(-1, *[1] * (x.ndim - 1 - at))
             x = below * (1 - weight) + above * weight
     return x
@@ -91,7 +92,7 @@ def resize(
 ) -> Result:
     """x with each axis resampled to floor(length * scale).
 
-    Unlike Unity, CUBIC is refused instead of running as NEAREST, and whole scales obey `coord_transform_mode`.
+    Unlike Unity, CUBIC is refused instead of running as NEAREST, and integer scales obey `coord_transform_mode`.
     """
     fits = len(scale) == x.rank and all(0 < factor < math.inf for factor in scale)
     require(fits, "scale", f"have a positive number for each axis of {x!r}", scale)
@@ -101,7 +102,10 @@ def resize(
     for dim, factor in zip(x.shape, scale, strict=True):
         fits = not dim.is_value or 1 <= _resized(dim.value, factor) <= INT_MAX
         require(fits, "scale", f"leave each axis of {x!r} with 1 to {INT_MAX} elements", scale)
-        shape.append(dim if factor == 1 else _resized(dim.value, factor) if dim.is_value else None)
+        if factor == 1:
+            shape.append(dim)
+        else:
+            shape.append(_resized(dim.value, factor) if dim.is_value else None)
 
     @functools.cache
     def axis_at(at: int) -> _Axis:

@@ -28,7 +28,7 @@ from gtpipe.sentis.graph.expr import (
 )
 from gtpipe.sentis.graph.functions import floor
 from gtpipe.sentis.ops.declaration import Floats, Ints, Numbers, Operand, Result, op, require
-from gtpipe.sentis.ops.indexing import position
+from gtpipe.sentis.ops.indexing import position, position_numpy
 from gtpipe.sentis.storage import HostArray
 from gtpipe.sentis.symbolic import conflict
 
@@ -47,8 +47,8 @@ def _number(value: float) -> Expr:
     return parameter(value, Type.FLOAT)
 
 
-def _tap(whole: Expr, weight: Expr, size: int) -> _Tap:
-    return _Tap(to_index(whole, 0, size - 1), weight, (whole >= 0.0) & (whole < _number(size)))
+def _tap(pixel: Expr, weight: Expr, size: int) -> _Tap:
+    return _Tap(to_index(pixel, 0, size - 1), weight, (pixel >= 0.0) & (pixel < _number(size)))
 
 
 def _linear_taps(coordinate: Expr, size: int) -> list[_Tap]:
@@ -57,7 +57,7 @@ def _linear_taps(coordinate: Expr, size: int) -> list[_Tap]:
 
 
 def _terms(x: Operand, leading: Sequence[Value], axes: Sequence[Sequence[_Tap]]) -> list[Expr]:
-    """The weighted corners of a sample; 0 for those outside x."""
+    """Return the weighted corners of a sample, with 0 for those outside x."""
     terms = []
     for corner in itertools.product(*axes):
         weight = math.prod((tap.weight for tap in corner[1:]), start=corner[0].weight)
@@ -67,10 +67,10 @@ def _terms(x: Operand, leading: Sequence[Value], axes: Sequence[Sequence[_Tap]])
 
 
 def _terms_numpy(image: HostArray, point: Sequence[Any]) -> list[Any]:
-    """The weighted corners inside `image`, which has its channels first."""
+    """Return the weighted corners that lie inside `image`, which has its channels first."""
     corners = itertools.product(*((math.floor(at), math.floor(at) + 1) for at in point if math.isfinite(at)))
     return [
-        image[:, *corner] * math.prod(1 - abs(at - whole) for at, whole in zip(point, corner, strict=True))
+        image[:, *corner] * math.prod(1 - abs(at - pixel) for at, pixel in zip(point, corner, strict=True))
         for corner in corners
         if len(corner) == len(point) and all(0 <= at < size for at, size in zip(corner, image.shape[1:], strict=True))
     ]
@@ -111,7 +111,7 @@ def grid_sample(
     fits = grid.rank == x.rank and grid.shape[-1] == spatial and not conflict(grid.shape[0], x.shape[0])
     require(fits, "grid", f"have the rank and batch axis of {x!r}, and a last axis of {spatial}", grid)
     if x.data_type is DataType.INT and mode is not GridSampleMode.NEAREST:
-        raise ArgumentTypeError(f"'mode' must be nearest for {x!r}, whose values cannot be blended.")
+        raise ArgumentTypeError(f"'mode' must be nearest for {x!r}, whose values cannot be interpolated.")
 
     def element(index: Index) -> Expr:
         axes = []
@@ -143,7 +143,7 @@ def _roi_align_numpy(
     out = np.zeros((len(rois), x.shape[1], output_height, output_width), np.float32)
     sizes = np.array(x.shape[2:], np.float32)
     for roi, *cell in np.ndindex(len(rois), output_height, output_width):
-        image = x[np.clip(int(indices[roi]) + len(x) * (indices[roi] < 0), 0, len(x) - 1)]
+        image = x[position_numpy(indices[roi], len(x))]
         start, end = rois[roi].reshape(2, 2)[:, ::-1] * spatial_scale
         bins = np.maximum(end - start, 1) / np.array(out.shape[2:], np.float32)
         counts = np.full(2, sampling_ratio, np.float32) if sampling_ratio > 0 else np.ceil(bins)
@@ -172,6 +172,7 @@ class _Bin:
         return [tap._replace(inside=tap.inside & inside) for tap in taps]
 
     def fold(self, start: Expr, step: Callable[[Expr, list[_Tap]], Expr]) -> Expr:
+        """Compute `total = step(total, taps)` over the samples."""
         if self._sampling_ratio > 0:
             return fold((self._sampling_ratio,), start, lambda total, at: step(total, self._taps(at[0].to(Type.FLOAT))))
         # Only the samples that can be in the image, so that a huge box takes no longer. They are over 1/2 apart.
@@ -195,7 +196,7 @@ def roi_align(
 
     A cell has `sampling_ratio` samples along each axis, or about one a pixel if that is not positive.
 
-    Unlike Unity, which reads out of bounds, negative indices count from the end and strays are clamped.
+    Unlike Unity, which reads out of bounds, negative indices count from the end and indices out of range are clamped.
     """
     require(x.rank == 4 and 0 not in (x.shape[0], x.shape[2], x.shape[3]), "x", "have rank 4 and pixels", x)
     require(rois.rank == 2 and rois.shape[1] == 4, "rois", "have the shape (R, 4)", rois)

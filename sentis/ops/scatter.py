@@ -16,7 +16,7 @@ from gtpipe.sentis.symbolic import SymbolicTensorShape, conflict
 
 @stage
 def scatter(x: Numbers, targets: Ints, updates: Numbers, reduction: ScatterReductionMode) -> Result:
-    """x and `updates` are flat runs of slices of one length. Each update goes to its target slice, or with -1 none."""
+    """Write each slice of `updates` to its target slice of a copy of x. A target of -1 drops the update."""
     fits = not x.shape.is_fully_known() or math.prod(x.sizes) <= INT_MAX
     require(fits, "x", f"have at most {INT_MAX} elements", x)
     no_updates = 0 in updates.shape
@@ -24,7 +24,7 @@ def scatter(x: Numbers, targets: Ints, updates: Numbers, reduction: ScatterReduc
 
 
 def _target(index: Sequence[Expr], sizes: Sequence[int]) -> Expr:
-    """The row-major position of an index whose entries may count from the end; -1 if one is out of range."""
+    """Return the row-major position of an index whose entries may count from the end; -1 if it is out of range."""
     wrapped = [where(at < 0, at + size, at) for at, size in zip(index, sizes, strict=True)]
     inside = all_of((at >= 0) & (at < size) for at, size in zip(wrapped, sizes, strict=True))
     held = [clamp(at, 0, max(size - 1, 0)) for at, size in zip(wrapped, sizes, strict=True)]

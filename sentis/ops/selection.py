@@ -32,7 +32,7 @@ def _with_dims(x: Operand, axis: int, *dims: DimLike) -> list[DimLike]:
 
 
 def rank_key(x: Expr, largest: Expr) -> Expr:
-    """An Int that is higher for a better value. NaN ties with the worst infinity, and -0 with 0."""
+    """Map a value to an Int that is higher for a better one. NaN ties with the worst infinity, and -0 with 0."""
     if x.type is Type.INT:
         return where(largest, x, x ^ -1)
     bits = reinterpret(where(x.eq(x), where(largest, x, -x) + 0.0, -math.inf))
@@ -40,17 +40,18 @@ def rank_key(x: Expr, largest: Expr) -> Expr:
 
 
 def _ranking_numpy(x: HostArray, axis: int, largest: bool) -> HostArray:
-    """Indices, best first. NaN ties with the worst infinity."""
+    """Return the indices along an axis, best first. NaN ties with the worst infinity."""
     keys = x.astype(np.float64) * (-1 if largest else 1)
     return np.argsort(np.where(np.isnan(keys), np.inf, keys), axis, stable=True).astype(np.int32)
 
 
 @stage
 def best_index(x: Numbers, axis: int, keepdim: bool, largest: bool, last: bool) -> Result:
-    """Where on an axis the best value is; the last such place with `last`."""
+    """Find the index of the best value on an axis: the first such index, or with `last` the last."""
     empty = x.shape[axis] == 0
     require(keepdim or not empty, "axis", f"not name an empty axis of {x!r} unless 'keepdim' is true", axis)
-    return Result(DataType.INT, _with_dims(x, axis, *[int(not empty)] * keepdim))
+    kept = [0 if empty else 1] if keepdim else []
+    return Result(DataType.INT, _with_dims(x, axis, *kept))
 
 
 def _best_index_numpy(largest: bool) -> Any:
@@ -80,7 +81,7 @@ def arg_min(ops: Builder, x: Numbers, axis: int, keepdim: bool, select_last_inde
 
 @stage
 def _marked(x: Floats, chosen: Ints, axis: int) -> Result:
-    """1 at the chosen index on an axis, and 0 elsewhere."""
+    """Give 1 at the chosen index on an axis, and 0 elsewhere."""
     return Result(x.data_type, x.shape, lambda index: chosen.broadcast(index).eq(index[axis].to(Type.INT)).to(x.type))
 
 
@@ -97,7 +98,7 @@ def hardmax(ops: Builder, x: Floats, axis: int = -1) -> Any:
 
 @stage
 def ranking(x: Floats, axis: int, k: int | None, largest: bool) -> Result:
-    """The indices of the best k values on an axis, or of all, best first."""
+    """Find the indices of the best k values on an axis, or of all, best first."""
     return Result(DataType.INT, _with_dims(x, axis, x.shape[axis] if k is None else k))
 
 
@@ -132,7 +133,7 @@ def top_k(ops: Builder, x: Floats, k: int, axis: int, largest: bool, sorted: boo
 
 @stage
 def suppress(boxes: Floats, scores: Floats, order: Ints, iou_threshold: float, score_threshold: float | None) -> Result:
-    """The entries of `order` whose boxes are kept, then -1."""
+    """List the entries of `order` whose boxes are kept, then -1."""
     return Result(DataType.INT, order.shape)
 
 
@@ -179,13 +180,13 @@ def _length(x: Operand) -> SymbolicTensorDim:
 
 @stage
 def non_zero_counts(x: Numbers) -> Result:
-    """How many values are not 0 in each block of the flattened tensor."""
+    """Count the values that are not 0 in each block of the flattened tensor."""
     return Result(DataType.INT, [ceil_div(_length(x).value, NON_ZERO_BLOCK) if _length(x).is_value else None])
 
 
 @stage
 def non_zero_indices(x: Numbers, ends: Ints) -> Result:
-    """A column for each value that is not 0, then columns of -1. `ends` is the running sum of the counts."""
+    """Give a column for each value that is not 0, then columns of -1. `ends` is the running sum of the counts."""
     return Result(DataType.INT, [x.rank, _length(x)])
 
 

@@ -103,7 +103,7 @@ def test_bad_dims_are_refused(kind):
         kind(2, -1)
     with pytest.raises(ArgumentError, match="at most 8"):
         kind([1] * 9)
-    with pytest.raises(ArgumentTypeError, match="whole number"):
+    with pytest.raises(ArgumentTypeError, match="an integer"):
         kind(2.5)
     with pytest.raises(OutOfRangeError):
         kind(2, 3)[-3]
