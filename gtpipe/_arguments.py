@@ -60,6 +60,15 @@ def coerce(name: str, value: Any, annotation: Any) -> Any:
     raise ArgumentTypeError(f"'{name}' must be {describe(annotation)}, not {value!r:.80}.")
 
 
+def checked_integer(name: str, value: object, least: int, most: int = 2**63 - 1) -> int:
+    """Return `value` as an int between the bounds, inclusive, or raise an error that names the parameter."""
+    number: int = coerce(name, value, int)
+    if not least <= number <= most:
+        bound = f"at least {least}" if number < least else f"at most {most}"
+        raise ArgumentError(f"'{name}' must be {bound}, not {number}.")
+    return number
+
+
 def _accept(value: Any, choice: Any) -> Any:
     """Convert `value` to one member of a union. Return None if its type does not fit."""
     origin = get_origin(choice)
