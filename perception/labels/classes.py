@@ -1,20 +1,24 @@
 """The class numbers that a trainer gets for a column's labels."""
 
+import dataclasses
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from gtpipe.errors import ArgumentError
 from gtpipe.perception.io.source_files import Damage
 from gtpipe.perception.model import kinds
+from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column, LabelTable
 
 MAX_CLASS_NUMBER = 65_534
-"""In a format that lists or paints every number up to the highest."""
+"""The limit in a format that lists or paints every number up to the highest."""
 PLACEHOLDER = re.compile(r"unused_\d+")
 """What `Classes.padded_names` calls a number that no class has."""
 TABLE_KEY = "gtpipeLabels"
-"""In the definitions of a SOLO run that gtpipe wrote."""
+"""The field that holds a table of classes in the definitions of a SOLO run that gtpipe wrote."""
 ABSENT = "absent"
 """In a column's details: the classes that are in its table only because the user listed them."""
 OLDER_TABLE = "older_table"
@@ -26,9 +30,15 @@ def first_id(labels: Mapping[int, str]) -> int:
     return min(1, min(labels, default=1))
 
 
-def own_classes(column: Column) -> set[str]:
-    """The classes that the column's values can have."""
-    return set(column.labels.values()).difference(column.details.get(ABSENT, ()))
+def own_classes(*columns: Column) -> set[str]:
+    """The classes that these columns' values can have, without those that only --classes added to their tables."""
+    return {name for each in columns for name in set(each.labels.values()).difference(each.details.get(ABSENT, ()))}
+
+
+def covered_classes(column: Column) -> set[str]:
+    """The classes that a column's labeler is known to label. A semantic mask's table may be another labeler's."""
+    names = own_classes(column)
+    return names.intersection(column.details["palette"]) if "palette" in column.details else names
 
 
 def with_absent(details: Mapping[str, Any], absent: Iterable[str]) -> dict[str, Any]:
@@ -59,12 +69,12 @@ class Classes:
         self.by_number = {number: name for name, number in self.numbers.items()}
         self.highest = max(self.by_number, default=first - 1)
 
-    def number_of(self, record: Mapping[str, Any], column: Column) -> int | None:
-        """`record` is an object of `column`."""
-        return self.numbers.get(column.labels.get(record["label_id"], record["label"]))
+    def numbers_of(self, names: Iterable[str]) -> Array:
+        """The numbers of those names that are classes."""
+        return np.array([self.numbers[name] for name in names if name in self.numbers], np.int64)
 
     def check_highest(self) -> None:
-        """For a format that lists or paints every number up to the highest."""
+        """Raise if the numbers are too high for a format that lists or paints every one up to the highest."""
         if self.highest > MAX_CLASS_NUMBER:
             raise ArgumentError(
                 f"The class '{self.by_number[self.highest]}' of '{self._column.name}' has the number "
@@ -76,10 +86,29 @@ class Classes:
         self.check_highest()
         return [self.by_number.get(number, f"unused_{number}") for number in range(self.highest + 1)]
 
+
+class JoinedClasses(Classes):
+    """The first column's classes with their numbers, and then the others' new ones. Label ids may clash."""
+
+    def __init__(self, columns: Sequence[Column], first: int, *, background: bool = False) -> None:
+        labels: dict[int, str] = {}
+        keeps_ids = columns[0].label_table is not LabelTable.DECLARED
+        self._origins: list[tuple[str, str, int]] = []
+        for column in columns:
+            known = set(labels.values())
+            for label_id, name in sorted(column.labels.items()):
+                if name in known or (column.kind == kinds.SEMANTIC and label_id <= 0):
+                    continue
+                is_free = keeps_ids and label_id not in labels and label_id >= first_id(labels)
+                labels[label_id if is_free or not known else max(labels) + 1] = name
+                self._origins.append((name, column.name, label_id))
+        super().__init__(dataclasses.replace(columns[0], labels=labels), first, background=background)
+
     def to_json(self) -> list[dict[str, Any]]:
+        """Each class's number and name, and the column and label id that it comes from."""
         return [
-            {"id": self.numbers[name], "name": name, "column": self._column.name, "label_id": label_id}
-            for label_id, name in sorted(self._column.labels.items())
+            {"id": self.numbers[name], "name": name, "column": column, "label_id": label_id}
+            for name, column, label_id in self._origins
         ]
 
 

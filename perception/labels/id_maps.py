@@ -57,12 +57,13 @@ def laid_over(ids: Array, others: Array) -> Array:
 def regions(ids: Array) -> Regions:
     """Measure every id of a map in one pass."""
     starts, lengths = runs(ids)
-    distinct, places = np.unique(ids.reshape(-1)[starts], return_inverse=True)
-    top, left = np.divmod(starts, ids.shape[1])
-    low, high = np.full((len(distinct), 2), ids.size), np.zeros((len(distinct), 2), np.int64)
-    np.minimum.at(low, places, np.stack([left, top], axis=1))
-    np.maximum.at(high, places, np.stack([left + lengths, top + 1], axis=1))
-    return Regions(distinct, np.bincount(places, lengths).astype(np.int64), np.hstack([low, high]))
+    values = ids.reshape(-1)[starts]
+    order = np.argsort(values, kind="stable")
+    distinct, firsts = np.unique(values[order], return_index=True)
+    (top, left), lengths = np.divmod(starts[order], ids.shape[1]), lengths[order]
+    low = [np.minimum.reduceat(edges, firsts) for edges in (left, top)]
+    high = [np.maximum.reduceat(edges, firsts) for edges in (left + lengths, top + 1)]
+    return Regions(distinct, np.add.reduceat(lengths, firsts), np.stack([*low, *high], axis=1))
 
 
 def runs(ids: Array) -> tuple[Array, Array]:

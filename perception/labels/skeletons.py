@@ -1,10 +1,14 @@
-"""What a keypoint column's template says about its joints."""
+"""The joints of a keypoint column: their names, their bones, and which of them swap in a mirror."""
 
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
+from gtpipe.perception.labels.objects import VISIBLE, Objects
+from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column
 
 PAIRS = "pairs"
@@ -31,13 +35,42 @@ _MIDDLE = re.compile(
 )
 
 
+class Joints:
+    """A column's joints as trainers count them: from 0, in the order of their indices. Without a template, none."""
+
+    def __init__(self, column: Column) -> None:
+        self.column, named = column, joint_names(column)
+        self.names = list(named.values())
+        self._indices = np.array(list(named), np.int64)
+        places = {index: place for place, index in enumerate(named)}
+        self.bones = [(places[one], places[other]) for one, other in bones(column) if {one, other} <= places.keys()]
+        partners = mirror_partners(column.details.get("template", {}))
+        self.partners = [places[partners.get(index, index)] for index in named]
+
+    def of(self, objects: Objects, keys: Array, size: tuple[int, int] | None = None) -> Array:
+        """(N, joints, 3): x, y and the state of every joint of the objects that have these keys.
+
+        A joint is zeros if it is not labelled, or lies outside an image of that height and width.
+        """
+        points = objects.inner("points")
+        index, x, y, state = (points[name] for name in ("index", "x", "y", "state"))
+        height, width = size or (np.inf, np.inf)
+        is_inside = (x >= 0) & (x <= width) & (y >= 0) & (y <= height)
+        kept = is_inside & (state >= 1) & (state <= VISIBLE) & np.isin(index, self._indices)
+        # The extra row is for the keys that no object has, whose position is -1.
+        table = np.zeros((len(objects.items) + 1, len(self.names), 3))
+        table[points.owners[kept], np.searchsorted(self._indices, index[kept])] = np.stack([x, y, state], axis=1)[kept]
+        found: Array = table[objects.find(keys)]
+        return found
+
+
 def joint_names(column: Column) -> dict[int, str]:
-    """By index, in ascending order."""
+    """The name of each joint by its index, in ascending order."""
     return _names(column.details.get("template", {}))
 
 
 def bones(column: Column) -> list[tuple[int, int]]:
-    """Pairs of joints' indices."""
+    """The pairs of joint indices that a skeleton connects."""
     return [(bone.get("joint1"), bone.get("joint2")) for bone in column.details.get("template", {}).get("skeleton", ())]
 
 
@@ -87,7 +120,7 @@ def _words(name: str) -> _Words:
 
 
 def _without_sides(words: _Words) -> str:
-    """Equal for names that differ only in a number, or in an l for an r."""
+    """A form that is equal for names that differ only in a number, or in an l for an r."""
     return re.sub(r"\d+", "", " ".join(words)).replace("r", "l")
 
 

@@ -1,0 +1,117 @@
+"""The instance and semantic masks of captures, decoded only when they are needed."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Protocol
+
+import numpy as np
+import pyarrow as pa
+
+from gtpipe.perception.labels.classes import own_classes
+from gtpipe.perception.labels.column_choice import ColumnChooser
+from gtpipe.perception.labels.id_maps import Regions, laid_over, regions, relabelled
+from gtpipe.perception.labels.objects import descendants
+from gtpipe.perception.model import kinds, links
+from gtpipe.perception.model.element_type import Array
+from gtpipe.perception.model.schema import Column
+
+
+class MaskReader(Protocol):
+    """Gives the masks of a batch of captures, by column name and row."""
+
+    def has(self, name: str, row: int, /) -> bool:
+        """Whether the mask is not null. It decodes nothing."""
+
+    def read(self, name: str, row: int, /) -> Array:
+        """The (H, W) ids."""
+
+
+class InstanceMask:
+    """One capture's id map, decoded when it is first needed. A parent's pixels take in those of its descendants."""
+
+    def __init__(self, read: Callable[[], Array], descendants: Mapping[int, Sequence[int]]) -> None:
+        self._read, self.descendants = read, descendants
+
+    @functools.cached_property
+    def ids(self) -> Array:
+        return np.ascontiguousarray(self._read(), np.int32)
+
+    @functools.cached_property
+    def _regions(self) -> Regions:
+        return regions(self.ids)
+
+    def measure(self, ids: Array | Sequence[int]) -> tuple[Array, Array]:
+        """The pixel counts and boxes of these objects, with zeros for one that has no pixel."""
+        if not len(ids):
+            return np.zeros(0, np.int64), np.zeros((0, 4), np.int64)
+        return self._regions.of(np.asarray(ids), self.descendants)
+
+    def layers(self, wanted: Iterable[int]) -> Iterator[tuple[Array, list[int]]]:
+        """Id maps, each with the wanted ids that it shows whole. A parent cannot share one with its children."""
+        childless = []
+        tables: list[dict[int, int]] = []
+        for id_ in dict.fromkeys(wanted):
+            if not self.descendants.get(id_):
+                childless.append(id_)
+                continue
+            family = dict.fromkeys({id_, *self.descendants[id_]} - {0}, id_)
+            free = next((table for table in tables if table.keys().isdisjoint(family)), None)
+            if free is None:
+                tables.append(family)
+            else:
+                free.update(family)
+        if childless:
+            yield self.ids, childless
+        for table in tables:
+            yield relabelled(self.ids, table, 0), list(set(table.values()))
+
+
+class InstanceMaskColumns:
+    """The masks that paint some lists of objects. An id is the same object in all, so they make one id map.
+
+    Unless the masks `are_written`, a doubt about which mask it is leaves the mask out and stops nothing.
+    """
+
+    def __init__(self, chooser: ColumnChooser, lists: Sequence[Column], *, are_written: bool) -> None:
+        if lists and all(each.mask for each in lists):
+            candidates = chooser.candidates(kinds.INSTANCE)
+            linked = [links.mask_of(each, candidates) for each in lists]
+            masks = [mask for mask in candidates if mask in linked]
+        else:
+            masks = chooser.together(kinds.INSTANCE) if are_written else chooser.beside_image(kinds.INSTANCE)
+        self.columns = chooser.use_all(masks)
+        self.listings = list(filter(None, (chooser.use(mask.objects) for mask in masks)))
+        """The columns that say which objects the masks show."""
+        self._hierarchies = chooser.use_all(chooser.beside_image(kinds.HIERARCHY) if masks else [])
+        self._lacking = chooser.lacking
+
+    def of(self, records: pa.Table, reader: MaskReader, row: int) -> InstanceMask | None:
+        """The mask of one capture, if it has any."""
+        if not (names := [mask.name for mask in self.columns if reader.has(mask.name, row)]):
+            return None
+        parents = [each for column in self._hierarchies for each in records[column.name][row].as_py() or ()]
+        return InstanceMask(
+            lambda: functools.reduce(laid_over, (reader.read(name, row) for name in names)), descendants(parents)
+        )
+
+    def of_run(self, run: str) -> list[Column]:
+        """The mask columns that a run has."""
+        return [mask for mask in self.columns if mask.name not in self._lacking.get(run, ())]
+
+    def paint(self, run: str, label: str) -> bool:
+        """Whether a run has a mask for a class. One without a table of classes may paint any."""
+        for mask in self.of_run(run):
+            classes = own_classes(*(each for each in self.listings if each.name == mask.objects))
+            if not classes or label in classes:
+                return True
+        return False
+
+
+def class_map(reader: MaskReader, row: int, masks: Sequence[Column], numbers: Mapping[str, int], other: int) -> Array:
+    """A capture's semantic masks as one map of these class numbers. The background is 0, and the rest is `other`."""
+
+    def numbered(mask: Column) -> Array:
+        table = {id_: numbers[name] for id_, name in mask.labels.items() if id_ > 0 and name in numbers}
+        return relabelled(reader.read(mask.name, row), table, other)
+
+    return functools.reduce(laid_over, map(numbered, masks))
