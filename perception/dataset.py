@@ -4,6 +4,7 @@ import operator
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, Literal, SupportsIndex, TypeAlias, overload
 
 import pyarrow as pa
@@ -40,10 +41,14 @@ class Dataset:
             subset = Subset.of(subset) if columns is None else Subset.of(subset).select(columns)  # OLD
         self._subset = subset
 
-    @property
+    @cached_property
     def schema(self) -> Schema:
         """A mapping from each column's name to its description: kind, element type, shape, units and labels."""
-        return self._subset.schema
+        # The column `run` tells `gtpipe.write` where rows that are written with this schema come from.
+        schema = self._subset.schema
+        if not hasattr(schema["run"], "provenance"):  # OLD
+            return schema  # OLD
+        return Schema([*schema.values(), replace(schema["run"], provenance=self._subset.whole.provenance)])
 
     @property
     def columns(self) -> list[str]:
@@ -169,6 +174,11 @@ class Row(Mapping[str, Any]):
     def __init__(self, schema: Schema, captures: Captures, row: int) -> None:
         self._schema, self._captures, self._row = schema, captures, row
         self._values: dict[str, Any] = {}
+
+    @property
+    def schema(self) -> Schema:
+        """The description of each column, as in `Dataset.schema`."""
+        return self._schema
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._values:

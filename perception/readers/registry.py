@@ -14,6 +14,7 @@ READERS = {
     "dataset": "stored:DatasetReader",
     "solo": "solo.reader:SoloReader",
     "legacy": "legacy.run:LegacyReader",
+    "npz": "tensors.files:NpzExportReader",
     "tensors": "tensors.files:TensorFilesReader",
 }
 """Each reader's module in this package, and its class. A path goes to the first reader that recognises it."""

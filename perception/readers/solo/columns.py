@@ -133,6 +133,8 @@ def _columns(group: list[_Member], suffix: str, scan: Scan, tables: LabelTables)
     details: dict[str, Any] = {}
     if kinds.KEYPOINTS in seen.kinds and group[0].template:
         details["template"] = group[0].template
+    if kinds.BOXES3D in seen.kinds and any(scan.definitions.may_be_mirrored(member.key[1]) for member in group):
+        details["mirrored"] = True
     if kinds.SEMANTIC in seen.kinds:
         palette = details["palette"] = {}
         for name, color in sorted(seen.classes):

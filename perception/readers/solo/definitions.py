@@ -1,18 +1,24 @@
 """The four files at the top of a run, which Unity writes only when the run ends cleanly."""
 
+from itertools import chain
 from typing import Any
 
 from gtpipe.perception.io.json_fields import INTEGER, TEXT, JsonObject, Node
 from gtpipe.perception.io.locations import Location, is_file
 from gtpipe.perception.io.source_files import check_depth, printable, read_json
 from gtpipe.perception.labels.classes import read_stated_absent, read_stated_table
+from gtpipe.perception.model.provenance import pipelines
 from gtpipe.perception.model.schema import LabelTable
 from gtpipe.perception.readers.solo import record_types
+from gtpipe.perception.views.scenes import SCENES_KEY
 
 METADATA = "metadata.json"
 SENSORS, ANNOTATIONS, METRICS = (f"{what}_definitions.json" for what in ("sensor", "annotation", "metric"))
 TOP_FILES = (METADATA, SENSORS, ANNOTATIONS, METRICS)
+MIRRORED_KEY = "gtpipeMirrored"
+"""In the definition of 3D boxes that gtpipe wrote after a flip."""
 
+_FLIPS = "flip", "random_flip"
 _BOILERPLATE = ("@type", "description")
 
 
@@ -67,6 +73,16 @@ class Definitions:
                 for id_, entry in by_id.items()
             }
         self.files[name] = top.fields
+
+    def may_be_mirrored(self, record_id: str) -> bool:
+        """Whether gtpipe wrote these 3D boxes after a flip, so that they may be no poses of their models."""
+        metadata = self.files.get(METADATA, {})
+        if SCENES_KEY in metadata:
+            entries = self.files.get(ANNOTATIONS, {}).get(list_key(ANNOTATIONS)) or ()
+            return any(entry["id"] == record_id and entry.get(MIRRORED_KEY) is True for entry in entries)
+        # An older export only lists the steps that were applied.
+        steps = (each["step"] for each in pipelines([{"files": self.files}]) if type(each.get("step")) is list)
+        return any(type(step) is dict and step.get("use") in _FLIPS for step in chain.from_iterable(steps))
 
     def boilerplate(self, file: str, record_id: Any) -> JsonObject:
         """The fields that a record repeats from its definition in `file`."""

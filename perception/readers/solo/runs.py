@@ -15,8 +15,11 @@ from gtpipe.perception.readers.solo.definitions import METADATA, TOP_FILES, Defi
 from gtpipe.perception.readers.solo.iterations import METRIC, Iteration, stated_iteration
 from gtpipe.perception.readers.solo.layout import FrameFile, FrameFiles, is_sequence_folder, list_frames
 from gtpipe.perception.readers.warnings import Warnings
+from gtpipe.perception.views.scenes import SCENES_KEY
 
 NO_TOP_FILE = "top files are missing, so labels that no frame shows may be too"
+ORIGIN = "origin"
+"""In a frame that gtpipe renumbered: its run and sequence before that."""
 
 
 def _untold(doing: str, done: int, total: int) -> None:
@@ -92,6 +95,7 @@ class SoloRun(Run):
     """A run's folder, or one sequence's."""
 
     format = "solo"
+    _states_scenes = False
 
     def survey(self, survey: Survey) -> FrameFiles:
         for name in TOP_FILES:
@@ -100,6 +104,7 @@ class SoloRun(Run):
             else:
                 survey.troubles.add(NO_TOP_FILE, name)
                 survey.ended_cleanly = False
+        self._states_scenes = SCENES_KEY in survey.definitions.files.get(METADATA, {})
         files = list_frames(self.root, survey.troubles)
         if not is_sequence_folder(self.root):
             _check_totals(files, survey)
@@ -109,7 +114,9 @@ class SoloRun(Run):
         return early.respelled(read_json(self.path_of(file)))
 
     def iteration_of(self, file: FrameFile, frame: JsonObject) -> Iteration:
-        own = frame.get("sequence")
+        # An older export does not state its scenes, but its frames say which sequence they were.
+        origin = None if self._states_scenes else frame.get(ORIGIN)
+        own = (origin if type(origin) is dict else frame).get("sequence")
         values = (each.get("value") for each in frame.get("metrics") or () if each.get("id") == METRIC)
         counted = own if type(own) is int and abs(own) < 2**31 else file.sequence
         return Iteration(counted, stated_iteration(next(values, None)))

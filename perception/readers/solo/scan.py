@@ -12,7 +12,7 @@ from gtpipe.perception.model.packed_ints import PackedInts
 from gtpipe.perception.readers.solo.frames import Frame, LabelerKey
 from gtpipe.perception.readers.solo.iterations import Iterations
 from gtpipe.perception.readers.solo.layout import FrameFile, FrameFiles, files_in
-from gtpipe.perception.readers.solo.runs import Run, Survey
+from gtpipe.perception.readers.solo.runs import ORIGIN, Run, Survey
 from gtpipe.perception.readers.solo.sightings import Labeler, Sighting, sight
 
 _FRAMES_AT_ONCE = 256
@@ -50,6 +50,8 @@ class Findings(Survey):
         self.images_in_files: set[str] = set()
         """The ids of custom records whose images of the frame cannot be columns."""
         self.given_ids = 0
+        self.is_renumbered = False
+        """Whether gtpipe wrote the frames, and numbered their sequences in a row."""
 
     def have_met(self, a: LabelerKey, b: LabelerKey) -> bool:
         """Whether some capture has both labelers."""
@@ -72,6 +74,7 @@ class Findings(Survey):
         self.together |= later.together
         self.has_children |= later.has_children
         self.images_in_files |= later.images_in_files
+        self.is_renumbered |= later.is_renumbered
         self.given_ids += later.given_ids
         self.image_sizes |= later.image_sizes
         self.folders |= later.folders
@@ -111,6 +114,7 @@ class _Piece(Findings):
         for sighting in sightings:
             self._add_row(frame, sighting, missing)
         self.frames.append(file)
+        self.is_renumbered |= ORIGIN in frame.node.fields
         self.iterations.append(run.iteration_of(file, frame.node.fields))
         self.missing_files.append(frame.bits_of(missing))
         self.has_custom_files |= any(name not in missing for name in custom)

@@ -16,13 +16,16 @@ from gtpipe.perception.model.captures import Captures, Key, Source
 from gtpipe.perception.model.distributed_map import chunks, distributed_map
 from gtpipe.perception.model.schema import Schema
 from gtpipe.perception.readers.base import ReadOptions
+from gtpipe.perception.readers.export_folders import split_of_folder
 from gtpipe.perception.readers.solo import extras, side_files
 from gtpipe.perception.readers.solo.columns import ALPHA, EXTRAS, FILES, METRICS, plan_columns
+from gtpipe.perception.readers.solo.definitions import METADATA
 from gtpipe.perception.readers.solo.frames import Frame
 from gtpipe.perception.readers.solo.label_tables import LabelTables
 from gtpipe.perception.readers.solo.rows import CHANGED, Row
 from gtpipe.perception.readers.solo.runs import Run
 from gtpipe.perception.readers.solo.scan import Scan
+from gtpipe.perception.views.scenes import SCENES_KEY
 
 _FOLDERS_AT_ONCE = 2048
 
@@ -52,6 +55,9 @@ class RunSource(Source):
             self.schema = Schema([*self.schema.values(), dataclasses.replace(self.schema[ALPHA], provisional=True)])
         self.warnings = [printable(warning) for warning in scan.troubles.warnings(self._name)]
         self.skipped = scan.skipped
+        metadata = scan.definitions.files.get(METADATA, {})
+        if scan.is_renumbered and SCENES_KEY not in metadata:
+            metadata |= split_of_folder(root, METADATA)
         record: dict[str, Any] = {"format": self.format, "run": self._name, "files": scan.definitions.files}
         stretches = scan.iterations.stretches(scan.frames.sequences)
         if any(sequence != iteration for sequence, iteration in stretches):

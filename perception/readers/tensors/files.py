@@ -30,12 +30,14 @@ from gtpipe.perception.model import kinds
 from gtpipe.perception.model.captures import Progress, Skipped, Source
 from gtpipe.perception.model.schema import KEYS, Column
 from gtpipe.perception.readers.base import Reader, ReadOptions, Scope
+from gtpipe.perception.readers.export_folders import split_of_folder
 from gtpipe.perception.readers.tensors import arrow_files, numpy_files
 from gtpipe.perception.readers.tensors.rows import RowsSource
 from gtpipe.perception.store import names
 from gtpipe.perception.store.manifest import columns_from_json
 from gtpipe.perception.store.older_columns import completed
 from gtpipe.perception.views.declarations import linked
+from gtpipe.perception.views.splits import PART_KEY
 
 _NUMPY = ".npy", ".npz"
 SUFFIXES = *_NUMPY, ".arrow", ".feather", ".ipc", ".parquet"
@@ -55,6 +57,22 @@ class TensorFilesReader(Reader):
 
     def open(self, path: Location, options: ReadOptions) -> Source:
         return _FilesSource(absolute(path), options.skip_damaged, options.progress)
+
+
+class NpzExportReader(TensorFilesReader):
+    """What `--to npz` wrote, or the folder of one of its splits."""
+
+    looks_for = f"an export to npz ({DESCRIPTION})"
+    scope = Scope.FOLDER
+
+    def find(self, path: Location) -> list[Location]:
+        return super().find(path) if is_file(path / DESCRIPTION) else []
+
+    def open(self, path: Location, options: ReadOptions) -> Source:
+        source = super().open(path, options)
+        if PART_KEY not in source.provenance[-1] and (split := split_of_folder(path, DESCRIPTION)):
+            source.provenance = [*source.provenance, split]
+        return source
 
 
 def _files(path: Location) -> list[Location]:

@@ -18,9 +18,11 @@ from gtpipe.perception.io.buckets.path import BucketPath
 from gtpipe.perception.io.locations import Location, absolute
 from gtpipe.perception.io.source_files import Damage, check_depth, printable
 from gtpipe.perception.model import kinds
-from gtpipe.perception.model.captures import Source
+from gtpipe.perception.model.captures import Source, record_batches
 from gtpipe.perception.model.element_type import Array
-from gtpipe.perception.model.schema import LabelTable, Schema
+from gtpipe.perception.model.history import Histories, merged_histories
+from gtpipe.perception.model.provenance import Provenance
+from gtpipe.perception.model.schema import Column, LabelTable, Schema
 from gtpipe.perception.readers.tensors.rows import LazyTensor, RowsSource
 from gtpipe.perception.store.files import unwritable
 from gtpipe.perception.views.declarations import (
@@ -33,6 +35,8 @@ from gtpipe.perception.views.declarations import (
     with_kinds,
     with_links,
 )
+from gtpipe.perception.views.scenes import record_scenes
+from gtpipe.perception.views.subset import Subset
 
 
 @contextlib.contextmanager
@@ -45,6 +49,7 @@ def spooled(
     joints: JointNames | None = None,
     cameras: Links | None = None,
     masks: Links | None = None,
+    origin: Subset | None = None,
 ) -> Iterator[Source]:
     """The file has no name, and is on `near`'s disk if it has one: the system's temporary folder may be memory."""
     if isinstance(rows, Mapping | str | bytes) or not isinstance(rows, Iterable):
@@ -64,7 +69,28 @@ def spooled(
         source = with_kinds(gathered, declared)
         source.schema = with_links(_with_joints(_with_labels(source.schema, tables), joints), cameras, masks)
         _check_joints(source, joints or {})
+        if origin is None:
+            source.provenance = [*source.provenance, *_inherited_histories(source, spool.origins.values())]
+        else:
+            whole = origin.source
+            record_scenes(whole)
+            source.provenance = [*whole.provenance, *source.provenance]
+            source.roots, source.skipped_before = whole.roots, [*whole.skipped_before, *whole.skipped]
         yield source
+
+
+def _inherited_histories(source: Source, origins: Iterable[Provenance]) -> list[dict[str, Any]]:
+    """Return a record of how often each run was processed, for rows that were made from a dataset's.
+
+    Without it they would draw the same random numbers again, and a second `random_flip` would undo the first.
+    """
+    runs = {run for keys in record_batches(source, []) for run in keys["run"].unique().to_pylist()}
+    record = merged_histories(
+        (run, Histories(provenance).of(run))
+        for provenance in origins
+        for run in sorted(runs.intersection(str(each.get("run")) for each in provenance))
+    )
+    return [record] if record else []
 
 
 def _checked_labels(labels: LabelTables | None) -> LabelTables:
@@ -126,11 +152,19 @@ class _Spool:
         self._file, self._near, self._lock = file, near, threading.Lock()
         self._records = {name for name, each in declared.items() if parse_kind(name, each)[0].arrow_type}
         self._size = self._rows = 0
+        self.origins: dict[int, Provenance] = {}
+        """Those of the datasets that the rows are known to come from, by identity."""
+        self._note_origin(declared)
+
+    def _note_origin(self, columns: Any) -> None:
+        if isinstance(columns, Mapping) and isinstance(run := columns.get("run"), Column) and getattr(run, "provenance", None):
+            self.origins[id(run.provenance)] = run.provenance
 
     def row(self, row: Mapping[str, Any]) -> dict[str, Any]:
         """A copy, since the caller may fill the same arrays again for the next row."""
         if not isinstance(row, Mapping):
             raise ArgumentTypeError(f"Row {self._rows} is {type(row).__name__}, but a row is a dict of values by name.")
+        self._note_origin(getattr(row, "schema", None))
         values = {}
         for name, value in row.items():
             if not isinstance(name, str) or not name or printable(name) != name:
