@@ -1,4 +1,4 @@
-"""What a run has been through, as far as its random draws depend on it."""
+"""How often each run has been processed, so that a second random step does not repeat the draws of the first."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,6 +9,8 @@ _KEY = "histories"
 
 
 class History(NamedTuple):
+    """What a run's random draws depend on, beside the seed and the epoch."""
+
     name: str
     """The run's name before any merge changed it."""
     times_processed: int

@@ -80,7 +80,7 @@ NORMAL = _register(
 )
 POSITION = _register("position", element_type=ElementType.FLOAT, channels=3, units="m", axes=_UNITY_CAMERA)
 
-# What steps make: pixels that may be blended, pixels that may not, and values with no place in the frame.
+# What steps make: pixels that may be interpolated, pixels that may not, and values with no place in the frame.
 IMAGE = _register("image")
 MAP = _register("map")
 TENSOR = _register("tensor")
@@ -125,5 +125,5 @@ KEYS = TEXT_KEY, NUMBER_KEY
 SCALARS = TEXT, INTEGER, NUMBER, FLAG
 IDS = INSTANCE, SEMANTIC
 IMAGES = RGB, ALPHA, IMAGE
-"""Pixels that may be blended."""
+"""Pixels that may be interpolated."""
 OBJECT_LISTS = BOXES2D, BOXES3D, KEYPOINTS, INSTANCES, OCCLUSION, PROJECTED_BOXES

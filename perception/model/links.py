@@ -43,10 +43,12 @@ def up_to_date(columns: Iterable[Column]) -> list[Column]:
 
 
 def can_have_camera(column: Column) -> bool:
+    """Whether the column describes what one camera sees."""
     return bool(column.dims) or column.kind in _OBJECTS
 
 
 def can_have_mask(column: Column) -> bool:
+    """Whether the column describes objects that an instance mask may paint."""
     return column.kind in (*_OBJECTS, kinds.SEMANTIC)
 
 
@@ -61,9 +63,9 @@ def with_inferred_links(columns: Iterable[Column]) -> list[Column]:
     for column in columns:
         camera, mask = column.camera, column.mask
         if not camera and len(cameras) > 1 and can_have_camera(column):
-            camera = _namesake(column, cameras, columns) or UNKNOWN
+            camera = _match_by_name(column, cameras, columns) or UNKNOWN
         if not mask and len(masks) > 1 and can_have_mask(column):
-            mask = _namesake(column, masks, columns) or mask
+            mask = _match_by_name(column, masks, columns) or mask
         linked[column.name] = dataclasses.replace(column, camera=camera, mask=mask)
     # Objects and their mask are seen by one camera.
     pairs = [(each.name, each.mask or each.objects) for each in linked.values()]
@@ -84,17 +86,18 @@ def successors(column: Column, columns: Iterable[Column]) -> list[Column]:
 
 
 def show_one_surface(one: Column, other: Column) -> bool:
-    """Two columns of one kind are two measurements, unless one was derived from the other."""
+    """Whether two columns give one surface in different ways, as a camera's depth and range do."""
     return one.kind in _SURFACE and other.kind in _SURFACE and one.kind != other.kind and share_a_camera(one, other)
 
 
 def share_a_camera(one: Column, other: Column) -> bool:
-    """False only where each is known to have its own."""
+    """Whether two columns may belong to one camera. False only if each is known to have its own."""
     cameras = {each.name if each.kind == kinds.CAMERA else each.camera for each in (one, other)}
     return len(cameras) == 1 or not all(cameras)
 
 
 def _linked(column: Column, name: str | None, choices: Sequence[Column], option: str) -> Column | None:
+    """Follow a link, or take the only choice where there is no link. Raises if that is ambiguous."""
     candidates = [each for each in choices if not name or each.name == name]
     if len(candidates) > 1 or (candidates and name == UNKNOWN):
         names = ", ".join(each.name for each in candidates)
@@ -109,7 +112,7 @@ def _words(name: str) -> list[str]:
     return [word.casefold() for word in _WORDS.findall(name)]
 
 
-def _namesake(column: Column, targets: Sequence[Column], columns: Sequence[Column]) -> str | None:
+def _match_by_name(column: Column, targets: Sequence[Column], columns: Sequence[Column]) -> str | None:
     """The one target whose name has the same prefix or suffix as the column's."""
     plain = _PLAIN_WORDS[targets[0].kind].union(set.intersection(*(set(_words(each.name)) for each in targets)))
     affixes = {each.name: [word for word in _words(each.name) if word not in plain] for each in targets}

@@ -1,4 +1,4 @@
-"""Questions about the records of where a dataset came from."""
+"""Reading a dataset's provenance: the records of where it came from and what was done to it."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -16,7 +16,7 @@ def was_processed(provenance: Provenance) -> bool:
 
 
 def pipelines(provenance: Provenance) -> list[Mapping[str, Any]]:
-    """Those that changed anything, oldest first, even where the data has been SOLO in between."""
+    """The pipelines that changed the data, oldest first, including those from before an export to SOLO."""
     found = []
     for record in provenance:
         earlier = run_metadata(record).get(PIPELINES_KEY)

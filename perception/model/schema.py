@@ -11,6 +11,7 @@ from gtpipe.errors import ArgumentError, UnknownColumnError, suggest
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import ElementType
 from gtpipe.perception.model.kinds import Kind
+from gtpipe.perception.model.provenance import Provenance
 
 
 class LabelTable(NamedEnum):
@@ -60,6 +61,9 @@ class Column:
     provisional: bool = False
     """An alpha column that was opaque wherever the reader looked. Users are not shown it, and a sink keeps it
     only if some row turns out to be transparent."""
+    provenance: Provenance = field(default=(), compare=False, repr=False)
+    """On the `run` column of a `Dataset`: its provenance, so that rows written with this column keep their history.
+    It is never stored."""
 
     @classmethod
     def of_kind(
@@ -75,7 +79,13 @@ class Column:
         return cls(name, kind, kind.element_type, tuple(sizes.values()), tuple(sizes), **fields)
 
     @property
+    def rank(self) -> int:
+        """The number of axes of one capture's tensor."""
+        return len(self.shape)
+
+    @property
     def is_tensor(self) -> bool:
+        """Whether it holds tensors, and not records or single values."""
         return self.element_type is not None
 
 
@@ -127,7 +137,7 @@ class Schema(Mapping[str, Column]):
         return f"Schema({', '.join(self._columns)})"
 
     def select(self, names: Iterable[str]) -> "Schema":
-        """The keys and the named columns."""
+        """A schema of the keys and the named columns."""
         return Schema(self[name] for name in names)
 
     def of_kind(self, *wanted: Kind) -> list[Column]:

@@ -1,6 +1,7 @@
-"""Users say what their columns mean, so that steps know how to move them."""
+"""Applying what users declare about their own columns: kinds, and links to cameras and masks."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,11 +9,11 @@ import numpy as np
 
 from gtpipe.errors import ArgumentError, ArgumentTypeError, DataError, suggest
 from gtpipe.perception.model import kinds
-from gtpipe.perception.model.captures import Captures, Cell, Source, SourceView, filled
+from gtpipe.perception.model.captures import Captures, Source, SourceView
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.kinds import CHANNEL, HEIGHT, WIDTH, Kind
 from gtpipe.perception.model.links import UNKNOWN, can_have_camera, can_have_mask, with_inferred_links
-from gtpipe.perception.model.schema import Column, Schema
+from gtpipe.perception.model.schema import Column, Schema, match_name
 
 Kinds = Mapping[str, str | Column]
 """For a column, a kind's name such as "depth" or "rgb:chw", or a column of another dataset."""
@@ -29,7 +30,7 @@ _DECLARABLE = {name: kind for name, kind in kinds.KINDS.items() if kind not in (
 
 
 def parse_kind(name: str, declared: object) -> tuple[Kind, str]:
-    """The kind, and the order of the axes if one is given."""
+    """Read a declaration such as "rgb:chw" into the kind and the order of the axes, which may be empty."""
     if isinstance(declared, Column):
         return declared.kind, "".join(dim[0] for dim in declared.dims)
     kind, _, order = (part.strip().casefold() for part in str(declared).partition(":"))
@@ -41,6 +42,7 @@ def parse_kind(name: str, declared: object) -> tuple[Kind, str]:
 
 
 def checked_kinds(declared: Kinds | None) -> Kinds:
+    """Check the `kinds` argument before any file is read."""
     if not isinstance(declared, Mapping | None):
         raise ArgumentTypeError(f"'kinds' must be a dict such as {{'photo': 'rgb'}}, not {declared!r:.80}.")
     for name, each in (declared or {}).items():
@@ -49,12 +51,9 @@ def checked_kinds(declared: Kinds | None) -> Kinds:
 
 
 def as_kind(column: Column, declared: str | Column) -> Column:
-    """Raises ArgumentError if the column's tensors cannot mean that."""
+    """Give a column the declared kind. Raises ArgumentError if its tensors cannot be of that kind."""
     kind, order = parse_kind(column.name, declared)
-    if isinstance(declared, Column) and (column.is_tensor, len(column.shape)) == (
-        declared.is_tensor,
-        len(declared.shape),
-    ):
+    if isinstance(declared, Column) and column.is_tensor == declared.is_tensor and column.rank == declared.rank:
         element_type = declared.element_type if kind.element_type else column.element_type
         return dataclasses.replace(declared, name=column.name, shape=column.shape, element_type=element_type)
     if kind == column.kind and not order:
@@ -66,10 +65,9 @@ def as_kind(column: Column, declared: str | Column) -> Column:
     if kind == kinds.TENSOR:
         return Column(column.name, kind, column.element_type, column.shape)
     ranks = (2, 3) if kind.element_type is None else (3,) if kind.channels else (2,)
-    order = order or "hwc"[: len(column.shape)]
-    if not (len(order) == len(column.shape) in ranks) or (
-        kind.channels and column.shape[order.index("c")] != kind.channels
-    ):
+    order = order or "hwc"[: column.rank]
+    has_rank = column.rank in ranks and len(order) == column.rank
+    if not has_rank or (kind.channels and column.shape[order.index("c")] != kind.channels):
         wanted = " or ".join("(H, W)" if rank == 2 else f"(H, W, {kind.channels or 'C'})" for rank in ranks)
         advice = f" For channels first, declare {kind}:chw." if 3 in ranks else ""
         raise ArgumentError(f"{problem}: that has the shape {wanted}.{advice}")
@@ -83,7 +81,7 @@ def as_kind(column: Column, declared: str | Column) -> Column:
 
 
 def linked(schema: Schema) -> Schema:
-    """With the links that follow from the names, and with each instance mask's list of objects."""
+    """Add the links that follow from the columns' names, and each instance mask's list of objects."""
     columns = with_inferred_links(schema.values())
     lists = [column for column in columns if column.kind == kinds.INSTANCES]
 
@@ -99,7 +97,7 @@ def linked(schema: Schema) -> Schema:
 
 
 def with_links(schema: Schema, cameras: Links | None, masks: Links | None) -> Schema:
-    """With the links that the user gives. Raises ArgumentError for one that cannot be."""
+    """Add the links that the user gives. Raises ArgumentError for one that cannot be."""
     columns = dict(schema)
     for option, link, given, kind, can_have in (
         ("cameras", "camera", cameras, kinds.CAMERA, can_have_camera),
@@ -108,7 +106,7 @@ def with_links(schema: Schema, cameras: Links | None, masks: Links | None) -> Sc
         given = {} if given is None else given
         if not isinstance(given, Mapping) or not all(isinstance(each, str) for each in (*given, *given.values())):
             raise ArgumentTypeError(f"'{option}' must be a dict such as {{'boxes_b': '{kind}_b'}}, not {given!r:.80}.")
-        for name, target in given.items():
+        for name, target in ((schema.find(name).name, schema.find(target).name) for name, target in given.items()):
             if schema[target].kind != kind:
                 raise ArgumentError(
                     f"'{option}' links '{name}' to '{target}', which is of kind {schema[target].kind}. "
@@ -122,7 +120,8 @@ def with_links(schema: Schema, cameras: Links | None, masks: Links | None) -> Sc
             changes: dict[str, Any] = {link: target}
             columns[name] = dataclasses.replace(columns[name], **changes)
     # A mask's list of objects follows from the links.
-    relinked = {name: target for name, target in (masks or {}).items() if schema[name].kind == kinds.INSTANCES}
+    lists = (schema.find(name) for name in masks or ())
+    relinked = {each.name: columns[each.name].mask for each in lists if each.kind == kinds.INSTANCES}
     for mask in schema.of_kind(kinds.INSTANCE):
         if mask.objects in relinked or mask.name in relinked.values():
             columns[mask.name] = dataclasses.replace(columns[mask.name], objects=None)
@@ -130,9 +129,14 @@ def with_links(schema: Schema, cameras: Links | None, masks: Links | None) -> Sc
 
 
 def with_kinds(source: Source, declared: Kinds | None) -> Source:
-    """A column of another dataset that the source lacks is passed over, so that a whole schema can be given."""
+    """Give columns of a source the kinds that the user declares.
+
+    A column of another dataset that the source lacks is passed over, so that a whole schema can be given.
+    """
     wanted = {
-        name: each for name, each in checked_kinds(declared).items() if name in source.schema or isinstance(each, str)
+        source.schema.find(name).name: each
+        for name, each in checked_kinds(declared).items()
+        if isinstance(each, str) or match_name(name, source.schema)
     }
     return _WithKinds(source, wanted) if wanted else source
 
@@ -146,29 +150,21 @@ class _WithKinds(SourceView):
     def read(self, rows: Sequence[int], columns: Sequence[str]) -> Captures:
         captures = self._inner.read(rows, columns)
         tensors = dict(captures.tensors)
-        for name, cells in captures.tensors.items():
-            if self.schema[name].element_type != self._inner.schema[name].element_type:
-                tensors[name] = [cell and _CastCell(cell, self.schema[name]) for cell in cells]
+        for name, values in captures.tensors.items():
+            column = self.schema[name]
+            if column.element_type and column.element_type != self._inner.schema[name].element_type:
+                tensors[name] = values.map(functools.partial(_cast_exactly, column, column.element_type.dtype))
         return Captures(captures.records, tensors)
 
 
-class _CastCell(Cell):
-    """A tensor in the element type of its kind, provided that no value changes."""
-
-    def __init__(self, cell: Cell, column: Column) -> None:
-        self.shape, self._cell, self._column = cell.shape, cell, column
-
-    def read(self, out: Array | None = None) -> Array:
-        assert self._column.element_type is not None
-        values, dtype = self._cell.read(), self._column.element_type.dtype
-        with np.errstate(invalid="ignore", over="ignore"):
-            cast = values.astype(dtype)
-            is_exact = np.array_equal(cast, values, equal_nan=True) and np.array_equal(
-                cast.astype(values.dtype), values, equal_nan=True
-            )
-        if not is_exact:
-            raise DataError(
-                f"Column '{self._column.name}' is of kind {self._column.kind}, which holds {dtype}, and its "
-                f"{values.dtype} values would change. Convert them first, or declare it as an image or a map."
-            )
-        return filled(out, cast)
+def _cast_exactly(column: Column, dtype: np.dtype[Any], values: Array) -> Array:
+    """Convert a tensor to the type of its column's kind. Raises DataError if a value would change."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        cast = values.astype(dtype)
+        back = cast.astype(values.dtype)
+    if not (np.array_equal(cast, values, equal_nan=True) and np.array_equal(back, values, equal_nan=True)):
+        raise DataError(
+            f"Column '{column.name}' is of kind {column.kind}, which holds {dtype}, and its "
+            f"{values.dtype} values would change. Convert them first, or declare it as an image or a map."
+        )
+    return cast

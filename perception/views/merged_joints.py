@@ -22,7 +22,7 @@ def can_share(one: Column, other: Column) -> bool:
 
 
 def joined_template(held: Column, own: Column) -> dict[str, Any]:
-    """The template of `held`, with the further joints, bones and mirror pairs of `own` at the end."""
+    """Append to the keypoint template of `held` the joints, bones and mirror pairs that only `own` has."""
     template = dict(held.details["template"])
     if pairs := own.details["template"].get("pairs"):
         spelling = {_letters(str(name)): name for _, name in _joints(held)}
@@ -45,7 +45,7 @@ def joined_template(held: Column, own: Column) -> dict[str, Any]:
 
 
 def joint_sources(merged: Column, own: Column) -> dict[int, int | None]:
-    """For each merged joint's index, that in `own`, or None. Empty if the points of `own` are right as they are."""
+    """Map each merged joint's index to its index in `own`, or None. Empty if the points of `own` need no change."""
     if _joints(merged) == _joints(own):
         return {}
     indices = _indices(_joints(own))
@@ -54,7 +54,7 @@ def joint_sources(merged: Column, own: Column) -> dict[int, int | None]:
 
 
 def with_merged_joints(lists: pa.Array, sources: Mapping[int, int | None]) -> pa.Array:
-    """Each object gets every merged joint. One that its source lacks is not labelled."""
+    """Rewrite each object's points for the merged joints. A joint that its source lacks is not labelled."""
     rows = lists.to_pylist()
     for record in (record for row in rows for record in row or () if record["points"]):
         points = {point["index"]: point for point in record["points"]}
@@ -66,6 +66,7 @@ def with_merged_joints(lists: pa.Array, sources: Mapping[int, int | None]) -> pa
 
 
 def _joints(column: Column) -> list[tuple[Any, Any]]:
+    """The index and the name of each joint in a column's template."""
     points = column.details.get("template", {}).get("keypoints")
     is_list = type(points) is list and all(type(point) is dict for point in points)
     return [(point.get("index"), point.get("label")) for point in points] if is_list else []
@@ -76,4 +77,5 @@ def _indices(joints: Sequence[tuple[Any, Any]]) -> dict[str, int]:
 
 
 def _letters(name: str) -> str:
+    """A joint's name without letter case and separators, so that left_hip matches LeftHip."""
     return re.sub(r"[\W_]", "", name).casefold()

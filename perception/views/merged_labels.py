@@ -31,9 +31,11 @@ class _Table:
         )
 
     def known_id(self, id_: int, label: str) -> int | None:
+        """The id that the merged column already has for a label, if any."""
         return id_ if self._before.get(id_) == label else self._by_name.get(label)
 
     def has_room_at(self, id_: int, own_id: int) -> bool:
+        """Whether a new label can take an id without changing another class's number."""
         if id_ in self._taken or (self._own.kind == kinds.SEMANTIC and id_ <= 0 and id_ != own_id):
             return False
         if not self._held or self._own.kind not in (*kinds.IDS, *kinds.OBJECT_LISTS):
@@ -43,12 +45,13 @@ class _Table:
         return id_ == self.top + 1 or (self._is_continued and id_ == own_id and id_ >= self._first)
 
     def give(self, own_id: int, id_: int) -> None:
+        """Record the merged id of one of the source's ids."""
         self.new_ids[own_id], self.top = id_, max(self.top, id_)
         self._taken.add(id_)
 
 
 def merged_ids(columns: Sequence[Column], merged: Mapping[str, Column]) -> list[dict[int, int]]:
-    """For each column of one more source, the merged id of each of its own."""
+    """Choose the merged label ids for one more source. For each of its columns, the result maps old ids to new."""
     tables = [_Table(column, merged.get(column.name)) for column in columns]
     holders = defaultdict(list)
     for column, table in zip(columns, tables, strict=True):

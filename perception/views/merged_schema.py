@@ -17,6 +17,7 @@ from gtpipe.perception.model.kinds import FRAME_IMAGES, Kind
 from gtpipe.perception.model.schema import Column, Schema
 from gtpipe.perception.views.merged_joints import can_share, joined_template, joint_sources
 from gtpipe.perception.views.merged_labels import merged_ids
+from gtpipe.perception.views.splits import SPLIT, preferred_rule
 
 _MUST_AGREE = "kind", "element_type", "dims", "units", "axes", "encoding"
 _JOINED_DETAILS = {"palette", ABSENT, OLDER_TABLE, FRAME_IMAGES}
@@ -25,7 +26,7 @@ _MOST_NAMED = 5
 
 @dataclass
 class Fit:
-    """One source in the merged schema."""
+    """How one source's columns, label ids, colours and joints map into the merged schema."""
 
     columns: dict[str, str] = field(default_factory=dict)
     """Its own name for each merged column that it has."""
@@ -40,6 +41,7 @@ class Fit:
     """For merged keypoints whose joints change, the source's index of each."""
 
     def to_json(self, merged: Schema) -> dict[str, Any]:
+        """The source's entry in the merge's provenance record."""
         label_ids = {name: [list(pair) for pair in ids.items()] for name, ids in self.label_ids.items()}
         joints = {name: [[old, new] for new, old in sources.items()] for name, sources in self.joints.items()}
         lacks = [name for name in merged if name not in self.columns]
@@ -53,7 +55,7 @@ class Fit:
 
 
 def merge_schemas(schemas: Sequence[Schema], titles: Sequence[str]) -> tuple[Schema, list[Fit], list[str]]:
-    """Also gives a note for each change."""
+    """Merge schemas in order. Returns the merged one, how each source fits into it, and a note for each change."""
     merged: dict[str, Column] = {}
     first_holders: dict[str, str] = {}
     fits, notes = [], []
@@ -100,7 +102,7 @@ def holds_classes(column: Column) -> bool:
 
 
 def _check_room(column: Column, moved: Mapping[int, int], title: str) -> None:
-    """Only whole numbers can be renumbered. Along a channel axis, the ids are places and not values."""
+    """Raise unless the column's values can take their new ids. One-hot channels and floats cannot."""
     plain = np.int64 if column.kind == kinds.INTEGER else np.object_
     dtype: np.dtype[Any] = column.element_type.dtype if column.element_type else np.dtype(plain)
     has_room = dtype.kind in "iu" and all(np.iinfo(dtype).min <= new <= np.iinfo(dtype).max for new in moved.values())
@@ -113,7 +115,7 @@ def _check_room(column: Column, moved: Mapping[int, int], title: str) -> None:
 
 
 def _with_stated_links(schema: Schema, schemas: Sequence[Schema]) -> Iterator[Column]:
-    """A source's only camera or mask may be one of several in the merge, and is then named by its columns."""
+    """Link a source's columns to its only camera and mask, where those become one of several in the merge."""
 
     def only(kind: Kind) -> str | None:
         own = schema.of_kind(kind)
@@ -137,7 +139,7 @@ def _with_renamed_links(column: Column, renamed: Mapping[str, str]) -> Column:
 
 
 def _merged_name(column: Column, merged: Mapping[str, Column], own: Schema, title: str) -> str:
-    """Keypoints share a column only if their joints can be matched."""
+    """The name of the merged column that takes `column`. Keypoints share one only if their joints can be matched."""
     held = merged.get(column.name)
     if not held or not column.kind == held.kind == kinds.KEYPOINTS or can_share(held, column):
         return column.name
@@ -146,6 +148,7 @@ def _merged_name(column: Column, merged: Mapping[str, Column], own: Schema, titl
 
 
 def _joined(held: Column, own: Column, titles: tuple[str, str], fit: Fit) -> Column:
+    """Combine the merged column so far with one more source's column of that name."""
     _check_alike(held, own, titles)
     labelled = held if held.labels else own
     return dataclasses.replace(
@@ -164,8 +167,9 @@ def _joined(held: Column, own: Column, titles: tuple[str, str], fit: Fit) -> Col
 
 
 def _check_alike(held: Column, own: Column, titles: tuple[str, str]) -> None:
+    """Raise if the values of two columns mean different things."""
     facts = [(name.replace("_", " "), getattr(held, name), getattr(own, name)) for name in _MUST_AGREE]
-    facts.append(("number of axes", len(held.shape), len(own.shape)))
+    facts.append(("number of axes", held.rank, own.rank))
     if held.objects and own.objects:
         facts.append(("list of objects", held.objects, own.objects))
     # A tensor's details, such as a normalised image's mean, say what its values are.
@@ -181,13 +185,15 @@ def _check_alike(held: Column, own: Column, titles: tuple[str, str]) -> None:
 
 
 def _joined_link(held: str | None, own: str | None) -> str | None:
-    """A column has one link for all its rows."""
+    """Combine two links. A column has one for all its rows, so links that differ become unknown."""
     if held is None or own is None:
         return own if held is None else held
     return held if held == own else links.UNKNOWN
 
 
 def _joined_details(held: Column, own: Column, fit: Fit) -> dict[str, Any]:
+    if own.name == SPLIT:
+        return dict(preferred_rule(held.details, own.details))
     details, in_both = {**own.details, **held.details}, held.details.keys() & own.details.keys()
     if own.details.get("mirrored"):
         details["mirrored"] = True

@@ -1,6 +1,8 @@
-"""Which part of a dataset, such as train or val, each capture is in. The text column `split` says so."""
+"""Which part of a dataset, such as train or val, each capture is in. The string column `split` says so."""
 
+import contextlib
 import functools
+import json
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -12,12 +14,12 @@ import pyarrow.compute as pc
 import xxhash
 
 from gtpipe._arguments import coerce
-from gtpipe.errors import ArgumentError, ArgumentTypeError, suggest
+from gtpipe.errors import ArgumentError, ArgumentTypeError, UsageError, suggest
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.captures import Captures, Source, SourceView
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.provenance import run_metadata
-from gtpipe.perception.model.schema import Column, Schema
+from gtpipe.perception.model.schema import Column, Schema, match_name
 
 SPLIT = "split"
 TRAIN = "train"
@@ -38,6 +40,7 @@ _MOST_SPLITS = 100
 
 
 def has_splits(schema: Schema) -> bool:
+    """Whether the schema has the column that names each row's split."""
     return SPLIT in schema and schema[SPLIT].kind == kinds.TEXT
 
 
@@ -54,7 +57,7 @@ def splits_of(records: pa.Table) -> pa.ChunkedArray:
 
 
 def parse_shares(typed: Shares) -> dict[str, float]:
-    """Shares that add up to 1, by names in lower case."""
+    """Read shares as a user typed them. The result adds up to 1, and its names are in lower case."""
     if not isinstance(typed, str | Mapping):
         raise ArgumentTypeError(f"'split' takes names and shares, {_EXAMPLE}, not {typed!r:.80}.")
     shares: dict[str, float] = {}
@@ -110,7 +113,7 @@ class SplitView(SourceView):
 
 
 def without_null_splits(source: Source) -> Source:
-    """For a merge, in which a null marks the rows of a source that has no splits."""
+    """Spell out a source's null splits as train, since in a merge a null marks a row that has no split yet."""
     return SplitView(source, source.schema[SPLIT].details, _as_stored) if has_splits(source.schema) else source
 
 
@@ -118,16 +121,42 @@ def _as_stored(rows: Array, records: pa.Table) -> pa.Array:
     return splits_of(records).combine_chunks()
 
 
-def with_split_of_part(source: Source) -> Source:
-    """An export to SOLO or npz has a folder for each split. This gives such a folder's rows their split again."""
+def with_split_of_part(source: Source, name: str | None = None) -> Source:
+    """Give back their split to the rows of one folder of an export to SOLO or npz, which has a folder for each split.
+
+    `name` is the split's name for a folder that does not state it.
+    """
     if has_splits(source.schema) or not source.provenance:
         return source
     last = source.provenance[-1]
-    part = run_metadata(last).get(PART_KEY) if source.format == "solo" else last.get(PART_KEY)
+    part = run_metadata(last).get(PART_KEY) or last.get(PART_KEY)
     if type(part) is not dict or type(part.get("name")) is not str:
+        part = {"name": name}
+    if part["name"] is None:
         return source
-    details = {key: part[key] for key in ("shares", "seed", "by") if key in part}
-    return SplitView(source, details, functools.partial(_all_in, part["name"]))
+    return SplitView(source, _valid_rule(part), functools.partial(_all_in, part["name"]))
+
+
+def _valid_rule(part: Mapping[str, Any]) -> dict[str, Any]:
+    """The shares, seed and method that a folder states, less any that were edited into something else."""
+    rule = {}
+    with contextlib.suppress(UsageError):
+        rule["shares"] = parse_shares(part.get("shares", ""))
+    if type(part.get("seed")) is int:
+        rule["seed"] = part["seed"]
+    if part.get("by") in ("scene", "time"):
+        rule["by"] = part["by"]
+    return rule
+
+
+def preferred_rule(*stored: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Of the details of merged sources' split columns, those that new scenes follow, whatever the sources' order."""
+
+    def fitness(details: Mapping[str, Any]) -> tuple[bool, int, str]:
+        shares = details.get("shares", ())
+        return TRAIN in shares, len(shares), json.dumps(details, sort_keys=True)
+
+    return max(stored, key=fitness)
 
 
 def _all_in(split: str, rows: Array, records: pa.Table) -> pa.Array:
@@ -141,12 +170,10 @@ def check_no_leak(schema: Schema) -> None:
 
 
 def rows_in(typed: str, schema: Schema, splits: pa.ChunkedArray) -> Array:
-    """The places in `splits` of the one that the user means."""
+    """Find the rows of the split whose name the user typed."""
     check_no_leak(schema)
     known = list(dict.fromkeys([*asked_for(schema), *pc.unique(splits).to_pylist()])) or [TRAIN]
-    name = coerce("split", typed, str)
-    if name not in known:
-        name = next((each for each in known if each.casefold() == name.strip().casefold()), None)
+    name = match_name(coerce("split", typed, str), known)
     if name is None:
         remedy = suggest(typed, known) if has_splits(schema) else "All is 'train' until it is converted with --split."
         raise ArgumentError(f"There is no split {typed!r:.80}. {remedy}")
@@ -154,6 +181,8 @@ def rows_in(typed: str, schema: Schema, splits: pa.ChunkedArray) -> Array:
 
 
 class SomeRows(SourceView):
+    """Some rows of another source."""
+
     def __init__(self, inner: Source, rows: Array) -> None:
         super().__init__(inner, inner.schema, {"rows": xxhash.xxh3_128_hexdigest(rows.tobytes())})
         self._rows = rows

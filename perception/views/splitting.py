@@ -15,7 +15,8 @@ from gtpipe._enums import NamedEnum
 from gtpipe.errors import ArgumentError
 from gtpipe.perception.model.captures import Source, record_batches
 from gtpipe.perception.model.element_type import Array
-from gtpipe.perception.views.scenes import Scenes
+from gtpipe.perception.views.fingerprints import SameContent, content_hashes
+from gtpipe.perception.views.scenes import LONG_RUN, Scenes
 from gtpipe.perception.views.splits import LEAK, SPLIT, TRAIN, Shares, SplitView, has_splits, parse_shares, splits_of
 
 _NO_SPLIT = -1
@@ -72,14 +73,14 @@ class _Rule:
         return np.array([self.shares[name] for name in self.names])
 
     def positions(self, iterations: Array) -> Array:
-        """From 0 to 1. Ten iterations are evenly spaced, and the next ten are turned by the golden ratio.
+        """From 0 to 1. Ten iterations are evenly spaced, and the next ten are rotated by the golden ratio.
 
         So the shares are nearly exact for any run, and a randomizer that repeats does not fall into step with them.
         """
         tens, ones = np.divmod(iterations, len(_SLOTS))
         start = np.uint64(xxhash.xxh3_64_intdigest(str(self.seed).encode()))
-        turns = start + tens.astype(np.uint64) * _GOLDEN_STEP + _SLOTS[ones] * _TENTH
-        return np.asarray((turns >> np.uint64(11)) / 2**53)
+        angles = start + tens.astype(np.uint64) * _GOLDEN_STEP + _SLOTS[ones] * _TENTH
+        return np.asarray((angles >> np.uint64(11)) / 2**53)
 
     def splits_at(self, positions: Array) -> Array:
         """Places in `names`."""
@@ -92,50 +93,68 @@ class _Rule:
 def with_splits(
     source: Source, options: SplitOptions, default: Shares | None = None, usable: Array | None = None
 ) -> Source:
-    """The source with a split for every row; or as it is, if it needs none.
+    """Give every row of the source a split. A source that needs no new splits is returned as it is.
 
     Args:
-        default: the shares for a source that has no split. They apply only where there are enough scenes.
+        default: the shares for a source that has no splits. They apply only where there are enough scenes.
         usable: which rows will be written, if not all.
     """
-    is_split = has_splits(source.schema)
-    stored = source.schema[SPLIT].details if is_split else {}
-    is_asked = bool(options.shares or options.resplit)
-    if not (is_asked or (source.format == "merged" if is_split else default)):
+    is_split, is_asked = has_splits(source.schema), bool(options.shares or options.resplit)
+    # Of the sources that have splits, only a merge can have rows without one.
+    is_needed = source.format == "merged" if is_split else default is not None
+    if not (is_asked or is_needed):
         if options.by:
             raise ArgumentError("--split-by needs shares to go by. Add --split train=0.8,val=0.2, or --resplit.")
         return source
     if SPLIT in source.schema and not is_split:
-        raise ArgumentError(f"There is a column '{SPLIT}' that does not hold text. Rename it before splitting.")
-    shares = options.shares or stored.get("shares") or (_shares_found(source) if is_split else None)
-    if not (shares or default):
-        raise ArgumentError("--resplit needs shares, and the source has none. Add --split train=0.8,val=0.2.")
-    rule = _Rule(
-        shares or parse_shares(default or ""),
-        stored.get("seed", 0) if options.seed is None else options.seed,
-        options.by or SplitBy(stored.get("by", "scene")),
-    )
+        raise ArgumentError(f"There is a column '{SPLIT}' that does not hold strings. Rename it before splitting.")
+
+    stored = source.schema[SPLIT].details if is_split else {}
+    rule = _chosen_rule(source, stored, options, default)
     scenes, keeps_stored = Scenes(source.provenance), is_split and not options.resplit
     if not keeps_stored and usable is None and _has_plenty(source, scenes, rule):
         return SplitView(source, rule.to_json(), functools.partial(_by_iteration, scenes, rule))
 
-    rows = _Rows(source, scenes, rule, keeps_stored, usable)
-    splits = rows.assigned(follows_iterations="shares" in stored)
-    if (empty := rows.empty(splits)) and len(source):
-        if is_asked:
-            raise ArgumentError(rows.too_few(empty))
-        if not is_split:
-            return source
-    details = rule.to_json() | ({LEAK: leak} if (leak := rows.leak()) else {})
+    rows = _Rows(source, scenes, rule, keeps_stored, usable, follows_iterations=TRAIN in stored.get("shares", ()))
+    splits = rows.assigned()
+    empty = rows.empty(splits) if len(source) else []
+    if empty and is_asked:
+        raise ArgumentError(rows.too_few(empty))
+    if empty and not is_split:
+        return source
+    details = rule.to_json()
+    if leak := rows.leak():
+        details[LEAK] = leak
     by_row = functools.partial(_by_row, rows.names, splits.astype(np.int32))
     view = SplitView(source, details, by_row, xxhash.xxh3_64_hexdigest(splits.tobytes()))
-    if keeps_stored and any(stored.get(key, asked) != asked for key, asked in rule.to_json().items()):
+    if keeps_stored and options != SplitOptions() and any(stored.get(key, new) != new for key, new in details.items()):
         view.notes = [*view.notes, "Scenes keep the splits that they were stored with. --resplit would move them."]
     return view
 
 
+def _chosen_rule(source: Source, stored: Mapping[str, Any], options: SplitOptions, default: Shares | None) -> _Rule:
+    """What the user asked for comes first, then what the source has stored, then the default."""
+    if options.shares:
+        shares = options.shares
+    elif has_splits(source.schema):
+        shares = stored.get("shares") or _shares_found(source)
+        # A set that is only held out, such as test=1, says nothing about new scenes.
+        if len(shares) == 1 and not options.resplit and _has_new_rows(source):
+            shares = {TRAIN: 1.0}
+    elif default:
+        shares = parse_shares(default)
+    else:
+        raise ArgumentError("--resplit needs shares, and the source has none. Add --split train=0.8,val=0.2.")
+    seed = stored.get("seed", 0) if options.seed is None else options.seed
+    return _Rule(shares, seed, options.by or SplitBy(stored.get("by", "scene")))
+
+
+def _has_new_rows(source: Source) -> bool:
+    return any(table[SPLIT].null_count for table in record_batches(source, [SPLIT]))
+
+
 def _shares_found(source: Source) -> dict[str, float]:
-    """For a column of splits that the user wrote."""
+    """Count the shares in a column of splits that the user wrote."""
     splits = pa.concat_tables(record_batches(source, [SPLIT]))[SPLIT]
     names = splits_of(pa.table({SPLIT: splits.drop_null() if source.format == "merged" else splits}))
     return {each["values"]: each["counts"] / len(names) for each in pc.value_counts(names).to_pylist()} or {TRAIN: 1.0}
@@ -161,10 +180,22 @@ def _by_row(names: list[str], splits: Array, rows: Array, records: pa.Table) -> 
 
 
 class _Rows:
-    """All rows of a source, as arrays. A split is a place in `names`, and a group is a number that its rows share."""
+    """All rows of a source, as arrays. A split is a place in `names`, and a group is a number that its rows share.
 
-    def __init__(self, source: Source, scenes: Scenes, rule: _Rule, keeps_stored: bool, usable: Array | None) -> None:
-        self._rule, self._keys = rule, pa.concat_tables(record_batches(source, [SPLIT] if keeps_stored else []))
+    With `follows_iterations`, a new row goes where the stored rows of its iteration are, whatever they show.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        scenes: Scenes,
+        rule: _Rule,
+        keeps_stored: bool,
+        usable: Array | None,
+        follows_iterations: bool,
+    ) -> None:
+        self._rule, self._follows_iterations = rule, follows_iterations
+        self._keys = pa.concat_tables(record_batches(source, [SPLIT] if keeps_stored else []))
         self._usable = np.ones(len(source), bool) if usable is None else usable
         self.names, self._stored = rule.names, np.full(len(source), _NO_SPLIT)
         if keeps_stored:
@@ -173,33 +204,76 @@ class _Rows:
             self.names = list(dict.fromkeys([*rule.names, *pc.unique(stored).drop_null().to_pylist()]))
             self._stored = pc.index_in(stored, pa.array(self.names)).fill_null(_NO_SPLIT).to_numpy()
 
-        iterations, self._fingerprints = scenes.of(self._keys)
-        self._scenes = _groups(iterations, self._fingerprints)
-        self._frames = _groups(self._scenes, self._keys["step"].to_numpy())
+        self._runs = self._keys["run"].combine_chunks().dictionary_encode().indices.to_numpy()
+        iterations, self._contents = scenes.of(self._keys)
+        self._iterations, steps = _groups(iterations), self._keys["step"].to_numpy()
+        one_each = _one_row_each(_groups(self._runs, iterations), np.ones(len(source), bool))
+        is_long = np.bincount(self._runs[one_each])[self._runs] >= LONG_RUN
+        # A long run's later scenes have no fingerprint of their own, so whatever shares their iteration may be a copy.
+        self._may_part = ~np.isin(iterations, iterations[is_long])
+        if self._stored_need_contents():
+            self._join_renders(source, _groups(iterations, steps), is_long)
+
+        self._scenes = _groups(iterations, self._contents)
+        self._frames = _groups(self._scenes, steps)
         self._positions = rule.positions(iterations)
         # The units are what is shared out. Those of one iteration stay together for as long as the shares allow.
-        self._units, self._together = self._scenes, _groups(iterations)
+        self._units, self._together = self._scenes, self._iterations
         if rule.by is SplitBy.TIME:
-            self._units = self._together = self._frames
-            first, last = _extremes(self._scenes, self._frames, np.ones(len(source), bool))
-            self._positions = (self._frames - first + self._positions) / (last - first + 1)
+            scenes_by_time = _groups(iterations, np.where(self._may_part, self._contents, 0))
+            self._units = self._together = _groups(scenes_by_time, steps)
+            first, last = _extremes(scenes_by_time, self._units, np.ones(len(source), bool))
+            self._positions = (self._units - first + self._positions) / (last - first + 1)
 
-    def assigned(self, follows_iterations: bool) -> Array:
+    def assigned(self) -> Array:
         """Each row's split: as stored, or by its position; or by quota, where positions miss the shares badly."""
         fixed = _first_known(self._stored, self._stored_for(self._frames), self._stored_for(self._scenes))
-        likely = _first_known(fixed, self._stored_for(self._together)) if follows_iterations else fixed
+        likely = _first_known(fixed, self._stored_for(self._together)) if self._follows_iterations else fixed
         splits = _first_known(likely, self._rule.splits_at(self._positions))
         if self.empty(splits):
             splits = _first_known(self._by_quota(self._together, likely), splits)
-        if self.empty(splits) or self._is_lopsided(splits, fixed == _NO_SPLIT):
+        settled = np.where(self._may_part, fixed, splits)
+        if self.empty(splits) or self._is_lopsided(splits, settled == _NO_SPLIT):
+            splits = _first_known(self._by_quota(self._units, settled), splits)
+        # With fewer iterations than splits, even the scenes of long runs must be told apart.
+        if self.empty(splits) and len(np.unique(self._iterations[self._usable])) < len(self._rule.shares):
             splits = _first_known(self._by_quota(self._units, fixed), splits)
         return splits
 
+    def _stored_need_contents(self) -> bool:
+        """Whether stored splits leave open where an iteration belongs, so that it matters which runs are alike."""
+        is_stored = self._stored != _NO_SPLIT
+        lowest, highest = _extremes(self._iterations, self._stored, is_stored)
+        has_new_rows = (~is_stored & (highest != _NO_SPLIT)).any()
+        return bool((is_stored & (lowest != highest)).any() or (has_new_rows and not self._follows_iterations))
+
+    def _join_renders(self, source: Source, moments: Array, is_long: Array) -> None:
+        """Give one content to the runs that show the same where they overlap, whatever their labelers.
+
+        `moments` groups the rows by iteration and step. Two runs that overlap do so at the first row of one of them.
+        """
+        first_moments = moments[_one_row_each(self._runs, ~self._may_part)]
+        is_compared = np.isin(moments, first_moments) & np.isin(moments, moments[is_long])
+        by_run: dict[int, list[str]] = {}
+        for row in _one_row_each(_groups(self._runs, moments), is_compared).tolist():
+            by_run.setdefault(int(self._runs[row]), []).extend(content_hashes(source, row, with_pixels=True).values())
+        fingerprints = {run: " ".join(hashes) for run, hashes in by_run.items() if hashes}
+        same = SameContent(fingerprints.values())
+        numbers = np.full(self._runs.max() + 1, _NO_SPLIT)
+        numbers[list(fingerprints)] = [same.number(fingerprint) for fingerprint in fingerprints.values()]
+        # A processed copy shows something else, but has its source's fingerprints.
+        contents, scenes = numbers[self._runs], _groups(self._iterations, self._contents)
+        is_known = contents != _NO_SPLIT
+        by_scene = _extremes(scenes, contents, is_known)[1]
+        self._contents = _first_known(_extremes(_groups(contents), by_scene, is_known)[1], by_scene, self._contents)
+
     def empty(self, splits: Array) -> list[str]:
+        """The names of the splits that no usable row is in."""
         filled = set(np.unique(splits[self._usable]).tolist())
         return [name for place, name in enumerate(self._rule.names) if place not in filled]
 
     def too_few(self, empty: list[str]) -> str:
+        """The error message for splits that cannot be filled."""
         problem = f"The split '{empty[0]}' would be empty"
         if (self._stored != _NO_SPLIT).any():
             return f"{problem}, since scenes keep the splits that they were stored with. Add --resplit to move them."
@@ -213,9 +287,11 @@ class _Rows:
 
     def leak(self) -> str | None:
         """A message, if different runs have stored one frame of a scene in different splits."""
-        is_stored, runs = self._stored != _NO_SPLIT, self._keys["run"].combine_chunks().dictionary_encode().indices
-        differ = [np.not_equal(*_extremes(self._frames, each, is_stored)) for each in (self._stored, runs.to_numpy())]
-        if not len(clashing := np.flatnonzero(is_stored & differ[0] & differ[1])):
+        is_stored = self._stored != _NO_SPLIT
+        splits_differ = np.not_equal(*_extremes(self._frames, self._stored, is_stored))
+        runs_differ = np.not_equal(*_extremes(self._frames, self._runs, is_stored))
+        clashing = np.flatnonzero(is_stored & splits_differ & runs_differ)
+        if not len(clashing):
             return None
         one = clashing[0]
         other = clashing[(self._frames[clashing] == self._frames[one]) & (self._stored[clashing] != self._stored[one])]
@@ -245,7 +321,7 @@ class _Rows:
     def _by_quota(self, groups: Array, fixed: Array) -> Array:
         """`fixed`, and the other usable groups shared out exactly, in the order of their positions."""
         rows = _one_row_each(groups, (fixed == _NO_SPLIT) & self._usable)
-        ties = self._rule.positions(self._fingerprints[rows])
+        ties = self._rule.positions(self._contents[rows])
         rows = rows[np.lexsort([ties, self._positions[rows]])]
         quotas = np.diff(np.round(np.cumsum(self._rule.arcs) * len(rows)), prepend=0).astype(int)
         needs_one = np.isin(self._rule.names, self.empty(fixed))
@@ -268,6 +344,7 @@ def _groups(*keys: Array) -> Array:
 
 
 def _one_row_each(groups: Array, is_wanted: Array) -> Array:
+    """The first wanted row of each group."""
     rows = np.flatnonzero(is_wanted)
     return np.asarray(rows[np.unique(groups[rows], return_index=True)[1]])
 
@@ -281,4 +358,5 @@ def _extremes(groups: Array, values: Array, counts: Array) -> tuple[Array, Array
 
 
 def _first_known(*choices: Array) -> Array:
+    """For each row, the first of the choices that is not `_NO_SPLIT`."""
     return functools.reduce(lambda known, other: np.where(known == _NO_SPLIT, other, known), choices)

@@ -4,6 +4,7 @@ import json
 import shutil
 from collections import Counter, defaultdict
 
+import numpy as np
 import pytest
 from small_runs import Rectangle, crate_and_cone, write_legacy, write_solo
 
@@ -186,3 +187,79 @@ def test_a_large_source_is_split_as_its_first_rows_are(tmp_path):
         for count in (50, 5000)
     )
     assert few.items() <= many.items() and Counter(many.values()) == {"train": 3000, "val": 1000, "test": 1000}
+
+
+@pytest.mark.parametrize("sequences", range(3, 7))
+@pytest.mark.parametrize("seed", range(3))
+def test_renders_with_nothing_in_common_still_share_their_iterations(sequences, seed, tmp_path, convert):
+    runs = [
+        write_solo(tmp_path / labeler, [labeler], sequences=sequences, seed=number)
+        for number, labeler in enumerate(["boxes", "semantic", "keypoints", "boxes3d"])
+    ]
+    partial = write_solo(tmp_path / "partial", ["depth"], first_sequence=sequences - 1, sequences=1, seed=9)
+    assert len(splits_by_key(convert([*runs, partial], split=THREE, split_seed=seed), "sequence")) == sequences
+    stored = convert(runs[0], split=THREE, split_seed=seed)
+    assert splits_by_key([stored, *runs[1:], partial], "sequence") == splits_by_key(stored, "sequence")
+
+
+@pytest.mark.parametrize("first_sequence", [0, 8])
+def test_renders_with_other_labelers_that_are_stored_in_two_splits_need_resplit(first_sequence, run, tmp_path, convert):
+    again = write_solo(tmp_path / "again", ["semantic"], first_sequence=first_sequence, sequences=20)
+    other = write_solo(tmp_path / "other", ["boxes"], sequences=20, scene=other_scenes(1))
+    stored = convert(run, split=USUAL)
+    flipped = gtpipe.process(again, tmp_path / "flipped", FLIP, split=USUAL, split_seed=1).destination
+    with pytest.raises(UsageError, match="stored in two splits"):
+        convert([stored, flipped, convert(again, split=USUAL, split_seed=1)])
+    assert len(gtpipe.open(convert([stored, convert(other, split=USUAL, split_seed=1)]))) == 40
+
+
+def test_a_held_out_set_takes_only_its_own_scenes(run, tmp_path, convert):
+    test = convert(write_solo(tmp_path / "held", ["boxes"], sequences=5, scene=other_scenes(1)), split="test=1")
+    again = write_solo(tmp_path / "again", ["semantic"], sequences=5, scene=other_scenes(1))
+    found = splits_by_key([test, run, again], "run")
+    assert found == {("held",): "test", ("again",): "test", ("solo",): "train"}
+
+    data = convert(run, split=USUAL)
+    new = write_solo(tmp_path / "new", ["boxes"], first_sequence=20, sequences=20)
+    for sources in ([test, data, new], [new, data, test]):
+        found = splits_by_key(sources, "run", "sequence")
+        assert Counter(split for (name, _), split in found.items() if name == "new") == {"train": 16, "val": 4}
+
+
+def test_videos_that_start_alike_are_different_scenes_and_their_cut_copies_follow(tmp_path, convert):
+    def video(n):
+        return lambda step: other_scenes(n if step else 0)(step)
+
+    runs = [write_solo(tmp_path / f"v{n}", ["boxes"], sequences=1, steps=7, scene=video(n)) for n in range(10)]
+    copies = [shutil.copytree(run, tmp_path / f"copy{n}") for n, run in enumerate(runs)]
+    for n, copy in enumerate(copies):
+        (copy / "sequence.0" / f"step{n % 2 * 6}.frame_data.json").unlink()
+    found = splits_by_key(convert([*runs, *copies], split=USUAL), "run")
+    assert Counter(found.values()) == {"train": 16, "val": 4}
+    assert all(found[f"v{n}",] == found[f"copy{n}",] for n in range(10))
+
+
+def test_own_runs_that_share_a_constant_tensor_are_different_scenes(tmp_path):
+    rows = [{"run": f"r{n}", "sequence": 0, "grid": np.ones(3), "x": np.full(3, n)} for n in range(10)]
+    assert gtpipe.write(tmp_path / "own", rows, split=USUAL).splits == {"train": 8, "val": 2}
+
+
+def test_a_short_run_goes_with_its_render_at_another_resolution(tmp_path):
+    images = [np.random.default_rng(n).integers(0, 256, (8, 8, 3), np.uint8) for n in range(10)]
+    rows = [
+        {"run": f"{scale}x{n}", "sequence": 0, "rgb": image.repeat(scale, 0).repeat(scale, 1)}
+        for scale in (2, 3)
+        for n, image in enumerate(images)
+    ]
+    found = splits_by_key(gtpipe.write(tmp_path / "own", rows, split=USUAL).destination, "run")
+    assert Counter(found.values()) == {"train": 16, "val": 4}
+    assert all(found[f"2x{n}",] == found[f"3x{n}",] for n in range(10))
+
+
+@pytest.mark.parametrize("edit", [{"shares": [1]}, {"shares": {"train": "all"}}, {"seed": "x", "by": ["no"]}])
+def test_an_exports_edited_rule_is_passed_over(edit, run, convert):
+    export = convert(run, to="solo", split=USUAL)
+    for path in export.glob("*/metadata.json"):
+        metadata = json.loads(path.read_text())
+        path.write_text(json.dumps(metadata | {"gtpipeSplit": metadata["gtpipeSplit"] | edit}))
+    assert splits_by_image([export, run]) == splits_by_image(convert(run, split=USUAL))
