@@ -10,7 +10,7 @@ from gtpipe._arguments import describe
 from gtpipe.perception.model.schema import KEYS, Column
 from gtpipe.pipelines.plan.plan import Plan
 from gtpipe.pipelines.steps import step_name
-from gtpipe.pipelines.steps.custom import COMMON_KEYS
+from gtpipe.pipelines.steps.custom import COMMON_SETTINGS
 from gtpipe.pipelines.steps.declaration import STEPS, plain
 from gtpipe.pipelines.trace.flow import symbolic_shape
 from gtpipe.sentis.ops import OPS
@@ -75,7 +75,7 @@ def step_help(typed: str) -> StepHelp:
         ]
         return StepHelp(name, _paragraphs(STEPS[name]), keys)
     op = OPS[name.removeprefix("ops.")]
-    keys = [Key(key, takes, "", help) for key, (takes, help) in COMMON_KEYS.items()]
+    keys = [Key(key, takes, "", help) for key, (takes, help) in COMMON_SETTINGS.items()]
     for key, each in op.signature.parameters.items():
         help = "A column's name or a constant." if key in op.tensor_parameters else ""
         keys.append(Key(key, describe(each.annotation), _default(each.default, each.empty), help))

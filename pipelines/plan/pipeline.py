@@ -15,7 +15,7 @@ from gtpipe.errors import ArgumentError, ArgumentTypeError, MissingPathError, Pi
 from gtpipe.perception.io.locations import as_location
 from gtpipe.perception.labels.class_lists import ClassesLike, read_classes
 from gtpipe.pipelines.steps import make_step
-from gtpipe.pipelines.steps.declaration import Step, known_keys
+from gtpipe.pipelines.steps.declaration import Step, known_settings
 from gtpipe.pipelines.steps.labels import with_pinned_classes
 
 PipelineLike = str | os.PathLike[str] | Mapping[str, Any] | Sequence[Mapping[str, Any]]
@@ -92,7 +92,7 @@ def _read(path: Path) -> dict[str, Any]:
 def _parse(document: Mapping[str, Any], origin: str, folder: Path) -> Pipeline:
     blaming = Pipeline(origin=origin).blaming
     with blaming(None):
-        document = known_keys(document, ["keep", "step"])
+        document = known_settings(document, ["keep", "step"])
         keep = coerce("keep", document.get("keep"), Sequence[str] | str | None)
         tables = document.get("step", [])
         tables = [tables] if isinstance(tables, Mapping) else tables

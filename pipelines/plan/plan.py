@@ -20,7 +20,6 @@ from gtpipe.pipelines.steps.declaration import Step
 from gtpipe.pipelines.trace.flow import LABELS, Count, Entry, Flow
 from gtpipe.pipelines.trace.gaps import Gap, NoFrameSize
 from gtpipe.pipelines.trace.host import GROUP, OBJECT, Group, Host
-from gtpipe.pipelines.transforms.objects import usable
 from gtpipe.sentis.graph.program import Stored
 from gtpipe.sentis.graph.tracing import Symbol, ancestors
 
@@ -75,7 +74,7 @@ class Plan:
         with pipeline.blaming("'keep'" if pipeline.keep is not None else None):
             keys = [column.name for column in flow.of_kind(*kinds.KEYS)]
             kept = _kept(flow, pipeline.keep)
-        provisional = flow.provisional.difference(pipeline.keep or ())
+        provisional = flow.state.provisional.difference(pipeline.keep or ())
         shapes = self._shapes_in_any_variant(flow)
         self.offered = Schema(
             dataclasses.replace(flow.entries[name].column, shape=shapes[name], provisional=name in provisional)
@@ -90,12 +89,12 @@ class Plan:
         self.usual = Variant(flow, self.changes, entries)
         """For captures that lack nothing."""
         self._variants = {frozenset[Gap](): self.usual}
-        self.selections = flow.selections
+        self.selections = flow.state.selections
         """One for each step that drops or multiplies rows."""
-        draws = [not flow.chance.drawn.isdisjoint(each.graph.hosts) for each in self.usual.passes]
+        draws = [not flow.rng.drawn.isdisjoint(each.graph.hosts) for each in self.usual.passes]
         self.is_random, self.selects_at_random = any(draws), any(draws[:-1])
         """Whether the results depend on the seed and the epoch, and whether the number of rows may."""
-        self.needs_size = flow.needs_size
+        self.needs_size = flow.state.needs_size
         """Whether a step needs the size of the frame, and so passes over a capture that has none."""
         self.rows_a_capture = _USUAL_OBJECTS if OBJECT in flow.entries and OBJECT not in source else 1
         """A guess, for planning memory."""
@@ -126,19 +125,19 @@ class Plan:
     def _trace(self, flow: Flow) -> list[Change]:
         changes = []
         for number, step in enumerate(self._pipeline.steps, start=1):
-            before, selections, flow.step_number = dict(flow.entries), len(flow.selections), number
+            before, selections, flow.step_number = dict(flow.entries), len(flow.state.selections), number
             with self._pipeline.blaming(f"step {number} ({step.name})"):
                 step.apply(flow)
             old = {name: entry.column for name, entry in before.items()}
             written = (entry.column for name, entry in flow.entries.items() if _is_rewritten(before.get(name), entry))
-            shown = [(old.get(new.name), new) for new in written if new.name not in flow.unselected]
-            always_counts = len(flow.selections) > selections or step.name == _PINNING_STEP
+            shown = [(old.get(new.name), new) for new in written if new.name not in flow.state.unselected]
+            always_counts = len(flow.state.selections) > selections or step.name == _PINNING_STEP
             changes.append(Change(step, shown, frozenset() if always_counts else marks_of_step(before, flow.entries)))
         return changes
 
     def _traces_with_one_gap(self, usual: Flow) -> Iterator[tuple[Flow, list[Change]]]:
         """Trace the steps for each gap that matters, apart from those that a step refuses."""
-        for gap in list(usual.presence.asked):
+        for gap in list(usual.state.presence.asked):
             flow = self._new_flow(frozenset([gap]))
             with contextlib.suppress(NoFrameSize, PipelineError):
                 yield flow, self._trace(flow)
@@ -184,18 +183,18 @@ class Variant:
         self, flow: Flow, changes: Sequence[Change], entries: Sequence[Entry], refusal: DataError | None = None
     ) -> None:
         self.entries, self.refusal = entries, refusal
-        self.optional = frozenset(flow.presence.asked)
+        self.optional = frozenset(flow.state.presence.asked)
         """The gaps that would make a difference."""
         self.passes: list[Pass] = []
         # Nothing is read or computed just to count for a step whose results were not asked for.
-        needed, marks = needed_for(flow, entries) if flow.counts else set(), _marks(changes)
-        wanted = [each for each in flow.counts if not marks.get(each.step) or needed & marks[each.step]]
-        for number, selection in enumerate([*flow.selections, None]):
+        needed, marks = needed_for(flow, entries) if flow.state.counts else set(), _marks(changes)
+        wanted = [each for each in flow.state.counts if not marks.get(each.step) or needed & marks[each.step]]
+        for number, selection in enumerate([*flow.state.selections, None]):
             counts = [count for count in wanted if count.selections == number]
             given = [] if selection else entries
             hosts = [selection, *(count.value for count in counts), *(entry.value for entry in given)]
             stored = (stored_form(entry) for entry in given if isinstance(entry.value, Symbol))
-            graph = Graph((host for host in hosts if isinstance(host, Host)), stored, flow.checks)
+            graph = Graph((host for host in hosts if isinstance(host, Host)), stored, flow.state.checks)
             self.passes.append(Pass(graph, selection, counts))
         self.reads = {gap.column for gap in self.optional}.union(*(each.graph.source_columns for each in self.passes))
 
@@ -217,7 +216,7 @@ def _check_image_fits_labels(flow: Flow, kept: Collection[str]) -> None:
     if any(each.column.kind in (kinds.RGB, kinds.IMAGE) for each in entries):
         return
     tensors = [each.value for each in entries if isinstance(each.value, Symbol) and each.value.rank >= 2]
-    faults = [fault for symbol in ancestors(tensors) if (fault := flow.displaced.get(symbol))]
+    faults = [fault for symbol in ancestors(tensors) if (fault := flow.state.displaced.get(symbol))]
     labels = [each.column.name for each in entries if each.size or each.column.kind in LABELS]
     if faults and labels:
         raise PipelineError(f"'{labels[0]}' is kept, but {faults[0]}")
@@ -225,15 +224,15 @@ def _check_image_fits_labels(flow: Flow, kept: Collection[str]) -> None:
 
 def _kept(flow: Flow, keep: Sequence[str] | None) -> list[str]:
     """The names of the columns that the pipeline gives. The split and the hierarchy come along unasked."""
-    selected = [column for column in flow if column.name not in flow.unselected]
+    selected = [column for column in flow if column.name not in flow.state.unselected]
     kept = selected if keep is None else [flow.column(name) for name in keep]
-    if hidden := [column.name for column in kept if column.name in flow.unselected]:
+    if hidden := [column.name for column in kept if column.name in flow.state.unselected]:
         raise PipelineError(f"'{hidden[0]}' is not among the columns that the dataset was opened with.")
     splits = [column for column in selected if (column.name, column.kind) == (SPLIT, kinds.TEXT)]
     # Without the hierarchy, a parent's mask and pixel count would lose its children.
     painted = [column for column in kept if column.kind in (kinds.INSTANCE, kinds.INSTANCES)]
     hierarchies = [each for each in flow.of_kind(kinds.HIERARCHY) if any(share_a_camera(each, one) for one in painted)]
-    return [column.name for column in (*kept, *splits, *usable(flow, hierarchies))]
+    return [column.name for column in (*kept, *splits, *flow.usable(hierarchies))]
 
 
 def _given(flow: Flow, column: Column) -> Entry:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 from gtpipe.perception.model.image_values import NORMALIZED
 from gtpipe.pipelines.plan.graph import Node, operands_of
 from gtpipe.pipelines.trace.flow import Entry, Flow
+from gtpipe.pipelines.transforms.geometry.warp_chain import WarpChain
 
 
 def marks_of_step(before: Mapping[str, Entry], after: Mapping[str, Entry]) -> frozenset[Node]:
@@ -16,7 +17,8 @@ def marks_of_step(before: Mapping[str, Entry], after: Mapping[str, Entry]) -> fr
         if entry.value not in old_values:
             marks.add(entry.value)
             # The next geometric step starts again from the source's pixels, and takes over only the mapping.
-            marks.update(warp.matrices for warp in entry.warps[-1:])
+            if isinstance(entry, WarpChain) and entry.warps:
+                marks.add(entry.warps[-1].matrices)
         elif old and old.column.labels != entry.column.labels:
             return frozenset()
     return frozenset(marks)
@@ -24,12 +26,12 @@ def marks_of_step(before: Mapping[str, Entry], after: Mapping[str, Entry]) -> fr
 
 def needed_for(flow: Flow, entries: Iterable[Entry]) -> set[Node]:
     """All the nodes behind these columns, and behind the choice of rows."""
-    return _ancestors([*flow.selections, *(entry.value for entry in entries)])
+    return _ancestors([*flow.state.selections, *(entry.value for entry in entries)])
 
 
 def idle_steps(flow: Flow, marks: Mapping[int, frozenset[Node]], kept: Collection[str]) -> dict[int, str]:
     """What is wrong with each step that reaches none of the kept columns, by its number."""
-    entries = [entry for name, entry in flow.entries.items() if name in kept or name in flow.unselected]
+    entries = [entry for name, entry in flow.entries.items() if name in kept or name in flow.state.unselected]
     needed = needed_for(flow, entries)
     idle = {
         number: "It reaches none of the pipeline's outputs: what it writes is overwritten, dropped or not in 'keep'. "
@@ -38,7 +40,7 @@ def idle_steps(flow: Flow, marks: Mapping[int, frozenset[Node]], kept: Collectio
         if own and needed.isdisjoint(own)
     }
     normalized = [entry for entry in entries if entry.column.encoding == NORMALIZED and entry.column.name in kept]
-    for number, picture in flow.default_images.items():
+    for number, picture in flow.state.default_images.items():
         names = [entry.column.name for entry in normalized if entry.column.derived_from in (None, picture)]
         if names and _ancestors(entry.value for entry in normalized).isdisjoint(marks[number]):
             idle[number] = (

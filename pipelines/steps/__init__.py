@@ -1,7 +1,10 @@
-"""The steps. Each module here is a family, and importing it adds its steps to `STEPS`."""
+"""The registry of steps, and making a step from its table in a pipeline.
+
+To add a step, write a `BuiltInStep` (see `declaration.py`), or a `Geometric` if it moves pixels. If it is in a new
+file, give that file a line in `FAMILIES`.
+"""
 
 import importlib
-import pkgutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,8 +16,27 @@ from gtpipe.pipelines.steps.function import FunctionStep, import_function
 from gtpipe.pipelines.steps.op import OpStep
 from gtpipe.sentis.ops import OPS
 
-for _family in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_family.name}")
+__all__ = ["FAMILIES", "STEPS", "FunctionStep", "make_step", "step_name"]
+
+FAMILIES = {
+    "resize": "Resizing and padding",
+    "crops": "Cropping",
+    "affine": "Flips and rotations",
+    "photometric": "Photometric augmentation",
+    "filters": "Filtering",
+    "labels": "Classes",
+    "masks": "Masks and boxes",
+    "keypoints": "Keypoints",
+    "depth": "Depth, points and normals",
+    "poses": "3D boxes and axes",
+    "values": "Values and types",
+    "colorize": "Visualisation",
+    "columns": "Columns",
+}
+"""Each module that declares steps, with its heading in the manual. Importing it adds its steps to `STEPS`."""
+
+for _family in FAMILIES:
+    importlib.import_module(f"{__name__}.{_family}")
 
 
 def step_name(typed: str) -> str:

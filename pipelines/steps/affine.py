@@ -10,7 +10,7 @@ from gtpipe._enums import NamedEnum
 from gtpipe.errors import PipelineError
 from gtpipe.perception.model.element_type import Array
 from gtpipe.pipelines.steps.declaration import TableOf, between, setting, side, span
-from gtpipe.pipelines.steps.geometry import Geometric, Padding
+from gtpipe.pipelines.steps.geometric import Geometric, Padding
 from gtpipe.pipelines.steps.keypoints import declare_pairs
 from gtpipe.pipelines.trace.flow import Flow
 from gtpipe.pipelines.transforms.geometry.warp import Traits, about_centres, matrices
@@ -76,7 +76,7 @@ class Rotate90(Geometric, name="rotate90"):
     turns: int = setting("Quarters, counter-clockwise. Negative is clockwise.", default=1)
 
     def traits(self) -> Traits:
-        return Traits(whole_pixels=True, turns=True, transposes=self.turns % 2 == 1)
+        return Traits(whole_pixels=True, quarter_turns=True, transposes=self.turns % 2 == 1)
 
     def size(self, old: Array) -> Array:
         return old[:, ::-1] if self.turns % 2 else old

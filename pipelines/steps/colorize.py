@@ -8,10 +8,10 @@ from gtpipe.perception.model.element_type import ElementType
 from gtpipe.perception.model.image_values import COLORIZED
 from gtpipe.perception.model.schema import Column
 from gtpipe.pipelines.steps.declaration import BuiltInStep, setting
-from gtpipe.pipelines.steps.normals import decoded
 from gtpipe.pipelines.trace.expressions import CHANNELS_LAST, PLANE, Expression, per_channel, stacked
 from gtpipe.pipelines.trace.flow import Flow
 from gtpipe.pipelines.transforms.lineage import derived
+from gtpipe.pipelines.transforms.rays import decoded, length_of
 from gtpipe.sentis.enums import DataType
 
 # From near to far. It darkens steadily, so that it reads in grey too.
@@ -39,16 +39,16 @@ class Colorize(BuiltInStep, name="colorize"):
     def apply(self, flow: Flow) -> None:
         column = flow.column(self.input)
         if column.kind == kinds.NORMAL:
-            x, y, z = decoded(flow, column)
-            length = (x * x + y * y + z * z).op("sqrt")
-            colors = ((stacked([x, y, z]) / length + 1) * 127.5).where(length > 0, 0)
+            vector = decoded(flow, column)
+            length = length_of(vector)
+            colors = ((stacked(vector) / length + 1) * 127.5).where(length > 0, 0)
         elif column.kind in kinds.IDS:
             colors = _of_ids(Expression.of(flow, column, DataType.INT), column)
         elif column.dims == PLANE:
             colors = self._of_values(Expression.of(flow, column))
         else:
             raise PipelineError(f"It takes depth, normals, a mask or one plane, but '{column.name}' is {column.kind}.")
-        size = flow.entry(column.name).size
+        size = flow.size_of(column)
         name = flow.output_name(self.output, f"{column.name}_color")
         result = Column(name, kinds.IMAGE if size else kinds.TENSOR, dims=CHANNELS_LAST, details={COLORIZED: True})
         colors.to_bytes().put(derived(result, column), size, ElementType.BYTE)

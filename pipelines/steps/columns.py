@@ -25,7 +25,7 @@ class Rename(BuiltInStep, name="rename"):
 
     def apply(self, flow: Flow) -> None:
         old, new = _not_a_key(flow, self.input), self.output.strip()
-        if new != old and new in flow.unselected:
+        if new != old and new in flow.state.unselected:
             flow.rename(new, f"{new} (not selected)")
         if not new:
             raise PipelineError("'output' is empty. Give the new name.")

@@ -7,19 +7,18 @@ import numpy as np
 import pyarrow as pa
 
 from gtpipe.errors import DataError, PipelineError
+from gtpipe.perception.labels.objects import BOX_FIELDS, Objects, object_keys, owners_and_ids
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column
 from gtpipe.pipelines.steps.declaration import MAX_SIDE, between, setting, several, side, span
-from gtpipe.pipelines.steps.geometry import ANTIALIAS_HELP, Geometric, Padding, rounded
+from gtpipe.pipelines.steps.geometric import ANTIALIAS_HELP, Geometric, Padding, rounded
 from gtpipe.pipelines.trace.flow import Entry, Flow
 from gtpipe.pipelines.trace.host import OBJECT, Host, Selection, SourceColumn
-from gtpipe.pipelines.trace.records import Lists, object_keys, owners_and_ids
-from gtpipe.pipelines.transforms.geometry.views import group_of, object_groups, views
+from gtpipe.pipelines.transforms.families import descendant_keys, hierarchy_of
 from gtpipe.pipelines.transforms.geometry.warp import Traits, matrices, scalings
-from gtpipe.pipelines.transforms.mask_statistics import BOX_FIELDS
-from gtpipe.pipelines.transforms.objects import listed_in, remove_objects, require_instances, usable
-from gtpipe.pipelines.transforms.outlines import descendants, hierarchy_of
+from gtpipe.pipelines.transforms.objects import listed_in, remove_objects, require_instances
+from gtpipe.pipelines.transforms.views import group_of, object_groups, views
 
 # As in torchvision, so that the same settings give the same spread of windows.
 _TRIES = 10
@@ -125,14 +124,14 @@ class CropObjects(Sized, Padding, name="crop_objects"):
             raise PipelineError(f"There is a column '{OBJECT}' already. Objects can be cropped only once.")
         column = flow.pick(self.input, kinds.BOXES2D)
         boxes, group = flow.records(column.name), group_of(flow, column)
-        flow.selections.append(Host(_row_for_each, boxes))
+        flow.select_rows(Host(_row_for_each, boxes))
         flow.put(Entry(Column(OBJECT, kinds.NUMBER_KEY), SourceColumn(OBJECT)))
         own = Host(lambda ids: object_keys(np.arange(len(ids)), ids.to_numpy()), flow.records(OBJECT))
         if group.doubt:
             raise PipelineError(group.doubt)
         left = {flow.column(name).name for name in several(self.leave)}
         for name in (name for view in views(flow) if view != group.view for name in view.names if name not in left):
-            flow.spoil(
+            flow.invalidate(
                 name,
                 f"({self.name}) cuts out the boxes of '{column.name}', and '{name}' is not known to be of "
                 "their camera. Leave it out with 'keep'.",
@@ -141,7 +140,7 @@ class CropObjects(Sized, Padding, name="crop_objects"):
             require_instances(flow, group, self.name, "Leave it out with 'keep', or do not set 'alone'.")
             family = Host(_with_descendants, own, hierarchy_of(flow, group.mask))
             for each in (each for each in object_groups(flow) if each.view == group.view):
-                others = Host(np.setdiff1d, listed_in(flow, usable(flow, each.lists)), family)
+                others = Host(np.setdiff1d, listed_in(flow, flow.usable(each.lists)), family)
                 remove_objects(flow, others, 0, self.name, among=each)
         return Host(_own_boxes, boxes, own)
 
@@ -153,12 +152,12 @@ class CropObjects(Sized, Padding, name="crop_objects"):
 
 
 def _with_descendants(keys: Array, hierarchy: pa.ListArray | None) -> Array:
-    parents, children = descendants(hierarchy)
+    parents, children = descendant_keys(hierarchy)
     return np.concatenate([keys, children[np.isin(parents, keys)]])
 
 
-def _with_area(lists: pa.ListArray) -> Lists:
-    boxes = Lists.of(lists)
+def _with_area(lists: pa.ListArray) -> Objects:
+    boxes = Objects.of(lists)
     return boxes.take((boxes["width"] > 0) & (boxes["height"] > 0))
 
 

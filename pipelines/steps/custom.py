@@ -28,7 +28,7 @@ class CommonKey(NamedTuple):
     help: str
 
 
-COMMON_KEYS = {
+COMMON_SETTINGS = {
     "input": CommonKey("text or a list", "The column, or the columns, to work on."),
     "output": CommonKey("text or a list", "The column, or the columns, to write. By default it replaces the input."),
     "kind": CommonKey("text", "What the result means, such as image, map or depth. This decides how steps move it."),
@@ -60,7 +60,7 @@ class TensorStep(Step):
 
     def __init__(self, name: str, table: Mapping[str, Any]) -> None:
         self.name, self._table = name, table
-        self._arguments = {key: value for key, value in table.items() if key not in COMMON_KEYS}
+        self._arguments = {key: value for key, value in table.items() if key not in COMMON_SETTINGS}
         self._outputs = names_in("output", table.get("output"))
         white = coerce("full_scale", table.get("full_scale"), float | None)
         if white is not None and not 0 < white < math.inf:
@@ -88,7 +88,7 @@ class TensorStep(Step):
         if len(typed) != len(results):
             raise PipelineError(f"It gives {len(results)} tensors, so 'output' must name {len(results)}.")
         outcomes = [
-            outcome_of(flow, flow.output_name(name, name), result, inputs, self._claims, dims, element_type)
+            outcome_of(flow, flow.output_name(name), result, inputs, self._claims, dims, element_type)
             for name, result in zip(typed, results, strict=True)
         ]
         for entry, *_ in outcomes:
@@ -105,7 +105,7 @@ class TensorStep(Step):
             fault = f"({self.name}) may move the pixels of '{moved.name}'"
             if entry.size is None:
                 is_image = moved.kind in (kinds.RGB, kinds.IMAGE) and self._claims.kind is None
-                flow.displaced[entry.value] = (
+                flow.state.displaced[entry.value] = (
                     f"step {flow.step_number} {fault} into '{entry.column.name}', and no picture that fits the labels "
                     f"is kept. {_REMEDY} If the result is no picture, set kind = 'tensor'."
                     if is_image
@@ -113,11 +113,11 @@ class TensorStep(Step):
                 )
             if not is_new_frame:
                 continue
-            flow.size = None
+            flow.state.size = None
             for other in flow:
                 is_placed = other.dims or other.kind in LABELS
                 if is_placed and other.name not in names and share_a_camera(other, moved):
-                    flow.spoil(
+                    flow.invalidate(
                         other.name,
                         f"{fault}, and '{other.name}' does not follow. {_REMEDY} "
                         f"Or leave out '{other.name}' with 'keep', or write the result to a new column with no 'kind'.",

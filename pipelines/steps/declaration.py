@@ -60,7 +60,7 @@ class TableOf:
         return {str(key): coerce(key, value, self.values) for key, value in table.items()}
 
 
-def known_keys(table: Mapping[str, Any], known: Iterable[str]) -> dict[str, Any]:
+def known_settings(table: Mapping[str, Any], known: Iterable[str]) -> dict[str, Any]:
     """The table under the keys' proper spellings. Raises for any other key."""
     names, result = list(known), {}
     for key, value in table.items():
@@ -120,7 +120,7 @@ class BuiltInStep(Step):
     @classmethod
     def from_table(cls, table: Mapping[str, Any]) -> Self:
         fields = {field.name: field for field in dataclasses.fields(cls)}
-        values = {key: coerce(key, value, fields[key].type) for key, value in known_keys(table, fields).items()}
+        values = {key: coerce(key, value, fields[key].type) for key, value in known_settings(table, fields).items()}
         for key, field in fields.items():
             if key not in values and field.default is dataclasses.MISSING:
                 raise PipelineError(f"It needs the key '{key}'. {field.metadata['help']}")

@@ -1,19 +1,22 @@
 """Steps that work from depth or range, with the camera."""
 
+import dataclasses
+
 import numpy as np
-import pyarrow as pa
 
 from gtpipe.errors import DataError
+from gtpipe.perception.labels.axes import OPENCV, Axes, Convention, Space
+from gtpipe.perception.labels.camera import Camera
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array, ElementType
 from gtpipe.perception.model.schema import Column
-from gtpipe.pipelines.steps.declaration import BuiltInStep, setting
+from gtpipe.pipelines.steps.declaration import OUTPUT_HELP, BuiltInStep, setting
 from gtpipe.pipelines.trace.expressions import PLANE, Expression, stacked
 from gtpipe.pipelines.trace.flow import Flow
 from gtpipe.pipelines.trace.host import Host
-from gtpipe.pipelines.trace.records import numbers
 from gtpipe.pipelines.transforms.lineage import derived
-from gtpipe.pipelines.transforms.rays import Axes, Frame, Rays, in_frame, is_orthographic, pinholes
+from gtpipe.pipelines.transforms.rays import Rays, change_axes, decoded, length_of
+from gtpipe.sentis.enums import PadMode
 
 AXES_HELP = "The axes of the result. By default the camera's, which are Unity's until an `axes` step."
 FRAME_HELP = "Whether the result is seen from the camera or lies in the world."
@@ -25,13 +28,11 @@ class FromDepth(BuiltInStep):
     def rays(self, flow: Flow, *preferred: kinds.Kind) -> Rays:
         return Rays(flow, flow.pick(self.input, *(preferred or (kinds.DEPTH, kinds.RANGE))))
 
-    def convert(self, flow: Flow, rays: Rays, values: Expression, column: Column) -> None:
+    def convert(self, rays: Rays, values: Expression, name: str, kind: kinds.Kind) -> None:
         """Write depth or range, unless the input is that very column."""
-        if (column.name, column.kind) != (
-            rays.column.name,
-            rays.column.kind,
-        ) or rays.column.element_type is not ElementType.FLOAT:
-            values.put(derived(column, rays.column), rays.size)
+        old = rays.column
+        if (old.name, old.kind, old.element_type) != (name, kind, ElementType.FLOAT):
+            values.put(derived(Column.of_kind(name, kind), old), rays.size)
 
 
 class PlanarDepth(FromDepth, name="planar_depth"):
@@ -41,7 +42,7 @@ class PlanarDepth(FromDepth, name="planar_depth"):
 
     def apply(self, flow: Flow) -> None:
         rays = self.rays(flow, kinds.RANGE, kinds.DEPTH)
-        self.convert(flow, rays, rays.depth(), Column.of_kind(flow.output_name(self.output, ""), kinds.DEPTH))
+        self.convert(rays, rays.depth(), flow.output_name(self.output), kinds.DEPTH)
 
 
 class Range(FromDepth, name="range"):
@@ -51,23 +52,22 @@ class Range(FromDepth, name="range"):
 
     def apply(self, flow: Flow) -> None:
         rays = self.rays(flow)
-        self.convert(flow, rays, rays.range(), Column.of_kind(flow.output_name(self.output, ""), kinds.RANGE))
+        self.convert(rays, rays.range(), flow.output_name(self.output), kinds.RANGE)
 
 
 class Points(FromDepth, name="points"):
     """Make each pixel's point in metres, Float (H, W, 3). It is all 0 where there is no surface."""
 
     output: str = setting("The column to write.", default="points")
-    frame: Frame = setting(FRAME_HELP, default=Frame.CAMERA)
-    axes: Axes | None = setting(AXES_HELP, default=None)
+    frame: Space = setting(FRAME_HELP, default=Space.CAMERA)
+    axes: Convention | None = setting(AXES_HELP, default=None)
 
     def apply(self, flow: Flow) -> None:
         rays = self.rays(flow)
-        depth, axes = rays.depth(), self.axes or Axes.of(rays.camera)
-        point = rays.point(depth, rays.x, rays.y)
-        point = in_frame(point, rays.column, (Axes.OPENCV, Frame.CAMERA), (axes, self.frame), True)
-        name = flow.output_name(self.output, "")
-        column = Column.of_kind(name, kinds.POSITION, axes=f"{axes.value}_{self.frame.value}")
+        depth, axes = rays.depth(), Axes(self.axes or Axes.of(rays.camera).convention, self.frame)
+        point = change_axes(rays.point(depth, rays.x, rays.y), rays.column, OPENCV, axes, is_point=True)
+        name = flow.output_name(self.output)
+        column = Column.of_kind(name, kinds.POSITION, axes=str(axes))
         stacked([part.where(depth > 0, 0) for part in point]).put(derived(column, rays.column), rays.size)
 
 
@@ -81,21 +81,76 @@ class Disparity(FromDepth, name="disparity"):
     baseline: float | None = setting("Metres between the two cameras.", default=None, least=1e-9)
 
     def apply(self, flow: Flow) -> None:
-        rays, name = self.rays(flow), flow.output_name(self.output, "")
+        rays, name = self.rays(flow), flow.output_name(self.output)
         depth = rays.depth()
         if self.baseline is None:
             column = Column(name, kinds.MAP, dims=PLANE, units="1/m")
             (1 / depth).where(depth > 0, 0).put(derived(column, rays.column), rays.size)
             return
-        focal = Expression.fed(flow, Host(_focal_lengths, flow.records(rays.camera.name), rays.size.values), ())
+        focal = Expression.fed(flow, Host(_focal_lengths, rays.cameras, rays.size.values), ())
         disparity = (focal * self.baseline / depth).where(depth > 0, 0)
         disparity.put(derived(Column(name, kinds.TENSOR, dims=PLANE, units="px"), rays.column), None)
 
 
-def _focal_lengths(cameras: pa.StructArray, sizes: Array | None) -> Array | None:
+def _focal_lengths(cameras: Camera | None, sizes: Array) -> Array | None:
     """In the column's own pixels."""
-    if sizes is None:
+    if cameras is None:
         return None
-    if is_orthographic(cameras).any():
+    if cameras.is_orthographic.any():
         raise DataError("Its camera is orthographic, and so sees no disparity. Leave out 'baseline' for 1 / depth.")
-    return np.asarray(numbers(pinholes(cameras), "fx") * sizes[:, 0] / numbers(cameras, "width"))
+    return np.asarray(cameras["fx"][:, 0] * sizes[:, 0] / cameras["width"][:, 0])
+
+
+def _unit(vector: list[Expression]) -> Expression:
+    length = length_of(vector)
+    return (stacked(vector) / length).where(length > 0, 0)
+
+
+class Normals(BuiltInStep, name="normals"):
+    """Decode Unity's normals into vectors of unit length. They are all 0 where there is no surface."""
+
+    input: str | None = setting("The normals. By default, the only column of them.", default=None)
+    output: str | None = setting(OUTPUT_HELP, default=None)
+    frame: Space = setting(FRAME_HELP, default=Space.CAMERA)
+    axes: Convention | None = setting("The axes of the result. By default the input's.", default=None)
+
+    def apply(self, flow: Flow) -> None:
+        column = flow.pick(self.input, kinds.NORMAL)
+        name, old = flow.output_name(self.output, column.name), Axes.of(column)
+        axes = Axes(self.axes or old.convention, self.frame)
+        vector = change_axes(decoded(flow, column), column, old, axes)
+        result = dataclasses.replace(column, name=name, axes=str(axes), encoding=None)
+        _unit(vector).put(derived(result, column), flow.size_of(column))
+
+
+class NormalsFromDepth(FromDepth, name="normals_from_depth"):
+    """Make unit normals, facing the camera, from the slope of the depth.
+
+    Each pixel uses the neighbour on the side where the depth changes less, so that normals do not bend over an
+    object's edge. They are all 0 where there is no surface, or no neighbour with one.
+    """
+
+    output: str = setting("The column to write.", default="normal")
+    frame: Space = setting(FRAME_HELP, default=Space.CAMERA)
+    axes: Convention | None = setting(AXES_HELP, default=None)
+
+    def apply(self, flow: Flow) -> None:
+        rays = self.rays(flow)
+        depth, axes = rays.depth(), Axes(self.axes or Axes.of(rays.camera).convention, self.frame)
+        a, b = _tangent(rays, depth, 1), _tangent(rays, depth, 0)
+        cross = [a[1] * b[2] - a[2] * b[1], a[2] * b[0] - a[0] * b[2], a[0] * b[1] - a[1] * b[0]]
+        vector = change_axes(cross, rays.column, OPENCV, axes)
+        name = flow.output_name(self.output)
+        column = Column.of_kind(name, kinds.NORMAL, axes=str(axes), encoding=None)
+        _unit(vector).put(derived(column, rays.column), rays.size)
+
+
+def _tangent(rays: Rays, depth: Expression, axis: int) -> list[Expression]:
+    """The step along the surface to the right (axis 0) or down (axis 1); 0 where there is none."""
+    before, _, after = depth.neighbours(1 - axis, 1, PadMode.CONSTANT)
+    looks_ahead = (after > 0) & ((before <= 0) | (abs(after - depth) <= abs(depth - before)))
+    other = after.where(looks_ahead, before)
+    along = rays.coordinate(axis, 1).where(looks_ahead, rays.coordinate(axis, -1))
+    there = rays.point(other, *((along, rays.y) if axis == 0 else (rays.x, along)))
+    sign = depth.like(1).where(looks_ahead, -1).where(depth.min(other) > 0, 0)
+    return [(far - near) * sign for far, near in zip(there, rays.point(depth, rays.x, rays.y), strict=True)]

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from gtpipe._enums import NamedEnum
 from gtpipe.errors import DataError, PipelineError
+from gtpipe.perception.labels.objects import Objects, owners_and_ids
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.kinds import Kind
@@ -17,9 +18,8 @@ from gtpipe.perception.model.schema import Column
 from gtpipe.pipelines.steps.declaration import BuiltInStep, setting, several
 from gtpipe.pipelines.trace.flow import Flow
 from gtpipe.pipelines.trace.host import GROUP, Group, Host, Selection
-from gtpipe.pipelines.trace.records import Lists, owners_and_ids, vectors
-from gtpipe.pipelines.transforms.geometry.views import ObjectGroup, View, object_groups
-from gtpipe.pipelines.transforms.object_tests import Verdict, by_margin, by_pixels, evidence
+from gtpipe.pipelines.transforms.geometry.warp_chain import WarpChain
+from gtpipe.pipelines.transforms.object_filters import Verdict, by_margin, by_pixels, evidence
 from gtpipe.pipelines.transforms.objects import (
     clear_inside_boxes,
     label_names,
@@ -27,9 +27,9 @@ from gtpipe.pipelines.transforms.objects import (
     listed_in,
     remove_objects,
     require_instances,
-    usable,
     with_labels,
 )
+from gtpipe.pipelines.transforms.views import ObjectGroup, View, object_groups
 
 _CHOOSE = "Or set unknown = 'keep' or 'drop' for the objects that cannot be tested."
 
@@ -87,7 +87,7 @@ class FilterObjects(BuiltInStep, name="filter_objects"):
         masks = flow.of_kind(kinds.INSTANCE)
         groups = object_groups(flow) or [ObjectGroup(View([], None), [], masks[0] if masks else None)]
         # What the user did not open need not be testable, unless it is all there is.
-        groups = [each for each in groups if not flow.unselected.issuperset(_names(each))] or groups
+        groups = [each for each in groups if not flow.state.unselected.issuperset(_names(each))] or groups
         # All are tested before any is changed, since one group may go by another's lists.
         for group, gone in [(group, self._failures(flow, group)) for group in groups]:
             if fill is not None and (self.unknown is None or self.classes is not None or self.exclude):
@@ -101,7 +101,7 @@ class FilterObjects(BuiltInStep, name="filter_objects"):
         """The keys of the objects to remove."""
         if group.doubt:
             raise PipelineError(group.doubt)
-        lists = [column for column in usable(flow, group.lists) if column.kind != kinds.OCCLUSION]
+        lists = [column for column in flow.usable(group.lists) if column.kind != kinds.OCCLUSION]
         everyone, failures = listed_in(flow, lists), []
         if self.classes is not None:
             wanted = with_labels(flow, lists, _class_names(flow, "classes", self.classes))
@@ -136,8 +136,8 @@ class FilterObjects(BuiltInStep, name="filter_objects"):
             yield "min_width", by_margin(flow, lists(kinds.BOXES2D), self._size_margin)
         if (least := self.min_visibility) is not None:
             columns = lists(kinds.OCCLUSION)
-            warps = (warp for column in columns for warp in flow.entry(column.name).warps)
-            if self.unknown is None and any(warp.traits.crops and not warp.is_idle for warp in warps):
+            crops = [warp for column in columns for warp in WarpChain.of(flow, column.name).crops]
+            if self.unknown is None and not all(warp.is_idle for warp in crops):
                 raise PipelineError(f"Visibility is unknown after a crop. Move this step before it. {_CHOOSE}")
             yield "min_visibility", by_margin(flow, columns, lambda objects: objects["percent_visible"] - least)
         if self.min_distance or self.max_distance is not None:
@@ -160,12 +160,12 @@ class FilterObjects(BuiltInStep, name="filter_objects"):
             )
         return verdict
 
-    def _size_margin(self, boxes: Lists) -> Array:
+    def _size_margin(self, boxes: Objects) -> Array:
         margins: Array = np.minimum(boxes["width"] - self.min_width, boxes["height"] - self.min_height)
         return margins
 
-    def _distance_margin(self, boxes: Lists) -> Array:
-        distances = np.linalg.norm(vectors(boxes.items, "translation", 3), axis=1)
+    def _distance_margin(self, boxes: Objects) -> Array:
+        distances = np.linalg.norm(boxes.vectors("translation", 3), axis=1)
         farthest = math.inf if self.max_distance is None else self.max_distance
         margins: Array = np.minimum(distances - self.min_distance, farthest - distances)
         return margins
@@ -202,7 +202,7 @@ class FilterFrames(BuiltInStep, name="filter_frames"):
     def apply(self, flow: Flow) -> None:
         tests = []
         if any(key is not None for key in (self.min_objects, self.max_objects, self.classes, self.objects)):
-            named = [flow.pick(self.objects, *kinds.OBJECT_LISTS, key="objects")] if self.objects else []
+            named = [flow.pick(self.objects, *kinds.OBJECT_LISTS, setting="objects")] if self.objects else []
             lists = named or labelled_lists(flow) or flow.required(kinds.BOXES2D)
             objects = listed_in(flow, lists)
             if self.classes is not None:
@@ -220,7 +220,7 @@ class FilterFrames(BuiltInStep, name="filter_frames"):
                 tests.append(Host(pc.is_valid, flow.records(column.name)))
         if not tests:
             raise PipelineError("Give a test, such as min_objects = 1.")
-        flow.selections.append(Host(_passing, GROUP, *tests))
+        flow.select_rows(Host(_passing, GROUP, *tests))
 
     def _has_objects(self, keys: Array, group: Group) -> Array:
         counts = np.bincount(owners_and_ids(keys)[0], minlength=len(group.captures))

@@ -11,7 +11,7 @@ from typing import Any
 
 from gtpipe.errors import PipelineError, UsageError, suggest
 from gtpipe.perception.model.schema import match_name
-from gtpipe.pipelines.steps.custom import COMMON_KEYS, TensorStep, entering_type, names_in
+from gtpipe.pipelines.steps.custom import COMMON_SETTINGS, TensorStep, entering_type, names_in
 from gtpipe.pipelines.steps.recording import Recording, RecordingOps
 from gtpipe.pipelines.trace.flow import Flow
 from gtpipe.pipelines.trace.frozen_draws import draws_in_python
@@ -22,7 +22,7 @@ class FunctionStep(TensorStep):
     """`function(ops, *input columns, **other keys)`, traced and fused like a built-in step."""
 
     def __init__(self, function: Callable[..., Any], table: Mapping[str, Any]) -> None:
-        table = {match_name(str(key), list(COMMON_KEYS)) or key: value for key, value in table.items()}
+        table = {match_name(str(key), list(COMMON_SETTINGS)) or key: value for key, value in table.items()}
         super().__init__(getattr(function, "__name__", type(function).__name__), table)
         self.function = function
         self._recordings: dict[tuple[str, ...], Recording] = {}

@@ -12,6 +12,8 @@ import pyarrow.compute as pc
 
 from gtpipe._integers import ceil_div
 from gtpipe.errors import DataError, PipelineError
+from gtpipe.perception.labels.objects import Objects, object_keys
+from gtpipe.perception.labels.records import RecordLists
 from gtpipe.perception.labels.skeletons import PAIRS, joint_names
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
@@ -20,7 +22,6 @@ from gtpipe.pipelines.steps.declaration import OUTPUT_HELP, BuiltInStep, setting
 from gtpipe.pipelines.trace.expressions import Expression
 from gtpipe.pipelines.trace.flow import Entry, Flow
 from gtpipe.pipelines.trace.host import Host
-from gtpipe.pipelines.trace.records import Lists, object_keys
 
 _INPUT_HELP = "The keypoints. By default, the only column of them."
 _PAIRED = "eye", "ear", "shoulder", "elbow", "wrist", "hip", "knee", "ankle"
@@ -94,7 +95,7 @@ class CocoKeypoints(BuiltInStep, name="coco_keypoints"):
 
 
 def _reordered(lists: pa.ListArray, indices: Sequence[int]) -> pa.ListArray:
-    objects = Lists.of(lists)
+    objects = Objects.of(lists)
     points = objects.inner("points")
     owners = np.unique(points.owners)
     keys = pa.array(object_keys(points.owners, points["index"]))
@@ -102,7 +103,7 @@ def _reordered(lists: pa.ListArray, indices: Sequence[int]) -> pa.ListArray:
     if found.null_count:
         raise DataError("An object lacks a keypoint that its template has.")
     offsets = np.searchsorted(owners, np.arange(len(points.offsets))) * len(indices)
-    chosen = Lists(points.items.take(found), offsets, points.is_null)
+    chosen = RecordLists(points.items.take(found), offsets, points.is_null)
     renumbered = chosen.with_fields(index=np.tile(np.arange(len(indices)), len(owners)))
     return objects.with_fields(points=renumbered.to_arrow()).to_arrow()
 
@@ -135,7 +136,7 @@ class KeypointHeatmaps(BuiltInStep, name="keypoint_heatmaps"):
                 "unsqueeze", [2]
             )
             bells.append((offsets * offsets * (-0.5 / self.sigma**2)).op("exp").op("unsqueeze", [2 + axis]))
-        name = flow.output_name(self.output, "")
+        name = flow.output_name(self.output)
         result = Column(
             name,
             kinds.TENSOR,
@@ -153,7 +154,7 @@ class KeypointHeatmaps(BuiltInStep, name="keypoint_heatmaps"):
 
     def _places(self, lists: pa.ListArray, count: int) -> Array:
         """(N, objects, joints, 2), in the heatmap's pixels."""
-        objects = Lists.of(lists)
+        objects = Objects.of(lists)
         points = objects.inner("points")
         points = points.take((points["state"] >= 2 - self.hidden) & (points["index"] >= 0) & (points["index"] < count))
         places = np.full((len(lists), max(1, np.diff(objects.offsets).max()), count, 2), _NOWHERE)

@@ -16,6 +16,8 @@ from gtpipe.errors import PipelineError, suggest
 from gtpipe.perception.codecs.colors import IGNORED
 from gtpipe.perception.labels.class_lists import ClassList
 from gtpipe.perception.labels.classes import first_id, own_classes, with_absent
+from gtpipe.perception.labels.objects import Objects, object_keys
+from gtpipe.perception.labels.records import mapped
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column, LabelTable
@@ -23,9 +25,8 @@ from gtpipe.pipelines.steps.declaration import BuiltInStep, Step, TableOf, setti
 from gtpipe.pipelines.trace.expressions import Expression
 from gtpipe.pipelines.trace.flow import Flow
 from gtpipe.pipelines.trace.host import GROUP, Group, Host
-from gtpipe.pipelines.trace.records import Lists, object_keys
 from gtpipe.pipelines.transforms.lookup import look_up
-from gtpipe.pipelines.transforms.objects import mapped, names_of, put_ids, remove_classes, usable
+from gtpipe.pipelines.transforms.objects import put_ids, remove_classes
 from gtpipe.sentis.enums import DataType
 
 _MOST_ID = 2**31 - 1
@@ -76,7 +77,7 @@ class RemapLabels(BuiltInStep, name="remap_labels"):
         lists = [column for column in columns if column.kind in kinds.OBJECT_LISTS]
         if any(name in column.labels.values() for column in lists for name in dropped):
             remove_classes(flow, lists, dropped, self.name)
-        for column in usable(flow, columns):
+        for column in flow.usable(columns):
             ids = _ids_by_name(column, new_names, numbers)
             is_renumbered = not numbers.keys().isdisjoint(ids) or _has_classes(column)
             # A class that the column lacks keeps its place. One that belongs to other columns gives way.
@@ -92,7 +93,7 @@ class RemapLabels(BuiltInStep, name="remap_labels"):
             return bool(column.labels) or (column.label_table is LabelTable.SEEN and _has_classes(column))
 
         if self.columns is None:
-            columns = list(filter(is_labelled, usable(flow, flow)))
+            columns = list(filter(is_labelled, flow.usable(flow)))
         else:
             columns = [flow.column(name) for name in several(self.columns)]
             # A mask and the list of its objects have one table between them.
@@ -126,7 +127,7 @@ class PinClasses(Step):
     name = "classes"
 
     def apply(self, flow: Flow) -> None:
-        for column in usable(flow, flow):
+        for column in flow.usable(flow):
             self.pin(flow, column)
 
     def pin(self, flow: Flow, column: Column) -> None:
@@ -137,7 +138,7 @@ class PinClasses(Step):
         if lacking := sorted(own_classes(column) - names.keys()):
             more = f" and {len(lacking) - _MOST_NAMED:,} more" if len(lacking) > _MOST_NAMED else ""
             near = _near(lacking, listed.keys() - set(names.values()))
-            flow.spoil(
+            flow.invalidate(
                 column.name,
                 f"({self.name}): --classes lacks {', '.join(map(repr, lacking[:_MOST_NAMED]))}{more} of "
                 f"'{column.name}'. {f'Is {near[1]!r} a misspelling of {near[0]!r}? ' if near else ''}"
@@ -160,7 +161,7 @@ class _OnPinnedMasks(Step):
         self.name, self._step, self._pinning = step.name, step, pinning
 
     def apply(self, flow: Flow) -> None:
-        for mask in usable(flow, flow.of_kind(kinds.SEMANTIC)):
+        for mask in flow.usable(flow.of_kind(kinds.SEMANTIC)):
             self._pinning.pin(flow, mask)
         self._step.apply(flow)
 
@@ -252,7 +253,7 @@ def _relabel(
     elif column.kind == kinds.INTEGER:
         flow.change_records(column.name, functools.partial(_renumbered, old=column.labels, by_id=by_id, new=labels))
     elif column.kind != kinds.INSTANCE and any(by_id.get(old) != old for old in column.labels):
-        flow.spoil(column.name, f"({step}) changes the classes of '{column.name}'. Make it afterwards.")
+        flow.invalidate(column.name, f"({step}) changes the classes of '{column.name}'. Make it afterwards.")
     absent = ids.keys() - {names.get(name) for name in own_classes(column)}
     details = with_absent(flow.entries[column.name].column.details, absent)
     flow.redeclare(column.name, labels=labels, label_table=table, details=details)
@@ -261,8 +262,8 @@ def _relabel(
 def _relabelled(
     lists: pa.ListArray, column: Column, names: Mapping[str, str], ids: Mapping[str, int], by_id: Mapping[int, int]
 ) -> pa.ListArray:
-    objects = Lists.of(lists)
-    old = names_of(objects, column)
+    objects = Objects.of(lists)
+    old = objects.names(column)
     new = pc.coalesce(mapped(old, names, pa.string()), old)
     by_old_id = mapped(pc.struct_field(objects.items, "label_id"), by_id, pa.int32())
     return objects.with_fields(label=new, label_id=pc.coalesce(mapped(new, ids, pa.int32()), by_old_id)).to_arrow()
@@ -278,7 +279,9 @@ def _remap_mask(
     flow: Flow, mask: Column, by_id: Mapping[int, int], names: Mapping[str, str], labels: Mapping[int, str]
 ) -> None:
     if 0 in labels and by_id.get(0) != 0:
-        flow.spoil(mask.name, f"gives a class of '{mask.name}' the background's id, 0. Count from 1, or set 'columns'.")
+        flow.invalidate(
+            mask.name, f"gives a class of '{mask.name}' the background's id, 0. Count from 1, or set 'columns'."
+        )
         return
     moves = {old: by_id.get(old, 0) for old in mask.labels}
     # A renderer's mask holds no positive id without a name. A user's may, and it must not take a class's.

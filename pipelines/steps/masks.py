@@ -1,25 +1,35 @@
 """Steps that turn one kind of mask into another."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from gtpipe.errors import DataError, PipelineError
+from gtpipe.perception.labels.objects import Objects, first_places, object_keys
+from gtpipe.perception.labels.records import mapped
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.captures import ArrayCell, Cell
 from gtpipe.perception.model.element_type import Array, ElementType
 from gtpipe.perception.model.schema import Column
 from gtpipe.pipelines.steps.declaration import BuiltInStep, setting
 from gtpipe.pipelines.trace.expressions import Expression, per_channel
-from gtpipe.pipelines.trace.flow import Flow
+from gtpipe.pipelines.trace.flow import Entry, Flow
 from gtpipe.pipelines.trace.host import Host
-from gtpipe.pipelines.trace.records import Lists, first_places, object_keys
+from gtpipe.pipelines.transforms.families import (
+    descendant_keys,
+    families_of,
+    has_hierarchy,
+    hierarchy_of,
+    measure_families,
+)
+from gtpipe.pipelines.transforms.geometry.warp_chain import WarpChain
 from gtpipe.pipelines.transforms.lookup import look_up
-from gtpipe.pipelines.transforms.mask_statistics import required_listing
+from gtpipe.pipelines.transforms.mask_statistics import MaskStatistics, required_listing, tightened, to_frame
 from gtpipe.pipelines.transforms.objects import boxes_of, link_to
-from gtpipe.pipelines.transforms.outlines import descendants, has_hierarchy, hierarchy_of
 from gtpipe.sentis.enums import DataType
 
 MOST_PLANES = 4096
@@ -46,21 +56,21 @@ class SemanticFromInstance(BuiltInStep, name="semantic_from_instance"):
         shift = max(0, 1 - min(listed.labels))
 
         def pairs(lists: pa.ListArray) -> tuple[Array, Array]:
-            objects = Lists.of(lists)
+            objects = Objects.of(lists)
             return objects.keys, np.nan_to_num(objects["label_id"] + shift, nan=_UNKNOWN)
 
         ids = Expression.of(flow, mask, DataType.INT)
-        classes = look_up(ids, Host(pairs, flow.roster(listed.name)), ids.where(ids <= 0, _UNKNOWN))
+        classes = look_up(ids, Host(pairs, WarpChain.of(flow, listed.name).objects), ids.where(ids <= 0, _UNKNOWN))
         labels = {number + shift: name for number, name in listed.labels.items()}
         column = Column.of_kind(
-            flow.output_name(self.output, ""),
+            flow.output_name(self.output),
             kinds.SEMANTIC,
             labels=labels,
             label_table=listed.label_table,
             camera=mask.camera,
             mask=link_to(flow, mask),
         )
-        classes.put(column, flow.entry(mask.name).size)
+        classes.put(column, flow.size_of(mask))
 
 
 class OneHot(BuiltInStep, name="one_hot"):
@@ -85,7 +95,7 @@ class OneHot(BuiltInStep, name="one_hot"):
             raise PipelineError(f"'{mask.name}' has no table of labels, so set 'count'.")
         planes = Expression.of(flow, mask, DataType.INT).equals(per_channel(*range(self.count or needed)))
         column = Column(
-            flow.output_name(self.output, ""),
+            flow.output_name(self.output),
             kinds.MAP,
             dims=kinds.CHANNELS_FIRST,
             labels=mask.labels,
@@ -93,7 +103,7 @@ class OneHot(BuiltInStep, name="one_hot"):
             camera=mask.camera,
             derived_from=mask.name,
         )
-        planes.put(column, flow.entry(mask.name).size, ElementType.BYTE)
+        planes.put(column, flow.size_of(mask), ElementType.BYTE)
 
 
 class InstanceMasks(BuiltInStep, name="instance_masks"):
@@ -113,19 +123,19 @@ class InstanceMasks(BuiltInStep, name="instance_masks"):
     def apply(self, flow: Flow) -> None:
         mask = flow.pick(self.input, kinds.INSTANCE)
         if self.objects is not None:
-            listed = flow.pick(self.objects, *kinds.OBJECT_LISTS, key="objects").name
+            listed = flow.pick(self.objects, *kinds.OBJECT_LISTS, setting="objects").name
         elif boxes := boxes_of(flow, mask, "objects"):
             listed = boxes.name
         else:
             listed = required_listing(flow, mask)
-        objects = Host(Lists.of, flow.records(listed))
+        objects = Host(Objects.of, flow.records(listed))
         ids = Host(lambda: None) if flow.lacks(listed) else Host(self._ids, objects)
         pixels = Expression.of(flow, mask, DataType.INT)
         if has_hierarchy(flow, mask):
             planes = self._planes_with_children(pixels, ids, hierarchy_of(flow, mask))
         else:
             planes = pixels.equals(Expression.fed(flow, ids, [self.count], DataType.INT).op("unsqueeze", [1, 2]))
-        name = flow.output_name(self.output, "")
+        name = flow.output_name(self.output)
         column = Column(
             name, kinds.TENSOR, dims=kinds.CHANNELS_FIRST, objects=listed, camera=mask.camera, derived_from=mask.name
         )
@@ -136,12 +146,12 @@ class InstanceMasks(BuiltInStep, name="instance_masks"):
 
     def _planes_with_children(self, pixels: Expression, ids: Host, hierarchy: Host) -> Expression:
         """Number each capture's painted ids from 1, and look each pixel's number up in a table for each plane."""
-        members = Host(_members, ids, Host(descendants, hierarchy))
+        members = Host(_members, ids, Host(descendant_keys, hierarchy))
         numbers = look_up(pixels, Host(lambda found: found[0], members), pixels.like(0))
         tables = Expression.fed(pixels.flow, Host(lambda found: found[1], members), [self.count, None], DataType.INT)
         return tables.op("gather", numbers, 1)
 
-    def _ids(self, objects: Lists) -> Array:
+    def _ids(self, objects: Objects) -> Array:
         most = int(np.diff(objects.offsets).max())
         if most > (self.count or MOST_PLANES):
             raise DataError(
@@ -149,7 +159,7 @@ class InstanceMasks(BuiltInStep, name="instance_masks"):
                 "Raise 'count', or add a 'filter_objects' step."
             )
         ids = np.full((len(objects.is_null), self.count or max(most, 1)), _NO_ID)
-        ids[objects.places] = objects["instance_id"]
+        ids[objects.places] = objects.ids
         return ids
 
 
@@ -162,12 +172,101 @@ def _members(ids: Array | None, relatives: tuple[Array, Array]) -> tuple[tuple[A
     at = first_places(own, parents)
     places = np.concatenate([np.arange(len(own)), at[at >= 0]])
     keys, members = np.unique(np.concatenate([own, children[at >= 0]]), return_inverse=True)
-    numbers = Lists.of_keys(keys, len(ids)).places[1] + 1
+    numbers = Objects.of_keys(keys, len(ids)).places[1] + 1
     tables = np.zeros((*ids.shape, 1 << int(numbers.max(initial=0)).bit_length()), np.int32)
     tables[rows[places], planes[places], numbers[members]] = 1
     return (keys, numbers), tables
 
 
-def _trimmed(planes: Array | None, objects: Lists) -> Sequence[Cell | None]:
+def _trimmed(planes: Array | None, objects: Objects) -> Sequence[Cell | None]:
     counts = enumerate(np.diff(objects.offsets))
     return [None if planes is None else ArrayCell(planes[row, :n].astype(np.uint8, copy=False)) for row, n in counts]
+
+
+class BoxesFromMask(BuiltInStep, name="boxes_from_mask"):
+    """Make the 2D boxes tight on the instance mask, and drop those of objects that have lost their last pixel.
+
+    A parent is measured with its children. A box stays as it is where the capture has no mask, or where it was
+    larger than its object's pixels in the source: `drop` the boxes first to make them all anew. Without a box
+    labeler, the boxes are made for the objects that the mask lists.
+    """
+
+    input: str | None = setting(_MASK_HELP, default=None)
+    output: str | None = setting("The boxes. By default, the mask's, or a new 'boxes2d'.", default=None)
+
+    def apply(self, flow: Flow) -> None:
+        mask = flow.pick(self.input, kinds.INSTANCE)
+        listed = flow.column(required_listing(flow, mask))
+        boxes = boxes_of(flow, mask, "output") if self.output is None else None
+        name = flow.output_name(boxes.name if boxes else self.output, kinds.BOXES2D.name)
+        if name in flow.entries:
+            _tighten(flow, flow.pick(name, kinds.BOXES2D, setting="output"), mask, listed)
+            return
+        column = Column.of_kind(
+            name,
+            kinds.BOXES2D,
+            labels=listed.labels,
+            label_table=listed.label_table,
+            camera=mask.camera,
+            mask=link_to(flow, mask),
+            tight=not has_hierarchy(flow, mask),
+        )
+        value = Host(
+            _new_boxes,
+            WarpChain.of(flow, listed.name).objects,
+            measure_families(flow, mask, None),
+            to_frame(flow, mask),
+        )
+        flow.put(Entry(column, value, families=families_of(flow, mask, None)), made_from=[mask.name])
+
+
+def _tighten(flow: Flow, boxes: Column, mask: Column, listed: Column) -> None:
+    if (boxes.mask and boxes.mask != mask.name) or (boxes.camera and mask.camera and boxes.camera != mask.camera):
+        raise PipelineError(f"'{boxes.name}' does not go with the mask '{mask.name}'. Give 'output' another name.")
+    measured = WarpChain.of(flow, listed.name).objects, measure_families(flow, mask, boxes), to_frame(flow, mask)
+    value = Host(
+        functools.partial(_tight_boxes, boxes, listed), *measured, *WarpChain.of(flow, boxes.name).lazily_moved()
+    )
+    flow.put(Entry(boxes, value, families=families_of(flow, mask, boxes)), made_from=[boxes.name, mask.name])
+
+
+def _in_frame(stats: Array, scale: Array) -> Array:
+    return stats if scale[0] == scale[1] == 1 else stats * [1, *scale, *scale]
+
+
+def _tight_boxes(
+    column: Column,
+    listed: Column,
+    listed_objects: pa.ListArray,
+    found: MaskStatistics,
+    scale: Array,
+    lists: pa.ListArray,
+    moved: Callable[[], pa.ListArray] | None = None,
+) -> pa.ListArray:
+    """If `lists` have yet to follow a warp, `moved` does that. Only a box that the mask cannot measure needs it."""
+    boxes = Objects.of(lists)
+    stats = found.of(boxes)
+    if moved and stats[:, 0].min(initial=0) < 0:
+        boxes = Objects.of(moved())
+    tight = tightened(boxes, _in_frame(stats, scale)).take(stats[:, 0] != 0).to_arrow()
+    if not tight.null_count:
+        return tight
+    return pc.coalesce(tight, _with_ids_of(column, _new_boxes(listed_objects, found, scale), listed))
+
+
+def _new_boxes(listed_objects: pa.ListArray, found: MaskStatistics, scale: Array) -> pa.ListArray:
+    if found.stats is None:
+        return pa.nulls(len(listed_objects), kinds.BOXES2D.arrow_type)
+    objects = Objects.of(listed_objects)
+    counts, *fields = _in_frame(found.of(objects), scale).T.astype(np.float64, order="C")
+    return objects.as_kind(kinds.BOXES2D, *fields).take(counts > 0).to_arrow()
+
+
+def _with_ids_of(column: Column, lists: pa.ListArray, listed: Column) -> pa.ListArray:
+    """Boxes with the label ids of `column` for those of `listed`. Null for a capture that shows another class."""
+    if listed.labels.items() <= column.labels.items():
+        return lists
+    boxes = Objects.of(lists)
+    ids = mapped(boxes.names(listed), {name: number for number, name in column.labels.items()}, pa.int32())
+    is_known = np.bincount(boxes.owners, np.asarray(ids.is_null()), len(lists)) == 0
+    return pc.if_else(pa.array(is_known), boxes.with_fields(label_id=ids).to_arrow(), None)

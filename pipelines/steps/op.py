@@ -11,8 +11,8 @@ from gtpipe.errors import PipelineError
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column
-from gtpipe.pipelines.steps.custom import COMMON_KEYS, TensorStep, entering_type, names_in
-from gtpipe.pipelines.steps.declaration import known_keys
+from gtpipe.pipelines.steps.custom import COMMON_SETTINGS, TensorStep, entering_type, names_in
+from gtpipe.pipelines.steps.declaration import known_settings
 from gtpipe.pipelines.trace import bridge
 from gtpipe.pipelines.trace.flow import Entry, Flow
 from gtpipe.sentis.enums import DataType
@@ -25,7 +25,7 @@ class OpStep(TensorStep):
     """`ops.<name>`. The op sees one capture's tensors, so it has no batch axis and cannot mix captures."""
 
     def __init__(self, op: Op, table: Mapping[str, Any]) -> None:
-        super().__init__(f"ops.{op.name}", known_keys(table, [*COMMON_KEYS, *op.signature.parameters]))
+        super().__init__(f"ops.{op.name}", known_settings(table, [*COMMON_SETTINGS, *op.signature.parameters]))
         self._op = op
         operands = [key for key in op.tensor_parameters if key != "seed"]
         if "input" in self._table:

@@ -119,7 +119,7 @@ def _places(flow: Flow, entry: Entry) -> Places:
 def _is_displaced(flow: Flow, entry: Entry) -> bool:
     if entry.size or not isinstance(entry.value, Symbol) or entry.value.rank < 2:
         return False
-    return not flow.displaced.keys().isdisjoint(ancestors([entry.value]))
+    return not flow.state.displaced.keys().isdisjoint(ancestors([entry.value]))
 
 
 def _is_behind(flow: Flow, entry: Entry, result: Symbol) -> bool:
@@ -249,6 +249,4 @@ def _of_same_size(flow: Flow, result: Symbol, own: Size, source: Entry) -> Symbo
         if new is not None and old is not None and (new != old).any():
             raise DataError(message)
 
-    checked: Symbol = flow.ops.copy(result)
-    flow.checks[checked] = Host(check, own.values, source.size.values)
-    return checked
+    return flow.checked(result, Host(check, own.values, source.size.values))

@@ -19,6 +19,7 @@ from gtpipe.pipelines.steps.values import image_for
 from gtpipe.pipelines.trace.expressions import Expression, per_channel
 from gtpipe.pipelines.trace.flow import Flow, Size
 from gtpipe.pipelines.trace.host import Host
+from gtpipe.pipelines.transforms.geometry.pixel_rules import has_colors
 from gtpipe.pipelines.transforms.lineage import derived, outdate
 from gtpipe.sentis.enums import DataType, PadMode
 from gtpipe.sentis.graph.expr import INT_MAX
@@ -40,7 +41,7 @@ class ImageStep(BuiltInStep):
 
     def apply(self, flow: Flow) -> None:
         column = image_for(flow, self.input)
-        size, white = flow.entry(column.name).size, self._white(column)
+        size, white = flow.size_of(column), self._white(column)
         assert size and column.element_type
         name = flow.output_name(self.output, column.name)
         if self.probability == 0 and name == column.name:
@@ -57,11 +58,10 @@ class ImageStep(BuiltInStep):
         if name == column.name:
             outdate(flow, [column])
         if self.input is None and self.output is None:
-            flow.default_images[flow.step_number] = name
+            flow.state.default_images[flow.step_number] = name
 
     def _white(self, column: Column) -> float:
-        has_colors = kinds.CHANNEL in column.dims and column.shape[column.dims.index(kinds.CHANNEL)] == 3
-        if not (has_colors and column.kind in kinds.IMAGES) or column.encoding == NORMALIZED:
+        if not (has_colors(column) and column.kind in kinds.IMAGES) or column.encoding == NORMALIZED:
             raise PipelineError(
                 f"It takes an RGB picture, but '{column.name}' is {column.encoding or column.kind}. "
                 "Put it before 'normalize'."
@@ -201,10 +201,10 @@ class DepthNoise(BuiltInStep, name="depth_noise"):
             return
         for column in columns:
             # Depth and range get the same errors and the same holes.
-            with flow.chance.for_camera(flow.step_number, column.camera):
+            with flow.rng.for_camera(flow.step_number, column.camera):
                 noisy = self._noisy(Expression.of(flow, column))
             result = dataclasses.replace(column, name=name or column.name)
-            noisy.put(derived(result, column), flow.entry(column.name).size)
+            noisy.put(derived(result, column), flow.size_of(column))
         if is_in_place:
             outdate(flow, columns if is_one else links.up_to_date(columns))
 

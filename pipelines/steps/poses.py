@@ -7,19 +7,18 @@ import itertools
 import numpy as np
 import pyarrow as pa
 
-from gtpipe.perception.labels.geometry import project
+from gtpipe.perception.labels.axes import Axes, Convention
+from gtpipe.perception.labels.objects import Objects
+from gtpipe.perception.labels.records import vectors, with_fields
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column
 from gtpipe.pipelines.steps.declaration import BuiltInStep, setting
-from gtpipe.pipelines.steps.normals import decoded
 from gtpipe.pipelines.trace.expressions import stacked
 from gtpipe.pipelines.trace.flow import Entry, Flow
 from gtpipe.pipelines.trace.host import Host
-from gtpipe.pipelines.trace.records import Lists, vectors, with_fields
 from gtpipe.pipelines.transforms.lineage import derived
-from gtpipe.pipelines.transforms.objects import usable
-from gtpipe.pipelines.transforms.rays import Axes, Frame, camera_fields, corners_of, in_frame, pinholes, signs_between
+from gtpipe.pipelines.transforms.rays import change_axes, decoded, pinholes
 
 # A box that reaches behind the camera is cut off this many metres in front of it.
 _NEAR = 1e-3
@@ -32,21 +31,21 @@ def _posed(records: pa.StructArray, place: str, signs: Array) -> pa.StructArray:
 
 
 def _boxes(lists: pa.ListArray, signs: Array) -> pa.ListArray:
-    boxes = Lists.of(lists)
+    boxes = Objects.of(lists)
     return boxes.with_items(_posed(boxes.items, "translation", signs)).to_arrow()
 
 
 def _keypoints(lists: pa.ListArray, signs: Array) -> pa.ListArray:
-    objects = Lists.of(lists)
+    objects = Objects.of(lists)
     points = objects.inner("points")
-    moved = points.with_fields(position=vectors(points.items, "position", 3) * signs)
+    moved = points.with_fields(position=points.vectors("position", 3) * signs)
     return objects.with_fields(points=moved.to_arrow()).to_arrow()
 
 
 def _corners(lists: pa.ListArray, signs: Array) -> pa.ListArray:
     """They stay where they are, but their order follows the object's own axes."""
-    boxes, order = Lists.of(lists), np.arange(8) ^ np.dot(signs < 0, [4, 2, 1])
-    return boxes.with_fields(**{name: vectors(boxes.items, name, 8)[:, order] for name in "uv"}).to_arrow()
+    boxes, order = Objects.of(lists), np.arange(8) ^ np.dot(signs < 0, [4, 2, 1])
+    return boxes.with_fields(**{name: boxes.vectors(name, 8)[:, order] for name in "uv"}).to_arrow()
 
 
 _RECORDS = {
@@ -65,21 +64,20 @@ class ChangeAxes(BuiltInStep, name="axes"):
     centres at +0.5.
     """
 
-    to: Axes = setting("The new axes.")
+    to: Convention = setting("The new axes.")
 
     def apply(self, flow: Flow) -> None:
-        for column in usable(flow, flow.of_kind(*_RECORDS, kinds.NORMAL, kinds.POSITION)):
-            old, frame = Axes.of(column), Frame.of(column)
-            if old is self.to:
+        for column in flow.usable(flow.of_kind(*_RECORDS, kinds.NORMAL, kinds.POSITION)):
+            old = Axes.of(column)
+            new = Axes(self.to, old.space)
+            if new == old:
                 continue
-            axes = f"{self.to.value}_{frame.value}"
             if column.is_tensor:
-                vector = in_frame(decoded(flow, column), column, (old, frame), (self.to, frame), False)
-                stacked(vector).put(dataclasses.replace(column, axes=axes, encoding=None), flow.entry(column.name).size)
+                vector = stacked(change_axes(decoded(flow, column), column, old, new))
+                vector.put(dataclasses.replace(column, axes=str(new), encoding=None), flow.size_of(column))
             else:
-                change = functools.partial(_RECORDS[column.kind], signs=signs_between(old, self.to))
-                flow.change_records(column.name, change)
-                flow.redeclare(column.name, axes=axes)
+                flow.change_records(column.name, functools.partial(_RECORDS[column.kind], signs=old.signs_to(new)))
+                flow.redeclare(column.name, axes=str(new))
 
 
 class ProjectBoxes3D(BuiltInStep, name="project_boxes3d"):
@@ -97,19 +95,19 @@ class ProjectBoxes3D(BuiltInStep, name="project_boxes3d"):
     def apply(self, flow: Flow) -> None:
         boxes = flow.pick(self.input, kinds.BOXES3D)
         value = Host(
-            functools.partial(self._projected, axes=boxes.axes),
+            functools.partial(self._projected, axes=Axes.of(boxes)),
             flow.records(boxes.name),
             flow.records(flow.camera(boxes).name),
         )
-        name = flow.output_name(self.output, "")
+        name = flow.output_name(self.output)
         column = Column.of_kind(name, kinds.PROJECTED_BOXES, axes=boxes.axes, mask=boxes.mask)
         column = dataclasses.replace(column, labels=boxes.labels, label_table=boxes.label_table)
         flow.put(Entry(derived(column, boxes), value), made_from=[boxes.name])
 
-    def _projected(self, lists: pa.ListArray, cameras: pa.StructArray, axes: str | None) -> pa.ListArray:
-        boxes = Lists.of(lists)
-        camera, corners = camera_fields(pinholes(cameras.take(boxes.owners))), corners_of(boxes, axes)
-        u, v, in_front = project(np.concatenate([corners, _crossings(corners)], axis=1), camera, "opencv")
+    def _projected(self, lists: pa.ListArray, cameras: pa.StructArray, axes: Axes) -> pa.ListArray:
+        boxes = Objects.of(lists)
+        camera, corners = pinholes(cameras.take(boxes.owners)), boxes.corners(axes)
+        u, v, in_front = camera.project(np.concatenate([corners, _crossings(corners)], axis=1))
         u, v = np.where(in_front, [u, v], np.nan)
         low, high = (np.nan_to_num(each.reduce([u, v], axis=2)) for each in (np.fmin, np.fmax))
         if self.clip:

@@ -78,7 +78,7 @@ class Normalize(BuiltInStep, name="normalize"):
         x = ops.add(ops.mul(x, flow.constant(1 / (white * std))), flow.constant(-mean / std))
         details: dict[str, object] = {"mean": mean.ravel().tolist(), "std": std.ravel().tolist()}
         details |= {COLORIZED: True} if is_colorized(column) else {}
-        name, size = flow.output_name(self.output, column.name), flow.entry(column.name).size
+        name, size = flow.output_name(self.output, column.name), flow.size_of(column)
         kind = kinds.IMAGE if size else kinds.TENSOR
         result = Column(name, kind, dims=kinds.CHANNELS_FIRST, encoding=NORMALIZED, details=details)
         flow.put(Entry.of_tensor(derived(result, column), x, size))

@@ -1,9 +1,25 @@
-"""What a step works on: one capture's columns, as symbols and host values, before any data is read."""
+"""`Flow`, the interface that steps are written against: one capture's columns, before any data is read.
+
+A step's `apply(flow)` runs once, when the plan is made. It computes nothing, but adds nodes to a graph: Sentis symbols
+for pixels, and `Host` values for labels. This step writes the inverse of the depth:
+
+    column = flow.pick(self.input, kinds.DEPTH)
+    inverse = 1 / Expression.of(flow, column)
+    inverse.put(Column("inverse", kinds.MAP, dims=PLANE), flow.size_of(column))
+
+| To | Call |
+|---|---|
+| Find columns | `pick`, `column`, `of_kind`, `required`, `usable`, `camera`, `lacks` |
+| Read them | `tensor` (or `Expression.of`), `records`, `size_of`, `frame_size` |
+| Compute | `ops`, `constant`, `feed`, `draws`, `once`, `refuse`, `checked` |
+| Write columns | `output_name`, `put`, `change_records`, `redeclare`, `rename`, `drop`, `invalidate` |
+| Change or count rows | `select_rows`, `count` |
+"""
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -14,7 +30,7 @@ from gtpipe.perception.model import kinds, links
 from gtpipe.perception.model.captures import Cell, first_shape
 from gtpipe.perception.model.element_type import Array, ElementType
 from gtpipe.perception.model.kinds import Kind
-from gtpipe.perception.model.schema import Column, Schema, match_name
+from gtpipe.perception.model.schema import Column, Schema, match_name, only
 from gtpipe.pipelines.trace import bridge
 from gtpipe.pipelines.trace.gaps import Gap, NoFrameSize, Origins, Presence, camera_sizes, where_all_null
 from gtpipe.pipelines.trace.host import Fed, Host, SourceColumn
@@ -27,6 +43,7 @@ from gtpipe.sentis.tensor import TENSOR_CLASSES
 
 LABELS = *kinds.OBJECT_LISTS, kinds.CAMERA
 """The records that are right only for the frame that they were made for."""
+_Node = TypeVar("_Node")
 _PARAMS = {kinds.HEIGHT: "H", kinds.WIDTH: "W"}
 _LINKS = "objects", "camera", "mask", "derived_from", "superseded_by"
 _SUPPLIERS = {
@@ -46,7 +63,7 @@ _SUPPLIERS = {
 
 @dataclass(frozen=True)
 class Size:
-    """The size of a frame: as far as the plan knows it, and as (width, height) for each capture."""
+    """The size of a frame. `width` and `height` are None where they vary; `values` gives (N, 2) for N captures."""
 
     width: int | None
     height: int | None
@@ -55,28 +72,22 @@ class Size:
 
 @dataclass(frozen=True)
 class Entry:
-    """A column and how to get it. A tensor column that no step has computed is a host value: its cells."""
+    """A column's declaration and the node that gives its values. Tensors that no step has computed are a `Host`."""
 
     column: Column
     value: Host | Symbol
     size: Size | None = None
-    """For pixels."""
+    """For a column that lies over the frame."""
     fault: str | None = None
-    """Why the column can no longer be right. It is an error only if something needs the column."""
-    members: Host | None = None
-    """For objects: the lists before they were measured on the mask, which are cheaper to get."""
-    warps: tuple[Any, ...] = ()
-    """The geometric steps since anything else wrote the column."""
-    unwarped: "Entry | None" = None
-    """For pixels: the column before those steps, so that they resample it once between them."""
-    outlines: Host | None = None
-    """For 2D boxes that are not tight: which pixels each is made of, as found before any step moved them."""
+    """Why the column is wrong, if a step has left it so. It is an error only if something needs the column."""
+    families: Host | None = None
+    """For 2D boxes that may not be tight: the objects that each encloses, as found before any step moved them."""
 
     @classmethod
     def of_tensor(
         cls, column: Column, value: Symbol, size: Size | None, element_type: ElementType | None = None
     ) -> "Entry":
-        """A column with the symbol's shape. Its values must fit the element type, which by default is their own."""
+        """Make an entry with the symbol's shape. Its values must fit `element_type`, if that is given."""
         shape = tuple(dim.value if dim.is_value else None for dim in value.shape)
         element_type = element_type or bridge.ELEMENT_TYPES[value.data_type]
         return cls(dataclasses.replace(column, element_type=element_type, shape=shape), value, size)
@@ -94,6 +105,7 @@ class Count(NamedTuple):
 
 
 def symbolic_shape(column: Column) -> SymbolicTensorShape:
+    """A column's shape, with the names H and W for a height and a width that vary."""
     names = column.dims or [""] * len(column.shape)
     return SymbolicTensorShape(
         [_PARAMS.get(name) if size is None else size for size, name in zip(column.shape, names, strict=True)]
@@ -113,49 +125,51 @@ class SeededOps(TracingOps):
         return super()._apply(op, (), arguments)
 
 
+@dataclass
+class TraceState:
+    """What tracing keeps beside the columns. The plan reads it; an ordinary step has no need to."""
+
+    presence: Presence
+    provisional: frozenset[str]
+    """The provisional columns. They are listed here so that what a step derives from one is not provisional."""
+    unselected: set[str]
+    """Columns that the user did not open. They follow the steps and are measured on, but are not given."""
+    selections: list[Host] = field(default_factory=list)
+    """A `Selection` for each step that drops or multiplies rows."""
+    counts: list[Count] = field(default_factory=list)
+    checks: dict[Symbol, Host] = field(default_factory=dict)
+    """Host values that must be evaluated whenever the symbol is used."""
+    size: Size | None = None
+    """The size of the frame, once a geometric step has set it."""
+    needs_size: bool = False
+    """Whether a step has asked for the size of the frame."""
+    default_images: dict[int, str] = field(default_factory=dict)
+    """By step number, the image that a step changed in place without having been told which."""
+    displaced: dict[Symbol, str | None] = field(default_factory=dict)
+    """Plain tensors in which an op has moved pixels, with the error to give if one could pass for the image."""
+
+
 class Flow:
-    """The columns as they stand between two steps."""
+    """The columns as they stand between two steps. Iterating gives their declarations."""
 
     def __init__(self, schema: Schema, gaps: frozenset[Gap], unselected: Collection[str] = ()) -> None:
         self.ops: TracingOps = SeededOps(self._seed_tensor)
-        self.provisional = schema.provisional
-        """Kept apart from the columns, so that what a step derives from one is not provisional."""
-        """Columns that the source is not sure to have, which messages leave out."""
-        self.unselected = set(unselected)
-        """Columns that the user did not open. They follow the steps and are measured on, but are not given."""
-        self.presence = Presence(schema, gaps)
-        self.counts: list[Count] = []
-        self.default_images: dict[int, str] = {}
-        """By step number, the picture that a step changed in place without having been told which."""
-        self.displaced: dict[Symbol, str | None] = {}
-        """Plain tensors in which pixels have moved. Those that could pass for the picture have the step's fault."""
-        self.selections: list[Host] = []
-        """A `Selection` for each step that drops or multiplies rows."""
+        self.rng = Rng()
+        self.step_number = 0
         self.entries = {
             name: _source_entry(dataclasses.replace(column, provisional=False)) for name, column in schema.items()
         }
-        self.checks: dict[Symbol, Host] = {}
-        """Host values that must be evaluated whenever the symbol is used."""
-        self.size: Size | None = None
-        """Once a step has set it."""
-        self.needs_size = False
-        """Whether a step has asked for the size of the frame."""
-        self.witnesses: set[Host | Symbol] = set()
-        """The masks and lists by which the last geometric step judged which objects are in the frame."""
-        self.step_number = 0
-        self.chance = Rng()
-        self.unmoved: dict[Host, Host] = {}
-        """For records that warps have moved, those before the warps."""
-        self.shared: dict[Any, Any] = {}
-        """Nodes that several steps may need, by what they are made from, so that they are computed once."""
+        self.state = TraceState(Presence(schema, gaps), schema.provisional, set(unselected))
+        self._nodes: dict[Hashable, Any] = {}
 
     def __iter__(self) -> Iterator[Column]:
         return iter([entry.column for entry in self.entries.values()])
 
     def entry(self, name: str) -> Entry:
+        """The entry of the column that a typed name means. Raises if there is none, or a step has left it wrong."""
         found = match_name(name, list(self.entries))
         if found is None:
-            shown = (known for known in self.entries if known not in self.provisional)
+            shown = (known for known in self.entries if known not in self.state.provisional)
             kind = kinds.KINDS.get(name.strip().casefold())
             supplier = f" It comes from {_SUPPLIERS[kind]}." if kind in _SUPPLIERS and not self.of_kind(kind) else ""
             raise PipelineError(f"There is no column '{name}'.{supplier} {suggest(name, shown)}")
@@ -164,9 +178,11 @@ class Flow:
         return self.entries[found]
 
     def column(self, name: str) -> Column:
+        """The declaration of the column that a typed name means. Raises as `entry` does."""
         return self.entry(name).column
 
     def of_kind(self, *wanted: Kind) -> list[Column]:
+        """The columns of any of these kinds, those that a step has left wrong included."""
         return [column for column in self if column.kind in wanted]
 
     def required(self, *wanted: Kind) -> list[Column]:
@@ -179,23 +195,26 @@ class Flow:
             )
         return columns
 
-    def pick(self, name: str | None, *wanted: Kind, key: str = "input") -> Column:
-        """The column that `key` names, or else the only up-to-date one of the first kind that the capture has."""
+    def pick(self, name: str | None, *wanted: Kind, setting: str = "input") -> Column:
+        """The column that a setting names, or else the only up-to-date one of the first kind that the capture has."""
         if name is not None:
             column = self.column(name)
             if column.kind not in wanted:
                 described = " or ".join(map(str, wanted))
-                raise PipelineError(f"'{key}' must name a column of kind {described}, but '{name}' is {column.kind}.")
+                raise PipelineError(
+                    f"'{setting}' must name a column of kind {described}, but '{name}' is {column.kind}."
+                )
             return column
         known = self.required(*wanted)
         if not (candidates := self.preferred(column for column in known if not self.is_stale(column))):
             raise PipelineError(
                 f"'{known[0].name}' is out of date, since '{known[0].superseded_by}' was changed after it. "
-                f"Make it again from that; or, to use it as it is, set {key} = '{known[0].name}'."
+                f"Make it again from that; or, to use it as it is, set {setting} = '{known[0].name}'."
             )
         cameras = {column.camera for column in candidates if column.camera}
         if len({column.kind for column in candidates}) < len(candidates) or len(cameras) > 1:
-            raise PipelineError(f"Set '{key}' to one of {', '.join(column.name for column in candidates)}.")
+            only(candidates, f"Set '{setting}' to one of them.")
+        # At most one of each kind is left, and the kinds are in order of preference.
         return next((column for column in candidates[:-1] if not self.lacks(column.name)), candidates[-1])
 
     def is_stale(self, column: Column) -> bool:
@@ -208,20 +227,23 @@ class Flow:
     def preferred(self, columns: Iterable[Column]) -> list[Column]:
         """The columns, less those that the user passed over by selecting another of their kind."""
         columns = list(columns)
-        settled = {column.kind for column in columns if column.name not in self.unselected}
-        return [column for column in columns if column.name not in self.unselected or column.kind not in settled]
+        settled = {column.kind for column in columns if column.name not in self.state.unselected}
+        return [column for column in columns if column.name not in self.state.unselected or column.kind not in settled]
 
-    def present(self, *wanted: Kind) -> list[Column]:
-        """The columns of these kinds that the captures have, and that no step has left wrong."""
-        sound = (column for column in self.of_kind(*wanted) if not self.entries[column.name].fault)
-        return [column for column in sound if not self.lacks(column.name)]
+    def is_usable(self, name: str | None) -> bool:
+        """Whether there is such a column, and no step has left it wrong."""
+        return name in self.entries and not self.entries[name].fault
+
+    def usable(self, columns: Iterable[Column]) -> list[Column]:
+        """Those of the columns that no step has left wrong."""
+        return [column for column in columns if self.is_usable(column.name)]
 
     def lacks(self, name: str) -> bool:
         """Whether a column is null in the captures that this flow is for. Asking makes the plan read it."""
-        return self.presence.is_null(self._origins(name))
+        return self.state.presence.is_null(self._origins(name))
 
     def _origins(self, name: str) -> Origins:
-        return self.presence.origins(name, self.entries[name].value)
+        return self.state.presence.origins(name, self.entries[name].value)
 
     def camera(self, of: Column) -> Column:
         """The camera that a column belongs to. Raises if there is none, or if it could be any of several."""
@@ -239,18 +261,24 @@ class Flow:
         is_linked = column.mask or any(mask.objects == column.name for mask in self.of_kind(kinds.INSTANCE))
         return links.mask_of(column, self if is_linked else self.preferred(self))
 
+    def select_rows(self, selection: Host) -> None:
+        """Drop or multiply rows. The host value is a `Selection`."""
+        self.state.selections.append(selection)
+
     def count(self, note: str, value: Host) -> None:
         """Add a number for the group, or one for each capture, to the run's note "<note>: <total>."."""
-        self.counts.append(Count(note, value, self.step_number, len(self.selections)))
+        self.state.counts.append(Count(note, value, self.step_number, len(self.state.selections)))
 
     def tensor(self, name: str, data_type: DataType | None = None) -> Symbol:
         """A tensor column for `Ops`: as `data_type`, or as whichever of Float and Int holds its values."""
         return self.symbol(self.entry(name), data_type)
 
     def symbol(self, entry: Entry, data_type: DataType | None = None) -> Symbol:
+        """As `tensor`, for an entry."""
         if entry.column.element_type is None:
             raise PipelineError(f"'{entry.column.name}' holds {entry.column.kind} records, not tensors.")
-        symbol = entry.value if isinstance(entry.value, Symbol) else self._load(entry.column, entry.value)
+        value = entry.value
+        symbol = value if isinstance(value, Symbol) else self.once(value, lambda: self._load(entry.column, value))
         data_type = data_type or bridge.data_type_of(entry.column.element_type)
         if symbol.data_type is data_type:
             return symbol
@@ -260,19 +288,15 @@ class Flow:
         changed = self.ops.not_(self.ops.equal(self.ops.cast(converted, symbol.data_type), symbol))
         return self.refuse(converted, changed, f"'{entry.column.name}' has a value that float32 would change.")
 
-    def _load(self, column: Column, cells: Host) -> Symbol:
+    def _load(self, column: Column, tensors: Host) -> Symbol:
         assert column.element_type is not None
-        if cells not in self.shared:
-            data_type, shape = bridge.data_type_of(column.element_type), symbolic_shape(column)
-            if column.element_type in bridge.WIDE_TYPES:
-                exact = Host(lambda wide: bridge.exact_cells(wide, column.name, data_type), cells)
-                fed = Fed(exact, data_type, shape)
-            else:
-                fed = Fed(cells, data_type, shape, column.element_type.dtype)
-            self.shared[cells] = fed
-            self.presence.load(fed, column.name, cells)
-        symbol: Symbol = self.shared[cells]
-        return symbol
+        data_type, shape = bridge.data_type_of(column.element_type), symbolic_shape(column)
+        if column.element_type in bridge.WIDE_TYPES:
+            fed = Fed(Host(lambda wide: bridge.exact_cells(wide, column.name, data_type), tensors), data_type, shape)
+        else:
+            fed = Fed(tensors, data_type, shape, column.element_type.dtype)
+        self.state.presence.load(fed, column.name, tensors)
+        return fed
 
     def records(self, name: str) -> Host:
         """A column of records, as an Arrow array."""
@@ -280,24 +304,26 @@ class Flow:
         assert isinstance(value, Host)
         return value
 
-    def members(self, name: str) -> Host:
-        """A column of objects, perhaps as it was before they were measured on the mask."""
-        return self.entry(name).members or self.records(name)
+    def size_of(self, column: Column) -> Size | None:
+        """The size of a column that lies over the frame."""
+        return self.entry(column.name).size
 
-    def roster(self, name: str) -> Host:
-        """The same objects and labels as `members`, in the same order. Their other fields may be outdated."""
-        members = self.members(name)
-        return self.unmoved.get(members, members)
+    def once(self, key: Hashable, make: Callable[[], _Node]) -> _Node:
+        """Make a node, or return the one that was made for this key, so that it is computed once for all steps."""
+        if key not in self._nodes:
+            self._nodes[key] = make()
+        node: _Node = self._nodes[key]
+        return node
 
     def feed(self, host: Host, data_type: DataType, shape: Sequence[DimLike]) -> Symbol:
-        """A host value with a row for each capture, as a tensor of that shape."""
+        """Turn a host value, which has a row for each capture, into a tensor of that shape."""
         return Fed(host, data_type, shape)
 
     def _bits(self, count: int) -> Host:
-        return self.chance.bits(self.step_number, [self.records(key.name) for key in self.of_kind(*kinds.KEYS)], count)
+        return self.rng.bits(self.step_number, [self.records(key.name) for key in self.of_kind(*kinds.KEYS)], count)
 
     def draws(self, count: int) -> Host:
-        """That many numbers in [0, 1) for each capture. They depend on the seed, the epoch, the row and the step."""
+        """(N, count) random numbers in [0, 1). They depend on the seed, the epoch, the row and the step."""
         return Host(lambda bits: (bits >> 11) / 2**53, self._bits(count))
 
     def _seed_tensor(self) -> Symbol:
@@ -306,35 +332,36 @@ class Flow:
         )
 
     def constant(self, values: npt.ArrayLike, data_type: DataType = DataType.FLOAT) -> Symbol:
+        """A tensor that is the same for every capture."""
         return Constant(TENSOR_CLASSES[data_type].from_numpy(values))
 
     def refuse(self, value: Symbol, is_bad: Symbol, message: str) -> Symbol:
-        """`value`, which raises DataError for a capture in which any of `is_bad` is not 0."""
+        """A copy of `value` that raises DataError for a capture in which any of `is_bad` is not 0."""
 
         def check(found: Array | None) -> None:
             if found is not None and found.any():
                 raise DataError(message)
 
+        return self.checked(value, Host(check, self.ops.reduce_max(is_bad, None, False) if is_bad.rank else is_bad))
+
+    def checked(self, value: Symbol, check: Host) -> Symbol:
+        """A copy of `value` that is never computed without `check`, which may raise DataError."""
         checked: Symbol = self.ops.copy(value)
-        self.checks[checked] = Host(check, self.ops.reduce_max(is_bad, None, False) if is_bad.rank else is_bad)
+        self.state.checks[checked] = check
         return checked
 
     def change_records(self, name: str, function: Callable[..., pa.Array], *operands: Host | Symbol) -> None:
         """Replace a column of records by `function(records, *operands)`."""
         entry = self.entries[name]
-        self.entries[name] = dataclasses.replace(entry, value=Host(function, entry.value, *operands), members=None)
+        self.entries[name] = dataclasses.replace(entry, value=Host(function, entry.value, *operands))
 
     def redeclare(self, known_as: str, **changes: Any) -> None:
-        """Change what a column says of itself, and not its values."""
+        """Change fields of a column's declaration, and not its values."""
+        entry = self.entries[known_as]
+        self.entries[known_as] = dataclasses.replace(entry, column=dataclasses.replace(entry.column, **changes))
 
-        def changed(entry: Entry) -> Entry:
-            column = dataclasses.replace(entry.column, **changes)
-            return dataclasses.replace(entry, column=column, unwarped=entry.unwarped and changed(entry.unwarped))
-
-        self.entries[known_as] = changed(self.entries[known_as])
-
-    def spoil(self, name: str, fault: str) -> None:
-        """Say that this step left a column wrong. It is an error only if something needs the column."""
+    def invalidate(self, name: str, fault: str) -> None:
+        """Record that this step left a column wrong. That is an error only if something needs the column."""
         if not self.entries[name].fault:
             self.entries[name] = dataclasses.replace(self.entries[name], fault=f"Step {self.step_number} {fault}")
 
@@ -344,46 +371,47 @@ class Flow:
         By default that is the column which they replace, or else the one that they are derived from.
         """
         name = entry.column.name
-        if name in (column.name for column in self.of_kind(*kinds.KEYS)) or not name.strip():
+        if not name.strip() or any(key.name == name for key in self.of_kind(*kinds.KEYS)):
             raise PipelineError(f"A step cannot write to '{name}'. Choose another name.")
         for column in self.of_kind(kinds.TENSOR):
             if column.objects == name and name in self.entries:
-                self.spoil(column.name, f"rewrites '{name}', which '{column.name}' shows. Make it after this step.")
+                self.invalidate(
+                    column.name, f"rewrites '{name}', which '{column.name}' shows. Make it after this step."
+                )
         if isinstance(entry.value, Host):
-            self.presence.of_hosts[name] = self._origins_of_host(entry.column, entry.value, made_from)
+            self.state.presence.of_hosts[name] = self._origins_of_host(entry.column, entry.value, made_from)
         self.entries[name] = entry
-        self.provisional -= {name}
+        self.state.provisional -= {name}
 
     def _origins_of_host(self, column: Column, value: Host, made_from: Sequence[str]) -> Origins:
         if column.is_tensor and not made_from and value.operands and isinstance(value.operands[0], Symbol):
-            return self.presence.origins(column.name, value.operands[0])
+            return self.state.presence.origins(column.name, value.operands[0])
         known = [each for each in (column.name, column.derived_from) if each and each in self.entries]
         return where_all_null([self._origins(name) for name in made_from or known[:1]])
 
     def rename(self, old: str, new: str) -> None:
         """Give a column a name that no other has. Links to it follow."""
-        self.presence.of_hosts[new] = self._origins(old)
+        self.state.presence.of_hosts[new] = self._origins(old)
         self.redeclare(old, name=new)
         self.entries[new] = self.entries.pop(old)
-        self.provisional = frozenset(new if name == old else name for name in self.provisional)
-        self.unselected = {new if name == old else name for name in self.unselected}
+        self.state.provisional = frozenset(new if name == old else name for name in self.state.provisional)
+        self.state.unselected = {new if name == old else name for name in self.state.unselected}
         for column in self:
-            if changes := {link: new for link in _LINKS if getattr(column, link) == old}:
-                self.redeclare(column.name, **changes)
+            self.redeclare(column.name, **{link: new for link in _LINKS if getattr(column, link) == old})
 
     def drop(self, name: str) -> None:
-        """Links to it stay, so that no other camera or mask is taken for it, and what it outdated stays so."""
+        """Remove a column. Links to it stay, so that no other camera or mask is taken for it."""
         dropped = self.entries.pop(name).column
-        self.unselected.discard(name)
+        self.state.unselected.discard(name)
         for column in self:
             if column.derived_from == name:
                 source = dropped.derived_from
                 self.redeclare(column.name, derived_from=None if source == column.name else source)
 
-    def output_name(self, output: str | None, default: str) -> str:
-        """The column that a step writes: an existing one if the typed name means it. It will be given."""
+    def output_name(self, output: str | None, default: str = "") -> str:
+        """The name to write to: that of an existing column if `output` means one, which is then selected."""
         name = default if output is None else match_name(output, list(self.entries)) or output.strip()
-        self.unselected.discard(name)
+        self.state.unselected.discard(name)
         return name
 
     def frame_size(self, of: Column | None = None) -> Size:
@@ -391,17 +419,17 @@ class Flow:
 
         With several cameras it is that of the camera of `of`. Without `of`, they must agree.
         """
-        if self.size:
-            return self.size
+        if self.state.size:
+            return self.state.size
         sound = [entry for entry in self.entries.values() if not entry.fault]
         pixels = sorted((entry for entry in sound if entry.size), key=lambda entry: entry.column.kind != kinds.RGB)
         cameras = self.preferred(entry.column for entry in sound if entry.column.kind == kinds.CAMERA)
         if not pixels and not cameras:
             raise PipelineError("It needs the size of the frame, but there is neither an image nor a camera.")
-        self.needs_size = True
+        self.state.needs_size = True
         if of and (own := self.camera_of(of)):
             cameras, pixels = [own], [entry for entry in pixels if entry.column.camera in (None, own.name)]
-        if sized := [camera.name for camera in cameras if self.presence.states_size(camera.name)]:
+        if sized := [camera.name for camera in cameras if self.state.presence.states_size(camera.name)]:
             known = {(entry.size.width, entry.size.height) for entry in pixels if entry.size}
             width, height = known.pop() if len(known) == 1 else (None, None)
             return Size(width, height, Host(_common_size, *map(self.records, sized)))

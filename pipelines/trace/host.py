@@ -4,7 +4,6 @@ A plan is a graph of two sorts of node. Pixels are Sentis symbols, and run fused
 sampling tables and random draws are `Host` values, and run in NumPy and Arrow. Each can depend on the other.
 """
 
-import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -24,10 +23,6 @@ class Host:
     def __init__(self, function: Callable[..., Any], *operands: "Host | Symbol") -> None:
         self.function = function
         self.operands = operands
-
-    def deferred(self) -> "Host":
-        """A function that gives this value, for a reader that seldom needs it."""
-        return Host(lambda *values: functools.partial(self.function, *values), *self.operands)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from gtpipe.perception.model import kinds
 from gtpipe.perception.model.links import show_one_surface
 from gtpipe.perception.model.schema import Column
 from gtpipe.pipelines.trace.flow import Flow
-from gtpipe.pipelines.transforms.outlines import loosen
+from gtpipe.pipelines.transforms.families import forget_families
 
 
 def derived(column: Column, source: Column) -> Column:
@@ -33,7 +33,7 @@ def outdate(flow: Flow, changed: Collection[Column]) -> None:
         for name in stale:
             flow.redeclare(name, superseded_by=column.name)
         if column.kind == kinds.INSTANCE:
-            loosen(flow, column)
+            forget_families(flow, column)
 
 
 def _follows(column: Column, sources: Collection[str]) -> bool:

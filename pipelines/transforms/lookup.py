@@ -3,10 +3,10 @@
 import numpy as np
 
 from gtpipe.errors import DataError
+from gtpipe.perception.labels.objects import owners_and_ids
 from gtpipe.perception.model.element_type import Array
 from gtpipe.pipelines.trace.expressions import Expression
 from gtpipe.pipelines.trace.host import GROUP, Group, Host
-from gtpipe.pipelines.trace.records import owners_and_ids
 from gtpipe.sentis.enums import DataType
 
 _FEWEST_SLOTS = 1 << 10
@@ -14,7 +14,7 @@ _MOST_SLOTS = 1 << 24
 
 
 def look_up(ids: Expression, pairs: Host, otherwise: Expression) -> Expression:
-    """`pairs` gives `Lists.keys` and a value for each. An id's slot is its remainder, so no pixel has to search."""
+    """`pairs` gives `Objects.keys` and a value for each. An id's slot is its remainder, so no pixel has to search."""
     tables = Host(_tables, pairs, GROUP)
     modulus, keys, values = (
         Expression.fed(ids.flow, Host(lambda parts, at=at: parts[at], tables), shape, DataType.INT)

@@ -8,16 +8,16 @@ import pyarrow as pa
 
 from gtpipe._jit import kernel
 from gtpipe.errors import PipelineError
+from gtpipe.perception.labels.objects import BOX_FIELDS, Objects
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column
 from gtpipe.pipelines.trace.flow import Flow
 from gtpipe.pipelines.trace.host import Host
-from gtpipe.pipelines.trace.records import Lists
-from gtpipe.pipelines.transforms.geometry.views import painted_by
+from gtpipe.pipelines.transforms.geometry.warp_chain import WarpChain
+from gtpipe.pipelines.transforms.views import painted_by
 from gtpipe.sentis.enums import DataType
 
-BOX_FIELDS = "x", "y", "width", "height"
 SAME_SCALE = Host(lambda: np.ones(2))
 # Multiplying by 2**32 over the golden ratio scatters evenly spaced ids.
 _GOLDEN = 2654435761
@@ -27,20 +27,20 @@ _GOLDEN = 2654435761
 class MaskStatistics:
     """What a group's masks show."""
 
-    objects: Lists
+    objects: Objects
     padded: Array | None
-    """`stats`, laid out as by `Lists.padded`."""
+    """`stats`, laid out as by `Objects.padded`."""
 
     @functools.cached_property
     def stats(self) -> Array | None:
         """A row for each of `objects`: pixels, x, y, width, height. None where the mask is null."""
         return None if self.padded is None else self.objects.unpadded(self.padded)
 
-    def of(self, objects: Lists) -> Array:
+    def of(self, objects: Objects) -> Array:
         """The row of each of `objects`, with -1 throughout for one that the mask does not list."""
         columns = np.full((5, len(objects.items)), -1, np.int32)
         if self.padded is not None:
-            listed, wanted = (each["instance_id"].astype(np.int32, copy=False) for each in (self.objects, objects))
+            listed, wanted = (each.ids.astype(np.int32, copy=False) for each in (self.objects, objects))
             _join(self.objects.offsets, listed, self.padded, objects.offsets, wanted, columns)
         return columns.T
 
@@ -80,26 +80,25 @@ def required_listing(flow: Flow, mask: Column) -> str:
     return listed
 
 
-def census(flow: Flow, mask: Column, listed: str) -> Host:
+def measure_listed(flow: Flow, mask: Column, listed: str) -> Host:
     """Mask statistics of the objects in the column `listed`."""
-    roster = flow.roster(listed)
-    return measure(flow, mask, flow.shared.setdefault(("objects", roster), Host(Lists.of, roster)))
+    lists = WarpChain.of(flow, listed).objects
+    return measure(flow, mask, flow.once(("objects", lists), lambda: Host(Objects.of, lists)))
 
 
 def measure(flow: Flow, mask: Column, objects: Host) -> Host:
-    """Mask statistics of the `Lists` that `objects` gives."""
-    key = flow.entry(mask.name).value, objects
-    if key not in flow.shared:
-        ids = flow.feed(Host(lambda lists: lists.padded(lists["instance_id"]), objects), DataType.INT, [None])
-        stats = flow.ops.id_stats(flow.tensor(mask.name, DataType.INT), ids)
-        flow.shared[key] = Host(MaskStatistics, objects, stats)
-    result: Host = flow.shared[key]
-    return result
+    """Trace the `MaskStatistics` of the `Objects` that a host value gives."""
+
+    def statistics() -> Host:
+        ids = flow.feed(Host(lambda lists: lists.padded(lists.ids), objects), DataType.INT, [None])
+        return Host(MaskStatistics, objects, flow.ops.id_stats(flow.tensor(mask.name, DataType.INT), ids))
+
+    return flow.once(("statistics", flow.entry(mask.name).value, objects), statistics)
 
 
 def to_frame(flow: Flow, mask: Column) -> Host:
     """The width and the height of one of a mask's pixels in its frame, which may have another resolution."""
-    own = flow.entry(mask.name).size
+    own = flow.size_of(mask)
     sizes = {(each.size.width, each.size.height) for each in flow.entries.values() if each.size and not each.fault}
     if own is None or len(sizes) < 2:
         return SAME_SCALE
@@ -107,7 +106,7 @@ def to_frame(flow: Flow, mask: Column) -> Host:
     return Host(lambda frames, masks: np.ones(2) if masks is None else frames[0] / masks[0], frame.values, own.values)
 
 
-def tightened(boxes: Lists, stats: Array) -> Lists:
+def tightened(boxes: Objects, stats: Array) -> Objects:
     """Boxes as `MaskStatistics.of` measured them. Those that the mask does not list stay as they are."""
     measured = stats[:, 1:].T.astype(np.float64, order="C")
     if len(unlisted := np.flatnonzero(stats[:, 0] < 0)):
@@ -115,6 +114,6 @@ def tightened(boxes: Lists, stats: Array) -> Lists:
     return boxes.with_fields(**dict(zip(BOX_FIELDS, measured, strict=True)))
 
 
-def recounted(instances: Lists, stats: Array) -> Lists:
+def recounted(instances: Objects, stats: Array) -> Objects:
     """Instances with the pixel counts of `MaskStatistics.of`, and null where the mask does not list them."""
     return instances.with_fields(visible_pixels=pa.array(stats[:, 0], pa.int64(), mask=stats[:, 0] < 0))

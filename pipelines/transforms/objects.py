@@ -1,34 +1,31 @@
 """Finding objects by their labels, and taking them out of a capture."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from gtpipe.errors import ArgumentError, PipelineError, suggest
+from gtpipe.perception.labels.objects import BOX_FIELDS, Objects
+from gtpipe.perception.labels.records import mapped
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
-from gtpipe.perception.model.schema import Column, match_name
+from gtpipe.perception.model.schema import Column, match_name, only
 from gtpipe.pipelines.trace.expressions import Expression
 from gtpipe.pipelines.trace.flow import Flow
 from gtpipe.pipelines.trace.host import Host
-from gtpipe.pipelines.trace.records import Lists, without
-from gtpipe.pipelines.transforms.geometry.views import ObjectGroup, View, object_groups
+from gtpipe.pipelines.transforms.families import pin_families
+from gtpipe.pipelines.transforms.geometry.warp_chain import WarpChain, without
 from gtpipe.pipelines.transforms.lookup import look_up
-from gtpipe.pipelines.transforms.mask_statistics import BOX_FIELDS, to_frame
-from gtpipe.pipelines.transforms.outlines import remember
+from gtpipe.pipelines.transforms.mask_statistics import to_frame
+from gtpipe.pipelines.transforms.views import ObjectGroup, View, object_groups
 from gtpipe.sentis.enums import DataType
 
 
-def usable(flow: Flow, columns: Iterable[Column]) -> list[Column]:
-    return [column for column in columns if not flow.entries[column.name].fault]
-
-
 def object_lists(flow: Flow) -> list[Column]:
-    return usable(flow, flow.of_kind(*kinds.OBJECT_LISTS))
+    return flow.usable(flow.of_kind(*kinds.OBJECT_LISTS))
 
 
 def labelled_lists(flow: Flow) -> list[Column]:
@@ -45,46 +42,25 @@ def label_names(key: str, typed: Iterable[str], known: Iterable[str]) -> list[st
     return found
 
 
-def mapped(values: pa.Array, table: Mapping[Any, Any], result: pa.DataType) -> pa.Array:
-    """Each value's entry in the table, or null."""
-    return pa.array(table.values(), result).take(pc.index_in(values, pa.array(table, values.type)))
-
-
-def names_of(objects: Lists, column: Column) -> pa.Array:
-    """Each object's own label, or else the one that its column has for the id."""
-    by_id = mapped(pc.struct_field(objects.items, "label_id"), column.labels, pa.string())
-    return pc.coalesce(pc.struct_field(objects.items, "label"), by_id)
-
-
 def with_labels(flow: Flow, columns: Sequence[Column], names: Iterable[str]) -> Host:
-    """The `Lists.keys` of the objects that have one of these labels in any of the columns."""
+    """The `Objects.keys` of the objects that have one of these labels in any of the columns."""
     wanted = pa.array(list(names), pa.string())
 
     def keys(*lists: pa.ListArray) -> Array:
         found = [np.empty(0, np.int64)]
-        for objects, column in zip(map(Lists.of, lists), columns, strict=True):
-            found.append(objects.keys[np.asarray(pc.is_in(names_of(objects, column), wanted))])
+        for objects, column in zip(map(Objects.of, lists), columns, strict=True):
+            found.append(objects.keys[np.asarray(pc.is_in(objects.names(column), wanted))])
         return np.concatenate(found)
 
-    return Host(keys, *(flow.roster(column.name) for column in columns))
+    return Host(keys, *(WarpChain.of(flow, column.name).objects for column in columns))
 
 
 def listed_in(flow: Flow, columns: Sequence[Column]) -> Host:
-    """The `Lists.keys` of all the objects in the columns."""
+    """The `Objects.keys` of all the objects in the columns."""
     return Host(
-        lambda *lists: np.unique(np.concatenate([np.empty(0, np.int64), *(Lists.of(each).keys for each in lists)])),
-        *(_unmoved(flow, flow.records(column.name)) for column in columns),
+        lambda *lists: np.unique(np.concatenate([np.empty(0, np.int64), *(Objects.of(each).keys for each in lists)])),
+        *(WarpChain.of(flow, column.name).remaining_objects for column in columns),
     )
-
-
-def _unmoved(flow: Flow, lists: Host) -> Host:
-    """The same objects, without the work of following warps, which may also fail for lists that nobody keeps."""
-    if lists.function is without:
-        earlier, gone = lists.operands
-        assert isinstance(earlier, Host)
-        return Host(without, _unmoved(flow, earlier), gone)
-    earlier = flow.unmoved.get(lists, lists)
-    return lists if earlier is lists else _unmoved(flow, earlier)
 
 
 def link_to(flow: Flow, mask: Column) -> str | None:
@@ -95,9 +71,8 @@ def link_to(flow: Flow, mask: Column) -> str | None:
 def boxes_of(flow: Flow, mask: Column, key: str) -> Column | None:
     """The 2D boxes of a mask's objects, if it has any. Where it has several, the step's `key` must choose."""
     own = flow.preferred(column for column in flow.of_kind(kinds.BOXES2D) if is_of_mask(flow, column, mask))
-    if len(own) > 1:
-        raise PipelineError(f"Set '{key}' to one of {', '.join(column.name for column in own)}.")
-    return flow.column(own[0].name) if own else None
+    boxes = only(own, f"Set '{key}' to one of them.")
+    return boxes and flow.column(boxes.name)
 
 
 def is_of_mask(flow: Flow, column: Column, mask: Column) -> bool:
@@ -116,10 +91,10 @@ def remove_classes(flow: Flow, columns: Sequence[Column], names: Iterable[str], 
 
 def remove_objects(flow: Flow, gone: Host, fill: int | None, step: str, among: ObjectGroup | None = None) -> None:
     """Take the objects with these keys out of all lists, or a group's. A `fill` replaces their pixels."""
-    masks = usable(flow, flow.of_kind(kinds.INSTANCE) if among is None else filter(None, [among.mask]))
+    masks = flow.usable(flow.of_kind(kinds.INSTANCE) if among is None else filter(None, [among.mask]))
     for mask in masks if fill is not None else ():
-        remember(flow, mask, erased=gone)
-    lists = [column.name for column in (object_lists(flow) if among is None else usable(flow, among.lists))]
+        pin_families(flow, mask, erased=gone)
+    lists = [column.name for column in (object_lists(flow) if among is None else flow.usable(among.lists))]
     for name in lists:
         flow.change_records(name, without, gone)
     stale = [
@@ -129,7 +104,7 @@ def remove_objects(flow: Flow, gone: Host, fill: int | None, step: str, among: O
         maps = (column for column in flow.of_kind(kinds.MAP) if column.labels)
         stale += [column for column in maps if not among or column.name in among.view.names]
     for column in stale:
-        flow.spoil(column.name, f"({step}) removes objects that '{column.name}' shows. Make it after this step.")
+        flow.invalidate(column.name, f"({step}) removes objects that '{column.name}' shows. Make it after this step.")
     if fill is None:
         return
     pairs = Host(lambda keys: (keys, np.ones(len(keys))), gone)
@@ -145,7 +120,7 @@ def remove_objects(flow: Flow, gone: Host, fill: int | None, step: str, among: O
 def _semantic_masks(flow: Flow, mask: Column, step: str) -> list[Column]:
     """Those that lie over an instance mask."""
     found = []
-    for column in usable(flow, flow.of_kind(kinds.SEMANTIC)):
+    for column in flow.usable(flow.of_kind(kinds.SEMANTIC)):
         try:
             if is_of_mask(flow, column, mask):
                 found.append(column)
@@ -153,19 +128,21 @@ def _semantic_masks(flow: Flow, mask: Column, step: str) -> list[Column]:
             if len(flow.of_kind(kinds.CAMERA)) == 1 and not column.camera:
                 found.append(column)
             else:
-                flow.spoil(column.name, f"({step}) cannot find objects in '{column.name}'. {error}")
+                flow.invalidate(column.name, f"({step}) cannot find objects in '{column.name}'. {error}")
     return found
 
 
 def require_instances(flow: Flow, group: ObjectGroup, step: str, remedy: str) -> None:
     """For a step that clears objects' pixels: a semantic mask alone does not tell whose they are."""
     for column in _semantic_masks_alone(flow, group.view):
-        flow.spoil(column.name, f"({step}) cannot find objects in '{column.name}' without an instance mask. {remedy}")
+        flow.invalidate(
+            column.name, f"({step}) cannot find objects in '{column.name}' without an instance mask. {remedy}"
+        )
 
 
 def clear_inside_boxes(flow: Flow, group: ObjectGroup, gone: Host, fill: int) -> None:
     """Without an instance mask, clear the pixels of an object's class in its box, unless a box that stays has them."""
-    boxes = [column for column in usable(flow, group.lists) if column.kind == kinds.BOXES2D]
+    boxes = [column for column in flow.usable(group.lists) if column.kind == kinds.BOXES2D]
     for mask in _semantic_masks_alone(flow, group.view) if boxes else ():
         classes = Expression.of(flow, mask, DataType.INT)
         find = functools.partial(_inside_boxes, mask, boxes)
@@ -180,15 +157,13 @@ def _inside_boxes(
     """Flag the pixels of `classes`, (N, H, W), that only the boxes of objects in `gone` account for."""
     class_ids = {name: number for number, name in mask.labels.items()}
     windows = []
-    for column, boxes in zip(columns, map(Lists.of, lists), strict=True):
+    for column, boxes in zip(columns, map(Objects.of, lists), strict=True):
         is_gone = np.isin(boxes.keys, gone)
         is_wanted = np.isin(boxes.owners, boxes.owners[is_gone])
         boxes, is_gone = boxes.take(is_wanted), is_gone[is_wanted]
         x, y, width, height = (np.nan_to_num(boxes[name]) for name in BOX_FIELDS)
         edges = np.hstack([np.floor(np.c_[x, y] / scale), np.ceil(np.c_[x + width, y + height] / scale)])
-        windows += zip(
-            is_gone, boxes.owners, names_of(boxes, column).to_pylist(), edges.clip(0).astype(int), strict=True
-        )
+        windows += zip(is_gone, boxes.owners, boxes.names(column).to_pylist(), edges.clip(0).astype(int), strict=True)
     flags = np.zeros(classes.shape, np.int32)
     for is_gone, row, name, (left, top, right, bottom) in sorted(windows, key=lambda each: not each[0]):
         window = np.s_[row, top:bottom, left:right]
@@ -198,13 +173,13 @@ def _inside_boxes(
 
 def _semantic_masks_alone(flow: Flow, view: View) -> list[Column]:
     """The semantic masks of a view that has no instance mask."""
-    masks = [column for column in usable(flow, flow.of_kind(kinds.SEMANTIC)) if column.name in view.names]
+    masks = [column for column in flow.usable(flow.of_kind(kinds.SEMANTIC)) if column.name in view.names]
     return [column for column in masks if not (_has_instance_labeler(flow, view) or flow.lacks(column.name))]
 
 
 def _has_instance_labeler(flow: Flow, view: View) -> bool:
     """A capture that lists a mask's objects has one, even if the mask's file is missing."""
-    masks = usable(flow, (column for column in flow.of_kind(kinds.INSTANCE) if column.name in view.names))
+    masks = flow.usable(column for column in flow.of_kind(kinds.INSTANCE) if column.name in view.names)
     lists = [column for column in flow.of_kind(kinds.INSTANCES) if column.name in (mask.objects for mask in masks)]
     return not all(flow.lacks(column.name) for column in (*masks, *lists))
 
@@ -214,4 +189,11 @@ def put_ids(ids: Expression, column: Column, lowest: int, highest: int) -> None:
     assert column.element_type
     dtype = column.element_type.dtype
     fits = dtype.kind in "iu" and np.iinfo(dtype).min <= lowest and highest <= np.iinfo(dtype).max
-    ids.put(column, ids.flow.entry(column.name).size, column.element_type if fits else None)
+    ids.put(column, ids.flow.size_of(column), column.element_type if fits else None)
+
+
+def names_of(objects: Objects, column: Column) -> pa.Array:
+    return pc.coalesce(
+        pc.struct_field(objects.items, "label"),
+        mapped(pc.struct_field(objects.items, "label_id"), column.labels, pa.string()),
+    )

@@ -1,25 +1,26 @@
-"""After a warp: which objects are still in the frame, and their boxes and pixel counts on the new mask."""
+"""Finding which objects are still in the frame after a warp, and their boxes and pixel counts on the new mask."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
 
-from gtpipe.perception.labels.geometry import project
+from gtpipe.perception.labels.axes import Axes
+from gtpipe.perception.labels.camera import Camera
+from gtpipe.perception.labels.objects import Objects, first_places, owners_and_ids
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.kinds import Kind
 from gtpipe.perception.model.schema import Column
 from gtpipe.pipelines.trace.flow import Entry, Flow
 from gtpipe.pipelines.trace.host import Host
-from gtpipe.pipelines.trace.records import Lists, first_places, in_rows, owners_and_ids, without
-from gtpipe.pipelines.transforms.geometry.views import ObjectGroup
-from gtpipe.pipelines.transforms.geometry.warp import Warp, in_any
-from gtpipe.pipelines.transforms.mask_statistics import MaskStatistics, census, listing, recounted, tightened
-from gtpipe.pipelines.transforms.outlines import extents
-from gtpipe.pipelines.transforms.rays import camera_fields, corners_of
+from gtpipe.pipelines.transforms.families import measure_families
+from gtpipe.pipelines.transforms.geometry.warp import Warp, in_any, in_rows
+from gtpipe.pipelines.transforms.geometry.warp_chain import WarpChain, without
+from gtpipe.pipelines.transforms.mask_statistics import MaskStatistics, listing, measure_listed, recounted, tightened
+from gtpipe.pipelines.transforms.views import ObjectGroup
 
 Evidence = tuple[Array, Array]
 """The keys of some objects, and whether each is in the frame."""
@@ -32,21 +33,21 @@ def _from_mask(found: MaskStatistics) -> Evidence:
 
 
 def _from_boxes(lists: pa.ListArray) -> Evidence:
-    boxes = Lists.of(lists)
+    boxes = Objects.of(lists)
     return boxes.keys, (boxes["width"] > 0) & (boxes["height"] > 0)
 
 
 def _from_keypoints(lists: pa.ListArray) -> Evidence:
-    objects = Lists.of(lists)
+    objects = Objects.of(lists)
     points = objects.inner("points")
     return objects.keys, np.bincount(points.owners, points["state"] > 0, len(objects.owners)) > 0
 
 
-def _from_boxes3d(lists: pa.ListArray, cameras: pa.StructArray, axes: str | None) -> Evidence:
-    """A box has left only if all its corners lie beyond one edge."""
-    boxes = Lists.of(lists)
-    camera = camera_fields(cameras.take(boxes.owners))
-    u, v, in_front = project(corners_of(boxes, axes), camera, "opencv")
+def _from_boxes3d(lists: pa.ListArray, cameras: pa.StructArray, axes: Axes) -> Evidence:
+    """Judge by 3D boxes. One has left only if all its corners lie beyond one edge."""
+    boxes = Objects.of(lists)
+    camera = Camera.of_batch(cameras.take(boxes.owners))
+    u, v, in_front = camera.project(boxes.corners(axes))
     beyond = np.array([u <= 0, v <= 0, u >= camera["width"], v >= camera["height"]]) & in_front
     return boxes.keys, ~beyond.all(axis=2).any(axis=0)
 
@@ -59,7 +60,6 @@ _EVIDENCE: dict[Kind, Callable[[pa.ListArray], Evidence]] = {
     kinds.BOXES2D: _from_boxes,
     kinds.KEYPOINTS: _from_keypoints,
 }
-_WITNESSES = kinds.INSTANCE, kinds.INSTANCES, *_EVIDENCE
 
 
 def _gone(rows: Array, *evidence: Evidence) -> Array:
@@ -73,62 +73,52 @@ def _gone(rows: Array, *evidence: Evidence) -> Array:
 
 
 def _measured(
-    update: Callable[[Lists, Array], Lists], lists: pa.ListArray, found: MaskStatistics, rows: Array
+    update: Callable[[Objects, Array], Objects], lists: pa.ListArray, found: MaskStatistics, rows: Array
 ) -> pa.ListArray:
-    objects = Lists.of(lists)
+    objects = Objects.of(lists)
     return in_rows(rows, update(objects, found.of(objects)).to_arrow(), lists)
 
 
-def settle_objects(flow: Flow, left: Collection[str]) -> None:
-    """Before a warp. Lists are measured once after a run of warps, but only if all that judges them goes along."""
-    if not flow.witnesses <= {each.value for name, each in flow.entries.items() if not (name in left or each.fault)}:
-        flow.entries.update(
-            {name: dataclasses.replace(e, members=None) for name, e in flow.entries.items() if e.members}
-        )
-
-
-def note_witnesses(flow: Flow) -> None:
-    """After a warp, for the next `settle_objects`."""
-    moved = (entry for entry in flow.entries.values() if entry.warps and not entry.fault)
-    flow.witnesses = {entry.value for entry in moved if entry.column.kind in _WITNESSES}
-
-
 def measure_objects(flow: Flow, group: ObjectGroup, warp: Warp, before: Mapping[str, Entry]) -> None:
-    """Bring the lists that `warp` has just moved into line with their mask and with each other."""
-    moved = {name: entry for name, entry in flow.entries.items() if entry.warps[-1:] == (warp,) and not entry.fault}
+    """Remove the objects that `warp` took out of the frame, and measure the others on their mask."""
+    chains = (each for each in flow.entries.values() if isinstance(each, WarpChain) and not each.fault)
+    moved = {chain.column.name: chain for chain in chains if chain.warps[-1:] == (warp,)}
     lists = [moved[column.name] for column in group.lists if column.name in moved]
     mask = group.mask
     if mask and not (mask.name in moved and listing(flow, mask) in moved):
         mask = None
     departures = [_departures(flow, lists, mask, moved.get(group.view.camera or ""), warp)] if warp.traits.crops else []
-    if mask is None:
-        for entry in lists:
-            if departures:
-                flow.change_records(entry.column.name, without, *departures)
-            if departures and entry.column.tight and not warp.is_idle:
-                flow.redeclare(entry.column.name, tight=False)
-        return
-    # What the mask cannot judge is judged after each warp, since a later one may bring its place back into view.
-    departures = [*flow.shared.get(("departures", before[mask.name].value), ()), *departures]
-    flow.shared["departures", moved[mask.name].value] = departures
-    boxes = [entry.column for entry in lists if entry.column.kind == kinds.BOXES2D]
-    found = {column.name: extents(flow, mask, column) for column in boxes}
-    evidence = [Host(_from_mask, each) for each in found.values() or [extents(flow, mask, None)]]
+    if mask:
+        # What the mask cannot judge is judged after each warp, since a later one may bring its place back into view.
+        if isinstance(earlier := before[mask.name], WarpChain):
+            departures = [*earlier.departures, *departures]
+        flow.entries[mask.name] = dataclasses.replace(moved[mask.name], departures=tuple(departures))
+        _measure_on_mask(flow, lists, mask, departures)
+    elif departures:
+        for column in (chain.column for chain in lists):
+            flow.change_records(column.name, without, *departures)
+            flow.redeclare(column.name, tight=column.tight and warp.is_idle)
+
+
+def _measure_on_mask(flow: Flow, lists: Sequence[WarpChain], mask: Column, departures: Sequence[Host]) -> None:
+    boxes = [chain.column for chain in lists if chain.column.kind == kinds.BOXES2D]
+    found = {column.name: measure_families(flow, mask, column) for column in boxes}
+    evidence = [Host(_from_mask, each) for each in found.values() or [measure_families(flow, mask, None)]]
     evidence += [Host(_from_departures, each) for each in departures]
-    gone = functools.cache(lambda cuts: Host(_gone, in_any([each.moves for each in cuts]), *evidence))
-    for entry in lists:
-        assert isinstance(entry.value, Host)
-        name, value = entry.column.name, entry.value
-        cuts = tuple(each for each in entry.warps if each.traits.crops)
-        if name in found and cuts:
-            rows = in_any([each.moves for each in cuts])
+    gone = functools.cache(lambda crops: Host(_gone, in_any([each.moves for each in crops]), *evidence))
+    for chain in lists:
+        name, value = chain.column.name, chain.unmeasured
+        if name in found and chain.crops:
+            rows = in_any([each.moves for each in chain.crops])
             value = Host(functools.partial(_measured, tightened), value, found[name], rows)
-        changes = [each.recounts for each in entry.warps if each.traits.recounts]
-        if changes and name == mask.objects and entry.column.kind == kinds.INSTANCES:
-            value = Host(functools.partial(_measured, recounted), value, census(flow, mask, name), in_any(changes))
-        if cuts:
-            value = Host(without, value, gone(cuts))
-        flow.entries[name] = dataclasses.replace(entry, value=value, members=entry.value)
+        changes = [each.recounts for each in chain.warps if each.traits.recounts]
+        if changes and name == mask.objects and chain.column.kind == kinds.INSTANCES:
+            value = Host(
+                functools.partial(_measured, recounted), value, measure_listed(flow, mask, name), in_any(changes)
+            )
+        if chain.crops:
+            value = Host(without, value, gone(chain.crops))
+        flow.entries[name] = chain.measured(value)
 
 
 def _departures(flow: Flow, lists: Sequence[Entry], mask: Column | None, camera: Entry | None, warp: Warp) -> Host:
@@ -139,5 +129,7 @@ def _departures(flow: Flow, lists: Sequence[Entry], mask: Column | None, camera:
     judges = [*(entry.column for entry in flat), *([mask] if mask else [])]
     if camera and solid and all(flow.lacks(column.name) for column in judges):
         for entry in solid:
-            evidence.append(Host(functools.partial(_from_boxes3d, axes=entry.column.axes), entry.value, camera.value))
+            evidence.append(
+                Host(functools.partial(_from_boxes3d, axes=Axes.of(entry.column)), entry.value, camera.value)
+            )
     return Host(_gone, warp.moves, *evidence)

@@ -1,6 +1,7 @@
-"""A mapping of pixel coordinates, and what it means for 3D.
+"""`Warp`, one geometric step's mapping of pixel coordinates, and what that mapping means in 3D.
 
-Coordinates start at the image's top-left corner, and a pixel's centre is at +0.5.
+Coordinates start at the image's top-left corner, and a pixel's centre is at +0.5. Sizes are (N, 2) arrays of width and
+height, and mappings (N, 3, 3) matrices, for N captures.
 """
 
 import functools
@@ -10,17 +11,19 @@ from dataclasses import dataclass
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from gtpipe.errors import DataError
+from gtpipe.errors import DataError, PipelineError
+from gtpipe.perception.labels.axes import OPENCV, Axes
+from gtpipe.perception.labels.records import numbers
 from gtpipe.perception.model.element_type import Array
 from gtpipe.pipelines.trace.flow import Size
 from gtpipe.pipelines.trace.host import Host
-from gtpipe.pipelines.trace.records import numbers
 
-# How far a turned camera may be from the warp, at the edge of the frame, in pixels. It allows for a
+# How far a rotated camera may be from the warp, at the edge of the frame, in pixels. It allows for a
 # resize that kept the proportions but for rounding.
 _PINHOLE_TOLERANCE = 0.5
-# Less than this many pixels is rounding, as in a turn of 360 degrees.
+# Less than this many pixels is rounding, as in a rotation by 360 degrees.
 _NO_DISTANCE = 1e-9
 NO_PINHOLE = (
     "No pinhole camera can follow a shear, or a rotation of pixels that are not square. Rotate before "
@@ -35,11 +38,12 @@ class Traits:
     whole_pixels: bool = False
     """Pixel centres go to pixel centres."""
     crops: bool = False
+    """A part of the old frame may be lost."""
     pads: bool = False
+    """The new frame may reach outside the old."""
     mirrors: bool = False
     always_mirrors: bool = False
-    turns: bool = False
-    """It may turn by quarters."""
+    quarter_turns: bool = False
     transposes: bool = False
     """Rows become columns."""
     rotates: bool = False
@@ -49,7 +53,8 @@ class Traits:
 
     @property
     def moves_3d(self) -> bool:
-        return self.mirrors or self.turns or self.rotates or self.shears
+        """Whether the camera has to rotate or mirror, and all 3D columns with it."""
+        return self.mirrors or self.quarter_turns or self.rotates or self.shears
 
     @property
     def recounts(self) -> bool:
@@ -70,15 +75,20 @@ class Warp:
     new: Size
     matrices: Host
     """(N, 3, 3), from old coordinates to new."""
-    turns: Host
+    rotations: Host
     """(N, 2, 2): the rotation or mirroring of the camera's x (right) and y (down); NaN where none fits."""
     traits: Traits
     fill: tuple[float, ...] = ()
     """The colour of padding, if the user chose one."""
-    no_turns: str | None = None
-    """Why no capture has `turns`, if the plan knows that."""
+    why_no_pinhole: str | None = None
+    """Why no capture has `rotations`, if the plan knows that."""
     is_idle: bool = False
     """It changes no frame of the size that the plan expects."""
+
+    def require_pinhole(self) -> None:
+        """Raise PipelineError if no camera can follow the warp, so that no 3D column can."""
+        if self.why_no_pinhole:
+            raise PipelineError(self.why_no_pinhole)
 
     @functools.cached_property
     def moves(self) -> Host:
@@ -97,6 +107,7 @@ class Warp:
 
 
 def moves(mappings: Array, old: Array, new: Array) -> Array:
+    """For each capture, whether its mapping or its size changes anything."""
     differs: Array = (np.abs(mappings - np.eye(3)) > _NO_DISTANCE).any(axis=(1, 2)) | (old != new).any(axis=1)
     return differs
 
@@ -120,6 +131,13 @@ def in_any(flags: Sequence[Host]) -> Host:
     return flags[0] if len(flags) == 1 else Host(lambda *each: np.any(each, axis=0), *flags)
 
 
+def in_rows(rows: Array, new: pa.Array, old: pa.Array) -> pa.Array:
+    """`new` in the rows that are flagged, and `old` in the others."""
+    if rows.all():
+        return new
+    return pc.if_else(pa.array(rows), new, old) if rows.any() else old
+
+
 def matrices(linear: npt.ArrayLike, shift: npt.ArrayLike) -> Array:
     """Mappings from (N, 2, 2) linear parts and (N, 2) shifts; either may be one for all."""
     linear, shift = np.asarray(linear), np.asarray(shift)
@@ -129,6 +147,7 @@ def matrices(linear: npt.ArrayLike, shift: npt.ArrayLike) -> Array:
 
 
 def scalings(scale: Array, shift: npt.ArrayLike = (0, 0)) -> Array:
+    """Mappings that scale x and y, and then shift."""
     return matrices(scale[..., None] * np.eye(2), shift)
 
 
@@ -139,7 +158,7 @@ def about_centres(linear: npt.ArrayLike, old: Array, new: Array) -> Array:
 
 
 def moved(mappings: Array, x: Array, y: Array) -> tuple[Array, Array]:
-    """Points under a mapping each."""
+    """Apply one mapping to each point."""
     u, v = (row[:, 0] * x + row[:, 1] * y + row[:, 2] for row in (mappings[:, 0], mappings[:, 1]))
     return u, v
 
@@ -151,56 +170,58 @@ def stretched(mappings: Array, cameras: pa.StructArray) -> Array:
     return result
 
 
-def aligned_turns(mappings: Array) -> Array:
+def aligned_rotations(mappings: Array) -> Array:
+    """The camera's rotations for mappings that only scale, shift, mirror or rotate by 90 degrees."""
     signs: Array = np.sign(mappings[:, :2, :2])
     return signs
 
 
-def camera_turns(mappings: Array, sizes: Array, cameras: pa.StructArray) -> Array:
-    """A new camera has axes along the new image's. They are at right angles only if the rows below are."""
+def camera_rotations(mappings: Array, sizes: Array, cameras: pa.StructArray) -> Array:
+    """The camera's rotations for any mappings. They are NaN where the new axes are not at right angles."""
     rows = stretched(mappings, cameras)
     with np.errstate(invalid="ignore"):
         rows /= np.linalg.norm(rows, axis=2, keepdims=True)
         error = np.abs((rows[:, 0] * rows[:, 1]).sum(axis=1)) * sizes.max(axis=1) / 2
         across = rows[:, 0, ::-1] * [-1, 1]
         rows[:, 1] = across * np.sign((across * rows[:, 1]).sum(axis=1, keepdims=True))
-    turns = np.where((error <= _PINHOLE_TOLERANCE)[:, None, None], rows, np.nan)
+    rotations = np.where((error <= _PINHOLE_TOLERANCE)[:, None, None], rows, np.nan)
     is_upright = np.abs(mappings[:, [0, 1], [1, 0]]).max(axis=1) <= _NO_DISTANCE
-    return np.where(is_upright[:, None, None], aligned_turns(mappings) * np.eye(2), turns)
+    return np.where(is_upright[:, None, None], aligned_rotations(mappings) * np.eye(2), rotations)
 
 
-def possible(turns: Array) -> Array:
-    if np.isnan(turns).any():
+def possible(rotations: Array) -> Array:
+    """Return the rotations, or raise DataError if a capture has none."""
+    if np.isnan(rotations).any():
         raise DataError(NO_PINHOLE)
-    return turns
+    return rotations
 
 
 def is_mirror(linear: Array) -> Array:
-    """For each 2x2 or affine matrix."""
+    """Whether each 2x2 or affine matrix mirrors."""
     mirrors: Array = linear[:, 0, 0] * linear[:, 1, 1] < linear[:, 0, 1] * linear[:, 1, 0]
     return mirrors
 
 
-def in_axes(turns: Array, axes: str | None) -> Array:
-    """(N, 3, 3): what the turns do to vectors in those axes. A mirrored scene has the world's x negated."""
-    result = np.tile(np.eye(3), (len(turns), 1, 1))
-    if axes and axes.endswith("world"):
-        result[is_mirror(turns), 0, 0] = -1
+def in_axes(rotations: Array, axes: Axes) -> Array:
+    """(N, 3, 3): what the camera's rotations do to vectors in those axes. A mirrored scene has the world's x negated."""
+    result = np.tile(np.eye(3), (len(rotations), 1, 1))
+    if axes.is_world:
+        result[is_mirror(rotations), 0, 0] = -1
     else:
-        result[:, :2, :2] = turns if axes == "opencv_camera" else turns * [[1, -1], [-1, 1]]
+        result[:, :2, :2] = rotations if axes == OPENCV else rotations * [[1, -1], [-1, 1]]
     return result
 
 
-def turned(quaternions: Array, turns: Array, axes: str | None, is_camera: bool = False) -> Array:
-    """The rotations of objects in the camera frame, or of the camera in the world, after the turns.
+def rotated(quaternions: Array, rotations: Array, axes: Axes, is_camera: bool = False) -> Array:
+    """The rotations of objects in the camera frame, or of the camera in the world, after the camera's `rotations`.
 
-    A mirrored thing is also mirrored about its own x axis, which keeps its rotation proper.
+    A mirrored object is also mirrored about its own x axis, which keeps its rotation proper.
     """
-    signs = np.where(is_mirror(turns), -1.0, 1.0)
-    first_column = in_axes(turns, axes and axes.replace("world", "camera"))[:, :2, 0] * signs[:, None]
+    signs = np.where(is_mirror(rotations), -1.0, 1.0)
+    first_column = in_axes(rotations, Axes(axes.convention))[:, :2, 0] * signs[:, None]
     half = np.arctan2(first_column[:, 1], first_column[:, 0]) / 2
     x, y, z, w = quaternions.T
     y, z, sin, cos = y * signs, z * signs, np.sin(half), np.cos(half)
-    # A turn about z on the left for an object; its inverse on the right for the camera.
+    # A rotation about z on the left for an object; its inverse on the right for the camera.
     along = -sin if is_camera else sin
     return np.stack([cos * x - sin * y, cos * y + sin * x, cos * z + along * w, cos * w - along * z], axis=1)

@@ -13,22 +13,22 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from gtpipe.perception.labels.objects import BOX_FIELDS, Objects, first_places, object_keys, owners_and_ids
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column
 from gtpipe.pipelines.trace.flow import Flow
 from gtpipe.pipelines.trace.host import Host
-from gtpipe.pipelines.trace.records import Lists, first_places, object_keys, owners_and_ids
-from gtpipe.pipelines.transforms.geometry.views import painted_by
+from gtpipe.pipelines.transforms.geometry.warp_chain import WarpChain
 from gtpipe.pipelines.transforms.mask_statistics import (
-    BOX_FIELDS,
     MaskStatistics,
-    census,
     listing,
     measure,
+    measure_listed,
     required_listing,
     to_frame,
 )
+from gtpipe.pipelines.transforms.views import painted_by
 
 # How far a box may reach past its pixels. Resampling a mask can cost an object the last pixels of a corner.
 _SLACK, _SLACK_AFTER_RESIZE = 0.5, 2.5
@@ -40,9 +40,9 @@ _NOTHING = Host(lambda: None)
 class Families:
     """The objects of a group of captures, each with the ids in the mask that make it up."""
 
-    objects: Lists
+    objects: Objects
     """In the order of their keys."""
-    parts: Lists
+    parts: Objects
     """The ids to measure."""
     pairs: Array
     """Rows of a place in `objects` and one in `parts`, in ascending order. Each object is a part of itself."""
@@ -59,7 +59,7 @@ class Families:
         high = np.maximum.reduceat(np.where(is_seen, own[:, 1:3] + own[:, 3:], 0), starts)
         return np.where(counts > 0, np.hstack([counts, low, high - low]), 0).astype(np.int32)
 
-    def census(self, found: MaskStatistics, with_loose: bool) -> MaskStatistics:
+    def statistics(self, found: MaskStatistics, with_loose: bool) -> MaskStatistics:
         """Of `objects`, from that of `parts`."""
         wanted = with_loose | ~self.is_loose
         objects = self.objects.take(wanted)
@@ -74,7 +74,7 @@ class Families:
         return dataclasses.replace(self, is_loose=is_loose)
 
 
-class Outlines(Host):
+class TracedFamilies(Host):
     """Gives `Families`. Their `parts` are also a value of their own, which need not wait for the mask."""
 
     def __init__(self, parts: Host, families: Host) -> None:
@@ -82,11 +82,11 @@ class Outlines(Host):
         self.parts = parts
 
 
-def descendants(hierarchy: pa.ListArray | None) -> tuple[Array, Array]:
+def descendant_keys(hierarchy: pa.ListArray | None) -> tuple[Array, Array]:
     """The keys of objects, and for each the key of one of its descendants."""
     if hierarchy is None:
         return np.empty(0, np.int64), np.empty(0, np.int64)
-    listed = Lists.of(hierarchy)
+    listed = Objects.of(hierarchy)
     lists = pc.struct_field(listed.items, "children")
     at, ids = np.asarray(pc.list_parent_indices(lists)), np.asarray(lists.flatten().fill_null(0))
     parents, children = listed.keys[at[ids > 0]], object_keys(listed.owners[at], ids)[ids > 0]
@@ -109,53 +109,53 @@ def has_hierarchy(flow: Flow, mask: Column) -> bool:
     return hierarchy_of(flow, mask) is not _NOTHING
 
 
-def outlines(flow: Flow, mask: Column, boxes: Column | None) -> Outlines | None:
+def families_of(flow: Flow, mask: Column, boxes: Column | None) -> TracedFamilies | None:
     """None where each object is known to be just its own pixels. Boxes are held against the mask only once."""
-    if boxes and isinstance(known := flow.entry(boxes.name).outlines, Outlines):
+    if boxes and isinstance(known := flow.entry(boxes.name).families, TracedFamilies):
         return known
     has_children = has_hierarchy(flow, mask)
     if (boxes is None or boxes.tight) and not has_children:
         return None
     lists = flow.records(boxes.name) if boxes else _NOTHING
-    listed, pixels = flow.roster(required_listing(flow, mask)), flow.entry(mask.name).value
-    key = "outlines", lists, listed, pixels
-    if key not in flow.shared:
-        relatives, scale = Host(descendants, hierarchy_of(flow, mask)), to_frame(flow, mask)
+    listed, pixels = WarpChain.of(flow, required_listing(flow, mask)).objects, flow.entry(mask.name).value
+
+    def trace() -> TracedFamilies:
+        relatives, scale = Host(descendant_keys, hierarchy_of(flow, mask)), to_frame(flow, mask)
         strays = Host(_strays, lists, listed, relatives, pixels if has_children and boxes else _NOTHING, scale)
         candidates = Host(_candidates, lists, listed, relatives, strays)
         parts = Host(lambda families: families.parts, candidates)
         checked = Host(_checked, candidates, measure(flow, mask, parts), lists, listed, scale)
-        flow.shared[key] = Outlines(parts, checked if boxes else candidates)
-    found: Outlines = flow.shared[key]
-    return found
+        return TracedFamilies(parts, checked if boxes else candidates)
+
+    return flow.once(("families", lists, listed, pixels), trace)
 
 
-def extents(flow: Flow, mask: Column, boxes: Column | None, with_loose: bool = False) -> Host:
+def measure_families(flow: Flow, mask: Column, boxes: Column | None, with_loose: bool = False) -> Host:
     """Mask statistics of whole objects, on the mask as it is now. It leaves out those whose box is loose."""
-    if (found := outlines(flow, mask, boxes)) is None:
-        return census(flow, mask, required_listing(flow, mask))
-    return Host(functools.partial(Families.census, with_loose=with_loose), found, measure(flow, mask, found.parts))
+    if (found := families_of(flow, mask, boxes)) is None:
+        return measure_listed(flow, mask, required_listing(flow, mask))
+    return Host(functools.partial(Families.statistics, with_loose=with_loose), found, measure(flow, mask, found.parts))
 
 
-def remember(flow: Flow, mask: Column, erased: Host | None = None) -> None:
+def pin_families(flow: Flow, mask: Column, erased: Host | None = None) -> None:
     """Before a step moves a mask or erases objects from it: note what its boxes go around."""
-    if (listed := listing(flow, mask)) is None or flow.entries[listed].fault or flow.entries[mask.name].fault:
+    if not (flow.is_usable(listing(flow, mask)) and flow.is_usable(mask.name)):
         return
-    for boxes in painted_by(flow, mask, kinds.BOXES2D):
-        if not flow.entries[boxes.name].fault and (found := outlines(flow, mask, boxes)):
+    for boxes in flow.usable(painted_by(flow, mask, kinds.BOXES2D)):
+        if found := families_of(flow, mask, boxes):
             if erased:
-                found = Outlines(found.parts, Host(Families.after_erasing, found, erased))
-            flow.entries[boxes.name] = dataclasses.replace(flow.entries[boxes.name], outlines=found)
+                found = TracedFamilies(found.parts, Host(Families.after_erasing, found, erased))
+            flow.entries[boxes.name] = dataclasses.replace(flow.entries[boxes.name], families=found)
 
 
-def loosen(flow: Flow, column: Column) -> None:
+def forget_families(flow: Flow, mask: Column) -> None:
     """After a step has rewritten an instance mask or 2D boxes: nothing is known of how they fit."""
-    for boxes in painted_by(flow, column, kinds.BOXES2D) if column.kind == kinds.INSTANCE else [column]:
+    for boxes in painted_by(flow, mask, kinds.BOXES2D):
         flow.redeclare(boxes.name, tight=False)
-        flow.entries[boxes.name] = dataclasses.replace(flow.entries[boxes.name], outlines=None)
+        flow.entries[boxes.name] = dataclasses.replace(flow.entries[boxes.name], families=None)
 
 
-def _corners(boxes: Lists) -> Array:
+def _corners(boxes: Objects) -> Array:
     x, y, width, height = (boxes[name] for name in BOX_FIELDS)
     return np.stack([x, y, x + width, y + height], axis=1)
 
@@ -169,8 +169,8 @@ def _strays(
     """
     if lists is None or masks is None:
         return []
-    boxes, (parents, children) = Lists.of(lists), relatives
-    wanted = np.flatnonzero(np.isin(boxes.keys, parents[Lists.of(listed).find(children) < 0]))
+    boxes, (parents, children) = Objects.of(lists), relatives
+    wanted = np.flatnonzero(np.isin(boxes.keys, parents[Objects.of(listed).find(children) < 0]))
     windows = np.nan_to_num(_corners(boxes)[wanted] / np.tile(scale, 2)).clip(0, _FAR).astype(int)
     read = functools.lru_cache(1)(lambda row: masks[row] if isinstance(masks, np.ndarray) else _read(masks, row))
     pairs = []
@@ -188,15 +188,15 @@ def _candidates(
     lists: pa.ListArray | None, listed: pa.ListArray, relatives: tuple[Array, Array], strays: list[tuple[int, int]]
 ) -> Families:
     """Each object with all that may belong to it."""
-    keys = np.unique(np.concatenate([Lists.of(each).keys for each in (lists, listed) if each is not None]))
-    objects, is_loose = Lists.of_keys(keys, len(listed)), np.zeros(len(keys), bool)
+    keys = np.unique(np.concatenate([Objects.of(each).keys for each in (lists, listed) if each is not None]))
+    objects, is_loose = Objects.of_keys(keys, len(listed)), np.zeros(len(keys), bool)
     others = np.concatenate([np.stack(relatives, axis=1), np.array(strays, np.int64).reshape(-1, 2)])
     if not len(others := others[np.isin(others[:, 0], keys)]):
         return Families(objects, objects, np.arange(len(keys)).repeat(2).reshape(-1, 2), is_loose)
     pairs = np.unique(np.concatenate([np.stack([keys, keys], axis=1), others]), axis=0)
     parts, places = np.unique(pairs[:, 1], return_inverse=True)
     pairs = np.stack([np.searchsorted(keys, pairs[:, 0]), places], axis=1)
-    return Families(objects, Lists.of_keys(parts, len(listed)), pairs, is_loose)
+    return Families(objects, Objects.of_keys(parts, len(listed)), pairs, is_loose)
 
 
 def _checked(
@@ -205,7 +205,7 @@ def _checked(
     """The candidates, held against the boxes."""
     if found.stats is None:
         return families
-    boxes, objects = Lists.of(lists), families.objects
+    boxes, objects = Objects.of(lists), families.objects
     corners = _corners(boxes)
     is_resized = np.bincount(boxes.owners, (corners != np.round(corners)).any(axis=1), len(lists)) > 0
     slack = np.where(is_resized, _SLACK_AFTER_RESIZE, _SLACK)[objects.owners] + (scale.max() > 1) * scale.max()
@@ -217,7 +217,7 @@ def _checked(
         low, high = stats[:, 1:3] * scale, (stats[:, 1:3] + stats[:, 3:]) * scale
         return np.hstack([low - corners[places, :2], corners[places, 2:] - high])
 
-    listed_objects = Lists.of(listed)
+    listed_objects = Objects.of(listed)
     if len(families.pairs) > len(corners):
         whole, part = families.pairs.T
         keys, stats = families.parts.keys[part], found.stats[part]
@@ -233,5 +233,5 @@ def _checked(
     # Without a pixel, only a listed object with a sliver of a box is known to be out of sight.
     is_unknown = (listed_objects.find(objects.keys) < 0) | ((corners[:, 2:] - corners[:, :2]).min(axis=1) > slack)
     is_larger = (margins(totals, slice(None)) > slack[:, None]).any(axis=1)
-    is_seen = (totals[:, 0] > 0) & (objects["instance_id"] != 0)
+    is_seen = (totals[:, 0] > 0) & (objects.ids != 0)
     return dataclasses.replace(families, is_loose=np.where(is_seen, is_larger, is_unknown))

@@ -62,27 +62,26 @@ class Resampler:
         return Host(bounds, self._to_source, self._new.values, self._size.values)
 
     def nearest(self, x: Symbol) -> Symbol:
-        """The source pixel under each centre."""
+        """Take the source pixel under each centre."""
         if not self._is_aligned:
             return self._pick(x, *(self._ops.floor(self._coordinate(self._to_source, axis)) for axis in (X, Y)))
         x = self._transposed(x)
         for axis in (Y, X):
-            x = self._ops.gather(
-                x, self._table(axis, lambda at, *_: np.maximum(at + _TIE, 0), DataType.INT), self._axes[axis]
-            )
+            indices = self._table(axis, lambda at, *_: np.maximum(at + _TIE, 0), DataType.INT)
+            x = self._ops.gather(x, indices, self._axes[axis])
         return x
 
-    def linear(self, x: Symbol) -> Symbol:
-        """The blend of the four source pixels around each centre; of more, with antialiasing."""
+    def bilinear(self, x: Symbol) -> Symbol:
+        """Interpolate between the four source pixels around each centre; between more, with antialiasing."""
         ops = self._ops
         if not self._is_aligned:
             u, v = (ops.sub(self._coordinate(self._to_source, axis), 0.5) for axis in (X, Y))
             left, top = ops.floor(u), ops.floor(v)
             upper, lower = (
-                self._blend(self._pick(x, left, row), self._pick(x, ops.add(left, 1.0), row), ops.sub(u, left))
+                self._lerp(self._pick(x, left, row), self._pick(x, ops.add(left, 1.0), row), ops.sub(u, left))
                 for row in (top, ops.add(top, 1.0))
             )
-            return self._blend(upper, lower, ops.sub(v, top))
+            return self._lerp(upper, lower, ops.sub(v, top))
         x = self._transposed(x)
         for axis in (Y, X):
             if any(warp.traits.antialias for warp in self._warps):
@@ -92,7 +91,7 @@ class Resampler:
             weight = self._table(axis, lambda at, *_: _fraction(np.maximum(at - 0.5, 0)), DataType.FLOAT)
             second = self._table(axis, lambda at, *_: np.maximum(at - 0.5, 0) + 1, DataType.INT)
             near, far = (ops.gather(x, index, self._axes[axis]) for index in (first, second))
-            x = self._blend(near, far, self._along(weight, axis))
+            x = self._lerp(near, far, self._along(weight, axis))
         return x
 
     def padded(self, x: Symbol, fill: Callable[[Warp], Symbol]) -> Symbol:
@@ -108,9 +107,9 @@ class Resampler:
                 x = ops.where(inside, x, fill(warp))
         return x
 
-    def _blend(self, a: Symbol, b: Symbol, weight: Symbol) -> Symbol:
-        blended: Symbol = self._ops.add(a, self._ops.mul(self._ops.sub(b, a), weight))
-        return blended
+    def _lerp(self, a: Symbol, b: Symbol, weight: Symbol) -> Symbol:
+        between: Symbol = self._ops.add(a, self._ops.mul(self._ops.sub(b, a), weight))
+        return between
 
     def _transposed(self, x: Symbol) -> Symbol:
         swapped = dict(zip(self._axes, self._axes[::-1], strict=True))
@@ -136,11 +135,13 @@ class Resampler:
             return np.broadcast_to(distinct, (len(sizes), *distinct.shape[1:]))
 
         length = (self._new.width, self._new.height)[axis]
-        return self._flow.feed(Host(table, self._new.values, *operands), data_type, [None] * taps + [length])
+        return self._flow.feed(
+            Host(table, self._new.values, *operands), data_type, [None, length] if taps else [length]
+        )
 
     def _table(self, axis: int, function: Callable[..., Array], data_type: DataType, taps: bool = False) -> Symbol:
         """For aligned warps: `function(source coordinates, source pixels a step, source length)`."""
-        source_axis = axis ^ self._transposes
+        source_axis = 1 - axis if self._transposes else axis
 
         def table(centres: Array, mappings: Array, sizes: Array) -> Array:
             step, start = mappings[:, source_axis, axis, None], mappings[:, source_axis, 2, None]
@@ -158,7 +159,7 @@ class Resampler:
         return total
 
     def _pick(self, x: Symbol, columns: Symbol, rows: Symbol) -> Symbol:
-        """`x` at whole coordinates, which are clamped into it."""
+        """`x` at integer coordinates, which are clamped into it."""
         ops, (width, height) = self._ops, self._axes
         order = [height, width, *(at for at in range(self._rank) if at not in self._axes)]
         planes = (ops.squeeze(ops.transpose(each, order), range(2, self._rank)) for each in (rows, columns))

@@ -20,7 +20,7 @@ class View(NamedTuple):
 
 
 class ObjectGroup(NamedTuple):
-    """Lists in which an instance id means one object, with the mask that paints them."""
+    """Objects in which an instance id means one object, with the mask that paints them."""
 
     view: View
     lists: list[Column]
@@ -47,7 +47,7 @@ def views(flow: Flow) -> list[View]:
 
 def frame_of(flow: Flow, view: View) -> Size:
     """The size of a view's frame, in a row that has several."""
-    if view.camera in flow.entries and not flow.entries[view.camera].fault:
+    if view.camera and flow.is_usable(view.camera):
         return flow.frame_size(flow.entries[view.camera].column)
     sound = (entry for name in view.names if not (entry := flow.entries[name]).fault)
     pictures = (entry.size for entry in sound if entry.size and not flow.lacks(entry.column.name))

@@ -7,20 +7,20 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from gtpipe.perception.labels.objects import VISIBLE, Objects, first_places, owners_and_ids
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.kinds import Kind
 from gtpipe.perception.model.schema import Column
 from gtpipe.pipelines.trace.flow import Flow
 from gtpipe.pipelines.trace.host import Host
-from gtpipe.pipelines.trace.records import Lists, first_places, owners_and_ids
-from gtpipe.pipelines.transforms.geometry.views import ObjectGroup, object_groups
+from gtpipe.pipelines.transforms.families import descendant_keys, hierarchy_of, measure_families
+from gtpipe.pipelines.transforms.geometry.warp_chain import WarpChain
 from gtpipe.pipelines.transforms.mask_statistics import MaskStatistics, required_listing, to_frame
-from gtpipe.pipelines.transforms.objects import usable, with_labels
-from gtpipe.pipelines.transforms.outlines import descendants, extents, hierarchy_of
+from gtpipe.pipelines.transforms.objects import with_labels
+from gtpipe.pipelines.transforms.views import ObjectGroup, object_groups
 
 _NO_KEYS = np.empty(0, np.int64)
-_VISIBLE = 2
 
 
 class Verdict(NamedTuple):
@@ -40,11 +40,11 @@ def evidence(flow: Flow, group: ObjectGroup, kind: Kind) -> list[Column]:
     return [flow.column(column.name) for column in flow.preferred(columns) if not flow.lacks(column.name)]
 
 
-def by_margin(flow: Flow, columns: Sequence[Column], margin: Callable[[Lists], Array]) -> Host:
+def by_margin(flow: Flow, columns: Sequence[Column], margin: Callable[[Objects], Array]) -> Host:
     """An object fails if `margin` is negative for any of its records. NaN means that the record has no value."""
 
     def verdict(*columns: pa.ListArray) -> Verdict:
-        lists = list(map(Lists.of, columns))
+        lists = list(map(Objects.of, columns))
         keys = np.concatenate([_NO_KEYS, *(each.keys for each in lists)])
         margins = np.concatenate([np.empty(0), *map(margin, lists)])
         return Verdict(keys[margins >= 0], keys[margins < 0], bool(np.isnan(margins).any()))
@@ -63,7 +63,7 @@ def by_pixels(flow: Flow, group: ObjectGroup, least: int) -> tuple[Host, bool]:
     if mask and not flow.lacks(mask.name):
         counts = _on_mask(flow, group, mask, areas, least)
     elif lists := evidence(flow, group, kinds.INSTANCES):
-        relatives = Host(descendants, hierarchy_of(flow, mask))
+        relatives = Host(descendant_keys, hierarchy_of(flow, mask))
         counts = Host(functools.partial(_as_listed, least=least), relatives, flow.records(lists[0].name))
     else:
         return Host(_unless_too_small, Host(Verdict), areas), False
@@ -75,17 +75,17 @@ def _unless_too_small(counts: Verdict, areas: Verdict) -> Verdict:
 
 
 def _on_mask(flow: Flow, group: ObjectGroup, mask: Column, areas: Host, least: int) -> Host:
-    lists = usable(flow, group.lists)
+    lists = flow.usable(group.lists)
     boxes: Sequence[Column | None] = [column for column in lists if column.kind == kinds.BOXES2D] or [None]
     paintable = with_labels(flow, [column for column in lists if column.kind != kinds.OCCLUSION], mask.labels.values())
 
-    joints = (flow.roster(column.name) for column in lists if column.kind == kinds.KEYPOINTS)
+    joints = (WarpChain.of(flow, column.name).objects for column in lists if column.kind == kinds.KEYPOINTS)
     paintable = Host(_without_visible_joints, paintable, *joints)
 
     def verdict(
-        roster: pa.ListArray, paintable: Array, areas: Verdict, scale: Array, *found: MaskStatistics
+        listed_objects: pa.ListArray, paintable: Array, areas: Verdict, scale: Array, *found: MaskStatistics
     ) -> Verdict:
-        listed, passed, measured, loose = Lists.of(roster), [], [], []
+        listed, passed, measured, loose = Objects.of(listed_objects), [], [], []
         for exact, at_least in zip(found[::2], found[1::2], strict=True):
             assert at_least.stats is not None
             passed.append(at_least.objects.keys[at_least.stats[:, 0] * scale.prod() >= least])
@@ -96,20 +96,27 @@ def _on_mask(flow: Flow, group: ObjectGroup, mask: Column, areas: Host, least: i
         failed = np.setdiff1d(np.concatenate([*measured, unseen]), np.concatenate([*passed, *loose]))
         return Verdict(np.concatenate(passed), failed)
 
-    censuses = [extents(flow, mask, column, with_loose) for column in boxes for with_loose in (False, True)]
-    return Host(verdict, flow.roster(required_listing(flow, mask)), paintable, areas, to_frame(flow, mask), *censuses)
+    measured = [measure_families(flow, mask, column, with_loose) for column in boxes for with_loose in (False, True)]
+    return Host(
+        verdict,
+        WarpChain.of(flow, required_listing(flow, mask)).objects,
+        paintable,
+        areas,
+        to_frame(flow, mask),
+        *measured,
+    )
 
 
 def _without_visible_joints(keys: Array, *columns: pa.ListArray) -> Array:
-    for objects in map(Lists.of, columns):
+    for objects in map(Objects.of, columns):
         points = objects.inner("points")
-        keys = np.setdiff1d(keys, objects.keys[points.owners[points["state"] == _VISIBLE]])
+        keys = np.setdiff1d(keys, objects.keys[points.owners[points["state"] == VISIBLE]])
     return keys
 
 
 def _as_listed(relatives: tuple[Array, Array], lists: pa.ListArray, least: int) -> Verdict:
     """By the source's own counts. A parent fails only if all its descendants are counted."""
-    objects, (parents, children) = Lists.of(lists), relatives
+    objects, (parents, children) = Objects.of(lists), relatives
     own = objects["visible_pixels"].astype(float)
     at = first_places(objects.keys, parents)
     at, added = at[at >= 0], np.append(own, np.nan)[objects.find(children[at >= 0])]
