@@ -1,6 +1,5 @@
 """The packed codec: a tensor's bytes as a table of bands, then the bands, each a zstd frame of its own."""
 
-import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -23,11 +22,16 @@ _ROW_SIZES = range(64, 256 * 1024)
 LEAST_COMPILED_SIZE = 64 * 1024
 # Level 1 with only long matches: short ones in filtered pixels save nothing, and slow both writing and reading.
 # Higher levels cost several times as much to write, for 1 to 5 % of size.
-EFFORT = zstandard.ZstdCompressionParameters(strategy=zstandard.STRATEGY_FAST, min_match=7, hash_log=10, window_log=17)
+_EFFORT = zstandard.ZstdCompressionParameters(strategy=zstandard.STRATEGY_FAST, min_match=7, hash_log=10, window_log=17)
 # The most that zstd can do: a block of 128 KiB in 4 bytes.
 _MAX_RATIO = 32 * 1024
 
 TABLE_ENTRY = np.dtype([("length", "<u4"), ("checksum", "<u8")])
+"""What a cell's table says of each band."""
+
+# The columns of the table in which compiled code is told of many cells. Only the rows from TOP to BOTTOM of a
+# tensor's first axis need be decoded.
+OFFSET, LENGTH, CHECKSUM, FILTER, FILE_SIZE, TOP, BOTTOM = range(7)
 
 
 class Packing(NamedTuple):
@@ -39,28 +43,31 @@ class Packing(NamedTuple):
 
 
 def as_bytes(array: Array) -> Array:
-    """A flat view of the bytes of a C-contiguous array."""
+    """Return a flat view of the bytes of a C-contiguous array."""
     return array.reshape(-1).view(np.uint8)
 
 
 def packing_for(array: Array, dims: tuple[str, ...]) -> Packing:
-    """For a C-contiguous array: with the filter that does best on a few of its bands."""
+    """Choose how to pack a C-contiguous array, by trying each filter on a few of its bands."""
     data, packings = as_bytes(array), _candidates(array, dims)
     if len(packings) == 1:
         return packings[0]
     size = packings[0].band_size
-    sample = np.concatenate([data[at : at + size] for at in _spread(range(0, len(data), size))])
+    sample = np.concatenate([data[at : at + size] for at in _sample_bands(range(0, len(data), size))])
     return min(packings, key=lambda packing: sum(map(len, _compressed(sample, packing))))
 
 
 def pack(array: Array, dims: tuple[str, ...]) -> tuple[Array, Packing]:
-    """Compress a C-contiguous array."""
+    """Compress a C-contiguous array into a cell."""
     if array.nbytes >= LEAST_COMPILED_SIZE:
         from gtpipe.perception.codecs import bulk_write  # it loads numba
 
         packings = _candidates(array, dims)
-        if packed := bulk_write.pack(as_bytes(array), packings, _spread(range(0, array.nbytes, packings[0].band_size))):
-            return packed
+        _, row_size, band_size = packings[0]
+        filters, samples = [each.filter for each in packings], _sample_bands(range(0, array.nbytes, band_size))
+        best, stored = bulk_write.pack(as_bytes(array), _EFFORT, filters, samples, row_size, band_size)
+        if len(stored):
+            return stored, packings[best]
     packing = packing_for(array, dims)
     bands = _compressed(as_bytes(array), packing) if array.size else []
     table = np.array([(len(band), xxhash.xxh3_64_intdigest(band)) for band in bands], TABLE_ENTRY)
@@ -68,7 +75,7 @@ def pack(array: Array, dims: tuple[str, ...]) -> tuple[Array, Packing]:
 
 
 def cut_for(shape: tuple[int, ...], itemsize: int, dims: tuple[str, ...]) -> tuple[int, int]:
-    """The sizes of a row and of a band."""
+    """Return the sizes of a row and of a band, in bytes, for a tensor of this form."""
     if (row_size := _row_length(shape, dims) * itemsize) not in _ROW_SIZES:
         return 1, _BAND_SIZE
     rows = max(_BAND_SIZE // row_size, min(_USUAL_BAND_ROWS, _LARGE_BAND_SIZE // row_size), _MIN_BAND_ROWS)
@@ -86,22 +93,8 @@ def _compressed(data: Array, packing: Packing) -> list[bytes]:
     filtered = apply_filter(Filter(which), data, row_size, band_size)
     parts: list[Any] = [filtered[start : start + band_size].data for start in range(0, len(data), band_size)]
     # One call for all: a thread that gives up the GIL for each band spends its time waiting to get it back.
-    frames = zstandard.ZstdCompressor(compression_params=EFFORT).multi_compress_to_buffer(parts)
+    frames = zstandard.ZstdCompressor(compression_params=_EFFORT).multi_compress_to_buffer(parts)
     return [frames[at].tobytes() for at in range(len(parts))]
-
-
-def seal(stored: Array, bounds: Array, bands: int) -> list[int]:
-    """The cells between `bounds` have tables with only their lengths. Fills those in, and returns each's checksum."""
-    from gtpipe.perception.codecs import bulk_write  # it loads numba
-
-    if (checksums := bulk_write.seal(stored, bounds, bands)) is not None:
-        return checksums
-    cells = [stored[start:end] for start, end in itertools.pairwise(bounds)]
-    for cell in cells:
-        table = cell[: bands * TABLE_ENTRY.itemsize].view(TABLE_ENTRY)
-        ends = itertools.accumulate(table["length"].tolist(), initial=table.nbytes)
-        table["checksum"] = [xxhash.xxh3_64_intdigest(cell.data[start:end]) for start, end in itertools.pairwise(ends)]
-    return [xxhash.xxh3_64_intdigest(cell.data) for cell in cells]
 
 
 def unpack(stored: Array, packing: Packing, out: Array, needed: range | None = None) -> bool:
@@ -128,7 +121,7 @@ def unpack(stored: Array, packing: Packing, out: Array, needed: range | None = N
 
 
 def can_unpack(packing: Packing, length: int, size: int) -> bool:
-    """Whether `length` stored bytes, packed that way, could be a tensor of `size` bytes."""
+    """Say whether `length` stored bytes, packed that way, could be a tensor of `size` bytes."""
     which, row_size, band_size = packing
     return (
         which in UNIT_SIZE
@@ -143,7 +136,7 @@ def _table_size(size: int, band_size: int) -> int:
 
 
 def _row_length(shape: tuple[int, ...], dims: tuple[str, ...]) -> int:
-    """The elements in one line of pixels. A tensor that names no axes is taken for an image all the same."""
+    """Count the elements in one line of pixels. A tensor that names no axes is taken for an image all the same."""
     if kinds.WIDTH in dims:
         return math.prod(shape[dims.index(kinds.WIDTH) :])
     return math.prod(shape[-2 if len(shape) > 2 and shape[-1] <= 4 else -1 :])
@@ -159,7 +152,7 @@ def _candidate_filters(array: Array) -> list[Filter]:
     return []  # id maps are long runs, which zstd takes well as they are
 
 
-def _spread(starts: range) -> list[int]:
-    """Up to two bands, evenly spaced."""
+def _sample_bands(starts: range) -> list[int]:
+    """Choose up to two of the bands, evenly spaced."""
     count = min(2, math.ceil(len(starts) / 4))
     return [starts[len(starts) * (2 * part + 1) // (2 * count)] for part in range(count)]

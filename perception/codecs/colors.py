@@ -1,4 +1,4 @@
-"""From the colours of a mask to ids, and from RGBA to its parts, each in one pass over the pixels."""
+"""Turning the colours of a mask into ids, and splitting RGBA, each in one pass over the pixels."""
 
 import colorsys
 import functools
@@ -37,20 +37,23 @@ def colors_to_ids(pixels: Array, colors: Iterable[Sequence[int]], ids: Sequence[
 
 
 def unlisted_color(negative_id: int) -> tuple[int, int, int, int]:
-    """The colour behind a negative id. 31 bits leave out alpha's top one, taken to be set unless all may be clear."""
+    """Return the colour behind a negative id.
+
+    The id has 31 bits, so alpha's top bit is lost. It is taken to be set, unless the alpha may be 0.
+    """
     red, green, blue, transparency = (~negative_id).to_bytes(4, "little")
     return red, green, blue, OPAQUE - transparency if transparency < 127 else 0
 
 
 def is_instance_color(color: tuple[int, ...]) -> bool:
-    """Whether Unity could have given an object this colour, as far as rounding lets one tell."""
+    """Say whether Unity could have given an object this colour, as far as rounding lets one tell."""
     # From the 1,025th object on, it counts in the bytes of an almost black colour that is not quite opaque.
     return (color[3] == OPAQUE - 1 and color[0] < 64) or color in _instance_palette()
 
 
 @functools.cache
 def _instance_palette() -> set[tuple[int, ...]]:
-    """64 hues a golden angle apart at 16 brightnesses, each channel rounded both ways."""
+    """List 64 hues a golden angle apart at 16 brightnesses, each channel rounded both ways."""
     hues = [hue * (1 + 5**0.5) / 2 % 1 for hue in range(64)]
     exact = (colorsys.hsv_to_rgb(hue, 1, 255 - 15 * level) for level in range(16) for hue in hues)
     return {
@@ -61,7 +64,7 @@ def _instance_palette() -> set[tuple[int, ...]]:
 
 
 def spare_colors(used: Container[tuple[int, ...]]) -> Iterator[tuple[int, int, int, int]]:
-    """Opaque colours that are easy to tell apart, none of them twice, used or the background's."""
+    """Yield opaque colours that are easy to tell apart, none of them twice, used or the background's."""
     for number in range(1, 2**24):
         red, green, blue = (number * 0x9E3779 % 2**24).to_bytes(3, "little")  # odd, so no number repeats
         if (color := (red, green, blue, OPAQUE)) not in used:
@@ -77,7 +80,7 @@ def copy_rgb(pixels: Array, out: Array) -> None:
 
 
 def alpha_plane(pixels: Array) -> Array | None:
-    """The alpha of RGB or RGBA bytes, or None if all are opaque."""
+    """Return the alpha of RGB or RGBA bytes, or None if all are opaque."""
     if pixels.shape[2] == 3:
         return None
     alpha = np.empty(pixels.shape[:2], np.uint8)
@@ -111,7 +114,7 @@ def _drop_alpha(rgba: Array, rgb: Array) -> None:
 
 @kernel("uint8(uint32[::1], uint8[::1])")
 def _take_alpha(pixels: Array, alpha: Array) -> int:
-    """Returns the bits that every alpha has."""
+    """Fill `alpha`, and return the bits that every value of it has."""
     common = 0xFF
     for index in range(len(pixels)):
         alpha[index] = pixels[index] >> 24

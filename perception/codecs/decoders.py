@@ -1,4 +1,4 @@
-"""PNG, JPEG and EXR files as arrays. A header's size is checked before anything is allocated."""
+"""Decoding PNG, JPEG and EXR files. A header's size is checked before anything is allocated."""
 
 import contextlib
 import io
@@ -34,7 +34,7 @@ _WORKING_BYTES = 32 << 20
 
 
 def decode_colors(path: Location, size: Size, *, exact: bool = False) -> Array:
-    """RGB or RGBA bytes. With `exact`, a lossy file is refused."""
+    """Decode a PNG or a JPEG to RGB or RGBA bytes. With `exact`, a lossy file is refused."""
     data = read_bytes(path, MAX_IMAGE_BYTES)
     if data.startswith(_PNG):
         return _as_rgb_bytes(
@@ -48,7 +48,7 @@ def decode_colors(path: Location, size: Size, *, exact: bool = False) -> Array:
 
 
 def decode_floats(path: Location, size: Size, channels: int) -> list[Array]:
-    """The first `channels` of an EXR's R, G and B, each as a plane of halves or floats."""
+    """Decode the first `channels` of an EXR's R, G and B, each as a plane of halves or floats."""
     exr = _Exr(path)
     found, present = exr.header()
     _check_size(found, size)
@@ -62,7 +62,7 @@ def decode_floats(path: Location, size: Size, channels: int) -> list[Array]:
 
 
 def png_size(path: Location) -> Size | None:
-    """The size in a PNG's header; None for anything else, or for no file."""
+    """Return the size in a PNG's header; None for anything else, or for no file."""
     try:
         with path.open("rb") as file:
             return _png_size(file.read(_PNG_SIZE.size))
@@ -82,7 +82,7 @@ def _png_size(start: bytes) -> Size | None:
 
 
 def header_size(path: Location) -> Size:
-    """The size of an image whose record states none."""
+    """Read an image's size from its header, for a record that states none."""
     with path.open("rb") as file:
         start = file.read(_PNG_SIZE.size)
     if not start.startswith((_PNG, _JPEG, _EXR)):
@@ -97,6 +97,7 @@ def header_size(path: Location) -> Size:
 
 
 def checked_size(size: Size, what: str) -> Size:
+    """Return the size. Raises Damage, naming `what`, if no image can have it."""
     height, width = size
     if not (height > 0 and 0 < height * width <= MAX_PIXELS):
         raise Damage(f"{what} is {width}x{height}, but an image has 1 to {MAX_PIXELS:,} pixels")
@@ -104,7 +105,7 @@ def checked_size(size: Size, what: str) -> Size:
 
 
 def _decoded(decode: Callable[[], _Result], nbytes: int, cause: str) -> _Result:
-    """The result of `decode`, which needs about `nbytes` of memory. Raises Damage only if the file is to blame.
+    """Call `decode`, which needs about `nbytes` of memory. Raises Damage only if the file is to blame.
 
     The libraries report a failed allocation as they do a damaged file. So a failure counts only if there is
     memory enough for the work, and if it repeats, since another thread may have held that memory just then.
@@ -182,7 +183,7 @@ class _Exr:
             _check_exr_is_whole(io.BytesIO(self._content), len(self._content))
 
     def header(self) -> tuple[Size, list[str]]:
-        """The size and the names of the channels."""
+        """Return the size and the names of the channels."""
 
         def read(source: Any) -> tuple[Size, list[str]]:
             header = OpenEXR.File(source, header_only=True).header()

@@ -1,4 +1,4 @@
-"""Arrays as PNG and EXR files, and id maps as the colours of a mask."""
+"""Encoding arrays as PNG and EXR files, and painting id maps as masks."""
 
 import io
 from collections.abc import Callable, Sequence
@@ -19,13 +19,13 @@ def encode_png(pixels: Array) -> bytes:
 
 
 def encode_image_png(pixels: Array) -> bytes:
-    """For a camera's picture, this filter and strategy take under half the time, and the file is no larger."""
+    """Encode a camera's image. Its filter and strategy take under half the time, and the file is no larger."""
     sub, runs = imagecodecs.PNG.FILTER.SUB, imagecodecs.PNG.STRATEGY.RLE
     return bytes(imagecodecs.png_encode(np.ascontiguousarray(pixels), level=1, filter=sub, strategy=runs))
 
 
 def encode_exr(rgba: Array) -> bytes:
-    """Floats, compressed as Unity does it."""
+    """Encode four channels of floats, compressed as Unity does it."""
     header = {"compression": OpenEXR.ZIP_COMPRESSION, "type": OpenEXR.scanlineimage}
     content = io.BytesIO()
     OpenEXR.File(header, {"RGBA": np.ascontiguousarray(rgba, np.float32)}).write(content)
@@ -33,7 +33,7 @@ def encode_exr(rgba: Array) -> bytes:
 
 
 def painted(ids: Array, color_of: Callable[[int], Sequence[int]]) -> Array:
-    """RGBA bytes. `color_of` is asked once for each id that occurs."""
+    """Paint an id map as RGBA bytes. `color_of` is asked once for each id that occurs."""
 
     def words(distinct: Array) -> Array:
         return np.array(list(map(color_of, distinct.tolist())), np.uint8).view(np.uint32).reshape(-1)

@@ -12,7 +12,7 @@ from gtpipe.perception.model.element_type import Array
 
 
 class Filter(IntEnum):
-    """The numbers are part of the format."""
+    """What is done to a band before zstd. The numbers are part of the format."""
 
     NONE = 0
     UP = 1
@@ -26,11 +26,11 @@ class Filter(IntEnum):
 
 
 UNIT_SIZE: dict[int, int] = {Filter.NONE: 1, Filter.UP: 1, Filter.GREEN_UP: 3, Filter.WORD_UP: 4, Filter.WORD_SLOPE: 4}
-"""A filter's rows are a whole number of units of this many bytes."""
+"""A filter's rows are a multiple of this many bytes."""
 
 
 def apply_filter(which: Filter, data: Array, row_size: int, band_size: int) -> Array:
-    """The filtered bytes of `data`, which holds whole rows."""
+    """Return the filtered bytes of `data`, which holds whole rows."""
     if which == Filter.NONE:
         return data
     rows, band_rows = data.reshape(-1, row_size), band_size // row_size
@@ -55,6 +55,7 @@ def undo_filter(which: int, data: Array, row_size: int, band_size: int) -> None:
 
 @kernel("void(Array(uint8, 2, 'C', readonly=True), uint8[:, ::1], intp, boolean)")
 def subtract_bytes(rows: Array, out: Array, band_rows: int, green: bool) -> None:
+    """Apply UP, or GREEN_UP."""
     size = rows.shape[1]
     is_red, is_blue = np.zeros(size, np.uint8), np.zeros(size, np.uint8)
     if green:
@@ -72,6 +73,7 @@ def subtract_bytes(rows: Array, out: Array, band_rows: int, green: bool) -> None
 
 @kernel("void(uint8[:, ::1], intp, boolean)")
 def add_bytes(rows: Array, band_rows: int, green: bool) -> None:
+    """Undo UP or GREEN_UP, in place."""
     # Green is right of red and left of blue: masked, shifted loads find it with no shuffle of channels.
     size = rows.shape[1]
     is_red, is_blue = np.zeros(size, np.uint8), np.zeros(size, np.uint8)
@@ -89,6 +91,7 @@ def add_bytes(rows: Array, band_rows: int, green: bool) -> None:
 
 @kernel("void(Array(uint32, 2, 'C', readonly=True), uint8[:, ::1], intp, boolean)")
 def subtract_words(rows: Array, out: Array, band_rows: int, slope: bool) -> None:
+    """Apply WORD_UP, or WORD_SLOPE."""
     count = rows.shape[1]
     zigzag = np.empty(count, np.uint32)
     for y in range(len(rows)):
@@ -106,7 +109,7 @@ def subtract_words(rows: Array, out: Array, band_rows: int, slope: bool) -> None
 
 @kernel("void(uint8[:, ::1], uint32[:, ::1], intp, boolean)")
 def add_words(planes: Array, rows: Array, band_rows: int, slope: bool) -> None:
-    """`planes` and `rows` are the same memory."""
+    """Undo WORD_UP or WORD_SLOPE, in place: `planes` and `rows` are the same memory."""
     count = rows.shape[1]
     delta, zeros = np.empty(count, np.uint32), np.zeros(count, np.uint32)
     for y in range(len(rows)):

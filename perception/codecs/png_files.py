@@ -1,4 +1,4 @@
-"""PNG files below the level of their pixels, where that is quicker than decoding and encoding them."""
+"""Building and changing PNG files chunk by chunk, where that is quicker than decoding and encoding them."""
 
 import struct
 import zlib
@@ -15,18 +15,18 @@ GREY, RGB, RGBA = 0, 2, 6
 
 _SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _FILTERS = 5
-# These would give a reader a fourth channel, turn the picture, or make it an animation.
+# These would give a reader a fourth channel, rotate the image, or make it an animation.
 _UNWANTED = {b"tRNS", b"eXIf", b"acTL"}
 
 
 def png_file(height: int, width: int, color_type: int, stream: bytes) -> bytes:
-    """From the zlib stream of filtered lines with 8 bits a channel."""
+    """Build a file from the zlib stream of filtered lines with 8 bits a channel."""
     chunks = b"IHDR" + _header(height, width, color_type), b"IDAT" + stream, b"IEND"
     return _SIGNATURE + b"".join((len(c) - 4).to_bytes(4) + c + zlib.crc32(c).to_bytes(4) for c in chunks)
 
 
 def as_rgb_png(content: bytes, height: int, width: int) -> bytes | None:
-    """An RGB file as it is, or an RGBA file without its alpha. None for any other, or if a checksum is wrong."""
+    """Return an RGB file as it is, or an RGBA file without its alpha. None for any other, or for a wrong checksum."""
     chunks = list(_sound_chunks(content))
     names = [name for name, _ in chunks]
     if names[:1] != [b"IHDR"] or names[-1] != b"IEND" or b"IDAT" not in names:
@@ -53,7 +53,7 @@ def _header(height: int, width: int, color_type: int) -> bytes:
 
 
 def _sound_chunks(content: bytes) -> Iterator[tuple[bytes, memoryview]]:
-    """Each chunk's name and body, up to the end of the image or the first that is damaged."""
+    """Yield each chunk's name and body, up to the end of the image or the first that is damaged."""
     view, start, name = memoryview(content), len(_SIGNATURE), b""
     while content.startswith(_SIGNATURE) and name != b"IEND":
         end = start + 8 + int.from_bytes(view[start : start + 4])
@@ -66,7 +66,7 @@ def _sound_chunks(content: bytes) -> Iterator[tuple[bytes, memoryview]]:
 
 @kernel("void(uint8[:, ::1], uint8[:, ::1])")
 def _drop_alpha(rgba: Array, rgb: Array) -> None:
-    """Each line starts with the byte that names its filter."""
+    """Copy filtered lines without their alpha. Each starts with the byte that names its filter."""
     for y in range(len(rgba)):
         rgb[y, 0] = rgba[y, 0]
         source, target = rgba[y, 1:], rgb[y, 1:]

@@ -31,7 +31,7 @@ class ElementType(NamedEnum):
 
     @classmethod
     def from_dtype(cls, dtype: npt.DTypeLike) -> "ElementType":
-        """The element type with the bytes of `dtype`."""
+        """Return the element type with the bytes of `dtype`."""
         if np.dtype(dtype) not in _DTYPES:
             raise ArgumentTypeError(
                 f"No element type matches {np.dtype(dtype)}. "

@@ -12,7 +12,7 @@ _BLOCK = 4096
 
 
 class PackedInts:
-    """Full blocks are held as their compressed differences. Safe to read from several threads."""
+    """A list of integers that holds each full block as its compressed differences. Several threads may read it."""
 
     def __init__(self, values: Iterable[int] = ()) -> None:
         self._firsts, self._last = array("q"), array("q")
@@ -35,8 +35,9 @@ class PackedInts:
         return _BLOCK * len(self._blocks) + len(self._last)
 
     def __getitem__(self, index: int) -> int:
-        """It is not negative."""
-        if (number := index // _BLOCK) >= len(self._blocks):
+        """Return an item. A negative index is not supported."""
+        number = index // _BLOCK
+        if number >= len(self._blocks):
             return self._last[index - _BLOCK * len(self._blocks)]
         return _unpacked(self._blocks[number], self._firsts[number])[index % _BLOCK]
 

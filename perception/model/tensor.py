@@ -14,13 +14,16 @@ _PYTHON_TYPES = {"b": bool, "i": int, "u": int, "f": float}
 
 
 class Tensor:
-    """Zero-filled, or a view of `buffer`, which must hold exactly `size` bytes."""
+    """A dense array of one element type, as in Unity's Perception package.
+
+    It is filled with zeros, or else it is a view of `buffer`, which must hold exactly `size` bytes.
+    """
 
     __slots__ = ("_array",)
 
     def __init__(self, element_type: ElementType | str, shape: Iterable[SupportsIndex], buffer: Any = None) -> None:
         element_type = ElementType(element_type)
-        lengths = _whole_numbers(shape, "shape")
+        lengths = _integers(shape, "shape")
         if any(length < 0 for length in lengths):
             raise ArgumentError(f"A shape has no negative lengths, but got {lengths}.")
         size = math.prod(lengths) * element_type.dtype.itemsize
@@ -42,7 +45,7 @@ class Tensor:
 
     @classmethod
     def from_numpy(cls, array: Array | np.generic) -> "Tensor":
-        """A tensor that shares the array's memory; a copy only if the array is not C-contiguous."""
+        """Make a tensor that shares the array's memory. It is a copy only if the array is not C-contiguous."""
         if not isinstance(array, np.ndarray | np.generic):
             raise ArgumentTypeError(f"Expected a NumPy array, but got {type(array).__name__}.")
         return cls(ElementType.from_dtype(array.dtype), array.shape, _bytes_of(np.asarray(array, order="C")))
@@ -73,7 +76,7 @@ class Tensor:
     def get_element_at(
         self, indices: Iterable[SupportsIndex], element_type: ElementType | str | None = None
     ) -> bool | int | float | str:
-        """One element; a Char as a string. `element_type`, if given, must be the tensor's own."""
+        """Return one element, a Char as a string. `element_type`, if given, must be the tensor's own."""
         index = self._checked_index(indices)
         if element_type is not None and ElementType(element_type) is not self.element_type:
             raise ArgumentTypeError(
@@ -93,7 +96,7 @@ class Tensor:
         self._array[index] = element
 
     def numpy(self) -> Array:
-        """The elements, not a copy. Read-only if the buffer is."""
+        """Return the elements as a NumPy array, without a copy. It is read-only if the buffer is."""
         return self._array.view()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
@@ -112,7 +115,7 @@ class Tensor:
         return f"Tensor({self.element_type}, {self.shape})"
 
     def _checked_index(self, indices: Iterable[SupportsIndex]) -> tuple[int, ...]:
-        index = _whole_numbers(indices, "indices")
+        index = _integers(indices, "indices")
         if len(index) != len(self.shape):
             raise ArgumentError(
                 f"A tensor of shape {self.shape} takes {len(self.shape)} indices, but got {len(index)}."
@@ -139,11 +142,11 @@ class Tensor:
             raise ArgumentError(f"{value!r} does not fit in one {self.element_type}.") from None
 
 
-def _whole_numbers(values: Iterable[SupportsIndex], name: str) -> tuple[int, ...]:
+def _integers(values: Iterable[SupportsIndex], name: str) -> tuple[int, ...]:
     try:
         return tuple(map(operator.index, values))
     except TypeError:
-        raise ArgumentTypeError(f"{name} must be a sequence of whole numbers, but got {values!r}.") from None
+        raise ArgumentTypeError(f"{name} must be a sequence of integers, but got {values!r}.") from None
 
 
 def _contiguous_view(buffer: Any) -> memoryview:

@@ -16,11 +16,11 @@ _ELEMENT_TYPES = {
 
 
 class TensorBuilder:
-    """Unity's `TensorBuilder`. Its conversions back check the whole shape, which Unity's do not."""
+    """Converts small values to tensors and back. Unlike Unity's, it checks the whole shape on the way back."""
 
     @staticmethod
     def to_tensor(value: npt.ArrayLike) -> Tensor:
-        """A Color32 (4 bytes), a Vector2, a Vector3 or a float3x3 (3 rows), told apart by their shapes.
+        """Convert a Color32 (4 bytes), a Vector2, a Vector3 or a float3x3 (3 rows), told apart by their shapes.
 
         As in Unity, a matrix is stored column by column: element [i, j] is row j, column i.
         """
@@ -60,7 +60,7 @@ class TensorBuilder:
 
     @staticmethod
     def to_float3x3(tensor: Tensor) -> Array:
-        """The matrix, indexed [row, column]."""
+        """Return the matrix, indexed [row, column]."""
         return _elements(tensor, "float3x3", (3, 3)).T.copy()
 
 

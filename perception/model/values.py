@@ -1,4 +1,4 @@
-"""Values out of the captures table."""
+"""Converting Arrow values to Python and NumPy, and back."""
 
 import json
 from typing import Any
@@ -11,17 +11,17 @@ from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column
 
 NUMBER_TYPES = {pa.from_numpy_dtype(code).id: np.dtype(code) for code in np.typecodes["AllInteger"] + "fd"}
-"""By the id of the Arrow type."""
+"""NumPy's type for the id of each of Arrow's number types."""
 
 
 def python_value(column: Column, scalar: pa.Scalar) -> Any:
-    """Records as dicts, lists of records as lists of dicts, JSON parsed, and None for a null."""
+    """Convert one value for a user: a record to a dict, JSON to what it holds, and a null to None."""
     value = scalar.as_py()
     return json.loads(value) if column.kind == kinds.JSON and value is not None else value
 
 
 def numpy_view(array: pa.Array) -> Array:
-    """`array.to_numpy()` for numbers, without handing the GIL to another thread. It raises if there are nulls."""
+    """Do `array.to_numpy()` for numbers, without handing the GIL to another thread. It raises if there are nulls."""
     if array.null_count or not len(array):
         copied: Array = array.to_numpy()
         return copied
@@ -30,5 +30,5 @@ def numpy_view(array: pa.Array) -> Array:
 
 
 def arrow_view(values: Array, type: pa.DataType) -> pa.Array:
-    """The inverse of `numpy_view`, for values that have that type already."""
+    """View NumPy values that have this type already as an Arrow array."""
     return pa.Array.from_buffers(type, len(values), [None, pa.py_buffer(np.ascontiguousarray(values))], 0)

@@ -14,15 +14,16 @@ import xxhash
 from gtpipe.errors import DataError, OutOfRangeError
 from gtpipe.perception.io.cache import ByteCache
 from gtpipe.perception.io.locations import Location, read_each
-from gtpipe.perception.model.captures import Captures, Cells, ParallelMap, Source
+from gtpipe.perception.model.captures import Captures, ParallelMap, Source
 from gtpipe.perception.model.schema import Column
+from gtpipe.perception.model.tensor_column import TensorColumn
 from gtpipe.perception.model.values import numpy_view
 from gtpipe.perception.store import names
 from gtpipe.perception.store.captures_file import CapturesReader, parquet_schema
-from gtpipe.perception.store.cells import Home, PackedCell, PlainCell, index_entries
+from gtpipe.perception.store.cells import Home, index_entries
 from gtpipe.perception.store.files import Files, StoredFile
 from gtpipe.perception.store.manifest import Layout, is_unfinished, load_manifest
-from gtpipe.perception.store.packed_cells import PackedCells
+from gtpipe.perception.store.packed_column import PackedColumn
 
 _CACHE_SIZE = 128 * 1024 * 1024
 # For row groups, of which the first batches of a shuffled pass need one for each row.
@@ -30,7 +31,7 @@ _FEWEST_FOR_THREADS, _MOST_THREADS = 8, 8
 
 
 def is_store(path: Location) -> bool:
-    """Whether `path` is a dataset of gtpipe's, finished or not."""
+    """Say whether `path` is a dataset of gtpipe's, finished or not."""
     files = Files.at(path)
     return bool(names.manifest_numbers(files.list(names.MANIFESTS, deep=False))) or is_unfinished(files)
 
@@ -54,11 +55,7 @@ class StoreSource(Source):
     def __init__(self, path: Location) -> None:
         self._files = Files.at(path)
         self._manifest = manifest = load_manifest(self._files)
-        self.schema, self.layout, self.format_version = (
-            manifest.schema,
-            manifest.layout,
-            manifest.format_version,
-        )
+        self.schema, self.layout, self.format_version = manifest.schema, manifest.layout, manifest.format_version
         self.provenance, self.skipped_before = manifest.provenance, manifest.skipped
         self._shard_starts = [0, *itertools.accumulate(shard.rows for shard in manifest.shards)]
         self._cache = ByteCache(_CACHE_SIZE)
@@ -71,7 +68,7 @@ class StoreSource(Source):
         self._local_homes: dict[str, dict[int, Home]] = {}
 
     def __getstate__(self) -> dict[str, object]:
-        """Without what reads add to, since another thread may be reading."""
+        """Leave out the caches that reads add to, since another thread may be reading."""
         return vars(self) | {"_selections": {}, "_group_starts": {}, "_local_homes": {}}
 
     def __len__(self) -> int:
@@ -109,13 +106,15 @@ class StoreSource(Source):
         selection = self._select(frozenset(columns))
         pieces, shards = self._pieces(rows, selection)
         if not pieces:
-            return Captures(selection.records.empty_table(), {each.name: [] for each in selection.tensors})
+            return Captures(
+                selection.records.empty_table(), {each.name: TensorColumn.nulls(0) for each in selection.tensors}
+            )
         arrays = _joined(pieces)
         records, indexes = arrays[: len(selection.records)], arrays[len(selection.records) :]
         return Captures(
             pa.Table.from_arrays(records, schema=selection.records),
             {
-                column.name: self._cells(column, index, shards)
+                column.name: self._tensors(column, index, shards)
                 for column, index in zip(selection.tensors, indexes, strict=True)
             },
         )
@@ -133,16 +132,16 @@ class StoreSource(Source):
         return self._selections[columns]
 
     def _pieces(self, rows: Sequence[int], selection: _Selection) -> tuple[list[pa.StructArray], list[int]]:
-        """The rows, with neighbours in a row group as one piece; and each row's shard."""
+        """Return the rows, with neighbours in a row group as one piece, and each row's shard."""
         starts_in = self._group_starts
         groups: dict[int, tuple[int, int]] = {}
-        runs: list[list[int]] = []
+        spans: list[list[int]] = []  # a row group's first row, a start in it, and a length
         shards = []
         following = group_end = number = 0
         readers = {} if self._files.is_local else self._readers(rows)
         for row in map(int, rows):
             if row == following < group_end:
-                runs[-1][2] += 1
+                spans[-1][2] += 1
             else:
                 if not 0 <= row < self._shard_starts[-1]:
                     raise OutOfRangeError(f"There is no row {row}: {self._files.root} has {len(self):,} rows.")
@@ -150,30 +149,32 @@ class StoreSource(Source):
                 if number not in starts_in:
                     reader = readers.get(number) or self._reader(number)
                     starts_in[number] = [self._shard_starts[number] + at for at in reader.group_starts]
-                group = bisect.bisect_right(starts := starts_in[number], row)
+                starts = starts_in[number]
+                group = bisect.bisect_right(starts, row)
                 group_start, group_end = starts[group - 1 : group + 1]
                 groups[group_start] = number, group - 1
-                runs.append([group_start, row - group_start, 1])
+                spans.append([group_start, row - group_start, 1])
             following = row + 1
             shards.append(number)
         arrays = self._groups(groups, selection)
-        return [arrays[group].slice(start, count) for group, start, count in runs], shards
+        return [arrays[group].slice(start, count) for group, start, count in spans], shards
 
     def _readers(self, rows: Sequence[int]) -> dict[int, CapturesReader]:
-        """Those of the rows' shards whose group starts are not yet known, fetched all at once."""
+        """Open, all at once, the rows' shards whose row groups are not yet known."""
         numbers = {bisect.bisect_right(self._shard_starts, row) - 1 for row in rows if 0 <= row < len(self)}
         absent = [number for number in numbers if number not in self._group_starts]
         return dict(zip(absent, read_each(self._files.root, self._reader, absent), strict=True))
 
     def _groups(self, places: Mapping[int, tuple[int, int]], selection: _Selection) -> dict[int, pa.StructArray]:
-        """Each place's row group. Those not at hand are loaded side by side: in a bucket, or if there are many."""
+        """Return each place's row group. Uncached ones load in parallel in a bucket, or if there are many."""
         absent = [start for start, place in places.items() if (*place, selection.columns) not in self._cache]
 
         def load(start: int) -> pa.StructArray:
             return self._group(*places[start], selection)
 
         loaded: dict[int, pa.StructArray] = {}
-        self._is_warm = is_warm = self._files.is_local and len(absent) < _FEWEST_FOR_THREADS
+        is_warm = self._files.is_local and len(absent) < _FEWEST_FOR_THREADS
+        self._is_warm = is_warm
         if not self._files.is_local:
             loaded = dict(zip(absent, read_each(self._files.root, load, absent), strict=True))
         elif not is_warm:
@@ -186,34 +187,38 @@ class StoreSource(Source):
         return self._cache.get(number, lambda: CapturesReader(self._files, self._manifest.shards[number]))
 
     def _group(self, number: int, group: int, selection: _Selection) -> pa.StructArray:
-        """As one array, which is sliced several times as fast as a record batch."""
+        """Return a row group as one array, which is sliced several times as fast as a record batch."""
         key = number, group, selection.columns
         return self._cache.get(key, lambda: self._reader(number).read(group, selection.fields).to_struct_array())
 
-    def _cells(self, column: Column, index: pa.StructArray, numbers: Sequence[int]) -> Cells:
-        """`numbers` has each row's shard."""
-        stored, shards = self._manifest.stored_names[column.name], self._manifest.shards
+    def _tensors(self, column: Column, index: pa.StructArray, shards: Sequence[int]) -> TensorColumn:
+        """Make the column that an index describes. `shards` has each row's shard."""
+        if index.null_count:
+            is_valid = index.is_valid().to_pylist()
+            present = iter(self._tensors(column, index.drop_null(), list(itertools.compress(shards, is_valid))))
+            return TensorColumn.of([next(present) if valid else None for valid in is_valid])
         try:
-            present = index.drop_null() if index.null_count else index
-            if len(present) < len(index):
-                numbers = list(itertools.compress(numbers, index.is_valid().to_pylist()))
-            file_of = {number: shards[number].tensors[stored] for number in set(numbers)}
-            offsets, lengths = (numpy_view(present.field(name)) for name in ("offset", "length"))
-            files = self._files.expecting(list(map(file_of.__getitem__, numbers)), offsets, lengths)
-            home_of = self._local_homes.setdefault(column.name, {}) if files.is_local else {}
-            home_of |= {number: Home(files, file, column) for number, file in file_of.items() if number not in home_of}
-            homes = list(map(home_of.__getitem__, numbers))
-            if self.layout is Layout.PACKED and (alike := PackedCells.of_index(homes, index)):
-                return alike
-            cell_type, home = PackedCell if self.layout is Layout.PACKED else PlainCell, iter(homes)
-            return [entry and cell_type(next(home), entry) for entry in index_entries(index)]
+            homes = self._homes(column, index, shards)
+            if self.layout is Layout.PACKED:
+                return PackedColumn.of_index(homes, index)
+            return TensorColumn.of(map(Home.plain_tensor, homes, index_entries(index)))
         except (KeyError, pa.ArrowInvalid) as error:
             cause = f"the index of column '{column.name}' lacks a value or a file"
             raise self._files.damaged(names.CAPTURES, cause) from error
 
+    def _homes(self, column: Column, index: pa.StructArray, shards: Sequence[int]) -> list[Home]:
+        stored = self._manifest.stored_names[column.name]
+        file_of = {number: self._manifest.shards[number].tensors[stored] for number in set(shards)}
+        offsets, lengths = (numpy_view(index.field(name)) for name in ("offset", "length"))
+        files = self._files.expecting([file_of[number] for number in shards], offsets, lengths)
+        # In a bucket, `files` belongs to this read alone.
+        home_of = self._local_homes.setdefault(column.name, {}) if files.is_local else {}
+        home_of |= {number: Home(files, file, column) for number, file in file_of.items() if number not in home_of}
+        return [home_of[number] for number in shards]
+
 
 def _joined(pieces: Sequence[pa.StructArray]) -> list[pa.Array | pa.ChunkedArray]:
-    """The fields of the pieces, end to end, each a single array if Arrow's 32-bit offsets allow."""
+    """Return the fields of the pieces, end to end, each a single array if Arrow's 32-bit offsets allow."""
     try:
         return list(pa.concat_arrays(pieces).flatten())
     except (pa.ArrowInvalid, pa.ArrowCapacityError):

@@ -7,10 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 
+from gtpipe.perception.codecs import bands
 from gtpipe.perception.codecs.bands import Packing
 from gtpipe.perception.model.element_type import Array, ElementType
 from gtpipe.perception.model.schema import Column
+from gtpipe.perception.model.tensor_column import TensorColumn
 from gtpipe.perception.model.values import arrow_view, numpy_view
 from gtpipe.perception.store.cells import INDEX_TYPE, Entry, element_dtype
 from gtpipe.perception.store.files import Files, NewFile, StoredFile
@@ -29,6 +32,25 @@ class EncodedCell(NamedTuple):
     checksum: int
     shape: tuple[int, ...]
     packing: Packing
+
+
+def encoded_cell(array: Array, column: Column, layout: Layout) -> EncodedCell:
+    """Encode a C-contiguous array."""
+    data, packing = bands.pack(array, column.dims) if layout is Layout.PACKED else (bands.as_bytes(array), Packing())
+    return EncodedCell(data, xxhash.xxh3_64_intdigest(data.data), array.shape, packing)
+
+
+def copied_cell(tensors: TensorColumn, row: int, column: Column) -> EncodedCell | None:
+    """Return a row's packed bytes, if it has them in the form in which `encoded_cell` would pack it.
+
+    A tensor that is cut in another way is packed anew, since cells that are cut alike decode faster together.
+    """
+    tensor, packed = tensors[row], tensors.packed_bytes(row)
+    if tensor is None or packed is None or packed.dtype != element_dtype(column):
+        return None
+    if packed.packing[1:] != bands.cut_for(tensor.shape, packed.dtype.itemsize, column.dims):
+        return None
+    return EncodedCell(*packed.read(), tensor.shape, Packing(*packed.packing))
 
 
 class TensorFileWriter:
@@ -52,6 +74,7 @@ class TensorFileWriter:
         self._schema = pa.schema(fields, {"gtpipe": json.dumps(about)})
 
     def append(self, cells: Sequence[EncodedCell | None]) -> list[Entry | None]:
+        """Write the cells, and return where each one is."""
         if self._file is None:
             if not any(cells):
                 self._leading_nulls += len(cells)
@@ -63,6 +86,7 @@ class TensorFileWriter:
         return [entry for group in self._groups(cells) for entry in self._write(group)]
 
     def finish(self) -> StoredFile | None:
+        """Complete the file, if there is one."""
         if self._file is None:
             return None
         self._writer.close()
@@ -140,7 +164,7 @@ class _Sink:
 
 
 def _end_to_end(parts: Sequence[Array]) -> Array:
-    """With no copy if they lie that way already, as the cells that a GPU packed do."""
+    """Join bytes, with no copy if they lie end to end already."""
     if len(parts) == 1:
         return parts[0]
     if isinstance(whole := parts[0].base, np.ndarray) and all(part.base is whole for part in parts):

@@ -1,7 +1,6 @@
-"""Several sources as one. Columns and labels are matched by name."""
+"""Reading several sources as one. Columns and labels are matched by name."""
 
 import bisect
-import itertools
 import json
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,22 +11,23 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gtpipe.errors import DataError, OutOfRangeError
+from gtpipe.errors import OutOfRangeError
 from gtpipe.perception.io.locations import Location, absolute
 from gtpipe.perception.io.source_files import printable
-from gtpipe.perception.labels.id_maps import looked_up
 from gtpipe.perception.model import kinds
-from gtpipe.perception.model.captures import Captures, Cell, Skipped, Source, filled
-from gtpipe.perception.model.distributed_map import go_round, spread
+from gtpipe.perception.model.captures import Captures, Skipped, Source
+from gtpipe.perception.model.distributed_map import distributed_map, parallelises_across
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.history import Histories, merged_histories
+from gtpipe.perception.model.renumbering import Renumbering
 from gtpipe.perception.model.schema import KEYS, Column, Schema
+from gtpipe.perception.model.tensor_column import TensorColumn
 from gtpipe.perception.views.merged_joints import with_merged_joints
 from gtpipe.perception.views.merged_schema import Fit, holds_classes, merge_schemas
 
 
 class _Run(NamedTuple):
-    """Consecutive rows of one source."""
+    """The rows of one run in one of the sources, which `part` numbers."""
 
     name: str
     part: int
@@ -35,20 +35,34 @@ class _Run(NamedTuple):
 
 
 class MergedSource(Source):
-    """The first source keeps its class numbers. Runs of the same name are told apart by their folders."""
+    """The sources' runs, sorted by name.
+
+    The first source keeps its class numbers. Runs of the same name are told apart by their folders.
+    """
 
     format = "merged"
+    provenance: list[Mapping[str, Any]]
 
     def __init__(self, parts: Sequence[tuple[Location, Source]]) -> None:
-        self._sources = sources = [source for _, source in parts]
+        sources = [source for _, source in parts]
         found = [_Run(name, at, rows) for at, source in enumerate(sources) for name, rows in _runs_of(source)]
         names = _distinct_names([(parts[run.part][0], run.name) for run in found])
         runs = [run._replace(name=name) for run, name in zip(found, names, strict=True)]
         first_runs = {run.part: run.name for run in reversed(runs)}
         titles = [first_runs.get(at, printable(path.name)) for at, (path, _) in enumerate(parts)]
         self.schema, self._fits, changes = merge_schemas([source.schema for source in sources], titles)
-        self._runs = sorted(runs, key=lambda run: run.name)
-        self._starts = [0, *itertools.accumulate(len(run.rows) for run in self._runs)]
+        self._sources, self._runs = sources, sorted(runs, key=lambda run: run.name)
+        # For each run: its name, its source, its first row here, and how much higher its rows are in its source.
+        self._names = pa.array([run.name for run in self._runs], pa.string())
+        self._parts = np.array([run.part for run in self._runs], np.int64)
+        self._starts = np.cumsum([0, *(len(run.rows) for run in self._runs)])
+        self._shifts = np.array([run.rows.start for run in self._runs], np.int64) - self._starts[:-1]
+        self._renumberings = {
+            (at, name): Renumbering(f"'{old}' of {titles[at]}", sources[at].schema[old].labels, fit.label_ids[name])
+            for at, fit in enumerate(self._fits)
+            for name, old in fit.columns.items()
+            if name in fit.label_ids and holds_classes(self.schema[name])
+        }
 
         self.warnings = [each for source in sources for each in source.warnings]
         # A run names its files from its own folder. A merged dataset has named their runs already.
@@ -62,70 +76,62 @@ class MergedSource(Source):
             *(f"Several runs are called '{old}', so one is now '{new}'." for (_, old), new in renamed.items()),
             *changes,
         ]
+        self.provenance = []
+        for at, source in enumerate(sources):
+            for record in source.provenance:
+                new_name = renamed.get((at, str(record.get("run"))))
+                self.provenance.append(record if new_name is None else {**record, "run": new_name})
         histories = [Histories(source.provenance) for source in sources]
-        self.provenance = [
-            *(
-                {**record, "run": renamed[key]} if (key := (at, str(record.get("run")))) in renamed else record
-                for at, source in enumerate(sources)
-                for record in source.provenance
-            ),
-            {
-                "merged": {run.name: self._fits[run.part].to_json(self.schema) for run in self._runs},
-                **merged_histories(
-                    (new.name, histories[old.part].of(old.name)) for old, new in zip(found, runs, strict=True)
-                ),
-            },
-        ]
+        of_runs = ((name, histories[run.part].of(run.name)) for run, name in zip(found, names, strict=True))
+        fits = {run.name: self._fits[run.part].to_json(self.schema) for run in self._runs}
+        self.provenance.append({"merged": fits, **merged_histories(of_runs)})
 
     def __len__(self) -> int:
-        return self._starts[-1]
+        return int(self._starts[-1])
+
+    def reads_quickly(self) -> bool:
+        return all(source.reads_quickly() for source in self._sources)
 
     def fingerprint(self) -> str | None:
-        each = methodcaller("fingerprint")
-        parts = list(spread(each, self._sources) if go_round(len(self._sources)) else map(each, self._sources))
+        map_sources = distributed_map if parallelises_across(len(self._sources)) else map
+        parts = list(map_sources(methodcaller("fingerprint"), self._sources))
         return None if None in parts else json.dumps([parts, [run.name for run in self._runs]])
 
     def read(self, rows: Sequence[int], columns: Sequence[str]) -> Captures:
-        schema = self.schema.select(columns)
-        tensors: dict[str, list[Cell | None]] = {name: [] for name, column in schema.items() if column.is_tensor}
-        tables = []
-        for at, group in itertools.groupby(rows, self._run_of):
-            run = self._runs[at]
-            part = self._read_run(run, [run.rows[row - self._starts[at]] for row in group], schema)
-            tables.append(part.records)
-            for name, cells in tensors.items():
-                cells += part.tensors[name]
-        records = pa.concat_tables(tables).combine_chunks() if tables else schema.records_schema().empty_table()
-        return Captures(records, tensors)
+        """Read each source once, however the rows are shuffled."""
+        schema, wanted = self.schema.select(columns), np.asarray(rows, np.int64)
+        outside = wanted[(wanted < 0) | (wanted >= len(self))]
+        if len(outside):
+            raise OutOfRangeError(f"There is no row {outside[0]}: the sources have {len(self):,}.")
+        runs = self._starts.searchsorted(wanted, "right") - 1
+        parts, own_rows = self._parts[runs], wanted + self._shifts[runs]
+        pieces = []
+        for part in sorted(set(parts.tolist())) or [0]:
+            is_own = parts == part
+            pieces.append(self._read_part(part, own_rows[is_own].tolist(), runs[is_own], schema))
+        captures = Captures.concatenate(pieces)
+        if (parts[:-1] <= parts[1:]).all():
+            return captures
+        return captures.take(parts.argsort(kind="stable").argsort().tolist())
 
-    def _pairs(self) -> Iterator[tuple[Source, Fit]]:
-        return zip(self._sources, self._fits, strict=True)
-
-    def _run_of(self, row: int) -> int:
-        if not 0 <= row < len(self):
-            raise OutOfRangeError(f"There is no row {row}: the sources have {len(self):,}.")
-        return bisect.bisect_right(self._starts, row) - 1
-
-    def _read_run(self, run: _Run, rows: list[int], schema: Schema) -> Captures:
-        fit = self._fits[run.part]
-        own = self._sources[run.part].read(rows, [fit.columns[name] for name in schema if name in fit.columns])
+    def _read_part(self, part: int, rows: list[int], runs: Array, schema: Schema) -> Captures:
+        """Read rows of one source, and fit them to the merged schema."""
+        fit = self._fits[part]
+        own = self._sources[part].read(rows, [fit.columns[name] for name in schema if name in fit.columns])
         records, tensors = [], {}
         for name, column in schema.items():
-            old, classes = fit.columns.get(name), None
-            if old is not None and name in fit.label_ids and holds_classes(column):
-                named = self._sources[run.part].schema[old].labels
-                classes = _Classes(f"'{old}' of {run.name}", named, fit.label_ids[name])
+            old, renumbering = fit.columns.get(name), self._renumberings.get((part, name))
             if column.is_tensor:
-                cells = [None] * len(rows) if old is None else own.tensors[old]
-                tensors[name] = [cell and _RenumberedCell(cell, classes) for cell in cells] if classes else cells
+                values = TensorColumn.nulls(len(rows)) if old is None else own.tensors[old]
+                tensors[name] = values.renumbered(renumbering) if renumbering else values
             elif name == KEYS[0]:
-                records.append(pa.repeat(run.name, len(rows)))
+                records.append(self._names.take(runs))
             elif old is None:
                 records.append(pa.nulls(len(rows), column.kind.arrow_type))
-            elif classes:
-                records.append(pa.array(classes.renumbered(own.records[old].to_pylist()), column.kind.arrow_type))
+            elif renumbering:
+                records.append(pa.array(renumbering.of_values(own.records[old].to_pylist()), column.kind.arrow_type))
             else:
-                records.append(_fitted(own.records[old].combine_chunks(), column, fit))
+                records.append(_fitted(own.records[old], column, fit))
         return Captures(pa.Table.from_arrays(records, schema=schema.records_schema()), tensors)
 
 
@@ -138,18 +144,21 @@ def _with_prefixes(prefixes: Sequence[str], lists: Sequence[Sequence[Skipped]]) 
 
 
 def _runs_of(source: Source) -> Iterator[tuple[str, range]]:
+    """Yield the name and the rows of each run. Rows are sorted by run, so a search finds the ends."""
+
     def run_of(row: int) -> str:
         return source.read([row], []).key(0).run
 
     start = 0
     while start < len(source):
-        end = bisect.bisect_right(range(len(source)), name := run_of(start), start + 1, key=run_of)
+        name = run_of(start)
+        end = bisect.bisect_right(range(len(source)), name, start + 1, key=run_of)
         yield name, range(start, end)
         start = end
 
 
 def _distinct_names(runs: Sequence[tuple[Location, str]]) -> list[str]:
-    """Each run's name, after as many of its folders as it takes."""
+    """Put as many of its folders before each run's name as it takes to make the names distinct."""
     names = [name for _, name in runs]
     folders = [list(absolute(path).parts) for path, _ in runs]
     for (path, name), above in zip(runs, folders, strict=True):
@@ -162,26 +171,28 @@ def _distinct_names(runs: Sequence[tuple[Location, str]]) -> list[str]:
     return names
 
 
-def _fitted(cells: pa.Array, column: Column, fit: Fit) -> pa.Array:
+def _fitted(chunks: pa.ChunkedArray, column: Column, fit: Fit) -> pa.Array:
+    """Give a source's records the merge's joints, label ids and column names."""
+    records = chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()  # which would copy even one
     if column.name in fit.joints:
-        cells = with_merged_joints(cells, fit.joints[column.name])
+        records = with_merged_joints(records, fit.joints[column.name])
     ids = fit.label_ids.get(column.name)
-    if ids and column.kind in kinds.OBJECT_LISTS and "label_id" in cells.type.value_type.names:
-        objects = cells.values
+    if ids and column.kind in kinds.OBJECT_LISTS and "label_id" in records.type.value_type.names:
+        objects = records.values
         fields = dict(zip(objects.type.names, objects.flatten(), strict=True))
         old, new = (pa.array(each, pa.int32()) for each in (ids.keys(), ids.values()))
         fields["label_id"] = pc.coalesce(new.take(pc.index_in(fields["label_id"], old)), fields["label_id"])
         renumbered = pa.StructArray.from_arrays(list(fields.values()), fields=list(objects.type))
         return pa.Array.from_buffers(
-            cells.type, len(cells), cells.buffers()[:2], offset=cells.offset, children=[renumbered]
+            records.type, len(records), records.buffers()[:2], offset=records.offset, children=[renumbered]
         )
     if column.name in ("metrics", "extras") and column.kind == kinds.JSON and (fit.label_ids or fit.renamed):
-        return pa.array([text and _fitted_json(text, fit) for text in cells.to_pylist()], pa.string())
-    return cells
+        return pa.array([text and _fitted_json(text, fit) for text in records.to_pylist()], pa.string())
+    return records
 
 
 def _fitted_json(text: str, fit: Fit) -> str:
-    """SOLO's records name columns, and Unity's own metrics repeat label ids."""
+    """Change the column names in SOLO's records, and the label ids that Unity's own metrics repeat."""
 
     def fitted(fields: dict[str, Any]) -> dict[str, Any]:
         if type(name := fields.get("@column")) is str:
@@ -194,30 +205,3 @@ def _fitted_json(text: str, fit: Fit) -> str:
         return fields
 
     return json.dumps(json.loads(text, object_hook=fitted), separators=(",", ":"))
-
-
-class _Classes(NamedTuple):
-    """A column whose values are label ids, of which some change."""
-
-    place: str
-    named: Mapping[int, str]
-    moved: Mapping[int, int]
-
-    def renumbered(self, ids: list[Any]) -> list[Any]:
-        if clashes := (set(ids) - self.named.keys()).intersection(self.moved.values()):
-            raise DataError(
-                f"The column {self.place} holds the id {min(clashes)}, which has no name, and the merge gives that id "
-                "to one of its labels. Name every id, or give this source first."
-            )
-        return [self.moved.get(id_, id_) for id_ in ids]
-
-
-class _RenumberedCell(Cell):
-    def __init__(self, cell: Cell, classes: _Classes) -> None:
-        self.shape, self._cell, self._classes = cell.shape, cell, classes
-
-    def read(self, out: Array | None = None) -> Array:
-        def renumbered(distinct: Array) -> Array:
-            return np.array(self._classes.renumbered(distinct.tolist()), distinct.dtype)
-
-        return filled(out, looked_up(np.atleast_1d(self._cell.read()), renumbered).reshape(self.shape))

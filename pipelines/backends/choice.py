@@ -1,36 +1,47 @@
-"""Choosing where a pipeline runs."""
+"""Choosing a backend by the options that a user gives."""
 
-from gtpipe._arguments import coerce
-from gtpipe._enums import NamedEnum
+from typing import Literal
+
+from gtpipe._arguments import checked_integer, coerce
+from gtpipe._enums import NamedEnum  # OLD
 from gtpipe.errors import ArgumentError, BackendError
-from gtpipe.pipelines.backends.cuda.processor import CUDABackend
-from gtpipe.pipelines.runtime.processor import Backend, CPUBackend
-from gtpipe.pipelines.runtime.workers import whole_number
+from gtpipe.pipelines.backends.cpu import CPUBackend
+from gtpipe.pipelines.backends.cuda.backend import CUDABackend
+from gtpipe.pipelines.runtime.backend import Backend
 
 GPU_MEMORY = 4.0
+"""The default cap, in gigabytes."""
+
+
+def check_backend(backend: str, device: int | None, gpu_memory: float) -> tuple[str, int | None, int]:
+    """Check the options without opening a GPU. Returns the backend's name, the GPU's index and its cap in bytes."""
+    name = coerce("backend", backend, Literal["auto", "cpu", "gpu"])
+    index = None if device is None else checked_integer("device", device, 0)
+    if not 0 < coerce("gpu_memory", gpu_memory, float) < 1e5:
+        raise ArgumentError(f"'gpu_memory' is a number of gigabytes, such as 4, not {gpu_memory}.")
+    if name == "cpu" and index is not None:
+        raise ArgumentError("'device' chooses a GPU, so it needs the backend 'gpu'.")
+    return name, index, int(gpu_memory * 1e9)
+
+
+def create_backend(backend: str, device: int | None = None, gpu_memory: float = GPU_MEMORY) -> Backend:
+    """Make the backend that the options ask for. Only "auto" without a `device` falls back to the CPU."""
+    name, index, cap = check_backend(backend, device, gpu_memory)
+    if name == "cpu":
+        return CPUBackend()
+    try:
+        return CUDABackend(index, cap)
+    except BackendError:
+        if name == "gpu" or index is not None:
+            raise
+        return CPUBackend()
+
+
+# OLD
+open_device = create_backend
 
 
 class BackendName(NamedEnum):
     AUTO = "auto"
     CPU = "cpu"
     GPU = "gpu"
-
-
-def open_device(backend: str, device: int | None = None, gpu_memory: float = GPU_MEMORY) -> Backend:
-    """Only "auto" ever falls back, and every run says which backend it used."""
-    chosen, index = (
-        coerce("backend", backend, BackendName),
-        None if device is None else whole_number("device", device, 0),
-    )
-    if not 0 < coerce("gpu_memory", gpu_memory, float) < 1e5:
-        raise ArgumentError(f"'gpu_memory' is a number of gigabytes, such as 4, not {gpu_memory}.")
-    if chosen is BackendName.CPU:
-        if index is not None:
-            raise ArgumentError("'device' chooses a GPU, so it needs the backend 'gpu'.")
-        return CPUBackend()
-    try:
-        return CUDABackend(index, int(gpu_memory * 1e9))
-    except BackendError:
-        if chosen is BackendName.GPU or index is not None:
-            raise
-        return CPUBackend()

@@ -1,165 +1,278 @@
-"""Applying a plan to captures."""
+"""The runner: it reads rows of a source and evaluates a plan on them. Every sink gets its captures from one."""
 
 import copy
 import functools
-from collections import Counter, defaultdict
-from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeVar
+import itertools
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import pyarrow as pa
 
-from gtpipe.perception.model.captures import Captures, Cells, ParallelMap, shapes_of
+from gtpipe.errors import DataError
+from gtpipe.perception.io.source_files import DamagedFileError
+from gtpipe.perception.model.captures import Captures, ParallelMap, Source
+from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.history import Histories
+from gtpipe.perception.model.schema import Schema
+from gtpipe.perception.model.tensor_column import TensorColumn
 from gtpipe.pipelines.plan.plan import Plan, Variant, stored_form
-from gtpipe.pipelines.runtime.processor import Backend
-from gtpipe.pipelines.runtime.stacks import Stack
-from gtpipe.pipelines.runtime.stages import GraphEvaluator
-from gtpipe.pipelines.trace.cells import SharedCell
-from gtpipe.pipelines.trace.gaps import Gap
+from gtpipe.pipelines.runtime.backend import Backend
+from gtpipe.pipelines.runtime.compiled_graph import CompiledGraph
+from gtpipe.pipelines.runtime.computed import ComputedColumn, Stack
+from gtpipe.pipelines.runtime.groups import by_variant, by_variant_and_shape
+from gtpipe.pipelines.runtime.threads import ThreadPool
+from gtpipe.pipelines.trace.gaps import NoFrameSize
 from gtpipe.pipelines.trace.host import OBJECT, Group, Host, Selection
 from gtpipe.sentis.graph.program import Stored
 from gtpipe.sentis.graph.tracing import Symbol
 
+OnDamage = Callable[[str, DataError], None]
+"""Told which capture cannot be read or processed. If it returns, the capture is left out."""
+
+# The plan does not know a length that varies by row.
+_USUAL_LENGTH = 1024
+# Each call of `read` takes the GIL from the threads that compute, and costs them more than its own time.
+_GROUPS_A_READ = 4
 # Rows that steps have multiplied are computed this many at a time, since each has a whole frame as its input.
 _ROWS_AT_ONCE = 32
+_PLACE = ""  # no column has this name
 
-_Key = TypeVar("_Key")
+
+def stop(capture: str, error: DataError) -> NoReturn:
+    """Raise the error, with the capture's name unless it already names a file."""
+    if isinstance(error, NoFrameSize):
+        raise DataError(
+            f"{capture}: {error}. To leave out such captures, "
+            "start with a 'filter_frames' step whose 'has' names the image."
+        ) from None
+    raise error if isinstance(error, DamagedFileError) else DataError(f"{capture}: {error}") from None
 
 
-class Part(NamedTuple):
-    """Rows that are computed together."""
+def bytes_per_capture(schema: Schema) -> int:
+    """Estimate the size of a capture's tensors, once decoded."""
+    total = 0
+    for column in schema.values():
+        if column.element_type:
+            lengths = (_USUAL_LENGTH if length is None else length for length in column.shape)
+            total += math.prod(lengths) * column.element_type.dtype.itemsize
+    return total
 
-    variant: Variant
+
+class Read(NamedTuple):
+    """Rows of the source, and their captures or the error that reading them gave."""
+
     rows: Sequence[int]
+    captures: Captures | DataError
 
 
 class Runner:
-    """Safe to call from several threads."""
+    """Evaluates a plan on rows of a source. Safe to call from several threads.
+
+    Steps that drop or multiply rows are worked out first. The plan then runs on the source's rows, repeated or left
+    out, which is right because steps give the same result for a capture each time they run.
+    """
 
     def __init__(
-        self, plan: Plan, device: Backend, parallel_map: ParallelMap, seed: int, epoch: int, histories: Histories
+        self, source: Source, plan: Plan, backend: Backend, parallel_map: ParallelMap, seed: int = 0, epoch: int = 0
     ) -> None:
-        self._plan, self._seed, self._epoch, self._histories = plan, seed, epoch, histories
-        self._executor = functools.cache(lambda graph: GraphEvaluator(graph, device, parallel_map))
-        self._records = plan.schema.records_schema()
+        self._source, self._plan, self._backend, self._seed, self._epoch = source, plan, backend, seed, epoch
+        self._columns, self._records = list(plan.reads), plan.schema.records_schema()
+        self._histories = Histories(source.provenance)
+        self._compiled = functools.cache(lambda graph: CompiledGraph(graph, backend, parallel_map))
+        self._groups_a_read = 1
 
     def at_epoch(self, epoch: int) -> "Runner":
+        """Return the same runner with another epoch's draws. It is cheap to make."""
         runner = copy.copy(self)
         runner._epoch = epoch
         return runner
 
-    def __call__(self, captures: Captures, counts: Counter[str] | None = None) -> Captures | None:
-        """None if the steps leave no row. What they count is added to `counts`."""
-        return self.results(self.selected(captures, counts), max(len(captures), _ROWS_AT_ONCE), counts)
+    def run(self, rows: Sequence[int], on_damage: OnDamage = stop) -> Captures | None:
+        """Return these rows of the source after the steps, or None if none is left."""
+        return self.compute(self.read(rows), on_damage)
 
-    def results(self, rows: Captures, most: int = _ROWS_AT_ONCE, counts: Counter[str] | None = None) -> Captures | None:
-        """Of rows that `selected` gave, computed `most` at a time."""
-        parts = self._parts(rows, most)
-        if len(parts) < 2:
-            return self._run(parts[0].variant, rows, counts) if parts else None
-        results = concatenate([self._run(part.variant, rows.take(part.rows), counts) for part in parts])
-        return results.take(np.argsort(np.concatenate([part.rows for part in parts])).tolist())
+    def read(self, rows: Sequence[int]) -> Read:
+        """Do the first half of `run`, which needs no device. What is wrong with the rows is raised in the second."""
+        try:
+            captures = self._captures(rows)
+        except DataError as error:
+            return Read(rows, error)
+        # Only after a read of its own, since others ask for other rows and columns.
+        self._groups_a_read = _GROUPS_A_READ if self._source.reads_quickly() else 1
+        return Read(rows, captures)
 
-    def selected(self, captures: Captures, counts: Counter[str] | None = None) -> Captures:
-        """The source's row for each row of the result. Steps give the same for a capture each time they run."""
+    def bundles(self, groups: Iterable[Sequence[int]]) -> Iterator[list[Sequence[int]]]:
+        """Sort groups of rows into lists that are best read together."""
+        rest = iter(groups)
+        while bundle := list(itertools.islice(rest, self._groups_a_read)):
+            yield bundle
+
+    def read_bundle(self, groups: Sequence[Sequence[int]]) -> list[Read]:
+        """Return what `read` gives for each group, with one read of the source."""
+        if len(groups) == 1:
+            return [self.read(groups[0])]
+        captures = self.read([*itertools.chain(*groups)]).captures
+        if isinstance(captures, DataError):  # only the groups that have a damaged row should fail
+            return list(map(self.read, groups))
+        ends = itertools.accumulate(map(len, groups))
+        return [Read(rows, captures.slice(end - len(rows), end)) for rows, end in zip(groups, ends, strict=True)]
+
+    def compute(self, read: Read, on_damage: OnDamage = stop, counts: Counter[str] | None = None) -> Captures | None:
+        """Do the second half of `run`. What the steps count in the rows that succeed is added to `counts`."""
+        rows, captures = read
+        try:
+            if isinstance(captures, DataError):
+                raise captures
+            counted = None if counts is None else Counter[str]()
+            with self._backend.stream():
+                results = self._results(self._selected(captures, counted), len(captures), counted)
+            if counts is not None:
+                counts.update(counted)
+            return results
+        except DataError as error:
+            if len(rows) == 1:
+                on_damage(self._describe(rows[0]), error)
+                return None
+        retried = [self.compute(self.read(some), on_damage, counts) for some in self._to_retry(read)]
+        parts = [part for part in retried if part is not None]
+        return Captures.concatenate(parts) if parts else None
+
+    def run_part(self, row: int, part: int) -> Captures | None:
+        """Return one of the rows that a row becomes, without computing the others. None if it becomes too few."""
+        try:
+            rows = self._selected(self._captures([row]))
+            return self._results(rows.take([part]), 1) if part < len(rows) else None
+        except DataError as error:
+            stop(self._describe(row), error)
+
+    def count_rows(self, rows: Array | Sequence[int], pool: ThreadPool | None = None, at_once: int = 64) -> Array:
+        """Return how many rows each of these rows of the source gives, computing only what decides that.
+
+        Groups of `at_once` rows are counted on the threads of `pool`, or else in this thread.
+        """
+        if not self._plan.selections:
+            return np.ones(len(rows), np.int8)
+        groups = (np.asarray(rows[start : start + at_once]).tolist() for start in range(0, len(rows), at_once))
+        counts = pool.ahead(self._count_group, groups) if pool else map(self._count_group, groups)
+        return np.fromiter(itertools.chain.from_iterable(counts), np.int64)
+
+    def without_size(self, rows: Sequence[int]) -> list[int]:
+        """Return the rows that come to a step which needs the size of their frame, and have none."""
+        captures = self._captures(rows)
+        parts = [part for part in by_variant(self._plan, captures) if isinstance(part.variant.refusal, NoFrameSize)]
+        return sorted(rows[at] for part in parts for at in part.rows if self._reaches_refusal(captures.take([at])))
+
+    def _captures(self, rows: Sequence[int]) -> Captures:
+        """Read rows. A capture that lacks one column may need another in its place, which is read from then on."""
+        while True:
+            columns = self._columns
+            captures = self._source.read(rows, columns)
+            needed = set(columns).union(*(part.variant.reads for part in by_variant(self._plan, captures)))
+            if len(needed) == len(columns):
+                return captures
+            readable = self._plan.among_source(needed)
+            if len(readable) == len(columns):
+                return captures
+            self._columns = list(readable)
+
+    def _to_retry(self, read: Read) -> list[list[int]]:
+        """Split rows that failed into single ones, to learn whose fault it is.
+
+        If the plan refuses some of them, the others stay together.
+        """
+        parts = [] if isinstance(read.captures, DataError) else by_variant(self._plan, read.captures)
+        refused = {at for part in parts if part.variant.refusal for at in part.rows}
+        others = [row for at, row in enumerate(read.rows) if at not in refused]
+        if not refused or not others:
+            return [[row] for row in read.rows]
+        return [*([read.rows[at]] for at in sorted(refused)), others]
+
+    def _count_group(self, rows: Sequence[int]) -> list[int]:
+        try:
+            captures = self._captures(rows)
+            marked = Captures(captures.records.append_column(_PLACE, pa.arange(0, len(rows))), captures.tensors)
+            with self._backend.stream():
+                return list(np.bincount(self._selected(marked).records[_PLACE], minlength=len(rows)).tolist())
+        except DataError as error:
+            if len(rows) == 1:
+                stop(self._describe(rows[0]), error)
+        return [self._count_group([row])[0] for row in rows]  # one at a time, to learn whose fault it is
+
+    def _reaches_refusal(self, capture: Captures) -> bool:
+        """Say whether a capture without a size gets as far as the step that needs one."""
+        try:
+            with self._backend.stream():
+                return bool(self._selected(capture))
+        except NoFrameSize:
+            return True
+        except DataError as error:
+            stop(str(capture.key(0)), error)
+
+    def _describe(self, row: int) -> str:
+        try:
+            return str(self._source.read([row], []).key(0))
+        except DataError:
+            return f"row {row}"
+
+    def _selected(self, captures: Captures, counts: Counter[str] | None = None) -> Captures:
+        """Return the source's row for each row of the result."""
         most = max(len(captures), _ROWS_AT_ONCE)
         for number in range(len(self._plan.selections)):
-            parts = self._parts(captures, most)
-            if not parts:
+            sources, objects = [], []
+            for variant, rows in by_variant_and_shape(self._plan, captures, most):
+                values, _ = self._evaluate(variant, number, captures.take(rows), counts)
+                host = variant.passes[number].selection
+                assert host
+                selection: Selection = values[host]
+                sources.append(np.take(rows, selection.sources))
+                if selection.objects is not None:
+                    objects.append(selection.objects)
+            if not sources:
                 break
-            chosen = [self._select(part.variant, number, captures.take(part.rows), counts) for part in parts]
-            sources = np.concatenate([np.take(p.rows, each.sources) for p, each in zip(parts, chosen, strict=True)])
-            order = np.argsort(sources, kind="stable")
-            captures = _repeated(captures, sources[order].tolist())
-            if objects := [each.objects for each in chosen if each.objects is not None]:
+            unsorted = np.concatenate(sources)
+            order = np.argsort(unsorted, kind="stable")
+            captures = captures.repeated(unsorted[order].tolist())
+            if objects:
                 column = pa.array(np.concatenate(objects)[order], pa.int64())
                 captures = Captures(captures.records.append_column(OBJECT, column), captures.tensors)
         return captures
 
-    def variants(self, captures: Captures) -> list[Part]:
-        """The rows that have each variant of the plan, as far as the columns that were read can tell."""
-        read = {*captures.tensors, *captures.records.column_names}
-        rows_with = functools.cache(lambda gap: gap.rows(captures) if gap.column in read else None)
-        parts: list[Part] = []
-        pending: list[tuple[frozenset[Gap], Sequence[int]]] = [(frozenset(), range(len(captures)))]
-        while pending:
-            gaps, rows = pending.pop()
-            variant = self._plan.variant(gaps)
-            found = {gap: has for gap in variant.optional - gaps if (has := rows_with(gap)) is not None}
-            alike: dict[frozenset[Gap], Sequence[int]] = {gaps: rows}
-            if found:
-                alike = _grouped(rows, [gaps.union(gap for gap, has in found.items() if has[row]) for row in rows])
-            # With further gaps, steps take other turns, and may ask about yet others.
-            pending += [(more, own) for more, own in alike.items() if more != gaps]
-            parts += [Part(variant, alike[gaps])] if gaps in alike else []
-        return parts
+    def _results(self, selected: Captures, rows_read: int, counts: Counter[str] | None = None) -> Captures | None:
+        parts = by_variant_and_shape(self._plan, selected, max(rows_read, _ROWS_AT_ONCE))
+        if len(parts) < 2:
+            return self._result(parts[0].variant, selected, counts) if parts else None
+        results = Captures.concatenate([self._result(variant, selected.take(rows), counts) for variant, rows in parts])
+        return results.take(np.argsort(np.concatenate([part.rows for part in parts])).tolist())
 
-    def _parts(self, captures: Captures, most: int) -> list[Part]:
-        """The rows, in parts that have one variant, and in which each tensor column has one shape or is null."""
-        mixed = [cells for cells in captures.tensors.values() if len(shapes_of(cells)) > 1]
-        shapes = [tuple(cell and cell.shape for cell in cells) for cells in zip(*mixed, strict=True)]
-        parts = []
-        for variant, rows in self.variants(captures):
-            for alike in _grouped(rows, [shapes[row] for row in rows]).values() if mixed else [rows]:
-                parts += [Part(variant, alike[start : start + most]) for start in range(0, len(alike), most)]
-        return parts
-
-    def _select(self, variant: Variant, number: int, group: Captures, counts: Counter[str] | None) -> Selection:
-        values, _ = self._evaluate(variant, number, group, counts)
-        host = variant.passes[number].selection
-        assert host
-        selection: Selection = values[host]
-        return selection
-
-    def _evaluate(
-        self, variant: Variant, number: int, group: Captures, counts: Counter[str] | None
-    ) -> tuple[dict[Host, Any], dict[Stored, Stack]]:
-        if variant.refusal and number >= len(variant.passes) - 1:
-            raise copy.copy(variant.refusal)
-        graph, _, counted = variant.passes[number]
-        values, stacks = self._executor(graph).evaluate(Group(group, self._seed, self._epoch, self._histories))
-        if counts is not None:
-            for count in counted:
-                counts[count.note] += int(np.sum(values[count.value]))
-        return values, stacks
-
-    def _run(self, variant: Variant, group: Captures, counts: Counter[str] | None) -> Captures:
+    def _result(self, variant: Variant, group: Captures, counts: Counter[str] | None) -> Captures:
         values, stacks = self._evaluate(variant, len(self._plan.selections), group, counts)
         records = []
-        tensors: dict[str, Cells] = {}
+        tensors: dict[str, TensorColumn] = {}
         for entry in variant.entries:
             if isinstance(entry.value, Symbol):
                 stack = stacks.get(stored_form(entry))
-                tensors[entry.column.name] = stack.cells() if stack else [None] * len(group)
+                tensors[entry.column.name] = ComputedColumn(stack) if stack else TensorColumn.nulls(len(group))
             elif entry.column.is_tensor:
                 tensors[entry.column.name] = values[entry.value]
             else:
                 records.append(values[entry.value])
         return Captures(pa.Table.from_arrays(records, schema=self._records), tensors)
 
-
-def _grouped(rows: Sequence[int], keys: Sequence[_Key]) -> dict[_Key, Sequence[int]]:
-    alike = defaultdict(list)
-    for row, key in zip(rows, keys, strict=True):
-        alike[key].append(row)
-    return dict(alike)
-
-
-def _repeated(captures: Captures, rows: Sequence[int]) -> Captures:
-    if len(uses := Counter(rows)) == len(rows):
-        return captures.take(rows)
-    tensors = {
-        name: [SharedCell(cell) if cell and uses[row] > 1 else cell for row, cell in enumerate(cells)]
-        for name, cells in captures.tensors.items()
-    }
-    return Captures(captures.records, tensors).take(rows)
+    def _evaluate(
+        self, variant: Variant, number: int, group: Captures, counts: Counter[str] | None
+    ) -> tuple[dict[Host, Any], dict[Stored, Stack]]:
+        """Evaluate one of the variant's passes."""
+        if variant.refusal and number >= len(variant.passes) - 1:
+            raise copy.copy(variant.refusal)
+        graph, _, counted = variant.passes[number]
+        values, stacks = self._compiled(graph).evaluate(Group(group, self._seed, self._epoch, self._histories))
+        if counts is not None:
+            for count in counted:
+                counts[count.note] += int(np.sum(values[count.value]))
+        return values, stacks
 
 
-def concatenate(parts: Sequence[Captures]) -> Captures:
-    if len(parts) == 1:
-        return parts[0]
-    return Captures(
-        pa.concat_tables(part.records for part in parts).combine_chunks(),
-        {name: [cell for part in parts for cell in part.tensors[name]] for name in parts[0].tensors},
-    )
+concatenate = Captures.concatenate  # OLD

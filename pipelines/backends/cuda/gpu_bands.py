@@ -10,13 +10,14 @@ import numpy as np
 from gtpipe._integers import ceil_div
 from gtpipe._jit import kernel
 from gtpipe.errors import BackendError
-from gtpipe.perception.codecs.bands import TABLE_ENTRY, Packing
+from gtpipe.perception.codecs.bands import FILTER, LENGTH, TABLE_ENTRY, Packing
 from gtpipe.perception.codecs.filters import Filter
 from gtpipe.perception.model.element_type import Array
-from gtpipe.perception.store.cells import Unsealed
-from gtpipe.perception.store.packed_cells import FILTER, LENGTH, PackedCells
+from gtpipe.perception.store.packed_column import PackedColumn
 from gtpipe.pipelines.backends.cuda import nvcomp
 from gtpipe.pipelines.backends.cuda.nvcomp import DeviceArray, cupy
+from gtpipe.pipelines.backends.cuda.packed_results import PackedResults, PackedStack
+from gtpipe.pipelines.backends.cuda.transfer import Task, Transfer
 
 Pinned = Callable[[int], Array]
 """Gives that many bytes of host memory from which the GPU can copy on its own."""
@@ -98,7 +99,8 @@ SOURCES = _UNDO, _APPLY, _JOIN, _AIM
 
 
 @functools.cache
-def _kernel(source: str) -> Any:
+def compiled(source: str) -> Any:
+    """Return the CUDA function called `kernel` in this source."""
     return cupy().RawKernel(source, "kernel")
 
 
@@ -136,16 +138,16 @@ class _Cut(NamedTuple):
         row_size = 4 * _BLOCK if copies else self.row_size
         grid = len(filters) * self.bands, ceil_div(row_size, _BLOCK)
         sizes = self.size, row_size, self.band_size, self.stride, self.bands
-        _kernel(source)(grid, (_BLOCK,), (plain, filtered, filters, *sizes))
+        compiled(source)(grid, (_BLOCK,), (plain, filtered, filters, *sizes))
 
 
 def room_to_unpack(sizes: Sequence[float], at_best: bool) -> float:
-    """The device memory for arrays of these sizes and nvCOMP's scratch: the least, or the most that helps."""
+    """Estimate the device memory for arrays of these sizes and nvCOMP's scratch: the least, or the most that helps."""
     return sum(sizes) + max(sizes, default=0) * (nvcomp.SCRATCH_RATIO if at_best else _LEAST_SCRATCH_RATIO)
 
 
-def can_unpack(cells: PackedCells) -> bool:
-    return cells.band_size < 1 << 24 and nvcomp.library() is not None
+def can_unpack(tensors: PackedColumn) -> bool:
+    return tensors.size > 0 and tensors.band_size < 1 << 24 and nvcomp.library() is not None
 
 
 @kernel("int64(uint8[::1], int64[::1], int64[:, ::1], int64, int64[:, ::1])")
@@ -169,34 +171,35 @@ def list_bands(staged: Array, starts: Array, cells: Array, address: int, table: 
     return -1
 
 
-class Unpacking:
-    """Cells on their way into one array. What is uploaded is the cells, then for each band four numbers for nvCOMP
-    and room for two from it, then the filters."""
+class PackedTransfer(Transfer):
+    """Packed tensors that nvCOMP decodes.
 
-    def __init__(self, cells: PackedCells) -> None:
-        self._cells, self._cut = cells, _Cut.of(cells.size, Packing(0, cells.row_size, cells.band_size))
-        self._bands, ends = len(cells) * self._cut.bands, np.cumsum(_aligned(cells.table[:, LENGTH]))
-        self._starts, self._wanted = np.append(0, ends[:-1]), self._cut.lengths(len(cells))
-        bounds = itertools.accumulate((4 * 8 * self._bands, (8 + 4) * self._bands, len(cells)), initial=int(ends[-1]))
+    The upload has the cells, then for each band four numbers for nvCOMP and room for two from it, then the filters.
+    """
+
+    def __init__(self, tensors: PackedColumn) -> None:
+        self._tensors, self._cut = tensors, _Cut.of(tensors.size, Packing(0, tensors.row_size, tensors.band_size))
+        self._bands, ends = len(tensors) * self._cut.bands, np.cumsum(_aligned(tensors.table[:, LENGTH]))
+        self._starts, self._wanted = np.append(0, ends[:-1]), self._cut.lengths(len(tensors))
+        bounds = itertools.accumulate((4 * 8 * self._bands, (8 + 4) * self._bands, len(tensors)), initial=int(ends[-1]))
         self._table, self._outcome, self._filters = itertools.starmap(slice, itertools.pairwise(bounds))
-        self.sent: int = self._filters.stop
+        self.sent = self._filters.stop
         self.decoded = self._bands * self._cut.stride
 
-    def read(self, staged: Array, landed: DeviceArray, threads: int) -> Sequence[Callable[[], object]]:
-        self._staged, self._landed = staged, landed
-        return self._cells.read_stored(self._starts, staged, threads)
+    def read(self, staged: Array, uploaded: DeviceArray, threads: int) -> Sequence[Task]:
+        self._staged, self._uploaded = staged, uploaded
+        return self._tensors.read_packed(self._starts, staged, threads)
 
     def describe(self) -> None:
-        """After the reads, and before the upload."""
         staged, table = self._staged, self._staged[self._table].view(np.int64).reshape(4, -1)
-        staged[self._filters], table[3] = self._cells.table[:, FILTER], self._wanted
-        if (row := list_bands(staged, self._starts, self._cells.table, self._landed.data.ptr, table)) >= 0:
-            raise self._cells.undecodable(row)
+        staged[self._filters], table[3] = self._tensors.table[:, FILTER], self._wanted
+        if (row := list_bands(staged, self._starts, self._tensors.table, self._uploaded.data.ptr, table)) >= 0:
+            raise self._tensors.undecodable(row)
 
     def array(self, room: int) -> DeviceArray:
-        cells, cut, empty = self._cells, self._cut, cupy().empty
+        tensors, cut, empty = self._tensors, self._cut, cupy().empty
         size = self._bands * cut.stride
-        is_filtered = bool(cells.table[:, FILTER].any())
+        is_filtered = bool(tensors.table[:, FILTER].any())
         is_moved = is_filtered or cut.bands * cut.stride != cut.size
         step, scratch_size = nvcomp.bands_at_once(self._bands, cut.band_size, room - size)
         # What stays comes first in memory, so that what goes leaves one gap. Moved bytes take the scratch's place.
@@ -204,28 +207,28 @@ class Unpacking:
             scratch, bands = empty(max(scratch_size, size), np.uint8), empty(size, np.uint8)
         else:
             bands, scratch = empty(size, np.uint8), empty(scratch_size, np.uint8)
-        table = self._landed[self._table].view(np.int64).reshape(4, -1)
-        _kernel(_AIM)((ceil_div(self._bands, _BLOCK),), (_BLOCK,), (table[2], bands.data.ptr, cut.stride, self._bands))
-        nvcomp.decompress(table, step, scratch, self._landed[self._outcome])
+        table = self._uploaded[self._table].view(np.int64).reshape(4, -1)
+        compiled(_AIM)((ceil_div(self._bands, _BLOCK),), (_BLOCK,), (table[2], bands.data.ptr, cut.stride, self._bands))
+        nvcomp.decompress(table, step, scratch, self._uploaded[self._outcome])
         del scratch
-        plain = empty(len(cells) * cut.size, np.uint8) if is_moved else bands
+        plain = empty(len(tensors) * cut.size, np.uint8) if is_moved else bands
         if is_moved:
-            cut.run_filter(_UNDO, plain, bands, self._landed[self._filters], not is_filtered)
-        return plain.view(cells.dtype).reshape(len(cells), *cells.shape)
+            cut.run_filter(_UNDO, plain, bands, self._uploaded[self._filters], not is_filtered)
+        return plain.view(tensors.dtype).reshape(len(tensors), *tensors.shape)
 
-    def ask(self) -> None:
-        self._landed[self._outcome].get(out=self._staged[self._outcome], blocking=False)
+    def fetch_status(self) -> None:
+        self._uploaded[self._outcome].get(out=self._staged[self._outcome], blocking=False)
 
     def check(self) -> None:
         outcome = self._staged[self._outcome]
         if outcome.tobytes() != self._wanted.tobytes() + bytes(4 * self._bands):
             lengths, statuses = outcome[: 8 * self._bands].view(np.int64), outcome[8 * self._bands :].view(np.int32)
             is_bad = (lengths != self._wanted) | (statuses != 0)
-            raise self._cells.undecodable(int(is_bad.argmax()) // self._cut.bands)
+            raise self._tensors.undecodable(int(is_bad.argmax()) // self._cut.bands)
 
 
 def room_to_pack(columns: Sequence[tuple[int, Packing]], items: int) -> float:
-    """The device memory for that many tensors of each size and packing: two copies, and nvCOMP's scratch.
+    """Estimate the device memory for that many tensors of each size and packing: two copies, and nvCOMP's scratch.
 
     Over a gigabyte of the scratch is there whatever their number.
     """
@@ -234,8 +237,10 @@ def room_to_pack(columns: Sequence[tuple[int, Packing]], items: int) -> float:
     return 2.1 * items * sum(cut.size for cut in cuts) + nvcomp.scratch_size("Compress", bands, largest)
 
 
-def pack(arrays: Sequence[tuple[DeviceArray, Packing]], pinned: Pinned, wait: Callable[[], None]) -> list[Unsealed]:
-    """Each row of each array as a cell.
+def pack(
+    arrays: Sequence[tuple[DeviceArray, Packing]], pinned: Pinned, wait: Callable[[], None]
+) -> list[PackedResults]:
+    """Pack each row of each array as a cell.
 
     The arrays are compressed together, since nvCOMP takes almost as long for few bands as for many.
     """
@@ -261,7 +266,7 @@ def pack(arrays: Sequence[tuple[DeviceArray, Packing]], pinned: Pinned, wait: Ca
     band_lengths, cell_ends = lengths.get(), np.cumsum(bands_in_cell)
     ends = np.cumsum(band_lengths) + np.repeat(cell_ends, bands_in_cell) * TABLE_ENTRY.itemsize
     joined = empty(int(ends[-1]), np.uint8)
-    _kernel(_JOIN)((len(ends),), (_BLOCK,), (joined, on_device(ends - band_lengths), table[2], lengths))
+    compiled(_JOIN)((len(ends),), (_BLOCK,), (joined, on_device(ends - band_lengths), table[2], lengths))
     downloaded = joined.get(out=pinned(joined.size), blocking=False)
     wait()
     # A length may stand at any byte, so it is written through a view that has one starting at each.
@@ -271,6 +276,6 @@ def pack(arrays: Sequence[tuple[DeviceArray, Packing]], pinned: Pinned, wait: Ca
     at_each_byte[places + np.arange(len(ends)) * TABLE_ENTRY.itemsize] = band_lengths
     rows = itertools.pairwise(itertools.accumulate((len(array) for array, _ in arrays), initial=0))
     return [
-        Unsealed(downloaded, bounds[first : last + 1], array.shape[1:], array.dtype, packing)
+        PackedResults(PackedStack(downloaded, bounds[first : last + 1], array.shape[1:], array.dtype, packing))
         for (first, last), (array, packing) in zip(rows, arrays, strict=True)
     ]

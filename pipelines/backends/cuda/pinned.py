@@ -14,7 +14,7 @@ _WIPE_ON_FORK = 18
 
 
 def pin(cuda: Any, size: int) -> Any:
-    """An allocator for CuPy's pinned pools.
+    """Allocate pinned memory, as an allocator of CuPy's pinned pools does.
 
     CUDA's own takes 0.6 ms a megabyte, and stalls every other thread's CUDA calls meanwhile. Huge pages of our own
     are ready three times as soon, and only registering them, a sixth of that time, stalls anything.

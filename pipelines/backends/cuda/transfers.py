@@ -1,136 +1,114 @@
-"""The ways in which cells reach the GPU: packed where it can decode them, and otherwise decoded by the CPU."""
+"""The ways in which tensors reach the GPU: packed where it can decode them, and otherwise decoded by the CPU."""
 
 import functools
 import itertools
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from collections.abc import Sequence
 
 import numpy as np
 
-from gtpipe.perception.model.captures import Cell
+from gtpipe.perception.codecs.bands import OFFSET
 from gtpipe.perception.model.element_type import Array
-from gtpipe.perception.store.cells import PackedCell
-from gtpipe.perception.store.packed_cells import PackedCells
+from gtpipe.perception.model.tensor_column import Piece
+from gtpipe.perception.store.packed_column import PackedColumn
 from gtpipe.pipelines.backends.cuda import gpu_bands, nvcomp
-from gtpipe.pipelines.runtime.processor import Unread
-from gtpipe.pipelines.trace.cells import SparingCell, read_cells, task_slices
+from gtpipe.pipelines.backends.cuda.renumbering import RenumberingTransfer
+from gtpipe.pipelines.backends.cuda.transfer import Task, Transfer
+from gtpipe.pipelines.runtime.backend import Unread
+from gtpipe.pipelines.runtime.threads import task_slices
 from gtpipe.sentis.device import DeviceArray
 
 _ALIGNMENT = 256
 
 
-class Delivery(Protocol):
-    """Its methods are called in this order. `staged` and `landed` are its place on the host and on the device."""
-
-    sent: int
-    """The bytes of that place."""
-    decoded: int
-    """The bytes of work memory that the array takes."""
-
-    def read(self, staged: Array, landed: DeviceArray, threads: int) -> Sequence[Callable[[], object]]:
-        """Read into `staged` what can be without the GIL, on that many threads. Gives tasks that read the rest."""
-
-    def describe(self) -> None:
-        """Add what decoding needs to know of them. Then `staged` is uploaded."""
-
-    def array(self, room: int) -> DeviceArray:
-        """Queue the decoding, within that many bytes if it can."""
-
-    def ask(self) -> None:
-        """Queue the download of how that went."""
-
-    def check(self) -> None:
-        """Raise if a cell is damaged."""
+def transfer_of(unread: Unread) -> Transfer:
+    """Choose how the tensors are sent."""
+    tensors = unread.tensors
+    pieces = tensors.pieces(PackedColumn) if tensors.consists_of(PackedColumn) else []
+    if not pieces or not all(gpu_bands.can_unpack(piece.tensors) for piece in pieces):
+        return _Decoded(unread)
+    return _packed(tensors) if isinstance(tensors, PackedColumn) else _Scattered(pieces, unread)
 
 
-class Convoy:
-    """Deliveries that are sent as one."""
+def _packed(tensors: PackedColumn) -> Transfer:
+    return RenumberingTransfer(tensors) if any(tensors.renumberings) else gpu_bands.PackedTransfer(tensors)
 
-    def __init__(self, parts: Sequence[Delivery]) -> None:
+
+class TransferGroup(Transfer):
+    """Transfers that are uploaded as one."""
+
+    def __init__(self, parts: Sequence[Transfer]) -> None:
         self.parts = parts
-        *self._starts, self.sent = itertools.accumulate(
-            (each.sent + -each.sent % _ALIGNMENT for each in parts), initial=0
-        )
+        sizes = (part.sent + -part.sent % _ALIGNMENT for part in parts)
+        *self._starts, self.sent = itertools.accumulate(sizes, initial=0)
 
-    def read(self, staged: Array, landed: DeviceArray, threads: int) -> Sequence[Callable[[], object]]:
-        tasks: list[Callable[[], object]] = []
+    def read(self, staged: Array, uploaded: DeviceArray, threads: int) -> Sequence[Task]:
+        tasks: list[Task] = []
         for part, start in zip(self.parts, self._starts, strict=True):
             place = slice(start, start + part.sent)
-            tasks += part.read(staged[place], landed[place], threads)
+            tasks += part.read(staged[place], uploaded[place], threads)
         return tasks
 
     def describe(self) -> None:
         for part in self.parts:
             part.describe()
 
-    def ask(self) -> None:
+    def array(self, room: int) -> list[DeviceArray]:
+        """Queue the decoding of each part, and return all their arrays."""
+        arrays = {}
+        # What is packed least takes longest, and as long again for each call that a lack of room adds.
+        for part in sorted(self.parts, key=lambda each: -each.sent):
+            arrays[part] = part.array(room)
+            room -= part.decoded
+        return [arrays[part] for part in self.parts]
+
+    def fetch_status(self) -> None:
         for part in self.parts:
-            part.ask()
+            part.fetch_status()
 
     def check(self) -> None:
         for part in self.parts:
             part.check()
 
 
-def delivery(unread: Unread) -> Delivery:
-    cells = unread.cells
-    if isinstance(cells, PackedCells):
-        return gpu_bands.Unpacking(cells) if gpu_bands.can_unpack(cells) else _Decoded(unread)
-    by_cut: dict[object, list[Cell]] = defaultdict(list)
-    for cell in dict.fromkeys(map(_whole, filter(None, cells))):
-        by_cut[cell.entry.packing[1:] if isinstance(cell, PackedCell) else None].append(cell)
-    tables = (PackedCells.of_cells(distinct) for distinct in by_cut.values())
-    parts = [gpu_bands.Unpacking(table) for table in tables if table and gpu_bands.can_unpack(table)]
-    if not parts or len(parts) < len(by_cut):
-        return _Decoded(unread)
-    distinct = list(by_cut.values())
-    return parts[0] if len(distinct[0]) == len(cells) else _Scattered(parts, distinct, unread)
+class _Scattered(TransferGroup):
+    """Packed tensors that lie among nulls, that several rows share, or that are cut in several ways."""
 
-
-def _whole(cell: Cell) -> Cell:
-    return cell.whole if isinstance(cell, SparingCell) else cell
-
-
-class _Scattered(Convoy):
-    """Packed cells among nulls, that several rows share, or that are cut in several ways."""
-
-    def __init__(self, parts: Sequence[Delivery], cells: Sequence[Sequence[Cell]], unread: Unread) -> None:
-        """`cells` has those of each part."""
+    def __init__(self, pieces: Sequence[Piece[PackedColumn]], unread: Unread) -> None:
+        self._unread, parts = unread, []
+        self._copies: list[tuple[int, int, int]] = []
+        """For each row that is not null: the row, its part, and its row in that part's array."""
+        for number, (rows, tensors) in enumerate(pieces):
+            cells = list(zip(tensors.homes, tensors.table[:, OFFSET].tolist(), tensors.renumberings, strict=True))
+            distinct = {cell: at for at, cell in enumerate(cells)}
+            places = {cell: at for at, cell in enumerate(distinct)}
+            parts.append(_packed(tensors.take(list(distinct.values()))))
+            self._copies += [(row, number, places[cell]) for row, cell in zip(rows, cells, strict=True)]
         super().__init__(parts)
-        self._cells, self._unread = cells, unread
-        self.decoded = sum(part.decoded for part in parts) + len(unread.cells) * unread.row_bytes
+        self.decoded = sum(part.decoded for part in parts) + len(unread.tensors) * unread.row_bytes
 
     def array(self, room: int) -> DeviceArray:
-        cells, shape, dtype = self._unread
-        array = nvcomp.cupy().empty((len(cells), *shape), dtype)
-        values: dict[Cell, DeviceArray] = {}
-        room -= array.nbytes
-        for part, distinct in zip(self.parts, self._cells, strict=True):
-            decoded, room = part.array(room), room - part.decoded
-            values |= {cell: decoded[row] for row, cell in enumerate(distinct)}
-        for row, cell in enumerate(cells):
-            array[row] = values[_whole(cell)] if cell else 0
+        tensors, shape, dtype = self._unread
+        array = nvcomp.cupy().empty((len(tensors), *shape), dtype)
+        decoded = super().array(room - array.nbytes)
+        for row, part, source in self._copies:
+            array[row] = decoded[part][source]
+        for row in np.flatnonzero(tensors.is_null()).tolist():
+            array[row] = 0
         return array
 
 
-class _Decoded:
-    decoded = 0
+class _Decoded(Transfer):
+    """Tensors that the CPU decodes straight into the pinned buffer."""
 
     def __init__(self, unread: Unread) -> None:
-        self._unread, self.sent = unread, len(unread.cells) * unread.row_bytes
+        self._unread, self.sent = unread, len(unread.tensors) * unread.row_bytes
 
-    def read(self, staged: Array, landed: DeviceArray, threads: int) -> Sequence[Callable[[], object]]:
-        cells, shape, dtype = self._unread
-        self._array = nvcomp.cupy().ndarray((len(cells), *shape), dtype, landed.data)
+    def read(self, staged: Array, uploaded: DeviceArray, threads: int) -> Sequence[Task]:
+        tensors, shape, dtype = self._unread
+        self._array = nvcomp.cupy().ndarray((len(tensors), *shape), dtype, uploaded.data)
         out: Array = np.ndarray(self._array.shape, dtype, staged)
-        parts = task_slices(len(cells), self._unread.row_bytes)
-        return [functools.partial(read_cells, cells[rows], out[rows]) for rows in parts]
+        parts = task_slices(len(tensors), self._unread.row_bytes)
+        return [functools.partial(tensors[rows].read_into, out[rows]) for rows in parts]
 
     def array(self, room: int) -> DeviceArray:
         return self._array
-
-    def ask(self) -> None:
-        """The CPU has done it all."""
-
-    describe = check = ask

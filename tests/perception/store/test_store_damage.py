@@ -3,14 +3,16 @@ import json
 import random
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import xxhash
 
 from gtpipe.errors import DataError
 from gtpipe.perception.codecs.bands import Packing, pack
 from gtpipe.perception.store import StoreSource, StoreWriter
-from gtpipe.perception.store.cells import Entry, Home, PackedCell
+from gtpipe.perception.store.cells import Entry, Home
 from gtpipe.perception.store.files import LocalFiles, StoredFile
+from gtpipe.perception.store.packed_column import PackedColumn
 
 SUFFIXES = ["json", "parquet", "arrow"]
 
@@ -30,13 +32,13 @@ def sign_manifest(path, fields):
 def test_a_flipped_bit_raises_or_changes_nothing(kit, tmp_path, layout, suffix):
     source = kit.small(tmp_path, layout=layout)
     expected = kit.contents(source)
-    entries = [cell.entry for cell in source.read([0, 2], ["t"]).tensors["t"]]
+    index = pq.read_table(next(tmp_path.rglob("*.parquet"))).columns[-1].drop_null().to_pylist()
     [file] = tmp_path.rglob(f"*.{suffix}")
     content = file.read_bytes()
     never_read = {
         "json": set(),
         "parquet": set(range(len("PAR1"))),
-        "arrow": set(range(len(content))).difference(*(range(at, at + length) for at, length, *_ in entries)),
+        "arrow": set(range(len(content))).difference(*(range(e["offset"], e["offset"] + e["length"]) for e in index)),
     }[suffix]
     for place in range(0, len(content), 3):
         file.write_bytes(flipped(content, place, place % 8))
@@ -65,7 +67,8 @@ def test_a_damaged_cell_is_neither_read_into_an_array_nor_copied(kit, tmp_path, 
     source = kit.small(tmp_path / "a", layout=layout)
     captures = source.read([0], list(source.schema))
     [cell], [file] = captures.tensors["t"], tmp_path.rglob("*.arrow")
-    file.write_bytes(flipped(file.read_bytes(), cell.entry.offset))
+    offset = pq.read_table(next(tmp_path.rglob("*.parquet"))).columns[-1][0]["offset"].as_py()
+    file.write_bytes(flipped(file.read_bytes(), offset))
     with pytest.raises(DataError, match="checksum"):
         cell.read(np.empty((2, 3), "i4"))
     with pytest.raises(DataError, match="checksum"), StoreWriter(tmp_path / "b", source.schema) as writer:
@@ -123,7 +126,8 @@ def forge(kit, tmp_path):
         (tmp_path / "cell").write_bytes(content)
         entry = Entry(0, len(content), xxhash.xxh3_64_intdigest(content), shape, packing)
         column = kit.tensor("t", "u1", (None,) * len(shape))
-        return PackedCell(Home(LocalFiles(tmp_path), StoredFile("cell", len(content), 0), column), entry)
+        home = Home(LocalFiles(tmp_path), StoredFile("cell", len(content), 0), column)
+        return PackedColumn.of_entries([home], [entry])[0]
 
     return cell
 

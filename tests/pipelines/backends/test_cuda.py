@@ -12,6 +12,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import xxhash
 import zstandard
 from nvrtc_device import compile_cuda
 from rows import rows_in, rows_of
@@ -19,11 +20,13 @@ from stepping import run, step
 
 import gtpipe
 from gtpipe.errors import BackendError, DataError
-from gtpipe.perception.codecs import bands, native
+from gtpipe.perception.codecs import bands, bulk_read, native
 from gtpipe.perception.codecs.filters import Filter
-from gtpipe.perception.store import bulk_read, packed_cells
-from gtpipe.perception.store.cells import PackedCell
-from gtpipe.pipelines.backends.cuda import gpu_bands, nvcomp
+from gtpipe.perception.dataset import find_sources
+from gtpipe.perception.store import packed_column
+from gtpipe.perception.store.packed_column import PackedColumn
+from gtpipe.pipelines.backends.cuda import gpu_bands, nvcomp, renumbering
+from gtpipe.pipelines.backends.cuda.packed_results import PackedResults, PackedStack
 from gtpipe.pipelines.backends.cuda.pinned import pin
 
 RANDOM = np.random.default_rng(0)
@@ -84,32 +87,39 @@ def varied(tmp_path_factory):
     return gtpipe.write(tmp_path_factory.mktemp("varied") / "data", rows).destination, rows
 
 
+def tensors_of(src, rows, name):
+    return find_sources(src).open().source.read(rows, [name]).tensors[name]
+
+
+def entries_of(tensors):
+    return [each.entry(row) for _, each in tensors.pieces(PackedColumn) for row in range(len(each))]
+
+
 def filters_in(path):
-    source = gtpipe.open(path)._source
-    cells = (cell for cells in source.read(range(len(source)), list(source.schema)).tensors.values() for cell in cells)
-    return {cell.entry.packing.filter for cell in cells if isinstance(cell, PackedCell)}
+    source = find_sources(path).open().source
+    columns = source.read(range(len(source)), list(source.schema)).tensors.values()
+    return {entry.packing.filter for tensors in columns for entry in entries_of(tensors)}
 
 
 @pytest.mark.parametrize("threads", [1, 3, 20])
 @pytest.mark.parametrize("is_compiled", [sys.platform == "linux", False])
 def test_cells_read_in_bulk_are_the_cells_or_the_same_error(stored, tmp_path, monkeypatch, threads, is_compiled):
-    monkeypatch.setattr(packed_cells, "_SHARE_BYTES", 1)
+    monkeypatch.setattr(packed_column, "_SHARE_BYTES", 1)
     if not is_compiled:
         monkeypatch.setattr(native, "addresses", lambda: None)
-    data = gtpipe.open(shutil.copytree(stored, tmp_path / "données"))
-    cells = data._source.read(range(8), ["rgb"]).tensors["rgb"]
-    *starts, size = np.cumsum([0, *(cell.entry.length for cell in cells)]).tolist()
-    expected = b"".join(cell.stored_bytes().tobytes() for cell in cells)
+    cells = tensors_of(shutil.copytree(stored, tmp_path / "données"), range(8), "rgb")
+    *starts, size = np.cumsum([0, *(entry.length for entry in entries_of(cells))]).tolist()
+    expected = b"".join(cells.packed_bytes(row).read()[0].tobytes() for row in range(8))
     out = np.zeros(size, np.uint8)
 
     def read():
-        return [task() for task in cells.read_stored(np.array(starts), out, threads)]
+        return [task() for task in cells.read_packed(np.array(starts), out, threads)]
 
     assert bool(read()) != is_compiled and out.tobytes() == expected
     with next(tmp_path.glob("*/tensors/rgb/*")).open("r+b") as file:
-        file.seek(cells[3].entry.offset + 20)
+        file.seek(cells.entry(3).offset + 20)
         file.write(b"wrong")
-    with pytest.raises(DataError, match=f"byte {cells[3].entry.offset:,} does not match its checksum"):
+    with pytest.raises(DataError, match=f"byte {cells.entry(3).offset:,} does not match its checksum"):
         read()
 
 
@@ -124,9 +134,9 @@ def test_compiled_code_unpacks_every_element_type_and_filter(varied, on_cpu):
 
 def test_the_gpu_is_told_where_each_band_is_unless_the_bands_do_not_fill_their_cell(varied):
     path, rows = varied
-    cells = gtpipe.open(path)._source.read(range(3), ["ids"]).tensors["ids"]
-    staged = np.concatenate([np.zeros(1, np.uint8), *(cell.stored_bytes() for cell in cells)])
-    starts = np.cumsum([1, *(cell.entry.length for cell in cells[:2])])
+    cells = tensors_of(path, range(3), "ids")
+    staged = np.concatenate([np.zeros(1, np.uint8), *(cells.packed_bytes(row).read()[0] for row in range(3))])
+    starts = np.cumsum([1, *(entry.length for entry in entries_of(cells[:2]))])
     table = np.zeros((2, 3 * -(-cells.size // cells.band_size)), np.int64)
     assert gpu_bands.list_bands(staged, starts, cells.table, 1000, table) == -1
     decoded = (zstandard.decompress(staged[place - 1000 :][:length].tobytes()) for place, length in table.T)
@@ -136,7 +146,7 @@ def test_the_gpu_is_told_where_each_band_is_unless_the_bands_do_not_fill_their_c
 
 
 def test_the_kernels_compile():
-    for source in gpu_bands.SOURCES:
+    for source in *gpu_bands.SOURCES, *renumbering.SOURCES.values():
         compile_cuda(source)
 
 
@@ -151,11 +161,58 @@ def test_every_element_type_and_filter_is_unpacked_bit_for_bit(varied, backend, 
 
 def test_cells_that_are_cut_in_several_ways_are_unpacked_there_too(stored, backend, on_cpu):
     data = gtpipe.open([Path(__file__).parents[2] / "golden" / "packed", stored], columns=["rgb"])
-    assert len({cell.entry.packing.band_size for cell in data._source.read(range(10), ["rgb"]).tensors["rgb"]}) == 2
+    assert len({entry.packing.band_size for entry in entries_of(tensors_of(data, range(10), "rgb"))}) == 2
     expected = np.stack([row["rgb"].numpy() for row in data])
     on_cpu.clear()
     (batch,) = gtpipe.batches(data, [step("flip")], backend=backend)
     assert np.array_equal(batch["rgb"].numpy(), expected[:, :, ::-1]) and bool(on_cpu) == (backend == "cpu")
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u2", "i4", "i8"])
+@pytest.mark.parametrize("has_nulls", [False, True])
+def test_a_shuffled_merge_is_unpacked_and_renumbered_there(backend, on_cpu, tmp_path, dtype, has_nulls):
+    tables = {"a": {1: "cat", 2: "dog"}, "b": {1: "dog", 2: "cat", 3: "owl"}, "c": {1: "owl", 2: "cat"}}
+    merged_ids, expected = {"cat": 1, "dog": 2, "owl": 3}, []
+    for run_name, labels in tables.items():
+        masks = [RANDOM.integers(0, len(labels) + 1, (257, 259)).astype(dtype) for _ in range(3)]
+        masks[1] = None if has_nulls else masks[1]
+        rows = [{"run": run_name, "sequence": at, "ids": mask} for at, mask in enumerate(masks)]
+        gtpipe.write(tmp_path / run_name, rows, labels={"ids": labels})
+        table = np.array([0, *map(merged_ids.get, labels.values())], dtype)
+        expected += [None if mask is None else table[mask].tobytes() for mask in masks]
+    on_cpu.clear()
+    rows = run([tmp_path / name for name in tables], size=9, shuffle=True, backend=backend)
+    rows.sort(key=lambda row: (row["run"], row["sequence"]))
+    assert [None if row["ids"] is None else row["ids"].tobytes() for row in rows] == expected
+    if backend == "gpu":
+        assert not on_cpu
+    elif sys.platform == "linux" and not has_nulls:
+        assert on_cpu == ["compiled"] * 9
+
+
+def test_an_unnamed_id_that_a_merge_gives_to_a_label_is_refused_there(backend, tmp_path):
+    mask = np.ones((300, 300), np.int32)
+    gtpipe.write(tmp_path / "a", [{"run": "a", "ids": mask}], labels={"ids": {1: "cat", 2: "dog"}})
+    mask[-1, -1] = 2
+    gtpipe.write(tmp_path / "b", [{"run": "b", "ids": mask}], labels={"ids": {1: "dog"}})
+    with pytest.raises(DataError, match="'ids' of b holds the id 2, which has no name"):
+        run([tmp_path / "a", tmp_path / "b"], backend=backend)
+
+
+@pytest.mark.parametrize("is_compiled", [sys.platform == "linux", False])
+def test_cells_that_the_gpu_packed_get_their_checksums(is_compiled, monkeypatch):
+    grey = smooth((301, 333), np.uint8, 1)
+    (first, packing), (second, _) = bands.pack(grey, ()), bands.pack(grey[::-1].copy(), ())
+    stored, bounds = np.concatenate([first, second]), np.cumsum([0, len(first), len(second)])
+    for start in bounds[:-1]:
+        stored[start:][:24].view(bands.TABLE_ENTRY)["checksum"] = 0
+    if not is_compiled:
+        monkeypatch.setattr(native, "addresses", lambda: None)
+    results = PackedResults(PackedStack(stored, bounds, grey.shape, grey.dtype, packing))
+    for row, cell in enumerate([first, second]):
+        content, checksum = results.packed_bytes(row).read()
+        assert content.tobytes() == cell.tobytes() and checksum == xxhash.xxh3_64_intdigest(cell.data)
+    assert np.array_equal(results[0].read(), grey)
 
 
 def test_what_the_gpu_packs_the_cpu_reads(varied, gpu, on_cpu, tmp_path):
@@ -223,13 +280,13 @@ def test_a_batch_outlives_the_kernels_that_a_trainer_queued_on_its_own_stream(st
 
 
 def pools(feed):
-    memory = feed._device.memory
+    memory = feed._backend.memory
     return memory.small, memory.work, memory.results
 
 
 def held(feed):
-    landings = [len(lane.landing[1]) for lane in feed._device._lanes if lane.landing]
-    return sum(pool.total_bytes() for pool in pools(feed)) + sum(landings)
+    buffers = [len(stream.buffers[1]) for stream in feed._backend.streams._streams if stream.buffers]
+    return sum(pool.total_bytes() for pool in pools(feed)) + sum(buffers)
 
 
 def test_memory_stays_under_the_cap_and_is_freed_on_leaving_early(stored, gpu, tmp_path):
@@ -252,20 +309,20 @@ def test_a_column_that_two_stages_read_is_not_kept_between_them(stored, gpu, tmp
     on_gpu, on_cpu = (gtpipe.batches(tmp_path / "big", steps, 8, backend=b, columns="instance") for b in (gpu, "cpu"))
     (ours,), (expected,) = on_gpu, on_cpu
     assert np.array_equal(ours["instance"].numpy(), expected["instance"].numpy())
-    assert on_gpu._device.memory.results.total_bytes() < 1e6  # the masks take 25 MB
+    assert on_gpu._backend.memory.results.total_bytes() < 1e6  # the masks take 25 MB
 
 
-def test_ctrl_c_while_a_lane_waits_for_its_turn_is_only_that(stored, gpu):
-    device = gtpipe.batches(stored, backend=gpu)._device
-    turn, interrupts = device._turn, [KeyboardInterrupt]
+def test_ctrl_c_while_a_stream_waits_for_its_turn_is_only_that(stored, gpu):
+    streams = gtpipe.batches(stored, backend=gpu)._backend.streams
+    turn, interrupts = streams._turn, [KeyboardInterrupt]
 
     def acquire():
         if interrupts:
             raise interrupts.pop()
         turn.acquire()
 
-    with pytest.raises(KeyboardInterrupt), device.lane(), device.waiting():
-        device._turn = SimpleNamespace(acquire=acquire, release=turn.release)
+    with pytest.raises(KeyboardInterrupt), streams.use(), streams.waiting():
+        streams._turn = SimpleNamespace(acquire=acquire, release=turn.release)
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(turn.acquire, timeout=5).result()
 

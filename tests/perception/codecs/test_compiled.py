@@ -9,7 +9,6 @@ import xxhash
 
 from gtpipe.perception.codecs import bands, native
 from gtpipe.perception.codecs.filters import Filter
-from gtpipe.perception.store.cells import Unsealed
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the compiled codec is for Linux")
 
@@ -45,20 +44,7 @@ def test_both_choose_the_same_filter_and_pack_as_small(which, monkeypatch):
     assert table["checksum"].tolist() == [xxhash.xxh3_64_intdigest(band.data) for band in own]
 
 
-@pytest.mark.parametrize("is_compiled", [True, False])
-def test_sealing_restores_the_checksums(is_compiled, monkeypatch):
-    (first, packing), (second, _) = bands.pack(GREY, ()), bands.pack(GREY[::-1].copy(), ())
-    stored, bounds = np.concatenate([first, second]), np.cumsum([0, len(first), len(second)])
-    for start in bounds[:-1]:
-        bands_of(stored[start:], 2)[0]["checksum"] = 0
-    if not is_compiled:
-        monkeypatch.setattr(native, "addresses", lambda: None)
-    sealed = [cell.sealed() for cell in Unsealed(stored, bounds, GREY.shape, GREY.dtype, packing).cells()]
-    expected = [(cell.tobytes(), xxhash.xxh3_64_intdigest(cell.data)) for cell in (first, second)]
-    assert [(cell.tobytes(), checksum) for cell, checksum in sealed] == expected
-
-
-@pytest.mark.parametrize("module", ["store.bulk_read", "codecs.bulk_write"])
+@pytest.mark.parametrize("module", ["codecs.bulk_read", "codecs.bulk_write"])
 def test_it_loads_while_another_thread_is_loading_numba(module):
     script = f"""
 import concurrent.futures, sys, time

@@ -10,9 +10,9 @@ import xxhash
 
 from gtpipe.errors import DataError
 from gtpipe.perception.codecs import bands, native
-from gtpipe.perception.store.cells import Entry, Home, PackedCell
+from gtpipe.perception.store.cells import Entry, Home
 from gtpipe.perception.store.files import LocalFiles, StoredFile
-from gtpipe.perception.store.packed_cells import PackedCells
+from gtpipe.perception.store.packed_column import PackedColumn
 
 GUARD = 0xA5
 
@@ -32,7 +32,7 @@ def forge(kit, tmp_path):
         column = kit.tensor("t", like.dtype, like.shape)
         home = Home(LocalFiles(tmp_path), StoredFile("cell", len(content), 0), column)
         entry = Entry(0, len(content), xxhash.xxh3_64_intdigest(content), like.shape, packing)
-        return PackedCells.of_cells([PackedCell(home, entry)] * 2)
+        return PackedColumn.of_entries([home] * 2, [entry] * 2)
 
     return cells
 

@@ -12,12 +12,10 @@ from numba import extending  # a submodule by name would deadlock with another t
 
 from gtpipe._jit import kernel
 from gtpipe.perception.codecs import filters, native
-from gtpipe.perception.codecs.bands import TABLE_ENTRY
+from gtpipe.perception.codecs.bands import BOTTOM, CHECKSUM, FILE_SIZE, FILTER, LENGTH, OFFSET, TABLE_ENTRY, TOP
 from gtpipe.perception.codecs.filters import Filter
 from gtpipe.perception.codecs.native import CLOSE, DECODE, FREE_DECODER, NEW_DECODER, OPEN, PREAD, SEEK, XXH3, call
 from gtpipe.perception.model.element_type import Array
-from gtpipe.perception.store.cells import Home
-from gtpipe.perception.store.packed_cells import BOTTOM, CHECKSUM, FILE_SIZE, FILTER, LENGTH, OFFSET, TOP
 
 _FLAGS, _SEEK_END = os.O_RDONLY | getattr(os, "O_CLOEXEC", 0), os.SEEK_END
 _ENTRY_SIZE = TABLE_ENTRY.itemsize
@@ -28,27 +26,25 @@ _add_bytes, _add_words = (
 )
 
 
-def names_of(homes: Sequence[Home]) -> Array:
-    """Their paths as rows of bytes that each end in 0."""
-    paths = [home.path for home in homes]
-    width = max(map(len, paths), default=0) + 1
-    return np.array(paths, f"S{width}").view(np.uint8).reshape(len(paths), width)
+def read(paths: Sequence[bytes], table: Array, starts: Array, out: Array, threads: int) -> Sequence[int]:
+    """Put the stored bytes of the table's cells at these places of `out`. A path is empty if it is not on a disk."""
+    return _rows_left(_read, paths, table, starts, out, threads)
 
 
-def read(names: Array, table: Array, starts: Array, out: Array, threads: int) -> Sequence[int]:
-    """Put the stored bytes of the cells of a `PackedCells.table` at these places of `out`."""
-    return _left(_read, names, table, starts, out, threads)
+def unpack(
+    paths: Sequence[bytes], table: Array, stored: Array, row_size: int, band_size: int, out: Array
+) -> Sequence[int]:
+    """Decode the table's cells into the rows of `out`. `stored` has room for the longest."""
+    rows = out.reshape(len(out), -1).view(np.uint8)
+    return _rows_left(_unpack, paths, table, stored, row_size, band_size, out.shape[1], rows)
 
 
-def unpack(names: Array, table: Array, stored: Array, row_size: int, band_size: int, out: Array) -> Sequence[int]:
-    """Decode the cells into the rows of `out`. `stored` has room for the longest."""
-    return _left(_unpack, names, table, stored, row_size, band_size, out.shape[1], out.reshape(len(out), -1).view("u1"))
-
-
-def _left(function: Any, names: Array, *arguments: Any) -> Sequence[int]:
-    if (functions := native.addresses()) is None or names.shape[1] == 1:  # no file is on this machine
-        return range(len(names))
-    done = np.zeros(len(names), bool)
+def _rows_left(function: Any, paths: Sequence[bytes], *arguments: Any) -> Sequence[int]:
+    functions, longest = native.addresses(), max(map(len, paths), default=0)
+    if functions is None or not longest:
+        return range(len(paths))
+    names = np.array(paths, f"S{longest + 1}").view(np.uint8).reshape(len(paths), -1)  # each ends in 0
+    done = np.zeros(len(paths), bool)
     function(functions, names, done, *arguments)
     left: list[int] = np.flatnonzero(~done).tolist()
     return left
@@ -56,7 +52,7 @@ def _left(function: Any, names: Array, *arguments: Any) -> Sequence[int]:
 
 @extending.register_jitable  # type: ignore[untyped-decorator]
 def _fetch(functions: Array, name: Array, cell: Array, out: Array) -> bool:
-    """Whether the cell's file has its size, and the cell was read whole and matches its checksum."""
+    """Read a cell. Says whether its file has the right size, and the cell was whole and matches its checksum."""
     descriptor, length = np.int32(call(functions[OPEN], (name, _FLAGS))), cell[LENGTH]
     if descriptor < 0:
         return False
@@ -96,7 +92,7 @@ def _unpack(
     height: int,
     out: Array,
 ) -> None:
-    """Band by band, so that each is unfiltered while it is in the core's cache."""
+    """Decode band by band, so that each is unfiltered while it is in the core's cache."""
     size, zstd = out.shape[1], call(functions[NEW_DECODER], (0,))
     count = (size + band_size - 1) // band_size
     for row in range(len(table) if zstd else 0):

@@ -1,0 +1,117 @@
+"""Lazy tensors whose values lie in an image file. The file is decoded each time one is read."""
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+
+from gtpipe.perception.codecs.colors import OPAQUE, alpha_plane, colors_to_ids, copy_rgb
+from gtpipe.perception.codecs.decoders import Size, decode_colors, decode_floats
+from gtpipe.perception.io.locations import Location
+from gtpipe.perception.io.source_files import Damage, DamagedFileError, reading
+from gtpipe.perception.model.element_type import Array, ElementType
+from gtpipe.perception.model.tensor_column import LazyTensor, Shape
+
+
+def rgb(path: Location, size: Size) -> LazyTensor:
+    """Return a camera's image. Alpha is dropped, never composited."""
+    return _tensor(path, (*size, 3), ElementType.BYTE, lambda out: copy_rgb(decode_colors(path, size), out))
+
+
+def alpha(path: Location, size: Size) -> LazyTensor:
+    """Return the alpha of a camera's image, which is opaque where the file has none."""
+    return _tensor(path, size, ElementType.BYTE, lambda out: _copy_alpha(alpha_plane(decode_colors(path, size)), out))
+
+
+def rgb_and_alpha(path: Location, size: Size) -> tuple[LazyTensor, LazyTensor]:
+    """Return `rgb` and `alpha` as two tensors that decode the file once between them."""
+    image = _SharedImage(path, size)
+    return (
+        _tensor(path, (*size, 3), ElementType.BYTE, lambda out: copy_rgb(image.pixels(), out)),
+        _tensor(path, size, ElementType.BYTE, lambda out: _copy_alpha(image.alpha(), out)),
+    )
+
+
+def rgba(path: Location, size: Size) -> LazyTensor:
+    """Return the four channels of an RGBA PNG."""
+
+    def fill(out: Array) -> None:
+        pixels = decode_colors(path, size, exact=True)
+        if pixels.shape != out.shape:
+            raise Damage("the PNG is no longer RGBA")
+        out[...] = pixels
+
+    return _tensor(path, (*size, 4), ElementType.BYTE, fill)
+
+
+def mask(path: Location, size: Size, colors: Sequence[Sequence[int]], ids: Sequence[int]) -> LazyTensor:
+    """Return a segmentation image as the id that its frame lists for each colour."""
+
+    def fill(out: Array) -> None:
+        colors_to_ids(decode_colors(path, size, exact=True), colors, ids, out)
+
+    return _tensor(path, size, ElementType.INT, fill)
+
+
+def floats(path: Location, size: Size, channels: int | None = None) -> LazyTensor:
+    """Return an EXR's red channel, or its first `channels`."""
+
+    def fill(out: Array) -> None:
+        pixels = out.reshape(*size, -1)
+        for index, plane in enumerate(decode_floats(path, size, channels or 1)):
+            pixels[..., index] = plane
+
+    return _tensor(path, (*size, channels) if channels else size, ElementType.FLOAT, fill)
+
+
+def shows_transparency(path: Location, size: Size) -> bool:
+    """Say whether any alpha is below 255. A damaged file is left for whoever reads it to report."""
+    try:
+        with reading(path):
+            pixels = decode_colors(path, size)
+    except DamagedFileError:
+        return False
+    return bool(pixels[..., 3:].min(initial=OPAQUE) < OPAQUE)
+
+
+def _tensor(path: Location, shape: Shape, element_type: ElementType, fill: Callable[[Array], None]) -> LazyTensor:
+    return LazyTensor.filling(shape, element_type.dtype, functools.partial(_fill_from, path, fill), path)
+
+
+def _fill_from(path: Location, fill: Callable[[Array], None], out: Array) -> None:
+    with reading(path):
+        fill(out)
+
+
+def _copy_alpha(plane: Array | None, out: Array) -> None:
+    out[...] = OPAQUE if plane is None else plane
+
+
+class _SharedImage:
+    """An image's colour and alpha. Whichever is read first decodes the file, and keeps what the other needs."""
+
+    def __init__(self, path: Location, size: Size) -> None:
+        self._path, self._size = path, size
+        self._lock = threading.Lock()
+        self._is_first_read = True
+        self._waiting_pixels: list[Array] = []
+        self._waiting_alpha: list[Array | None] = []
+
+    def pixels(self) -> Array:
+        with self._lock:
+            if self._waiting_pixels:
+                return self._waiting_pixels.pop()
+            pixels = decode_colors(self._path, self._size)
+            if self._is_first_read:
+                self._waiting_alpha.append(alpha_plane(pixels))
+            self._is_first_read = False
+            return pixels
+
+    def alpha(self) -> Array | None:
+        with self._lock:
+            if self._waiting_alpha:
+                return self._waiting_alpha.pop()
+            pixels = decode_colors(self._path, self._size)
+            if self._is_first_read:
+                self._waiting_pixels.append(pixels)
+            self._is_first_read = False
+            return alpha_plane(pixels)

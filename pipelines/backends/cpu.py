@@ -1,0 +1,80 @@
+"""The CPU backend: one thread decodes a few captures and runs their kernels while the pixels are in its cache."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gtpipe._integers import ceil_div
+from gtpipe.perception.model.captures import ParallelMap, Source
+from gtpipe.perception.model.element_type import Array
+from gtpipe.pipelines.plan.plan import Plan
+from gtpipe.pipelines.runtime.backend import Backend, Pace, Unread
+from gtpipe.pipelines.runtime.runner import Runner
+from gtpipe.pipelines.runtime.threads import SerialMap, task_slices
+from gtpipe.sentis.cpu.backend import CPUDevice
+from gtpipe.sentis.device import DeviceArray
+from gtpipe.sentis.graph.program import Executable
+
+# Each group costs its driver hundreds of NumPy and Arrow calls, and at each the workers contend for the GIL.
+_CAPTURES_A_WORKER = 8
+_MOST_GROUP_BYTES = 512 << 20
+_GROUPS_AT_ONCE = 3
+# When writing. These are decoded bytes, and they bound memory.
+_BATCH_BYTES = 64 << 20
+_BATCH_ROWS = 256
+_WRITTEN_A_WORKER = 2
+
+
+class CPUBackend(Backend):
+    """Runs plans with numba's kernels."""
+
+    def __init__(self, device: CPUDevice | None = None) -> None:
+        self.device = device or CPUDevice()
+
+    def pace_loader(self, row_bytes: int, batch_size: int, threads: int, is_exact: bool) -> Pace:
+        rows = min(threads * _CAPTURES_A_WORKER, _MOST_GROUP_BYTES // max(row_bytes, 1))
+        rows = max(rows // batch_size, 1) * batch_size
+        return Pace(rows, max(_GROUPS_AT_ONCE, ceil_div(2 * threads, rows)))
+
+    def pace_writing(self, read_bytes: int, row_bytes: int, threads: int, packs: bool) -> Pace:
+        rows = max(_BATCH_BYTES // max(read_bytes, row_bytes, 1), _WRITTEN_A_WORKER * threads)
+        return Pace(min(rows, _BATCH_ROWS), _GROUPS_AT_ONCE)
+
+    def supply(self, array: Array, dtype: np.dtype[Any]) -> DeviceArray:
+        return np.asarray(array, dtype, order="C")
+
+    def read(self, unread: Unread, parallel_map: ParallelMap) -> DeviceArray:
+        tensors, shape, dtype = unread
+        array = self.device.empty((len(tensors), *shape), dtype)
+        tasks = task_slices(len(tensors), unread.row_bytes, parallel_map.threads)
+        parallel_map(lambda rows: tensors[rows].read_into(array[rows]), tasks)
+        return array
+
+    def compute(
+        self, executable: Executable, count: int, inputs: Sequence[Unread | DeviceArray], parallel_map: ParallelMap
+    ) -> list[DeviceArray]:
+        outputs = executable.allocate(count)
+
+        def run(rows: slice) -> None:
+            arrays = [self._decoded(each.part(rows)) if isinstance(each, Unread) else each[rows] for each in inputs]
+            executable.run(rows.stop - rows.start, arrays, [output[rows] for output in outputs])
+
+        buffers = *executable.schedule.inputs, *executable.schedule.outputs
+        row_bytes = sum(buffer.length * buffer.dtype.itemsize for buffer in buffers)
+        parallel_map(run, task_slices(count, row_bytes, parallel_map.threads))
+        return outputs
+
+    def _decoded(self, unread: Unread) -> Array:
+        tensors, shape, dtype = unread
+        only = tensors[0] if len(tensors) == 1 else None
+        if only and only.is_shared:  # it is kept decoded, and need not be copied
+            return only.read()[None]
+        array: Array = self.device.empty((len(tensors), *shape), dtype)
+        tensors.read_into(array)
+        return array
+
+
+def serial_runner(source: Source, plan: Plan, seed: int = 0, epoch: int = 0) -> Runner:
+    """Make a runner that works on the CPU, in the thread that calls it."""
+    return Runner(source, plan, CPUBackend(), SerialMap(), seed, epoch)
