@@ -151,8 +151,8 @@ def _solo(folder):
         records = [each for each in capture["annotations"] if each["@type"].endswith("BoundingBox2DAnnotation")]
         boxes = [each for record in records for each in record.get("values", [])]
         objects = [(each["instanceId"], each["labelName"], each["origin"] + each["dimension"]) for each in boxes]
-        picture = file.parent / (capture.get("filename") or "none")
-        image = _pixels(picture) if picture.exists() else None
+        image = file.parent / (capture.get("filename") or "none")
+        image = _pixels(image) if image.exists() else None
         yield _from_records(
             (None, frame["sequence"]), _split_of(folder, file.parents[1]), image, objects if records else None
         )

@@ -1,1 +1,1 @@
-"""Captures for people to look at."""
+"""Showing captures to people: in previews, reports and notebooks."""

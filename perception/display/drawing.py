@@ -1,4 +1,4 @@
-"""A picture of one capture with its labels drawn on, and pictures as parts of a page."""
+"""Drawing a capture with its labels, and embedding images in a page."""
 
 import base64
 import io
@@ -12,21 +12,22 @@ from gtpipe._integers import ceil_div
 from gtpipe.perception.display.view import Box, View, color_of
 from gtpipe.perception.model.schema import Schema
 
-# Small frames are enlarged by a whole factor to at least this size, so that names can be read.
+# Small frames are enlarged by an integer factor to at least this size, so that names can be read.
 _LEAST_SIDE = 960
 _TINT = 0.35
 _MOST_NAMES = 20
 
 
 def draw_capture(schema: Schema, capture: Mapping[str, Any]) -> Image.Image:
+    """The capture's image with its masks, boxes and skeletons drawn on it."""
     view = View(schema, capture)
-    zoom = ceil_div(_LEAST_SIDE, max(view.picture.shape[:2]))
-    picture = Image.fromarray(view.picture.repeat(zoom, 0).repeat(zoom, 1))
+    zoom = ceil_div(_LEAST_SIDE, max(view.image.shape[:2]))
+    image = Image.fromarray(view.image.repeat(zoom, 0).repeat(zoom, 1))
     if (masks := view.masks()) is not None:
         masks[..., 3] = masks[..., 3] * _TINT
-        layer = Image.fromarray(masks).resize(picture.size, Image.Resampling.NEAREST)
-        picture.paste(layer, mask=layer)
-    draw, scale = ImageDraw.Draw(picture), np.divide(picture.size, view.size)
+        layer = Image.fromarray(masks).resize(image.size, Image.Resampling.NEAREST)
+        image.paste(layer, mask=layer)
+    draw, scale = ImageDraw.Draw(image), np.divide(image.size, view.size)
 
     def placed(*numbers: float) -> list[float]:
         return list((np.reshape(numbers, (-1, 2)) * scale).ravel().tolist())
@@ -41,7 +42,7 @@ def draw_capture(schema: Schema, capture: Mapping[str, Any]) -> Image.Image:
             draw.circle(placed(x, y), 3.5, "white" if is_visible else None, "black" if is_visible else "white")
     for rank, box in enumerate(view.boxes()):
         _draw_box(draw, box, placed(box.x, box.y, box.x + box.width, box.y + box.height), rank < _MOST_NAMES)
-    return picture
+    return image
 
 
 def _draw_box(draw: ImageDraw.ImageDraw, box: Box, edges: Sequence[float], is_named: bool) -> None:
@@ -54,9 +55,9 @@ def _draw_box(draw: ImageDraw.ImageDraw, box: Box, edges: Sequence[float], is_na
         draw.text(at, name, "black", font)
 
 
-def data_address(picture: Image.Image, longest_side: int, *, is_flat: bool = False) -> str:
-    """The picture, made no larger than that, for an `<img>`. Flat colours keep their edges."""
-    picture, content = picture.copy(), io.BytesIO()
-    picture.thumbnail((longest_side,) * 2, Image.Resampling.NEAREST if is_flat else Image.Resampling.LANCZOS)
-    picture.save(content, "WEBP", lossless=is_flat, quality=75, method=3)
+def data_address(image: Image.Image, longest_side: int, *, is_flat: bool = False) -> str:
+    """A `data:` URL of the image, made no larger than that. With `is_flat`, its colours keep their edges."""
+    image, content = image.copy(), io.BytesIO()
+    image.thumbnail((longest_side,) * 2, Image.Resampling.NEAREST if is_flat else Image.Resampling.LANCZOS)
+    image.save(content, "WEBP", lossless=is_flat, quality=75, method=3)
     return f"data:image/webp;base64,{base64.b64encode(content.getvalue()).decode()}"

@@ -14,17 +14,19 @@ _MOST_LABELS = 8
 
 
 def dataset_html(title: str, schema: Schema, some: Iterable[Mapping[str, Any]]) -> str:
+    """A dataset's title, `some` of its captures drawn, and a table of its columns."""
     rows = [(name, each.kind.name, _form(each), _labels(each)) for name, each in schema.items() if name not in KEYS]
-    pictures = "".join(_picture(schema, capture, 320) for capture in some)
-    return f"<div><p>{escape(title)}</p>{pictures}{_table(['column', 'kind', 'tensor', 'labels'], rows)}</div>"
+    images = "".join(_image(schema, capture, 320) for capture in some)
+    return f"<div><p>{escape(title)}</p>{images}{_table(['column', 'kind', 'tensor', 'labels'], rows)}</div>"
 
 
 def capture_html(schema: Schema, capture: Mapping[str, Any]) -> str:
+    """A capture drawn, and a table of its values."""
     rows = [(name, _form(each) or _value(each, capture[name])) for name, each in schema.items()]
-    return f"<div>{_picture(schema, capture, 960)}{_table(['column', 'value'], rows)}</div>"
+    return f"<div>{_image(schema, capture, 960)}{_table(['column', 'value'], rows)}</div>"
 
 
-def _picture(schema: Schema, capture: Mapping[str, Any], side: int) -> str:
+def _image(schema: Schema, capture: Mapping[str, Any], side: int) -> str:
     if not any(column.dims or column.kind == kinds.CAMERA for column in schema.values()):
         return ""
     try:
@@ -40,13 +42,13 @@ def _form(column: Column) -> str:
 
 def _labels(column: Column) -> str:
     names = list(column.labels.values())
-    return ", ".join(names[:_MOST_LABELS]) + f" and {len(names) - _MOST_LABELS:,} more" * (len(names) > _MOST_LABELS)
+    shown = ", ".join(names[:_MOST_LABELS])
+    return f"{shown} and {len(names) - _MOST_LABELS:,} more" if len(names) > _MOST_LABELS else shown
 
 
 def _value(column: Column, value: Any) -> str:
-    return (
-        f"a list of {len(value):,}" if column.kind in kinds.OBJECT_LISTS and value is not None else reprlib.repr(value)
-    )
+    is_list = column.kind in kinds.OBJECT_LISTS and value is not None
+    return f"a list of {len(value):,}" if is_list else reprlib.repr(value)
 
 
 def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

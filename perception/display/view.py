@@ -8,8 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gtpipe.errors import ArgumentError, DataError
-from gtpipe.perception.labels.geometry import box_corners, decoded_normals, project, to_opencv
+from gtpipe.perception.labels.axes import OPENGL, Axes
+from gtpipe.perception.labels.camera import Camera
+from gtpipe.perception.labels.geometry import box_corners, decoded_normals
 from gtpipe.perception.labels.id_maps import looked_up
+from gtpipe.perception.labels.objects import BOX_FIELDS, VISIBLE
 from gtpipe.perception.labels.skeletons import bones
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
@@ -21,11 +24,14 @@ from gtpipe.perception.model.schema import Column, Schema
 _EDGES = [(a, b) for a, b in itertools.combinations(range(8), 2) if (a ^ b).bit_count() == 1]
 _NEAR_TO_FAR = np.array([[253, 231, 37], [94, 201, 98], [33, 145, 140], [59, 82, 139], [68, 1, 84]])
 _FARTHEST_DRAWN = 1e5
+_BACKDROPS = kinds.RGB, kinds.IMAGE, kinds.DEPTH, kinds.RANGE, *kinds.IDS, kinds.MAP
 
 Line = tuple[float, float, float, float]
 
 
 class Box(NamedTuple):
+    """A 2D box with its object's class name."""
+
     instance_id: int
     name: str
     x: float
@@ -35,12 +41,15 @@ class Box(NamedTuple):
 
 
 class Joint(NamedTuple):
+    """A labelled keypoint, in pixels."""
+
     x: float
     y: float
     is_visible: bool
 
 
 def color_of(instance_id: int) -> tuple[int, ...]:
+    """An object's RGB colour. Steps of the golden ratio keep the hues of neighbouring ids apart."""
     return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(instance_id * 0.618034 % 1, 0.75, 1))
 
 
@@ -54,22 +63,23 @@ class View:
         self._capture = capture
         # What is out of date, or shows labels in colours, is drawn on only if there is nothing else.
         self._columns = sorted(schema.values(), key=lambda each: bool(each.superseded_by) or is_colorized(each))
-        column, pixels = self._first(kinds.RGB, kinds.IMAGE, kinds.DEPTH, kinds.RANGE, *kinds.IDS, kinds.MAP)
-        self._columns = _seen_with(column or self._first(*kinds.OBJECT_LISTS, kinds.CAMERA)[0], self._columns)
-        self._camera = camera = self._first(kinds.CAMERA)[1]
+        shown, _ = self._first(*_BACKDROPS, *kinds.OBJECT_LISTS, kinds.CAMERA)
+        self._columns = _seen_with(shown, self._columns)
+        _, camera = self._first(kinds.CAMERA)
         stated = (camera["width"], camera["height"]) if camera and camera["width"] and camera["height"] else None
-        column, pixels = self._first(kinds.RGB, kinds.IMAGE, kinds.DEPTH, kinds.RANGE, *kinds.IDS, kinds.MAP)
+        column, pixels = self._first(*_BACKDROPS)
         if column and pixels.count:
-            self.picture = _as_image(column, pixels.numpy())
+            self.image = _as_image(column, pixels.numpy())
         elif stated:
-            self.picture = np.full((stated[1], stated[0], 3), 64, np.uint8)
+            self.image = np.full((stated[1], stated[0], 3), 64, np.uint8)
         else:
             raise DataError("This capture has neither an image nor a camera, so there is nothing to draw on.")
-        self.size: tuple[int, int] = stated or (self.picture.shape[1], self.picture.shape[0])
+        self.size: tuple[int, int] = stated or (self.image.shape[1], self.image.shape[0])
+        self.picture = self.image  # OLD
         """The width and height that shapes refer to, and that every layer is taken to cover."""
 
     def masks(self) -> Array | None:
-        """RGBA, clear where there is no object."""
+        """The instance or semantic mask as RGBA, which is clear where there is no object."""
         if (mask := self._first(*kinds.IDS)[1]) is None or len(mask.shape) != 2:
             return None
 
@@ -80,7 +90,7 @@ class View:
         return looked_up(mask.numpy(), words).view(np.uint8).reshape(*mask.shape, 4)
 
     def depth(self) -> Array | None:
-        """From yellow to dark blue, on a logarithmic scale."""
+        """The depth or range in colours from yellow to dark blue, on a logarithmic scale."""
         if (depth := self._first(kinds.DEPTH, kinds.RANGE)[1]) is None:
             return None
         is_surface = (depth.numpy() > 0) & np.isfinite(depth.numpy())
@@ -91,47 +101,51 @@ class View:
         return colors
 
     def normals(self) -> Array | None:
-        """As in a normal map: red to the right, green up, and blue toward the viewer."""
+        """The normals as in a normal map: red to the right, green up, and blue toward the viewer."""
         column, values = self._first(kinds.NORMAL)
         if column is None or values.shape[-1] != 3:
             return None
-        unit = decoded_normals(values.numpy(), column.encoding) * to_opencv(column.axes) * to_opencv("opengl")
+        unit = decoded_normals(values.numpy(), column.encoding) * Axes.of(column).signs_to(OPENGL)
         return np.where(unit.any(axis=2, keepdims=True), unit * 127.5 + 127.5, 0).astype(np.uint8)
 
     def classes(self) -> set[str]:
+        """The class names of the capture's objects."""
         lists = self._held(kinds.BOXES2D, kinds.BOXES3D, kinds.INSTANCES)
         return {_name(each, column) for column, objects in lists for each in objects}
 
     def boxes(self) -> list[Box]:
-        """The largest first."""
+        """The 2D boxes, the largest first."""
         found = dict.fromkeys(
             Box(box["instance_id"], _name(box, column), *numbers)
             for column, boxes in self._held(kinds.BOXES2D)
             for box in boxes
-            if _is_drawable(numbers := [box[name] for name in Box._fields[2:]])
+            if _is_drawable(numbers := [box[name] for name in BOX_FIELDS])
         )
         return sorted(found, key=lambda box: -box.width * box.height)
 
     def edges(self) -> Iterator[tuple[int, list[Line]]]:
         """Each 3D box's instance id, and its edges that are in front of the camera."""
         column, boxes = self._first(kinds.BOXES3D)
-        if not (column and self._camera and None not in (self._camera[name] for name in ("fx", "fy", "cx", "cy"))):
+        camera_column, record = self._first(kinds.CAMERA)
+        if not (column and camera_column and record["fx"] is not None):
             return
+        camera = Camera.of(record, Axes.of(camera_column))
         for box in boxes:
             pose = box["translation"], box["size"], box["rotation"]
             if [len(each or ()) for each in pose] == [3, 3, 4]:
-                u, v, in_front = (each.tolist() for each in project(box_corners(*pose), self._camera, column.axes))
+                corners = camera.seen(box_corners(*pose), Axes.of(column))
+                u, v, in_front = (each.tolist() for each in camera.project(corners))
                 lines = [(u[a], v[a], u[b], v[b]) for a, b in _EDGES if in_front[a] and in_front[b]]
                 yield box["instance_id"], list(filter(_is_drawable, lines))
 
     def skeletons(self) -> Iterator[tuple[list[Line], list[Joint]]]:
+        """Each object's bones and labelled joints."""
         column, people = self._first(kinds.KEYPOINTS)
         for person in people or ():
             assert column
-            labelled = (
-                each for each in person["points"] or () if each["state"] and _is_drawable([each["x"], each["y"]])
-            )
-            at = {each["index"]: Joint(each["x"], each["y"], each["state"] == 2) for each in labelled}
+            points = person["points"] or ()
+            labelled = (each for each in points if each["state"] and _is_drawable([each["x"], each["y"]]))
+            at = {each["index"]: Joint(each["x"], each["y"], each["state"] == VISIBLE) for each in labelled}
             yield [(*at[a][:2], *at[b][:2]) for a, b in bones(column) if a in at and b in at], list(at.values())
 
     def _first(self, *wanted: Kind) -> tuple[Column | None, Any]:
@@ -168,6 +182,7 @@ def _is_drawable(numbers: Any) -> bool:
 
 
 def _as_image(column: Column, values: Array) -> Array:
+    """Any tensor that lies over the frame as (H, W, 3) bytes."""
     values = np.atleast_3d(values)
     if column.dims == kinds.CHANNELS_FIRST:
         values = values.transpose(1, 2, 0)

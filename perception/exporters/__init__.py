@@ -1,11 +1,9 @@
-"""The formats of `--to`. Importing a module here adds its exporters to `EXPORTERS`."""
+"""The formats of `--to`. A format is a module with an `Exporter`, and a line in `registry`."""
 
-import importlib
-import pkgutil
 
-from gtpipe.perception.exporters.common.exporter import EXPORTERS
+def __getattr__(name: str) -> object:  # OLD
+    if name != "EXPORTERS":
+        raise AttributeError(name)
+    from gtpipe.perception.exporters.registry import FORMATS, exporter_named
 
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")
-
-__all__ = ["EXPORTERS"]
+    return {each: exporter_named(each) for each in FORMATS}

@@ -7,39 +7,43 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from gtpipe._version import __version__
-from gtpipe.perception.exporters.common.base import Captured, File, TrainerFormat, Written
-from gtpipe.perception.exporters.common.detections import Detection, Detections, Found, fraction
-from gtpipe.perception.exporters.common.exporter import Export
-from gtpipe.perception.exporters.common.frame import Frame
-from gtpipe.perception.exporters.common.joints import Joints
+from gtpipe.perception.exporters.common import rle
+from gtpipe.perception.exporters.common.exporter import Export, File
+from gtpipe.perception.exporters.common.frame import Frame, areas
 from gtpipe.perception.exporters.common.options import Masks
-from gtpipe.perception.exporters.common.outlines import Ring, joined
-from gtpipe.perception.exporters.common.run_lengths import Region
+from gtpipe.perception.exporters.common.polygons import Ring, joined, outlines
+from gtpipe.perception.exporters.common.trainer_format import Captured, TrainerFormat, Written
+from gtpipe.perception.labels.boxes import Detection, Detections
+from gtpipe.perception.labels.detections import Detector
+from gtpipe.perception.labels.masks import InstanceMask
+from gtpipe.perception.labels.skeletons import Joints
 from gtpipe.perception.model import kinds
-from gtpipe.perception.model.element_type import Array
 
 compact = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 _START = '{"image_id":0,'
-_VISIBILITY = "percent_visible", "percent_in_frame", "visibility_in_frame"
 _MASKLESS = (
-    "Objects with no segmentation, since their run has no mask for their class (--masks polygons leaves their "
+    "Objects with no segmentation, since their capture has no mask for their class (--masks polygons leaves such "
     "captures out, and --masks none writes boxes alone)"
 )
 
 
 class CocoFormat(TrainerFormat):
-    """A capture's details are its image's entry, and its annotations as JSON text, each beginning with _START."""
+    """A format with COCO's JSON file for each split.
+
+    `write` returns a capture's image entry, and its annotations as a JSON string, each beginning with _START. That
+    lets `conclude` fill in the ids, which are known only then, without parsing them again.
+    """
 
     takes: Sequence[str] = "pick", "jpeg"
     prefix: str
     categories: Sequence[Mapping[str, Any]]
 
     def prepare(self, export: Export) -> None:
-        self.camera = self.columns.camera_of(self.choose_image())
+        self.camera = self.chooser.camera_of(self.choose_image())
 
     def image(self, frame: Frame) -> dict[str, Any]:
+        """Add the capture's image, and return its entry."""
         name = self.add_image(frame, f"images/{frame.split}/{frame.stem}")
-        assert frame.size
         entry = {"file_name": name, "width": frame.size[1], "height": frame.size[0], **frame.key}
         if self.camera and (camera := frame[self.camera]):
             entry["camera"] = {name: _finite(value) for name, value in camera.items()} | {"axes": self.camera.axes}
@@ -67,20 +71,26 @@ class CocoFormat(TrainerFormat):
         return "\n".join(f'{{"id":{next(ids)},"image_id":{image.number},{rest}' for rest in rests)
 
 
-class Coco(CocoFormat, name="coco"):
+class Coco(CocoFormat):
+    """Boxes, with masks, keypoints and visibility where the source has them."""
+
+    name = "coco"
     takes = "pick", "jpeg", "masks"
     prefix = "instances"
 
     def prepare(self, export: Export) -> None:
         super().prepare(export)
-        with_masks = self.options.masks is not Masks.NONE
-        stand_ins = (kinds.SEMANTIC,) if with_masks and self.options.masks else (kinds.KEYPOINTS, kinds.SEMANTIC)
-        self._things = Detections(self.columns, 1, stand_ins, with_masks=with_masks)
-        if with_masks and self.options.masks and not self._things.has_masks:
-            raise self.columns.lack("an instance mask for --masks")
-        self._masks = (self.options.masks or Masks.POLYGONS) if self._things.has_masks else Masks.NONE
-        self._occlusion = self.columns.use_all(self.columns.beside_image(kinds.OCCLUSION))
-        keypoints = self.columns.one(kinds.KEYPOINTS)
+        asked = self.options.masks
+        self._needs_masks = asked in (Masks.POLYGONS, Masks.RLE)
+        stand_ins = (kinds.SEMANTIC,) if self._needs_masks else (kinds.KEYPOINTS, kinds.SEMANTIC)
+        self._detector = Detector(
+            self.chooser, 1, stand_ins, with_masks=asked is not Masks.NONE, needs_masks=self._needs_masks
+        )
+        if self._needs_masks and not self._detector.has_masks:
+            raise self.chooser.lack("an instance or a semantic mask for --masks")
+        self._masks = (asked or Masks.POLYGONS) if self._detector.has_masks else Masks.NONE
+        self._occlusion = self.chooser.use_all(self.chooser.beside_image(kinds.OCCLUSION))
+        keypoints = self.chooser.one(kinds.KEYPOINTS)
         self._joints = Joints(keypoints) if keypoints else None
         if self._joints and not self._joints.names:
             self.notes.append("Keypoints were left out: without annotation_definitions.json, their joints are unknown.")
@@ -88,68 +98,78 @@ class Coco(CocoFormat, name="coco"):
         pose: dict[str, Any] = {}
         if self._joints:
             pose = {"keypoints": self._joints.names, "skeleton": [[a + 1, b + 1] for a, b in self._joints.bones]}
-        classes = self._things.classes
+        classes = self._detector.classes
         self.categories = [
             {"id": id_, "name": name, "supercategory": name, **pose} for name, id_ in classes.numbers.items()
         ]
         self.facts["classes"] = classes.to_json()
 
     def write(self, frame: Frame) -> Any:
-        image, found = self.image(frame), self._things.of(frame)
-        regions = {} if self._masks is Masks.NONE else found.regions()
-        things = self._writable(frame, found, regions)
-        frame.instance_ids = [thing.instance_id for thing in things]
-        rings: Mapping[int, list[Ring]] = {}
-        if self._masks is Masks.POLYGONS and found.pixels:
-            rings = found.pixels.outlines(regions, through_pixels=False)
-        occlusion, people = frame.by_id(self._occlusion), frame.by_id([self._joints.column] if self._joints else [])
+        image, found = self.image(frame), frame.detections(self._detector)
+        mask = None if self._masks is Masks.NONE else found.mask(0)
+        pixel_counts = areas(mask, found.mask_ids)
+        objects = self._writable(frame, found, pixel_counts)
+        frame.instance_ids = [each.instance_id for each in objects]
+        segmentations = self._segmentations(mask, pixel_counts) if mask else {}
+        visibility, keypoints = frame.visibility(self._occlusion), self._keypoints(frame, found)
         annotations = []
-        for thing in things:
-            entry = _annotation(thing, region := regions.get(thing.mask_id))
-            if region and self._masks is Masks.RLE:
-                entry["segmentation"] = {"size": frame.size, "counts": region.counts}
-            elif region:
-                entry["segmentation"] = [points.ravel().tolist() for points in _polygons(rings[thing.mask_id])]
-            if self._joints and frame.size:
-                points = self._joints.of(people.get(thing.instance_id), frame.size)
-                entry["keypoints"] = list(itertools.chain.from_iterable(points))
-                entry["num_keypoints"] = sum(state > 0 for _, _, state in points)
-            if seen := occlusion.get(thing.instance_id):
-                entry |= {name: fraction(seen, name) for name in _VISIBILITY}
-            annotations.append(entry)
+        for each in objects:
+            area = pixel_counts.get(each.mask_id, each.box[2] * each.box[3])
+            entry = {"image_id": 0, "category_id": each.number, "bbox": each.box, "area": area, "iscrowd": 0}
+            if each.instance_id is not None:
+                entry["instance_id"] = each.instance_id
+            if each.mask_id in segmentations:
+                entry["segmentation"] = segmentations[each.mask_id]
+            annotations.append(entry | keypoints.get(each.instance_id, {}) | visibility.get(each.instance_id, {}))
         return image, compact(annotations)[1:-1]
 
-    def _writable(self, frame: Frame, found: Found, regions: Mapping[int, Region]) -> list[Detection]:
-        """Each has a mask, unless none was asked for and its run paints no such object."""
+    def _writable(self, frame: Frame, found: Detections, painted: Mapping[int, int]) -> list[Detection]:
+        """The objects to write. Unless masks were asked for, one that no mask of its capture can paint needs none."""
         if self._masks is Masks.NONE:
-            return found.things
-        unpainted = [
-            thing
-            for thing in found.things
-            if not (thing.mask_id in regions or self.options.masks or self._things.masks.paints(frame, thing.label))
-        ]
-        frame.losses[_MASKLESS] += len(unpainted)
-        excused = {*regions, *(thing.mask_id for thing in unpainted)}
-        return found.masked(frame, excused, " (--masks none writes boxes alone)")
+            return list(found)
+        excused = []
+        if not self._needs_masks:
+            for each in found:
+                if each.mask_id not in painted and not (
+                    found.mask(0) and self._detector.masks.paint(frame.key["run"], each.label)
+                ):
+                    excused.append(each.mask_id)
+        frame.losses[_MASKLESS] += len(excused)
+        return frame.masked(found, {*painted, *excused}, " (--masks none writes boxes alone)")
+
+    def _segmentations(self, mask: InstanceMask, ids: Iterable[int]) -> dict[int, Any]:
+        if self._masks is Masks.POLYGONS:
+            return {id_: _polygons(rings) for id_, rings in outlines(mask, ids, through_pixels=False).items()}
+        encoded = (pair for layer, own in mask.layers(ids) for pair in rle.encode(layer, own).items())
+        return {id_: {"size": mask.ids.shape, "counts": counts} for id_, counts in encoded}
+
+    def _keypoints(self, frame: Frame, found: Detections) -> dict[int | None, dict[str, Any]]:
+        """The keypoint fields of each object's annotation, by instance id."""
+        if not self._joints:
+            return {}
+        points = self._joints.of(frame.objects(self._joints.column), found.keys, frame.size)
+        return {
+            each.instance_id: {
+                "keypoints": [number for x, y, state in own for number in (x, y, int(state))],
+                "num_keypoints": sum(state > 0 for _, _, state in own),
+            }
+            for each, own in zip(found, points.tolist(), strict=True)
+        }
 
 
-def _annotation(thing: Detection, region: Region | None) -> dict[str, Any]:
-    area = region.area if region else thing.box[2] * thing.box[3]
-    entry = {"image_id": 0, "category_id": thing.number, "bbox": thing.box, "area": area, "iscrowd": 0}
-    return entry if thing.instance_id is None else entry | {"instance_id": thing.instance_id}
-
-
-def _polygons(rings: Sequence[Ring]) -> list[Array]:
-    """Readers unite an object's polygons, so a hole lasts only as a part of the ring around it."""
-    return [joined(rings)] if any(ring.is_hole for ring in rings) else [ring.points for ring in rings]
+def _polygons(rings: Sequence[Ring]) -> list[list[int]]:
+    """An object's polygons. Readers unite them, so a hole lasts only as a part of the ring around it."""
+    parts = [joined(rings)] if any(ring.is_hole for ring in rings) else [ring.points for ring in rings]
+    return [points.ravel().tolist() for points in parts]
 
 
 def _listed(texts: Iterable[str]) -> Iterator[str]:
+    """The items of a JSON list, one on each line."""
     return (f"{',' if place else ''}\n{text}" for place, text in enumerate(texts))
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN."""
+    """The value with null for each number that JSON cannot hold."""
     if isinstance(value, list):
         return list(map(_finite, value))
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,26 +1,29 @@
-"""`--to images`: pictures, class masks and depth as image files of the same names."""
+"""`--to images`: images, class masks and depth as image files of the same names."""
 
 from typing import Any
 
 import numpy as np
 
 from gtpipe.perception.codecs.encoders import encode_png
-from gtpipe.perception.exporters.common.base import TrainerFormat
 from gtpipe.perception.exporters.common.class_masks import ClassMasks
+from gtpipe.perception.exporters.common.depth import Depths
 from gtpipe.perception.exporters.common.exporter import Export
 from gtpipe.perception.exporters.common.frame import Frame
-from gtpipe.perception.exporters.common.space import Depths
+from gtpipe.perception.exporters.common.trainer_format import TrainerFormat
 from gtpipe.perception.model import kinds
 
 
-class ImageFiles(TrainerFormat, name="images"):
+class ImageFiles(TrainerFormat):
+    """Folders of images, masks and depth, for segmentation and depth estimation."""
+
+    name = "images"
     takes = "pick", "jpeg", "depth_scale"
 
     def prepare(self, export: Export) -> None:
         self.choose_image()
-        self._masks, self._depths = ClassMasks(self.columns), Depths(self.columns)
+        self._masks, self._depths = ClassMasks(self.chooser), Depths(self.chooser)
         if not self._depths.columns:
-            self.columns.refuse_stale(kinds.DEPTH, kinds.RANGE)
+            self.chooser.refuse_stale(kinds.DEPTH, kinds.RANGE)
         self._scale = self.options.depth_scale or 1.0
         if classes := self._masks.classes:
             classes.check_highest()

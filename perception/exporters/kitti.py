@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 
 from gtpipe.errors import ArgumentError
-from gtpipe.perception.exporters.common.base import Captured, File, TrainerFormat, lines, stem_lists
-from gtpipe.perception.exporters.common.boxes import Box, clipped
-from gtpipe.perception.exporters.common.detections import fraction
-from gtpipe.perception.exporters.common.exporter import Export, Unusable
-from gtpipe.perception.exporters.common.frame import UNSEEN, Frame
+from gtpipe.perception.exporters.common.depth import Depths
+from gtpipe.perception.exporters.common.exporter import Export, File, Unusable
+from gtpipe.perception.exporters.common.frame import Frame
 from gtpipe.perception.exporters.common.images import PNG
 from gtpipe.perception.exporters.common.numbering import Numbering
-from gtpipe.perception.exporters.common.poses import Pose, Poses
-from gtpipe.perception.exporters.common.space import Depths, camera_matrix
+from gtpipe.perception.exporters.common.poses import Pose, Poses, camera_matrix
+from gtpipe.perception.exporters.common.trainer_format import Captured, TrainerFormat, lines, stem_lists
+from gtpipe.perception.labels.boxes import UNSEEN, Box, clipped
+from gtpipe.perception.labels.camera import Camera
 from gtpipe.perception.labels.geometry import CORNER_SIGNS
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
@@ -33,18 +33,21 @@ _NEAR = 1e-3
 _DONT_CARE = "DontCare -1 -1 -10 {} -1 -1 -1 -1000 -1000 -1000 -10"
 
 
-class Kitti(TrainerFormat, name="kitti"):
+class Kitti(TrainerFormat):
+    """Upright 3D boxes with their 2D boxes, the calibration, and optionally depth as lidar points."""
+
+    name = "kitti"
     takes = "pick", "lidar", "upright"
 
     def prepare(self, export: Export) -> None:
         if len(keys := export.schema.of_kind(*kinds.KEYS)) > len(KEYS):
             raise ArgumentError(f"KITTI numbers whole frames, but '{keys[-1].name}' tells parts apart. Use --to bop.")
         self.choose_image()
-        self._poses = Poses(self.columns, 0, with_masks=False)
-        self._depths = Depths(self.columns, as_points=True) if self.options.lidar else None
+        self._poses = Poses(self.chooser, 0, with_masks=False)
+        self._depths = Depths(self.chooser, as_points=True) if self.options.lidar else None
         if self._depths and not self._depths.columns:
-            self.columns.refuse_stale(kinds.DEPTH, kinds.RANGE)
-            raise self.columns.lack("depth or range for --lidar")
+            self.chooser.refuse_stale(kinds.DEPTH, kinds.RANGE)
+            raise self.chooser.lack("depth or range for --lidar")
         self._rows = Numbering(export.keys(), KEYS)
         classes = self._poses.classes
         self._names = dict(zip(classes.by_number, _without_spaces(classes.names), strict=True))
@@ -54,21 +57,21 @@ class Kitti(TrainerFormat, name="kitti"):
 
     def write(self, frame: Frame) -> Any:
         stem = f"{self._rows.get(tuple(frame.key.values())):06}"
-        matrix = camera_matrix(frame[self._poses.camera])
+        camera = self._poses.camera(frame)
         self.add_image(frame, f"training/image_2/{stem}", PNG)
-        assert frame.size
-        rows, (poses, unposed, _) = [], self._poses.of(frame)
+        poses, unposed, _ = self._poses.of(frame)
+        rows: list[tuple[int | None, str]] = []
         for pose in poses:
-            whole = _projected(pose, matrix)
-            if not pose.is_hidden and (box := pose.box or clipped(whole, frame.size)):
+            whole = _projected(pose, camera)
+            if not pose.is_hidden and (box := pose.box or _inside(whole, frame.size)):
                 rows.append((pose.instance_id, self._row(frame, pose, box, whole)))
             else:
                 frame.losses[UNSEEN] += 1
-        rows += [(id_, _DONT_CARE.format(_edges(box))) for id_, _, box in unposed if box]
+        rows += [(each.instance_id, _DONT_CARE.format(_edges(each.box))) for each in unposed]
         frame.losses["Objects written as DontCare, since they have no 3D box"] += len(unposed)
         frame.instance_ids = [instance_id for instance_id, _ in rows]
         frame.files[f"training/label_2/{stem}.txt"] = lines(text for _, text in rows)
-        frame.files[f"training/calib/{stem}.txt"] = _calibration(matrix)
+        frame.files[f"training/calib/{stem}.txt"] = _calibration(camera_matrix(camera))
         if self._depths:
             if (points := self._depths.points(frame)) is None:
                 raise Unusable("it has no depth to make lidar points of")
@@ -77,10 +80,10 @@ class Kitti(TrainerFormat, name="kitti"):
         return stem
 
     def _row(self, frame: Frame, pose: Pose, box: Box, whole: Box | None) -> str:
-        assert frame.size
-        inside, clear = fraction(pose.occlusion, "percent_in_frame"), fraction(pose.occlusion, "visibility_in_frame")
+        """An object's line. `box` is its part of the image, and `whole` the projection of its 3D box."""
+        inside, clear = pose.visibility.get("percent_in_frame"), pose.visibility.get("visibility_in_frame")
         if inside is None:
-            part = whole and clipped(whole, frame.size)
+            part = _inside(whole, frame.size)
             inside = part[2] * part[3] / (whole[2] * whole[3]) if whole and part else 0
         frame.losses[_UNKNOWN_OCCLUSION] += clear is None
         occlusion = 3 if clear is None else (clear < _CLEAR) + (clear < _PARTLY_HIDDEN)
@@ -91,7 +94,7 @@ class Kitti(TrainerFormat, name="kitti"):
             if not self.options.upright:
                 raise ArgumentError(
                     f"{frame}: the 3D box of object {pose.instance_id} leans {tilt:.0f} degrees from the camera's "
-                    "vertical, and KITTI holds only a turn about that axis. --to bop keeps whole rotations. "
+                    "vertical, and KITTI holds only a rotation about that axis. --to bop keeps whole rotations. "
                     "--upright stands such boxes upright, which moves them off their objects."
                 )
             frame.losses[_STOOD_UPRIGHT] += 1
@@ -109,18 +112,23 @@ def _edges(box: Box) -> str:
     return " ".join(f"{edge:.2f}" for edge in (box[0], box[1], box[0] + box[2], box[1] + box[3]))
 
 
-def _projected(pose: Pose, matrix: Array) -> Box | None:
-    """The 2D box of the corners, with hidden parts and those outside the picture."""
+def _projected(pose: Pose, camera: Camera) -> Box | None:
+    """The 2D box of the corners, with hidden parts and those outside the image."""
     corners = pose.centre + (CORNER_SIGNS * pose.size / 2) @ pose.axes.T
     if corners[:, 2].max() <= _NEAR:
         return None
-    pixels = (corners[:, :2] / np.maximum(corners[:, 2:], _NEAR)) * matrix.diagonal()[:2] + matrix[:2, 2] + 0.5
-    (x, y), (width, height) = pixels.min(axis=0), np.ptp(pixels, axis=0)
-    return x, y, width, height
+    u, v, _ = camera.project(np.maximum(corners, [-np.inf, -np.inf, _NEAR]))
+    return u.min(), v.min(), np.ptp(u), np.ptp(v)
+
+
+def _inside(box: Box | None, size: tuple[int, int]) -> Box | None:
+    """The part of a box that is in the image, if any is."""
+    x, y, width, height = clipped(np.array(box or [np.nan] * 4), size).tolist()
+    return None if math.isnan(x) else (x, y, width, height)
 
 
 def _calibration(matrix: Array) -> bytes:
-    """Some readers go by the order of the lines."""
+    """The calibration file. Some readers go by the order of its lines."""
     entries = {f"P{camera}": np.c_[matrix, [0, 0, 0]] for camera in range(4)} | {
         "R0_rect": np.eye(3),
         "Tr_velo_to_cam": np.c_[_LIDAR_TO_CAMERA, [0, 0, 0]],
@@ -130,7 +138,7 @@ def _calibration(matrix: Array) -> bytes:
 
 
 def _without_spaces(names: Iterable[str]) -> list[str]:
-    """Names that are single words stay, and the others become distinct ones."""
+    """The names as single words. Those that are such stay, and the others become distinct ones."""
     words = {
         name: "".join(each if each.isprintable() and each != " " else "_" for each in name) or "_" for name in names
     }

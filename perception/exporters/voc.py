@@ -3,17 +3,18 @@
 import io
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 from xml.etree import ElementTree
 
 import numpy as np
 from PIL import Image
 
-from gtpipe.perception.exporters.common.base import Captured, File, TrainerFormat, stem_lists
-from gtpipe.perception.exporters.common.detections import Detection, Detections, Found, fraction
-from gtpipe.perception.exporters.common.exporter import Export
-from gtpipe.perception.exporters.common.frame import Frame
+from gtpipe.perception.exporters.common.exporter import Export, File
+from gtpipe.perception.exporters.common.frame import Frame, areas, lack_a_mask
+from gtpipe.perception.exporters.common.trainer_format import Captured, TrainerFormat, stem_lists
+from gtpipe.perception.labels.boxes import Detection, Detections
+from gtpipe.perception.labels.detections import Detector
 from gtpipe.perception.labels.id_maps import relabelled
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
@@ -30,43 +31,43 @@ _PALETTE = bytes(
 _TRUNCATED, _OCCLUDED = 0.85, 0.95
 
 
-class Voc(TrainerFormat, name="voc"):
+class Voc(TrainerFormat):
+    """An XML file of boxes for each capture, and class and object masks where every object has one."""
+
+    name = "voc"
     takes = "pick", "jpeg"
 
     def prepare(self, export: Export) -> None:
         self.choose_image()
-        self._things = Detections(self.columns, 1, (kinds.SEMANTIC, kinds.KEYPOINTS), with_masks=True, background=True)
-        self._occlusion = self.columns.use_all(self.columns.beside_image(kinds.OCCLUSION))
-        self.facts["classes"] = self._things.classes.to_json()
+        self._detector = Detector(self.chooser, 1, (kinds.SEMANTIC, kinds.KEYPOINTS), with_masks=True, background=True)
+        self._occlusion = self.chooser.use_all(self.chooser.beside_image(kinds.OCCLUSION))
+        self.facts["classes"] = self._detector.classes.to_json()
 
     def write(self, frame: Frame) -> Any:
         name = self.add_image(frame, f"JPEGImages/{frame.stem}")
-        frame.losses["Pictures that are PNG, though some VOC readers look for .jpg (--jpeg)"] += name.endswith(".png")
-        found, occlusion = self._things.of(frame), frame.by_id(self._occlusion)
-        things = found.things
-        frame.instance_ids = [thing.instance_id for thing in things]
+        frame.losses["Images that are PNG, though some VOC readers look for .jpg (--jpeg)"] += name.endswith(".png")
+        found, visibility = frame.detections(self._detector), frame.visibility(self._occlusion)
+        frame.instance_ids = [each.instance_id for each in found]
         is_segmented = self._add_masks(frame, found)
-        assert frame.size
         size = {"width": frame.size[1], "height": frame.size[0], "depth": 3}
         root = _element(
             "annotation", {"folder": "JPEGImages", "filename": name, "size": size, "segmented": int(is_segmented)}
         )
-        root.extend(
-            _element("object", self._object(each, occlusion.get(each.instance_id), frame.size)) for each in things
-        )
+        for each in found:
+            root.append(_element("object", self._object(each, visibility.get(each.instance_id, {}), frame.size)))
         ElementTree.indent(root)
         # As character references, which every reader takes whatever encoding it opens the file in.
         frame.files[f"Annotations/{frame.stem}.xml"] = ElementTree.tostring(root) + b"\n"
         return frame.stem, is_segmented
 
-    def _object(self, thing: Detection, seen: Mapping[str, Any] | None, size: tuple[int, int]) -> dict[str, Any]:
-        x, y, width, height = thing.box
+    def _object(self, detection: Detection, shares: Mapping[str, Any], size: tuple[int, int]) -> dict[str, Any]:
+        x, y, width, height = detection.box
         left, top = math.floor(x + 1e-6) + 1, math.floor(y + 1e-6) + 1
         right, bottom = max(math.ceil(x + width - 1e-6), left), max(math.ceil(y + height - 1e-6), top)
-        inside, clear = fraction(seen, "percent_in_frame"), fraction(seen, "visibility_in_frame")
+        inside, clear = shares.get("percent_in_frame"), shares.get("visibility_in_frame")
         is_at_edge = 1 in (left, top) or right == size[1] or bottom == size[0]
         return {
-            "name": thing.label,
+            "name": detection.label,
             "pose": "Unspecified",
             "truncated": int(is_at_edge if inside is None else inside < _TRUNCATED),
             **({} if clear is None else {"occluded": int(clear < _OCCLUDED)}),
@@ -74,36 +75,41 @@ class Voc(TrainerFormat, name="voc"):
             "bndbox": {"xmin": left, "ymin": top, "xmax": right, "ymax": bottom},
         }
 
-    def _add_masks(self, frame: Frame, found: Found) -> bool:
-        if not found.pixels:
+    def _add_masks(self, frame: Frame, found: Detections) -> bool:
+        """Add the capture's two masks, if it can have them."""
+        if not (mask := found.mask(0)):
             return False
         # The pixels of an object that the mask does not paint would be background.
-        if found.lack_a_mask(found.regions()):
+        if lack_a_mask(found, areas(mask, found.mask_ids)):
             frame.losses["Captures with no segmentation, since one of their objects has a box but no mask"] += 1
             return False
-        ids = found.pixels.ids
         tables = {
-            "Object": {thing.mask_id: place for place, thing in enumerate(found.things, 1)},
-            "Class": {thing.mask_id: thing.number for thing in found.things},
+            "Object": {detection.mask_id: place for place, detection in enumerate(found, 1)},
+            "Class": {detection.mask_id: detection.number for detection in found},
         }
         for folder, table in tables.items():
             fitting = {id_: index for id_, index in table.items() if index < _VOID and id_ > 0}
             fate = f"Objects that are void in Segmentation{folder}, which holds indices up to {_VOID - 1}"
             frame.losses[fate] += len(table) - len(fitting)
-            frame.files[f"Segmentation{folder}/{frame.stem}.png"] = _indexed(relabelled(ids, fitting, _VOID, np.uint8))
+            frame.files[f"Segmentation{folder}/{frame.stem}.png"] = _indexed(
+                relabelled(mask.ids, fitting, _VOID, np.uint8)
+            )
         return True
 
     def conclude(self, captured: Captured) -> Iterable[File]:
-        yield from stem_lists("ImageSets/Main", self.counts, lambda: ((e.split, e.details[0]) for e in captured()))
-        if self._things.has_masks:
-            yield from stem_lists(
-                "ImageSets/Segmentation",
-                self.counts,
-                lambda: ((e.split, e.details[0]) for e in captured() if e.details[1]),
-            )
+        def stems(only_segmented: bool) -> Iterator[tuple[str, str]]:
+            for each in captured():
+                stem, is_segmented = each.details
+                if is_segmented or not only_segmented:
+                    yield each.split, stem
+
+        yield from stem_lists("ImageSets/Main", self.counts, lambda: stems(only_segmented=False))
+        if self._detector.has_masks:
+            yield from stem_lists("ImageSets/Segmentation", self.counts, lambda: stems(only_segmented=True))
 
 
 def _element(tag: str, content: Any) -> ElementTree.Element:
+    """An element with a child for each item of a dict, or else with text."""
     element = ElementTree.Element(tag)
     if isinstance(content, dict):
         element.extend(_element(*child) for child in content.items())
@@ -113,6 +119,7 @@ def _element(tag: str, content: Any) -> ElementTree.Element:
 
 
 def _indexed(indices: Array) -> bytes:
+    """A PNG with VOC's palette."""
     image, content = Image.fromarray(indices), io.BytesIO()
     image.putpalette(_PALETTE)
     image.save(content, "PNG", compress_level=2)

@@ -1,17 +1,17 @@
 """`--to yolo`, `yolo-seg`, `yolo-pose` and `yolo-obb`: Ultralytics' four tasks."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from gtpipe.perception.exporters.common.base import Captured, File, TrainerFormat, lines
-from gtpipe.perception.exporters.common.detections import Detection, Detections, Found
-from gtpipe.perception.exporters.common.exporter import Export, Unusable
+from gtpipe.perception.exporters.common.exporter import Export, File, Unusable
 from gtpipe.perception.exporters.common.frame import Frame
-from gtpipe.perception.exporters.common.joints import Joints
-from gtpipe.perception.exporters.common.outlines import Ring, joined, smallest_rectangle
-from gtpipe.perception.labels.skeletons import unsure_joints
+from gtpipe.perception.exporters.common.polygons import Ring, joined, outlines, smallest_rectangle
+from gtpipe.perception.exporters.common.trainer_format import Captured, TrainerFormat, lines
+from gtpipe.perception.labels.boxes import Detection, Detections
+from gtpipe.perception.labels.detections import Detector
+from gtpipe.perception.labels.skeletons import Joints, unsure_joints
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.kinds import Kind
@@ -25,36 +25,44 @@ _SPLIT_NAMES = {
 _NO_IMAGES = "val.txt"
 _INSIDE_A_PIXEL = np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]]) * 0.4
 
-Rows = Iterator[tuple[Detection, str]]
+Rows = Iterable[tuple[Detection, str]]
+"""The objects of a label file, each with the numbers that follow its class."""
 
 
-class Yolo(TrainerFormat, name="yolo"):
+class Yolo(TrainerFormat):
+    """Boxes. The other tasks give other `rows`."""
+
+    name = "yolo"
     takes = "pick", "jpeg"
     default_split = "train=0.8,val=0.2"
-    with_masks = False
+    needs_masks = False
     stand_ins: Sequence[Kind] = kinds.KEYPOINTS, kinds.SEMANTIC
 
     def prepare(self, export: Export) -> None:
         self.choose_image()
-        self.things = Detections(self.columns, 0, self.stand_ins, with_masks=self.with_masks)
-        self._names = self.things.classes.padded_names()
-        self.facts["classes"] = self.things.classes.to_json()
+        self.detector = Detector(
+            self.chooser, 0, self.stand_ins, with_masks=self.needs_masks, needs_masks=self.needs_masks
+        )
+        self._names = self.detector.classes.padded_names()
+        self.facts["classes"] = self.detector.classes.to_json()
 
     def write(self, frame: Frame) -> Any:
         self.add_image(frame, f"images/{frame.split}/{frame.stem}")
-        assert frame.size
         if min(frame.size) < _LEAST_SIDE:
-            raise Unusable(f"its picture is under {_LEAST_SIDE} pixels a side, which Ultralytics refuses")
-        rows = list(self.rows(frame, self.things.of(frame), frame.size))
-        frame.instance_ids = [thing.instance_id for thing, _ in rows]
-        frame.files[f"labels/{frame.split}/{frame.stem}.txt"] = lines(f"{thing.number} {text}" for thing, text in rows)
+            raise Unusable(f"its image is under {_LEAST_SIDE} pixels a side, which Ultralytics refuses")
+        rows = list(self.rows(frame, frame.detections(self.detector)))
+        frame.instance_ids = [detection.instance_id for detection, _ in rows]
+        frame.files[f"labels/{frame.split}/{frame.stem}.txt"] = lines(
+            f"{detection.number} {text}" for detection, text in rows
+        )
 
-    def rows(self, frame: Frame, found: Found, size: tuple[int, int]) -> Rows:
-        for thing in found.things:
-            x, y, width, height = thing.box
-            yield thing, _fractions([[x + width / 2, y + height / 2], [width, height]], size)
+    def rows(self, frame: Frame, found: Detections) -> Rows:
+        corners, sizes = found.boxes[:, :2], found.boxes[:, 2:]
+        fractions = np.hstack([corners + sizes / 2, sizes]) / np.tile(frame.size[::-1], 2)
+        return zip(found, map(_decimals, fractions.tolist()), strict=True)
 
     def settings(self) -> list[str]:
+        """The task's own lines of data.yaml."""
         return []
 
     def conclude(self, captured: Captured) -> Iterable[File]:
@@ -69,29 +77,31 @@ class Yolo(TrainerFormat, name="yolo"):
                 yield _NO_IMAGES, [b""]
         text = [f"{role}: {path}" for role, path in ({"train": "null", "val": "null"} | paths).items()]
         names = [f"  {number}: {_quoted(name)}" for number, name in enumerate(self._names)]
-        yield (
-            "data.yaml",
-            [lines([*text, *self.settings(), f"nc: {len(names)}", "names:" if names else "names: {}", *names])],
-        )
+        text += [*self.settings(), f"nc: {len(names)}", "names:" if names else "names: {}", *names]
+        yield "data.yaml", [lines(text)]
 
 
-class Pose(Yolo, name="yolo-pose"):
+class Keypoints(Yolo):
+    """Boxes and keypoints."""
+
+    name = "yolo-pose"
     stand_ins = (kinds.KEYPOINTS,)
 
     def prepare(self, export: Export) -> None:
         super().prepare(export)
-        if not (column := self.columns.one(kinds.KEYPOINTS)) or not (joints := Joints(column)).names:
-            raise self.columns.lack("keypoints, with their template from annotation_definitions.json")
+        column = self.chooser.one(kinds.KEYPOINTS)
+        joints = Joints(column) if column else None
+        if not (joints and joints.names):
+            raise self.chooser.lack("keypoints, with their template from annotation_definitions.json")
         self._joints = joints
         self.facts["keypoints"] = joints.names
 
-    def rows(self, frame: Frame, found: Found, size: tuple[int, int]) -> Rows:
-        if not frame.has(self._joints.column):
+    def rows(self, frame: Frame, found: Detections) -> Rows:
+        if not frame.has(self._joints.column.name):
             raise Unusable(f"it has no '{self._joints.column.name}'")
-        people = frame.by_id([self._joints.column])
-        for thing, box in super().rows(frame, found, size):
-            points = self._joints.of(people.get(thing.instance_id), size)
-            yield thing, box + "".join(f" {x / size[1]:.6f} {y / size[0]:.6f} {state}" for x, y, state in points)
+        points = self._joints.of(frame.objects(self._joints.column), found.keys, frame.size) / [*frame.size[::-1], 1]
+        for (detection, box), own in zip(super().rows(frame, found), points.tolist(), strict=True):
+            yield detection, box + "".join(f" {x:.6f} {y:.6f} {state:.0f}" for x, y, state in own)
 
     def settings(self) -> list[str]:
         partners = self._joints.partners
@@ -102,35 +112,43 @@ class Pose(Yolo, name="yolo-pose"):
 
 
 class _Outlined(Yolo):
-    with_masks = True
+    """A task whose labels are made from the objects' outlines."""
+
+    needs_masks = True
     stand_ins = (kinds.SEMANTIC,)
 
     def prepare(self, export: Export) -> None:
         super().prepare(export)
-        if not self.things.has_masks:
-            raise self.columns.lack("an instance mask, or --pick with a semantic mask")
+        if not self.detector.has_masks:
+            raise self.chooser.lack("an instance or a semantic mask")
 
-    def outlined(self, frame: Frame, found: Found, through_pixels: bool) -> list[tuple[Detection, list[Ring]]]:
-        ids = {thing.mask_id for thing in found.things}
-        rings = found.pixels.outlines(ids, through_pixels=through_pixels) if found.pixels else {}
-        return [(thing, rings[thing.mask_id]) for thing in found.masked(frame, rings)]
-
-
-class Segments(_Outlined, name="yolo-seg"):
-    def rows(self, frame: Frame, found: Found, size: tuple[int, int]) -> Rows:
-        for thing, rings in self.outlined(frame, found, through_pixels=True):
-            frame.losses["Objects in several parts, joined by a line of pixels"] += (
-                sum(not each.is_hole for each in rings) > 1
-            )
-            yield thing, _fractions(_with_area(joined(rings) + 0.5), size)
+    def outlined(self, frame: Frame, found: Detections, through_pixels: bool) -> list[tuple[Detection, list[Ring]]]:
+        rings = outlines(found.mask(0), found.mask_ids.tolist(), through_pixels=through_pixels)
+        return [(detection, rings[detection.mask_id]) for detection in frame.masked(found, rings)]
 
 
-class OrientedBoxes(_Outlined, name="yolo-obb"):
-    def rows(self, frame: Frame, found: Found, size: tuple[int, int]) -> Rows:
-        for thing, rings in self.outlined(frame, found, through_pixels=False):
-            corners, is_loose = smallest_rectangle(rings, size)
-            frame.losses["Boxes turned from their tightest angle, so that their corners are in the picture"] += is_loose
-            yield thing, _fractions(corners, size)
+class Segments(_Outlined):
+    """One polygon for each object."""
+
+    name = "yolo-seg"
+
+    def rows(self, frame: Frame, found: Detections) -> Rows:
+        for detection, rings in self.outlined(frame, found, through_pixels=True):
+            parts = sum(not ring.is_hole for ring in rings)
+            frame.losses["Objects in several parts, joined by a line of pixels"] += parts > 1
+            yield detection, _fractions(_with_area(joined(rings) + 0.5), frame.size)
+
+
+class OrientedBoxes(_Outlined):
+    """The smallest rotated rectangle around each object."""
+
+    name = "yolo-obb"
+
+    def rows(self, frame: Frame, found: Detections) -> Rows:
+        for detection, rings in self.outlined(frame, found, through_pixels=False):
+            corners, is_loose = smallest_rectangle(rings, frame.size)
+            frame.losses["Boxes rotated from their tightest angle, so that their corners are in the image"] += is_loose
+            yield detection, _fractions(corners, frame.size)
 
 
 def _roles(counts: Mapping[str, int]) -> dict[str, str]:
@@ -145,19 +163,24 @@ def _roles(counts: Mapping[str, int]) -> dict[str, str]:
 
 
 def _with_area(centres: Array) -> Array:
-    """A dot or a straight line of pixels would have too few points, or a box with no width."""
+    """A polygon that has an area. That of a dot or a straight line of pixels would have none."""
     low, high = centres.min(axis=0), centres.max(axis=0)
     if len(centres) > 2 and (high > low).all():
         return centres
     return np.asarray((centres[:, None] + _INSIDE_A_PIXEL).reshape(-1, 2))
 
 
-def _fractions(points: Any, size: tuple[int, int]) -> str:
-    values = np.divide(points, size[::-1]).ravel().tolist()
+def _fractions(points: Array, size: tuple[int, int]) -> str:
+    """(N, 2) points in pixels as fractions of the image's width and height."""
+    return _decimals(np.divide(points, size[::-1]).ravel().tolist())
+
+
+def _decimals(values: Sequence[float]) -> str:
+    # One format for all is several times as fast as one for each.
     return ("%.6f " * len(values) % tuple(values))[:-1]
 
 
 def _quoted(text: str) -> str:
-    """YAML that reads back as this text."""
+    """YAML that reads back as this string."""
     escaped = (each if each.isprintable() and each not in '"\\' else f"\\U{ord(each):08x}" for each in text)
     return f'"{"".join(escaped)}"'

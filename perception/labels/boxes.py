@@ -18,6 +18,9 @@ from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column
 
+Box = tuple[float, ...]
+"""x, y, width and height, in pixels."""
+
 NO_ID = -1
 """The instance id of an object that has none, such as a region of a semantic mask."""
 OTHER_CLASS, NO_CLASS = -(2**40), -(2**41)
@@ -78,7 +81,7 @@ class Detection(NamedTuple):
     label: str
     number: int
     """Of its class."""
-    box: tuple[float, float, float, float]
+    box: Box
     visible_pixels: float
 
 

@@ -33,13 +33,14 @@ class ClassList(NamedTuple):
 
 
 def read_classes(classes: ClassesLike) -> ClassList:
-    """Raises a UsageError that names the file and the cause."""
+    """The classes that a user listed, or that a file lists. Raises a UsageError that names the file and the cause."""
     place = "'classes'"
     try:
         if isinstance(classes, os.PathLike) or (isinstance(classes, str) and _is_path(classes)):
             path = as_location(classes, "classes")
             with storage_errors(path):
-                place = str(path := _file_at(path))
+                path = _file_at(path)
+                place = str(path)
                 return _from_file(path)
         if isinstance(classes, str):
             return _in_order(classes.rstrip(", ").split(","))
@@ -87,7 +88,7 @@ def _from_file(path: Location) -> ClassList:
 
 def _from_yaml(text: str) -> ClassList:
     try:
-        # This loader builds only text, lists and dicts, so a class called `no` or `007` stays as it is written.
+        # This loader builds only strings, lists and dicts, so a class called `no` or `007` stays as it is written.
         settings = yaml.load(text, yaml.BaseLoader)
     except yaml.YAMLError as error:
         raise Damage(f"it is not valid YAML ({' '.join(str(error).split()):.200})") from None
@@ -102,7 +103,7 @@ def _from_yaml(text: str) -> ClassList:
 
 
 def _from_json(content: Any) -> ClassList:
-    """A list of names, a COCO file or an export's summary."""
+    """The classes of a JSON list of names, a COCO file or an export's summary."""
     if isinstance(content, list):
         return _in_order(content)
     entries = content.get("categories", content.get("classes")) if isinstance(content, dict) else None
@@ -118,7 +119,7 @@ def _from_json(content: Any) -> ClassList:
 
 
 def _numbered(pairs: Iterable[tuple[Any, str]], *, counts_from_0: bool) -> ClassList:
-    """`pairs` has each class's name, and its number as text."""
+    """The classes from pairs of a name and a number in a string."""
     ids = []
     for name, number in pairs:
         if not (match := re.fullmatch(r"([0-9]{1,9})(\.0)?", number.strip())):
@@ -132,12 +133,12 @@ def _in_order(names: Iterable[Any]) -> ClassList:
 
 
 def _checked(pairs: Sequence[tuple[Any, int]]) -> ClassList:
-    """`pairs` has each class's name and label id."""
+    """The classes from pairs of a name and a label id, if they are distinct. Placeholders are left out."""
     if len(pairs) > MAX_CLASS_NUMBER:
         raise Damage(f"it has {len(pairs):,} classes, and the limit is {MAX_CLASS_NUMBER:,}")
     for position, (name, _) in enumerate(pairs, 1):
         if not isinstance(name, str) or not name.strip():
-            raise Damage(f"the name of class {position} in the list is empty or is not text")
+            raise Damage(f"the name of class {position} in the list is empty or is not a string")
     named = [(str(name).strip(), number) for name, number in pairs if not PLACEHOLDER.fullmatch(name)]
     if not named:
         raise Damage("it names no class")

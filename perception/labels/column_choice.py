@@ -154,10 +154,6 @@ class ColumnChooser:
             if column.name not in self.used | self.consulted:
                 raise ArgumentError(f"'pick': {self._consumer} has no use for '{column.name}'. Leave it out.")
 
-    def __getstate__(self) -> dict[str, object]:
-        # Workers get the choices that were made, and make none.
-        return vars(self) | {"_is_sound": None}
-
     def _find(self, typed: str) -> Column:
         if (name := match_name(typed, self._schema)) is None:
             raise ArgumentError(f"'pick': there is no column '{typed}'. {suggest(typed, self._schema)}")

@@ -1,4 +1,4 @@
-"""3D boxes and the camera. Every function takes single values, or arrays of them along leading axes."""
+"""Rotations, 3D boxes and normals. Every function takes single values, or arrays of them along leading axes."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -22,7 +22,7 @@ def to_opencv(axes: str | None) -> Array:
 
 
 def rotation_matrix(quaternion: npt.ArrayLike) -> Array:
-    """From x, y, z, w, which need not have unit length."""
+    """The matrix of a quaternion (x, y, z, w), which need not have unit length."""
     unit = np.asarray(quaternion, float)
     with np.errstate(invalid="ignore"):
         x, y, z, w = np.moveaxis(unit / np.linalg.norm(unit, axis=-1, keepdims=True), -1, 0)
@@ -35,7 +35,7 @@ def rotation_matrix(quaternion: npt.ArrayLike) -> Array:
 
 
 def box_corners(translation: npt.ArrayLike, size: npt.ArrayLike, rotation: npt.ArrayLike) -> Array:
-    """(..., 8, 3), in the frame that the box is given in."""
+    """The (..., 8, 3) corners of boxes, in the axes that they are given in."""
     offsets = CORNER_SIGNS * np.asarray(size, float)[..., None, :] / 2
     corners: Array = np.asarray(translation, float)[..., None, :] + offsets @ rotation_matrix(rotation).mT
     return corners
@@ -50,7 +50,7 @@ def project(points: Array, camera: Mapping[str, Any], axes: str | None) -> tuple
 
 
 def decoded_normals(values: Array, encoding: str | None) -> Array:
-    """Unit vectors, and zeros where there is no surface."""
+    """The values of a column of normals as unit vectors, with zeros where there is no surface."""
     values = np.nan_to_num(values.astype(np.float32), posinf=0, neginf=0)
     if encoding:
         values = np.where(values.any(axis=-1, keepdims=True), (values * 2 - 1) * np.array([1, 1, -1], np.float32), 0)

@@ -36,7 +36,7 @@ class Regions(NamedTuple):
 
 
 def looked_up(ids: Array, values_of: Callable[[Array], Array]) -> Array:
-    """Each pixel's value, from a function of the distinct ids."""
+    """Map each pixel to a value. `values_of` is given the distinct ids, and returns a value for each."""
     starts, lengths = runs(ids)
     distinct, places = np.unique(ids.reshape(-1)[starts], return_inverse=True)
     return np.repeat(values_of(distinct)[places], lengths).reshape(ids.shape)

@@ -85,6 +85,10 @@ class InstanceMaskColumns:
         self._hierarchies = chooser.use_all(chooser.beside_image(kinds.HIERARCHY) if masks else [])
         self._lacking = chooser.lacking
 
+    def labelling(self, chooser: ColumnChooser) -> list[Column]:
+        """The columns that give the classes of the masks' objects: their lists, or else the 2D boxes."""
+        return self.listings or (chooser.together(kinds.BOXES2D) if self.columns else [])
+
     def of(self, records: pa.Table, reader: MaskReader, row: int) -> InstanceMask | None:
         """The mask of one capture, if it has any."""
         if not (names := [mask.name for mask in self.columns if reader.has(mask.name, row)]):

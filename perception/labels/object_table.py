@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from gtpipe.perception.labels.objects import object_keys
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import KEYS, Column, Schema
@@ -29,10 +30,11 @@ class ObjectList(NamedTuple):
 
 
 def listed_in(captures: pa.Table, column: Column) -> ObjectList:
-    cells = captures[column.name]
-    rows = pc.list_parent_indices(cells).to_numpy().astype(np.int64)
+    """The objects of one column of a captures table."""
+    lists = captures[column.name]  # in chunks, since one array of them all could overflow
+    rows = pc.list_parent_indices(lists).to_numpy().astype(np.int64)
     # A hierarchy may name a parent that nothing shows.
-    return ObjectList(column.name, rows, pc.list_flatten(cells), column.labels, column.kind != kinds.HIERARCHY)
+    return ObjectList(column.name, rows, pc.list_flatten(lists), column.labels, column.kind != kinds.HIERARCHY)
 
 
 def object_columns(schema: Schema) -> list[Column]:
@@ -44,8 +46,8 @@ def join_objects(captures: pa.Table, lists: list[ObjectList]) -> pa.Table:
     """The full outer join of `lists` on capture and instance id, in that order."""
     if not lists:
         return captures.select(KEYS).slice(0, 0).append_column(_ID, pa.array([], pa.int32()))
-    ids = [pc.struct_field(each.records, _ID).to_numpy().astype(np.int64) for each in lists]
-    firsts, joined_rows = _match([(each.capture_rows << 32) + id_ for each, id_ in zip(lists, ids, strict=True)])
+    ids = [pc.struct_field(each.records, _ID).to_numpy() for each in lists]
+    firsts, joined_rows = _match([object_keys(each.capture_rows, id_) for each, id_ in zip(lists, ids, strict=True)])
     is_kept = np.zeros(len(firsts), bool)
     for each, rows in zip(lists, joined_rows, strict=True):
         is_kept[rows] |= each.adds_objects

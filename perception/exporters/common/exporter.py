@@ -1,30 +1,27 @@
-"""What an export format has to say. Threads, skipping, resuming and the commit are `ExportSink`'s."""
+"""The interface of an export format. Threads, skipping, resuming and the commit are left to `ExportSink`."""
 
 import functools
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple
 
 import pyarrow as pa
-import xxhash
 
 from gtpipe.errors import DataError
 from gtpipe.perception.dataset import Row
+from gtpipe.perception.exporters.common.file_names import is_safe_path as is_safe_path  # OLD
+from gtpipe.perception.exporters.common.file_names import name_part, short_hash
 from gtpipe.perception.exporters.common.options import ExportOptions
 from gtpipe.perception.model.captures import Skipped
+from gtpipe.perception.model.provenance import Provenance
 from gtpipe.perception.model.schema import Schema
-from gtpipe.perception.views.splits import SPLIT, splits_of
+from gtpipe.perception.views.splits import splits_of
 
-# What some system refuses in a name, or takes for more than a name.
-_UNSAFE = re.compile(
-    r'[\x00-\x1f\x7f<>:"/\\|?*\ud800-\udfff]|[. ]\Z|\A[. ]|\A(?i:con|prn|aux|nul|com\d|lpt\d)(?=\.|\Z)'
-)
-_MAX_NAME_BYTES = 255
-_MAX_PART_BYTES = 64
-
-EXPORTERS: dict[str, type["Exporter"]] = {}
+File = tuple[str, Iterable[bytes]]
+"""A path from the destination, with `/`, and the parts of the file's content."""
+Records = Callable[[], Iterator[Any]]
+"""Each call streams the `Piece.record` of every exported capture, in row order."""
 
 
 @dataclass(frozen=True)
@@ -32,46 +29,31 @@ class Export:
     """What is known before the first capture."""
 
     schema: Schema
-    provenance: Sequence[Mapping[str, Any]]
-    """The source's records, and last this run's."""
+    provenance: Provenance
+    """The source's records, and last that of this export."""
     keys: Callable[[], Iterator[pa.Table]]
     """Streams the key and the split of every row in order, including rows that will be skipped."""
     options: ExportOptions
     warn: Callable[[str], None]
-    """Raises under --strict."""
+    """Issues a warning, or raises under --strict."""
+    is_sound: Callable[[str], bool] | None = None
+    """False for a column that the steps have left wrong, so that asking for it would stop the export."""
     is_part: bool = False
     """Whether these are the rows of one split."""
 
     def folder_of(self, split: str) -> str:
-        return self.name_of(SPLIT, split)
-
-    def name_of(self, column: str, value: str) -> str:
-        """A run, a sensor or a split as a part of a path. It differs from the others in more than case."""
-        if value != value.casefold() and sum(each.casefold() == value.casefold() for each in self._values[column]) > 1:
-            return f"{name_part(value)}-{short_hash(value)}"
-        return name_part(value)
+        """A split's name as a part of a path. It differs from the others in more than letter case."""
+        if split != split.casefold() and sum(each.casefold() == split.casefold() for each in self._splits) > 1:
+            return f"{name_part(split)}-{short_hash(split)}"
+        return name_part(split)
 
     @functools.cached_property
-    def _values(self) -> dict[str, set[str]]:
-        values: dict[str, set[str]] = {"run": set(), "sensor": set(), SPLIT: set()}
-        for keys in self.keys():
-            for column, seen in values.items():
-                seen.update((splits_of(keys) if column == SPLIT else keys[column]).unique().to_pylist())
-        return values
+    def _splits(self) -> set[str]:
+        return {split for keys in self.keys() for split in splits_of(keys).unique().to_pylist()}
 
 
 class Unusable(DataError):
-    """A sound capture that lacks what the format needs. It is skipped, unless the run is strict."""
-
-
-class IncompleteLabels(Unusable):
-    """A capture with an object that cannot be written, and that a trainer would take for background."""
-
-    START = "its object"
-
-    @classmethod
-    def of(cls, instance_id: int | None, label: str | None, fault: str) -> Self:
-        return cls(f"{cls.START} {instance_id} ('{label}') {fault}")
+    """An undamaged capture that lacks what the format needs. It is skipped and listed, or under --strict an error."""
 
 
 class Piece(NamedTuple):
@@ -84,56 +66,34 @@ class Piece(NamedTuple):
 
 
 class Exporter(ABC):
-    """`class Coco(Exporter, name="coco")` declares a format. `__init__` raises a UsageError if the columns do not fit.
+    """An export format. `__init__` raises a UsageError if the source's columns do not fit.
 
     It must keep nothing from `export` to `finish`: after a resume, `export` is not called for every capture.
     """
 
-    name: str
+    name: ClassVar[str]
+    """As the registry has it."""
     takes: Sequence[str] = ()
-    """The ExportOptions that mean something to it."""
+    """The fields of ExportOptions that mean something to it."""
     lays_out_splits = False
-    """Otherwise it is run once for each."""
+    """Whether it places each split itself. Otherwise it is run once for each, in a folder of that name."""
     default_split: str | None = None
     """The shares for a source that has no splits, if the format's trainers need some."""
     skipped: Sequence[Skipped] = ()
-    """Known in `finish`."""
-
-    def __init_subclass__(cls, name: str | None = None) -> None:
-        if name:
-            cls.name = name
-            EXPORTERS[name] = cls
+    """The captures that were left out. It is set before `finish`."""
 
     def __init__(self, export: Export) -> None:
         self.schema = export.schema
         """The columns that the format carries."""
         self.notes: list[str] = []
-        """For the user: what it does not."""
+        """What the user should know about the result, such as the columns that it lacks."""
         self.reads: Sequence[str] | None = None
         """The columns that `export` looks at, if not all."""
 
     @abstractmethod
     def export(self, capture: Row) -> Piece:
-        """Called on several threads, with a row as `Dataset` gives it. A DataError stops the run or skips the row."""
+        """Turn one capture into files. It is called on several threads. A DataError skips the row or stops."""
 
     @abstractmethod
-    def finish(self, records: Callable[[], Iterator[Any]]) -> Iterable[tuple[str, Iterable[bytes]]]:
-        """The remaining files, each as its path and its parts. Each call of `records` streams them in row order."""
-
-
-def is_safe_path(path: str) -> bool:
-    """Whether a path with `/` stays inside its folder, and can be made on every system."""
-    return all(name and not _UNSAFE.search(name) and len(name.encode()) <= _MAX_NAME_BYTES for name in path.split("/"))
-
-
-def name_part(text: str) -> str:
-    """Any text as a short part of a file name. Different texts give different parts."""
-    if is_safe_path(text) and "/" not in text and len(text.encode()) <= _MAX_PART_BYTES:
-        return text
-    readable = re.sub(r"[^A-Za-z0-9]+", "_", text)[: _MAX_PART_BYTES // 2]
-    return f"{readable}-{xxhash.xxh3_64_hexdigest(text.encode(errors='surrogatepass'))}"
-
-
-def short_hash(*texts: str) -> str:
-    """Eight characters that tell apart what a file name cannot show."""
-    return xxhash.xxh3_64_hexdigest("\0".join(texts).encode(errors="surrogatepass"))[:8]
+    def finish(self, records: Records) -> Iterable[File]:
+        """Give the files that are about all the captures."""

@@ -1,37 +1,80 @@
-"""A capture's picture as a file of three channels: the source's own, where it is such and no step has changed it."""
+"""Image files for trainers: a capture's image with three channels, and one object's mask."""
 
+import functools
 import io
+import zlib
 
+import numpy as np
 from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
 
 from gtpipe.perception.codecs.encoders import encode_image_png
-from gtpipe.perception.codecs.image_cells import RgbCell
-from gtpipe.perception.codecs.png_files import as_rgb_png
+from gtpipe.perception.codecs.png_files import GREY, as_rgb_png, png_file
 from gtpipe.perception.io.limits import MAX_IMAGE_BYTES
 from gtpipe.perception.io.source_files import read_bytes, reading
-from gtpipe.perception.model.captures import Cell
+from gtpipe.perception.model.element_type import Array
+from gtpipe.perception.model.tensor_column import LazyTensor
 
 PNG, JPEG = ".png", ".jpg"
 
 _JPEG_QUALITY = 95
 _JPEG_START = b"\xff\xd8\xff"
+_ADLER_MODULUS = 65521
+_ZLIB_START, _LAST_BLOCK = b"\x78\x01", b"\x03\x00"
 
 
-def image_file(cell: Cell, suffix: str | None) -> tuple[str, bytes]:
-    """The suffix and the content. Without `suffix`, a colour JPEG stays one, and all else is PNG."""
-    if isinstance(cell, RgbCell):
-        with reading(cell.path):
-            content = read_bytes(cell.path, MAX_IMAGE_BYTES)
-        if suffix != JPEG and (png := as_rgb_png(content, cell.shape[0], cell.shape[1])):
+def image_file(image: LazyTensor, suffix: str | None) -> tuple[str, bytes]:
+    """The suffix and the content of an image's file: the source's own, if that has three channels and is unchanged.
+
+    Without `suffix`, a colour JPEG stays one, and all else is PNG.
+    """
+    if image.path is not None and image.shape[2:] == (3,):
+        with reading(image.path):
+            content = read_bytes(image.path, MAX_IMAGE_BYTES)
+        if suffix != JPEG and (png := as_rgb_png(content, image.shape[0], image.shape[1])):
             return PNG, png
-        # Some trainers turn a picture as its EXIF says, away from its labels.
+        # Some trainers rotate an image as its EXIF says, away from its labels.
         if suffix != PNG and content.startswith(_JPEG_START) and b"Exif\0" not in content:
-            cell.read()  # a JPEG has no checksum
+            image.read()  # a JPEG has no checksum
             if JpegImageFile(io.BytesIO(content)).mode == "RGB":
                 return JPEG, content
     if suffix != JPEG:
-        return PNG, encode_image_png(cell.read())
+        return PNG, encode_image_png(image.read())
     encoded = io.BytesIO()
-    Image.fromarray(cell.read()).save(encoded, "JPEG", quality=_JPEG_QUALITY, subsampling=0)
+    Image.fromarray(image.read()).save(encoded, "JPEG", quality=_JPEG_QUALITY, subsampling=0)
     return JPEG, encoded.getvalue()
+
+
+def object_mask(ids: Array, instance_id: int, box: Array) -> bytes:
+    """A grey PNG with 255 on the object in `box`, and 0 elsewhere, in time that follows the object's height.
+
+    A deflate stream can be put together from pieces that end in a full flush, so the empty rows are compressed once.
+    """
+    x, y, width, height = box.tolist()
+    line = 1 + ids.shape[1]  # each starts with its filter, 0
+    rows = np.zeros((height, line), np.uint8)
+    rows[:, 1 + x : 1 + x + width] = (ids[y : y + height, x : x + width] == instance_id) * np.uint8(255)
+    before, after = y * line, (len(ids) - y - height) * line
+    checksum = _after_zeros(zlib.adler32(rows.data, _after_zeros(1, before)), after)
+    stream = [_ZLIB_START, _zeros(before), _piece(rows.tobytes()), _zeros(after), _LAST_BLOCK, checksum.to_bytes(4)]
+    return png_file(len(ids), ids.shape[1], GREY, b"".join(stream))
+
+
+def _piece(content: bytes) -> bytes:
+    compressor = zlib.compressobj(1, wbits=-15, strategy=zlib.Z_RLE)
+    return compressor.compress(content) + compressor.flush(zlib.Z_FULL_FLUSH)
+
+
+@functools.cache
+def _power_of_zeros(bit: int) -> bytes:
+    return _piece(bytes(1 << bit))
+
+
+def _zeros(count: int) -> bytes:
+    return b"".join(_power_of_zeros(bit) for bit in range(count.bit_length()) if count >> bit & 1)
+
+
+def _after_zeros(adler: int, count: int) -> int:
+    """The Adler-32 checksum after that many more zero bytes."""
+    high, low = divmod(adler, 1 << 16)
+    return (high + count * low) % _ADLER_MODULUS << 16 | low

@@ -16,27 +16,29 @@ def image_id(row: int, part: int | None = None) -> int:
 
 
 class Numbering:
-    """The distinct values of some key columns, counted in their order. The first two are `run` and `sequence`."""
+    """Numbers the distinct values of some key columns, in their order. The first two are `run` and `sequence`."""
 
     def __init__(self, keys: Iterable[pa.Table], names: Sequence[str]) -> None:
         self._columns = [PackedInts() for _ in names]
-        texts: dict[str, int] = {}
+        strings: dict[str, int] = {}
         rows = (row for table in keys for row in zip(*table.select(names).to_pydict().values(), strict=True))
         self.runs: list[str] = []
-        self._is_text: list[bool] = []
+        self._is_string: list[bool] = []
         for (run, _), group in itertools.groupby(rows, lambda row: row[:2]):
-            self.runs += [run] * (self.runs[-1:] != [run])
+            if not self.runs or self.runs[-1] != run:
+                self.runs.append(run)
             for key in sorted(set(group)):
-                self._is_text = self._is_text or [isinstance(value, str) for value in key]
+                self._is_string = self._is_string or [isinstance(value, str) for value in key]
                 for column, value in zip(self._columns, key, strict=True):
-                    column.append(texts.setdefault(value, len(texts)) if isinstance(value, str) else value)
-        self._texts = list(texts)
+                    column.append(strings.setdefault(value, len(strings)) if isinstance(value, str) else value)
+        self._strings = list(strings)
 
     def get(self, key: tuple[Any, ...]) -> int | None:
+        """The number of these values, or None if no row has them."""
         count = len(self._columns[0])
         number = bisect.bisect_left(range(count), key, key=self._key)
         return number if number < count and self._key(number) == key else None
 
     def _key(self, number: int) -> tuple[Any, ...]:
-        values = zip(self._columns, self._is_text, strict=True)
-        return tuple(self._texts[column[number]] if is_text else column[number] for column, is_text in values)
+        values = zip(self._columns, self._is_string, strict=True)
+        return tuple(self._strings[column[number]] if is_string else column[number] for column, is_string in values)

@@ -11,6 +11,8 @@ from gtpipe.errors import ArgumentError
 
 
 class Masks(NamedEnum):
+    """How COCO annotations hold their masks."""
+
     RLE = "rle"
     POLYGONS = "polygons"
     NONE = "none"
@@ -18,7 +20,7 @@ class Masks(NamedEnum):
 
 @dataclass(frozen=True)
 class ExportOptions:
-    """Each is None, or else empty or false, unless the user set it."""
+    """The options of an export. Each is None, empty or false unless the user set it."""
 
     pick: Sequence[str] = ()
     masks: Masks | None = None
@@ -31,6 +33,7 @@ class ExportOptions:
     def checked(
         cls, pick: object, masks: object, jpeg: object, depth_scale: object, lidar: object, upright: object
     ) -> Self:
+        """The options from a user's arguments. Raises ArgumentError for a bad one."""
         names = coerce("pick", pick, Sequence[str] | str)
         scale = coerce("depth_scale", depth_scale, float | None)
         if scale is not None and not 0 < scale < math.inf:
@@ -45,4 +48,5 @@ class ExportOptions:
         )
 
     def given(self) -> list[str]:
+        """The names of the options that the user set."""
         return [name for name, value in vars(self).items() if value]

@@ -2,19 +2,21 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from gtpipe.perception.dataset import Row
-from gtpipe.perception.exporters.common.exporter import Export, Exporter, Piece
+from gtpipe.perception.exporters.common.exporter import Export, Exporter, File, Piece, Records
 from gtpipe.perception.model.schema import Schema
 from gtpipe.perception.views.splits import PART_KEY, SPLIT, TRAIN, asked_for, splits_of
 
 
 class PerSplit(Exporter):
+    """Gives each split's rows to an exporter of its own."""
+
     def __init__(self, export: Export, format: type[Exporter]) -> None:
         super().__init__(export)
         schema = Schema(each for each in export.schema.values() if each.name != SPLIT)
@@ -39,11 +41,10 @@ class PerSplit(Exporter):
     def export(self, capture: Row) -> Piece:
         split = capture[SPLIT] or TRAIN
         files, record = self._of(split).export(capture._only(self._part.schema))
-        return Piece(
-            {f"{self._part.folder_of(split)}/{name}": content for name, content in files.items()}, [split, record]
-        )
+        folder = self._part.folder_of(split)
+        return Piece({f"{folder}/{name}": content for name, content in files.items()}, [split, record])
 
-    def finish(self, records: Callable[[], Iterator[Any]]) -> Iterable[tuple[str, Iterable[bytes]]]:
+    def finish(self, records: Records) -> Iterable[File]:
         def records_of(split: str) -> Iterator[Any]:
             return (record for own, record in records() if own == split)
 

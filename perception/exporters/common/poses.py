@@ -1,103 +1,127 @@
-"""A capture's 3D boxes in OpenCV's camera axes, with what its other labels say of each object."""
+"""A capture's 3D boxes in OpenCV's camera axes, with what its other labels say of each object. For KITTI and BOP."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from gtpipe.perception.exporters.common.boxes import Box
-from gtpipe.perception.exporters.common.columns import Columns, classes_of
-from gtpipe.perception.exporters.common.detections import fraction
-from gtpipe.perception.exporters.common.exporter import IncompleteLabels, Unusable
-from gtpipe.perception.exporters.common.frame import UNCLASSED, Frame
-from gtpipe.perception.exporters.common.instance_masks import InstanceMasks, Pixels
-from gtpipe.perception.exporters.common.labelers import JoinedClasses, Labelers
-from gtpipe.perception.exporters.common.sightings import Sighting, label_of, sightings
-from gtpipe.perception.exporters.common.space import rotation_from_unity
-from gtpipe.perception.labels.geometry import to_opencv
+from gtpipe.perception.exporters.common.exporter import Unusable
+from gtpipe.perception.exporters.common.frame import Frame
+from gtpipe.perception.labels.axes import OPENCV, UNITY, Axes
+from gtpipe.perception.labels.boxes import UNCLASSED, Box, Detection, Search, find_boxes, object_fault
+from gtpipe.perception.labels.camera import PERSPECTIVE, Camera
+from gtpipe.perception.labels.classes import JoinedClasses, own_classes
+from gtpipe.perception.labels.column_choice import ColumnChooser, RunLabelers
+from gtpipe.perception.labels.geometry import rotation_matrix
+from gtpipe.perception.labels.masks import InstanceMask, InstanceMaskColumns
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column
 
 
 class Pose(NamedTuple):
+    """One object's 3D box."""
+
     instance_id: int
     number: int
     """Of its class."""
     centre: Array
     axes: Array
-    """Its own x, y and z in Unity, as columns."""
+    """The directions of its own x, y and z in Unity, as columns. Unity is left-handed, so this matrix mirrors."""
     size: Array
     box: Box | None
-    """In the picture, if a 2D box or a mask shows the object."""
+    """In the image, if a 2D box or a mask shows the object."""
     is_hidden: bool
-    """Whether it is known that nothing of it is in the picture."""
-    occlusion: Mapping[str, Any] | None
+    """Whether it is known that nothing of it is in the image."""
+    visibility: Mapping[str, float | None]
+    """The shares of Unity's occlusion metric, if it has them."""
 
 
 class Posed(NamedTuple):
+    """The objects of one capture."""
+
     poses: list[Pose]
-    unposed: list[Sighting]
-    """Objects of the classes that are in the picture and have no 3D box. Unity gives none to terrain, for one."""
-    pixels: Pixels | None
+    unposed: list[Detection]
+    """Objects of the classes that are in the image and have no 3D box. Unity gives none to terrain, for one."""
+    mask: InstanceMask | None
 
 
 class Poses:
-    def __init__(self, columns: Columns, first_class: int, *, with_masks: bool) -> None:
-        self._labelers = Labelers(columns, [columns.together(kinds.BOXES3D)])
+    """Finds the poses of a source's captures. A format takes either their masks or their 2D boxes."""
+
+    def __init__(self, chooser: ColumnChooser, first_class: int, *, with_masks: bool) -> None:
+        self._labelers = RunLabelers(chooser, [chooser.together(kinds.BOXES3D)])
         self.columns = self._labelers.columns
-        if not (self.columns and (camera := columns.camera_of(self.columns[0]))):
-            raise columns.lack("3D boxes and the camera")
-        self.camera = camera
+        if not (self.columns and (camera := chooser.camera_of(self.columns[0]))):
+            raise chooser.lack("3D boxes and the camera")
+        self._camera = camera
         self.classes = JoinedClasses(self.columns, first_class, background=first_class > 0)
-        # A format that writes masks does not write 2D boxes.
-        self._boxes = columns.consult(kinds.BOXES2D) if with_masks else columns.use_all(columns.together(kinds.BOXES2D))
-        self._masks = InstanceMasks(columns, self.columns, are_written=with_masks)
-        self._occlusion = columns.use_all(columns.beside_image(kinds.OCCLUSION))
+        self._boxes = chooser.consult(kinds.BOXES2D) if with_masks else chooser.use_all(chooser.together(kinds.BOXES2D))
+        self._masks = InstanceMaskColumns(chooser, self.columns, are_written=with_masks)
+        self._occlusion = chooser.use_all(chooser.beside_image(kinds.OCCLUSION))
+
+    def camera(self, frame: Frame) -> Camera:
+        """The capture's camera. Raises unless it is a perspective one with intrinsics."""
+        camera = Camera.of(frame[self._camera], Axes.of(self._camera))
+        if not (camera.has_rays and camera["projection"] == PERSPECTIVE):
+            projection = camera["projection"].item() or "unknown"
+            raise Unusable(f"its camera is {projection}, and the format needs a pinhole's intrinsics")
+        return camera
 
     def of(self, frame: Frame) -> Posed:
-        """Call it after the picture is added."""
-        own, pixels = self._labelers.of(frame), self._masks.of(frame)
-        if not (own and all(map(frame.has, own))):
+        """The objects of a capture whose image has been added."""
+        own = self._labelers.of(frame.key["run"])
+        if not (own and frame.has_all(own)):
             raise Unusable("it has no 3D boxes, which is not the same as showing no object")
-        classes = {name for column in own for name in column.labels.values()}
-        seen = [each for each in sightings(frame, self._boxes, self._masks.listings, pixels, classes) if each.box]
-        boxes = {each.instance_id: each.box for each in seen}
-        unboxed = {each["instance_id"] for each in frame.records(own)} - boxes.keys()
-        boxes |= {id_: region.box for id_, region in (pixels.regions(unboxed) if pixels else {}).items()}
+        search = Search(frame.records, frame, frame.size, self.classes, self._masks)
+        wanted = self.classes.numbers_of({name for column in own for name in column.labels.values()})
+        seen = find_boxes(search, self._boxes, self._masks.listings, wanted)
+        if seen.unknown:
+            raise Unusable(seen.unknown[0])
+        seen = seen.take(seen.has_box)
+        boxes: dict[int, Box] = dict(zip(seen.ids.tolist(), map(tuple, seen.boxes.tolist()), strict=True))
+        if mask := search.mask(0):
+            unboxed = list(frame.labels(own).keys() - boxes.keys())
+            for id_, count, box in zip(unboxed, *mask.measure(unboxed), strict=True):
+                if count:
+                    boxes[id_] = tuple(box)
+        poses = self._poses(frame, own, boxes, has_mask=mask is not None)
+        is_unposed = np.isin(seen.classes, wanted) & ~np.isin(seen.ids, [pose.instance_id for pose in poses])
+        return Posed(poses, list(seen.take(is_unposed)), mask)
 
-        poses = self._poses(frame, own, boxes, pixels is not None)
-        posed = {pose.instance_id for pose in poses}
-        return Posed(poses, [each for each in seen if each.label in classes and each.instance_id not in posed], pixels)
-
-    def _poses(
-        self, frame: Frame, columns: Sequence[Column], boxes: Mapping[int, Box | None], has_mask: bool
-    ) -> list[Pose]:
-        occlusion, boxed_classes = frame.by_id(self._occlusion), classes_of(*filter(frame.has, self._boxes))
+    def _poses(self, frame: Frame, columns: Sequence[Column], boxes: Mapping[int, Box], has_mask: bool) -> list[Pose]:
+        visibility = frame.visibility(self._occlusion)
+        boxed_classes = own_classes(*(column for column in self._boxes if frame.has(column.name)))
         poses: list[Pose] = []
         for column in columns:
             earlier = {(pose.instance_id, pose.number) for pose in poses}
-            for record in frame[column]:
-                id_, label = record["instance_id"], label_of(record, column)
-                if label is None or (number := self.classes.numbers.get(label)) is None:
+            objects, signs = frame.objects(column), Axes.of(column).signs_to(OPENCV)
+            centres, sizes, rotations = objects.poses
+            is_whole = np.isfinite(np.hstack([centres, sizes, rotations])).all(axis=1) & rotations.any(axis=1)
+            axes = signs[:, None] * rotation_matrix(rotations) * Axes.of(column).signs_to(UNITY)
+            for at, (id_, label) in enumerate(
+                zip(objects.ids.tolist(), objects.names(column).to_pylist(), strict=True)
+            ):
+                if (number := self.classes.numbers.get(label)) is None:
                     frame.losses[UNCLASSED] += 1
                     continue
-                share = fraction(occlusion.get(id_), "percent_visible")
-                would_show = label in boxed_classes or (has_mask and self._masks.paints(frame, label))
-                is_hidden = id_ not in boxes and (would_show if share is None else share == 0)
-                if (placement := _placement(record, column)) is None:
+                shares = visibility.get(id_, {})
+                if id_ in boxes:
+                    is_hidden = False
+                elif shares.get("percent_visible") is not None:
+                    is_hidden = shares["percent_visible"] == 0
+                else:  # it is hidden if some labeler would have shown it
+                    is_hidden = label in boxed_classes or (has_mask and self._masks.paint(frame.key["run"], label))
+                if not is_whole[at]:
                     if not is_hidden:
-                        raise IncompleteLabels.of(id_, label, "has an incomplete 3D box")
+                        raise Unusable(object_fault(id_, label, "has an incomplete 3D box"))
                     frame.losses["Hidden objects left out, since their 3D box is incomplete"] += 1
                 elif (id_, number) not in earlier:
-                    poses.append(Pose(id_, number, *placement, boxes.get(id_), is_hidden, occlusion.get(id_)))
+                    placement = centres[at] * signs, axes[at], np.abs(sizes[at])
+                    poses.append(Pose(id_, number, *placement, boxes.get(id_), is_hidden, shares))
         return poses
 
 
-def _placement(box: Mapping[str, Any], column: Column) -> tuple[Array, Array, Array] | None:
-    """The centre, the axes and the size. None if a number is missing."""
-    centre, size, rotation = (np.array(box[name] or (), float) for name in ("translation", "size", "rotation"))
-    is_whole = (len(centre), len(size), len(rotation)) == (3, 3, 4)
-    if not (is_whole and np.isfinite([*centre, *size, *rotation]).all() and rotation.any()):
-        return None
-    return centre * to_opencv(column.axes), rotation_from_unity(rotation, column.axes), np.abs(size)
+def camera_matrix(camera: Camera) -> Array:
+    """OpenCV's matrix K, in which a pixel's centre is an integer."""
+    return np.array([[camera["fx"], 0, camera["cx"] - 0.5], [0, camera["fy"], camera["cy"] - 0.5], [0, 0, 1]])

@@ -73,7 +73,7 @@ def test_kitti_counts_an_unseen_object_once(tmp_path):
     row["boxes2d"][0]["x"], row["instance"][:] = 400.0, 0
     result = gtpipe.convert(written(tmp_path / "data", [row], {3: "Car"}), tmp_path / "out", to="kitti")
     left_out = [note for note in result.notes if "left out" in note]
-    assert left_out == ["Objects left out, since nothing of them is in the picture: 1."]
+    assert left_out == ["Objects left out, since nothing of them is in the image: 1."]
 
 
 def test_kitti_takes_tilted_boxes_only_on_request_and_writes_lidar(sample, tmp_path):
@@ -270,3 +270,10 @@ def test_depth_that_a_step_changed_is_exported_and_not_what_it_outdates(sample, 
     merged = gtpipe.convert([clipped, sample], tmp_path / "merged", to="images").destination
     farthest = [np.asarray(Image.open(path)).max() for path in merged.glob("depth/*/*")]
     assert len(farthest) == 16 and farthest.count(1000) == 8 and max(farthest) > 2000
+
+
+def test_ply_takes_the_points_that_a_step_made_before_the_renderers_own(real_data, tmp_path):
+    """The run names files of positions that it does not have."""
+    source = real_data / "solo-groceries"
+    result = gtpipe.process(source, tmp_path / "out", [{"use": "points"}], to="ply", backend="cpu")
+    assert (result.written, "points" in result.schema, "position" in result.schema) == (2, True, False)

@@ -15,7 +15,7 @@ from rows import extents
 from scenes import by_id, capture, paired, summary, written
 
 import gtpipe
-from gtpipe.perception.exporters.common.run_lengths import measure
+from gtpipe.perception.exporters.common import rle
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:pycocotools")
 
@@ -82,10 +82,8 @@ def test_groceries_masks_are_those_of_unitys_pngs(masks, real_data, tmp_path):
 
 @given(arrays(np.int32, array_shapes(min_dims=2, max_dims=2, max_side=14), elements=st.integers(-1, 3)))
 def test_run_lengths_are_those_of_pycocotools(ids):
-    for id_, region in measure(ids, [1, 3, 4]).items():
-        assert region.counts == coco_masks.encode(np.asfortranarray(ids == id_, np.uint8))["counts"].decode()
-        assert region.area == (ids == id_).sum()
-        assert not region.area or region.box == extents(ids)[id_]
+    masks = {id_: np.asfortranarray(ids == id_, np.uint8) for id_ in (1, 3, 4)}
+    assert rle.encode(ids, masks) == {id_: coco_masks.encode(mask)["counts"].decode() for id_, mask in masks.items()}
 
 
 def test_polygons_keep_holes_islands_and_specks(tmp_path):

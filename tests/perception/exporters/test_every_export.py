@@ -43,13 +43,13 @@ def test_a_run_and_its_dataset_give_the_same_export(to, sample, stored, tmp_path
         for source, name, workers in ((sample, "a", 1), (stored, "b", 3))
     ]
     one, other = files(tmp_path / "a"), files(tmp_path / "b")
-    pictures = {line["file"] for line in sources(tmp_path / "a") if to != "ply"}
+    images = {line["file"] for line in sources(tmp_path / "a") if to != "ply"}
     assert one.keys() == other.keys() and all(
-        one[name] == other[name] for name in one.keys() - pictures - {".gtpipe-export"}
+        one[name] == other[name] for name in one.keys() - images - {".gtpipe-export"}
     )
     assert results[0].splits == summary(tmp_path / "a")["splits"] == {"train": 4, "val": 4}
     assert any("does not carry" in note and "metrics" in note for note in results[0].notes)
-    for line, source in paired(tmp_path / "a", sample) if pictures else ():
+    for line, source in paired(tmp_path / "a", sample) if images else ():
         for name in "ab":
             np.testing.assert_array_equal(Image.open(tmp_path / name / line["file"]), source["rgb"])
 
@@ -110,10 +110,10 @@ def test_a_missing_image_is_skipped_and_listed(run, tmp_path):
     result = gtpipe.convert(run, tmp_path / "out", to="yolo")
     assert result.written == 7
     assert summary(tmp_path / "out")["skipped"] == [
-        {"what": "solo, sequence 1, step 0, sensor 'camera'", "reason": "it has no picture"}
+        {"what": "solo, sequence 1, step 0, sensor 'camera'", "reason": "it has no image"}
     ]
     data = gtpipe.convert(run, tmp_path / "data").destination
-    with pytest.raises(DataError, match=r"no picture.*--strict"):
+    with pytest.raises(DataError, match=r"no image.*--strict"):
         gtpipe.convert(data, tmp_path / "strict", to="yolo", strict=True)
 
 
@@ -133,15 +133,15 @@ def test_a_jpeg_is_copied_and_others_are_made_on_request(run, tmp_path):
     kept, made = (gtpipe.convert(run, tmp_path / str(jpeg), to="voc", jpeg=jpeg).destination for jpeg in (False, True))
     assert [path.read_bytes() for path in kept.glob("JPEGImages/*.jpg")] == [(run / IMAGE).read_bytes()]
     for line, source in paired(made, run):
-        picture = Image.open(made / line["file"])
-        assert picture.format == "JPEG" and np.abs(np.asarray(picture, int) - source["rgb"].numpy()).mean() < 3
+        image = Image.open(made / line["file"])
+        assert image.format == "JPEG" and np.abs(np.asarray(image, int) - source["rgb"].numpy()).mean() < 3
 
 
 def test_the_user_picks_between_two_label_columns(tmp_path):
     row = stripes(labels := {1: "a", 5: "b"})
     others = [box | {"x": 20.0} for box in row["boxes2d"]]
     data = written(tmp_path / "data", [row | {"boxes2d_other": others}], labels)
-    with pytest.raises(UsageError, match=r"--pick among: .*boxes2d_other"):
+    with pytest.raises(UsageError, match=r"boxes2d_other.* --pick"):
         gtpipe.convert(data, tmp_path / "out", to="coco")
     gtpipe.convert(data, tmp_path / "out", to="coco", pick=" Boxes2D_other")
     assert [each["bbox"][0] for each in annotations(tmp_path / "out")] == [20, 20]
@@ -173,7 +173,7 @@ def test_what_cannot_work_is_refused_before_anything_is_written(options, message
 def test_a_image_of_another_size_than_its_labels_is_refused(tmp_path):
     row = stripes(labels := {1: "a"})
     data = written(tmp_path / "data", [row | {"rgb": row["rgb"][::2, ::2]}], labels)
-    with pytest.raises(DataError, match="Its picture is 16x12, but"):
+    with pytest.raises(DataError, match="Its image is 16x12, but"):
         gtpipe.convert(data, tmp_path / "out", to="yolo")
 
 

@@ -1,4 +1,4 @@
-"""The pictures of an export, and the names of its files."""
+"""The images of an export, and the names of its files."""
 
 import shutil
 

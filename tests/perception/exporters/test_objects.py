@@ -13,11 +13,11 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from PIL import Image
 from pycocotools import mask as coco_masks
 from scenes import sources, stripes, summary, written
-from small_runs import HEIGHT, WIDTH, Rectangle, crate_and_cone, truck_with_cargo, write_solo
+from small_runs import HEIGHT, LABELS, WIDTH, Rectangle, crate_and_cone, truck_with_cargo, write_legacy, write_solo
 
 import gtpipe
 from gtpipe.errors import DataError, UsageError
-from gtpipe.perception.exporters.common.components import components
+from gtpipe.perception.labels.components import components
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:pycocotools")
 
@@ -97,6 +97,98 @@ def test_a_frame_is_left_out_if_an_object_has_no_box_and_no_pixels_are_known(oth
     ]
 
 
+@BOTH
+@pytest.mark.parametrize("steps", [None, [{"use": "filter_objects", "min_pixels": 16, "unknown": "keep"}]])
+def test_a_frame_with_blank_boxes_gets_those_of_its_semantic_mask(to, steps, tmp_path):
+    run = write_solo(tmp_path / "run", ["boxes", "semantic"], edit=no_boxes_in_frame_1)
+    found = exported(run, tmp_path / "out", to, steps, strict=True)
+    assert list(found.values()) == [drawn(crate_and_cone, n) for n in range(3)]
+
+
+@pytest.mark.parametrize("test", [{"exclude": ["crate", "cone"]}, {"min_pixels": 1000, "unknown": "keep"}], ids=str)
+def test_the_semantic_mask_does_not_bring_back_filtered_objects(test, tmp_path):
+    run = write_solo(tmp_path / "run", ["boxes", "semantic"], sequences=1)
+    assert exported(run, tmp_path / "out", "yolo", [{"use": "filter_objects", **test}]) == {("run", 0): []}
+
+
+def test_a_frame_is_background_if_it_shows_only_classes_that_the_box_labeler_lacks(tmp_path):
+    def crates_only(frame):
+        del record(frame, "boxes")["values"][-1]
+
+    labelers = "boxes", "semantic", "boxes3d"
+    run = write_solo(tmp_path / "run", labelers, sequences=2, scene=lambda n: crate_and_cone(n)[n:], edit=crates_only)
+    change_labels(run, "boxes", {"crate": 1})
+    assert list(exported(run, tmp_path / "out", "yolo", strict=True).values()) == [[("crate", 4, 5, 20, 12)], []]
+
+
+def test_a_frame_with_blank_boxes_is_left_out_if_a_3d_box_is_in_view(tmp_path):
+    def edit(frame):
+        if frame.number:
+            record(frame, "boxes")["values"] = []
+        if frame.number == 2:
+            beside, behind = record(frame, "boxes3d")["values"]
+            beside["translation"][0], behind["translation"][2] = 50.0, -3.0
+
+    run = write_solo(tmp_path / "run", ["boxes", "boxes3d"], edit=edit)
+    assert exported(run, tmp_path / "out", "yolo") == {("run", 0): drawn(crate_and_cone), ("run", 2): []}
+    assert "has a 3D box in view" in summary(tmp_path / "out")["skipped"][0]["reason"]
+    with pytest.raises(DataError, match="has a 3D box in view"):
+        exported(run, tmp_path / "strict", "yolo", strict=True)
+
+
+def test_a_box_labeler_that_is_blank_throughout_loses_no_object(tmp_path):
+    def blank(frame):
+        record(frame, "boxes")["values"] = []
+
+    run = write_solo(tmp_path / "run", ["boxes", "semantic"], sequences=1, edit=blank)
+    assert exported(run, tmp_path / "out", "yolo") == {("run", 0): drawn(crate_and_cone)}
+    with pytest.raises(DataError, match="has a 3D box in view"):
+        exported(write_solo(tmp_path / "run3d", ["boxes", "boxes3d"], edit=blank), tmp_path / "none", "yolo")
+
+
+@pytest.mark.parametrize(
+    ("to", "labelers"),
+    [("coco", ["instance", "info"]), ("yolo", ["instance", "info"]), ("coco", ["instance"]), ("yolo", ["info"])],
+)
+def test_boxes_without_ids_are_the_listed_objects(to, labelers, tmp_path):
+    def scene(number):
+        return [Rectangle(7, "crate", (4, 5, 20, 12)), Rectangle(3, "crate", (10, 10, 20, 12), depth=3.0)]
+
+    def strip_ids(frame):
+        for box in record(frame, "boxes")["values"]:
+            del box["instance_id"]
+
+    run = write_legacy(tmp_path / "run", ["boxes", *labelers], sequences=1, scene=scene, edit=strip_ids)
+    assert exported(run, tmp_path / "out", to) == {("run", 0): drawn(scene)}
+    if to == "coco":
+        annotations = coco_in(tmp_path / "out")["annotations"]
+        assert [(each["instance_id"], filled(each).sum()) for each in annotations] == [(7, 240), (3, 240 - 14 * 7)]
+
+
+@pytest.mark.parametrize(("to", "masks"), [("yolo-seg", None), ("yolo-obb", None), ("coco", "polygons")])
+def test_boxes_beside_a_semantic_mask_do_not_keep_it_from_giving_outlines(to, masks, tmp_path):
+    def labels(name, labelers):
+        run = write_solo(tmp_path / name / "run", labelers, sequences=1)
+        out = gtpipe.convert(
+            run, tmp_path / name / "out", to=to, masks=masks, split="train=1", classes=list(LABELS)
+        ).destination
+        return coco_in(out)["annotations"] if to == "coco" else next(out.glob("labels/*/*")).read_text().splitlines()
+
+    alone = labels("alone", ["semantic"])
+    assert len(alone) == 2 and labels("both", ["boxes", "semantic"]) == alone
+
+
+def test_coco_keeps_the_boxes_of_a_frame_that_has_no_mask_unless_masks_were_asked_for(tmp_path):
+    def no_mask_in_frame_1(frame):
+        if frame.number == 1:
+            frame.captures[0]["annotations"].remove(record(frame, "instance"))
+
+    run = write_solo(tmp_path / "run", sequences=2, edit=no_mask_in_frame_1)
+    assert list(exported(run, tmp_path / "out", "coco").values()) == [drawn(crate_and_cone, n) for n in range(2)]
+    assert ["segmentation" in each for each in coco_in(tmp_path / "out")["annotations"]] == [True, True, False, False]
+    assert list(exported(run, tmp_path / "masks", "coco", masks="polygons")) == [("run", 0)]
+
+
 def test_a_box_labeler_may_have_fewer_classes_than_the_mask_but_an_export_may_not_lose_all(tmp_path):
     def crates_only(frame):
         record(frame, "boxes")["values"] = [each for each in record(frame, "boxes")["values"] if each["labelId"] == 1]
@@ -150,7 +242,7 @@ def test_each_region_of_a_semantic_mask_is_an_object_with_a_polygon(tmp_path):
     for to in ("yolo", "coco"):
         assert exported(run, tmp_path / to, to) == {("run", 0): drawn(pieces)}
     for each in coco_in(tmp_path / "coco")["annotations"]:
-        x, y, width, height = each["bbox"]
+        x, y, width, height = map(int, each["bbox"])
         assert filled(each)[y : y + height, x : x + width].sum() == filled(each).sum() == width * height
 
 

@@ -48,7 +48,7 @@ def test_a_box_is_cut_off_at_the_edge_and_one_outside_is_counted(tmp_path):
     result = gtpipe.convert(data := written(tmp_path / "data", [row], labels), tmp_path / "out", to="yolo")
     [(line, _)] = paired(result.destination, data)
     np.testing.assert_allclose(rows(result.destination, line), [[0, 4 / 32, 0.5, 8 / 32, 16 / 24]], atol=1e-6)
-    assert "Objects left out, since nothing of them is in the picture: 1." in result.notes
+    assert "Objects left out, since nothing of them is in the image: 1." in result.notes
 
 
 def test_a_polygon_fills_its_mask_and_little_else(sample, tmp_path):

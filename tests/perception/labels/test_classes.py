@@ -201,7 +201,7 @@ def test_class_files_are_read_as_people_save_them(tmp_path, name, content):
         ("a.txt", b"x" * 5_000_000, "limit"),
         ("a.yaml", b"names: [cat", "not valid YAML"),
         ("a.yaml", b"nc: 2", "no 'names'"),
-        ("a.yaml", b"names: [[cat]]", "not text"),
+        ("a.yaml", b"names: [[cat]]", "not a string"),
         ("a.yaml", b"names: " + b"[" * 2000, "deeply"),
         ("a.json", b'{"categories": [{"id": 1, "name": "a"}, {"id": 1, "name": "b"}]}', "have the number 1"),
         ("a.json", b'{"images": []}', "neither 'categories'"),

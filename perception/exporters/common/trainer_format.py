@@ -1,4 +1,4 @@
-"""What every format for trainers does: names, pictures, splits, an account of losses, and the map to the source."""
+"""The base of the formats for trainers: file names, images, splits, an account of losses, and the source map."""
 
 import contextlib
 import json
@@ -12,19 +12,18 @@ import pyarrow as pa
 from gtpipe._version import __version__
 from gtpipe.errors import ArgumentError, DataError
 from gtpipe.perception.dataset import Row
-from gtpipe.perception.exporters.common.columns import Columns
-from gtpipe.perception.exporters.common.exporter import Export, Exporter, IncompleteLabels, Piece, Unusable
-from gtpipe.perception.exporters.common.frame import UNBOXED, UNCLASSED, Frame
+from gtpipe.perception.exporters.common.exporter import Export, Exporter, File, Piece, Records, Unusable
+from gtpipe.perception.exporters.common.file_names import CaptureNames
+from gtpipe.perception.exporters.common.frame import Frame
 from gtpipe.perception.exporters.common.images import JPEG, image_file
 from gtpipe.perception.exporters.common.numbering import image_id
-from gtpipe.perception.exporters.common.stems import Stems
+from gtpipe.perception.labels.boxes import OBJECT_FAULT, UNBOXED, UNCLASSED
+from gtpipe.perception.labels.column_choice import ColumnChooser
 from gtpipe.perception.model import kinds, links
 from gtpipe.perception.model.schema import Column
 from gtpipe.perception.views.splits import SPLIT, TRAIN, has_splits
 
 SUMMARY, SOURCES = "export.json", "sources.jsonl"
-
-File = tuple[str, Iterable[bytes]]
 
 
 class Written(NamedTuple):
@@ -38,20 +37,28 @@ class Written(NamedTuple):
     instance_ids: list[int | None] | None
     losses: Mapping[str, int]
     details: Any
+    """What the format's `write` returned for it."""
 
 
 Captured = Callable[[], Iterator[Written]]
+"""Each call streams the exported captures, in row order."""
 
 
 class TrainerFormat(Exporter):
-    """A subclass chooses its columns in `prepare`, and writes a capture in `write` and the rest in `conclude`."""
+    """A format for trainers. It chooses its columns in `prepare`, and writes files in `write` and `conclude`."""
 
     lays_out_splits = True
 
     def __init__(self, export: Export) -> None:
         super().__init__(export)
         self._export, self.options = export, export.options
-        self.columns = Columns(export.schema, export.options.pick, f"--to {self.name}", provenance=export.provenance)
+        self.chooser = ColumnChooser(
+            export.schema,
+            export.options.pick,
+            f"--to {self.name}",
+            provenance=export.provenance,
+            is_sound=export.is_sound,
+        )
         self.facts: dict[str, Any] = {}
         """For the summary: the classes, units and axes."""
         self.counts: Counter[str] = Counter()
@@ -59,61 +66,64 @@ class TrainerFormat(Exporter):
         self.losses: Counter[str] = Counter()
         self._object_count = 0
         self._keys = [column.name for column in export.schema.of_kind(*kinds.KEYS)]
-        self._split = self.columns.use(SPLIT if has_splits(export.schema) else None)
-        self._stems = Stems(export.provenance)
-        self.picture: Column | None = None
+        self._split = self.chooser.use(SPLIT if has_splits(export.schema) else None)
+        self._capture_names = CaptureNames(export.provenance)
+        self._image: Column | None = None
         self._camera: Column | None = None
         self.prepare(export)
-        self.columns.check_picks_are_used()
-        kept = {*self._keys, *self.columns.used}
+        self.chooser.check_picks_are_used()
+        kept = {*self._keys, *self.chooser.used}
         self.schema = export.schema.select(name for name in export.schema if name in kept)
-        self.reads = [name for name in export.schema if name in kept | self.columns.consulted]
+        self.reads = [name for name in export.schema if name in kept | self.chooser.consulted]
         if lost := [name for name in export.schema.confirmed() if name not in kept]:
             self.notes.append(f"--to {self.name} does not carry these columns: {', '.join(lost)}.")
 
     @abstractmethod
-    def prepare(self, export: Export) -> None: ...
+    def prepare(self, export: Export) -> None:
+        """Choose the columns with `self.chooser`, and raise if they do not fit."""
 
     @abstractmethod
     def write(self, frame: Frame) -> Any:
-        """Fill `frame.files`, the main one first. Returns JSON for `Written.details`."""
+        """Put a capture's files in `frame.files`, the main one first. Returns JSON for `Written.details`."""
 
     def conclude(self, captured: Captured) -> Iterable[File]:
+        """Give the files that are about all the captures."""
         return ()
 
     def choose_image(self) -> Column:
-        """Call it first: the other columns are those of the picture's camera."""
-        self.picture = self.columns.best(kinds.RGB, kinds.IMAGE)
-        if not self.picture:
-            self.columns.refuse_stale(kinds.RGB, kinds.IMAGE)
-            raise self.columns.lack(
-                "a picture of bytes, (H, W, 3), as it is before 'normalize' or after a 'cast' to Byte"
+        """Choose the image's column. Call it first, since the other columns are those of its camera."""
+        self._image = self.chooser.best(kinds.RGB, kinds.IMAGE)
+        if not self._image:
+            self.chooser.refuse_stale(kinds.RGB, kinds.IMAGE)
+            raise self.chooser.lack(
+                "an image of bytes, (H, W, 3), as it is before 'normalize' or after a 'cast' to Byte"
             )
-        with contextlib.suppress(ArgumentError):  # it only checks the picture's size
-            camera = links.camera_of(self.picture, self._export.schema.values())
-            self._camera = self.columns.use(camera.name if camera else None)
-        return self.picture
+        with contextlib.suppress(ArgumentError):  # it only checks the image's size
+            camera = links.camera_of(self._image, self._export.schema.values())
+            self._camera = self.chooser.use(camera.name if camera else None)
+        return self._image
 
     def add_image(self, frame: Frame, path: str, suffix: str | None = None) -> str:
-        """`path` has no suffix yet. Returns the file's name."""
-        assert self.picture
-        if (cell := frame.row._cell(self.picture.name)) is None:
-            raise Unusable("it has no picture")
-        frame.check_size("its picture", cell.shape[:2])
+        """Add the capture's image at `path`, which has no suffix yet. Returns the file's name."""
+        assert self._image
+        if (image := frame.tensor(self._image)) is None:
+            raise Unusable("it has no image")
+        frame.check_size("its image", image.shape[:2])
         if (camera := frame[self._camera]) and camera["width"] and camera["height"]:
             frame.check_size("the frame that its labels refer to", (camera["height"], camera["width"]))
-        suffix, content = image_file(cell, JPEG if self.options.jpeg else suffix)
+        suffix, content = image_file(image, JPEG if self.options.jpeg else suffix)
         frame.files[path + suffix] = content
         return path.rpartition("/")[2] + suffix
 
     def export(self, capture: Row) -> Piece:
-        key, split = {name: capture[name] for name in self._keys}, (capture[SPLIT] if self._split else None) or TRAIN
-        frame = Frame(capture, key, self._stems.of(key), self._export.folder_of(split))
+        key = {name: capture[name] for name in self._keys}
+        split = (capture[SPLIT] if self._split else None) or TRAIN
+        frame = Frame(capture, key, self._capture_names.of(key), self._export.folder_of(split))
         details = self.write(frame)
         record = next(iter(frame.files)), frame.split, frame.key, frame.instance_ids, +frame.losses, details
         return Piece(frame.files, record)
 
-    def finish(self, records: Callable[[], Iterator[Any]]) -> Iterable[File]:
+    def finish(self, records: Records) -> Iterable[File]:
         def captured() -> Iterator[Written]:
             return _numbered(records(), self._export.keys())
 
@@ -127,7 +137,7 @@ class TrainerFormat(Exporter):
 
     def _check_some_object_is_left(self) -> None:
         causes = [f"{fate}: {self.losses[fate]:,}" for fate in (UNCLASSED, UNBOXED) if self.losses[fate]]
-        causes += [f"{what}: {why}" for what, why in self.skipped if why.startswith(IncompleteLabels.START)]
+        causes += [f"{what}: {why}" for what, why in self.skipped if why.startswith(OBJECT_FAULT)]
         if causes and not self._object_count:
             raise DataError(
                 f"--to {self.name} would lose every object. {causes[0]}. "
@@ -143,7 +153,10 @@ class TrainerFormat(Exporter):
 
 
 def _numbered(records: Iterable[Any], keys: Iterable[pa.Table]) -> Iterator[Written]:
-    """Both are in the order of the source's rows, of which the records may lack some, or have several parts."""
+    """Give each record its image id, by finding its row among the source's keys.
+
+    Both are in row order. The records may lack some rows, or have several parts of one.
+    """
     rows = enumerate(key for table in keys for key in table.to_pylist())
     row, source_key = -1, dict[str, Any]()
     for record in records:
@@ -154,6 +167,7 @@ def _numbered(records: Iterable[Any], keys: Iterable[pa.Table]) -> Iterator[Writ
 
 
 def lines(texts: Iterable[str]) -> bytes:
+    """The content of a text file with these lines."""
     return "".join(f"{text}\n" for text in texts).encode()
 
 

@@ -1,4 +1,4 @@
-"""Every object's outlines, from one pass over an id map."""
+"""Objects' outlines as polygons, from one pass over an id map, and the rectangles around them."""
 
 import itertools
 from collections import defaultdict
@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gtpipe._jit import kernel
+from gtpipe.perception.labels.masks import InstanceMask
 from gtpipe.perception.model.element_type import Array
 
 # Bridges are sought among this many vertices a side, so that a shattered object takes linear time.
@@ -15,13 +16,25 @@ _MOST_COMPARED = 128
 
 
 class Ring(NamedTuple):
+    """One closed outline: of a part of an object, or of a hole in it."""
+
     points: Array
-    """(N, 2) whole numbers, x and y."""
+    """(N, 2) integers, x and y."""
     is_hole: bool
 
 
-def trace(ids: Array, wanted: Iterable[int], *, through_pixels: bool) -> dict[int, list[Ring]]:
-    """Along pixels' edges, as COCO fills polygons; or through the outermost pixels, as OpenCV does."""
+def outlines(mask: InstanceMask | None, wanted: Iterable[int], *, through_pixels: bool) -> dict[int, list[Ring]]:
+    """The rings of each wanted id that has a pixel.
+
+    They run along the pixels' edges, as COCO fills polygons; or through the outermost pixels, as OpenCV does.
+    """
+    found: dict[int, list[Ring]] = {}
+    for ids, own in mask.layers(wanted) if mask else ():
+        found |= _trace(ids, own, through_pixels)
+    return found
+
+
+def _trace(ids: Array, wanted: Iterable[int], through_pixels: bool) -> dict[int, list[Ring]]:
     padded = np.pad(ids, 1)
     is_top = padded != np.roll(padded, 1, axis=0)
     candidates = np.flatnonzero(is_top)
@@ -42,7 +55,7 @@ def trace(ids: Array, wanted: Iterable[int], *, through_pixels: bool) -> dict[in
 def _follow(
     ids: Array, width: int, starts: Array, is_new: Array, through_pixels: bool, places: Array, rings: Array
 ) -> int:
-    """Walks each ring with the object on the right. A row of `rings` is its id, where its places end, and its turns."""
+    """Walk each ring with the object on the right. A row of `rings` is its id, where its places end, and its turns."""
     ahead, corner = (1, width, -1, -width), (1, width + 1, width, 0)
     count = used = 0
     for start in starts:
@@ -83,7 +96,7 @@ def joined(rings: Sequence[Ring]) -> Array:
     following[ends[0] - 1] = 0
     for first, end in itertools.pairwise(ends):
         following[end - 1] = first
-        old, new = _some(0, first), _some(first, end)
+        old, new = _sampled(0, first), _sampled(first, end)
         distances = np.square(points[old, None] - points[new]).sum(axis=2)
         here, there = np.unravel_index(distances.argmin(), distances.shape)
         shore, island, back = int(old[here]), int(new[there]), len(vertex)
@@ -98,12 +111,13 @@ def joined(rings: Sequence[Ring]) -> Array:
     return points[order]
 
 
-def _some(first: int, end: int) -> Array:
+def _sampled(first: int, end: int) -> Array:
+    """Evenly spread positions of a range, from the last."""
     return np.arange(end - 1, first - 1, (first - end) // _MOST_COMPARED)
 
 
 def smallest_rectangle(rings: Sequence[Ring], size: tuple[int, int]) -> tuple[Array, bool]:
-    """The four corners of the smallest that lies inside the picture, and whether a smaller one does not."""
+    """The corners of the smallest rectangle around the rings inside the image, and whether a smaller sticks out."""
     points = np.concatenate([ring.points for ring in rings])
     points = points[np.lexsort(points.T)]
     hull = np.empty((2 * len(points), 2), np.int64)
@@ -122,7 +136,7 @@ def smallest_rectangle(rings: Sequence[Ring], size: tuple[int, int]) -> tuple[Ar
 
 @kernel("int64(int64[:, ::1], int64[:, ::1])")
 def _convex_hull(points: Array, hull: Array) -> int:
-    """Andrew's chain, of sorted points. It ends where it began."""
+    """Fill `hull` by Andrew's monotone chain over sorted points, and return its length. It ends where it began."""
     count, floor = 0, 1
     for step in range(2 * len(points) - 1):
         if step == len(points):

@@ -1,0 +1,70 @@
+"""A capture's depth as metres, as points in OpenCV's camera axes, and as a 16-bit PNG."""
+
+import math
+
+import numpy as np
+
+from gtpipe.errors import ArgumentError
+from gtpipe.perception.codecs.encoders import encode_png
+from gtpipe.perception.exporters.common.frame import Frame
+from gtpipe.perception.labels.camera import Camera
+from gtpipe.perception.labels.column_choice import ColumnChooser
+from gtpipe.perception.model import kinds
+from gtpipe.perception.model.element_type import Array
+
+_LEVELS = np.iinfo(np.uint16).max
+
+
+class Depths:
+    """Gives whichever of depth and range a capture has, as the distance along the optical axis."""
+
+    def __init__(self, chooser: ColumnChooser, *, as_points: bool = False) -> None:
+        self.columns = list(filter(None, map(chooser.one, chooser.preferred(kinds.DEPTH, kinds.RANGE))))
+        self._superseded = chooser.superseded(kinds.DEPTH, kinds.RANGE)
+        readable = [*self.columns, *(column for column, _ in self._superseded)]
+        cameras = [chooser.camera_of(column) for column in readable if as_points or column.kind == kinds.RANGE]
+        self.camera = cameras[0] if cameras else None
+
+    def of(self, frame: Frame) -> Array | None:
+        """Metres, with 0 for no surface. None if the capture has none, or has range and no intrinsics."""
+        column, camera = frame.first(self.columns, self._superseded), Camera.of(frame[self.camera])
+        if column is None or (column.kind == kinds.RANGE and not camera.has_rays):
+            return None
+        values = frame.read(column.name).astype(np.float32)
+        values[~((values > 0) & np.isfinite(values))] = 0
+        return values if column.kind == kinds.DEPTH else camera.depth_from_range(*_rays(camera, values), values)
+
+    def points(self, frame: Frame) -> Array | None:
+        """The (H, W, 3) points, which are all 0 where there is no surface."""
+        camera = Camera.of(frame[self.camera])
+        if not camera.has_rays or (depth := self.of(frame)) is None:
+            return None
+        points = camera.unproject(*_rays(camera, depth), depth)
+        if camera.is_orthographic:
+            points[depth == 0] = 0
+        return points
+
+    def add_png(self, frame: Frame, path: str, scale: float, *, may_coarsen: bool = False) -> float:
+        """Write 16-bit levels of `scale` millimetres. Returns the scale, which `may_coarsen` until the depth fits."""
+        if (metres := self.of(frame)) is None:
+            frame.losses["Captures with no depth file, for lack of depth or of intrinsics"] += bool(self.columns)
+            return scale
+        farthest = float(metres.max())
+        if round(farthest * 1000 / scale) > _LEVELS:
+            fitting = math.ceil(farthest * 1000 / _LEVELS)
+            if not may_coarsen:
+                raise ArgumentError(
+                    f"{frame}: its depth reaches {farthest:g} m, and a PNG of {scale:g} mm a level ends at "
+                    f"{_LEVELS * scale / 1000:g} m. Give --depth-scale {fitting} or more, or clip the depth in a step."
+                )
+            frame.losses[f"Captures with a depth_scale above {scale:g}, so that their farthest surface fits"] += 1
+            scale = float(fitting)
+        # Only "no surface" is 0, however near a surface is.
+        levels = np.maximum(np.rint(metres.astype(float) * (1000 / scale)), metres > 0)
+        frame.files[path] = encode_png(levels.astype(np.uint16))
+        return scale
+
+
+def _rays(camera: Camera, image: Array) -> tuple[Array, Array]:
+    height, width = image.shape
+    return camera.pixel_rays(0, width).astype(np.float32), camera.pixel_rays(1, height).astype(np.float32)[:, None]
