@@ -3,15 +3,15 @@
 import io
 import json
 import zipfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from gtpipe.perception.codecs.colors import OPAQUE
-from gtpipe.perception.exporters.common.exporter import Export, Exporter, Piece
+from gtpipe.perception.exporters.common.exporter import Export, Exporter, File, Piece, Records
+from gtpipe.perception.exporters.common.file_names import CaptureNames
 from gtpipe.perception.model import kinds
-from gtpipe.perception.model.schema import KEYS
 from gtpipe.perception.readers.tensors.files import DESCRIPTION, is_json_in_npz, member_of
 from gtpipe.perception.store.manifest import column_to_json
 
@@ -19,12 +19,14 @@ from gtpipe.perception.store.manifest import column_to_json
 _LEVEL = 1
 
 
-class Npz(Exporter, name="npz"):
-    """Tensors and single values are arrays, records are JSON text, and a null is left out."""
+class Npz(Exporter):
+    """Tensors and single values are arrays, records are JSON strings, and a null is left out."""
+
+    name = "npz"
 
     def __init__(self, export: Export) -> None:
         super().__init__(export)
-        self._export = export
+        self._provenance, self._names = export.provenance, CaptureNames(export.provenance)
 
     def export(self, capture: Mapping[str, Any]) -> Piece:
         content, names = io.BytesIO(), []
@@ -39,17 +41,13 @@ class Npz(Exporter, name="npz"):
                 member = zipfile.ZipInfo(f"{member_of(name)}.npy")
                 archive.writestr(member, array.getbuffer(), zipfile.ZIP_DEFLATED, _LEVEL)
                 names.append(name)
-        run, sensor = (self._export.name_of(key, capture[key]) if capture[key] else "" for key in ("run", "sensor"))
-        stem = "-".join(filter(None, [run, f"{capture['sequence']:06}", f"{capture['step']:03}", sensor]))
-        stem += "".join(
-            f"-{capture[key.name]}" for key in self.schema.of_kind(kinds.NUMBER_KEY) if key.name not in KEYS
-        )
+        stem = self._names.of({key.name: capture[key.name] for key in self.schema.of_kind(*kinds.KEYS)})
         return Piece({f"{stem}.npz": content.getvalue()}, [name for name in names if self.schema[name].provisional])
 
-    def finish(self, records: Callable[[], Iterator[Any]]) -> Iterable[tuple[str, Iterable[bytes]]]:
+    def finish(self, records: Records) -> Iterable[File]:
         self.schema = self.schema.confirmed({name for confirmed in records() for name in confirmed})
         description = {
             "columns": list(map(column_to_json, self.schema.values())),
-            "provenance": self._export.provenance,
+            "provenance": self._provenance,
         }
         yield DESCRIPTION, [json.dumps(description, indent=1).encode()]

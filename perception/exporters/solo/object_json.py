@@ -20,7 +20,11 @@ from gtpipe.perception.readers.solo.record_types import (
 def as_solo(
     objects: Iterable[Mapping[str, Any]], fields: Sequence[Field], custom: Sequence[JsonObject], each: JsonObject
 ) -> list[JsonObject]:
-    """Steps may have removed objects, so `custom` is joined by id. One that lacks a required value is left out."""
+    """A list of SOLO's objects, without those that lack a required value.
+
+    `custom` has single objects' extra fields, which are joined by id since steps may have removed objects. `each`
+    has those that all share.
+    """
     waiting: dict[Any, deque[JsonObject]] = defaultdict(deque)
     for rest in custom:
         waiting[rest[fields[0].key]].append(rest)

@@ -7,15 +7,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gtpipe.errors import ArgumentError
+from gtpipe.perception.dataset import Row
 from gtpipe.perception.exporters.common.exporter import Export
 from gtpipe.perception.exporters.common.numbering import Numbering
-from gtpipe.perception.exporters.solo.file_names import twin_sensors
 from gtpipe.perception.io.source_files import Damage
-from gtpipe.perception.model import kinds
-from gtpipe.perception.model.provenance import pipelines, was_processed
-from gtpipe.perception.model.schema import KEYS, Column, Schema
+from gtpipe.perception.model import kinds, links
+from gtpipe.perception.model.column_names import ALPHA, CAMERA, EXTRAS, FILES, HIERARCHY, METRICS, RGB
+from gtpipe.perception.model.provenance import Provenance, pipelines, was_processed
+from gtpipe.perception.model.schema import KEYS, Column, Schema, only
 from gtpipe.perception.readers.solo import record_types
-from gtpipe.perception.readers.solo.columns import ALPHA, CAMERA, EXTRAS, FILES, HIERARCHY, METRICS, RGB
 from gtpipe.perception.readers.solo.custom_images import is_custom_image
 from gtpipe.perception.readers.solo.definitions import TOP_FILES, Definitions
 
@@ -30,7 +30,7 @@ _ONE_OF_A_KIND = {
 
 @dataclass
 class Origin:
-    """One run."""
+    """What is known of one source run."""
 
     definitions: Definitions = field(default_factory=Definitions)
     is_solo: bool = False
@@ -39,17 +39,29 @@ class Origin:
 
 
 class Origins:
+    """The columns that a SOLO export carries, and the runs that its rows come from."""
+
     def __init__(self, export: Export) -> None:
         self.roles = _roles(export.schema)
         """The column for each of rgb, alpha, camera, files, hierarchy, metrics and extras that there is."""
-        self.labelers = {name: each for name, each in export.schema.items() if _has_record_type(each)}
+        self.labelers = {
+            name: each
+            for name, each in export.schema.items()
+            if _has_record_type(each) and each.camera in (None, links.UNKNOWN, self.roles[CAMERA])
+        }
+        """The columns that become annotations and metrics. Those of another camera have no place."""
         self.custom_images = {
             name for name, each in export.schema.items() if is_custom_image(each) and EXTRAS in self.roles
         }
         """They are written where `extras` has their annotations."""
         carried = {*self.labelers, *self.roles.values(), *self.custom_images}
         self.schema = export.schema.select(name for name in export.schema if name in carried)
-        self.twin_sensors = twin_sensors(export.keys())
+        self.successors = {
+            name: [each.name for each in links.successors(column, export.schema.values())]
+            for name, column in self.labelers.items()
+            if column.superseded_by
+        }
+        """For each labeler's column that is out of date, the columns that supersede it."""
         self.runs: Mapping[str, Origin] = _origins(export.provenance)
         self.was_processed, self.pipelines = was_processed(export.provenance), pipelines(export.provenance)
 
@@ -61,16 +73,29 @@ class Origins:
         self.is_verbatim = is_whole and all(self.runs[run].is_solo for run in self.run_names)
         """Whether the source's JSON is given back as it was. Otherwise it is made consistent and complete."""
 
+    def value_of(self, row: Row, role: str) -> Any:
+        """A row's value in the column that has a role, or None."""
+        return row[self.roles[role]] if role in self.roles else None
+
     def sequence_number(self, run: str, sequence: int) -> int | None:
-        """Merged runs and splits are numbered in a row. A sequence without a camera then has no number."""
+        """A sequence's number in the export. Merged runs and splits are renumbered, and one with no row has none."""
         return sequence if self._numbers is None else self._numbers.get((run, sequence))
 
 
 def _roles(schema: Schema) -> dict[str, str]:
     roles = {name: name for name in (METRICS, EXTRAS) if name in schema and schema[name].kind == kinds.JSON}
     for role, kind in _ONE_OF_A_KIND.items():
-        if fitting := [column.name for column in schema.of_kind(kind) if _is_as_read(column)]:
-            roles[role] = role if role in fitting else fitting[0]
+        fitting = list(filter(_is_as_read, links.up_to_date(schema.of_kind(kind))))
+        named = [column for column in fitting if column.name == role]
+        if column := only(named or fitting, "SOLO has a place for one, so leave the others out with 'keep'."):
+            roles[role] = column.name
+    images = [each for each in schema.of_kind(kinds.RGB, kinds.IMAGE) if each.kind == kinds.RGB or each.name == RGB]
+    if images and RGB not in roles:
+        raise ArgumentError(
+            f"SOLO needs an up-to-date image of bytes, (H, W, 3), and '{images[0].name}' is "
+            f"{images[0].element_type} {images[0].shape}. Export it as it is before 'normalize' or after a 'cast' to "
+            "Byte, or leave it out with 'keep'."
+        )
     if len(keys := schema.of_kind(*kinds.KEYS)) > len(KEYS):
         raise ArgumentError(
             f"SOLO has one image for a camera and step, but '{keys[-1].name}' tells several apart. Use --to npz."
@@ -85,6 +110,7 @@ def _has_record_type(column: Column) -> bool:
 
 
 def _is_as_read(column: Column) -> bool:
+    """Whether a column has the form that readers give its kind. Raises if it has other units or axes."""
     usual = Column.of_kind(column.name, column.kind)
     for name in ("units", "axes"):
         if getattr(column, name) != getattr(usual, name):
@@ -92,11 +118,15 @@ def _is_as_read(column: Column) -> bool:
                 f"SOLO cannot say that '{column.name}' has the {name} {getattr(column, name)}: its readers assume "
                 f"{getattr(usual, name)}. Remove the step that changes them, or leave the column out with 'keep'."
             )
+    if column.kind == kinds.FILES:
+        return True
     form = ("element_type", "dims", "encoding")
-    return column.kind == kinds.FILES or all(getattr(column, name) == getattr(usual, name) for name in form)
+    return column.shape[2:] in (usual.shape[2:], (None,)) and all(
+        getattr(column, name) == getattr(usual, name) for name in form
+    )
 
 
-def _origins(provenance: Sequence[Mapping[str, Any]]) -> Mapping[str, Origin]:
+def _origins(provenance: Provenance) -> Mapping[str, Origin]:
     origins: dict[str, Origin] = defaultdict(Origin)
     for record in provenance:
         if type(files := record.get("files")) is dict:

@@ -10,7 +10,7 @@ from gtpipe.perception.model import kinds
 from gtpipe.perception.model.provenance import PIPELINES_KEY
 from gtpipe.perception.model.schema import Column
 from gtpipe.perception.readers.solo import record_types
-from gtpipe.perception.readers.solo.definitions import ANNOTATIONS, METADATA, METRICS, SENSORS, list_key
+from gtpipe.perception.readers.solo.definitions import ANNOTATIONS, METADATA, METRICS, MIRRORED_KEY, SENSORS, list_key
 
 Used = Mapping[str, Mapping[str, tuple[Any, str | None]]]
 """For each definitions file, the ids that the frames use, each with its `@type` and its column."""
@@ -19,7 +19,7 @@ _OBJECT_COUNT = record_types.NAMESPACE + record_types.OBJECT_COUNT.name
 
 
 def top_files(origins: Origins, used: Used, frames: int, sequences: int) -> dict[str, JsonObject]:
-    """The source's own where its frames are given back as they were. The totals are always those written."""
+    """The metadata and the definitions, by file name. They are the source's own if its frames are, but for totals."""
     sources = [origins.runs[run].definitions.files for run in origins.run_names]
     files = {}
     for name in (SENSORS, ANNOTATIONS, METRICS):
@@ -38,12 +38,13 @@ def top_files(origins: Origins, used: Used, frames: int, sequences: int) -> dict
             "metricCollectors": [entry["id"] for entry in metrics],
             "annotators": [{"name": entry["id"], "type": entry.get("@type")} for entry in annotations],
         }
-        metadata |= {PIPELINES_KEY: origins.pipelines} if origins.pipelines else {}
+        if origins.pipelines:
+            metadata[PIPELINES_KEY] = origins.pipelines
     return files | {METADATA: metadata | {"totalFrames": frames, "totalSequences": sequences}}
 
 
 def _with_older_tables(file: JsonObject, used: Mapping[str, tuple[Any, str | None]], origins: Origins) -> JsonObject:
-    """An older dataset's ids are not those that its run's own definitions lead to, so they are stated."""
+    """The definitions with the class tables of an older dataset, whose ids they would not lead to by themselves."""
     columns = {id_: origins.labelers[name] for id_, (_, name) in used.items() if name and name in origins.labelers}
     tables = {id_: stated_table(column) for id_, column in columns.items() if OLDER_TABLE in column.details}
     key = list_key(ANNOTATIONS)
@@ -57,6 +58,7 @@ def _fills_column(entry: JsonObject) -> bool:
 def _entries(
     name: str, sources: Iterable[JsonObject], used: Mapping[str, tuple[Any, str | None]], origins: Origins
 ) -> list[JsonObject]:
+    """The entries of one definitions file."""
     known = {entry["id"]: entry for source in reversed(list(sources)) for entry in source.get(list_key(name)) or ()}
     # Custom sensors and the records of frames without a camera are passed on unread, so their definitions stay.
     entries = {id_: entry for id_, entry in known.items() if name != ANNOTATIONS or not _fills_column(entry)}
@@ -71,9 +73,12 @@ def _entries(
 
 
 def _described(entry: JsonObject, column: Column) -> JsonObject:
-    entry = {key: value for key, value in entry.items() if key not in ("spec", TABLE_KEY)}
+    """A definition with the classes, the template and the details of the column that it fills."""
+    entry = {key: value for key, value in entry.items() if key not in ("spec", TABLE_KEY, MIRRORED_KEY)}
     if entry["@type"] in (*record_types.DEFINED_WITH_LABELS, _OBJECT_INFO):
         entry["spec"] = [{"label_id": id_, "label_name": label} for id_, label in column.labels.items()]
     if column.kind == kinds.KEYPOINTS:
         entry["template"] = column.details.get("template")
+    if column.details.get("mirrored"):
+        entry[MIRRORED_KEY] = True
     return entry | stated_table(column)

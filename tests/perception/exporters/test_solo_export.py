@@ -12,9 +12,10 @@ import OpenEXR
 import pytest
 from PIL import Image
 from rows import plain
+from small_runs import write_solo
 
 import gtpipe
-from gtpipe.errors import ArgumentError
+from gtpipe.errors import ArgumentError, UsageError
 
 pytestmark = pytest.mark.filterwarnings("ignore::gtpipe.GtpipeWarning")
 
@@ -91,9 +92,9 @@ def test_custom_fields_types_sensors_files_and_frames_without_a_camera_come_back
     solo_run.record("RenderedObjectInfoMetric")["values"][0]["labelId"] = 77
     solo_run.record("InstanceSegmentationAnnotation")["instances"].pop()
     solo_run.file("NormalAnnotation").unlink()
-    picture = np.array(Image.open(solo_run.file()))
-    picture[3, 4, 3] = 7
-    Image.fromarray(picture).save(solo_run.file())
+    image = np.array(Image.open(solo_run.file()))
+    image[3, 4, 3] = 7
+    Image.fromarray(image).save(solo_run.file())
     for name in ("flow.raw", "a.bin", "cloud.bin"):
         (solo_run.folder / name).write_text(name)
     for sequence, step in ((-1, 0), (0, 2), (0, 10), (4, 0)):
@@ -206,3 +207,26 @@ def test_objects_that_only_a_metric_lists_keep_their_names_through_a_merge(real_
     tables = [{each["label_id"]: each["label_name"] for each in entry["spec"]} for entry in metrics if "spec" in entry]
     assert person[0] != 1
     assert [table[person[0]] for table in tables] == ["person"]
+
+
+@pytest.mark.parametrize("to", ["solo", "npz"])
+def test_a_stale_column_does_not_come_back_as_up_to_date(to, tmp_path):
+    steps = [{"use": "range"}, {"use": "ops.clip", "input": "depth", "min": 0.0, "max": 1.0}]
+    result = gtpipe.process(
+        write_solo(tmp_path / "run", ["depth"], sequences=1), tmp_path / "out", steps, to=to, backend="cpu"
+    )
+    schema = gtpipe.open(result.destination).schema
+    assert [name for name in ("depth", "range") if name in schema and not schema[name].superseded_by] == ["depth"]
+    assert ("range" in result.schema) == (to == "npz")
+
+
+@pytest.mark.parametrize("step", [{"use": "cast", "input": "rgb", "to": "Float"}, {"use": "normalize"}], ids=str)
+def test_an_image_that_is_not_bytes_is_refused(step, tmp_path):
+    with pytest.raises(UsageError, match=r"image of bytes.*'rgb' is Float"):
+        gtpipe.process(write_solo(tmp_path / "run", sequences=1), tmp_path / "out", [step], to="solo", backend="cpu")
+
+
+def test_npz_exports_of_two_runs_of_one_name_share_no_file_name(tmp_path):
+    runs = [write_solo(tmp_path / str(seed) / "solo", sequences=1, seed=seed) for seed in (1, 2)]
+    exports = [gtpipe.convert(run, run.parent / "out", to="npz").destination for run in runs]
+    assert len({path.name for export in exports for path in export.glob("*.npz")}) == 2
