@@ -1,4 +1,4 @@
-"""A least-recently-used cache that is bounded in bytes."""
+"""A cache of decoded data, bounded in bytes, that threads can share."""
 
 import contextlib
 import mmap
@@ -6,11 +6,12 @@ import os
 import tempfile
 import threading
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from operator import itemgetter
 from typing import Any, Protocol, TypeVar
 
 import pyarrow as pa
+from cachetools import LRUCache
 
 _SEGMENT_BYTES = 1 << 30
 
@@ -24,9 +25,9 @@ _Value = TypeVar("_Value", bound=_Sized)
 
 
 class ByteCache:
-    """Safe across threads. It starts empty in another process, whether forked or unpickled.
+    """A least-recently-used cache. It starts empty in another process, whether forked or unpickled.
 
-    An array that is asked for again after it fell out goes to a temporary file, and is mapped from there.
+    A struct array that has to be loaded a second time goes to a temporary file, and is mapped from there.
     Otherwise each row of a large, shuffled dataset would cost the decoding of a whole row group.
     """
 
@@ -37,58 +38,52 @@ class ByteCache:
     def __reduce__(self) -> tuple[type["ByteCache"], tuple[int]]:
         return ByteCache, (self._capacity,)
 
-    def get(self, key: Hashable, load: Callable[[], _Value]) -> _Value:
-        """The value under `key`. A thread that asks while another is loading it waits for that."""
-        if self._process != os.getpid():
-            self._reset()  # a thread that the fork left behind may hold a lock
-        with self._lock:
-            value: _Value | None = self._found(key)
-            if value is not None:
-                return value
-            loading = self._loading.setdefault(key, own := threading.Lock())
-        with loading:
-            with self._lock:
-                value = self._found(key)
-            if value is None and loading is own:
-                value = self._keep(key, load())
-        # After a failure the others try side by side. In turn, each would add its wait for a bucket that is down.
-        return self._keep(key, load()) if value is None else value
-
-    def _found(self, key: Hashable) -> Any:
-        if key not in self._entries:
-            return self._spilled.get(key)
-        self._entries.move_to_end(key)
-        return self._entries[key][0]
-
-    def _keep(self, key: Hashable, value: _Value) -> _Value:
-        size = value.nbytes
-        with self._lock:
-            if key in self:
-                return value
-            if key in self._evicted and isinstance(value, pa.StructArray):
-                with contextlib.suppress(OSError):  # with no room on the disk, reading is only slower
-                    self._spilled[key] = self._spill.mapped(value)
-            if key not in self._spilled:
-                self._entries[key] = value, size
-                self._size += size
-            while self._size > self._capacity and len(self._entries) > 1:
-                evicted, (_, evicted_size) = self._entries.popitem(last=False)
-                self._evicted.add(evicted)
-                self._size -= evicted_size
-        return value
-
     def __contains__(self, key: Hashable) -> bool:
         return self._process == os.getpid() and (key in self._entries or key in self._spilled)
 
+    def find(self, key: Hashable) -> Any:
+        """Return the value under `key`, or None."""
+        if self._process != os.getpid():
+            self._reset()  # a thread that the fork left behind may hold a lock
+        with self._lock:
+            return self._entries[key][0] if key in self._entries else self._spilled.get(key)
+
+    def get(self, key: Hashable, load: Callable[[], _Value]) -> _Value:
+        """Return the value under `key`, loading it if need be. A thread waits for another that is loading it."""
+        value: _Value | None = self.find(key)
+        if value is not None:
+            return value
+        own_lock = threading.Lock()
+        with self._lock:
+            loading = self._loading.setdefault(key, own_lock)
+        with loading:
+            value = self.find(key)
+            if value is None and loading is own_lock:
+                return self.put(key, load())
+        # After a failure the others try side by side. In turn, each would add its wait for a bucket that is down.
+        return self.put(key, load()) if value is None else value
+
+    def put(self, key: Hashable, value: _Value) -> _Value:
+        """Keep the value, even one that is larger than the whole cache, and return it."""
+        size = min(value.nbytes, self._capacity)
+        with self._lock:
+            if isinstance(value, pa.StructArray) and key not in self:
+                if key in self._loaded_before:
+                    with contextlib.suppress(OSError):  # with no room on the disk, reading is only slower
+                        self._spilled[key] = self._spill.mapped(value)
+                self._loaded_before.add(key)
+            if key not in self:
+                self._entries[key] = value, size
+        return value
+
     def _reset(self) -> None:
         self._lock = threading.Lock()
-        self._entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
+        self._entries: LRUCache[Hashable, tuple[Any, int]] = LRUCache(self._capacity, getsizeof=itemgetter(1))
         self._loading = weakref.WeakValueDictionary[Hashable, threading.Lock]()
-        self._size = 0
-        self._process = os.getpid()
-        self._evicted: set[Hashable] = set()
-        self._spilled: dict[Hashable, Any] = {}
+        self._loaded_before: set[Hashable] = set()
+        self._spilled: dict[Hashable, pa.StructArray] = {}
         self._spill = _Spill()
+        self._process = os.getpid()
 
 
 class _Spill:
@@ -98,6 +93,7 @@ class _Spill:
         self._content, self._used = pa.py_buffer(b""), 0
 
     def mapped(self, array: pa.StructArray) -> pa.StructArray:
+        """Write the array out, and return one that is mapped from the file."""
         batch = pa.RecordBatch.from_struct_array(array)
         message = batch.serialize()
         if self._used + message.size > self._content.size:

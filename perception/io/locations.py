@@ -1,19 +1,25 @@
-"""A path on a disk or in a bucket, and all that differs between the two for whoever reads a source."""
+"""Paths on a disk or in a bucket: parsing a user's, finding its `Storage`, and asking about a source's files."""
 
 import errno
 import os
 import re
-import stat
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
 from gtpipe.errors import ArgumentError, ArgumentTypeError, StorageError
 from gtpipe.perception.io.buckets.bucket import STORES, Bucket
-from gtpipe.perception.io.buckets.concurrency import concurrently
-from gtpipe.perception.io.buckets.path import NO_KEY_HAS, BucketPath
+from gtpipe.perception.io.buckets.listing import Listings
+from gtpipe.perception.io.buckets.path import FORBIDDEN_IN_NAMES, BucketPath
+from gtpipe.perception.io.buckets.storage import BucketStorage
+from gtpipe.perception.io.disk import DiskStorage
+from gtpipe.perception.io.storage import EntryType, Storage
+from gtpipe.perception.io.storage import is_absence as is_absence
+from gtpipe.perception.io.storage import unreadable as unreadable
+from gtpipe.perception.model.location import Location as Location
 
-Location = Path | BucketPath
+PathLike = str | os.PathLike[str]
+"""A path, or the URL of a place in a bucket, as users give it."""
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -22,122 +28,119 @@ _Result = TypeVar("_Result")
 _URL = re.compile(r"\s*(?P<scheme>[a-z][a-z0-9+]+):(?P<slashes>[/\\]+)(?P<rest>.*)", re.IGNORECASE | re.DOTALL)
 _SIGNED = re.compile(r"[?&](sig|signature|x-amz-[a-z-]+|x-goog-[a-z-]+)=", re.IGNORECASE)
 _BUCKET_NAME = re.compile(r"[A-Za-z0-9$][A-Za-z0-9._-]*")
-# Windows answers EINVAL for a name that no file can have.
-_NOTHING_THERE = errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP, errno.EINVAL
 
 
 def as_location(path: object, name: str) -> Location:
-    """What a user gave as the argument `name`."""
-    if isinstance(path, BucketPath):
-        return BucketPath.at(path.bucket, path.key)
-    if not isinstance(path, str | os.PathLike):
+    """Check what a user gave as the argument `name`, and turn it into a path."""
+    return as_locations([path], name)[0]
+
+
+def as_locations(paths: Iterable[object], name: str) -> list[Location]:
+    """Do as `as_location` for each. Paths in one bucket share their connections and their listings."""
+    buckets: dict[tuple[str, str], Listings] = {}
+    return [_parsed(path, name, buckets) for path in paths]
+
+
+def _parsed(path: object, name: str, buckets: dict[tuple[str, str], Listings]) -> Location:
+    if not isinstance(path, str | os.PathLike | BucketPath):
         raise ArgumentTypeError(f"'{name}' must be a path, not {path!r:.80}.")
-    text = os.fsdecode(path)
-    if (url := _URL.fullmatch(text)) and (url["scheme"].lower() in STORES or url["slashes"].startswith("//")):
-        return _in_bucket(url["scheme"].lower(), url["rest"].replace(url["slashes"][0], "/"), name)
+    text = str(path) if isinstance(path, BucketPath) else os.fsdecode(path)
+    url = _URL.fullmatch(text)
+    if url and (url["scheme"].lower() in STORES or url["slashes"].startswith("//")):
+        scheme = url["scheme"].lower()
+        bucket, _, key = url["rest"].replace(url["slashes"][0], "/").partition("/")
+        _check_url(scheme, bucket, key, name)
+        if (scheme, bucket) not in buckets:
+            buckets[scheme, bucket] = Listings(Bucket(scheme, bucket))
+        return BucketPath.given(buckets[scheme, bucket], key)
     if not text or "\0" in text:
         raise ArgumentError(f"'{name}' must be a path, not {text!r:.80}.")
     return Path(os.path.expanduser(text))  # noqa: PTH111 - Path.expanduser raises for an unknown "~name"
 
 
-def as_locations(paths: Iterable[object], name: str) -> list[Location]:
-    """Thousands in one bucket take no more connections or memory than one."""
-    firsts: dict[str, BucketPath] = {}
-    found = (as_location(path, name) for path in paths)
-    return [
-        path if isinstance(path, Path) else path.sharing(firsts.setdefault(path.bucket.url(), path)) for path in found
-    ]
-
-
-def _in_bucket(scheme: str, rest: str, name: str) -> BucketPath:
-    # No message repeats the URL, which may hold a key.
+def _check_url(scheme: str, bucket: str, key: str, name: str) -> None:
+    # No message repeats the URL, which may hold credentials.
     if scheme not in STORES:
         known = ", ".join(f"{each}://" for each in STORES)
         raise ArgumentError(f"'{name}' starts with {scheme}://, but must be a path, or start with one of {known}.")
-    bucket, _, key = rest.partition("/")
-    if "@" in bucket or ":" in bucket or _SIGNED.search(rest):
+    if "@" in bucket or ":" in bucket or _SIGNED.search(f"{bucket}/{key}"):
         raise ArgumentError(
-            f"'{name}' must be {scheme}://BUCKET/FOLDER, with no key or server in it. Those come from the "
-            f"environment: {STORES[scheme].keys}, and {STORES[scheme].endpoints[0]}."
+            f"'{name}' must be {scheme}://BUCKET/FOLDER, with no credentials or server in it. Those come from the "
+            f"environment: {STORES[scheme].credentials}, and {STORES[scheme].endpoints[0]}."
         )
-    if not _BUCKET_NAME.fullmatch(bucket) or NO_KEY_HAS.search(key):
+    if not _BUCKET_NAME.fullmatch(bucket) or FORBIDDEN_IN_NAMES.search(key):
         raise ArgumentError(
             f"'{name}' must be {scheme}://BUCKET/FOLDER, with only letters, digits, '.', '-' and '_' in BUCKET, "
             "and no control character in FOLDER."
         )
-    top = BucketPath.at(Bucket(scheme, bucket), "") / key
-    return BucketPath.at(top.bucket, top.key)
+
+
+def storage_at(root: Location, *, durable: bool = False) -> Storage:
+    """Return the Storage of a folder. With `durable`, its new files survive a power cut."""
+    folder = local_path(root)
+    return DiskStorage(folder.absolute(), durable) if folder else _storage(root)
+
+
+def _storage(path: Location) -> Storage:
+    """Return a Storage for one question, for which the path need not be made absolute."""
+    if isinstance(path, Path):
+        return DiskStorage(path)
+    if isinstance(path, BucketPath):
+        return BucketStorage(path)
+    raise ArgumentTypeError(f"{path!r:.80} is no path.")
+
+
+def local_path(path: Location) -> Path | None:
+    """Return the path for a library that opens files itself, or None if it is in a bucket."""
+    return path if isinstance(path, Path) else None
 
 
 def for_users(path: Location) -> Path | str:
-    return path if isinstance(path, Path) else str(path)
+    """Return a Path, or the URL of a place in a bucket."""
+    return local_path(path) or str(path)
 
 
 def absolute(path: Location) -> Location:
-    """Links are not followed."""
-    return Path(os.path.abspath(path)) if isinstance(path, Path) else path  # noqa: PTH100
+    """Make the path absolute, without following links."""
+    local = local_path(path)
+    return Path(os.path.abspath(local)) if local else path  # noqa: PTH100
 
 
 def real(path: Location) -> Location:
-    """Links are followed."""
-    return Path(os.path.realpath(path)) if isinstance(path, Path) else path
+    """Make the path absolute, following links."""
+    local = local_path(path)
+    return Path(os.path.realpath(local)) if local else path
 
 
 def lies_within(path: Location, folder: Location) -> bool:
-    """Once links are followed."""
-    inner, outer = real(path), real(folder)
-    if isinstance(inner, Path):
-        return isinstance(outer, Path) and inner.is_relative_to(outer)
-    return inner.is_relative_to(outer)
-
-
-def is_absence(error: OSError) -> bool:
-    """Whether the error says that nothing is at a path. Any other leaves that unknown."""
-    return error.errno in _NOTHING_THERE
-
-
-def unreadable(path: object, error: OSError) -> StorageError:
-    return StorageError(f"{error.filename or path} cannot be read: {error.strerror or error}.")
-
-
-def stat_of(path: str | os.PathLike[str], *, follow_symlinks: bool = True) -> os.stat_result | None:
-    """None if nothing is there. Unlike `os.path`'s tests, it raises StorageError if the disk cannot say."""
-    try:
-        return os.stat(path, follow_symlinks=follow_symlinks)  # noqa: PTH116
-    except ValueError:  # no file can have this name
-        return None
-    except OSError as error:
-        if is_absence(error):
-            return None
-        raise unreadable(path, error) from error
+    """Whether `path` is `folder` or is inside it, once links are followed."""
+    inner, outer = (f"{real(each)}".replace(os.sep, "/").rstrip("/") + "/" for each in (path, folder))
+    return os.path.normcase(inner).startswith(os.path.normcase(outer))
 
 
 def is_file(path: Location) -> bool:
-    if isinstance(path, BucketPath):
-        return path.is_file()
-    return (found := stat_of(path)) is not None and stat.S_ISREG(found.st_mode)
+    """Whether a file is there. Raises StorageError if that cannot be found out."""
+    return _storage(path).stat() is not None
 
 
 def is_folder(path: Location) -> bool:
-    if isinstance(path, BucketPath):
-        return path.is_dir()
-    return (found := stat_of(path)) is not None and stat.S_ISDIR(found.st_mode)
+    """Whether a folder is there. Raises StorageError if that cannot be found out."""
+    return _storage(path).is_folder()
 
 
-def is_no_folder(path: Location) -> bool:
-    """Whether something else is there right now."""
-    if isinstance(path, Path):
-        return stat_of(path, follow_symlinks=False) is not None and not is_folder(path)
-    # An empty object may stand for the folder.
-    return bool(path.key and (entry := path.bucket.head(path.key)) and entry.size)
+def is_reachable(path: Location) -> bool:
+    """Whether anything is there. A bucket is asked over a new connection, which gives up soon, for one page."""
+    storage = _storage(as_location(path, "path"))
+    return storage.has("") or any(storage.list())
 
 
 def may_enter(folder: Location) -> bool:
-    """False for a folder that is closed to this user, such as lost+found."""
-    if isinstance(folder, BucketPath) or os.access(folder, os.R_OK | os.X_OK):
+    """Whether this user may list the folder, which is not so for one such as lost+found."""
+    local = local_path(folder)
+    if local is None or os.access(local, os.R_OK | os.X_OK):
         return True
     try:
-        os.scandir(folder).close()  # `access` gives no reason, and a failing disk is not a closed folder
+        os.scandir(local).close()  # `access` gives no reason, and a failing disk is not a closed folder
     except OSError as error:
         if not (is_absence(error) or isinstance(error, PermissionError)):
             raise unreadable(folder, error) from error
@@ -145,52 +148,54 @@ def may_enter(folder: Location) -> bool:
 
 
 def size_of(file: Location) -> int:
-    return file.stat().st_size if isinstance(file, Path) else file.size()
+    """Return the file's size in bytes. Raises FileNotFoundError if there is no such file."""
+    stat = _storage(file).stat()
+    if stat is None:
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(file))
+    return stat.size
 
 
 def names_in(folder: Location) -> list[str]:
-    if isinstance(folder, Path):
-        return os.listdir(folder)  # noqa: PTH208 - a Path for each of millions of names costs seconds
-    files, folders = folder.content()
-    return list(folders.union(files))
+    """List everything in the folder."""
+    return [name for name, _ in _storage(folder).entries()]
+
+
+def files_in(folder: Location) -> list[str]:
+    """List the names that surely are files. A link may lead nowhere, so it is not among them."""
+    return [name for name, entry_type in _storage(folder).entries() if entry_type is EntryType.FILE]
 
 
 def folders_in(folder: Location) -> Iterator[str]:
-    """Their names. A folder of a million images does not cost a system call for each."""
-    if isinstance(folder, Path):
-        with os.scandir(folder) as entries:
-            yield from (
-                each.name for each in entries if (_links_to_folder(each) if each.is_symlink() else each.is_dir())
-            )
-    else:
-        yield from sorted(folder.content().folders)
+    """List the folders in the folder, and the links to folders."""
+    for name, entry_type in _storage(folder).entries():
+        if entry_type is EntryType.FOLDER or (entry_type is EntryType.OTHER and _links_to_folder(folder / name)):
+            yield name
 
 
-def _links_to_folder(link: os.DirEntry[str]) -> bool:
+def _links_to_folder(link: Location) -> bool:
     try:
-        return link.is_dir()
-    except OSError as error:
-        if is_absence(error) or isinstance(error, PermissionError):
+        return is_folder(link)
+    except StorageError as error:
+        if isinstance(error.__cause__, PermissionError):
             return False
         raise
 
 
-def versions(path: Location) -> list[tuple[str, int, int | str]]:
-    """Of a file, or of each file in a folder: the name, the size, and what changes when it is written."""
-    if isinstance(path, BucketPath):
-        files = path.content().files or ({path.name: entry} if (entry := path.entry()) else {})
-        return sorted((name, entry.size, entry.version) for name, entry in files.items())
-    found: list[Path | os.DirEntry[str]] = list(os.scandir(path)) if is_folder(path) else [path]
-    stats = ((file.name, stat_of(file)) for file in found)
-    return sorted((name, each.st_size, each.st_mtime_ns) for name, each in stats if each and stat.S_ISREG(each.st_mode))
+def versions(path: Location) -> list[tuple[str, int, Hashable]]:
+    """Return the name, size and version of each file in a folder, or of the file at `path`, whose name is empty."""
+    try:
+        names = sorted(names_in(path))
+    except (FileNotFoundError, NotADirectoryError):
+        names = []
+    storage = _storage(path)
+    return [(name, stat.size, stat.version) for name in names or [""] if (stat := storage.stat(name))]
 
 
 def read_each(place: Location, read: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
     """`map`, for a function that reads files at `place`. In a bucket, many are read at once."""
-    return map(read, items) if isinstance(place, Path) else concurrently(read, items)
+    return _storage(place).each(read, items)
 
 
-def expect(place: Location, files: Iterable[Location], sort: Hashable) -> None:
-    """These files at `place` are likely to be read together, if any is. So are others of the same `sort`."""
-    if isinstance(place, BucketPath):
-        place.expect((file for file in files if isinstance(file, BucketPath)), sort)
+def expect(place: Location, files: Iterable[Location], group: Hashable) -> None:
+    """Say that these files at `place` are likely to be read together. `group` names their column."""
+    _storage(place).expect(files, group)

@@ -1,14 +1,15 @@
-"""Keeping this machine's paths out of what gtpipe writes. Messages on the screen name files in full."""
+"""Keeping local paths out of what gtpipe writes. Messages on the screen name files in full."""
 
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import Any
 
-from gtpipe.perception.io.locations import Location, absolute, real
+from gtpipe.perception.io.locations import absolute, local_path, real
 from gtpipe.perception.io.source_files import printable
 from gtpipe.perception.model.captures import Skipped
+from gtpipe.perception.model.location import Location
 
 # Datasets that older versions wrote have skipped entries that start with a path of a source that is now unknown.
 _LEADING_FOLDERS = re.compile(r"(^|(?<=written: ))(/|[A-Za-z]:\\|\\\\)[^:]*[/\\](?=[^/\\:]+[/\\][^/\\:]+(: |$))")
@@ -22,7 +23,8 @@ class RelativePaths:
         self._prefixes: dict[str, str] = {}
         for root, name in zip(roots, _distinct_tails(roots), strict=True):
             prefix = f"{name}/" if len(roots) > 1 else ""
-            for place in (absolute(root), real(root), root.absolute() if isinstance(root, Path) else root):
+            local = local_path(root)
+            for place in (absolute(root), real(root), local.absolute() if local else root):
                 for text in {str(place), printable(str(place))}:
                     self._names[text], self._prefixes[text] = name, prefix
                 # A sequence that is opened on its own reads the definitions in the folder above it.
@@ -40,11 +42,12 @@ class RelativePaths:
         return printable(_LEADING_FOLDERS.sub("", self._pattern.sub(relative, message)))
 
     def skipped(self, entries: Iterable[Skipped]) -> list[Skipped]:
+        """Rewrite the paths in skipped entries."""
         return [Skipped(self(what), self(reason)) for what, reason in entries]
 
 
 def without_folders(provenance: Iterable[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
-    """The records, with only the name of each file that a pipeline gives by its absolute path."""
+    """Copy the records, with only the name of each file that a pipeline gives by its absolute path."""
     return [{**each, "pipeline": _file_names(each["pipeline"])} if "pipeline" in each else each for each in provenance]
 
 
@@ -60,7 +63,7 @@ def _file_names(value: Any) -> Any:
 
 
 def _distinct_tails(roots: Sequence[Location]) -> list[str]:
-    """Each root's name, after as many folders as it takes to tell them all apart."""
+    """Return each root's name, after as many folders as it takes to tell them all apart."""
     parts = [absolute(root).parts for root in roots]
     depth = 1
     while len({each[-depth:] for each in parts}) < len(set(parts)):

@@ -13,13 +13,15 @@ import xxhash
 
 from gtpipe.errors import DataError, GtpipeError, StorageError
 from gtpipe.perception.io.limits import MAX_JSON_BYTES, MAX_JSON_DEPTH
-from gtpipe.perception.io.locations import Location, size_of, unreadable, versions
+from gtpipe.perception.io.locations import size_of, versions
+from gtpipe.perception.io.storage import unreadable
+from gtpipe.perception.model.location import Location
 
 _TOO_DEEP = f"its JSON is nested deeper than the limit of {MAX_JSON_DEPTH} levels"
 
 
 class Fault(Enum):
-    """The sorts of damage that callers treat differently."""
+    """The kinds of damage that callers treat differently."""
 
     UNREADABLE = auto()
     CUT_OFF = auto()
@@ -74,6 +76,7 @@ def reading(path: Location) -> Iterator[None]:
 
 
 def read_bytes(path: Location, limit: int) -> bytes:
+    """Read a whole file. Raises Damage if it is empty, or has more than `limit` bytes."""
     size = size_of(path)
     if size > limit:
         raise Damage(f"the file has {size:,} bytes, more than the limit of {limit:,}")
@@ -83,7 +86,7 @@ def read_bytes(path: Location, limit: int) -> bytes:
 
 
 def read_json(path: Location) -> Any:
-    """The file's value. A bare NaN or Infinity becomes the string that Unity writes for it."""
+    """Parse a JSON file. A bare NaN or Infinity becomes the string that Unity writes for it."""
     try:
         return json.loads(read_bytes(path, MAX_JSON_BYTES), parse_constant=str)
     except json.JSONDecodeError as error:
@@ -119,7 +122,7 @@ def check_depth(value: Any) -> None:
 
 
 def fingerprint_of(paths: Iterable[Location]) -> str:
-    """A hash of the names, sizes and modification times of these files, and of the files in these folders."""
+    """Hash the names, sizes and modification times of these files, and of the files in these folders."""
     digest = xxhash.xxh3_128()
     for path in paths:
         with storage_errors(path):
@@ -134,12 +137,12 @@ def is_litter(name: str) -> bool:
 
 
 def printable(text: str) -> str:
-    """A file name need not be Unicode, but a key and a message must."""
+    """Replace what is not Unicode. A file name need not be, but a key and a message must."""
     return text.encode(errors="replace").decode()
 
 
 def path_inside(folder: str, filename: str) -> str:
-    """The path from the source's root of a file that a record in `folder` names.
+    """Resolve a filename that a record in `folder` gives to a path from the source's root.
 
     Only the name is judged. Links that the owner put in the folder are followed, as data version control
     tools expect.

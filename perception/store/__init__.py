@@ -1,4 +1,4 @@
-"""gtpipe's own dataset format, which `docs/format.md` describes."""
+"""gtpipe's own dataset format, which `docs/reference/format.md` describes."""
 
 from gtpipe.perception.store.manifest import FORMAT_VERSION, Layout
 from gtpipe.perception.store.source import StoreSource, is_store

@@ -15,11 +15,11 @@ import pyarrow.parquet as pq
 import xxhash
 
 from gtpipe._integers import ceil_div
+from gtpipe.perception.io.storage import Storage
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import KEYS, Schema
 from gtpipe.perception.store import names
 from gtpipe.perception.store.cells import INDEX_TYPE
-from gtpipe.perception.store.files import Files
 from gtpipe.perception.store.manifest import CapturesFile, Shard
 
 # A row group is the least that one random row costs, so it is kept small.
@@ -33,7 +33,7 @@ _CHUNK = np.dtype([("offset", "<u8"), ("length", "<u8"), ("checksum", "<u8")])
 
 
 def parquet_schema(schema: Schema, stored_names: Mapping[str, str]) -> pa.Schema:
-    """The fields that hold these columns: the records in order, then an index for each tensor column."""
+    """List the fields that hold these columns: the records in order, then an index for each tensor column."""
     records = {stored_names[field.name]: field.type for field in schema.records_schema()}
     tensors = [stored_names[column.name] for column in schema.values() if column.is_tensor]
     return pa.schema(records | dict.fromkeys(map(names.index_field, tensors), INDEX_TYPE))
@@ -59,6 +59,7 @@ class CapturesWriter:
         )
 
     def append(self, table: pa.Table) -> None:
+        """Add rows."""
         self._pending.append(table)
         self.rows += len(table)
         self._pending_rows += len(table)
@@ -66,7 +67,8 @@ class CapturesWriter:
         if self._pending_rows >= _GROUP_ROWS or self._pending_size >= _GROUP_SIZE:
             self._flush()
 
-    def finish(self, files: Files, name: str) -> CapturesFile:
+    def finish(self, storage: Storage, name: str) -> CapturesFile:
+        """Write the file, with the table of checksums before its footer."""
         self._flush()
         self._writer.close()
         content = self._sink.getvalue()
@@ -76,7 +78,7 @@ class CapturesWriter:
             (start, end - start, xxhash.xxh3_64_intdigest(content[start:end])) for start, end in _chunk_ranges(metadata)
         ]
         tail = np.array(chunks, _CHUNK).tobytes() + content[footer_start:].to_pybytes()
-        with contextlib.closing(files.create(name)) as file:
+        with contextlib.closing(storage.create(name)) as file:
             file.write(content[:footer_start])
             file.write(tail)
             return CapturesFile(file.finish(), len(tail), xxhash.xxh3_64_intdigest(tail))
@@ -89,7 +91,7 @@ class CapturesWriter:
 
 
 def _chunk_ranges(metadata: pq.FileMetaData) -> Iterator[tuple[int, int]]:
-    """The bytes of each field of each row group. The leaves of a nested field lie side by side."""
+    """Yield the byte range of each field of each row group. The leaves of a nested field lie side by side."""
     for group in map(metadata.row_group, range(metadata.num_row_groups)):
         leaves = map(group.column, range(group.num_columns))
         for _, field in itertools.groupby(leaves, lambda leaf: leaf.path_in_schema.partition(".")[0]):
@@ -100,15 +102,15 @@ def _chunk_ranges(metadata: pq.FileMetaData) -> Iterator[tuple[int, int]]:
 class CapturesReader:
     """A verified footer, from which any thread can read some fields of a row group."""
 
-    def __init__(self, files: Files, shard: Shard) -> None:
-        self._files, self._file = files, shard.captures.file
+    def __init__(self, storage: Storage, shard: Shard) -> None:
+        self._storage, self._file = storage, shard.captures.file
         size, tail_size = self._file.size, shard.captures.tail_size
         self.nbytes = tail_size * _FOOTER_GROWTH
         if tail_size > _LARGE_TAIL:
-            # This reads nothing, but holds the claimed size against the real one before anything is allocated.
-            files.read_into(self._file, 0, np.empty(0, np.uint8))
+            # This reads nothing, but holds the stated size against the real one before anything is allocated.
+            storage.read_into(self._file, 0, np.empty(0, np.uint8))
         tail = np.empty(min(tail_size, size), np.uint8)
-        self._fetch(files, size - len(tail), tail, shard.captures.tail_checksum, "its footer")
+        self._fetch(storage, size - len(tail), tail, shard.captures.tail_checksum, "its footer")
         with self._parsing():
             self._metadata = pq.read_metadata(pa.BufferReader(tail))
             groups = map(self._metadata.row_group, range(self._metadata.num_row_groups))
@@ -117,18 +119,19 @@ class CapturesReader:
             shape = self._metadata.num_row_groups, len(self._fields)
             self._chunks = np.frombuffer(tail, _CHUNK, shape[0] * shape[1]).reshape(shape)
         if self.group_starts[-1] != shard.rows:
-            raise files.damaged(self._file.name, f"it has {self.group_starts[-1]:,} rows, not {shard.rows:,}")
+            raise storage.damaged(self._file.name, f"it has {self.group_starts[-1]:,} rows, not {shard.rows:,}")
 
     def read(self, group: int, fields: pa.Schema) -> pa.RecordBatch:
+        """Fetch, verify and decode these fields of a row group."""
         if lacking := [name for name in fields.names if name not in self._fields]:
-            raise self._files.damaged(self._file.name, f"it lacks the field '{lacking[0]}'")
+            raise self._storage.damaged(self._file.name, f"it lacks the field '{lacking[0]}'")
         chunks = self._chunks[group, list(map(self._fields.index, fields.names))]
-        files = self._files.expecting([self._file] * len(chunks), chunks["offset"], chunks["length"])
+        storage = self._storage.expecting([self._file] * len(chunks), chunks["offset"], chunks["length"])
         # Arrow wants each chunk at its place in the file. The pages between are never touched.
         sparse = np.empty(self._file.size, np.uint8)
         for name, (offset, length, checksum) in zip(fields.names, chunks.tolist(), strict=True):
             place = f"field '{name}' of row group {group}"
-            self._fetch(files, offset, sparse[offset : offset + length], checksum, place)
+            self._fetch(storage, offset, sparse[offset : offset + length], checksum, place)
         with self._parsing():
             file = pq.ParquetFile(pa.BufferReader(sparse), metadata=self._metadata, pre_buffer=False)
             table = file.read_row_group(group, fields.names, use_threads=False)
@@ -137,10 +140,10 @@ class CapturesReader:
                 raise ValueError(f"row group {group} is short of rows")
         return batch
 
-    def _fetch(self, files: Files, offset: int, out: Array, checksum: int, place: str) -> None:
-        files.read_into(self._file, offset, out)
+    def _fetch(self, storage: Storage, offset: int, out: Array, checksum: int, place: str) -> None:
+        storage.read_into(self._file, offset, out)
         if xxhash.xxh3_64_intdigest(out.data) != checksum:
-            raise self._files.damaged(self._file.name, f"{place} does not match its checksum")
+            raise self._storage.damaged(self._file.name, f"{place} does not match its checksum")
 
     @contextlib.contextmanager
     def _parsing(self) -> Iterator[None]:
@@ -150,4 +153,4 @@ class CapturesReader:
             raise
         except (pa.ArrowException, OSError, ValueError) as error:
             cause = f"it is not the Parquet that the manifest describes ({str(error).strip()})"
-            raise self._files.damaged(self._file.name, cause) from error
+            raise self._storage.damaged(self._file.name, cause) from error

@@ -1,53 +1,75 @@
 """What a destination already holds, and which of it is gtpipe's to replace."""
 
 import itertools
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 
 from gtpipe.errors import DataError, DestinationExistsError
-from gtpipe.perception.io.locations import Location, is_no_folder
+from gtpipe.perception.io.locations import storage_at
+from gtpipe.perception.io.storage import Storage
+from gtpipe.perception.model.location import Location
 from gtpipe.perception.store import names
 from gtpipe.perception.store.export_list import read_list, unfinished_exports
-from gtpipe.perception.store.files import Files, StoredFile
-from gtpipe.perception.store.manifest import is_unfinished, load_manifest, shard_from_text
-from gtpipe.perception.store.sink import ShardRecord
+from gtpipe.perception.store.manifest import load_manifest
 
 
 def replaceable_files(path: Location, overwrite: bool) -> list[str]:
-    """The files at `path` that gtpipe wrote, and a trainer's caches of them, which must not outlive them.
+    """List the files at `path` that a new result would replace.
 
-    Raises if there are others, or finished ones without `overwrite`.
+    Raises if it holds files that gtpipe did not write, or a finished result and `overwrite` is false.
     """
-    files = Files.at(path)
-    is_empty = next(files.list(), None) is None  # first, since only a listing's error says what is wrong with a bucket
-    if is_no_folder(files.root):
-        raise DestinationExistsError(f"{files.root} exists and is not a folder. Choose another destination.")
+    storage = storage_at(path)
+    is_empty = not any(storage.list())  # first, since only a listing's error says what is wrong with a bucket
+    if storage.is_occupied():
+        raise DestinationExistsError(f"{storage.root} exists and is not a folder. Choose another destination.")
     if is_empty:
         return []
-    arriving = unfinished_exports(files).values()
-    lists = [names.EXPORT_LIST, *(commit.staged_list for commit in arriving)]
-    exported, present = set().union(*(read_list(files, each) for each in lists)), []
-    for name in files.list():
-        if name in exported or names.WRITTEN_BY_GTPIPE.fullmatch(name) or _is_trainers_cache(name, exported):
-            present.append(name)
-        elif not (names.LITTER.fullmatch(name) or names.LABEL_CACHE.fullmatch(name)):
-            raise _foreign(files, name)
-    manifests = [name for name in present if names.MANIFEST.fullmatch(name)]
-    is_at_issue = present and not overwrite and not arriving
-    if is_at_issue and (exported or any(map(files.read, manifests)) or not _is_begun(files, present)):
+    present = list(own_files(storage, refuses_others=True))
+    manifests = list(filter(names.MANIFEST.fullmatch, present))
+    if present and not overwrite and _is_finished(storage, present, manifests):
         raise DestinationExistsError(
-            f"{files.root} already holds a dataset. Pass --overwrite to replace it, or choose another destination."
+            f"{storage.root} already holds a dataset. Pass --overwrite to replace it, or choose another destination."
         )
     if present and present == manifests:
         # Unlike the other names, this one could be another program's.
         try:
-            load_manifest(files)
+            load_manifest(storage)
         except DataError:
-            raise _foreign(files, present[0]) from None
+            raise _foreign(storage, present[0]) from None
     return present
 
 
-def _is_begun(files: Files, present: list[str]) -> bool:
-    return is_unfinished(files) or all(name.startswith(names.STAGE) for name in present)
+def own_files(storage: Storage, refuses_others: bool = False) -> Iterator[str]:
+    """List the files that gtpipe wrote, and a trainer's caches of them, which must not outlive them."""
+    lists = [names.EXPORT_LIST, *(commit.staged_list for commit in unfinished_exports(storage).values())]
+    exported = set[str]().union(*(read_list(storage, each) for each in lists))
+    for name in storage.list():
+        if name in exported or names.WRITTEN_BY_GTPIPE.fullmatch(name) or _is_trainers_cache(name, exported):
+            yield name
+        elif refuses_others and not (names.LITTER.fullmatch(name) or names.LABEL_CACHE.fullmatch(name)):
+            raise _foreign(storage, name)
+
+
+def remove(storage: Storage, files: Iterable[str], or_raise: bool = False) -> None:
+    """Remove gtpipe's files, in an order in which an interruption does no harm."""
+
+    def rank(name: str) -> int:
+        if name.startswith(names.MANIFESTS):
+            return 0  # no manifest is left without its files
+        marks_the_rest = name.endswith(names.EXPORT_LIST) or name.startswith(names.EXPORT_COMMITS)
+        return 2 if marks_the_rest else 1
+
+    for _, group in itertools.groupby(sorted(files, key=rank), rank):
+        storage.delete(*group, or_raise=or_raise)
+    storage.prune()
+
+
+def _is_finished(storage: Storage, present: Collection[str], manifests: Iterable[str]) -> bool:
+    """Whether the files are a result, rather than the work of a writer that has not ended."""
+    if unfinished_exports(storage):
+        return False
+    if names.EXPORT_LIST in present or any(map(storage.read, manifests)):
+        return True
+    return not (any(map(names.MARKER.fullmatch, present)) or all(name.startswith(names.STAGE) for name in present))
 
 
 def _is_trainers_cache(name: str, exported: Collection[str]) -> bool:
@@ -56,34 +78,8 @@ def _is_trainers_cache(name: str, exported: Collection[str]) -> bool:
     return bool(exported and names.LABEL_CACHE.fullmatch(name))
 
 
-def remove(delete: Callable[..., None], doomed: Iterable[str]) -> None:
-    # Manifests go first, so that none is left without its files; last goes what marks the rest as gtpipe's.
-    def turn(name: str) -> int:
-        is_mark = name.endswith(names.EXPORT_LIST) or name.startswith(names.EXPORT_COMMITS)
-        return -1 if name.startswith(names.MANIFESTS) else int(is_mark)
-
-    for _, group in itertools.groupby(sorted(doomed, key=turn), turn):
-        delete(*group)
-
-
-def files_of(shard: ShardRecord) -> list[StoredFile]:
-    """Those of a dataset's shard."""
-    return shard_from_text(shard.details["shard"]).files if shard.rows else []
-
-
-def lost_race(files: Files) -> DestinationExistsError:
+def _foreign(storage: Storage, name: str) -> DestinationExistsError:
     return DestinationExistsError(
-        f"Another run finished writing {files.root} first, so this one's output was dropped. "
-        "Choose another destination, or run again with --overwrite."
-    )
-
-
-def removed_meanwhile(files: Files, name: str) -> DataError:
-    return DataError(f"{files.root / name} was removed while the dataset was being written. Run the command again.")
-
-
-def _foreign(files: Files, name: str) -> DestinationExistsError:
-    return DestinationExistsError(
-        f"{files.root} holds {name}, which gtpipe did not write, and --overwrite replaces only what it did. "
+        f"{storage.root} holds {name}, which gtpipe did not write, and --overwrite replaces only what it did. "
         "Choose another destination, or empty this one yourself."
     )

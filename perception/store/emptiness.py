@@ -6,18 +6,18 @@ from collections.abc import Sequence
 import pyarrow.compute as pc
 
 from gtpipe.errors import DataError, DestinationExistsError
+from gtpipe.perception.io.storage import Storage
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.captures import Captures
 from gtpipe.perception.model.schema import Column, Schema
 from gtpipe.perception.store import names
 from gtpipe.perception.store.export_list import NO_OBJECTS
-from gtpipe.perception.store.files import Files
 from gtpipe.perception.store.manifest import load_manifest
-from gtpipe.perception.store.sink import ShardRecord
+from gtpipe.perception.store.shard_record import ShardRecord
 
 
 def object_columns(schema: Schema) -> list[Column]:
-    """The columns that say whether a capture has objects: its lists of labels, or else its masks."""
+    """Find the columns that say whether a capture has objects: its lists of labels, or else its masks."""
     lists = [column for column in schema.of_kind(*kinds.OBJECT_LISTS) if column.kind != kinds.OCCLUSION]
     return lists or schema.of_kind(*kinds.IDS)
 
@@ -46,7 +46,7 @@ def lacks_objects(schema: Schema, shards: Sequence[ShardRecord]) -> bool:
     return bool(object_columns(schema)) and not any(shard.has_objects for shard in shards)
 
 
-def check_not_emptied(destination: Files, schema: Schema, shards: Sequence[ShardRecord]) -> None:
+def check_not_emptied(destination: Storage, schema: Schema, shards: Sequence[ShardRecord]) -> None:
     """Raise if these shards have no rows or no objects, and would replace a result that may have some."""
     has_rows = any(shard.rows for shard in shards)
     if has_rows and not lacks_objects(schema, shards):

@@ -11,12 +11,12 @@ import xxhash
 from gtpipe._enums import NamedEnum
 from gtpipe.errors import DataError
 from gtpipe.perception.io.limits import MAX_RANK
+from gtpipe.perception.io.storage import Storage, StoredFile
 from gtpipe.perception.model.captures import Skipped
 from gtpipe.perception.model.element_type import ElementType
 from gtpipe.perception.model.kinds import KINDS, SEMANTIC
 from gtpipe.perception.model.schema import KEY_COLUMNS, Column, LabelTable, Schema
 from gtpipe.perception.store import names
-from gtpipe.perception.store.files import Files, StoredFile
 from gtpipe.perception.store.older_columns import completed
 
 FORMAT_VERSION = 1
@@ -57,6 +57,7 @@ class Shard(NamedTuple):
 
     @property
     def files(self) -> list[StoredFile]:
+        """The Parquet file, and then the tensor files."""
         return [self.captures.file, *self.tensors.values()]
 
 
@@ -75,6 +76,7 @@ class Manifest:
     format_version: int = FORMAT_VERSION
 
     def encode(self) -> bytes:
+        """Make the content of the manifest's file."""
         fields = {
             "format_version": self.format_version,
             "layout": self.layout.value,
@@ -96,33 +98,40 @@ class _UnknownError(ValueError):
     """The manifest uses something that a later release added."""
 
 
-def load_manifest(files: Files) -> Manifest:
-    """The newest manifest, verified."""
-    numbers = names.manifest_numbers(files.list(names.MANIFESTS))
-    for name in map(names.manifest_file, numbers):
-        # An empty one only claims its name; see `Files.publish`.
-        if content := files.read(name):
-            return _decode(content, files, name)
-    if is_unfinished(files):
+def load_manifest(storage: Storage) -> Manifest:
+    """Read and verify the newest manifest. Raises DataError if there is none."""
+    if manifest := newest_manifest(storage):
+        return manifest
+    if is_unfinished(storage):
         raise DataError(
-            f"{files.root} was never finished: the run that writes it was stopped, or is still going. "
+            f"{storage.root} was never finished: the job that writes it was stopped, or is still going. "
             "Run the same command again to resume it."
         )
-    if numbers:
-        raise files.damaged(names.manifest_file(numbers[0]), "it is empty")
-    raise DataError(f"{files.root} has no manifest, so it is no gtpipe dataset. Check the path.")
+    if numbers := names.manifest_numbers(storage.list(names.MANIFESTS)):
+        raise storage.damaged(names.manifest_file(numbers[0]), "it is empty")
+    raise DataError(f"{storage.root} has no manifest, so it is no gtpipe dataset. Check the path.")
 
 
-def is_unfinished(files: Files) -> bool:
+def newest_manifest(storage: Storage) -> Manifest | None:
+    """Read and verify the newest manifest, if there is one."""
+    for number in names.manifest_numbers(storage.list(names.MANIFESTS)):
+        name = names.manifest_file(number)
+        # An empty one only reserves its name, on a drive without hard links.
+        if content := storage.read(name):
+            return _decode(content, storage, name)
+    return None
+
+
+def is_unfinished(storage: Storage) -> bool:
     """Whether a writer has begun here and has not ended."""
-    return any(map(names.MARKER.fullmatch, files.list(deep=False)))
+    return any(map(names.MARKER.fullmatch, storage.list(deep=False)))
 
 
 def _first_line(body: bytes) -> bytes:
     return f'{{"format":"gtpipe","checksum":"{xxhash.xxh3_64_hexdigest(body)}",'.encode()
 
 
-def _decode(content: bytes, files: Files, name: str) -> Manifest:
+def _decode(content: bytes, storage: Storage, name: str) -> Manifest:
     # Git and editors on Windows change the line ends of what looks like text.
     first_line, _, body = content.replace(b"\r\n", b"\n").partition(b"\n")
     try:
@@ -134,13 +143,15 @@ def _decode(content: bytes, files: Files, name: str) -> Manifest:
             raise ValueError("its checksum does not match")
         return _manifest(fields)
     except _UnknownError as error:
-        raise DataError(f"{files.root / name} uses {error}, which this gtpipe does not know. Upgrade gtpipe.") from None
+        raise DataError(
+            f"{storage.root / name} uses {error}, which this gtpipe does not know. Upgrade gtpipe."
+        ) from None
     except json.JSONDecodeError as error:
-        raise files.damaged(name, f"its JSON is broken or cut off at byte {error.pos:,}") from error
+        raise storage.damaged(name, f"its JSON is broken or cut off at byte {error.pos:,}") from error
     except KeyError as error:
-        raise files.damaged(name, f"it lacks the key {error}") from error
+        raise storage.damaged(name, f"it lacks the key {error}") from error
     except (ValueError, TypeError, RecursionError) as error:
-        raise files.damaged(name, str(error)) from error
+        raise storage.damaged(name, str(error)) from error
 
 
 def _manifest(fields: Any) -> Manifest:
@@ -164,6 +175,7 @@ def _manifest(fields: Any) -> Manifest:
 
 
 def column_to_json(column: Column) -> dict[str, Any]:
+    """Describe a column as the manifest stores it."""
     return {
         "name": column.name,
         "kind": column.kind.name,
@@ -186,7 +198,7 @@ def column_to_json(column: Column) -> dict[str, Any]:
 
 
 def columns_from_json(entries: Any) -> list[Column]:
-    """Raises KeyError, TypeError or ValueError."""
+    """Parse the columns that `column_to_json` described. Raises KeyError, TypeError or ValueError."""
     columns = list(map(_column, _typed(entries, list)))
     keys = [(column.name, column.kind) for column in KEY_COLUMNS]
     if [(column.name, column.kind) for column in columns[: len(keys)]] != keys:
@@ -202,18 +214,18 @@ def _column(fields: Any) -> Column:
         element_type=None if element_type is None else _known("element type", element_type, _ELEMENT_TYPES),
         shape=tuple(None if length is None else _count(length) for length in fields["shape"]),
         dims=tuple(_typed(dim, str) for dim in fields["dims"]),
-        units=_text_or_none(fields["units"]),
-        axes=_text_or_none(fields["axes"]),
-        encoding=_text_or_none(fields["encoding"]),
+        units=_string_or_none(fields["units"]),
+        axes=_string_or_none(fields["axes"]),
+        encoding=_string_or_none(fields["encoding"]),
         labels={_typed(label_id, int): _typed(label, str) for label_id, label in fields["labels"]},
-        objects=_text_or_none(fields["objects"]),
+        objects=_string_or_none(fields["objects"]),
         details=_typed(fields["details"], dict),
         label_table=_known("label table", fields.get("label_table", "declared"), _LABEL_TABLES),
-        camera=_text_or_none(fields.get("camera")),
-        mask=_text_or_none(fields.get("mask")),
+        camera=_string_or_none(fields.get("camera")),
+        mask=_string_or_none(fields.get("mask")),
         tight=_typed(fields.get("tight", False), bool),
-        derived_from=_text_or_none(fields.get("derived_from")),
-        superseded_by=_text_or_none(fields.get("superseded_by")),
+        derived_from=_string_or_none(fields.get("derived_from")),
+        superseded_by=_string_or_none(fields.get("superseded_by")),
     )
     if fault := column_fault(column):
         raise ValueError(fault)
@@ -221,7 +233,7 @@ def _column(fields: Any) -> Column:
 
 
 def column_fault(column: Column) -> str | None:
-    """Why the format cannot hold this column, if it cannot."""
+    """Say why the format cannot hold this column, if it cannot."""
     if column.is_tensor != (column.kind.arrow_type is None):
         return f"column '{column.name}' has kind {column.kind} and element type {column.element_type}"
     if column.kind == SEMANTIC and not _is_palette(column.details.get("palette", {})):
@@ -243,7 +255,7 @@ def _is_palette(palette: Any) -> bool:
 
 
 def shard_to_text(shard: Shard) -> str:
-    """JSON. As text it takes a fifth of the memory, and a run holds every shard's."""
+    """Encode a shard as JSON. A string takes a fifth of the memory, and a writer holds every shard's."""
     file, tail_size, tail_checksum = shard.captures
     fields = {
         "name": shard.name,
@@ -255,6 +267,7 @@ def shard_to_text(shard: Shard) -> str:
 
 
 def shard_from_text(text: str) -> Shard:
+    """Parse what `shard_to_text` made."""
     return _shard(json.loads(text))
 
 
@@ -289,18 +302,20 @@ def _typed(value: Any, expected: type[_Value]) -> _Value:
     return value
 
 
-def _text_or_none(value: Any) -> str | None:
+def _string_or_none(value: Any) -> str | None:
     return None if value is None else _typed(value, str)
 
 
 def _count(value: Any) -> int:
-    if not 0 <= (count := _typed(value, int)) < 2**48:
+    count = _typed(value, int)
+    if not 0 <= count < 2**48:
         raise ValueError(f"{value!r:.60} is no possible size")
     return count
 
 
 def _safe(value: Any, pattern: re.Pattern[str]) -> str:
-    if not pattern.fullmatch(name := _typed(value, str)):
+    name = _typed(value, str)
+    if not pattern.fullmatch(name):
         raise ValueError(f"{value!r:.60} cannot name a file of a dataset")
     return name
 

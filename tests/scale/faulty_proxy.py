@@ -12,6 +12,7 @@ from urllib.parse import unquote
 
 DROP = "closes the connection without passing the request on"
 BUSY = "answers 503"
+THROTTLE = "answers 429"
 CUT = "closes the connection half way through the answer"
 LOSE = "passes the request on, and closes the connection without the answer"
 
@@ -77,8 +78,8 @@ class _Handler(BaseHTTPRequestHandler):
         if fault := proxy.rule(request):
             proxy.faults.append(fault)
         time.sleep(proxy.delay)
-        if fault == BUSY:
-            self.wfile.write(b"HTTP/1.1 503 Slow Down\r\nContent-Length: 0\r\n\r\n")
+        if fault in (BUSY, THROTTLE):
+            self.wfile.write(b"HTTP/1.1 %d Slow Down\r\nContent-Length: 0\r\n\r\n" % (503 if fault == BUSY else 429))
             return
         if fault != DROP:
             answer = self._ask(body)

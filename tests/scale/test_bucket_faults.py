@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from faulty_proxy import BUSY, CUT, DROP, LOSE, every
+from faulty_proxy import BUSY, CUT, DROP, LOSE, THROTTLE, every
 from outputs import exported
 from rows import rows_of
 from s3_server import ACCESS_KEY, READ_ONLY_KEY, SECRET
@@ -56,8 +56,8 @@ def check(s3, bucket, tmp_path):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(bucket_module, "_PATIENCE", 0.2)
-    monkeypatch.setattr(bucket_module, "_PATIENCE_AT_FIRST", 0.2)
+    monkeypatch.setattr(bucket_module, "_RETRY_SECONDS", 0.2)
+    monkeypatch.setattr(bucket_module, "_RETRY_SECONDS_AT_FIRST", 0.2)
 
 
 def is_note(request):
@@ -73,7 +73,8 @@ def killed(proxy, is_counted, count, *arguments):
     process, seen = None, []
 
     def rule(request):
-        seen.extend([request] * is_counted(request))
+        if is_counted(request):
+            seen.append(request)
         if len(seen) >= count:
             process.kill()
             return DROP
@@ -92,6 +93,23 @@ def test_a_connection_that_keeps_failing(solo_in_bucket, stored, bucket, proxy):
     assert set(proxy.faults) == {BUSY, CUT, DROP, LOSE}
 
 
+@pytest.mark.parametrize("fault", [BUSY, THROTTLE, CUT, DROP, LOSE])
+def test_every_kind_of_request_is_tried_again(numbers, bucket, proxy, check, fault):
+    kinds = set()
+
+    def fail_the_first_of_each_kind(request):
+        query = request.path.partition("?")[2]
+        kind = request.method, request.is_commit, is_copy(request), "delimiter" in query, "list-type" in query
+        if kind not in kinds:
+            kinds.add(kind)
+            return fault
+
+    proxy.rule = fail_the_first_of_each_kind
+    gtpipe.convert(numbers[0], bucket, to="npz")
+    assert {kind[0] for kind in kinds} == {"GET", "HEAD", "PUT", "POST"}
+    check(numbers[0], "npz")
+
+
 def test_an_export_and_an_upload_in_parts_over_it(s3, numbers, bucket, proxy, check):
     proxy.rule = every(7)
     gtpipe.convert(numbers[0], bucket, to="npz")
@@ -101,11 +119,11 @@ def test_an_export_and_an_upload_in_parts_over_it(s3, numbers, bucket, proxy, ch
 
 
 @both_sinks
-@pytest.mark.parametrize(("fault", "puts"), [(LOSE, 1), (DROP, 2)])
-def test_a_commit_without_an_answer_is_read_back(numbers, bucket, proxy, check, to, fault, puts):
+@pytest.mark.parametrize("fault", [LOSE, DROP])
+def test_a_commit_without_an_answer_is_read_back(numbers, bucket, proxy, check, to, fault):
     proxy.rule = lambda request: fault if request.is_commit and not proxy.faults else None
     gtpipe.convert(numbers[0], bucket, to=to)
-    assert sum(request.is_commit for request in proxy.requests) == puts
+    assert sum(request.is_commit for request in proxy.requests) == 2
     check(numbers[0], to)
 
 
@@ -250,7 +268,7 @@ def test_an_export_whose_old_files_cannot_be_removed_is_not_called_done(numbers,
 
 
 def test_a_copy_in_another_process_outlasts_a_busy_start(numbers, bucket, proxy, monkeypatch):
-    monkeypatch.setattr(bucket_module, "_PATIENCE_AT_FIRST", 0)
+    monkeypatch.setattr(bucket_module, "_RETRY_SECONDS_AT_FIRST", 0)
     sent = pickle.dumps(gtpipe.open(gtpipe.convert(numbers[0], bucket).destination))
     gc.collect()
     proxy.reset()
@@ -271,13 +289,13 @@ def test_an_outage_is_not_taken_for_damage(solo_in_bucket, bucket, proxy, impati
     [
         ("AWS_ENDPOINT_URL", f"http://me:{SECRET}@127.0.0.1:{{port}}", r": 127\.0\.0\.1:\d+ cannot be reached"),
         ("AWS_ENDPOINT_URL", "127.0.0.1:{port}", "AWS_ENDPOINT_URL must be an address that starts with"),
-        ("AWS_SECRET_ACCESS_KEY", f"{SECRET}-wrong", r"refused the key \(403 SignatureDoesNotMatch\)"),
-        ("AWS_ACCESS_KEY_ID", f"{ACCESS_KEY}-wrong", r"refused the key \(403 InvalidAccessKeyId\)"),
+        ("AWS_SECRET_ACCESS_KEY", f"{SECRET}-wrong", r"refused the credentials \(403 SignatureDoesNotMatch\)"),
+        ("AWS_ACCESS_KEY_ID", f"{ACCESS_KEY}-wrong", r"refused the credentials \(403 InvalidAccessKeyId\)"),
         ("AWS_ACCESS_KEY_ID", f"{ACCESS_KEY}\r", "AWS_ACCESS_KEY_ID holds a space, a line end"),
         ("AWS_SECRET_ACCESS_KEY", None, "incomplete or wrong. Check AWS_ACCESS_KEY_ID and AWS_SECRET"),
     ],
 )
-def test_wrong_settings_are_named_and_no_key_is(
+def test_wrong_settings_are_named_and_no_credentials_are(
     numbers, bucket, monkeypatch, impatient, capfd, variable, value, message
 ):
     monkeypatch.delenv(variable)
@@ -292,10 +310,10 @@ def test_wrong_settings_are_named_and_no_key_is(
             assert SECRET not in shown and ACCESS_KEY not in shown
 
 
-def test_a_key_that_may_only_read(numbers, solo_in_bucket, bucket, monkeypatch):
+def test_credentials_that_may_only_read(numbers, solo_in_bucket, bucket, monkeypatch):
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", READ_ONLY_KEY)
     assert len(gtpipe.open(solo_in_bucket))
-    with pytest.raises(StorageError, match=r"Cannot write .* refused the key \(403 AccessDenied\)"):
+    with pytest.raises(StorageError, match=r"Cannot write .* refused the credentials \(403 AccessDenied\)"):
         gtpipe.convert(solo_in_bucket, bucket, progress=lambda *_: pytest.fail("the scan began"))
     assert gtpipe.process(numbers[0], bucket, None, backend="cpu", dry_run=True).plan
 
@@ -306,7 +324,7 @@ def test_a_missing_bucket(s3, numbers):
             attempt()
 
 
-def test_no_key_is_stored_or_pickled(s3, solo_in_bucket, bucket):
+def test_no_credentials_are_stored_or_pickled(s3, solo_in_bucket, bucket):
     gtpipe.convert(solo_in_bucket, bucket)
     kept = [pickle.dumps(gtpipe.open(src)) for src in (solo_in_bucket, bucket)]
     kept.append(s3.get(f"{bucket}/manifest/00000001.json"))

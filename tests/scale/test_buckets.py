@@ -20,12 +20,12 @@ from typer.testing import CliRunner
 import gtpipe
 from gtpipe.cli.commands import app
 from gtpipe.errors import DataError, DestinationExistsError, MissingPathError, UsageError
-from gtpipe.perception.exporters import EXPORTERS
+from gtpipe.perception.dataset import find_sources
+from gtpipe.perception.exporters.registry import FORMATS
 from gtpipe.perception.io.buckets import bucket as bucket_module
-from gtpipe.perception.io.buckets.listing import Listing
-from gtpipe.perception.model.distributed_map import spreading
-from gtpipe.perception.readers.registry import find_sources, open_source
-from gtpipe.perception.store import bucket_files
+from gtpipe.perception.io.buckets import storage as bucket_storage
+from gtpipe.perception.io.buckets.listing import Listings
+from gtpipe.perception.model import distributed_map
 
 
 def run(*arguments):
@@ -63,7 +63,7 @@ def test_process_and_batches(in_bucket, solo_in_bucket, stored, bucket, feed, tm
             assert all(np.array_equal(other[name].numpy(), local[name].numpy()) for name in ("image", "instance"))
 
 
-@pytest.mark.parametrize("to", EXPORTERS)
+@pytest.mark.parametrize("to", FORMATS)
 def test_every_export(s3, stored, bucket, tmp_path, to):
     options = {"to": to, "split": "train=0.5,val=0.5"}
     local = gtpipe.convert(stored, tmp_path / "local" / "out", **options)
@@ -75,7 +75,7 @@ def test_every_export(s3, stored, bucket, tmp_path, to):
 
 
 def test_a_file_too_large_for_the_store_to_copy(s3, stored, bucket, tmp_path, proxy, monkeypatch):
-    monkeypatch.setattr(bucket_files, "_LARGEST_COPY", 0)
+    monkeypatch.setattr(bucket_storage, "_LARGEST_COPY", 0)
     local = gtpipe.convert(stored, tmp_path / "local", to="coco").destination
     gtpipe.convert(stored, bucket, to="coco")
     assert not [each for each in proxy.requests if each.headers.get("x-amz-copy-source", "").endswith(".json")]
@@ -129,7 +129,7 @@ def test_names_with_spaces_and_accents_in_a_folder_of_runs(s3, sample, stored, b
     assert rows_of(f"{bucket}/{odd}/solo") == rows_of(gtpipe.convert(run, tmp_path / "solo", to="solo").destination)
 
 
-def test_listings_of_more_than_a_thousand_keys(s3, sample, bucket, proxy):
+def test_listings_of_more_than_a_thousand_objects(s3, sample, bucket, proxy):
     frame = json.loads(next(sample.glob("sequence.*/*.frame_data.json")).read_text())
     camera = {key: value for key, value in frame["captures"][0].items() if key not in ("annotations", "filename")}
     keys = [(sequence, step) for sequence in range(150) for step in range(1 + (sequence == 77))]
@@ -283,8 +283,8 @@ def test_many_runs_share_their_connections_on_a_worker(farm, is_listed, monkeypa
     def elsewhere(function, items):
         return (pickle.loads(pickle.dumps(function(pickle.loads(pickle.dumps(item))))) for item in items)
 
-    with spreading(elsewhere, 2):
-        sent = pickle.dumps(open_source([f"{farm}/run{n}" for n in range(20)] if is_listed else farm))
+    with distributed_map.using(elsewhere, 2):
+        sent = pickle.dumps(find_sources([f"{farm}/run{n}" for n in range(20)] if is_listed else farm).open().source)
     gc.collect()
     monkeypatch.setattr(bucket_module, "requests_to", clients := mock.Mock(wraps=bucket_module.requests_to))
     assert len(pickle.loads(sent).read(range(20), ["camera"])) == 20
@@ -293,9 +293,9 @@ def test_many_runs_share_their_connections_on_a_worker(farm, is_listed, monkeypa
 
 @pytest.mark.parametrize("is_listed", [False, True])
 def test_finding_runs_lists_none_of_them_whole(farm, is_listed, proxy, monkeypatch):
-    monkeypatch.setattr(Listing, "_with_neighbours", lambda *_: None)  # as if each filled a page
+    monkeypatch.setattr(Listings, "_with_neighbours", lambda *_: None)  # as if each filled a page
     runs = sorted(f"{farm}/run{number}" for number in range(20))
-    assert [str(each.path) for each in find_sources(runs if is_listed else farm)] == runs
+    assert list(map(str, find_sources(runs if is_listed else farm).paths)) == runs
     # One with a delimiter would go on for as long as there are sequences.
     about_one = [request.path for request in proxy.requests if "/run7/" in request.path]
     assert 0 < len(about_one) <= 2 and not any("delimiter" in each for each in about_one)
@@ -303,4 +303,4 @@ def test_finding_runs_lists_none_of_them_whole(farm, is_listed, proxy, monkeypat
 
 def test_an_export_beside_its_run_is_no_run(s3, sample, bucket):
     gtpipe.convert(s3.upload(sample, f"{bucket}/run"), f"{bucket}/export", to="solo")
-    assert [str(each.path) for each in find_sources(bucket)] == [f"{bucket}/run"]
+    assert list(map(str, find_sources(bucket).paths)) == [f"{bucket}/run"]

@@ -1,43 +1,42 @@
-"""One bucket: requests that are tried again, and errors that say what to do."""
+"""One bucket: its objects by key, and errors that say what to do."""
 
 import errno
 import importlib.util
 import os
-import random
 import re
+import secrets
 import time
 from collections.abc import Iterator, Sequence
 from typing import IO, Any, NamedTuple
 
 from gtpipe.errors import StorageError
 from gtpipe.perception.io.buckets.forked import requests_to
-from gtpipe.perception.io.buckets.requests import PAGE, Entry, Failure, Requests, is_set
+from gtpipe.perception.io.buckets.requests import PAGE, Failure, Requests
+from gtpipe.perception.io.storage import Stat
 
-# Seconds of trying again. A wrong address should be reported at once, but a long run should outlast a bad moment.
-_PATIENCE_AT_FIRST = 3.0
-_PATIENCE = 30.0
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 4.0
-# A timeout, a conditional put that met another, and too many requests.
-_PASSING = 408, 409, 429
+# For how long obstore tries again. A wrong address should be reported soon, but a long job should outlast an outage.
+_RETRY_SECONDS_AT_FIRST = 3.0
+_RETRY_SECONDS = 30.0
+_REPEATS = 4
 _ENDPOINT = re.compile(r"https?://(?:[^/\s]*@)?(?P<host>[^/\s@?#]+)(?:[/?]\S*)?", re.IGNORECASE)
 
 
-class _Store(NamedTuple):
-    """The environment variables that a message names."""
+class _Variables(NamedTuple):
+    """The environment variables that a message names for one kind of store."""
 
-    keys: str
+    credentials: str
     endpoints: Sequence[str]
-    """The usual one first. The last that is set counts."""
+    """The usual one comes first. The last that is set counts."""
 
 
 STORES = {
-    "s3": _Store(
+    "s3": _Variables(
         "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY", ["AWS_ENDPOINT_URL", "AWS_ENDPOINT", "AWS_ENDPOINT_URL_S3"]
     ),
-    "gs": _Store("GOOGLE_APPLICATION_CREDENTIALS", ["GOOGLE_BASE_URL"]),
-    "az": _Store("AZURE_STORAGE_ACCOUNT_NAME and AZURE_STORAGE_ACCOUNT_KEY", ["AZURE_STORAGE_ENDPOINT"]),
+    "gs": _Variables("GOOGLE_APPLICATION_CREDENTIALS", ["GOOGLE_BASE_URL"]),
+    "az": _Variables("AZURE_STORAGE_ACCOUNT_NAME and AZURE_STORAGE_ACCOUNT_KEY", ["AZURE_STORAGE_ENDPOINT"]),
 }
-_S3_KEYS = "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"
+_S3_CREDENTIALS = "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"
 _S3_OTHER_WAYS_IN = (
     "AWS_SKIP_SIGNATURE",
     "AWS_WEB_IDENTITY_TOKEN_FILE",
@@ -55,95 +54,97 @@ class UnknownOutcomeError(BucketError):
 
 
 class Bucket:
-    """Safe across threads and forks. It pickles as its name, so keys always come from the process's environment.
+    """A bucket, safe across threads and forks. It pickles without credentials, which come from the environment.
 
     A missing object raises FileNotFoundError, and every other failure BucketError.
     """
 
-    def __init__(self, scheme: str, name: str) -> None:
-        self.scheme, self.name = scheme, name
-        # A forked process keeps its parent's too, which it could not close.
-        self._requests: dict[int, Requests] = {}
-        self._has_answered = False
+    def __init__(self, scheme: str, name: str, has_answered: bool = False) -> None:
+        self.scheme, self.name, self._has_answered = scheme, name, has_answered
+        # By process and by the seconds of retrying. A forked process keeps its parent's too, which it cannot close.
+        self._requests: dict[tuple[int, float], Requests] = {}
 
-    def __reduce__(self) -> tuple[type["Bucket"], tuple[str, str], dict[str, bool]]:
-        # A store is likeliest to ask for a slower pace just when a cluster's workers all begin.
-        return Bucket, (self.scheme, self.name), {"_has_answered": self._has_answered}
+    def __reduce__(self) -> tuple[type["Bucket"], tuple[str, str, bool]]:
+        return Bucket, (self.scheme, self.name, self._has_answered)
 
     def url(self, key: str = "") -> str:
+        """Return the URL of an object or a folder."""
         return f"{self.scheme}://{self.name}/{key}".removesuffix("/")
 
     @property
     def lists_from_anywhere(self) -> bool:
-        """S3's directory buckets list in no order, and not every Azure account can start in the middle."""
+        """Whether listings are sorted and can start at any key. Some on Azure, and S3's directory buckets, cannot."""
         return self.scheme != "az" and not self.name.endswith("--x-s3")
 
     def get(self, key: str, span: tuple[int, int] | None = None) -> tuple[memoryview, int]:
-        """The bytes, or those of the span that there are; and the size of the whole object."""
-        try:
-            if not span or span[0] < span[1]:
-                content, size = self._ask("get", key, span, expected=[416])
+        """Fetch the object, or as much of the span as there is. Also returns the size of the whole object."""
+        if span is None or span[0] < span[1]:
+            try:
+                content, size = self._make("get", key, span)
                 return memoryview(content), size
-        except Failure:
-            pass
+            except Failure as failure:
+                if failure.status != 416:  # the span starts past the end
+                    raise self._error(failure, "get", key) from None
         return memoryview(b""), self._ask("head", key).size
 
-    def head(self, key: str) -> Entry | None:
+    def head(self, key: str) -> Stat | None:
+        """Describe an object. None if there is none."""
         try:
-            entry: Entry = self._ask("head", key)
+            stat: Stat | None = self._ask("head", key) if key else None
         except FileNotFoundError:
             return None
-        return entry
+        return stat
 
-    def folder(self, key: str) -> tuple[dict[str, Entry], set[str]]:
-        """The files and the folders directly inside, by name."""
+    def folder(self, key: str) -> tuple[dict[str, Stat], set[str]]:
+        """List the files and the folders directly inside, by name."""
         files, folders = self._ask("folder", key)
         return _below(key, files), {name.rpartition("/")[2] for name in folders}
 
-    def page(self, key: str, after: str | None = None) -> tuple[dict[str, Entry], bool]:
-        """The first files at any depth, by their path from `key`, and whether they are the last."""
+    def page(self, key: str, after: str | None = None) -> tuple[dict[str, Stat], bool]:
+        """List the first files at any depth, by their path from `key`. Also returns whether they are the last."""
         found = self._ask("page", key, after)
         return _below(key, found), len(found) < PAGE
 
-    def walk(self, key: str) -> Iterator[tuple[str, Entry]]:
-        """The files at any depth. A caller who stops early has not waited for a whole bucket to be listed."""
+    def walk(self, key: str) -> Iterator[tuple[str, Stat]]:
+        """List the files at any depth. A caller who stops early has not waited for a whole bucket to be listed."""
         first, is_all = self.page(key)
         yield from first.items()
         if not is_all:
-            yield from (each for each in _below(key, self._ask("everything", key)).items() if each[0] not in first)
+            everything = _below(key, self._ask("everything", key))
+            yield from ((name, stat) for name, stat in everything.items() if name not in first)
 
     def put(self, key: str, content: bytes | IO[bytes]) -> None:
-        """The object appears whole or not at all."""
+        """Upload an object, which appears whole or not at all."""
         self._ask("put", key, content)
 
     def create(self, key: str, content: bytes) -> bool:
-        """Put the object unless there is one. Says whether the one that is now there is this one."""
-        doubt: Failure | None = None
+        """Upload an object unless there is one. Returns whether the one that is now there came from this call."""
+        token = secrets.token_hex(8)
         try:
-            for _ in self._tries():
-                try:
-                    self._once("create", key, content)
-                    return True
-                except Failure as failure:
-                    is_taken = failure.status in (304, 412) or failure.code == "BlobAlreadyExists"
-                    if is_taken and not doubt:
-                        return False
-                    if not (is_taken or _may_pass(failure)):
-                        raise self._error(failure, "create", key) from None
-                    doubt = failure
-                if self.head(key):
-                    return self.get(key)[0] == content
-            assert doubt
-            raise self._error(doubt, "create", key)
-        except OSError as error:
-            if doubt:
-                raise UnknownOutcomeError(f"{error} It is not known whether the commit arrived.") from None
-            raise
+            self._make("create", key, content, token)
+            return True
+        except Failure as failure:
+            is_taken = failure.status in (304, 412) or failure.code == "BlobAlreadyExists"
+            is_refused = not (is_taken or _is_transient(failure))
+            error = self._error(failure, "create", key)
+        if is_refused:
+            raise error
+        # A try whose answer was lost may have made the object, which the next try then found.
+        try:
+            return bool(self._ask("creator", key) == token)
+        except FileNotFoundError:
+            if is_taken:
+                return False
+        except BucketError as unreadable:
+            error = unreadable
+        raise UnknownOutcomeError(f"{error} It is not known whether the commit arrived.")
 
     def copy(self, key: str, new_key: str) -> None:
+        """Have the store copy an object."""
         self._ask("copy", key, new_key)
 
     def delete(self, keys: Sequence[str]) -> None:
+        """Delete those of the objects that exist."""
         try:
             self._ask("delete", keys)
         except FileNotFoundError:
@@ -152,96 +153,105 @@ class Bucket:
                 self.delete(keys[:half])
                 self.delete(keys[half:])
 
-    def _ask(self, request: str, key: Any, *arguments: Any, expected: Sequence[int] = ()) -> Any:
-        for _ in self._tries():
-            try:
-                return self._once(request, key, *arguments)
-            except Failure as failure:
-                if failure.status in expected:
-                    raise
-                if not _may_pass(last := failure):
-                    break
-        raise self._error(last, request, key if isinstance(key, str) else key[0])
+    def _ask(self, request: str, key: str | Sequence[str], *arguments: Any) -> Any:
+        try:
+            return self._make(request, key, *arguments)
+        except Failure as failure:
+            raise self._error(failure, request, key if isinstance(key, str) else key[0]) from None
 
-    def _tries(self) -> Iterator[None]:
-        """Pauses between them."""
-        started, pause = time.monotonic(), _FIRST_PAUSE
-        yield
-        # The first try may have been a long upload.
-        deadline = time.monotonic() + _PATIENCE
-        while time.monotonic() < (deadline if self._has_answered else started + _PATIENCE_AT_FIRST):
-            time.sleep(pause * random.uniform(0.5, 1))
-            pause = min(2 * pause, _LONGEST_PAUSE)
-            yield
-        self._has_answered = False  # or each request that is waiting would take as long
-
-    def _once(self, request: str, *arguments: Any) -> Any:
-        if (process := os.getpid()) not in self._requests:
+    def _make(self, request: str, *arguments: Any) -> Any:
+        """Make a request. Raises Failure."""
+        seconds = _RETRY_SECONDS if self._has_answered else _RETRY_SECONDS_AT_FIRST
+        client = os.getpid(), seconds
+        if client not in self._requests:
             self._check_settings()
-            self._requests.setdefault(process, requests_to(self.scheme, self.name))
-        answer = self._requests[process].make(request, *arguments)
-        self._has_answered = True
-        return answer
+            self._requests.setdefault(client, requests_to(self.scheme, self.name, seconds))
+        deadline, repeats = time.monotonic() + seconds, 0
+        while True:
+            try:
+                answer = self._requests[client].make(request, *arguments)
+                self._has_answered = True
+                return answer
+            except Failure as failure:
+                if not _is_transient(failure):
+                    raise
+                # obstore gives up at once when the connection drops within the answer to anything but a download.
+                if time.monotonic() > deadline or repeats == _REPEATS:
+                    self._has_answered = False  # or each request that is waiting would take as long
+                    raise
+                repeats += 1
 
     def _check_settings(self) -> None:
-        """Those that the library would answer with a crash, or with a long wait."""
+        """Refuse the settings that obstore would answer with a crash, or with a long wait."""
         if not importlib.util.find_spec("obstore"):
-            raise BucketError(f"{self.url()} is in an object store, which needs: pip install 'gtpipe[cloud]'")
+            raise BucketError(
+                f"{self.url()} is in an object store. "
+                "Install the cloud extra from your clone of gtpipe: pip install '.[cloud]'"
+            )
         for name in STORES[self.scheme].endpoints:
             if name in os.environ and not _ENDPOINT.fullmatch(os.environ[name]):
                 raise BucketError(f"{name} must be an address that starts with https:// or http://, with no spaces.")
         if self.scheme != "s3":
             return
-        for name in (*_S3_KEYS, "AWS_REGION", "AWS_DEFAULT_REGION"):
+        for name in (*_S3_CREDENTIALS, "AWS_REGION", "AWS_DEFAULT_REGION"):
             if re.search(r"[^!-~]", os.environ.get(name, "")):
                 raise BucketError(f"{name} holds a space, a line end or an unusual character. Set it again.")
-        if is_set("AWS_EC2_METADATA_DISABLED") and not is_set(*_S3_KEYS, *_S3_OTHER_WAYS_IN):
-            raise self._error(Failure(code="no key"), "get", "")
+        if _is_set("AWS_EC2_METADATA_DISABLED") and not any(map(_is_set, _S3_CREDENTIALS + _S3_OTHER_WAYS_IN)):
+            raise self._error(Failure(code="no credentials"), "get", "")
 
     def _error(self, failure: Failure, request: str, key: str) -> OSError:
-        store, status, code = STORES[self.scheme], failure.status, failure.code
-        is_listing, is_write = request in ("folder", "page", "everything"), request in ("put", "create")
-        lacks_bucket = status == 404 and (is_listing or is_write or code in ("NoSuchBucket", "ContainerNotFound"))
-        if status == 404 and not lacks_bucket:
+        variables, status, code = STORES[self.scheme], failure.status, failure.code
+        needs_no_object = request in ("folder", "page", "everything", "put", "create")
+        if status == 404 and not (needs_no_object or code in ("NoSuchBucket", "ContainerNotFound")):
             return FileNotFoundError(errno.ENOENT, "No such object", self.url(key))
-        endpoint = next(filter(None, (_ENDPOINT.match(os.getenv(name, "")) for name in store.endpoints[::-1])), None)
-        server, answer = endpoint["host"] if endpoint else "the store", f"{status} {code}".strip()
-        if lacks_bucket:
+        hosts = [match["host"] for name in variables.endpoints if (match := _ENDPOINT.match(os.getenv(name, "")))]
+        server, answer = hosts[-1] if hosts else "the store", f"{status} {code}".strip()
+        if status == 404:
             cause = f"{server} has no bucket '{self.name}'. Check the name, or create the bucket"
-        elif code == "no key":
-            cause = f"no key was found. Set {store.keys}"
+        elif code == "no credentials":
+            cause = f"no credentials were found. Set {variables.credentials}"
         elif code == "settings":
-            cause = f"the settings in the environment are incomplete or wrong. Check {store.keys}"
+            cause = f"the settings in the environment are incomplete or wrong. Check {variables.credentials}"
         elif code == "bad name":
-            cause = "a key there has '//', a part that is '.' or '..', or a control character. Rename that object"
+            cause = "a name there has '//', a part that is '.' or '..', or a control character. Rename that object"
         elif code == "certificate":
             cause = f"the certificate of {server} is not trusted. Name its authority's file in SSL_CERT_FILE"
         elif status in (301, 307) or code == "AuthorizationHeaderMalformed":
             cause = "the bucket is in another region. Set AWS_REGION to its own"
         elif status in (401, 403) or "Token" in code:
-            cause = f"{server} refused the key ({answer}). Check {store.keys}, and what that key may do"
+            cause = f"{server} refused the credentials ({answer}). Check {variables.credentials}, and what they may do"
         elif status == 501 and request == "create":
             cause = f"{server} has no conditional put, which a commit needs. Upgrade it, or write to a folder"
+        elif status and _is_transient(failure):
+            cause = f"{server} answered {answer}. Run the same command again later"
         elif status:
-            cause = f"{server} answered {answer}" + ". Run the same command again later" * _may_pass(failure)
+            cause = f"{server} answered {answer}"
         else:
-            cause = f"{server} cannot be reached. Check the network and {store.endpoints[0]}"
-        doing = "write" if is_write or request in ("copy", "delete") else "read"
+            cause = f"{server} cannot be reached. Check the network and {variables.endpoints[0]}"
+        doing = "write" if request in ("put", "create", "copy", "delete") else "read"
         return BucketError(f"Cannot {doing} {self.url(key)}: {cause}.")
 
 
-def _may_pass(failure: Failure) -> bool:
+def _is_transient(failure: Failure) -> bool:
+    """Whether the same request could succeed later."""
     if failure.status is None:
         return failure.code in ("", "InternalError", "SlowDown")
-    return failure.status in _PASSING or (failure.status >= 500 and failure.status != 501) or "Timeout" in failure.code
+    if failure.code == "BlobAlreadyExists":  # Azure's 409
+        return False
+    is_server_error = failure.status >= 500 and failure.status != 501
+    # A timeout, a conditional put that met another, and too many requests.
+    return is_server_error or failure.status in (408, 409, 429) or "Timeout" in failure.code
 
 
-def _below(key: str, found: dict[str, Entry]) -> dict[str, Entry]:
-    """By path from `key`, without the empty objects that consoles and mounts make to stand for folders."""
-    start = len(key) + bool(key)
-    folders = {name[:end] for name in {each.rpartition("/")[0] + "/" for each in found} for end in _slashes(name)}
-    return {name[start:]: each for name, each in found.items() if name[start:] and (each.size or name not in folders)}
+def _is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").casefold() not in ("", "false", "0")
 
 
-def _slashes(name: str) -> Iterator[int]:
-    return (at for at, letter in enumerate(name) if letter == "/")
+def _below(key: str, found: dict[str, Stat]) -> dict[str, Stat]:
+    """Name the objects by their path from `key`, and drop the empty ones that consoles make to stand for folders."""
+    folders = set()
+    for name in found:
+        while (name := name.rpartition("/")[0]) and name not in folders:
+            folders.add(name)
+    start = len(key) + 1 if key else 0
+    return {name[start:]: stat for name, stat in found.items() if name[start:] and (stat.size or name not in folders)}

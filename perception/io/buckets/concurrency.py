@@ -11,27 +11,28 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
-from gtpipe.perception.io.buckets.bucket import Bucket
+from gtpipe.perception.io.buckets.listing import Listings
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
+_Answer = Future[tuple[memoryview, int]]
 
-_AT_ONCE = min(max(16 * (os.cpu_count() or 1), 64), 256)
+_REQUESTS_AT_ONCE = min(max(16 * (os.cpu_count() or 1), 64), 256)
 _TASKS_AT_ONCE = 32
-# Two spans share a request if fewer bytes than this lie between them, unless that makes it too long.
-_GAP = 64 << 10
+# Two spans share a request if fewer bytes than the gap lie between them, unless that makes it too long.
+_GAP_BYTES = 64 << 10
 _MERGED_BYTES = 4 << 20
 _AHEAD_BYTES = 64 << 20
 
 
 def start(request: Callable[..., _Result], *arguments: object) -> Future[_Result]:
-    """For a function that waits on nothing but the network."""
+    """Run a function in the background. It must wait on nothing but the network."""
     return _pool(os.getpid()).submit(request, *arguments)
 
 
 @functools.cache
 def _pool(process: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(_AT_ONCE, "gtpipe-request")
+    return ThreadPoolExecutor(_REQUESTS_AT_ONCE, "gtpipe-request")
 
 
 def concurrently(function: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
@@ -48,6 +49,8 @@ def concurrently(function: Callable[[_Item], _Result], items: Iterable[_Item]) -
 
 
 class Span(NamedTuple):
+    """A range of an object's bytes."""
+
     key: str
     start: int
     end: int
@@ -55,84 +58,92 @@ class Span(NamedTuple):
 
 @dataclass
 class _Request:
+    """One download, which covers one or more neighbouring spans."""
+
     key: str
     start: int
     end: int
-    turn: int
-    unread: int
-    answer: Future[tuple[memoryview, int]] | None = None
+    order: int
+    unread_spans: int = 1
+    answer: _Answer | None = None
+
+    def can_take(self, span: Span) -> bool:
+        is_near = span.start - self.end < _GAP_BYTES and span.end - self.start <= _MERGED_BYTES
+        return span.key == self.key and (span.start < self.end or is_near)
 
 
 class ReadAhead:
-    """Spans that are likely to be read together, and in about this order. Each is held until it has been read.
+    """Fetches spans that are likely to be read together, and in about this order. Each is held until it is read.
 
-    They are fetched when the first is wanted; or at once, if the last spans of the same `sort` were wanted.
-    `habits` remembers that.
+    Fetching starts with the first read, so a column that nobody reads costs nothing. It starts at once if spans of
+    the same `group` were read since the last ReadAhead for it was made. Otherwise each batch of a training loop
+    would wait for one round trip for each of its columns.
     """
 
-    def __init__(self, bucket: Bucket, spans: Iterable[Span], habits: dict[Hashable, bool], sort: Hashable) -> None:
-        self._bucket, self._spans, self._habits, self._sort = bucket, spans, habits, sort
+    def __init__(self, listings: Listings, spans: Iterable[Span], group: Hashable) -> None:
+        self._bucket, self._in_use, self._spans, self._group = listings.bucket, listings.groups_in_use, spans, group
         self._process, self._lock = os.getpid(), threading.Lock()
         self._by_place: Sequence[_Request] = ()
         self._waiting: deque[_Request] | None = None
-        self._held, self._was_wanted = 0, False
-        if habits.get(sort):
+        self._held_bytes = 0
+        if group in self._in_use:
+            self._in_use.discard(group)
             self._advance()
 
     def get(self, span: Span) -> tuple[memoryview, int]:
-        """As `Bucket.get`, for any span."""
+        """Do as `Bucket.get`, for any span."""
         if self._process == os.getpid() and span.start < span.end:
+            self._in_use.add(self._group)
             with self._lock:
-                self._was_wanted = self._habits[self._sort] = True
-                request, answer = self._take(span)
+                self._advance()
+                request = self._covering(span)
+                answer = self._take(request) if request else None
             if request and answer:
                 content, size = answer.result()
                 return content[span.start - request.start : span.end - request.start], size
         return self._bucket.get(span.key, (span.start, span.end))
 
-    def __del__(self) -> None:
-        if not self._was_wanted:
-            self._habits[self._sort] = False
-        for request in self._by_place if self._process == os.getpid() else ():
-            if request.answer:
-                request.answer.cancel()
+    def _covering(self, span: Span) -> _Request | None:
+        at = bisect.bisect_right(self._by_place, (span.key, span.start), key=lambda each: (each.key, each.start))
+        if at == 0:
+            return None
+        request = self._by_place[at - 1]
+        return request if request.key == span.key and span.end <= request.end and request.unread_spans else None
 
-    def _take(self, span: Span) -> tuple[_Request | None, Future[tuple[memoryview, int]] | None]:
-        self._advance()
-        at = bisect.bisect_right(self._by_place, span[:2], key=lambda each: (each.key, each.start)) - 1
-        if at < 0 or (request := self._by_place[at]).key != span.key or span.end > request.end or not request.unread:
-            return None, None
+    def _take(self, request: _Request) -> _Answer:
+        """Count one of the request's spans as read. After the last, its bytes make room for other requests."""
         answer = request.answer or self._start(request)
-        request.unread -= 1
-        if not request.unread:
-            request.answer, self._held = None, self._held - (request.end - request.start)
+        request.unread_spans -= 1
+        if not request.unread_spans:
+            request.answer = None
+            self._held_bytes -= request.end - request.start
             self._advance()
-        return request, answer
+        return answer
 
     def _advance(self) -> None:
+        """Start as many requests as there is room for."""
         if self._waiting is None:
             self._by_place = _merged(self._spans)
-            self._waiting = deque(sorted(self._by_place, key=lambda each: each.turn))
-        while self._waiting and self._held < _AHEAD_BYTES:
-            if (request := self._waiting.popleft()).unread and not request.answer:
+            self._waiting = deque(sorted(self._by_place, key=lambda each: each.order))
+        while self._waiting and self._held_bytes < _AHEAD_BYTES:
+            request = self._waiting.popleft()
+            if request.unread_spans and not request.answer:
                 self._start(request)
 
-    def _start(self, request: _Request) -> Future[tuple[memoryview, int]]:
-        self._held += request.end - request.start
+    def _start(self, request: _Request) -> _Answer:
+        self._held_bytes += request.end - request.start
         request.answer = start(self._bucket.get, request.key, (request.start, request.end))
         return request.answer
 
 
 def _merged(spans: Iterable[Span]) -> list[_Request]:
+    """Cover the spans with few requests, sorted by place."""
     requests: list[_Request] = []
-    for (key, begin, end), turn in sorted(zip(spans, itertools.count())):
-        last = requests[-1] if requests else None
-        if (
-            last
-            and last.key == key
-            and (begin < last.end or (begin - last.end < _GAP and end - last.start <= _MERGED_BYTES))
-        ):
-            last.end, last.turn, last.unread = max(last.end, end), min(last.turn, turn), last.unread + 1
-        elif begin < end:
-            requests.append(_Request(key, begin, end, turn, 1))
+    for span, order in sorted(zip(spans, itertools.count())):
+        if requests and requests[-1].can_take(span):
+            last = requests[-1]
+            last.end, last.order = max(last.end, span.end), min(last.order, order)
+            last.unread_spans += 1
+        elif span.start < span.end:
+            requests.append(_Request(*span, order))
     return requests

@@ -1,6 +1,6 @@
 """Requests from a forked process, such as a worker of a DataLoader.
 
-obstore's threads do not survive a fork, and its calls then never return. So a new process makes them instead.
+obstore's threads do not survive a fork, and its calls then never return. So a new helper process makes them instead.
 """
 
 import contextlib
@@ -24,6 +24,8 @@ _is_needed = False
 
 
 class _Relayed(Requests):
+    """The helper's side, which takes and returns only what can be pickled."""
+
     def get(self, key: str, span: tuple[int, int] | None) -> tuple[Any, int]:
         content, size = super().get(key, span)
         return bytes(content), size
@@ -34,6 +36,8 @@ class _Relayed(Requests):
 
 
 class _Relay(Requests):
+    """The forked process's side."""
+
     def __init__(self, relayed: Requests) -> None:
         self._relayed = relayed
 
@@ -56,22 +60,23 @@ class _Manager(BaseManager):
 _Manager.register("Requests", _Relayed, exposed=["make"])
 
 
-def requests_to(scheme: str, bucket: str) -> Requests:
-    """For this process alone."""
+def requests_to(scheme: str, bucket: str, retry_seconds: float) -> Requests:
+    """Return a way to make requests that works in this process."""
     if not _is_needed:
-        return Requests(scheme, bucket)
+        return Requests(scheme, bucket, retry_seconds)
     with _starting:
         manager, _ = _helper(os.getpid())
-        return _Relay(manager.Requests(scheme, bucket))
+        return _Relay(manager.Requests(scheme, bucket, retry_seconds))
 
 
 @functools.cache
 def _helper(process: int) -> tuple[Any, object]:
-    """It ends when its input closes, however this process ends."""
+    """Start the helper and connect to it. It ends when its input closes, however this process ends."""
     start = f"import sys; sys.path[:] = {sys.path!r}; import {__name__} as forked; forked._serve()"
     helper = subprocess.Popen([sys.executable, "-c", start], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
     assert helper.stdin and helper.stdout
-    print(password := secrets.token_hex(), file=helper.stdin, flush=True)
+    password = secrets.token_hex()
+    print(password, file=helper.stdin, flush=True)
     manager = _Manager(helper.stdout.readline().strip(), password.encode())
     manager.connect()
     return manager, helper

@@ -4,40 +4,40 @@ import errno
 import io
 import posixpath
 import re
-from collections.abc import Hashable, Iterable
 from pathlib import PurePosixPath
 from typing import IO, Any, Literal
 
 from gtpipe.perception.io.buckets.bucket import Bucket
 from gtpipe.perception.io.buckets.concurrency import ReadAhead, Span
-from gtpipe.perception.io.buckets.listing import Folder, Listing, Memory
-from gtpipe.perception.io.buckets.requests import Entry
+from gtpipe.perception.io.buckets.listing import Folder, Listings
+from gtpipe.perception.io.storage import Stat
 
-NO_KEY_HAS = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
+FORBIDDEN_IN_NAMES = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
 
 # An open file fetches little at first, for a header, and more each time that it is read on.
 _FIRST_BLOCK, _LARGEST_BLOCK = 64 << 10, 16 << 20
 
 
 class BucketPath:
-    """It remembers listings, and shares them with the paths made from it. `at` gives one that knows nothing yet."""
+    """A `Location` in a bucket. It shares its remembered listings with the paths that are made from it.
 
-    __slots__ = ("_ahead", "_listing", "key")
+    `top` is the key of the path that the user gave. The folders above it are not listed unasked, since they may be
+    huge, or closed to the user's credentials.
+    """
 
-    def __init__(self, listing: Listing, key: str) -> None:
-        self._listing, self.key = listing, key
-        self._ahead: ReadAhead | None = None
+    __slots__ = ("_top", "key", "listings", "read_ahead")
+
+    def __init__(self, listings: Listings, top: str, key: str) -> None:
+        self.listings, self._top, self.key = listings, top, key
+        self.read_ahead: ReadAhead | None = None
 
     @classmethod
-    def at(cls, bucket: Bucket, key: str) -> "BucketPath":
-        return cls(Listing(Memory(bucket), key), key)
-
-    def sharing(self, other: "BucketPath") -> "BucketPath":
-        """With the connections and the listings of another path in the same bucket."""
-        return BucketPath(Listing(other._listing.memory, self.key), self.key)
+    def given(cls, listings: Listings, key: str) -> "BucketPath":
+        """Make the path for a key that a user gave."""
+        return cls(listings, _normalised(key), _normalised(key))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return BucketPath, (self._listing, self.key)
+        return BucketPath, (self.listings, self._top, self.key)
 
     def __str__(self) -> str:
         return self.bucket.url(self.key)
@@ -52,15 +52,15 @@ class BucketPath:
         return hash(str(self))
 
     def __truediv__(self, name: str) -> "BucketPath":
-        return BucketPath(self._listing, posixpath.normpath(f"/{self.key}/{name}").lstrip("/"))
+        return BucketPath(self.listings, self._top, _normalised(f"{self.key}/{name}"))
 
     @property
     def bucket(self) -> Bucket:
-        return self._listing.bucket
+        return self.listings.bucket
 
     @property
     def parent(self) -> "BucketPath":
-        return self / ".."
+        return BucketPath(self.listings, self._top, self.key.rpartition("/")[0])
 
     @property
     def parts(self) -> tuple[str, ...]:
@@ -68,7 +68,7 @@ class BucketPath:
 
     @property
     def name(self) -> str:
-        return self.parts[-1]
+        return self.key.rpartition("/")[2] or self.bucket.name
 
     @property
     def stem(self) -> str:
@@ -78,32 +78,38 @@ class BucketPath:
     def suffix(self) -> str:
         return PurePosixPath(self.name).suffix
 
-    def is_relative_to(self, other: object) -> bool:
-        return isinstance(other, BucketPath) and f"{self}/".startswith(f"{other}/")
-
     def exists(self) -> bool:
-        return self.is_dir() or self.is_file()
+        return self.is_dir() or self.stat() is not None
 
     def is_dir(self) -> bool:
-        return not NO_KEY_HAS.search(self.key) and self._listing.is_folder(self.key)
+        if FORBIDDEN_IN_NAMES.search(self.key):
+            return False
+        if self._may_list_parent():
+            return self.name in self.parent.listing().folders
+        return any(self.listing()) or not self.key
 
-    def is_file(self) -> bool:
-        return self.entry() is not None
+    def stat(self) -> Stat | None:
+        """Describe the object. None if there is none."""
+        if FORBIDDEN_IN_NAMES.search(self.key):
+            return None
+        return self.parent.listing().files.get(self.name) if self._may_list_parent() else self.bucket.head(self.key)
 
-    def entry(self) -> Entry | None:
-        return None if NO_KEY_HAS.search(self.key) else self._listing.file(self.key)
+    content = lambda self: self.listing()  # noqa: E731 TRANSITION
 
-    def content(self) -> Folder:
-        return self._listing.folder(self.key)
+    def listing(self) -> Folder:
+        """List the folder, or recall its listing."""
+        return self.listings.folder(self.key, self._may_list_parent())
 
     def size(self) -> int:
-        if (entry := self.entry()) is None:
+        """Return the object's size. Raises FileNotFoundError if there is none."""
+        stat = self.stat()
+        if stat is None:
             raise FileNotFoundError(errno.ENOENT, "No such object", str(self))
-        return entry.size
+        return stat.size
 
     def read_bytes(self) -> bytes:
-        if self._ahead:
-            content, size = self._ahead.get(Span(self.key, 0, self.size()))
+        if self.read_ahead:
+            content, size = self.read_ahead.get(Span(self.key, 0, self.size()))
             if len(content) == size:
                 return bytes(content)
         return bytes(self.bucket.get(self.key)[0])
@@ -111,18 +117,18 @@ class BucketPath:
     def open(self, mode: Literal["rb"]) -> IO[bytes]:
         return opened(self.bucket, self.key, self.size())
 
-    @staticmethod
-    def expect(paths: Iterable["BucketPath"], sort: Hashable) -> None:
-        """These are likely to be read together, each as a whole."""
-        if fresh := [path for path in paths if not path._ahead]:
-            spans = [Span(path.key, 0, path.size()) for path in fresh]
-            ahead = ReadAhead(fresh[0].bucket, spans, fresh[0]._listing.habits, sort)
-            for path in fresh:
-                path._ahead = ahead
+    def _may_list_parent(self) -> bool:
+        parent = self.key.rpartition("/")[0]
+        is_above_top = parent != self._top and (not parent or self._top.startswith(f"{parent}/"))
+        return bool(self.key) and not is_above_top
+
+
+def _normalised(key: str) -> str:
+    return posixpath.normpath(f"/{key}").lstrip("/")
 
 
 def opened(bucket: Bucket, key: str, size: int) -> IO[bytes]:
-    """An object as a file that fetches only the parts that are read."""
+    """Open an object as a file that fetches only the parts that are read."""
     return io.BufferedReader(_Ranges(bucket, key, size))
 
 
@@ -139,7 +145,8 @@ class _Ranges(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        if (place := offset + (0, self._place, self._size)[whence]) < 0:
+        place = offset + {io.SEEK_SET: 0, io.SEEK_CUR: self._place, io.SEEK_END: self._size}[whence]
+        if place < 0:
             raise OSError(errno.EINVAL, "Invalid argument")
         self._place = place
         return place

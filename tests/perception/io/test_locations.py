@@ -63,5 +63,5 @@ def test_auto_blames_the_variable_that_it_follows(sample, tmp_path, monkeypatch,
 @pytest.mark.parametrize("scheme", ["s3", "gs", "az"])
 def test_without_the_extra_the_remedy_is_named(monkeypatch, scheme):
     monkeypatch.setitem(sys.modules, "obstore", None)
-    with pytest.raises(StorageError, match=r"pip install 'gtpipe\[cloud\]'"):
+    with pytest.raises(StorageError, match=r"pip install '\.\[cloud\]'"):
         gtpipe.open(f"{scheme}://frames/a")

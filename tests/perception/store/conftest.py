@@ -3,9 +3,10 @@ import pyarrow as pa
 import pytest
 
 from gtpipe.perception.model import kinds
-from gtpipe.perception.model.captures import ArrayCell, Captures, Cell
+from gtpipe.perception.model.captures import Captures
 from gtpipe.perception.model.element_type import ElementType
 from gtpipe.perception.model.schema import Column, Schema
+from gtpipe.perception.model.tensor_column import LazyTensor, TensorColumn
 from gtpipe.perception.store import Layout, StoreSource, StoreWriter
 
 
@@ -27,7 +28,9 @@ class Kit:
         return Captures(
             pa.table(keys | values, schema.records_schema()),
             {
-                name: [row if row is None or isinstance(row, Cell) else ArrayCell(row) for row in rows]
+                name: TensorColumn.of(
+                    [row if isinstance(row, LazyTensor | None) else LazyTensor.of(row) for row in rows]
+                )
                 for name, rows in values.items()
                 if schema[name].is_tensor
             },
@@ -54,7 +57,7 @@ class Kit:
         """Every value of a source, in a form that compares bit for bit."""
         captures = source.read(range(len(source)), list(source.schema))
         return captures.records.to_pydict() | {
-            name: self.bits(cell and cell.read() for cell in cells) for name, cells in captures.tensors.items()
+            name: self.bits(each and each.read() for each in column) for name, column in captures.tensors.items()
         }
 
     def small(self, path, value=1, **options):

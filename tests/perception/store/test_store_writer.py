@@ -7,18 +7,16 @@ import numpy as np
 import pytest
 
 from gtpipe.errors import DataError, DestinationExistsError, StorageError
+from gtpipe.perception.io.disk import DiskStorage
 from gtpipe.perception.model import kinds
-from gtpipe.perception.model.captures import Cell, Key
+from gtpipe.perception.model.captures import Key
 from gtpipe.perception.model.schema import Column, Schema
+from gtpipe.perception.model.tensor_column import LazyTensor
 from gtpipe.perception.store import StoreSource, StoreWriter, is_store
-from gtpipe.perception.store.files import LocalFiles
 
 
-class BrokenCell(Cell):
-    shape = ()
-
-    def read(self, out=None):
-        raise DataError("a.png is cut off")
+def fail_to_load():
+    raise DataError("a.png is cut off")
 
 
 @pytest.fixture
@@ -28,11 +26,13 @@ def schema(kit):
 
 @pytest.fixture
 def write_shard(kit, schema):
-    """Writes these numbers as one shard, with a broken cell for each None."""
+    """Writes these numbers as one shard, with a damaged tensor for each None."""
 
     def write(writer, numbers, shard=0, **options):
-        cells = [BrokenCell() if number is None else np.array(number, "i4") for number in numbers]
-        return writer.write_shard(shard, [kit.captures(schema, {"t": cells})], kit.serial_map, **options)
+        tensors = [
+            LazyTensor.loading((), fail_to_load) if number is None else np.array(number, "i4") for number in numbers
+        ]
+        return writer.write_shard(shard, [kit.captures(schema, {"t": tensors})], kit.serial_map, **options)
 
     return write
 
@@ -88,11 +88,11 @@ def test_leaving_without_a_commit_leaves_things_as_they_were(tmp_path, schema, w
 
 
 def test_an_interrupt_just_after_the_commit_does_not_undo_it(tmp_path, schema, write_shard, monkeypatch):
-    def interrupted(*arguments, publish=LocalFiles.publish):
+    def interrupted(*arguments, publish=DiskStorage.publish):
         publish(*arguments)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(LocalFiles, "publish", interrupted)
+    monkeypatch.setattr(DiskStorage, "publish", interrupted)
     with pytest.raises(KeyboardInterrupt), StoreWriter(tmp_path, schema) as writer:
         writer.commit([write_shard(writer, [1])])
     assert numbers_in(tmp_path) == [1]
@@ -150,12 +150,12 @@ def test_publishing_never_replaces_a_file(tmp_path, monkeypatch, hard_links):
 
     if not hard_links:
         monkeypatch.setattr(os, "link", refuse)
-    files = LocalFiles(tmp_path)
+    files = DiskStorage(tmp_path)
     assert [files.publish("a/b", b"first"), files.publish("a/b", b"second")] == [True, False]
     assert (list(files.list()), files.read("a/b")) == (["a/b"], b"first")
 
 
-def test_a_manifest_that_was_only_claimed_hides_nothing(kit, tmp_path):
+def test_a_manifest_that_was_only_reserved_hides_nothing(kit, tmp_path):
     kit.small(tmp_path)
     (tmp_path / "manifest" / "00000002.json").touch()
     assert len(StoreSource(tmp_path)) == len(kit.small(tmp_path, overwrite=True)) == 3

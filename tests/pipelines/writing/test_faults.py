@@ -14,7 +14,7 @@ from rows import rows_of
 
 import gtpipe
 from gtpipe.errors import ArgumentError, DestinationExistsError, GtpipeError, StorageError
-from gtpipe.perception.store.files import NewFile
+from gtpipe.perception.io.storage import NewFile, writing
 
 ROWS = 130  # five shards
 
@@ -127,8 +127,9 @@ def test_a_full_disk(source, dst, to, monkeypatch):
     old, write, journal = rows_of(gtpipe.write(dst, [{"old": 1}]).destination), NewFile.write, set()
 
     def write_until_full(file, content):
-        journal.update({file._name} if file._name.startswith("unfinished-") else ())
-        with file._reporting():
+        if file.name.startswith("unfinished-"):
+            journal.add(file.name)
+        with writing(file.name):
             if len(journal) > 2:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         write(file, content)

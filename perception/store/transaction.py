@@ -1,0 +1,324 @@
+"""`Transaction`: how a dataset or an export takes the place of what a destination holds, whole or not at all.
+
+New files have fresh names, and nothing refers to them until the commit. That creates the next numbered manifest, or
+the next export commit, on condition that there is none. Only an export on a disk commits by renaming its folder.
+
+On a disk, a lock keeps other writers out. In a bucket no lock dies with its holder, so writers run side by side and
+the first to commit wins. A later writer of the same job may take over the shards in the journal, whether their writer
+is dead or alive. So a writer there removes a journaled shard only when no other can be using it.
+"""
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from pathlib import Path
+
+from gtpipe.errors import DataError, DestinationExistsError, StorageError
+from gtpipe.perception.io.buckets.bucket import UnknownOutcomeError
+from gtpipe.perception.io.locations import local_path, storage_at
+from gtpipe.perception.io.storage import Lock, Storage, StoredFile
+from gtpipe.perception.model.distributed_map import distributed_map
+from gtpipe.perception.model.location import Location
+from gtpipe.perception.store import names
+from gtpipe.perception.store.contents import own_files, remove, replaceable_files
+from gtpipe.perception.store.export_list import EditCheck, ExportCommit, unfinished_exports, write_list
+from gtpipe.perception.store.journal import Journal
+from gtpipe.perception.store.manifest import newest_manifest
+from gtpipe.perception.store.placement import FolderSwap, check_no_clash, copy_into_place
+from gtpipe.perception.store.shard_record import ShardRecord
+
+ShardFiles = Callable[[Storage, ShardRecord], Iterator[StoredFile]]
+"""Yields the files of a shard. It must pickle, and may read a file only after yielding it."""
+
+_SECONDS_BETWEEN_RACE_CHECKS = 10
+
+
+def check_may_write(destination: Location) -> None:
+    """Raise if the credentials may only read a bucket, which would otherwise show only after a scan."""
+    storage = storage_at(destination)
+    if not storage.is_local:
+        storage.delete(storage.write(names.marker_file(names.new_writer()), []).name)
+
+
+class Transaction:
+    """One writer's work on a destination: `begin`, `keep` for each shard, a commit, and always `end`.
+
+    Making one only checks that the destination may be replaced. `job` stands for all that decides the output, and a
+    later Transaction of the same job resumes. With None, nothing is kept or resumed.
+    """
+
+    def __init__(
+        self, path: Location, files_of: ShardFiles, *, overwrite: bool, job: str | None, is_export: bool = False
+    ) -> None:
+        folder = local_path(path)
+        self._swap = FolderSwap(folder) if is_export and folder else None
+        self.destination = storage_at(self._swap.destination if self._swap else path)
+        present = replaceable_files(self.destination.root, overwrite)
+        self._edits = EditCheck(self.destination)
+        self._edits.check()
+        # Waiting for the disk is slow, and a power cut can lose only what is being replaced.
+        is_durable = overwrite and bool(present)
+        self.work = storage_at(self._swap.work_folder if self._swap else path, durable=is_durable)
+        """Where new files are written."""
+        self.shared_folder = FolderSwap.NEW if self._swap else None
+        """A folder in `work` in which an export's files are already where they will stay."""
+        self.writer = names.new_writer()
+        """A token for the names of this writer's shards."""
+        self._files_of, self._overwrite, self._job = files_of, overwrite, job
+        self._was_unfinished = any(map(names.MARKER.fullmatch, present))
+        self._marker = names.marker_file(self.writer)
+        self._lock: Lock | None = None
+        self._journal: Journal | None = None
+        self._number = 0  # of the commit that it will make
+        self._interrupted: ExportCommit | None = None  # this job's export, committed but not yet in place
+        self._old_shards: set[str] = set()
+        self._kept: dict[int, ShardRecord] = {}
+        self._is_marked = self._has_begun = self._may_have_committed = False
+        self._race_checked = time.monotonic()
+
+    @property
+    def lock_file(self) -> Path | None:
+        """The file that is locked from `begin` to `end`. A bucket has none."""
+        return self._lock.path if self._lock else None
+
+    def begin(self) -> dict[int, ShardRecord]:
+        """Lock or mark the destination. Returns the shards that earlier writers of this job finished, by number."""
+        self._lock = self._take_lock(self.work)
+        if not self._lock:
+            self.work.write(self._marker, [])  # before the journal is read; see `_withdraw_journal`
+            self._is_marked = True
+        if self._swap:
+            self._swap.recover()
+        # Again, since another writer may have finished in the meantime.
+        present = replaceable_files(self.destination.root, self._overwrite)
+        if self._swap:
+            self._swap.protect_work()
+        self._number = names.latest_commit(present) + 1
+        self._adopt_interrupted_export()
+        if self._job is not None:
+            # The number is part of the job, since shards that were written for an earlier commit are its to remove.
+            self._journal = Journal(self.work, f"{self._job} {self._number}")
+            self._kept = {shard.number: shard for shard in self._whole(self._journal.shards())}
+        if self._lock:
+            self._old_shards = self._shards_to_spare(present)
+        self._has_begun = True
+        if self._lock:
+            self._tidy(self._kept.values())
+        return dict(self._kept)
+
+    def keep(self, shard: ShardRecord) -> None:
+        """Record a finished shard, so that it outlives an interruption."""
+        if time.monotonic() - self._race_checked > _SECONDS_BETWEEN_RACE_CHECKS:
+            self._race_checked = time.monotonic()
+            self._check_not_lost()
+        if self._journal:
+            self._kept[shard.number] = shard  # first, since the entry may arrive even if its answer does not
+            self._journal.add(shard)
+
+    def commit_dataset(self, manifest: bytes, needed: Collection[str]) -> None:
+        """Publish the manifest, then remove every file of gtpipe's that is not `needed`."""
+        present = self._publish(names.manifest_file(self._number), manifest, needed)
+        remove(self.work, present.difference(needed))
+
+    def commit_export(
+        self, shards: Sequence[ShardRecord], finish: Callable[[str], Iterable[StoredFile]], lacks_objects: bool
+    ) -> int:
+        """Make the shards' staged files the destination's content, and return their total size.
+
+        `finish` yields all of the export's files, and writes those that no shard has into the folder it is given.
+        """
+        if self._swap:
+            files = (self._swap.gather(self.work, file) for file in finish(FolderSwap.NEW))
+            size = write_list(self.work, FolderSwap.NEW, files, lacks_objects)
+            # Again: what was put there in the meantime must not be lost.
+            if names.LOCK in replaceable_files(self.destination.root, self._overwrite):
+                lock = self._take_lock(self.destination)  # raises if a dataset is being written there right now
+                if lock:
+                    lock.release()
+            self._edits.check()
+            self._swap.swap()
+            self._kept = {}
+            return size
+        last_shard = names.new_shard(len(shards), self.writer)
+        try:
+            staged = list(finish(names.STAGE + last_shard))
+            check_no_clash(self.work, staged)
+            size = write_list(self.work, names.STAGE + last_shard, staged, lacks_objects)
+        except DataError:
+            self._check_not_lost()  # the likelier cause, since the winner removes the others' files
+            raise
+        commit = self._interrupted or ExportCommit(self._job, [*self._shard_names(shards), last_shard])
+        name = names.export_commit_file(self._number)
+        # A file that a user has added in the meantime could be copied over.
+        present = self._publish(name, commit.encode(), [file.name for file in staged], refuses_others=True)
+        copy_into_place(self.work, commit, present)
+        return size
+
+    def end(self, keeps_shards: bool) -> None:
+        """Remove what nobody can use, and let go. Call it however far `begin` and the commit got."""
+        try:
+            if self._lock and self._has_begun:
+                if self._swap:
+                    self._swap.recover()
+                # Looked up rather than remembered: an interrupt can come between publishing and taking note of it.
+                if self._latest_commit() < self._number:
+                    self._tidy(self._kept.values() if keeps_shards else ())
+            elif self._has_begun and not self._may_have_committed:
+                with contextlib.suppress(StorageError, DataError):
+                    self._abandon(keeps_shards)
+        finally:
+            if self._is_marked:
+                self.work.delete(self._marker)
+            if self._lock:
+                self._lock.release()
+                if self._swap:
+                    self._swap.remove_work_folder()
+
+    # Beginning
+
+    def _take_lock(self, storage: Storage) -> Lock | None:
+        try:
+            return storage.lock(names.LOCK)
+        except BlockingIOError:
+            raise DestinationExistsError(
+                f"Another run is writing {self.destination.root}. Wait for it to end, or choose another destination."
+            ) from None
+
+    def _adopt_interrupted_export(self) -> None:
+        """Take over this job's export if it was stopped after its commit. Another job's needs `overwrite`."""
+        export = unfinished_exports(self.destination).get(self._number - 1) if self._number > 1 else None
+        if export and self._job is not None and export.job == self._job and not self._swap:
+            self._number, self._interrupted = self._number - 1, export
+        elif export and not self._overwrite:
+            raise DestinationExistsError(
+                f"{self.destination.root} holds another export, which is still being put in place or was stopped then. "
+                "Run its command again, pass --overwrite to replace it, or choose another destination."
+            )
+
+    def _whole(self, shards: list[ShardRecord]) -> list[ShardRecord]:
+        """Select the shards whose files are still as they were written."""
+        if not shards:
+            return []
+        if self.work.is_local:
+            # This reads every byte, so a cluster's workers share it.
+            verdicts = distributed_map(functools.partial(_is_intact, self.work, self._files_of), shards)
+        else:
+            # An object appears whole or not at all, and no name is used twice.
+            sizes = {name: stat.size for name, stat in self.work.stats(list(self.work.list())).items()}
+            verdicts = self.work.each(
+                lambda shard: all(sizes.get(file.name) == file.size for file in self._files_of(self.work, shard)),
+                shards,
+            )
+        return [shard for shard, is_whole in zip(shards, verdicts, strict=True) if is_whole]
+
+    def _shards_to_spare(self, present: Iterable[str]) -> set[str]:
+        """Name the shards of the result that is being replaced: all of them, unless some are known to be leftovers."""
+        if self._was_unfinished:
+            with contextlib.suppress(DataError):  # a damaged manifest does not say which it needs
+                return self._committed_shards()
+        return set(filter(None, map(names.shard_of, present)))
+
+    # Committing
+
+    def _publish(self, name: str, content: bytes, needed: Collection[str], refuses_others: bool = False) -> set[str]:
+        """Create the commit's file. Returns gtpipe's files of just before, none of which a later writer can need."""
+        try:
+            present = set(own_files(self.work, refuses_others))
+            self._edits.check()
+        finally:
+            self._check_not_lost()
+        if missing := set(needed) - present:
+            raise DataError(
+                f"{self.work.root / min(missing)} was removed while the result was being written. "
+                "Run the command again."
+            )
+        self._may_have_committed = True
+        if not self._interrupted:
+            try:
+                self._may_have_committed = self.work.publish(name, content)
+            except StorageError as error:
+                self._may_have_committed = isinstance(error, UnknownOutcomeError)
+                raise
+        # The name is free again once a later commit has replaced it, and a dataset's name is not an export's.
+        if self._may_have_committed and self._latest_commit(apart_from=name) >= self._number:
+            self.work.delete(name)
+            self._may_have_committed = False
+        if not self._may_have_committed:
+            raise self._lost_race()
+        return present - {name, names.LOCK}
+
+    def _latest_commit(self, apart_from: str = "") -> int:
+        commits = [*self.work.list(names.MANIFESTS), *self.work.list(names.EXPORT_COMMITS)]
+        return names.latest_commit(name for name in commits if name != apart_from)
+
+    def _check_not_lost(self) -> None:
+        """Raise if another writer has committed. That can happen on a network drive too, which may not share locks."""
+        own = names.export_commit_file(self._number) if self._interrupted else ""
+        if self._latest_commit(apart_from=own) >= self._number:
+            raise self._lost_race()
+
+    def _lost_race(self) -> DestinationExistsError:
+        return DestinationExistsError(
+            f"Another run finished writing {self.destination.root} first, so this one's output was dropped. "
+            "Choose another destination, or run again with --overwrite."
+        )
+
+    # Cleaning up
+
+    def _tidy(self, kept: Iterable[ShardRecord]) -> None:
+        """Under the lock, remove all unfinished work but these shards."""
+        spared = {names.LOCK}
+        for shard in kept:
+            spared.add(names.journal_file(shard.number))
+            spared.update(file.name for file in self._files_of(self.work, shard))
+
+        def is_leftover(name: str) -> bool:
+            if name in spared or names.shard_of(name) in self._old_shards or names.latest_commit([name]):
+                return False
+            return bool(self._swap or names.WRITTEN_BY_GTPIPE.fullmatch(name))
+
+        remove(self.work, filter(is_leftover, self.work.list()))
+
+    def _abandon(self, keeps_shards: bool) -> None:
+        """Without a lock, remove the shards that no other writer can be using."""
+        present = list(self.work.list())
+        is_alone = not keeps_shards and self._withdraw_journal(present)
+        has_lost = self._latest_commit() >= self._number and not self._interrupted
+        spared = self._committed_shards()  # after `has_lost`, so that the winner's are among them
+        if not (is_alone or has_lost):
+            spared.update(self._shard_names(self._kept.values()))
+
+        def is_useless(name: str) -> bool:
+            shard = names.shard_of(name)
+            return shard is not None and shard not in spared and (is_alone or names.writer_of(shard) == self.writer)
+
+        self.work.delete(*filter(is_useless, present))
+        if has_lost and self._journal:
+            self.work.delete(*(names.journal_file(shard.number) for shard in self._journal.shards()))
+
+    def _withdraw_journal(self, present: Collection[str]) -> bool:
+        """Remove the journal if no other writer is here. Returns whether none can have read it."""
+
+        def has_company(files: Iterable[str]) -> bool:
+            return any(names.WRITER_MARKER.fullmatch(name) and name != self._marker for name in files)
+
+        if has_company(present) or unfinished_exports(self.work):
+            return False
+        self.work.delete(*filter(names.JOURNAL.fullmatch, present), or_raise=True)
+        # A writer leaves its marker and then reads the journal. So one that is not seen now will find no journal.
+        return not has_company(self.work.list(deep=False))
+
+    def _committed_shards(self) -> set[str]:
+        manifest = newest_manifest(self.work)
+        shards = {shard.name for shard in manifest.shards} if manifest else set()
+        return shards.union(*(export.shards for export in unfinished_exports(self.work).values()))
+
+    def _shard_names(self, shards: Iterable[ShardRecord]) -> list[str]:
+        """Find the name that each shard has in the names of its files. A dataset's empty shard has none."""
+        first_files = (next(self._files_of(self.work, shard), None) for shard in shards)
+        return [name for file in first_files if file and (name := names.shard_of(file.name))]
+
+
+def _is_intact(storage: Storage, files_of: ShardFiles, shard: ShardRecord) -> bool:
+    return all(map(storage.is_intact, files_of(storage, shard)))
