@@ -5,7 +5,6 @@ import io
 import os
 import struct
 from collections.abc import Callable
-from pathlib import Path
 from typing import IO, Any, TypeVar
 
 import imagecodecs
@@ -14,9 +13,11 @@ import OpenEXR
 
 from gtpipe.errors import StorageError
 from gtpipe.perception.io.limits import MAX_IMAGE_BYTES, MAX_PIXELS
-from gtpipe.perception.io.locations import Location, is_absence, size_of, unreadable
+from gtpipe.perception.io.locations import local_path, size_of
 from gtpipe.perception.io.source_files import Damage, Fault, is_system_failure, read_bytes
+from gtpipe.perception.io.storage import is_absence, unreadable
 from gtpipe.perception.model.element_type import Array
+from gtpipe.perception.model.location import Location
 
 Size = tuple[int, int]
 """Height and width."""
@@ -176,7 +177,7 @@ class _Exr:
     def __init__(self, path: Location) -> None:
         self._path = path
         # The library reads a disk fastest by itself. A bucket's file is fetched once.
-        self._content = None if isinstance(path, Path) else read_bytes(path, MAX_IMAGE_BYTES)
+        self._content = None if local_path(path) else read_bytes(path, MAX_IMAGE_BYTES)
         if self._content is None:
             _check_exr_is_whole(path.open("rb"), size_of(path))
         else:

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 
 from gtpipe.perception.codecs.colors import OPAQUE, alpha_plane, colors_to_ids, copy_rgb
 from gtpipe.perception.codecs.decoders import Size, decode_colors, decode_floats
-from gtpipe.perception.io.locations import Location
 from gtpipe.perception.io.source_files import Damage, DamagedFileError, reading
 from gtpipe.perception.model.element_type import Array, ElementType
+from gtpipe.perception.model.location import Location
 from gtpipe.perception.model.tensor_column import LazyTensor, Shape
 
 

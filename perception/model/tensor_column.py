@@ -11,6 +11,7 @@ from typing import Any, Generic, NamedTuple, TypeVar, overload
 import numpy as np
 
 from gtpipe.perception.model.element_type import Array
+from gtpipe.perception.model.location import Location
 from gtpipe.perception.model.renumbering import Renumbering
 
 Shape = tuple[int, ...]
@@ -23,7 +24,7 @@ _Column = TypeVar("_Column", bound="TensorColumn")
 class LazyTensor:
     """One capture's tensor. Making it is cheap; `read` does the work, mostly without the GIL."""
 
-    path: Any = None
+    path: Location | None = None
     """The image file that it is decoded from, if it is that file's pixels."""
     origin: "TensorColumn | None" = None
     """The column that it was taken out of, at `row`. Tensors that come together again are read as that column is."""
@@ -46,7 +47,9 @@ class LazyTensor:
         return LazyTensor(shape, functools.partial(_loaded, load))
 
     @staticmethod
-    def filling(shape: Shape, dtype: np.dtype[Any], fill: Callable[[Array], object], path: Any = None) -> "LazyTensor":
+    def filling(
+        shape: Shape, dtype: np.dtype[Any], fill: Callable[[Array], object], path: Location | None = None
+    ) -> "LazyTensor":
         """Make a tensor that `fill` writes into a C-contiguous array of exactly this shape and type."""
         tensor = LazyTensor(shape, functools.partial(_filled, fill, shape, dtype))
         tensor.path = path

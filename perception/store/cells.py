@@ -3,7 +3,6 @@
 import functools
 import itertools
 import math
-import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -15,11 +14,11 @@ from gtpipe.errors import DataError
 from gtpipe.perception.codecs import bands
 from gtpipe.perception.codecs.bands import Packing
 from gtpipe.perception.io.limits import MAX_TENSOR_BYTES
+from gtpipe.perception.io.storage import Storage, StoredFile
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column
 from gtpipe.perception.model.tensor_column import LazyTensor, array_to_fill
 from gtpipe.perception.model.values import numpy_view
-from gtpipe.perception.store.files import Files, StoredFile
 
 INDEX_TYPE = pa.struct(
     {
@@ -86,9 +85,9 @@ def shape_fault(shape: tuple[int, ...], column: Column) -> str | None:
 class Home:
     """The file that holds one column's cells of one shard."""
 
-    def __init__(self, files: Files, file: StoredFile, column: Column) -> None:
-        self._files, self.file, self._column, self.dtype = files, file, column, element_dtype(column)
-        self.path = os.fsencode(files.path_of(file)) if files.is_local else b""
+    def __init__(self, storage: Storage, file: StoredFile, column: Column) -> None:
+        self._storage, self.file, self._column, self.dtype = storage, file, column, element_dtype(column)
+        self.path = storage.native_path(file)
 
     def check(self, entry: Entry, is_packed: bool) -> None:
         """Raise if an entry cannot be right. This comes first, since callers allocate by its shape."""
@@ -104,7 +103,7 @@ class Home:
         """Return a cell as it is in the file, verified, in `out` if it is given."""
         if out is None:
             out = np.empty(entry.length, np.uint8)
-        self._files.read_into(self.file, entry.offset, out)
+        self._storage.read_into(self.file, entry.offset, out)
         return self._verified(entry, out)
 
     def plain_tensor(self, entry: Entry) -> LazyTensor:
@@ -112,8 +111,8 @@ class Home:
         self.check(entry, is_packed=False)
 
         def read(out: Array | None) -> Array:
-            if out is None and self._files.is_local:
-                stored = self._files.map(self.file)[entry.offset :][: entry.length]
+            if out is None:
+                stored = self._storage.view(self.file, entry.offset, entry.length)
                 return self._verified(entry, stored).view(self.dtype).reshape(entry.shape)
             values = array_to_fill(out, entry.shape, self.dtype)
             self.read(entry, bands.as_bytes(values))
@@ -122,7 +121,7 @@ class Home:
         return LazyTensor(entry.shape, read)
 
     def damaged(self, entry: Entry, fault: str) -> DataError:
-        return self._files.damaged(self.file.name, f"the tensor at byte {entry.offset:,} {fault}")
+        return self._storage.damaged(self.file.name, f"the tensor at byte {entry.offset:,} {fault}")
 
     def _verified(self, entry: Entry, stored: Array) -> Array:
         if xxhash.xxh3_64_intdigest(stored.data) != entry.checksum:

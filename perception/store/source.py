@@ -13,15 +13,16 @@ import xxhash
 
 from gtpipe.errors import DataError, OutOfRangeError
 from gtpipe.perception.io.cache import ByteCache
-from gtpipe.perception.io.locations import Location, read_each
+from gtpipe.perception.io.locations import storage_at
+from gtpipe.perception.io.storage import StoredFile
 from gtpipe.perception.model.captures import Captures, ParallelMap, Source
+from gtpipe.perception.model.location import Location
 from gtpipe.perception.model.schema import Column
 from gtpipe.perception.model.tensor_column import TensorColumn
 from gtpipe.perception.model.values import numpy_view
 from gtpipe.perception.store import names
 from gtpipe.perception.store.captures_file import CapturesReader, parquet_schema
 from gtpipe.perception.store.cells import Home, index_entries
-from gtpipe.perception.store.files import Files, StoredFile
 from gtpipe.perception.store.manifest import Layout, is_unfinished, load_manifest
 from gtpipe.perception.store.packed_column import PackedColumn
 
@@ -32,8 +33,8 @@ _FEWEST_FOR_THREADS, _MOST_THREADS = 8, 8
 
 def is_store(path: Location) -> bool:
     """Say whether `path` is a dataset of gtpipe's, finished or not."""
-    files = Files.at(path)
-    return bool(names.manifest_numbers(files.list(names.MANIFESTS, deep=False))) or is_unfinished(files)
+    storage = storage_at(path)
+    return bool(names.manifest_numbers(storage.list(names.MANIFESTS, deep=False))) or is_unfinished(storage)
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,8 @@ class StoreSource(Source):
     format = "arrow"
 
     def __init__(self, path: Location) -> None:
-        self._files = Files.at(path)
-        self._manifest = manifest = load_manifest(self._files)
+        self._storage = storage_at(path)
+        self._manifest = manifest = load_manifest(self._storage)
         self.schema, self.layout, self.format_version = manifest.schema, manifest.layout, manifest.format_version
         self.provenance, self.skipped_before = manifest.provenance, manifest.skipped
         self._shard_starts = [0, *itertools.accumulate(shard.rows for shard in manifest.shards)]
@@ -85,7 +86,7 @@ class StoreSource(Source):
 
         def damage(file: StoredFile) -> DataError | None:
             try:
-                self._files.verify(file)
+                self._storage.verify(file)
             except DataError as error:
                 return error
             return None
@@ -138,13 +139,13 @@ class StoreSource(Source):
         spans: list[list[int]] = []  # a row group's first row, a start in it, and a length
         shards = []
         following = group_end = number = 0
-        readers = {} if self._files.is_local else self._readers(rows)
+        readers = {} if self._storage.is_local else self._readers(rows)
         for row in map(int, rows):
             if row == following < group_end:
                 spans[-1][2] += 1
             else:
                 if not 0 <= row < self._shard_starts[-1]:
-                    raise OutOfRangeError(f"There is no row {row}: {self._files.root} has {len(self):,} rows.")
+                    raise OutOfRangeError(f"There is no row {row}: {self._storage.root} has {len(self):,} rows.")
                 number = bisect.bisect_right(self._shard_starts, row) - 1
                 if number not in starts_in:
                     reader = readers.get(number) or self._reader(number)
@@ -163,7 +164,7 @@ class StoreSource(Source):
         """Open, all at once, the rows' shards whose row groups are not yet known."""
         numbers = {bisect.bisect_right(self._shard_starts, row) - 1 for row in rows if 0 <= row < len(self)}
         absent = [number for number in numbers if number not in self._group_starts]
-        return dict(zip(absent, read_each(self._files.root, self._reader, absent), strict=True))
+        return dict(zip(absent, self._storage.each(self._reader, absent), strict=True))
 
     def _groups(self, places: Mapping[int, tuple[int, int]], selection: _Selection) -> dict[int, pa.StructArray]:
         """Return each place's row group. Uncached ones load in parallel in a bucket, or if there are many."""
@@ -173,10 +174,10 @@ class StoreSource(Source):
             return self._group(*places[start], selection)
 
         loaded: dict[int, pa.StructArray] = {}
-        is_warm = self._files.is_local and len(absent) < _FEWEST_FOR_THREADS
+        is_warm = self._storage.is_local and len(absent) < _FEWEST_FOR_THREADS
         self._is_warm = is_warm
-        if not self._files.is_local:
-            loaded = dict(zip(absent, read_each(self._files.root, load, absent), strict=True))
+        if not self._storage.is_local:
+            loaded = dict(zip(absent, self._storage.each(load, absent), strict=True))
         elif not is_warm:
             pool = ThreadPoolExecutor(min(pa.cpu_count(), _MOST_THREADS), "gtpipe-labels")
             with contextlib.suppress(RuntimeError), pool:  # no thread starts once the main one has ended
@@ -184,7 +185,7 @@ class StoreSource(Source):
         return {start: loaded[start] if start in loaded else load(start) for start in places}
 
     def _reader(self, number: int) -> CapturesReader:
-        return self._cache.get(number, lambda: CapturesReader(self._files, self._manifest.shards[number]))
+        return self._cache.get(number, lambda: CapturesReader(self._storage, self._manifest.shards[number]))
 
     def _group(self, number: int, group: int, selection: _Selection) -> pa.StructArray:
         """Return a row group as one array, which is sliced several times as fast as a record batch."""
@@ -204,16 +205,16 @@ class StoreSource(Source):
             return TensorColumn.of(map(Home.plain_tensor, homes, index_entries(index)))
         except (KeyError, pa.ArrowInvalid) as error:
             cause = f"the index of column '{column.name}' lacks a value or a file"
-            raise self._files.damaged(names.CAPTURES, cause) from error
+            raise self._storage.damaged(names.CAPTURES, cause) from error
 
     def _homes(self, column: Column, index: pa.StructArray, shards: Sequence[int]) -> list[Home]:
         stored = self._manifest.stored_names[column.name]
         file_of = {number: self._manifest.shards[number].tensors[stored] for number in set(shards)}
         offsets, lengths = (numpy_view(index.field(name)) for name in ("offset", "length"))
-        files = self._files.expecting([file_of[number] for number in shards], offsets, lengths)
-        # In a bucket, `files` belongs to this read alone.
-        home_of = self._local_homes.setdefault(column.name, {}) if files.is_local else {}
-        home_of |= {number: Home(files, file, column) for number, file in file_of.items() if number not in home_of}
+        storage = self._storage.expecting([file_of[number] for number in shards], offsets, lengths)
+        # In a bucket, `storage` belongs to this read alone.
+        home_of = self._local_homes.setdefault(column.name, {}) if storage.is_local else {}
+        home_of |= {number: Home(storage, file, column) for number, file in file_of.items() if number not in home_of}
         return [home_of[number] for number in shards]
 
 

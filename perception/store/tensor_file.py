@@ -11,12 +11,12 @@ import xxhash
 
 from gtpipe.perception.codecs import bands
 from gtpipe.perception.codecs.bands import Packing
+from gtpipe.perception.io.storage import NewFile, Storage, StoredFile
 from gtpipe.perception.model.element_type import Array, ElementType
 from gtpipe.perception.model.schema import Column
 from gtpipe.perception.model.tensor_column import TensorColumn
 from gtpipe.perception.model.values import arrow_view, numpy_view
 from gtpipe.perception.store.cells import INDEX_TYPE, Entry, element_dtype
-from gtpipe.perception.store.files import Files, NewFile, StoredFile
 from gtpipe.perception.store.manifest import Layout
 
 # Small cells share a record batch, which may cost a copy. A large one has its own, and is not copied.
@@ -56,8 +56,8 @@ def copied_cell(tensors: TensorColumn, row: int, column: Column) -> EncodedCell 
 class TensorFileWriter:
     """Appends cells, one row each. A column that stays null throughout gets no file."""
 
-    def __init__(self, files: Files, name: str, column: Column, layout: Layout) -> None:
-        self._files, self._name, self._column, self._layout = files, name, column, layout
+    def __init__(self, storage: Storage, name: str, column: Column, layout: Layout) -> None:
+        self._storage, self._name, self._column, self._layout = storage, name, column, layout
         self._file: NewFile | None = None
         self._leading_nulls = 0
         self._filler_size = 0
@@ -79,7 +79,7 @@ class TensorFileWriter:
             if not any(cells):
                 self._leading_nulls += len(cells)
                 return [None] * len(cells)
-            self._file = self._files.create(self._name)
+            self._file = self._storage.create(self._name)
             self._sink = _Sink(self._file)
             self._writer = pa.ipc.new_file(self._sink, self._schema)
             self.append([None] * self._leading_nulls)

@@ -12,13 +12,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gtpipe.errors import OutOfRangeError
-from gtpipe.perception.io.locations import Location, absolute
+from gtpipe.perception.io.locations import absolute
 from gtpipe.perception.io.source_files import printable
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.captures import Captures, Skipped, Source
 from gtpipe.perception.model.distributed_map import distributed_map, parallelises_across
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.history import Histories, merged_histories
+from gtpipe.perception.model.location import Location
 from gtpipe.perception.model.renumbering import Renumbering
 from gtpipe.perception.model.schema import KEYS, Column, Schema
 from gtpipe.perception.model.tensor_column import TensorColumn

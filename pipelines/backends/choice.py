@@ -3,7 +3,6 @@
 from typing import Literal
 
 from gtpipe._arguments import checked_integer, coerce
-from gtpipe._enums import NamedEnum  # OLD
 from gtpipe.errors import ArgumentError, BackendError
 from gtpipe.pipelines.backends.cpu import CPUBackend
 from gtpipe.pipelines.backends.cuda.backend import CUDABackend
@@ -35,13 +34,3 @@ def create_backend(backend: str, device: int | None = None, gpu_memory: float = 
         if name == "gpu" or index is not None:
             raise
         return CPUBackend()
-
-
-# OLD
-open_device = create_backend
-
-
-class BackendName(NamedEnum):
-    AUTO = "auto"
-    CPU = "cpu"
-    GPU = "gpu"

@@ -273,6 +273,3 @@ class Runner:
             for count in counted:
                 counts[count.note] += int(np.sum(values[count.value]))
         return values, stacks
-
-
-concatenate = Captures.concatenate  # OLD

@@ -10,8 +10,9 @@ import xxhash
 
 from gtpipe.errors import DataError
 from gtpipe.perception.codecs import bands, native
+from gtpipe.perception.io.locations import storage_at
+from gtpipe.perception.io.storage import StoredFile
 from gtpipe.perception.store.cells import Entry, Home
-from gtpipe.perception.store.files import LocalFiles, StoredFile
 from gtpipe.perception.store.packed_column import PackedColumn
 
 GUARD = 0xA5
@@ -30,7 +31,7 @@ def forge(kit, tmp_path):
     def cells(content, like, packing):
         (tmp_path / "cell").write_bytes(content)
         column = kit.tensor("t", like.dtype, like.shape)
-        home = Home(LocalFiles(tmp_path), StoredFile("cell", len(content), 0), column)
+        home = Home(storage_at(tmp_path), StoredFile("cell", len(content), 0), column)
         entry = Entry(0, len(content), xxhash.xxh3_64_intdigest(content), like.shape, packing)
         return PackedColumn.of_entries([home] * 2, [entry] * 2)
 
@@ -86,7 +87,7 @@ def test_a_file_that_changed_is_refused_and_no_descriptor_stays_open(forge, imag
         for _ in range(20):
             with pytest.raises(DataError, match=words):
                 read(cells)
-        assert len(os.listdir("/proc/self/fd")) <= before + 1  # noqa: PTH208 - `LocalFiles` keeps one
+        assert len(os.listdir("/proc/self/fd")) <= before + 1  # noqa: PTH208 - the storage keeps one
     cells = forge(content, image, packing)
     file.unlink()
     with pytest.raises(DataError, match="is missing"):

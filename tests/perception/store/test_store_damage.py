@@ -9,9 +9,10 @@ import xxhash
 
 from gtpipe.errors import DataError
 from gtpipe.perception.codecs.bands import Packing, pack
+from gtpipe.perception.io.locations import storage_at
+from gtpipe.perception.io.storage import StoredFile
 from gtpipe.perception.store import StoreSource, StoreWriter
 from gtpipe.perception.store.cells import Entry, Home
-from gtpipe.perception.store.files import LocalFiles, StoredFile
 from gtpipe.perception.store.packed_column import PackedColumn
 
 SUFFIXES = ["json", "parquet", "arrow"]
@@ -126,7 +127,7 @@ def forge(kit, tmp_path):
         (tmp_path / "cell").write_bytes(content)
         entry = Entry(0, len(content), xxhash.xxh3_64_intdigest(content), shape, packing)
         column = kit.tensor("t", "u1", (None,) * len(shape))
-        home = Home(LocalFiles(tmp_path), StoredFile("cell", len(content), 0), column)
+        home = Home(storage_at(tmp_path), StoredFile("cell", len(content), 0), column)
         return PackedColumn.of_entries([home], [entry])[0]
 
     return cell

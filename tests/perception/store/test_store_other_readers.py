@@ -1,4 +1,4 @@
-"""The format as other programs see it. Nothing here imports gtpipe: `read_dataset` follows docs/format.md."""
+"""The format as other programs see it. Nothing here imports gtpipe: `read_dataset` follows docs/reference/format.md."""
 
 import json
 import math
