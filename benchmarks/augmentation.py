@@ -15,10 +15,10 @@ from typing import Any
 
 import cv2
 import frames
-import gpu_feeds
+import gpu_loader
 import numpy as np
 import opencv_peer as peer
-from frames import CORES, FEED, feed_rate, rate, report
+from frames import CORES, FEED, loader_rate, rate, report
 
 import gtpipe
 
@@ -117,13 +117,13 @@ def main() -> None:
             run = functools.partial(pool.map, functools.partial(discarding, job))
             run(files[: 4 * CORES], 1)
             theirs = rate(len(some), functools.partial(run, some, 2), 0)
-            ours = feed_rate(data, pipeline(fixed=False))
-            report(f"Augmented feed, CPU, against {job.__name__}", ours, theirs, "target 4x the faster")
+            ours = loader_rate(data, pipeline(fixed=False))
+            report(f"Augmented batches, CPU, against {job.__name__}", ours, theirs)
     if options.gpu:
         check(data, files, peers[0], "gpu")
-        plain, augmented = (gpu_feeds.long_rate(data, each) for each in (FEED, pipeline(fixed=False)))
+        plain, augmented = (gpu_loader.long_rate(data, each) for each in (FEED, pipeline(fixed=False)))
         cost = plain / augmented - 1
-        print(f"GPU: {plain:,.0f} frames/s plain, {augmented:,.0f} augmented: {cost:+.0%} of time (target +25%)")
+        print(f"GPU: {plain:,.0f} frames/s plain, {augmented:,.0f} augmented: {cost:+.0%} of time")
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ Peak memory is read from /proc, so that part needs Linux.
 
 import json
 import multiprocessing
-import os
 import shutil
 import subprocess
 import tempfile
@@ -27,19 +26,6 @@ PARTS = "coco", "formats", "growth", "memory"
 FORMATS = "coco", "coco-panoptic", "yolo", "yolo-seg", "yolo-obb", "voc", "kitti", "bop", "ply", "images"
 
 
-def repeated(run: Path, folder: Path, count: int) -> Path:
-    """A SOLO run of that many sequences, which are hard links to those of `run`, over and over."""
-    originals = sorted(run.glob("sequence.*"))
-    if not folder.exists():
-        for number in range(count):
-            shutil.copytree(originals[number % len(originals)], folder / f"sequence.{number}", copy_function=os.link)
-        for file in run.glob("*_definitions.json"):
-            shutil.copy(file, folder)
-        metadata = json.loads((run / "metadata.json").read_text())
-        (folder / "metadata.json").write_text(json.dumps(metadata | {"totalFrames": count, "totalSequences": count}))
-    return folder
-
-
 def seconds(job: Callable[[Path], object], out: Path, repeats: int) -> float:
     """The best of a few runs into a new folder. The last one's stays."""
     times = []
@@ -51,8 +37,8 @@ def seconds(job: Callable[[Path], object], out: Path, repeats: int) -> float:
     return min(times)
 
 
-def exporting(source: Path, to: str) -> Callable[[Path], object]:
-    return lambda out: gtpipe.convert(source, out, to=to)
+def exporting(source: Path, to: str, **options: object) -> Callable[[Path], object]:
+    return lambda out: gtpipe.convert(source, out, to=to, **options)
 
 
 def objects(path: Path) -> list[tuple]:
@@ -65,11 +51,11 @@ def objects(path: Path) -> list[tuple]:
 def against_the_script(solo: Path, count: int, scratch: Path) -> float:
     """Returns our rate. Neither side's time has its imports, or the start of its workers."""
     with multiprocessing.get_context("spawn").Pool(CORES) as pool:
-        jobs = {"peer": lambda out: export_peer.export(solo, out, pool), "ours": exporting(solo, "coco")}
+        jobs = {"peer": lambda out: export_peer.export(solo, out, pool), "ours": exporting(solo, "coco", masks="rle")}
         turns = [[seconds(job, scratch / name, 1) for name, job in jobs.items()] for _ in range(3)]
     peer, ours = count / np.min(turns, axis=0)
     assert objects(scratch / "ours/annotations/instances_train.json") == objects(scratch / "peer/instances.json")
-    report("SOLO to COCO, against OpenCV and pycocotools", ours, peer, "target 3x")
+    report("SOLO to COCO, against OpenCV and pycocotools", ours, peer)
     return ours
 
 
@@ -81,7 +67,7 @@ def against_unity(command: str, solo: Path, count: int, ours: float, scratch: Pa
     same_frames = [each for each in objects(scratch / "ours/annotations/instances_train.json") if each[1] <= count]
     assert sorted(each["bbox"] for each in theirs["annotations"]) == sorted(each[3] for each in same_frames)
     rate = count / (whole - start)
-    print(f"SOLO to COCO, against solo2coco at {rate:.3f} frames/s: {ours / rate:,.0f}x  target 100x")
+    print(f"SOLO to COCO, against solo2coco at {rate:.3f} frames/s: {ours / rate:,.0f}x")
 
 
 def tiled(folder: Path, count: int, side: int, tiles: int) -> Path:
@@ -120,7 +106,7 @@ def main() -> None:
         run = shutil.copytree(asked.run or frames.solo_folder(asked.work, frames.FEW), scratch / "run")
 
         def solo(count: int) -> Path:
-            return repeated(run, scratch / f"solo-{count}", count)
+            return frames.repeated(run, scratch / f"solo-{count}", count)
 
         if "coco" in asked.only:
             ours = against_the_script(solo(asked.frames), asked.frames, scratch)

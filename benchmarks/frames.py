@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -18,6 +19,7 @@ import gtpipe
 ROOT = Path(__file__).resolve().parents[1]
 FEED = ROOT / "examples" / "feed.toml"
 FEW = 32
+_NUMBERS = re.compile(r'("sequence": |"scenario_iteration"[^}]*"value": )\d+')
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -40,19 +42,20 @@ def solo_folder(work: Path, frames: int) -> Path:
 
 
 def repeated(rendered: Path, folder: Path, captures: int) -> Path:
-    """A run of one capture a sequence, Unity's usual shape. Its images are hard links to the rendered ones."""
-    metadata = json.loads((rendered / "metadata.json").read_text())
-    originals = [list((rendered / f"sequence.{number}").iterdir()) for number in range(metadata["totalSequences"])]
+    """A run of one capture an iteration, Unity's usual shape. Its images are hard links to the rendered ones."""
+    if folder.exists():
+        return folder
+    originals = [list(sequence.iterdir()) for sequence in sorted(rendered.glob("sequence.*"))]
     for sequence in range(captures):
         (copy := folder / f"sequence.{sequence}").mkdir(parents=True)
-        for file in originals[original := sequence % len(originals)]:
+        for file in originals[sequence % len(originals)]:
             if file.suffix == ".json":
-                old, new = (f'"sequence": {number},' for number in (original, sequence))
-                (copy / file.name).write_text(file.read_text().replace(old, new, 1))
+                (copy / file.name).write_text(_NUMBERS.sub(rf"\g<1>{sequence}", file.read_text(), count=2))
             else:
                 (copy / file.name).hardlink_to(file)
     for file in rendered.glob("*_definitions.json"):
         shutil.copy(file, folder)
+    metadata = json.loads((rendered / "metadata.json").read_text())
     (folder / "metadata.json").write_text(json.dumps(metadata | {"totalFrames": captures, "totalSequences": captures}))
     return folder
 
@@ -76,13 +79,13 @@ def rate(frames: int, job: Callable[[], object], least_seconds: float = 4) -> fl
     return passes * frames / (time.perf_counter() - started)
 
 
-def feed_rate(data: Path, pipeline: Any, batch_size: int = 32, seconds: float = 4, **options: Any) -> float:
+def loader_rate(data: Path, pipeline: Any, batch_size: int = 32, seconds: float = 4, **options: Any) -> float:
     """Frames a second, shuffled, after a pass that compiles and sets up buffers. A batch is complete when yielded."""
     opened = gtpipe.open(data)
-    feed = gtpipe.batches(opened, pipeline, batch_size, shuffle=True, **options)
+    loader = gtpipe.batches(opened, pipeline, batch_size, shuffle=True, **options)
 
     def one_pass() -> None:
-        for _ in feed:
+        for _ in loader:
             pass
 
     one_pass()
@@ -109,5 +112,5 @@ def machine(gpu: bool) -> str:
     return f"{CORES} cores of {name}, {torch.cuda.get_device_name()}"
 
 
-def report(job: str, ours: float, peer: float, target: str = "") -> None:
-    print(f"{job:<58}{ours:>8,.0f} frames/s, peer {peer:>6,.0f}: {ours / peer:5.2f}x  {target}", flush=True)
+def report(job: str, ours: float, peer: float) -> None:
+    print(f"{job:<58}{ours:>8,.0f} frames/s, peer {peer:>6,.0f}: {ours / peer:5.2f}x", flush=True)

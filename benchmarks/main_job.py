@@ -1,4 +1,4 @@
-"""Convert, process and the training feed, each against its peer in the same run. Outputs are checked equal.
+"""Convert, process and the loader, each against its peer in the same run. Outputs are checked equal.
 
 Peak memory is read from /proc, so that part needs Linux.
 """
@@ -13,10 +13,10 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+import cpu_loader
 import cv2
-import feeds
 import frames
-import gpu_feeds
+import gpu_loader
 import numpy as np
 import opencv_peer as peer
 import OpenEXR
@@ -26,11 +26,11 @@ import gtpipe
 
 RESIZE = [{"use": "resize", "width": peer.WIDTH, "height": peer.HEIGHT}]
 COPIES = 6
-PARTS = "convert", "feed", "stages", "process", "memory", "start", "kernels"
+PARTS = "convert", "batches", "stages", "process", "memory", "start", "kernels"
 
 
 def check_process(ours: Path, theirs: Path) -> None:
-    for capture, file in zip(gtpipe.open(ours)[: feeds.CHECKED], peer.frame_files(theirs), strict=False):
+    for capture, file in zip(gtpipe.open(ours)[: cpu_loader.CHECKED], peer.frame_files(theirs), strict=False):
         _, camera, annotations = peer.read_frame(file)
         masks, depth = annotations["InstanceSegmentationAnnotation"], annotations["DepthAnnotation"]
         ids, _ = peer.ids_and_boxes(cv2.imread(file.parent / masks["filename"], -1), masks["instances"])
@@ -41,7 +41,7 @@ def check_process(ours: Path, theirs: Path) -> None:
         )
         boxes = annotations["BoundingBox2DAnnotation"]["values"]
         expected = sorted([box["instanceId"], *box["origin"], *box["dimension"]] for box in boxes)
-        assert feeds.box_rows(capture["boxes2d"]) == expected
+        assert cpu_loader.box_rows(capture["boxes2d"]) == expected
 
 
 def write_rate(work: Path, count: int, job: Callable[..., object], *arguments: object, **keywords: object) -> float:
@@ -65,7 +65,7 @@ def merged_rate(data: Path, out: Path, backend: str) -> float:
 
 def measure_memory(work: Path, count: int) -> None:
     solo, data, out = (str(work / "memory" / name) for name in ("solo", "data", "out"))
-    peaks: dict[str, list[float]] = {"convert": [], "process": [], "feed": []}
+    peaks: dict[str, list[float]] = {"convert": [], "process": [], "batches": []}
     for size in (count, 10 * count):
         frames.repeated(frames.solo_folder(work, frames.FEW), Path(solo), size)
         jobs = (
@@ -113,36 +113,36 @@ def main() -> None:
         if "convert" in options.only:
             converting = write_rate(work, count, gtpipe.convert, solo, data)
             slowness = peer_rate(peer.decode_only) / converting
-            print(f"convert: {converting:.0f} frames/s, {slowness:.2f}x the time of only decoding (target 1.6)")
-            print(f"Packed size: {frames.size_of(data) / frames.size_of(solo):.3f} of the source (target 0.5)")
+            print(f"convert: {converting:.0f} frames/s, {slowness:.2f}x the time of only decoding")
+            print(f"Packed size: {frames.size_of(data) / frames.size_of(solo):.3f} of the source")
         frames.dataset(solo)
-        if "feed" in options.only:
+        if "batches" in options.only:
             theirs = peer_rate(peer.feed_and_discard)
-            saved = 1 / theirs - 1 / feeds.on_cpu(data, files, theirs)
+            saved = 1 / theirs - 1 / cpu_loader.on_cpu(data, files, theirs)
             if "convert" in options.only:
                 print(f"convert has paid for itself after {1 / converting / saved:.1f} epochs on the CPU")
             if options.gpu:
-                gpu_feeds.compare(data, files, work)
+                gpu_loader.compare(data, files, work)
         if "stages" in options.only:
-            feeds.stages(data)
+            cpu_loader.stages(data)
         if "process" in options.only:
             theirs = peer_rate(functools.partial(peer.resize_and_write, out=work / "peer"))
-            for backend, target in zip(backends, ("target 4x", "target 15x"), strict=False):
+            for backend in backends:
                 ours = write_rate(work, count, gtpipe.process, data, out, RESIZE, backend=backend)
                 check_process(out, work / "peer")
-                report(f"process, {backend.upper()}", ours, theirs, target)
+                report(f"process, {backend.upper()}", ours, theirs)
             if options.gpu:
                 report(f"  the same, {COPIES} copies merged", merged_rate(data, out, "gpu"), theirs)
             shutil.rmtree(out)
     if "memory" in options.only and options.gpu:
-        gpu_feeds.long_run(data)
+        gpu_loader.long_run(data)
     elif "memory" in options.only:
         measure_memory(work, 200)
     if "start" in options.only:
         for backend in backends:
             measure_start(data, backend)
     if "kernels" in options.only and options.gpu:
-        gpu_feeds.kernel_times(data)  # last, since the profiler slows all that follows
+        gpu_loader.kernel_times(data)  # last, since the profiler slows all that follows
 
 
 if __name__ == "__main__":

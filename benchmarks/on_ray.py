@@ -22,11 +22,11 @@ import numpy as np
 import scale
 
 import gtpipe
-from gtpipe.perception.readers.registry import open_source
+from gtpipe.perception.dataset import find_sources
+from gtpipe.perception.io.locations import storage_at
 from gtpipe.perception.store import names
-from gtpipe.perception.store.files import LocalFiles
 from gtpipe.perception.store.manifest import load_manifest
-from gtpipe.pipelines.runtime.job import bytes_per_capture
+from gtpipe.pipelines.runtime.runner import bytes_per_capture
 from gtpipe.pipelines.writing.shards import shard_size
 
 sys.path.append(str(frames.ROOT / "tests" / "scale"))
@@ -40,7 +40,7 @@ NODES = [{"num_cpus": (frames.CORES + odd) // 2} for odd in (1, 0)]
 # Shards of 32 rows stand for those of thousands: the driver sees a record for each, whatever its size.
 DRIVER = """
 import json, sys, time, gtpipe
-from gtpipe.pipelines import shards
+from gtpipe.pipelines.writing import shards
 options = json.loads(sys.argv[1])
 if options.pop("tiny_shards", False):
     shards.shard_size = lambda *_: 32
@@ -72,11 +72,11 @@ def rate(job: str, source: Path, pipeline: Path | None, out: Path, address: str,
     for _ in range(rounds):
         for where, own in costs.items():
             own.append(run(source, out, pipeline=pipeline, ray_address=where))
-            shards = load_manifest(LocalFiles(out)).shards
+            shards = load_manifest(storage_at(out)).shards
             checksums.add(tuple(file.checksum for shard in shards for file in shard.files))
     assert len(checksums) == 1
     here, there = (statistics.median(cost.written / cost.seconds for cost in own) for own in costs.values())
-    frames.report(f"{job} of {costs[None][0].written:,} frames on Ray", there, here, "target 0.85")
+    frames.report(f"{job} of {costs[None][0].written:,} frames on Ray", there, here)
     print(f"  seconds here and on Ray: {[[round(cost.seconds, 1) for cost in own] for own in costs.values()]}")
     print(f"  {frames.size_of(out) / costs[None][0].written / 1e6:.2f} MB written a frame")
 
@@ -115,7 +115,7 @@ def memory(work: Path, address: str) -> None:
 
 def large_manifest(data: Path, folder: Path) -> None:
     """What a reader pays for the manifest of 100 million frames. The files that it names are not needed for that."""
-    manifest, size = load_manifest(LocalFiles(data)), shard_size(LARGE, bytes_per_capture(gtpipe.open(data).schema))
+    manifest, size = load_manifest(storage_at(data)), shard_size(LARGE, bytes_per_capture(gtpipe.open(data).schema))
     like = manifest.shards[0]._replace(rows=size)
     shards = [like._replace(name=names.new_shard(number, names.new_writer())) for number in range(LARGE // size)]
     (file := folder / names.manifest_file(1)).parent.mkdir(parents=True)
@@ -129,7 +129,7 @@ def large_manifest(data: Path, folder: Path) -> None:
 
 def requests(solo: Path, work: Path) -> None:
     started = time.process_time()
-    source = open_source(solo)
+    source = find_sources(solo).open().source
     print(f"Scanning: {1e3 * (time.process_time() - started) / len(source):.1f} ms of CPU a frame")
     print(f"A run: {len(pickle.dumps(source)):,} bytes to send, {len(json.dumps(source.provenance)):,} of provenance")
     with S3Server(work) as s3, FaultyProxy(s3.port) as proxy:

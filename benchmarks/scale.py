@@ -51,8 +51,8 @@ def measure(rendered: Path, work: Path, captures: int) -> tuple[float, float]:
         opening.append(1000 * row_seconds)
         importing.append(1000 * import_seconds)
     print(
-        f"{captures:>8,} captures: convert {seconds:.1f} s, {megabytes:.0f} MB at most (target 1,000); open and one "
-        f"random row {statistics.median(opening):.0f} ms (target 200), after {statistics.median(importing):.0f} ms "
+        f"{captures:>8,} captures: convert {seconds:.1f} s, {megabytes:.0f} MB at most; open and one "
+        f"random row {statistics.median(opening):.0f} ms, after {statistics.median(importing):.0f} ms "
         "of imports",
         flush=True,
     )
@@ -71,7 +71,7 @@ def main() -> None:
         generate = [sys.executable, frames.ROOT / "sample_data" / "generate.py", rendered, *SMALL]
         subprocess.run([*generate, "--annotations", ANNOTATIONS, "--sequences", str(DISTINCT)], check=True)
         few, many = (measure(rendered, Path(work), count) for count in (captures // 10, captures))
-    print(f"Ten times the captures: {many[0] / few[0]:.1f}x the time (target 11), {many[1] / few[1]:.1f}x the CPU time")
+    print(f"Ten times the captures: {many[0] / few[0]:.1f}x the time, {many[1] / few[1]:.1f}x the CPU time")
 
 
 if __name__ == "__main__":

@@ -91,9 +91,13 @@ def legacy(root, labelers=LABELERS, **options):
     return write_legacy(root, [each for each in labelers if each in LEGACY_NAMES], **{"scene": scene} | options)
 
 
-def stored(root, labelers=LABELERS, **options):
+def dataset(root, labelers=LABELERS, *, to="arrow", **options):
     run = solo(Path(tempfile.mkdtemp(dir=root.parent)) / root.name, labelers, **options)
-    return gtpipe.convert(run, root).destination
+    return gtpipe.convert(run, root, to=to).destination
+
+
+def npz(root, labelers=LABELERS, **options):
+    return dataset(root, labelers, to="npz", **options)
 
 
 def written(root, labelers=LABELERS, *, sequences=3, scene=scene, labels=LABELS):
@@ -133,7 +137,8 @@ def _row(view):
     }
 
 
-SOURCES = {write.__name__: write for write in (solo, legacy, stored, written)}
+SOURCES = {write.__name__: write for write in (solo, legacy, dataset, npz, written)}
+"""By the name of the reader that opens them."""
 
 
 def fresh(folder):

@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 
-from gtpipe.pipelines.runtime.processor import CPUBackend
+from gtpipe.sentis.cpu.backend import CPUDevice
 from gtpipe.sentis.gpu import runtime
 from gtpipe.sentis.gpu.own_kernels import OWN_KERNELS
 from gtpipe.sentis.gpu.printer import COMPILE_OPTIONS, CudaPrinter
@@ -49,7 +49,7 @@ def compile_cuda(source):
         nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
 
 
-class NvrtcDevice(CPUBackend):
+class NvrtcDevice(CPUDevice):
     """Computes on the CPU, and also compiles the CUDA form of each kernel, which it adds to `sources`.
 
     `wide` chooses the form with 64-bit offsets, which the GPU takes for very large tensors.

@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 
 import gtpipe
-from gtpipe.perception.store.packed_cells import PackedCells
+from gtpipe.perception.dataset import find_sources
+from gtpipe.perception.store.packed_column import PackedColumn
 
 GOLDEN = Path(__file__).parent / "golden"
 
@@ -51,8 +52,8 @@ def test_cells_that_are_cut_differently_decode_together_once_merged(tmp_path):
     gtpipe.process(old, tmp_path / "new", [{"use": "flip"}], backend="cpu")
     merged = gtpipe.open(gtpipe.convert([old, tmp_path / "new"], tmp_path / "merged").destination)
     sources = [gtpipe.open(path) for path in (old, tmp_path / "new")]
-    cuts = [each._source.read([0], ["rgb"]).tensors["rgb"][0].entry.packing.band_size for each in sources]
+    cuts = [find_sources(each).open().source.read([0], ["rgb"]).tensors["rgb"].band_size for each in sources]
     assert cuts[0] != cuts[1]
-    assert isinstance(merged._source.read(range(len(merged)), ["rgb"]).tensors["rgb"], PackedCells)
-    pictures = [row["rgb"].numpy().tobytes() for each in (merged, *sources) for row in each]
-    assert sorted(pictures[: len(merged)]) == sorted(pictures[len(merged) :])
+    assert isinstance(find_sources(merged).open().source.read(range(len(merged)), ["rgb"]).tensors["rgb"], PackedColumn)
+    images = [row["rgb"].numpy().tobytes() for each in (merged, *sources) for row in each]
+    assert sorted(images[: len(merged)]) == sorted(images[len(merged) :])

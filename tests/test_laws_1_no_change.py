@@ -9,15 +9,18 @@ from law_steps import DERIVING, USES, dealt, idle, usable
 from rows import rows_of
 
 import gtpipe
-from gtpipe.perception.exporters import EXPORTERS
+from gtpipe.perception.exporters import registry as exporters
+from gtpipe.perception.readers.registry import READERS
 from gtpipe.pipelines.steps import STEPS
 
 pytestmark = pytest.mark.filterwarnings("ignore::gtpipe.GtpipeWarning")
 
 
-def test_laws_know_every_step_and_format():
+def test_laws_know_every_step_exporter_and_reader():
     assert USES.keys() == STEPS.keys()
-    assert FORMATS.keys() == EXPORTERS.keys()
+    assert FORMATS.keys() == exporters.FORMATS.keys()
+    # Loose files of tensors have no labels until the user declares some, as the source "written" does.
+    assert SOURCES.keys() - {"written"} == READERS.keys() - {"tensors"}
 
 
 @pytest.mark.parametrize("kind", SOURCES)
@@ -26,7 +29,9 @@ def test_idle_steps_keep_every_value_and_declaration(tmp_path, kind):
     schema, rows = gtpipe.open(source).schema, rows_of(source)
     for chain in dealt(seeded(1), USES, 4):
         # boxes_from_mask is idle only if the source says which objects are parts of which.
-        names = [name for name in usable(chain, schema) if name != "boxes_from_mask" or kind in ("solo", "stored")]
+        names = [
+            name for name in usable(chain, schema) if name != "boxes_from_mask" or kind in ("solo", "dataset", "npz")
+        ]
         result = processed(source, tmp_path, idle(names))
         for before, after in zip(rows, rows_of(result), strict=True):
             for name in schema:

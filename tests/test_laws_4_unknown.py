@@ -5,7 +5,7 @@ import json
 import pytest
 from law_backend import on_references  # noqa: F401
 from law_exports import FORMATS, formats_for, read_export
-from law_sources import LABELERS, fresh, legacy, processed, scene, seeded, solo, stored, written
+from law_sources import LABELERS, dataset, fresh, legacy, processed, scene, seeded, solo, written
 from law_steps import USES, busy, dealt, usable
 
 import gtpipe
@@ -66,7 +66,7 @@ def holed(kind, hole, folder):
 def cases():
     """Every hole in SOLO, and a seeded half of them in each other kind of source."""
     yield from ((solo, hole) for hole in NULL_COLUMNS)
-    for kind in (legacy, stored, written):
+    for kind in (legacy, dataset, written):
         holes = [hole for hole, nulls in NULL_COLUMNS.items() if nulls or kind is not written]
         yield from ((kind, hole) for hole in seeded(kind.__name__).sample(holes, len(holes) // 2))
 
@@ -90,7 +90,7 @@ def test_an_export_has_all_of_a_frames_objects_or_lists_it_as_left_out(tmp_path,
 
 
 @pytest.mark.parametrize(
-    ("kind", "hole"), [(solo, no_labelers), (legacy, no_masks), (stored, no_image), (written, no_masks)]
+    ("kind", "hole"), [(solo, no_labelers), (legacy, no_masks), (dataset, no_image), (written, no_masks)]
 )
 def test_no_step_fills_in_a_null(tmp_path, kind, hole):
     source = holed(kind, hole, tmp_path)
@@ -111,7 +111,7 @@ def test_a_row_with_no_labels_stops_no_filter(tmp_path):
     assert [row["one_hot"] is None for row in rows] == [sequence == HOLED for sequence in range(3)]
 
 
-@pytest.mark.parametrize("kind", [solo, legacy, stored, written])
+@pytest.mark.parametrize("kind", [solo, legacy, dataset, written])
 @pytest.mark.parametrize(("hole", "column"), [(no_image, "rgb"), (no_masks, "instance")])
 def test_a_batch_gives_no_zeros_for_a_missing_file(tmp_path, kind, hole, column):
     batch = next(iter(gtpipe.batches(holed(kind, hole, tmp_path), None, 3, columns=[column], epoch=0)))

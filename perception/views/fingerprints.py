@@ -42,33 +42,30 @@ def json_hash(content: Any) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(content, sort_keys=True).encode())[:15]
 
 
-def content_hashes(source: Source, row: int, with_pixels: bool) -> dict[str, str]:
-    """Hash each kind of label that a row has. Its pixels are hashed if that is asked for, or if it has no objects."""
-    hashes = _geometry_hashes(source, row)
-    if with_pixels or not hashes:
-        rendered = next(_tensor_hashes(source, row, _RENDERED_LABELS), None)
-        if rendered:
-            hashes["pixels"] = rendered
-        if (with_pixels or not hashes) and (image := image_hash(source, row)):
-            hashes["image"] = image
-    if not hashes and (others := list(_tensor_hashes(source, row, _OTHER_TENSORS))):
-        hashes["tensors"] = json_hash(others)
-    return hashes
+def content_tokens(source: Source, row: int, with_pixels: bool) -> dict[str, str]:
+    """The tokens of one row, by what they describe. Pixels count if that is asked for, or if it has no objects."""
+    tokens = _geometry_hashes(source, row)
+    if (with_pixels or not tokens) and (rendered := next(_tensor_hashes(source, row, _RENDERED_LABELS), None)):
+        tokens["pixels"] = rendered
+    if with_pixels or not tokens:
+        tokens |= image_tokens(source, row)
+    if not tokens and (others := list(_tensor_hashes(source, row, _OTHER_TENSORS))):
+        tokens["tensors"] = json_hash(others)
+    return tokens
 
 
-def image_hash(source: Source, row: int) -> str | None:
-    """Hash a row's image. None if it has none, or a blank one."""
-    return next(_tensor_hashes(source, row, [kinds.RGB]), None)
-
-
-def thumbnail(source: Source, row: int) -> str | None:
-    """The size of a row's image and its grey levels at 8 by 8 pixels, as a token of a fingerprint."""
+def image_tokens(source: Source, row: int) -> dict[str, str]:
+    """The hash of a row's image, and a thumbnail: its size and its grey levels at 8 by 8 pixels."""
     for column, pixels in _tensors(source, row, [kinds.RGB]):
-        if pixels.dtype == np.uint8 and column.dims[-1:] == (kinds.CHANNEL,) and pixels.size:
+        if not pixels.any():
+            continue
+        tokens = {"image": _array_hash(pixels)}
+        if pixels.dtype == np.uint8 and column.dims[-1:] == (kinds.CHANNEL,):
             image = Image.fromarray(pixels).convert("L")
             small = image.resize((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE), Image.Resampling.BOX)
-            return f"{image.width}x{image.height}:{small.tobytes().hex()}"
-    return None
+            tokens["thumbnail"] = f"{image.width}x{image.height}:{small.tobytes().hex()}"
+        return tokens
+    return {}
 
 
 class SameContent:
@@ -142,7 +139,11 @@ def _tensor_hashes(source: Source, row: int, wanted: Sequence[kinds.Kind]) -> It
         if column.kind in kinds.IDS:
             values = np.diff(values) != 0
         if values.any():
-            yield json_hash(xxhash.xxh3_64_hexdigest(values.tobytes()))
+            yield _array_hash(values)
+
+
+def _array_hash(values: Array) -> str:
+    return json_hash(xxhash.xxh3_64_hexdigest(values.tobytes()))
 
 
 def _tensors(source: Source, row: int, wanted: Sequence[kinds.Kind]) -> Iterator[tuple[Column, Array]]:

@@ -16,14 +16,7 @@ import pyarrow.compute as pc
 from gtpipe.perception.model.captures import Source, record_batches
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.provenance import Provenance, run_metadata
-from gtpipe.perception.views.fingerprints import (
-    FINGERPRINT,
-    SameContent,
-    content_hashes,
-    image_hash,
-    json_hash,
-    thumbnail,
-)
+from gtpipe.perception.views.fingerprints import FINGERPRINT, SameContent, content_tokens, image_tokens, json_hash
 
 SCENES_KEY = "gtpipeScenes"
 """In the metadata of a SOLO run that gtpipe wrote, whose sequences may be renumbered or processed."""
@@ -36,6 +29,8 @@ later sequences share a fingerprint made of those. A shorter run's scenes are to
 _MOST_RUNS = 10_000
 # Beside its last frame, a short run's sequence is fingerprinted at this many steps.
 _SAMPLED_STEPS = 3
+# With more sequences than this, decoding a frame of each would hold up the job, and their labels must do.
+_MOST_DECODED = 64
 
 _Frames = dict[int, int]
 """For each step of a sequence, its first row."""
@@ -109,10 +104,6 @@ def run_digests(provenance: Provenance) -> dict[str, str]:
     return {str(record.get("run")): json_hash(record.get("digest"))[:8] for record in records}
 
 
-def run_digest(provenance: Provenance, run: str) -> str | None:
-    return run_digests(provenance).get(run)
-
-
 def record_scenes(source: Source) -> None:
     """Add to the source's provenance the scenes of each run that lacks them."""
     known = {record.get("run") for record in source.provenance if "scenes" in record}
@@ -162,41 +153,42 @@ def _record(source: Source, run: str, sequences: Mapping[int, _Frames], origin: 
     """The provenance record of one run's scenes."""
     metadata, iterations = run_metadata(origin), _Iterations(origin)
     is_short = len(set(map(iterations.of, sequences))) < LONG_RUN
-    by_name = {"name": json_hash(_own_name(run))}
-    hashes = {sequence: _hashes(source, frames, is_short) or by_name for sequence, frames in sequences.items()}
-    described = sorted({what for own in hashes.values() for what in own})
-    shared = " ".join(json_hash([own.get(what) for own in hashes.values()]) for what in described)
+    tokens = {}
+    for sequence, frames in sequences.items():
+        if is_short:
+            own = _late_tokens(source, frames, with_pixels=len(sequences) <= _MOST_DECODED)
+        else:
+            own = content_tokens(source, frames[min(frames)], with_pixels=False)
+        tokens[sequence] = own or {"name": json_hash(_own_name(run))}
+    described = sorted({what for own in tokens.values() for what in own})
+    shared = " ".join(json_hash([own.get(what) for own in tokens.values()]) for what in described)
 
     spans = metadata.get(SCENES_KEY, [])
     if not _are_spans(spans):
-        fingerprints = {sequence: " ".join(own.values()) for sequence, own in hashes.items()}
-        for sequence, frames in sequences.items():
-            if is_short and (token := thumbnail(source, frames[max(frames)])):
-                fingerprints[sequence] += f" {token}"
+        fingerprints = {sequence: " ".join(own.values()) for sequence, own in tokens.items()}
         starts = sorted({*iterations.starts, *sequences, *(sequence + 1 for sequence in sequences)})
         spans = [Span(start, iterations.of(start), fingerprints.get(start, shared)) for start in starts]
     first_row = min(row for frames in sequences.values() for row in frames.values())
+    rendering = metadata.get("simulationStartTime") or image_tokens(source, first_row).get("image")
     return {
         "run": run,
         "scenes": [list(span) for span in spans],
         "origin": json_hash([_own_name(run), origin["files"]]) if origin else None,
-        "digest": json_hash([shared, metadata.get("simulationStartTime") or image_hash(source, first_row)]),
+        "digest": json_hash([shared, rendering]),
     }
 
 
-def _hashes(source: Source, frames: _Frames, is_short: bool) -> dict[str, str]:
-    """Hash a sequence's content. Decoding pixels is worthwhile only for a short run.
+def _late_tokens(source: Source, frames: _Frames, with_pixels: bool) -> dict[str, str]:
+    """Fingerprint a sequence late, since different videos may start alike.
 
-    Different videos may start alike, so a short run is hashed late: at its last step, and at the last powers of two,
-    which a copy that lacks some frames is likely to have too.
+    Beside its last step count the last powers of two, which a copy that lacks some frames is likely to have too.
     """
-    if not is_short:
-        return content_hashes(source, frames[min(frames)], with_pixels=False)
-    powers_of_two = [step for step in sorted(frames) if step > 1 and step.bit_count() == 1]
+    last = max(frames)
+    powers_of_two = [step for step in sorted(frames) if 1 < step < last and step.bit_count() == 1]
     return {
-        f"{what} {step}": value
-        for step in sorted({*powers_of_two[-_SAMPLED_STEPS:], max(frames)})
-        for what, value in content_hashes(source, frames[step], with_pixels=True).items()
+        f"{what} {step}": token
+        for step in [*powers_of_two[-_SAMPLED_STEPS:], last]
+        for what, token in content_tokens(source, frames[step], with_pixels and step == last).items()
     }
 
 

@@ -1,54 +1,41 @@
-"""The training feed on the GPU: a part of main_job.py."""
+"""The loader on the GPU: a part of main_job.py."""
 
 import gc
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import feeds
+import cpu_loader
 import numpy as np
 import opencv_peer as peer
-from frames import CORES, FEED, feed_rate, rate, report
+from frames import CORES, FEED, loader_rate, rate, report
 
 import gtpipe
-from gtpipe.perception.dataset import Dataset
-from gtpipe.perception.model.captures import Captures, Source, SourceView
+from gtpipe.perception.dataset import Dataset, find_sources
+from gtpipe.perception.views.subset import Subset
 
 LONG = 100_000
-_TARGETS = {32: "target 30x", 128: "target 50x"}
+_BATCH_SIZES = 32, 128
 
 
-class _Cycled(SourceView):
-    """A long dataset that takes no more disk: each row is read and decoded anew every time it comes."""
-
-    def __init__(self, inner: Source, length: int) -> None:
-        super().__init__(inner, inner.schema, {})
-        self._length = length
-
-    def __len__(self) -> int:
-        return self._length
-
-    def read(self, rows: Sequence[int], columns: Sequence[str]) -> Captures:
-        return self._inner.read((np.asarray(rows) % len(self._inner)).tolist(), columns)
-
-
-def long_feed(data: Path, pipeline: Any, batch_size: int, length: int = LONG, **options: Any) -> Any:
-    cycled = Dataset(_Cycled(gtpipe.open(data)._source, length))
+def long_loader(data: Path, pipeline: Any, batch_size: int, length: int = LONG, **options: Any) -> Any:
+    """Batches of a long dataset that takes no more disk: each row is read and decoded anew every time it comes."""
+    source = find_sources(data).open().source
+    cycled = Dataset(Subset(source, np.arange(length) % len(source)))
     return gtpipe.batches(cycled, pipeline, batch_size, backend="gpu", shuffle=True, **options)
 
 
 def long_rate(data: Path, pipeline: Any, batch_size: int = 128, length: int = LONG // 2, **options: Any) -> float:
     """Of one whole epoch, setting up its buffers included. The kernels have been compiled."""
-    next(iter(long_feed(data, pipeline, batch_size, 4 * batch_size, **options)))
-    feed = long_feed(data, pipeline, batch_size, length, **options)
-    return rate(length, lambda: sum(batch.size for batch in feed), 0)
+    next(iter(long_loader(data, pipeline, batch_size, 4 * batch_size, **options)))
+    loader = long_loader(data, pipeline, batch_size, length, **options)
+    return rate(length, lambda: sum(batch.size for batch in loader), 0)
 
 
-def _loader_rate(frames: peer.Frames, cycles: int) -> float:
+def _dataloader_rate(frames: peer.Frames, cycles: int) -> float:
     """In batches of 32, since larger ones leave workers idle at the end. An epoch has each frame `cycles` times."""
     import torch
 
@@ -72,27 +59,27 @@ def _loader_rate(frames: peer.Frames, cycles: int) -> float:
 
 
 def compare(data: Path, files: list[Path], work: Path) -> None:
-    feeds.check(data, files, "gpu")
-    theirs = _loader_rate(peer.Frames(files), 2)
-    ours = {size: long_rate(data, FEED, size) for size in _TARGETS}
-    for size, target in _TARGETS.items():
-        report(f"Training feed, GPU, batches of {size}, against a DataLoader", ours[size], theirs, target)
-        report(f"  the same, in epochs of {len(files):,}", feed_rate(data, FEED, size, 2, backend="gpu"), theirs)
+    cpu_loader.check(data, files, "gpu")
+    theirs = _dataloader_rate(peer.Frames(files), 2)
+    ours = {size: long_rate(data, FEED, size) for size in _BATCH_SIZES}
+    for size in _BATCH_SIZES:
+        report(f"Batches, GPU, batches of {size}, against a DataLoader", ours[size], theirs)
+        report(f"  the same, in epochs of {len(files):,}", loader_rate(data, FEED, size, 2, backend="gpu"), theirs)
         report("  the same, gpu_memory=8", long_rate(data, FEED, size, gpu_memory=8), theirs)
-    for name, pipeline in feeds.VARIANTS.items():
+    for name, pipeline in cpu_loader.VARIANTS.items():
         report(f"  the same, {name}", long_rate(data, pipeline), theirs)
     with tempfile.TemporaryDirectory(dir=work) as folder, ThreadPoolExecutor(CORES) as pool:
-        raw, opened = peer.RawFrames(files, Path(folder)), gtpipe.open(data, columns=[*feeds.READ, "instances"])
+        raw, opened = peer.RawFrames(files, Path(folder)), gtpipe.open(data, columns=[*cpu_loader.READ, "instances"])
 
         def store(index: int) -> None:
             row = opened[index]
             listed = [each["instance_id"] for each in row["instances"]]
-            raw.store(index, *(row[name].numpy() for name in feeds.READ), listed)
+            raw.store(index, *(row[name].numpy() for name in cpu_loader.READ), listed)
 
         list(pool.map(store, range(len(files))))
         for mine, other in zip(raw.resized(len(files) - 1), peer.resized_frame(files[-1]), strict=True):
             np.testing.assert_array_equal(np.sort(mine, axis=0), np.sort(other, axis=0))
-        report("  the same, against one on raw memory-mapped arrays", ours[128], _loader_rate(raw, 8), "target 2x")
+        report("  the same, against one on raw memory-mapped arrays", ours[128], _dataloader_rate(raw, 8))
 
 
 def long_run(data: Path) -> None:
@@ -104,9 +91,9 @@ def long_run(data: Path) -> None:
         free, total = cupy.cuda.runtime.memGetInfo()
         return int(resident.split()[1]) * 1024 / 1e6, (total - free) / 1e6
 
-    gc.collect()  # or earlier feeds' buffers would be freed on the way, and hide growth
+    gc.collect()  # or earlier loaders' buffers would be freed on the way, and hide growth
     before = used()
-    seen = np.array([used() for count, _ in enumerate(long_feed(data, FEED, 128)) if count % 8 == 0]) - before
+    seen = np.array([used() for count, _ in enumerate(long_loader(data, FEED, 128)) if count % 8 == 0]) - before
     for name, part in (("first", seen[: len(seen) // 10]), ("last", seen[-len(seen) // 10 :])):
         host, device = part.max(axis=0)
         print(f"The {name} tenth of {LONG:,} frames: {host:,.0f} MB more on the host, {device:,.0f} MB on the GPU")
@@ -117,10 +104,10 @@ def kernel_times(data: Path, length: int = 16_384) -> None:
     from torch.profiler import ProfilerActivity, profile
 
     for gigabytes in (4, 8):
-        feed, times = long_feed(data, FEED, 128, length, gpu_memory=gigabytes), Counter[str]()
+        loader, times = long_loader(data, FEED, 128, length, gpu_memory=gigabytes), Counter[str]()
         with profile(activities=[ProfilerActivity.CUDA]) as profiler:
             started = time.perf_counter()
-            sum(batch.size for batch in feed)
+            sum(batch.size for batch in loader)
             seconds = time.perf_counter() - started
         for event in profiler.key_averages():
             name = event.key.casefold()
