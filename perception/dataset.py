@@ -12,13 +12,13 @@ import pyarrow as pa
 from gtpipe._integers import ceil_div
 from gtpipe.errors import ArgumentTypeError, OutOfRangeError
 from gtpipe.perception.labels.object_table import join_objects, listed_in, object_columns
-from gtpipe.perception.model.captures import Captures, Cell, Source
+from gtpipe.perception.model.captures import Captures, Source
 from gtpipe.perception.model.kinds import JSON
 from gtpipe.perception.model.schema import Column, Schema, match_name
 from gtpipe.perception.model.tensor import Tensor
 from gtpipe.perception.model.values import python_value
 from gtpipe.perception.readers.base import skips_damage
-from gtpipe.perception.readers.sources import Sources
+from gtpipe.perception.readers.common.sources import Sources
 from gtpipe.perception.views.custom_fields import CUSTOM_HOLDERS, custom_lists
 from gtpipe.perception.views.declarations import Kinds
 from gtpipe.perception.views.embedded_tensors import TensorDeclarations
@@ -46,8 +46,6 @@ class Dataset:
         """A mapping from each column's name to its description: kind, element type, shape, units and labels."""
         # The column `run` tells `gtpipe.write` where rows that are written with this schema come from.
         schema = self._subset.schema
-        if not hasattr(schema["run"], "provenance"):  # OLD
-            return schema  # OLD
         return Schema([*schema.values(), replace(schema["run"], provenance=self._subset.whole.provenance)])
 
     @property
@@ -160,6 +158,7 @@ class Dataset:
 
     def _with_split_column(self) -> "Dataset":
         return Dataset(self._subset.with_split_column())
+
     # OLD to here
 
 
@@ -212,17 +211,14 @@ class Row(Mapping[str, Any]):
     def _read(self, column: Column) -> Any:
         if not column.is_tensor:
             return python_value(column, self._captures.records[column.name][self._row])
-        cell = self._cell(column.name)
-        return None if cell is None else Tensor.from_numpy(cell.read())
-
-    def _cell(self, name: str) -> Cell | None:
-        return self._captures.tensors[name][self._row]
+        tensor = self._captures.tensors[column.name][self._row]
+        return None if tensor is None else Tensor.from_numpy(tensor.read())
 
     def _has(self, name: str) -> bool:
         """Whether the value is not null. It decodes nothing."""
-        return bool(
-            self._cell(name) if self._schema[name].is_tensor else self._captures.records[name][self._row].is_valid
-        )
+        if self._schema[name].is_tensor:
+            return self._captures.tensors[name][self._row] is not None
+        return bool(self._captures.records[name][self._row].is_valid)
 
     def _only(self, schema: Schema) -> "Row":
         return Row(schema, self._captures, self._row)

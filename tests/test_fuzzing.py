@@ -19,8 +19,10 @@ from rows import rows_of
 import gtpipe
 from gtpipe.errors import GtpipeError
 from gtpipe.perception.codecs.bands import pack
-from gtpipe.perception.store.cells import Entry, Home, PackedCell
-from gtpipe.perception.store.files import LocalFiles, StoredFile
+from gtpipe.perception.io.locations import storage_at
+from gtpipe.perception.io.storage import StoredFile
+from gtpipe.perception.store.cells import Entry, Home
+from gtpipe.perception.store.packed_column import PackedColumn
 
 pytestmark = pytest.mark.filterwarnings("ignore::gtpipe.GtpipeWarning")
 
@@ -178,10 +180,8 @@ def test_the_codec_behind_a_checksum_that_matches(sample, tmp_path, name):
             0, len(content), xxhash.xxh3_64_intdigest(content), array.shape, seeded.choice([packing, claimed])
         )
         with contextlib.suppress(GtpipeError):
-            assert (
-                PackedCell(Home(LocalFiles(tmp_path), StoredFile("cell", len(content), 0), column), entry).read().shape
-                == array.shape
-            )
+            home = Home(storage_at(tmp_path), StoredFile("cell", len(content), 0), column)
+            assert PackedColumn.of_entries([home], [entry])[0].read().shape == array.shape
 
 
 def test_pipeline_files(stored, feed, tmp_path):

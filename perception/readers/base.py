@@ -2,12 +2,11 @@
 
 from abc import ABC, abstractmethod
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from gtpipe._arguments import coerce
-from gtpipe._enums import NamedEnum
-from gtpipe.perception.io.locations import Location
 from gtpipe.perception.model.captures import Progress, Source
+from gtpipe.perception.model.location import Location
 
 
 class Scope(Enum):
@@ -22,14 +21,9 @@ class Scope(Enum):
     other source lies inside it."""
 
 
-class _OnError(NamedEnum):
-    STOP = "stop"
-    SKIP = "skip"
-
-
 def skips_damage(on_error: object) -> bool:
     """Check the argument `on_error`, and return whether it is "skip"."""
-    return coerce("on_error", on_error, _OnError) is _OnError.SKIP
+    return bool(coerce("on_error", on_error, Literal["stop", "skip"]) == "skip")
 
 
 class ReadOptions(NamedTuple):
@@ -38,6 +32,11 @@ class ReadOptions(NamedTuple):
     skip_damaged: bool = False
     """Whether to list a damaged file in `Source.skipped` instead of raising."""
     progress: Progress | None = None
+
+    def report(self, doing: str, done: int, total: int) -> None:
+        """Tell `progress`, if there is one."""
+        if self.progress:
+            self.progress(doing, done, total)
 
 
 class Reader(ABC):
@@ -56,7 +55,7 @@ class Reader(ABC):
 
     @abstractmethod
     def open(self, path: Location, options: ReadOptions) -> Source:
-        """Open a path that `find` returned. `records.RecordSource` makes a source of a list of captures."""
+        """Open a path that `find` returned. `common.records.RecordSource` makes a source of a list of captures."""
 
     def root_of(self, path: Location) -> Location:
         """Return the folder that holds all the files of the source at `path`."""

@@ -48,13 +48,13 @@ class Found:
 
 
 def find_sources(src: Any) -> list[Found]:
-    from gtpipe.perception.readers.sources import Sources
+    from gtpipe.perception.readers.common.sources import Sources
 
     return list(map(Found, Sources.find(src if isinstance(src, list | tuple) else [src])))
 
 
 def open_found(found: Sequence[Found], assign_splits: bool = False, **options: Any) -> Source:
-    from gtpipe.perception.readers.sources import Sources
+    from gtpipe.perception.readers.common.sources import Sources
 
     return Sources([each.sources._parts[0] for each in found]).open(assign_splits=assign_splits, **options).whole
 

@@ -1,7 +1,8 @@
 """The reader of gtpipe's own datasets."""
 
-from gtpipe.perception.io.locations import Location, is_folder
+from gtpipe.perception.io.locations import is_folder
 from gtpipe.perception.model.captures import Source
+from gtpipe.perception.model.location import Location
 from gtpipe.perception.readers.base import Reader, ReadOptions
 from gtpipe.perception.store import StoreSource, is_store, names
 

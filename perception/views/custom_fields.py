@@ -4,7 +4,7 @@ import contextlib
 import json
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -23,41 +23,48 @@ _ID_KEYS = "instanceId", "instance_id"
 _REPEATED = "labelId", "color", "visiblePixels"
 
 
+class _Labeler(NamedTuple):
+    id: str
+    adds_objects: bool
+    """Whether its objects count even if no other list has them, as those of a custom annotation do."""
+
+
+class _Object(NamedTuple):
+    row: int
+    instance_id: int
+    fields: JsonObject
+
+
 def custom_lists(captures: pa.Table) -> list[ObjectList]:
-    """A list for each record id; cameras with the same labeler share one. Only custom annotations add objects."""
-    found: dict[tuple[str, bool], list[tuple[int, int, JsonObject]]] = defaultdict(list)
+    """Return a list of objects for each record id. Cameras with the same labeler share one."""
+    found: dict[_Labeler, list[_Object]] = defaultdict(list)
     for holder in CUSTOM_HOLDERS:
+        hidden = _ID_KEYS if holder == EXTRAS else (*_ID_KEYS, *_REPEATED)
         for row, text in enumerate(captures[holder].to_pylist() if holder in captures.column_names else ()):
             if text is None or not any(key in text for key in _ID_KEYS):
                 continue
             for record in _records(json.loads(text), holder):
-                is_own = holder == EXTRAS and ("@column" not in record or is_custom_name(record["@column"]))
-                hidden = _ID_KEYS if holder == EXTRAS else (*_ID_KEYS, *_REPEATED)
+                is_custom = holder == EXTRAS and ("@column" not in record or is_custom_name(record["@column"]))
                 for instance_id, fields in _objects(record):
                     rest = {key: value for key, value in fields.items() if key not in hidden}
-                    if rest or is_own:
-                        found[str(record.get("id")), is_own].append((row, instance_id, rest))
-    if sum(len(set().union(*(rest for *_, rest in each))) + 1 for each in found.values()) > MAX_COLUMNS:
+                    if rest or is_custom:
+                        found[_Labeler(str(record.get("id")), is_custom)].append(_Object(row, instance_id, rest))
+    if sum(len(set().union(*(each.fields for each in objects))) + 1 for objects in found.values()) > MAX_COLUMNS:
         raise DataError(
             f"Custom records give their objects more than {MAX_COLUMNS:,} different fields, too many for a table. "
             f"Open the dataset without the columns '{EXTRAS}' and '{METRICS}'."
         )
-    return [_as_list(name, objects, is_own) for (name, is_own), objects in _grouped(found).items()]
-
-
-def _grouped(
-    found: dict[tuple[str, bool], list[tuple[int, int, JsonObject]]],
-) -> dict[tuple[str, bool], list[tuple[int, int, JsonObject]]]:
-    """Unity gives a second camera's labeler the id of the first, with `_0` after it."""
-    for name, is_own in list(found):
-        stem, _, number = name.rpartition("_")
-        first = found.get((stem, is_own))
-        if first and number.isdigit() and {row for row, *_ in first}.isdisjoint(row for row, *_ in found[name, is_own]):
-            first += found.pop((name, is_own))
-    return found
+    # Unity gives a second camera's labeler the id of the first, with `_0` after it.
+    for labeler, objects in list(found.items()):
+        stem, _, number = labeler.id.rpartition("_")
+        first = found.get(labeler._replace(id=stem))
+        if first and number.isdigit() and {each.row for each in first}.isdisjoint(each.row for each in objects):
+            first += found.pop(labeler)
+    return [_as_list(labeler, objects) for labeler, objects in found.items()]
 
 
 def _records(value: Any, holder: str) -> list[JsonObject]:
+    """Return the annotations in a value of `extras`, or the metrics in one of `metrics`."""
     if holder == EXTRAS:
         capture = value.get("@capture") if type(value) is dict else None
         value = capture.get("annotations") if type(capture) is dict else None
@@ -65,7 +72,7 @@ def _records(value: Any, holder: str) -> list[JsonObject]:
 
 
 def _objects(value: Any) -> Iterator[tuple[int, JsonObject]]:
-    """The outermost objects that have an instance id. Unity's metadata writes it as text."""
+    """Yield the outermost JSON objects that have an instance id. Unity's metadata writes it as a string."""
     for child in value.values() if type(value) is dict else value:
         if type(child) is dict and (instance_id := _instance_id(child)) is not None:
             yield instance_id, child
@@ -80,7 +87,8 @@ def _instance_id(fields: JsonObject) -> int | None:
     return value if type(value) is int and 0 <= value < 2**31 else None
 
 
-def _as_list(name: str, objects: list[tuple[int, int, JsonObject]], adds_objects: bool) -> ObjectList:
+def _as_list(labeler: _Labeler, objects: list[_Object]) -> ObjectList:
+    name, adds_objects = labeler
     rows, ids, rests = zip(*objects, strict=True)
     keys = list(dict.fromkeys(key for rest in rests for key in rest))
     fields = [pa.array(ids, pa.int32()), *(_field([rest.get(key) for rest in rests]) for key in keys)]
@@ -89,11 +97,12 @@ def _as_list(name: str, objects: list[tuple[int, int, JsonObject]], adds_objects
 
 
 def _field(values: list[Any]) -> pa.Array:
-    """Numbers, text and lists of them keep their type. Objects, and values of mixed types, become JSON text."""
+    """Return a field's values. Numbers, strings and lists of them keep their type, and the rest become JSON."""
     flat = [item for value in values for item in (value if type(value) is list else [value])]
     types = set(map(type, flat)) - {type(None)}
     if types & {int, float} and all(item in NON_FINITE for item in flat if type(item) is str):
-        values, types = list(map(_with_floats, values)), {float if each is str else each for each in types}
+        values = list(map(_with_floats, values))
+        types.discard(str)
     if types <= {int, float} or types in ({str}, {bool}):
         with contextlib.suppress(pa.ArrowException, OverflowError, ValueError):
             return pa.array(values)
@@ -101,4 +110,6 @@ def _field(values: list[Any]) -> pa.Array:
 
 
 def _with_floats(value: Any) -> Any:
-    return list(map(_with_floats, value)) if type(value) is list else float(value) if value in NON_FINITE else value
+    if type(value) is list:
+        return list(map(_with_floats, value))
+    return float(value) if value in NON_FINITE else value

@@ -12,10 +12,11 @@ import numpy as np
 from gtpipe.errors import ArgumentError, ArgumentTypeError, DataError
 from gtpipe.perception.io.limits import MAX_RANK, MAX_TENSOR_BYTES
 from gtpipe.perception.model import kinds
-from gtpipe.perception.model.captures import ArrayCell, Captures, Key, Source, SourceView
+from gtpipe.perception.model.captures import Captures, Key, Source, SourceView
 from gtpipe.perception.model.column_names import EXTRAS, METRICS
-from gtpipe.perception.model.element_type import ElementType
+from gtpipe.perception.model.element_type import Array, ElementType
 from gtpipe.perception.model.schema import Column, Schema
+from gtpipe.perception.model.tensor_column import TensorColumn
 
 TensorDeclarations = Sequence[str] | Mapping[str, str]
 """As in ["pose=Float:4x4"], or the same as a dict."""
@@ -27,11 +28,14 @@ _ROWS_AT_ONCE = 64
 
 
 class Declaration(NamedTuple):
+    """What the user typed, and the column that it asks for."""
+
     text: str
     column: Column
 
 
 def parse_declarations(texts: TensorDeclarations) -> list[Declaration]:
+    """Check the argument `tensors`."""
     if isinstance(texts, Mapping):
         texts = [f"{key}={value}" for key, value in texts.items()]
     if not isinstance(texts, Sequence):
@@ -51,15 +55,15 @@ def _parse(text: str) -> Declaration:
 
 
 def with_tensors(source: Source, declared: Sequence[Declaration]) -> Source:
+    """Return the source with a column for each declared tensor, which is read from `extras` and `metrics`."""
     return _WithTensors(source, declared) if declared else source
 
 
 class _WithTensors(SourceView):
     def __init__(self, inner: Source, declared: Sequence[Declaration]) -> None:
         self._columns = {each.column.name: each.column for each in declared}
-        self._holders = [
-            name for name in (EXTRAS, METRICS) if name in inner.schema and inner.schema[name].kind == kinds.JSON
-        ]
+        json_columns = [column.name for column in inner.schema.of_kind(kinds.JSON)]
+        self._holders = [name for name in (EXTRAS, METRICS) if name in json_columns]
         schema = Schema([*inner.schema.values(), *self._columns.values()])
         super().__init__(inner, schema, {"tensors": [each.text for each in declared]})
         for name in self._columns:
@@ -76,7 +80,8 @@ class _WithTensors(SourceView):
         tensors = dict(captures.tensors)
         for column in own:
             found = self._found(captures, column.name)
-            tensors[column.name] = [_cell(texts, column, captures.key(row)) for row, texts in enumerate(found)]
+            arrays = [_decoded(texts, column, captures.key(row)) for row, texts in enumerate(found)]
+            tensors[column.name] = TensorColumn.of_arrays(arrays)
         return Captures(captures.records.select(schema.records_schema().names), tensors)
 
     def _occurrences(self, name: str) -> Iterator[list[str]]:
@@ -93,7 +98,7 @@ class _WithTensors(SourceView):
 
 
 def _under(value: Any, name: str, record_id: Any) -> Iterator[str]:
-    """The base64 texts under the key `name`, or `<id of the record>.<key>`, in the order of the file."""
+    """Yield the base64 strings in the field `name`, or `<id of the record>.<field>`, in the order of the file."""
     if type(value) is list:
         for item in value:
             yield from _under(item, name, record_id)
@@ -107,7 +112,8 @@ def _under(value: Any, name: str, record_id: Any) -> Iterator[str]:
                 yield from _under(item, name, record_id)
 
 
-def _cell(texts: list[str], column: Column, capture: Key) -> ArrayCell | None:
+def _decoded(texts: list[str], column: Column, capture: Key) -> Array | None:
+    """Return one capture's tensor. Several occurrences are stacked, if the column's first length is N."""
     if not texts:
         return None
     assert column.element_type is not None
@@ -126,10 +132,11 @@ def _cell(texts: list[str], column: Column, capture: Key) -> ArrayCell | None:
         raise DataError(f"{place} is not base64. Check that the key names a tensor.") from None
     size = math.prod(lengths) * dtype.itemsize
     for part in parts:
-        if len(part) % size if varies else len(part) != size:
+        fits = len(part) % size == 0 if varies else len(part) == size
+        if not fits:
             raise DataError(
                 f"{place} has {len(part):,} bytes, but {declared} takes {size:,}. Correct the type or shape."
             )
     values = np.frombuffer(b"".join(parts), np.uint8)
     values = values != 0 if dtype == np.bool_ else values.view(dtype)
-    return ArrayCell(values.reshape([-1] * varies + lengths))
+    return values.reshape([-1, *lengths] if varies else lengths)

@@ -4,21 +4,21 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from gtpipe.perception.io.json_fields import INTEGER, NUMBER, TEXT, JsonObject, Node, vector
-from gtpipe.perception.io.locations import Location
 from gtpipe.perception.io.source_files import Damage, check_depth, read_json
+from gtpipe.perception.model.location import Location
 from gtpipe.perception.readers.legacy import record_types
 from gtpipe.perception.readers.legacy.record_types import ID, LegacyType
 from gtpipe.perception.readers.solo import definitions as solo
 from gtpipe.perception.readers.solo.record_types import CAMERA_TYPE, GENERIC_METRIC_TYPE, NAMESPACE
 
 ANNOTATIONS, METRICS, SENSORS, EGOS = "annotation_definitions", "metric_definitions", "sensors", "egos"
-CUSTOM_ANNOTATION_TYPE = NAMESPACE + "Annotation"
 
+_CUSTOM_ANNOTATION_TYPE = NAMESPACE + "Annotation"
 _FRACTIONS = record_types.named("rgba", vector(4, NUMBER))
 
 
 class LegacyDefinitions:
-    """By id. Types come from the definitions' names, and else from the fields of the records."""
+    """The definitions by id. A type comes from its definition's name, or else from the fields of its records."""
 
     def __init__(self) -> None:
         self.types: dict[str, dict[str, LegacyType]] = {ANNOTATIONS: {}, METRICS: {}}
@@ -53,13 +53,15 @@ class LegacyDefinitions:
                 self.types[file][definition_id] = known
 
     def solo_type(self, file: str, definition_id: str) -> str:
+        """Return the `@type` that SOLO gives the records of an id."""
         if known := self.types[file].get(definition_id):
             return NAMESPACE + known.solo.name
         stated = self.entries[file].get(definition_id, {}).get("@type")
-        return stated if type(stated) is str else CUSTOM_ANNOTATION_TYPE if file == ANNOTATIONS else GENERIC_METRIC_TYPE
+        custom = _CUSTOM_ANNOTATION_TYPE if file == ANNOTATIONS else GENERIC_METRIC_TYPE
+        return stated if type(stated) is str else custom
 
     def as_solo(self) -> dict[str, JsonObject]:
-        """SOLO's top files, by name."""
+        """Return the definitions as SOLO's top files, by name."""
         for file in self.types:
             for id_ in self.entries[file]:
                 self.learn(file, id_, {})
@@ -77,11 +79,12 @@ class LegacyDefinitions:
 
 
 def _found(read: Callable[[Node], Any], entries: Mapping[str, Node]) -> dict[str, Any]:
+    """Return what `read` finds in each entry, where it finds anything."""
     return {id_: found for id_, entry in entries.items() if (found := read(entry))}
 
 
 def _spec(entry: Node, key: str) -> list[Node]:
-    """The entries of `spec`, if all have that key. A custom annotation's may be anything."""
+    """Return the entries of `spec`, if all have that field. A custom annotation's may be anything."""
     spec = entry.fields.get("spec")
     is_wanted = type(spec) is list and all(type(each) is dict and key in each for each in spec)
     return entry.objects("spec").nodes() if is_wanted else []
@@ -115,7 +118,7 @@ def _template(entry: Node) -> Any:
 
 
 def _color(node: Node, key: str) -> list[int]:
-    """Definitions give fractions, and in later builds sometimes bytes."""
+    """Return a colour as bytes. Definitions give fractions, and in later builds sometimes bytes."""
     channels = node.required(key, _FRACTIONS)
     if not all(0 <= channel <= 255 for channel in channels):
         raise Damage(f"{node.place_of(key)} is not a colour")

@@ -19,7 +19,7 @@ _IN_FRAME = "sequence_id", "step"
 
 
 def definition_id(annotation: Node) -> str | None:
-    """None for an annotation that already has SOLO's shape."""
+    """Return the id of an annotation's definition, or None for one that already has SOLO's shape."""
     if "annotation_definition" in annotation.fields:
         return str(annotation.required("annotation_definition", ID))
     # A custom annotation of 0.10 is a dump of its fields.
@@ -27,6 +27,7 @@ def definition_id(annotation: Node) -> str | None:
 
 
 def frame_fields(first_capture: Node) -> JsonObject:
+    """Return the fields of a SOLO frame that its first legacy capture gives."""
     fields = first_capture.fields
     number = _FRAME_NUMBER.search(first_capture.optional("filename", TEXT) or "")
     found = {
@@ -38,6 +39,7 @@ def frame_fields(first_capture: Node) -> JsonObject:
 
 
 def capture(node: Node, frame: JsonObject, definitions: LegacyDefinitions) -> JsonObject:
+    """Return a legacy capture as SOLO's. `frame` is from `frame_fields`."""
     sensor = Node(node.fields.get("sensor"), node.place_of("sensor"))
     sensor_id = sensor.required("sensor_id", ID)
     position, rotation = sensor.required("translation", XYZ), sensor.required("rotation", XYZW)
@@ -68,6 +70,7 @@ def capture(node: Node, frame: JsonObject, definitions: LegacyDefinitions) -> Js
 
 
 def metric(node: Node, captures: Sequence[JsonObject], definitions: LegacyDefinitions) -> JsonObject:
+    """Return a legacy metric as SOLO's. `captures` are those of its frame, from `capture`."""
     id_, values = node.required("metric_definition", ID), node.fields.get("values")
     known = definitions.types[METRICS].get(id_)
     solo_type = definitions.solo_type(METRICS, id_)

@@ -28,13 +28,16 @@ class IterationClues:
         self._steps = 1
 
     def add_capture(self, sequence: int, step: int, filename: Any) -> None:
+        """Note the frame counter in the name of a capture's image."""
         if type(filename) is str and (number := _FRAME_NUMBER.search(filename)):
-            first = self._first_images.setdefault(sequence, image := _Image(step, int(number[1])))
+            image = _Image(step, int(number[1]))
+            first = self._first_images.setdefault(sequence, image)
             self._steps = max(self._steps, step + 1)
             if step > first.step:
                 self._frames_per_step = max((image.frame - first.frame) // (step - first.step), 1)
 
     def add_metric(self, sequence: int, record: JsonObject, definition: JsonObject) -> None:
+        """Note the iteration that a metric states, if it is the scenario's own."""
         values = record.get("values")
         is_wanted = record["metric_definition"] in _METRIC_NAMES or definition.get("name") in _METRIC_NAMES
         iteration = stated_iteration(values[0]) if is_wanted and type(values) is list and values else None
@@ -42,14 +45,14 @@ class IterationClues:
             self._stated.setdefault(sequence, iteration)
 
     def iterations(self, count: int) -> list[Iteration]:
-        """For each of the run's `count` sequences."""
+        """Return the iteration of each of the run's `count` sequences."""
         counted = self._from_frame_numbers(count)
         if counted is None or len({stated - counted[sequence] for sequence, stated in self._stated.items()}) > 1:
             counted = list(range(count))
         return [Iteration(number, self._stated.get(sequence)) for sequence, number in enumerate(counted)]
 
     def _from_frame_numbers(self, count: int) -> list[int] | None:
-        """None if the file names do not count frames."""
+        """Count the iterations from the images' names. None if those do not count frames."""
         starts = [
             image.frame - image.step * self._frames_per_step - _UNITYS_FIRST_FRAME
             for _, image in sorted(self._first_images.items())

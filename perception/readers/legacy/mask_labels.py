@@ -13,7 +13,7 @@ _Label = tuple[int, str | None]
 
 
 def name_mask_objects(capture: JsonObject, metrics: Sequence[JsonObject], definitions: LegacyDefinitions) -> None:
-    """An object takes the label that its boxes agree on; if they give it none, that of its object info."""
+    """Give each object of a capture's masks the label that its boxes agree on, or else that of its object info."""
 
     def of_type(file: str, *wanted: LegacyType) -> list[JsonObject]:
         own_metrics = (each for each in metrics if each["sensorId"] == capture["id"])
@@ -43,12 +43,12 @@ def name_mask_objects(capture: JsonObject, metrics: Sequence[JsonObject], defini
 
 
 def _is_read(record: JsonObject, types: Mapping[str, LegacyType]) -> bool:
-    """False for a record that came in SOLO's shape, whose fields nothing has checked yet."""
+    """Whether a record was translated. One that came in SOLO's shape has fields that nothing has checked yet."""
     return type(record.get("id")) is str and record["id"] in types
 
 
 def _in_table(objects: Iterable[tuple[int | None, _Label]], table: Mapping[int, str]) -> dict[int | None, set[_Label]]:
-    """The labels of each instance id. Label ids belong to their labeler, so the name is what is carried over."""
+    """Return the labels of each instance id. Label ids belong to their labeler, so the name is what is carried over."""
     ids: dict[str | None, int] = {name: id_ for id_, name in table.items()}
     labels: dict[int | None, set[_Label]] = defaultdict(set)
     for instance_id, (label_id, name) in objects:

@@ -20,7 +20,7 @@ from gtpipe.perception.readers.solo import record_types as solo
 
 
 def named(parts: str, vector: ValueType) -> ValueType:
-    """A vector that early builds wrote as a list, and later ones as an object."""
+    """Return the type of a vector that early builds wrote as a list, and later ones as an object with these parts."""
 
     def convert(values: list[Any]) -> list[Any]:
         return vector.convert([[each.get(part) for part in parts] if type(each) is dict else each for each in values])
@@ -30,7 +30,7 @@ def named(parts: str, vector: ValueType) -> ValueType:
 
 XYZ, XYZW, RGBA = named("xyz", VECTOR3), named("xyzw", QUATERNION), named("rgba", COLOR)
 # Ids are GUIDs or names, but numbers in datasets that people made themselves.
-ID = ValueType("text", lambda values: TEXT.convert([str(each) if type(each) is int else each for each in values]))
+ID = ValueType(TEXT.expected, lambda ids: TEXT.convert([str(each) if type(each) is int else each for each in ids]))
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,7 @@ class Key:
     is_optional: bool = False
 
     def values(self, objects: Objects) -> list[Any]:
+        """Return its checked value for each object."""
         if not isinstance(self.holds, ValueType):
             return [translated(node.objects(self.legacy[0]), self.holds) for node in objects.nodes()]
         read = objects.optional if self.is_optional else objects.required
@@ -53,7 +54,7 @@ class Key:
 
 
 def translated(objects: Objects, keys: tuple[Key, ...]) -> list[JsonObject]:
-    """The objects in SOLO's spelling. Other keys stay as they are."""
+    """Return the objects in SOLO's spelling. Other fields stay as they are."""
     known = {name for key in keys for name in key.legacy}
     results = [{name: value for name, value in item.items() if name not in known} for item in objects.items]
     for key in keys:
@@ -65,14 +66,17 @@ def translated(objects: Objects, keys: tuple[Key, ...]) -> list[JsonObject]:
 
 @dataclass(frozen=True, eq=False)
 class LegacyType:
+    """A built-in annotation or metric, as the legacy format spells it."""
+
     solo: solo.RecordType
     name: str
-    """Its definition's, in lower case."""
+    """The name of its definition, in lower case."""
     default_id: str
-    """Its definition's up to 0.9, by which a run without definitions is still read."""
+    """The id of its definition up to 0.9, by which a run without definitions is still read."""
     keys: tuple[Key, ...] = ()
 
     def __reduce__(self) -> tuple[Any, ...]:
+        # Types are compared by identity, so a pickled one must come back as the same object.
         return _declared, (self.name,)
 
     def fits(self, values: Any) -> bool:
@@ -80,7 +84,8 @@ class LegacyType:
         required = {name for key in self.keys if not key.is_optional for name in key.legacy}
         first = values[0] if type(values) is list and values else None
         # A colour alone is too little to go by.
-        required |= {"instance_id"} if required == {"color"} else set()
+        if required == {"color"}:
+            required.add("instance_id")
         return bool(required) and type(first) is dict and first.keys() >= required
 
 
@@ -166,12 +171,13 @@ def _declared(name: str) -> LegacyType | None:
 
 
 def named_type(choices: tuple[LegacyType, ...], definition_id: str, name: Any = None) -> LegacyType | None:
+    """Return the type that a definition's id or name stands for."""
     names = {definition_id.casefold(), str(name).casefold()}
     return next((each for each in choices if names & {each.name, each.default_id.casefold()}), None)
 
 
 def shown_type(choices: tuple[LegacyType, ...], record: JsonObject) -> LegacyType | None:
-    """The type whose fields a record has."""
+    """Return the type whose fields a record has."""
     filename, values = record.get("filename"), record.get("values")
     # A semantic mask has no fields of its own, but Unity always puts it in a folder of this name.
     if not values and type(filename) is str and filename.casefold().startswith("semanticsegmentation"):

@@ -1,11 +1,8 @@
 """A legacy run: captures_*.json and metrics_*.json hold records in chunks, which are gathered here into frames."""
 
 import contextlib
-import functools
 import json
-import os
 import re
-import threading
 from array import array
 from collections.abc import Iterator
 from functools import partial
@@ -17,20 +14,20 @@ import numpy as np
 from gtpipe.perception.io.cache import ByteCache
 from gtpipe.perception.io.json_fields import INTEGER, JsonObject, Node, Objects
 from gtpipe.perception.io.limits import MAX_JSON_BYTES
-from gtpipe.perception.io.locations import Location, absolute, is_file, is_folder, names_in, size_of
+from gtpipe.perception.io.locations import absolute, is_file, is_folder, names_in, size_of
 from gtpipe.perception.io.source_files import Damage, Fault, read_bytes, read_json, reading
 from gtpipe.perception.model.captures import Source
 from gtpipe.perception.model.element_type import Array
+from gtpipe.perception.model.location import Location
 from gtpipe.perception.readers.base import Reader, ReadOptions, Scope
 from gtpipe.perception.readers.legacy import frames
 from gtpipe.perception.readers.legacy.definitions import ANNOTATIONS, METRICS, LegacyDefinitions
 from gtpipe.perception.readers.legacy.iterations import IterationClues
 from gtpipe.perception.readers.legacy.mask_labels import name_mask_objects
 from gtpipe.perception.readers.legacy.record_types import ID
-from gtpipe.perception.readers.solo.iterations import Iteration, Iterations
+from gtpipe.perception.readers.solo.iterations import Iteration
 from gtpipe.perception.readers.solo.layout import MISNAMED, FrameFile, FrameFiles
-from gtpipe.perception.readers.solo.rows import CHANGED
-from gtpipe.perception.readers.solo.runs import NO_TOP_FILE, Run, Survey
+from gtpipe.perception.readers.solo.runs import CHANGED, Run, Survey
 from gtpipe.perception.readers.solo.source import RunSource
 
 _CAPTURES, _METRICS = "captures", "metrics"
@@ -41,7 +38,6 @@ _CACHE_SIZE = 192 * 1024 * 1024
 # Measured: parsed JSON takes about this many times the size of its indented text.
 _JSON_GROWTH = 3
 _STEPS = 2**32
-_LOCKS = 64
 
 
 class LegacyReader(Reader):
@@ -61,20 +57,20 @@ class LegacyReader(Reader):
 
 
 def _json_folders(path: Location) -> list[Location]:
-    """The folders of JSON files that make `path` a legacy run: `path` itself, or its `Dataset<guid>` children."""
+    """Return the folders of JSON files that make `path` a legacy run: itself, or its `Dataset<guid>` children."""
     if not is_folder(path):
         return []
+    if _chunks(path, _CAPTURES):
+        return [path]
     children = (path / name for name in sorted(names_in(path)) if name.casefold().startswith("dataset"))
-    return (
-        [path]
-        if _chunks(path, _CAPTURES)
-        else [each for each in children if is_folder(each) and _chunks(each, _CAPTURES)]
-    )
+    return [each for each in children if is_folder(each) and _chunks(each, _CAPTURES)]
 
 
 def _chunks(folder: Location, what: str) -> list[Location]:
-    matches = (_CHUNK.fullmatch(name) for name in names_in(folder))
-    return [folder / name for _, name in sorted((int(m[2]), m[0]) for m in matches if m and m[1].casefold() == what)]
+    """Return a folder's files of captures, or of metrics, in order."""
+    matches = filter(None, map(_CHUNK.fullmatch, names_in(folder)))
+    numbered = sorted((int(match[2]), match[0]) for match in matches if match[1].casefold() == what)
+    return [folder / name for _, name in numbered]
 
 
 class _Chunk(NamedTuple):
@@ -90,47 +86,50 @@ class _Index:
         self.keys, self.chunks, self.positions = array("q"), array("i"), array("i")
 
     def sort(self) -> None:
+        """Prepare for `of_frame`, once all records are added."""
         self._order = np.argsort(self.keys, kind="stable")
         self._sorted_keys = np.asarray(self.keys)[self._order]
 
     def of_frame(self, key: int) -> list[tuple[Location, int]]:
+        """Return the file and the position in it of each record of a frame."""
         start, end = np.searchsorted(self._sorted_keys, [key, key + 1])
         return [(self.paths[self.chunks[at]], self.positions[at]) for at in self._order[start:end]]
 
 
 class LegacyRun(Run):
-    """Sequences are numbered in the order in which the captures first name them."""
+    """A legacy run's files. Sequences are numbered in the order in which the captures first name them."""
 
     format = "legacy"
 
     def __init__(self, folder: Location) -> None:
         super().__init__(folder)
-        self._folder = folder = self.root
-        self.root = _root_of(folder)
-        if self.root != folder:
-            self.name = self.root.name + (f"/{folder.name}" if len(_json_folders(self.root)) > 1 else "")
+        self._folder, self.root = self.root, _root_of(self.root)
+        if self.root != self._folder:
+            self.name = self.root.name + (f"/{self._folder.name}" if len(_json_folders(self.root)) > 1 else "")
         self._definitions = LegacyDefinitions()
-        self._indexes = {what: _Index(_chunks(folder, what)) for what in (_CAPTURES, _METRICS)}
+        self._indexes = {what: _Index(_chunks(self._folder, what)) for what in (_CAPTURES, _METRICS)}
         self._sequences: dict[str, int] = {}
-        self._iterations = Iterations()
+        self._iterations: list[Iteration] = []
         self._cache = ByteCache(_CACHE_SIZE)
 
     def survey(self, survey: Survey) -> FrameFiles:
         for name in self._definitions.entries:
             if is_file(path := self._folder / f"{name}.json"):
-                survey.attempt(path, partial(self._definitions.load, path))
+                with survey.attempt(path):
+                    self._definitions.load(path)
             elif name == ANNOTATIONS:
-                survey.troubles.add(NO_TOP_FILE, path.name)
-                survey.ended_cleanly = False
+                survey.lacks_top_file(path.name)
         self._check_names(survey)
         clues = IterationClues()
         for what, index in self._indexes.items():
             for number, path in enumerate(index.paths):
-                survey.attempt(path, partial(self._index_chunk, what, number, survey, clues), path == index.paths[-1])
-                survey.progress(f"Scanning {what}", number + 1, len(index.paths))
+                with survey.attempt(path, is_last=path == index.paths[-1]):
+                    self._index_chunk(what, number, survey, clues)
+                survey.options.report(f"Scanning {what}", number + 1, len(index.paths))
         for name, content in self._definitions.as_solo().items():
-            survey.attempt(self._folder / name, partial(survey.definitions.take, name, content))
-        self._iterations = Iterations(clues.iterations(len(self._sequences)))
+            with survey.attempt(self._folder / name):
+                survey.definitions.take(name, content)
+        self._iterations = clues.iterations(len(self._sequences))
 
         keys = np.unique(self._indexes[_CAPTURES].keys)
         _adopt_strays(np.asarray(self._indexes[_METRICS].keys), keys)
@@ -142,7 +141,8 @@ class LegacyRun(Run):
         return files
 
     def read(self, file: FrameFile) -> Any:
-        key, captures, metrics, strays = _key(file.sequence, file.step), [], [], []
+        key = _key(file.sequence, file.step)
+        captures, metrics, strays = [], [], []
         frame: JsonObject = {}
         for path, node in self._records(_CAPTURES, key):
             with reading(path):
@@ -174,21 +174,22 @@ class LegacyRun(Run):
         return [self._folder]
 
     def _check_names(self, survey: Survey) -> None:
-        """No total is stated anywhere, so the chunks' numbers are the only sign of a partial copy."""
+        """Warn of misnamed and missing chunks. No total is stated, so their numbers are the only sign of a loss."""
         for name in sorted(names_in(self._folder)):
             if _NEAR_MISS.fullmatch(name) and not _CHUNK.fullmatch(name):
-                survey.troubles.add(MISNAMED, name)
+                survey.warnings.add(MISNAMED, name)
         for what, index in self._indexes.items():
             numbers = [int(path.stem.rpartition("_")[2]) for path in index.paths]
             for before, number in pairwise([-1, *numbers]):
                 if number > before + 1:
-                    survey.troubles.add("chunks are missing from the numbering", f"{what}_{before + 1:03}.json")
+                    survey.warnings.add("chunks are missing from the numbering", f"{what}_{before + 1:03}.json")
 
     def _index_chunk(self, what: str, number: int, survey: Survey, clues: IterationClues) -> None:
         path = self._indexes[what].paths[number]
         records, damage = _read_chunk(path, what)
         for position, record in enumerate(records):
-            survey.attempt(path, partial(self._index_record, what, number, position, record, clues))
+            with survey.attempt(path):
+                self._index_record(what, number, position, record, clues)
         if damage:
             raise damage
 
@@ -210,12 +211,12 @@ class LegacyRun(Run):
         index.positions.append(position)
 
     def _key_of(self, record: Node) -> int:
-        """Negative in a sequence that has no capture."""
+        """Return the `_key` of a record's frame. It is negative in a sequence that has no capture."""
         return _key(self._sequences.get(record.required("sequence_id", ID), -1), record.required("step", INTEGER))
 
     def _records(self, what: str, key: int) -> Iterator[tuple[Location, Node]]:
         for path, position in self._indexes[what].of_frame(key):
-            with reading(path), _loading(os.getpid(), hash(path) % _LOCKS):
+            with reading(path):
                 records = self._cache.get(path, partial(_sized_chunk, path, what)).records
                 if position >= len(records):
                     raise Damage(CHANGED)
@@ -223,13 +224,8 @@ class LegacyRun(Run):
             yield path, node
 
 
-@functools.cache
-def _loading(process: int, number: int) -> threading.Lock:
-    """The threads that read neighbouring frames all want the same chunk at the same moment."""
-    return threading.Lock()
-
-
 def _key(sequence: int, step: int) -> int:
+    """Return one number for a frame, which sorts as its sequence and step do."""
     return sequence * _STEPS + step + _STEPS // 2
 
 
@@ -252,7 +248,7 @@ def _sized_chunk(path: Location, what: str) -> _Chunk:
 
 
 def _read_chunk(path: Location, what: str) -> tuple[list[Any], Damage | None]:
-    """The records; of a file that is cut off, those that are whole, and the damage."""
+    """Return a chunk's records. For a file that is cut off, return the whole ones and the damage."""
     try:
         top = Node(read_json(path))
     except Damage as damage:

@@ -10,6 +10,7 @@ from gtpipe.perception.codecs.colors import BACKGROUND
 from gtpipe.perception.codecs.decoders import Size
 from gtpipe.perception.labels.classes import with_absent
 from gtpipe.perception.model import kinds
+from gtpipe.perception.model.column_names import CAMERA, EXTRAS, FILES, HIERARCHY, METRICS
 from gtpipe.perception.model.element_type import ElementType
 from gtpipe.perception.model.kinds import Kind
 from gtpipe.perception.model.schema import Column, LabelTable, Schema
@@ -19,14 +20,13 @@ from gtpipe.perception.readers.solo.frames import LabelerKey
 from gtpipe.perception.readers.solo.hierarchy import is_tight
 from gtpipe.perception.readers.solo.label_tables import LabelTables, Table
 from gtpipe.perception.readers.solo.scan import Scan
-from gtpipe.perception.readers.solo.sightings import Color, Labeler
+from gtpipe.perception.readers.solo.summaries import Color, Labeler
 
 _KIND_ORDER = (
     *(kinds.RGB, kinds.ALPHA, kinds.INSTANCE, kinds.SEMANTIC, kinds.DEPTH, kinds.RANGE, kinds.NORMAL, kinds.POSITION),
     *(kinds.MAP, kinds.BOXES2D, kinds.BOXES3D, kinds.KEYPOINTS, kinds.INSTANCES, kinds.OCCLUSION),
 )
-FILES, HIERARCHY = kinds.FILES.name, kinds.HIERARCHY.name
-RGB, ALPHA, CAMERA, METRICS, EXTRAS = kinds.RGB.name, kinds.ALPHA.name, kinds.CAMERA.name, "metrics", "extras"
+RGB, ALPHA = kinds.RGB.name, kinds.ALPHA.name  # OLD
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,9 @@ class Target:
     image: Column | None
     objects: Column | None
     names: Mapping[int, str]
-    """For records that give only a label id."""
+    """The name of each label id, for records that give only the id."""
     class_ids: Mapping[str, int]
+    """The id of each class name, for a semantic mask."""
 
 
 class _Member(NamedTuple):
@@ -48,44 +49,49 @@ class _Member(NamedTuple):
     table: Table
     template: Any
 
+    @property
+    def id(self) -> str:
+        return self.key[1]
+
 
 def plan_columns(scan: Scan, tables: LabelTables) -> tuple[Schema, dict[LabelerKey, Target]]:
+    """Return a run's schema, and where each labeler's records go."""
     by_kind = defaultdict(list)
-    for key, seen in sorted(scan.labelers.items()):
-        by_kind[key[0]].append(
-            _Member(key, seen, tables.of_labeler(key[1], seen), scan.definitions.templates.get(key[1]))
-        )
+    for key, seen in sorted(scan.summary.labelers.items()):
+        kind, record_id = key
+        template = scan.definitions.templates.get(record_id)
+        by_kind[kind].append(_Member(key, seen, tables.of_labeler(record_id, seen), template))
     targets = _custom_targets(by_kind.pop(kinds.MAP.name, []), scan)
     for members in by_kind.values():
         groups = _groups(members, scan)
         for group in groups:
-            image, objects = _columns(group, f"_{group[0].key[1]}" if len(groups) > 1 else "", scan, tables)
+            image, objects = _columns(group, f"_{group[0].id}" if len(groups) > 1 else "", scan, tables)
             class_ids = {name: id_ for id_, name in sorted(image.labels.items(), reverse=True)} if image else {}
             targets |= {member.key: Target(image, objects, member.table.labels, class_ids) for member in group}
 
     columns = _linked_to_masks(targets, scan)
-    if scan.image_sizes:
-        size = _common_size(scan.image_sizes)
+    if scan.summary.image_sizes:
+        size = _common_size(scan.summary.image_sizes)
         columns += [Column.of_kind(kind.name, kind, *size) for kind in (kinds.RGB, kinds.ALPHA)]
     columns.sort(key=lambda column: (_KIND_ORDER.index(column.kind), column.name))
-    if scan.has_children:
+    if scan.summary.has_children:
         masks = [column.name for column in columns if column.kind == kinds.INSTANCE]
         columns.append(Column.of_kind(HIERARCHY, kinds.HIERARCHY, mask=masks[0] if len(masks) > 1 else None))
     columns += [Column.of_kind(CAMERA, kinds.CAMERA), Column(METRICS, kinds.JSON), Column(EXTRAS, kinds.JSON)]
-    if scan.has_custom_files:
-        details = {kinds.FRAME_IMAGES: sorted(scan.images_in_files)}
+    if scan.summary.has_custom_files:
+        details = {kinds.FRAME_IMAGES: sorted(scan.summary.images_in_files)}
         columns.append(Column(FILES, kinds.FILES, ElementType.BYTE, (None,), details=details))
     return Schema(columns), targets
 
 
 def _custom_targets(members: Sequence[_Member], scan: Scan) -> dict[LabelerKey, Target]:
-    """Unity gives a second camera's labeler the id of the first with `_0` after it. The two share a column."""
+    """Give custom labelers' images their columns. A second camera's labeler, `<id>_0`, shares that of `<id>`."""
     groups: dict[str, list[_Member]] = {}
     for member in members:
-        stem, _, number = member.key[1].rpartition("_")
+        stem, _, number = member.id.rpartition("_")
         is_repeat = number.isdigit() and stem in groups
-        is_repeat = is_repeat and not any(scan.have_met(member.key, other.key) for other in groups[stem])
-        groups.setdefault(stem if is_repeat else member.key[1], []).append(member)
+        is_repeat = is_repeat and not any(scan.summary.occur_together(member.key, other.key) for other in groups[stem])
+        groups.setdefault(stem if is_repeat else member.id, []).append(member)
     targets: dict[LabelerKey, Target] = {}
     for record_id, group in groups.items():
         column = custom_images.image_column(record_id, *_common_size(_as_one(group).sizes))
@@ -94,11 +100,11 @@ def _custom_targets(members: Sequence[_Member], scan: Scan) -> dict[LabelerKey, 
 
 
 def _groups(members: list[_Member], scan: Scan) -> list[list[_Member]]:
-    """The labelers of one kind, by the column that they fill."""
+    """Group the labelers of one kind by the column that they fill."""
 
     def can_share(a: _Member, b: _Member) -> bool:
         return (
-            not scan.have_met(a.key, b.key)
+            not scan.summary.occur_together(a.key, b.key)
             and a.template == b.template
             and all(b.table.labels.get(label_id, name) == name for label_id, name in a.table.labels.items())
         )
@@ -125,7 +131,7 @@ def _as_one(group: Sequence[_Member]) -> Labeler:
 
 
 def _columns(group: list[_Member], suffix: str, scan: Scan, tables: LabelTables) -> tuple[Column | None, Column | None]:
-    """The group's column of images and its column of objects."""
+    """Return a group's column of images and its column of objects. It may lack either."""
     seen = _as_one(group)
     sources = {member.table.source for member in group if member.table.labels} or {group[0].table.source}
     labels = dict(sorted(label for member in group for label in member.table.labels.items()))
@@ -133,18 +139,18 @@ def _columns(group: list[_Member], suffix: str, scan: Scan, tables: LabelTables)
     details: dict[str, Any] = {}
     if kinds.KEYPOINTS in seen.kinds and group[0].template:
         details["template"] = group[0].template
-    if kinds.BOXES3D in seen.kinds and any(scan.definitions.may_be_mirrored(member.key[1]) for member in group):
+    if kinds.BOXES3D in seen.kinds and any(scan.definitions.may_be_mirrored(member.id) for member in group):
         details["mirrored"] = True
     if kinds.SEMANTIC in seen.kinds:
         palette = details["palette"] = {}
         for name, color in sorted(seen.classes):
             palette.setdefault(name, list(color))
-        table = tables.of_classes(table, [member.key[1] for member in group], palette)
+        table = tables.of_classes(table, [member.id for member in group], palette)
         _note_shared_colors(seen.classes, table.labels, scan)
-    absent = (scan.definitions.absent_classes.get(member.key[1], set()) for member in group)
+    absent = (scan.definitions.absent_classes.get(member.id, set()) for member in group)
     details = with_absent(details, set.intersection(*absent))
     metadata = scan.definitions.files.get(METADATA, {})
-    tight = kinds.BOXES2D in seen.kinds and not scan.has_children and is_tight(seen.tightness, metadata)
+    tight = kinds.BOXES2D in seen.kinds and not scan.summary.has_children and is_tight(seen.tightness, metadata)
     height, width = _common_size(seen.sizes)
 
     def column(kind: Kind, **fields: Any) -> Column:
@@ -157,17 +163,18 @@ def _columns(group: list[_Member], suffix: str, scan: Scan, tables: LabelTables)
 
 
 def _note_shared_colors(classes: set[tuple[str, Color]], labels: Mapping[int, str], scan: Scan) -> None:
+    """Warn of semantic classes that a mask cannot tell apart."""
     ids = {name: id_ for id_, name in labels.items()}
     owners: dict[Color, str] = {BACKGROUND: "the background"}
     for name, color in sorted(classes, key=lambda each: (ids[each[0]], each[1])):
         if color in owners:
-            trouble = "semantic labels share a colour, and the first gets the pixels"
-            scan.troubles.add(trouble, f"{owners[color]} and '{name}'")
+            problem = "semantic labels share a colour, and the first gets the pixels"
+            scan.warnings.add(problem, f"{owners[color]} and '{name}'")
         owners.setdefault(color, f"'{name}'")
 
 
 def _linked_to_masks(targets: Mapping[LabelerKey, Target], scan: Scan) -> list[Column]:
-    """The targets' columns. Of several instance masks, a list goes with its camera's that has most of its classes."""
+    """Return the targets' columns. Of several instance masks, a list gets its camera's with most of its classes."""
     columns: dict[str, Column] = {}
     fillers = defaultdict(list)
     for key, target in targets.items():
@@ -178,9 +185,10 @@ def _linked_to_masks(targets: Mapping[LabelerKey, Target], scan: Scan) -> list[C
 
     def linked(column: Column) -> Column:
         def fit(mask: Column) -> tuple[bool, bool, int, int]:
-            have_met = any(scan.have_met(*pair) for pair in product(fillers[column.name], fillers[mask.name]))
+            pairs = product(fillers[column.name], fillers[mask.name])
+            occur_together = any(scan.summary.occur_together(*pair) for pair in pairs)
             shared = set(mask.labels.values()).intersection(column.labels.values())
-            return mask.objects == column.name, have_met, len(shared), len(mask.labels)
+            return mask.objects == column.name, occur_together, len(shared), len(mask.labels)
 
         return replace(column, mask=max(masks, key=fit).name)
 
@@ -188,5 +196,6 @@ def _linked_to_masks(targets: Mapping[LabelerKey, Target], scan: Scan) -> list[C
 
 
 def _common_size(sizes: Iterable[Size | None]) -> tuple[int | None, int | None]:
+    """Return the height and the width that all have, with None for one that varies."""
     heights, widths = ({size[axis] for size in sizes if size} for axis in (0, 1))
     return heights.pop() if len(heights) == 1 else None, widths.pop() if len(widths) == 1 else None

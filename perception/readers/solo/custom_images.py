@@ -1,42 +1,26 @@
 """Images of the frame that custom labelers write. They have to move when the frame's pixels do."""
 
 import contextlib
-from typing import Any
 
-from gtpipe.perception.codecs.decoders import Size, decode_colors, header_size, png_size
-from gtpipe.perception.codecs.image_cells import ImageCell
+from gtpipe.perception.codecs.decoders import Size, header_size, png_size
 from gtpipe.perception.io.json_fields import JsonObject, Node
 from gtpipe.perception.io.source_files import Damage, path_inside, printable
 from gtpipe.perception.model import kinds
-from gtpipe.perception.model.element_type import Array, ElementType
+from gtpipe.perception.model.column_names import CUSTOM_PREFIX, is_custom_name
+from gtpipe.perception.model.element_type import ElementType
 from gtpipe.perception.model.schema import Column
-from gtpipe.perception.readers.solo.frames import Camera, Frame, stated_size
+from gtpipe.perception.readers.solo.frames import CameraCapture, Frame, stated_size
 from gtpipe.perception.readers.solo.side_files import naming_files
 
-_PREFIX = "custom_"
 _RGBA = 4
 # Where a PNG's header has its bit depth and colour type, and what they are for RGBA bytes.
 _PNG_FORM, _PNG_RGBA = slice(24, 26), b"\x08\x06"
 
 
-class RgbaCell(ImageCell):
-    _element_type = ElementType.BYTE
-
-    def _fill(self, out: Array) -> None:
-        pixels = decode_colors(self.path, self._size, exact=True)
-        if pixels.shape != out.shape:
-            raise Damage("the PNG is no longer RGBA")
-        out[...] = pixels
-
-
 def image_column(record_id: str, height: int | None, width: int | None) -> Column:
-    """A map, since nothing says that the values may be blended."""
+    """Return the column of a custom labeler's images. It is a map, since nothing says that it may be interpolated."""
     dims = kinds.HEIGHT, kinds.WIDTH, kinds.CHANNEL
-    return Column(_PREFIX + record_id, kinds.MAP, ElementType.BYTE, (height, width, _RGBA), dims)
-
-
-def is_custom_name(column_name: Any) -> bool:
-    return type(column_name) is str and column_name.startswith(_PREFIX)
+    return Column(CUSTOM_PREFIX + record_id, kinds.MAP, ElementType.BYTE, (height, width, _RGBA), dims)
 
 
 def is_custom_image(column: Column) -> bool:
@@ -46,8 +30,8 @@ def is_custom_image(column: Column) -> bool:
     return is_custom_name(column.name) and has_form and column.shape[-1] == _RGBA
 
 
-def images_with_columns(frame: Frame, camera: Camera) -> dict[str, Node]:
-    """The custom annotations that name an RGBA PNG of their camera's size, which is what Unity's encoder writes."""
+def images_with_columns(frame: Frame, camera: CameraCapture) -> dict[str, Node]:
+    """Return by id the custom annotations that name an RGBA PNG of their camera's size, as Unity's encoder writes."""
     found: dict[str, Node] = {}
     for annotation in camera.custom_annotations:
         record_id, filename = annotation.fields.get("id"), annotation.fields.get("filename")
@@ -62,8 +46,8 @@ def images_with_columns(frame: Frame, camera: Camera) -> dict[str, Node]:
     return found
 
 
-def images_left_in_files(frame: Frame, camera: Camera, with_columns: dict[str, Node]) -> set[str]:
-    """The ids of a camera's other custom records that name an image in the frame's proportions."""
+def images_left_in_files(frame: Frame, camera: CameraCapture, with_columns: dict[str, Node]) -> set[str]:
+    """Return the ids of a camera's other custom records that name an image in the frame's proportions."""
     own_files = [each.fields for each in with_columns.values()]
     naming = [(each, held) for each in camera.custom_annotations for held in naming_files(each.fields)]
     for metric in frame.metrics:
@@ -79,7 +63,7 @@ def images_left_in_files(frame: Frame, camera: Camera, with_columns: dict[str, N
 
 
 def _size_of_file(frame: Frame, record: JsonObject) -> Size | None:
-    """As in the file's header, or else as stated, since a raw image has no header. None if it is no image."""
+    """Return the size in a file's header, or else as stated, since a raw image has no header. None for no image."""
     if frame.has_file(name := path_inside(frame.folder, record["filename"])):
         with contextlib.suppress(Damage):
             return header_size(frame.root / name)

@@ -4,8 +4,7 @@ from itertools import chain
 from typing import Any
 
 from gtpipe.perception.io.json_fields import INTEGER, TEXT, JsonObject, Node
-from gtpipe.perception.io.locations import Location, is_file
-from gtpipe.perception.io.source_files import check_depth, printable, read_json
+from gtpipe.perception.io.source_files import check_depth, printable
 from gtpipe.perception.labels.classes import read_stated_absent, read_stated_table
 from gtpipe.perception.model.provenance import pipelines
 from gtpipe.perception.model.schema import LabelTable
@@ -18,20 +17,13 @@ TOP_FILES = (METADATA, SENSORS, ANNOTATIONS, METRICS)
 MIRRORED_KEY = "gtpipeMirrored"
 """In the definition of 3D boxes that gtpipe wrote after a flip."""
 
+_OBJECT_INFO = record_types.NAMESPACE + record_types.OBJECT_INFO.name
 _FLIPS = "flip", "random_flip"
 _BOILERPLATE = ("@type", "description")
 
 
-def find_top_file(root: Location, name: str) -> Location | None:
-    # Unity's cloud service keeps them in a folder of their own.
-    return next((path for path in (root / name, root / "metadata" / name) if is_file(path)), None)
-
-
-_OBJECT_INFO = record_types.NAMESPACE + record_types.OBJECT_INFO.name
-
-
 def list_key(file_name: str) -> str:
-    """Where a definitions file has its entries."""
+    """Return the field under which a definitions file has its entries."""
     return file_name.replace("_definitions.json", "Definitions")
 
 
@@ -40,18 +32,21 @@ class Definitions:
 
     def __init__(self) -> None:
         self.files: dict[str, JsonObject] = {}
+        """The content of each top file, by name. The other tables are by definition id."""
         self.labels: dict[str, list[tuple[int, str]]] = {}
         self.stated_tables: dict[str, tuple[LabelTable, dict[int, str]]] = {}
-        """Those of a run that gtpipe wrote, where Unity's fields cannot say how the classes are numbered."""
+        """The label tables of a run that gtpipe wrote, where Unity's fields cannot say how the classes are numbered."""
         self.absent_classes: dict[str, set[str]] = {}
         """The classes of each stated table that only a user's list of classes put there."""
         self.class_names: dict[str, set[str]] = {}
-        """Those of each semantic mask whose definition has a palette, as in the legacy format."""
+        """The classes of each semantic mask whose definition has a palette, as in the legacy format."""
         self.templates: dict[str, JsonObject] = {}
         self._boilerplate: dict[str, dict[str, JsonObject]] = {}
 
-    def load(self, path: Location) -> None:
-        self.take(path.name, read_json(path))
+    @property
+    def states_scenes(self) -> bool:
+        """Whether gtpipe wrote the run, and stated its scenes, its split and its mirroring. Older exports do not."""
+        return SCENES_KEY in self.files.get(METADATA, {})
 
     def take(self, name: str, content: Any) -> None:
         """Take in one top file; or raise Damage, and take in none of it."""
@@ -61,7 +56,8 @@ class Definitions:
             by_id = {entry.required("id", TEXT): entry for entry in top.objects(list_key(name)).nodes()}
             stated = {id_: table for id_, entry in by_id.items() if (table := read_stated_table(entry.fields))}
             if name == ANNOTATIONS:
-                self.labels, self.templates = self.labels | _label_tables(by_id), _templates(by_id)
+                self.labels |= _label_tables(by_id)
+                self.templates = _templates(by_id)
                 self.class_names = {id_: names for id_, entry in by_id.items() if (names := _palette_names(entry))}
             elif name == METRICS:
                 infos = {id_: each for id_, each in by_id.items() if each.fields.get("@type") == _OBJECT_INFO}
@@ -76,8 +72,7 @@ class Definitions:
 
     def may_be_mirrored(self, record_id: str) -> bool:
         """Whether gtpipe wrote these 3D boxes after a flip, so that they may be no poses of their models."""
-        metadata = self.files.get(METADATA, {})
-        if SCENES_KEY in metadata:
+        if self.states_scenes:
             entries = self.files.get(ANNOTATIONS, {}).get(list_key(ANNOTATIONS)) or ()
             return any(entry["id"] == record_id and entry.get(MIRRORED_KEY) is True for entry in entries)
         # An older export only lists the steps that were applied.
@@ -85,7 +80,7 @@ class Definitions:
         return any(type(step) is dict and step.get("use") in _FLIPS for step in chain.from_iterable(steps))
 
     def boilerplate(self, file: str, record_id: Any) -> JsonObject:
-        """The fields that a record repeats from its definition in `file`."""
+        """Return the fields that a record repeats from its definition in `file`."""
         return self._boilerplate.get(file, {}).get(record_id, {}) if type(record_id) is str else {}
 
 

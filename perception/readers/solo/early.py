@@ -23,7 +23,7 @@ _SPELLINGS = _ON_RECORDS | _ON_OBJECTS
 
 
 def respelled(frame: Any) -> Any:
-    """A frame with today's keys. Any other frame is returned as it is."""
+    """Return an early frame with SOLO 1.0's field names, and any other frame as it is."""
     if not any(map(_is_early, _objects(frame, "captures"))):
         return frame
     check_depth(frame)

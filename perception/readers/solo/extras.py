@@ -1,12 +1,12 @@
 """The `metrics` and `extras` columns: SOLO's own JSON, less what other columns and the definitions hold.
 
-docs/data.md describes the result. Keys that gtpipe adds to SOLO's records start with "@". A source's own key
-that looks like one of them gets another "@" in front.
+docs/reference/columns.md describes the result. Fields that gtpipe adds to SOLO's records start with "@". A source's
+own field that looks like one of them gets another "@" in front.
 """
 
 import json
 import re
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
 from gtpipe.perception.io.json_fields import JsonObject, Node, ValueType
@@ -24,7 +24,7 @@ from gtpipe.perception.readers.solo.record_types import (
     VISIBLE_PIXELS,
     Field,
 )
-from gtpipe.perception.readers.solo.rows import Row
+from gtpipe.perception.readers.solo.values import Row
 
 _ADDED = frozenset({"@absent", "@capture", "@column", "@each", "@frames", "@order", "@sensors"})
 _LOOKS_ADDED = re.compile(f"@*({'|'.join(sorted(_ADDED))})")
@@ -33,7 +33,7 @@ _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 def metrics_json(row: Row, definitions: Definitions) -> str:
-    """The metrics of this camera, and those of no camera."""
+    """Return the value of `metrics`: the metrics of this camera, and those of no camera."""
     records = {record.node: record for record in row.camera.records}
     metrics = []
     for index in _metric_positions(row):
@@ -45,39 +45,35 @@ def metrics_json(row: Row, definitions: Definitions) -> str:
         elif record and record.type is record_types.OBJECT_INFO and record.objects.items:
             rest[record.type.list_key] = _unjoined_info(record, row)
         metrics.append(rest)
-    return _as_text(metrics)
+    return _as_json(metrics)
 
 
-def extras_json(row: Row, definitions: Definitions, other_frames: Iterable[JsonObject]) -> str:
+def extras_json(row: Row, definitions: Definitions, other_frames: Sequence[Frame]) -> str:
+    """Return the value of `extras`. It also keeps `other_frames`, which have no camera, whole."""
     frame = row.frame
-    key = {"sequence": frame.file.sequence, "step": frame.file.step}
-    extras = _without(frame.node.fields, key, held=["captures", *(["metrics"] if frame.metrics else [])])
+    held = ["captures", "metrics"] if frame.metrics else ["captures"]
+    extras = _without(frame.node.fields, _position(frame), held)
     extras["@capture"] = _capture(row, definitions)
     if len(frame.captures) > 1:
-        extras["@order"] = {
-            "capture": frame.captures.index(row.camera.node),
-            "metrics": _metric_positions(row),
-        }
+        extras["@order"] = {"capture": frame.captures.index(row.camera.node), "metrics": _metric_positions(row)}
     if frame.custom_sensors and row.camera.sensor == min(frame.cameras):
         extras["@sensors"] = [sensor.fields for sensor in frame.custom_sensors]
-    if others := list(other_frames):
-        extras["@frames"] = others
-    return _as_text(extras)
+    if other_frames:
+        extras["@frames"] = [_position(other) | {"data": other.node.fields} for other in other_frames]
+    return _as_json(extras)
 
 
-def whole_frame(frame: Frame) -> JsonObject:
-    """A frame with no camera, for the `extras` of a row near it."""
-
-    return {"sequence": frame.file.sequence, "step": frame.file.step, "data": frame.node.fields}
+def _position(frame: Frame) -> JsonObject:
+    return {"sequence": frame.file.sequence, "step": frame.file.step}
 
 
-def _as_text(value: Any) -> str:
+def _as_json(value: Any) -> str:
     check_depth(value)
     return _encode(value)
 
 
 def _without(fields: JsonObject, implied: Mapping[str, Any], held: Container[str] = ()) -> JsonObject:
-    """A record less the keys that a column holds, and less the values that are as `implied`."""
+    """Return a record less the fields that are `held` by a column, and less the values that are as `implied`."""
     rest = {
         f"@{key}" if key[:1] == "@" and _LOOKS_ADDED.fullmatch(key) else key: value
         for key, value in fields.items()
@@ -89,7 +85,7 @@ def _without(fields: JsonObject, implied: Mapping[str, Any], held: Container[str
 
 
 def restored(rest: JsonObject, implied: Mapping[str, Any]) -> JsonObject:
-    """The inverse of `_without`, less the keys that gtpipe added."""
+    """Undo `_without`, and drop the fields that gtpipe added."""
     absent = rest.get("@absent", ())
     return {
         key[1:] if key[:2] == "@@" and _LOOKS_ADDED.fullmatch(key) else key: value
@@ -118,9 +114,9 @@ def _annotation(node: Node, record: Record | None, row: Row, definitions: Defini
     if record is None:
         column = row.custom_columns.get(node)
         return _without(node.fields, implied) | ({"@column": column.name} if column else {})
-    has_cell = record.type.image and row.image_path(node)
-    is_cells_size = has_cell and stated_size(node) in (None, row.frame.annotation_size(row.camera, node))
-    rest = _without(node.fields, {**implied, **record.type.implied}, ["dimension"] if is_cells_size else [])
+    has_image = record.type.image and row.image_path(node)
+    is_images_size = has_image and stated_size(node) in (None, row.frame.annotation_size(row.camera, node))
+    rest = _without(node.fields, {**implied, **record.type.implied}, ["dimension"] if is_images_size else [])
     _drop_columns(rest, record, row)
     return rest
 
@@ -153,7 +149,7 @@ def _drop_columns(rest: JsonObject, record: Record, row: Row) -> None:
 def _custom_fields(
     items: list[JsonObject], fields: tuple[Field, ...], constant: Iterable[str] = ()
 ) -> list[JsonObject]:
-    """Each object's id and undeclared keys; or nothing, if no object has any."""
+    """Return each object's id and undeclared fields; or nothing, if no object has any."""
     known = {field.key for field in fields}.union(constant)
     nested = {
         field.key: [_custom_fields(item.get(field.key) or [], field.holds) for item in items]
@@ -175,7 +171,7 @@ def _custom_fields(
 
 
 def _listed_classes(items: list[JsonObject], target: Target) -> list[JsonObject]:
-    """The mask cannot say which labels were listed: some share a colour, and early builds list them all."""
+    """Return a semantic mask's list of classes. The mask cannot tell it: some share a colour, early builds list all."""
     assert target.image is not None
     palette = target.image.details["palette"]
     classes = [dict(item) for item in items]
@@ -186,7 +182,7 @@ def _listed_classes(items: list[JsonObject], target: Target) -> list[JsonObject]
 
 
 def _unjoined_info(metric: Record, row: Row) -> list[JsonObject]:
-    """RenderedObjectInfo's objects, less what the lists of the instance masks say of them."""
+    """Return RenderedObjectInfo's objects, less what the lists of the instance masks say of them."""
     listed: dict[int, tuple[int, list[int]]] = {}
     for mask in reversed(row.camera.of_type(record_types.INSTANCE_MASK)):
         listed.update(_labels_and_colors(mask))

@@ -5,8 +5,9 @@ from functools import cached_property
 
 from gtpipe.perception.codecs.decoders import Size, checked_size, header_size, png_size
 from gtpipe.perception.io.json_fields import NATURAL, TEXT, Node, Objects, vector
-from gtpipe.perception.io.locations import Location, is_file, lies_within
+from gtpipe.perception.io.locations import is_file, lies_within
 from gtpipe.perception.io.source_files import Damage, path_inside, reading
+from gtpipe.perception.model.location import Location
 from gtpipe.perception.readers.solo import record_types
 from gtpipe.perception.readers.solo.layout import FrameFile
 from gtpipe.perception.readers.solo.record_types import FieldValues, RecordType
@@ -32,15 +33,17 @@ class Record:
 
     @property
     def key(self) -> LabelerKey:
+        """The labeler that wrote it."""
         return self.type.kinds[0].name, self.id
 
     def values(self) -> FieldValues:
+        """Return the checked fields of its objects."""
         if self._values is None:
             self._values = record_types.read_fields(self.objects, self.type.fields)
         return self._values
 
 
-class Camera:
+class CameraCapture:
     """One camera's capture, which is one row."""
 
     def __init__(self, node: Node, sensor: str, metrics: list[Node]) -> None:
@@ -62,6 +65,7 @@ class Camera:
         self.given_ids = self._give_ids()
 
     def of_type(self, record_type: RecordType) -> list[Record]:
+        """Return the capture's records of one type."""
         return [record for record in self.records if record.type is record_type]
 
     def _give_ids(self) -> int:
@@ -80,7 +84,7 @@ class Camera:
         return len(lacking)
 
     def _labelers(self) -> dict[LabelerKey, Record]:
-        """The records that have columns of their own."""
+        """Return the records that have columns of their own."""
         labelers: dict[LabelerKey, Record] = {}
         has_mask = bool(self.of_type(record_types.INSTANCE_MASK))
         for record in self.records:
@@ -94,7 +98,7 @@ class Camera:
 
 
 class Frame:
-    """Raises Damage, like everything that takes values from it."""
+    """A frame's parsed JSON. Making one raises Damage, as does everything that takes values from it."""
 
     def __init__(self, run: Run, file: FrameFile, missing_files: int | None = None) -> None:
         """`missing_files` is `bits_of` the files that the scan did not find, or None during the scan."""
@@ -107,7 +111,7 @@ class Frame:
         self.metrics = self.node.objects("metrics").nodes()
         self.captures = self.node.objects("captures").nodes()
         self.custom_sensors: list[Node] = []
-        cameras: dict[str, Camera] = {}
+        cameras: dict[str, CameraCapture] = {}
         for capture in self.captures:
             if not _is_camera(capture):
                 self.custom_sensors.append(capture)
@@ -115,11 +119,11 @@ class Frame:
             sensor = capture.required("id", TEXT)
             if sensor in cameras:
                 raise Damage(f"{capture.place} has the id '{sensor}' of {cameras[sensor].node.place}")
-            cameras[sensor] = Camera(capture, sensor, self.metrics)
+            cameras[sensor] = CameraCapture(capture, sensor, self.metrics)
         self.cameras = dict(sorted(cameras.items()))
 
     def side_file(self, node: Node) -> str | None:
-        """The path from the run's folder of the file that a capture or an annotation names, if any."""
+        """Return the path from the run's folder of the file that a capture or an annotation names, if any."""
         filename = node.optional("filename", TEXT)
         return path_inside(self.folder, filename) if filename else None
 
@@ -134,20 +138,19 @@ class Frame:
         return list(dict.fromkeys(filter(None, names)))
 
     def bits_of(self, names: Container[str]) -> int:
-        """Some of `named_files` as one number, which is all that is kept of a frame's missing files."""
+        """Return some of `named_files` as one number, which is all that is kept of a frame's missing files."""
         return sum({1 << place % _FILE_BITS for place, name in enumerate(self.named_files) if name in names})
 
     def has_file(self, name: str) -> bool:
-        """True for a file that the scan found, even if it has gone since: reading it must fail, not give a null."""
-        was_found = self._missing_files == 0 or (
-            self._missing_files is not None and not self._missing_files & self.bits_of([name])
-        )
+        """Whether a file exists, or did during the scan: reading one that has gone must fail, not give a null."""
+        missing = self._missing_files
+        was_found = missing == 0 or (missing is not None and not missing & self.bits_of([name]))
         return was_found or is_file(self.root / name)
 
-    def custom_files(self, camera: Camera | None) -> dict[str, str]:
-        """The files that a camera's custom annotations name, or with None those of the frame's other records.
+    def custom_files(self, camera: CameraCapture | None) -> dict[str, str]:
+        """Return the files that a camera's custom annotations name, or with None those of the frame's other records.
 
-        Gives each one's path from the run's folder, by its name in the `files` column.
+        The result has each one's path from the run's folder, by its name in the `files` column.
         """
         paths = self._custom_paths(camera)
         # Unlike an image, such a file is copied whatever it holds, so a link must not bring in one of the user's own.
@@ -156,7 +159,7 @@ class Frame:
                 raise Damage(f"the file {path!r} is a link that leads outside the dataset's folder")
         return paths
 
-    def _custom_paths(self, camera: Camera | None) -> dict[str, str]:
+    def _custom_paths(self, camera: CameraCapture | None) -> dict[str, str]:
         if camera:
             records = [annotation.fields for annotation in camera.custom_annotations]
         else:
@@ -166,26 +169,26 @@ class Frame:
         return {member_name(self.file.sequence, name): path_inside(self.folder, name) for name in names}
 
     def _lies_inside(self, path: Location) -> bool:
-        """False for the frame's own file where a data versioning tool has made every file a link."""
+        """Whether a path is in the run once links are followed. Under data version control, no file is."""
         try:
             return lies_within(path, self.root)
         except ValueError:  # no file has such a name
             return True
 
     def image_size(self, node: Node) -> Size | None:
-        """As stated; or else as in the image's header; or None, with no image."""
+        """Return a record's stated image size; or else that in its image's header; or None if it has no image."""
         if node not in self._sizes:
             self._sizes[node] = stated_size(node) or self._header_size(node)
         return self._sizes[node]
 
-    def annotation_size(self, camera: Camera, annotation: Node) -> Size | None:
-        """The size of an annotation's image, which is as stated but for one fault of SOLO 0.8.
+    def annotation_size(self, camera: CameraCapture, annotation: Node) -> Size | None:
+        """Return the size of an annotation's image, which is as stated but for one fault of SOLO 0.8.
 
-        That build now and then states a wrong size for a mask that is as large as the camera's picture.
+        That build now and then states a wrong size for a mask that is as large as the camera's image.
         """
-        size, cameras = self.image_size(annotation), self.image_size(camera.node)
-        if cameras and size != cameras and (name := self.side_file(annotation)):
-            return cameras if png_size(self.root / name) == cameras else size
+        size, frame_size = self.image_size(annotation), self.image_size(camera.node)
+        if frame_size and size != frame_size and (name := self.side_file(annotation)):
+            return frame_size if png_size(self.root / name) == frame_size else size
         return size
 
     def _header_size(self, node: Node) -> Size | None:
@@ -197,11 +200,11 @@ class Frame:
 
 
 def stated_size(node: Node) -> Size | None:
+    """Return the height and width that a record states, if any."""
     dimension = node.optional("dimension", _DIMENSION)
     return dimension and checked_size((dimension[1], dimension[0]), node.place_of("dimension"))
 
 
 def _is_camera(capture: Node) -> bool:
-    return (
-        capture.fields.keys() >= {"dimension", "matrix"} or capture.required("@type", TEXT) == record_types.CAMERA_TYPE
-    )
+    has_the_fields = capture.fields.keys() >= {"dimension", "matrix"}
+    return has_the_fields or capture.required("@type", TEXT) == record_types.CAMERA_TYPE

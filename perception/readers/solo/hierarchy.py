@@ -9,7 +9,7 @@ from typing import Any
 from gtpipe.perception.io.json_fields import INTEGER, NATURAL, JsonObject, list_of
 from gtpipe.perception.model.provenance import PIPELINES_KEY
 from gtpipe.perception.readers.solo import record_types
-from gtpipe.perception.readers.solo.frames import Camera, Record
+from gtpipe.perception.readers.solo.frames import CameraCapture, Record
 from gtpipe.perception.readers.solo.record_types import INSTANCE_ID
 
 CHILDREN, PARENT = "childrenInstanceIds", "parentInstanceId"
@@ -30,9 +30,9 @@ class Tightness(IntEnum):
 
 
 class Hierarchy:
-    """What one capture's object info says. Raises Damage."""
+    """The parents and children that one capture's object info lists. Making one raises Damage."""
 
-    def __init__(self, camera: Camera) -> None:
+    def __init__(self, camera: CameraCapture) -> None:
         self._camera = camera
         self._described: set[int] = set()
         children: dict[int, set[int]] = defaultdict(set)
@@ -47,11 +47,12 @@ class Hierarchy:
                 if parent is not None and parent > 0:
                     children[parent].add(instance_id)
         self.children = {parent: sorted(each) for parent, each in sorted(children.items())}
-        """Of each object that has any."""
+        """The ids of the children of each object that has any."""
         is_empty = bool(infos) and not any(info.objects.items for info in infos)
         self.is_known = bool(self._described or self.children) or is_empty
 
     def tightness(self, boxes: Record) -> Tightness:
+        """Return what this capture shows about whether these 2D boxes are tight."""
         ids = set(INSTANCE_ID.values(boxes.objects))
         masks = self._camera.of_type(record_types.INSTANCE_MASK)
         if not all(ids.issubset(INSTANCE_ID.values(mask.objects)) for mask in masks):
@@ -62,7 +63,7 @@ class Hierarchy:
 
 
 def is_tight(tightness: Tightness, metadata: JsonObject) -> bool:
-    """For the boxes of a run with this metadata.json, given the least that any of its captures shows."""
+    """Whether the boxes of a run with this metadata.json are tight, given the least that any capture shows."""
     if metadata.get(PIPELINES_KEY):
         return False  # a step may have widened them
     is_old = _BEFORE_PARENT_BOXES.match(str(metadata.get("perceptionVersion")))
@@ -70,10 +71,8 @@ def is_tight(tightness: Tightness, metadata: JsonObject) -> bool:
 
 
 def with_relatives(objects: Iterable[JsonObject], hierarchy: Sequence[Mapping[str, Any]]) -> list[JsonObject]:
-    """The objects of an object info record, with the parents and children that a `hierarchy` cell gives them."""
+    """Return the objects of an object info record with the parents and children that a `hierarchy` value lists."""
     children = {each["instance_id"]: each["children"] or [] for each in hierarchy}
     parents = {child: parent for parent, own in children.items() for child in own}
-    return [
-        each | {PARENT: parents.get(id_ := each[INSTANCE_ID.key], _NO_PARENT), CHILDREN: children.get(id_, [])}
-        for each in objects
-    ]
+    identified = ((each[INSTANCE_ID.key], each) for each in objects)
+    return [each | {PARENT: parents.get(id_, _NO_PARENT), CHILDREN: children.get(id_, [])} for id_, each in identified]

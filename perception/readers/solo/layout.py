@@ -1,24 +1,25 @@
 """Where a SOLO run keeps its frames: sequence.<s>/step<n>.frame_data.json."""
 
 import heapq
-import os
 import re
 from array import array
 from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import pairwise
-from pathlib import Path
+from pathlib import PurePosixPath
 from typing import NamedTuple
 
 import numpy as np
 
 from gtpipe.errors import DataError
 from gtpipe.perception.io.json_fields import INTEGER, Node
-from gtpipe.perception.io.locations import Location, folders_in, is_absence, is_file, is_folder, may_enter, names_in
+from gtpipe.perception.io.locations import folders_in, is_file, is_folder, may_enter, names_in, storage_at
 from gtpipe.perception.io.source_files import Damage, is_litter, read_json, storage_errors
+from gtpipe.perception.io.storage import is_absence
 from gtpipe.perception.model.distributed_map import chunks, distributed_map
+from gtpipe.perception.model.location import Location
 from gtpipe.perception.model.packed_ints import PackedInts
-from gtpipe.perception.readers.warnings import Warnings
+from gtpipe.perception.readers.common.warnings import Warnings
 from gtpipe.perception.store import names
 
 # A resumed run can write sequence.-1.
@@ -33,6 +34,8 @@ MISNAMED = "left out what is not named as Unity names it"
 
 
 class FrameFile(NamedTuple):
+    """A frame's JSON file, and the numbers in its path."""
+
     sequence: int
     step: int
     folder: str
@@ -40,6 +43,7 @@ class FrameFile(NamedTuple):
 
     @classmethod
     def as_unity_names_it(cls, sequence: int, step: int) -> "FrameFile":
+        """Return the file that Unity writes for a frame."""
         return cls(sequence, step, _folder_name(sequence), f"step{step}.frame_data.json")
 
     def __str__(self) -> str:
@@ -68,23 +72,15 @@ class FrameFiles:
         return len(self._steps)
 
     def __getitem__(self, index: int) -> FrameFile:
-        return self._spelled_otherwise.get(index) or FrameFile.as_unity_names_it(
-            self.sequences[index], self._steps[index]
-        )
+        unusual = self._spelled_otherwise.get(index)
+        return unusual or FrameFile.as_unity_names_it(self.sequences[index], self._steps[index])
 
     def __iter__(self) -> Iterator[FrameFile]:
         return map(self.__getitem__, range(len(self)))
 
 
-def files_in(folder: Location) -> list[str]:
-    """The names that surely are files. A link may lead nowhere, so it is not among them."""
-    if not isinstance(folder, Path):
-        return list(folder.content().files)
-    with os.scandir(folder) as entries:
-        return [each.name for each in entries if each.is_file(follow_symlinks=False)]
-
-
 def is_sequence_folder(path: Location) -> bool:
+    """Whether `path` is a folder with frame files in it."""
     try:
         return any(map(_FRAME_FILE.fullmatch, names_in(path)))
     except OSError as error:
@@ -104,33 +100,31 @@ def is_solo(path: Location) -> bool:
 
 
 def starts_as_a_run(path: Location) -> bool:
-    """Whether the first page of keys in a bucket shows that Unity wrote a run here. If not, it may still be one.
+    """Whether the first page of names in a bucket shows that Unity wrote a run here. If not, it may still be one.
 
     Listing a run's own folder takes a request for each thousand sequences, one after the other.
     """
-    if isinstance(path, Path) or not path.bucket.lists_from_anywhere:
-        return False
-    keys = path.bucket.page(path.key)[0]
+    first = storage_at(path).first_names()
     # What marks a folder as gtpipe's sorts before the sequences.
-    return any(map(_USUAL_FRAME.fullmatch, keys)) and not any(key.startswith(_OF_GTPIPE) for key in keys)
+    return any(map(_USUAL_FRAME.fullmatch, first)) and not any(name.startswith(_OF_GTPIPE) for name in first)
 
 
-def list_frames(root: Location, troubles: Warnings) -> FrameFiles:
-    """The frame files on disk, in key order."""
-    files, folders = FrameFiles(), _sequences(root, troubles)
+def list_frames(root: Location, warnings: Warnings) -> FrameFiles:
+    """Return the frame files on disk, in key order."""
+    files, folders = FrameFiles(), _sequences(root, warnings)
     for part, more in distributed_map(partial(_frames_in, root), chunks(folders, len(folders), _FOLDERS_AT_ONCE)):
         files.extend(part)
-        troubles.absorb(more)
+        warnings.absorb(more)
     return files
 
 
 def _frames_in(root: Location, folders: Iterable[tuple[int, str]]) -> tuple[FrameFiles, Warnings]:
-    files, troubles = FrameFiles(), Warnings()
+    files, warnings = FrameFiles(), Warnings()
     with storage_errors(root):
         for sequence, folder in folders:
-            for step, name in _steps(root, folder, troubles):
+            for step, name in _steps(root, folder, warnings):
                 files.append(FrameFile(sequence, step, folder, name))
-    return files, troubles
+    return files, warnings
 
 
 class _Folders:
@@ -142,11 +136,11 @@ class _Folders:
         self._others: dict[int, str] = {}
 
     def holder(self, number: int, name: str) -> str:
-        """The folder with that number, which becomes `name` if there was none."""
+        """Return the folder with that number. If there is none, `name` gets the number."""
         place = int(self._usual.searchsorted(number))
-        return (
-            _folder_name(number) if number in self._usual[place : place + 1] else self._others.setdefault(number, name)
-        )
+        if number in self._usual[place : place + 1]:
+            return _folder_name(number)
+        return self._others.setdefault(number, name)
 
     def next_free(self) -> int:
         return max([*self._usual[-1:].tolist(), *self._others], default=-1) + 1
@@ -163,12 +157,13 @@ def _folder_name(sequence: int) -> str:
     return f"sequence.{sequence}"
 
 
-def _sequences(root: Location, troubles: Warnings) -> _Folders:
-    """A folder that was renamed has the number that its frames state, or the next free one if that is taken."""
+def _sequences(root: Location, warnings: Warnings) -> _Folders:
+    """Number a run's folders. A renamed one has the number that its frames state, or else the next free one."""
     usual, respelled, others = array("q"), [], []
     for name in folders_in(root):
         if not (match := _SEQUENCE_FOLDER.fullmatch(name)):
-            others += [name] * (not is_litter(name))
+            if not is_litter(name):
+                others.append(name)
         elif name == _folder_name(sequence := int(match[1])):
             usual.append(sequence)
         else:
@@ -184,18 +179,19 @@ def _sequences(root: Location, troubles: Warnings) -> _Folders:
             number = int(match[1]) if match else _stated_sequence(root / name)
             holder = None if number is None else folders.holder(number, name)
             if holder not in (None, name) and _is_copy(root / name, root / str(holder)):
-                troubles.add("left out copies of a sequence", f"'{name}' has the frames of '{holder}'")
+                warnings.add("left out copies of a sequence", f"'{name}' has the frames of '{holder}'")
             elif holder != name:
                 unplaced.append(name)
         elif name != _OWN_FOLDER and may_enter(root / name) and is_solo(root / name):
-            troubles.add("left out a run inside the run, which has to be given as a source of its own", name)
+            warnings.add("left out a run inside the run, which has to be given as a source of its own", name)
     for number, name in enumerate(unplaced, folders.next_free()):
         folders.holder(number, name)
-        troubles.add("folders with no sequence number of their own got the next free one", f"'{name}' is {number}")
+        warnings.add("folders with no sequence number of their own got the next free one", f"'{name}' is {number}")
     return folders
 
 
 def _is_copy(folder: Location, original: Location) -> bool:
+    """Whether each frame file in `folder` is also in `original`, with the same bytes."""
     frames = list(filter(_FRAME_FILE.fullmatch, names_in(folder)))
     return all(
         is_file(original / name) and (folder / name).read_bytes() == (original / name).read_bytes() for name in frames
@@ -203,6 +199,7 @@ def _is_copy(folder: Location, original: Location) -> bool:
 
 
 def _stated_sequence(folder: Location) -> int | None:
+    """Return the sequence number in the JSON of a folder's first frame."""
     first = min(filter(_FRAME_FILE.fullmatch, names_in(folder)))
     try:
         number: int | None = Node(read_json(folder / first)).optional("sequence", INTEGER)
@@ -211,13 +208,14 @@ def _stated_sequence(folder: Location) -> int | None:
     return number
 
 
-def _steps(root: Location, folder: str, troubles: Warnings) -> list[tuple[int, str]]:
+def _steps(root: Location, folder: str, warnings: Warnings) -> list[tuple[int, str]]:
+    """Return the step and the name of each frame file in a folder, in order."""
     numbered = []
     for name in sorted(names_in(root / folder)):
         if match := _FRAME_FILE.fullmatch(name):
             numbered.append((int(match[1]), name))
         elif _NEAR_MISS.fullmatch(name):
-            troubles.add(MISNAMED, Path(folder, name).as_posix())
+            warnings.add(MISNAMED, str(PurePosixPath(folder, name)))
     numbered.sort()
     for (number, name), (next_number, next_name) in pairwise(numbered):
         if number == next_number:

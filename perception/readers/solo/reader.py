@@ -1,7 +1,7 @@
 """The reader of SOLO runs."""
 
-from gtpipe.perception.io.locations import Location
 from gtpipe.perception.model.captures import Source
+from gtpipe.perception.model.location import Location
 from gtpipe.perception.readers.base import Reader, ReadOptions
 from gtpipe.perception.readers.solo.layout import is_sequence_folder, is_solo, starts_as_a_run
 from gtpipe.perception.readers.solo.runs import SoloRun

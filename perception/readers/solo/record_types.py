@@ -43,6 +43,7 @@ class Field:
     is_optional: bool = False
 
     def values(self, objects: Objects) -> list[Any]:
+        """Return its checked value for each object."""
         if not isinstance(self.holds, ValueType):
             return [read_fields(node.objects(self.key), self.holds) for node in objects.nodes()]
         return (objects.optional if self.is_optional else objects.required)(self.key, self.holds)
@@ -50,6 +51,8 @@ class Field:
 
 @dataclass(frozen=True, eq=False)
 class RecordType:
+    """A built-in annotation or metric: the kinds of the columns that it fills, and the fields of its objects."""
+
     name: str
     """The `@type`, after the namespace."""
     image: Kind | None = None
@@ -177,7 +180,7 @@ _STRATEGIES = choice({known.implied[STRATEGY].casefold(): known for known in (DE
 
 
 def annotation_type(annotation: Node) -> RecordType | None:
-    """None for a custom annotation."""
+    """Return an annotation's built-in type, or None for a custom one."""
     known = _ANNOTATIONS.get(annotation.required("@type", TEXT))
     if known is DEPTH:
         # Before 1.0 there was no such field, and depth was measured along the ray.
@@ -186,12 +189,13 @@ def annotation_type(annotation: Node) -> RecordType | None:
 
 
 def metric_type(metric: Node) -> RecordType | None:
-    """None for a custom metric, and where SOLO 0.8 wrote one object in place of the whole list."""
+    """Return a metric's built-in type. None for a custom one, and where SOLO 0.8 wrote an object for the list."""
     known = _METRICS.get(metric.optional("@type", TEXT))
     return None if known is None or type(metric.fields.get(known.list_key)) is dict else known
 
 
 def read_fields(objects: Objects, fields: tuple[Field, ...]) -> FieldValues:
+    """Return the checked values of these fields of a list of objects."""
     found: FieldValues = {}
     for declared in fields:
         values = declared.values(objects)
@@ -203,12 +207,12 @@ def read_fields(objects: Objects, fields: tuple[Field, ...]) -> FieldValues:
 
 
 def as_records(values: FieldValues, list_type: pa.ListType) -> list[tuple[Any, ...]]:
-    """One cell of `list_type`, as the tuples that Arrow converts fastest. Fields not given are null."""
+    """Return one value of `list_type`, as the tuples that Arrow converts fastest. Fields not given are null."""
     count = len(next(iter(values.values())))
     ordered = []
     for wanted in list_type.value_type:
-        cells = values.get(wanted.name) or [None] * count
-        if cells and type(cells[0]) is dict:
-            cells = [as_records(cell, wanted.type) for cell in cells]
-        ordered.append(cells)
+        column = values.get(wanted.name) or [None] * count
+        if column and type(column[0]) is dict:
+            column = [as_records(inner, wanted.type) for inner in column]
+        ordered.append(column)
     return list(zip(*ordered, strict=True))

@@ -1,70 +1,77 @@
 """Where a run's frames come from. Every version of Perception is read as SOLO 1.0's JSON."""
 
+import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
 from gtpipe.perception.io.json_fields import JsonObject
-from gtpipe.perception.io.locations import Location, absolute
+from gtpipe.perception.io.locations import absolute, is_file
 from gtpipe.perception.io.source_files import DamagedFileError, Fault, printable, read_json, reading
-from gtpipe.perception.model.captures import Progress, Skipped
+from gtpipe.perception.model.captures import Skipped
+from gtpipe.perception.model.location import Location
+from gtpipe.perception.readers.base import ReadOptions
+from gtpipe.perception.readers.common.warnings import Warnings
 from gtpipe.perception.readers.solo import early
-from gtpipe.perception.readers.solo.definitions import METADATA, TOP_FILES, Definitions, find_top_file
+from gtpipe.perception.readers.solo.definitions import METADATA, TOP_FILES, Definitions
 from gtpipe.perception.readers.solo.iterations import METRIC, Iteration, stated_iteration
 from gtpipe.perception.readers.solo.layout import FrameFile, FrameFiles, is_sequence_folder, list_frames
-from gtpipe.perception.readers.warnings import Warnings
-from gtpipe.perception.views.scenes import SCENES_KEY
 
-NO_TOP_FILE = "top files are missing, so labels that no frame shows may be too"
+CHANGED = "the file has changed since the dataset was opened"
 ORIGIN = "origin"
 """In a frame that gtpipe renumbered: its run and sequence before that."""
-
-
-def _untold(doing: str, done: int, total: int) -> None:
-    """Unlike a lambda, it pickles."""
 
 
 class Survey:
     """What opening a run has learnt so far, and what it does about damage."""
 
-    def __init__(self, root: Location, skip_damaged: bool, progress: Progress | None) -> None:
+    def __init__(self, root: Location, options: ReadOptions) -> None:
+        self._root, self.options = root, options
         self.definitions = Definitions()
-        self.troubles = Warnings()
+        self.warnings = Warnings()
         self.skipped: list[Skipped] = []
-        self.progress: Progress = progress or _untold
         self.ended_cleanly = True
-        self._root, self._skip_damaged = root, skip_damaged
 
-    def attempt(self, path: Location, action: Callable[[], object], is_last: bool = False) -> None:
-        """Raise for damage, or note it if that was asked for. A run that was killed may end in a cut-off file."""
+    @contextlib.contextmanager
+    def attempt(self, path: Location, is_last: bool = False) -> Iterator[None]:
+        """Blame `path` for damage inside the block, and raise it or list it in `skipped`, as the user asked.
+
+        The last file of a run that was killed may be cut off. That is only a warning.
+        """
         try:
             with reading(path):
-                action()
+                yield
         except DamagedFileError as error:
             name = self._relative(error.path)
             if is_last and not self.ended_cleanly and error.fault is Fault.CUT_OFF:
-                self.troubles.add("the run was stopped in the middle of a file, whose rest is lost", name)
-            elif not self._skip_damaged:
+                self.warnings.add("the run was stopped in the middle of a file, whose rest is lost", name)
+            elif not self.options.skip_damaged:
                 raise
             self.skipped.append(Skipped(name, error.cause))
 
+    def lacks_top_file(self, name: str) -> None:
+        """Note a missing file that Unity writes when a run ends cleanly."""
+        self.warnings.add("top files are missing, so labels that no frame shows may be too", name)
+        self.ended_cleanly = False
+
     def _relative(self, path: Location) -> str:
-        """Warnings are stored with a dataset, which is shared, so they must not show where the run lay."""
+        """Return the path from the run's folder. Warnings are stored and shared, so they must not show more."""
         own, root = path.parts, self._root.parts
         # A sequence that is given on its own has its top files in the folder above.
         return printable("/".join(own[len(root) :] if own[: len(root)] == root else ("..", *own[len(root) - 1 :])))
 
 
 class Run(ABC):
+    """The files of one run, in one of Perception's formats."""
+
     format: str
 
-    def __init__(self, root: Location, name: str | None = None) -> None:
+    def __init__(self, root: Location) -> None:
         # Not resolved: a run is called what its user calls it, even through a link.
         self.root = absolute(root)
         """No file name may lead outside it."""
-        self.name = name or self.root.name
+        self.name = self.root.name
 
     @abstractmethod
     def survey(self, survey: Survey) -> FrameFiles:
@@ -72,23 +79,23 @@ class Run(ABC):
 
     @abstractmethod
     def read(self, file: FrameFile) -> Any:
-        """A frame's JSON. Raises Damage."""
+        """Return a frame's JSON. Raises Damage."""
 
     @abstractmethod
     def iteration_of(self, file: FrameFile, frame: JsonObject) -> Iteration:
-        """Which iteration of the scenario a frame shows. Its lists of records have been checked."""
+        """Return which iteration of the scenario a frame shows. Its lists of records have been checked."""
 
     @abstractmethod
     def path_of(self, file: FrameFile) -> Location:
-        """The file to blame for a frame."""
+        """Return the file to blame for a frame's damage."""
 
     @abstractmethod
     def folder_of(self, file: FrameFile) -> str:
-        """What a frame's file names start from, as a path from the root."""
+        """Return the folder that a frame's file names start from, as a path from the root."""
 
     @abstractmethod
     def top_files(self) -> list[Location]:
-        """The files, and folders of files, that are read besides those that frames lie in or name."""
+        """Return the files and folders that are read besides those that frames lie in or name."""
 
 
 class SoloRun(Run):
@@ -100,12 +107,12 @@ class SoloRun(Run):
     def survey(self, survey: Survey) -> FrameFiles:
         for name in TOP_FILES:
             if path := self._top_file(name):
-                survey.attempt(path, partial(survey.definitions.load, path))
+                with survey.attempt(path):
+                    survey.definitions.take(name, read_json(path))
             else:
-                survey.troubles.add(NO_TOP_FILE, name)
-                survey.ended_cleanly = False
-        self._states_scenes = SCENES_KEY in survey.definitions.files.get(METADATA, {})
-        files = list_frames(self.root, survey.troubles)
+                survey.lacks_top_file(name)
+        self._states_scenes = survey.definitions.states_scenes
+        files = list_frames(self.root, survey.warnings)
         if not is_sequence_folder(self.root):
             _check_totals(files, survey)
         return files
@@ -132,11 +139,17 @@ class SoloRun(Run):
 
     def _top_file(self, name: str) -> Location | None:
         # A sequence that is given on its own may still lie in its run.
-        own = find_top_file(self.root, name)
-        return own or (find_top_file(self.root.parent, name) if is_sequence_folder(self.root) else None)
+        own = _find_top_file(self.root, name)
+        return own or (_find_top_file(self.root.parent, name) if is_sequence_folder(self.root) else None)
+
+
+def _find_top_file(root: Location, name: str) -> Location | None:
+    # Unity's cloud service keeps them in a folder of their own.
+    return next((path for path in (root / name, root / "metadata" / name) if is_file(path)), None)
 
 
 def _check_totals(files: FrameFiles, survey: Survey) -> None:
+    """Warn if the metadata counts other frames or sequences than there are."""
     metadata = survey.definitions.files.get(METADATA, {})
     on_disk = {"totalFrames": len(files), "totalSequences": sum(1 for _ in groupby(files.sequences))}
     wrong = [
@@ -145,4 +158,4 @@ def _check_totals(files: FrameFiles, survey: Survey) -> None:
         if type(metadata.get(key)) is int and metadata[key] != count
     ]
     if wrong:
-        survey.troubles.add(f"{METADATA} disagrees with the disk, and the disk wins", "; ".join(wrong))
+        survey.warnings.add(f"{METADATA} disagrees with the disk, and the disk wins", "; ".join(wrong))

@@ -1,154 +1,145 @@
-"""One pass over a run's JSON, to learn its rows, its labelers and its troubles."""
+"""One pass over a run's JSON, to learn its rows, its labelers and its flaws."""
 
 from functools import partial
 from typing import NamedTuple
 
 from gtpipe.perception.codecs.decoders import Size
-from gtpipe.perception.io.locations import Location, is_file, read_each
+from gtpipe.perception.io.locations import files_in, is_file, read_each
 from gtpipe.perception.io.source_files import DamagedFileError, reading, storage_errors
-from gtpipe.perception.model.captures import Progress
 from gtpipe.perception.model.distributed_map import chunks, distributed_map
+from gtpipe.perception.model.location import Location
 from gtpipe.perception.model.packed_ints import PackedInts
-from gtpipe.perception.readers.solo.frames import Frame, LabelerKey
+from gtpipe.perception.readers.base import ReadOptions
+from gtpipe.perception.readers.solo import custom_images
+from gtpipe.perception.readers.solo.frames import Frame
 from gtpipe.perception.readers.solo.iterations import Iterations
-from gtpipe.perception.readers.solo.layout import FrameFile, FrameFiles, files_in
-from gtpipe.perception.readers.solo.runs import ORIGIN, Run, Survey
-from gtpipe.perception.readers.solo.sightings import Labeler, Sighting, sight
+from gtpipe.perception.readers.solo.layout import FrameFile, FrameFiles
+from gtpipe.perception.readers.solo.runs import Run, Survey
+from gtpipe.perception.readers.solo.summaries import Summary, capture_warnings, summarise
 
 _FRAMES_AT_ONCE = 256
 
 
-class _Seen(NamedTuple):
-    frame: Frame
-    sightings: list[Sighting]
-    custom_files: list[str]
-    all_files: list[str]
+class Scan(Survey):
+    """What some consecutive frames of a run show. Each frame and row takes a few bytes."""
 
-
-class Findings(Survey):
-    """What some consecutive frames show."""
-
-    def __init__(self, root: Location, skip_damaged: bool, progress: Progress | None = None) -> None:
-        super().__init__(root, skip_damaged, progress)
+    def __init__(self, root: Location, options: ReadOptions) -> None:
+        super().__init__(root, options)
+        self.summary = Summary()
         self.frames = FrameFiles()
         """The frames that could be read."""
         self.iterations, self.missing_files = Iterations(), PackedInts()
-        """For each of them, its scenario iteration, and which files it lacks, as `Frame` takes that."""
+        """For each frame, its scenario iteration, and the files that it lacks, as `Frame.bits_of` gives them."""
         self.row_frames, self.row_sensors = PackedInts(), PackedInts()
+        """For each row, its index in `frames` and in `sensors`."""
         self.sensors: dict[str, int] = {}
-        self.labelers: dict[LabelerKey, Labeler] = {}
-        self.together: set[frozenset[LabelerKey]] = set()
-        """Each set of labelers that some capture has."""
-        self.counted_labels: dict[str, set[tuple[int, str]]] = {}
-        """By the id of the object count."""
-        self.image_sizes: set[Size | None] = set()
         self.sample_images: dict[str, list[tuple[str, Size]]] = {}
-        """Each camera's first and last picture on disk."""
+        """Each camera's first and last image on disk."""
         self.folders: set[str] = set()
         """Those of skipped frames, and those besides their own that frames name a file in."""
-        self.has_custom_files = self.has_children = False
-        self.images_in_files: set[str] = set()
-        """The ids of custom records whose images of the frame cannot be columns."""
-        self.given_ids = 0
-        self.is_renumbered = False
-        """Whether gtpipe wrote the frames, and numbered their sequences in a row."""
 
-    def have_met(self, a: LabelerKey, b: LabelerKey) -> bool:
-        """Whether some capture has both labelers."""
-        return any(a in labelers and b in labelers for labelers in self.together)
-
-    def absorb(self, later: "Findings") -> None:
+    def absorb(self, later: "Scan") -> None:
+        """Add the frames that follow these."""
         sensors = [self.sensors.setdefault(sensor, len(self.sensors)) for sensor in later.sensors]
-        self.row_sensors.extend(map(sensors.__getitem__, later.row_sensors))
-        self.row_frames.extend(map(len(self.frames).__add__, later.row_frames))
+        first_frame = len(self.frames)
+        self.row_sensors.extend(sensors[sensor] for sensor in later.row_sensors)
+        self.row_frames.extend(first_frame + frame for frame in later.row_frames)
         self.frames.extend(later.frames)
         self.iterations.extend(later.iterations)
         self.missing_files.extend(later.missing_files)
-        for key, labeler in later.labelers.items():
-            self.labelers.setdefault(key, Labeler(labeler.kinds)).absorb(labeler)
-        for sensor, pictures in later.sample_images.items():
-            known = self.sample_images.get(sensor, []) + pictures
+        for sensor, images in later.sample_images.items():
+            known = self.sample_images.get(sensor, []) + images
             self.sample_images[sensor] = known[:1] + known[1:][-1:]
-        for record_id, labels in later.counted_labels.items():
-            self.counted_labels.setdefault(record_id, set()).update(labels)
-        self.together |= later.together
-        self.has_children |= later.has_children
-        self.images_in_files |= later.images_in_files
-        self.is_renumbered |= later.is_renumbered
-        self.given_ids += later.given_ids
-        self.image_sizes |= later.image_sizes
+        self.summary.absorb(later.summary)
         self.folders |= later.folders
-        self.has_custom_files |= later.has_custom_files
-        self.troubles.absorb(later.troubles)
+        self.warnings.absorb(later.warnings)
         self.skipped += later.skipped
 
 
-class Scan(Findings):
-    def __init__(self, run: Run, skip_damaged: bool, progress: Progress | None) -> None:
-        super().__init__(run.root, skip_damaged, progress)
-        with storage_errors(run.root):
-            files = run.survey(self)
-        may_be_cut = files[len(files) - 1] if files and not self.ended_cleanly else None
-        done = 0
-        for piece in distributed_map(partial(_Piece, run, skip_damaged, may_be_cut), chunks(files, len(files), _FRAMES_AT_ONCE)):
-            self.absorb(piece)
-            self.progress("Scanning frames", done := done + piece.count, len(files))
+def scan_run(run: Run, options: ReadOptions) -> Scan:
+    """Read every frame of a run once, on a cluster's workers if there are any."""
+    scan = Scan(run.root, options)
+    with storage_errors(run.root):
+        files = run.survey(scan)
+    may_be_cut = files[len(files) - 1] if files and not scan.ended_cleanly else None
+    scan_chunk = partial(_ChunkScan, run, options._replace(progress=None), may_be_cut)
+    done = 0
+    for chunk in distributed_map(scan_chunk, chunks(files, len(files), _FRAMES_AT_ONCE)):
+        scan.absorb(chunk)
+        done += chunk.count
+        options.report("Scanning frames", done, len(files))
+    return scan
 
 
-class _Piece(Findings):
-    def __init__(self, run: Run, skip_damaged: bool, may_be_cut: FrameFile | None, files: list[FrameFile]) -> None:
-        super().__init__(run.root, skip_damaged)
+class _Parsed(NamedTuple):
+    """A frame, with everything worked out that can fail, so that a skipped frame leaves no trace in the scan."""
+
+    frame: Frame
+    summaries: list[Summary]
+    warnings: list[str]
+    named_files: list[str]
+    custom_files: list[str]
+    """The named files that go into the column `files`."""
+
+
+def _parse(run: Run, file: FrameFile) -> _Parsed | DamagedFileError:
+    """It changes nothing, so many calls can be under way at once."""
+    try:
+        with reading(run.path_of(file)):
+            frame = Frame(run, file)
+            cameras = frame.cameras.values()
+            custom = [name for owner in (None, *cameras) for name in frame.custom_files(owner).values()]
+            summaries = [summarise(frame, camera) for camera in cameras]
+            warnings = [each for camera in cameras for each in capture_warnings(frame, camera)]
+            images = (node for camera in cameras for node in custom_images.images_with_columns(frame, camera).values())
+            in_columns = set(map(frame.side_file, images)) if custom else set()
+            in_files = [name for name in custom if name not in in_columns]
+            return _Parsed(frame, summaries, warnings, frame.named_files, in_files)
+    except DamagedFileError as error:
+        return error
+
+
+class _ChunkScan(Scan):
+    """The scan of a list of frame files."""
+
+    def __init__(self, run: Run, options: ReadOptions, may_be_cut: FrameFile | None, files: list[FrameFile]) -> None:
+        super().__init__(run.root, options)
         self.count, self.ended_cleanly = len(files), may_be_cut is None
         self._listed_folder = ""
         self._listed_files: set[str] = set()
-        for file, seen in zip(files, read_each(run.root, partial(_seen, run), files), strict=True):
-            self.attempt(run.path_of(file), partial(self._add_frame, run, file, seen), is_last=file == may_be_cut)
-        self._listed_files.clear()
+        for file, parsed in zip(files, read_each(run.root, partial(_parse, run), files), strict=True):
+            with self.attempt(run.path_of(file), is_last=file == may_be_cut):
+                if isinstance(parsed, DamagedFileError):
+                    self.folders.add(run.folder_of(file))
+                    raise parsed
+                self._add(run, parsed)
+        self._listed_files.clear()  # this object may be pickled
 
-    def _add_frame(self, run: Run, file: FrameFile, seen: _Seen | DamagedFileError) -> None:
-        if isinstance(seen, DamagedFileError):
-            self.folders.add(run.folder_of(file))
-            raise seen
-        frame, sightings, custom, names = seen
-        missing = self._missing(frame, names)
-        for sighting in sightings:
-            self._add_row(frame, sighting, missing)
-        self.frames.append(file)
-        self.is_renumbered |= ORIGIN in frame.node.fields
-        self.iterations.append(run.iteration_of(file, frame.node.fields))
-        self.missing_files.append(frame.bits_of(missing))
-        self.has_custom_files |= any(name not in missing for name in custom)
+    def _add(self, run: Run, parsed: _Parsed) -> None:
+        frame, file = parsed.frame, parsed.frame.file
+        self.folders |= {name.rpartition("/")[0] for name in parsed.named_files} - {frame.folder}
+        missing = [name for name in parsed.named_files if not self._exists(frame, name)]
+        for name in missing:
+            self.warnings.add("files that the frames name are missing, so their cells are null", f"looked for {name}")
+        for warning in parsed.warnings:
+            self.warnings.add(warning, f"sequence {file.sequence}, step {file.step}")
         for key, number in (("sequence", file.sequence), ("step", file.step)):
             if (stated := frame.node.fields.get(key, number)) != number:
                 shown = stated if type(stated) is int else "something else"
-                trouble = f"the JSON disagrees with its path on the {key}, and the path wins"
-                self.troubles.add(trouble, f"{file} says {shown}")
+                problem = f"the JSON disagrees with its path on the {key}, and the path wins"
+                self.warnings.add(problem, f"{file} says {shown}")
 
-    def _add_row(self, frame: Frame, sighting: Sighting, missing: list[str]) -> None:
-        self.row_frames.append(len(self.frames))
-        self.row_sensors.append(self.sensors.setdefault(sighting.sensor, len(self.sensors)))
-        for key, labeler in sighting.labelers.items():
-            self.labelers.setdefault(key, Labeler(labeler.kinds)).absorb(labeler)
-        for record_id, labels in sighting.counted_labels.items():
-            self.counted_labels.setdefault(record_id, set()).update(labels)
-        self.together.add(frozenset(sighting.labelers))
-        self.has_children |= sighting.has_children
-        self.images_in_files |= sighting.images_in_files
-        self.given_ids += sighting.given_ids
-        if sighting.picture:
-            name, size = sighting.picture
-            self.image_sizes.add(size)
-            if size and name not in missing:
-                self.sample_images.setdefault(sighting.sensor, [])[1:] = [(name, size)]
-        for trouble in sighting.troubles:
-            self.troubles.add(trouble, f"sequence {frame.file.sequence}, step {frame.file.step}")
-
-    def _missing(self, frame: Frame, names: list[str]) -> list[str]:
-        self.folders |= {name.rpartition("/")[0] for name in names} - {frame.folder}
-        missing = [name for name in names if not self._exists(frame, name)]
-        for name in missing:
-            self.troubles.add("files that the frames name are missing, so their cells are null", f"looked for {name}")
-        return missing
+        for camera, summary in zip(frame.cameras.values(), parsed.summaries, strict=True):
+            self.summary.absorb(summary)
+            self.row_frames.append(len(self.frames))
+            self.row_sensors.append(self.sensors.setdefault(camera.sensor, len(self.sensors)))
+            image = frame.side_file(camera.node)
+            if image and image not in missing and (size := frame.image_size(camera.node)):
+                self.sample_images.setdefault(camera.sensor, [])[1:] = [(image, size)]
+        self.summary.has_custom_files |= any(name not in missing for name in parsed.custom_files)
+        self.frames.append(file)
+        self.iterations.append(run.iteration_of(file, frame.node.fields))
+        self.missing_files.append(frame.bits_of(missing))
 
     def _exists(self, frame: Frame, name: str) -> bool:
         # One listing a folder is far cheaper than a question for each file, above all over a network.
@@ -156,16 +147,3 @@ class _Piece(Findings):
             self._listed_folder = folder
             self._listed_files = {f"{folder}/{found}" for found in files_in(frame.root / folder)}
         return name in self._listed_files or is_file(frame.root / name)
-
-
-def _seen(run: Run, file: FrameFile) -> _Seen | DamagedFileError:
-    """All that can fail, so that a skipped frame leaves no trace. It changes nothing, so many can be under way."""
-    try:
-        with reading(run.path_of(file)):
-            frame = Frame(run, file)
-            custom = [name for owner in (None, *frame.cameras.values()) for name in frame.custom_files(owner).values()]
-            sightings = [sight(frame, camera) for camera in frame.cameras.values()]
-            in_columns = {name for each in sightings for name in each.custom_images}
-            return _Seen(frame, sightings, [name for name in custom if name not in in_columns], frame.named_files)
-    except DamagedFileError as error:
-        return error

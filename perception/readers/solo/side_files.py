@@ -11,16 +11,16 @@ import numpy as np
 from gtpipe.errors import DataError
 from gtpipe.perception.io.json_fields import JsonObject
 from gtpipe.perception.io.limits import MAX_TENSOR_BYTES
-from gtpipe.perception.io.locations import Location, size_of
+from gtpipe.perception.io.locations import size_of
 from gtpipe.perception.io.source_files import Damage, reading
-from gtpipe.perception.model.captures import ArrayCell
 from gtpipe.perception.model.element_type import Array
+from gtpipe.perception.model.location import Location
 
 _ZIP_OVERHEAD = 1024
 
 
 def naming_files(record: Any) -> Iterator[JsonObject]:
-    """The objects that name a file, in a record and all that it holds."""
+    """Yield the JSON objects that name a file, in a record and all that it holds."""
     waiting = [record]
     while waiting:
         value = waiting.pop()
@@ -31,11 +31,12 @@ def naming_files(record: Any) -> Iterator[JsonObject]:
 
 
 def member_name(sequence: int, filename: str) -> str:
+    """Return the name in the archive of a file that a record of that sequence names."""
     return f"sequence.{sequence}/" + filename.replace("\\", "/").encode(errors="replace").decode()
 
 
-def archive(paths: Mapping[str, Location]) -> ArrayCell:
-    """These files under these names. The bytes depend on nothing else."""
+def archive(paths: Mapping[str, Location]) -> Array:
+    """Return a ZIP archive of these files under these names. Its bytes depend on nothing else."""
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as members:
         for name, path in paths.items():
@@ -45,15 +46,15 @@ def archive(paths: Mapping[str, Location]) -> ArrayCell:
                 member = zipfile.ZipInfo(name)
                 member.create_system = 0
                 members.writestr(member, path.read_bytes())
-    return ArrayCell(np.frombuffer(content.getbuffer(), np.uint8))
+    return np.frombuffer(content.getbuffer(), np.uint8)
 
 
-def unpacked(cell: Array) -> dict[str, bytes]:
-    """The inverse of `archive`."""
+def unpacked(value: Array) -> dict[str, bytes]:
+    """Return the content of each file in an `archive`, by name."""
     with (
         contextlib.suppress(zipfile.BadZipFile, ValueError, RuntimeError, EOFError),
-        zipfile.ZipFile(io.BytesIO(cell.tobytes())) as members,
+        zipfile.ZipFile(io.BytesIO(value.tobytes())) as members,
     ):
-        if sum(member.file_size for member in members.infolist()) <= cell.nbytes:
+        if sum(member.file_size for member in members.infolist()) <= value.nbytes:
             return {name: members.read(name) for name in members.namelist()}
     raise DataError("Its 'files' are not the uncompressed ZIP archive that gtpipe makes. Leave that column out.")

@@ -1,5 +1,3 @@
 """Users' own tensors: NumPy files, Arrow and Parquet files, and rows from Python."""
 
-from gtpipe.perception.readers.tensors.spool import spooled
-
-__all__ = ["spooled"]
+from gtpipe.perception.readers.tensors.spool import spooled as spooled  # OLD

@@ -1,6 +1,5 @@
 """Arrow IPC and Parquet files whose columns hold tensors: Arrow's tensor types, lists of numbers, or bytes."""
 
-import contextlib
 import json
 import math
 import os
@@ -13,19 +12,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from gtpipe.errors import GtpipeError
-from gtpipe.perception.io.buckets.path import BucketPath
 from gtpipe.perception.io.cache import ByteCache
 from gtpipe.perception.io.limits import MAX_TENSOR_BYTES
-from gtpipe.perception.io.locations import Location
-from gtpipe.perception.io.source_files import Damage, is_system_failure, reading
+from gtpipe.perception.io.locations import local_path
+from gtpipe.perception.io.source_files import Damage, reading
 from gtpipe.perception.model.element_type import Array
-from gtpipe.perception.readers.tensors.rows import LazyTensor, check_row_count
+from gtpipe.perception.model.location import Location
+from gtpipe.perception.readers.common.inference import TypedTensor
+from gtpipe.perception.readers.tensors.parsing import check_row_count, parsing
 
 _VARIABLE_SHAPE = "arrow.variable_shape_tensor"
 _LISTS = pa.ListType, pa.LargeListType, pa.FixedSizeListType
 _BINARIES = pa.types.is_binary, pa.types.is_large_binary, pa.types.is_fixed_size_binary
-_CACHE_SIZE = 256 * 1024 * 1024
 
 
 class _Loaded(NamedTuple):
@@ -37,12 +35,12 @@ class _NoTensor(Exception):
     """A column of lists turns out to be ragged, or to have holes."""
 
 
-def new_cache() -> ByteCache:
-    return ByteCache(_CACHE_SIZE)
+_ERRORS = pa.ArrowException, OSError, ValueError, TypeError, OverflowError, LookupError, StopIteration, _NoTensor
+_parsing = partial(parsing, "an Arrow or Parquet", _ERRORS)
 
 
 def rows_in(path: Location, cache: ByteCache) -> list[dict[str, Any]]:
-    """Lists of numbers that do not all make tensors, such as polygons, are JSON."""
+    """Return a file's rows. Lists of numbers that do not all make tensors, such as polygons, are JSON."""
     plain: set[str] = set()
     with _parsing():
         while True:
@@ -53,7 +51,10 @@ def rows_in(path: Location, cache: ByteCache) -> list[dict[str, Any]]:
 
 
 def _rows(path: Location, cache: ByteCache, plain: set[str]) -> list[dict[str, Any]]:
-    """Every value is looked at once, a row group at a time; tensors are then read again when asked for."""
+    """Look at every value once, a row group at a time. Tensors are read again when they are asked for.
+
+    The columns in `plain` are not taken for tensors.
+    """
     rows: list[dict[str, Any]] = []
     for number, group in enumerate(_groups(path)):
         if len(set(group.column_names)) < group.num_columns:
@@ -65,7 +66,7 @@ def _rows(path: Location, cache: ByteCache, plain: set[str]) -> list[dict[str, A
                 columns[name] = _plain_values(column)
                 continue
             columns[name] = [
-                None if each is None else LazyTensor(each.dtype, each.shape, _tensor, path, cache, number, name, row)
+                None if each is None else TypedTensor(each.dtype, each.shape, _tensor, path, cache, number, name, row)
                 for row, each in enumerate(_tensors(column, name))
             ]
         rows += [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
@@ -73,11 +74,9 @@ def _rows(path: Location, cache: ByteCache, plain: set[str]) -> list[dict[str, A
 
 
 def _groups(path: Location, first: int = 0, columns: list[str] | None = None) -> Iterator[pa.Table]:
-    with (
-        pa.PythonFile(path.open("rb"), "r")
-        if isinstance(path, BucketPath)
-        else pa.memory_map(os.fsencode(path)) as file
-    ):
+    """Yield the row groups from number `first` on, with these columns or all."""
+    local = local_path(path)
+    with pa.memory_map(os.fsencode(local)) if local else pa.PythonFile(path.open("rb"), "r") as file:
         magic = file.read_at(6, 0)
         if magic.startswith(b"PAR1"):
             parquet = pq.ParquetFile(file, page_checksum_verification=True)
@@ -101,7 +100,7 @@ def _groups(path: Location, first: int = 0, columns: list[str] | None = None) ->
 
 
 def _with_bytes_apart(group: pa.Table) -> pa.Table:
-    """JSON cannot hold bytes, so a struct that has some, such as Hugging Face's image, gives a column a field."""
+    """Give each field of a struct with bytes, such as Hugging Face's image, a column: JSON cannot hold bytes."""
     parts = [group.select([at]) for at in range(group.num_columns)]
     parts = [part.flatten() if _has_bytes(part.schema[0].type) else part for part in parts]
     return pa.table([each for part in parts for each in part.columns], [n for part in parts for n in part.column_names])
@@ -112,7 +111,7 @@ def _has_bytes(arrow_type: pa.DataType) -> bool:
 
 
 def _check_claims(metadata: pq.FileMetaData) -> None:
-    """A few bytes of Parquet can stand for billions of values."""
+    """Refuse a file that would exhaust memory. A few bytes of Parquet can stand for billions of values."""
     check_row_count(metadata.num_rows)
     for group in map(metadata.row_group, range(metadata.num_row_groups)):
         for leaf in map(group.column, range(group.num_columns)):
@@ -144,11 +143,11 @@ def _holds_tensors(arrow_type: pa.DataType) -> bool:
 
 
 def _plain_values(column: pa.ChunkedArray) -> list[Any]:
-    """Dates, times and decimals become their text."""
-    is_text = pa.types.is_temporal(column.type) or pa.types.is_decimal(column.type)
+    """Return a column's values as JSON. Dates, times and decimals become strings."""
+    is_string = pa.types.is_temporal(column.type) or pa.types.is_decimal(column.type)
     if pa.types.is_duration(column.type):
         return [None if count is None else f"{count} {column.type.unit}" for count in column.cast("int64").to_pylist()]
-    values: list[Any] = (column.cast(pa.string()) if is_text else column).to_pylist()
+    values: list[Any] = (column.cast(pa.string()) if is_string else column).to_pylist()
     return values
 
 
@@ -159,12 +158,13 @@ def _tensors(column: pa.ChunkedArray, name: str) -> Iterator[Array | None]:
 
 
 def _as_tensor(scalar: pa.Scalar, arrow_type: pa.DataType, name: str) -> Array:
+    """Return one value as an array. Raises _NoTensor for a list that is ragged or has holes."""
     if isinstance(scalar, pa.BinaryScalar):
         return np.frombuffer(scalar.as_buffer(), np.uint8)
     if isinstance(arrow_type, pa.FixedShapeTensorType):
         values, shape, order = scalar.values, arrow_type.shape, arrow_type.permutation
     elif isinstance(scalar, pa.StructScalar):
-        # pyarrow shows this type's parameters only in its text.
+        # pyarrow shows this type's parameters only in its string form.
         stated = re.search(r"permutation=(\[[\d, ]+\])", str(arrow_type))
         values, shape, order = scalar["data"].values, scalar["shape"].as_py(), stated and json.loads(stated[1])
     else:
@@ -180,25 +180,3 @@ def _as_tensor(scalar: pa.Scalar, arrow_type: pa.DataType, name: str) -> Array:
         raise Damage(f"a tensor of '{name}' has null elements, or not as many as its shape says")
     tensor: Array = values.to_numpy(zero_copy_only=False).reshape(shape).transpose(order or range(len(shape)))
     return tensor
-
-
-@contextlib.contextmanager
-def _parsing() -> Iterator[None]:
-    try:
-        yield
-    except GtpipeError:
-        raise
-    except (
-        pa.ArrowException,
-        OSError,
-        ValueError,
-        TypeError,
-        OverflowError,
-        IndexError,
-        KeyError,
-        StopIteration,
-        _NoTensor,
-    ) as error:
-        if is_system_failure(error):
-            raise
-        raise Damage(f"it is cut off, or is not an Arrow or Parquet file ({str(error).strip()[:120]})") from None

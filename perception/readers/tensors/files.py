@@ -6,33 +6,19 @@ from collections.abc import Iterator
 from typing import Any
 
 from gtpipe.errors import DataError
+from gtpipe.perception.io.cache import ByteCache
 from gtpipe.perception.io.json_fields import Node
-from gtpipe.perception.io.locations import (
-    Location,
-    absolute,
-    folders_in,
-    is_file,
-    is_folder,
-    may_enter,
-    names_in,
-    read_each,
-)
-from gtpipe.perception.io.source_files import (
-    Damage,
-    DamagedFileError,
-    fingerprint_of,
-    is_litter,
-    printable,
-    read_json,
-    reading,
-)
+from gtpipe.perception.io.locations import absolute, folders_in, is_file, is_folder, may_enter, names_in, read_each
+from gtpipe.perception.io.source_files import Damage, DamagedFileError, is_litter, printable, read_json, reading
 from gtpipe.perception.model import kinds
-from gtpipe.perception.model.captures import Progress, Skipped, Source
+from gtpipe.perception.model.captures import Skipped, Source
+from gtpipe.perception.model.location import Location
 from gtpipe.perception.model.schema import KEYS, Column
 from gtpipe.perception.readers.base import Reader, ReadOptions, Scope
-from gtpipe.perception.readers.export_folders import split_of_folder
+from gtpipe.perception.readers.common.export_folders import split_of_folder
+from gtpipe.perception.readers.common.inference import scalar
+from gtpipe.perception.readers.common.records import RecordSource
 from gtpipe.perception.readers.tensors import arrow_files, numpy_files
-from gtpipe.perception.readers.tensors.rows import RowsSource
 from gtpipe.perception.store import names
 from gtpipe.perception.store.manifest import columns_from_json
 from gtpipe.perception.store.older_columns import completed
@@ -40,23 +26,24 @@ from gtpipe.perception.views.declarations import linked
 from gtpipe.perception.views.splits import PART_KEY
 
 _NUMPY = ".npy", ".npz"
-SUFFIXES = *_NUMPY, ".arrow", ".feather", ".ipc", ".parquet"
+_SUFFIXES = *_NUMPY, ".arrow", ".feather", ".ipc", ".parquet"
 DESCRIPTION = "gtpipe-columns.json"
 """Beside the files of `--to npz`: what their columns mean, and where the data came from."""
 _FILE_COLUMN = "file"
+_CACHE_SIZE = 256 * 1024 * 1024
 
 
 class TensorFilesReader(Reader):
     """A NumPy, Arrow or Parquet file, or a folder of them."""
 
-    looks_for = f"files of tensors ({', '.join(SUFFIXES)})"
+    looks_for = f"files of tensors ({', '.join(_SUFFIXES)})"
     scope = Scope.LOOSE
 
     def find(self, path: Location) -> list[Location]:
         return [path] if _files(path) else []
 
     def open(self, path: Location, options: ReadOptions) -> Source:
-        return _FilesSource(absolute(path), options.skip_damaged, options.progress)
+        return _Files(absolute(path), options).source()
 
 
 class NpzExportReader(TensorFilesReader):
@@ -76,65 +63,64 @@ class NpzExportReader(TensorFilesReader):
 
 
 def _files(path: Location) -> list[Location]:
-    """In the order in which people number them."""
+    """Return the files of tensors at a path, in the order in which people number them."""
     if not is_folder(path):
-        return [path] if path.suffix.casefold() in SUFFIXES else []
-    found = [name for name in names_in(path) if name.casefold().endswith(SUFFIXES) and not is_litter(name)]
+        return [path] if path.suffix.casefold() in _SUFFIXES else []
+    found = [name for name in names_in(path) if name.casefold().endswith(_SUFFIXES) and not is_litter(name)]
     # A dataset's own files mean nothing without its manifest.
     found = [name for name in found if not names.SHARD.fullmatch(name.rpartition(".")[0]) and is_file(path / name)]
-    return [
-        path / name for name in sorted(found, key=lambda name: (re.sub(r"\d+", lambda n: n[0].zfill(20), name), name))
-    ]
+    return [path / name for name in sorted(found, key=_natural_order)]
 
 
-class _FilesSource(RowsSource):
-    """A NumPy file that is given on its own holds its rows along the first axis. In a folder, each is one row."""
+def _natural_order(name: str) -> tuple[str, str]:
+    return re.sub(r"\d+", lambda number: number[0].zfill(20), name), name
 
-    def __init__(self, path: Location, skip_damaged: bool, progress: Progress | None) -> None:
-        self._path, self._is_folder, self._cache = path, is_folder(path), arrow_files.new_cache()
+
+class _Files:
+    """The files at a path. A NumPy file on its own has its rows along the first axis. In a folder, each is a row."""
+
+    def __init__(self, path: Location, options: ReadOptions) -> None:
+        self._path, self._options, self._is_folder = path, options, is_folder(path)
         self._name = printable(path.name if self._is_folder else path.stem)
-        self._columns, provenance = _description((path if self._is_folder else path.parent) / DESCRIPTION)
-        damaged: dict[Location, str] = {}
-        self._shape_notes: list[str] = []
-        files = _files(path)
+        self._columns, self._provenance = _description((path if self._is_folder else path.parent) / DESCRIPTION)
+        self._cache = ByteCache(_CACHE_SIZE)
+        self._damage: dict[Location, str] = {}
+        self._notes: list[str] = []
 
-        def rows_in(file: Location) -> list[dict[str, Any]]:
-            try:
-                with reading(file):
-                    return self._rows_in(file)
-            except DamagedFileError as error:
-                if not skip_damaged:
-                    raise
-                damaged[file] = error.cause
-                return []
-
-        def rows() -> Iterator[dict[str, Any]]:
-            # A table is read through, so several at once would take too much memory.
-            are_small = all(file.suffix.casefold() in _NUMPY for file in files)
-            for done, found in enumerate(read_each(path, rows_in, files) if are_small else map(rows_in, files), 1):
-                yield from found
-                if progress:
-                    progress("Scanning files", done, len(files))
-
-        super().__init__(files[0].suffix[1:].casefold() + " files" * self._is_folder, self._name, rows(), self._columns)
-        self.schema = linked(self.schema)
-        skipped = [Skipped(printable(file.name), damaged[file]) for file in files if file in damaged]
-        if not len(self):
+    def source(self) -> Source:
+        path, files = self._path, _files(self._path)
+        format = files[0].suffix[1:].casefold() + (" files" if self._is_folder else "")
+        read = [path, path.parent / DESCRIPTION]
+        source = RecordSource(format, self._name, self._rows(files), self._columns, files=read)
+        skipped = [Skipped(printable(file.name), self._damage[file]) for file in files if file in self._damage]
+        if not len(source):
             damage = f" {skipped[0].what}: {skipped[0].reason}." if skipped else ""
             raise DataError(f"{path} has no row that can be read.{damage}")
-        self.skipped, self.notes = skipped, [*self._shape_notes, *self.notes]
-        if self._is_folder and (
-            unread := [
-                name
-                for name in sorted(folders_in(path))
-                if not is_litter(name) and may_enter(path / name) and _files(path / name)
-            ]
-        ):
-            self.warnings = [f"{self._name}: left out the files in folders inside it, such as {printable(unread[0])}."]
-        self.provenance = provenance or self.provenance
+        source.schema, source.skipped = linked(source.schema), skipped
+        source.notes, source.provenance = [*self._notes, *source.notes], self._provenance or source.provenance
+        inside = (path / name for name in sorted(folders_in(path)) if not is_litter(name)) if self._is_folder else ()
+        if unread := next((folder for folder in inside if may_enter(folder) and _files(folder)), None):
+            example = printable(unread.name)
+            source.warnings = [f"{self._name}: left out the files in folders inside it, such as {example}."]
+        return source
 
-    def fingerprint(self) -> str:
-        return fingerprint_of([self._path, self._path.parent / DESCRIPTION])
+    def _rows(self, files: list[Location]) -> Iterator[dict[str, Any]]:
+        # A table is read through, so several at once would take too much memory.
+        are_small = all(file.suffix.casefold() in _NUMPY for file in files)
+        parts = read_each(self._path, self._attempt, files) if are_small else map(self._attempt, files)
+        for done, rows in enumerate(parts, 1):
+            yield from rows
+            self._options.report("Scanning files", done, len(files))
+
+    def _attempt(self, file: Location) -> list[dict[str, Any]]:
+        try:
+            with reading(file):
+                return self._rows_in(file)
+        except DamagedFileError as error:
+            if not self._options.skip_damaged:
+                raise
+            self._damage[file] = error.cause
+            return []
 
     def _rows_in(self, file: Location) -> list[dict[str, Any]]:
         if file.suffix.casefold() not in _NUMPY:
@@ -146,38 +132,34 @@ class _FilesSource(RowsSource):
         if self._is_folder or len(lengths) != 1 or lengths == {()}:
             row = {name: array.as_value() for name, array in arrays.items()}
             if not self._is_folder and len(lengths) > 1:
-                self._shape_notes.append(
-                    f"The arrays of {file.name} differ in their first length, so they are one row."
-                )
+                self._notes.append(f"The arrays of {file.name} differ in their first length, so they are one row.")
             return [({_FILE_COLUMN: printable(file.name)} if self._is_folder else {}) | row] if row else []
         columns = [array.as_rows() for array in arrays.values()]
         return [dict(zip(arrays, row, strict=True)) for row in zip(*columns, strict=True)]
 
     def _exported_row(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Return the row that the arrays of a file of `--to npz` stand for."""
         row: dict[str, Any] = dict.fromkeys(self._columns)
         for member, value in values.items():
-            name = _column_of(member)
+            name = re.sub(r"%([0-7][0-9A-F])", lambda escape: chr(int(escape[1], 16)), member)  # undoes `member_of`
             column = self._columns.get(name)
             if column is None or column.is_tensor:
                 row[name] = value
-            elif not isinstance(value, str):
-                row[name] = value.read().item() if hasattr(value, "read") and not value.shape else value
+            elif isinstance(value, str) and is_json_in_npz(column):
+                row[name] = _parsed(name, value)
             else:
-                row[name] = _parsed(name, value) if is_json_in_npz(column) else value
+                row[name] = scalar(value)
         return row
 
 
 def is_json_in_npz(column: Column) -> bool:
+    """Whether `--to npz` writes this column, which holds no tensors, as a JSON string."""
     return column.kind not in (*kinds.KEYS, *kinds.SCALARS)
 
 
 def member_of(column_name: str) -> str:
-    """A column's key in an `.npz`. Whoever unpacks the archive must find no path in it."""
+    """Return a column's name in an `.npz`. Whoever unpacks the archive must find no path in it."""
     return re.sub(r"[%/\\:\x00-\x1f]", lambda unsafe: f"%{ord(unsafe[0]):02X}", column_name)
-
-
-def _column_of(member: str) -> str:
-    return re.sub(r"%([0-7][0-9A-F])", lambda escape: chr(int(escape[1], 16)), member)
 
 
 def _parsed(name: str, text: str) -> Any:
@@ -188,6 +170,7 @@ def _parsed(name: str, text: str) -> Any:
 
 
 def _description(path: Location) -> tuple[dict[str, Column], list[dict[str, Any]]]:
+    """Return the columns and the provenance in an export's description, or nothing if there is no such file."""
     if not is_file(path):
         return {}, []
     with reading(path):

@@ -4,29 +4,29 @@ import contextlib
 import math
 import shutil
 import tempfile
-import threading
 import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterator
+from functools import partial
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy
 
-from gtpipe.errors import DataError
-from gtpipe.perception.io.buckets.path import BucketPath
 from gtpipe.perception.io.cache import ByteCache
 from gtpipe.perception.io.limits import MAX_JSON_BYTES
-from gtpipe.perception.io.locations import Location, size_of
-from gtpipe.perception.io.source_files import Damage, is_system_failure, printable, reading
+from gtpipe.perception.io.locations import local_path, size_of
+from gtpipe.perception.io.source_files import Damage, printable, reading
 from gtpipe.perception.model.element_type import Array
-from gtpipe.perception.readers.tensors.rows import LazyTensor, check_row_count, checked_type
+from gtpipe.perception.model.location import Location
+from gtpipe.perception.readers.common.inference import TypedTensor, checked_type
+from gtpipe.perception.readers.tensors.parsing import check_row_count, parsing
 
 # The most that deflate can do.
 _MAX_RATIO = 1032
 _MOST_EMPTY = 100_000
-_DAMAGE = (
+_ERRORS = (
     zipfile.BadZipFile,
     zlib.error,
     ValueError,
@@ -36,10 +36,12 @@ _DAMAGE = (
     SyntaxError,
     tokenize.TokenError,
 )
-_unpacking = threading.Lock()
+_parsing = partial(parsing, "a NumPy", _ERRORS)
 
 
 class _Mapped(NamedTuple):
+    """A mapped array, which takes no room in a cache."""
+
     values: Array
     nbytes: int = 0
 
@@ -55,40 +57,40 @@ class StoredArray(NamedTuple):
     offset: int
 
     def as_value(self) -> Any:
-        """The whole array as one row's value."""
-        return self._texts() if self.dtype.kind in "US" else LazyTensor(self.dtype, self.shape, self.load)
+        """Return the whole array as one row's value."""
+        return self._strings() if self.dtype.kind in "US" else TypedTensor(self.dtype, self.shape, self.load)
 
     def as_rows(self) -> list[Any]:
-        """A value for each index of the first axis."""
+        """Return a value for each index of the first axis."""
         check_row_count(self.shape[0])
         if self.dtype.kind in "US":
-            texts: list[Any] = self._texts()
-            return texts
+            return list(self._strings())
         checked_type(self.dtype, self.shape[1:])
         cache = ByteCache(1)
-        return [LazyTensor(self.dtype, self.shape[1:], self._row, cache, row) for row in range(self.shape[0])]
+        return [TypedTensor(self.dtype, self.shape[1:], self._row, cache, row) for row in range(self.shape[0])]
 
     def load(self) -> Array:
+        """Read the whole array."""
         with self._opened() as file:
             return npy.read_array(file, allow_pickle=False)
 
-    def _texts(self) -> Any:
+    def _strings(self) -> Any:
         if math.prod(self.shape) * self.dtype.itemsize > MAX_JSON_BYTES:
-            raise Damage(f"its text is past the limit of {MAX_JSON_BYTES:,} bytes")
+            raise Damage(f"its strings are past the limit of {MAX_JSON_BYTES:,} bytes")
         with _parsing():
             return (np.char.decode(self.load()) if self.dtype.kind == "S" else self.load()).tolist()
 
     def _row(self, cache: ByteCache, row: int) -> Array:
-        with _unpacking:
-            mapped = cache.get(None, self._map)
-        return np.array(mapped.values[row])
+        return np.array(cache.get(None, self._map).values[row])
 
     def _map(self) -> _Mapped:
-        """A bucket's file or a member of an archive goes to a temporary file first, which also checks a CRC."""
+        """Map the array. One in a bucket or an archive goes to a temporary file first, which also checks a CRC."""
         with self._opened() as file, contextlib.ExitStack() as stack:
-            if self.member is not None or isinstance(self.path, BucketPath):
-                shutil.copyfileobj(file, file := stack.enter_context(tempfile.TemporaryFile()))
-                file.flush()
+            if self.member is not None or local_path(self.path) is None:
+                copy = stack.enter_context(tempfile.TemporaryFile())
+                shutil.copyfileobj(file, copy)
+                copy.flush()
+                file = copy
             return _Mapped(np.memmap(file, self.dtype, "r", self.offset, self.shape, "F" if self.is_fortran else "C"))
 
     @contextlib.contextmanager
@@ -101,7 +103,7 @@ class StoredArray(NamedTuple):
 
 
 def arrays_in(path: Location, lone_name: str) -> dict[str, StoredArray]:
-    """By key; the array of a `.npy` file under `lone_name`. Raises Damage."""
+    """Return a file's arrays by name. That of a `.npy` file is called `lone_name`. Raises Damage."""
     with path.open("rb") as file, _parsing():
         size = size_of(path)
         if file.read(len(npy.MAGIC_PREFIX)) == npy.MAGIC_PREFIX:
@@ -119,6 +121,7 @@ def arrays_in(path: Location, lone_name: str) -> dict[str, StoredArray]:
 
 
 def _header(path: Location, member: str | None, file: IO[bytes], size: int) -> StoredArray:
+    """Read an array's header, and check it against the `size` of the file."""
     read = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
     shape, is_fortran, dtype = read(file)
     what = f"the array {member}" if member else "the array"
@@ -130,15 +133,3 @@ def _header(path: Location, member: str | None, file: IO[bytes], size: int) -> S
     if 0 in shape and math.prod(shape[: shape.index(0)]) > _MOST_EMPTY:
         raise Damage(f"{what} claims the shape {shape}, which holds nothing")
     return StoredArray(path, member, dtype, shape, is_fortran, file.tell())
-
-
-@contextlib.contextmanager
-def _parsing() -> Iterator[None]:
-    try:
-        yield
-    except DataError:
-        raise
-    except _DAMAGE as error:
-        if is_system_failure(error):
-            raise
-        raise Damage(f"it is cut off, or is not a NumPy file ({str(error)[:80]})") from None

@@ -5,10 +5,10 @@ import pickle
 import shutil
 
 import pytest
+from opening import open_source
 
 from gtpipe.errors import DataError
 from gtpipe.perception.model import distributed_map
-from gtpipe.perception.readers.registry import open_source
 
 
 class Workers:

@@ -4,11 +4,11 @@ import json
 import shutil
 
 import pytest
+from opening import open_source
 from small_runs import write_legacy, write_solo
 
 import gtpipe
 from gtpipe.errors import StorageError
-from gtpipe.perception.readers.registry import open_source
 
 
 def iterations(run):

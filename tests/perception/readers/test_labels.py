@@ -6,12 +6,12 @@ import sys
 
 import numpy as np
 import pytest
+from opening import open_source
 from pycocotools.coco import COCO
 from small_runs import LABELS, Rectangle, crate_and_cone, truck_with_cargo, write_legacy, write_solo
 
 import gtpipe
 from gtpipe.perception.model.schema import LabelTable
-from gtpipe.perception.readers.registry import open_source
 
 GAPS = {"crate": 9, "barrel": 4, "cone": 6, "truck": 20}
 CRATE_PIXEL, CONE_PIXEL = (8, 15), (25, 45)

@@ -6,12 +6,12 @@ import shutil
 
 import pytest
 from legacy_writer import LegacyRun
+from opening import open_source
 from PIL import Image
 from rows import plain, rows_of
 
 import gtpipe
 from gtpipe.errors import ArgumentError, DataError, GtpipeWarning
-from gtpipe.perception.readers.registry import open_source
 
 pytestmark = pytest.mark.filterwarnings("ignore::gtpipe.GtpipeWarning")
 

@@ -7,11 +7,13 @@ import random
 import shutil
 
 import pytest
+from opening import open_source
 
+import gtpipe
 from gtpipe.errors import DataError, MissingPathError
 from gtpipe.perception import Dataset
 from gtpipe.perception.io import source_files
-from gtpipe.perception.readers.registry import open_source
+from gtpipe.perception.views.subset import Subset
 
 BOXES = "BoundingBox2DAnnotation"
 
@@ -31,7 +33,7 @@ def read_all(root, **options):
         (b'{"step": "\xe9"}', "is not UTF-8 text"),
         (b'{"step": ' + b"9" * 5000 + b"}", "thousands of digits"),
         (b"[" * 100_000, "nested deeper"),
-        (b'{"captures": [{"@type": 3}]}', r"captures\[0\].@type should be text, but is 3"),
+        (b'{"captures": [{"@type": 3}]}', r"captures\[0\].@type should be a string, but is 3"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -41,7 +43,7 @@ def test_a_damaged_frame_stops_the_scan_or_is_skipped(solo_run, content, cause):
         open_source(solo_run.root)
     source = open_source(solo_run.root, skip_damaged=True)
     assert [skipped.what for skipped in source.skipped] == ["sequence.0/step0.frame_data.json"]
-    assert set(Dataset(source).table()["step"].to_pylist()) == {1}
+    assert set(Dataset(Subset.of(source)).table()["step"].to_pylist()) == {1}
 
 
 def test_a_damaged_top_file_stops_the_scan_or_is_skipped(solo_run):
@@ -130,7 +132,7 @@ def test_a_frame_that_changes_after_the_scan(solo_run):
 
 
 def test_a_run_as_people_keep_it(solo_run):
-    expected = dict(Dataset(open_source(solo_run.root))[0])
+    expected = dict(gtpipe.open(solo_run.root)[0])
     (solo_run.folder / "my images").mkdir()
     solo_run.file().rename(solo_run.folder / "my images" / "caméra.png")
     solo_run.capture.update(filename="my images\\caméra.png", imageFormat="PNG")
@@ -146,7 +148,7 @@ def test_a_run_as_people_keep_it(solo_run):
         (solo_run.root / stray).write_bytes(b"\0\5")
 
     source = open_source(solo_run.root.rename(solo_run.root.with_name("données 1")))
-    row = Dataset(source)[0]
+    row = Dataset(Subset.of(source))[0]
     assert (row["run"], list(source.warnings)) == ("données 1", [])
     assert str(row["boxes3d"][0]["size"]) == "[nan, -inf, inf]"
     for name in ("rgb", "depth"):
@@ -158,7 +160,7 @@ def test_sequences_sort_as_numbers_and_their_folders_win(solo_run):
         shutil.copytree(solo_run.folder, solo_run.root / name)
     seen = []
     source = open_source(solo_run.root, progress=lambda _, done, total: seen.append((done, total)))
-    assert Dataset(source).table()["sequence"].to_pylist()[::4] == [0, 2, 10]
+    assert Dataset(Subset.of(source)).table()["sequence"].to_pylist()[::4] == [0, 2, 10]
     assert seen[-1] == (6, 6)
     left_out, disagrees = source.warnings
     assert "sequence.0 - Copy" in left_out and "sequence.002/step0.frame_data.json says 0" in disagrees

@@ -8,16 +8,18 @@ import sys
 
 import numpy as np
 import pytest
+from opening import open_source
 
+import gtpipe
 from gtpipe.perception import Dataset
-from gtpipe.perception.readers.registry import open_source
+from gtpipe.perception.views.subset import Subset
 
 BOXES, INSTANCE = "BoundingBox2DAnnotation", "InstanceSegmentationAnnotation"
 SEMANTIC, INFO = "SemanticSegmentationAnnotation", "RenderedObjectInfoMetric"
 
 
 def opened(root):
-    return Dataset(open_source(root))
+    return gtpipe.open(root)
 
 
 def by_id(objects):
@@ -72,7 +74,7 @@ def test_two_cameras_share_columns_but_not_depth_and_range(sample):
     assert (source.schema.provisional, list(source.warnings)) == ({"alpha"}, [])
     assert source.schema["instance"].objects == "instances"
     assert source.schema["keypoints"].details["template"]["keypoints"]
-    first, second = Dataset(source)[:2]
+    first, second = Dataset(Subset.of(source))[:2]
     assert (first["range"], second["depth"]) == (None, None)
     assert first["boxes2d"] and second["boxes2d"] and first["depth"] and second["range"]
 
@@ -147,7 +149,7 @@ def test_absent_is_not_empty(solo_run):
     solo_run.file(SEMANTIC).unlink()
     solo_run.capture["filename"] = None
     source = open_source(solo_run.save())
-    row = Dataset(source)[0]
+    row = Dataset(Subset.of(source))[0]
     assert (row["boxes2d"], row["boxes3d"], row["instance"], row["rgb"]) == ([], None, None, None)
     assert row["instances"]
     (warning,) = source.warnings
@@ -172,7 +174,7 @@ def test_labels_come_from_the_frames_when_the_top_files_are_missing(solo_run):
         path.unlink()
     source = open_source(solo_run.root)
     assert "top files are missing" in source.warnings[0]
-    boxes = Dataset(source, columns=["boxes2d"])
+    boxes = Dataset(Subset.of(source).select("boxes2d"))
     assert boxes.labels("boxes2d") == expected  # the object count lists them all
 
 
@@ -185,4 +187,4 @@ def test_shared_colours_and_custom_files_are_warned_of(solo_run):
     assert len(source.warnings) == 3
     for words in ("'zebra'", "objects share a mask colour", "sequence.0/flow.exr"):
         assert words in " ".join(source.warnings)
-    assert max(source.schema["semantic"].labels) not in Dataset(source)[0]["semantic"].numpy()
+    assert max(source.schema["semantic"].labels) not in Dataset(Subset.of(source))[0]["semantic"].numpy()

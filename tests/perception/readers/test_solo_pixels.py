@@ -9,13 +9,15 @@ import cv2
 import numpy as np
 import OpenEXR
 import pytest
+from opening import open_source
 from PIL import Image
 
+import gtpipe
 from gtpipe.errors import DataError
 from gtpipe.perception import Dataset
-from gtpipe.perception.codecs import image_cells
+from gtpipe.perception.codecs import image_tensors
 from gtpipe.perception.codecs.colors import colors_to_ids, unlisted_color
-from gtpipe.perception.readers.registry import open_source
+from gtpipe.perception.views.subset import Subset
 
 INSTANCE, DEPTH = "InstanceSegmentationAnnotation", "DepthAnnotation"
 
@@ -73,7 +75,7 @@ def test_unitys_pixels_equal_other_decoders(real_data, name):
 
 
 def test_groceries_masks_give_unitys_boxes_and_pixel_counts(real_data):
-    for row in Dataset(open_source(real_data / "solo-groceries")):
+    for row in gtpipe.open(real_data / "solo-groceries"):
         ids = row["instance"].numpy()
         counts = {found["instance_id"]: found["visible_pixels"] for found in row["instances"]}
         assert set(np.unique(ids)) - {0} == set(counts) == {box["instance_id"] for box in row["boxes2d"]}
@@ -107,7 +109,7 @@ def test_colours_become_ids_as_a_dictionary_would_have_it():
 def test_a_mask_with_no_list_has_only_negative_ids(solo_run):
     before = cell(solo_run.root, "instance").read()
     del solo_run.record(INSTANCE)["instances"]
-    row = Dataset(open_source(solo_run.save()))[0]
+    row = gtpipe.open(solo_run.save())[0]
     assert row["instances"] == []
     assert np.array_equal(row["instance"].numpy() < 0, before != 0)
 
@@ -126,10 +128,10 @@ def test_rgb_and_alpha_share_one_decode(solo_run, monkeypatch, order):
     rgba[5, 7, 3] = 9
     Image.fromarray(rgba).save(solo_run.file())
     source = open_source(solo_run.root)
-    assert "alpha" in Dataset(source).columns
+    assert "alpha" in Dataset(Subset.of(source)).columns
 
-    decodes, decode = [], image_cells.decode_colors
-    monkeypatch.setattr(image_cells, "decode_colors", lambda *args: decodes.append(1) or decode(*args))
+    decodes, decode = [], image_tensors.decode_colors
+    monkeypatch.setattr(image_tensors, "decode_colors", lambda *args: decodes.append(1) or decode(*args))
     cells = source.read([0], order).tensors
     with ThreadPoolExecutor(2) as pool:
         found = dict(zip(order, pool.map(lambda name: cells[name][0].read(), order), strict=True))
@@ -139,7 +141,7 @@ def test_rgb_and_alpha_share_one_decode(solo_run, monkeypatch, order):
 
 
 @pytest.mark.parametrize("column", ["rgb", "instance", "depth", "normal"])
-def test_a_cell_fills_the_array_it_is_given(sample, column):
+def test_a_tensor_fills_the_array_it_is_given(sample, column):
     found = cell(sample, column)
     expected = found.read()
     for out in (np.empty_like(expected), np.empty_like(expected, order="F")):

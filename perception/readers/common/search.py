@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from gtpipe.errors import DataError, MissingPathError
-from gtpipe.perception.io.locations import Location, folders_in, is_file, is_folder, may_enter, names_in, read_each
+from gtpipe.perception.io.locations import folders_in, is_file, is_folder, may_enter, names_in, read_each, storage_at
 from gtpipe.perception.io.source_files import is_litter, storage_errors
+from gtpipe.perception.model.location import Location
 from gtpipe.perception.readers.base import Reader, Scope
 from gtpipe.perception.readers.registry import reader_named, readers
 from gtpipe.perception.store import is_store, names
 from gtpipe.perception.store.export_list import unfinished_exports
-from gtpipe.perception.store.files import Files
 
 # How far below a folder sources are looked for, and in how many folders. It may be a whole drive.
 _MAX_DEPTH = 4
@@ -38,7 +38,7 @@ def _sources_of(path: Location) -> list[Found]:
     with storage_errors(path):
         if not path.exists():
             raise MissingPathError(f"{path} does not exist.{_similar_sibling(path)}")
-        if is_folder(path / names.EXPORT_COMMITS) and unfinished_exports(Files.at(path)):
+        if is_folder(path / names.EXPORT_COMMITS) and unfinished_exports(storage_at(path)):
             raise DataError(
                 f"{path} is an export that is still being put in place, or was stopped then. Run its command again."
             )

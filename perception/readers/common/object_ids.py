@@ -5,6 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from gtpipe.errors import DataError
+from gtpipe.perception.model import kinds
+from gtpipe.perception.model.schema import Column
+from gtpipe.perception.readers.common.inference import Inference, misfit
 from gtpipe.perception.views.declarations import LabelTables
 
 Columns = Mapping[str, Sequence[Any]]
@@ -13,29 +16,45 @@ Columns = Mapping[str, Sequence[Any]]
 _ID = "instance_id"
 
 
-def is_incomplete(cells: Iterable[Any]) -> bool:
-    return any(record.get(_ID) is None or _lacks_label_id(record) for record in _records(cells))
+def complete_ids(inference: Inference, columns: Columns, tables: LabelTables) -> None:
+    """Give the records of objects the ids that they lack, in place."""
+    kind_of = inference.kinds
+    lists = {name: values for name, values in columns.items() if kind_of.get(name) in kinds.OBJECT_LISTS}
+    if not any(
+        each.get(_ID) is None or _lacks_label_id(each) for values in lists.values() for each in _records(values)
+    ):
+        return
+    lists = {name: values for name, values in lists.items() if not misfit(values, kind_of[name].arrow_type)}
+    masks = {name: values for name, values in columns.items() if kind_of.get(name) == kinds.INSTANCE}
+    _give_instance_ids(inference.run, lists, masks)
+    # Another dataset's records may lack a label id for a reason, and its table is not ours to extend.
+    own = {name: values for name, values in lists.items() if not isinstance(inference.declared.get(name), Column)}
+    if _give_label_ids(own, tables):
+        inference.notes.append(
+            "Labels without an id were numbered in the order of their names. "
+            "To get the same numbers for other data, give 'labels', or export with --classes."
+        )
 
 
-def give_instance_ids(run: str, lists: Columns, masks: Columns) -> None:
-    """Raises DataError for a record whose pixels in a mask only its id could tell."""
-    for row, cells in enumerate(zip(*lists.values(), strict=True)):
+def _give_instance_ids(run: str, lists: Columns, masks: Columns) -> None:
+    """Number the objects of each row. Raises DataError if the row has a mask, whose pixels only an id can claim."""
+    for row, values in enumerate(zip(*lists.values(), strict=True)):
         lacking = {
-            name: cell
-            for name, cell in zip(lists, cells, strict=True)
-            if any(record.get(_ID) is None for record in cell or ())
+            name: objects
+            for name, objects in zip(lists, values, strict=True)
+            if any(record.get(_ID) is None for record in objects or ())
         }
         if lacking and (mask := next((name for name in masks if masks[name][row] is not None), None)):
             raise DataError(
                 f"{run}, row {row}: a record of '{next(iter(lacking))}' has no instance_id, so nothing says which "
                 f"pixels of '{mask}' are its own. Give it the id that the mask has for it."
             )
-        _number_objects(list(lacking.values()), cells)
+        _number_objects(list(lacking.values()), values)
 
 
-def give_label_ids(lists: Columns, tables: LabelTables) -> bool:
-    """A label takes the id that its column's table or another record has for it. Returns whether any had none."""
-    records = {name: list(_records(cells)) for name, cells in lists.items()}
+def _give_label_ids(lists: Columns, tables: LabelTables) -> bool:
+    """Give each label the id that its column's table or another record has for it. Returns whether any is new."""
+    records = {name: list(_records(values)) for name, values in lists.items()}
     stated = [record for own in records.values() for record in own if record.get("label_id") is not None]
     ids = {record.get("label"): record["label_id"] for record in stated}
     free = itertools.count(1 + max((record["label_id"] for record in stated), default=0))
@@ -69,8 +88,14 @@ def _number_objects(lists: Sequence[Sequence[dict[str, Any]]], whole_row: Iterab
                 record[_ID] = id_
 
 
-def _records(cells: Iterable[Any]) -> Iterator[dict[str, Any]]:
-    return (record for cell in cells if isinstance(cell, list | tuple) for record in cell if isinstance(record, dict))
+def _records(values: Iterable[Any]) -> Iterator[dict[str, Any]]:
+    return (
+        record
+        for objects in values
+        if isinstance(objects, list | tuple)
+        for record in objects
+        if isinstance(record, dict)
+    )
 
 
 def _are_parallel(lists: Sequence[Sequence[dict[str, Any]]]) -> bool:

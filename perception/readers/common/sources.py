@@ -9,14 +9,15 @@ from pathlib import Path
 import numpy as np
 
 from gtpipe.errors import ArgumentError, GtpipeWarning
-from gtpipe.perception.io.locations import Location, as_locations, real
+from gtpipe.perception.io.locations import as_locations, real
 from gtpipe.perception.io.source_files import storage_errors
 from gtpipe.perception.model import kinds as column_kinds
 from gtpipe.perception.model.captures import Captures, Progress, Source, SourceView
 from gtpipe.perception.model.distributed_map import distributed_map, parallelises_across
+from gtpipe.perception.model.location import Location
 from gtpipe.perception.model.schema import Schema
 from gtpipe.perception.readers.base import ReadOptions
-from gtpipe.perception.readers.search import Found, search
+from gtpipe.perception.readers.common.search import Found, search
 from gtpipe.perception.views.declarations import Kinds, with_kinds
 from gtpipe.perception.views.embedded_tensors import TensorDeclarations, parse_declarations, with_tensors
 from gtpipe.perception.views.merge import MergedSource
@@ -108,8 +109,7 @@ class Sources:
             subsets = []
             for subset in distributed_map(partial(_opened_for_a_merge, options._replace(progress=None)), self._parts):
                 subsets.append(subset)
-                if options.progress:
-                    options.progress("Scanning sources", len(subsets), len(self._parts))
+                options.report("Scanning sources", len(subsets), len(self._parts))
         else:
             subsets = [_opened_for_a_merge(options, part) for part in self._parts]
         shown = {name for subset in subsets for name in subset.schema}

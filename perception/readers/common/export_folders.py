@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from gtpipe.perception.io.locations import Location, is_file, real
+from gtpipe.perception.io.locations import is_file, real, storage_at
+from gtpipe.perception.model.location import Location
 from gtpipe.perception.store import names
 from gtpipe.perception.store.export_list import read_list
-from gtpipe.perception.store.files import Files
 from gtpipe.perception.views.splits import PART_KEY
 
 
@@ -17,5 +17,5 @@ def split_of_folder(folder: Location, own_file: str) -> dict[str, Any]:
     folder = real(folder)
     if is_file(folder / names.EXPORT_LIST) or not is_file(folder.parent / names.EXPORT_LIST):
         return {}
-    listed = read_list(Files.at(folder.parent), names.EXPORT_LIST)
+    listed = read_list(storage_at(folder.parent), names.EXPORT_LIST)
     return {PART_KEY: {"name": folder.name}} if f"{folder.name}/{own_file}" in listed else {}
