@@ -21,7 +21,10 @@ _INT32_MAX = 2**31 - 1
 
 
 class ValueType(NamedTuple):
-    """`convert` returns the same list where no value changes, and raises ValueError for a wrong value."""
+    """A type of JSON value: how a message describes it, and how to check and convert a list of such values.
+
+    `convert` returns the same list where no value changes, and raises ValueError for a wrong value.
+    """
 
     expected: str
     convert: Callable[[list[Any]], list[Any]]
@@ -31,7 +34,7 @@ def _all_are(wanted: type, values: list[Any]) -> bool:
     return countOf(map(type, values), wanted) == len(values)
 
 
-def _texts(values: list[Any]) -> list[Any]:
+def _strings(values: list[Any]) -> list[Any]:
     if not _all_are(str, values):
         raise ValueError
     "".join(values).encode()  # JSON can spell half a surrogate pair, which Arrow cannot hold.
@@ -47,7 +50,7 @@ def _numbers(values: list[Any]) -> list[Any]:
 
 
 def _integer(low: int, high: int, pack: Callable[[list[int]], object]) -> ValueType:
-    """`pack` raises for a value out of range, several times sooner than `min` and `max` would find it."""
+    """Make an integer type. `pack` raises for a value out of range, several times sooner than `min` and `max`."""
 
     def convert(values: list[Any]) -> list[Any]:
         if not _all_are(int, values):
@@ -57,10 +60,12 @@ def _integer(low: int, high: int, pack: Callable[[list[int]], object]) -> ValueT
         pack(values)
         return values
 
-    return ValueType(f"a whole number from {low} to {high}", convert)
+    return ValueType(f"an integer from {low} to {high}", convert)
 
 
 def vector(length: int, element: ValueType) -> ValueType:
+    """Make the type of a list of exactly that length."""
+
     def convert(values: list[Any]) -> list[Any]:
         if not _all_are(list, values) or countOf(map(len, values), length) < len(values):
             raise ValueError
@@ -74,6 +79,8 @@ def vector(length: int, element: ValueType) -> ValueType:
 
 
 def list_of(element: ValueType) -> ValueType:
+    """Make the type of a list of any length."""
+
     def convert(values: list[Any]) -> list[Any]:
         if not _all_are(list, values):
             raise ValueError
@@ -84,6 +91,8 @@ def list_of(element: ValueType) -> ValueType:
 
 
 def or_null(value_type: ValueType) -> ValueType:
+    """Make a type that also allows null."""
+
     def convert(values: list[Any]) -> list[Any]:
         try:
             return value_type.convert(values)
@@ -94,10 +103,10 @@ def or_null(value_type: ValueType) -> ValueType:
 
 
 def choice(meanings: Mapping[str, Any]) -> ValueType:
-    """One of the lower-case keys of `meanings`, in any letter case. It converts to its meaning."""
+    """Make the type of a string among the lower-case `meanings`, in any case. It converts to its meaning."""
 
     def convert(values: list[Any]) -> list[Any]:
-        names = [value.strip().casefold() for value in _texts(values)]
+        names = [value.strip().casefold() for value in _strings(values)]
         if not meanings.keys() >= set(names):
             raise ValueError
         return [meanings[name] for name in names]
@@ -105,7 +114,7 @@ def choice(meanings: Mapping[str, Any]) -> ValueType:
     return ValueType(f"one of {', '.join(meanings)}", convert)
 
 
-TEXT = ValueType("text", _texts)
+TEXT = ValueType("a string", _strings)
 NUMBER = ValueType("a number", _numbers)
 INTEGER = _integer(-_INT32_MAX - 1, _INT32_MAX, partial(array, "i"))
 NATURAL = _integer(0, _INT32_MAX, lambda values: (array("i", values), array("I", values)))
@@ -133,9 +142,11 @@ class Node:
         self.place = place
 
     def place_of(self, key: str) -> str:
+        """Return the path of one of its fields."""
         return f"{self.place}.{key}" if self.place else key
 
     def required(self, key: str, value_type: ValueType) -> Any:
+        """Return a field's value. Raises Damage if it is absent or of another type."""
         if key not in self.fields:
             raise Damage(f"{self.place_of(key)} is missing")
         try:
@@ -144,11 +155,11 @@ class Node:
             raise _wrong(self.place_of(key), value_type.expected, self.fields[key]) from None
 
     def optional(self, key: str, value_type: ValueType) -> Any:
-        """None if the field is absent or null."""
+        """Return a field's value, or None if it is absent or null."""
         return None if self.fields.get(key) is None else self.required(key, value_type)
 
     def objects(self, key: str) -> "Objects":
-        """A list of objects. Unity leaves an empty one out."""
+        """Return a field that is a list of objects. Unity leaves an empty one out."""
         value = self.fields.get(key)
         return Objects([] if value is None else value, self.place_of(key))
 
@@ -164,19 +175,21 @@ class Objects:
         self.items: list[JsonObject] = value
         self.place = place
         if not _all_are(dict, value):
-            self.nodes()
+            self.nodes()  # raises for the first that is no object
 
     def nodes(self) -> list[Node]:
+        """Return each object with its path."""
         return [Node(item, f"{self.place}[{index}]") for index, item in enumerate(self.items)]
 
     def required(self, key: str, value_type: ValueType) -> list[Any]:
+        """Return a field's value in each object. Raises Damage if one lacks it."""
         try:
             return value_type.convert(list(map(itemgetter(key), self.items)))
         except (KeyError, *_REFUSALS):
             return [node.required(key, value_type) for node in self.nodes()]
 
     def optional(self, key: str, value_type: ValueType) -> list[Any]:
-        """None for each object where the field is absent or null."""
+        """Return a field's value in each object, with None where it is absent or null."""
         values = [item.get(key) for item in self.items]
         if values.count(None) == len(values):
             return values

@@ -9,7 +9,7 @@ _ACLS = "system.posix_acl_access", "system.posix_acl_default"
 
 
 def copy_owner(old: Path, new: Path) -> None:
-    """The group and the owner. Raises PermissionError if this user may not give `new` to them."""
+    """Copy the group and the owner. Raises PermissionError if this user may not give `new` to them."""
     wanted, present = old.stat(), new.stat()
     if wanted.st_gid != present.st_gid:
         os.chown(new, -1, wanted.st_gid)
@@ -18,7 +18,7 @@ def copy_owner(old: Path, new: Path) -> None:
 
 
 def copy_mode(old: Path, new: Path) -> None:
-    """The mode, and on Linux the access control lists."""
+    """Copy the mode, and on Linux the access control lists."""
     for name in _ACLS if hasattr(os, "removexattr") else ():
         with contextlib.suppress(OSError):  # there is none unless `new` inherited one
             os.removexattr(new, name)

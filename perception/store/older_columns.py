@@ -14,7 +14,7 @@ Records = Sequence[Mapping[str, Any]]
 
 
 def completed(columns: list[Column], entries: Records, provenance: Records) -> list[Column]:
-    """`entries` are the columns as they are stored. No value changes."""
+    """Fill in what the columns do not state. `entries` are the columns as they are stored. No value changes."""
     if all("label_table" in entry for entry in entries):
         return columns
     return with_inferred_links(_with_label_table(column, provenance) for column in columns)

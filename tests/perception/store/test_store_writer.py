@@ -29,9 +29,8 @@ def write_shard(kit, schema):
     """Writes these numbers as one shard, with a damaged tensor for each None."""
 
     def write(writer, numbers, shard=0, **options):
-        tensors = [
-            LazyTensor.loading((), fail_to_load) if number is None else np.array(number, "i4") for number in numbers
-        ]
+        damaged = LazyTensor.loading((), fail_to_load)
+        tensors = [damaged if number is None else np.array(number, "i4") for number in numbers]
         return writer.write_shard(shard, [kit.captures(schema, {"t": tensors})], kit.serial_map, **options)
 
     return write
