@@ -12,6 +12,7 @@ from gtpipe.errors import DataError, PipelineError
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.links import share_a_camera
 from gtpipe.perception.model.schema import KEYS, Column, Schema
+from gtpipe.perception.model.tensor_column import TensorColumn
 from gtpipe.perception.views.splits import SPLIT
 from gtpipe.pipelines.plan.graph import Graph, Node
 from gtpipe.pipelines.plan.pipeline import Pipeline
@@ -20,6 +21,7 @@ from gtpipe.pipelines.steps.declaration import Step
 from gtpipe.pipelines.trace.flow import LABELS, Count, Entry, Flow
 from gtpipe.pipelines.trace.gaps import Gap, NoFrameSize
 from gtpipe.pipelines.trace.host import GROUP, OBJECT, Group, Host
+from gtpipe.pipelines.transforms.missing_boxes import MissingBoxes
 from gtpipe.sentis.graph.program import Stored
 from gtpipe.sentis.graph.tracing import Symbol, ancestors
 
@@ -53,6 +55,7 @@ class Plan:
         source: all the columns that can be read.
         columns: which of the results to give. By default, all.
         selected: the columns that the user opened, if not all. Steps still measure on the others.
+        complete_boxes: add missing 2D boxes from the mask even if the plan only copies. Any other plan does.
     """
 
     def __init__(
@@ -70,12 +73,14 @@ class Plan:
         self._pipeline, self._source = pipeline, source
         self._unselected = set() if selected is None else source.keys() - {*KEYS, *selected}
         flow = self._new_flow(frozenset())
+        self._missing_boxes = list(MissingBoxes.possible_in(flow)) if complete_boxes or not self._is_copy() else []
+        sizes = {(entry.size.width, entry.size.height) for entry in flow.entries.values() if entry.size}
         self.changes = self._trace(flow)
         with pipeline.blaming("'keep'" if pipeline.keep is not None else None):
             keys = [column.name for column in flow.of_kind(*kinds.KEYS)]
             kept = _kept(flow, pipeline.keep)
         provisional = flow.state.provisional.difference(pipeline.keep or ())
-        shapes = self._shapes_in_any_variant(flow)
+        shapes = self._shapes_in_any_variant(flow) if len(sizes) > 1 else {each.name: each.shape for each in flow}
         self.offered = Schema(
             dataclasses.replace(flow.entries[name].column, shape=shapes[name], provisional=name in provisional)
             for name in (*keys, *kept)
@@ -86,7 +91,7 @@ class Plan:
             entries = [flow.entry(name) for name in self.schema]
             _check_image_fits_labels(flow, kept)
         self._check_steps_reach(flow, kept)
-        self.usual = Variant(flow, self.changes, entries)
+        self.usual = Variant(flow, self.changes, entries, self._missing_boxes)
         """For captures that lack nothing."""
         self._variants = {frozenset[Gap](): self.usual}
         self.selections = flow.state.selections
@@ -109,15 +114,25 @@ class Plan:
         if gaps not in self._variants:
             flow = self._new_flow(gaps)
             try:
+                for gap in gaps:
+                    if isinstance(gap, MissingBoxes):
+                        gap.complete(flow)
                 changes = self._trace(flow)
                 with self._pipeline.blaming(None):
-                    variant = Variant(flow, changes, [_given(flow, column) for column in self.schema.values()])
+                    entries = [_given(flow, column) for column in self.schema.values()]
+                variant = Variant(flow, changes, entries, self._missing_boxes)
             except NoFrameSize as error:
-                variant = Variant(flow, [], [], error)
+                variant = Variant(flow, [], [], self._missing_boxes, error)
             except PipelineError as error:
-                variant = Variant(flow, [], [], DataError(str(error)))
+                variant = Variant(flow, [], [], self._missing_boxes, DataError(str(error)))
             self._variants.setdefault(gaps, variant)
         return self._variants[gaps]
+
+    def _is_copy(self) -> bool:
+        """Whether it gives the source's objects as they are stored, with all that tells of them."""
+        hides_objects = any(self._source[name].kind in (kinds.INSTANCE, kinds.INSTANCES) for name in self._unselected)
+        has_steps = any(step.name != _PINNING_STEP for step in self._pipeline.steps)
+        return not (hides_objects or has_steps or self._pipeline.keep is not None)
 
     def _new_flow(self, gaps: frozenset[Gap]) -> Flow:
         return Flow(self._source, gaps, self._unselected)
@@ -148,10 +163,7 @@ class Plan:
         Points, for one, have the size of the depth in some captures and that of the range in others.
         """
         shapes = {column.name: column.shape for column in usual}
-        sizes = {
-            (each.size.width, each.size.height) for each in self._new_flow(frozenset()).entries.values() if each.size
-        }
-        for flow, _ in self._traces_with_one_gap(usual) if len(sizes) > 1 else ():
+        for flow, _ in self._traces_with_one_gap(usual):
             for column in flow:
                 known = shapes.get(column.name, column.shape)
                 if known != column.shape and len(known) == len(column.shape) and not flow.lacks(column.name):
@@ -180,11 +192,14 @@ class Variant:
     """
 
     def __init__(
-        self, flow: Flow, changes: Sequence[Change], entries: Sequence[Entry], refusal: DataError | None = None
+        self,
+        flow: Flow,
+        changes: Sequence[Change],
+        entries: Sequence[Entry],
+        missing_boxes: Iterable[MissingBoxes],
+        refusal: DataError | None = None,
     ) -> None:
         self.entries, self.refusal = entries, refusal
-        self.optional = frozenset(flow.state.presence.asked)
-        """The gaps that would make a difference."""
         self.passes: list[Pass] = []
         # Nothing is read or computed just to count for a step whose results were not asked for.
         needed, marks = needed_for(flow, entries) if flow.state.counts else set(), _marks(changes)
@@ -196,7 +211,12 @@ class Variant:
             stored = (stored_form(entry) for entry in given if isinstance(entry.value, Symbol))
             graph = Graph((host for host in hosts if isinstance(host, Host)), stored, flow.state.checks)
             self.passes.append(Pass(graph, selection, counts))
-        self.reads = {gap.column for gap in self.optional}.union(*(each.graph.source_columns for each in self.passes))
+        used = {name for each in self.passes for name in each.graph.source_columns}
+        self.optional = frozenset(flow.state.presence.asked).union(
+            gap for gap in missing_boxes if gap.boxes.name in used
+        )
+        """The gaps that would make a difference."""
+        self.reads = used.union(gap.column for gap in self.optional)
 
 
 def _marks(changes: Sequence[Change]) -> dict[int, frozenset[Node]]:
@@ -243,7 +263,7 @@ def _given(flow: Flow, column: Column) -> Entry:
 
     def nulls(group: Group) -> Any:
         count = len(group.captures)
-        return [None] * count if column.is_tensor else pa.nulls(count, column.kind.arrow_type)
+        return TensorColumn.nulls(count) if column.is_tensor else pa.nulls(count, column.kind.arrow_type)
 
     return Entry(column, Host(nulls, GROUP))
 

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from gtpipe._arguments import coerce
 from gtpipe.errors import PipelineError, suggest
 from gtpipe.perception.model import kinds
-from gtpipe.perception.model.captures import ArrayCell, Cell
 from gtpipe.perception.model.element_type import Array, ElementType
 from gtpipe.perception.model.kinds import Kind
 from gtpipe.perception.model.links import share_a_camera
 from gtpipe.perception.model.schema import Column, match_name
+from gtpipe.perception.model.tensor_column import TensorColumn
 from gtpipe.pipelines.steps.declaration import Step, plain
 from gtpipe.pipelines.steps.op_results import Claims, Inputs, Outcome, outcome_of
 from gtpipe.pipelines.trace import bridge
@@ -134,13 +134,12 @@ def _kind_named(value: Any) -> Kind | None:
 
 
 def _trimmed(result: Any) -> Host:
-    """The cells of a result whose length depends on the data."""
+    """Cut the padding off a result whose length depends on the data."""
 
-    def cells(padded: Array | None, counts: Array, group: Group) -> Sequence[Cell | None]:
+    def tensors(padded: Array | None, counts: Array, group: Group) -> TensorColumn:
         if padded is None:
-            return [None] * len(group.captures)
-        return [
-            ArrayCell(each.take(range(count), result.ragged_axis)) for each, count in zip(padded, counts, strict=True)
-        ]
+            return TensorColumn.nulls(len(group.captures))
+        pairs = zip(padded, counts, strict=True)
+        return TensorColumn.of_arrays(each.take(range(count), result.ragged_axis) for each, count in pairs)
 
-    return Host(cells, result.padded, result.count, GROUP)
+    return Host(tensors, result.padded, result.count, GROUP)

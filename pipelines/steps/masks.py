@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 import pyarrow as pa
@@ -12,9 +12,9 @@ from gtpipe.errors import DataError, PipelineError
 from gtpipe.perception.labels.objects import Objects, first_places, object_keys
 from gtpipe.perception.labels.records import mapped
 from gtpipe.perception.model import kinds
-from gtpipe.perception.model.captures import ArrayCell, Cell
 from gtpipe.perception.model.element_type import Array, ElementType
 from gtpipe.perception.model.schema import Column
+from gtpipe.perception.model.tensor_column import TensorColumn
 from gtpipe.pipelines.steps.declaration import BuiltInStep, setting
 from gtpipe.pipelines.trace.expressions import Expression, per_channel
 from gtpipe.pipelines.trace.flow import Entry, Flow
@@ -152,7 +152,7 @@ class InstanceMasks(BuiltInStep, name="instance_masks"):
         return tables.op("gather", numbers, 1)
 
     def _ids(self, objects: Objects) -> Array:
-        most = int(np.diff(objects.offsets).max())
+        most = int(objects.lengths.max())
         if most > (self.count or MOST_PLANES):
             raise DataError(
                 f"It has {most} objects, past the {self.count or MOST_PLANES} planes of '{self.output}'. "
@@ -178,9 +178,12 @@ def _members(ids: Array | None, relatives: tuple[Array, Array]) -> tuple[tuple[A
     return (keys, numbers), tables
 
 
-def _trimmed(planes: Array | None, objects: Objects) -> Sequence[Cell | None]:
-    counts = enumerate(np.diff(objects.offsets))
-    return [None if planes is None else ArrayCell(planes[row, :n].astype(np.uint8, copy=False)) for row, n in counts]
+def _trimmed(planes: Array | None, objects: Objects) -> TensorColumn:
+    """Cut each capture's planes down to its number of objects."""
+    if planes is None:
+        return TensorColumn.nulls(len(objects.lengths))
+    pairs = zip(planes, objects.lengths, strict=True)
+    return TensorColumn.of_arrays(own[:count].astype(np.uint8, copy=False) for own, count in pairs)
 
 
 class BoxesFromMask(BuiltInStep, name="boxes_from_mask"):

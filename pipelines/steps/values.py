@@ -7,7 +7,6 @@ import numpy as np
 
 from gtpipe.errors import DataError, PipelineError
 from gtpipe.perception.model import kinds
-from gtpipe.perception.model.captures import Cell
 from gtpipe.perception.model.element_type import Array, ElementType
 from gtpipe.perception.model.image_values import (
     BYTE_SCALE,
@@ -122,8 +121,10 @@ class Cast(BuiltInStep, name="cast"):
             column = with_full_scale(column, None if self.to is ElementType.BOOL else full_scale(old))
         if isinstance(entry.value, Host) and old.element_type in (*bridge.WIDE_TYPES, self.to):
             # Sentis cannot hold these values, or need not see them.
-            cells = Host(self._converted, entry.value) if old.element_type is not self.to else entry.value
-            flow.put(Entry(derived(column, old), cells, entry.size), made_from=[old.name])
+            tensors = (
+                entry.value if old.element_type is self.to else Host(lambda own: own.map(self._convert), entry.value)
+            )
+            flow.put(Entry(derived(column, old), tensors, entry.size), made_from=[old.name])
         else:
             flow.put(Entry.of_tensor(derived(column, old), self._computed(flow, old), entry.size, self.to))
         is_float = old.element_type is not None and old.element_type.dtype.kind == "f"
@@ -161,9 +162,6 @@ class Cast(BuiltInStep, name="cast"):
             f"'{self.input}' has a value outside {low} to {high}, so it cannot be cast to {self.to}. "
             "Choose a wider type, or set clip = true."
         )
-
-    def _converted(self, cells: Sequence[Cell | None]) -> list[Cell | None]:
-        return [cell and bridge.ConvertedCell(cell, self._convert) for cell in cells]
 
     def _convert(self, values: Array) -> Array:
         dtype = self.to.dtype

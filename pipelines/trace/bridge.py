@@ -1,16 +1,14 @@
-"""Between Perception's eight element types and Sentis's two.
+"""Converting between Perception's eight element types and Sentis's two.
 
 Byte, Char and Bool widen as a kernel loads them and narrow as it stores them. Uint, Long and Double are
 converted on the host, where it can be checked that no value changes.
 """
 
-from collections.abc import Callable, Sequence
-
 import numpy as np
 
 from gtpipe.errors import DataError
-from gtpipe.perception.model.captures import ArrayCell, Cell
 from gtpipe.perception.model.element_type import Array, ElementType
+from gtpipe.perception.model.tensor_column import TensorColumn
 from gtpipe.sentis.enums import DataType
 
 WIDE_TYPES = ElementType.UINT, ElementType.LONG, ElementType.DOUBLE
@@ -19,22 +17,12 @@ ELEMENT_TYPES = {DataType.FLOAT: ElementType.FLOAT, DataType.INT: ElementType.IN
 
 
 def data_type_of(element_type: ElementType) -> DataType:
+    """The type in which ops compute with these elements."""
     return DataType.FLOAT if element_type.dtype.kind == "f" else DataType.INT
 
 
-class ConvertedCell(Cell):
-    """Another cell's values, converted as they are read."""
-
-    def __init__(self, cell: Cell, convert: Callable[[Array], Array]) -> None:
-        self.shape = cell.shape
-        self._cell, self._convert = cell, convert
-
-    def read(self, out: Array | None = None) -> Array:
-        return ArrayCell(self._convert(self._cell.read())).read(out)
-
-
-def exact_cells(cells: Sequence[Cell | None], name: str, data_type: DataType) -> list[Cell | None]:
-    """Cells of a wide type as cells of `data_type` that refuse to change a value."""
+def narrowed(tensors: TensorColumn, name: str, data_type: DataType) -> TensorColumn:
+    """Convert tensors of a wide type to `data_type` as they are read. That raises if a value would change."""
 
     def convert(wide: Array) -> Array:
         with np.errstate(over="ignore"):
@@ -47,4 +35,4 @@ def exact_cells(cells: Sequence[Cell | None], name: str, data_type: DataType) ->
             )
         return narrow
 
-    return [cell and ConvertedCell(cell, convert) for cell in cells]
+    return tensors.map(convert)

@@ -27,10 +27,10 @@ import pyarrow as pa
 
 from gtpipe.errors import DataError, PipelineError, suggest
 from gtpipe.perception.model import kinds, links
-from gtpipe.perception.model.captures import Cell, first_shape
 from gtpipe.perception.model.element_type import Array, ElementType
 from gtpipe.perception.model.kinds import Kind
 from gtpipe.perception.model.schema import Column, Schema, match_name, only
+from gtpipe.perception.model.tensor_column import TensorColumn
 from gtpipe.pipelines.trace import bridge
 from gtpipe.pipelines.trace.gaps import Gap, NoFrameSize, Origins, Presence, camera_sizes, where_all_null
 from gtpipe.pipelines.trace.host import Fed, Host, SourceColumn
@@ -292,7 +292,7 @@ class Flow:
         assert column.element_type is not None
         data_type, shape = bridge.data_type_of(column.element_type), symbolic_shape(column)
         if column.element_type in bridge.WIDE_TYPES:
-            fed = Fed(Host(lambda wide: bridge.exact_cells(wide, column.name, data_type), tensors), data_type, shape)
+            fed = Fed(Host(lambda wide: bridge.narrowed(wide, column.name, data_type), tensors), data_type, shape)
         else:
             fed = Fed(tensors, data_type, shape, column.element_type.dtype)
         self.state.presence.load(fed, column.name, tensors)
@@ -455,8 +455,8 @@ def _source_entry(column: Column) -> Entry:
         return Entry(column, value)
     axes = column.dims.index(kinds.WIDTH), column.dims.index(kinds.HEIGHT)
 
-    def sizes(cells: Sequence[Cell | None]) -> Any:
-        shape = first_shape(cells)
-        return shape and np.full((len(cells), 2), [shape[axis] for axis in axes], np.float64)
+    def sizes(tensors: TensorColumn) -> Array | None:
+        shape = tensors.shape
+        return None if shape is None else np.full((len(tensors), 2), [shape[axis] for axis in axes], np.float64)
 
     return Entry(column, value, Size(column.shape[axes[0]], column.shape[axes[1]], Host(sizes, value)))

@@ -2,16 +2,16 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
 from gtpipe.errors import DataError
-from gtpipe.perception.model.captures import AlikeCells, Captures
+from gtpipe.perception.labels.records import numbers
+from gtpipe.perception.model.captures import Captures
 from gtpipe.perception.model.element_type import Array
 from gtpipe.pipelines.trace.host import Host, SourceColumn
-from gtpipe.pipelines.trace.records import numbers
 from gtpipe.sentis.graph.tracing import Symbol, ancestors
 
 Origins = tuple[tuple[str, ...], ...]
@@ -23,28 +23,28 @@ class NoFrameSize(DataError):
     """A step needs the size of the frame, and the capture has neither an image nor a camera that gives it."""
 
 
-class Gap(NamedTuple):
-    """A null in a column of the source; with `in_size`, a camera that is null or does not state its size."""
+@dataclass(frozen=True)
+class Gap:
+    """A null in a column of the source. A subclass is something else that a capture can lack."""
 
     column: str
-    in_size: bool = False
 
     def rows(self, captures: Captures) -> Array | None:
         """For each capture, whether it has this gap. None if none has."""
-        if (cells := captures.tensors.get(self.column)) is not None:
-            if isinstance(cells, AlikeCells):
-                return None
-            found = np.array([cell is None for cell in cells], bool)
-        elif self.in_size:
-            chunks = captures.records[self.column].chunks
-            if all(numbers(each, side).min(initial=1) > 0 for each in chunks for side in _SIDES):
-                return None
-            found = np.asarray(~(np.concatenate(list(map(camera_sizes, chunks))) > 0).all(axis=1))
-        elif (values := captures.records[self.column]).null_count:
-            found = np.asarray(values.is_null())
-        else:
+        if (tensors := captures.tensors.get(self.column)) is not None:
+            return tensors.is_null() if tensors.has_nulls else None
+        records = captures.records[self.column]
+        return np.asarray(records.is_null()) if records.null_count else None
+
+
+class NoCameraSize(Gap):
+    """A camera that is null, or does not state its size."""
+
+    def rows(self, captures: Captures) -> Array | None:
+        chunks = captures.records[self.column].chunks
+        if all(numbers(each, side).min(initial=1) > 0 for each in chunks for side in _SIDES):
             return None
-        return found if found.any() else None
+        return np.asarray(~(np.concatenate(list(map(camera_sizes, chunks))) > 0).all(axis=1))
 
 
 class Presence:
@@ -58,9 +58,11 @@ class Presence:
         """The origins of the columns that are host values."""
         self._of_loaded: dict[Symbol, Origins] = {}
 
-    def load(self, symbol: Symbol, name: str, cells: Host) -> None:
-        """Note that the symbol has the cells of that column."""
-        self._of_loaded[symbol] = ((cells.name,),) if isinstance(cells, SourceColumn) else self.of_hosts.get(name, ())
+    def load(self, symbol: Symbol, name: str, tensors: Host) -> None:
+        """Note that the symbol has the values of that column."""
+        self._of_loaded[symbol] = (
+            ((tensors.name,),) if isinstance(tensors, SourceColumn) else self.of_hosts.get(name, ())
+        )
 
     def origins(self, name: str, value: Host | Symbol) -> Origins:
         if isinstance(value, Host):
@@ -71,7 +73,7 @@ class Presence:
         return any(all(self._has(Gap(name)) for name in group) for group in origins)
 
     def states_size(self, camera: str) -> bool:
-        return not any(self._has(Gap(name, in_size=True)) for group in self.of_hosts[camera] for name in group)
+        return not any(self._has(NoCameraSize(name)) for group in self.of_hosts[camera] for name in group)
 
     def _has(self, gap: Gap) -> bool:
         self.asked.add(gap)

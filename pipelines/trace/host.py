@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 from gtpipe.perception.model.captures import Captures
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.history import Histories
-from gtpipe.pipelines.trace.cells import cropped
 from gtpipe.sentis.enums import DataType
 from gtpipe.sentis.graph.tracing import Input, Symbol
 from gtpipe.sentis.symbolic import DimLike
@@ -40,7 +39,7 @@ GROUP = Host(lambda: None)
 
 
 class SourceColumn(Host):
-    """A column as the source gives it: an Arrow array of records, or cells."""
+    """A column as the source gives it: an Arrow array of records, or a `TensorColumn`."""
 
     def __init__(self, name: str) -> None:
         super().__init__(self._value, GROUP)
@@ -61,7 +60,7 @@ class SourceRows(SourceColumn):
         self.function, self.operands = self._cropped, (GROUP, bounds)
 
     def _cropped(self, group: Group, bounds: Array | None) -> Any:
-        return self._value(group) if bounds is None else cropped(self._value(group), bounds)
+        return self._value(group) if bounds is None else self._value(group).cropped(bounds)
 
 
 OBJECT = "object"
@@ -78,7 +77,7 @@ class Selection(NamedTuple):
 
 
 class Fed(Input):
-    """A tensor that a host value supplies: an array with a leading batch axis, cells, or None for null."""
+    """A tensor that a host value supplies: an array with a leading batch axis, a `TensorColumn`, or None."""
 
     def __init__(self, host: Host, data_type: DataType, shape: Iterable[DimLike], dtype: Any = None) -> None:
         super().__init__(data_type, shape, dtype)

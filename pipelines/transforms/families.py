@@ -5,7 +5,6 @@ A box that is larger than those pixels is loose. The mask cannot measure it, so 
 
 import dataclasses
 import functools
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +16,7 @@ from gtpipe.perception.labels.objects import BOX_FIELDS, Objects, first_places, 
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column
+from gtpipe.perception.model.tensor_column import TensorColumn
 from gtpipe.pipelines.trace.flow import Flow
 from gtpipe.pipelines.trace.host import Host
 from gtpipe.pipelines.transforms.geometry.warp_chain import WarpChain
@@ -180,8 +180,8 @@ def _strays(
     return pairs
 
 
-def _read(cells: Sequence[Any], row: int) -> Array:
-    return np.zeros((0, 0), np.int32) if cells[row] is None else np.asarray(cells[row].read())
+def _read(masks: TensorColumn, row: int) -> Array:
+    return mask.read() if (mask := masks[row]) else np.zeros((0, 0), np.int32)
 
 
 def _candidates(

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gtpipe.errors import ArgumentError, PipelineError, suggest
-from gtpipe.perception.labels.objects import BOX_FIELDS, Objects
+from gtpipe.perception.labels.objects import Objects
 from gtpipe.perception.labels.records import mapped
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
@@ -147,7 +147,7 @@ def clear_inside_boxes(flow: Flow, group: ObjectGroup, gone: Host, fill: int) ->
         classes = Expression.of(flow, mask, DataType.INT)
         find = functools.partial(_inside_boxes, mask, boxes)
         found = Host(find, classes.symbol, to_frame(flow, mask), gone, *(flow.records(each.name) for each in boxes))
-        is_gone = Expression.fed(flow, found, classes.symbol.shape, DataType.INT)
+        is_gone = Expression.fed(flow, found, list(classes.symbol.shape), DataType.INT)
         put_ids(classes.like(fill).where(is_gone, classes), mask, fill, fill)
 
 
@@ -156,18 +156,19 @@ def _inside_boxes(
 ) -> Array:
     """Flag the pixels of `classes`, (N, H, W), that only the boxes of objects in `gone` account for."""
     class_ids = {name: number for number, name in mask.labels.items()}
-    windows = []
+    windows: list[tuple[bool, int, str, Array]] = []
     for column, boxes in zip(columns, map(Objects.of, lists), strict=True):
         is_gone = np.isin(boxes.keys, gone)
         is_wanted = np.isin(boxes.owners, boxes.owners[is_gone])
         boxes, is_gone = boxes.take(is_wanted), is_gone[is_wanted]
-        x, y, width, height = (np.nan_to_num(boxes[name]) for name in BOX_FIELDS)
-        edges = np.hstack([np.floor(np.c_[x, y] / scale), np.ceil(np.c_[x + width, y + height] / scale)])
+        corner, size = np.hsplit(np.nan_to_num(boxes.boxes), 2)
+        edges = np.hstack([np.floor(corner / scale), np.ceil((corner + size) / scale)])
         windows += zip(is_gone, boxes.owners, boxes.names(column).to_pylist(), edges.clip(0).astype(int), strict=True)
     flags = np.zeros(classes.shape, np.int32)
-    for is_gone, row, name, (left, top, right, bottom) in sorted(windows, key=lambda each: not each[0]):
+    # The boxes that stay come last, and take the flags back.
+    for goes, row, name, (left, top, right, bottom) in sorted(windows, key=lambda each: not each[0]):
         window = np.s_[row, top:bottom, left:right]
-        flags[window][classes[window] == class_ids.get(name)] = is_gone
+        flags[window][classes[window] == class_ids.get(name)] = goes
     return flags
 
 

@@ -7,13 +7,13 @@ own.
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from gtpipe.errors import DataError, PipelineError
 from gtpipe.perception.model import kinds
-from gtpipe.perception.model.captures import Cell
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.kinds import Kind
+from gtpipe.perception.model.tensor_column import TensorColumn
 from gtpipe.perception.readers.solo import side_files
 from gtpipe.pipelines.trace.flow import Entry, Flow
 from gtpipe.pipelines.trace.host import Host
@@ -37,12 +37,12 @@ def _files(flow: Flow, entry: Entry, warp: Warp) -> Entry:
     if images is not None:
         return entry
 
-    def checked(cells: Sequence[Cell | None], moves: Array) -> Sequence[Cell | None]:
-        for cell in itertools.compress(cells, moves):
-            for name in side_files.unpacked(cell.read()) if cell else ():
+    def checked(archives: TensorColumn, moves: Array) -> TensorColumn:
+        for archive in filter(None, itertools.compress(archives, moves)):
+            for name in side_files.unpacked(archive.read()):
                 if name.casefold().endswith(_IMAGE_SUFFIXES):
                     raise DataError(f"A geometric step cannot move its image {name}. {remedy}")
-        return cells
+        return archives
 
     return dataclasses.replace(entry, value=Host(checked, entry.value, warp.moves))
 

@@ -49,7 +49,7 @@ def _from_boxes3d(lists: pa.ListArray, cameras: pa.StructArray, axes: Axes) -> E
     camera = Camera.of_batch(cameras.take(boxes.owners))
     u, v, in_front = camera.project(boxes.corners(axes))
     beyond = np.array([u <= 0, v <= 0, u >= camera["width"], v >= camera["height"]]) & in_front
-    return boxes.keys, ~beyond.all(axis=2).any(axis=0)
+    return boxes.keys, np.asarray(~beyond.all(axis=2).any(axis=0))
 
 
 def _from_departures(gone: Array) -> Evidence:

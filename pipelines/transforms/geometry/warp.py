@@ -203,7 +203,7 @@ def is_mirror(linear: Array) -> Array:
 
 
 def in_axes(rotations: Array, axes: Axes) -> Array:
-    """(N, 3, 3): what the camera's rotations do to vectors in those axes. A mirrored scene has the world's x negated."""
+    """(N, 3, 3): what the camera's rotations do to vectors in those axes. A mirror negates the world's x."""
     result = np.tile(np.eye(3), (len(rotations), 1, 1))
     if axes.is_world:
         result[is_mirror(rotations), 0, 0] = -1
