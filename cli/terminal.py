@@ -1,4 +1,4 @@
-"""Errors, warnings and progress bars, which all go to stderr."""
+"""Printing errors, warnings and progress bars, which all go to stderr."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -17,12 +17,13 @@ err = Console(markup=False, highlight=False, emoji=False, stderr=True, soft_wrap
 
 
 def notice(word: str, style: str, message: object) -> None:
+    """Print a message after a coloured word, such as "error"."""
     err.print(Text.assemble((f"{word}: ", style), str(message)))
 
 
 @contextmanager
 def reporting() -> Iterator[Callable[[str, int, int], None]]:
-    """Run a command's work: gives a progress callback, prints warnings, and turns errors into exit statuses."""
+    """Wrap a command's work: give a progress callback, print warnings, and turn errors into exit statuses."""
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     bars = Progress(*columns, console=err, transient=True, disable=not err.is_terminal, redirect_stdout=False)
     tasks: dict[str, TaskID] = {}

@@ -1,4 +1,4 @@
-"""How results are printed."""
+"""Printing the results of commands."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -32,10 +32,12 @@ _TABLE_WORDS = {
 
 
 def _counted(count: int, noun: str) -> str:
+    """Return a count with its noun, such as "1 error" or "2 errors"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _some(names: Iterable[str], most: int = _MOST_LISTED) -> str:
+    """Join the first few names, and say how many more there are."""
     listed = list(names)
     return ", ".join(listed[:most]) + (f" and {len(listed) - most:,} more" if len(listed) > most else "")
 
@@ -66,6 +68,7 @@ def _split_sizes(splits: Mapping[str, int]) -> str:
 
 
 def summary(result: "Result") -> None:
+    """Print what `convert` or `process` did."""
     _notes(result.notes)
     _skipped(result.skipped)
     if result.splits:
@@ -81,16 +84,19 @@ def summary(result: "Result") -> None:
 
 
 def written(path: Path | str) -> None:
+    """Print the path and the size of a file that a command wrote."""
     size = f" ({filesize.decimal(path.stat().st_size)})" if isinstance(path, Path) else ""
     out.print(f"Wrote {path}{size}.", soft_wrap=True)
 
 
 def dry_run(result: "Result") -> None:
+    """Print the plan of a dry run."""
     _notes(result.notes)
     out.print(f"{result.plan}\nDry run: nothing was written. Backend: {result.backend}.", soft_wrap=True)
 
 
 def info(facts: Mapping[str, Any]) -> None:
+    """Print what `gtpipe.info` found."""
     stored = [facts["layout"], filesize.decimal(facts["bytes"])] if "layout" in facts else []
     out.print(f"{facts['path']}: {', '.join([facts['format'], *stored])}", soft_wrap=True)
     out.print(f"{_counted(facts['captures'], 'capture')} in {_counted(facts['sequences'], 'sequence')}")
@@ -117,25 +123,27 @@ def info(facts: Mapping[str, Any]) -> None:
 
 
 def _remarks(column: Mapping[str, Any]) -> Iterator[str]:
-    """What sets a column apart from those of an ordinary run."""
+    """Yield what sets a column apart from those of an ordinary run."""
     yield from (f"{words} '{column[link]}'" for link, words in _LINK_WORDS.items() if column[link])
     if column["label_table"] in _TABLE_WORDS:
         yield _TABLE_WORDS[column["label_table"]]
 
 
 def validation(found: "Validation") -> None:
+    """Print the findings of `gtpipe.validate`, grouped by capture."""
     shown: Counter[tuple[str, str]] = Counter()
     heading = None
     for finding in found.findings:
-        shown[sort := (finding.severity, finding.check)] += 1
-        if shown[sort] > _MOST_FINDINGS[finding.severity]:
+        shown[finding.severity, finding.check] += 1
+        if shown[finding.severity, finding.check] > _MOST_FINDINGS[finding.severity]:
             continue
-        if finding.capture != heading and (heading := finding.capture):
-            out.print(f"{heading} (row {finding.row})", style="bold", soft_wrap=True)
+        if finding.capture and finding.capture != heading:
+            out.print(f"{finding.capture} (row {finding.row})", style="bold", soft_wrap=True)
+        heading = finding.capture
         place = [finding.column, None if finding.instance_id is None else f"object {finding.instance_id}"]
         about = f"{finding.check} ({', '.join(filter(None, place))})" if any(place) else finding.check
         word = (f"{finding.severity}: ", "red" if finding.severity == "error" else "cyan")
-        out.print(Text.assemble("  " * bool(heading), word, f"{about}: {finding.message}"), soft_wrap=True)
+        out.print(Text.assemble("  " if heading else "", word, f"{about}: {finding.message}"), soft_wrap=True)
     for (severity, check), count in shown.items():
         if count > _MOST_FINDINGS[severity]:
             out.print(f"... and {count - _MOST_FINDINGS[severity]:,} more of {severity}: {check}, which --json lists.")
@@ -145,7 +153,7 @@ def validation(found: "Validation") -> None:
 
 
 def _coverage(found: "Validation") -> None:
-    """A check that could not be made has not passed."""
+    """Print the checks that could not be made everywhere, so that nobody takes them as passed."""
     for each in found.coverage:
         if 0 < each.captures < found.captures:
             made = f"{each.check}, on {each.captures:,} of {found.captures:,} captures"
@@ -155,11 +163,13 @@ def _coverage(found: "Validation") -> None:
 
 
 def step_list(steps: Iterable["StepHelp"], ops: Iterable[str]) -> None:
+    """Print the built-in steps and the ops."""
     _table(["step", "what it does"], [(step.name, step.summary) for step in steps])
     out.print(f'\nEvery op is a step too, as in use = "ops.relu":\n{", ".join(ops)}')
-    out.print("\n`gtpipe steps NAME` shows a step's keys.")
+    out.print("\n`gtpipe steps NAME` shows a step's settings.")
 
 
 def step(help: "StepHelp") -> None:
+    """Print one step's description and settings."""
     out.print(f"{help.name}: {help.text}\n")
-    _table(["key", "takes", "default", "meaning"], help.keys)
+    _table(["setting", "takes", "default", "meaning"], help.settings)

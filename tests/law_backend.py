@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 from op_examples import listed
 
-from gtpipe.pipelines.runtime import stages
-from gtpipe.pipelines.runtime.processor import CPUBackend, Unread
+from gtpipe.pipelines.backends.cpu import CPUBackend
+from gtpipe.pipelines.runtime import compiled_graph
+from gtpipe.pipelines.runtime.backend import Unread
 from gtpipe.sentis.graph.tracing import Constant, ancestors
 from gtpipe.sentis.ops.declaration import replace_operands
 
@@ -44,8 +45,8 @@ class ReferenceProgram:
         return [values[symbol].astype(dtype) for symbol, dtype in self._outputs]
 
 
-def _compute(processor, program, count, inputs, parallel_map):
-    arrays = [processor.read(each, parallel_map) if isinstance(each, Unread) else each for each in inputs]
+def _compute(backend, program, count, inputs, parallel_map):
+    arrays = [backend.read(each, parallel_map) if isinstance(each, Unread) else each for each in inputs]
     rows = [program.one_capture([array[row] for array in arrays]) for row in range(count)]
     return [np.ascontiguousarray(np.stack(column)) for column in zip(*rows, strict=True)]
 
@@ -53,5 +54,5 @@ def _compute(processor, program, count, inputs, parallel_map):
 @pytest.fixture(autouse=True)
 def on_references(monkeypatch):
     """A test module imports this to use it."""
-    monkeypatch.setattr(stages, "Program", ReferenceProgram)
+    monkeypatch.setattr(compiled_graph, "Program", ReferenceProgram)
     monkeypatch.setattr(CPUBackend, "compute", _compute)

@@ -1,4 +1,4 @@
-"""What each split received, and whether that will do for training."""
+"""Counting what each split received, and finding the splits that are empty or lack a class."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -18,13 +18,14 @@ _MOST_NAMED = 5
 
 
 def class_columns(schema: Schema) -> list[Column]:
-    """The lists whose classes each split should have."""
+    """Return the lists of objects whose classes every split should have."""
     if not has_splits(schema):
         return []
     return schema.of_kind(kinds.BOXES2D, kinds.BOXES3D, kinds.KEYPOINTS) or schema.of_kind(kinds.INSTANCES)
 
 
 def tallies(schema: Schema, captures: Captures, left_out: Collection[str]) -> Iterator[Tally]:
+    """Count a batch's captures and classes for each split, apart from the captures named in `left_out`."""
     if not has_splits(schema):
         return
     records = captures.records
@@ -40,6 +41,7 @@ def tallies(schema: Schema, captures: Captures, left_out: Collection[str]) -> It
 
 
 def summed(parts: Iterable[Tally]) -> list[Tally]:
+    """Add up tallies, so that each split has one."""
     counts: Counter[str] = Counter()
     classes: dict[str, set[str]] = defaultdict(set)
     for split, count, names in parts:
@@ -49,24 +51,26 @@ def summed(parts: Iterable[Tally]) -> list[Tally]:
 
 
 def totals(schema: Schema, parts: Iterable[Tally]) -> list[Tally]:
-    """In the order asked for, with the empty ones."""
+    """Add up tallies in the order in which the splits were asked for, the empty ones included."""
     return summed([*((name, 0, ()) for name in asked_for(schema)), *parts])
 
 
-def without_absent(splits: Sequence[Tally], source: Source) -> list[Tally]:
-    """Leave out the empty splits of which the source has no row either, as when it is the val part of a dataset."""
-    if all(count for _, count, _ in splits) or not has_splits(source.schema):
-        return list(splits)
-    present = {name for table in record_batches(source, [SPLIT]) for name in pc.unique(splits_of(table)).to_pylist()}
-    return [(name, count, classes) for name, count, classes in splits if count or name in present]
+def complaints(splits: Sequence[Tally], source: Source) -> Iterator[str]:
+    """Yield a message for each split that lost all its rows, or lacks a class that another has.
 
-
-def complaints(splits: Sequence[Tally]) -> Iterator[str]:
+    A split of which `source` has no row either is no fault: the source may be the val part of a dataset.
+    """
     everywhere = {name for _, _, names in splits for name in names}
     remedy = "Whole scenes are split, so add scenes, or try --resplit with other shares or another --split-seed."
     for split, count, names in splits:
-        if not count:
+        lacking = sorted(everywhere.difference(names))
+        if not count and _has_rows_in(source, split):
             yield f"The {SPLIT} '{split}' is empty. {remedy}"
-        elif lacking := sorted(everywhere.difference(names)):
+        elif count and lacking:
             more = f" and {len(lacking) - _MOST_NAMED:,} more" if len(lacking) > _MOST_NAMED else ""
             yield f"The {SPLIT} '{split}' has no object of: {', '.join(lacking[:_MOST_NAMED])}{more}. {remedy}"
+
+
+def _has_rows_in(source: Source, split: str) -> bool:
+    tables = record_batches(source, [SPLIT] if has_splits(source.schema) else [])
+    return any(split in pc.unique(splits_of(table)).to_pylist() for table in tables)

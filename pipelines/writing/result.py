@@ -1,4 +1,4 @@
-"""What `convert` and `process` return."""
+"""What `convert`, `process` and `write` return."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,27 +10,31 @@ from gtpipe.perception.model.schema import Schema
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """What a run read, wrote and skipped."""
+    """What a call of `convert`, `process` or `write` read, wrote and skipped."""
 
     destination: Path | str
-    """A Path, or the URL of a place in a bucket."""
+    """Where the result is: a `Path`, or the URL of a folder in a bucket."""
     backend: str
-    """"cpu" or "gpu"."""
+    """Where the steps ran: "cpu" or "gpu"."""
     schema: Schema
-    """The columns written."""
+    """The columns that were written."""
     read: int
+    """The number of captures read. A dry run reads none."""
     written: int
-    """Captures. A dry run reads and writes none."""
+    """The number of rows in the result. Steps can drop or multiply rows."""
     resumed: int
-    """Of the captures written, those that an interrupted run had finished."""
+    """How many of those rows an interrupted call had already written."""
     splits: Mapping[str, int]
-    """The captures written to each split, if there are splits."""
+    """The number of rows in each split, if there are splits."""
     skipped: Sequence[Skipped]
-    """Each has `what` and `reason`."""
+    """The files and captures that were left out, each with `what` and `reason`."""
     warnings: Sequence[str]
+    """The flaws that were worked around. Each was also issued as a `GtpipeWarning`."""
     notes: Sequence[str]
     """What was done as asked and is worth knowing: ids renumbered, columns that the format cannot carry."""
     bytes_written: int
+    """The size of the files that were written."""
     seconds: float
+    """How long the call took."""
     plan: str
-    """What is read, what each step makes of it, and what is written, as text."""
+    """What is read, what each step makes of it, and what is written, as printed by `--dry-run`."""

@@ -1,6 +1,7 @@
-"""The unit of work: a shard's number in, its record out. Threads run it on one machine, and Ray on many."""
+"""Shards, the unit of work: cutting a source into them, writing one, and keeping track of those that are done."""
 
 import functools
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,12 +10,13 @@ from gtpipe._integers import ceil_div
 from gtpipe.errors import DataError
 from gtpipe.perception.exporters.common.exporter import Unusable
 from gtpipe.perception.io.source_files import DamagedFileError
-from gtpipe.perception.model.captures import Captures, Skipped, Source
-from gtpipe.perception.store.sink import ShardRecord, Sink
+from gtpipe.perception.model.captures import Captures, Progress, Skipped, Source
+from gtpipe.perception.store.journal import ShardRecord
+from gtpipe.perception.store.sink import Sink
 from gtpipe.pipelines.plan.plan import Plan
-from gtpipe.pipelines.runtime.job import Job, bytes_per_capture, stop
-from gtpipe.pipelines.runtime.processor import Backend
-from gtpipe.pipelines.runtime.workers import Workers
+from gtpipe.pipelines.runtime.backend import Backend
+from gtpipe.pipelines.runtime.runner import Runner, bytes_per_capture, stop
+from gtpipe.pipelines.runtime.threads import ThreadPool
 from gtpipe.pipelines.trace.gaps import NoFrameSize
 from gtpipe.pipelines.writing import balance
 
@@ -30,44 +32,70 @@ _MOST_SHARDS = 20_000
 
 
 def shard_size(rows: int, row_bytes: int) -> int:
-    """It depends on the data alone, not on the machines."""
+    """Choose the rows of a shard. This depends on the data alone, so every machine cuts a source alike."""
     size = min(_SHARD_BYTES // row_bytes, ceil_div(rows, _FEWEST_SHARDS))
     return min(max(size, ceil_div(rows, _MOST_SHARDS), _SHARD_ROWS.start), _SHARD_ROWS.stop)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Shards:
-    """All that decides what each shard holds. It can be sent to another machine."""
+    """A source cut into shards, with all that decides their content. It can be sent to another process."""
 
     source: Source
     plan: Plan
     seed: int
     skips: bool
+    """Whether a damaged capture is left out, and not an error."""
     strict: bool
     is_packed: bool
-
-    @functools.cached_property
-    def row_bytes(self) -> int:
-        return max(bytes_per_capture(self.plan.reads), bytes_per_capture(self.plan.schema), 1)
+    """Whether the sink is a dataset in the packed layout."""
 
     @functools.cached_property
     def size(self) -> int:
-        return shard_size(len(self.source), self.row_bytes)
+        """The rows of each shard but the last."""
+        row_bytes = max(bytes_per_capture(self.plan.reads), bytes_per_capture(self.plan.schema), 1)
+        return shard_size(len(self.source), row_bytes)
 
     def __len__(self) -> int:
         return ceil_div(len(self.source), self.size)
 
     def rows(self, number: int) -> range:
+        """Return the rows of the source that a shard is made from."""
         return range(len(self.source))[number * self.size : (number + 1) * self.size]
 
 
-class ShardWriter:
-    """Writes shards with one process's threads and device."""
+class Tracker:
+    """Collects the records of finished shards and reports progress. Several threads may use it at once."""
 
-    def __init__(self, shards: Shards, sink: Sink, device: Backend, threads: int) -> None:
-        self._shards, self._sink, self._device, self._threads = shards, sink, device, threads
+    def __init__(self, shards: Shards, sink: Sink, progress: Progress | None) -> None:
+        self._sink, self._progress, self._total = sink, progress, len(shards.source)
+        self._done, self._lock = 0, threading.Lock()
+        self.records = dict(sink.resumed)
+        self.pending = [number for number in range(len(shards)) if number not in self.records]
+        """The shards that no earlier call finished."""
+        if self.records:
+            self.add_rows(sum(len(shards.rows(number)) for number in self.records))
+
+    def add_rows(self, count: int) -> None:
+        """Report that this many more rows of the source are done."""
+        with self._lock:
+            self._done += count
+            if self._progress:
+                self._progress("Writing", self._done, self._total)
+
+    def add_shard(self, record: ShardRecord) -> None:
+        """Take a finished shard, which then outlives an interruption."""
+        self._sink.keep(record)
+        self.records[record.number] = record
+
+
+class ShardWriter:
+    """Writes shards with one process's threads and backend."""
+
+    def __init__(self, shards: Shards, sink: Sink, backend: Backend, threads: int) -> None:
+        self._shards, self._sink, self._backend, self._threads = shards, sink, backend, threads
         plan = shards.plan
-        rows, self._at_once = device.pace_writing(
+        rows, self._at_once = backend.pace_writing(
             bytes_per_capture(plan.reads), bytes_per_capture(plan.schema), threads, shards.is_packed
         )
         self._batch_rows = max(1, rows // plan.rows_a_capture)
@@ -78,40 +106,38 @@ class ShardWriter:
     def write(
         self, numbers: Sequence[int], on_rows: Callable[[int], None], on_shard: Callable[[ShardRecord], None]
     ) -> None:
-        """The callbacks are called from several threads."""
-        with Workers(self._threads, self._at_once) as pool:
-            job = Job(self._shards.source, self._shards.plan, self._device, pool.map, self._shards.seed)
-            for _ in pool.ahead(lambda number: on_shard(self._write_one(number, job, pool, on_rows)), numbers):
+        """Write these shards. Several threads report each batch's rows to `on_rows` and each record to `on_shard`."""
+        with ThreadPool(self._threads, self._at_once) as pool:
+            runner = Runner(self._shards.source, self._shards.plan, self._backend, pool.map, self._shards.seed)
+            for _ in pool.ahead(lambda number: on_shard(self._write_one(number, runner, pool, on_rows)), numbers):
                 pass
 
-    def _write_one(self, number: int, job: Job, pool: Workers, on_rows: Callable[[int], None]) -> ShardRecord:
+    def _write_one(self, number: int, runner: Runner, pool: ThreadPool, on_rows: Callable[[int], None]) -> ShardRecord:
         shards, rows = self._shards, self._shards.rows(number)
         skipped: list[Skipped] = []
         tallies: list[balance.Tally] = []
         counts = Counter[str]()
 
         def on_damage(capture: object, error: DataError) -> None:
-            if isinstance(error, Unusable):
+            if isinstance(error, Unusable | NoFrameSize):  # the capture is sound, but lacks something
                 if shards.strict:
-                    raise DataError(f"{capture} cannot be exported: {error}. {BECAUSE_STRICT}")
-            elif isinstance(error, NoFrameSize):
-                if shards.strict:
-                    raise DataError(f"{capture} cannot be processed: {error}. {BECAUSE_STRICT}")
+                    verb = "exported" if isinstance(error, Unusable) else "processed"
+                    raise DataError(f"{capture} cannot be {verb}: {error}. {BECAUSE_STRICT}")
             elif not shards.skips:
                 stop(str(capture), error)
             reason = f"{error.path}: {error.cause}" if isinstance(error, DamagedFileError) else str(error)
             skipped.append(Skipped(str(capture), reason))
 
         def batches() -> Iterator[Captures]:
-            size = ceil_div(
-                len(rows), ceil_div(len(rows), self._batch_rows)
-            )  # even, so that they can share their buffers
+            # Batches of even size can reuse each other's buffers.
+            size = ceil_div(len(rows), ceil_div(len(rows), self._batch_rows))
             for start in range(0, len(rows), size):
                 batch = rows[start : start + size]
-                before, read = len(skipped), job.read(batch)
-                with self._device.lane():
-                    captures = job.compute(read, on_damage, counts)
-                    captures = captures and self._device.for_sink(captures, self._packable)
+                before, read = len(skipped), runner.read(batch)
+                with self._backend.stream():
+                    captures = runner.compute(read, on_damage, counts)
+                    if captures:
+                        captures = self._backend.to_host(captures, self._packable)
                 if captures:
                     records = Captures(captures.records, {})
                     yield captures

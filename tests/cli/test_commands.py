@@ -54,15 +54,15 @@ def test_steps_lists_and_explains():
 def test_preview_draws_on_the_frame_and_spares_other_files(stored, tmp_path):
     out = tmp_path / "frame.png"
     assert [run("preview", stored, out).exit_code for _ in range(2)] == [0, 0]
-    picture, capture = Image.open(out), gtpipe.open(stored)[0]
+    image, capture = Image.open(out), gtpipe.open(stored)[0]
     box = max(capture["boxes2d"], key=lambda box: box["width"] * box["height"])
-    assert picture.size == (960, 720)
+    assert image.size == (960, 720)
     bottom = [
-        picture.getpixel((5 * box["x"] + x, 5 * (box["y"] + box["height"]) - 1)) for x in range(5 * int(box["width"]))
+        image.getpixel((5 * box["x"] + x, 5 * (box["y"] + box["height"]) - 1)) for x in range(5 * int(box["width"]))
     ]
     assert max(map(bottom.count, bottom)) > 0.8 * len(bottom)
     Image.new("RGB", (1, 1)).save(out)
-    assert_refused(run("preview", stored, out), 2, "--overwrite")
+    assert_refused(run("preview", stored, out, "--overwrite"), 2, "is no preview")
 
 
 def test_a_wrong_source(tmp_path):

@@ -3,11 +3,11 @@
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import threading
 import time
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import numpy as np
 import pytest
@@ -18,7 +18,7 @@ from rows import rows_of
 
 import gtpipe
 from gtpipe.errors import ArgumentError, BackendError, ClusterError, DataError, PipelineError
-from gtpipe.perception.exporters import EXPORTERS
+from gtpipe.perception.exporters.registry import FORMATS
 from gtpipe.pipelines.writing.executors.ray import tasks
 
 STEP_FILE = """
@@ -54,7 +54,7 @@ class TestInAProgramThatUsesRay:
         done = [done for doing, done, total in told if (doing, total) == ("Writing", CAPTURES)]
         assert done == sorted(set(done)) and len(done) == 6 and done[-1] == CAPTURES
 
-    @pytest.mark.parametrize("to", EXPORTERS)
+    @pytest.mark.parametrize("to", FORMATS)
     def test_every_export_has_the_bytes_of_a_local_one(self, address, to, sample, tmp_path):
         results = [
             gtpipe.convert(sample, tmp_path / name, to=to, split="train=0.5,val=0.5", ray_address=where)
@@ -185,7 +185,7 @@ class TestInAProgramThatUsesRay:
             chosen = gtpipe.process(numbers, tmp_path / "none", None, dry_run=True, ray_address=address)
         assert json.loads((tmp_path / "asked.json").read_text()) == {"CPU": 2, "GPU": 1}
         assert result.backend == "gpu" and np.array_equal(values(result.destination), -np.load(numbers))
-        assert chosen.backend == "cpu" and "gtpipe[gpu]" in chosen.notes[0]
+        assert chosen.backend == "cpu" and "gpu extra" in chosen.notes[0]
 
 
 def test_a_step_of_the_main_script_and_a_connection_of_gtpipes_own(cluster, numbers, tmp_path):
@@ -218,20 +218,19 @@ def test_workers_with_another_gtpipe_or_none(cluster, code, words, numbers, tmp_
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize(("listener", "words"), [(None, "refused"), ("web", "another program has that port")])
-def test_an_address_where_there_is_no_cluster(listener, words, numbers, tmp_path):
-    with HTTPServer(("127.0.0.1", 0), BaseHTTPRequestHandler, bind_and_activate=False) as server:
-        server.socket.bind(("127.0.0.1", 0))
-        if listener:
-            server.server_activate()
-            threading.Thread(target=server.handle_request, daemon=True).start()
-        address = "{}:{}".format(*server.socket.getsockname())
+def test_an_address_where_there_is_no_cluster(numbers, tmp_path):
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        address = "{}:{}".format(*silent.getsockname())
         ended = cli("convert", numbers, tmp_path / "out", "--ray-address", address)
     (line,) = ended.stderr.splitlines()
-    assert ended.returncode == 1 and f"No Ray cluster answers at '{address}'" in line and words in line
+    assert ended.returncode == 1 and f"No Ray cluster answers at '{address}'" in line and "refused" in line
 
 
 def test_a_driver_on_no_machine_of_the_cluster(cluster, numbers, tmp_path, monkeypatch):
-    monkeypatch.setattr("psutil.process_iter", lambda *_: iter(()))
-    with pytest.raises(ClusterError, match=f"ray start --address={cluster.address}"):
+    def init(*arguments, **options):
+        raise RuntimeError("No node info found.")  # for which Ray itself takes a minute
+
+    monkeypatch.setattr(ray, "init", init)
+    with pytest.raises(ClusterError, match=f"No node info found.*ray start --address={cluster.address}"):
         gtpipe.convert(numbers, tmp_path / "out", ray_address=cluster.address)

@@ -18,7 +18,7 @@ from s3_server import READ_ONLY_KEY
 
 import gtpipe
 from gtpipe.errors import ClusterError, DataError, StorageError
-from gtpipe.perception.store.files import LocalFiles
+from gtpipe.perception.io.locations import storage_at
 from gtpipe.perception.store.manifest import load_manifest
 
 
@@ -34,7 +34,7 @@ def converted(long_run):
 
 
 def assert_holds_only_what_it_lists(s3, url, folder):
-    listed = {file.name for shard in load_manifest(LocalFiles(s3.download(url, folder))).shards for file in shard.files}
+    listed = {file.name for shard in load_manifest(storage_at(s3.download(url, folder))).shards for file in shard.files}
     assert set(s3.keys(url)) == listed | {"manifest/00000001.json"}
 
 
@@ -169,5 +169,5 @@ def test_of_two_drivers_racing_one_commits(cluster, s3, proxy, bucket, solo_in_b
     assert sorted(statuses) == [0, 2] and not both.broken
     assert "Another run finished writing" in ended[statuses.index(2)].stderr
     assert_holds_only_what_it_lists(s3, bucket, tmp_path)
-    assert load_manifest(LocalFiles(tmp_path)).layout.value == layouts[statuses.index(0)]
+    assert load_manifest(storage_at(tmp_path)).layout.value == layouts[statuses.index(0)]
     assert rows_of(tmp_path) == rows_of(sample)

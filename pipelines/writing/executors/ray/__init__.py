@@ -1,5 +1,1 @@
-"""Running on a Ray cluster that the user has started. Only `connection` and `tasks` call Ray."""
-
-from gtpipe.pipelines.writing.executors.ray.executor import RayExecutor
-
-__all__ = ["RayExecutor"]
+"""Running on a Ray cluster that the user has started. Ray is imported only when a call asks for it."""

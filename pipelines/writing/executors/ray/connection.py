@@ -1,4 +1,4 @@
-"""Joining a cluster, and learning its nodes. Nothing here ever starts one."""
+"""Joining a Ray cluster and listing its nodes. Nothing here ever starts a cluster."""
 
 import contextlib
 import importlib
@@ -15,29 +15,32 @@ from gtpipe.errors import ArgumentError, ClusterError
 
 _AUTO = "auto"
 _PATIENCE_SECONDS = 5
-# HTTP/2's greeting and empty settings. A gRPC server answers with its own settings, a frame of type 4.
-_GREETING, _SETTINGS = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\0", b"\4"
 _WHICH = "Give the address that `ray start --head` printed, such as 10.0.0.5:6379, or 'auto' on one of its machines."
 
 _joining = threading.Lock()
-_runs_on_our_connection = 0
+_users_of_our_connection = 0
 
 
 class Node(NamedTuple):
+    """A machine of the cluster."""
+
     id: str
-    host: str
     cpus: int
     gpus: int
 
 
 def import_ray() -> Any:
+    """Import Ray, or raise an error that says how to install it."""
     try:
         return importlib.import_module("ray")
     except ImportError:
-        raise ClusterError("--ray-address needs Ray. Install it with: pip install 'gtpipe[ray]'") from None
+        raise ClusterError(
+            "--ray-address needs Ray. Install the ray extra from your clone of gtpipe: pip install '.[ray]'"
+        ) from None
 
 
 def checked_address(typed: object) -> str:
+    """Return HOST:PORT or "auto". Anything else is refused, since Ray would start a cluster for some."""
     address: str = coerce("ray_address", typed, str).strip()
     origin = "'ray_address':"
     if address.casefold() == _AUTO:
@@ -50,27 +53,31 @@ def checked_address(typed: object) -> str:
 
 @contextlib.contextmanager
 def joined(address: str) -> Iterator[str]:
-    """Gives words for the cluster. A connection that the caller made is used, and left open."""
-    global _runs_on_our_connection
+    """Join a cluster for the block, and give its description. A connection of the caller's is used and left open."""
+    global _users_of_our_connection
     ray = import_ray()
     with _joining:
-        is_callers = ray.is_initialized() and not _runs_on_our_connection
+        is_callers = ray.is_initialized() and not _users_of_our_connection
         if not ray.is_initialized():
             _connect(ray, address)
-        _runs_on_our_connection += not is_callers
+        if not is_callers:
+            _users_of_our_connection += 1
+    if is_callers:
+        yield "the Ray cluster that this program had joined"
+        return
     try:
-        yield "the Ray cluster that this program had joined" if is_callers else f"the Ray cluster at '{address}'"
+        yield f"the Ray cluster at '{address}'"
     finally:
         with _joining:
-            _runs_on_our_connection -= not is_callers
-            if not is_callers and not _runs_on_our_connection:
+            _users_of_our_connection -= 1
+            if not _users_of_our_connection:
                 ray.shutdown()
 
 
 def nodes() -> list[Node]:
-    """Those that can run tasks."""
+    """List the nodes that can run tasks."""
     found = (
-        Node(node["NodeID"], node["NodeManagerHostname"], *(int(node["Resources"].get(n, 0)) for n in ("CPU", "GPU")))
+        Node(node["NodeID"], int(node["Resources"].get("CPU", 0)), int(node["Resources"].get("GPU", 0)))
         for node in import_ray().nodes()
         if node["Alive"]
     )
@@ -87,33 +94,18 @@ def _host_and_port(address: str) -> tuple[str, int] | None:
 
 def _connect(ray: Any, address: str) -> None:
     if place := _host_and_port(address):
-        _knock(address, place)
-    # Ray, which brings psutil along, would look for a minute.
-    processes = importlib.import_module("psutil").process_iter(["name"])
-    if not any(str(process.info["name"]).startswith("raylet") for process in processes):
-        raise ClusterError(
-            "This machine is not part of a running Ray cluster. Run gtpipe on one that is, or add this one "
-            f"with: ray start --address={'HOST:PORT' if address == _AUTO else address} --num-cpus=0"
-        )
+        # A mistyped address should be an error at once, and Ray would keep trying it for minutes.
+        try:
+            socket.create_connection(place, _PATIENCE_SECONDS).close()
+        except (OSError, UnicodeError) as error:
+            cause = getattr(error, "strerror", None) or str(error)
+            raise ClusterError(f"No Ray cluster answers at '{address}': {cause}. {_WHICH}") from None
     try:
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     except Exception as error:
         ray.shutdown()
         cause = " ".join(str(error.__cause__ or error).split()).rstrip(".")
-        raise ClusterError(f"Cannot join the Ray cluster at '{address}': {cause}.") from error
-
-
-def _knock(address: str, place: tuple[str, int]) -> None:
-    """Ray itself would keep trying for minutes."""
-    try:
-        with socket.create_connection(place, _PATIENCE_SECONDS) as connection:
-            if os.environ.get("RAY_USE_TLS", "0").casefold() in ("1", "true"):
-                return
-            connection.sendall(_GREETING)
-            with connection.makefile("rb") as answer:
-                if answer.read(4)[3:] == _SETTINGS:
-                    return
-        cause = "another program has that port"
-    except (OSError, UnicodeError) as error:
-        cause = getattr(error, "strerror", None) or str(error)
-    raise ClusterError(f"No Ray cluster answers at '{address}': {cause}. {_WHICH}")
+        raise ClusterError(
+            f"Cannot join the Ray cluster at '{address}': {cause}. Run gtpipe on one of its machines, or add this one "
+            f"with: ray start --address={address if place else 'HOST:PORT'} --num-cpus=0"
+        ) from error

@@ -7,7 +7,7 @@ import secrets
 import sys
 import time
 import warnings
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple, TypeVar
 
@@ -25,17 +25,22 @@ _CANCEL_SECONDS = 30
 _RECOUNT_SECONDS = 5
 
 _loaded: dict[str, Callable[[Any], Any]] = {}
-"""On a worker, the function that it ran last, with all that this has compiled and cached."""
+"""On a worker: the function that it ran last, which keeps its compiled kernels and caches for the next task."""
 
 
 class _Outcome(NamedTuple):
+    """What a task sends back: its result, or the error that stopped it, and the warnings that it issued."""
+
     result: Any
     error: BaseException | None = None
     warnings: Sequence[str] = ()
 
 
 class Tasks:
-    """`most` gives the number of tasks that may be in flight. It is asked again as the cluster grows or shrinks."""
+    """Runs tasks with a bound on how many are in flight.
+
+    `most` gives that bound, and is asked again as the cluster grows or shrinks. `warn` gets the tasks' warnings.
+    """
 
     def __init__(self, most: Callable[[], int], warn: Callable[[str], None], reuses_workers: bool = True) -> None:
         self._ray, self._most, self._warn = import_ray(), most, warn
@@ -49,9 +54,9 @@ class Tasks:
         in_order: bool = True,
         carried: Iterable[ModuleType] = (),
     ) -> Generator[_Result, None, None]:
-        """Each item comes with its task's options. Closing the generator ends the tasks that are left.
+        """Yield `function(item)` for each (item, Ray options). Closing the generator ends the tasks that are left.
 
-        Workers need not have the modules in `carried`.
+        The modules in `carried` are sent along, so workers need not have them.
         """
         ray, token = self._ray, secrets.token_hex(8)
         # In a list, or Ray would fetch it for every task.
@@ -59,23 +64,24 @@ class Tasks:
         submitted = (
             self._remote.options(**options).remote(__version__, token, shared, pickled(item)) for item, options in items
         )
-        flying: list[Any] = []
+        in_flight: list[Any] = []
         most, counted = self._most(), time.monotonic()
         try:
             while True:
                 if time.monotonic() - counted > _RECOUNT_SECONDS:
                     most, counted = self._most(), time.monotonic()
-                flying.extend(itertools.islice(submitted, max(most - len(flying), 0)))
-                if not flying:
+                in_flight.extend(itertools.islice(submitted, max(most - len(in_flight), 0)))
+                if not in_flight:
                     return
-                for ready in ray.wait(flying[:1] if in_order else flying, timeout=_RECOUNT_SECONDS)[0]:
-                    flying.remove(ready)
+                for ready in ray.wait(in_flight[:1] if in_order else in_flight, timeout=_RECOUNT_SECONDS)[0]:
+                    in_flight.remove(ready)
                     yield self._result(ready)
         finally:
-            if flying:
-                self._end(flying)
+            if in_flight:
+                self._end(in_flight)
 
     def _end(self, tasks: list[Any]) -> None:
+        """Give tasks a moment to finish, cancel the rest, and wait until all have ended."""
         ray, running = self._ray, tasks
         try:
             # Ray 2.61 can abort the driver that cancels a task just as it ends, and failing tasks end together.
@@ -87,6 +93,7 @@ class Tasks:
             ray.wait(tasks, num_returns=len(tasks), timeout=_CANCEL_SECONDS)
 
     def _result(self, task: Any) -> Any:
+        """Return a finished task's result, after passing on its warnings, or raise its error."""
         failures = self._ray.exceptions
         try:
             outcome: _Outcome | str = self._ray.get(task)
@@ -106,7 +113,10 @@ class Tasks:
 
 
 def pickled(value: object, carried: Iterable[ModuleType] = ()) -> bytes:
-    """As bytes, or Ray would unpickle it before the worker's version is known."""
+    """Pickle a value, with the code of the `carried` modules.
+
+    Tasks get bytes, since Ray would unpickle an object before the worker's version of gtpipe is checked.
+    """
     pickler = import_ray().cloudpickle
     with contextlib.ExitStack() as stack:
         for module in carried:
@@ -118,7 +128,7 @@ def pickled(value: object, carried: Iterable[ModuleType] = ()) -> bytes:
 
 
 def _entry() -> Callable[..., object]:
-    """A nested function travels as its code, so this one runs whichever gtpipe the worker has, or none."""
+    """Return the function that Ray calls. Being nested, it is sent as code, and so runs even without gtpipe."""
 
     def gtpipe_task(version: str, *arguments: Any) -> object:
         import importlib
@@ -137,17 +147,19 @@ def _entry() -> Callable[..., object]:
 
 
 def _perform(worker: str, token: str, shared: Sequence[Any], item: bytes) -> _Outcome:
-    with _gathered_warnings() as warned:
+    """Run one task on a worker. `shared` refers to the pickled function, and `token` names it."""
+    with warnings.catch_warnings(record=True, action="always", category=GtpipeWarning) as caught:
         try:
             if token not in _loaded:
                 _loaded.clear()
                 _loaded[token] = _load(worker, import_ray().get(shared[0]))
-            return _Outcome(_loaded[token](pickle.loads(item)), warnings=warned)
+            result = _loaded[token](pickle.loads(item))
         except BucketError as error:
-            # Its keys and its network are not the driver's.
+            # Its credentials and its network are not the driver's.
             return _Outcome(None, type(error)(f"{worker}: {error}"))
         except (GtpipeError, MemoryError) as error:
             return _Outcome(None, error)
+    return _Outcome(result, warnings=[str(each.message) for each in caught if each.category is GtpipeWarning])
 
 
 def _load(worker: str, content: bytes) -> Any:
@@ -155,14 +167,6 @@ def _load(worker: str, content: bytes) -> Any:
         return pickle.loads(content)
     except (ImportError, AttributeError) as error:
         raise ClusterError(
-            f"{worker} ({sys.executable}) lacks code that the run needs: {error}. Install it on every machine of "
+            f"{worker} ({sys.executable}) lacks code that the pipeline needs: {error}. Install it on every machine of "
             "the cluster, or send it with the py_modules of a runtime environment."
         ) from None
-
-
-@contextlib.contextmanager
-def _gathered_warnings() -> Iterator[list[str]]:
-    messages: list[str] = []
-    with warnings.catch_warnings(record=True, action="always", category=GtpipeWarning) as caught:
-        yield messages
-    messages += [str(each.message) for each in caught if each.category is GtpipeWarning]

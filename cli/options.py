@@ -1,0 +1,49 @@
+"""Making the options of the commands `convert` and `process` from the parameters of the Python functions."""
+
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+from typer import Option
+
+from gtpipe.errors import ArgumentError
+from gtpipe.pipelines.writing.options import Help, documented_parameters
+
+_Command = Callable[..., None]
+
+
+def with_options(options: type) -> Callable[[_Command], _Command]:
+    """Decorate a command, so that its `**options` are the keyword parameters of an options class."""
+
+    def decorate(command: _Command) -> _Command:
+        *own, _ = inspect.signature(command).parameters.values()
+        shared = [
+            _as_option(parameter, help)
+            for parameter, help in documented_parameters(options)
+            if parameter.kind is parameter.KEYWORD_ONLY and parameter.name != "progress"
+        ]
+        vars(command)["__signature__"] = inspect.Signature([*own, *shared])
+        return command
+
+    return decorate
+
+
+def as_keywords(options: dict[str, Any]) -> dict[str, Any]:
+    """Convert the parsed options to what the Python function takes."""
+    pairs = [pair.rpartition("=") for pair in options["kinds"] or ()]
+    if not all(column for column, _, _ in pairs):
+        raise ArgumentError("--kind takes COLUMN=KIND, as in --kind photo=rgb.")
+    given = {name: value for name, value in options.items() if value is not None}
+    return given | {"kinds": {column.strip(): kind for column, _, kind in pairs}}
+
+
+def _as_option(parameter: inspect.Parameter, help: Help) -> inspect.Parameter:
+    """Annotate a parameter for Typer. All but flags and numbers are passed on as typed, for the API to check."""
+    kind = parameter.annotation
+    literals = [each for each in (kind, *get_args(kind)) if get_origin(each) is Literal]
+    metavar = "|".join(get_args(literals[0])) if literals else help.metavar
+    option = Option(help.repeated_as or f"--{parameter.name.replace('_', '-')}", metavar=metavar, help=help.text)
+    if help.repeated_as:
+        return parameter.replace(annotation=Annotated[list[str] | None, option], default=None)
+    parsed_as = kind if kind in (bool, int, float, int | None, float | None) else str | None
+    return parameter.replace(annotation=Annotated[parsed_as, option])
