@@ -12,7 +12,7 @@ import pyarrow as pa
 from gtpipe._integers import ceil_div
 from gtpipe.errors import ArgumentTypeError, OutOfRangeError
 from gtpipe.perception.labels.object_table import join_objects, listed_in, object_columns
-from gtpipe.perception.model.captures import Captures, Source
+from gtpipe.perception.model.captures import Captures
 from gtpipe.perception.model.kinds import JSON
 from gtpipe.perception.model.schema import Column, Schema, match_name
 from gtpipe.perception.model.tensor import Tensor
@@ -36,9 +36,7 @@ class Dataset:
     asked for it. A dataset can be pickled, and can be given as `src` wherever a path can.
     """
 
-    def __init__(self, subset: Subset | Source, columns: Any = None) -> None:
-        if not isinstance(subset, Subset):  # OLD
-            subset = Subset.of(subset) if columns is None else Subset.of(subset).select(columns)  # OLD
+    def __init__(self, subset: Subset) -> None:
         self._subset = subset
 
     @cached_property
@@ -138,28 +136,6 @@ class Dataset:
 
         some = self[:: max(ceil_div(len(self), _SHOWN_IN_A_NOTEBOOK), 1)]
         return dataset_html(f"{len(self):,} captures ({self._subset.whole.format})", self.schema, some)
-
-    # OLD from here
-    @property
-    def _source(self) -> Source:
-        return self._subset.whole
-
-    @property
-    def _rows(self) -> Any:
-        return self._subset.rows
-
-    def _for_training(self, split: str | None) -> "Dataset":
-        from gtpipe.perception.views.splits import SomeRows
-
-        found = self._subset.for_training(split)
-        if isinstance(found.rows, range):
-            return Dataset(found)
-        return Dataset(SomeRows(found.whole, found.rows), list(found.schema))
-
-    def _with_split_column(self) -> "Dataset":
-        return Dataset(self._subset.with_split_column())
-
-    # OLD to here
 
 
 class Row(Mapping[str, Any]):

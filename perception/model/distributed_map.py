@@ -54,6 +54,3 @@ def chunks(items: Iterable[_Item], count: int, largest: int) -> Iterator[list[_I
     rest = iter(items)
     while chunk := list(itertools.islice(rest, size)):
         yield chunk
-
-
-spreading, spread, go_round = using, distributed_map, parallelises_across  # OLD

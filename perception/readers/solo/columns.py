@@ -26,7 +26,6 @@ _KIND_ORDER = (
     *(kinds.RGB, kinds.ALPHA, kinds.INSTANCE, kinds.SEMANTIC, kinds.DEPTH, kinds.RANGE, kinds.NORMAL, kinds.POSITION),
     *(kinds.MAP, kinds.BOXES2D, kinds.BOXES3D, kinds.KEYPOINTS, kinds.INSTANCES, kinds.OCCLUSION),
 )
-RGB, ALPHA = kinds.RGB.name, kinds.ALPHA.name  # OLD
 
 
 @dataclass(frozen=True)

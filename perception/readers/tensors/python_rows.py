@@ -50,11 +50,7 @@ class Spool:
         return values
 
     def _note_origin(self, columns: Any) -> None:
-        if (
-            isinstance(columns, Mapping)
-            and isinstance(run := columns.get("run"), Column)
-            and getattr(run, "provenance", None)
-        ):  # OLD
+        if isinstance(columns, Mapping) and isinstance(run := columns.get("run"), Column) and run.provenance:
             self.origins[id(run.provenance)] = run.provenance
 
     def _add_column(self, name: Any) -> None:

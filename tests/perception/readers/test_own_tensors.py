@@ -137,7 +137,8 @@ def test_in_a_folder_each_file_is_a_row(tmp_path):
 def test_npz_is_read_by_numpy_and_comes_back_whole(sample, tmp_path):
     gtpipe.convert(sample, tmp_path / "npz", to="npz")
     row = gtpipe.open(sample)[0]
-    with np.load(tmp_path / "npz" / "solo-000000-000-camera.npz") as archive:
+    [file] = (tmp_path / "npz").glob("solo-000000-000-camera-*.npz")
+    with np.load(file) as archive:
         assert (
             np.array_equal(archive["depth"], row["depth"]) and json.loads(archive["boxes2d"].item()) == row["boxes2d"]
         )
