@@ -2,35 +2,33 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, SupportsIndex
+from typing import Any, NamedTuple, SupportsIndex
 
 import numpy as np
 
-from gtpipe._arguments import coerce
+from gtpipe._arguments import checked_integer, coerce
 from gtpipe.errors import ArgumentError
-from gtpipe.perception import dataset
+from gtpipe.perception.dataset import Row, SourceLike
+from gtpipe.perception.labels.boxes import Detections
 from gtpipe.perception.labels.class_lists import ClassesLike
+from gtpipe.perception.model import kinds
 from gtpipe.perception.model.captures import Captures
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Schema
 from gtpipe.pipelines.loader import batch
 from gtpipe.pipelines.loader import batches as loader
 from gtpipe.pipelines.loader.items import Items, Place
-from gtpipe.pipelines.loader.loading import DatasetLike, Loading
-from gtpipe.pipelines.loader.missing import NO_SHAPE, Missing, fixed_shape, lacking
+from gtpipe.pipelines.loader.loading import Loading
+from gtpipe.pipelines.loader.missing import NO_SHAPE, Missing, fixed_shape, key_of, lacking
 from gtpipe.pipelines.loader.model_input import input_image, model_values
-from gtpipe.pipelines.loader.targets import Detector, Targets
+from gtpipe.pipelines.loader.targets import TargetMaker
 from gtpipe.pipelines.plan.pipeline import PipelineLike, load_pipeline
-from gtpipe.pipelines.plan.plan import Plan
-from gtpipe.pipelines.runtime.workers import whole_number
 
 try:
     import torch
     from torch.utils.data._utils.collate import default_collate_fn_map
 except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        "gtpipe.torch needs PyTorch. Install it, or gtpipe's 'torch' extra.", name="torch"
-    ) from error
+    raise ModuleNotFoundError("gtpipe.torch needs PyTorch. Install it with: pip install torch", name="torch") from error
 
 __all__ = ["Batch", "Batches", "Dataset", "Detection", "batches", "collate"]
 
@@ -45,96 +43,133 @@ class _Pair(tuple[Any, Any]):
     """An image and its target."""
 
 
+class _MaskReader(NamedTuple):
+    """Gives the masks of an item or a batch, by column name and row."""
+
+    has: Callable[[str, int], bool]
+    read: Callable[[str, int], Array]
+
+
 class Dataset(torch.utils.data.Dataset):  # type: ignore[misc]
-    """Captures after a pipeline, each a dict with torch tensors for the tensor columns. Steps run on the CPU.
+    """A map-style dataset of captures after a pipeline, for a `DataLoader`. Steps run on the CPU.
+
+    An item is a dict of the columns, with torch tensors for the tensor columns.
 
     Args:
-        src: what `gtpipe.open` takes or returns.
-        split, columns, classes: as for `gtpipe.batches`.
-        missing: a tensor that a capture lacks is None by default. With "error" the item raises; "skip" and
-            "zeros" are as for `gtpipe.batches`.
-        seed: for random steps.
-        epoch: pins the random steps. By default they draw afresh each time an item is fetched.
-        transform: applied to each item.
+        src: A path or URL, a `gtpipe.Dataset`, or a list of these, which are merged.
+        pipeline: The steps: a TOML file's path, the same structure as a dict, or a list of steps.
+        split: The split to take, such as `"train"`, or `"all"`. It is needed if the source has several.
+        columns: Which of the pipeline's results to give. By default, all.
+        classes: Pins the class numbers, as for `gtpipe.batches`.
+        missing: What to do about a tensor that a capture lacks. By default it is None. With `"error"` fetching the
+            item raises, `"zeros"` puts zeros in its place, and `"skip"` leaves the capture out.
+        seed: For random steps.
+        epoch: Pins the random steps. By default they draw afresh each time an item is fetched.
+        transform: Called with each item. Its result is given instead.
+
+    Raises:
+        UsageError: An argument is wrong, the pipeline does not fit the source, `split` is needed, or a random step
+            would change the dataset's length from epoch to epoch.
+        DataError: A file is damaged. Fetching an item can raise it too.
     """
 
     def __init__(
         self,
-        src: DatasetLike,
+        src: SourceLike,
         pipeline: PipelineLike | None = None,
         *,
         split: str | None = None,
         columns: Iterable[str] | None = None,
         classes: ClassesLike | None = None,
-        missing: str | None = None,
+        missing: Missing | None = None,
         seed: int = 0,
         epoch: int | None = None,
         transform: Callable[..., Any] | None = None,
     ) -> None:
-        self._missing = None if missing is None else coerce("missing", missing, Missing)
-        self._seed, self.transform = whole_number("seed", seed, 0, 2**64 - 1), transform
+        missing, seed = coerce("missing", missing, Missing | None), checked_integer("seed", seed, 0, 2**64 - 1)
+        self.transform = transform
         # Shared, so that workers which outlive an epoch learn of the next.
         self._epoch = torch.full((), _UNPINNED, dtype=torch.int64).share_memory_()
         if epoch is not None:
             self.set_epoch(epoch)
-        loading = Loading(src, split, load_pipeline(pipeline, classes), self._missing)
-        plan = self._choose(loading, columns)
-        self._schema, self._items = plan.schema, Items(loading, plan, self._seed)
+        self._loading = Loading(src, split, load_pipeline(pipeline, classes), missing)
+        self._choose(columns)
+        self._items = Items(self._loading, seed)
 
     @property
     def schema(self) -> Schema:
         """The columns that an item is made from."""
-        return self._schema
+        return self._loading.schema
 
     def set_epoch(self, epoch: int) -> None:
-        """Pin the random steps: from now on, an item is what `batches` gives for its row in that epoch."""
-        self._epoch.fill_(whole_number("epoch", epoch, 0))
+        """Pin the random steps, also in a `DataLoader`'s persistent workers.
+
+        Args:
+            epoch: The epoch's number, from 0. An item is then what `batches` gives for its row in that epoch.
+        """
+        self._epoch.fill_(checked_integer("epoch", epoch, 0))
 
     def __len__(self) -> int:
         return len(self._items)
 
     def __getitem__(self, index: SupportsIndex) -> Any:
         captures = self._fetch(self._items.place(index))
-        row = dataset.Row(self._schema, captures, 0)
-        item = _Sample({name: self._tensor(captures, name) if name in captures.tensors else row[name] for name in row})
+        row, item = Row(self.schema, captures, 0), _Sample()
+        for name, column in self.schema.items():
+            item[name] = _to_torch(self._values(captures, name)) if column.is_tensor else row[name]
         return self.transform(item) if self.transform else item
 
-    def _choose(self, loading: Loading, columns: Iterable[str] | None) -> Plan:
-        return loading.choose(columns)
+    def _choose(self, columns: Iterable[str] | None) -> None:
+        self._loading.choose(columns)
 
     def _fetch(self, place: Place) -> Captures:
         epoch = int(self._epoch)
         return self._items.fetch(place, None if epoch == _UNPINNED else epoch)
 
-    def _tensor(self, captures: Captures, name: str, shape: tuple[int, ...] | None = None) -> Any:
-        """`shape` is for zeros, where the column's varies by row."""
-        if cell := captures.tensors[name][0]:
-            return _to_torch(cell.read())
-        if self._missing is None:
+    def _values(self, captures: Captures, name: str) -> Any:
+        """Read an item's tensor, or do what `missing` says if it has none."""
+        if tensor := captures.tensors[name][0]:
+            return tensor.read()
+        if self._loading.missing is None:
             return None
-        column = self._schema[name]
-        if self._missing is not Missing.ZEROS:
+        if self._loading.missing != "zeros":
             raise lacking(captures.key(0), name)
-        if (shape := shape or fixed_shape(column)) is None:
+        column = self.schema[name]
+        if (shape := fixed_shape(column)) is None or not column.element_type:
             raise lacking(captures.key(0), name, NO_SHAPE)
-        assert column.element_type
-        return _to_torch(np.zeros(shape, column.element_type.dtype))
+        return np.zeros(shape, column.element_type.dtype)
 
 
 class Detection(Dataset):
-    """Pairs of an image and its target, as torchvision's detectors take them. The rest is as for `Dataset`.
+    """A map-style dataset of images and their targets, as torchvision's detectors take them.
+
+    An item is a pair. Its image is float32 (C, H, W), and runs from 0 to 1 unless `normalize` made it. Its target is
+    what `Batch.targets` gives, with the `image_id` that a COCO export of the whole source has. The objects are that
+    export's too: those of the 2D boxes, or else of the instance mask, the keypoints or the semantic mask.
 
     Args:
-        masks, keypoints: add these to the target.
-        first_class: the number of the first class. torchvision keeps 0 for the background.
-        pick: the columns to use, where there are several of a kind.
-        missing: for a capture that lacks the image or a label that was asked for: "error", "skip" or "zeros".
-        transform: given the image and the target.
+        src: A path or URL, a `gtpipe.Dataset`, or a list of these, which are merged.
+        pipeline: The steps: a TOML file's path, the same structure as a dict, or a list of steps.
+        split: The split to take, such as `"train"`, or `"all"`. It is needed if the source has several.
+        masks: Whether the target has `masks`.
+        keypoints: Whether the target has `keypoints`.
+        first_class: The number of the first class. torchvision keeps 0 for the background.
+        pick: The columns to use, where there are several of a kind.
+        classes: Pins the class numbers, as for `gtpipe.batches`.
+        missing: What to do about a capture that lacks the image or a label that was asked for: raise when it is
+            fetched, leave it out, or take zeros. Zeros never stand for boxes.
+        seed: For random steps.
+        epoch: Pins the random steps. By default they draw afresh each time an item is fetched.
+        transform: Called with the image and the target. It returns the pair to give instead.
+
+    Raises:
+        UsageError: As for `Dataset`, and if the source has no labels of objects or it is unclear which to use.
+        DataError: A file is damaged. Fetching an item raises it too if some of its objects cannot be known.
     """
 
     def __init__(
         self,
-        src: DatasetLike,
+        src: SourceLike,
         pipeline: PipelineLike | None = None,
         *,
         split: str | None = None,
@@ -143,15 +178,12 @@ class Detection(Dataset):
         first_class: int = 1,
         pick: str | Sequence[str] = (),
         classes: ClassesLike | None = None,
-        missing: str = "error",
+        missing: Missing = "error",
         seed: int = 0,
         epoch: int | None = None,
         transform: Callable[..., Any] | None = None,
     ) -> None:
-        allows_zeros = coerce("missing", missing, Missing) is Missing.ZEROS
-        self._new_detector = functools.partial(
-            Detector, masks=masks, keypoints=keypoints, first_class=first_class, pick=pick, allows_zeros=allows_zeros
-        )
+        self._target_options, missing = (masks, keypoints, first_class, pick), coerce("missing", missing, Missing)
         super().__init__(
             src, pipeline, split=split, classes=classes, missing=missing, seed=seed, epoch=epoch, transform=transform
         )
@@ -159,34 +191,42 @@ class Detection(Dataset):
     @property
     def classes(self) -> dict[int, str]:
         """The name of each number in `labels`."""
-        return dict(self._detector.classes)
+        return dict(self._maker.classes)
 
     def __getitem__(self, index: SupportsIndex) -> Any:
-        captures = self._fetch(place := self._items.place(index))
-        values = self._tensor(captures, self._image.name).numpy()
-        image = torch.from_numpy(model_values(self._image, values, captures.key(0)))
-        mask = self._detector.mask and self._tensor(captures, self._detector.mask.name, image.shape[1:])[None]
-
-        def read_mask(name: str, row: int) -> Array | None:
-            return cell.read() if (cell := captures.tensors[name][row]) else None
-
-        [target] = _targets(self._detector.of(captures.records, read_mask), mask, image.device)
+        place = self._items.place(index)
+        captures = self._fetch(place)
+        values = model_values(self._image, self._values(captures, self._image.name), captures.key(0))
+        image, size = torch.from_numpy(values), (values.shape[1], values.shape[2])
+        reader = _MaskReader(
+            has=lambda name, _: not captures.tensors[name].has_nulls, read=lambda name, _: self._values(captures, name)
+        )
+        fields, found = self._maker.make(captures.records, reader, size)
+        target: dict[str, Any] = {name: torch.from_numpy(each) for name, each in fields.items()}
+        if self._maker.with_masks:
+            target["masks"] = _masks(found, 0, size, image.device)
         target["image_id"] = self._items.image_id(place, captures)
         return _Pair(self.transform(image, target) if self.transform else (image, target))
 
-    def _choose(self, loading: Loading, columns: Iterable[str] | None) -> Plan:
-        plan = loading.plan()
-        self._detector = self._new_detector(plan.offered)
-        used = self._detector.columns
-        self._image = input_image(plan, used, self._detector.boxes)
-        used.check_picks_are_used()
-        return loading.choose(sorted(used.used), self._detector.optional)
+    def _choose(self, columns: Iterable[str] | None) -> None:
+        plan = self._loading.plan
+        self._maker = maker = TargetMaker(self._loading, plan.offered, *self._target_options)
+        self._image = input_image(plan, maker.chooser, maker.labelers[0].camera)
+        maker.chooser.check_picks_are_used()
+        self._loading.choose(sorted(maker.chooser.used), sorted({self._image.name, *maker.required()}))
 
 
 def collate(items: Sequence[Any], **_: Any) -> Any:
-    """What a DataLoader does with these datasets' items: tensors of one shape are stacked, and the rest are lists.
+    """Join the items of `Dataset` or `Detection` into a batch. A `DataLoader` does this by default.
 
-    Pairs become a list of images and a list of targets.
+    Pass it as `collate_fn` only if a `transform` returns a dict of its own.
+
+    Args:
+        items: Dicts, or pairs of an image and a target.
+
+    Returns:
+        For dicts, a dict in which tensors of one shape are stacked and all else is a list. For pairs, a list of
+        images and a list of targets.
     """
     if not isinstance(items[0], Mapping):
         return tuple(map(list, zip(*items, strict=True)))
@@ -201,13 +241,11 @@ default_collate_fn_map.update({_Sample: collate, _Pair: collate})
 
 
 class Batch(Mapping[str, Any]):
-    """A batch of `gtpipe.batches`, whose tensor columns are torch tensors over the same memory."""
+    """A batch as `gtpipe.batches` gives it, whose tensor columns are torch tensors over the same memory."""
 
-    def __init__(self, inner: batch.Batch) -> None:
-        self._inner = inner
-        self._tensors = {
-            name: torch.from_dlpack(tensor) for name, tensor in inner._tensors.items() if tensor is not None
-        }
+    def __init__(self, inner: batch.Batch, target_maker: Callable[..., TargetMaker]) -> None:
+        self._inner, self._target_maker = inner, target_maker
+        self._tensors = {name: torch.from_dlpack(each) for name, each in inner._tensors.items() if each is not None}
         self._device = next((tensor.device for tensor in self._tensors.values()), torch.device("cpu"))
 
     @property
@@ -216,18 +254,49 @@ class Batch(Mapping[str, Any]):
         return self._inner.size
 
     def present(self, name: str) -> torch.Tensor:
-        """For each capture, whether it has a value in that column."""
+        """Tell which captures have a value in a column.
+
+        Args:
+            name: The column's name.
+
+        Returns:
+            A boolean for each capture, on the batch's device.
+        """
         return torch.tensor(self._inner.present(name), device=self._device)
 
     def targets(
         self, *, masks: bool = False, keypoints: bool = False, first_class: int = 1, pick: str | Sequence[str] = ()
     ) -> list[dict[str, torch.Tensor]]:
-        """A dict for each capture, as `Detection` gives it, on the batch's device."""
-        detector = self._detector(masks, keypoints, first_class, pick)
-        ids = detector.mask and self[detector.mask.name]
-        if detector.mask and ids is None:
-            raise lacking(Captures(self._inner._records, {}).key(0), detector.mask.name, NO_SHAPE)
-        return _targets(detector.of(self._inner._records, self._inner._row_of), ids, self._device)
+        """Make each capture's target, as torchvision's detectors take it. Its objects are those of a COCO export.
+
+        Args:
+            masks: Whether to add `masks`, uint8 (K, H, W).
+            keypoints: Whether to add `keypoints`, float32 (K, J, 3): x, y and the state.
+            first_class: The number of the first class. torchvision keeps 0 for the background.
+            pick: The columns to use, where there are several of a kind.
+
+        Returns:
+            A dict for each capture, on the batch's device. For its K objects it has `boxes`, float32 (K, 4): left,
+            top, right and bottom in pixels; and `labels`, `area`, `iscrowd` and `instance_ids`, each (K,).
+
+        Raises:
+            UsageError: The batch has no labels of objects or none that were asked for, or it is unclear which to use.
+            DataError: Some of a capture's objects, or of the labels that were asked for, cannot be known.
+        """
+        maker, size = self._target_maker(masks, keypoints, first_class, pick), self._frame_size()
+        fields, found = self._fields(maker)
+        counts = np.bincount(found.owners, minlength=self.size).tolist()
+        parts = {name: torch.from_numpy(values).to(self._device).split(counts) for name, values in fields.items()}
+        targets = [{name: each[row] for name, each in parts.items()} for row in range(self.size)]
+        if masks:
+            # The only instance mask is on the device already. Other id maps are made on the host.
+            is_on_device = [each.kind for each in maker.masks] == [kinds.INSTANCE]
+            maps = self._tensors.get(maker.masks[0].name) if is_on_device else None
+            if size is None and maps is None and not all(map(found.mask, range(self.size))):
+                raise lacking(key_of(self._inner._records, 0), maker.masks[0].name, NO_SHAPE)
+            for row, target in enumerate(targets):
+                target["masks"] = _masks(found, row, size, self._device, None if maps is None else maps[row])
+        return targets
 
     def padded(
         self,
@@ -237,26 +306,38 @@ class Batch(Mapping[str, Any]):
         first_class: int = 1,
         pick: str | Sequence[str] = (),
     ) -> dict[str, torch.Tensor]:
-        """The fields of `targets` as (N, length, ...), and `counts`. By default, `length` is the highest count.
+        """Make the targets of all captures as tensors of a fixed length.
 
-        `labels` is padded with -1, and the others with 0.
+        Args:
+            length: The number of places for objects. By default, the most that a capture of the batch has.
+            keypoints: Whether to add `keypoints`.
+            first_class: The number of the first class.
+            pick: The columns to use, where there are several of a kind.
+
+        Returns:
+            The fields of `targets`, each (N, length, ...), and the (N,) `counts` of objects. `labels` is padded
+            with -1, and the others with 0.
+
+        Raises:
+            UsageError: As for `targets`, and if a capture has more than `length` objects.
+            DataError: As for `targets`.
         """
-        detector = self._detector(False, keypoints, first_class, pick)
-        fields, counts, _ = detector.of(self._inner._records, self._inner._row_of)
-        length = int(counts.max()) if length is None else whole_number("length", length, 0)
+        fields, found = self._fields(self._target_maker(False, keypoints, first_class, pick))
+        counts = np.bincount(found.owners, minlength=self.size)
+        length = int(counts.max()) if length is None else checked_integer("length", length, 0)
         if counts.max() > length:
             raise ArgumentError(
                 f"A capture has {counts.max()} objects, but 'length' is {length}. Raise it, or filter the objects."
             )
         padded = {"counts": counts}
         for name, values in fields.items():
-            padded[name] = np.full((self.size, length, *values.shape[1:]), -(name == "labels"), values.dtype)
+            padded[name] = np.full((self.size, length, *values.shape[1:]), -1 if name == "labels" else 0, values.dtype)
             padded[name][np.arange(length) < counts[:, None]] = values
         return {name: torch.from_numpy(values).to(self._device) for name, values in padded.items()}
 
     def __getitem__(self, name: str) -> Any:
         value = self._inner[name]  # which raises for a tensor that some capture lacks
-        return self._tensors.get(name, value)
+        return self._tensors.get(self._inner._schema.find(name).name, value)
 
     def __contains__(self, name: object) -> bool:
         return name in self._inner
@@ -270,18 +351,29 @@ class Batch(Mapping[str, Any]):
     def __repr__(self) -> str:
         return repr(self._inner)
 
-    def _detector(self, masks: bool, keypoints: bool, first_class: int, pick: str | Sequence[str]) -> Detector:
-        schema, allows_zeros = self._inner._schema, self._inner._allows_zeros
-        return Detector(
-            schema, masks=masks, keypoints=keypoints, first_class=first_class, pick=pick, allows_zeros=allows_zeros
+    def _fields(self, maker: TargetMaker) -> tuple[dict[str, Array], Detections]:
+        reader = _MaskReader(
+            has=lambda name, row: bool(self._inner.present(name)[row]),
+            read=lambda name, row: self._tensors[name][row].numpy(force=True),
         )
+        return maker.make(self._inner._records, reader, self._frame_size())
+
+    def _frame_size(self) -> tuple[int, int] | None:
+        """The height and width of the tensors that lie over the frame, if there are any and they agree."""
+        sizes = set()
+        for name, tensor in self._tensors.items():
+            column = self._inner._schema[name]
+            if column.dims and column.kind != kinds.TENSOR:
+                lengths = dict(zip(column.dims, tensor.shape[1:], strict=True))
+                sizes.add((lengths[kinds.HEIGHT], lengths[kinds.WIDTH]))
+        return sizes.pop() if len(sizes) == 1 else None
 
 
 class Batches:
-    """What `batches` returns. It has a length, and each loop over it is the next epoch, unless one was given."""
+    """The loader that `batches` returns. It has a length, and each loop is the next epoch, unless one was given."""
 
     def __init__(self, inner: loader.Batches) -> None:
-        self._inner = inner
+        self._inner, self._makers = inner, dict[str, TargetMaker]()
 
     @property
     def schema(self) -> Schema:
@@ -289,43 +381,71 @@ class Batches:
         return self._inner.schema
 
     def classes(self, *, first_class: int = 1, pick: str | Sequence[str] = ()) -> dict[int, str]:
-        """The name of each number in the targets' `labels`."""
-        return Detector(self.schema, first_class=first_class, pick=pick).classes
+        """Name the classes of the targets.
+
+        Args:
+            first_class: As for `Batch.targets`.
+            pick: As for `Batch.targets`.
+
+        Returns:
+            The name of each number in `labels`. Numbers may have gaps, so size a model by the highest.
+        """
+        return dict(self._target_maker(False, False, first_class, pick).classes)
 
     def set_epoch(self, epoch: int) -> None:
-        """Pin the order and the random steps of the passes that follow."""
+        """Pin the order and the random steps of the passes that follow.
+
+        Args:
+            epoch: The epoch's number, from 0.
+        """
         self._inner.set_epoch(epoch)
 
     def __len__(self) -> int:
         return len(self._inner)
 
     def __iter__(self) -> Iterator[Batch]:
-        return map(Batch, self._inner)
+        return map(functools.partial(Batch, target_maker=self._target_maker), self._inner)
 
     def __next__(self) -> Batch:
-        return Batch(next(self._inner))
+        return Batch(next(self._inner), self._target_maker)
+
+    def _target_maker(self, *options: Any) -> TargetMaker:
+        """Columns are chosen once for each set of options, and not for each batch."""
+        if repr(options) not in self._makers:
+            loading = self._inner._loading
+            self._makers[repr(options)] = TargetMaker(loading, loading.plan.schema, *options)
+        return self._makers[repr(options)]
 
 
-@functools.wraps(loader.batches, assigned=("__doc__",), updated=())
+@functools.wraps(loader.batches, assigned=(), updated=())
 def batches(*arguments: Any, **options: Any) -> Batches:
+    """Make a loader as `gtpipe.batches` does, with the same arguments, whose batches hold torch tensors.
+
+    Returns:
+        The loader. Its tensors lie on the backend's device, and reach torch with no copy.
+
+    Raises:
+        GtpipeError: As for `gtpipe.batches`.
+    """
     return Batches(loader.batches(*arguments, **options))
 
 
-def _targets(found: Targets, masks: Any, device: torch.device) -> list[dict[str, Any]]:
-    fields, counts, families = found
-    parts = {name: torch.from_numpy(values).to(device).split(counts.tolist()) for name, values in fields.items()}
-    targets = [{name: each[row] for name, each in parts.items()} for row in range(len(counts))]
-    for target, ids in zip(targets, () if masks is None else masks, strict=False):
-        target["masks"] = (ids == target["instance_ids"][:, None, None].int()).view(torch.uint8)
-    for (row, parent), family in () if masks is None else families.items():
-        pixels = torch.isin(masks[row].int(), torch.tensor(family, dtype=torch.int32, device=device))
-        targets[row]["masks"][targets[row]["instance_ids"] == parent] = pixels.view(torch.uint8)
-    return targets
+def _masks(found: Detections, row: int, size: Any, device: torch.device, ids: Any = None) -> torch.Tensor:
+    """The (K, H, W) masks of one capture's objects. `ids` is its id map, if that is on the device already."""
+    mask, wanted = found.mask(row), found.mask_ids[found.owners == row].tolist()
+    if ids is None:
+        ids = _to_torch(mask.ids if mask else np.zeros(size, np.int32)).to(device)
+    as_ids = functools.partial(torch.tensor, dtype=torch.int32, device=device)
+    masks = ids == as_ids(wanted)[:, None, None]
+    for place, id_ in enumerate(wanted):
+        if mask and id_ in mask.descendants:
+            masks[place] = torch.isin(ids.int(), as_ids([id_, *mask.descendants[id_]]))
+    return masks.view(torch.uint8)
 
 
-def _to_torch(values: Array) -> torch.Tensor:
-    """A plain dataset's arrays are its files, which must not be written to."""
-    return torch.from_numpy(values if values.flags.writeable else values.copy())
+def _to_torch(values: Array | None) -> Any:
+    """Share an array with torch. A plain dataset's arrays are its files, so those are copied."""
+    return None if values is None else torch.from_numpy(values if values.flags.writeable else values.copy())
 
 
 def _stacks(values: Sequence[Any]) -> bool:

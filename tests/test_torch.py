@@ -154,7 +154,7 @@ def test_detection_gives_the_cameras_image_from_0_to_1(steps, factor, scenes):
 
 
 def test_detection_never_takes_a_coloured_mask_for_the_image(scenes):
-    with pytest.raises(UsageError, match="camera's picture"):
+    with pytest.raises(UsageError, match="camera's image"):
         Detection(scenes, {"keep": ["instance_color", "boxes2d"], "step": [step("colorize", input="instance")]})
 
 
@@ -184,9 +184,9 @@ def test_image_ids_are_those_of_the_coco_export(steps, scenes, tmp_path):
     ],
 )
 def test_targets_keep_the_class_numbers_that_were_asked_for(options, classes, scenes):
-    data, feed = Detection(scenes, **options), batches(scenes, **options)
-    assert data[0][1]["labels"].tolist() == next(feed).targets()[0]["labels"].tolist() == list(classes)
-    assert data.classes == feed.classes() and classes.items() < data.classes.items()
+    data, loader = Detection(scenes, **options), batches(scenes, **options)
+    assert data[0][1]["labels"].tolist() == next(loader).targets()[0]["labels"].tolist() == list(classes)
+    assert data.classes == loader.classes() and classes.items() < data.classes.items()
 
 
 def test_a_painted_object_with_no_box_gets_one_from_the_mask(tmp_path):
@@ -195,13 +195,65 @@ def test_a_painted_object_with_no_box_gets_one_from_the_mask(tmp_path):
     data = Detection(path := written(tmp_path / "data", rows, labels))
     for target in (data[0][1], next(batches(path, None, 2)).targets()[0]):
         assert (target["boxes"].tolist(), target["labels"].tolist()) == ([[5, 4, 8, 20], [1, 4, 4, 20]], [2, 1])
-    with pytest.raises(DataError, match="object 1 has no box"):
+    with pytest.raises(DataError, match="lack an object and no mask shows"):
         data[2]
+
+
+def a_labeler_for_each_class(tmp_path):
+    def edit(frame):
+        boxes = frame.record("boxes")
+        frame.captures[0]["annotations"].append(boxes | {"id": "cones", "values": [boxes["values"].pop()]})
+
+    run = write_solo(tmp_path, ["boxes"], edit=edit)
+    definitions = json.loads((path := run / "annotation_definitions.json").read_text())
+    boxes = definitions["annotationDefinitions"][0]
+    definitions["annotationDefinitions"][1:] = [boxes | {"id": "cones", "spec": [boxes["spec"].pop(2)]}]
+    path.write_text(json.dumps(definitions))
+    return run
+
+
+@pytest.mark.parametrize("labelers", [None, ["semantic"], ["keypoints"], ["instance"]])
+def test_targets_have_the_objects_of_the_coco_export(labelers, tmp_path):
+    run = write_solo(tmp_path / "run", labelers) if labelers else a_labeler_for_each_class(tmp_path / "run")
+    gtpipe.convert(run, tmp_path / "coco", to="coco", split="train=1")
+    document = json.loads((tmp_path / "coco/annotations/instances_train.json").read_text())
+    exported = [[each["image_id"], each["category_id"], *each["bbox"]] for each in document["annotations"]]
+    data = Detection(run)
+    assert data.classes == {each["id"]: each["name"] for each in document["categories"]} and len(exported) >= 3
+    for targets in ([target for _, target in data], next(batches(run)).targets()):
+        found = [
+            [image_id, label, left, top, right - left, bottom - top]
+            for image_id, target in enumerate(targets, start=1)
+            for label, (left, top, right, bottom) in zip(target["labels"], target["boxes"].tolist(), strict=True)
+        ]
+        np.testing.assert_allclose(found, exported, atol=0.01)
+
+
+def test_regions_of_a_semantic_mask_are_the_targets_masks(tmp_path):
+    run = write_solo(tmp_path / "run", ["semantic"])
+    for target in (Detection(run, masks=True)[0][1], next(batches(run)).targets(masks=True)[0]):
+        assert target["masks"].sum((1, 2)).tolist() == [20 * 12, 10 * 18]
+
+
+@pytest.mark.parametrize("steps", [[], [step("flip", direction="vertical")]])
+def test_painted_objects_get_boxes_whichever_columns_are_asked_for(steps, tmp_path):
+    run = write_solo(tmp_path / "run", ["boxes", "instance"], edit=lambda frame: frame.record("boxes")["values"].pop())
+    narrow = gtpipe.open(run, columns=["rgb", "boxes2d"])
+    loaders = batches(run, steps), batches(run, steps, columns=["rgb", "boxes2d"]), batches(narrow, steps)
+    for target in [Detection(narrow, steps)[0][1], *(next(loader).targets()[0] for loader in loaders)]:
+        assert target["labels"].tolist() == [1, 3] and target["boxes"][:, ::2].tolist() == [[4, 24], [42, 52]]
+
+
+def test_keypoints_do_not_stand_in_for_boxes_that_were_left_out(stored):
+    with pytest.raises(UsageError, match="needs 2D boxes"):
+        next(batches(stored, columns=["rgb", "keypoints"])).targets()
 
 
 def test_a_parents_mask_takes_in_its_children_as_its_box_does(tmp_path):
     run = write_solo(tmp_path / "run", scene=truck_with_cargo)
-    for target in (Detection(run, masks=True)[0][1], next(batches(run)).targets(masks=True)[0]):
+    narrow = next(batches(run, columns=["instance", "boxes2d"]))
+    assert "hierarchy" not in narrow
+    for target in (Detection(run, masks=True)[0][1], narrow.targets(masks=True)[0]):
         areas = dict(zip(target["instance_ids"].tolist(), target["masks"].sum((1, 2)).tolist(), strict=True))
         assert areas == {1: 16 * 10 + 10 * 10 + 8 * 14, 2: 10 * 10, 3: 8 * 14}
 
@@ -286,7 +338,7 @@ def test_empty_flat_and_absent_boxes(tmp_path):
     rows = [capture(np.zeros((24, 32), int), {}, labels), flat, flat | {"boxes2d": None}]
     data = Detection(path := written(tmp_path / "data", rows, labels), masks=True)
     assert (data[0][1]["boxes"].shape, data[0][1]["masks"].shape) == ((0, 4), (0, 24, 32))
-    assert data[1][1]["labels"].tolist() == [2]
+    assert data[1][1]["boxes"].tolist() == [[1, 4, 4, 20], [5, 4, 8, 20]]  # the flat one is measured on the mask
     with pytest.raises(DataError, match="filter_frames"):
         data[2]
     assert len(Detection(path, [{"use": "filter_frames", "has": "boxes2d"}])) == 2

@@ -1,7 +1,7 @@
-"""What `batches` yields."""
+"""What `batches` yields: a `Batch`, whose columns are `BatchTensor`s and `BatchRecords`."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, overload
+from typing import Any, Literal, overload
 
 import numpy as np
 import numpy.typing as npt
@@ -10,38 +10,45 @@ import pyarrow as pa
 from gtpipe.errors import ArgumentTypeError, OutOfRangeError
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array, ElementType
-from gtpipe.perception.model.schema import Column, Schema
+from gtpipe.perception.model.schema import Column, Schema, match_name
 from gtpipe.perception.model.values import python_value
 from gtpipe.pipelines.loader.missing import require
 from gtpipe.sentis.device import DeviceArray
 
 
 class BatchTensor:
-    """A tensor column of a batch, on the backend's device. `torch.from_dlpack` takes it with no copy."""
+    """A tensor column of a batch, on the backend's device. Its first axis counts the captures.
+
+    `torch.from_dlpack`, and any other library that reads DLPack, takes it with no copy. It can be indexed like an
+    array, and `numpy.asarray` takes it.
+    """
 
     def __init__(self, array: DeviceArray, on_stream: Callable[[int | None], None] = lambda stream: None) -> None:
         self._array, self._on_stream = array, on_stream
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The length of each axis."""
         return tuple(self._array.shape)
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The NumPy type of its elements."""
         dtype: np.dtype[Any] = self._array.dtype
         return dtype
 
     @property
     def element_type(self) -> ElementType:
+        """Perception's name for that type."""
         return ElementType.from_dtype(self.dtype)
 
     @property
-    def device(self) -> str:
-        """ "cpu" or "gpu"."""
+    def device(self) -> Literal["cpu", "gpu"]:
+        """Where its values are."""
         return "cpu" if isinstance(self._array, np.ndarray) else "gpu"
 
     def numpy(self) -> Array:
-        """The values: shared on the CPU, downloaded from the GPU."""
+        """Return the values as a NumPy array, which is shared on the CPU and downloaded from the GPU."""
         values: Array = self._array if self.device == "cpu" else self._array.get()
         return values
 
@@ -49,9 +56,8 @@ class BatchTensor:
         return len(self._array)
 
     def __getitem__(self, index: Any) -> "BatchTensor":
-        return BatchTensor(
-            np.asarray(self._array[index]) if self.device == "cpu" else self._array[index], self._on_stream
-        )
+        part = self._array[index]
+        return BatchTensor(np.asarray(part) if self.device == "cpu" else part, self._on_stream)
 
     def __iter__(self) -> Iterator["BatchTensor"]:
         return map(self.__getitem__, range(len(self)))
@@ -71,13 +77,13 @@ class BatchTensor:
 
 
 class BatchRecords(Sequence[Any]):
-    """A column of records of a batch. Item `i` is what `dataset[row][name]` gives for that capture."""
+    """A batch's column of boxes or other records. Item `i` is what `dataset[row][name]` gives for that capture."""
 
     def __init__(self, column: Column, array: pa.Array) -> None:
         self._column, self._array = column, array
 
     def to_arrow(self) -> pa.Array:
-        """All captures at once, with no Python object for each record."""
+        """Return the values of all captures as one Arrow array, with no Python object for each record."""
         return self._array
 
     def __len__(self) -> int:
@@ -104,9 +110,10 @@ class BatchRecords(Sequence[Any]):
 
 
 class Batch(Mapping[str, Any]):
-    """Columns by name: tensors as BatchTensor, keys as lists, and the rest as BatchRecords.
+    """Some captures, as a read-only mapping from column name to values. Names match in any letter case.
 
-    Reading a tensor column that some capture lacks raises DataError, unless zeros were asked for.
+    A tensor column is a `BatchTensor`, a key such as `sequence` is a list, and any other column is a `BatchRecords`.
+    Reading a tensor column that some capture lacks raises `DataError`, unless `missing="zeros"` was given.
     """
 
     def __init__(
@@ -126,20 +133,31 @@ class Batch(Mapping[str, Any]):
         return int(self._records.num_rows)
 
     def present(self, name: str) -> Array:
-        """For each capture, whether it has a value in that column."""
-        return self._present[name] if self._schema[name].is_tensor else np.asarray(self._records[name].is_valid())
+        """Tell which captures have a value in a column.
+
+        Args:
+            name: The column's name.
+
+        Returns:
+            A boolean for each capture.
+
+        Raises:
+            UnknownColumnError: The batch has no such column.
+        """
+        column = self._schema.find(name)
+        return self._present[column.name] if column.is_tensor else np.asarray(self._records[column.name].is_valid())
 
     def __getitem__(self, name: str) -> Any:
-        column = self._schema[name]
+        column = self._schema.find(name)
         if column.is_tensor:
             if not self._allows_zeros:
-                require(self._records, name, self._present[name])
-            return self._tensors[name]
-        array = self._records[name].combine_chunks()
+                require(self._records, column.name, self._present[column.name])
+            return self._tensors[column.name]
+        array = self._records[column.name].combine_chunks()
         return array.to_pylist() if column.kind in kinds.KEYS else BatchRecords(column, array)
 
     def __contains__(self, name: object) -> bool:
-        return name in self._schema
+        return isinstance(name, str) and match_name(name, self._schema) is not None
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._schema)
@@ -149,8 +167,3 @@ class Batch(Mapping[str, Any]):
 
     def __repr__(self) -> str:
         return f"Batch({self.size} captures: {', '.join(self._schema)})"
-
-    def _row_of(self, name: str, row: int) -> Array | None:
-        """One capture's tensor on the host, or None for a null."""
-        tensor = self._tensors[name]
-        return tensor[row].numpy() if tensor is not None and self._present[name][row] else None

@@ -1,49 +1,47 @@
-"""The engine with a training loop as its sink."""
+"""`batches`: a pipeline's results as batches for a training loop."""
 
 import contextlib
 import functools
 from collections.abc import Generator, Iterable, Iterator
+from typing import Literal
 
 import numpy as np
 
-from gtpipe._arguments import coerce
+from gtpipe._arguments import checked_integer, coerce
 from gtpipe._integers import ceil_div
 from gtpipe.errors import ArgumentError, PipelineError
+from gtpipe.perception.dataset import SourceLike
 from gtpipe.perception.labels.class_lists import ClassesLike
-from gtpipe.perception.model.captures import AlikeCells, Captures, Cells, ParallelMap, shapes_of
+from gtpipe.perception.model.captures import Captures
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column, Schema
-from gtpipe.perception.store.packed_cells import PackedCells
-from gtpipe.pipelines.backends.choice import GPU_MEMORY, open_device
+from gtpipe.pipelines.backends.choice import GPU_MEMORY, create_backend
 from gtpipe.pipelines.loader.batch import Batch, BatchTensor
-from gtpipe.pipelines.loader.epochs import Epoch, data_loader_worker
-from gtpipe.pipelines.loader.loading import DatasetLike, Loading
+from gtpipe.pipelines.loader.epochs import Epoch, PassCounter, data_loader_worker
+from gtpipe.pipelines.loader.loading import Loading
 from gtpipe.pipelines.loader.missing import Missing, fixed_shape
 from gtpipe.pipelines.loader.sampling import Sampling, Share
 from gtpipe.pipelines.plan.pipeline import PipelineLike, load_pipeline
-from gtpipe.pipelines.plan.plan import Plan
-from gtpipe.pipelines.runtime.job import Job, Read, bytes_per_capture
-from gtpipe.pipelines.runtime.processor import Backend, Unread
-from gtpipe.pipelines.runtime.runner import concatenate
-from gtpipe.pipelines.runtime.stacks import Stack, stacked
-from gtpipe.pipelines.runtime.workers import Workers, whole_number, worker_count
+from gtpipe.pipelines.runtime.backend import Backend, Unread
+from gtpipe.pipelines.runtime.runner import Read, Runner, bytes_per_capture
+from gtpipe.pipelines.runtime.threads import ThreadPool, worker_count
 
-# The next epoch gets this one's buffers. Fresh memory costs more than filling it.
-_lasting_device = functools.cache(lambda: open_device("cpu"))
+# All loaders share one, so that the next epoch gets this one's buffers. Fresh memory costs more than filling it.
+_cpu_backend = functools.cache(lambda: create_backend("cpu"))
 
 
 def batches(
-    src: DatasetLike,
+    src: SourceLike,
     pipeline: PipelineLike | None = None,
     batch_size: int = 32,
     *,
-    backend: str = "cpu",
+    backend: Literal["cpu", "gpu", "auto"] = "cpu",
     device: int | None = None,
     gpu_memory: float = GPU_MEMORY,
     columns: Iterable[str] | None = None,
     split: str | None = None,
     classes: ClassesLike | None = None,
-    missing: str = "error",
+    missing: Missing = "error",
     shuffle: bool = False,
     seed: int = 0,
     epoch: int | None = None,
@@ -53,49 +51,67 @@ def batches(
     drop_last: bool = False,
     workers: int | None = None,
 ) -> "Batches":
-    """Batches of `src`, computed ahead on threads. Each loop over them is a pass. A batch stays valid while it is held.
+    """Make a loader that gives the captures of a source in batches, after a pipeline's steps.
+
+    Batches are computed ahead on threads, and each stays valid for as long as it is held. Each loop over the loader
+    is a pass, with a new order and new augmentation.
 
     Args:
-        src: what `open` takes or returns.
-        pipeline: a TOML file's path, the same structure as a dict, or a list of steps.
-        backend: "cpu", "gpu", or "auto" for the GPU where one is usable.
-        device: which GPU; by default the calling thread's, which `torch.cuda.set_device` sets.
-        gpu_memory: the most gigabytes of GPU memory to use, apart from batches that are kept past their turn.
-        columns: which of the pipeline's results to give. Nothing else is read or computed.
-        split: the split to take, such as "train", or "all". Needed if the source has several.
-        classes: fixes the class numbers: a list of names, a text file, a data.yaml, a COCO file or an earlier export.
-        missing: for a capture that lacks a tensor: "error" when that column of its batch is read, "zeros" in its
-            place, or "skip" the capture. "skip" also leaves out those that lack any column named in `columns`.
-        shuffle: mix the whole dataset, in an order that depends on `seed` and the epoch alone.
-        epoch: pins the order and the random steps. By default each pass takes the next epoch, counting from 0,
+        src: A path or URL, a `Dataset`, or a list of these, which are merged.
+        pipeline: The steps: a TOML file's path, the same structure as a dict, or a list of steps.
+        batch_size: The number of rows in a batch.
+        backend: Where the steps run and the tensors lie. `"auto"` takes the GPU if one is usable.
+        device: Which GPU. By default the calling thread's, which `torch.cuda.set_device` sets.
+        gpu_memory: The most gigabytes of GPU memory to use, apart from batches that are kept past their turn.
+        columns: Which of the pipeline's results to give. Only what they need is read and computed.
+        split: The split to take, such as `"train"`, or `"all"`. It is needed if the source has several.
+        classes: Pins the class numbers: a list of names, a text file, a `data.yaml`, a COCO file or an earlier export.
+        missing: What to do about a capture that lacks a tensor. `"error"` raises when that column of its batch is
+            read, and `"zeros"` puts zeros in its place. `"skip"` leaves the capture out, and also one that lacks
+            any column named in `columns`.
+        shuffle: Whether to mix the whole dataset, in an order that depends on `seed` and the epoch.
+        seed: For the order and the random steps. Give every rank the same.
+        epoch: Pins the order and the random steps. By default each pass takes the next epoch, counting from 0,
             even if `batches` is called again for it.
-        start: resume after this many batches of `epoch`. They are not computed, and `len` leaves them out.
-        rank, world_size: take one of `world_size` equal shares of the rows that the steps give. Up to
+        start: Resumes after this many batches of `epoch`. They are not computed, and `len` leaves them out.
+        rank: Which share to take, counting from 0.
+        world_size: Into how many equal shares the rows are dealt, after steps have dropped or multiplied them. Up to
             `world_size - 1` rows at the end of the order are left out.
-        drop_last: leave out a last batch that is smaller than the others.
-        workers: threads; by default one for each core.
+        drop_last: Whether to leave out a last batch that is smaller than the others.
+        workers: The number of threads. By default, one for each core.
+
+    Returns:
+        The loader, which yields a `Batch` at a time.
+
+    Raises:
+        UsageError: An argument is wrong, the pipeline does not fit the source, or `split` is needed.
+        DataError: A file is damaged. The loop over the batches can raise it too.
+        BackendError: The GPU was asked for, and cannot be used.
     """
-    batch_size, world_size = whole_number("batch_size", batch_size, 1), whole_number("world_size", world_size, 1)
-    rank, threads = whole_number("rank", rank, 0, world_size - 1), worker_count(workers)
-    seed, start = whole_number("seed", seed, 0, 2**64 - 1), whole_number("start", start, 0)
-    steps, opened = load_pipeline(pipeline, classes), open_device(backend, device, gpu_memory)
-    opened = _lasting_device() if opened.name == "cpu" else opened
+    world_size = checked_integer("world_size", world_size, 1)
+    rank, seed = checked_integer("rank", rank, 0, world_size - 1), checked_integer("seed", seed, 0, 2**64 - 1)
+    batch_size, start = checked_integer("batch_size", batch_size, 1), checked_integer("start", start, 0)
+    threads, steps = worker_count(workers), load_pipeline(pipeline, classes)
+    chosen = create_backend(backend, device, gpu_memory)
     loading = Loading(src, split, steps, coerce("missing", missing, Missing))
-    plan = loading.choose(columns)
-    if start and epoch is None and (shuffle or plan.is_random):
+    loading.choose(columns)
+    if start and epoch is None and (shuffle or loading.plan.is_random):
         raise ArgumentError("'start' resumes an epoch, whose order and draws depend on its number. Give 'epoch' too.")
     sampling = Sampling(bool(shuffle), seed, rank, world_size)
-    return Batches(loading, plan, opened, sampling, batch_size, drop_last, threads, epoch, start)
+    chosen = _cpu_backend() if chosen.name == "cpu" else chosen
+    return Batches(loading, chosen, sampling, batch_size, drop_last, threads, epoch, start)
 
 
 class Batches:
-    """What `batches` returns. It has a length, and each loop over it is the next epoch, unless one was given."""
+    """The loader that `batches` returns. Each loop over it is the next epoch, unless one was given.
+
+    `len` is the number of batches in the pass that is under way, or else in the next.
+    """
 
     def __init__(
         self,
         loading: Loading,
-        plan: Plan,
-        device: Backend,
+        backend: Backend,
         sampling: Sampling,
         size: int,
         drop_last: bool,
@@ -103,62 +119,60 @@ class Batches:
         epoch: int | None,
         start: int,
     ) -> None:
-        self._loading, self._plan, self._schema, self._device = loading, plan, plan.schema, device
+        self._loading, self._plan, self._rows, self._backend = loading, loading.plan, loading.rows, backend
         self._sampling, self._size, self._drop_last, self._threads = sampling, size, drop_last, threads
-        self._rows, self._passes = (
-            loading.rows(plan),
-            loading.pass_counter(sampling, sampling.rank, sampling.world_size),
-        )
-        self._pinned = None if epoch is None else whole_number("epoch", epoch, 0)
+        self._passes = PassCounter((loading.identity(), sampling), sampling.rank, sampling.world_size)
+        self._pinned = None if epoch is None else Epoch.pinned(epoch)
         self._running: Epoch | None = None
-        """The epoch of the pass that is under way."""
-        self._rows_done = {self._epoch().number: start * size}
-        self._counted: tuple[int, Array] | None = None
-        self._stepping: Iterator[Batch] | None = None
-        is_exact = all(None not in column.shape for column in plan.schema.values())
-        at_once, self._groups_ahead = device.pace_loader(bytes_per_capture(plan.schema), size, threads, is_exact)
-        self._group_size = max(1, at_once // plan.rows_a_capture)
+        self._rows_done = {self._next_epoch().number: start * size}
+        self._last_counts: tuple[int, Array] | None = None
+        self._iterator: Iterator[Batch] | None = None
+        is_exact = all(None not in column.shape for column in self.schema.values())
+        at_once, self._groups_ahead = backend.pace_loader(bytes_per_capture(self.schema), size, threads, is_exact)
+        self._group_size = max(1, at_once // self._plan.rows_a_capture)
 
     @property
     def schema(self) -> Schema:
         """The columns of each batch."""
-        return self._schema
+        return self._loading.schema
 
     @property
     def backend(self) -> str:
-        """ "cpu" or "gpu"."""
-        return self._device.name
+        """Where the steps run: `"cpu"` or `"gpu"`."""
+        return self._backend.name
 
     def set_epoch(self, epoch: int) -> None:
-        """Pin the order and the random steps of the passes that follow. `start` holds only for its own epoch."""
-        self._pinned = whole_number("epoch", epoch, 0)
-        self._running = self._stepping = None
+        """Pin the order and the random steps of the passes that follow.
+
+        Args:
+            epoch: The epoch's number, from 0. `start` holds only for the epoch with which it was given.
+        """
+        self._pinned = Epoch.pinned(epoch)
+        self._running = self._iterator = None
 
     def __len__(self) -> int:
-        """Of the pass that is under way, or else of the next."""
-        epoch = self._epoch() if self._running is None else self._running
+        epoch = self._running or self._next_epoch()
         rows = int(self._counts(epoch.shared).sum()) // self._sampling.world_size
         left = max(rows - self._rows_done.get(epoch.number, 0), 0)
         return left // self._size if self._drop_last else ceil_div(left, self._size)
 
     def __iter__(self) -> Iterator[Batch]:
-        epoch, is_counted = self._epoch(), self._pinned is None
+        epoch, is_counted = self._next_epoch(), self._pinned is None
         if is_counted:
             self._passes.start(epoch)
         self._running, is_empty = epoch, True
         try:
-            with self._workers() as pool, contextlib.closing(self._batches(epoch, pool)) as batches:
+            with self._new_pool() as pool, contextlib.closing(self._batches(epoch, pool)) as batches:
                 for batch in batches:
                     is_empty = False
                     if self._drop_last and batch.size < self._size:
                         break
                     yield batch
-                    # Not before, so that a rank which only looks at a first batch stays in step with the others.
-                    if is_counted:
+                    if is_counted:  # the caller has come back, so this is more than a peek
                         self._passes.confirm(epoch)
         except BaseException:
             # The loop was left early. After a whole pass, the memory is kept for the next.
-            self._device.release()
+            self._backend.release()
             raise
         finally:
             if self._running == epoch:
@@ -167,35 +181,28 @@ class Batches:
             self._loading.explain_no_rows()
 
     def __next__(self) -> Batch:
-        self._stepping = self._stepping or iter(self)
-        return next(self._stepping)
+        self._iterator = self._iterator or iter(self)
+        return next(self._iterator)
 
-    def _epoch(self) -> Epoch:
-        """Of the next pass."""
-        return self._passes.next_epoch() if self._pinned is None else Epoch.pinned(self._pinned)
+    def _next_epoch(self) -> Epoch:
+        return self._pinned or self._passes.next_epoch()
 
-    def _new_job(self, parallel_map: ParallelMap, epoch: int = 0) -> Job:
-        return Job(self._loading.data._source, self._plan, self._device, parallel_map, self._sampling.seed, epoch)
+    def _new_pool(self) -> ThreadPool:
+        return ThreadPool(self._threads, self._groups_ahead)
 
-    def _workers(self) -> Workers:
-        return Workers(self._threads, self._groups_ahead)
-
-    def _parts(self, rows: Array) -> Iterator[list[int]]:
-        return (rows[start : start + self._group_size].tolist() for start in range(0, len(rows), self._group_size))
+    def _new_runner(self, pool: ThreadPool, epoch: int) -> Runner:
+        return Runner(self._loading.source, self._plan, self._backend, pool.map, self._sampling.seed, epoch)
 
     def _counts(self, epoch: int) -> Array:
         """How many rows each capture becomes. Where steps drop or multiply rows, this takes a pass over the labels."""
-        if not self._plan.selections:
-            return np.ones(len(self._rows), np.int8)
         epoch = epoch if self._plan.selects_at_random else 0
-        if self._counted is None or self._counted[0] != epoch:
-            with self._workers() as pool:
-                parts = pool.ahead(self._new_job(pool.map, epoch).counts, self._parts(self._rows))
-                self._counted = epoch, np.array([count for part in parts for count in part], np.int64)
-        return self._counted[1]
+        if self._last_counts is None or self._last_counts[0] != epoch:
+            with self._new_pool() as pool:
+                self._last_counts = epoch, self._new_runner(pool, epoch).count_rows(self._rows, pool, self._group_size)
+        return self._last_counts[1]
 
-    def _draws(self, epoch: Epoch) -> int:
-        """The epoch of the random steps: this rank's own, unless that changes the rows that the ranks agreed on."""
+    def _epoch_of_steps(self, epoch: Epoch) -> int:
+        """The epoch for random steps: this rank's own, unless that changes the rows that the ranks agreed on."""
         if epoch.own == epoch.shared or np.array_equal(self._counts(epoch.own), self._counts(epoch.shared)):
             return epoch.own
         if data_loader_worker():
@@ -205,54 +212,49 @@ class Batches:
             )
         return epoch.shared
 
-    def _batches(self, epoch: Epoch, pool: Workers) -> Generator[Batch, None, None]:
-        done, job = self._rows_done.get(epoch.number, 0), self._new_job(pool.map, self._draws(epoch))
+    def _batches(self, epoch: Epoch, pool: ThreadPool) -> Generator[Batch, None, None]:
+        """Compute this rank's share in groups of several batches, which costs less Python for each."""
+        runner, done = self._new_runner(pool, self._epoch_of_steps(epoch)), self._rows_done.get(epoch.number, 0)
         if self._plan.selections and self._sampling.world_size == 1 and not done:
             # All rows are wanted, so the first batch need not wait for them to be counted.
             share, is_one_each = Share(self._rows[self._sampling.order(len(self._rows), epoch.shared)]), False
         else:
             counts = self._counts(epoch.shared)
             share, is_one_each = self._sampling.share(self._rows, counts, epoch, done), not np.any(counts > 1)
-        bundles = job.bundles(self._parts(share.captures))
+        starts = range(0, len(share.captures), self._group_size)
+        bundles = runner.bundles(share.captures[start : start + self._group_size].tolist() for start in starts)
+
+        def compute_and_cut(read: Read) -> list[Batch]:
+            with self._backend.stream():
+                captures = runner.compute(read)
+                return self._cut(captures, pool) if captures else []
+
         if is_one_each and self._plan.rows_a_capture == 1:
-            groups = pool.read_ahead(job.read_bundle, functools.partial(self._group, job, pool), bundles)
+            groups = pool.read_ahead(runner.read_bundle, compute_and_cut, bundles)
         else:
-            results = filter(None, pool.read_ahead(job.read_bundle, job.compute, bundles))
+            results = filter(None, pool.read_ahead(runner.read_bundle, runner.compute, bundles))
             groups = (self._cut(rows, pool) for rows in _evened(results, self._size, share.wanted))
         for group in groups:
-            while group:
+            while group:  # so that a batch is freed as soon as the caller drops it
                 yield group.pop(0)
 
-    def _group(self, job: Job, pool: Workers, read: Read) -> list[Batch]:
-        with self._device.lane():
-            return self._cut(job.compute(read), pool)
+    def _cut(self, captures: Captures, pool: ThreadPool) -> list[Batch]:
+        """Cut a group into batches. Tensors that no step touched are decoded first, for the whole group at once."""
+        with self._backend.stream():
+            tensors = {name: self._backend.decode_ahead(each, pool.map) for name, each in captures.tensors.items()}
+            group, starts = Captures(captures.records, tensors), range(0, len(captures), self._size)
+            return [self._batch(group.slice(start, start + self._size), pool) for start in starts]
 
-    def _cut(self, captures: Captures | None, pool: Workers) -> list[Batch]:
-        assert captures is not None
-        with self._device.lane():
-            tensors = {name: self._together(cells, pool) for name, cells in captures.tensors.items()}
-            captures = Captures(captures.records, tensors)
-            return [
-                self._batch(captures.slice(at, at + self._size), pool) for at in range(0, len(captures), self._size)
-            ]
-
-    def _together(self, cells: Cells, pool: Workers) -> Cells:
-        """Cells that no step touched are decoded for the whole group too, not batch by batch."""
-        if not isinstance(cells, PackedCells):
-            return cells
-        return Stack(self._device.read(Unread(cells, cells.shape, cells.dtype), pool.map), self._device).cells()
-
-    def _batch(self, captures: Captures, pool: Workers) -> Batch:
+    def _batch(self, captures: Captures, pool: ThreadPool) -> Batch:
         tensors: dict[str, BatchTensor | None] = dict.fromkeys(captures.tensors)
-        present = {}
-        for name, cells in captures.tensors.items():
-            column, is_alike = self._schema[name], isinstance(cells, AlikeCells)
-            present[name] = np.ones(len(cells), bool) if is_alike else np.array([cell is not None for cell in cells])
-            if (shape := _common_shape(column, {each for each in shapes_of(cells) if each is not None})) is not None:
-                assert column.element_type
-                array = stacked(Unread(cells, shape, column.element_type.dtype), self._device, pool.map)
-                tensors[name] = BatchTensor(*self._device.lend(array))
-        return Batch(self._schema, captures.records, tensors, present, self._loading.missing is Missing.ZEROS)
+        for name, each in captures.tensors.items():
+            column = self.schema[name]
+            shape = _common_shape(column, each.shapes())
+            if shape is not None and column.element_type:
+                array = self._backend.stack(Unread(each, shape, column.element_type.dtype), pool.map)
+                tensors[name] = BatchTensor(*self._backend.lend(array))
+        present = {name: ~each.is_null() for name, each in captures.tensors.items()}
+        return Batch(self.schema, captures.records, tensors, present, self._loading.missing == "zeros")
 
 
 def _evened(parts: Iterable[Captures], size: int, wanted: Array | None) -> Iterator[Captures]:
@@ -262,7 +264,7 @@ def _evened(parts: Iterable[Captures], size: int, wanted: Array | None) -> Itera
         if wanted is not None:
             is_kept, wanted = np.split(wanted, [len(part)])
             part = part if is_kept.all() else part.take(np.flatnonzero(is_kept).tolist())
-        rows = concatenate([*left, part])
+        rows = Captures.concatenate([*left, part])
         whole = len(rows) - len(rows) % size
         yield from (rows.slice(start, start + size) for start in range(0, whole, size))
         left = [rows.slice(whole, len(rows))] if whole < len(rows) else []
@@ -270,11 +272,11 @@ def _evened(parts: Iterable[Captures], size: int, wanted: Array | None) -> Itera
 
 
 def _common_shape(column: Column, shapes: set[tuple[int, ...]]) -> tuple[int, ...] | None:
-    """None where no capture has a value and the schema cannot say what shape one would have."""
+    """The one shape of a batch's tensors. None if no capture has one and the schema cannot say what it would be."""
     if len(shapes) > 1:
         remedy = "Add a 'resize' step with a width and a height" if column.dims else "Make them equal with a step"
         raise PipelineError(
             f"'{column.name}' has the shapes {' and '.join(map(str, sorted(shapes)[:3]))} in one batch, which "
             f"cannot be stacked. {remedy}, or use batch_size=1."
         )
-    return shapes.pop() if shapes else fixed_shape(column)
+    return next(iter(shapes)) if shapes else fixed_shape(column)

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 import xxhash
 
+from gtpipe._arguments import checked_integer
+
 _passes = Counter[tuple[int, int | None]]()
 """For each kind of loader: its passes under None, and under an epoch's number the peeks at that epoch."""
 
@@ -25,6 +27,7 @@ class Epoch(NamedTuple):
 
     @classmethod
     def pinned(cls, number: int) -> "Epoch":
+        number = checked_integer("epoch", number, 0)
         return cls(number, number, number)
 
 
@@ -76,7 +79,7 @@ def _hashed(*values: object) -> int:
 
 
 class FetchCounter:
-    """An epoch of its own for each item that a map-style dataset gives, since it cannot see where a pass starts.
+    """Gives each fetch from a map-style dataset an epoch of its own, since it cannot see where a pass starts.
 
     A DataLoader's workers get a copy of it, by forking or pickling, and are often replaced for each pass. Copies
     are numbered as they are made, so that no two draw alike. A count in shared memory would depend on timing.

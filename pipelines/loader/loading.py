@@ -1,75 +1,93 @@
-"""What `batches` and the torch datasets share: the data, the plan for it, and the count of their passes."""
+"""What `batches` and the torch datasets share: the chosen rows, and the plan for the chosen columns."""
 
 import dataclasses
-import os
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
+import xxhash
 
-from gtpipe.errors import DataError
-from gtpipe.perception import dataset
+from gtpipe.errors import DataError, GtpipeWarning
+from gtpipe.perception.dataset import SourceLike, find_sources
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
-from gtpipe.perception.readers.registry import Paths
-from gtpipe.pipelines.loader.epochs import PassCounter
+from gtpipe.pipelines.backends.cpu import serial_runner
 from gtpipe.pipelines.loader.missing import Missing
-from gtpipe.pipelines.loader.sizeless import rows_with_a_size
 from gtpipe.pipelines.plan.pipeline import Pipeline
 from gtpipe.pipelines.plan.plan import Plan
 from gtpipe.pipelines.steps import make_step
 
-DatasetLike = Paths | dataset.Dataset
+_ROWS_AT_ONCE = 1024
 
 
 class Loading:
-    """The captures of one split, and the steps that a loader applies to them."""
+    """The captures of one split, and the steps that a loader applies to them.
 
-    def __init__(self, src: DatasetLike, split: str | None, pipeline: Pipeline, missing: Missing | None) -> None:
-        self.data = (src if isinstance(src, dataset.Dataset) else dataset.open(src))._for_training(split)
-        self.missing, self._pipeline = missing, pipeline
-        self._path = os.fspath(src) if isinstance(src, str | os.PathLike) else None
-        self._columns: list[str] | None = []
-        self._required: list[str] = []
+    `plan` has no columns at first, and tells what is on offer. `choose` makes it the plan for some of those.
+    """
 
-    def choose(self, columns: str | Iterable[str] | None, optional: Iterable[str] = ()) -> Plan:
-        """Give only these columns, and return the plan.
+    def __init__(self, src: SourceLike, split: str | None, pipeline: Pipeline, missing: Missing | None) -> None:
+        self._subset = find_sources(src).open(warn=True).for_training(split)
+        self.source, self.missing, self._pipeline = self._subset.whole, missing, pipeline
+        self.rows = self._subset.row_array()
+        self.plan = self._plan_for(pipeline, [])
+        self.schema = self.plan.schema
+        """The columns that the user sees."""
+        self._required: Sequence[str] = ()
 
-        With Missing.SKIP, a capture needs every tensor and every named column, apart from the `optional` ones.
+    def choose(self, typed: str | Iterable[str] | None, required: Sequence[str] | None = None) -> None:
+        """Give only the columns that a user named, or all for None.
+
+        With missing="skip", a capture needs the `required` columns: by default every tensor and every named column.
         Other records are None where unknown, which nothing mistakes for a value.
         """
-        self._columns = None if columns is None else [columns] if isinstance(columns, str) else list(columns)
-        self._required = []
-        plan = self.plan()
-        if self.missing is not Missing.SKIP:
-            return plan
-        needed = (each for each in plan.schema.values() if each.is_tensor or self._columns is not None)
-        self._required = [each.name for each in needed if each.kind not in kinds.KEYS and each.name not in optional]
-        return self.plan()
-
-    def plan(self) -> Plan:
-        """A new one, for the chosen columns. Before they are chosen, it tells what is on offer."""
-        pipeline, source = self._pipeline, self.data._source
+        offered, pipeline = self.plan.offered, self._pipeline
+        names = offered if typed is None else [typed] if isinstance(typed, str) else typed
+        self.schema = offered.select([*self.plan.schema, *(offered.find(name).name for name in names)])
+        if self.missing == "skip":
+            needed = (each for each in self.schema.values() if each.is_tensor or typed is not None)
+            self._required = required or [each.name for each in needed if each.kind not in kinds.KEYS]
         if self._required:
-            skipping = make_step("filter_frames", {"has": self._required}, Path())
+            skipping = make_step("filter_frames", {"has": list(self._required)}, Path())
             pipeline = dataclasses.replace(pipeline, steps=[*pipeline.steps, skipping])
-        return Plan(pipeline, source.schema, self._columns, self.data.columns)
+        # A parent's mask in the targets takes in its children, even if the user did not ask for the hierarchy.
+        hierarchies = offered.of_kind(kinds.HIERARCHY) if self.schema.of_kind(kinds.INSTANCE) else []
+        self.plan = self._plan_for(pipeline, [*self.schema, *(each.name for each in hierarchies)])
+        self.rows = self._rows_with_a_size()
 
-    def rows(self, plan: Plan) -> Array:
-        """The source's rows, less those that the steps pass over since they have no image."""
-        rows = self.data._rows
-        return rows_with_a_size(self.data._source, plan, np.arange(rows.start, rows.stop, rows.step))
+    def identity(self) -> object:
+        """What tells loaders apart when passes are counted.
 
-    def pass_counter(self, settings: object, rank: int = 0, world_size: int = 1) -> PassCounter:
-        """Steps count by name alone, so that a schedule which changes their settings still gets new draws."""
-        steps = [step.name for step in self._pipeline.steps]
-        data = self.data._source.provenance, len(self.data._source), self.data._rows, self._path
-        return PassCounter((data, steps, self._columns, settings), rank, world_size)
+        Steps count by name alone, so that a schedule which changes their settings still gets new draws.
+        """
+        data = self.source.provenance, list(map(str, self.source.roots)), xxhash.xxh3_64_intdigest(self.rows.tobytes())
+        return data, [step.name for step in self._pipeline.steps], list(self.schema)
 
     def explain_no_rows(self) -> None:
-        """Call it when no row is left. It raises if Missing.SKIP may be the cause."""
-        if self._required and len(self.data):
+        """Raise if missing="skip" may be why no row is left."""
+        if self._required and len(self._subset):
             raise DataError(
                 f"No capture is left: missing='skip' keeps only those that have all of {', '.join(self._required)}. "
                 "Ask for fewer columns."
             )
+
+    def _plan_for(self, pipeline: Pipeline, columns: list[str]) -> Plan:
+        return Plan(pipeline, self.source.schema, columns, self._subset.schema, complete_boxes=True)
+
+    def _rows_with_a_size(self) -> Array:
+        """The rows, less those whose frame has no size where a step needs one. It warns of these."""
+        # Other formats state each camera's size, so no time goes into looking through them.
+        if not self.plan.needs_size or not any(each.get("format") == "legacy" for each in self.source.provenance):
+            return self.rows
+        runner, rows = serial_runner(self.source, self.plan), self.rows.tolist()
+        parts = (rows[start : start + _ROWS_AT_ONCE] for start in range(0, len(rows), _ROWS_AT_ONCE))
+        sizeless = [row for part in parts for row in runner.without_size(part)]
+        if sizeless:
+            warnings.warn(
+                f"Captures left out, since they have no image and so no frame size: {len(sizeless):,}. "
+                f"The first is {self.source.read(sizeless[:1], []).key(0)}.",
+                GtpipeWarning,
+                stacklevel=4,
+            )
+        return self.rows[~np.isin(self.rows, sizeless)]

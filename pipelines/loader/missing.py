@@ -1,33 +1,34 @@
 """What a loader does with a capture that lacks a column."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
 
-from gtpipe._enums import NamedEnum
 from gtpipe.errors import DataError
 from gtpipe.perception.model.captures import Captures, Key
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column
 
+Missing = Literal["error", "skip", "zeros"]
+
 SKIP_OR_ZEROS = "Pass missing='skip' to leave such captures out, or missing='zeros' to take zeros for it."
 NO_SHAPE = "Its size varies by capture, so zeros cannot stand for it. Pass missing='skip'."
 
 
-class Missing(NamedEnum):
-    ERROR = "error"
-    SKIP = "skip"
-    ZEROS = "zeros"
+def key_of(records: pa.Table, row: int) -> Key:
+    return Captures(records, {}).key(row)
 
 
 def require(records: pa.Table, column: str, is_present: Sequence[bool] | Array, remedy: str = SKIP_OR_ZEROS) -> None:
     """Raise for the first capture that lacks the column. Zeros or an empty list would teach that it shows nothing."""
     if not np.all(is_present):
-        raise lacking(Captures(records, {}).key(int(np.argmin(is_present))), column, remedy)
+        raise lacking(key_of(records, int(np.argmin(is_present))), column, remedy)
 
 
 def lacking(capture: Key, column: str, remedy: str = SKIP_OR_ZEROS) -> DataError:
+    """The error for a capture that lacks a column."""
     return DataError(f"{capture} has no '{column}'. {remedy}")
 
 

@@ -1,43 +1,39 @@
-"""Which picture a detector is given, and on what scale."""
+"""Which image a detector is given, and on what scale."""
 
 from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from gtpipe.errors import ArgumentError, DataError
-from gtpipe.perception.exporters.common.columns import Columns
+from gtpipe.errors import DataError
+from gtpipe.perception.labels.column_choice import ColumnChooser
 from gtpipe.perception.model import kinds, links
 from gtpipe.perception.model.captures import Key
 from gtpipe.perception.model.element_type import Array, ElementType
 from gtpipe.perception.model.image_values import BYTE_SCALE, NORMALIZED, full_scale, is_colorized
-from gtpipe.perception.model.schema import Column
+from gtpipe.perception.model.schema import Column, only
 from gtpipe.pipelines.plan.plan import Plan
 
 _IMAGES = kinds.RGB, kinds.IMAGE
 
 
-def input_image(plan: Plan, columns: Columns, boxes: Column) -> Column:
-    """The picked picture, or else the last that steps made of the camera's. Never one that shows labels."""
+def input_image(plan: Plan, chooser: ColumnChooser, camera: str | None) -> Column:
+    """Choose the picked image, or else the last that steps made of the camera's. Never one that shows labels."""
     known = {new.name: new for change in plan.changes for _, new in change.columns} | dict(plan.offered)
-    pictures = links.up_to_date(plan.offered.of_kind(*_IMAGES))
-    pictures = [each for each in pictures if not (each.camera and boxes.camera) or each.camera == boxes.camera]
-    ancestry = {each.name: list(_ancestry(each, known)) for each in pictures}
-    pictures = [each for each in pictures if all(map(_shows_the_scene, ancestry[each.name]))]
+    images = links.up_to_date(plan.offered.of_kind(*_IMAGES))
+    lines = [list(_ancestry(each, known)) for each in images if not (each.camera and camera) or each.camera == camera]
+    lines = [line for line in lines if all(each.kind in _IMAGES and not is_colorized(each) for each in line)]
     # Another labeler's image is no stand-in for the camera's.
-    pictures = [each for each in pictures if any(map(_is_from_camera, ancestry[each.name]))] or pictures
-    pictures = [each for each in pictures if not _is_side_result(ancestry[each.name])] or pictures
-    inputs = {older.name for each in pictures for older in ancestry[each.name][1:]}
-    pictures = [each for each in pictures if each.name not in inputs]
-    # Older datasets do not say what a normalized picture was made from.
-    pictures = [each for each in pictures if each.encoding == NORMALIZED] or pictures
-    pictures = list(filter(columns.is_picked, plan.offered.of_kind(*_IMAGES))) or pictures
-    if not pictures:
-        raise columns.lack("the camera's picture")
-    if len(pictures) > 1:
-        names = ", ".join(each.name for each in pictures)
-        raise ArgumentError(f"Detection takes one picture. Choose with 'pick' among: {names}.")
-    columns.use(pictures[0].name)
-    return pictures[0]
+    lines = [line for line in lines if any(map(_is_from_camera, line))] or lines
+    lines = [line for line in lines if not _is_side_result(line)] or lines
+    inputs = {older.name for line in lines for older in line[1:]}
+    images = [line[0] for line in lines if line[0].name not in inputs]
+    # Older datasets do not say what a normalized image was made from.
+    images = [each for each in images if each.encoding == NORMALIZED] or images
+    picked = list(filter(chooser.is_picked, plan.offered.of_kind(*_IMAGES)))
+    if not (image := only(picked or images, "Detection takes one image. Choose it with 'pick'.")):
+        raise chooser.lack("the camera's image")
+    chooser.use(image.name)
+    return image
 
 
 def model_values(image: Column, values: Array, capture: Key) -> Array:
@@ -73,10 +69,6 @@ def _is_side_result(ancestry: list[Column]) -> bool:
     channels = image.shape[image.dims.index(kinds.CHANNEL)] if kinds.CHANNEL in image.dims else 1
     is_from_normalize = image.encoding == NORMALIZED and all(each.encoding != NORMALIZED for each in older)
     return channels not in (3, None) and not is_from_normalize
-
-
-def _shows_the_scene(column: Column) -> bool:
-    return column.kind in _IMAGES and not is_colorized(column)
 
 
 def _is_from_camera(column: Column) -> bool:

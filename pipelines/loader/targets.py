@@ -1,207 +1,131 @@
-"""Detection targets as arrays, from the label columns of some captures."""
+"""Detection targets as arrays. They hold the objects that a COCO export of the same captures has."""
 
-import math
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from gtpipe._arguments import coerce
-from gtpipe.errors import ArgumentError, DataError, GtpipeWarning
-from gtpipe.perception.exporters.common.columns import Columns
-from gtpipe.perception.exporters.common.joints import Joints
-from gtpipe.perception.labels.classes import Classes
-from gtpipe.perception.labels.hierarchy import descendants
-from gtpipe.perception.labels.id_maps import regions
-from gtpipe.perception.model import kinds, links
-from gtpipe.perception.model.captures import Captures
+from gtpipe.errors import DataError, GtpipeWarning
+from gtpipe.perception.labels.boxes import NO_ID, UNCLASSED, Detections
+from gtpipe.perception.labels.column_choice import ColumnChooser
+from gtpipe.perception.labels.detections import Detector
+from gtpipe.perception.labels.masks import MaskReader
+from gtpipe.perception.labels.objects import Objects
+from gtpipe.perception.labels.skeletons import Joints
+from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
-from gtpipe.perception.model.schema import Column, Schema
-from gtpipe.pipelines.loader.missing import require
-from gtpipe.pipelines.trace.records import Lists, first_places, object_keys
-from gtpipe.pipelines.transforms.objects import mapped
+from gtpipe.perception.model.schema import Schema
+from gtpipe.pipelines.loader.loading import Loading
+from gtpipe.pipelines.loader.missing import key_of, lacking, require
 
-ReadMask = Callable[[str, int], Array | None]
-"""Gives a column's mask for a row, or None for a null."""
-Families = Mapping[tuple[int, int], Sequence[int]]
-"""For a row and a parent's id: that id, and those of its descendants."""
+_OBJECT_LISTS, _STAND_INS = (kinds.BOXES2D, kinds.INSTANCES), (kinds.KEYPOINTS, kinds.SEMANTIC)
 
 
-class Targets(NamedTuple):
-    """The objects of all the captures, end to end."""
+class TargetMaker:
+    """Chooses the columns of `schema` that targets come from, and makes the targets of captures.
 
-    fields: dict[str, Array]
-    counts: Array
-    """For each capture."""
-    families: Families
-
-
-class _Objects(NamedTuple):
-    owners: Array
-    ids: Array
-    labels: Array
-    corners: Array
-
-    def take(self, which: Array) -> "_Objects":
-        return _Objects(*(values[which] for values in self))
-
-
-class Detector:
-    """Which columns the targets come from. Boxes without area, which detectors refuse, are left out.
-
-    With `allows_zeros`, an object's unknown mask or keypoints are zeros. Otherwise they are an error.
+    With missing="zeros", an object's unknown mask or keypoints are zeros. Otherwise they are an error.
     """
 
     def __init__(
         self,
+        loading: Loading,
         schema: Schema,
-        *,
-        masks: bool = False,
-        keypoints: bool = False,
+        masks: bool,
+        keypoints: bool,
         first_class: int,
         pick: str | Sequence[str],
-        allows_zeros: bool = False,
     ) -> None:
+        self.with_masks, self._allows_zeros = masks, loading.missing == "zeros"
         picks = coerce("pick", [pick] if isinstance(pick, str) else pick, Sequence[str])
-        self.columns = columns = Columns(schema, picks, "A detection target", as_read=False)
-        if not (boxes := columns.one(kinds.BOXES2D)):
-            raise columns.lack("2D boxes, which the 'boxes_from_mask' step can make")
-        self.boxes, self._allows_zeros = boxes, allows_zeros
-        self._painter = _mask_of(boxes, schema, columns, is_needed=masks)
-        self.mask = self._painter if masks else None
-        if masks and not self.mask:
-            raise columns.lack(f"the instance mask of '{boxes.name}'")
-        self._listing = columns.objects_of(self._painter)
-        self._joints = Joints(column) if keypoints and (column := columns.one(kinds.KEYPOINTS)) else None
+        # The plan has completed the boxes from the other labels, so no column need be read to check them.
+        self.chooser = chooser = ColumnChooser(
+            schema, picks, "A detection target", as_read=False, provenance=loading.source.provenance, is_sound=_never
+        )
+        stand_ins = [kinds.SEMANTIC] if masks else list(_STAND_INS)
+        if loading.plan.offered.of_kind(*_OBJECT_LISTS) and not schema.of_kind(*_OBJECT_LISTS):
+            # `columns` has left out the lists of objects. A stand-in would make background of some of those.
+            stand_ins = list(filter(chooser.has_pick, stand_ins))
+        self._detector = Detector(chooser, coerce("first_class", first_class, int), stand_ins, with_masks=masks)
+        self.classes = self._detector.classes.by_number
+        used = schema.select(name for name in schema if name in chooser.used)
+        self.labelers = next(filter(None, map(used.of_kind, (*_OBJECT_LISTS, *_STAND_INS))))
+        """The columns that the objects come from."""
+        self.masks = used.of_kind(kinds.INSTANCE, kinds.SEMANTIC)
+        if masks and not self.masks:
+            raise chooser.lack(f"the instance mask of '{self.labelers[0].name}'")
+        self._joints = Joints(column) if keypoints and (column := chooser.one(kinds.KEYPOINTS)) else None
         if keypoints and not (self._joints and self._joints.names):
-            raise columns.lack("keypoints with their template")
-        self._classes = Classes(boxes, coerce("first_class", first_class, int))
-        self.classes = self._classes.by_number
-        hierarchies = schema.of_kind(kinds.HIERARCHY) if self._painter else []
-        self._hierarchies = [each for each in hierarchies if each.camera in (None, boxes.camera)]
-        columns.used.update(each.name for each in self._hierarchies)
-        helpers = self._listing, *self._hierarchies, None if masks else self._painter
-        self.optional = [each.name for each in helpers if each and each != boxes]
-        """Columns that the targets use where a capture has them, and do not need."""
+            raise chooser.lack("keypoints with their template")
 
-    def of(self, records: pa.Table, read_mask: ReadMask) -> Targets:
-        objects, families = self._boxed(records), self._families(records)
-        if self._listing and self._listing != self.boxes:
-            if self.mask and not self._allows_zeros:
-                self._require_painted(objects, records, families)
-            objects = self._with_unboxed(objects, records, families, read_mask)
-        if len(unknown := np.flatnonzero(~np.isfinite(objects.corners).all(axis=1))):
-            raise _fault(records, objects, unknown[0], "has a box with no numbers. Add a 'boxes_from_mask' step.")
-        owners, ids, labels, corners = objects.take(_has_area(objects.corners))
+    def required(self) -> list[str]:
+        """The columns without which missing="skip" leaves a capture out. Merged runs may each have their own."""
+        lacked = set().union(*self.chooser.lacking.values())
+        needs_masks = self.with_masks or self.labelers[0].kind == kinds.INSTANCES
+        groups = self.labelers, self.masks if needs_masks else [], [self._joints.column] if self._joints else []
+        return [each.name for group in groups for each in group if len(group) == 1 or each.name not in lacked]
+
+    def make(
+        self, records: pa.Table, reader: MaskReader, size: tuple[int, int] | None
+    ) -> tuple[dict[str, Array], Detections]:
+        """The fields of all the captures' objects, end to end, and those objects. `size` is (height, width)."""
+        found = self._detector.find(records, reader, size)
+        if found.unknown:
+            raise self._unknown(records, *min(found.unknown.items()))
+        if found.left_out[UNCLASSED]:  # old builds of Unity list the objects that match no label
+            message = f"Some objects of '{self.labelers[0].name}' have no class, and are in no target."
+            warnings.warn(message, GtpipeWarning, stacklevel=2)
+        if self.with_masks and not self._allows_zeros:
+            self._require_masks(records, found)
+        corners = np.hstack([found.boxes[:, :2], found.boxes[:, :2] + found.boxes[:, 2:]]).astype(np.float32)
+        # Detectors refuse a box without area, and rounding may have left one with none.
+        has_area = np.asarray((corners[:, 2:] > corners[:, :2]).all(axis=1))
+        found, corners = found.take(has_area), corners[has_area]
         fields = {
             "boxes": corners,
-            "labels": labels,
+            "labels": np.array(found.classes),
             "area": (corners[:, 2:] - corners[:, :2]).prod(axis=1),
-            "iscrowd": np.zeros_like(ids),
-            "instance_ids": ids,
+            "iscrowd": np.zeros_like(found.ids),
+            "instance_ids": found.ids,
         }
-        if joints := self._joints:
-            name = joints.column.name
+        if self._joints:
+            name = self._joints.column.name
+            people = Objects.of(records[name])
             if not self._allows_zeros:
-                require(records, name, np.asarray(records[name].is_valid()), _leaving_out(name))
-            lists = records[name].to_pylist()
-            people = {(row, each["instance_id"]): each for row, own in enumerate(lists) for each in own or ()}
-            points = [joints.of(people.get(key), (math.inf, math.inf)) for key in zip(owners, ids, strict=True)]
-            fields["keypoints"] = np.array(points, np.float32).reshape(len(ids), len(joints.names), 3)
-        return Targets(fields, np.bincount(owners, minlength=len(records)), families)
+                require(records, name, ~people.is_null, _leaving_out(name))
+            fields["keypoints"] = self._joints.of(people, found.keys, size).astype(np.float32)
+        return fields, found
 
-    def _families(self, records: pa.Table) -> Families:
-        cells = (pair for column in self._hierarchies for pair in enumerate(records[column.name].to_pylist()))
-        return {(row, id_): [id_, *others] for row, cell in cells for id_, others in descendants(cell).items()}
+    def _unknown(self, records: pa.Table, row: int, reason: str) -> DataError:
+        """The error for a capture whose objects cannot all be known."""
+        labeler = self.labelers[0]
+        if labeler.kind == kinds.BOXES2D and not records[labeler.name][row].is_valid:  # the plan may have nulled them
+            reason = f"it has no '{labeler.name}', or they lack an object and no mask shows where that is"
+        return DataError(f"{key_of(records, row)}: {reason}. {_leaving_out(labeler.name)}")
 
-    def _require_painted(self, boxed: _Objects, records: pa.Table, families: Families) -> None:
-        """Raise for an object that the mask's labeler does not know. A parent need have no pixels of its own."""
-        assert self.mask and self._listing
-        listed = Lists.of(records[self._listing.name].combine_chunks())
-        is_unlisted = (listed.find(object_keys(boxed.owners, boxed.ids)) < 0) & ~listed.is_null[boxed.owners]
-        for place in np.flatnonzero(is_unlisted & _has_area(boxed.corners)).tolist():
-            if (boxed.owners[place], boxed.ids[place]) not in families:
-                remedy = "Leave its class out with 'filter_objects', or pass missing='zeros' for an empty mask."
-                raise _fault(records, boxed, place, f"has a box, but is not in '{self.mask.name}'. {remedy}")
-
-    def _boxed(self, records: pa.Table) -> _Objects:
-        name = self.boxes.name
-        boxes = Lists.of(records[name].combine_chunks())
-        require(records, name, ~boxes.is_null, _leaving_out(name))
-        x, y = boxes["x"], boxes["y"]
-        corners = np.stack([x, y, x + boxes["width"], y + boxes["height"]], axis=1).astype(np.float32)
-        labels = self._numbers(boxes, self.boxes)
-        objects = _Objects(
-            boxes.owners, boxes["instance_id"].astype(np.int64), np.asarray(labels.fill_null(0)), corners
-        )
-        if not labels.null_count:
-            return objects
-        # Old builds of Unity list the objects that match no label.
-        warnings.warn(f"Some objects of '{name}' have no class, and are in no target.", GtpipeWarning, stacklevel=2)
-        return objects.take(np.asarray(labels.is_valid()))
-
-    def _numbers(self, objects: Lists, column: Column) -> pa.Array:
-        """Each object's class number, or null."""
-        numbers = self._classes.numbers
-        table = {label_id: numbers.get(name) for label_id, name in column.labels.items()}
-        found = mapped(objects.items.field("label_id"), table, pa.int64())
-        if not found.null_count:
-            return found
-        return pc.coalesce(found, mapped(objects.items.field("label"), numbers, pa.int64()))
-
-    def _with_unboxed(self, boxed: _Objects, records: pa.Table, families: Families, read_mask: ReadMask) -> _Objects:
-        """An object that the mask lists, of one of the boxes' classes, gets the box of its pixels if it has none."""
-        assert self._painter and self._listing
-        listed = Lists.of(records[self._listing.name].combine_chunks())
-        keys, is_known = object_keys(boxed.owners, boxed.ids), np.isfinite(boxed.corners).all(axis=1)
-        is_unboxed = first_places(keys[is_known], listed.keys) < 0
-        if not is_unboxed.any():
-            return boxed
-        if self._listing.kind == kinds.INSTANCES:
-            is_unboxed &= listed["visible_pixels"] != 0
-        listed = listed.take(is_unboxed)
-        labels = self._numbers(listed, self._listing)
-        listed, labels = listed.take(np.asarray(labels.is_valid())), np.asarray(labels.drop_null())
-        ids = listed["instance_id"].astype(np.int64)
-        found = _Objects(listed.owners, ids, labels, np.zeros((len(ids), 4), np.float32))
-        for row in np.unique(found.owners).tolist():
-            own = np.flatnonzero(found.owners == row)
-            if (mask := read_mask(self._painter.name, row)) is None:
-                remedy = _leaving_out(self._painter.name)
-                raise _fault(records, found, own[0], f"has no box, and there is no mask to give it one. {remedy}")
-            painted = regions(mask)
-            for place, id_ in zip(own, ids[own].tolist(), strict=True):
-                if len(parts := painted.extents[np.isin(painted.ids, families.get((row, id_), id_))]):
-                    found.corners[place] = *parts[:, :2].min(axis=0), *parts[:, 2:].max(axis=0)
-        kept = boxed.take(first_places(listed.keys, keys) < 0)
-        both = _Objects(*map(np.concatenate, zip(kept, found, strict=True)))
-        return both.take(np.argsort(both.owners, kind="stable"))
+    def _require_masks(self, records: pa.Table, found: Detections) -> None:
+        """Raise for a capture without a mask, and for an object that the mask's labeler does not know."""
+        masks = [found.mask(row) for row in range(len(records))]
+        if None in masks:
+            raise lacking(key_of(records, masks.index(None)), self.masks[0].name)
+        listings = [Objects.of(records[each.name]) for each in self._detector.masks.listings]
+        is_unlisted = np.any([~each.is_null[found.owners] for each in listings], axis=0)
+        for each in listings:
+            is_unlisted &= each.find(found.keys) < 0
+        for place in np.flatnonzero(is_unlisted & (found.ids != NO_ID)).tolist():
+            row, id_ = int(found.owners[place]), int(found.ids[place])
+            if (mask := masks[row]) and id_ not in mask.descendants:  # a parent need have no pixels of its own
+                raise DataError(
+                    f"{key_of(records, row)}: object {id_} has a box, but is not in '{self.masks[0].name}'. "
+                    "Leave its class out with 'filter_objects', or pass missing='zeros' for an empty mask."
+                )
 
 
-def _mask_of(boxes: Column, schema: Schema, columns: Columns, is_needed: bool) -> Column | None:
-    """The picked instance mask, or else the one that paints these boxes' objects."""
-    if columns.has_pick(kinds.INSTANCE):
-        return columns.one(kinds.INSTANCE)
-    try:
-        mask = links.mask_of(boxes, schema.values())
-    except ArgumentError:
-        if not is_needed:
-            return None
-        columns.one(kinds.INSTANCE)  # which names `pick` as the remedy, if there are several to pick from
-        raise
-    return mask and columns.use(mask.name)
-
-
-def _has_area(corners: Array) -> Array:
-    return np.asarray((corners[:, 2:] > corners[:, :2]).all(axis=1))
+def _never(name: str) -> bool:
+    return False
 
 
 def _leaving_out(column: str) -> str:
     return f"Leave such captures out: add a 'filter_frames' step with has = '{column}'."
-
-
-def _fault(records: pa.Table, objects: _Objects, place: int, what: str) -> DataError:
-    return DataError(f"{Captures(records, {}).key(int(objects.owners[place]))}: object {objects.ids[place]} {what}")

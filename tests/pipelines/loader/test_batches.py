@@ -13,9 +13,10 @@ from gtpipe.errors import DataError
 from gtpipe.perception.codecs import bands, native
 from gtpipe.perception.store import source
 from gtpipe.perception.store.captures_file import CapturesReader
-from gtpipe.perception.store.packed_cells import PackedCells
-from gtpipe.pipelines.runtime.job import Job
-from gtpipe.pipelines.runtime.processor import CPUBackend, Pace
+from gtpipe.perception.store.packed_column import PackedColumn
+from gtpipe.pipelines.backends.cpu import CPUBackend, serial_runner
+from gtpipe.pipelines.runtime.backend import Pace
+from gtpipe.pipelines.runtime.runner import Runner
 
 KEYS = ["sequence", "step", "sensor"]
 
@@ -49,6 +50,12 @@ def test_drop_last_and_slices(stored):
     assert keys(gtpipe.open(stored)[1::3]) == keys(stored)[1::3]
 
 
+def test_column_names_match_in_any_case(stored):
+    batch = next(gtpipe.batches(stored, columns=[" RGB", "Boxes2D"]))
+    assert list(batch)[4:] == ["rgb", "boxes2d"] and "RGB" in batch
+    assert batch["Rgb"] is batch["rgb"] and batch.present("BOXES2D").all()
+
+
 def test_a_batch_stays_valid_while_it_is_held(stored, feed, backend):
     one_at_a_time = rows_in(gtpipe.batches(stored, feed, 1, backend=backend))
     held = list(gtpipe.batches(stored, feed, 1, backend=backend))
@@ -66,10 +73,10 @@ def test_a_missing_tensor_is_an_error_only_when_its_column_is_read(stored, backe
 def test_captures_that_lack_a_column_are_skipped_before_they_are_dealt(stored, backend):
     whole = [row["depth"] for row in rows_of(stored) if row["sensor"] == "camera"]
     for rank in range(2):
-        feed = gtpipe.batches(
+        loader = gtpipe.batches(
             stored, None, 1, columns="depth", missing="skip", rank=rank, world_size=2, backend=backend
         )
-        assert len(feed) == 2 and [row["depth"] for row in rows_in(feed)] == whole[rank::2]
+        assert len(loader) == 2 and [row["depth"] for row in rows_in(loader)] == whole[rank::2]
     assert len(gtpipe.batches(stored, None, 1, columns="rgb", missing="skip")) == 8
 
 
@@ -83,7 +90,7 @@ def test_skipping_goes_by_tensors_and_named_columns_and_says_when_nothing_is_lef
         list(gtpipe.batches(data, missing="skip"))
 
 
-def test_null_cells_are_zeros_when_that_is_asked_for(stored, backend):
+def test_missing_tensors_are_zeros_when_that_is_asked_for(stored, backend):
     (batch,) = gtpipe.batches(stored, columns=["depth", "sensor"], missing="zeros", backend=backend)
     assert batch.present("depth").tolist() == [sensor == "camera" for sensor in batch["sensor"]]
     assert batch["depth"].numpy().any(axis=(1, 2)).tolist() == batch.present("depth").tolist()
@@ -138,12 +145,12 @@ def test_bad_arguments_fail_at_the_call(stored, options, words):
 def test_a_crop_unpacks_only_its_bands_and_gives_the_same(tall, steps, is_compiled, monkeypatch):
     untouched = []
 
-    def poisoning(self, out, own=PackedCells.read_into):
+    def poisoning(self, out, own=PackedColumn.read_into):
         bands.as_bytes(out)[:] = 77
         own(self, out)
         untouched.append(int((bands.as_bytes(out).reshape(-1, 100) == 77).all(axis=1).sum()) * 100)
 
-    monkeypatch.setattr(PackedCells, "read_into", poisoning)
+    monkeypatch.setattr(PackedColumn, "read_into", poisoning)
     if not is_compiled:
         monkeypatch.setattr(native, "addresses", lambda: None)
     packed, plain = (rows_in(gtpipe.batches(tall / layout, steps, epoch=0)) for layout in ("packed", "plain"))
@@ -210,7 +217,7 @@ def test_damaged_labels_stop_no_batch_before_their_own(numbers, monkeypatch):
     last = sorted(numbers.glob("captures/*"))[-1]
     last.write_bytes(last.read_bytes()[:-1])
     monkeypatch.setattr(CPUBackend, "pace_loader", lambda *_: Pace(rows=32, groups=3))
-    monkeypatch.setattr(Job, "bundles", lambda _, groups: [list(groups)])
+    monkeypatch.setattr(Runner, "bundles", lambda _, groups: [list(groups)])
     seen = []
     with pytest.raises(DataError, match=last.name):
         for batch in gtpipe.batches(numbers):
@@ -221,19 +228,20 @@ def test_damaged_labels_stop_no_batch_before_their_own(numbers, monkeypatch):
 def test_groups_are_read_together_only_once_their_labels_are_decoded(numbers):
     data, rows = gtpipe.open(numbers), list(range(383, 0, -17))
     assert data[0]["number"] == 0
-    job = gtpipe.batches(data)._new_job(map)
-    bundles, sizes = job.bundles([rows] * 7), []
+    loading = gtpipe.batches(data)._loading
+    runner = serial_runner(loading.source, loading.plan)
+    bundles, sizes = runner.bundles([rows] * 7), []
     for bundle in bundles:
         sizes.append(len(bundle))
-        assert all(read.captures.records["number"].to_pylist() == rows for read in job.read_bundle(bundle))
+        assert all(read.captures.records["number"].to_pylist() == rows for read in runner.read_bundle(bundle))
     assert sizes == [1, 1, 4, 1]
 
 
 @pytest.mark.parametrize("workers", [1, 2, 16])
 def test_large_captures_share_tasks_that_leave_no_worker_idle(tmp_path, monkeypatch, workers):
     rows = ({"image": np.full((1024, 1024), number, np.uint8)} for number in range(64))
-    data, read_into, sizes = gtpipe.write(tmp_path / "data", rows).destination, PackedCells.read_into, []
-    monkeypatch.setattr(PackedCells, "read_into", lambda cells, out: (sizes.append(len(out)), read_into(cells, out)))
+    data, read_into, sizes = gtpipe.write(tmp_path / "data", rows).destination, PackedColumn.read_into, []
+    monkeypatch.setattr(PackedColumn, "read_into", lambda self, out: (sizes.append(len(out)), read_into(self, out)))
     (batch,) = gtpipe.batches(data, batch_size=64, backend="cpu", workers=workers)
     assert (batch["image"].numpy() == np.arange(64)[:, None, None]).all()
     assert sizes == [32 // workers] * (2 * workers)

@@ -23,7 +23,7 @@ def scenes(tmp_path_factory):
     return gtpipe.convert(write_solo(folder / "run", ["boxes"], sequences=24), folder / "data").destination
 
 
-def feed(source, seed, **options):
+def flipping(source, seed, **options):
     """Each test has a seed of its own, and so its own count of passes."""
     return gtpipe.batches(source, FLIP, 4, columns="boxes2d", shuffle=True, seed=seed, **options)
 
@@ -34,17 +34,17 @@ def drawn(batches):
 
 
 def test_each_pass_is_the_next_epoch_unless_one_is_given(scenes):
-    pinned = [drawn(feed(scenes, 1, epoch=epoch)) for epoch in range(4)]
+    pinned = [drawn(flipping(scenes, 1, epoch=epoch)) for epoch in range(4)]
     assert len({tuple(sorted(each)) for each in pinned}) == len({tuple(dict(each)) for each in pinned}) == 4
-    reused = feed(scenes, 1)
-    assert [drawn(reused), drawn(reused), drawn(feed(scenes, 1)), drawn(reused)] == pinned
+    reused = flipping(scenes, 1)
+    assert [drawn(reused), drawn(reused), drawn(flipping(scenes, 1)), drawn(reused)] == pinned
     reused.set_epoch(2)
     assert drawn(reused) == drawn(reused) == pinned[2]
 
 
 def test_a_loop_that_is_left_early_counts_as_a_pass(scenes):
-    firsts = [drawn([next(feed(gtpipe.open(scenes), 2))]) for _ in range(2)]
-    assert firsts == [drawn(feed(scenes, 2, epoch=epoch))[:4] for epoch in range(2)]
+    firsts = [drawn([next(flipping(gtpipe.open(scenes), 2))]) for _ in range(2)]
+    assert firsts == [drawn(flipping(scenes, 2, epoch=epoch))[:4] for epoch in range(2)]
 
 
 def test_a_program_draws_the_same_when_it_is_run_again(scenes):
@@ -55,10 +55,10 @@ def test_a_program_draws_the_same_when_it_is_run_again(scenes):
 
 def test_ranks_stay_in_step_though_one_peeks_and_validates(scenes):
     for epoch in range(3):
-        next(feed(scenes, 3, rank=0, world_size=2))
-        drawn(feed(scenes, 3))
-        shares = [drawn(feed(scenes, 3, rank=rank, world_size=2)) for rank in range(2)]
-        whole = drawn(feed(scenes, 3, epoch=epoch))
+        next(flipping(scenes, 3, rank=0, world_size=2))
+        drawn(flipping(scenes, 3))
+        shares = [drawn(flipping(scenes, 3, rank=rank, world_size=2)) for rank in range(2)]
+        whole = drawn(flipping(scenes, 3, epoch=epoch))
         assert dict(shares[0]).keys() == dict(whole[::2]).keys() and shares[1] == whole[1::2]
 
 
@@ -76,15 +76,15 @@ def test_passes_of_one_batch_draw_afresh_on_several_ranks(steps, scenes):
 
 
 def test_start_holds_only_for_its_own_epoch(scenes):
-    resumed = feed(scenes, 4, epoch=5, start=4)
-    assert len(resumed) == 2 and drawn(resumed) == drawn(feed(scenes, 4, epoch=5))[16:]
+    resumed = flipping(scenes, 4, epoch=5, start=4)
+    assert len(resumed) == 2 and drawn(resumed) == drawn(flipping(scenes, 4, epoch=5))[16:]
     resumed.set_epoch(6)
-    assert len(resumed) == 6 and drawn(resumed) == drawn(feed(scenes, 4, epoch=6))
+    assert len(resumed) == 6 and drawn(resumed) == drawn(flipping(scenes, 4, epoch=6))
 
 
 def test_a_flip_in_process_is_not_undone_by_a_flip_in_batches(scenes, tmp_path):
     gtpipe.process(scenes, tmp_path / "flipped", {"keep": ["boxes2d", "camera"], "step": FLIP})
-    assert 4 < sum(is_flipped for _, is_flipped in drawn(feed(tmp_path / "flipped", 0, epoch=0))) < 20
+    assert 4 < sum(is_flipped for _, is_flipped in drawn(flipping(tmp_path / "flipped", 0, epoch=0))) < 20
 
 
 @pytest.mark.parametrize(
@@ -95,10 +95,10 @@ def test_rows_are_dealt_after_steps_drop_or_multiply_them(steps, world_size, shu
     source = list(gtpipe.open(stored))
     total = sum(len(row["boxes2d"]) for row in source) if steps is CROPS else 4
     options = {"columns": [], "shuffle": shuffle, "epoch": 1, "world_size": world_size}
-    feeds = [gtpipe.batches(stored, steps, 3, rank=rank, **options) for rank in range(world_size)]
-    shares = [[tuple(row.values()) for row in rows_in(each)] for each in feeds]
+    loaders = [gtpipe.batches(stored, steps, 3, rank=rank, **options) for rank in range(world_size)]
+    shares = [[tuple(row.values()) for row in rows_in(each)] for each in loaders]
     each = total // world_size
-    assert {len(share) for share in shares} == {each} and {len(one) for one in feeds} == {-(-each // 3)}
+    assert {len(share) for share in shares} == {each} and {len(one) for one in loaders} == {-(-each // 3)}
     assert len({row for share in shares for row in share}) == each * world_size > 0
 
 
