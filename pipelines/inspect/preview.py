@@ -1,40 +1,60 @@
-"""One capture with its labels drawn on, as a PNG file."""
+"""`preview`: one capture with its labels drawn on, as a PNG file."""
 
 import io
 from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 
-from gtpipe.perception.dataset import Dataset, Row
+from gtpipe._arguments import coerce
+from gtpipe.perception.dataset import Dataset, Row, SourceLike, find_sources
 from gtpipe.perception.display.drawing import draw_capture
-from gtpipe.perception.readers.registry import PathLike
+from gtpipe.perception.io.locations import PathLike
+from gtpipe.pipelines.backends.cpu import serial_runner
 from gtpipe.pipelines.inspect.own_file import OwnFile
 from gtpipe.pipelines.plan.pipeline import PipelineLike, load_pipeline
 from gtpipe.pipelines.plan.plan import Plan
-from gtpipe.pipelines.runtime.job import serial_job
 
 _GAP = 16
 
 
 def preview(
-    data: Dataset,
+    src: SourceLike,
     out: PathLike,
-    row: int = 0,
-    overwrite: bool = False,
     pipeline: PipelineLike | None = None,
+    *,
+    row: int = 0,
     seed: int = 0,
+    overwrite: bool = False,
 ) -> Path | str:
-    """With a pipeline, the capture before it is on the left, and the first row that it becomes is on the right."""
-    file = OwnFile(out, "preview", [".png"], b"Software\0gtpipe", overwrite)
-    file.check_not_in(data._source.roots)
-    plan = None if pipeline is None else Plan(load_pipeline(pipeline), data._source.schema, selected=data.schema)
-    picture = draw_capture(data.schema, data[row])
+    """Draw one capture with its labels, and write it as a PNG file.
+
+    Args:
+        src: A path or URL, a `Dataset`, or a list of these, which are merged.
+        out: The file to write. Its name ends in `.png`.
+        pipeline: Steps to run on the CPU. The capture is then on the left, and the first row that it becomes is on
+            the right.
+        row: Which capture, counting from 0.
+        seed: For random steps.
+        overwrite: Has no effect: an earlier preview is always replaced, and another file never.
+
+    Returns:
+        The path or URL of the file.
+
+    Raises:
+        UsageError: There is no such row, the pipeline does not fit the source, or `out` is a file that is no preview.
+        DataError: A file of the source is damaged.
+        StorageError: `out` cannot be written.
+    """
+    file = OwnFile(out, "preview", [".png"], b"Software\0gtpipe")
+    row, seed, subset = coerce("row", row, int), coerce("seed", seed, int), find_sources(src).open(warn=True)
+    plan = None if pipeline is None else Plan(load_pipeline(pipeline), subset.whole.schema, selected=subset.schema)
+    image = draw_capture(subset.schema, Dataset(subset)[row])
     if plan:
-        result = serial_job(data._source, plan, seed).run_part(data._rows[row], 0)
-        picture = _side_by_side(picture, draw_capture(plan.schema, Row(plan.schema, result, 0)) if result else None)
+        result = serial_runner(subset.whole, plan, seed).run_part(int(subset.rows[row]), 0)
+        image = _side_by_side(image, draw_capture(plan.schema, Row(plan.schema, result, 0)) if result else None)
     signature, content = PngImagePlugin.PngInfo(), io.BytesIO()
     signature.add_text("Software", "gtpipe")
-    picture.save(content, "PNG", pnginfo=signature)
+    image.save(content, "PNG", pnginfo=signature)
     return file.write(content.getvalue())
 
 

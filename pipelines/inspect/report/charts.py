@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from gtpipe._integers import ceil_div
 from gtpipe.pipelines.inspect.report.statistics import (
     DEPTH_EDGES,
     SIZE_EDGES,
@@ -23,12 +24,12 @@ _LONGEST_TEXT = 120
 
 
 def short(text: str, most: int = _LONGEST_TEXT) -> str:
-    """It keeps the end, where names tend to differ."""
+    """Shorten a text to `most` characters. Its end is kept, since names tend to differ there."""
     return text if len(text) <= most else f"{text[: most - 21]}…{text[-20:]}"
 
 
 def charts(sides: Mapping[str, Statistics]) -> Json:
-    """`sides` are by name, which is empty if there is one."""
+    """Make all charts. `sides` has "before" and "after" or, without a pipeline, one side with an empty name."""
     series = [
         (_title(side, each.column.name, len(statistics.objects)), each)
         for side, statistics in sides.items()
@@ -58,10 +59,12 @@ def charts(sides: Mapping[str, Statistics]) -> Json:
 
 
 def _title(side: str, column: str, columns: int) -> str:
+    """Name a series. The column is left out where the side alone tells it."""
     return short(", ".join(filter(None, [side, column if columns > 1 or not side else ""])))
 
 
 def _classes(series: Sequence[tuple[str, ObjectCounts]], side: str, last: Statistics) -> Json:
+    """The chart of class balance: the commonest and the rarest classes, also by split for the `last` side."""
     every = {name: sum(each.classes[name] for _, each in series) for _, own in series for name in own.classes}
     names = sorted(
         (name for name, count in every.items() if count),
@@ -89,6 +92,7 @@ def _classes(series: Sequence[tuple[str, ObjectCounts]], side: str, last: Statis
 def _histogram(
     title: str, about: str, labels: Sequence[str], series: Sequence[tuple[str, Any]], trims: bool = True
 ) -> Json:
+    """Make a chart of the series that are not all zero. With `trims`, empty bars at both ends are left out."""
     series = [(name, np.asarray(values)) for name, values in series if np.any(values)]
     used = np.flatnonzero(sum(values for _, values in series))
     kept = slice(used[0], used[-1] + 1) if trims and series else slice(None)
@@ -101,14 +105,14 @@ def _ranges(edges: Sequence[float]) -> list[str]:
 
 
 def _per_capture(series: Sequence[tuple[str, ObjectCounts]]) -> Json:
-    """Empty captures have a bar of their own."""
+    """The histogram of objects per capture, in which empty captures have a bar of their own."""
     most = max((count for _, each in series for count in each.per_capture), default=0)
-    width = max(-(-most // _MOST_BARS), 1)
+    width = max(ceil_div(most, _MOST_BARS), 1)
     firsts = range(1, most + 1, width)
     labels = ["0", *(f"{first} to {first + width - 1}" if width > 1 else str(first) for first in firsts)]
 
     def bars(each: ObjectCounts) -> Any:
-        places = -(-np.array(list(each.per_capture), int) // width)
+        places = np.array([ceil_div(count, width) for count in each.per_capture], int)
         return np.bincount(places, list(each.per_capture.values()), len(labels)).astype(int)
 
     about = "Captures by their number of objects."
@@ -120,9 +124,9 @@ def _depth(sides: Mapping[str, Statistics]) -> Iterator[Json]:
     for name in names[:_MOST_SERIES] or ["depth"]:
         found = {side: statistics.depth[name] for side, statistics in sides.items() if name in statistics.depth}
         spans = (
-            f"{each['near']:.3g} to {each['far']:.3g} m in {each['captures']:,} sampled captures{side and ' '}{side}"
+            f"{each.near:.3g} to {each.far:.3g} m in {each.captures:,} sampled captures {side}".rstrip()
             for side, each in found.items()
         )
-        series = [(side or "pixels", each["counts"]) for side, each in found.items()]
+        series = [(side or "pixels", each.counts) for side, each in found.items()]
         about = f"Pixels by their distance in metres: {'; '.join(spans)}."
         yield _histogram("Depth" if name == "depth" else f"Depth: {short(name)}", about, _ranges(DEPTH_EDGES), series)

@@ -1,4 +1,4 @@
-"""The captures that a report shows, each as layers for the page."""
+"""Choosing the captures that a report shows, and turning each into layers for the page."""
 
 import itertools
 from collections import defaultdict
@@ -15,6 +15,7 @@ from gtpipe.pipelines.inspect.report.statistics import Statistics
 from gtpipe.pipelines.inspect.validation import Finding
 
 _SIDE = 640
+_GOLDEN_RATIO = 0.618034
 _MOST_OF_A_CHECK = 6
 _MOST_SEARCHED = 2000
 _MOST_OBJECTS = 200
@@ -23,11 +24,12 @@ _MOST_JOINTS = 2000
 
 def spread(count: int, most: int) -> list[int]:
     """Up to `most` rows, of which any first few lie far apart."""
-    return list(dict.fromkeys(int(turn * 0.618034 % 1 * count) for turn in range(3 * most if count else 0)))[:most]
+    rows = (int(number * _GOLDEN_RATIO % 1 * count) for number in range(3 * most))
+    return list(dict.fromkeys(rows))[:most] if count else []
 
 
 def chosen_rows(count: int, most: int, findings: Sequence[Finding], statistics: Statistics) -> list[int]:
-    """In turn: one with a finding, one of the rarest class not yet shown, and a sound one."""
+    """Choose up to `most` rows, in turn: one with a finding, one of the rarest class not yet shown, a sound one."""
     by_check: dict[tuple[str, str], dict[int, None]] = defaultdict(dict)
     for finding in findings:
         if finding.row is not None and len(rows := by_check[finding.severity, finding.check]) < _MOST_OF_A_CHECK:
@@ -44,10 +46,12 @@ def chosen_rows(count: int, most: int, findings: Sequence[Finding], statistics: 
 
 
 def _in_turn(*queues: Iterable[int]) -> list[int]:
+    """Interleave the queues, without repeats."""
     return list(dict.fromkeys(row for turn in itertools.zip_longest(*queues) for row in turn if row is not None))
 
 
 def layers(view: View) -> Json:
+    """A capture's images and shapes, which the page draws over each other."""
     images = {"picture": view.picture, "depth": view.depth(), "normals": view.normals(), "masks": view.masks()}
     skeletons = list(itertools.islice(view.skeletons(), _MOST_OBJECTS))
     return {

@@ -1,6 +1,7 @@
-"""Gathering a report's content, and putting it in its page."""
+"""`report`: gathering the content, and putting it in the page."""
 
 import base64
+import functools
 import hashlib
 import json
 from collections import defaultdict
@@ -12,25 +13,25 @@ from typing import Any
 from gtpipe._arguments import coerce
 from gtpipe._version import __version__
 from gtpipe.errors import DataError, StorageError
-from gtpipe.perception.dataset import Row
+from gtpipe.perception.dataset import Row, SourceLike, find_sources
 from gtpipe.perception.display.view import View
-from gtpipe.perception.io.locations import real
+from gtpipe.perception.io.locations import PathLike, real
 from gtpipe.perception.io.relative_paths import RelativePaths
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.captures import Captures, Progress, Source
 from gtpipe.perception.model.element_type import Array
-from gtpipe.perception.readers.registry import PathLike, Paths, find_sources, open_found
-from gtpipe.perception.views.splitting import SplitOptions, with_splits
+from gtpipe.perception.views.subset import Subset
+from gtpipe.pipelines.backends.cpu import serial_runner
 from gtpipe.pipelines.inspect.own_file import OwnFile
 from gtpipe.pipelines.inspect.report import gallery
 from gtpipe.pipelines.inspect.report.charts import Json, charts, short
 from gtpipe.pipelines.inspect.report.statistics import Statistics
 from gtpipe.pipelines.inspect.validation import Finding, Validation
-from gtpipe.pipelines.inspect.validation.audit import validate_source
+from gtpipe.pipelines.inspect.validation.validator import Validator
 from gtpipe.pipelines.plan.pipeline import Pipeline, PipelineLike, load_pipeline
 from gtpipe.pipelines.plan.plan import Plan
-from gtpipe.pipelines.runtime.job import Job, serial_job
-from gtpipe.pipelines.runtime.workers import Workers, worker_count
+from gtpipe.pipelines.runtime.runner import Runner
+from gtpipe.pipelines.runtime.threads import ThreadPool, worker_count
 
 _SIGNATURE = b'<meta name="generator" content="gtpipe">'
 _GALLERY_BYTES = 3_500_000
@@ -43,7 +44,7 @@ _PASSED_OVER = "The pipeline passes over this capture, since it has no image to 
 
 
 def report(
-    src: Paths,
+    src: SourceLike,
     out: PathLike,
     pipeline: PipelineLike | None = None,
     *,
@@ -52,22 +53,34 @@ def report(
     workers: int | None = None,
     progress: Progress | None = None,
 ) -> Path | str:
-    """Write one HTML file with charts of `src`, the findings of `validate`, and a gallery. Returns its path or URL.
+    """Write one HTML file with charts of a source, the findings of `validate`, and a gallery. It works offline.
 
     Args:
-        pipeline: show each chart and capture before and after these steps, which run on the CPU.
-        seed: for random steps.
-        overwrite: replace a file that is no report.
+        src: A path or URL, a `Dataset`, or a list of these, which are merged.
+        out: The file to write. Its name ends in `.html`.
+        pipeline: Steps to run on the CPU. Each chart and capture is then shown before and after them.
+        seed: For random steps.
+        overwrite: Has no effect: an earlier report is always replaced, and another file never.
+        workers: The number of threads. By default, one for each core.
+        progress: Called with what is being done, how many items are done, and how many there are.
+
+    Returns:
+        The path or URL of the file.
+
+    Raises:
+        UsageError: An argument is wrong, the pipeline does not fit the source, or `out` is a file that is no report.
+        DataError: A path holds nothing that gtpipe can read. A damaged capture is only a finding.
+        StorageError: `out` cannot be written.
     """
-    file = OwnFile(out, "report", [".html", ".htm"], _SIGNATURE, overwrite)
+    file = OwnFile(out, "report", [".html", ".htm"], _SIGNATURE)
     steps = {"": Pipeline()} if pipeline is None else {"before": Pipeline(), "after": load_pipeline(pipeline)}
-    seed, threads, found = coerce("seed", seed, int), worker_count(workers), find_sources(src)
-    source = open_found(found, skip_damaged=True, progress=progress, tensors=(), kinds=None)
-    file.check_not_in(source.roots)
-    source = with_splits(source, SplitOptions())
-    sides = {name: _Side(source, each, seed) for name, each in steps.items()}
-    with Workers(threads, threads) as pool:
-        validation = validate_source(source, pool, progress)
+    seed, threads = coerce("seed", seed, int), worker_count(workers)
+    subset = find_sources(src).open(skip_damaged=True, progress=progress)
+    source, sides = subset.source, {name: _Side(subset, each, seed) for name, each in steps.items()}
+    with ThreadPool(threads, threads) as pool:
+        validator = Validator(source.roots, pool, progress)
+        validator.check(source)
+        validation = validator.result()
         for side in sides.values():
             side.count(pool, progress)
         findings = [*validation.findings, *(sides["after"].failures if "after" in sides else ())]
@@ -86,18 +99,21 @@ def report(
 
 
 class _Side:
-    """The source after a pipeline, which may be empty."""
+    """One side of the report's comparison: the source after a pipeline, which may be empty."""
 
-    def __init__(self, source: Source, pipeline: Pipeline, seed: int) -> None:
-        self._source, self._pipeline, self._seed = source, pipeline, seed
-        plan = Plan(pipeline, source.schema)
-        self._whole, self.statistics = serial_job(source, plan, seed), Statistics(plan.schema)
-        self._needs_size, self._relative = plan.needs_size, RelativePaths(source.roots)
+    def __init__(self, subset: Subset, pipeline: Pipeline, seed: int) -> None:
+        self._source, self._seed, self._relative = subset.source, seed, RelativePaths(subset.source.roots)
+        selected = subset.with_split_column().columns
+        self._plan_for = functools.partial(Plan, pipeline, self._source.schema, selected=selected)
+        self._plan = self._plan_for()
+        self._whole, self.statistics = serial_runner(self._source, self._plan, seed), Statistics(self._plan.schema)
         self.failures: list[Finding] = []
+        """The captures that a step fails on or passes over."""
 
-    def count(self, pool: Workers, progress: Progress | None) -> None:
+    def count(self, pool: ThreadPool, progress: Progress | None) -> None:
+        """Fill `statistics` from the labels of all captures, and from the depth of a few."""
         statistics, rows = self.statistics, range(len(self._source))
-        labels = self._job_for(statistics.label_columns)
+        labels = self._runner_for(statistics.label_columns)
         parts = [rows[start : start + _ROWS_AT_ONCE] for start in rows[::_ROWS_AT_ONCE]]
         for part, captures in zip(parts, pool.ahead(lambda part: self._run(labels, part), parts), strict=True):
             if captures:
@@ -106,47 +122,46 @@ class _Side:
                 progress("Counting", part.stop, len(rows))
         self.failures.sort(key=lambda each: (each.capture or (), each.message))
         if statistics.depth_columns:
-            job = self._job_for(statistics.depth_columns)
-            for depths in pool.ahead(lambda row: _depths(job, row), gallery.spread(len(rows), _DEPTH_SAMPLE)):
+            runner = self._runner_for(statistics.depth_columns)
+            for depths in pool.ahead(lambda row: _depths(runner, row), gallery.spread(len(rows), _DEPTH_SAMPLE)):
                 for name, values in depths.items():
                     statistics.add_depth(name, values)
 
     def view(self, row: int) -> Json:
-        """Its layers, or why there are none."""
+        """A capture's layers for the gallery, or why there are none."""
         try:
             if self._without_size([row]):
                 return {"problem": _PASSED_OVER}
             if (captures := self._whole.run_part(row, 0)) is None:
                 return {"problem": "The pipeline drops this capture."}
             schema = self.statistics.schema
-            return gallery.layers(View(schema, _Forgiving(schema, captures, 0)))
+            return gallery.layers(View(schema, _ForgivingRow(schema, captures, 0)))
         except (DataError, StorageError) as error:
             return {"problem": short(self._relative(str(error)), _LONGEST_MESSAGE)}
 
-    def _run(self, job: Job, rows: Sequence[int]) -> Captures | None:
+    def _run(self, runner: Runner, rows: Sequence[int]) -> Captures | None:
         lacking = self._without_size(rows)
         for row in lacking:
             self.failures.append(Finding("pipeline", _PASSED_OVER, "note", capture=self._source.read([row], []).key(0)))
         rows = [row for row in rows if row not in lacking]
-        return job.run(rows, self._fail) if rows else None
+        return runner.run(rows, self._fail) if rows else None
 
     def _without_size(self, rows: Sequence[int]) -> list[int]:
         """The rows that `process` would leave out and list. Damage is reported when they are run."""
         try:
-            return self._whole.without_size(rows) if self._needs_size else []
+            return self._whole.without_size(rows) if self._plan.needs_size else []
         except (DataError, StorageError):
             return []
 
-    def _job_for(self, columns: Iterable[str]) -> Job:
-        plan = Plan(self._pipeline, self._source.schema, columns)
-        return serial_job(self._source, plan, self._seed)
+    def _runner_for(self, columns: Iterable[str]) -> Runner:
+        return serial_runner(self._source, self._plan_for(columns), self._seed)
 
     def _fail(self, capture: str, error: DataError) -> None:
         self.failures.append(Finding("pipeline", self._relative(f"{capture}: {error}")))
 
 
-class _Forgiving(Row):
-    """A damaged file is among the findings, and the rest of its capture is still worth seeing."""
+class _ForgivingRow(Row):
+    """Gives None for a damaged file. That is among the findings, and the rest of the capture is worth seeing."""
 
     def __getitem__(self, name: str) -> Any:
         try:
@@ -155,10 +170,10 @@ class _Forgiving(Row):
             return None
 
 
-def _depths(job: Job, row: int) -> dict[str, Array]:
+def _depths(runner: Runner, row: int) -> dict[str, Array]:
     try:
-        captures = job.run_part(row, 0)
-        return {name: cell.read() for name, [cell] in captures.tensors.items() if cell} if captures else {}
+        captures = runner.run_part(row, 0)
+        return {name: tensor.read() for name, [tensor] in captures.tensors.items() if tensor} if captures else {}
     except (DataError, StorageError):
         return {}
 
@@ -166,7 +181,7 @@ def _depths(job: Job, row: int) -> dict[str, Array]:
 def _totals(name: str, statistics: Statistics) -> Json:
     counts = {
         "objects": statistics.object_count,
-        "classes": len({name for each in statistics.objects for name in +each.classes}),
+        "classes": len({name for each in statistics.objects for name, count in each.classes.items() if count}),
         "empty captures": statistics.empty_captures,
     }
     return {
@@ -177,7 +192,8 @@ def _totals(name: str, statistics: Statistics) -> Json:
     }
 
 
-def _frames(source: Source, sides: Mapping[str, _Side], findings: Sequence[Finding], pool: Workers) -> list[Json]:
+def _frames(source: Source, sides: Mapping[str, _Side], findings: Sequence[Finding], pool: ThreadPool) -> list[Json]:
+    """The gallery's captures: as many of the chosen rows as fit in its size."""
     if not any(column.dims or column.kind == kinds.CAMERA for column in source.schema.values()):
         return []
     rows = gallery.chosen_rows(len(source), _MOST_FRAMES, findings, next(iter(sides.values())).statistics)
@@ -201,15 +217,17 @@ def _frames(source: Source, sides: Mapping[str, _Side], findings: Sequence[Findi
     frames: list[Json] = []
     room = _GALLERY_BYTES
     for each in pool.ahead(frame, rows):
-        if (room := room - len(_script_text(each))) < 0 and frames:
+        room -= len(_script_text(each))
+        if room < 0 and frames:
             break
         frames.append(each)
     return sorted(frames, key=lambda each: each["row"])
 
 
 def _message(finding: Finding) -> str:
-    place = [finding.column, None if finding.instance_id is None else f"object {finding.instance_id}"]
-    return short(": ".join(filter(None, [", ".join(filter(None, place)), finding.message])), _LONGEST_MESSAGE)
+    instance = None if finding.instance_id is None else f"object {finding.instance_id}"
+    place = ", ".join(filter(None, [finding.column, instance]))
+    return short(f"{place}: {finding.message}" if place else finding.message, _LONGEST_MESSAGE)
 
 
 def _findings(validation: Validation, findings: Iterable[Finding]) -> Json:
@@ -236,12 +254,12 @@ def _findings(validation: Validation, findings: Iterable[Finding]) -> Json:
 
 
 def _script_text(content: Json) -> str:
-    """JSON that cannot end the element that it stands in."""
+    """Encode the content as JSON that cannot end the script element that it stands in."""
     return json.dumps(content, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
 
 
 def _page(content: Json) -> bytes:
-    """The page lets no script run but its own, and makes no request."""
+    """Fill in the page. It lets no script run but its own, and makes no request."""
     frame, style, script = (
         (resources.files(__package__) / f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
     )

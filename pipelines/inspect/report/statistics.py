@@ -1,32 +1,32 @@
-"""Counts over a dataset's labels and depth, in memory that does not grow with it. Charts are JSON for the page."""
+"""Counts over a dataset's labels and depth, in memory that does not grow with it."""
 
-import itertools
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from gtpipe.errors import ArgumentError
+from gtpipe.perception.labels.objects import Objects
+from gtpipe.perception.labels.records import numbers
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.captures import Captures
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.links import UNKNOWN, camera_of, up_to_date
 from gtpipe.perception.model.schema import Column, Schema
 from gtpipe.perception.views.splits import has_splits, splits_of
-from gtpipe.pipelines.trace.records import Lists, numbers
-from gtpipe.pipelines.transforms.objects import names_of
 
 SIZE_EDGES = [0, *(2**power for power in range(1, 11))]
 VISIBILITY_EDGES = [tenth / 10 for tenth in range(10)]
 DEPTH_EDGES = [0, *(digit * 10.0**power for power in range(-2, 4) for digit in (1, 1.5, 2, 3, 5, 7))]
 GRID = 12, 16
+# Objects are counted in the columns of the first of these kinds that a source has.
+_COUNTED = kinds.BOXES2D, kinds.INSTANCES, kinds.BOXES3D, kinds.KEYPOINTS
 
 
 def binned(values: Array, edges: Sequence[float]) -> Array:
-    """How many are at least each edge, and below the next."""
+    """Count the values that are at least each edge, and below the next."""
     usable = values[np.isfinite(values) & (values >= edges[0])]
     return np.bincount(np.searchsorted(edges, usable, "right") - 1, minlength=len(edges))
 
@@ -40,7 +40,7 @@ def _camera(column: Column, schema: Schema) -> str | None:
 
 
 class ObjectCounts:
-    """Of one column of objects."""
+    """Counts over one column of objects."""
 
     def __init__(self, schema: Schema, column: Column) -> None:
         self._schema, self.column, self.camera = schema, column, _camera(column, schema)
@@ -53,19 +53,12 @@ class ObjectCounts:
         self.examples: dict[str, int] = {}
         """A row that shows each class."""
 
-    @staticmethod
-    def columns(schema: Schema) -> list[Column]:
-        """Each column of the first of these kinds that there is."""
-        return next(
-            filter(None, map(schema.of_kind, (kinds.BOXES2D, kinds.INSTANCES, kinds.BOXES3D, kinds.KEYPOINTS))), []
-        )
-
     def add(self, captures: Captures, rows: Sequence[int] | None) -> None:
-        """`rows` are those of the source, if they are known."""
+        """Count the objects of some captures. `rows` are their rows in the source, if those are known."""
         records = captures.records
-        objects = Lists.of(records[self.column.name].combine_chunks())
+        objects = Objects.of(records[self.column.name])
         self.per_capture.update(np.bincount(objects.owners, minlength=len(records))[~objects.is_null].tolist())
-        names = names_of(objects, self.column).fill_null("(no label)")
+        names = objects.names(self.column).fill_null("(no label)")
         table = pa.table({"name": names, "split": splits_of(records).take(objects.owners), "row": objects.owners})
         groups = table.group_by(["name", "split"], use_threads=False).aggregate([("row", "count"), ("row", "min")])
         for group in groups.to_pylist():
@@ -73,16 +66,16 @@ class ObjectCounts:
             self.by_split[group["name"], group["split"]] += group["row_count"]
             if rows is not None:
                 self.examples.setdefault(group["name"], rows[group["row_min"]])
-        lists = (each for each in self._schema.of_kind(kinds.OCCLUSION) if _camera(each, self._schema) == self.camera)
-        for column in itertools.islice(lists, 1):
-            seen = Lists.of(records[column.name].combine_chunks())
+        lists = [each for each in self._schema.of_kind(kinds.OCCLUSION) if _camera(each, self._schema) == self.camera]
+        for column in lists[:1]:
+            seen = Objects.of(records[column.name])
             self.visibility += binned(seen["percent_visible"][np.isin(seen.keys, objects.keys)], VISIBILITY_EDGES)
         if self.column.kind == kinds.INSTANCES:
             self.sizes += binned(np.sqrt(np.maximum(objects["visible_pixels"], 0)), SIZE_EDGES)
         elif self.column.kind == kinds.BOXES2D:
             self._add_boxes(captures, objects)
 
-    def _add_boxes(self, captures: Captures, boxes: Lists) -> None:
+    def _add_boxes(self, captures: Captures, boxes: Objects) -> None:
         width, height = boxes["width"], boxes["height"]
         self.sizes += binned(np.sqrt(np.abs(width * height)), SIZE_EDGES)
         frame_height, frame_width = (each[boxes.owners] for each in self._frame_sizes(captures))
@@ -100,32 +93,42 @@ class ObjectCounts:
         return [np.full(len(captures), (len(side) == 1 and side.pop()) or np.nan) for side in sides]
 
 
+@dataclass
+class DepthCounts:
+    """The distances in one column of depth, over the sampled captures."""
+
+    counts: Array = field(default_factory=lambda: np.zeros(len(DEPTH_EDGES), np.int64))
+    near: float = np.inf
+    far: float = 0
+    captures: int = 0
+
+
 class Statistics:
-    """Of a source, or of what a pipeline makes of it."""
+    """All counts over a source, or over what a pipeline makes of it."""
 
     def __init__(self, schema: Schema) -> None:
         self.schema, self.captures = schema, 0
         self.object_count = self.empty_captures = 0
         """Over all the columns of `objects`. An object that several of them list counts once."""
         self.splits: Counter[str] = Counter()
-        self.objects = [ObjectCounts(schema, column) for column in ObjectCounts.columns(schema)]
+        columns: list[Column] = next(filter(None, map(schema.of_kind, _COUNTED)), [])
+        self.objects = [ObjectCounts(schema, column) for column in columns]
         self.depth_columns = [column.name for column in up_to_date(schema.of_kind(kinds.DEPTH, kinds.RANGE))]
-        self.depth: dict[str, dict[str, Any]] = {}
+        self.depth: dict[str, DepthCounts] = {}
 
     @property
     def label_columns(self) -> list[str]:
+        """The columns that `add_labels` needs."""
         others = self.schema.of_kind(kinds.CAMERA, kinds.OCCLUSION, kinds.TEXT)
         return [column.name for column in (*(each.column for each in self.objects), *others)]
 
     def add_labels(self, captures: Captures, rows: Sequence[int] | None) -> None:
         self.captures += len(captures)
         if has_splits(self.schema):
-            self.splits.update(
-                {each["values"]: each["counts"] for each in pc.value_counts(splits_of(captures.records)).to_pylist()}
-            )
+            self.splits.update(splits_of(captures.records).to_pylist())
         for each in self.objects:
             each.add(captures, rows)
-        if lists := [Lists.of(captures.records[each.column.name].combine_chunks()) for each in self.objects]:
+        if lists := [Objects.of(captures.records[each.column.name]) for each in self.objects]:
             earlier = np.empty(0, np.int64)
             for objects in lists:
                 self.object_count += int(np.count_nonzero(~np.isin(objects.keys, earlier)))
@@ -137,10 +140,7 @@ class Statistics:
     def add_depth(self, name: str, values: Array) -> None:
         values = values[(values > 0) & np.isfinite(values)]
         if len(values):
-            old = self.depth.get(name, {"counts": 0, "near": np.inf, "far": 0, "captures": 0})
-            self.depth[name] = {
-                "counts": old["counts"] + binned(values, DEPTH_EDGES),
-                "near": min(old["near"], float(values.min())),
-                "far": max(old["far"], float(values.max())),
-                "captures": old["captures"] + 1,
-            }
+            depth = self.depth.setdefault(name, DepthCounts())
+            depth.counts += binned(values, DEPTH_EDGES)
+            depth.near, depth.far = min(depth.near, float(values.min())), max(depth.far, float(values.max()))
+            depth.captures += 1

@@ -1,6 +1,10 @@
-"""Checking a source's files, and its labels against each other and against its images."""
+"""Checking a source's files, and its labels against each other and against its images.
 
-from gtpipe.pipelines.inspect.validation.audit import validate
+`validator` reads each capture as a `frame`, and runs the functions that `checks` lists. `runs`, `neighbours` and
+`duplicates` look across captures.
+"""
+
 from gtpipe.pipelines.inspect.validation.findings import Coverage, Finding, Validation
+from gtpipe.pipelines.inspect.validation.validator import validate
 
 __all__ = ["Coverage", "Finding", "Validation", "validate"]

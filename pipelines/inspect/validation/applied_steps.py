@@ -9,7 +9,7 @@ from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.provenance import pipelines
 from gtpipe.perception.model.schema import Column
-from gtpipe.pipelines.steps.declaration import STEPS
+from gtpipe.pipelines.steps import STEPS
 
 _ROTATING = {"affine", "random_affine"}
 _SCALING = _ROTATING | {"resize", "letterbox", "crop_objects", "random_resized_crop"}
@@ -23,7 +23,7 @@ _DEVIATIONS = 4
 
 
 class AppliedSteps:
-    """Read from a source's provenance. In a merged dataset, what was done to one part is allowed for in all."""
+    """The steps in a source's provenance. In a merged dataset, what was done to one part is allowed for in all."""
 
     def __init__(self, provenance: Sequence[Mapping[str, Any]]) -> None:
         listed = (each.get("step") for each in pipelines(provenance))
@@ -52,7 +52,7 @@ class AppliedSteps:
             self._follow(step)
 
     def set_apart(self, column: Column) -> bool:
-        """Whether a step left it behind or gave it other values, so that it need not agree with the others."""
+        """Whether a step left a column behind or gave it other values, so that it need not agree with the others."""
         names = {column.name, column.derived_from}
         is_recomputed = column.is_tensor and column.kind not in kinds.IMAGES and names & self._recomputed
         return bool(column.superseded_by or names & self._left or is_recomputed)
@@ -67,12 +67,14 @@ class AppliedSteps:
         return error
 
     def _follow(self, step: Mapping[str, Any]) -> None:
+        """Note the columns that a step left behind or gave other values, under their later names too."""
         name = str(step.get("use"))
         self._left.update(_names([step.get("leave")]))
         if name == "rename":
             for old, new in (pair for each in step.values() if type(each) is dict for pair in each.items()):
                 for marked in (self._left, self._recomputed):
-                    marked.update(_names([new] if old in marked else []))
+                    if old in marked:
+                        marked.update(_names([new]))
         elif name == "cast" or name not in STEPS:
             self._recomputed.update(_names([step["output"]] if "output" in step else step.values()))
 

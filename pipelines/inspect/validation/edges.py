@@ -1,4 +1,4 @@
-"""How well an image's edges follow an outline.
+"""Measuring how well an image's edges follow an outline.
 
 At each point of the outline, the contrast across it is held against the contrast a few pixels to either side. That
 gives a fit from -1 to 1, which is about 0 for an image of something else, whatever its textures and its exposure.
@@ -6,14 +6,26 @@ gives a fit from -1 to 1, which is about 0 for an image of something else, whate
 
 import dataclasses
 import functools
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from gtpipe._integers import ceil_div
 from gtpipe.perception.model.element_type import Array
+from gtpipe.perception.model.schema import Column
+from gtpipe.pipelines.inspect.validation.findings import Problem
 from gtpipe.pipelines.inspect.validation.labels import Mask
 
+# Fits. On Unity's frames a mask has 0.4 to 0.7, and with the wrong image about 0.
+UNRELATED, CONFIRMED, GOOD, EXACT = 0.06, 0.15, 0.3, 0.8
+FEWEST_PIECES = 4
+_LEAST_GAIN = 0.15
+# The gain by chance of a mean of n independent pieces stays below this over the root of n.
+_CHANCE_GAIN = 1.4
+# Neighbouring points of a mask's outline say the same, so this many count as one piece.
+_POINTS_A_PIECE = 4
+_MIRRORS = {"left to right": (True, False), "top to bottom": (False, True), "both ways": (True, True)}
 _MOST_POINTS, _MOST_SEARCHED, _FARTHEST_SHIFT = 1500, 400, 40
 _MOST_SIDES, _POINTS_A_SIDE = 64, 48
 # Contrast below this share of an image's range of values counts as none.
@@ -41,7 +53,7 @@ class Outline:
 
     @classmethod
     def of_distances(cls, logarithms: Array) -> "Outline":
-        """Where the distance jumps, and is not just that of a surface seen at a grazing angle."""
+        """The points where the distance jumps, and is not just that of a surface seen at a grazing angle."""
         found = []
         for axis in (1, 0):
             jumps = np.abs(np.diff(logarithms, axis=axis, prepend=logarithms.take([0], axis))).ravel()
@@ -57,7 +69,7 @@ class Outline:
 
     @classmethod
     def of_boxes(cls, edges: Array, size: tuple[int, int]) -> "Outline":
-        """The sides that are not the image's own, of the largest boxes."""
+        """The sides of the largest boxes, apart from those on the image's border."""
         edges = edges[np.isfinite(edges).all(axis=1)].clip(0, size * 2).round()
         edges = edges[np.argsort(-np.prod(edges[:, 2:] - edges[:, :2], axis=1), kind="stable")][: _MOST_SIDES // 4]
         along = (np.arange(_POINTS_A_SIDE) + 0.5) / _POINTS_A_SIDE
@@ -78,7 +90,7 @@ class Outline:
 
     @property
     def are_level(self) -> Array:
-        """For each piece."""
+        """Whether each piece is horizontal."""
         return self.is_top[:: self.piece_length]
 
     def take(self, pieces: Array | slice) -> "Outline":
@@ -86,7 +98,9 @@ class Outline:
         return Outline(x, y, is_top, self.piece_length)
 
     def thinned(self, most: int = _MOST_POINTS) -> "Outline":
-        if len(self) <= (most := most if self.is_dense else most // 16):
+        """A sample of the pieces, for speed."""
+        most = most if self.is_dense else most // 16
+        if len(self) <= most:
             return self
         # Not at even steps, which could keep to one side of every object.
         return self.take(np.random.default_rng(0).choice(len(self), most, replace=False))
@@ -130,7 +144,7 @@ class Edges:
         self.faint = max(_FAINT * spread, 3 if pixels.dtype == np.uint8 else 1e-6)
 
     def fit(self, outline: Outline, blur: int) -> Array:
-        """For each piece. `blur` is how far an edge may reach to either side, in pixels."""
+        """The fit of each piece. `blur` is how far an edge may reach to either side, in pixels."""
         return self._fits(outline, blur, np.zeros(1, int))[:, 0]
 
     def is_flat(self, outline: Outline, blur: int) -> Array:
@@ -174,3 +188,43 @@ class Edges:
         """Whether this part of the image has one colour but for noise."""
         part = self._pixels.reshape(self.size[1], self.size[0], -1)[rows, columns]
         return bool(part.size) and all(np.ptp(plane) < 2 * self.faint for plane in np.moveaxis(part, 2, 0))
+
+
+class Alignment:
+    """How well the edges of one column follow the outline that the column `labels` gives."""
+
+    def __init__(
+        self, check: str, column: Column, edges: Edges, labels: str, whole: Outline, pixel_scale: float = 1
+    ) -> None:
+        self.check, self.column, self.edges, self.labels, self.whole = check, column, edges, labels, whole
+        self.pixel_scale, self.blur, self.outline = pixel_scale, math.ceil(pixel_scale / 2), whole.thinned()
+        self.fits = self.of(self.outline)
+        self.mirrored = {way: self.of(self.outline.mirrored(edges.size, *axes)) for way, axes in _MIRRORS.items()}
+        self.is_reported = False
+
+    def of(self, outline: Outline) -> Array:
+        """The fit of each piece of another outline."""
+        return self.edges.fit(outline, self.blur)
+
+    def pieces(self, count: int) -> float:
+        """How many independent measurements `count` fits are."""
+        return count / (_POINTS_A_PIECE * self.pixel_scale) if self.whole.is_dense else count
+
+    def is_confirmed(self) -> bool:
+        """Whether the outline fits better than chance can make it."""
+        count = self.pieces(len(self.fits))
+        least = CONFIRMED if self.whole.is_dense else CONFIRMED + _CHANCE_GAIN / 3 / math.sqrt(count or 1)
+        return count >= FEWEST_PIECES and bool(self.fits.mean() >= least)
+
+    def is_beaten(self, own: Array, others: Array, is_best_of_many: bool = False) -> bool:
+        """Whether the other fits of the same pieces are good, and better than chance can make them."""
+        if (count := self.pieces(len(own))) < FEWEST_PIECES:
+            return False
+        chance = _CHANCE_GAIN / math.sqrt(count)
+        # Among an image's clutter, a short outline finds some edges anywhere.
+        least = CONFIRMED + chance * (1.25 if is_best_of_many else 0.5) * (1.6 if self.whole.is_dense else 1)
+        gain = max(chance if is_best_of_many else 0.8 * chance, _LEAST_GAIN)
+        return bool(others.mean() >= min(least, EXACT) and others.mean() - own.mean() >= gain)
+
+    def problem(self, how: str, instance_id: int | None = None) -> Problem:
+        return Problem(f"Its edges do not lie where '{self.labels}' says: {how}.", self.column, instance_id)

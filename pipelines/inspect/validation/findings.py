@@ -1,47 +1,32 @@
-"""What `validate` reports."""
+"""What a check yields, and what `validate` returns."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Final, Literal, NamedTuple
 
 from gtpipe.perception.model.captures import Key
+from gtpipe.perception.model.schema import Column
 
 Severity = Literal["error", "note"]
 
 MOST_KEPT = 100_000
-
-NEEDS = {
-    "wrong_size": "a camera and an image or mask",
-    "blank_image": "an image",
-    "duplicate_object": "a list of objects",
-    "no_pixels": "an instance mask and its list",
-    "unlisted_color": "a mask",
-    "shared_color": "a mask with a list of colours",
-    "box_outside_image": "2D boxes and the image's size",
-    "box_misses_mask": "2D boxes and an instance mask",
-    "missing_object": "two lists of objects",
-    "label_mismatch": "two lists of labelled objects",
-    "pixel_count": "pixel counts, and an instance mask or 2D boxes",
-    "semantic_mismatch": "a semantic mask, and an instance mask or boxes",
-    "depth_outside_box": "depth and 3D boxes",
-    "box3d_misses_object": "3D boxes, and an instance mask or 2D boxes",
-    "depth_misses_object": "depth, and a mask or 2D boxes",
-    "depth_mismatch": "positions, or two columns of depth",
-    "keypoint_off_projection": "keypoints with 3D positions",
-    "keypoint_off_object": "keypoints, and a mask, boxes or depth",
-    "occlusion_mismatch": "the occlusion metric",
-    "image_misses_labels": "an image with clear edges, and a mask, depth or boxes in it",
-    "shared_image": "an image and labels",
-    "image_in_two_splits": "an image",
-    "blank_labeler": "labels",
-}
-"""The checks that cannot be made on every capture, and what each needs."""
+"""How many findings of one check and severity are listed."""
 
 
 @dataclass(frozen=True)
 class Finding:
-    """One thing that is wrong; or, as a note, that looks wrong and is meant."""
+    """Something that is wrong or, as a note, that looks wrong and may be meant.
+
+    Attributes:
+        check: The name of the check that found it, such as `"box_misses_mask"`.
+        message: What was found.
+        severity: `"error"` or `"note"`.
+        column: The column that it is about, if any.
+        instance_id: The object that it is about, if any.
+        capture: The capture's run, sequence, step and sensor. None for a file, a run or the whole dataset.
+        row: The capture's row in its source.
+    """
 
     check: str
     message: str
@@ -49,17 +34,22 @@ class Finding:
     column: str | None = None
     instance_id: int | None = None
     capture: Key | None = None
-    """None for a file, or for a run or the dataset as a whole."""
     row: int | None = None
 
     def to_json(self) -> dict[str, Any]:
-        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        return fields | {"capture": self.capture and self.capture._asdict()}
+        """Return the fields as JSON values."""
+        return vars(self) | {"capture": self.capture and self.capture._asdict()}
 
 
 @dataclass(frozen=True)
 class Coverage:
-    """On how many captures a check could be made. It says nothing about the others."""
+    """On how many captures a check could be made. It has not passed on the others.
+
+    Attributes:
+        check: The check's name.
+        captures: The number of captures on which it was made.
+        needs: What a capture must have for it, in words.
+    """
 
     check: str
     captures: int
@@ -68,22 +58,52 @@ class Coverage:
 
 @dataclass(frozen=True)
 class Validation:
-    """Findings in row order, after those of no capture."""
+    """The result of `validate`.
+
+    Attributes:
+        captures: The number of captures checked.
+        errors: The number of errors.
+        notes: The number of notes.
+        findings: The first 100,000 of each check and severity. Those about no single capture come first, and the
+            others in row order.
+        coverage: An entry for each check that needs certain columns.
+    """
 
     captures: int
     errors: int
     notes: int
     findings: Sequence[Finding]
-    """Of each check and severity the first 100,000. `errors` and `notes` count all."""
     coverage: Sequence[Coverage] = ()
 
     @property
     def ok(self) -> bool:
+        """Whether there is no error."""
         return not self.errors
 
     def to_json(self) -> dict[str, Any]:
+        """Return what `gtpipe validate --json` prints."""
         counts = {"ok": self.ok, "captures": self.captures, "errors": self.errors, "notes": self.notes}
         return counts | {
             "findings": [finding.to_json() for finding in self.findings],
             "coverage": [dataclasses.asdict(each) for each in self.coverage],
         }
+
+
+class Problem(NamedTuple):
+    """What a check found in a capture. It becomes a `Finding` once the check and the capture are added."""
+
+    message: str
+    column: Column
+    instance_id: int | None = None
+    is_note: bool = False
+
+    def as_finding(self, check: str, capture: Key, row: int) -> Finding:
+        severity: Severity = "note" if self.is_note else "error"
+        return Finding(check, self.message, severity, self.column.name, self.instance_id, capture, row)
+
+
+CHECKED: Final = None
+"""A check yields this when the capture has what it needs, so that the capture counts in its `Coverage`."""
+
+Results = Iterator[Problem | None]
+"""What a check yields: problems, and CHECKED."""

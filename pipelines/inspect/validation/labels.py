@@ -1,58 +1,86 @@
-"""A capture's label columns, in the forms in which they are compared."""
+"""One capture's columns, in the forms in which the checks compare them."""
 
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow.compute as pc
 
-from gtpipe.perception.io.json_fields import JsonObject
-from gtpipe.perception.labels.camera import ORTHOGRAPHIC
-from gtpipe.perception.labels.classes import own_classes
-from gtpipe.perception.labels.geometry import box_corners, project, rotation_matrix, to_opencv
+from gtpipe.perception.labels.axes import OPENCV, Axes
+from gtpipe.perception.labels.camera import Camera
+from gtpipe.perception.labels.classes import covered_classes
+from gtpipe.perception.labels.geometry import rotation_matrix
 from gtpipe.perception.labels.id_maps import regions
+from gtpipe.perception.labels.objects import VISIBLE, Objects
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
+from gtpipe.perception.model.image_values import NORMALIZED, is_colorized
 from gtpipe.perception.model.schema import Column
 
 _MOST_SAMPLES = 30_000
-VISIBLE = 2
-"""A keypoint's state."""
 
 
-class Objects:
-    """One list of objects. A number that is null is NaN in its arrays."""
+class Joints(NamedTuple):
+    """The labelled keypoints of one object."""
 
-    def __init__(self, column: Column, records: Sequence[JsonObject | None]) -> None:
-        self.column = column
-        self.records = [each for each in records if each and each["instance_id"] is not None]
-        self.ids: list[int] = [each["instance_id"] for each in self.records]
+    indices: Array
+    places: Array
+    """x and y in the image."""
+    is_visible: Array
+    positions: Array
+    has_position: Array
+
+
+class ObjectList:
+    """A column's objects, with the look-ups by instance id that the checks need."""
+
+    def __init__(self, column: Column, objects: Objects) -> None:
+        self.column, self.objects, self.classes = column, objects, covered_classes(column)
+        self.ids: list[int] = objects.ids.tolist()
         self.places = {id_: place for place, id_ in enumerate(self.ids)}
-        self.classes = covered_classes(column)
-        names = (column.labels.get(each.get("label_id", -1)) or each.get("label") for each in self.records)
-        self.names: dict[int, str] = {id_: name for id_, name in zip(self.ids, names, strict=True) if name}
+        self.names: dict[int, str] = {}
+        """The class of each object that has one."""
+        if column.kind != kinds.OCCLUSION:
+            names = objects.names(column).to_pylist()
+            self.names = {id_: name for id_, name in zip(self.ids, names, strict=True) if name}
 
-    def numbers(self, *fields: str) -> Array:
-        return np.array([[each[name] for name in fields] for each in self.records], float).reshape(-1, len(fields))
-
-    def vectors(self, field: str, length: int) -> Array:
-        return vectors(self.records, field, length)
+    def field(self, name: str) -> dict[int, Any]:
+        """One field of each object in which it is not null."""
+        values = self.objects.items.field(name).to_pylist()
+        return {id_: value for id_, value in zip(self.ids, values, strict=True) if value is not None}
 
     @functools.cached_property
     def edges(self) -> Array:
         """The left, top, right and bottom of each 2D box."""
-        edges = self.numbers("x", "y", "width", "height")
+        edges = self.objects.boxes.astype(float)
         edges[:, 2:] += edges[:, :2]
         return edges
 
+    @functools.cached_property
+    def joints(self) -> dict[int, Joints]:
+        """The keypoints of each object."""
+        points = self.objects.inner("points")
+        points = points.take(points["state"] > 0)
+        fields = (
+            points["index"],
+            np.stack([points["x"], points["y"]], axis=1).astype(float),
+            points["state"] == VISIBLE,
+            points.vectors("position", 3),
+            np.asarray(pc.list_value_length(points.items.field("position"))) == 3,
+        )
+        spans = zip(self.ids, itertools.pairwise(points.offsets), strict=True)
+        return {id_: Joints(*(values[start:stop] for values in fields)) for id_, (start, stop) in spans}
+
 
 class Mask:
-    """An instance or semantic mask."""
+    """An instance or semantic mask, with the extent and the pixel count of each id."""
 
     def __init__(self, column: Column, ids: Array) -> None:
         self.column, self.ids, self.regions = column, ids, regions(ids)
         found = self.regions.ids.tolist()
-        self.extents: dict[int, list[int]] = dict(zip(found, self.regions.extents.tolist(), strict=True))
+        self.extents: dict[int, Array] = dict(zip(found, self.regions.extents, strict=True))
         self.counts: dict[int, int] = dict(zip(found, self.regions.counts.tolist(), strict=True))
 
     @functools.cached_property
@@ -65,91 +93,59 @@ class Mask:
 
     @functools.cached_property
     def boundaries(self) -> tuple[Array, Array]:
-        """The flat places of the pixels that differ from the one to their left, and from the one above."""
+        """The flat indices of the pixels that differ from the one to their left, and from the one above."""
         differs = np.zeros((2, *self.ids.shape), bool)
         np.not_equal(self.ids[:, 1:], self.ids[:, :-1], out=differs[0, :, 1:])
         np.not_equal(self.ids[1:], self.ids[:-1], out=differs[1, 1:])
         return np.flatnonzero(differs[0]), np.flatnonzero(differs[1])
 
 
-class Pinhole:
-    """A camera with intrinsics. Points and rays are in OpenCV's axes."""
+class Boxes3D(ObjectList):
+    """A list of 3D boxes in OpenCV's camera axes, and their projections. A box with a null fails every test."""
 
-    def __init__(self, column: Column, record: Mapping[str, Any]) -> None:
-        self.column, self.record = column, record
-        self.is_orthographic = record["projection"] == ORTHOGRAPHIC
-
-    def rays(self, u: Array, v: Array) -> tuple[Array, Array]:
-        """Origins and directions. The point at depth z is origin + z * direction."""
-        camera = self.record
-        across = np.stack([(u - camera["cx"]) / camera["fx"], (v - camera["cy"]) / camera["fy"], np.zeros(len(u))], 1)
-        forward = np.broadcast_to([0.0, 0.0, 1.0], across.shape)
-        return (across, forward) if self.is_orthographic else (np.zeros_like(across), across + forward)
-
-    def project(self, points: Array) -> tuple[Array, Array, Array]:
-        return project(points, self.record, "opencv")
-
-    def pixel_width(self, z: Array) -> Array:
-        """In metres, at these depths."""
-        focal = min(abs(self.record["fx"]), abs(self.record["fy"]))
-        return np.asarray((np.ones_like(z) if self.is_orthographic else np.abs(z)) / focal)
-
-    def seen(self, points: Array, axes: str | None) -> Array:
-        """Points of a column with those axes, as the camera sees them."""
-        points = points * to_opencv(axes)
-        if not is_in_world(axes):
-            return points
-        signs = to_opencv(self.column.axes)
-        position, rotation = vectors([self.record], "position", 3)[0], vectors([self.record], "rotation", 4)[0]
-        return np.asarray((points * signs - position) @ rotation_matrix(rotation) * signs)
-
-
-class Boxes3D:
-    """The 3D boxes of one list, in OpenCV's axes. All tests fail for a box that has a null."""
-
-    def __init__(self, objects: Objects, camera: Pinhole) -> None:
-        self.objects, self.column, signs = objects, objects.column, to_opencv(objects.column.axes)
-        pose = objects.vectors("translation", 3), objects.vectors("size", 3), objects.vectors("rotation", 4)
-        self.is_whole = np.isfinite(np.hstack(pose)).all(axis=1)
-        self.centres, self.halves = pose[0] * signs, np.abs(pose[1]) / 2
-        self._axes = rotation_matrix(pose[2]) * signs[:, None]
-        u, v, is_in_front = camera.project(box_corners(*pose) * signs)
+    def __init__(self, column: Column, objects: Objects, camera: Camera) -> None:
+        super().__init__(column, objects)
+        self._camera, axes = camera, Axes.of(column)
+        translations, sizes, rotations = poses = objects.poses
+        self.is_whole = np.isfinite(np.hstack(poses)).all(axis=1)
+        self.centres, self.halves = camera.seen(translations, axes), np.abs(sizes) / 2
+        self._rotations = rotation_matrix(rotations) * axes.signs_to(OPENCV)[:, None]
+        u, v, is_in_front = camera.project(objects.corners(axes))
         self.corners = np.where(np.reshape(is_in_front.all(axis=1), (-1, 1, 1)), np.stack([u, v], axis=2), np.nan)
         """(N, 8, 2) in the image. NaN for a box that reaches behind the camera."""
         self.edges = np.hstack([self.corners.min(axis=1), self.corners.max(axis=1)])
 
-    def owners(self, ids: Array) -> Array:
-        """The place of each id's box, or -1."""
-        places = np.flatnonzero(self.is_whole)
-        if not len(places):
-            return np.full(len(ids), -1)
-        own = np.array(self.objects.ids)[places]
-        order = np.argsort(own)
-        found = order[np.searchsorted(own, ids, sorter=order).clip(max=len(own) - 1)]
-        return np.where(own[found] == ids, places[found], -1)
+    def samples_of(self, mask: Mask) -> tuple[Array, Array, Array]:
+        """The row and column of the mask's sampled pixels that have a box, and the place of that box."""
+        rows, columns, ids = mask.samples
+        owners = self.objects.find(ids)
+        has_box = np.isin(owners, np.flatnonzero(self.is_whole))
+        return rows[has_box], columns[has_box], owners[has_box]
 
     def distances(self, owners: Array, points: Array) -> Array:
         """How far each point lies outside its box."""
-        excess = np.abs(self._turned(owners, points - self.centres[owners])) - self.halves[owners]
+        excess = np.abs(self._in_box_axes(owners, points - self.centres[owners])) - self.halves[owners]
         return np.asarray(np.maximum.reduce(excess.T))
 
-    def are_hit(self, owners: Array, origins: Array, directions: Array, margins: Array) -> Array:
-        """Whether each ray passes through its box, made larger by a margin for each box."""
-        start, along = self._turned(owners, origins - self.centres[owners]), self._turned(owners, directions)
+    def are_hit(self, owners: Array, u: Array, v: Array, margins: Array) -> Array:
+        """Whether the ray through each place in the image meets its box, enlarged by that box's margin."""
+        near, far = (self._camera.unproject(*rays(self._camera, u, v), np.array(depth)) for depth in (0.0, 1.0))
+        start, along = self._in_box_axes(owners, near - self.centres[owners]), self._in_box_axes(owners, far - near)
         halves = (self.halves + margins[:, None])[owners]
         first, second = ((-halves - start) / along).T, ((halves - start) / along).T
         enters, leaves = np.fmax.reduce(np.fmin(first, second)), np.fmin.reduce(np.fmax(first, second))
         return np.asarray(leaves >= np.maximum(enters, 0))
 
-    def _turned(self, owners: Array, values: Array) -> Array:
-        return np.asarray(np.einsum("nij,ni->nj", self._axes[owners], values))
+    def _in_box_axes(self, owners: Array, vectors: Array) -> Array:
+        return np.asarray(np.einsum("nij,ni->nj", self._rotations[owners], vectors))
 
 
-class Surface:
+class Surface(NamedTuple):
     """A column of depth, range or positions."""
 
-    def __init__(self, column: Column, values: Array, camera: Pinhole | None) -> None:
-        self.column, self.values, self._camera = column, values, camera
+    column: Column
+    values: Array
+    camera: Camera
 
     def is_at(self, rows: Any, columns: Any) -> Array:
         """Whether these pixels have a surface."""
@@ -158,46 +154,58 @@ class Surface:
         return np.asarray(has_value.any(axis=-1) if self.column.kind == kinds.POSITION else has_value)
 
     def points(self, rows: Array, columns: Array) -> Array:
-        """Those of these pixels, as the camera sees them."""
-        assert self._camera
+        """The points that these pixels show, in OpenCV's camera axes."""
         values = self.values[rows, columns].astype(float)
         if self.column.kind == kinds.POSITION:
-            return self._camera.seen(values, self.column.axes)
-        origins, directions = self._camera.rays(columns + 0.5, rows + 0.5)
-        if self.column.kind == kinds.RANGE:
-            squared = np.einsum("ni,ni->n", origins, origins), np.einsum("ni,ni->n", directions, directions)
-            values = np.sqrt((values * values - squared[0]) / squared[1])
-        return np.asarray(origins + values[:, None] * directions)
+            return self.camera.seen(values, Axes.of(self.column))
+        x, y = rays(self.camera, columns + 0.5, rows + 0.5)
+        depths = self.camera.depth_from_range(x, y, values) if self.column.kind == kinds.RANGE else values
+        return self.camera.unproject(x, y, depths)
 
 
-class Joints:
-    """The keypoints of one object that are in the image."""
-
-    def __init__(self, record: JsonObject) -> None:
-        points = [each for each in record["points"] or () if each and each["state"]]
-        self.indices = np.array([each["index"] for each in points])
-        self.places = np.array([(each["x"], each["y"]) for each in points], float).reshape(-1, 2)
-        self.is_visible = np.array([each["state"] == VISIBLE for each in points], bool)
-        self.positions = vectors(points, "position", 3)
-        self.has_position = np.array([len(each["position"] or ()) == 3 for each in points], bool)
+def rays(camera: Camera, u: Array, v: Array) -> tuple[Array, Array]:
+    """The x and y at a depth of 1 of these places in the image, which need not be the centres of pixels."""
+    return (u - camera["cx"]) / camera["fx"], (v - camera["cy"]) / camera["fy"]
 
 
-def vectors(records: Sequence[Mapping[str, Any]], field: str, length: int) -> Array:
-    """(N, length), with NaN for a vector that is null or has another length."""
-    found = [each[field] if len(each[field] or ()) == length else [None] * length for each in records]
-    return np.array(found, float).reshape(-1, length)
+def is_camera_image(column: Column) -> bool:
+    """Whether a column is what the camera saw, as rendered or normalized. Other images may show anything."""
+    if set(column.dims) != set(kinds.CHANNELS_FIRST) or is_colorized(column):
+        return False
+    return column.kind == kinds.RGB or (column.kind == kinds.IMAGE and column.encoding == NORMALIZED)
 
 
-def covered_classes(column: Column) -> set[str]:
-    """Those that its labeler is known to label. A semantic mask's table may be borrowed, but its palette is its own."""
-    names = own_classes(column)
-    return names.intersection(column.details["palette"]) if "palette" in column.details else names
+def size_of(column: Column, values: Array) -> tuple[int, int] | None:
+    """The width and height of a tensor, if it lies over the frame."""
+    if kinds.WIDTH not in column.dims or kinds.HEIGHT not in column.dims:
+        return None
+    return values.shape[column.dims.index(kinds.WIDTH)], values.shape[column.dims.index(kinds.HEIGHT)]
 
 
-def is_in_world(axes: str | None) -> bool:
-    return (axes or "").endswith("world")
+def channels_last(column: Column, values: Array) -> Array:
+    """View a tensor as (H, W, C), even if it has no channels."""
+    order = [column.dims.index(dim) for dim in (kinds.HEIGHT, kinds.WIDTH, kinds.CHANNEL) if dim in column.dims]
+    return np.atleast_3d(values.transpose(order))
+
+
+def is_uniform(pixels: Array) -> bool:
+    """Whether all pixels of an (H, W, C) array are equal, or NaN. A few of them settle it for most images."""
+    return all(((part == pixels[0, 0]) | (part != part)).all() for part in (pixels[::16, ::16], pixels))
+
+
+def pixel_extent(edges: Array, margin: float, size: tuple[int, int]) -> tuple[slice, slice]:
+    """The rows and columns within `margin` of a box's left, top, right and bottom edge, which must be finite."""
+    left, top = np.floor(edges[:2] - margin).clip(0, size).astype(int)
+    right, bottom = np.ceil(edges[2:] + margin).clip(0, size).astype(int)
+    return slice(top, bottom), slice(left, right)
+
+
+def reaches_all_sides(is_set: Array, within: int) -> bool:
+    """Whether a 2D array is true somewhere within that many pixels of each of its sides."""
+    return all(side.any() for side in (is_set[:within], is_set[-within:], is_set[:, :within], is_set[:, -within:]))
 
 
 def box_text(edges: Sequence[float] | Array) -> str:
+    """Describe a box as in "31x28 at (41, 60)"."""
     left, top, right, bottom = np.round(edges, 2)
     return f"{right - left:g}x{bottom - top:g} at ({left:g}, {top:g})"

@@ -1,14 +1,13 @@
-"""A capture's labels against the images of its neighbours: the frames before and after it, and the next camera."""
+"""The check of a capture's labels against other images: the frames before and after it, and the next camera's."""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from gtpipe.perception.model.captures import Key
 from gtpipe.perception.model.element_type import Array
-from gtpipe.pipelines.inspect.validation.alignment import Pair
-from gtpipe.pipelines.inspect.validation.edges import Outline
+from gtpipe.pipelines.inspect.validation.edges import Alignment, Outline
 from gtpipe.pipelines.inspect.validation.findings import Finding
 
 _MOST_SENSORS = 16
@@ -21,7 +20,7 @@ _SPREAD = 0.4
 class _Seen:
     key: Key
     row: int
-    pairs: Sequence[Pair]
+    alignments: Sequence[Alignment]
     reported: set[str]
     """The columns that have a finding."""
 
@@ -35,10 +34,12 @@ class _Gains:
     squares: float = 0.0
     variances: float = 0.0
 
-    def add(self, pair: Pair, own: Array, others: Array) -> None:
-        if (pieces := pair.pieces(len(own))) >= 1:
+    def add(self, fit: Alignment, own: Array, others: Array) -> None:
+        if (pieces := fit.pieces(len(own))) >= 1:
             gain = float(others.mean() - own.mean())
-            self.count, self.total, self.squares = self.count + 1, self.total + gain, self.squares + gain * gain
+            self.count += 1
+            self.total += gain
+            self.squares += gain * gain
             self.variances += _SPREAD**2 / pieces
 
     def is_beyond_chance(self) -> bool:
@@ -51,19 +52,19 @@ class _Gains:
 
 
 class Neighbours:
-    """Given one run's captures in order. It holds the last image of each sensor."""
+    """Compares one run's captures, which it is given in order. It holds the last image of each sensor."""
 
     def __init__(self) -> None:
         self._last: dict[str, _Seen] = {}
         self._counted: dict[tuple[str, str, str], Outline] = {}
         self._gains: dict[tuple[str, str, str, str, str], _Gains] = defaultdict(_Gains)
 
-    def add(self, key: Key, row: int, pairs: Sequence[Pair]) -> Iterator[Finding]:
-        """The findings may be about an earlier capture."""
-        seen = _Seen(key, row, pairs, {each.column for each in pairs if each.is_reported})
-        for pair in (each for each in pairs if not each.is_reported and self._is_new(key.sensor, each)):
-            for name, fits in pair.mirrored.items():
-                self._gains_of(seen, pair, f"when they are mirrored {name}").add(pair, pair.fits, fits)
+    def add(self, key: Key, row: int, alignments: Sequence[Alignment]) -> Iterator[Finding]:
+        """Compare a capture with its neighbours so far. A finding may be about one of those."""
+        seen = _Seen(key, row, alignments, {each.column.name for each in alignments if each.is_reported})
+        for fit in (each for each in alignments if not each.is_reported and self._is_new(key.sensor, each)):
+            for name, fits in fit.mirrored.items():
+                self._gains_of(seen, fit, f"when they are mirrored {name}").add(fit, fit.fits, fits)
         latest = next(reversed(self._last.values()), None)
         if before := self._last.pop(key.sensor, None):
             yield from self._compare(seen, before, "the frame before")
@@ -76,35 +77,39 @@ class Neighbours:
             del self._last[next(iter(self._last))]
 
     def throughout(self, run: str) -> Iterator[Finding]:
-        """Faults that are too faint to see in one capture, as with boxes on a cluttered background."""
+        """Find the faults that are too faint to see in one capture, as with boxes on a cluttered background."""
         for (check, column, labels, sensor, where), gains in self._gains.items():
             if gains.is_beyond_chance():
-                message = (
-                    f"Over {gains.count:,} captures of {run}, sensor '{sensor}', the labels of '{labels}' fit better"
-                )
-                yield Finding(check, f"{message} {where}.", "error", column)
+                captures = f"{gains.count:,} captures of {run}, sensor '{sensor}'"
+                yield Finding(check, f"Over {captures}, the labels of '{labels}' fit better {where}.", "error", column)
 
-    def _is_new(self, sensor: str, pair: Pair) -> bool:
-        """A scene that stands still would repeat one chance result until it looked certain."""
-        last = self._counted.get(name := (sensor, pair.column, pair.labels))
-        if not len(pair.outline) or (last and pair.outline.is_apart_from(last, pair.blur).mean() < 0.5):
+    def _is_new(self, sensor: str, fit: Alignment) -> bool:
+        """Whether the outline has moved. A still scene would repeat one chance result until it looked certain."""
+        last = self._counted.get(name := (sensor, fit.column.name, fit.labels))
+        if not len(fit.outline) or (last and fit.outline.is_apart_from(last, fit.blur).mean() < 0.5):
             return False
-        self._counted[name] = pair.whole
+        self._counted[name] = fit.whole
         return True
 
     def _compare(self, own: _Seen, other: _Seen, which: str) -> Iterator[Finding]:
-        for pair in own.pairs:
-            alike = (each for each in other.pairs if each.column == pair.column and each.edges.size == pair.edges.size)
-            for theirs in [each for each in alike if each.whole.is_dense == pair.whole.is_dense][:1]:
-                # Where both have an outline, both images rightly have an edge.
-                is_apart = pair.outline.is_apart_from(theirs.whole, pair.blur)
-                fits, others = pair.fits[is_apart], theirs.edges.fit(pair.outline.take(is_apart), pair.blur)
-                if not pair.is_reported:
-                    self._gains_of(own, pair, f"with the image of {which}").add(pair, fits, others)
-                if pair.is_beaten(fits, others) and pair.column not in own.reported:
-                    own.reported.add(pair.column)
-                    finding = pair.finding(f"the labels fit the '{pair.column}' of {which} (row {other.row})")
-                    yield replace(finding, capture=own.key, row=own.row)
+        for fit in own.alignments:
+            theirs = next((each for each in other.alignments if _are_alike(each, fit)), None)
+            if theirs is None:
+                continue
+            # Where both have an outline, both images rightly have an edge.
+            is_apart = fit.outline.is_apart_from(theirs.whole, fit.blur)
+            fits, others = fit.fits[is_apart], theirs.edges.fit(fit.outline.take(is_apart), fit.blur)
+            if not fit.is_reported:
+                self._gains_of(own, fit, f"with the image of {which}").add(fit, fits, others)
+            if fit.is_beaten(fits, others) and fit.column.name not in own.reported:
+                own.reported.add(fit.column.name)
+                problem = fit.problem(f"the labels fit the '{fit.column.name}' of {which} (row {other.row})")
+                yield problem.as_finding(fit.check, own.key, own.row)
 
-    def _gains_of(self, seen: _Seen, pair: Pair, where: str) -> _Gains:
-        return self._gains[pair.check, pair.column, pair.labels, seen.key.sensor, where]
+    def _gains_of(self, seen: _Seen, fit: Alignment, where: str) -> _Gains:
+        return self._gains[fit.check, fit.column.name, fit.labels, seen.key.sensor, where]
+
+
+def _are_alike(one: Alignment, other: Alignment) -> bool:
+    is_same_image = one.column is other.column and one.edges.size == other.edges.size
+    return is_same_image and one.whole.is_dense == other.whole.is_dense

@@ -1,43 +1,139 @@
-"""What only a whole run can tell: a labeler that is blank throughout, and which classes a labeler covers."""
+"""The checks that need a whole run: objects that a labeler lacks, and a labeler that is blank throughout."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from gtpipe.perception.codecs.colors import IGNORED
+from gtpipe.perception.labels.classes import covered_classes
 from gtpipe.perception.model import kinds
+from gtpipe.perception.model.captures import Key
 from gtpipe.perception.model.schema import Column, Schema
 from gtpipe.pipelines.inspect.validation.applied_steps import AppliedSteps
-from gtpipe.pipelines.inspect.validation.findings import MOST_KEPT, Finding, Severity
+from gtpipe.pipelines.inspect.validation.checks.lists import LABELLED
+from gtpipe.pipelines.inspect.validation.checks.masks import FEWEST_DIFFERENT, distinct_classes
+from gtpipe.pipelines.inspect.validation.findings import CHECKED, MOST_KEPT, Finding, Problem, Severity
 from gtpipe.pipelines.inspect.validation.frame import LABELS, LISTS, Frame
-from gtpipe.pipelines.inspect.validation.labels import covered_classes
-from gtpipe.pipelines.inspect.validation.lists import Absence
-from gtpipe.pipelines.inspect.validation.pixels import channels_last, is_uniform
+from gtpipe.pipelines.inspect.validation.labels import ObjectList, channels_last, is_uniform
 
 _OF_OBJECTS = *kinds.IDS, *LISTS
 
 
-def blank_columns(frame: Frame) -> dict[str, bool]:
-    """For each labeler's column that has a value, whether that says nothing."""
+class _Absence(NamedTuple):
+    """An object that a list lacks. That is a fault only if its labeler covers the class, which the run tells."""
+
+    problem: Problem
+    label: str
+
+
+class FrameSummary:
+    """What a `RunSummary` needs of a frame. It holds no pixels."""
+
+    def __init__(self, frame: Frame) -> None:
+        absences = [*_absences(frame), *_uncounted(frame), *_unboxed_classes(frame)]
+        self.absences = list(filter(None, absences))
+        self.is_blank = _blank_columns(frame)
+        self.checked = {name for name, made in [("missing_object", absences), ("blank_labeler", self.is_blank)] if made}
+        self.classes = {name for objects in frame.lists(*LISTS) for name in objects.names.values()}
+        for mask in frame.semantic_masks:
+            self.classes.update(filter(None, map(mask.column.labels.get, mask.counts)))
+        self.listed = {
+            (objects.column.name, name)
+            for objects in frame.lists(*LISTS)
+            for naming in (objects, *frame.partners(objects, *LABELLED))
+            for id_, name in naming.names.items()
+            if id_ in objects.places
+        }
+        """Each list's name, with each class that it has an object of."""
+
+
+def _absences(frame: Frame) -> Iterator[_Absence | None]:
+    """The objects that one list shows and another lacks."""
+    visible = {each: _visible(frame, each) for each in frame.lists(*LABELLED)}
+    for objects in frame.lists(*LISTS):
+        shown: dict[int, tuple[str, str]] = {}
+        for other in frame.partners(objects, *LABELLED):
+            yield CHECKED
+            for id_ in visible[other]:
+                if id_ not in shown or shown[id_][0] not in objects.classes:
+                    shown[id_] = other.names[id_], other.column.name
+        for id_, (label, shown_in) in shown.items():
+            if id_ not in objects.places and not _is_excused(frame, objects, id_):
+                message = f"It lacks this '{label}', which '{shown_in}' shows."
+                yield _Absence(Problem(message, objects.column, id_), label)
+
+
+def _visible(frame: Frame, objects: ObjectList) -> list[int]:
+    """Those of a list's objects that have a class and should have pixels."""
+    kind, masks = objects.column.kind, frame.masks_of(objects.column)
+    # Unity lists only what has pixels. A step or a user may list objects that cannot be seen.
+    if kind == kinds.BOXES3D and not (frame.is_as_rendered or masks):
+        return []
+    ids = [id_ for id_ in objects.names if not frame.is_wrong(id_, objects)]
+    if kind == kinds.KEYPOINTS:
+        ids = [id_ for id_ in ids if objects.joints[id_].is_visible.any()]
+    for mask in masks:
+        # A colour that is not listed may be any object.
+        if not frame.is_as_rendered or mask.regions.ids[0] < IGNORED or kind == kinds.INSTANCES:
+            ids = [id_ for id_ in ids if id_ in mask.counts and not frame.is_wrong(id_, mask)]
+    return ids
+
+
+def _is_excused(frame: Frame, objects: ObjectList, id_: int) -> bool:
+    """Whether a list may lack this object although its labeler covers the class."""
+    return (
+        (objects.column.kind == kinds.KEYPOINTS and bool(objects.ids))  # all its joints may be hidden
+        or (objects.column.kind == kinds.INSTANCES and frame.applied.is_processed)
+        or frame.is_wrong(id_, *frame.masks_of(objects.column))
+        or any(id_ in frame.children(parent) for parent in frame.capture.descendants.keys() & objects.places.keys())
+    )
+
+
+def _uncounted(frame: Frame) -> Iterator[_Absence | None]:
+    """The classes in Unity's object count that have no 2D box, where no list says which objects it counted."""
+    if frame.lists(kinds.INSTANCES) or frame.applied.is_processed or frame.capture.descendants:
+        return
+    for boxes in frame.lists(kinds.BOXES2D):
+        for each in frame.capture.metric_values:
+            label, count = each.get("labelName"), each.get("count")
+            if type(label) is str and type(count) is int and "labelId" in each:
+                yield CHECKED
+                if count and label in boxes.classes and label not in boxes.names.values():
+                    message = f"It has no '{label}', but the object count has {count:,}."
+                    yield _Absence(Problem(message, boxes.column), label)
+
+
+def _unboxed_classes(frame: Frame) -> Iterator[_Absence | None]:
+    """The classes that a semantic mask shows, and of which a list of boxes has no object."""
+    if frame.instance_masks or frame.applied.removes_objects or not frame.is_one_view:
+        return
+    for mask in frame.semantic_masks:
+        classes = distinct_classes(frame, mask)
+        shown = {name for id_, name in classes.items() if mask.counts.get(id_, 0) >= FEWEST_DIFFERENT}
+        for boxes in frame.lists(kinds.BOXES2D, kinds.BOXES3D):
+            yield CHECKED
+            listed = set(boxes.names.values())
+            # A box with a name that the mask does not know may be of any class.
+            if listed <= covered_classes(mask.column):
+                for label in sorted(shown - listed):
+                    message = f"It has no '{label}', which '{mask.column.name}' shows."
+                    yield _Absence(Problem(message, boxes.column), label)
+
+
+def _blank_columns(frame: Frame) -> dict[str, bool]:
+    """For each labeler's column that has a value, whether that value says nothing."""
     found = {}
-    for column, value in frame.of_kind(*LABELS):
-        frame.mark_checked("blank_labeler")
-        if column.kind == kinds.KEYPOINTS:
-            found[column.name] = not any(len(each.places) for each in frame.joints[column.name].values())
-        elif column.is_tensor:
+    for column, values in frame.of_kind(*LABELS):
+        if column.is_tensor:
             # One object may fill a mask, and a crop may show just a wall. A whole render has more than one depth.
-            is_render = frame.capture.source_capture and not frame.applied.is_processed and column.kind not in kinds.IDS
-            may_be_blank = bool(is_render) or not value.flat[0] > 0
-            found[column.name] = may_be_blank and is_uniform(channels_last(column, value))
-        else:
-            found[column.name] = not value
+            may_be_blank = (frame.is_as_rendered and column.kind not in kinds.IDS) or not values.flat[0] > 0
+            found[column.name] = may_be_blank and is_uniform(channels_last(column, values))
+    for objects in frame.lists(*LISTS):
+        has_joints = objects.column.kind == kinds.KEYPOINTS
+        is_filled = any(len(each.places) for each in objects.joints.values()) if has_joints else objects.ids
+        found[objects.column.name] = not is_filled
     return found
-
-
-def classes_shown(frame: Frame) -> set[str]:
-    names = {name for objects in frame.lists(*LISTS) for name in objects.names.values()}
-    return names | {
-        name for mask in frame.semantic_masks for id_ in mask.counts if (name := mask.column.labels.get(id_))
-    }
 
 
 @dataclass
@@ -45,55 +141,58 @@ class _Sensor:
     captures: Counter[str] = field(default_factory=Counter)
     """How many have each column."""
     filled: set[str] = field(default_factory=set)
+    """The columns that are not blank in all of them."""
     classes: set[str] = field(default_factory=set)
 
 
-class Run:
-    """Gathers one run's captures. Its memory does not grow with their number."""
+class RunSummary:
+    """Gathers one run's frames, in memory that does not grow with their number."""
 
     def __init__(self, name: str, schema: Schema, applied: AppliedSteps) -> None:
-        self.name, self._schema, self._applied = name, schema, applied
+        self._name, self._schema, self._applied = name, schema, applied
         self._sensors: dict[str, _Sensor] = defaultdict(_Sensor)
         self._listed: set[tuple[str, str]] = set()
-        self._absences: dict[tuple[str, str, bool], list[Finding]] = defaultdict(list)
-        self._absence_counts: Counter[tuple[str, str, bool]] = Counter()
+        self._absences: dict[tuple[str, str], list[Finding]] = defaultdict(list)
+        self._absence_counts: Counter[tuple[str, str]] = Counter()
         self._kept = 0
 
-    def add(self, sensor: str, blank: dict[str, bool], shown: set[str], listed: set[tuple[str, str]]) -> None:
-        own = self._sensors[sensor]
-        own.captures.update(blank.keys())
-        own.filled.update(name for name, is_blank in blank.items() if not is_blank)
-        own.classes |= shown
-        self._listed |= listed
-
-    def add_absences(self, absences: Iterable[Absence]) -> None:
-        for finding, label, is_declared in absences:
-            sort = str(finding.column), label, is_declared
-            self._absence_counts[sort] += 1
-            # The first of each sort is kept in any case, so that no sort goes unreported.
-            if self._kept < MOST_KEPT or sort not in self._absences:
-                self._absences[sort].append(finding)
+    def add(self, key: Key, row: int, frame: FrameSummary) -> None:
+        sensor = self._sensors[key.sensor]
+        sensor.captures.update(frame.is_blank.keys())
+        sensor.filled.update(name for name, is_blank in frame.is_blank.items() if not is_blank)
+        sensor.classes |= frame.classes
+        self._listed |= frame.listed
+        for problem, label in frame.absences:
+            group = problem.column.name, label
+            self._absence_counts[group] += 1
+            # The first of each group is kept in any case, so that none goes unreported.
+            if self._kept < MOST_KEPT or group not in self._absences:
+                self._absences[group].append(problem.as_finding("missing_object", key, row))
                 self._kept += 1
 
     def missing_objects(self) -> Iterator[tuple[list[Finding], int]]:
-        """The absences of classes that their labeler covers: those that were kept, and how many there are."""
-        for sort, findings in self._absences.items():
-            column, label, is_declared = sort
-            if (column, label) in self._listed or (is_declared and not self._applied.is_merged):
-                yield findings, self._absence_counts[sort]
+        """For each list and class that its labeler covers: the absences that were kept, and how many there are."""
+        for (name, label), findings in self._absences.items():
+            column = self._schema[name]
+            # Not every model has joints, and before Perception 1.0 one with a skeleton has no 3D box.
+            is_declared = column.kind in (kinds.BOXES2D, kinds.INSTANCES) and label in covered_classes(column)
+            if (name, label) in self._listed or (is_declared and not self._applied.is_merged):
+                yield findings, self._absence_counts[name, label]
 
     def blank_labelers(self) -> Iterator[Finding]:
+        """Find the columns that are blank in all captures of a sensor. A blank mask stands for its list too."""
         for name, sensor in self._sensors.items():
-            masks = self._schema.of_kind(kinds.INSTANCE)
-            lists_of_masks = {each.objects for each in masks if each.name in sensor.captures.keys() - sensor.filled}
-            for column, count in sensor.captures.items():
-                if column not in sensor.filled and column not in lists_of_masks:
-                    severity, reason = self._judged(self._schema[column], sensor)
-                    captures = f"all {count:,} captures" if count > 1 else "the only capture"
-                    message = f"It is blank in {captures} of {self.name}, sensor '{name}'. {reason}"
-                    yield Finding("blank_labeler", message, severity, column)
+            blank = [self._schema[column] for column in sensor.captures if column not in sensor.filled]
+            lists_of_masks = {column.objects for column in blank if column.kind == kinds.INSTANCE}
+            for column in (each for each in blank if each.name not in lists_of_masks):
+                severity, reason = self._judged(column, sensor)
+                count = sensor.captures[column.name]
+                captures = f"all {count:,} captures" if count > 1 else "the only capture"
+                message = f"It is blank in {captures} of {self._name}, sensor '{name}'. {reason}"
+                yield Finding("blank_labeler", message, severity, column.name)
 
     def _judged(self, column: Column, sensor: _Sensor) -> tuple[Severity, str]:
+        """Decide whether a blank column is a fault, and say why."""
         if self._applied.removes_objects and column.kind in _OF_OBJECTS:
             return "note", "A step may have removed all that it had."
         if not sensor.filled:

@@ -14,8 +14,6 @@ from typer.testing import CliRunner
 import gtpipe
 from gtpipe.cli.commands import app
 from gtpipe.errors import UsageError
-from gtpipe.pipelines.inspect.info import info
-from gtpipe.pipelines.inspect.preview import preview
 
 
 def bars(content, title, series=0):
@@ -91,17 +89,17 @@ def test_only_a_report_is_replaced(tmp_path):
     data, out = written(tmp_path / "data", [stripes({1: "a"})], {1: "a"}), tmp_path / "new" / "Report.HTML"
     assert [CliRunner().invoke(app, ["report", str(data), str(out)]).exit_code for _ in range(2)] == [0, 0]
     out.write_text("mine")
-    with pytest.raises(UsageError, match="--overwrite"):
-        gtpipe.report(data, out)
+    with pytest.raises(UsageError, match="is no report"):
+        gtpipe.report(data, out, overwrite=True)
     with pytest.raises(UsageError, match=r"end in \.html"):
         gtpipe.report(data, tmp_path / "report.pdf")
-    assert out.read_text() == "mine" and content_of(gtpipe.report(data, out, overwrite=True))
+    assert out.read_text() == "mine"
 
 
 def test_a_preview_shows_before_and_after(stored, tmp_path):
     data = gtpipe.open(stored, columns=["rgb", "instance"])
-    both = np.asarray(Image.open(preview(data, tmp_path / "a.png", 1, pipeline=[{"use": "flip"}])))
-    np.testing.assert_array_equal(both[:, :960], Image.open(preview(data, tmp_path / "b.png", 1)))
+    both = np.asarray(Image.open(gtpipe.preview(data, tmp_path / "a.png", [{"use": "flip"}], row=1)))
+    np.testing.assert_array_equal(both[:, :960], Image.open(gtpipe.preview(data, tmp_path / "b.png", row=1)))
     np.testing.assert_array_equal(both[:, :960], both[:, :-961:-1])
 
 
@@ -148,5 +146,20 @@ def test_info_counts_splits_and_names_no_folder_above_the_source(tmp_path):
     run = write_solo(tmp_path / "run", sequences=10)
     (run / "sequence.0" / "step0.camera.png").unlink()
     data = gtpipe.convert(run, tmp_path / "data", split="train=0.8,val=0.2").destination
-    assert info(data)["splits"] == {"train": 8, "val": 2}
-    assert "sequence.0/step0.camera.png" in str(info(run)) and str(tmp_path) not in str([info(run), info(data)])
+    assert gtpipe.info(data)["splits"] == {"train": 8, "val": 2}
+    facts = gtpipe.info(run), gtpipe.info(data)
+    assert "sequence.0/step0.camera.png" in str(facts[0]) and str(tmp_path) not in str(facts)
+
+
+def test_a_dataset_or_a_list_is_a_source(tmp_path):
+    first, second = write_solo(tmp_path / "first", sequences=4), write_solo(tmp_path / "second", sequences=2, seed=1)
+    (first / "sequence.3" / "step0.camera.png").unlink()
+    part = gtpipe.open(first, columns=["RGB", "boxes2d"])[2:]
+    facts = gtpipe.info(part)
+    assert (facts["path"], facts["captures"], list(facts["columns"])) == ("first", 2, ["rgb", "boxes2d"])
+    assert gtpipe.info([part, second])["runs"] == ["first", "second"]
+    assert [(each.check, each.row) for each in gtpipe.validate(part).findings if each.capture] == [("missing_file", 1)]
+    assert gtpipe.validate([part, second]).captures == 4
+    assert content_of(gtpipe.report([part, second], tmp_path / "report.html"))["totals"][0]["captures"] == 4
+    alone = gtpipe.preview(second, tmp_path / "alone.png").read_bytes()
+    assert gtpipe.preview([first, second], tmp_path / "merged.png", row=4).read_bytes() == alone

@@ -9,7 +9,7 @@ from PIL import Image
 from small_runs import FOCAL_LENGTH, HEIGHT, WIDTH, Rectangle, save_image, truck_with_cargo, write_solo
 
 import gtpipe
-from gtpipe.pipelines.inspect.validation.duplicates import Digest, Ledger
+from gtpipe.pipelines.inspect.validation.duplicates import Digest, ImageIndex
 
 ALL = "boxes", "boxes3d", "keypoints", "instance", "semantic", "depth", "info"
 
@@ -128,11 +128,11 @@ def test_an_image_in_two_splits(tmp_path):
 
 
 def test_an_image_takes_a_few_bytes_to_remember():
-    ledger = Ledger()
+    index = ImageIndex()
     for row in range(1000):
-        ledger.add(Digest("rgb", row % 999, 0, (0,) * 5), 0, row, "run", "camera", "val" if row else "train")
-    assert len(ledger._records) < 50 * 1000
-    assert [(each.capture, each.first) for each in ledger.duplicates()] == [((0, 999), (0, 0))]
+        index.add(Digest("rgb", row % 999, 0, (0,) * 5), 0, row, "run", "camera", "val" if row else "train")
+    assert len(index._records) < 50 * 1000
+    assert [(each.capture, each.first) for each in index.duplicates()] == [((0, 999), (0, 0))]
 
 
 @pytest.mark.parametrize(
