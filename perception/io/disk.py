@@ -14,17 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from gtpipe.perception.io.permissions import copy_mode, copy_owner
-from gtpipe.perception.io.storage import (
-    EntryType,
-    NewFile,
-    Stat,
-    Storage,
-    StoredFile,
-    is_absence,
-    unreadable,
-    unwritable,
-    writing,
-)
+from gtpipe.perception.io.storage import EntryType, NewFile, Stat, Storage, StoredFile, is_absence, unreadable, writing
 from gtpipe.perception.model.element_type import Array
 
 # Well under macOS's default limit of 256 descriptors, even with a few datasets open.
@@ -61,12 +51,9 @@ class DiskStorage(Storage):
         return _entries(self._path(""))
 
     def list(self, folder: str = "", *, deep: bool = True) -> Iterator[str]:
-        try:
+        entries = []
+        with self._reading(folder), contextlib.suppress(FileNotFoundError, NotADirectoryError):
             entries = list(_entries(self._path(folder)))
-        except (FileNotFoundError, NotADirectoryError):
-            return
-        except OSError as error:
-            raise self._read_error(folder, error) from error
         for name, entry_type in entries:
             if entry_type is not EntryType.FOLDER:
                 yield folder + name
@@ -88,10 +75,8 @@ class DiskStorage(Storage):
         }
 
     def read(self, name: str) -> bytes:
-        try:
+        with self._reading(name):
             return (self.root / name).read_bytes()
-        except OSError as error:
-            raise self._read_error(name, error) from error
 
     def read_into(self, file: StoredFile, offset: int, out: Array) -> None:
         if hasattr(os, "preadv"):
@@ -123,12 +108,9 @@ class DiskStorage(Storage):
 
     @contextlib.contextmanager
     def open(self, file: StoredFile) -> Iterator[IO[bytes]]:
-        try:
-            with (self.root / file.name).open("rb") as stream:
-                self._check_size(file, os.fstat(stream.fileno()).st_size)
-                yield stream
-        except OSError as error:
-            raise self._read_error(file.name, error) from error
+        with self._reading(file.name), (self.root / file.name).open("rb") as stream:
+            self._check_size(file, os.fstat(stream.fileno()).st_size)
+            yield stream
 
     def create(self, name: str) -> NewFile:
         return _NewDiskFile(self.root, name, self._durable)
@@ -161,11 +143,9 @@ class DiskStorage(Storage):
 
     def delete(self, *names: str, or_raise: bool = False) -> None:
         for name in names:
-            try:
-                (self.root / name).unlink(missing_ok=True)
-            except OSError as error:
-                if or_raise:
-                    raise unwritable(self.root / name, error) from error
+            path = self.root / name
+            with writing(path) if or_raise else contextlib.suppress(OSError):
+                path.unlink(missing_ok=True)
 
     def lock(self, name: str) -> "_FileLock":
         return _FileLock(self.root / name)
@@ -216,14 +196,12 @@ class _FileLock:
 
         self.path = path
         self._lock = filelock.FileLock(path, blocking=False, thread_local=False)
-        try:
+        with writing(path), contextlib.suppress(filelock.Timeout):
             self._new_folders = [folder for folder in path.parents if not folder.exists()]
             path.parent.mkdir(parents=True, exist_ok=True)
             self._lock.acquire()
-        except filelock.Timeout:
-            raise BlockingIOError(f"{path} is locked") from None
-        except OSError as error:
-            raise unwritable(path, error) from error
+        if not self._lock.is_locked:
+            raise BlockingIOError(f"{path} is locked")
 
     def release(self) -> None:
         # The file is removed while it is held, or a second writer could lock the old file and a third a new one.

@@ -13,9 +13,7 @@ from gtpipe.perception.io.buckets.listing import Listings
 from gtpipe.perception.io.buckets.path import FORBIDDEN_IN_NAMES, BucketPath
 from gtpipe.perception.io.buckets.storage import BucketStorage
 from gtpipe.perception.io.disk import DiskStorage
-from gtpipe.perception.io.storage import EntryType, Storage
-from gtpipe.perception.io.storage import is_absence as is_absence
-from gtpipe.perception.io.storage import unreadable as unreadable
+from gtpipe.perception.io.storage import EntryType, Storage, is_absence, unreadable
 from gtpipe.perception.model.location import Location as Location
 
 PathLike = str | os.PathLike[str]

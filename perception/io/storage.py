@@ -230,6 +230,15 @@ class Storage(ABC):
         if size != file.size:
             raise self.damaged(file.name, f"it has {size:,} bytes, but {file.size:,} were written")
 
+    @contextlib.contextmanager
+    def _reading(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except GtpipeError:
+            raise
+        except OSError as error:
+            raise self._read_error(name, error) from error
+
     def _read_error(self, name: str, error: OSError) -> GtpipeError:
         if isinstance(error, FileNotFoundError | NotADirectoryError):
             return DataError(

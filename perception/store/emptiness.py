@@ -12,8 +12,8 @@ from gtpipe.perception.model.captures import Captures
 from gtpipe.perception.model.schema import Column, Schema
 from gtpipe.perception.store import names
 from gtpipe.perception.store.export_list import NO_OBJECTS
+from gtpipe.perception.store.journal import ShardRecord
 from gtpipe.perception.store.manifest import load_manifest
-from gtpipe.perception.store.shard_record import ShardRecord
 
 
 def object_columns(schema: Schema) -> list[Column]:

@@ -1,6 +1,8 @@
 """The journal of a job's finished shards, from which the same job resumes after an interruption."""
 
 import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import xxhash
 
@@ -8,11 +10,25 @@ from gtpipe.errors import DataError
 from gtpipe.perception.io.storage import Storage
 from gtpipe.perception.model.captures import Skipped
 from gtpipe.perception.store import names
-from gtpipe.perception.store.shard_record import ShardRecord
 
 # A new number keeps a job from resuming from entries that it would misread, or from shards whose cells it would cut
 # in another way.
 _VERSION = 5
+
+
+class ShardRecord(NamedTuple):
+    """A written shard, as the journal records it and a commit takes it."""
+
+    number: int
+    rows: int
+    details: Any
+    """JSON that only the sink understands."""
+    skipped: Sequence[Skipped] = ()
+    splits: Sequence[tuple[str, int, Sequence[str]]] = ()
+    """Each split's name, its rows here, and their classes."""
+    counts: Mapping[str, int] = {}
+    """What the steps counted, by the words of its note."""
+    has_objects: bool = False
 
 
 class Journal:

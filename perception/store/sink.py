@@ -8,7 +8,7 @@ from typing import Any, Self
 from gtpipe.errors import DataError, UsageError
 from gtpipe.perception.model.captures import Captures, Key, ParallelMap, Skipped
 from gtpipe.perception.model.schema import Schema
-from gtpipe.perception.store.shard_record import ShardRecord as ShardRecord
+from gtpipe.perception.store.journal import ShardRecord as ShardRecord
 from gtpipe.perception.store.transaction import Transaction
 
 OnDamage = Callable[[Key, DataError], None]
@@ -71,7 +71,6 @@ class Sink(ABC):
             self._transaction.end(keeps_shards=True)
             raise
         self.lock_file = self._transaction.lock_file
-        self.witness = self.lock_file  # TRANSITION
         return self
 
     def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:

@@ -23,10 +23,9 @@ from gtpipe.perception.model.location import Location
 from gtpipe.perception.store import names
 from gtpipe.perception.store.contents import own_files, remove, replaceable_files
 from gtpipe.perception.store.export_list import EditCheck, ExportCommit, unfinished_exports, write_list
-from gtpipe.perception.store.journal import Journal
+from gtpipe.perception.store.journal import Journal, ShardRecord
 from gtpipe.perception.store.manifest import newest_manifest
 from gtpipe.perception.store.placement import FolderSwap, check_no_clash, copy_into_place
-from gtpipe.perception.store.shard_record import ShardRecord
 
 ShardFiles = Callable[[Storage, ShardRecord], Iterator[StoredFile]]
 """Yields the files of a shard. It must pickle, and may read a file only after yielding it."""

@@ -19,8 +19,8 @@ from gtpipe.perception.store import names
 from gtpipe.perception.store.captures_file import CapturesWriter, parquet_schema
 from gtpipe.perception.store.cells import element_dtype, index_array, shape_fault
 from gtpipe.perception.store.emptiness import check_not_emptied, has_objects, lacks_objects
+from gtpipe.perception.store.journal import ShardRecord
 from gtpipe.perception.store.manifest import Layout, Manifest, Shard, column_fault, shard_from_text, shard_to_text
-from gtpipe.perception.store.shard_record import ShardRecord
 from gtpipe.perception.store.sink import OnDamage, Sink, stop
 from gtpipe.perception.store.tensor_file import EncodedCell, TensorFileWriter, copied_cell, encoded_cell
 from gtpipe.perception.store.transaction import Transaction

@@ -13,16 +13,11 @@ _SIGNED_WITHIN = 256
 class OwnFile:
     """A file to write. It replaces only a file that has the signature near its start, so never one of a user's."""
 
-    def __init__(
-        self, out: PathLike, what: str, suffixes: Sequence[str], signature: bytes, overwrite: bool = False
-    ) -> None:
+    def __init__(self, out: PathLike, what: str, suffixes: Sequence[str], signature: bytes) -> None:
         self._path, self._what, self._signature = as_location(out, "out"), what, signature
         if self._path.suffix.casefold() not in suffixes:
             raise ArgumentError(f"{self._path}: the name of a {what} must end in {suffixes[0]}.")
         self._check_replaceable()
-
-    def check_not_in(self, sources: object) -> None:  # TRANSITION
-        return None
 
     def write(self, content: bytes) -> Path | str:
         """Write the file, whole or not at all, and return its path or URL."""

@@ -65,7 +65,7 @@ def test_process_and_batches(in_bucket, solo_in_bucket, stored, bucket, feed, tm
 
 @pytest.mark.parametrize("to", FORMATS)
 def test_every_export(s3, stored, bucket, tmp_path, to):
-    options = {"to": to, "split": "train=0.5,val=0.5"}
+    options = {"to": to, "split": "train=0.5,val=0.5", "upright": to == "kitti"}
     local = gtpipe.convert(stored, tmp_path / "local" / "out", **options)
     result = gtpipe.convert(stored, f"{bucket}/out", **options)
     assert exported(s3.download(result.destination, tmp_path / "out")) == exported(local.destination)

@@ -21,8 +21,8 @@ from gtpipe.perception.model.location import Location
 from gtpipe.perception.model.schema import Schema
 from gtpipe.perception.store import names
 from gtpipe.perception.store.emptiness import check_not_emptied, has_objects, lacks_objects
+from gtpipe.perception.store.journal import ShardRecord
 from gtpipe.perception.store.placement import clash
-from gtpipe.perception.store.shard_record import ShardRecord
 from gtpipe.perception.store.sink import OnDamage, Sink, stop
 from gtpipe.perception.store.transaction import Transaction
 

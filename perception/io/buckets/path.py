@@ -94,8 +94,6 @@ class BucketPath:
             return None
         return self.parent.listing().files.get(self.name) if self._may_list_parent() else self.bucket.head(self.key)
 
-    content = lambda self: self.listing()  # noqa: E731 TRANSITION
-
     def listing(self) -> Folder:
         """List the folder, or recall its listing."""
         return self.listings.folder(self.key, self._may_list_parent())

@@ -134,13 +134,6 @@ class BucketStorage(Storage):
             raise self.damaged(file.name, "it is cut off")
         return np.frombuffer(content, np.uint8)
 
-    @contextlib.contextmanager
-    def _reading(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except FileNotFoundError as error:
-            raise self._read_error(name, error) from None
-
 
 class _Upload(NewFile):
     """A file that waits here until it is finished, so that its upload can be repeated and is never left half done."""

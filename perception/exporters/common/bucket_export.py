@@ -1,5 +1,0 @@
-"""TRANSITION."""
-
-from gtpipe.perception.exporters.common.export_sink import ExportSink
-
-BucketExport = ExportSink
