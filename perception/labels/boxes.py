@@ -10,10 +10,9 @@ from typing import NamedTuple, Self
 import numpy as np
 import pyarrow as pa
 
-from gtpipe.perception.labels.classes import Classes
+from gtpipe.perception.labels.classes import NO_CLASS, Classes
 from gtpipe.perception.labels.masks import InstanceMask, InstanceMaskColumns, MaskReader
 from gtpipe.perception.labels.objects import VISIBLE, Objects, first_places, object_keys
-from gtpipe.perception.labels.records import mapped
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column
@@ -23,8 +22,6 @@ Box = tuple[float, ...]
 
 NO_ID = -1
 """The instance id of an object that has none, such as a region of a semantic mask."""
-OTHER_CLASS, NO_CLASS = -(2**40), -(2**41)
-"""The class numbers of an object whose class is not in the table, and of one that has no label."""
 
 OBJECT_FAULT = "its object"
 """How the reason starts for which a capture with an incompletely labelled object is unknown."""
@@ -155,7 +152,7 @@ class Detections:
     def joined(self, other: Self) -> Self:
         """These objects, and those of another labeler. One that both report is kept once for each of its classes."""
         is_new = np.ones(len(other), bool)
-        for number in np.intersect1d(self.classes, other.classes) if self else ():
+        for number in np.intersect1d(self.classes, other.classes):
             is_new &= (other.classes != number) | ~np.isin(other.keys, self.keys[self.classes == number])
         return self + other.take(is_new)
 
@@ -165,13 +162,10 @@ class Detections:
 
 def listed_in(search: Search, columns: Sequence[Column]) -> Detections:
     """The objects of these lists, with the boxes or the pixel counts that they state."""
-    found = Detections.empty(search)
+    found = []
     for column in columns:
         objects = search.objects(column)
-        names, ids = objects.names(column), objects.ids
-        classes = np.asarray(mapped(names, search.classes.numbers, pa.int64()).fill_null(OTHER_CLASS))
-        if names.null_count:
-            classes = np.where(np.asarray(names.is_null()), NO_CLASS, classes)
+        ids, classes = objects.ids, search.classes.of(objects, column)
         if ids.dtype.kind == "f":  # some are null
             ids = np.nan_to_num(ids, nan=NO_ID)
         own = Detections.of(search, objects.owners, ids.astype(np.int64), classes)
@@ -181,8 +175,8 @@ def listed_in(search: Search, columns: Sequence[Column]) -> Detections:
             own.boxes[:] = _around_joints(objects, search.size)
         elif column.kind == kinds.INSTANCES:
             own.visible_pixels[:] = objects["visible_pixels"]
-        found = found.joined(own)
-    return found
+        found.append(own)
+    return functools.reduce(Detections.joined, found) if found else Detections.empty(search)
 
 
 def clipped(boxes: Array, size: tuple[int, int] | None) -> Array:
@@ -202,18 +196,27 @@ def find_boxes(search: Search, boxes: Sequence[Column], listings: Sequence[Colum
 
     An object without a box gets that of its pixels. If it has none and may be in the image, its capture is unknown.
     """
-    boxed, listed = _with_matched_ids(listed_in(search, boxes), listed_in(search, listings), wanted)
+    found, listed = listed_in(search, boxes), listed_in(search, listings)
     if listed:
-        places = first_places(listed.keys, boxed.keys)
-        boxed.visible_pixels[:] = np.where(places >= 0, listed.visible_pixels[places], np.nan)
-        labelled = boxed.take(boxed.classes != NO_CLASS)
-        listed = listed.take(first_places(labelled.keys, listed.keys) < 0)
-    found = boxed + _wanted_once(listed, boxed, wanted, UNBOXED if boxes else UNCLASSED)
+        places = first_places(listed.keys, found.keys)
+        if (places < 0).any():
+            found, listed = _with_matched_ids(found, listed, np.flatnonzero(places < 0), wanted)
+            places = first_places(listed.keys, found.keys)
+        found.visible_pixels[places >= 0] = listed.visible_pixels[places[places >= 0]]
+        is_labelled = found.classes != NO_CLASS
+        if np.count_nonzero(np.bincount(places[is_labelled & (places >= 0)])) < len(listed):
+            unboxed = listed.take(first_places(found.keys[is_labelled], listed.keys) < 0)
+            found += _wanted_once(unboxed, found, wanted, UNBOXED if boxes else UNCLASSED)
     is_stated = np.isfinite(found.boxes.sum(axis=1))
-    found = dataclasses.replace(found, boxes=clipped(found.boxes, search.size))
+    found.boxes[:] = clipped(found.boxes, search.size)
+    if not found.has_box.all():
+        _measure_boxless(found, np.flatnonzero(~found.has_box & np.isin(found.classes, wanted)), is_stated)
+    return found
 
-    boxless = np.flatnonzero(~found.has_box)
-    boxless = boxless[np.isin(found.classes[boxless], wanted)] if len(boxless) else boxless
+
+def _measure_boxless(found: Detections, boxless: Array, is_stated: Array) -> None:
+    """Give these objects the boxes of their pixels. One that `is_stated` had a box that lies outside the image."""
+    search = found.search
     for row in np.unique(found.owners[boxless]).tolist():
         own, mask = boxless[found.owners[boxless] == row], search.mask(row)
         if mask:
@@ -226,13 +229,10 @@ def find_boxes(search: Search, boxes: Sequence[Column], listings: Sequence[Colum
         if len(own) and mask and mask.ids.any():
             own = own[found.visible_pixels[own] > 0]
         search.refuse(found, own, "has no box, and no mask shows where it is")
-    return found
 
 
 def _wanted_once(unboxed: Detections, boxed: Detections, wanted: Array, fate: str) -> Detections:
     """The listed objects of the wanted classes. The others are counted as left out, if they can be seen."""
-    if not unboxed:
-        return unboxed
     kept = unboxed.take(np.isin(unboxed.classes, wanted))
     kept = kept.take(first_places(kept.keys, kept.keys) == np.arange(len(kept)))
     seen = unboxed.keys[unboxed.visible_pixels != 0]
@@ -240,17 +240,14 @@ def _wanted_once(unboxed: Detections, boxed: Detections, wanted: Array, fate: st
     return kept
 
 
-def _with_matched_ids(boxed: Detections, listed: Detections, wanted: Array) -> tuple[Detections, Detections]:
-    """Match boxes whose ids no list has, as when the source gave none, with the listed objects that have no box.
+def _with_matched_ids(
+    boxed: Detections, listed: Detections, strays: Array, wanted: Array
+) -> tuple[Detections, Detections]:
+    """Match the `strays`, boxes whose ids no list has (the source may give none), with unboxed listed objects.
 
     With a mask, a box takes the id of the pixels that it fits best. Without one, it accounts for a listed object
     of its class, which is dropped from `listed`.
     """
-    if not (boxed and listed):
-        return boxed, listed
-    strays = np.flatnonzero(first_places(listed.keys, boxed.keys) < 0)
-    if not len(strays):
-        return boxed, listed
     is_unboxed = (first_places(boxed.keys, listed.keys) < 0) & np.isin(listed.classes, [*wanted, NO_CLASS])
     unboxed = np.flatnonzero(is_unboxed & (listed.visible_pixels != 0))
     ids, is_kept = boxed.ids.copy(), np.ones(len(listed), bool)
@@ -275,7 +272,7 @@ def _overlaps(boxes: Array, measured: Array) -> Array:
     high = np.minimum(boxes[:, None, :2] + boxes[:, None, 2:], measured[:, :2] + measured[:, 2:])
     shared, areas = np.maximum(high - low, 0).prod(axis=2), measured[:, 2:].prod(axis=1)
     unions = boxes[:, 2:].prod(axis=1)[:, None] + areas - shared
-    return np.divide(shared, unions, out=np.zeros_like(shared), where=shared > areas / 2)
+    return np.asarray(np.divide(shared, unions, out=np.zeros_like(shared), where=shared > areas / 2))
 
 
 def _best_pairs(scores: Array) -> Iterator[tuple[int, int]]:

@@ -6,15 +6,20 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from gtpipe.errors import ArgumentError
 from gtpipe.perception.io.source_files import Damage
+from gtpipe.perception.labels.objects import Objects
+from gtpipe.perception.labels.records import mapped
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column, LabelTable
 
 MAX_CLASS_NUMBER = 65_534
 """The limit in a format that lists or paints every number up to the highest."""
+OTHER_CLASS, NO_CLASS = -(2**40), -(2**41)
+"""The class numbers of an object whose class is not in the table, and of one that has no label."""
 PLACEHOLDER = re.compile(r"unused_\d+")
 """What `Classes.padded_names` calls a number that no class has."""
 TABLE_KEY = "gtpipeLabels"
@@ -68,6 +73,21 @@ class Classes:
         """In the order of their numbers, which may have gaps."""
         self.by_number = {number: name for name, number in self.numbers.items()}
         self.highest = max(self.by_number, default=first - 1)
+        self._tables: dict[str, tuple[Array, Array]] = {}
+
+    def of(self, objects: Objects, column: Column) -> Array:
+        """The class number of each object of a column, or OTHER_CLASS, or NO_CLASS."""
+        if column.name not in self._tables:
+            pairs = sorted((id_, self.numbers.get(name, OTHER_CLASS)) for id_, name in column.labels.items())
+            self._tables[column.name] = np.array([id_ for id_, _ in pairs]), np.array([number for _, number in pairs])
+        (ids, numbers), own = self._tables[column.name], objects["label_id"]
+        # Nearly always the table has every label id, and then no name need be looked at.
+        places = np.minimum(np.searchsorted(ids, own), len(ids) - 1)
+        if len(ids) and (ids[places] == own).all():
+            return np.asarray(numbers[places])
+        names = objects.names(column)
+        by_name = mapped(names, self.numbers, pa.int64()).fill_null(OTHER_CLASS)
+        return np.where(np.asarray(names.is_null()), NO_CLASS, np.asarray(by_name))
 
     def numbers_of(self, names: Iterable[str]) -> Array:
         """The numbers of those names that are classes."""

@@ -8,18 +8,9 @@ import numpy as np
 import pyarrow as pa
 
 from gtpipe.perception.labels.axes import Axes
-from gtpipe.perception.labels.boxes import (
-    NO_ID,
-    OTHER_CLASS,
-    UNCLASSED,
-    UNSEEN,
-    Detections,
-    Search,
-    find_boxes,
-    listed_in,
-)
+from gtpipe.perception.labels.boxes import NO_ID, UNCLASSED, UNSEEN, Detections, Search, find_boxes, listed_in
 from gtpipe.perception.labels.camera import Camera
-from gtpipe.perception.labels.classes import JoinedClasses, covered_classes, own_classes
+from gtpipe.perception.labels.classes import OTHER_CLASS, JoinedClasses, covered_classes, own_classes
 from gtpipe.perception.labels.column_choice import ColumnChooser, RunLabelers
 from gtpipe.perception.labels.components import components
 from gtpipe.perception.labels.masks import InstanceMask, InstanceMaskColumns, MaskReader, class_map
@@ -97,9 +88,10 @@ class Detector:
         else:
             found = self._find(search, self._labelers.of(None))
         is_classed, has_box = found.classes > OTHER_CLASS, found.has_box
-        search.left_out.update({UNCLASSED: int((~is_classed).sum()), UNSEEN: int((is_classed & ~has_box).sum())})
+        search.left_out[UNCLASSED] += int(np.count_nonzero(~is_classed))
+        search.left_out[UNSEEN] += int(np.count_nonzero(is_classed & ~has_box))
         found = found.take(is_classed & has_box)
-        return found.take(np.argsort(found.owners, kind="stable")) if (np.diff(found.owners) < 0).any() else found
+        return found.take(np.argsort(found.owners, kind="stable")) if len(records) > 1 else found
 
     def _find(self, search: Search, own: Sequence[Column]) -> Detections:
         """The objects of rows whose runs take the columns `own`."""

@@ -1,8 +1,7 @@
 """Rotations, 3D boxes and normals. Every function takes single values, or arrays of them along leading axes."""
 
 import itertools
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import numpy.typing as npt
@@ -11,14 +10,6 @@ from gtpipe.perception.model.element_type import Array
 
 CORNER_SIGNS = np.array(list(itertools.product((-1, 1), repeat=3)))
 """The order of a box's corners: along its own x, y and z, with z changing fastest."""
-
-TO_OPENCV = {"unity": (1, -1, 1), "opencv": (1, 1, 1), "opengl": (1, -1, -1)}
-"""For each convention, the signs that make x right, y down and z forward."""
-
-
-def to_opencv(axes: str | None) -> Array:
-    """The signs for a column's `axes`, such as "unity_camera"."""
-    return np.array(TO_OPENCV[(axes or "unity").partition("_")[0]], float)
 
 
 def rotation_matrix(quaternion: npt.ArrayLike) -> Array:
@@ -39,14 +30,6 @@ def box_corners(translation: npt.ArrayLike, size: npt.ArrayLike, rotation: npt.A
     offsets = CORNER_SIGNS * np.asarray(size, float)[..., None, :] / 2
     corners: Array = np.asarray(translation, float)[..., None, :] + offsets @ rotation_matrix(rotation).mT
     return corners
-
-
-def project(points: Array, camera: Mapping[str, Any], axes: str | None) -> tuple[Array, Array, Array]:
-    """Pixel coordinates u and v of camera-frame points, and whether each is in front of the camera."""
-    x, y, z = np.moveaxis(points * to_opencv(axes), -1, 0)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        divisor = np.where(np.asarray(camera["projection"]) == "orthographic", 1, z)
-        return camera["cx"] + camera["fx"] * x / divisor, camera["cy"] + camera["fy"] * y / divisor, z > 0
 
 
 def decoded_normals(values: Array, encoding: str | None) -> Array:

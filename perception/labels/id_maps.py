@@ -21,10 +21,9 @@ class Regions(NamedTuple):
 
         A parent takes in the pixels of its `descendants`. The background and the negative ids are no objects.
         """
-        counts, extents = np.zeros(len(ids), np.int64), np.zeros((len(ids), 4), np.int64)
-        is_painted = np.isin(ids, self.ids) & (ids > 0)
-        places = np.searchsorted(self.ids, ids[is_painted])
-        counts[is_painted], extents[is_painted] = self.counts[places], self.extents[places]
+        places = np.minimum(np.searchsorted(self.ids, ids), len(self.ids) - 1)
+        is_painted = (self.ids[places] == ids) & (ids > 0)
+        counts, extents = self.counts[places] * is_painted, self.extents[places] * is_painted[:, None]
         if descendants:
             for place in np.flatnonzero(np.isin(ids, list(descendants))):
                 is_own = np.isin(self.ids, [ids[place], *descendants[ids[place]]]) & (self.ids > 0)
@@ -59,11 +58,11 @@ def regions(ids: Array) -> Regions:
     starts, lengths = runs(ids)
     values = ids.reshape(-1)[starts]
     order = np.argsort(values, kind="stable")
-    distinct, firsts = np.unique(values[order], return_index=True)
+    firsts, _ = runs(values[order])
     (top, left), lengths = np.divmod(starts[order], ids.shape[1]), lengths[order]
     low = [np.minimum.reduceat(edges, firsts) for edges in (left, top)]
     high = [np.maximum.reduceat(edges, firsts) for edges in (left + lengths, top + 1)]
-    return Regions(distinct, np.add.reduceat(lengths, firsts), np.stack([*low, *high], axis=1))
+    return Regions(values[order[firsts]], np.add.reduceat(lengths, firsts), np.stack([*low, *high], axis=1))
 
 
 def runs(ids: Array) -> tuple[Array, Array]:
@@ -71,4 +70,4 @@ def runs(ids: Array) -> tuple[Array, Array]:
     is_start = np.ones(ids.shape, bool)
     is_start[..., 1:] = ids[..., 1:] != ids[..., :-1]
     starts = np.flatnonzero(is_start)
-    return starts, np.diff(starts, append=ids.size)
+    return starts, np.concatenate([starts[1:], [ids.size]]) - starts

@@ -10,7 +10,6 @@ import pyarrow as pa
 
 from gtpipe.errors import DataError
 from gtpipe.perception.dataset import Row
-from gtpipe.perception.exporters.common.file_names import is_safe_path as is_safe_path  # OLD
 from gtpipe.perception.exporters.common.file_names import name_part, short_hash
 from gtpipe.perception.exporters.common.options import ExportOptions
 from gtpipe.perception.model.captures import Skipped
@@ -34,8 +33,6 @@ class Export:
     keys: Callable[[], Iterator[pa.Table]]
     """Streams the key and the split of every row in order, including rows that will be skipped."""
     options: ExportOptions
-    warn: Callable[[str], None]
-    """Issues a warning, or raises under --strict."""
     is_sound: Callable[[str], bool] | None = None
     """False for a column that the steps have left wrong, so that asking for it would stop the export."""
     is_part: bool = False
