@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import xxhash
 
 from gtpipe._arguments import coerce
 from gtpipe.errors import ArgumentError, ArgumentTypeError, UsageError, suggest
@@ -121,18 +120,13 @@ def _as_stored(rows: Array, records: pa.Table) -> pa.Array:
     return splits_of(records).combine_chunks()
 
 
-def with_split_of_part(source: Source, name: str | None = None) -> Source:
-    """Give back their split to the rows of one folder of an export to SOLO or npz, which has a folder for each split.
-
-    `name` is the split's name for a folder that does not state it.
-    """
+def with_split_of_part(source: Source) -> Source:
+    """Give the rows of one folder of a SOLO or npz export the split that the folder states."""
     if has_splits(source.schema) or not source.provenance:
         return source
     last = source.provenance[-1]
     part = run_metadata(last).get(PART_KEY) or last.get(PART_KEY)
     if type(part) is not dict or type(part.get("name")) is not str:
-        part = {"name": name}
-    if part["name"] is None:
         return source
     return SplitView(source, _valid_rule(part), functools.partial(_all_in, part["name"]))
 
@@ -178,17 +172,3 @@ def rows_in(typed: str, schema: Schema, splits: pa.ChunkedArray) -> Array:
         remedy = suggest(typed, known) if has_splits(schema) else "All is 'train' until it is converted with --split."
         raise ArgumentError(f"There is no split {typed!r:.80}. {remedy}")
     return np.flatnonzero(pc.equal(splits, name))
-
-
-class SomeRows(SourceView):
-    """Some rows of another source."""
-
-    def __init__(self, inner: Source, rows: Array) -> None:
-        super().__init__(inner, inner.schema, {"rows": xxhash.xxh3_128_hexdigest(rows.tobytes())})
-        self._rows = rows
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def read(self, rows: Sequence[int], columns: Sequence[str]) -> Captures:
-        return self._inner.read(self._rows[np.asarray(rows, np.int64)].tolist(), columns)
