@@ -209,8 +209,8 @@ class Detection(Dataset):
         return _Pair(self.transform(image, target) if self.transform else (image, target))
 
     def _choose(self, columns: Iterable[str] | None) -> None:
-        plan = self._loading.plan
-        self._maker = maker = TargetMaker(self._loading, plan.offered, *self._target_options)
+        plan = self._loading.plan_for([])
+        self._maker = maker = TargetMaker(self._loading, plan.offered, plan.offered, *self._target_options)
         self._image = input_image(plan, maker.chooser, maker.labelers[0].camera)
         maker.chooser.check_picks_are_used()
         self._loading.choose(sorted(maker.chooser.used), sorted({self._image.name, *maker.required()}))
@@ -284,7 +284,7 @@ class Batch(Mapping[str, Any]):
             DataError: Some of a capture's objects, or of the labels that were asked for, cannot be known.
         """
         maker, size = self._target_maker(masks, keypoints, first_class, pick), self._frame_size()
-        fields, found = self._fields(maker)
+        fields, found = self._fields(maker, size)
         counts = np.bincount(found.owners, minlength=self.size).tolist()
         parts = {name: torch.from_numpy(values).to(self._device).split(counts) for name, values in fields.items()}
         targets = [{name: each[row] for name, each in parts.items()} for row in range(self.size)]
@@ -322,7 +322,7 @@ class Batch(Mapping[str, Any]):
             UsageError: As for `targets`, and if a capture has more than `length` objects.
             DataError: As for `targets`.
         """
-        fields, found = self._fields(self._target_maker(False, keypoints, first_class, pick))
+        fields, found = self._fields(self._target_maker(False, keypoints, first_class, pick), self._frame_size())
         counts = np.bincount(found.owners, minlength=self.size)
         length = int(counts.max()) if length is None else checked_integer("length", length, 0)
         if counts.max() > length:
@@ -351,12 +351,12 @@ class Batch(Mapping[str, Any]):
     def __repr__(self) -> str:
         return repr(self._inner)
 
-    def _fields(self, maker: TargetMaker) -> tuple[dict[str, Array], Detections]:
+    def _fields(self, maker: TargetMaker, size: tuple[int, int] | None) -> tuple[dict[str, Array], Detections]:
         reader = _MaskReader(
             has=lambda name, row: bool(self._inner.present(name)[row]),
             read=lambda name, row: self._tensors[name][row].numpy(force=True),
         )
-        return maker.make(self._inner._records, reader, self._frame_size())
+        return maker.make(self._inner._records, reader, size)
 
     def _frame_size(self) -> tuple[int, int] | None:
         """The height and width of the tensors that lie over the frame, if there are any and they agree."""
@@ -413,7 +413,7 @@ class Batches:
         """Columns are chosen once for each set of options, and not for each batch."""
         if repr(options) not in self._makers:
             loading = self._inner._loading
-            self._makers[repr(options)] = TargetMaker(loading, loading.plan.schema, *options)
+            self._makers[repr(options)] = TargetMaker(loading, loading.plan.schema, loading.plan.offered, *options)
         return self._makers[repr(options)]
 
 

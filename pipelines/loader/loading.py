@@ -12,6 +12,7 @@ from gtpipe.errors import DataError, GtpipeWarning
 from gtpipe.perception.dataset import SourceLike, find_sources
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
+from gtpipe.perception.model.schema import Schema
 from gtpipe.pipelines.backends.cpu import serial_runner
 from gtpipe.pipelines.loader.missing import Missing
 from gtpipe.pipelines.plan.pipeline import Pipeline
@@ -22,38 +23,40 @@ _ROWS_AT_ONCE = 1024
 
 
 class Loading:
-    """The captures of one split, and the steps that a loader applies to them.
+    """The captures of one split, and the steps that a loader applies to them. Call `choose` before using it."""
 
-    `plan` has no columns at first, and tells what is on offer. `choose` makes it the plan for some of those.
-    """
+    plan: Plan
+    schema: Schema
+    """The columns that the user sees. The plan may give a few more."""
 
     def __init__(self, src: SourceLike, split: str | None, pipeline: Pipeline, missing: Missing | None) -> None:
         self._subset = find_sources(src).open(warn=True).for_training(split)
-        self.source, self.missing, self._pipeline = self._subset.whole, missing, pipeline
-        self.rows = self._subset.row_array()
-        self.plan = self._plan_for(pipeline, [])
-        self.schema = self.plan.schema
-        """The columns that the user sees."""
+        self.source, self.rows = self._subset.whole, self._subset.row_array()
+        self.missing, self._pipeline = missing, pipeline
         self._required: Sequence[str] = ()
 
-    def choose(self, typed: str | Iterable[str] | None, required: Sequence[str] | None = None) -> None:
+    def plan_for(self, columns: Iterable[str] | None) -> Plan:
+        """A plan for these columns, or all for None. One for no column tells what is on offer."""
+        return Plan(self._pipeline, self.source.schema, columns, self._subset.schema, complete_boxes=True)
+
+    def choose(self, typed: str | Iterable[str] | None, required: Sequence[str] = ()) -> None:
         """Give only the columns that a user named, or all for None.
 
         With missing="skip", a capture needs the `required` columns: by default every tensor and every named column.
         Other records are None where unknown, which nothing mistakes for a value.
         """
-        offered, pipeline = self.plan.offered, self._pipeline
-        names = offered if typed is None else [typed] if isinstance(typed, str) else typed
-        self.schema = offered.select([*self.plan.schema, *(offered.find(name).name for name in names)])
+        self.plan = self.plan_for([typed] if isinstance(typed, str) else typed)
+        self.schema = schema = self.plan.schema
         if self.missing == "skip":
-            needed = (each for each in self.schema.values() if each.is_tensor or typed is not None)
+            needed = (each for each in schema.values() if each.is_tensor or typed is not None)
             self._required = required or [each.name for each in needed if each.kind not in kinds.KEYS]
         if self._required:
             skipping = make_step("filter_frames", {"has": list(self._required)}, Path())
-            pipeline = dataclasses.replace(pipeline, steps=[*pipeline.steps, skipping])
+            self._pipeline = dataclasses.replace(self._pipeline, steps=[*self._pipeline.steps, skipping])
         # A parent's mask in the targets takes in its children, even if the user did not ask for the hierarchy.
-        hierarchies = offered.of_kind(kinds.HIERARCHY) if self.schema.of_kind(kinds.INSTANCE) else []
-        self.plan = self._plan_for(pipeline, [*self.schema, *(each.name for each in hierarchies)])
+        hidden = [each.name for each in self.plan.offered.of_kind(kinds.HIERARCHY) if each.name not in schema]
+        if self._required or (hidden and schema.of_kind(kinds.INSTANCE)):
+            self.plan = self.plan_for([*schema, *hidden])
         self.rows = self._rows_with_a_size()
 
     def identity(self) -> object:
@@ -71,9 +74,6 @@ class Loading:
                 f"No capture is left: missing='skip' keeps only those that have all of {', '.join(self._required)}. "
                 "Ask for fewer columns."
             )
-
-    def _plan_for(self, pipeline: Pipeline, columns: list[str]) -> Plan:
-        return Plan(pipeline, self.source.schema, columns, self._subset.schema, complete_boxes=True)
 
     def _rows_with_a_size(self) -> Array:
         """The rows, less those whose frame has no size where a step needs one. It warns of these."""

@@ -26,13 +26,15 @@ _OBJECT_LISTS, _STAND_INS = (kinds.BOXES2D, kinds.INSTANCES), (kinds.KEYPOINTS, 
 class TargetMaker:
     """Chooses the columns of `schema` that targets come from, and makes the targets of captures.
 
-    With missing="zeros", an object's unknown mask or keypoints are zeros. Otherwise they are an error.
+    `offered` has the columns that the user could have asked for. With missing="zeros", an object's unknown mask or
+    keypoints are zeros. Otherwise they are an error.
     """
 
     def __init__(
         self,
         loading: Loading,
         schema: Schema,
+        offered: Schema,
         masks: bool,
         keypoints: bool,
         first_class: int,
@@ -45,7 +47,7 @@ class TargetMaker:
             schema, picks, "A detection target", as_read=False, provenance=loading.source.provenance, is_sound=_never
         )
         stand_ins = [kinds.SEMANTIC] if masks else list(_STAND_INS)
-        if loading.plan.offered.of_kind(*_OBJECT_LISTS) and not schema.of_kind(*_OBJECT_LISTS):
+        if offered.of_kind(*_OBJECT_LISTS) and not schema.of_kind(*_OBJECT_LISTS):
             # `columns` has left out the lists of objects. A stand-in would make background of some of those.
             stand_ins = list(filter(chooser.has_pick, stand_ins))
         self._detector = Detector(chooser, coerce("first_class", first_class, int), stand_ins, with_masks=masks)

@@ -1,6 +1,5 @@
 """What a check is given: a `Capture` with all its columns, or a `Frame` with those that one camera sees."""
 
-import contextlib
 import functools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -45,7 +44,7 @@ class Capture:
 
     def __init__(self, source: Source, row: int, applied: AppliedSteps) -> None:
         self.schema, self.applied, self.is_stored = source.schema, applied, source.format == "arrow"
-        captures = source.read([row], list(source.schema.confirmed()))
+        captures = source.read([row], [name for name, each in source.schema.items() if not each.provisional])
         self.values: dict[str, Any] = {}
         for name, records in zip(captures.records.column_names, captures.records.columns, strict=True):
             is_list = self.schema[name].kind in LISTS and not records.null_count
@@ -157,6 +156,7 @@ class Frame:
         self._lists = [self._as_list(*each) for each in self.of_kind(*LISTS)]
         self.boxes3d = [each for each in self._lists if isinstance(each, Boxes3D)]
         """The lists of 3D boxes that can be projected."""
+        self._masks: dict[str, list[Mask]] = {}
         self.alignments: list[Alignment] = []
         """What the checks of edges have measured. It is compared with the neighbouring captures too."""
 
@@ -195,10 +195,13 @@ class Frame:
 
     def masks_of(self, column: Column) -> list[Mask]:
         """The instance masks that paint a column's objects. Unity's all share their ids, so they need no link."""
-        with contextlib.suppress(ArgumentError):
-            own = mask_of(column, self.capture.schema.values())
-            return [each for each in self.instance_masks if each.column is own]
-        return self.instance_masks if self.is_unitys else []
+        if column.name not in self._masks:
+            try:
+                own = mask_of(column, self.capture.schema.values())
+                self._masks[column.name] = [each for each in self.instance_masks if each.column is own]
+            except ArgumentError:
+                self._masks[column.name] = self.instance_masks if self.is_unitys else []
+        return self._masks[column.name]
 
     def share_ids(self, first: ObjectList, second: ObjectList) -> bool:
         """Whether an instance id names the same object in both lists."""
