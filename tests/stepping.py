@@ -11,8 +11,8 @@ import gtpipe
 SIGNS = {"unity": np.array([1, -1, 1]), "opencv": np.array([1, 1, 1]), "opengl": np.array([1, -1, -1])}
 
 
-def step(use, **keys):
-    return {"use": use, **keys}
+def step(use, **settings):
+    return {"use": use, **settings}
 
 
 def run(source, *steps, columns=None, size=4, **options):

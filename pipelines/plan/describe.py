@@ -1,4 +1,4 @@
-"""Columns, plans and steps in words."""
+"""Describing columns, plans and steps to users: for `--dry-run`, `gtpipe steps` and the manual."""
 
 import dataclasses
 import inspect
@@ -10,20 +10,22 @@ from gtpipe._arguments import describe
 from gtpipe.perception.model.schema import KEYS, Column
 from gtpipe.pipelines.plan.plan import Plan
 from gtpipe.pipelines.steps import step_name
-from gtpipe.pipelines.steps.custom import COMMON_SETTINGS
+from gtpipe.pipelines.steps.custom.tensor_step import COMMON_SETTINGS
 from gtpipe.pipelines.steps.declaration import STEPS, plain
 from gtpipe.pipelines.trace.flow import symbolic_shape
 from gtpipe.sentis.ops import OPS
 
 
 def contents(column: Column, batch: bool = False) -> str:
-    """Such as `Byte (H, W, 3)`; with `batch`, `Byte (N, H, W, 3)`."""
+    """Describe what a column holds, such as `Byte (H, W, 3)`; with `batch`, `Byte (N, H, W, 3)`."""
     if not column.is_tensor:
         return column.kind.name
-    return f"{column.element_type} ({', '.join(['N'] * batch + [str(dim) for dim in symbolic_shape(column)])})"
+    lengths = [str(length) for length in symbolic_shape(column)]
+    return f"{column.element_type} ({', '.join(['N', *lengths] if batch else lengths)})"
 
 
 def plan_text(plan: Plan) -> str:
+    """List what a plan reads, what each step makes, and what is written."""
     hidden = plan.reads.provisional | plan.schema.provisional
 
     def section(title: str, columns: Iterable[tuple[Column | None, Column]]) -> list[str]:
@@ -40,7 +42,9 @@ def plan_text(plan: Plan) -> str:
     return "\n".join(lines + section("write", ((None, column) for column in plan.schema.values())))
 
 
-class Key(NamedTuple):
+class SettingHelp(NamedTuple):
+    """One setting of a step, as a row of its help."""
+
     name: str
     takes: str
     default: str
@@ -48,9 +52,11 @@ class Key(NamedTuple):
 
 
 class StepHelp(NamedTuple):
+    """A step's documentation."""
+
     name: str
     text: str
-    keys: list[Key]
+    settings: list[SettingHelp]
 
     @property
     def summary(self) -> str:
@@ -66,20 +72,23 @@ def op_names() -> list[str]:
 
 
 def step_help(typed: str) -> StepHelp:
+    """The documentation of the built-in step or op that a typed name means."""
     name = step_name(typed)
     if name in STEPS:
         fields = sorted(dataclasses.fields(STEPS[name]), key=lambda field: field.name == "leave")
-        keys = [
-            Key(each.name, describe(each.type), _default(each.default, dataclasses.MISSING), each.metadata["help"])
+        settings = [
+            SettingHelp(
+                each.name, describe(each.type), _default(each.default, dataclasses.MISSING), each.metadata["help"]
+            )
             for each in fields
         ]
-        return StepHelp(name, _paragraphs(STEPS[name]), keys)
+        return StepHelp(name, _paragraphs(STEPS[name]), settings)
     op = OPS[name.removeprefix("ops.")]
-    keys = [Key(key, takes, "", help) for key, (takes, help) in COMMON_SETTINGS.items()]
-    for key, each in op.signature.parameters.items():
-        help = "A column's name or a constant." if key in op.tensor_parameters else ""
-        keys.append(Key(key, describe(each.annotation), _default(each.default, each.empty), help))
-    return StepHelp(name, _paragraphs(op.rule), keys)
+    settings = [SettingHelp(setting, takes, "", help) for setting, (takes, help) in COMMON_SETTINGS.items()]
+    for setting, each in op.signature.parameters.items():
+        help = "A column's name or a constant." if setting in op.tensor_parameters else ""
+        settings.append(SettingHelp(setting, describe(each.annotation), _default(each.default, each.empty), help))
+    return StepHelp(name, _paragraphs(op.rule), settings)
 
 
 def _paragraphs(documented: object) -> str:

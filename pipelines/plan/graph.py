@@ -12,11 +12,12 @@ Node = Host | Symbol
 
 
 def operands_of(node: Node) -> Sequence[Node]:
+    """The nodes that a node is computed from."""
     return [node.host] if isinstance(node, Fed) else node.operands
 
 
 class Graph:
-    """All that some results need. A stage is the symbols that can be computed before the same host values."""
+    """The nodes that some results need, in stages. A stage ends where a host value needs a symbol's values."""
 
     def __init__(self, hosts: Iterable[Host], stored: Iterable[Stored], checks: Mapping[Symbol, Host]) -> None:
         wanted = dict.fromkeys(stored)
@@ -30,11 +31,7 @@ class Graph:
                 continue
             if pending.pop() in self.stage_of:
                 continue
-            waits = (
-                self.stage_of[each] + (isinstance(node, Host) and isinstance(each, Symbol))
-                for each in operands_of(node)
-            )
-            self.stage_of[node] = max(waits, default=0)
+            self.stage_of[node] = max((self._first_stage(node, each) for each in operands_of(node)), default=0)
             if isinstance(node, Host):
                 self.hosts.append(node)
             elif node in checks:
@@ -46,11 +43,17 @@ class Graph:
         count = 1 + max(self.stage_of.values(), default=0)
         self.stages = [[each for each in wanted if self.stage_of[each[0]] == stage] for stage in range(count)]
         self.built: dict[object, Any] = {}
-        """Executors keep their programs here, so that the next pass need not fuse them again."""
-        self.steady = Memo()
+        """Backends keep their programs here, so that the next pass need not fuse them again."""
+        self.memo = Memo()
+
+    def _first_stage(self, node: Node, operand: Node) -> int:
+        """The first stage in which the node can have this operand's value."""
+        must_wait = isinstance(node, Host) and isinstance(operand, Symbol)
+        return self.stage_of[operand] + (1 if must_wait else 0)
 
     @property
     def source_columns(self) -> list[str]:
+        """The names of the source's columns that it reads."""
         return [host.name for host in self.hosts if isinstance(host, SourceColumn)]
 
     def inputs(self, outputs: Sequence[Stored]) -> list[Symbol]:

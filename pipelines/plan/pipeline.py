@@ -22,7 +22,7 @@ PipelineLike = str | os.PathLike[str] | Mapping[str, Any] | Sequence[Mapping[str
 
 MAX_FILE_BYTES = 16 * 1024 * 1024
 MAX_STEPS = 1000
-_TYPING = "Text needs straight quotes, as in 'rgb'. Spaces copied from a web page may need typing again."
+_TYPING = "A string needs straight quotes, as in 'rgb'. Spaces copied from a web page may need typing again."
 
 
 @dataclass(frozen=True)
@@ -35,18 +35,19 @@ class Pipeline:
 
     @contextmanager
     def blaming(self, place: str | None) -> Iterator[None]:
-        """Say in which file and where a fault of the pipeline lies."""
+        """Turn a UsageError into a PipelineError that names the file and the place in it."""
         try:
             yield
         except UsageError as error:
             raise PipelineError(f"{self.origin}{f', {place}' if place else ''}: {error}") from error.__cause__
 
     def to_json(self) -> dict[str, Any]:
+        """The pipeline as a dataset's provenance records it."""
         return {"keep": self.keep, "step": [{"use": step.name, **step.settings()} for step in self.steps]}
 
 
 def load_pipeline(pipeline: PipelineLike | None, classes: ClassesLike | None = None) -> Pipeline:
-    """The checked pipeline. With `classes`, it ends by giving the classes those numbers."""
+    """Read a pipeline and check its settings. With `classes`, a last step gives the classes those numbers."""
     loaded = _load(pipeline)
     if classes is None:
         return loaded
@@ -97,7 +98,7 @@ def _parse(document: Mapping[str, Any], origin: str, folder: Path) -> Pipeline:
         tables = document.get("step", [])
         tables = [tables] if isinstance(tables, Mapping) else tables
         if not isinstance(tables, Sequence) or not all(isinstance(table, Mapping) for table in tables):
-            raise PipelineError("Each step is a table that starts with [[step]] and has a key 'use'.")
+            raise PipelineError("Each step is a table that starts with [[step]] and has a setting 'use'.")
         if len(tables) > MAX_STEPS:
             raise PipelineError(f"It has {len(tables):,} steps, and the limit is {MAX_STEPS:,}.")
     steps = []
@@ -106,6 +107,6 @@ def _parse(document: Mapping[str, Any], origin: str, folder: Path) -> Pipeline:
         use = table[use_keys[0]] if use_keys else None
         with blaming(f"step {number} ({use})" if isinstance(use, str) else f"step {number}"):
             if len(use_keys) != 1:
-                raise PipelineError("It needs one key 'use', such as use = \"resize\". `gtpipe steps` lists them.")
+                raise PipelineError("It needs one setting 'use', such as use = \"resize\". `gtpipe steps` lists them.")
             steps.append(make_step(use, {key: value for key, value in table.items() if key not in use_keys}, folder))
     return Pipeline(steps, [keep] if isinstance(keep, str) else keep, origin)

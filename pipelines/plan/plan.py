@@ -1,4 +1,4 @@
-"""A pipeline checked against a schema, before any frame is read."""
+"""`Plan`: a pipeline traced over a schema. It says what to read, compute and give, before any frame is read."""
 
 import contextlib
 import dataclasses
@@ -41,7 +41,7 @@ class Change:
 
 
 class Pass(NamedTuple):
-    """What is worked out for the same rows: up to a step that drops or multiplies them, or up to the end."""
+    """What is computed for the same rows: up to a step that drops or multiplies them, or up to the end."""
 
     graph: Graph
     selection: Host | None
@@ -97,8 +97,10 @@ class Plan:
         self.selections = flow.state.selections
         """One for each step that drops or multiplies rows."""
         draws = [not flow.rng.drawn.isdisjoint(each.graph.hosts) for each in self.usual.passes]
-        self.is_random, self.selects_at_random = any(draws), any(draws[:-1])
-        """Whether the results depend on the seed and the epoch, and whether the number of rows may."""
+        self.is_random = any(draws)
+        """Whether the results depend on the seed and the epoch."""
+        self.selects_at_random = any(draws[:-1])
+        """Whether the number of rows may."""
         self.needs_size = flow.state.needs_size
         """Whether a step needs the size of the frame, and so passes over a capture that has none."""
         self.rows_a_capture = _USUAL_OBJECTS if OBJECT in flow.entries and OBJECT not in source else 1
@@ -107,6 +109,7 @@ class Plan:
         """Captures that lack some of these may need others."""
 
     def among_source(self, names: Container[str]) -> Schema:
+        """The source's columns that have one of these names."""
         return self._source.select(name for name in self._source if name in names)
 
     def variant(self, gaps: frozenset[Gap]) -> "Variant":
@@ -173,7 +176,9 @@ class Plan:
     def _check_steps_reach(self, flow: Flow, kept: Collection[str]) -> None:
         """Raise for a step that reaches no kept column, unless it does in captures that lack something."""
         idle = idle_steps(flow, _marks(self.changes), kept)
-        for other, changes in self._traces_with_one_gap(flow) if idle else ():
+        if not idle:
+            return
+        for other, changes in self._traces_with_one_gap(flow):
             marks = _marks(changes)
             also_idle = idle_steps(other, marks, kept)
             idle = {number: why for number, why in idle.items() if number in also_idle or not marks[number]}
@@ -224,14 +229,14 @@ def _marks(changes: Sequence[Change]) -> dict[int, frozenset[Node]]:
 
 
 def _is_rewritten(old: Entry | None, new: Entry) -> bool:
-    """A column that has only been outdated, or spoiled, was not."""
+    """Whether a step wrote a column. Marking it as out of date or invalid does not count."""
     if old is None or old.value is not new.value:
         return True
     return dataclasses.replace(old.column, superseded_by=new.column.superseded_by) != new.column
 
 
 def _check_image_fits_labels(flow: Flow, kept: Collection[str]) -> None:
-    """Raise if the only picture that is kept with the labels is a plain tensor in which an op has moved the pixels."""
+    """Raise if the only image that is kept with the labels is a plain tensor in which an op has moved the pixels."""
     entries = [flow.entries[name] for name in kept]
     if any(each.column.kind in (kinds.RGB, kinds.IMAGE) for each in entries):
         return
@@ -256,7 +261,7 @@ def _kept(flow: Flow, keep: Sequence[str] | None) -> list[str]:
 
 
 def _given(flow: Flow, column: Column) -> Entry:
-    """A column that the captures lack cannot be wrong, whatever the steps made of it."""
+    """The entry for an output column. One that the captures lack is null, even if a step has left it wrong."""
     if column.name not in flow.entries or not (flow.entries[column.name].fault and flow.lacks(column.name)):
         entry = flow.entry(column.name)
         return dataclasses.replace(entry, column=column)
@@ -269,5 +274,6 @@ def _given(flow: Flow, column: Column) -> Entry:
 
 
 def stored_form(entry: Entry) -> Stored:
+    """A computed column's symbol, and the dtype in which it is stored."""
     assert isinstance(entry.value, Symbol) and entry.column.element_type is not None
     return entry.value, entry.column.element_type.dtype

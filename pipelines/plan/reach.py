@@ -1,4 +1,4 @@
-"""Which steps make a difference to which columns. A step that makes none is a mistake in the pipeline."""
+"""Finding steps that reach none of a pipeline's outputs. Such a step is a mistake in the pipeline."""
 
 from collections.abc import Collection, Iterable, Mapping
 
@@ -9,7 +9,7 @@ from gtpipe.pipelines.transforms.geometry.warp_chain import WarpChain
 
 
 def marks_of_step(before: Mapping[str, Entry], after: Mapping[str, Entry]) -> frozenset[Node]:
-    """The nodes through which a step can reach a result. None if it acts without any, or changes nothing."""
+    """The nodes through which a step can reach a result. Empty if it acts without any, or changes nothing."""
     old_values = {entry.value for entry in before.values()}
     marks: set[Node] = set()
     for name, entry in after.items():
@@ -40,12 +40,12 @@ def idle_steps(flow: Flow, marks: Mapping[int, frozenset[Node]], kept: Collectio
         if own and needed.isdisjoint(own)
     }
     normalized = [entry for entry in entries if entry.column.encoding == NORMALIZED and entry.column.name in kept]
-    for number, picture in flow.state.default_images.items():
-        names = [entry.column.name for entry in normalized if entry.column.derived_from in (None, picture)]
+    for number, image in flow.state.default_images.items():
+        names = [entry.column.name for entry in normalized if entry.column.derived_from in (None, image)]
         if names and _ancestors(entry.value for entry in normalized).isdisjoint(marks[number]):
             idle[number] = (
-                f"It does not reach '{names[0]}', which was made from '{picture}' before it. Put it before "
-                f"'normalize'; or, to change only '{picture}', set input = '{picture}' and keep that column."
+                f"It does not reach '{names[0]}', which was made from '{image}' before it. Put it before "
+                f"'normalize'; or, to change only '{image}', set input = '{image}' and keep that column."
             )
     return idle
 

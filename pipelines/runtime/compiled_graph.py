@@ -9,7 +9,6 @@ import numpy as np
 from gtpipe.errors import DataError, UsageError
 from gtpipe.perception.model.captures import ParallelMap
 from gtpipe.perception.model.element_type import Array
-from gtpipe.perception.model.tensor_column import TensorColumn  # OLD
 from gtpipe.pipelines.plan.graph import Graph, Node
 from gtpipe.pipelines.runtime.backend import Backend, Unread
 from gtpipe.pipelines.runtime.computed import Stack
@@ -60,7 +59,7 @@ class CompiledGraph:
         for number, inputs in enumerate(self._inputs):
             for host in graph.hosts:
                 if graph.stage_of[host] == number and host not in values:
-                    values[host] = graph.steady.of(host, list(map(on_host, host.operands)), memoized)
+                    values[host] = graph.memo.of(host, list(map(on_host, host.operands)), memoized)
             tensors = {symbol: on_device(symbol, number) for symbol in inputs}
             if stage := self._stage(number, frozenset(symbol for symbol in inputs if tensors[symbol] is None)):
                 arrays = self._run(stage, len(group.captures), [tensors[symbol] for symbol in stage.inputs])
@@ -100,7 +99,6 @@ class CompiledGraph:
             if last is None or last[0] is not value:
                 last = self._uploaded[symbol] = value, self._device.upload(np.asarray(value, symbol.dtype, order="C"))
             return last[1]
-        value = TensorColumn.of(value) if isinstance(value, list) else value  # OLD
         if value is None or value.shape is None:
             return None
         unread = Unread(value, value.shape, symbol.dtype)

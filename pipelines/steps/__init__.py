@@ -11,9 +11,9 @@ from typing import Any
 
 from gtpipe.errors import PipelineError, suggest
 from gtpipe.perception.model.schema import match_name
+from gtpipe.pipelines.steps.custom.function import FunctionStep, import_function
+from gtpipe.pipelines.steps.custom.op import OpStep
 from gtpipe.pipelines.steps.declaration import STEPS, Step
-from gtpipe.pipelines.steps.function import FunctionStep, import_function
-from gtpipe.pipelines.steps.op import OpStep
 from gtpipe.sentis.ops import OPS
 
 __all__ = ["FAMILIES", "STEPS", "FunctionStep", "make_step", "step_name"]
@@ -51,7 +51,7 @@ def step_name(typed: str) -> str:
 
 
 def make_step(use: Any, table: Mapping[str, Any], folder: Path) -> Step:
-    """The step that `use` names, with these keys. A Python file is looked for from `folder`."""
+    """The step that `use` names, with these settings. A Python file is looked for from `folder`."""
     if callable(use):
         return FunctionStep(use, table)
     if not isinstance(use, str):

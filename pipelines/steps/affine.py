@@ -1,4 +1,4 @@
-"""Steps that mirror or turn the frame."""
+"""Steps that mirror, rotate or shear the frame."""
 
 from collections.abc import Mapping, Sequence
 from typing import Annotated, ClassVar
@@ -22,11 +22,11 @@ class Direction(NamedEnum):
 
 
 class Flip(Geometric, name="flip"):
-    """Mirror the frame, and the scene with it.
+    """Mirror the image and every label.
 
-    Left and right joints swap by name; where the names do not tell, the flip is refused until it has `pairs`.
-    Normals, points, 3D boxes, the principal point and the camera's pose are mirrored, and rotations stay proper:
-    each object is also mirrored about its own x axis. It is then no pose of its model, so BOP refuses it.
+    Left and right keypoints swap by name; if their names do not tell which they are, give `pairs`. Normals, points, 3D
+    boxes, the principal point and the camera's pose are mirrored too. Each object is also mirrored about its own x
+    axis, so that rotations stay proper. That is no pose of its 3D model, so the BOP export refuses flipped data.
     """
 
     direction: Direction = setting("Left to right, or top to bottom.", default=Direction.HORIZONTAL)
@@ -58,9 +58,9 @@ class Flip(Geometric, name="flip"):
 
 
 class RandomFlip(Flip, name="random_flip"):
-    """Mirror some of the captures, as `flip` does."""
+    """Augmentation: mirror a random share of the captures, as `flip` does."""
 
-    probability: float = setting("That a capture is mirrored.", default=0.5, least=0, most=1)
+    probability: float = setting("The probability that a capture is mirrored.", default=0.5, least=0, most=1)
     draw_count: ClassVar[int] = 1
 
     def traits(self) -> Traits:
@@ -71,9 +71,9 @@ class RandomFlip(Flip, name="random_flip"):
 
 
 class Rotate90(Geometric, name="rotate90"):
-    """Turn the frame by quarters, as if the camera had rolled."""
+    """Rotate by a multiple of 90 degrees, as if the camera had rolled. No pixel is lost or interpolated."""
 
-    turns: int = setting("Quarters, counter-clockwise. Negative is clockwise.", default=1)
+    turns: int = setting("How many times to rotate by 90 degrees counter-clockwise. Negative is clockwise.", default=1)
 
     def traits(self) -> Traits:
         return Traits(whole_pixels=True, quarter_turns=True, transposes=self.turns % 2 == 1)
@@ -85,7 +85,9 @@ class Rotate90(Geometric, name="rotate90"):
         return about_centres(np.linalg.matrix_power([[0, 1], [-1, 0]], self.turns % 4), old, new)
 
 
-class Affinity(Padding):
+class AffineStep(Padding):
+    """An affine step, which may give the frame another size."""
+
     width: int | None = side("The new width. By default, the old.", default=None)
     height: int | None = side("The new height. By default, the old.", default=None)
 
@@ -95,17 +97,17 @@ class Affinity(Padding):
 
 
 def _affine(old: Array, new: Array, shift: npt.ArrayLike, angle: Array, scale: Array, shear: Array) -> Array:
-    """Shear along x, then turn and scale about the centre, then shift."""
+    """Shear along x, then rotate and scale about the centre, then shift."""
     cos, sin, slant = np.cos(np.radians(angle)), np.sin(np.radians(angle)), np.tan(np.radians(shear))
     linear = np.moveaxis(np.array([[cos, sin - cos * slant], [-sin, cos + sin * slant]]) * scale, -1, 0)
     return matrices(np.eye(2), shift) @ about_centres(linear, old, new)
 
 
-class Affine(Affinity, name="affine"):
-    """Turn, scale, shear and shift the frame about its centre.
+class Affine(AffineStep, name="affine"):
+    """Rotate, scale, shear and shift the image about its centre, by fixed amounts.
 
-    A turn is a roll of the camera, so 3D columns follow it. No pinhole camera can follow a shear, or a turn of
-    pixels that are not square: with either, leave out the camera and the 3D columns.
+    A rotation is a roll of the camera, so 3D labels follow it. No pinhole camera can follow a shear, or a rotation of
+    pixels that are not square: with either, use `keep` to leave out the camera and the 3D columns.
     """
 
     angle: float = setting("Degrees, counter-clockwise.", default=0.0)
@@ -122,17 +124,17 @@ class Affine(Affinity, name="affine"):
         return _affine(old, new, (self.x, self.y), angle, scale, shear)
 
 
-class RandomAffine(Affinity, name="random_affine"):
-    """Do `affine` with values drawn for each capture.
+class RandomAffine(AffineStep, name="random_affine"):
+    """Augmentation: `affine` with random values for each capture.
 
-    Each key is [lowest, highest]. For `angle`, `shear` and `shift`, one number reaches that far both ways.
+    Each setting is [lowest, highest]. For `angle`, `shear` and `shift`, one number x means [-x, x].
     """
 
     angle: float | Sequence[float] = setting("Degrees, counter-clockwise.", default=0.0)
     scale: float | Sequence[float] = setting("A factor for both sides.", default=1.0, least=1e-3, most=1e3)
     shear: float | Sequence[float] = setting("Degrees.", default=0.0, least=-89, most=89)
     shift: float | Sequence[float] = setting(
-        "A share of the new width, and of the height.", default=0.0, least=-1, most=1
+        "How far to shift, as a share of the new width and height.", default=0.0, least=-1, most=1
     )
     draw_count: ClassVar[int] = 5
 

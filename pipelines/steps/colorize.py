@@ -1,4 +1,4 @@
-"""The step that makes a picture of a column."""
+"""The step that turns a column into an image to look at."""
 
 import numpy as np
 
@@ -21,10 +21,11 @@ _GREY = 128
 
 
 class Colorize(BuiltInStep, name="colorize"):
-    """Make a Byte (H, W, 3) picture of depth, normals or ids. No surface and the background are black.
+    """Turn depth, normals or a mask into a colour image to look at, Byte (H, W, 3).
 
-    Depth runs from yellow to dark blue. A normal's x, y and z become red, green and blue. A class has its colour
-    from Unity; other ids get one of 251 colours, and negative ids grey.
+    Depth runs from yellow to dark blue. A normal's x, y and z become red, green and blue. A class has its colour from
+    Unity; other ids get one of 251 colours, and negative ids grey. The background, and pixels with no surface, are
+    black.
     """
 
     input: str = setting("The column: depth, range, normals, a mask, or any other single plane.")

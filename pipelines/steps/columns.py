@@ -1,4 +1,4 @@
-"""Steps on whole columns."""
+"""Steps that rename and drop columns."""
 
 from collections.abc import Sequence
 
@@ -35,7 +35,7 @@ class Rename(BuiltInStep, name="rename"):
 
 
 class Drop(BuiltInStep, name="drop"):
-    """Leave out columns. They are not read unless an earlier step needs them."""
+    """Remove columns. They are not even read, unless an earlier step needs them."""
 
     input: str | Sequence[str] = setting("The column, or the columns.")
 

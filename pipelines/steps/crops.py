@@ -25,6 +25,8 @@ _TRIES = 10
 
 
 class Sized(Geometric):
+    """A crop to one size."""
+
     width: int = side("The new width.")
     height: int = side("The new height.")
 
@@ -46,24 +48,28 @@ class Sized(Geometric):
 
 
 class Crop(Sized, name="crop"):
-    """Cut out a rectangle."""
+    """Cut out a fixed rectangle.
 
-    x: int = setting("Its left edge.", default=0, least=0, most=MAX_SIDE)
-    y: int = setting("Its top edge.", default=0, least=0, most=MAX_SIDE)
+    After any crop, objects that are no longer in the image leave every list, and 2D boxes are tight on the instance
+    mask if there is one.
+    """
+
+    x: int = setting("The left edge, in pixels.", default=0, least=0, most=MAX_SIDE)
+    y: int = setting("The top edge, in pixels.", default=0, least=0, most=MAX_SIDE)
 
     def mapping(self, old: Array, new: Array, draws: Array) -> Array:
         return self._cut(np.array([[self.x, self.y]]), old)
 
 
 class CenterCrop(Sized, name="center_crop"):
-    """Cut out the middle."""
+    """Cut out a rectangle from the centre."""
 
     def mapping(self, old: Array, new: Array, draws: Array) -> Array:
         return self._cut(np.where(new > old, -1, np.round((old - new) / 2)), old)
 
 
 class RandomCrop(Sized, name="random_crop"):
-    """Cut out a rectangle at a random place."""
+    """Augmentation: cut out a rectangle of one size at a random place."""
 
     draw_count: ClassVar[int] = 2
 
@@ -72,15 +78,23 @@ class RandomCrop(Sized, name="random_crop"):
 
 
 class RandomResizedCrop(Sized, name="random_resized_crop"):
-    """Cut out a window of random size, shape and place, and scale it to one size."""
+    """Augmentation: cut out a window of random area, aspect ratio and place, and resize it to one size.
 
-    area: float | Sequence[float] = setting("Its share of the frame.", default=(0.08, 1.0), least=1e-6, most=1)
-    ratio: float | Sequence[float] = setting("Its width over its height.", default=(0.75, 1.3333), least=0.01, most=100)
+    It draws its windows as torchvision's `RandomResizedCrop` does.
+    """
+
+    area: float | Sequence[float] = setting(
+        "The window's share of the image, as [lowest, highest].", default=(0.08, 1.0), least=1e-6, most=1
+    )
+    ratio: float | Sequence[float] = setting(
+        "Its width over its height, as [lowest, highest].", default=(0.75, 1.3333), least=0.01, most=100
+    )
     antialias: bool = setting(ANTIALIAS_HELP, default=False)
     draw_count: ClassVar[int] = 2 + 2 * _TRIES
 
     def __post_init__(self) -> None:
-        span("area", self.area), span("ratio", self.ratio)
+        span("area", self.area)
+        span("ratio", self.ratio)
 
     def traits(self) -> Traits:
         return Traits(crops=True, antialias=self.antialias)
@@ -100,10 +114,10 @@ class RandomResizedCrop(Sized, name="random_resized_crop"):
 
 
 class CropObjects(Sized, Padding, name="crop_objects"):
-    """Make a row for each object: a window around its 2D box, scaled to one size.
+    """Make one row for each object: a crop around its 2D box, resized to one size.
 
-    The new column `object` holds the instance id, and counts as a part of the row's key. A capture with no box
-    gives no row. Where the window reaches outside the frame, it is padded.
+    Use it for classifiers, top-down keypoints and 6D poses. The new column `object` holds the instance id, and is a
+    part of the row's key. A capture with no box gives no row. A crop that reaches outside the image is padded.
     """
 
     input: str | None = setting("The boxes. By default, the only column of them.", default=None)
@@ -130,7 +144,7 @@ class CropObjects(Sized, Padding, name="crop_objects"):
         if group.doubt:
             raise PipelineError(group.doubt)
         left = {flow.column(name).name for name in several(self.leave)}
-        for name in (name for view in views(flow) if view != group.view for name in view.names if name not in left):
+        for name in {name for view in views(flow) if view != group.view for name in view.names} - left:
             flow.invalidate(
                 name,
                 f"({self.name}) cuts out the boxes of '{column.name}', and '{name}' is not known to be of "
@@ -139,9 +153,10 @@ class CropObjects(Sized, Padding, name="crop_objects"):
         if self.alone:
             require_instances(flow, group, self.name, "Leave it out with 'keep', or do not set 'alone'.")
             family = Host(_with_descendants, own, hierarchy_of(flow, group.mask))
-            for each in (each for each in object_groups(flow) if each.view == group.view):
+            groups = [each for each in object_groups(flow) if each.view == group.view]
+            for each in groups:
                 others = Host(np.setdiff1d, listed_in(flow, flow.usable(each.lists)), family)
-                remove_objects(flow, others, 0, self.name, among=each)
+                remove_objects(flow, others, 0, self.name, each)
         return Host(_own_boxes, boxes, own)
 
     def mapping(self, old: Array, new: Array, draws: Array) -> Array:
@@ -168,5 +183,4 @@ def _row_for_each(lists: pa.ListArray) -> Selection:
 
 def _own_boxes(lists: pa.ListArray, keys: Array) -> Array:
     boxes = _with_area(lists)
-    own: Array = np.stack([boxes[name] for name in BOX_FIELDS], axis=1)[boxes.find(keys)]
-    return own
+    return boxes.boxes.take(boxes.find(keys), axis=0)

@@ -1,4 +1,17 @@
-"""How a step is declared: a frozen dataclass whose fields are its TOML keys, checks and help."""
+"""How a step is declared: a frozen dataclass whose fields are its settings, with their checks and help.
+
+    class Invert(BuiltInStep, name="invert"):
+        '''Invert the colours of an image.'''
+
+        input: str | None = setting("The image. By default, the only one.", default=None)
+
+        def apply(self, flow: Flow) -> None:
+            column = flow.pick(self.input, kinds.RGB)
+            (255 - Expression.of(flow, column)).put(column, flow.size_of(column), column.element_type)
+
+The docstring and the help of each setting are what `gtpipe steps` and the manual show. `trace/flow.py` lists what
+`apply` can do.
+"""
 
 import dataclasses
 import math
@@ -19,35 +32,37 @@ OUTPUT_HELP = "The column to write. By default it replaces the input."
 
 
 def setting(help: str, *, default: Any = dataclasses.MISSING, least: float = -math.inf, most: float = math.inf) -> Any:
-    """A key of a step. Its numbers must be finite, and within the bounds."""
+    """Declare a setting of a step. Its numbers must be finite, and from `least` to `most`."""
     return dataclasses.field(default=default, metadata={"help": help, "bounds": (least, most)})
 
 
 def side(help: str, *, default: Any = dataclasses.MISSING) -> Any:
-    """A key that is a length in pixels."""
+    """Declare a setting that is a length in pixels."""
     return setting(help, default=default, least=1, most=MAX_SIDE)
 
 
 def several(names: str | Sequence[str]) -> Sequence[str]:
+    """A setting that is one name or a list of them, as a list."""
     return [names] if isinstance(names, str) else names
 
 
-def span(key: str, value: float | Sequence[float], around: float | None = None) -> tuple[float, float]:
-    """A key's lowest and highest value. One number is just that, or else the reach on both sides of `around`."""
+def span(name: str, value: float | Sequence[float], around: float | None = None) -> tuple[float, float]:
+    """A setting's lowest and highest value. One number is just that, or else the reach on both sides of `around`."""
     if not isinstance(value, Sequence):
         return (value, value) if around is None else (around - abs(value), around + abs(value))
     if len(value) != 2 or value[0] > value[1]:
-        raise PipelineError(f"'{key}' must be one number or [lowest, highest], not {list(value)}.")
+        raise PipelineError(f"'{name}' must be one number or [lowest, highest], not {list(value)}.")
     return value[0], value[1]
 
 
 def between(bounds: tuple[float, float], draws: Array) -> Array:
+    """Scale draws from [0, 1) to a range."""
     return bounds[0] + (bounds[1] - bounds[0]) * draws
 
 
 @dataclasses.dataclass(frozen=True)
 class TableOf:
-    """`Annotated[Mapping[str, int], TableOf(int)]` declares a key such as `ids = { cat = 1 }`."""
+    """`Annotated[Mapping[str, int], TableOf(int)]` declares a setting such as `ids = { cat = 1 }`."""
 
     values: type
 
@@ -57,18 +72,18 @@ class TableOf:
     def accept(self, table: Any) -> dict[str, Any] | None:
         if not isinstance(table, Mapping):
             return None
-        return {str(key): coerce(key, value, self.values) for key, value in table.items()}
+        return {str(name): coerce(name, value, self.values) for name, value in table.items()}
 
 
 def known_settings(table: Mapping[str, Any], known: Iterable[str]) -> dict[str, Any]:
-    """The table under the keys' proper spellings. Raises for any other key."""
+    """Return the table with its settings spelt properly. Raises for an unknown one."""
     names, result = list(known), {}
-    for key, value in table.items():
-        name = match_name(str(key), names)
+    for typed, value in table.items():
+        name = match_name(str(typed), names)
         if name is None:
-            raise PipelineError(f"There is no key '{key}'. {suggest(str(key), names)}")
+            raise PipelineError(f"There is no setting '{typed}'. {suggest(str(typed), names)}")
         if name in result:
-            raise PipelineError(f"The key '{name}' is given twice.")
+            raise PipelineError(f"The setting '{name}' is given twice.")
         result[name] = value
     return result
 
@@ -78,7 +93,7 @@ def plain(value: Any) -> Any:
     if isinstance(value, Enum):
         return value.name.lower()
     if isinstance(value, Mapping):
-        return {str(key): plain(item) for key, item in value.items()}
+        return {str(name): plain(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
     if isinstance(value, os.PathLike):
@@ -100,7 +115,7 @@ class Step(ABC):
 
     @abstractmethod
     def settings(self) -> dict[str, Any]:
-        """Its keys and their values, as JSON."""
+        """Its settings and their values, as JSON."""
 
 
 STEPS: dict[str, type["BuiltInStep"]] = {}
@@ -119,21 +134,23 @@ class BuiltInStep(Step):
 
     @classmethod
     def from_table(cls, table: Mapping[str, Any]) -> Self:
+        """Make the step from its table in a pipeline, checking the type and bounds of each setting."""
         fields = {field.name: field for field in dataclasses.fields(cls)}
-        values = {key: coerce(key, value, fields[key].type) for key, value in known_settings(table, fields).items()}
-        for key, field in fields.items():
-            if key not in values and field.default is dataclasses.MISSING:
-                raise PipelineError(f"It needs the key '{key}'. {field.metadata['help']}")
-            _check_bounds(key, values.get(key), *field.metadata["bounds"])
+        values = {name: coerce(name, value, fields[name].type) for name, value in known_settings(table, fields).items()}
+        for name, field in fields.items():
+            if name not in values and field.default is dataclasses.MISSING:
+                raise PipelineError(f"It needs the setting '{name}'. {field.metadata['help']}")
+            _check_bounds(name, values.get(name), *field.metadata["bounds"])
         return cls(**values)
 
     def settings(self) -> dict[str, Any]:
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        return {key: plain(value) for key, value in values.items() if value is not None}
+        return {name: plain(value) for name, value in values.items() if value is not None}
 
 
-def _check_bounds(key: str, value: Any, least: float, most: float) -> None:
+def _check_bounds(name: str, value: Any, least: float, most: float) -> None:
     for number in value if isinstance(value, tuple) else [value]:
         if isinstance(number, int | float) and not (least <= number <= most and abs(number) < 1e38):
-            limits = [f"at least {least:g}"] * (least > -math.inf) + [f"at most {most:g}"] * (most < math.inf)
-            raise PipelineError(f"'{key}' must be {' and '.join(limits) or 'a finite float32'}, not {number}.")
+            bounds = {"at least": least, "at most": most}
+            limits = [f"{words} {bound:g}" for words, bound in bounds.items() if math.isfinite(bound)]
+            raise PipelineError(f"'{name}' must be {' and '.join(limits) or 'a finite float32'}, not {number}.")

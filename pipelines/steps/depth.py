@@ -1,4 +1,4 @@
-"""Steps that work from depth or range, with the camera."""
+"""Steps that convert between depth, range, points and normals, with the camera's intrinsics."""
 
 import dataclasses
 
@@ -19,13 +19,16 @@ from gtpipe.pipelines.transforms.rays import Rays, change_axes, decoded, length_
 from gtpipe.sentis.enums import PadMode
 
 AXES_HELP = "The axes of the result. By default the camera's, which are Unity's until an `axes` step."
-FRAME_HELP = "Whether the result is seen from the camera or lies in the world."
+FRAME_HELP = "Whether the result is in the camera's coordinates or the world's."
 
 
 class FromDepth(BuiltInStep):
+    """A step whose input is depth or range."""
+
     input: str | None = setting("A depth or range column. By default, whichever the capture has.", default=None)
 
     def rays(self, flow: Flow, *preferred: kinds.Kind) -> Rays:
+        """The rays of the input column. Without `input`, that is the first of these kinds that the capture has."""
         return Rays(flow, flow.pick(self.input, *(preferred or (kinds.DEPTH, kinds.RANGE))))
 
     def convert(self, rays: Rays, values: Expression, name: str, kind: kinds.Kind) -> None:
@@ -36,7 +39,10 @@ class FromDepth(BuiltInStep):
 
 
 class PlanarDepth(FromDepth, name="planar_depth"):
-    """Make depth, the distance along the optical axis, from range. A capture that has only depth keeps it."""
+    """Convert range (distance from the camera) to depth (distance along the optical axis, z).
+
+    Most depth models expect the latter. A capture that has only depth keeps it.
+    """
 
     output: str = setting("The column to write.", default="depth")
 
@@ -46,7 +52,10 @@ class PlanarDepth(FromDepth, name="planar_depth"):
 
 
 class Range(FromDepth, name="range"):
-    """Make range, the distance from the camera, from depth. A capture that has only range keeps it."""
+    """Convert depth (distance along the optical axis, z) to range (distance from the camera).
+
+    A capture that has only range keeps it.
+    """
 
     output: str = setting("The column to write.", default="range")
 
@@ -56,7 +65,10 @@ class Range(FromDepth, name="range"):
 
 
 class Points(FromDepth, name="points"):
-    """Make each pixel's point in metres, Float (H, W, 3). It is all 0 where there is no surface."""
+    """Make a point cloud from depth: each pixel's x, y and z in metres, Float (H, W, 3).
+
+    They are all 0 where there is no surface.
+    """
 
     output: str = setting("The column to write.", default="points")
     frame: Space = setting(FRAME_HELP, default=Space.CAMERA)
@@ -72,9 +84,10 @@ class Points(FromDepth, name="points"):
 
 
 class Disparity(FromDepth, name="disparity"):
-    """Make fx * baseline / depth in pixels, or with no baseline 1 / depth. It is 0 where there is no surface.
+    """Convert depth to stereo disparity in pixels, fx * baseline / depth; or, with no baseline, to 1 / depth.
 
-    Disparity in pixels cannot follow a geometric step, so make it after them.
+    It is 0 where there is no surface. With a baseline, put this step after geometric steps, which its result cannot
+    follow.
     """
 
     output: str = setting("The column to write.", default="disparity")
@@ -93,7 +106,7 @@ class Disparity(FromDepth, name="disparity"):
 
 
 def _focal_lengths(cameras: Camera | None, sizes: Array) -> Array | None:
-    """In the column's own pixels."""
+    """Each camera's fx, in the column's own pixels."""
     if cameras is None:
         return None
     if cameras.is_orthographic.any():
@@ -124,10 +137,10 @@ class Normals(BuiltInStep, name="normals"):
 
 
 class NormalsFromDepth(FromDepth, name="normals_from_depth"):
-    """Make unit normals, facing the camera, from the slope of the depth.
+    """Estimate unit normals, facing the camera, from the slope of the depth.
 
-    Each pixel uses the neighbour on the side where the depth changes less, so that normals do not bend over an
-    object's edge. They are all 0 where there is no surface, or no neighbour with one.
+    Each pixel uses the neighbour on the side where the depth changes less, so that normals do not bend over an object's
+    edge. They are all 0 where there is no surface, or no neighbour with one.
     """
 
     output: str = setting("The column to write.", default="normal")

@@ -35,51 +35,60 @@ _CHOOSE = "Or set unknown = 'keep' or 'drop' for the objects that cannot be test
 
 
 class Pixels(NamedEnum):
+    """What the pixels of a removed object become."""
+
     KEEP = "keep"
     BACKGROUND = "background"
     IGNORE = "ignore"
 
 
 class Unknown(NamedEnum):
+    """What becomes of an object that cannot be tested."""
+
     KEEP = "keep"
     DROP = "drop"
 
 
-def _class_names(flow: Flow, key: str, typed: str | Sequence[str]) -> list[str]:
+def _class_names(flow: Flow, name: str, typed: str | Sequence[str]) -> list[str]:
     lists = labelled_lists(flow) or flow.required(kinds.BOXES2D)
-    return label_names(key, several(typed), (name for column in lists for name in column.labels.values()))
+    return label_names(name, several(typed), (name for column in lists for name in column.labels.values()))
 
 
 class FilterObjects(BuiltInStep, name="filter_objects"):
-    """Remove the objects that fail any of the tests, from all lists at once. Each camera's are tested apart.
+    """Remove objects by class, size, visibility or distance, from all lists and masks at once.
 
-    A capture that lacks what a test needs, such as occlusion after a crop, is refused unless `unknown` is set. A
-    single object that a list lacks, such as one with no 3D box, is kept unless `unknown` is 'drop'. A note counts
-    the objects that could not be tested. An object's pixels are found through the instance mask, so in a capture
-    that lacks one they stay.
+    An object goes if it fails any test. A capture that lacks what a test needs, such as occlusion after a crop, is an
+    error unless `unknown` is set. A single object that a list lacks, such as one with no 3D box, is kept unless
+    `unknown` is 'drop'. A note counts the objects that could not be tested. Each camera's objects are tested apart.
+
+    An object's pixels are found through the instance mask. Without one, set `unknown` and test no classes: the semantic
+    mask then loses the pixels of the object's class inside its 2D box, unless a box that stays covers them.
     """
 
     classes: str | Sequence[str] | None = setting("Keep only these classes.", default=None)
     exclude: str | Sequence[str] = setting("Remove these classes.", default=())
     min_pixels: int | None = setting(
-        "The fewest pixels, a parent's children included. With no mask and no count, a box of a smaller area fails.",
+        "Remove objects with fewer visible pixels, children included. Without a mask, it goes by the box's area.",
         default=None,
         least=0,
     )
-    min_width: float = setting("The narrowest 2D box, in pixels.", default=0.0, least=0)
-    min_height: float = setting("The lowest 2D box, in pixels.", default=0.0, least=0)
-    min_visibility: float | None = setting("The least `percent_visible`, 0 to 1.", default=None, least=0, most=1)
-    min_distance: float = setting("The nearest centre of a 3D box, in metres.", default=0.0, least=0)
-    max_distance: float | None = setting("The farthest centre of a 3D box, in metres.", default=None, least=0)
+    min_width: float = setting("Remove objects whose 2D box is narrower, in pixels.", default=0.0, least=0)
+    min_height: float = setting("Remove objects whose 2D box is lower, in pixels.", default=0.0, least=0)
+    min_visibility: float | None = setting(
+        "Remove objects of which a smaller share, 0 to 1, is visible.", default=None, least=0, most=1
+    )
+    min_distance: float = setting("Remove objects whose 3D centre is nearer, in metres.", default=0.0, least=0)
+    max_distance: float | None = setting("Remove objects whose 3D centre is farther, in metres.", default=None, least=0)
     unknown: Unknown | None = setting("What becomes of an object that cannot be tested.", default=None)
-    pixels: Pixels = setting("What their pixels become in both kinds of mask.", default=Pixels.BACKGROUND)
-    ignore_value: int = setting("For pixels = 'ignore'.", default=-1, least=-(2**31), most=2**31 - 1)
+    pixels: Pixels = setting("What the pixels of removed objects become in the masks.", default=Pixels.BACKGROUND)
+    ignore_value: int = setting(
+        "The id that they get with pixels = 'ignore'.", default=-1, least=-(2**31), most=2**31 - 1
+    )
 
     def __post_init__(self) -> None:
-        given = self.classes, self.min_pixels, self.min_visibility, self.max_distance
-        if all(key is None for key in given) and not (
-            self.exclude or self.min_width or self.min_height or self.min_distance
-        ):
+        optional = self.classes, self.min_pixels, self.min_visibility, self.max_distance
+        has_test = self.exclude or self.min_width or self.min_height or self.min_distance
+        if not has_test and all(value is None for value in optional):
             raise PipelineError("Give a test, such as 'classes' or 'min_pixels'.")
 
     def apply(self, flow: Flow) -> None:
@@ -95,7 +104,7 @@ class FilterObjects(BuiltInStep, name="filter_objects"):
                 require_instances(flow, group, self.name, remedy)
             elif fill is not None:
                 clear_inside_boxes(flow, group, gone, fill)
-            remove_objects(flow, gone, fill, self.name, among=group)
+            remove_objects(flow, gone, fill, self.name, group)
 
     def _failures(self, flow: Flow, group: ObjectGroup) -> Host:
         """The keys of the objects to remove."""
@@ -108,7 +117,7 @@ class FilterObjects(BuiltInStep, name="filter_objects"):
             failures.append(Host(np.setdiff1d, everyone, wanted))
         if self.exclude:
             failures.append(with_labels(flow, lists, _class_names(flow, "exclude", self.exclude)))
-        verdicts = [Host(functools.partial(self._checked, key=key), each) for key, each in self._tests(flow, group)]
+        verdicts = [Host(functools.partial(self._checked, name=name), each) for name, each in self._tests(flow, group)]
         failed = Host(_union, *failures, *(Host(lambda verdict: verdict.failed, each) for each in verdicts))
         if not verdicts:
             return failed
@@ -120,7 +129,7 @@ class FilterObjects(BuiltInStep, name="filter_objects"):
         return Host(_union, failed, untested) if self.unknown is Unknown.DROP else failed
 
     def _tests(self, flow: Flow, group: ObjectGroup) -> Iterator[tuple[str, Host]]:
-        """Each test's key and its Verdict."""
+        """Each test's setting and its Verdict."""
 
         def lists(kind: Kind) -> list[Column]:
             if not (columns := evidence(flow, group, kind)):
@@ -141,8 +150,8 @@ class FilterObjects(BuiltInStep, name="filter_objects"):
                 raise PipelineError(f"Visibility is unknown after a crop. Move this step before it. {_CHOOSE}")
             yield "min_visibility", by_margin(flow, columns, lambda objects: objects["percent_visible"] - least)
         if self.min_distance or self.max_distance is not None:
-            key = "min_distance" if self.min_distance else "max_distance"
-            yield key, by_margin(flow, lists(kinds.BOXES3D), self._distance_margin)
+            name = "min_distance" if self.min_distance else "max_distance"
+            yield name, by_margin(flow, lists(kinds.BOXES3D), self._distance_margin)
 
     def _refuse_unknown(self, flow: Flow, kind: Kind) -> None:
         if self.unknown is None:
@@ -152,10 +161,10 @@ class FilterObjects(BuiltInStep, name="filter_objects"):
                 raise PipelineError(f"{error} {_CHOOSE}") from None
             raise PipelineError(f"It needs {kind}, which the capture lacks. Leave such captures out. {_CHOOSE}")
 
-    def _checked(self, verdict: Verdict, key: str) -> Verdict:
+    def _checked(self, verdict: Verdict, name: str) -> Verdict:
         if verdict.has_nulls and self.unknown is None:
             raise DataError(
-                f"What '{key}' of {self.name} tests is null for its objects, as after a saved crop. "
+                f"What '{name}' of {self.name} tests is null for its objects, as after a saved crop. "
                 f"Filter the source instead. {_CHOOSE}"
             )
         return verdict
@@ -186,22 +195,22 @@ def _untested(everyone: Array, failed: Array, *verdicts: Verdict) -> Array:
 
 
 class FilterFrames(BuiltInStep, name="filter_frames"):
-    """Keep only the captures that pass all the tests. The pictures of the others are never decoded.
+    """Keep only the captures that pass all the tests. The images of the others are never decoded.
 
-    Given `classes` or `objects` and no bound, it asks for at least one object. A capture whose lists are all null
-    has an unknown number of objects, and passes no bound.
+    With `classes` or `objects` and no bound, it asks for at least one object. A capture whose lists are all null has an
+    unknown number of objects, and passes no bound.
     """
 
-    min_objects: int | None = setting("The fewest objects.", default=None, least=0)
-    max_objects: int | None = setting("The most objects.", default=None, least=0)
+    min_objects: int | None = setting("Keep captures with at least this many objects.", default=None, least=0)
+    max_objects: int | None = setting("Keep captures with at most this many objects.", default=None, least=0)
     classes: str | Sequence[str] | None = setting("Count only the objects of these classes.", default=None)
     objects: str | None = setting("Count only the objects in this list.", default=None)
-    sensors: str | Sequence[str] | None = setting("The cameras, by id.", default=None)
-    has: str | Sequence[str] = setting("Columns that must not be null.", default=())
+    sensors: str | Sequence[str] | None = setting("Keep the captures of these cameras, by id.", default=None)
+    has: str | Sequence[str] = setting("Keep captures in which these columns are not null.", default=())
 
     def apply(self, flow: Flow) -> None:
         tests = []
-        if any(key is not None for key in (self.min_objects, self.max_objects, self.classes, self.objects)):
+        if any(value is not None for value in (self.min_objects, self.max_objects, self.classes, self.objects)):
             named = [flow.pick(self.objects, *kinds.OBJECT_LISTS, setting="objects")] if self.objects else []
             lists = named or labelled_lists(flow) or flow.required(kinds.BOXES2D)
             objects = listed_in(flow, lists)
@@ -224,7 +233,9 @@ class FilterFrames(BuiltInStep, name="filter_frames"):
 
     def _has_objects(self, keys: Array, group: Group) -> Array:
         counts = np.bincount(owners_and_ids(keys)[0], minlength=len(group.captures))
-        fewest = self.max_objects is None if self.min_objects is None else self.min_objects
+        fewest = self.min_objects
+        if fewest is None:
+            fewest = 1 if self.max_objects is None else 0
         return np.logical_and(counts >= fewest, counts <= (math.inf if self.max_objects is None else self.max_objects))
 
 

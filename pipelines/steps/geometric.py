@@ -1,4 +1,4 @@
-"""Steps that move the frame. Each decides a size and a mapping; `pipelines.geometry` moves the columns."""
+"""The base classes of geometric steps. Each step decides a size and a mapping, and every column follows it."""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
@@ -22,24 +22,28 @@ from gtpipe.pipelines.transforms.geometry.warp import (
 )
 from gtpipe.pipelines.transforms.views import View, frame_of, views
 
-ANTIALIAS_HELP = "Average colour over all the pixels that shrink into one."
+ANTIALIAS_HELP = "When shrinking, average all the pixels that become one, as Pillow does. Slower, but without aliasing."
 _EXTREME_DRAWS = 0.0, np.nextafter(1.0, 0.0)
 # A step that changes neither of these frames changes none.
 _ODD_SIZES = np.array([[1.0, 1.0], [10007.0, 20011.0]])
 
 
 class Geometric(BuiltInStep):
-    """A step that maps pixel coordinates. Sizes are arrays of (width, height), a row for each capture."""
+    """A step that maps pixel coordinates. A subclass gives `traits`, `mapping`, and perhaps `size`.
+
+    Sizes are (N, 2) arrays of width and height, a row for each capture.
+    """
 
     leave: str | Sequence[str] = setting(
-        "Columns to leave as they are: tensors, files, a second image, or all of a second camera's. "
+        "Columns not to move: tensors, files, a second image, or all of a second camera's. "
         "A label that is left cannot be used or kept.",
         default=(),
     )
     draw_count: ClassVar[int] = 0
 
     @abstractmethod
-    def traits(self) -> Traits: ...
+    def traits(self) -> Traits:
+        """What the mapping may do, which decides how each column has to follow."""
 
     def size(self, old: Array) -> Array:
         """The new sizes. The plan asks too, with NaN for a length that it does not know."""
@@ -54,6 +58,7 @@ class Geometric(BuiltInStep):
         return flow.draws(self.draw_count) if self.draw_count else Host(lambda: None)
 
     def padding(self) -> tuple[float, ...]:
+        """The colour of the image's padding, if the user chose one."""
         return ()
 
     def may_move(self, old: Array) -> bool:
@@ -66,7 +71,7 @@ class Geometric(BuiltInStep):
             return True
 
     def prepare(self, flow: Flow) -> None:
-        """Whatever else the step does, before it moves the columns."""
+        """Do whatever else the step does, before it moves the columns."""
 
     def apply(self, flow: Flow) -> None:
         left = {flow.column(name).name for name in several(self.leave)}
@@ -87,7 +92,7 @@ class Geometric(BuiltInStep):
     def _warps_of_several(
         self, flow: Flow, all_views: Sequence[View], left: set[str], draws: Host, fill: tuple[float, ...]
     ) -> Iterator[tuple[View, Warp]]:
-        """Each camera's frame has its own size. One that does not suit the step is an error only if it is used."""
+        """Make a warp for each camera's frame. One that does not suit the step is an error only if it is used."""
         for view in all_views:
             sound = [name for name in view.names if not (name in left or flow.entries[name].fault)]
             if all(map(flow.lacks, sorted(sound, key=lambda name: name != view.camera))):
@@ -131,14 +136,14 @@ class Geometric(BuiltInStep):
 def _why_no_camera(flow: Flow, view: View) -> str | None:
     if view.camera and flow.is_usable(view.camera) and not flow.lacks(view.camera):
         return None
-    return view.doubt or "It can be turned only with its camera, and there is none. Leave it out with 'keep'."
+    return view.doubt or "It can be rotated only with its camera, and there is none. Leave it out with 'keep'."
 
 
 class Padding(Geometric):
-    """A geometric step that may reach outside the frame. There, every column but the picture gets "no data"."""
+    """A geometric step that may reach outside the frame. There, every column but the image gets "no data"."""
 
     fill: int | Sequence[int] | None = setting(
-        "The picture's padding: grey, or [r, g, b]. By default it is 0, also after `normalize`.",
+        "The colour of the padding, 0 to 255: a grey level, or [r, g, b]. By default 0, also after `normalize`.",
         default=None,
         least=0,
         most=255,
@@ -154,6 +159,6 @@ class Padding(Geometric):
 
 
 def rounded(sizes: Array) -> Array:
-    """To whole pixels, and at least one."""
+    """Round sizes to integers, of at least 1."""
     whole: Array = np.maximum(np.floor(sizes + 0.5), 1)
     return whole

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from gtpipe._integers import ceil_div
 from gtpipe.errors import DataError, PipelineError
-from gtpipe.perception.labels.objects import Objects, object_keys
+from gtpipe.perception.labels.objects import VISIBLE, Objects, object_keys
 from gtpipe.perception.labels.records import RecordLists
 from gtpipe.perception.labels.skeletons import PAIRS, joint_names
 from gtpipe.perception.model import kinds
@@ -72,7 +72,10 @@ def _joint_called(joint: str | int, names: Mapping[int, str]) -> str | int | Non
 
 
 class CocoKeypoints(BuiltInStep, name="coco_keypoints"):
-    """Give keypoints COCO's 17 joints, order and skeleton. They are found by name, so Unity's `neck` goes."""
+    """Convert keypoints to COCO's 17 joints, in COCO's order and with its skeleton.
+
+    Joints are found by name, and others, such as Unity's `neck`, are dropped.
+    """
 
     input: str | None = setting(_INPUT_HELP, default=None)
     output: str | None = setting(OUTPUT_HELP, default=None)
@@ -109,10 +112,10 @@ def _reordered(lists: pa.ListArray, indices: Sequence[int]) -> pa.ListArray:
 
 
 class KeypointHeatmaps(BuiltInStep, name="keypoint_heatmaps"):
-    """Make Float (J, H / stride, W / stride): for each joint, a Gaussian of height 1 wherever an object has it.
+    """Make one heatmap for each joint, Float (J, H / stride, W / stride), as the target of a keypoint model.
 
-    Where two overlap, the higher counts. The result cannot follow a geometric step or a filter, so make it after
-    them.
+    Each has a Gaussian of height 1 wherever an object has that joint; where two overlap, the higher counts. Put this
+    step after geometric steps and filters, which its result cannot follow.
     """
 
     input: str | None = setting(_INPUT_HELP, default=None)
@@ -132,9 +135,8 @@ class KeypointHeatmaps(BuiltInStep, name="keypoint_heatmaps"):
             centres = Host(functools.partial(self._centres, axis=axis), size.values, places)
             along = Host(lambda each, axis=axis: None if is_unknown else each[..., axis], places)
             at = Expression.fed(flow, along, [None, count])
-            offsets = Expression.fed(flow, centres, [length and ceil_div(length, self.stride)]) - at.op(
-                "unsqueeze", [2]
-            )
+            grid = Expression.fed(flow, centres, [length and ceil_div(length, self.stride)])
+            offsets = grid - at.op("unsqueeze", [2])
             bells.append((offsets * offsets * (-0.5 / self.sigma**2)).op("exp").op("unsqueeze", [2 + axis]))
         name = flow.output_name(self.output)
         result = Column(
@@ -156,8 +158,9 @@ class KeypointHeatmaps(BuiltInStep, name="keypoint_heatmaps"):
         """(N, objects, joints, 2), in the heatmap's pixels."""
         objects = Objects.of(lists)
         points = objects.inner("points")
-        points = points.take((points["state"] >= 2 - self.hidden) & (points["index"] >= 0) & (points["index"] < count))
-        places = np.full((len(lists), max(1, np.diff(objects.offsets).max()), count, 2), _NOWHERE)
+        least_state = 1 if self.hidden else VISIBLE
+        points = points.take((points["state"] >= least_state) & (points["index"] >= 0) & (points["index"] < count))
+        places = np.full((len(lists), max(1, objects.lengths.max()), count, 2), _NOWHERE)
         captures, ranks = (each[points.owners] for each in objects.places)
         places[captures, ranks, points["index"].astype(int)] = np.stack([points["x"], points["y"]], 1) / self.stride
         return places

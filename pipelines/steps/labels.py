@@ -17,7 +17,7 @@ from gtpipe.perception.codecs.colors import IGNORED
 from gtpipe.perception.labels.class_lists import ClassList
 from gtpipe.perception.labels.classes import first_id, own_classes, with_absent
 from gtpipe.perception.labels.objects import Objects, object_keys
-from gtpipe.perception.labels.records import mapped
+from gtpipe.perception.labels.records import field_of, mapped
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column, LabelTable
@@ -35,11 +35,11 @@ _MOST_NAMED = 5
 
 
 class RemapLabels(BuiltInStep, name="remap_labels"):
-    """Rename, merge, drop and renumber classes, by name, in every column that has them.
+    """Rename, merge, drop and renumber classes, in every column that has them.
 
-    Classes that get one name merge. A dropped class's objects leave every list, and its pixels become
-    background. Without `ids` or `renumber_from`, a class keeps its id, and merged ones the lowest of theirs.
-    A name that the data lacks is accepted, unless it looks like a misspelling of one that the key leaves out.
+    Classes that get the same name merge. A dropped class's objects leave every list, and its pixels become background.
+    Without `ids` or `renumber_from`, a class keeps its id, and merged ones the lowest of theirs. A name that the data
+    lacks is accepted, unless it looks like a misspelling of a class that the setting leaves out.
     """
 
     rename: Annotated[Mapping[str, str], TableOf(str)] | None = setting("New names, as { old = 'new' }.", default=None)
@@ -131,6 +131,7 @@ class PinClasses(Step):
             self.pin(flow, column)
 
     def pin(self, flow: Flow, column: Column) -> None:
+        """Renumber one column's classes as the list says."""
         listed = self.classes.ids
         names = _matches(set(column.labels.values()), listed)
         if not (names or _has_classes(column)):
@@ -170,7 +171,7 @@ class _OnPinnedMasks(Step):
 
 
 def with_pinned_classes(steps: Sequence[Step], classes: ClassList) -> list[Step]:
-    """The pinning comes last, so that it sees the final names, and no step's random draws change."""
+    """Add the step for `--classes`. It comes last, so that it sees the final names and no random draws change."""
     pinning = PinClasses(classes)
     return [*(_OnPinnedMasks(step, pinning) if step.name == "one_hot" else step for step in steps), pinning]
 
@@ -210,15 +211,15 @@ def _digits(name: str) -> str:
     return "".join(filter(str.isdigit, name))
 
 
-def _labels_meant(key: str, typed: Collection[str], known: Collection[str], is_complete: bool) -> list[str]:
-    """The labels that a key means. Those that the data lacks stay as typed, unless they are likely mistakes."""
+def _labels_meant(setting_name: str, typed: Collection[str], known: Collection[str], is_complete: bool) -> list[str]:
+    """The labels that a setting means. Those that the data lacks stay as typed, unless they are likely mistakes."""
     found = _matches(typed, known)
     absent = [name for name in typed if name not in found]
     if near := _near(absent, set(known).difference(found.values())):
-        raise PipelineError(f"'{key}' has '{near[0]}', but there is no such label. Did you mean '{near[1]}'?")
+        raise PipelineError(f"'{setting_name}' has '{near[0]}', but there is no such label. Did you mean '{near[1]}'?")
     if absent and not found and is_complete:
         hint = suggest(absent[0], sorted(known))
-        raise PipelineError(f"'{key}' has '{absent[0]}', but there is no such label. {hint}")
+        raise PipelineError(f"'{setting_name}' has '{absent[0]}', but there is no such label. {hint}")
     return [found.get(name, name) for name in typed]
 
 
@@ -240,11 +241,11 @@ def _check_distinct(ids: Mapping[str, int], column: Column) -> None:
 def _relabel(
     flow: Flow, column: Column, names: Mapping[str, str], ids: Mapping[str, int], table: LabelTable, step: str
 ) -> None:
-    """`names` has the new name of each class that stays, and `ids` is the new table."""
+    """Give a column a new table. `names` has the new name of each class that stays, and `ids` the new ids."""
     labels = dict(sorted((id_, name) for name, id_ in ids.items()))
     by_id = {old: ids[names[name]] for old, name in column.labels.items() if name in names}
     if labels == column.labels and all(by_id.get(old) == old for old in labels):
-        pass
+        pass  # only the declaration changes
     elif column.kind == kinds.SEMANTIC:
         _remap_mask(flow, column, by_id, names, labels)
     elif column.kind in kinds.OBJECT_LISTS:
@@ -265,7 +266,7 @@ def _relabelled(
     objects = Objects.of(lists)
     old = objects.names(column)
     new = pc.coalesce(mapped(old, names, pa.string()), old)
-    by_old_id = mapped(pc.struct_field(objects.items, "label_id"), by_id, pa.int32())
+    by_old_id = mapped(field_of(objects.items, "label_id"), by_id, pa.int32())
     return objects.with_fields(label=new, label_id=pc.coalesce(mapped(new, ids, pa.int32()), by_old_id)).to_arrow()
 
 

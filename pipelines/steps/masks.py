@@ -1,4 +1,4 @@
-"""Steps that turn one kind of mask into another."""
+"""Steps that make boxes and other masks from a mask."""
 
 import dataclasses
 import functools
@@ -39,10 +39,10 @@ _MASK_HELP = "The instance mask. By default, the only one."
 
 
 class SemanticFromInstance(BuiltInStep, name="semantic_from_instance"):
-    """Make a semantic mask from the instance mask and its objects' labels.
+    """Make a semantic mask from the instance mask and the classes of its objects.
 
-    A pixel gets its object's label id. As 0 is the background, all ids go up by one if a label has id 0. A pixel
-    of an object that is not listed gets -1.
+    A pixel gets its object's label id. As 0 is the background, all ids go up by one if a label has id 0. A pixel of an
+    object that is not listed gets -1.
     """
 
     input: str | None = setting(_MASK_HELP, default=None)
@@ -74,14 +74,17 @@ class SemanticFromInstance(BuiltInStep, name="semantic_from_instance"):
 
 
 class OneHot(BuiltInStep, name="one_hot"):
-    """Make Byte (C, H, W) from a semantic mask: plane c is 1 where the class id is c, and plane 0 is the background.
+    """Turn a semantic mask into one binary plane for each class, Byte (C, H, W).
 
-    A pixel with any other id, such as an ignore value, is 0 in every plane.
+    Plane c is 1 where the class id is c, and plane 0 is the background. A pixel with any other id, such as an ignore
+    value, is 0 in every plane.
     """
 
     input: str | None = setting("The semantic mask. By default, the only one.", default=None)
     output: str = setting("The column to write.", default="one_hot")
-    count: int | None = setting("Planes. By default, the highest id plus 1.", default=None, least=1, most=MOST_PLANES)
+    count: int | None = setting(
+        "The number of planes. By default, the highest id plus 1.", default=None, least=1, most=MOST_PLANES
+    )
 
     def apply(self, flow: Flow) -> None:
         mask = flow.pick(self.input, kinds.SEMANTIC)
@@ -107,18 +110,18 @@ class OneHot(BuiltInStep, name="one_hot"):
 
 
 class InstanceMasks(BuiltInStep, name="instance_masks"):
-    """Make Byte (K, H, W): a plane of 0 and 1 for each object, in the order of a list.
+    """Make one binary mask for each object, Byte (K, H, W), in the order of the boxes, as Mask R-CNN wants them.
 
-    A parent's plane takes in its children.
-
-    With `count`, every capture has that many planes, the last ones empty, so that `batches` can stack them. The
-    result cannot follow a geometric step or a filter, so make it after them.
+    A parent's mask takes in its children. With `count`, every capture has that many planes, the last ones empty, so
+    that `batches` can stack them. Put this step after geometric steps and filters, which its result cannot follow.
     """
 
     input: str | None = setting(_MASK_HELP, default=None)
-    objects: str | None = setting("The list. By default the 2D boxes, or else the mask's own.", default=None)
+    objects: str | None = setting("The list of objects. By default the 2D boxes, or else the mask's own.", default=None)
     output: str = setting("The column to write.", default="masks")
-    count: int | None = setting("Planes. By default, one for each object.", default=None, least=1, most=MOST_PLANES)
+    count: int | None = setting(
+        "The number of planes. By default, one for each object.", default=None, least=1, most=MOST_PLANES
+    )
 
     def apply(self, flow: Flow) -> None:
         mask = flow.pick(self.input, kinds.INSTANCE)
@@ -187,11 +190,11 @@ def _trimmed(planes: Array | None, objects: Objects) -> TensorColumn:
 
 
 class BoxesFromMask(BuiltInStep, name="boxes_from_mask"):
-    """Make the 2D boxes tight on the instance mask, and drop those of objects that have lost their last pixel.
+    """Make the 2D boxes tight on the instance mask, and drop those of objects that have no pixel left.
 
-    A parent is measured with its children. A box stays as it is where the capture has no mask, or where it was
-    larger than its object's pixels in the source: `drop` the boxes first to make them all anew. Without a box
-    labeler, the boxes are made for the objects that the mask lists.
+    Use it after `resize`, or to get boxes from a run that has no box labeler. A parent is measured with its children. A
+    box stays as it is where the capture has no mask, or where it was larger than its object's pixels in the source:
+    `drop` the boxes first to make them all anew.
     """
 
     input: str | None = setting(_MASK_HELP, default=None)
@@ -246,7 +249,7 @@ def _tight_boxes(
     lists: pa.ListArray,
     moved: Callable[[], pa.ListArray] | None = None,
 ) -> pa.ListArray:
-    """If `lists` have yet to follow a warp, `moved` does that. Only a box that the mask cannot measure needs it."""
+    """Tighten the boxes. If `lists` have yet to follow a warp, `moved` does that, for boxes that no mask measures."""
     boxes = Objects.of(lists)
     stats = found.of(boxes)
     if moved and stats[:, 0].min(initial=0) < 0:

@@ -1,4 +1,4 @@
-"""Steps that make rendered pixels more like a real sensor's."""
+"""Photometric augmentation: steps that make rendered pixels more like those of a real camera or depth sensor."""
 
 import dataclasses
 import functools
@@ -24,20 +24,20 @@ from gtpipe.pipelines.transforms.lineage import derived, outdate
 from gtpipe.sentis.enums import DataType, PadMode
 from gtpipe.sentis.graph.expr import INT_MAX
 
-# Contrast needs only the rough mean of the picture, so it looks at every fourth pixel of every fourth row.
+# Contrast needs only the rough mean of the image, so it looks at every fourth pixel of every fourth row.
 _MEAN_STRIDE = 4
 
 
 class ImageStep(BuiltInStep):
-    """Changes a picture. Bytes are rounded once, at the end of the step."""
+    """A step that changes an image's colours. Bytes are rounded once, at the end of the step."""
 
-    input: str | None = setting("The picture. By default, the only RGB column.", default=None)
+    input: str | None = setting("The image. By default, the only RGB column.", default=None)
     output: str | None = setting(OUTPUT_HELP, default=None)
-    probability: float = setting("That a capture is changed.", default=1.0, least=0, most=1)
+    probability: float = setting("The probability that a capture is changed.", default=1.0, least=0, most=1)
 
     @abstractmethod
-    def change(self, flow: Flow, picture: Expression, size: Size) -> Expression:
-        """From Float (3, H, W), of 0 to 255."""
+    def change(self, flow: Flow, image: Expression, size: Size) -> Expression:
+        """Compute the new image from the old, both Float (3, H, W) from 0 to 255."""
 
     def apply(self, flow: Flow) -> None:
         column = image_for(flow, self.input)
@@ -46,14 +46,14 @@ class ImageStep(BuiltInStep):
         name = flow.output_name(self.output, column.name)
         if self.probability == 0 and name == column.name:
             return
-        picture = Expression.of(flow, column)
-        changed = self.change(flow, picture if white == BYTE_SCALE else picture * (BYTE_SCALE / white), size)
+        image = Expression.of(flow, column)
+        changed = self.change(flow, image if white == BYTE_SCALE else image * (BYTE_SCALE / white), size)
         changed = changed.op("clip", 0.0, 255.0) if column.element_type.dtype.kind == "f" else changed.to_bytes()
         if white != BYTE_SCALE:
             changed = changed * (white / BYTE_SCALE)
         if self.probability < 1:
             is_chosen = Host(lambda draws: draws[:, 0] < self.probability, flow.draws(1))
-            changed = changed.where(Expression.fed(flow, is_chosen, (), DataType.INT), picture)
+            changed = changed.where(Expression.fed(flow, is_chosen, (), DataType.INT), image)
         changed.put(derived(dataclasses.replace(column, name=name), column), size, column.element_type)
         if name == column.name:
             outdate(flow, [column])
@@ -63,7 +63,7 @@ class ImageStep(BuiltInStep):
     def _white(self, column: Column) -> float:
         if not (has_colors(column) and column.kind in kinds.IMAGES) or column.encoding == NORMALIZED:
             raise PipelineError(
-                f"It takes an RGB picture, but '{column.name}' is {column.encoding or column.kind}. "
+                f"It takes an RGB image, but '{column.name}' is {column.encoding or column.kind}. "
                 "Put it before 'normalize'."
             )
         if (white := full_scale(column)) is None:
@@ -74,24 +74,26 @@ class ImageStep(BuiltInStep):
         return white
 
 
-def _luma(picture: Expression) -> Expression:
-    return picture[0] * 0.299 + picture[1] * 0.587 + picture[2] * 0.114
+def _luma(image: Expression) -> Expression:
+    return image[0] * 0.299 + image[1] * 0.587 + image[2] * 0.114
 
 
-def _blend(picture: Expression, grey: Expression, factor: Expression) -> Expression:
-    return (grey + (picture - grey) * factor).op("clip", 0.0, 255.0)
+def _blend(image: Expression, grey: Expression, factor: Expression) -> Expression:
+    return (grey + (image - grey) * factor).op("clip", 0.0, 255.0)
 
 
 class ColorJitter(ImageStep, name="color_jitter"):
-    """Change brightness, contrast, saturation and hue, in that order, by amounts drawn for each capture.
+    """Augmentation: change brightness, contrast, saturation and hue at random, in that order.
 
-    Each key is [lowest, highest], or one number that reaches that far both ways, as in torchvision.
+    Each setting is [lowest, highest], or one number as in torchvision: `brightness = 0.3` means [0.7, 1.3].
     """
 
     brightness: float | Sequence[float] = setting("A factor, around 1.", default=0.0, least=0, most=100)
     contrast: float | Sequence[float] = setting("A factor, around 1.", default=0.0, least=0, most=100)
     saturation: float | Sequence[float] = setting("A factor, around 1.", default=0.0, least=0, most=100)
-    hue: float | Sequence[float] = setting("A share of the colour wheel, around 0.", default=0.0, least=-0.5, most=0.5)
+    hue: float | Sequence[float] = setting(
+        "A shift, as a share of the colour wheel.", default=0.0, least=-0.5, most=0.5
+    )
 
     def __post_init__(self) -> None:
         if not any((self.brightness, self.contrast, self.saturation, self.hue)):
@@ -102,28 +104,28 @@ class ColorJitter(ImageStep, name="color_jitter"):
         factors = (span(key, getattr(self, key), 1) for key in ("brightness", "contrast", "saturation"))
         return [*((max(low, 0), high) for low, high in factors), span("hue", self.hue, 0)]
 
-    def change(self, flow: Flow, picture: Expression, size: Size) -> Expression:
+    def change(self, flow: Flow, image: Expression, size: Size) -> Expression:
         drawn = Host(lambda draws: np.stack(list(map(between, self._spans(), draws.T)), axis=1), flow.draws(4))
         amounts = Expression.fed(flow, drawn, [4])
         if self.brightness:
-            picture = (picture * amounts[0]).op("clip", 0.0, 255.0)
+            image = (image * amounts[0]).op("clip", 0.0, 255.0)
         if self.contrast:
-            picture = _blend(picture, _mean(_luma(picture), size), amounts[1])
+            image = _blend(image, _mean(_luma(image), size), amounts[1])
         if self.saturation:
-            picture = _blend(picture, _luma(picture), amounts[2])
-        return _hue_turned(picture, amounts[3]) if self.hue else picture
+            image = _blend(image, _luma(image), amounts[2])
+        return _hue_shifted(image, amounts[3]) if self.hue else image
 
 
 def _mean(grey: Expression, size: Size) -> Expression:
-    """Summed as whole numbers, so that no backend's order of adding changes it."""
+    """The mean grey level. It is summed as integers, so that no backend's order of adding changes it."""
     samples = grey.op("slice", [0, 0], [INT_MAX] * 2, [0, 1], [_MEAN_STRIDE] * 2)
     total = (samples + 0.5).op("cast", DataType.INT).op("reduce_sum", [0, 1], False)
     count = Host(lambda sizes: None if sizes is None else np.ceil(sizes / _MEAN_STRIDE).prod(axis=1), size.values)
     return total.op("cast", DataType.FLOAT) / Expression.fed(grey.flow, count, ())
 
 
-def _hue_turned(picture: Expression, share: Expression) -> Expression:
-    red, green, blue = picture[0], picture[1], picture[2]
+def _hue_shifted(image: Expression, share: Expression) -> Expression:
+    red, green, blue = image[0], image[1], image[2]
     value = red.max(green, blue)
     chroma = value - red.min(green, blue)
     others = (blue - red + chroma * 2).where(value.equals(green), red - green + chroma * 4)
@@ -134,21 +136,26 @@ def _hue_turned(picture: Expression, share: Expression) -> Expression:
 
 
 class Grayscale(ImageStep, name="grayscale"):
-    """Make all three channels 0.299 R + 0.587 G + 0.114 B."""
+    """Augmentation: turn the image grey. All three channels become 0.299 R + 0.587 G + 0.114 B."""
 
-    def change(self, flow: Flow, picture: Expression, size: Size) -> Expression:
-        return _luma(picture) + per_channel(0, 0, 0)
+    def change(self, flow: Flow, image: Expression, size: Size) -> Expression:
+        return _luma(image) + per_channel(0, 0, 0)
 
 
 class GaussianBlur(ImageStep, name="gaussian_blur"):
-    """Blur the picture, with a kernel that reaches three of the highest sigma and a mirrored border."""
+    """Augmentation: blur the image.
 
-    sigma: float | Sequence[float] = setting("In pixels: one number, or [lowest, highest].", least=0.01, most=16)
+    The kernel reaches three times the highest `sigma`, and the border is mirrored.
+    """
+
+    sigma: float | Sequence[float] = setting(
+        "The standard deviation in pixels: one number, or [lowest, highest].", least=0.01, most=16
+    )
 
     def __post_init__(self) -> None:
         span("sigma", self.sigma)
 
-    def change(self, flow: Flow, picture: Expression, size: Size) -> Expression:
+    def change(self, flow: Flow, image: Expression, size: Size) -> Expression:
         sigmas = span("sigma", self.sigma)
         reach = math.ceil(3 * sigmas[1])
 
@@ -158,38 +165,46 @@ class GaussianBlur(ImageStep, name="gaussian_blur"):
 
         shares = Expression.fed(flow, Host(weights, flow.draws(1)), [2 * reach + 1])
         for axis in (1, 2):
-            taps = picture.neighbours(axis, reach, PadMode.REFLECT)
-            picture = functools.reduce(operator.add, (tap * shares[at] for at, tap in enumerate(taps)))
-        return picture
+            taps = image.neighbours(axis, reach, PadMode.REFLECT)
+            image = functools.reduce(operator.add, (tap * shares[at] for at, tap in enumerate(taps)))
+        return image
 
 
 class Noise(ImageStep, name="noise"):
-    """Add Gaussian noise to each channel of each pixel. Its variance is std² + shot * value, in levels of 0 to 255."""
+    """Augmentation: add Gaussian noise to each channel of each pixel.
 
-    std: float | Sequence[float] = setting("One number, or [lowest, highest].", default=5.0, least=0, most=255)
-    shot: float = setting("Variance that grows with the light.", default=0.0, least=0, most=255)
+    Its variance is std² + shot * value, in levels of 0 to 255.
+    """
+
+    std: float | Sequence[float] = setting(
+        "The standard deviation: one number, or [lowest, highest].", default=5.0, least=0, most=255
+    )
+    shot: float = setting("Shot noise: variance that grows with brightness.", default=0.0, least=0, most=255)
 
     def __post_init__(self) -> None:
         span("std", self.std)
 
-    def change(self, flow: Flow, picture: Expression, size: Size) -> Expression:
+    def change(self, flow: Flow, image: Expression, size: Size) -> Expression:
         std = Expression.fed(flow, Host(lambda draws: between(span("std", self.std), draws[:, 0]), flow.draws(1)), ())
-        return picture + picture.normal() * ((std * std + picture * self.shot).op("sqrt") if self.shot else std)
+        return image + image.normal() * ((std * std + image * self.shot).op("sqrt") if self.shot else std)
 
 
 class DepthNoise(BuiltInStep, name="depth_noise"):
-    """Add a depth sensor's errors: Gaussian noise that grows with distance, and holes, above all at edges.
+    """Augmentation: add a depth sensor's errors to rendered depth.
 
-    A hole is 0, as is every pixel that had no surface.
+    They are Gaussian noise that grows with distance, and holes, most of them at the edges of objects. A hole is 0, as
+    is every pixel that had no surface.
     """
 
     input: str | None = setting("A depth or range column. By default, each of them.", default=None)
     output: str | None = setting(OUTPUT_HELP, default=None)
     std: float = setting("The standard deviation at 1 m, in metres.", default=0.002, least=0)
     power: float = setting("It grows as this power of the distance.", default=2.0, least=0, most=4)
-    edge: float = setting("The jump to a neighbour that makes an edge, over the distance.", default=0.05, least=0)
-    edge_dropout: float = setting("That a pixel at an edge becomes a hole.", default=0.5, least=0, most=1)
-    dropout: float = setting("That any other pixel does.", default=0.0, least=0, most=1)
+    edge: float = setting("An edge is a jump in depth of more than this share.", default=0.05, least=0)
+    edge_dropout: float = setting(
+        "The probability that a pixel at an edge becomes a hole.", default=0.5, least=0, most=1
+    )
+    dropout: float = setting("The probability that any other pixel does.", default=0.0, least=0, most=1)
 
     def apply(self, flow: Flow) -> None:
         wanted = kinds.DEPTH, kinds.RANGE
@@ -210,6 +225,6 @@ class DepthNoise(BuiltInStep, name="depth_noise"):
 
     def _noisy(self, depth: Expression) -> Expression:
         jumps = [abs(each - depth) for axis in (0, 1) for each in depth.neighbours(axis, 1, PadMode.EDGE)[::2]]
-        chance = depth.like(self.edge_dropout).where(Expression.max(*jumps) > depth * self.edge, self.dropout)
+        probability = depth.like(self.edge_dropout).where(Expression.max(*jumps) > depth * self.edge, self.dropout)
         noisy = depth + depth.normal() * depth.op("pow", depth.like(self.power)) * self.std
-        return noisy.max(0).where((depth > 0) & (chance <= depth.uniform()), 0)
+        return noisy.max(0).where((depth > 0) & (probability <= depth.uniform()), 0)

@@ -25,7 +25,7 @@ _NEAR = 1e-3
 
 
 def _posed(records: pa.StructArray, place: str, signs: Array) -> pa.StructArray:
-    """Each thing's own axes change with the others, which keeps its rotation proper."""
+    """Change the axes of poses. Each object's own axes change with the others, which keeps its rotation proper."""
     rotation = vectors(records, "rotation", 4) * [*(signs * signs.prod()), 1]
     return with_fields(records, rotation=rotation, **{place: vectors(records, place, 3) * signs})
 
@@ -43,7 +43,7 @@ def _keypoints(lists: pa.ListArray, signs: Array) -> pa.ListArray:
 
 
 def _corners(lists: pa.ListArray, signs: Array) -> pa.ListArray:
-    """They stay where they are, but their order follows the object's own axes."""
+    """Reorder projected corners. They stay where they are, but their order follows the object's own axes."""
     boxes, order = Objects.of(lists), np.arange(8) ^ np.dot(signs < 0, [4, 2, 1])
     return boxes.with_fields(**{name: boxes.vectors(name, 8)[:, order] for name in "uv"}).to_arrow()
 
@@ -57,11 +57,10 @@ _RECORDS = {
 
 
 class ChangeAxes(BuiltInStep, name="axes"):
-    """Give 3D boxes, keypoints, points, normals and the camera's pose other axes.
+    """Convert 3D boxes, keypoints, points, normals and the camera's pose to OpenCV's, OpenGL's or Unity's axes.
 
-    Unity has x right, y up and z forward. OpenCV has y down; OpenGL has z backward. The world's axes and each
-    object's own change in the same way. Normals are decoded. Depth stays positive, and pixels keep their
-    centres at +0.5.
+    Unity has x right, y up and z forward. OpenCV has y down; OpenGL has z backward. The world's axes and each object's
+    own change in the same way. Normals are decoded. Depth stays positive, and pixels keep their centres at +0.5.
     """
 
     to: Convention = setting("The new axes.")
@@ -81,11 +80,11 @@ class ChangeAxes(BuiltInStep, name="axes"):
 
 
 class ProjectBoxes3D(BuiltInStep, name="project_boxes3d"):
-    """Project each 3D box: its eight corners as `u` and `v`, and the 2D box that takes in its hidden parts too.
+    """Project each 3D box into the image: its eight corners as `u` and `v`, and the 2D box around them.
 
-    Corners are in the order of their signs along the object's own x, y and z, from (-, -, -) to (+, +, +) with z
-    changing fastest. One that is behind the camera is NaN; the 2D box covers the part in front. The result cannot
-    follow a geometric step, so make it after them.
+    That box is amodal: it takes in the object's hidden parts too. Corners are in the order of their signs along the
+    object's own x, y and z, from (-, -, -) to (+, +, +) with z changing fastest. One that is behind the camera is NaN,
+    and the 2D box covers the part in front. Put this step after geometric steps, which its result cannot follow.
     """
 
     input: str | None = setting("The 3D boxes. By default, the only column of them.", default=None)

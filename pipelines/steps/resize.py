@@ -10,11 +10,11 @@ from gtpipe.pipelines.transforms.geometry.warp import Traits, matrices, scalings
 
 
 class Resize(Geometric, name="resize"):
-    """Scale the frame and every label with it.
+    """Resize the image, and every label with it.
 
-    Give `width` and `height`, or one of them, `scale` or `longest_side` to keep the proportions. Colour is
-    blended; ids, depth and vectors take the nearest pixel. Boxes are scaled, not measured again: add
-    `boxes_from_mask` for that.
+    Give `width` and `height` for an exact size. To keep the aspect ratio, give just one of them, or `scale`, or
+    `longest_side`. Images are interpolated bilinearly; masks, depth and normals take the nearest pixel. Boxes are
+    scaled: add `boxes_from_mask` to make them tight on the resized mask.
     """
 
     width: int | None = side("The new width.", default=None)
@@ -44,7 +44,7 @@ class Resize(Geometric, name="resize"):
 
 
 class Letterbox(Padding, name="letterbox"):
-    """Scale the frame to fit a size with its proportions kept, and centre it there between two bars."""
+    """Resize to fit a size with the aspect ratio kept, and pad the rest evenly on both sides, as YOLO does."""
 
     width: int = side("The new width.")
     height: int = side("The new height.")
@@ -62,7 +62,7 @@ class Letterbox(Padding, name="letterbox"):
 
 
 class Pad(Padding, name="pad"):
-    """Add a border: of a thickness on each side, or up to a size, or up to a multiple."""
+    """Add a border: a number of pixels on each side, or up to a size, or up to a multiple such as 32."""
 
     left: int = setting("Pixels to add on the left.", default=0, least=0, most=MAX_SIDE)
     top: int = setting("Pixels to add above.", default=0, least=0, most=MAX_SIDE)
@@ -88,4 +88,5 @@ class Pad(Padding, name="pad"):
         return np.multiply(np.ceil(least / self.multiple_of), self.multiple_of)
 
     def mapping(self, old: Array, new: Array, draws: Array) -> Array:
-        return matrices(np.eye(2), (new - self._bordered(old)) // 2 * self.center + (self.left, self.top))
+        shift = (new - self._bordered(old)) // 2 if self.center else 0
+        return matrices(np.eye(2), np.add(shift, (self.left, self.top)))

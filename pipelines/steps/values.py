@@ -25,7 +25,7 @@ from gtpipe.pipelines.transforms.lineage import derived, outdate
 from gtpipe.sentis.enums import DataType
 from gtpipe.sentis.graph.tracing import Symbol
 
-# No picture's standard deviation is above half of white. This leaves room for a value that is only a divisor.
+# No image's standard deviation is above half of white. This leaves room for a value that is only a divisor.
 _MOST_STD = 4
 
 
@@ -37,15 +37,18 @@ def image_for(flow: Flow, name: str | None) -> Column:
 
 
 class Normalize(BuiltInStep, name="normalize"):
-    """Turn a picture, (H, W, C), into Float (C, H, W): (x / white - mean) / std.
+    """Turn an (H, W, C) image into a model's input, Float (C, H, W): (x / white - mean) / std.
 
-    White is 255 in a picture of bytes, and 1 in one that an earlier step has divided by 255.
+    It does what torchvision's `ToTensor` and `Normalize` do together. White is 255 in an image of bytes, and 1 in one
+    that an earlier step has divided by 255. Put it after the augmentation steps.
     """
 
-    input: str | None = setting("The picture. By default, the only rgb column.", default=None)
+    input: str | None = setting("The image. By default, the only rgb column.", default=None)
     output: str | None = setting(OUTPUT_HELP, default=None)
-    mean: float | Sequence[float] = setting("A share of white: one number, or one for each channel.", default=0.0)
-    std: float | Sequence[float] = setting("Likewise.", default=1.0, least=1e-12)
+    mean: float | Sequence[float] = setting("On the scale of 0 to 1: one number, or one for each channel.", default=0.0)
+    std: float | Sequence[float] = setting(
+        "The standard deviation, in the same form as `mean`.", default=1.0, least=1e-12
+    )
     full_scale: float | None = setting("The value of white, for floats that do not say.", default=None, least=1e-12)
 
     def __post_init__(self) -> None:
@@ -69,10 +72,10 @@ class Normalize(BuiltInStep, name="normalize"):
             x, dims = ops.unsqueeze(x, [0]), (kinds.CHANNEL, *dims)
         x = ops.transpose(x, [dims.index(dim) for dim in kinds.CHANNELS_FIRST])
         mean, std = (np.reshape(values, (-1, 1, 1)) for values in (self.mean, self.std))
-        for key, values in (("mean", mean), ("std", std)):
+        for name, values in (("mean", mean), ("std", std)):
             if x.shape[0] != len(values) != 1:
                 raise PipelineError(
-                    f"'{key}' has {len(values)} numbers, but '{column.name}' has {x.shape[0]} channels."
+                    f"'{name}' has {len(values)} numbers, but '{column.name}' has {x.shape[0]} channels."
                 )
         x = ops.add(ops.mul(x, flow.constant(1 / (white * std))), flow.constant(-mean / std))
         details: dict[str, object] = {"mean": mean.ravel().tolist(), "std": std.ravel().tolist()}
@@ -86,7 +89,7 @@ class Normalize(BuiltInStep, name="normalize"):
         is_image = column.kind in kinds.IMAGES or column.element_type is ElementType.BYTE
         if not column.dims or not is_image or column.encoding == NORMALIZED:
             raise PipelineError(
-                f"It takes a picture, but '{column.name}' is {column.encoding or column.kind}. "
+                f"It takes an image, but '{column.name}' is {column.encoding or column.kind}. "
                 "For other values, use ops.sub and ops.div."
             )
         if (white := self.full_scale or full_scale(column)) is None:
@@ -98,10 +101,10 @@ class Normalize(BuiltInStep, name="normalize"):
 
 
 class Cast(BuiltInStep, name="cast"):
-    """Give a tensor column another element type.
+    """Convert a tensor column to another element type.
 
-    Floats become whole numbers toward zero, and anything but 0 becomes true. A value that the new type cannot
-    hold, NaN included, stops the run unless `clip` is set, so ids never merge unnoticed.
+    Floats become integers by rounding toward zero, and anything but 0 becomes true. A value that the new type cannot
+    hold, NaN included, is an error unless `clip` is set, so ids never merge unnoticed.
     """
 
     input: str = setting("The column.")
@@ -148,11 +151,13 @@ class Cast(BuiltInStep, name="cast"):
             return x
         ops, limits = flow.ops, np.iinfo(self.to.dtype)
         low, high = max(limits.min, -(2**31)), min(limits.max, 2**31 - 1)
-        whole = ops.cast(x, DataType.INT)
-        held: Symbol = ops.min([ops.max([whole, flow.constant(low, DataType.INT)]), flow.constant(high, DataType.INT)])
+        integers = ops.cast(x, DataType.INT)
+        held: Symbol = ops.min(
+            [ops.max([integers, flow.constant(low, DataType.INT)]), flow.constant(high, DataType.INT)]
+        )
         if self.clip:
             return held
-        fits = ops.equal(whole, held)
+        fits = ops.equal(integers, held)
         if x.data_type is DataType.FLOAT:
             fits = ops.and_(fits, ops.less(ops.abs(x), flow.constant(2.0**31)))
         return flow.refuse(held, ops.not_(fits), self._overflow(low, high))
@@ -169,8 +174,8 @@ class Cast(BuiltInStep, name="cast"):
             if dtype.kind in "fb":
                 return values.astype(dtype)
             low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
-            whole = np.trunc(values) if values.dtype.kind == "f" else values
-            below, above, is_nan = whole < low, whole >= high + 1, whole != whole
+            integers = np.trunc(values) if values.dtype.kind == "f" else values
+            below, above, is_nan = integers < low, integers >= high + 1, integers != integers
             if not self.clip and (below | above | is_nan).any():
                 raise DataError(self._overflow(low, high))
-            return np.select([below, above, is_nan], np.array([low, high, 0], dtype), whole.astype(dtype))
+            return np.select([below, above, is_nan], np.array([low, high, 0], dtype), integers.astype(dtype))

@@ -1,4 +1,4 @@
-"""Python's operators over `Ops`, so that a step's formula reads as one."""
+"""`Expression`: Python's operators over `Ops`, so that a step's formula reads like NumPy."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -27,16 +27,16 @@ def _binary(name: str, reflected: bool = False) -> Callable[["Expression", Any],
 
 
 class Expression:
-    """A symbol of a flow. Numbers and arrays beside it become constants of its type. Tests give Int 0 or 1."""
+    """A traced tensor of one capture. Numbers and arrays beside it become constants, and comparisons give 0 or 1."""
 
-    __array_ufunc__ = None  # so that NumPy leaves `number * term` to the term
+    __array_ufunc__ = None  # so that NumPy leaves `array * expression` to the expression
 
     def __init__(self, flow: Flow, symbol: Symbol) -> None:
         self.flow, self.symbol = flow, symbol
 
     @classmethod
     def of(cls, flow: Flow, column: Column, data_type: DataType = DataType.FLOAT) -> "Expression":
-        """A column of pixels as (H, W) or (C, H, W)."""
+        """Read a column that lies over the frame, as (H, W) or (C, H, W)."""
         order = [column.dims.index(dim) for dim in kinds.CHANNELS_FIRST if dim in column.dims]
         return cls(flow, flow.tensor(column.name, data_type)).op("transpose", order)
 
@@ -44,6 +44,7 @@ class Expression:
     def fed(
         cls, flow: Flow, host: Host, shape: Sequence[DimLike], data_type: DataType = DataType.FLOAT
     ) -> "Expression":
+        """Turn a host value, which has a row for each capture, into a tensor of that shape."""
         return cls(flow, flow.feed(host, data_type, shape))
 
     def put(self, column: Column, size: Size | None, element_type: ElementType | None = None) -> None:
@@ -53,16 +54,15 @@ class Expression:
         self.flow.put(Entry.of_tensor(column, value.symbol, size, element_type))
 
     def op(self, name: str, *arguments: Any) -> "Expression":
-        """`ops.<name>(self, *arguments)`."""
+        """Call `ops.<name>(self, *arguments)`."""
         given = (each.symbol if isinstance(each, Expression) else each for each in arguments)
         return Expression(self.flow, getattr(self.flow.ops, name)(self.symbol, *given))
 
     def like(self, value: "Expression | float | Array") -> "Expression":
-        return (
-            value
-            if isinstance(value, Expression)
-            else Expression(self.flow, self.flow.constant(value, self.symbol.data_type))
-        )
+        """Turn a number or an array into a constant of this type."""
+        if isinstance(value, Expression):
+            return value
+        return Expression(self.flow, self.flow.constant(value, self.symbol.data_type))
 
     __add__ = __radd__ = _binary("add")
     __mul__ = __rmul__ = _binary("mul")
@@ -75,10 +75,11 @@ class Expression:
         return self.op("abs")
 
     def __getitem__(self, at: int) -> "Expression":
-        """Along the first axis."""
+        """Index the first axis."""
         return self.op("slice", [at], [at + 1], [0]).op("squeeze", [0])
 
     def where(self, condition: "Expression", otherwise: "Expression | float | Array") -> "Expression":
+        """These values where the condition holds, and `otherwise` elsewhere."""
         return condition.op("where", self, self.like(otherwise))
 
     def min(self, *others: "Expression | float") -> "Expression":
@@ -88,19 +89,18 @@ class Expression:
         return Expression(self.flow, self.flow.ops.max([self.like(each).symbol for each in (self, *others)]))
 
     def to_bytes(self) -> "Expression":
-        """Rounded, and held between 0 and 255."""
+        """Round, and clip to 0 to 255."""
         return (self.op("clip", 0.0, 255.0) + 0.5).op("floor")
 
     def neighbours(self, axis: int, reach: int, mode: PadMode) -> list["Expression"]:
-        """The values from `reach` places before each to `reach` after, along an axis."""
+        """Shifted copies along an axis, from `reach` places before each value to `reach` after."""
         pads = np.zeros((2, self.symbol.rank), int)
         pads[:, axis] = reach
         padded = self.op("pad", pads.ravel().tolist(), mode)
-        shifted = (padded.op("slice", [at], [at - 2 * reach or INT_MAX], [axis]) for at in range(2 * reach + 1))
-        return list(shifted)
+        return [padded.op("slice", [at], [at - 2 * reach or INT_MAX], [axis]) for at in range(2 * reach + 1)]
 
     def uniform(self) -> "Expression":
-        """Numbers in [0, 1), in this shape. Each call, and each capture, has its own."""
+        """Random numbers in [0, 1), in this shape. Each call, and each capture, has its own."""
         return self.op("random_uniform_like", 0.0, 1.0, None)
 
     def normal(self) -> "Expression":
@@ -109,10 +109,11 @@ class Expression:
 
 
 def stacked(planes: Sequence[Expression]) -> Expression:
-    """Along a new first axis."""
+    """Stack along a new first axis."""
     flow = planes[0].flow
     return Expression(flow, flow.ops.concat([plane.op("unsqueeze", [0]).symbol for plane in planes], 0))
 
 
 def per_channel(*values: float) -> Array:
+    """One value for each channel, shaped to broadcast against (C, H, W)."""
     return np.reshape(values, (-1, 1, 1))

@@ -1,4 +1,8 @@
-"""What a capture can lack. Captures with different gaps get different plans."""
+"""Gaps: what a capture can lack, such as a column that is null.
+
+A step may ask whether a column is there, and do something else if it is not. The plan then traces the steps again for
+the captures that have that gap, so each row is processed as it would be alone.
+"""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -48,7 +52,7 @@ class NoCameraSize(Gap):
 
 
 class Presence:
-    """Which of a flow's columns are null in the captures that have certain gaps."""
+    """Tells which columns are null in the captures that have certain gaps, and remembers what it was asked."""
 
     def __init__(self, source: Iterable[str], gaps: frozenset[Gap]) -> None:
         self._gaps = gaps
@@ -65,14 +69,17 @@ class Presence:
         )
 
     def origins(self, name: str, value: Host | Symbol) -> Origins:
+        """The source's columns that decide whether this one is null."""
         if isinstance(value, Host):
             return self.of_hosts.get(name, ())
         return tuple(dict.fromkeys(group for each in ancestors([value]) for group in self._of_loaded.get(each, ())))
 
     def is_null(self, origins: Origins) -> bool:
+        """Whether what is made from these columns is null."""
         return any(all(self._has(Gap(name)) for name in group) for group in origins)
 
     def states_size(self, camera: str) -> bool:
+        """Whether a camera column gives the size of its frame."""
         return not any(self._has(NoCameraSize(name)) for group in self.of_hosts[camera] for name in group)
 
     def _has(self, gap: Gap) -> bool:

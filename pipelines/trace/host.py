@@ -17,7 +17,7 @@ from gtpipe.sentis.symbolic import DimLike
 
 
 class Host:
-    """`function(*operands)`. A symbol arrives as an array with a leading batch axis, or None where null."""
+    """A node whose value is `function(*operands)`. A symbol arrives as an array with a batch axis, or as None."""
 
     def __init__(self, function: Callable[..., Any], *operands: "Host | Symbol") -> None:
         self.function = function

@@ -34,7 +34,7 @@ class Rng:
 
     @contextlib.contextmanager
     def for_camera(self, step: int, camera: str | None) -> Iterator[None]:
-        """Each such block of a step gets the same draws for the same camera, whatever other columns there are."""
+        """Make each such block of a step draw the same for the same camera, whatever other columns there are."""
         self._camera = (camera,) if camera else ()
         self._uses[step, *self._camera] = 0
         yield
@@ -42,16 +42,18 @@ class Rng:
 
 
 def row_hashes(group: Group, runs: pa.Array, *other_keys: pa.Array) -> Array:
-    """A number for each row, from its key and from how often it has been processed.
+    """Hash each row's key, and how often it has been processed.
 
-    Were a processed row to draw as its source did, a second `random_flip` would undo the first.
+    If a processed row drew as its source did, a second `random_flip` would undo the first.
     """
     if group.histories:
         distinct = runs.dictionary_encode()
         histories = map(group.histories.of, distinct.dictionary.to_pylist())
         runs = pa.array([f"{name}\0{times}" if times else name for name, times in histories]).take(distinct.indices)
-    texts = pc.binary_join_element_wise(*(key.cast(pa.string()) for key in (runs, *other_keys)), "\0").cast(pa.binary())
-    return np.array(list(map(xxhash.xxh3_64_intdigest, texts.to_numpy(zero_copy_only=False))), np.uint64)
+    joined = pc.binary_join_element_wise(*(key.cast(pa.string()) for key in (runs, *other_keys)), "\0").cast(
+        pa.binary()
+    )
+    return np.array(list(map(xxhash.xxh3_64_intdigest, joined.to_numpy(zero_copy_only=False))), np.uint64)
 
 
 def bits(hashes: Array, purpose: tuple[int | str, ...], count: int) -> Array:

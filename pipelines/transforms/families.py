@@ -1,6 +1,7 @@
-"""Which pixels a 2D box goes around: those of its object, and of the descendants that lie inside it.
+"""Families: a parent's 2D box encloses its own pixels and those of its descendants.
 
-A box that is larger than those pixels is loose. The mask cannot measure it, so it is only moved and clipped.
+Before a step first moves or erases pixels, each box is compared with the mask to find the objects that it encloses. A
+box that is larger than their pixels is *loose*. The mask cannot measure it, so it is only moved and clipped.
 """
 
 import dataclasses
@@ -12,7 +13,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gtpipe.perception.labels.objects import BOX_FIELDS, Objects, first_places, object_keys, owners_and_ids
+from gtpipe.perception.labels.objects import Objects, first_places, object_keys, owners_and_ids
+from gtpipe.perception.labels.records import field_of
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column
@@ -60,7 +62,7 @@ class Families:
         return np.where(counts > 0, np.hstack([counts, low, high - low]), 0).astype(np.int32)
 
     def statistics(self, found: MaskStatistics, with_loose: bool) -> MaskStatistics:
-        """Of `objects`, from that of `parts`."""
+        """The statistics of `objects`, from those of `parts`."""
         wanted = with_loose | ~self.is_loose
         objects = self.objects.take(wanted)
         return MaskStatistics(
@@ -68,14 +70,14 @@ class Families:
         )
 
     def after_erasing(self, gone: Array) -> "Families":
-        """A box keeps its extent when a part of its object is erased from the mask, and so becomes loose."""
+        """Mark as loose the boxes that lose a part when these objects are erased from the mask."""
         is_loose = self.is_loose.copy()
         is_loose[self.pairs[np.isin(self.parts.keys[self.pairs[:, 1]], gone), 0]] = True
         return dataclasses.replace(self, is_loose=is_loose)
 
 
 class TracedFamilies(Host):
-    """Gives `Families`. Their `parts` are also a value of their own, which need not wait for the mask."""
+    """A host value that gives `Families`. Their `parts` are a value of their own, which need not wait for the mask."""
 
     def __init__(self, parts: Host, families: Host) -> None:
         super().__init__(families.function, *families.operands)
@@ -83,11 +85,11 @@ class TracedFamilies(Host):
 
 
 def descendant_keys(hierarchy: pa.ListArray | None) -> tuple[Array, Array]:
-    """The keys of objects, and for each the key of one of its descendants."""
+    """Every pair of an object and one of its descendants, as two arrays of keys."""
     if hierarchy is None:
         return np.empty(0, np.int64), np.empty(0, np.int64)
     listed = Objects.of(hierarchy)
-    lists = pc.struct_field(listed.items, "children")
+    lists = field_of(listed.items, "children")
     at, ids = np.asarray(pc.list_parent_indices(lists)), np.asarray(lists.flatten().fill_null(0))
     parents, children = listed.keys[at[ids > 0]], object_keys(listed.owners[at], ids)[ids > 0]
     pairs, count = np.unique(np.stack([parents, children], axis=1), axis=0), 0
@@ -110,7 +112,7 @@ def has_hierarchy(flow: Flow, mask: Column) -> bool:
 
 
 def families_of(flow: Flow, mask: Column, boxes: Column | None) -> TracedFamilies | None:
-    """None where each object is known to be just its own pixels. Boxes are held against the mask only once."""
+    """Trace the families of a mask's objects. None where each object is known to be just its own pixels."""
     if boxes and isinstance(known := flow.entry(boxes.name).families, TracedFamilies):
         return known
     has_children = has_hierarchy(flow, mask)
@@ -131,14 +133,14 @@ def families_of(flow: Flow, mask: Column, boxes: Column | None) -> TracedFamilie
 
 
 def measure_families(flow: Flow, mask: Column, boxes: Column | None, with_loose: bool = False) -> Host:
-    """Mask statistics of whole objects, on the mask as it is now. It leaves out those whose box is loose."""
+    """Trace the `MaskStatistics` of objects with their descendants. Loose boxes are left out unless asked for."""
     if (found := families_of(flow, mask, boxes)) is None:
         return measure_listed(flow, mask, required_listing(flow, mask))
     return Host(functools.partial(Families.statistics, with_loose=with_loose), found, measure(flow, mask, found.parts))
 
 
 def pin_families(flow: Flow, mask: Column, erased: Host | None = None) -> None:
-    """Before a step moves a mask or erases objects from it: note what its boxes go around."""
+    """Record what a mask's boxes enclose. Call it before a step moves the mask or erases objects from it."""
     if not (flow.is_usable(listing(flow, mask)) and flow.is_usable(mask.name)):
         return
     for boxes in flow.usable(painted_by(flow, mask, kinds.BOXES2D)):
@@ -149,15 +151,15 @@ def pin_families(flow: Flow, mask: Column, erased: Host | None = None) -> None:
 
 
 def forget_families(flow: Flow, mask: Column) -> None:
-    """After a step has rewritten an instance mask or 2D boxes: nothing is known of how they fit."""
+    """Forget how a mask's boxes fit it. Call it after a step has rewritten the mask."""
     for boxes in painted_by(flow, mask, kinds.BOXES2D):
         flow.redeclare(boxes.name, tight=False)
         flow.entries[boxes.name] = dataclasses.replace(flow.entries[boxes.name], families=None)
 
 
 def _corners(boxes: Objects) -> Array:
-    x, y, width, height = (boxes[name] for name in BOX_FIELDS)
-    return np.stack([x, y, x + width, y + height], axis=1)
+    corner, size = np.hsplit(boxes.boxes, 2)
+    return np.hstack([corner, corner + size])
 
 
 def _strays(
@@ -191,7 +193,8 @@ def _candidates(
     keys = np.unique(np.concatenate([Objects.of(each).keys for each in (lists, listed) if each is not None]))
     objects, is_loose = Objects.of_keys(keys, len(listed)), np.zeros(len(keys), bool)
     others = np.concatenate([np.stack(relatives, axis=1), np.array(strays, np.int64).reshape(-1, 2)])
-    if not len(others := others[np.isin(others[:, 0], keys)]):
+    others = others[np.isin(others[:, 0], keys)]
+    if not len(others):
         return Families(objects, objects, np.arange(len(keys)).repeat(2).reshape(-1, 2), is_loose)
     pairs = np.unique(np.concatenate([np.stack([keys, keys], axis=1), others]), axis=0)
     parts, places = np.unique(pairs[:, 1], return_inverse=True)
@@ -202,13 +205,15 @@ def _candidates(
 def _checked(
     families: Families, found: MaskStatistics, lists: pa.ListArray, listed: pa.ListArray, scale: Array
 ) -> Families:
-    """The candidates, held against the boxes."""
+    """Compare the candidates with the boxes: keep the parts that lie inside, and find the boxes that are loose."""
     if found.stats is None:
         return families
     boxes, objects = Objects.of(lists), families.objects
     corners = _corners(boxes)
     is_resized = np.bincount(boxes.owners, (corners != np.round(corners)).any(axis=1), len(lists)) > 0
-    slack = np.where(is_resized, _SLACK_AFTER_RESIZE, _SLACK)[objects.owners] + (scale.max() > 1) * scale.max()
+    slack = np.where(is_resized, _SLACK_AFTER_RESIZE, _SLACK)[objects.owners]
+    if scale.max() > 1:  # a mask of a lower resolution may miss by one of its pixels
+        slack += scale.max()
     # An object that has no box gets NaN, which fails every comparison.
     corners = np.vstack([corners, np.full(4, np.nan)])[boxes.find(objects.keys)]
 

@@ -1,4 +1,4 @@
-"""Which column a step made from which, and which columns a change has put out of date."""
+"""Recording which column a step made from which, and which columns a change has put out of date."""
 
 import dataclasses
 from collections.abc import Collection
@@ -11,7 +11,7 @@ from gtpipe.pipelines.transforms.families import forget_families
 
 
 def derived(column: Column, source: Column) -> Column:
-    """`column` as made from `source`: it has the same camera, and is no more up to date."""
+    """Declare `column` as made from `source`: it has the same camera, and is no more up to date."""
     return dataclasses.replace(
         column,
         camera=source.camera,
@@ -21,7 +21,7 @@ def derived(column: Column, source: Column) -> Column:
 
 
 def outdate(flow: Flow, changed: Collection[Column]) -> None:
-    """A step has changed the content of these columns, given as they were. Mark all that still shows the old."""
+    """Mark all that still shows the old content of these columns, which are given as they were before the step."""
     names = {column.name for column in changed}
     for column in changed:
         if flow.entries[column.name].column.superseded_by:

@@ -1,4 +1,4 @@
-"""A value for each pixel's id, through a table that the host builds for each capture."""
+"""Looking up a value for each pixel's id, in a table that the host builds for each capture."""
 
 import numpy as np
 
@@ -14,7 +14,10 @@ _MOST_SLOTS = 1 << 24
 
 
 def look_up(ids: Expression, pairs: Host, otherwise: Expression) -> Expression:
-    """`pairs` gives `Objects.keys` and a value for each. An id's slot is its remainder, so no pixel has to search."""
+    """Give each id its value, or `otherwise`. `pairs` gives an array of object keys and one of their values.
+
+    The table is a hash table without collisions, so no pixel has to search.
+    """
     tables = Host(_tables, pairs, GROUP)
     modulus, keys, values = (
         Expression.fed(ids.flow, Host(lambda parts, at=at: parts[at], tables), shape, DataType.INT)
@@ -37,7 +40,7 @@ def _tables(pairs: tuple[Array, Array], group: Group) -> tuple[Array, Array, Arr
 
 
 def _modulus(ids: Array) -> int:
-    """One under which these ascending ids all differ."""
+    """Find a modulus under which these ascending ids all differ."""
     modulus = max(_FEWEST_SLOTS, len(ids))
     while len(ids) and ids[-1] - ids[0] >= modulus and len(np.unique(ids % modulus)) < len(ids):
         modulus += modulus // 8 + 1

@@ -1,4 +1,4 @@
-"""Each listed object's pixel count and tight box, measured on an instance mask."""
+"""Measuring each listed object's pixel count and tight box on an instance mask."""
 
 import functools
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ _GOLDEN = 2654435761
 
 @dataclass(frozen=True)
 class MaskStatistics:
-    """What a group's masks show."""
+    """The pixel counts and tight boxes of some objects, for a group of captures."""
 
     objects: Objects
     padded: Array | None
@@ -75,13 +75,14 @@ def listing(flow: Flow, mask: Column) -> str | None:
 
 
 def required_listing(flow: Flow, mask: Column) -> str:
+    """As `listing`, but it raises if there is none."""
     if (listed := listing(flow, mask)) is None:
         raise PipelineError(f"Nothing says which objects '{mask.name}' shows. Keep '{mask.objects}' beside it.")
     return listed
 
 
 def measure_listed(flow: Flow, mask: Column, listed: str) -> Host:
-    """Mask statistics of the objects in the column `listed`."""
+    """Trace the `MaskStatistics` of the objects in the column `listed`, each without its children."""
     lists = WarpChain.of(flow, listed).objects
     return measure(flow, mask, flow.once(("objects", lists), lambda: Host(Objects.of, lists)))
 
@@ -107,7 +108,7 @@ def to_frame(flow: Flow, mask: Column) -> Host:
 
 
 def tightened(boxes: Objects, stats: Array) -> Objects:
-    """Boxes as `MaskStatistics.of` measured them. Those that the mask does not list stay as they are."""
+    """Replace boxes by those that `MaskStatistics.of` gave. Those that the mask does not list stay as they are."""
     measured = stats[:, 1:].T.astype(np.float64, order="C")
     if len(unlisted := np.flatnonzero(stats[:, 0] < 0)):
         measured[:, unlisted] = [boxes[name][unlisted] for name in BOX_FIELDS]
@@ -115,5 +116,5 @@ def tightened(boxes: Objects, stats: Array) -> Objects:
 
 
 def recounted(instances: Objects, stats: Array) -> Objects:
-    """Instances with the pixel counts of `MaskStatistics.of`, and null where the mask does not list them."""
+    """Replace pixel counts by those that `MaskStatistics.of` gave, with null where the mask does not list one."""
     return instances.with_fields(visible_pixels=pa.array(stats[:, 0], pa.int64(), mask=stats[:, 0] < 0))

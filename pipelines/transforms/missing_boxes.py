@@ -76,10 +76,13 @@ class MissingBoxes(Gap):
         scale = to_frame(flow, self.mask) if self.mask else SAME_SCALE
         values = [flow.entries[column.name].value for column in columns]
         flow.change_records(self.boxes.name, functools.partial(self._completed, columns), *values[1:], scale)
-        note = f"Captures whose '{self.boxes.name}' lack a listed object"
-        known = Host(lambda lists: np.asarray(lists.is_valid()), flow.records(self.boxes.name))
-        flow.count(f"{note}, and were completed from the mask", known)
-        flow.count(f"{note} that no mask shows, and are null", Host(np.logical_not, known))
+        lists = flow.records(self.boxes.name)
+        added = Host(
+            lambda old, new: np.maximum(Objects.of(new).lengths - Objects.of(old).lengths, 0), values[0], lists
+        )
+        flow.count(f"Boxes that '{self.boxes.name}' lacked, and that the instance mask gave", added)
+        note = f"Captures whose '{self.boxes.name}' are null, since they lack a listed object that no mask shows"
+        flow.count(note, Host(lambda new: new.null_count, lists))
 
     def _completed(self, columns: list[Column], *operands: Any) -> pa.ListArray:
         *values, scale = operands

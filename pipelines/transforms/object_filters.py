@@ -24,7 +24,7 @@ _NO_KEYS = np.empty(0, np.int64)
 
 
 class Verdict(NamedTuple):
-    """Keys of objects. One that is in neither `passed` nor `failed` could not be tested."""
+    """The result of a test, as keys of objects. One that neither `passed` nor `failed` could not be tested."""
 
     passed: Array = _NO_KEYS
     failed: Array = _NO_KEYS
@@ -41,7 +41,7 @@ def evidence(flow: Flow, group: ObjectGroup, kind: Kind) -> list[Column]:
 
 
 def by_margin(flow: Flow, columns: Sequence[Column], margin: Callable[[Objects], Array]) -> Host:
-    """An object fails if `margin` is negative for any of its records. NaN means that the record has no value."""
+    """Trace a test that an object fails if `margin` is negative for any of its records. NaN means no value."""
 
     def verdict(*columns: pa.ListArray) -> Verdict:
         lists = list(map(Objects.of, columns))
@@ -75,6 +75,7 @@ def _unless_too_small(counts: Verdict, areas: Verdict) -> Verdict:
 
 
 def _on_mask(flow: Flow, group: ObjectGroup, mask: Column, areas: Host, least: int) -> Host:
+    """Test pixel counts on the mask. An object whose box is loose can pass, but not fail."""
     lists = flow.usable(group.lists)
     boxes: Sequence[Column | None] = [column for column in lists if column.kind == kinds.BOXES2D] or [None]
     paintable = with_labels(flow, [column for column in lists if column.kind != kinds.OCCLUSION], mask.labels.values())
@@ -115,7 +116,7 @@ def _without_visible_joints(keys: Array, *columns: pa.ListArray) -> Array:
 
 
 def _as_listed(relatives: tuple[Array, Array], lists: pa.ListArray, least: int) -> Verdict:
-    """By the source's own counts. A parent fails only if all its descendants are counted."""
+    """Test the source's own pixel counts. A parent fails only if all its descendants are counted."""
     objects, (parents, children) = Objects.of(lists), relatives
     own = objects["visible_pixels"].astype(float)
     at = first_places(objects.keys, parents)

@@ -9,7 +9,6 @@ import pyarrow.compute as pc
 
 from gtpipe.errors import ArgumentError, PipelineError, suggest
 from gtpipe.perception.labels.objects import Objects
-from gtpipe.perception.labels.records import mapped
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column, match_name, only
@@ -24,20 +23,17 @@ from gtpipe.pipelines.transforms.views import ObjectGroup, View, object_groups
 from gtpipe.sentis.enums import DataType
 
 
-def object_lists(flow: Flow) -> list[Column]:
-    return flow.usable(flow.of_kind(*kinds.OBJECT_LISTS))
-
-
 def labelled_lists(flow: Flow) -> list[Column]:
-    return [column for column in object_lists(flow) if column.kind != kinds.OCCLUSION]
+    """The usable columns that list objects with their classes."""
+    return [column for column in flow.usable(flow.of_kind(*kinds.OBJECT_LISTS)) if column.kind != kinds.OCCLUSION]
 
 
-def label_names(key: str, typed: Iterable[str], known: Iterable[str]) -> list[str]:
-    """The labels that a step's key means."""
+def label_names(setting: str, typed: Iterable[str], known: Iterable[str]) -> list[str]:
+    """The known labels that the names in a setting mean. Raises for any other."""
     known, found = sorted(set(known)), []
     for name in typed:
         if (match := match_name(name, known)) is None:
-            raise PipelineError(f"'{key}' has '{name}', but there is no such label. {suggest(name, known)}")
+            raise PipelineError(f"'{setting}' has '{name}', but there is no such label. {suggest(name, known)}")
         found.append(match)
     return found
 
@@ -68,15 +64,15 @@ def link_to(flow: Flow, mask: Column) -> str | None:
     return mask.name if len(flow.of_kind(kinds.INSTANCE)) > 1 else None
 
 
-def boxes_of(flow: Flow, mask: Column, key: str) -> Column | None:
-    """The 2D boxes of a mask's objects, if it has any. Where it has several, the step's `key` must choose."""
+def boxes_of(flow: Flow, mask: Column, setting: str) -> Column | None:
+    """The 2D boxes of a mask's objects, if it has any. Where it has several, the `setting` must choose."""
     own = flow.preferred(column for column in flow.of_kind(kinds.BOXES2D) if is_of_mask(flow, column, mask))
-    boxes = only(own, f"Set '{key}' to one of them.")
+    boxes = only(own, f"Set '{setting}' to one of them.")
     return boxes and flow.column(boxes.name)
 
 
 def is_of_mask(flow: Flow, column: Column, mask: Column) -> bool:
-    """Raises if that is unknown."""
+    """Whether the mask paints the column's objects. Raises if that is unknown."""
     own = flow.mask_of(column)
     return own is not None and own.name == mask.name
 
@@ -86,39 +82,38 @@ def remove_classes(flow: Flow, columns: Sequence[Column], names: Iterable[str], 
     names, wanted = list(names), {column.name for column in columns}
     for group in object_groups(flow):
         if lists := [column for column in group.lists if column.name in wanted]:
-            remove_objects(flow, with_labels(flow, lists, names), 0, step, among=group)
+            remove_objects(flow, with_labels(flow, lists, names), 0, step, group)
 
 
-def remove_objects(flow: Flow, gone: Host, fill: int | None, step: str, among: ObjectGroup | None = None) -> None:
-    """Take the objects with these keys out of all lists, or a group's. A `fill` replaces their pixels."""
-    masks = flow.usable(flow.of_kind(kinds.INSTANCE) if among is None else filter(None, [among.mask]))
-    for mask in masks if fill is not None else ():
+def remove_objects(flow: Flow, gone: Host, fill: int | None, step: str, group: ObjectGroup) -> None:
+    """Take the objects with these keys out of a group's lists. A `fill` replaces their pixels in the masks."""
+    masks = flow.usable([group.mask] if group.mask and fill is not None else [])
+    for mask in masks:
         pin_families(flow, mask, erased=gone)
-    lists = [column.name for column in (object_lists(flow) if among is None else flow.usable(among.lists))]
+    lists = [column.name for column in flow.usable(group.lists)]
     for name in lists:
         flow.change_records(name, without, gone)
-    stale = [
-        column for column in flow.of_kind(kinds.TENSOR) if column.objects and (not among or column.objects in lists)
-    ]
+    stale = [column for column in flow.of_kind(kinds.TENSOR) if column.objects in lists]
     if fill is not None:
-        maps = (column for column in flow.of_kind(kinds.MAP) if column.labels)
-        stale += [column for column in maps if not among or column.name in among.view.names]
+        stale += [column for column in flow.of_kind(kinds.MAP) if column.labels and column.name in group.view.names]
+        for mask in masks:
+            _erase(flow, mask, gone, fill, step)
     for column in stale:
         flow.invalidate(column.name, f"({step}) removes objects that '{column.name}' shows. Make it after this step.")
-    if fill is None:
-        return
-    pairs = Host(lambda keys: (keys, np.ones(len(keys))), gone)
-    for mask in masks:
-        ids = Expression.of(flow, mask, DataType.INT)
-        is_gone = look_up(ids, pairs, ids.like(0))
-        semantics = _semantic_masks(flow, mask, step)
-        for column in [mask, *semantics] if semantics and not flow.lacks(mask.name) else [mask]:
-            cleared = ids.like(fill).where(is_gone, Expression.of(flow, column, DataType.INT))
-            put_ids(cleared, flow.column(column.name), fill, fill)
+
+
+def _erase(flow: Flow, mask: Column, gone: Host, fill: int, step: str) -> None:
+    """Fill the objects' pixels in an instance mask, and in the semantic masks that lie over it."""
+    ids = Expression.of(flow, mask, DataType.INT)
+    is_gone = look_up(ids, Host(lambda keys: (keys, np.ones(len(keys))), gone), ids.like(0))
+    semantics = _semantic_masks(flow, mask, step)
+    for column in [mask, *semantics] if semantics and not flow.lacks(mask.name) else [mask]:
+        cleared = ids.like(fill).where(is_gone, Expression.of(flow, column, DataType.INT))
+        put_ids(cleared, flow.column(column.name), fill, fill)
 
 
 def _semantic_masks(flow: Flow, mask: Column, step: str) -> list[Column]:
-    """Those that lie over an instance mask."""
+    """The semantic masks that lie over an instance mask."""
     found = []
     for column in flow.usable(flow.of_kind(kinds.SEMANTIC)):
         try:
@@ -133,7 +128,7 @@ def _semantic_masks(flow: Flow, mask: Column, step: str) -> list[Column]:
 
 
 def require_instances(flow: Flow, group: ObjectGroup, step: str, remedy: str) -> None:
-    """For a step that clears objects' pixels: a semantic mask alone does not tell whose they are."""
+    """Invalidate the semantic masks that have no instance mask beside them to tell whose their pixels are."""
     for column in _semantic_masks_alone(flow, group.view):
         flow.invalidate(
             column.name, f"({step}) cannot find objects in '{column.name}' without an instance mask. {remedy}"
@@ -179,7 +174,7 @@ def _semantic_masks_alone(flow: Flow, view: View) -> list[Column]:
 
 
 def _has_instance_labeler(flow: Flow, view: View) -> bool:
-    """A capture that lists a mask's objects has one, even if the mask's file is missing."""
+    """Whether the view has an instance mask, or lists the objects of one whose file is missing."""
     masks = flow.usable(column for column in flow.of_kind(kinds.INSTANCE) if column.name in view.names)
     lists = [column for column in flow.of_kind(kinds.INSTANCES) if column.name in (mask.objects for mask in masks)]
     return not all(flow.lacks(column.name) for column in (*masks, *lists))
@@ -191,10 +186,3 @@ def put_ids(ids: Expression, column: Column, lowest: int, highest: int) -> None:
     dtype = column.element_type.dtype
     fits = dtype.kind in "iu" and np.iinfo(dtype).min <= lowest and highest <= np.iinfo(dtype).max
     ids.put(column, ids.flow.size_of(column), column.element_type if fits else None)
-
-
-def names_of(objects: Objects, column: Column) -> pa.Array:
-    return pc.coalesce(
-        pc.struct_field(objects.items, "label"),
-        mapped(pc.struct_field(objects.items, "label_id"), column.labels, pa.string()),
-    )

@@ -1,4 +1,4 @@
-"""A row's columns by the camera that they belong to, and its lists of objects by the mask that paints them."""
+"""Grouping a row's columns by their camera, and its lists of objects by the mask that paints them."""
 
 from collections import defaultdict
 from typing import NamedTuple
@@ -30,7 +30,7 @@ class ObjectGroup(NamedTuple):
 
 
 def views(flow: Flow) -> list[View]:
-    """Each column that lies in a frame is in one. Without several cameras there is one view."""
+    """Group the columns that lie in a frame by their camera. Without several cameras there is one view."""
     names: dict[str | None, list[str]] = defaultdict(list)
     doubts: dict[str, str] = {}
     for column in flow:
@@ -49,13 +49,15 @@ def frame_of(flow: Flow, view: View) -> Size:
     """The size of a view's frame, in a row that has several."""
     if view.camera and flow.is_usable(view.camera):
         return flow.frame_size(flow.entries[view.camera].column)
-    sound = (entry for name in view.names if not (entry := flow.entries[name]).fault)
-    pictures = (entry.size for entry in sound if entry.size and not flow.lacks(entry.column.name))
-    return (None if view.doubt else next(pictures, None)) or flow.frame_size()
+    for name in view.names:
+        size = flow.entries[name].size
+        if size and not view.doubt and flow.is_usable(name) and not flow.lacks(name):
+            return size
+    return flow.frame_size()
 
 
 def object_groups(flow: Flow) -> list[ObjectGroup]:
-    """Each list of objects is in one, even if a step has left it wrong."""
+    """Group the lists of objects by view and mask, those that a step has left wrong included."""
     groups: list[ObjectGroup] = []
     for view in views(flow):
         own: dict[tuple[str | None, str | None], ObjectGroup] = {}
@@ -69,6 +71,7 @@ def object_groups(flow: Flow) -> list[ObjectGroup]:
 
 
 def group_of(flow: Flow, column: Column) -> ObjectGroup:
+    """The group that a list of objects is in."""
     return next(group for group in object_groups(flow) if column.name in (each.name for each in group.lists))
 
 

@@ -9,8 +9,9 @@ from nvrtc_device import NvrtcDevice
 from rows import boxes_by_id, extents, rows_in, rows_of
 
 import gtpipe
-from gtpipe.pipelines.loader import batches as feed_module
-from gtpipe.pipelines.runtime.processor import CPUBackend
+from gtpipe.pipelines.backends.cpu import CPUBackend
+from gtpipe.pipelines.loader import batches as batches_module
+from gtpipe.sentis.cpu.backend import CPUDevice
 
 MEAN, STD = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
 RESIZE = [{"use": "resize", "width": 100, "height": 90}]
@@ -26,7 +27,7 @@ def nearest(array, width, height):
 def assert_is_the_feed_of(source, image, mask, boxes):
     resized = cv2.resize(source["rgb"].numpy().astype(np.float32), (512, 384))
     expected = ((resized / 255 - MEAN) / STD).transpose(2, 0, 1)
-    # The resized picture is rounded to bytes before it is normalised.
+    # The resized image is rounded to bytes before it is normalised.
     np.testing.assert_allclose(image, expected, rtol=0, atol=0.51 / 255 / STD.min())
     np.testing.assert_array_equal(mask, nearest(source["instance"].numpy(), 512, 384))
     assert boxes_by_id(boxes) == extents(mask)
@@ -116,7 +117,7 @@ def test_results_depend_on_neither_batch_size_nor_workers(stored, feed, backend,
     assert rows_in(gtpipe.batches(stored, feed, size, backend=backend, workers=workers)) == expected
 
 
-class CountingDevice(CPUBackend):
+class CountingDevice(CPUDevice):
     def __init__(self):
         super().__init__()
         self.kernels = []
@@ -131,7 +132,7 @@ def test_the_steps_fuse_in_any_order(stored, feed, order, monkeypatch):
     # Halved, as in the benchmark. To enlarge, the fuser finds two passes cheaper than one.
     pipeline, device = tomllib.loads(feed.read_text().replace("512", "96").replace("384", "72")), CountingDevice()
     steps = [*pipeline["step"], {"use": "ops.clip", "input": "image", "min": -2, "max": 2}]
-    monkeypatch.setattr(feed_module, "_lasting_device", lambda: device)
+    monkeypatch.setattr(batches_module, "_cpu_backend", lambda: CPUBackend(device))
     (batch,) = gtpipe.batches(stored, pipeline | {"step": [steps[at] for at in order]}, 8, columns="image", workers=1)
     assert batch["image"].shape == (8, 3, 72, 96)
     assert sum(kernel.output.length >= 72 * 96 for kernel in device.kernels) == 1
@@ -139,7 +140,7 @@ def test_the_steps_fuse_in_any_order(stored, feed, order, monkeypatch):
 
 def test_the_pipelines_cuda_kernels_compile(stored, feed, monkeypatch):
     device = NvrtcDevice()
-    monkeypatch.setattr(feed_module, "_lasting_device", lambda: device)
+    monkeypatch.setattr(batches_module, "_cpu_backend", lambda: CPUBackend(device))
     for pipeline in (feed, RESIZE):
         before = len(device.sources)
         next(

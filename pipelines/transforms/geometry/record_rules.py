@@ -13,7 +13,7 @@ from gtpipe.errors import DataError, PipelineError
 from gtpipe.perception.labels.axes import Axes
 from gtpipe.perception.labels.camera import FISHEYE
 from gtpipe.perception.labels.objects import Objects, object_keys
-from gtpipe.perception.labels.records import RecordLists, numbers, vectors, with_fields
+from gtpipe.perception.labels.records import RecordLists, field_of, numbers, vectors, with_fields
 from gtpipe.perception.labels.skeletons import PAIRS, mirror_partners, unsure_joints
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column
@@ -195,7 +195,7 @@ def _moved_keypoints(
     )
     if rotations is not None and np.isnan(rotations).any():
         unknown = pa.array(np.isnan(rotations[captures, 0, 0]))
-        points = points.with_fields(position=pc.if_else(unknown, None, pc.struct_field(points.items, "position")))
+        points = points.with_fields(position=pc.if_else(unknown, None, field_of(points.items, "position")))
     return objects.with_fields(points=points.to_arrow()).to_arrow()
 
 
@@ -220,7 +220,7 @@ def _moved_cameras(
 ) -> pa.StructArray:
     """The pinhole camera that would have seen the new image."""
     keeps_view = traits.is_aligned and not (traits.crops or traits.pads)
-    if not keeps_view and FISHEYE in pc.struct_field(cameras, "projection").filter(moves).to_pylist():
+    if not keeps_view and FISHEYE in field_of(cameras, "projection").filter(moves).to_pylist():
         raise DataError(
             "Its camera is a fisheye, whose record cannot show a crop, padding or a rotation. "
             "Use 'keep' to leave out the camera."

@@ -28,8 +28,8 @@ class Chain:
         self.second = Host(counted, self.first)
 
     def __call__(self, group):
-        steady = set()
-        return self.kept.of(self.second, [self.kept.of(self.first, [group], steady)], steady)
+        memoized = set()
+        return self.kept.of(self.second, [self.kept.of(self.first, [group], memoized)], memoized)
 
 
 def test_a_value_is_kept_while_its_operands_stay_equal():
@@ -56,16 +56,16 @@ def test_a_value_that_cannot_be_made_read_only_is_not_kept():
 def test_a_value_that_depends_on_pixels_is_not_kept():
     kept, host, pixels = Memo(), Host(np.copy, Input(DataType.INT, [1])), np.zeros(1)
     for pixels[0] in 1, 1, 1, 2:
-        assert kept.of(host, [pixels], steady := set()) == pixels and not steady
+        assert kept.of(host, [pixels], memoized := set()) == pixels and not memoized
 
 
 def test_a_thread_that_was_overtaken_gets_its_own_value():
-    chain, ones, steady = Chain(), np.ones(1), set()
+    chain, ones, memoized = Chain(), np.ones(1), set()
     chain(ones)
-    own = chain.kept.of(chain.first, [ones], steady)
-    assert steady == {chain.first}
+    own = chain.kept.of(chain.first, [ones], memoized)
+    assert memoized == {chain.first}
     assert [chain(np.full(1, 5.0)) for _ in range(3)] == [10] * 3
-    assert chain.kept.of(chain.second, [own], steady) == 2
+    assert chain.kept.of(chain.second, [own], memoized) == 2
     assert chain(np.full(1, 5.0)) == 10
 
 

@@ -39,9 +39,9 @@ def test_a_file_as_people_save_it_gives_the_same_plan(stored, feed, save, tmp_pa
         ("= 512", "= -512", "'width' must be at least 1"),
         ("= 512", '= "wide"', "'width'"),
         ("0.485, ", "", "'mean' has 2 numbers, but 'rgb' has 3 channels"),
-        ('"rgb"', '"depth"', "takes a picture"),
+        ('"rgb"', '"depth"', "takes an image"),
         ('"resize"', "resize", r"not valid TOML.*line \d"),
-        ('use = "resize"', "", "step 1: It needs one key 'use'"),
+        ('use = "resize"', "", "step 1: It needs one setting 'use'"),
     ],
 )
 def test_a_wrong_pipeline_names_the_file_the_step_and_the_cause(stored, feed, old, new, words, tmp_path):

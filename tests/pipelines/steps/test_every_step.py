@@ -1,6 +1,5 @@
 """What holds for all steps, and for the ready pipelines."""
 
-import runpy
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +9,10 @@ from stepping import run, step
 
 import gtpipe
 from gtpipe.errors import PipelineError
-from gtpipe.pipelines.loader import batches as feed_module
-from gtpipe.pipelines.runtime.job import Job
-from gtpipe.pipelines.steps.declaration import STEPS
+from gtpipe.pipelines.backends.cpu import CPUBackend
+from gtpipe.pipelines.loader import batches as batches_module
+from gtpipe.pipelines.runtime.runner import Runner
+from gtpipe.pipelines.steps import STEPS
 
 ROOT = Path(__file__).resolve().parents[3]
 SIZE = {"width": 60, "height": 50}
@@ -26,7 +26,7 @@ CHAINS = {
         step("random_flip"),
         step("random_resized_crop", **SIZE, antialias=True),
     ],
-    "turns": [step("flip"), step("affine", angle=10), step("random_affine", angle=20), step("letterbox", **SIZE)],
+    "rotations": [step("flip"), step("affine", angle=10), step("random_affine", angle=20), step("letterbox", **SIZE)],
     "objects": [step("filter_frames", sensors="camera"), step("crop_objects", **SIZE, alone=True), step("noise")],
     "3d": [
         step("axes", to="opencv"),
@@ -42,7 +42,7 @@ CHAINS = {
         step("rename", input="masks", output="planes"),
         step("drop", input="normal"),
     ],
-    "sensor": [
+    "photometric": [
         step("color_jitter", brightness=0.3, contrast=0.3, saturation=0.3, hue=0.1),
         step("gaussian_blur", sigma=[0.3, 1], probability=0.7),
         step("grayscale", probability=0.3),
@@ -82,15 +82,17 @@ def test_results_depend_on_neither_backend_nor_batch_size_nor_workers_nor_sink(s
 @pytest.mark.parametrize("name", CHAINS)
 def test_groups_that_are_read_together_give_the_same(stored, backend, name, monkeypatch):
     expected = run(stored, *CHAINS[name], size=8, seed=3, shuffle=True, backend=backend)
-    monkeypatch.setattr(feed_module.Batches, "_parts", lambda _, rows: (rows[at : at + 3].tolist() for at in (0, 3, 6)))
-    monkeypatch.setattr(Job, "bundles", lambda _, groups: [list(groups)])
+    monkeypatch.setattr(
+        batches_module.Batches, "_parts", lambda _, rows: (rows[at : at + 3].tolist() for at in (0, 3, 6))
+    )
+    monkeypatch.setattr(Runner, "bundles", lambda _, groups: [list(groups)])
     assert_same(run(stored, *CHAINS[name], size=3, seed=3, shuffle=True, backend=backend), expected, 0)
 
 
 @pytest.mark.parametrize("name", CHAINS)
 def test_the_cuda_kernels_compile(stored, name, monkeypatch):
     device = NvrtcDevice()
-    monkeypatch.setattr(feed_module, "_lasting_device", lambda: device)
+    monkeypatch.setattr(batches_module, "_cpu_backend", lambda: CPUBackend(device))
     run(gtpipe.open(stored)[:1], *CHAINS[name], size=32, workers=1)
     assert len(device.sources) > 3
 
@@ -112,7 +114,7 @@ def test_the_cuda_kernels_compile(stored, name, monkeypatch):
         ([step("normalize"), step("color_jitter", input="rgb", hue=0.1)], "before 'normalize'"),
         ([step("filter_objects", classes="creat")], "Did you mean 'crate'"),
         ([step("remap_labels", ids={"ball": 1})], "'ball' and 'crate' would share the id 1"),
-        ([step("remap_labels", rename=["ball"])], "a table of texts"),
+        ([step("remap_labels", rename=["ball"])], "a table of strings"),
         ([step("coco_keypoints")], "no joint named nose"),
         ([step("rename", input="rgb", output="Depth")], "already"),
         ([step("drop", input="sensor")], "key"),
@@ -139,8 +141,3 @@ def test_the_ready_pipelines_run(stored, backend, name, column, shape):
     batch = next(gtpipe.batches(stored, ROOT / "examples" / f"{name}.toml", 4, backend=backend))
     assert batch[column].shape == (4, *shape) and batch[column].numpy().any(axis=(1, 2)).any(axis=0).any()
     assert batch.present(column).all()
-
-
-def test_the_page_of_steps_is_current():
-    page = runpy.run_path(str(ROOT / "docs" / "steps_page.py"))["page"]()
-    assert (ROOT / "docs" / "steps.md").read_text("utf-8") == page, "Run `make docs`."

@@ -118,7 +118,7 @@ def test_a_flip_swaps_unitys_joints_by_name(real_data):
         assert (now["x"], now["y"], now["state"]) == pytest.approx((1024 - was["x"], was["y"], was["state"]))
 
 
-def test_points_follow_a_flip_and_a_turn(stored, backend):
+def test_points_follow_a_flip_and_a_rotation(stored, backend):
     chain = step("flip"), step("rotate90"), step("crop", x=10, y=20, width=100, height=100)
     for row in run(stored, *chain, columns=["position", "depth", "range", "camera"], backend=backend):
         np.testing.assert_allclose(row["position"], unprojected(row), atol=1e-4, rtol=1e-5)

@@ -52,7 +52,7 @@ def test_counting_from_0_is_refused_only_for_a_semantic_mask(stored):
 
 
 @pytest.mark.parametrize(
-    ("keys", "passes"),
+    ("settings", "passes"),
     [
         ({"classes": ["crate", "BALL"]}, lambda each: each["label"] in ("crate", "ball")),
         ({"exclude": "crate"}, lambda each: each["label"] != "crate"),
@@ -65,9 +65,9 @@ def test_counting_from_0_is_refused_only_for_a_semantic_mask(stored):
         ({"min_distance": 6, "max_distance": 8}, lambda each: 6 <= np.linalg.norm(each["translation"]) <= 8),
     ],
 )
-def test_each_test_removes_an_object_from_all_lists(stored, keys, passes):
+def test_each_test_removes_an_object_from_all_lists(stored, settings, passes):
     removed = 0
-    for old, new in zip(run(stored), run(stored, step("filter_objects", **keys)), strict=True):
+    for old, new in zip(run(stored), run(stored, step("filter_objects", **settings)), strict=True):
         facts = {}
         for each in (each for name in LISTS for each in old[name]):
             facts.setdefault(each["instance_id"], {}).update(each)
@@ -79,10 +79,10 @@ def test_each_test_removes_an_object_from_all_lists(stored, keys, passes):
     assert 5 < removed < 70
 
 
-@pytest.mark.parametrize(("keys", "fill"), [({"pixels": "keep"}, None), ({}, 0), ({"pixels": "ignore"}, -1)])
-def test_what_becomes_of_a_removed_objects_pixels(stored, backend, keys, fill):
+@pytest.mark.parametrize(("settings", "fill"), [({"pixels": "keep"}, None), ({}, 0), ({"pixels": "ignore"}, -1)])
+def test_what_becomes_of_a_removed_objects_pixels(stored, backend, settings, fill):
     for old, new in zip(
-        run(stored), run(stored, step("filter_objects", exclude="crate", **keys), backend=backend), strict=True
+        run(stored), run(stored, step("filter_objects", exclude="crate", **settings), backend=backend), strict=True
     ):
         crates = np.isin(
             old["instance"], [each["instance_id"] for each in old["instances"] if each["label"] == "crate"]
@@ -122,7 +122,7 @@ def test_a_capture_without_its_instance_mask_keeps_its_semantic_one(sample, tmp_
 
 
 @pytest.mark.parametrize(
-    ("keys", "passes"),
+    ("settings", "passes"),
     [
         ({"sensors": "Camera_0"}, lambda row: row["sensor"] == "camera_0"),
         ({"has": ["depth", "boxes2d"]}, lambda row: row["depth"] is not None),
@@ -131,11 +131,11 @@ def test_a_capture_without_its_instance_mask_keeps_its_semantic_one(sample, tmp_
         ({"classes": "globe"}, lambda row: any(box["label"] == "globe" for box in row["boxes2d"])),
     ],
 )
-def test_filter_frames_sees_what_earlier_steps_left(stored, keys, passes, tmp_path):
+def test_filter_frames_sees_what_earlier_steps_left(stored, settings, passes, tmp_path):
     before = step("random_crop", width=90, height=70), step("filter_objects", min_pixels=1)
     expected = [(row["step"], row["sensor"], row["boxes2d"]) for row in run(stored, *before) if passes(row)]
-    gtpipe.process(stored, tmp_path / "out", [*before, step("filter_frames", **keys)], backend="cpu")
-    for rows in (run(stored, *before, step("filter_frames", **keys), size=3), run(tmp_path / "out")):
+    gtpipe.process(stored, tmp_path / "out", [*before, step("filter_frames", **settings)], backend="cpu")
+    for rows in (run(stored, *before, step("filter_frames", **settings), size=3), run(tmp_path / "out")):
         assert [(row["step"], row["sensor"], row["boxes2d"]) for row in rows] == expected
     assert 0 < len(expected) < 8
 

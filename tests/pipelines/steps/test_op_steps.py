@@ -26,8 +26,8 @@ def frames(stored):
     return gtpipe.open(stored)[::2]
 
 
-def op(name, **keys):
-    return {"use": f"ops.{name}", **keys}
+def op(name, **settings):
+    return {"use": f"ops.{name}", **settings}
 
 
 def _without_batch_axis(name, arguments):
@@ -48,10 +48,10 @@ def test_every_op_is_a_step(frames, backend, name):
         steps.append(op("copy", x=array, output=f"operand{len(steps)}"))
         return steps[-1]["output"]
 
-    keys = dict(zip(OPS[name].signature.parameters, map(plain, with_arrays_as(as_column, arguments)), strict=False))
+    settings = dict(zip(OPS[name].signature.parameters, map(plain, with_arrays_as(as_column, arguments)), strict=False))
     expected = reference(name, whole)
     outputs = [f"out{at}" for at in range(len(expected))]
-    results = run(frames[:2], [*steps, op(name, output=outputs, **keys)], *outputs, backend=backend)
+    results = run(frames[:2], [*steps, op(name, output=outputs, **settings)], *outputs, backend=backend)
     for cells, wanted in zip(results, expected, strict=True):
         assert len(cells) == 2
         for cell in cells:
@@ -152,9 +152,9 @@ def test_a_function_in_a_file_beside_the_pipeline(frames, backend, folder):
     ("step", "words"),
     [
         (op("maxpool", input="depth"), "Did you mean 'ops.max_pool'"),
-        (op("clip", input="depth", min=0), "needs the key 'max'"),
+        (op("clip", input="depth", min=0), "needs the setting 'max'"),
         (op("clip", input="depth", min=0, mx=1), "Did you mean 'max'"),
-        (op("relu"), "needs the key 'input'"),
+        (op("relu"), "needs the setting 'input'"),
         (op("relu", input="instance"), "must be Float here.*Add a 'cast' step"),
         (op("relu", input="boxes2d"), "records, not tensors"),
         (op("relu", input=["depth", "rgb"]), "more columns than its operands"),

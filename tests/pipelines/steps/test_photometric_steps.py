@@ -23,7 +23,7 @@ def blended(rgb, grey, factor):
 
 
 @pytest.mark.parametrize(
-    ("keys", "expected", "tolerance"),
+    ("settings", "expected", "tolerance"),
     [
         ({"brightness": [1.3, 1.3]}, lambda rgb: blended(rgb, 0, 1.3), 0.51),
         # The mean comes from a sixteenth of the pixels.
@@ -33,8 +33,8 @@ def blended(rgb, grey, factor):
         ({"brightness": [1.2, 1.2], "hue": [0.1, 0.1]}, lambda rgb: hue_turned(blended(rgb, 0, 1.2), 0.1), 0.52),
     ],
 )
-def test_color_jitter(stored, backend, keys, expected, tolerance):
-    for old, new in before_and_after(stored, backend, step("color_jitter", **keys)):
+def test_color_jitter(stored, backend, settings, expected, tolerance):
+    for old, new in before_and_after(stored, backend, step("color_jitter", **settings)):
         assert new.dtype == np.uint8
         np.testing.assert_allclose(new, expected(old), atol=tolerance, rtol=0)
 

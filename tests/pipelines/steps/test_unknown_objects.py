@@ -22,12 +22,12 @@ def own_rows(sources, *steps, columns):
     return [row for row in run(sources, *steps, columns=["run", *columns]) if row["run"] == "part"]
 
 
-@pytest.mark.parametrize("keys", [{"min_pixels": 200}, {"max_distance": 2.5}])
-def test_a_run_that_cannot_be_tested_is_refused_alone_and_merged(full, tmp_path, keys):
+@pytest.mark.parametrize("settings", [{"min_pixels": 200}, {"max_distance": 2.5}])
+def test_a_run_that_cannot_be_tested_is_refused_alone_and_merged(full, tmp_path, settings):
     part = write_solo(tmp_path / "part", ["boxes"], sequences=1)
     for sources, error in ((part, PipelineError), ([full, part], DataError)):
         with pytest.raises(error, match="unknown = 'keep' or 'drop'"):
-            run(sources, step("filter_objects", **keys), columns="boxes2d")
+            run(sources, step("filter_objects", **settings), columns="boxes2d")
 
 
 @pytest.mark.parametrize(("unknown", "kept"), [("keep", {1}), ("drop", set())])

@@ -20,8 +20,8 @@ def with_joints(tmp_path, *joints, **options):
     return write_solo(tmp_path / "run", ["boxes", "keypoints"], sequences=1, joints=joints, **options)
 
 
-def flipped(source, **keys):
-    row = run(source, step("flip", **keys), columns="keypoints")[0]
+def flipped(source, **settings):
+    row = run(source, step("flip", **settings), columns="keypoints")[0]
     return [point["x"] for point in row["keypoints"][0]["points"]]
 
 
@@ -47,7 +47,8 @@ def test_joints_without_names_swap_by_index(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("pairs", "message"), [([["port", "aft"]], "no keypoints have both"), ([[0, 1], [1, 2]], "twice"), ([[0]], "two")]
+    ("pairs", "message"),
+    [([["port", "aft"]], "no settingpoints have both"), ([[0, 1], [1, 2]], "twice"), ([[0]], "two")],
 )
 def test_bad_pairs_are_refused(tmp_path, pairs, message):
     with pytest.raises(PipelineError, match=message):

@@ -16,8 +16,8 @@ COLUMNS = ["instance", "depth", "range", "normal", "boxes2d", "boxes3d", "keypoi
 SIDES = st.integers(40, 120)
 
 
-def steps_of(use, **keys):
-    return st.fixed_dictionaries({"use": st.just(use), **keys})
+def steps_of(use, **settings):
+    return st.fixed_dictionaries({"use": st.just(use), **settings})
 
 
 # These keep pixels square, so a turn by any angle may follow them.

@@ -34,7 +34,7 @@ def test_boxes_that_are_kept_without_their_mask_are_complete(source, tmp_path):
     assert [(box["label_id"], box["label"]) for box in saved[2]["boxes2d"]] == [
         (box["label_id"], box["label"]) for box in saved[0]["boxes2d"]
     ]
-    assert "Captures whose 'boxes2d' lack a listed object, and were completed from the mask: 2." in result.notes
+    assert "Boxes that 'boxes2d' lacked, and that the instance mask gave: 3." in result.notes
     assert boxes_of(run(gtpipe.open(source, columns=["boxes2d"]))) == BOXES
 
 

@@ -1,4 +1,4 @@
-"""The column that the result of an op or of a user's function becomes: where it lies, and what it means."""
+"""Declaring the column that the result of an op or of a user's function becomes: where it lies, and its kind."""
 
 import dataclasses
 import math
@@ -20,11 +20,11 @@ from gtpipe.perception.model.image_values import (
 )
 from gtpipe.perception.model.kinds import Kind
 from gtpipe.perception.model.schema import Column
+from gtpipe.pipelines.steps.custom.meaning import clip_bounds, full_scale_of, is_test, keeps_meaning
+from gtpipe.pipelines.steps.custom.placement import Places, along_frame, dims_at, places_of
 from gtpipe.pipelines.trace import bridge
 from gtpipe.pipelines.trace.flow import Entry, Flow, Size
 from gtpipe.pipelines.trace.host import Host
-from gtpipe.pipelines.trace.meaning import clip_bounds, full_scale_of, is_test, keeps_meaning
-from gtpipe.pipelines.trace.placement import Places, along_frame, dims_at, places_of
 from gtpipe.pipelines.transforms.lineage import derived
 from gtpipe.sentis.enums import DataType
 from gtpipe.sentis.graph.tracing import Symbol, ancestors
@@ -45,6 +45,8 @@ class Claims(NamedTuple):
 
 
 class Outcome(NamedTuple):
+    """A result as a column, and what writing it means for the other columns."""
+
     entry: Entry
     changed: Column | None = None
     """The column that it replaces with other content."""
@@ -63,7 +65,7 @@ def outcome_of(
     dims: tuple[str, ...],
     element_type: ElementType | None,
 ) -> Outcome:
-    """`dims` and `element_type` are what the op itself knows of its result, if anything."""
+    """Work out the column for a result. `dims` and `element_type` are what the op itself knows of it."""
     behind = set(ancestors([result], stop_at=inputs))
     inputs = {symbol: entry for symbol, entry in inputs.items() if symbol in behind}
     old = flow.entries.get(name)
@@ -79,6 +81,7 @@ def outcome_of(
 
     placed = {symbol: _places(flow, entry) for symbol, entry in inputs.items()}
     over_frame = [inputs[symbol] for symbol, places in placed.items() if places is None or any(places)]
+    # The input that the result is most like: one over the frame, then the one that it replaces, then by rank.
     like = min(
         over_frame,
         key=lambda each: (not each.size, each is not old, len(each.column.dims) != result.rank),
@@ -86,15 +89,16 @@ def outcome_of(
     )
     places = places_of(result, placed)
     is_moved = places is None and not claims.is_aligned
-    if not dims_at(places) and (
-        (claims.is_aligned and result.rank in (2, 3)) or claims.kind not in (None, kinds.TENSOR)
-    ):
-        dims = dims or _guessed_dims(result, like or next(iter(inputs.values()), None))
+    main_input = like or next(iter(inputs.values()), None)
     dims = dims_at(places) or dims
+    if not dims and ((claims.is_aligned and result.rank in (2, 3)) or claims.kind not in (None, kinds.TENSOR)):
+        dims = _guessed_dims(result, main_input)
 
     # A column that is replaced by what was made from it over several steps counts as the source too.
-    source = old if old and _is_behind(flow, old, result) else like or next(iter(inputs.values()), None)
-    sized = like if like and like.size else old if claims.is_aligned and old and old.size else None
+    source = old if old and _is_behind(flow, old, result) else main_input
+    sized = like if like and like.size else None
+    if not sized and claims.is_aligned and old and old.size:
+        sized = old
     lies_over = bool(dims and sized) and (claims.is_aligned or bool(dims_at(places)))
     column = _declared(flow, Column(name, kinds.TENSOR, dims=dims), result, source, inputs, claims, lies_over)
     if source:
@@ -143,12 +147,9 @@ def _declared(
     if claims.kind == kinds.TENSOR or not (claims.kind or (lies_over and source)):
         if not source or source.column.kind != kinds.TENSOR:
             return plain
-        if source.column.name == plain.name and result.rank == len(source.column.shape):
-            plain = (
-                dataclasses.replace(source.column, dims=plain.dims)
-                if _holds(flow, source, result, inputs, claims)
-                else plain
-            )
+        is_in_place = source.column.name == plain.name and result.rank == len(source.column.shape)
+        if is_in_place and _holds(flow, source, result, inputs, claims):
+            return dataclasses.replace(source.column, dims=plain.dims)
         # It still shows those objects, and so is wrong once they change.
         return dataclasses.replace(plain, objects=source.column.objects)
     if claims.kind:
@@ -169,7 +170,7 @@ def _declared(
         return dataclasses.replace(plain, kind=kinds.IMAGE)
     if old.kind in kinds.IMAGES and not is_test(result) and _white(result, inputs, claims) == BYTE_SCALE:
         return dataclasses.replace(plain, kind=kinds.IMAGE)
-    # With axes, it is made of parts of vectors, and no step may mirror or turn it.
+    # With axes, it is made of parts of vectors, and no step may mirror or rotate it.
     return dataclasses.replace(plain, kind=kinds.MAP, axes=old.axes)
 
 
@@ -189,11 +190,13 @@ def _holds(flow: Flow, source: Entry, result: Symbol, inputs: Inputs, claims: Cl
 
 
 def _white(result: Symbol, inputs: Inputs, claims: Claims) -> float | None:
+    """The result's value of white, if it is an image."""
+
     def is_image(column: Column) -> bool:
         return column.kind in kinds.IMAGES or (column.kind == kinds.TENSOR and full_scale(column) is not None)
 
-    pictures = {symbol: full_scale(entry.column) for symbol, entry in inputs.items() if is_image(entry.column)}
-    return claims.full_scale or full_scale_of(result, pictures, inputs.keys() - pictures.keys())
+    images = {symbol: full_scale(entry.column) for symbol, entry in inputs.items() if is_image(entry.column)}
+    return claims.full_scale or full_scale_of(result, images, inputs.keys() - images.keys())
 
 
 def _as_image(column: Column, result: Symbol, inputs: Inputs, claims: Claims) -> Column:

@@ -14,7 +14,7 @@ _TORCH_DRAWS = {"rand", "randn", "randint", "randperm", "normal", "bernoulli", "
 
 
 def draws_in_python(call: Callable[[], object]) -> bool:
-    """Makes the call. A generator that it makes from a fixed seed does not count, since that gives constants anyway."""
+    """Make the call, and say whether it drew a random number. A generator that it seeds itself does not count."""
     watcher, profiler = _Watcher(), sys.getprofile()
     sys.setprofile(watcher.on_call)
     try:
@@ -26,7 +26,7 @@ def draws_in_python(call: Callable[[], object]) -> bool:
 
 
 class _Watcher:
-    """Most draws are calls of compiled code, which no hook sees. They show in the state of their generator."""
+    """A profile hook that notices draws. Most are calls of compiled code, and show in their generator's state."""
 
     def __init__(self) -> None:
         self.drew = False

@@ -1,4 +1,4 @@
-"""Reading from a graph whether the pixels of its inputs stay where they are."""
+"""Inferring from a graph whether the pixels of its inputs stay where they are."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -38,6 +38,7 @@ def places_of(result: Symbol, inputs: Mapping[Symbol, Places]) -> Places:
 
 
 def along_frame(dims: Iterable[str]) -> Places:
+    """The places of a column with these `dims`."""
     return tuple(dim if dim in _FRAME else None for dim in dims)
 
 
@@ -79,6 +80,7 @@ def _long_axes(symbol: Symbol) -> list[int]:
 
 
 def _after(call: Call, operands: Sequence[tuple[str | None, ...]]) -> Places:
+    """The places of a call's result, from those of its operands."""
     name, given, first = call.op.name, call.arguments, operands[0]
     if name == "scale_bias" or name in _IN_PLACE:
         return _broadcast([first], call.rank)
@@ -118,7 +120,7 @@ def _broadcast(operands: Sequence[tuple[str | None, ...]], rank: int) -> Places:
 
 
 def _reshaped(call: Call, places: tuple[str | None, ...]) -> Places:
-    """Only axes of length 1 may come and go."""
+    """The places after a reshape, which may only add and remove axes of length 1."""
     x = call.operands[0]
     old, new = _long_axes(x), _long_axes(call)
     if len(old) != len(new):
@@ -130,7 +132,7 @@ def _reshaped(call: Call, places: tuple[str | None, ...]) -> Places:
 
 
 def _is_centred(call: Call) -> bool:
-    """Whether each result is of a window around its own pixel. A lopsided kernel would shift the picture."""
+    """Whether each result is of a window around its own pixel. A lopsided kernel would shift the image."""
     given = call.arguments
     if call.op.name == "conv":
         kernel = given["k"]

@@ -1,13 +1,13 @@
-"""Reading from a graph what its result's values still mean: the same quantity, the same ids, or a picture."""
+"""Inferring from a graph what its result's values still mean: the same quantity, the same ids, or an image."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.image_values import BYTE_SCALE
-from gtpipe.pipelines.trace.placement import changed_axes
+from gtpipe.pipelines.steps.custom.placement import changed_axes
 from gtpipe.sentis.graph.tracing import Call, Constant, Symbol, ancestors
 from gtpipe.sentis.ops.declaration import replace_operands
 
@@ -20,10 +20,11 @@ _KEEPING_LEVELS = {"concat", "gather", "tile", "grid_sample", "depth_to_space", 
 _KEEPING_LEVELS |= _REARRANGING | {"max_pool", "average_pool", "set", "resize", "round", "floor", "ceil"}
 # A larger factor is taken for a change of units, as from metres to centimetres.
 _MOST_GAIN = 99
-# For each usual value of white, where white may end up for the picture to count as merely darker or brighter.
+# For each usual value of white, where white may end up for the image to count as merely darker or brighter.
 _SCALES = {1: (0.2, 2.5), BYTE_SCALE: (16, 1024)}
-# A picture that reaches further below 0, as a share of its top, has had its mean taken away.
+# An image that reaches further below 0, as a share of its top, has had its mean taken away.
 _MOST_UNDERSHOOT = 0.6
+_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1}
 _SHADES = np.array([0, 0.5, 1])
 
 
@@ -68,7 +69,7 @@ def _bounds(call: Call) -> tuple[float, float] | None:
         name == "copy"
         or (name == "cast" and call.data_type is x.data_type)
         or (name == "transpose" and list(given["permutations"] or ()) == list(range(x.rank)))
-        or (name in ("add", "sub", "mul", "div") and given["a"] is x and number == (name in ("mul", "div")))
+        or (name in _NEUTRAL and given["a"] is x and number == _NEUTRAL[name])
         or changed_axes(call) == set()
     )
     return (-math.inf, math.inf) if changes_nothing else None
@@ -89,7 +90,7 @@ def keeps_meaning(result: Symbol, origin: Symbol, *, is_code: bool) -> bool:
 def _gain(call: Call, gains: Mapping[Symbol, float], is_code: bool) -> float:
     """The factor by which the call's result has the original values in it; 0 if it is something else."""
     name, given = call.op.name, call.arguments
-    highest = max((gains.get(each, 0) for each in call.operands[name == "where" :]), default=0)
+    highest = max((gains.get(each, 0) for each in _value_operands(call)), default=0)
     if not highest or (name == "slice" and min(given["steps"] or [1]) < 0):
         return 0
     if name in _CHOOSING or name == "where" or (name in _AVERAGING and not is_code):
@@ -107,27 +108,32 @@ def _gain(call: Call, gains: Mapping[Symbol, float], is_code: bool) -> float:
     if is_code:
         return 0
     if name == "sub":
-        return gains.get(given["a"], 0) * (gains.get(given["b"]) != highest)
+        return 0 if gains.get(given["b"]) == highest else gains.get(given["a"], 0)
     return highest * max(_weight(call) or 0, 0) if name == "conv" else 0
 
 
+def _value_operands(call: Call) -> Sequence[Symbol]:
+    """The operands whose values can be in the result: all but the condition of `where`."""
+    return call.operands[1:] if call.op.name == "where" else call.operands
+
+
 def _weight(call: Call) -> float | None:
-    """What a convolution or a matrix product with constant weights multiplies a flat picture by."""
+    """What a convolution or a matrix product with constant weights multiplies a flat image by."""
     if not isinstance(weights := call.operands[1], Constant):
         return None
     outputs = 1 if weights.rank == 1 else weights.values.shape[0 if call.op.name == "conv" else -1]
     return float(weights.values.sum() / outputs)
 
 
-def full_scale_of(result: Symbol, pictures: Mapping[Symbol, float | None], others: set[Symbol]) -> float | None:
-    """Whether the result is a picture of 0 to 1 or of 0 to 255, going by what becomes of black, grey and white.
+def full_scale_of(result: Symbol, images: Mapping[Symbol, float | None], others: set[Symbol]) -> float | None:
+    """Whether the result is an image of 0 to 1 or of 0 to 255, going by what becomes of black, grey and white.
 
-    `pictures` gives each input picture's value of white. The `others` are the remaining inputs.
+    `images` gives each input image's value of white. The `others` are the remaining inputs.
     """
     shades: dict[Symbol, Array] = dict.fromkeys(others, np.ones(3))
-    shades |= {symbol: _SHADES * (scale or np.nan) for symbol, scale in pictures.items()}
+    shades |= {symbol: _SHADES * (scale or np.nan) for symbol, scale in images.items()}
     symbols = ancestors([result], stop_at=set(shades))
-    if pictures.keys().isdisjoint(symbols):
+    if images.keys().isdisjoint(symbols):
         return None
     with np.errstate(all="ignore"):
         for symbol in symbols:
@@ -139,7 +145,7 @@ def full_scale_of(result: Symbol, pictures: Mapping[Symbol, float | None], other
 
 
 def _shades(symbol: Symbol, shades: Mapping[Symbol, Array]) -> Array | float:
-    """The symbol's typical value where the pictures are black, grey and white. NaN if there is no telling."""
+    """The symbol's typical value where the images are black, grey and white. NaN if there is no telling."""
     if (values := _constant(symbol)) is not None and values.size:
         return float(values.mean())
     if not isinstance(symbol, Call):
@@ -150,7 +156,7 @@ def _shades(symbol: Symbol, shades: Mapping[Symbol, Array]) -> Array | float:
     if name.startswith("random_"):
         return float(given["mean"] if "mean" in given else (given["low"] + given["high"]) / 2)
     if name in ("where", "concat"):
-        return np.asarray(np.max(operands[name == "where" :], axis=0))
+        return np.asarray(np.max([shades[each] for each in _value_operands(symbol)], axis=0))
     if name in _KEEPING_LEVELS:
         return operands[0]
     if name == "scale_bias":

@@ -1,9 +1,9 @@
-"""What `ops.<name>` and users' functions share: how columns enter, and what their results mean."""
+"""What `ops.<name>` and users' functions share: their common settings, and writing their results as columns."""
 
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from gtpipe._arguments import coerce
 from gtpipe.errors import PipelineError, suggest
@@ -13,8 +13,8 @@ from gtpipe.perception.model.kinds import Kind
 from gtpipe.perception.model.links import share_a_camera
 from gtpipe.perception.model.schema import Column, match_name
 from gtpipe.perception.model.tensor_column import TensorColumn
+from gtpipe.pipelines.steps.custom.results import Claims, Inputs, Outcome, outcome_of
 from gtpipe.pipelines.steps.declaration import Step, plain
-from gtpipe.pipelines.steps.op_results import Claims, Inputs, Outcome, outcome_of
 from gtpipe.pipelines.trace import bridge
 from gtpipe.pipelines.trace.flow import LABELS, Flow
 from gtpipe.pipelines.trace.host import GROUP, Group, Host
@@ -22,20 +22,14 @@ from gtpipe.pipelines.transforms.lineage import outdate
 from gtpipe.sentis.enums import DataType
 from gtpipe.sentis.graph.tracing import Symbol
 
-
-class CommonKey(NamedTuple):
-    takes: str
-    help: str
-
-
 COMMON_SETTINGS = {
-    "input": CommonKey("text or a list", "The column, or the columns, to work on."),
-    "output": CommonKey("text or a list", "The column, or the columns, to write. By default it replaces the input."),
-    "kind": CommonKey("text", "What the result means, such as image, map or depth. This decides how steps move it."),
-    "aligned": CommonKey("true or false", "Vouch that each pixel stays in its place, where the ops cannot show it."),
-    "full_scale": CommonKey("a number", "The value of white in the result, where the ops cannot show it."),
+    "input": ("a string or a list", "The column, or the columns, to work on."),
+    "output": ("a string or a list", "The column, or the columns, to write. By default it replaces the input."),
+    "kind": ("a string", "What the result means, such as image, map or depth. This decides how steps move it."),
+    "aligned": ("true or false", "Promise that each pixel stays in its place, where the ops cannot show it."),
+    "full_scale": ("a number", "The value of white in the result, where the ops cannot show it."),
 }
-
+"""What each takes, and its help."""
 
 _REMEDY = (
     "Steps such as 'resize', 'crop', 'pad' and 'flip' move the labels too. "
@@ -44,19 +38,20 @@ _REMEDY = (
 
 
 def names_in(key: str, value: Any) -> tuple[str, ...]:
+    """The column names in a setting that takes one or several."""
     names = coerce(key, value, str | Sequence[str] | None)
     return (names,) if isinstance(names, str) else names or ()
 
 
 def entering_type(column: Column) -> DataType:
-    """Bytes enter as Float, so that dividing a picture by 255 does not give zeros. Ids never do."""
+    """The type in which an op gets a column. Bytes enter as Float, so that dividing by 255 gives no zeros."""
     if column.element_type in bridge.NARROW_TYPES and column.kind not in kinds.IDS:
         return DataType.FLOAT
     return bridge.data_type_of(column.element_type or ElementType.FLOAT)
 
 
 class TensorStep(Step):
-    """Writes the tensors that it computes as columns."""
+    """A step that computes tensors with ops, and writes them as columns."""
 
     def __init__(self, name: str, table: Mapping[str, Any]) -> None:
         self.name, self._table = name, table
@@ -98,7 +93,7 @@ class TensorStep(Step):
         self._leave_labels_behind(flow, [each for each in outcomes if each.moved])
 
     def _leave_labels_behind(self, flow: Flow, outcomes: Sequence[Outcome]) -> None:
-        """Where pixels may have moved, nothing else that lies over the frame fits them any more."""
+        """Invalidate all that lies over the frame, if a result whose pixels may have moved replaces a part of it."""
         names = {each.entry.column.name for each in outcomes}
         for entry, _, moved, is_new_frame in outcomes:
             assert moved and isinstance(entry.value, Symbol)
@@ -106,8 +101,8 @@ class TensorStep(Step):
             if entry.size is None:
                 is_image = moved.kind in (kinds.RGB, kinds.IMAGE) and self._claims.kind is None
                 flow.state.displaced[entry.value] = (
-                    f"step {flow.step_number} {fault} into '{entry.column.name}', and no picture that fits the labels "
-                    f"is kept. {_REMEDY} If the result is no picture, set kind = 'tensor'."
+                    f"step {flow.step_number} {fault} into '{entry.column.name}', and no image that fits the labels "
+                    f"is kept. {_REMEDY} If the result is no image, set kind = 'tensor'."
                     if is_image
                     else None
                 )

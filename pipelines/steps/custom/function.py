@@ -11,15 +11,15 @@ from typing import Any
 
 from gtpipe.errors import PipelineError, UsageError, suggest
 from gtpipe.perception.model.schema import match_name
-from gtpipe.pipelines.steps.custom import COMMON_SETTINGS, TensorStep, entering_type, names_in
-from gtpipe.pipelines.steps.recording import Recording, RecordingOps
+from gtpipe.pipelines.steps.custom.frozen_draws import draws_in_python
+from gtpipe.pipelines.steps.custom.recording import Recording, RecordingOps
+from gtpipe.pipelines.steps.custom.tensor_step import COMMON_SETTINGS, TensorStep, entering_type, names_in
 from gtpipe.pipelines.trace.flow import Flow
-from gtpipe.pipelines.trace.frozen_draws import draws_in_python
 from gtpipe.sentis.graph.tracing import Symbol
 
 
 class FunctionStep(TensorStep):
-    """`function(ops, *input columns, **other keys)`, traced and fused like a built-in step."""
+    """Calls `function(ops, *input columns, **other settings)` once, and fuses its ops like a built-in step's."""
 
     def __init__(self, function: Callable[..., Any], table: Mapping[str, Any]) -> None:
         table = {match_name(str(key), list(COMMON_SETTINGS)) or key: value for key, value in table.items()}

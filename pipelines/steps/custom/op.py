@@ -1,4 +1,4 @@
-"""Any op as a step."""
+"""Any Sentis op as a step."""
 
 from collections.abc import Mapping, Sequence
 from types import NoneType
@@ -11,7 +11,7 @@ from gtpipe.errors import PipelineError
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column
-from gtpipe.pipelines.steps.custom import COMMON_SETTINGS, TensorStep, entering_type, names_in
+from gtpipe.pipelines.steps.custom.tensor_step import COMMON_SETTINGS, TensorStep, entering_type, names_in
 from gtpipe.pipelines.steps.declaration import known_settings
 from gtpipe.pipelines.trace import bridge
 from gtpipe.pipelines.trace.flow import Entry, Flow
@@ -37,9 +37,10 @@ class OpStep(TensorStep):
         for key, parameter in op.signature.parameters.items():
             if key not in self._arguments and parameter.default is parameter.empty:
                 if NoneType not in get_args(parameter.annotation):
-                    raise PipelineError(f"It needs the key '{'input' if [key] == operands[:1] else key}'.")
+                    raise PipelineError(f"It needs the setting '{'input' if [key] == operands[:1] else key}'.")
                 self._arguments[key] = None
-        operands += ["seed"] * isinstance(self._arguments.get("seed"), str)
+        if isinstance(self._arguments.get("seed"), str):
+            operands.append("seed")
         self._operands = {key: self._arguments[key] for key in operands if self._arguments.get(key) is not None}
 
     def __reduce__(self) -> tuple[Any, ...]:
