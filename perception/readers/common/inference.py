@@ -164,7 +164,7 @@ def _plain_kind(values: list[Any]) -> Kind:
     return _SCALAR_KINDS.get(types.pop(), kinds.JSON)
 
 
-def misfit(values: list[Any], arrow_type: pa.DataType | None) -> str | None:
+def misfit(values: Sequence[Any], arrow_type: pa.DataType | None) -> str | None:
     """Return why `arrow_type` would not hold the values as they are. Arrow drops unknown fields and fractions."""
     present = [value for value in values if value is not None]
     if isinstance(arrow_type, pa.ListType):

@@ -50,7 +50,8 @@ class RecordSource(Source):
         values, count = _by_column(run, rows)
         declared = by_column_name(declared or {}, [*KEYS, *values])
         inference = Inference(run, declared)
-        defaults = {"run": [run] * count, "sequence": list(range(count)), "step": [0] * count, "sensor": [""] * count}
+        defaults: dict[str, list[Any]] = {"run": [run] * count, "step": [0] * count, "sensor": [""] * count}
+        defaults["sequence"] = list(range(count))
         keys = {each.name: _keys(inference, each, values.pop(each.name, defaults[each.name])) for each in KEY_COLUMNS}
         # A step can cut a capture into several rows, which a further key tells apart. A merge can leave it null.
         further = {
@@ -90,10 +91,8 @@ def _lazy(tensor: TypedTensor | LazyTensor | None) -> LazyTensor | None:
 
 
 def by_column_name(option: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
-    """Return a user's option with its column names spelled as in `names`. A `Column` keeps its exact name."""
-    return {
-        typed if isinstance(each, Column) else match_name(typed, names) or typed: each for typed, each in option.items()
-    }
+    """Return a user's option with its column names spelled as in `names`."""
+    return {match_name(typed, names) or typed: each for typed, each in option.items()}
 
 
 def _by_column(run: str, rows: Iterable[Mapping[str, Any]]) -> tuple[dict[str, list[Any]], int]:

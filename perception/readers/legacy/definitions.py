@@ -83,22 +83,15 @@ def _found(read: Callable[[Node], Any], entries: Mapping[str, Node]) -> dict[str
     return {id_: found for id_, entry in entries.items() if (found := read(entry))}
 
 
-def _spec(entry: Node, key: str) -> list[Node]:
-    """Return the entries of `spec`, if all have that field. A custom annotation's may be anything."""
-    spec = entry.fields.get("spec")
-    is_wanted = type(spec) is list and all(type(each) is dict and key in each for each in spec)
-    return entry.objects("spec").nodes() if is_wanted else []
-
-
 def _labels(entry: Node) -> Any:
-    named = [each for each in _spec(entry, "label_id") if each.fields.get("label_name") is not None]
+    named = [each for each in solo.spec_with(entry, "label_id") if each.fields.get("label_name") is not None]
     return {each.required("label_id", INTEGER): each.required("label_name", TEXT) for each in named}
 
 
 def _palette(entry: Node) -> Any:
     return [
         {"labelName": each.required("label_name", TEXT), "pixelValue": _color(each, "pixel_value")}
-        for each in _spec(entry, "pixel_value")
+        for each in solo.spec_with(entry, "pixel_value")
     ]
 
 
@@ -107,7 +100,7 @@ def _template(entry: Node) -> Any:
         nodes = template.objects(key).nodes()
         return [each.fields | ({"color": _color(each, "color")} if "color" in each.fields else {}) for each in nodes]
 
-    for template in _spec(entry, "key_points"):
+    for template in solo.spec_with(entry, "key_points"):
         return {
             "templateId": template.fields.get("template_id"),
             "templateName": template.fields.get("template_name"),

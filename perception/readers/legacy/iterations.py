@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from gtpipe.perception.io.json_fields import JsonObject
-from gtpipe.perception.readers.solo.iterations import METRIC, Iteration, stated_iteration
+from gtpipe.perception.readers.solo.iterations import METRIC, NOT_STATED, Iteration, stated_iteration
 
 _METRIC_NAMES = METRIC, "db1b258e-d1d0-41b6-8751-16f601a2e230"
 _FRAME_NUMBER = re.compile(r"(?<![0-9])([0-9]{1,15})\.\w+\Z")
@@ -40,8 +40,7 @@ class IterationClues:
         """Note the iteration that a metric states, if it is the scenario's own."""
         values = record.get("values")
         is_wanted = record["metric_definition"] in _METRIC_NAMES or definition.get("name") in _METRIC_NAMES
-        iteration = stated_iteration(values[0]) if is_wanted and type(values) is list and values else None
-        if iteration is not None:
+        if is_wanted and type(values) is list and values and (iteration := stated_iteration(values[0])) != NOT_STATED:
             self._stated.setdefault(sequence, iteration)
 
     def iterations(self, count: int) -> list[Iteration]:
@@ -49,7 +48,7 @@ class IterationClues:
         counted = self._from_frame_numbers(count)
         if counted is None or len({stated - counted[sequence] for sequence, stated in self._stated.items()}) > 1:
             counted = list(range(count))
-        return [Iteration(number, self._stated.get(sequence)) for sequence, number in enumerate(counted)]
+        return [Iteration(number, self._stated.get(sequence, NOT_STATED)) for sequence, number in enumerate(counted)]
 
     def _from_frame_numbers(self, count: int) -> list[int] | None:
         """Count the iterations from the images' names. None if those do not count frames."""

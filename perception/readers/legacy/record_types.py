@@ -1,21 +1,10 @@
 """The legacy spelling of each built-in annotation and metric, and how to tell them apart."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from gtpipe.perception.io.json_fields import (
-    COLOR,
-    INTEGER,
-    NATURAL,
-    NUMBER,
-    QUATERNION,
-    TEXT,
-    VECTOR3,
-    JsonObject,
-    Objects,
-    ValueType,
-    or_null,
-)
+from gtpipe.perception.io import json_fields
+from gtpipe.perception.io.json_fields import NATURAL, NUMBER, TEXT, JsonObject, Objects, ValueType
 from gtpipe.perception.readers.solo import record_types as solo
 
 
@@ -28,7 +17,8 @@ def named(parts: str, vector: ValueType) -> ValueType:
     return ValueType(f"{vector.expected}, or an object with {', '.join(parts)}", convert)
 
 
-XYZ, XYZW, RGBA = named("xyz", VECTOR3), named("xyzw", QUATERNION), named("rgba", COLOR)
+XYZ, XYZW = named("xyz", json_fields.VECTOR3), named("xyzw", json_fields.QUATERNION)
+_VECTORS = {json_fields.VECTOR3: XYZ, json_fields.QUATERNION: XYZW, json_fields.COLOR: named("rgba", json_fields.COLOR)}
 # Ids are GUIDs or names, but numbers in datasets that people made themselves.
 ID = ValueType(TEXT.expected, lambda ids: TEXT.convert([str(each) if type(each) is int else each for each in ids]))
 
@@ -89,78 +79,43 @@ class LegacyType:
         return bool(required) and type(first) is dict and first.keys() >= required
 
 
-_INSTANCE_ID = Key("instanceId", ("instance_id",), NATURAL, is_optional=True)
-_LABEL_ID = Key("labelId", ("label_id",), INTEGER)
-_LABEL_NAME = Key("labelName", ("label_name",), or_null(TEXT))
-_LABELLED = _INSTANCE_ID, _LABEL_ID, _LABEL_NAME
-_POINT = (
-    Key("index", ("index",), INTEGER),
-    Key("location", ("x", "y"), NUMBER),
-    Key("state", ("state",), INTEGER),
-    Key("cameraCartesianLocation", ("camera_x", "camera_y", "camera_z"), NUMBER, is_optional=True),
-)
+def _keys(fields: tuple[solo.Field, ...], **renamed: str) -> tuple[Key, ...]:
+    """Return the legacy keys of SOLO's fields. They are named as the columns' fields are, unless `renamed`."""
+    keys = []
+    for field in fields:
+        names = (_RENAMED | renamed).get(field.key, field.into)
+        if isinstance(names, tuple):
+            key = Key(field.key, names, NUMBER)
+        elif isinstance(field.holds, ValueType):
+            key = Key(field.key, (names,), _VECTORS.get(field.holds, field.holds))
+        else:
+            key = Key(field.key, (names,), _keys(field.holds))
+        keys.append(replace(key, is_optional=field.is_optional or field is solo.INSTANCE_ID))
+    return tuple(keys)
 
-BOXES2D = LegacyType(
-    solo.BOXES2D,
-    "bounding box",
-    "f9f22e05-443f-4602-a422-ebe4ea9b55cb",
-    (*_LABELLED, Key("origin", ("x", "y"), NUMBER), Key("dimension", ("width", "height"), NUMBER)),
-)
-BOXES3D = LegacyType(
-    solo.BOXES3D,
-    "bounding box 3d",
-    "0bfbe00d-00fa-4555-88d1-471b58449f5c",
-    (
-        *_LABELLED,
-        *(Key(name, (name,), XYZ) for name in ("translation", "size")),
-        Key("rotation", ("rotation",), XYZW),
-        *(Key(name, (name,), XYZ, is_optional=True) for name in ("velocity", "acceleration")),
-    ),
-)
+
+_RENAMED: dict[str, str | tuple[str, ...]] = {
+    "labelName": "label_name",
+    "keypoints": "keypoints",
+    "cameraCartesianLocation": ("camera_x", "camera_y", "camera_z"),
+}
+_MOTION = tuple(Key(name, (name,), XYZ, is_optional=True) for name in solo.BOXES3D.usually_constant)
+_BOX_2D, _BOX_3D = _keys(solo.BOXES2D.fields), (*_keys(solo.BOXES3D.fields), *_MOTION)
+_LISTED, _INFO = _keys(solo.INSTANCE_MASK.fields), _keys(solo.OBJECT_INFO.fields, color="instance_color")
+_COUNT = *_keys(solo.OBJECT_COUNT.fields), Key("count", ("count",), NATURAL)
+
+BOXES2D = LegacyType(solo.BOXES2D, "bounding box", "f9f22e05-443f-4602-a422-ebe4ea9b55cb", _BOX_2D)
+BOXES3D = LegacyType(solo.BOXES3D, "bounding box 3d", "0bfbe00d-00fa-4555-88d1-471b58449f5c", _BOX_3D)
 KEYPOINTS = LegacyType(
-    solo.KEYPOINTS,
-    "keypoints",
-    "8b3ef246-daa7-4dd5-a0e8-a943f6e7f8c2",
-    (_INSTANCE_ID, _LABEL_ID, Key("keypoints", ("keypoints",), _POINT)),
+    solo.KEYPOINTS, "keypoints", "8b3ef246-daa7-4dd5-a0e8-a943f6e7f8c2", _keys(solo.KEYPOINTS.fields)
 )
-INSTANCE_MASK = LegacyType(
-    solo.INSTANCE_MASK,
-    "instance segmentation",
-    "1ccebeb4-5886-41ff-8fe0-f911fa8cbcdf",
-    (
-        _INSTANCE_ID,
-        Key("labelId", ("label_id",), INTEGER, is_optional=True),
-        Key("labelName", ("label_name",), TEXT, is_optional=True),
-        Key("color", ("color",), RGBA),
-    ),
-)
+INSTANCE_MASK = LegacyType(solo.INSTANCE_MASK, "instance segmentation", "1ccebeb4-5886-41ff-8fe0-f911fa8cbcdf", _LISTED)
 SEMANTIC_MASK = LegacyType(solo.SEMANTIC_MASK, "semantic segmentation", "12f94d8d-5425-4deb-9b21-5e53ad957d66")
-OBJECT_COUNT = LegacyType(
-    solo.OBJECT_COUNT,
-    "object count",
-    "51da3c27-369d-4929-aea6-d01614635ce2",
-    (_LABEL_ID, _LABEL_NAME, Key("count", ("count",), NATURAL)),
-)
-OBJECT_INFO = LegacyType(
-    solo.OBJECT_INFO,
-    "rendered object info",
-    "5ba92024-b3b7-41a7-9d3f-c03a6a8ddd01",
-    (
-        _INSTANCE_ID,
-        _LABEL_ID,
-        Key("color", ("instance_color",), RGBA, is_optional=True),
-        Key("visiblePixels", ("visible_pixels",), NATURAL),
-    ),
-)
-OCCLUSION = LegacyType(
-    solo.OCCLUSION,
-    "occlusion",
-    "Occlusion",
-    tuple(
-        Key(field.key, (field.key,), NATURAL if field is solo.INSTANCE_ID else NUMBER)
-        for field in solo.OCCLUSION.fields
-    ),
-)
+OBJECT_COUNT = LegacyType(solo.OBJECT_COUNT, "object count", "51da3c27-369d-4929-aea6-d01614635ce2", _COUNT)
+OBJECT_INFO = LegacyType(solo.OBJECT_INFO, "rendered object info", "5ba92024-b3b7-41a7-9d3f-c03a6a8ddd01", _INFO)
+# It came with SOLO, and is spelled as there.
+_FRACTIONS = _keys(tuple(replace(field, into=field.key) for field in solo.OCCLUSION.fields))
+OCCLUSION = LegacyType(solo.OCCLUSION, "occlusion", "Occlusion", _FRACTIONS)
 
 ANNOTATIONS = BOXES2D, BOXES3D, KEYPOINTS, INSTANCE_MASK, SEMANTIC_MASK
 METRICS = OBJECT_COUNT, OBJECT_INFO, OCCLUSION

@@ -56,12 +56,13 @@ class Definitions:
             by_id = {entry.required("id", TEXT): entry for entry in top.objects(list_key(name)).nodes()}
             stated = {id_: table for id_, entry in by_id.items() if (table := read_stated_table(entry.fields))}
             if name == ANNOTATIONS:
-                self.labels |= _label_tables(by_id)
-                self.templates = _templates(by_id)
+                self.labels |= {id_: table for id_, entry in by_id.items() if (table := _label_table(entry))}
+                templates = ((id_, entry.fields.get("template")) for id_, entry in by_id.items())
+                self.templates = {id_: template for id_, template in templates if type(template) is dict}
                 self.class_names = {id_: names for id_, entry in by_id.items() if (names := _palette_names(entry))}
             elif name == METRICS:
                 infos = {id_: each for id_, each in by_id.items() if each.fields.get("@type") == _OBJECT_INFO}
-                self.labels = _label_tables(infos) | self.labels
+                self.labels = {id_: _label_table(entry) for id_, entry in infos.items()} | self.labels
             self.stated_tables |= stated
             self.absent_classes |= {id_: set(read_stated_absent(by_id[id_].fields)) for id_ in stated}
             self._boilerplate[name] = {
@@ -84,29 +85,23 @@ class Definitions:
         return self._boilerplate.get(file, {}).get(record_id, {}) if type(record_id) is str else {}
 
 
-def _label_tables(entries: dict[str, Node]) -> dict[str, list[tuple[int, str]]]:
-    tables = {}
-    for id_, entry in entries.items():
-        # A custom annotation's `spec` may be anything.
-        if entry.fields.get("@type") in record_types.DEFINED_WITH_LABELS or _has_label_spec(entry):
-            spec = entry.objects("spec")
-            ids, names = spec.required("label_id", INTEGER), spec.required("label_name", TEXT)
-            tables[id_] = list(zip(ids, names, strict=True))
-    return tables
-
-
-def _has_label_spec(entry: Node) -> bool:
+def spec_with(entry: Node, field: str) -> list[Node]:
+    """Return the entries of a definition's `spec`, if all have that field. A custom annotation's may be anything."""
     spec = entry.fields.get("spec")
-    return type(spec) is list and all(
-        type(label) is dict and type(label.get("label_id")) is int and "label_name" in label for label in spec
-    )
+    is_wanted = type(spec) is list and all(type(each) is dict and field in each for each in spec)
+    return entry.objects("spec").nodes() if is_wanted else []
+
+
+def _label_table(entry: Node) -> list[tuple[int, str]]:
+    """Return the ids and names that a definition lists. Those of a built-in type have to be valid."""
+    is_built_in = entry.fields.get("@type") in record_types.DEFINED_WITH_LABELS
+    labels = entry.objects("spec").nodes() if is_built_in else spec_with(entry, "label_name")
+    if not (is_built_in or all(type(label.fields.get("label_id")) is int for label in labels)):
+        return []
+    return [(label.required("label_id", INTEGER), label.required("label_name", TEXT)) for label in labels]
 
 
 def _palette_names(entry: Node) -> set[str]:
     spec = entry.fields.get("spec")
     colored = [each for each in spec if type(each) is dict and "pixel_value" in each] if type(spec) is list else []
     return {name for each in colored if type(name := each.get("label_name")) is str and name == printable(name)}
-
-
-def _templates(entries: dict[str, Node]) -> dict[str, JsonObject]:
-    return {id_: template for id_, entry in entries.items() if type(template := entry.fields.get("template")) is dict}

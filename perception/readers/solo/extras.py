@@ -16,14 +16,7 @@ from gtpipe.perception.readers.solo import record_types
 from gtpipe.perception.readers.solo.columns import Target
 from gtpipe.perception.readers.solo.definitions import ANNOTATIONS, METRICS, SENSORS, Definitions
 from gtpipe.perception.readers.solo.frames import Frame, Record, stated_size
-from gtpipe.perception.readers.solo.record_types import (
-    CLASS_COLOR,
-    INSTANCE_COLOR,
-    LABEL_ID,
-    LABEL_NAME,
-    VISIBLE_PIXELS,
-    Field,
-)
+from gtpipe.perception.readers.solo.record_types import CLASS_COLOR, LABEL_ID, LABEL_NAME, VISIBLE_PIXELS, Field
 from gtpipe.perception.readers.solo.values import Row
 
 _ADDED = frozenset({"@absent", "@capture", "@column", "@each", "@frames", "@order", "@sensors"})
@@ -191,7 +184,7 @@ def _unjoined_info(metric: Record, row: Row) -> list[JsonObject]:
         if instance_id in listed and rest[VISIBLE_PIXELS.key] == row.visible_pixels[instance_id]:
             del rest[VISIBLE_PIXELS.key]
         if listed.get(instance_id) == label_and_color:
-            del rest[LABEL_ID.key], rest[INSTANCE_COLOR.key]
+            del rest[LABEL_ID.key], rest[record_types.INSTANCE_COLOR.key]
     return objects
 
 

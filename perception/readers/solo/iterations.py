@@ -5,10 +5,8 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from gtpipe.perception.model.packed_ints import PackedInts
-
 METRIC = "scenario_iteration"
-_NOT_STATED = -1
+NOT_STATED = -1
 
 
 class Iteration(NamedTuple):
@@ -16,45 +14,31 @@ class Iteration(NamedTuple):
 
     counted: int
     """A number that goes up by one with each iteration, from any start."""
-    stated: int | None
-    """The number in the scenario's own metric."""
+    stated: int
+    """The number in the scenario's own metric, or NOT_STATED."""
 
 
-def stated_iteration(value: Any) -> int | None:
+def stated_iteration(value: Any) -> int:
     """Return the number in a value of the metric, which is an object up to Perception 0.9."""
     value = value.get("iteration") if type(value) is dict else value
-    return value if type(value) is int and 0 <= value < 2**32 else None
+    return value if type(value) is int and 0 <= value < 2**32 else NOT_STATED
 
 
-class Iterations:
-    """A list with each frame's `Iteration`, which takes next to no memory."""
+def stretches(sequences: Iterable[int], counted: Iterable[int], stated: Iterable[int]) -> list[list[int]]:
+    """Return the first sequence and its iteration, for each stretch in which the two count on together.
 
-    def __init__(self) -> None:
-        self._counted, self._stated = PackedInts(), PackedInts()
-
-    def append(self, iteration: Iteration) -> None:
-        self._counted.append(iteration.counted)
-        self._stated.append(_NOT_STATED if iteration.stated is None else iteration.stated)
-
-    def extend(self, later: "Iterations") -> None:
-        self._counted.extend(later._counted)
-        self._stated.extend(later._stated)
-
-    def stretches(self, sequences: Iterable[int]) -> list[list[int]]:
-        """Return the first sequence and its iteration, for each stretch in which the two count on together.
-
-        `sequences` has each frame's. One with no metric keeps in step with the last that has one, or else the first.
-        """
-        pairs = zip(self._counted, self._stated, strict=True)
-        shift = next((stated - counted for counted, stated in pairs if stated != _NOT_STATED), 0)
-        found: list[list[int]] = []
-        for sequence, group in groupby(zip(sequences, self._counted, self._stated, strict=True), itemgetter(0)):
-            _, counted, stated = next(group)
-            if stated == _NOT_STATED:
-                stated = max((frame[2] for frame in group), default=stated)
-            if stated != _NOT_STATED:
-                shift = stated - counted
-            iteration = counted + shift
-            if not found or iteration - sequence != found[-1][1] - found[-1][0]:
-                found.append([sequence, iteration])
-        return found
+    The arguments have a number for each frame. A sequence with no metric keeps in step with the last that has one,
+    or else with the first.
+    """
+    shift = next((said - count for count, said in zip(counted, stated, strict=True) if said != NOT_STATED), 0)
+    found: list[list[int]] = []
+    for sequence, frames in groupby(zip(sequences, counted, stated, strict=True), itemgetter(0)):
+        _, count, said = next(frames)
+        if said == NOT_STATED:
+            said = max((later for _, _, later in frames), default=said)
+        if said != NOT_STATED:
+            shift = said - count
+        iteration = count + shift
+        if not found or iteration - sequence != found[-1][1] - found[-1][0]:
+            found.append([sequence, iteration])
+    return found

@@ -12,7 +12,6 @@ from gtpipe.perception.model.packed_ints import PackedInts
 from gtpipe.perception.readers.base import ReadOptions
 from gtpipe.perception.readers.solo import custom_images
 from gtpipe.perception.readers.solo.frames import Frame
-from gtpipe.perception.readers.solo.iterations import Iterations
 from gtpipe.perception.readers.solo.layout import FrameFile, FrameFiles
 from gtpipe.perception.readers.solo.runs import Run, Survey
 from gtpipe.perception.readers.solo.summaries import Summary, capture_warnings, summarise
@@ -28,8 +27,8 @@ class Scan(Survey):
         self.summary = Summary()
         self.frames = FrameFiles()
         """The frames that could be read."""
-        self.iterations, self.missing_files = Iterations(), PackedInts()
-        """For each frame, its scenario iteration, and the files that it lacks, as `Frame.bits_of` gives them."""
+        self.counted, self.stated, self.missing_files = PackedInts(), PackedInts(), PackedInts()
+        """For each frame, its `Iteration`, and the files that it lacks, as `Frame.bits_of` gives them."""
         self.row_frames, self.row_sensors = PackedInts(), PackedInts()
         """For each row, its index in `frames` and in `sensors`."""
         self.sensors: dict[str, int] = {}
@@ -45,7 +44,8 @@ class Scan(Survey):
         self.row_sensors.extend(sensors[sensor] for sensor in later.row_sensors)
         self.row_frames.extend(first_frame + frame for frame in later.row_frames)
         self.frames.extend(later.frames)
-        self.iterations.extend(later.iterations)
+        self.counted.extend(later.counted)
+        self.stated.extend(later.stated)
         self.missing_files.extend(later.missing_files)
         for sensor, images in later.sample_images.items():
             known = self.sample_images.get(sensor, []) + images
@@ -138,7 +138,9 @@ class _ChunkScan(Scan):
                 self.sample_images.setdefault(camera.sensor, [])[1:] = [(image, size)]
         self.summary.has_custom_files |= any(name not in missing for name in parsed.custom_files)
         self.frames.append(file)
-        self.iterations.append(run.iteration_of(file, frame.node.fields))
+        iteration = run.iteration_of(file, frame.node.fields)
+        self.counted.append(iteration.counted)
+        self.stated.append(iteration.stated)
         self.missing_files.append(frame.bits_of(missing))
 
     def _exists(self, frame: Frame, name: str) -> bool:

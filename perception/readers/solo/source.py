@@ -20,7 +20,7 @@ from gtpipe.perception.model.schema import KEYS, Schema
 from gtpipe.perception.model.tensor_column import LazyTensor, TensorColumn
 from gtpipe.perception.readers.base import ReadOptions
 from gtpipe.perception.readers.common.export_folders import split_of_folder
-from gtpipe.perception.readers.solo import extras, side_files
+from gtpipe.perception.readers.solo import extras, iterations, side_files
 from gtpipe.perception.readers.solo.columns import plan_columns
 from gtpipe.perception.readers.solo.definitions import METADATA
 from gtpipe.perception.readers.solo.frames import Frame
@@ -86,7 +86,7 @@ class RunSource(Source):
         if scan.summary.is_renumbered and METADATA in files and not scan.definitions.states_scenes:
             files[METADATA] |= split_of_folder(self._run.root, METADATA)
         record: dict[str, Any] = {"format": self.format, "run": self._name, "files": files}
-        stretches = scan.iterations.stretches(scan.frames.sequences)
+        stretches = iterations.stretches(scan.frames.sequences, scan.counted, scan.stated)
         if any(sequence != iteration for sequence, iteration in stretches):
             record["iterations"] = stretches
         return record

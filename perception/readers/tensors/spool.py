@@ -22,15 +22,8 @@ from gtpipe.perception.model.provenance import Provenance
 from gtpipe.perception.model.schema import Column, LabelTable, Schema
 from gtpipe.perception.readers.common.records import RecordSource, by_column_name
 from gtpipe.perception.readers.tensors.python_rows import Spool
-from gtpipe.perception.views.declarations import (
-    JointNames,
-    Kinds,
-    LabelTables,
-    Links,
-    checked_kinds,
-    with_kinds,
-    with_links,
-)
+from gtpipe.perception.views import declarations
+from gtpipe.perception.views.declarations import JointNames, Kinds, LabelTables, Links
 from gtpipe.perception.views.scenes import record_scenes
 from gtpipe.perception.views.subset import Subset
 
@@ -57,14 +50,14 @@ def spooled(
     if isinstance(rows, Mapping | str | bytes) or not isinstance(rows, Iterable):
         raise ArgumentTypeError(f"'rows' must be an iterable with a dict for each row, not {type(rows).__name__}.")
     own = schema if isinstance(schema := getattr(rows, "schema", None), Schema) else {}
-    declared, tables = {**own, **by_column_name(checked_kinds(declared), own)}, _checked_labels(labels)
+    declared, tables = {**own, **by_column_name(declarations.checked_kinds(declared), own)}, _checked_labels(labels)
     near = absolute(near)
     with _temporary_file(local_path(near)) as file:
         spool = Spool(file, local_path(near) or Path(tempfile.gettempdir()), declared)
         gathered = RecordSource("rows", printable(near.name), map(spool.copy, rows), declared, tables)
-        source = with_kinds(gathered, by_column_name(declared, gathered.schema))
+        source = declarations.with_kinds(gathered, declared)
         source.schema = _with_labels(source.schema, tables)
-        source.schema = with_links(_with_joints(source, joints), cameras, masks)
+        source.schema = declarations.with_links(_with_joints(source, joints), cameras, masks)
         if origin is None:
             source.provenance = [*source.provenance, *_inherited_histories(source, spool.origins.values())]
         else:

@@ -101,9 +101,9 @@ def test_a_file_that_goes_after_the_scan_is_an_error_and_one_that_was_missing_is
 
 
 def test_a_link_that_leads_nowhere_is_a_missing_file(tmp_path):
-    picture = write_solo(tmp_path, ["boxes"]) / "sequence.1/step0.camera.png"
-    picture.unlink()
-    picture.symlink_to("not fetched")
+    image = write_solo(tmp_path, ["boxes"]) / "sequence.1/step0.camera.png"
+    image.unlink()
+    image.symlink_to("not fetched")
     with pytest.warns(gtpipe.GtpipeWarning, match="looked for sequence.1/step0.camera.png"):
         assert gtpipe.open(tmp_path)[1]["rgb"] is None
 

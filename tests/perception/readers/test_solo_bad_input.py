@@ -85,8 +85,8 @@ def slots(value):
 @pytest.mark.parametrize("name", ["sequence.0/step0.frame_data.json", "annotation_definitions.json"])
 def test_any_malformed_value_is_read_or_is_a_data_error(solo_run, name):
     (solo_run.folder / "step1.frame_data.json").unlink()
-    for picture in solo_run.folder.glob("*.camera*.png"):
-        picture.write_bytes(b"")  # Cells are made but not decoded, which keeps this quick.
+    for image in solo_run.folder.glob("*.camera*.png"):
+        image.write_bytes(b"")  # Cells are made but not decoded, which keeps this quick.
     path, rng = solo_run.root / name, random.Random(0)
     value = json.loads(path.read_bytes())
     odd = [None, True, -1, 0, 1.5, 10**400, math.inf, "NaN", "", "\ud800", "a\0", [], [[]], [{}], {}, {"a": 1}]
