@@ -8,10 +8,9 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import pyarrow as pa
 
-from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.location import Location
 from gtpipe.perception.model.schema import KEYS, Schema
-from gtpipe.perception.model.tensor_column import LazyTensor, TensorColumn
+from gtpipe.perception.model.tensor_column import TensorColumn
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -36,11 +35,6 @@ class Captures:
 
     records: pa.Table
     tensors: Mapping[str, TensorColumn]
-
-    def __post_init__(self) -> None:  # OLD
-        if any(isinstance(each, list) for each in self.tensors.values()):
-            columns = {n: TensorColumn.of(c) if isinstance(c, list) else c for n, c in self.tensors.items()}
-            object.__setattr__(self, "tensors", columns)
 
     @staticmethod
     def concatenate(parts: Sequence["Captures"]) -> "Captures":
@@ -155,32 +149,3 @@ class ParallelMap(Protocol):
 
 Progress = Callable[[str, int, int], None]
 """Told what is being done, how many items are done, and how many there are."""
-
-
-# OLD
-class Cell(LazyTensor):
-    def __init__(self) -> None: ...
-
-
-class AlikeCells:
-    pass
-
-
-class ArrayCell(LazyTensor):
-    def __init__(self, array: Array) -> None:
-        vars(self).update(vars(LazyTensor.of(array)))
-
-
-Cells = TensorColumn
-
-
-def filled(out: Array | None, values: Array) -> Array:
-    return LazyTensor.of(values).read(out)
-
-
-def shapes_of(cells: Any) -> Any:
-    return {cell and cell.shape for cell in cells}
-
-
-def first_shape(cells: Any) -> Any:
-    return cells[0] and cells[0].shape

@@ -70,21 +70,23 @@ class Renumbering:
 def _renumber(words: Array, bits: int, table: Array) -> int:
     """Renumber the ids of `bits` bits in each word. Returns the first refused row of `table`, or else its length."""
     mask, refused = ~np.uint64(0) >> np.uint64(64 - bits), len(table)
-    start = 0
-    while start < len(words):
+    old, new = np.uint64(0), np.uint64(0)
+    for at in range(len(words)):
         # Masks are made of runs, so the search happens only at edges.
-        old, new, end = words[start], np.uint64(0), start + 1
-        while end < len(words) and words[end] == old:
-            end += 1
-        for shift in range(0, 64, bits):
-            id_ = old >> np.uint64(shift) & mask
-            at = int(np.searchsorted(table[:, 0], id_))
-            if at < len(table) and table[at, 0] == id_:
-                if table[at, 1] == id_:
-                    refused = min(refused, at)
-                id_ = table[at, 1]
-            new |= id_ << np.uint64(shift)
-        if new != old:
-            words[start:end] = new
-        start = end
+        if words[at] != old or at == 0:
+            old, new = words[at], np.uint64(0)
+            for shift in range(0, 64, bits):
+                id_, low, high = old >> np.uint64(shift) & mask, 0, len(table)
+                while low < high:
+                    middle = (low + high) >> 1
+                    if table[middle, 0] < id_:
+                        low = middle + 1
+                    else:
+                        high = middle
+                if low < len(table) and table[low, 0] == id_:
+                    if table[low, 1] == id_:
+                        refused = min(refused, low)
+                    id_ = table[low, 1]
+                new |= id_ << np.uint64(shift)
+        words[at] = new
     return refused

@@ -127,15 +127,3 @@ class Home:
         if xxhash.xxh3_64_intdigest(stored.data) != entry.checksum:
             raise self.damaged(entry, "does not match its checksum")
         return stored
-
-
-# OLD
-class PackedCell:
-    def __new__(cls, home: Home, entry: Entry) -> Any:
-        from gtpipe.perception.store.packed_column import PackedColumn
-
-        return PackedColumn.of_entries([home], [entry])[0]
-
-
-class UnsealedCell:
-    pass

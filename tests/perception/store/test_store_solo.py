@@ -1,4 +1,5 @@
-from gtpipe.perception.readers.registry import open_source
+from opening import open_source
+
 from gtpipe.perception.store import StoreSource, StoreWriter
 
 

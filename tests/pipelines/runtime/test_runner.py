@@ -6,7 +6,13 @@ from stepping import step
 
 import gtpipe
 from gtpipe.errors import DataError
+from gtpipe.perception.store import StoreSource
+from gtpipe.pipelines.backends.cpu import serial_runner
+from gtpipe.pipelines.plan.pipeline import load_pipeline
+from gtpipe.pipelines.plan.plan import Plan
+from gtpipe.pipelines.runtime.threads import ThreadPool
 
+IMAGE = np.zeros((8, 8, 3), np.uint8)
 FILTERS = [step("filter_objects", min_pixels=1), step("filter_frames", min_objects=1)]
 
 
@@ -26,3 +32,15 @@ def test_an_error_while_rows_are_counted_names_its_capture(tmp_path):
     with pytest.raises(DataError, match="sequence 2, step 0") as counted:
         len(gtpipe.batches(data, FILTERS, columns="boxes2d"))
     assert str(counted.value) == str(computed.value)
+
+
+@pytest.mark.parametrize("at_once", [1, 3, 64])
+def test_each_row_of_the_source_is_counted_alike_on_any_threads(tmp_path, at_once):
+    objects = [1, 0, 2, 3, 0]
+    source = StoreSource(gtpipe.write(tmp_path / "data", [{**row(each), "rgb": IMAGE} for each in objects]).destination)
+    rows = np.array([4, 3, 0, 2, 1])
+    runner = serial_runner(source, Plan(load_pipeline([step("crop_objects", width=4, height=4)]), source.schema))
+    with ThreadPool(2, 2) as pool:
+        for counts in runner.count_rows(rows, at_once=at_once), runner.count_rows(rows, pool, at_once):
+            assert counts.tolist() == [objects[each] for each in rows]
+    assert serial_runner(source, Plan(load_pipeline([]), source.schema)).count_rows(rows).tolist() == [1] * 5

@@ -1,4 +1,0 @@
-# OLD
-from gtpipe.perception.store.packed_column import PackedColumn
-
-PackedCells = PackedColumn
