@@ -18,10 +18,8 @@ from gtpipe.perception.model.schema import Schema
 from gtpipe.pipelines.loader import batch
 from gtpipe.pipelines.loader import batches as loader
 from gtpipe.pipelines.loader.items import Items, Place
-from gtpipe.pipelines.loader.loading import Loading
-from gtpipe.pipelines.loader.missing import NO_SHAPE, Missing, fixed_shape, key_of, lacking
-from gtpipe.pipelines.loader.model_input import input_image, model_values
-from gtpipe.pipelines.loader.targets import TargetMaker
+from gtpipe.pipelines.loader.loading import NO_SHAPE, Loading, Missing, fixed_shape, key_of, lacking
+from gtpipe.pipelines.loader.targets import TargetMaker, input_image, model_values
 from gtpipe.pipelines.plan.pipeline import PipelineLike, load_pipeline
 
 try:

@@ -1,10 +1,10 @@
 """`info`: what a source holds, without reading its pixels."""
 
 import os
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from gtpipe.perception.dataset import SourceLike, find_sources
@@ -51,7 +51,7 @@ def info(src: SourceLike, *, progress: Progress | None = None) -> dict[str, Any]
         "sequences": keys.group_by(["run", "sequence"]).aggregate([]).num_rows,
         "runs": pc.unique(keys["run"]).to_pylist(),
         "sensors": sorted(pc.unique(keys["sensor"]).to_pylist()),
-        "splits": _split_sizes(keys) if is_split else {},
+        "splits": dict(Counter(splits_of(keys).to_pylist()).most_common()) if is_split else {},
         "columns": {name: _facts(each, sizes.get(name)) for name, each in subset.schema.items() if name not in KEYS},
         "warnings": list(map(relative, source.warnings)),
         "notes": list(map(relative, source.notes)),
@@ -72,8 +72,3 @@ def _facts(column: Column, size: int | None) -> dict[str, Any]:
         **{link: getattr(column, link) or None for link in _LINKS},
         "bytes": size if column.is_tensor else None,
     }
-
-
-def _split_sizes(records: pa.Table) -> dict[str, int]:
-    counts = pc.value_counts(splits_of(records)).to_pylist()
-    return {each["values"]: each["counts"] for each in sorted(counts, key=lambda each: -each["counts"])}

@@ -12,7 +12,7 @@ from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array, ElementType
 from gtpipe.perception.model.schema import Column, Schema, match_name
 from gtpipe.perception.model.values import python_value
-from gtpipe.pipelines.loader.missing import require
+from gtpipe.pipelines.loader.loading import require
 from gtpipe.sentis.device import DeviceArray
 
 

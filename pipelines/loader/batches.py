@@ -17,10 +17,8 @@ from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column, Schema
 from gtpipe.pipelines.backends.choice import GPU_MEMORY, create_backend
 from gtpipe.pipelines.loader.batch import Batch, BatchTensor
-from gtpipe.pipelines.loader.epochs import Epoch, PassCounter, data_loader_worker
-from gtpipe.pipelines.loader.loading import Loading
-from gtpipe.pipelines.loader.missing import Missing, fixed_shape
-from gtpipe.pipelines.loader.sampling import Sampling, Share
+from gtpipe.pipelines.loader.epochs import Epoch, PassCounter, Sampling, Share, data_loader_worker
+from gtpipe.pipelines.loader.loading import Loading, Missing, fixed_shape
 from gtpipe.pipelines.plan.pipeline import PipelineLike, load_pipeline
 from gtpipe.pipelines.runtime.backend import Backend, Unread
 from gtpipe.pipelines.runtime.runner import Read, Runner, bytes_per_capture
@@ -97,9 +95,9 @@ def batches(
     loading.choose(columns)
     if start and epoch is None and (shuffle or loading.plan.is_random):
         raise ArgumentError("'start' resumes an epoch, whose order and draws depend on its number. Give 'epoch' too.")
-    sampling = Sampling(bool(shuffle), seed, rank, world_size)
+    sampling = Sampling(bool(shuffle), seed, rank, world_size, batch_size, drop_last, start)
     chosen = _cpu_backend() if chosen.name == "cpu" else chosen
-    return Batches(loading, chosen, sampling, batch_size, drop_last, threads, epoch, start)
+    return Batches(loading, chosen, sampling, threads, epoch)
 
 
 class Batches:
@@ -108,28 +106,19 @@ class Batches:
     `len` is the number of batches in the pass that is under way, or else in the next.
     """
 
-    def __init__(
-        self,
-        loading: Loading,
-        backend: Backend,
-        sampling: Sampling,
-        size: int,
-        drop_last: bool,
-        threads: int,
-        epoch: int | None,
-        start: int,
-    ) -> None:
+    def __init__(self, loading: Loading, backend: Backend, sampling: Sampling, threads: int, epoch: int | None) -> None:
         self._loading, self._plan, self._rows, self._backend = loading, loading.plan, loading.rows, backend
-        self._sampling, self._size, self._drop_last, self._threads = sampling, size, drop_last, threads
-        self._passes = PassCounter((loading.identity(), sampling), sampling.rank, sampling.world_size)
+        self._sampling, self._size, self._threads = sampling, sampling.batch_size, threads
+        identity = loading.identity(), sampling.shuffle, sampling.seed
+        self._passes = PassCounter(identity, sampling.rank, sampling.world_size)
         self._pinned = None if epoch is None else Epoch.pinned(epoch)
         self._running: Epoch | None = None
-        self._rows_done = {self._next_epoch().number: start * size}
+        self._rows_done = {self._next_epoch().number: sampling.start * self._size}
         self._last_counts: tuple[int, Array] | None = None
         self._iterator: Iterator[Batch] | None = None
         is_exact = all(None not in column.shape for column in self.schema.values())
-        at_once, self._groups_ahead = backend.pace_loader(bytes_per_capture(self.schema), size, threads, is_exact)
-        self._group_size = max(1, at_once // self._plan.rows_a_capture)
+        self._pace = backend.pace_loader(bytes_per_capture(self.schema), self._size, threads, is_exact)
+        self._group_size = max(1, self._pace.rows // self._plan.rows_a_capture)
 
     @property
     def schema(self) -> Schema:
@@ -154,7 +143,7 @@ class Batches:
         epoch = self._running or self._next_epoch()
         rows = int(self._counts(epoch.shared).sum()) // self._sampling.world_size
         left = max(rows - self._rows_done.get(epoch.number, 0), 0)
-        return left // self._size if self._drop_last else ceil_div(left, self._size)
+        return left // self._size if self._sampling.drop_last else ceil_div(left, self._size)
 
     def __iter__(self) -> Iterator[Batch]:
         epoch, is_counted = self._next_epoch(), self._pinned is None
@@ -165,7 +154,7 @@ class Batches:
             with self._new_pool() as pool, contextlib.closing(self._batches(epoch, pool)) as batches:
                 for batch in batches:
                     is_empty = False
-                    if self._drop_last and batch.size < self._size:
+                    if self._sampling.drop_last and batch.size < self._size:
                         break
                     yield batch
                     if is_counted:  # the caller has come back, so this is more than a peek
@@ -188,7 +177,7 @@ class Batches:
         return self._pinned or self._passes.next_epoch()
 
     def _new_pool(self) -> ThreadPool:
-        return ThreadPool(self._threads, self._groups_ahead)
+        return ThreadPool(self._threads, self._pace.groups)
 
     def _new_runner(self, pool: ThreadPool, epoch: int) -> Runner:
         return Runner(self._loading.source, self._plan, self._backend, pool.map, self._sampling.seed, epoch)

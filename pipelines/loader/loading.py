@@ -1,25 +1,31 @@
-"""What `batches` and the torch datasets share: the chosen rows, and the plan for the chosen columns."""
+"""What `batches` and the torch datasets share: the chosen rows, their plan, and what to do about missing values."""
 
 import dataclasses
 import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
+import pyarrow as pa
 import xxhash
 
 from gtpipe.errors import DataError, GtpipeWarning
 from gtpipe.perception.dataset import SourceLike, find_sources
 from gtpipe.perception.model import kinds
+from gtpipe.perception.model.captures import Captures, Key
 from gtpipe.perception.model.element_type import Array
-from gtpipe.perception.model.schema import Schema
+from gtpipe.perception.model.schema import Column, Schema
 from gtpipe.pipelines.backends.cpu import serial_runner
-from gtpipe.pipelines.loader.missing import Missing
 from gtpipe.pipelines.plan.pipeline import Pipeline
 from gtpipe.pipelines.plan.plan import Plan
 from gtpipe.pipelines.steps import make_step
 
 _ROWS_AT_ONCE = 1024
+Missing = Literal["error", "skip", "zeros"]
+
+SKIP_OR_ZEROS = "Pass missing='skip' to leave such captures out, or missing='zeros' to take zeros for it."
+NO_SHAPE = "Its size varies by capture, so zeros cannot stand for it. Pass missing='skip'."
 
 
 class Loading:
@@ -91,3 +97,24 @@ class Loading:
                 stacklevel=4,
             )
         return self.rows[~np.isin(self.rows, sizeless)]
+
+
+def key_of(records: pa.Table, row: int) -> Key:
+    return Captures(records, {}).key(row)
+
+
+def require(records: pa.Table, column: str, is_present: Sequence[bool] | Array, remedy: str = SKIP_OR_ZEROS) -> None:
+    """Raise for the first capture that lacks the column. Zeros or an empty list would teach that it shows nothing."""
+    if not np.all(is_present):
+        raise lacking(key_of(records, int(np.argmin(is_present))), column, remedy)
+
+
+def lacking(capture: Key, column: str, remedy: str = SKIP_OR_ZEROS) -> DataError:
+    """The error for a capture that lacks a column."""
+    return DataError(f"{capture} has no '{column}'. {remedy}")
+
+
+def fixed_shape(column: Column) -> tuple[int, ...] | None:
+    """The shape of the zeros that stand for a missing value. None if it varies by row."""
+    known = tuple(length for length in column.shape if length is not None)
+    return known if known == column.shape else None

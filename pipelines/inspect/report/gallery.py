@@ -10,8 +10,7 @@ from PIL import Image
 
 from gtpipe.perception.display.drawing import data_address
 from gtpipe.perception.display.view import View, color_of
-from gtpipe.pipelines.inspect.report.charts import Json, short
-from gtpipe.pipelines.inspect.report.statistics import Statistics
+from gtpipe.pipelines.inspect.report.charts import Json, Statistics, short
 from gtpipe.pipelines.inspect.validation import Finding
 
 _SIDE = 640

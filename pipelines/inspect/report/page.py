@@ -24,8 +24,7 @@ from gtpipe.perception.views.subset import Subset
 from gtpipe.pipelines.backends.cpu import serial_runner
 from gtpipe.pipelines.inspect.own_file import OwnFile
 from gtpipe.pipelines.inspect.report import gallery
-from gtpipe.pipelines.inspect.report.charts import Json, charts, short
-from gtpipe.pipelines.inspect.report.statistics import Statistics
+from gtpipe.pipelines.inspect.report.charts import Json, Statistics, charts, short
 from gtpipe.pipelines.inspect.validation import Finding, Validation
 from gtpipe.pipelines.inspect.validation.validator import Validator
 from gtpipe.pipelines.plan.pipeline import Pipeline, PipelineLike, load_pipeline
@@ -234,20 +233,17 @@ def _findings(validation: Validation, findings: Iterable[Finding]) -> Json:
     groups: dict[tuple[str, str], list[Finding]] = defaultdict(list)
     for finding in findings:
         groups[finding.severity, finding.check].append(finding)
+
+    def examples(group: list[Finding]) -> list[Any]:
+        return [[each.capture and short(str(each.capture)), _message(each)] for each in group[:_MOST_EXAMPLES]]
+
     return {
         "errors": validation.errors + len(groups.get(("error", "pipeline"), ())),
         "notes": validation.notes + len(groups.get(("note", "pipeline"), ())),
         "captures": validation.captures,
         "coverage": [[each.check, each.captures, each.needs] for each in validation.coverage],
         "groups": [
-            {
-                "severity": severity,
-                "check": check,
-                "count": len(group),
-                "examples": [
-                    [each.capture and short(str(each.capture)), _message(each)] for each in group[:_MOST_EXAMPLES]
-                ],
-            }
+            {"severity": severity, "check": check, "count": len(group), "examples": examples(group)}
             for (severity, check), group in sorted(groups.items())
         ],
     }

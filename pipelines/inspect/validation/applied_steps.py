@@ -33,10 +33,7 @@ class AppliedSteps:
         """Whether the label tables may be those of several runs together, and not each labeler's own."""
         self.is_processed = bool(names - _KEEPING_OBJECTS)
         """Whether objects may have been moved or removed."""
-        removing = (
-            step.get("use") == "filter_objects" or step.get("drop") or step.get("alone") for step in self._steps
-        )
-        self.removes_objects = any(removing)
+        self.removes_objects = "filter_objects" in names or any(s.get("drop") or s.get("alone") for s in self._steps)
         self.names_may_differ = any(step.get("rename") and step.get("columns") for step in self._steps)
         """Whether classes were renamed in only some of the columns."""
         self.is_scaled = bool(names & _SCALING)

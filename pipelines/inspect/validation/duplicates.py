@@ -2,26 +2,22 @@
 
 import array
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 import xxhash
 
 from gtpipe.perception.model import kinds
+from gtpipe.perception.model.captures import Key
 from gtpipe.perception.model.element_type import Array
+from gtpipe.pipelines.inspect.validation.findings import Finding
 from gtpipe.pipelines.inspect.validation.frame import Frame
 from gtpipe.pipelines.inspect.validation.labels import is_uniform
 
 _PLACED = kinds.INSTANCE, kinds.SEMANTIC, kinds.BOXES2D, kinds.BOXES3D, kinds.KEYPOINTS
-_RECORD = np.dtype(
-    [
-        ("image", "u8"),
-        ("row", "u4"),
-        *((name, "u4") for name in ("source", "column", "split", "run", "sensor", "pose")),
-        ("labels", "u2", len(_PLACED)),
-    ]
-)
+_NUMBERS = "row", "source", "column", "split", "run", "sensor", "pose"
+_RECORD = np.dtype([("image", "u8"), *((name, "u4") for name in _NUMBERS), ("labels", "u2", len(_PLACED))])
 
 
 class Digest(NamedTuple):
@@ -33,17 +29,6 @@ class Digest(NamedTuple):
     pose: int
     labels: tuple[int, ...]
     """One for each kind. 0 if there is none."""
-
-
-class Duplicate(NamedTuple):
-    """An image, and an earlier capture that has it too. Captures are a source's number and a row."""
-
-    check: str
-    column: str
-    capture: tuple[int, int]
-    first: tuple[int, int]
-    difference: tuple[str, ...]
-    """Both splits, or the kinds of labels that differ."""
 
 
 def digests(frame: Frame) -> Iterator[Digest]:
@@ -92,38 +77,28 @@ class ImageIndex:
         record = np.array((digest.image, row, source, *numbers, digest.pose, digest.labels), _RECORD)
         self._records.frombytes(record.tobytes())
 
-    def duplicates(self) -> Iterator[Duplicate]:
-        """Find the images that are in two splits, and then those of one run that have different labels."""
+    def duplicates(self, key_of: Callable[[int, int], Key]) -> Iterator[tuple[int, Finding]]:
+        """Find the faulty repeats, each with its source's number. `key_of` takes that number and a row."""
         records, names = np.frombuffer(self._records, _RECORD), list(self._names)
-        order = np.argsort(records["image"], kind="stable")
-        is_repeat = np.diff(records["image"][order]) == 0
-        order = order[np.r_[is_repeat, False] | np.r_[False, is_repeat]] if is_repeat.any() else order[:0]
+        _, images, counts = np.unique(records["image"], return_inverse=True, return_counts=True)
 
-        def duplicate(check: str, own: np.void, first: np.void, difference: tuple[str, ...]) -> Duplicate:
-            place, first_place = ((int(each["source"]), int(each["row"])) for each in (own, first))
-            return Duplicate(check, names[own["column"]], place, first_place, difference)
+        def found(check: str, own: np.void, first: np.void, before: str, after: str = "") -> tuple[int, Finding]:
+            source, row, first_row = int(own["source"]), int(own["row"]), int(first["row"])
+            message = f"{before} {key_of(int(first['source']), first_row)} (row {first_row}){after}."
+            return source, Finding(check, message, "error", names[own["column"]], None, key_of(source, row), row)
 
-        split = order[records["split"][order] != 0]
-        first = split[_firsts(records["image"][split])]
-        for at in np.flatnonzero(records["split"][split] != records["split"][first]):
-            own, other = records[split[at]], records[first[at]]
-            yield duplicate("image_in_two_splits", own, other, (names[own["split"]], names[other["split"]]))
-
-        # Two runs, or two cameras at one place, may label one image with different labelers.
-        order = order[np.lexsort((records["run"][order], records["image"][order]))]
-        first = order[_firsts(records["image"][order], records["run"][order])]
-        labels, others = records["labels"][order], records["labels"][first]
-        differs = (labels != others) & (labels != 0) & (others != 0)
-        is_twin = (records["sensor"][order] != records["sensor"][first]) & (
-            records["pose"][order] == records["pose"][first]
-        )
-        for at in np.flatnonzero(differs.any(axis=1) & ~is_twin):
-            difference = tuple(kind.name for kind, is_other in zip(_PLACED, differs[at], strict=True) if is_other)
-            yield duplicate("shared_image", records[order[at]], records[first[at]], difference)
-
-
-def _firsts(*keys: Array) -> Array:
-    """For each of some sorted keys, the place of the first that equals it."""
-    is_first = np.ones(len(keys[0]), bool)
-    is_first[1:] = np.any([each[1:] != each[:-1] for each in keys], axis=0)
-    return np.maximum.accumulate(np.where(is_first, np.arange(len(is_first)), 0))
+        first_in_a_split: dict[int, np.void] = {}
+        first_of_run: dict[tuple[int, int], np.void] = {}
+        for own in records[counts[images] > 1]:
+            first = first_in_a_split.setdefault(own["image"], own) if own["split"] else own
+            if own["split"] != first["split"]:
+                where = f"This image is in '{names[own['split']]}', and also in '{names[first['split']]}' as"
+                yield found("image_in_two_splits", own, first, where)
+            # Two runs, or two cameras at one place, may label one image with different labelers.
+            first = first_of_run.setdefault((own["image"], own["run"]), own)
+            pairs = zip(_PLACED, own["labels"], first["labels"], strict=True)
+            differing = ", ".join(kind.name for kind, one, other in pairs if one and other and one != other)
+            if differing and (own["sensor"] == first["sensor"] or own["pose"] != first["pose"]):
+                yield found(
+                    "shared_image", own, first, "It is the very image of", f", but the labels differ: {differing}"
+                )

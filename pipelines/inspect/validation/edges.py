@@ -6,7 +6,9 @@ gives a fit from -1 to 1, which is about 0 for an image of something else, whate
 
 import dataclasses
 import functools
+import itertools
 import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,8 +20,8 @@ from gtpipe.pipelines.inspect.validation.findings import Problem
 from gtpipe.pipelines.inspect.validation.labels import Mask
 
 # Fits. On Unity's frames a mask has 0.4 to 0.7, and with the wrong image about 0.
-UNRELATED, CONFIRMED, GOOD, EXACT = 0.06, 0.15, 0.3, 0.8
-FEWEST_PIECES = 4
+UNRELATED, CONFIRMED, _GOOD, _EXACT = 0.06, 0.15, 0.3, 0.8
+FEWEST_PIECES, _MOST_OBJECTS_SEARCHED = 4, 3
 _LEAST_GAIN = 0.15
 # The gain by chance of a mean of n independent pieces stays below this over the root of n.
 _CHANCE_GAIN = 1.4
@@ -224,7 +226,53 @@ class Alignment:
         # Among an image's clutter, a short outline finds some edges anywhere.
         least = CONFIRMED + chance * (1.25 if is_best_of_many else 0.5) * (1.6 if self.whole.is_dense else 1)
         gain = max(chance if is_best_of_many else 0.8 * chance, _LEAST_GAIN)
-        return bool(others.mean() >= min(least, EXACT) and others.mean() - own.mean() >= gain)
+        return bool(others.mean() >= min(least, _EXACT) and others.mean() - own.mean() >= gain)
 
     def problem(self, how: str, instance_id: int | None = None) -> Problem:
         return Problem(f"Its edges do not lie where '{self.labels}' says: {how}.", self.column, instance_id)
+
+    def if_mirrored(self) -> Iterator[Problem]:
+        """Find the ways in which the mirrored outline fits clearly better."""
+        for way, others in self.mirrored.items():
+            if self.is_beaten(self.fits, others):
+                yield self.problem(f"the labels fit when they are mirrored {way}")
+
+    def if_shifted(self) -> Iterator[Problem]:
+        """Find a shift with which the outline fits clearly better."""
+        if not _may_be_shifted(self.outline, self.fits, _GOOD if self.whole.is_dense else _EXACT):
+            return
+        shift = self.edges.best_shift(self.outline, self.blur)
+        is_moved = np.abs(np.where(self.outline.are_level, shift[1], shift[0])) > self.blur
+        if not is_moved.any():
+            return
+        others = self.of(self.outline.shifted(*shift))
+        # A shift along an edge gains nothing. Those pieces may be left out, as long as they still self.
+        are_kept = is_moved if others.mean() >= 0.8 * others[is_moved].mean() else slice(None)
+        if any(self.is_beaten(self.fits[part], others[part], is_best_of_many=True) for part in (slice(None), are_kept)):
+            yield self.problem(f"the labels fit {_shift_text(*shift)}")
+
+    def displaced(self, objects: Iterable[tuple[int, Outline, Array]]) -> Iterator[Problem]:
+        """Find objects that are not seen in their place, while the image has their shape where no label is."""
+        fewest = 3 * FEWEST_PIECES if self.whole.is_dense else FEWEST_PIECES
+        suspects = (
+            (id_, outline)
+            for id_, outline, fits in objects
+            if self.pieces(len(fits)) >= fewest and _may_be_shifted(outline, fits, CONFIRMED)
+        )
+        for id_, outline in itertools.islice(suspects, _MOST_OBJECTS_SEARCHED):
+            shift = self.edges.best_shift(outline, self.blur)
+            moved = outline.shifted(*shift)
+            others, is_new = self.of(moved), moved.is_apart_from(self.whole, self.blur)
+            is_exact = others.mean() >= _EXACT and (outline.is_dense or others.min() >= _EXACT)
+            if is_exact and is_new.mean() >= 0.25 and self.edges.is_flat(outline.take(is_new), self.blur).mean() >= 0.4:
+                yield self.problem(f"this object lies {_shift_text(*shift)}", id_)
+
+
+def _may_be_shifted(outline: Outline, fits: Array, good: float) -> bool:
+    """Whether the upright or the level pieces fit badly. They are judged apart: a shift along an edge does not show."""
+    return any(len(part) and part.mean() < good for part in (fits[outline.are_level], fits[~outline.are_level]))
+
+
+def _shift_text(right: int, down: int) -> str:
+    ways = (abs(right), "to the right" if right > 0 else "to the left"), (abs(down), "lower" if down > 0 else "higher")
+    return " and ".join(f"{count} {'pixels' if count > 1 else 'pixel'} {way}" for count, way in ways if count)

@@ -5,7 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Final, Literal, NamedTuple
 
+import numpy as np
+
 from gtpipe.perception.model.captures import Key
+from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column
 
 Severity = Literal["error", "note"]
@@ -107,3 +110,9 @@ CHECKED: Final = None
 
 Results = Iterator[Problem | None]
 """What a check yields: problems, and CHECKED."""
+
+
+def box_text(edges: Array) -> str:
+    """Describe a box as in "31x28 at (41, 60)"."""
+    left, top, right, bottom = np.round(edges, 2)
+    return f"{right - left:g}x{bottom - top:g} at ({left:g}, {top:g})"

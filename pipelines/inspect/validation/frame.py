@@ -152,6 +152,8 @@ class Frame:
         self.images = [(each, channels_last(each, values)) for each, values in self._held if is_camera_image(each)]
         self.instance_masks = [Mask(*each) for each in self.of_kind(kinds.INSTANCE)]
         self.semantic_masks = [Mask(*each) for each in self.of_kind(kinds.SEMANTIC)]
+        self.outlined = [*self.instance_masks, *self.semantic_masks][:1]
+        """The mask that gives the objects' outlines, if there is one."""
         self.surfaces = [Surface(*each, self.camera) for each in self.of_kind(*DISTANCES) if self.is_one_view]
         self._lists = [self._as_list(*each) for each in self.of_kind(*LISTS)]
         self.boxes3d = [each for each in self._lists if isinstance(each, Boxes3D)]
@@ -185,6 +187,12 @@ class Frame:
         """Whether an earlier check found this object wrong in any of these; or, for None, one of them as a whole."""
         return any((each.column.name, instance_id) in self.capture.wrong for each in labels)
 
+    def window(self, edges: Array, margin: float) -> tuple[slice, slice]:
+        """The rows and columns within `margin` of a box's left, top, right and bottom edge, which must be finite."""
+        left, top = np.floor(edges[:2] - margin).clip(0, self.size).astype(int)
+        right, bottom = np.ceil(edges[2:] + margin).clip(0, self.size).astype(int)
+        return slice(top, bottom), slice(left, right)
+
     def children(self, instance_id: int) -> list[int]:
         """The object's descendants, as far as they are known."""
         return self.capture.descendants.get(instance_id, [])
@@ -216,9 +224,8 @@ class Frame:
     @functools.cached_property
     def pixel_scale(self) -> float:
         """The width of a rendered pixel, which is more than 1 after a step has enlarged the frame."""
-        masks = [*self.instance_masks, *self.semantic_masks]
-        if not (masks and self.applied.is_scaled):
+        if not (self.outlined and self.applied.is_scaled):
             return 1.0
-        lefts, tops = masks[0].boundaries
+        lefts, tops = self.outlined[0].boundaries
         lines = np.unique(lefts % self.size[0]), np.unique(tops // self.size[0])
         return float(max((np.diff(each).min() + 1 for each in lines if len(each) > 1), default=1))

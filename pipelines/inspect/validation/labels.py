@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -193,19 +192,6 @@ def is_uniform(pixels: Array) -> bool:
     return all(((part == pixels[0, 0]) | (part != part)).all() for part in (pixels[::16, ::16], pixels))
 
 
-def pixel_extent(edges: Array, margin: float, size: tuple[int, int]) -> tuple[slice, slice]:
-    """The rows and columns within `margin` of a box's left, top, right and bottom edge, which must be finite."""
-    left, top = np.floor(edges[:2] - margin).clip(0, size).astype(int)
-    right, bottom = np.ceil(edges[2:] + margin).clip(0, size).astype(int)
-    return slice(top, bottom), slice(left, right)
-
-
 def reaches_all_sides(is_set: Array, within: int) -> bool:
     """Whether a 2D array is true somewhere within that many pixels of each of its sides."""
     return all(side.any() for side in (is_set[:within], is_set[-within:], is_set[:, :within], is_set[:, -within:]))
-
-
-def box_text(edges: Sequence[float] | Array) -> str:
-    """Describe a box as in "31x28 at (41, 60)"."""
-    left, top, right, bottom = np.round(edges, 2)
-    return f"{right - left:g}x{bottom - top:g} at ({left:g}, {top:g})"

@@ -21,7 +21,7 @@ from gtpipe.perception.views.splits import SPLIT, TRAIN, has_splits
 from gtpipe.pipelines.inspect.validation.applied_steps import AppliedSteps
 from gtpipe.pipelines.inspect.validation.checks import CAPTURE_CHECKS, FRAME_CHECKS, NEEDS, Check
 from gtpipe.pipelines.inspect.validation.checks.masks import palettes
-from gtpipe.pipelines.inspect.validation.duplicates import Digest, Duplicate, ImageIndex, digests
+from gtpipe.pipelines.inspect.validation.duplicates import Digest, ImageIndex, digests
 from gtpipe.pipelines.inspect.validation.edges import Alignment
 from gtpipe.pipelines.inspect.validation.findings import MOST_KEPT, Coverage, Finding, Validation
 from gtpipe.pipelines.inspect.validation.frame import Cameras, Capture, Frame
@@ -173,11 +173,8 @@ class Validator:
 
     def result(self) -> Validation:
         """Compare the images of all sources, and sum up."""
-        for each in self._images.duplicates():
-            if self._counts[each.check, "error"] < MOST_KEPT:
-                self.add([self._described(each)], each.capture[0])
-            else:  # describing one takes two reads
-                self._counts[each.check, "error"] += 1
+        for source, finding in self._images.duplicates(lambda at, row: self._sources[at].read([row], []).key(0)):
+            self.add([finding], source)
         self._kept.sort(key=lambda each: (each[0], -1 if each[1].row is None else each[1].row))
         findings = [dataclasses.replace(each, message=self._relative(each.message)) for _, each in self._kept]
         errors = sum(count for (_, severity), count in self._counts.items() if severity == "error")
@@ -198,16 +195,6 @@ class Validator:
             elif each.message != last_message:  # one damaged file of a dataset spoils many rows
                 self.add([each])
                 last_message = each.message
-
-    def _described(self, duplicate: Duplicate) -> Finding:
-        key, first_key = (self._sources[at].read([row], []).key(0) for at, row in (duplicate.capture, duplicate.first))
-        first = f"{first_key} (row {duplicate.first[1]})"
-        if duplicate.check == "image_in_two_splits":
-            own, other = duplicate.difference
-            message = f"This image is in '{own}', and also in '{other}' as {first}."
-        else:
-            message = f"It is the very image of {first}, but the labels differ: {', '.join(duplicate.difference)}."
-        return Finding(duplicate.check, message, "error", duplicate.column, None, key, duplicate.capture[1])
 
 
 def _source_findings(source: Source, pool: ThreadPool) -> Iterator[Finding]:

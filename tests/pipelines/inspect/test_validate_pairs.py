@@ -132,7 +132,8 @@ def test_an_image_takes_a_few_bytes_to_remember():
     for row in range(1000):
         index.add(Digest("rgb", row % 999, 0, (0,) * 5), 0, row, "run", "camera", "val" if row else "train")
     assert len(index._records) < 50 * 1000
-    assert [(each.capture, each.first) for each in index.duplicates()] == [((0, 999), (0, 0))]
+    [(_, finding)] = index.duplicates(lambda source, row: f"capture {row}")
+    assert finding.row == 999 and finding.message.endswith("'train' as capture 0 (row 0).")
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ To add one, write the function and give it a line here.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from gtpipe.pipelines.inspect.validation.checks import files, images, keypoints, lists, masks, occlusion, space
+from gtpipe.pipelines.inspect.validation.checks import files, images, keypoints, lists, masks, space
 from gtpipe.pipelines.inspect.validation.findings import Results
 
 
@@ -41,7 +41,7 @@ FRAME_CHECKS = (
     Check("depth_misses_object", space.objects_have_depth, "depth, and a mask or 2D boxes"),
     Check("keypoint_off_projection", keypoints.projections, "keypoints with 3D positions"),
     Check("keypoint_off_object", keypoints.on_objects, "keypoints, and a mask, boxes or depth"),
-    Check("occlusion_mismatch", occlusion.shares_agree, "the occlusion metric"),
+    Check("occlusion_mismatch", space.occlusion_agrees, "the occlusion metric"),
     Check(images.IMAGE_CHECK, images.image_edges, "an image with clear edges, and a mask, depth or boxes in it"),
     Check(images.DEPTH_CHECK, images.depth_edges, None),
 )

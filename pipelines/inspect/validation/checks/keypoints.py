@@ -10,7 +10,7 @@ from gtpipe.perception.model.element_type import Array
 from gtpipe.pipelines.inspect.validation.checks.masks import distinct_classes
 from gtpipe.pipelines.inspect.validation.findings import CHECKED, Problem, Results
 from gtpipe.pipelines.inspect.validation.frame import Frame
-from gtpipe.pipelines.inspect.validation.labels import Boxes3D, Joints, Mask, ObjectList, Surface, pixel_extent
+from gtpipe.pipelines.inspect.validation.labels import Boxes3D, Joints, Mask, ObjectList, Surface
 
 _PROJECTION_PIXELS = 0.5
 # A joint may be put a little beside its model: by this many pixels, and by this share of the object's size.
@@ -112,7 +112,7 @@ def _beside_pixels(frame: Frame, joints: Joints, mask: Mask, own: list[int], ext
     """Which visible joints have no pixel of the `own` ids near them."""
     margin, is_off = _margin(frame, extent), np.zeros(len(joints.places), bool)
     for at in np.flatnonzero(joints.is_visible & np.isfinite(joints.places).all(axis=1)):
-        near = mask.ids[pixel_extent(np.tile(joints.places[at], 2), margin, frame.size)]
+        near = mask.ids[frame.window(np.tile(joints.places[at], 2), margin)]
         is_off[at] = not any((near == id_).any() for id_ in own)
     return _unless_cut(frame, joints, is_off)
 

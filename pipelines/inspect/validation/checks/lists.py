@@ -6,9 +6,8 @@ from collections import Counter
 import numpy as np
 
 from gtpipe.perception.model import kinds
-from gtpipe.pipelines.inspect.validation.findings import CHECKED, Problem, Results
+from gtpipe.pipelines.inspect.validation.findings import CHECKED, Problem, Results, box_text
 from gtpipe.pipelines.inspect.validation.frame import LISTS, Frame
-from gtpipe.pipelines.inspect.validation.labels import box_text
 
 LABELLED = kinds.INSTANCES, kinds.BOXES2D, kinds.BOXES3D, kinds.KEYPOINTS
 

@@ -12,15 +12,9 @@ from gtpipe.perception.labels.id_maps import regions
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Schema
-from gtpipe.pipelines.inspect.validation.findings import CHECKED, Finding, Problem, Results
+from gtpipe.pipelines.inspect.validation.findings import CHECKED, Finding, Problem, Results, box_text
 from gtpipe.pipelines.inspect.validation.frame import Frame
-from gtpipe.pipelines.inspect.validation.labels import (
-    Mask,
-    ObjectList,
-    box_text,
-    pixel_extent,
-    reaches_all_sides,
-)
+from gtpipe.pipelines.inspect.validation.labels import Mask, ObjectList, reaches_all_sides
 
 # In pixels. Unity's boxes are exact; a step moves a box exactly, but a mask to the nearest pixel.
 _EXACT, _AFTER_STEPS = 0.01, 1.01
@@ -242,7 +236,7 @@ def _against_boxes(frame: Frame, mask: Mask, boxes: ObjectList) -> Results:
     uncovered, unpainted = mask.ids.copy(), []
     for id_, edges in zip(boxes.ids, boxes.edges, strict=True):
         name, is_known = boxes.names.get(id_), np.isfinite(edges).all()
-        inside = pixel_extent(edges, margin, frame.size) if is_known else np.s_[:, :]
+        inside = frame.window(edges, margin) if is_known else np.s_[:, :]
         if name not in class_ids:
             unpainted.append((id_, name, inside))
             continue
