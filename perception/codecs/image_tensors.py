@@ -1,8 +1,8 @@
 """Lazy tensors whose values lie in an image file. The file is decoded each time one is read."""
 
-import functools
 import threading
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from gtpipe.perception.codecs.colors import OPAQUE, alpha_plane, colors_to_ids, copy_rgb
 from gtpipe.perception.codecs.decoders import Size, decode_colors, decode_floats
@@ -24,10 +24,20 @@ def alpha(path: Location, size: Size) -> LazyTensor:
 
 def rgb_and_alpha(path: Location, size: Size) -> tuple[LazyTensor, LazyTensor]:
     """Return `rgb` and `alpha` as two tensors that decode the file once between them."""
-    image = _SharedImage(path, size)
+    decoding = threading.Lock()
+    unread: dict[str, Any] = {}
+
+    def part(name: str) -> Any:
+        """Decode the file, unless reading the other part has left this one."""
+        with decoding:
+            if name not in unread:
+                pixels = decode_colors(path, size)
+                unread.update(rgb=pixels, alpha=alpha_plane(pixels))
+            return unread.pop(name)
+
     return (
-        _tensor(path, (*size, 3), ElementType.BYTE, lambda out: copy_rgb(image.pixels(), out)),
-        _tensor(path, size, ElementType.BYTE, lambda out: _copy_alpha(image.alpha(), out)),
+        _tensor(path, (*size, 3), ElementType.BYTE, lambda out: copy_rgb(part("rgb"), out)),
+        _tensor(path, size, ElementType.BYTE, lambda out: _copy_alpha(part("alpha"), out)),
     )
 
 
@@ -74,44 +84,12 @@ def shows_transparency(path: Location, size: Size) -> bool:
 
 
 def _tensor(path: Location, shape: Shape, element_type: ElementType, fill: Callable[[Array], None]) -> LazyTensor:
-    return LazyTensor.filling(shape, element_type.dtype, functools.partial(_fill_from, path, fill), path)
+    def fill_from_file(out: Array) -> None:
+        with reading(path):
+            fill(out)
 
-
-def _fill_from(path: Location, fill: Callable[[Array], None], out: Array) -> None:
-    with reading(path):
-        fill(out)
+    return LazyTensor.filling(shape, element_type.dtype, fill_from_file, path)
 
 
 def _copy_alpha(plane: Array | None, out: Array) -> None:
     out[...] = OPAQUE if plane is None else plane
-
-
-class _SharedImage:
-    """An image's colour and alpha. Whichever is read first decodes the file, and keeps what the other needs."""
-
-    def __init__(self, path: Location, size: Size) -> None:
-        self._path, self._size = path, size
-        self._lock = threading.Lock()
-        self._is_first_read = True
-        self._waiting_pixels: list[Array] = []
-        self._waiting_alpha: list[Array | None] = []
-
-    def pixels(self) -> Array:
-        with self._lock:
-            if self._waiting_pixels:
-                return self._waiting_pixels.pop()
-            pixels = decode_colors(self._path, self._size)
-            if self._is_first_read:
-                self._waiting_alpha.append(alpha_plane(pixels))
-            self._is_first_read = False
-            return pixels
-
-    def alpha(self) -> Array | None:
-        with self._lock:
-            if self._waiting_alpha:
-                return self._waiting_alpha.pop()
-            pixels = decode_colors(self._path, self._size)
-            if self._is_first_read:
-                self._waiting_pixels.append(pixels)
-            self._is_first_read = False
-            return alpha_plane(pixels)

@@ -24,17 +24,15 @@ _Column = TypeVar("_Column", bound="TensorColumn")
 class LazyTensor:
     """One capture's tensor. Making it is cheap; `read` does the work, mostly without the GIL."""
 
-    path: Location | None = None
-    """The image file that it is decoded from, if it is that file's pixels."""
     origin: "TensorColumn | None" = None
     """The column that it was taken out of, at `row`. Tensors that come together again are read as that column is."""
     row = 0
     is_shared = False
     """Whether several rows hold it, so that it is decoded once and kept."""
 
-    def __init__(self, shape: Shape, read: Callable[[Array | None], Array]) -> None:
-        """`read(out)` returns the values, and may put them in `out`."""
-        self.shape, self._read = shape, read
+    def __init__(self, shape: Shape, read: Callable[[Array | None], Array], path: Location | None = None) -> None:
+        """`read(out)` returns the values, and may put them in `out`. `path` is the image file whose pixels they are."""
+        self.shape, self._read, self.path = shape, read, path
 
     @staticmethod
     def of(array: Array) -> "LazyTensor":
@@ -51,9 +49,7 @@ class LazyTensor:
         shape: Shape, dtype: np.dtype[Any], fill: Callable[[Array], object], path: Location | None = None
     ) -> "LazyTensor":
         """Make a tensor that `fill` writes into a C-contiguous array of exactly this shape and type."""
-        tensor = LazyTensor(shape, functools.partial(_filled, fill, shape, dtype))
-        tensor.path = path
-        return tensor
+        return LazyTensor(shape, functools.partial(_filled, fill, shape, dtype), path)
 
     def read(self, out: Array | None = None) -> Array:
         """Return the values, C-contiguous, in `out` if it is given. Without `out` the array may be read-only.

@@ -1,7 +1,6 @@
 """The GPU as a pipeline uses it: Sentis's device, with pinned host memory of its own."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,10 +29,6 @@ class CUDADevice(GPUDevice):
         """Allocate an array. A MemoryError gets through, since the work may then be tried in smaller parts."""
         return self.arrays.empty(shape, dtype)
 
-    def staging(self, shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
-        length = math.prod(shape)
-        return np.frombuffer(self._small_pool.malloc(max(length * dtype.itemsize, 1)), dtype, length).reshape(shape)
-
     def pinned(self, size: int) -> Array:
         """Allocate many pinned bytes."""
         return np.frombuffer(self._large_pool.malloc(max(size, 1)), np.uint8, size)
@@ -49,7 +44,7 @@ class CUDADevice(GPUDevice):
 
     def release(self) -> None:
         """Start with empty pools of pinned memory."""
-        # There are two, since a pool is locked while it pins, and small copies should not wait for large ones.
+        # `staging` has its own, since a pool is locked while it pins, and small copies should not wait for large ones.
         allocator = functools.partial(pin, self.cuda)
-        self._small_pool = self.cuda.PinnedMemoryPool(allocator)
+        self._pinned = self.cuda.PinnedMemoryPool(allocator)
         self._large_pool = self.cuda.PinnedMemoryPool(allocator)
