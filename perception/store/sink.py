@@ -8,7 +8,7 @@ from typing import Any, Self
 from gtpipe.errors import DataError, UsageError
 from gtpipe.perception.model.captures import Captures, Key, ParallelMap, Skipped
 from gtpipe.perception.model.schema import Schema
-from gtpipe.perception.store.journal import ShardRecord as ShardRecord
+from gtpipe.perception.store.journal import ShardRecord
 from gtpipe.perception.store.transaction import Transaction
 
 OnDamage = Callable[[Key, DataError], None]

@@ -199,3 +199,22 @@ def test_a_destination_under_a_file_is_a_storage_error(kit, tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(StorageError, match="Cannot write"):
         kit.small(tmp_path / "file" / "dst")
+
+
+def test_a_file_added_while_a_dataset_is_written_stays_and_stops_nothing(tmp_path, schema, write_shard):
+    with StoreWriter(tmp_path, schema) as writer:
+        (tmp_path / "log.txt").write_text("mine")
+        writer.commit([write_shard(writer, [1])])
+    assert (numbers_in(tmp_path), (tmp_path / "log.txt").read_text()) == ([1], "mine")
+
+
+@pytest.mark.parametrize("is_unfinished", [False, True])
+def test_a_failed_overwrite_keeps_the_files_of_a_damaged_manifest(kit, tmp_path, schema, write_shard, is_unfinished):
+    kit.small(tmp_path)
+    (tmp_path / "manifest" / "00000001.json").write_text("{")
+    before = files_in(tmp_path)
+    if is_unfinished:
+        (tmp_path / "unfinished.gtpipe").touch()
+    with StoreWriter(tmp_path, schema, overwrite=True) as writer:
+        write_shard(writer, [1])
+    assert files_in(tmp_path) == before
