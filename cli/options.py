@@ -7,9 +7,22 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 from typer import Option
 
 from gtpipe.errors import ArgumentError
-from gtpipe.pipelines.writing.options import Help, documented_parameters
+from gtpipe.pipelines.writing.options import descriptions
 
 _Command = Callable[..., None]
+
+_METAVARS = {
+    "to": "FORMAT",
+    "split": "NAME=SHARE,...",
+    "classes": "FILE|a,b,c",
+    "pick": "COLUMN",
+    "tensors": "FIELD=TYPE:SHAPE",
+    "kinds": "COLUMN=KIND",
+    "ray_address": "HOST:PORT|auto",
+}
+# These flags are given once for each value.
+_REPEATED = {"pick": "--pick", "tensors": "--tensor", "kinds": "--kind"}
+_NUMBERS = int, float, int | None, float | None
 
 
 def with_options(options: type) -> Callable[[_Command], _Command]:
@@ -17,10 +30,11 @@ def with_options(options: type) -> Callable[[_Command], _Command]:
 
     def decorate(command: _Command) -> _Command:
         *own, _ = inspect.signature(command).parameters.values()
+        described = descriptions(options)
         shared = [
-            _as_option(parameter, help)
-            for parameter, help in documented_parameters(options)
-            if parameter.kind is parameter.KEYWORD_ONLY and parameter.name != "progress"
+            _as_option(parameter, described.get(name, "").partition(" In Python,")[0])
+            for name, parameter in inspect.signature(options).parameters.items()
+            if parameter.kind is parameter.KEYWORD_ONLY and name != "progress"
         ]
         vars(command)["__signature__"] = inspect.Signature([*own, *shared])
         return command
@@ -37,13 +51,13 @@ def as_keywords(options: dict[str, Any]) -> dict[str, Any]:
     return given | {"kinds": {column.strip(): kind for column, _, kind in pairs}}
 
 
-def _as_option(parameter: inspect.Parameter, help: Help) -> inspect.Parameter:
+def _as_option(parameter: inspect.Parameter, help: str) -> inspect.Parameter:
     """Annotate a parameter for Typer. All but flags and numbers are passed on as typed, for the API to check."""
-    kind = parameter.annotation
+    name, kind = parameter.name, parameter.annotation
     literals = [each for each in (kind, *get_args(kind)) if get_origin(each) is Literal]
-    metavar = "|".join(get_args(literals[0])) if literals else help.metavar
-    option = Option(help.repeated_as or f"--{parameter.name.replace('_', '-')}", metavar=metavar, help=help.text)
-    if help.repeated_as:
+    metavar = "|".join(get_args(literals[0])) if literals else _METAVARS.get(name, "N" if kind in _NUMBERS else None)
+    option = Option(_REPEATED.get(name, f"--{name.replace('_', '-')}"), metavar=metavar, help=help)
+    if name in _REPEATED:
         return parameter.replace(annotation=Annotated[list[str] | None, option], default=None)
-    parsed_as = kind if kind in (bool, int, float, int | None, float | None) else str | None
+    parsed_as = kind if kind in (bool, *_NUMBERS) else str | None
     return parameter.replace(annotation=Annotated[parsed_as, option])

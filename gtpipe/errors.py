@@ -3,23 +3,6 @@
 import difflib
 from collections.abc import Iterable
 
-__all__ = [
-    "ArgumentError",
-    "ArgumentTypeError",
-    "BackendError",
-    "ClusterError",
-    "DataError",
-    "DestinationExistsError",
-    "GtpipeError",
-    "GtpipeWarning",
-    "MissingPathError",
-    "OutOfRangeError",
-    "PipelineError",
-    "StorageError",
-    "UnknownColumnError",
-    "UsageError",
-]
-
 
 class GtpipeError(Exception):
     """The base of every gtpipe error."""

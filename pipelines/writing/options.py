@@ -6,9 +6,10 @@ help. So this module must import nothing heavy.
 
 import functools
 import inspect
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar
 
 from gtpipe.errors import ArgumentTypeError, suggest
 from gtpipe.perception.exporters.registry import FORMATS
@@ -30,137 +31,121 @@ ARROW = "arrow"
 """The format of a dataset, as opposed to an export."""
 
 
-class Help(NamedTuple):
-    """The documentation of a parameter, and how the command line spells it."""
-
-    text: str
-    metavar: str | None = None
-    python: str = ""
-    """What only the docstring adds to `text`."""
-    repeated_as: str | None = None
-    """The flag that the command line takes once for each value, if there can be several."""
-
-
-_Destination = Annotated["PathLike", Help("The folder to write, on a disk or in a bucket.")]
-
-
 @dataclass(frozen=True, kw_only=True)
 class OutputOptions:
-    """The options that all three functions take."""
+    """The options that all three functions take.
 
-    to: Annotated[str, Help(f"{ARROW} for a dataset, or an export: {', '.join(FORMATS)}.", "FORMAT")] = ARROW
-    split: Annotated[
-        "Shares | None",
-        Help("Split whole scenes by these shares, as in train=0.8,val=0.2.", "NAME=SHARE,...", "A dict works too."),
-    ] = None
-    split_seed: Annotated[
-        int | None,
-        Help("The seed of the split: by default the stored one, or 0. Random steps have a seed of their own.", "N"),
-    ] = None
-    split_by: Annotated[
-        Literal["scene", "time"] | None, Help("Split by scene, or by time: into consecutive blocks of each sequence.")
-    ] = None
-    resplit: Annotated[bool, Help("Split anew, even the scenes whose split is stored.")] = False
-    classes: Annotated[
-        "ClassesLike | None",
-        Help("Pin the class numbers: names in order, or a text file, data.yaml, COCO file or export.", "FILE|a,b,c"),
-    ] = None
-    layout: Annotated[
-        Literal["packed", "plain"], Help("How a dataset stores tensors: compressed, or as Arrow's own tensor types.")
-    ] = "packed"
-    overwrite: Annotated[bool, Help("Replace what gtpipe wrote at the destination.")] = False
-    workers: Annotated[
-        int | None, Help("The number of threads: by default one for each core. On Ray, the cores of each task.", "N")
-    ] = None
-    progress: Annotated[
-        "Progress | None", Help("Called with what is being done, how many items are done, and how many there are.")
-    ] = None
+    Args:
+        to: The format: arrow for a dataset, or an export: {FORMATS}.
+        split: Split whole scenes by these shares, as in train=0.8,val=0.2. In Python, a dict works too.
+        split_seed: The seed of the split: by default the stored one, or 0. Random steps have a seed of their own.
+        split_by: Split by scene, or by time: into consecutive blocks of each sequence.
+        resplit: Split anew, even the scenes whose split is stored.
+        classes: Pin the class numbers: names in order, or a text file, data.yaml, COCO file or earlier export.
+        layout: How a dataset stores tensors: packed (compressed), or plain (Arrow's own tensor types).
+        overwrite: Replace what gtpipe wrote at the destination.
+        workers: The number of threads: by default one for each core. On Ray, the cores of each task.
+        progress: Called with what is being done, how many items are done, and how many there are.
+    """
+
+    to: str = ARROW
+    split: "Shares | None" = None
+    split_seed: int | None = None
+    split_by: Literal["scene", "time"] | None = None
+    resplit: bool = False
+    classes: "ClassesLike | None" = None
+    layout: Literal["packed", "plain"] = "packed"
+    overwrite: bool = False
+    workers: int | None = None
+    progress: "Progress | None" = None
 
 
 @dataclass(frozen=True)
 class ConvertOptions(OutputOptions):
-    """The parameters of `convert`."""
+    """The parameters of `convert`.
 
-    src: Annotated["SourceLike", Help("A path that `open` takes, a `Dataset`, or a list of these to merge.")]
-    dst: _Destination
+    Args:
+        src: A path that `open` takes, a `Dataset`, or a list of these to merge.
+        dst: The folder to write, on a disk or in a bucket.
+        pick: The column to export, where there are several of a kind. It can name one of each kind.
+        masks: How coco holds masks: as polygons (the default), as rle, or none.
+        jpeg: Export images as JPEG.
+        depth_scale: The millimetres in one level of a depth PNG: by default 1, which bop raises where needed.
+        lidar: For kitti: also write the depth as lidar points.
+        upright: For kitti: stand tilted 3D boxes upright, which moves them off their objects.
+        on_error: What to do at a damaged capture: stop, or skip it and list it in the result.
+        strict: Treat warnings as errors.
+        tensors: Make a column of a tensor that SOLO wrote as base64, as in pose=Float:4x4. In Python, as for `open`.
+        kinds: Say what a column means, so that steps move it, as in photo=rgb. In Python, as for `open`.
+        ray_address: Run on the Ray cluster at HOST:PORT, or with auto on the one that this machine is in.
+    """
+
+    src: "SourceLike"
+    dst: "PathLike"
     _: KW_ONLY
-    pick: Annotated[
-        str | Sequence[str],
-        Help("The column to export, where there are several of a kind.", "COLUMN", repeated_as="--pick"),
-    ] = ()
-    masks: Annotated[
-        Literal["polygons", "rle", "none"] | None, Help("How coco holds masks: by default as polygons.")
-    ] = None
-    jpeg: Annotated[bool, Help("Export images as JPEG.")] = False
-    depth_scale: Annotated[
-        float | None, Help("The millimetres in one level of a depth PNG: by default 1, or for bop what fits.", "MM")
-    ] = None
-    lidar: Annotated[bool, Help("For kitti: also write the depth as lidar points.")] = False
-    upright: Annotated[bool, Help("For kitti: stand tilted 3D boxes upright, which moves them off their objects.")] = (
-        False
-    )
-    on_error: Annotated[Literal["stop", "skip"], Help("Stop at a damaged capture, or skip it and list it.")] = "stop"
-    strict: Annotated[bool, Help("Treat warnings as errors.")] = False
-    tensors: Annotated[
-        Sequence[str] | Mapping[str, str],
-        Help("Make a column of a tensor that SOLO wrote as base64.", "FIELD=TYPE:SHAPE", "As for `open`.", "--tensor"),
-    ] = ()
-    kinds: Annotated[
-        "Kinds | None",
-        Help("Say what a column means, so that steps move it.", "COLUMN=KIND", "As for `open`.", "--kind"),
-    ] = None
-    ray_address: Annotated[
-        str | None, Help("Run on the Ray cluster at this address, or with auto on this machine's.", "HOST:PORT|auto")
-    ] = None
+    pick: str | Sequence[str] = ()
+    masks: Literal["polygons", "rle", "none"] | None = None
+    jpeg: bool = False
+    depth_scale: float | None = None
+    lidar: bool = False
+    upright: bool = False
+    on_error: Literal["stop", "skip"] = "stop"
+    strict: bool = False
+    tensors: Sequence[str] | Mapping[str, str] = ()
+    kinds: "Kinds | None" = None
+    ray_address: str | None = None
 
 
 @dataclass(frozen=True)
 class ProcessOptions(ConvertOptions):
-    """The parameters of `process`. The other two functions run as `process` with no steps."""
+    """The parameters of `process`. The other two functions run as `process` with no steps.
 
-    pipeline: Annotated["PipelineLike | None", Help("A TOML file, the same structure as a dict, or a list of steps.")]
+    Args:
+        pipeline: A TOML file's path, the same structure as a dict, or a list of steps.
+        backend: Where the steps run: cpu, gpu, or auto for a GPU if one is usable.
+        device: Which GPU to use, counted from 0.
+        gpu_memory: The most GPU memory to use, in gigabytes.
+        dry_run: Check everything and give the plan, but read no pixel and write nothing.
+        seed: The seed of random steps.
+    """
+
+    pipeline: "PipelineLike | None"
     _: KW_ONLY
-    backend: Annotated[Literal["auto", "cpu", "gpu"], Help("Where steps run. auto takes a GPU if one is usable.")] = (
-        "auto"
-    )
-    device: Annotated[int | None, Help("Which GPU to use, counted from 0.", "N")] = None
-    gpu_memory: Annotated[float, Help("The most GPU memory to use, in gigabytes.", "GB")] = 4.0
-    dry_run: Annotated[bool, Help("Check everything and show the plan, but read no pixel and write nothing.")] = False
-    seed: Annotated[int, Help("The seed of random steps.", "N")] = 0
+    backend: Literal["auto", "cpu", "gpu"] = "auto"
+    device: int | None = None
+    gpu_memory: float = 4.0
+    dry_run: bool = False
+    seed: int = 0
 
 
 @dataclass(frozen=True)
 class WriteOptions(OutputOptions):
-    """The parameters of `write`."""
+    """The parameters of `write`.
 
-    dst: _Destination
-    rows: Annotated[
-        Iterable[Mapping[str, Any]],
-        Help("Any iterable of `{column: value}`. A value is a Tensor, an array, a number, a string, JSON or None."),
-    ]
+    Args:
+        dst: The folder to write, on a disk or in a bucket.
+        rows: Any iterable of `{column: value}`. A value is a Tensor, an array, a number, a string, JSON or None.
+        kinds: What columns mean, as in `{"photo": "rgb"}`, so that steps move them; or another dataset's schema.
+        labels: For a column, the name of each label id.
+        joints: For a column of keypoints, the names of its joints, as in `{"keypoints": ["nose", "neck"]}`.
+        cameras: Where a row has several cameras, the camera of each column, as in `{"depth_b": "camera_b"}`.
+        masks: Where a row has several instance masks, the mask of each list, as in `{"boxes_b": "instance_b"}`.
+    """
+
+    dst: "PathLike"
+    rows: Iterable[Mapping[str, Any]]
     _: KW_ONLY
-    kinds: Annotated[
-        "Kinds | None", Help('What columns mean, as in `{"photo": "rgb"}`, so that steps move them; or a schema.')
-    ] = None
-    labels: Annotated[Mapping[str, Mapping[int, str]] | None, Help("For a column, the name of each label id.")] = None
-    joints: Annotated[
-        "JointNames | None", Help('The names of the joints of each column, as in `{"keypoints": ["nose", "neck"]}`.')
-    ] = None
-    cameras: Annotated[
-        "Links | None", Help('With several cameras in a row, that of each column, as in `{"depth_b": "camera_b"}`.')
-    ] = None
-    masks: Annotated[
-        "Links | None", Help('With several instance masks, that of each list, as in `{"boxes_b": "instance_b"}`.')
-    ] = None
+    kinds: "Kinds | None" = None
+    labels: Mapping[str, Mapping[int, str]] | None = None
+    joints: "JointNames | None" = None
+    cameras: "Links | None" = None
+    masks: "Links | None" = None
 
 
-def documented_parameters(options: Callable[..., object]) -> list[tuple[inspect.Parameter, Help]]:
-    """List the parameters of an options class, each with its plain type and its documentation."""
-    found = []
-    for parameter in inspect.signature(options).parameters.values():
-        plain, (help,) = parameter.annotation.__origin__, parameter.annotation.__metadata__
-        found.append((parameter.replace(annotation=getattr(plain, "__forward_arg__", plain)), help))
-    return found
+def descriptions(options: Any) -> dict[str, str]:
+    """Return each parameter's line under "Args:" in the docstrings of an options class and its bases."""
+    text = "\n".join(each.__doc__ or "" for each in options.__mro__).replace("{FORMATS}", ", ".join(FORMATS))
+    return dict(re.findall(r"^ +([a-z_]+): (.+)$", text, re.MULTILINE))
 
 
 def taking(
@@ -168,26 +153,25 @@ def taking(
 ) -> Callable[[Callable[[_Options], _Result]], Callable[_Parameters, _Result]]:
     """Turn a function of one options object into a function of that class's parameters.
 
-    Type checkers and `inspect` see those parameters. Their documentation goes before the docstring's "Returns:".
+    Type checkers and `inspect` see those parameters. Their descriptions go before the docstring's "Returns:".
     """
-    documented = documented_parameters(options)
-    names = [parameter.name for parameter, _ in documented]
-    arguments = "\n".join(f"    {parameter.name}: {help.text} {help.python}".rstrip() for parameter, help in documented)
+    parameters, described = inspect.signature(options).parameters, descriptions(options)
+    arguments = "".join(f"    {name}: {described.get(name, '')}\n" for name in parameters)
 
     def decorate(function: Callable[[_Options], _Result]) -> Callable[_Parameters, _Result]:
-        signature = inspect.signature(function).replace(parameters=[parameter for parameter, _ in documented])
+        signature = inspect.signature(function).replace(parameters=list(parameters.values()))
 
         @functools.wraps(function)
         def call(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
             try:
                 signature.bind(*args, **kwargs)
             except TypeError as error:
-                hint = " ".join(suggest(name, names) for name in kwargs if name not in names)
+                hint = " ".join(suggest(name, parameters) for name in kwargs if name not in parameters)
                 raise ArgumentTypeError(f"{function.__name__}(): {error}. {hint}".rstrip()) from None
             return function(options(*args, **kwargs))
 
         vars(call)["__signature__"] = signature
-        call.__doc__ = (inspect.getdoc(function) or "").replace("Returns:", f"Args:\n{arguments}\n\nReturns:")
+        call.__doc__ = (inspect.getdoc(function) or "").replace("Returns:", f"Args:\n{arguments}\nReturns:")
         return call
 
     return decorate

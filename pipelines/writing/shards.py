@@ -5,6 +5,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from gtpipe._integers import ceil_div
 from gtpipe.errors import DataError
@@ -64,29 +65,44 @@ class Shards:
         return range(len(self.source))[number * self.size : (number + 1) * self.size]
 
 
+class Written(NamedTuple):
+    """What all shards together hold, and what was left out when the source was opened or written."""
+
+    records: Sequence[ShardRecord]
+    skipped: Sequence[Skipped]
+    splits: Sequence[balance.Tally]
+
+
 class Tracker:
     """Collects the records of finished shards and reports progress. Several threads may use it at once."""
 
     def __init__(self, shards: Shards, sink: Sink, progress: Progress | None) -> None:
-        self._sink, self._progress, self._total = sink, progress, len(shards.source)
+        self._shards, self._sink, self._progress = shards, sink, progress
         self._done, self._lock = 0, threading.Lock()
-        self.records = dict(sink.resumed)
-        self.pending = [number for number in range(len(shards)) if number not in self.records]
+        self._records = dict(sink.resumed)
+        self.pending = [number for number in range(len(shards)) if number not in self._records]
         """The shards that no earlier call finished."""
-        if self.records:
-            self.add_rows(sum(len(shards.rows(number)) for number in self.records))
+        if self._records:
+            self.add_rows(sum(len(shards.rows(number)) for number in self._records))
 
     def add_rows(self, count: int) -> None:
         """Report that this many more rows of the source are done."""
         with self._lock:
             self._done += count
             if self._progress:
-                self._progress("Writing", self._done, self._total)
+                self._progress("Writing", self._done, len(self._shards.source))
 
     def add_shard(self, record: ShardRecord) -> None:
         """Take a finished shard, which then outlives an interruption."""
         self._sink.keep(record)
-        self.records[record.number] = record
+        self._records[record.number] = record
+
+    def written(self) -> Written:
+        """Add up the shards, in order, once all are finished."""
+        records = [self._records[number] for number in range(len(self._shards))]
+        skipped = [*self._shards.source.skipped, *(each for record in records for each in record.skipped)]
+        tallies = (each for record in records for each in record.splits)
+        return Written(records, skipped, balance.totals(self._shards.plan.schema, tallies))
 
 
 class ShardWriter:

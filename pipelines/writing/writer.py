@@ -23,8 +23,6 @@ from gtpipe.perception.model.location import Location
 from gtpipe.perception.model.provenance import Provenance
 from gtpipe.perception.model.schema import KEYS
 from gtpipe.perception.readers.base import skips_damage
-from gtpipe.perception.store.journal import ShardRecord
-from gtpipe.perception.store.sink import Sink
 from gtpipe.perception.views.scenes import record_scenes
 from gtpipe.perception.views.splits import SPLIT, check_no_leak, has_splits
 from gtpipe.perception.views.splitting import SplitOptions, with_splits
@@ -38,7 +36,7 @@ from gtpipe.pipelines.writing.executors import choose_executor
 from gtpipe.pipelines.writing.options import ProcessOptions
 from gtpipe.pipelines.writing.output import Output
 from gtpipe.pipelines.writing.result import Result
-from gtpipe.pipelines.writing.shards import BECAUSE_STRICT, Shards, Tracker
+from gtpipe.pipelines.writing.shards import BECAUSE_STRICT, Shards, Tracker, Written
 
 
 class _EmptiedSplitError(DataError):
@@ -64,6 +62,7 @@ class Writer:
         self._record = {"gtpipe": __version__, "pipeline": self._pipeline.to_json(), "seed": self._seed}
         """What this call adds to the provenance."""
         self._warnings: list[str] = []
+        self._notes: list[str] = []
 
     @contextlib.contextmanager
     def prepared(self, sources: Sequence[Location]) -> Iterator[None]:
@@ -81,59 +80,42 @@ class Writer:
         split = partial(with_splits, source, self._splits, self.output.default_split)
         splits_anew = bool(self._splits.shares or self._splits.resplit or not has_splits(source.schema))
         # Shares that the user did not give, such as a format's default, are no reason to fail --strict.
-        attempt = partial(self._attempt, columns=columns, warns_of_splits=bool(self._splits.shares) or not splits_anew)
+        self._complain = self._notes.append if splits_anew and not self._splits.shares else self._warn
         try:
-            return attempt(split(), needs_every_split=splits_anew)
+            return self._attempt(split(), columns, needs_every_split=splits_anew)
         except _EmptiedSplitError as error:
-            usable, cause = error.usable, str(error)
+            usable = error.usable
+            self._notes.append(f"{error}, so the other captures were split again. Some scenes are in another split.")
         # Only writing shows which rows are usable. A split is emptied so rarely that writing again is cheapest.
-        note = f"{cause}, so the other captures were split again. Some scenes have moved to another split."
-        return attempt(split(usable), notes=[note])
+        return self._attempt(split(usable), columns, needs_every_split=False)
 
-    def _attempt(
-        self,
-        source: Source,
-        columns: Sequence[str] | None,
-        warns_of_splits: bool,
-        needs_every_split: bool = False,
-        notes: Sequence[str] = (),
-    ) -> Result:
+    def _attempt(self, source: Source, columns: Sequence[str] | None, needs_every_split: bool) -> Result:
         """Plan, write and commit a source whose rows have their splits."""
         check_no_leak(source.schema)
         provenance = without_folders([*source.provenance, self._record])
         plan, exporter = self._plan(source, columns, provenance)
         shards = Shards(source, plan, self._seed, self._skips, self._options.strict, self.output.is_packed)
-        job = None if self._options.dry_run else self._job_name(shards, columns)
-        sink = self.output.sink(plan.schema, exporter, job)
-        schema, skipped = plan.schema.confirmed(), list(source.skipped)
-        notes = [*source.notes, *notes]
-        records: list[ShardRecord] = []
-        splits: list[balance.Tally] = []
+        sink = self.output.sink(plan.schema, exporter, self._job_name(shards, columns))
+        schema, done = plan.schema.confirmed(), Written([], source.skipped, [])
         if not self._options.dry_run:
             with sink:
-                records = self._write_shards(shards, sink)
-                skipped += [each for record in records for each in record.skipped]
-                splits = balance.totals(plan.schema, (each for record in records for each in record.splits))
-                if not any(record.rows for record in records):
-                    self._report_no_rows(source, skipped)
-                elif needs_every_split:
-                    _require_every_split(splits, shards, skipped)
-                notes += _step_counts(records)
-                for message in balance.complaints(splits, source):
-                    (self._warn if warns_of_splits else notes.append)(message)
-                listed = RelativePaths(source.roots).skipped([*source.skipped_before, *skipped])
-                schema = sink.commit(records, provenance=provenance, skipped=list(dict.fromkeys(listed)))
+                tracker = Tracker(shards, sink, self._options.progress)
+                self._executor.write(shards, sink, tracker)
+                done = tracker.written()
+                self._review(done, shards, needs_every_split)
+                skipped = RelativePaths(source.roots).skipped([*source.skipped_before, *done.skipped])
+                schema = sink.commit(done.records, provenance=provenance, skipped=list(dict.fromkeys(skipped)))
         return Result(
             destination=for_users(self.output.path),
             backend=self._executor.backend,
             schema=schema,
             read=0 if self._options.dry_run else len(source),
-            written=sum(record.rows for record in records),
+            written=sum(record.rows for record in done.records),
             resumed=sum(record.rows for record in sink.resumed.values()),
-            splits={name: count for name, count, _ in splits},
-            skipped=skipped,
+            splits={name: count for name, count, _ in done.splits},
+            skipped=list(done.skipped),
             warnings=self._warnings,
-            notes=[*self._executor.notes, *notes, *sink.notes],
+            notes=[*self._executor.notes, *source.notes, *self._notes, *sink.notes],
             bytes_written=sink.bytes_written,
             seconds=time.perf_counter() - self._started,
             plan=plan_text(plan),
@@ -160,7 +142,8 @@ class Writer:
 
     def _job_name(self, shards: Shards, columns: Sequence[str] | None) -> str | None:
         """Hash all that decides the shards' content, so that a later call can resume. None if it cannot be known."""
-        if any(isinstance(step, FunctionStep) for step in self._pipeline.steps):  # it can depend on anything
+        # A user's function can depend on anything.
+        if self._options.dry_run or any(isinstance(step, FunctionStep) for step in self._pipeline.steps):
             return None
         fingerprint, output = shards.source.fingerprint(), self.output
         if fingerprint is None:
@@ -169,17 +152,22 @@ class Writer:
         facts += [output.format, output.layout.value, repr(output.export_options)]
         return xxhash.xxh3_128_hexdigest(json.dumps(facts).encode())
 
-    def _write_shards(self, shards: Shards, sink: Sink) -> list[ShardRecord]:
-        """Write the shards that no earlier call finished, and return the records of all, in order."""
-        tracker = Tracker(shards, sink, self._options.progress)
-        self._executor.write(shards, sink, tracker)
-        return [tracker.records[number] for number in range(len(shards))]
-
-    def _report_no_rows(self, source: Source, skipped: Sequence[Skipped]) -> None:
-        if skipped:
-            raise DataError(f"No capture could be used. The first: {skipped[0].what}: {skipped[0].reason}")
-        if len(source):
-            self._warn("The pipeline's filters left no row. Check their tests against `gtpipe info`.")
+    def _review(self, done: Written, shards: Shards, needs_every_split: bool) -> None:
+        """Before the commit, raise, warn or note what is amiss with the rows that were written."""
+        empty = [name for name, count, _ in done.splits if not count]
+        if not any(record.rows for record in done.records):
+            if done.skipped:
+                raise DataError(
+                    f"No capture could be used. The first: {done.skipped[0].what}: {done.skipped[0].reason}"
+                )
+            if len(shards):
+                self._warn("The pipeline's filters left no row. Check their tests against `gtpipe info`.")
+        elif needs_every_split and empty:
+            raise _EmptiedSplitError(empty[0], _usable_rows(shards, done.skipped))
+        counts = sum((Counter(record.counts) for record in done.records), Counter[str]())
+        self._notes += [f"{what}: {count:,}." for what, count in sorted(counts.items())]
+        for message in balance.complaints(done.splits, shards.source):
+            self._complain(message)
 
     def _warn(self, message: str) -> None:
         """Issue a warning once, or under --strict raise it."""
@@ -199,19 +187,10 @@ def _is_sound(plan_for: Callable[[list[str]], Plan], column: str) -> bool:
     return True
 
 
-def _step_counts(records: Sequence[ShardRecord]) -> list[str]:
-    """Return a note for each thing that the steps counted."""
-    counts = sum((Counter(record.counts) for record in records), Counter[str]())
-    return [f"{what}: {count:,}." for what, count in sorted(counts.items())]
-
-
-def _require_every_split(splits: Sequence[balance.Tally], shards: Shards, skipped: Sequence[Skipped]) -> None:
-    """Raise `_EmptiedSplitError` if a split received no row."""
-    empty = [name for name, count, _ in splits if not count]
-    if not empty:
-        return
+def _usable_rows(shards: Shards, skipped: Sequence[Skipped]) -> Array:
+    """Mark the rows of the source that were neither skipped nor filtered out."""
     left_out = {each.what for each in skipped}
     keys = (Key(**key) for table in record_batches(shards.source, []) for key in table.select(KEYS).to_pylist())
     usable = np.array([str(key) not in left_out for key in keys])
     usable[usable] = serial_runner(shards.source, shards.plan, shards.seed).count_rows(np.flatnonzero(usable)) > 0
-    raise _EmptiedSplitError(empty[0], usable)
+    return usable

@@ -1,7 +1,6 @@
 """Runs on a cluster of two nodes, with local paths."""
 
 import json
-import os
 import shutil
 import socket
 import subprocess
@@ -56,8 +55,9 @@ class TestInAProgramThatUsesRay:
 
     @pytest.mark.parametrize("to", FORMATS)
     def test_every_export_has_the_bytes_of_a_local_one(self, address, to, sample, tmp_path):
+        options = {"to": to, "split": "train=0.5,val=0.5", "upright": to == "kitti"}
         results = [
-            gtpipe.convert(sample, tmp_path / name, to=to, split="train=0.5,val=0.5", ray_address=where)
+            gtpipe.convert(sample, tmp_path / name, ray_address=where, **options)
             for name, where in (("here", None), ("there", address))
         ]
         assert exported(tmp_path / "there") == exported(tmp_path / "here")
@@ -66,7 +66,7 @@ class TestInAProgramThatUsesRay:
 
     def test_damage_stops_the_run_or_is_skipped(self, address, long_run, tmp_path):
         run = shutil.copytree(long_run, tmp_path / "solo")
-        (run / "sequence.9" / "step1.camera.png").write_bytes(b"no picture")
+        (run / "sequence.9" / "step1.camera.png").write_bytes(b"no image")
         with pytest.raises(DataError, match=r"^\S*sequence\.9.step1\.camera\.png: .*--on-error skip\.$"):
             gtpipe.convert(run, tmp_path / "out", ray_address=address)
         assert not (tmp_path / "out").exists()
@@ -75,7 +75,7 @@ class TestInAProgramThatUsesRay:
 
     def test_strict_holds_on_the_workers(self, address, tmp_path):
         gtpipe.write(tmp_path / "data", [{"rgb": np.zeros((2, 2, 3), "u1")}, {"rgb": None}], kinds={"rgb": "rgb"})
-        with pytest.raises(DataError, match=r"no picture.*--strict"):
+        with pytest.raises(DataError, match=r"no image.*--strict"):
             gtpipe.convert(tmp_path / "data", tmp_path / "out", to="images", strict=True, ray_address=address)
 
     def test_a_run_that_was_begun_here_resumes_there(self, address, numbers, tmp_path):
@@ -165,19 +165,25 @@ class TestInAProgramThatUsesRay:
             gtpipe.convert(numbers, tmp_path / "out", workers=2, ray_address=address)
 
     def test_a_gpu_is_asked_for_each_task(self, address, cluster, numbers, tmp_path):
-        driver = os.getpid()
+        def arrive():
+            from gtpipe.pipelines.backends import choice
 
-        def on_the_cpu_instead(ops, x):
-            if os.getpid() != driver:
-                from gtpipe.pipelines.backends import choice
+            asked = ray.get_runtime_context().get_assigned_resources()
+            (tmp_path / "asked.json").write_text(json.dumps(asked))
+            choice.CUDABackend = lambda *_: choice.CPUBackend()
+            return lambda ops, x: ops.neg(x)
 
-                asked = ray.get_runtime_context().get_assigned_resources()
-                (tmp_path / "asked.json").write_text(json.dumps(asked))
-                choice.CUDABackend = lambda *_: choice.CPUBackend()
-            return ops.neg(x)
+        class OnTheCpuInstead:
+            """A step that calls `arrive` on the worker that unpickles it."""
+
+            def __call__(self, ops, x):
+                return ops.neg(x)
+
+            def __reduce__(self):
+                return arrive, ()
 
         np.save(numbers, np.load(numbers)[:8])
-        steps = [{"use": on_the_cpu_instead, "input": "x"}]
+        steps = [{"use": OnTheCpuInstead(), "input": "x"}]
         with cluster.one_more_node(num_cpus=2, num_gpus=1):  # only a number: no GPU is behind it
             result = gtpipe.process(numbers, tmp_path / "out", steps, backend="gpu", ray_address=address)
             with pytest.raises(BackendError, match=r"The Ray worker on .*--backend cpu"):

@@ -124,10 +124,10 @@ class TestInABucket:
         assert rows_of(there) == rows_of(here) and list(there.parent.iterdir()) == [there]
 
 
-def test_a_worker_whose_key_may_only_read_is_named(cluster, proxy, bucket, numbers):
+def test_a_worker_whose_credentials_may_only_read_is_named(cluster, proxy, bucket, numbers):
     with (
         connected(cluster, env_vars={"AWS_ACCESS_KEY_ID": READ_ONLY_KEY}),
-        pytest.raises(StorageError, match=r"^The Ray worker on \S+: Cannot write .* refused the key"),
+        pytest.raises(StorageError, match=r"^The Ray worker on \S+: Cannot write .* refused the credentials"),
     ):
         gtpipe.convert(numbers, bucket, ray_address=cluster.address, progress=lambda *_: pytest.fail("work began"))
 
