@@ -56,7 +56,7 @@ class Definitions:
             by_id = {entry.required("id", TEXT): entry for entry in top.objects(list_key(name)).nodes()}
             stated = {id_: table for id_, entry in by_id.items() if (table := read_stated_table(entry.fields))}
             if name == ANNOTATIONS:
-                self.labels |= {id_: table for id_, entry in by_id.items() if (table := _label_table(entry))}
+                self.labels |= {id_: labels for id_, entry in by_id.items() if (labels := _label_table(entry))}
                 templates = ((id_, entry.fields.get("template")) for id_, entry in by_id.items())
                 self.templates = {id_: template for id_, template in templates if type(template) is dict}
                 self.class_names = {id_: names for id_, entry in by_id.items() if (names := _palette_names(entry))}

@@ -105,6 +105,7 @@ class Frame:
         self._missing_files = missing_files
         self.root, self.file, self.folder = run.root, file, run.folder_of(file)
         self.node, self._own_path = Node(run.read(file)), run.path_of(file)
+        self._side_files: dict[Node, str | None] = {}
         self._sizes: dict[Node, Size | None] = {}
         if not self.node.fields.keys() & {"captures", "metrics", "step"}:
             raise Damage("it is not a SOLO frame: it has no step, captures or metrics")
@@ -124,8 +125,10 @@ class Frame:
 
     def side_file(self, node: Node) -> str | None:
         """Return the path from the run's folder of the file that a capture or an annotation names, if any."""
-        filename = node.optional("filename", TEXT)
-        return path_inside(self.folder, filename) if filename else None
+        if node not in self._side_files:
+            filename = node.optional("filename", TEXT)
+            self._side_files[node] = path_inside(self.folder, filename) if filename else None
+        return self._side_files[node]
 
     @cached_property
     def named_files(self) -> list[str]:

@@ -10,7 +10,7 @@ from gtpipe.perception.model.distributed_map import chunks, distributed_map
 from gtpipe.perception.model.location import Location
 from gtpipe.perception.model.packed_ints import PackedInts
 from gtpipe.perception.readers.base import ReadOptions
-from gtpipe.perception.readers.solo import custom_images
+from gtpipe.perception.readers.solo.custom_images import images_with_columns
 from gtpipe.perception.readers.solo.frames import Frame
 from gtpipe.perception.readers.solo.layout import FrameFile, FrameFiles
 from gtpipe.perception.readers.solo.runs import Run, Survey
@@ -91,10 +91,11 @@ def _parse(run: Run, file: FrameFile) -> _Parsed | DamagedFileError:
             custom = [name for owner in (None, *cameras) for name in frame.custom_files(owner).values()]
             summaries = [summarise(frame, camera) for camera in cameras]
             warnings = [each for camera in cameras for each in capture_warnings(frame, camera)]
-            images = (node for camera in cameras for node in custom_images.images_with_columns(frame, camera).values())
-            in_columns = set(map(frame.side_file, images)) if custom else set()
-            in_files = [name for name in custom if name not in in_columns]
-            return _Parsed(frame, summaries, warnings, frame.named_files, in_files)
+            if custom:
+                images = (each for camera in cameras for each in images_with_columns(frame, camera).values())
+                in_columns = set(map(frame.side_file, images))
+                custom = [name for name in custom if name not in in_columns]
+            return _Parsed(frame, summaries, warnings, frame.named_files, custom)
     except DamagedFileError as error:
         return error
 

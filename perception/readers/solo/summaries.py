@@ -62,7 +62,9 @@ class Summary:
     def absorb(self, other: "Summary") -> None:
         """Add what other captures show."""
         for key, labeler in other.labelers.items():
-            self.labelers.setdefault(key, Labeler(labeler.kinds)).absorb(labeler)
+            if key not in self.labelers:
+                self.labelers[key] = Labeler(labeler.kinds)
+            self.labelers[key].absorb(labeler)
         for record_id, labels in other.counted_labels.items():
             self.counted_labels.setdefault(record_id, set()).update(labels)
         self.labeler_sets |= other.labeler_sets

@@ -32,7 +32,6 @@ class Row:
         self.frame, self.camera = frame, camera
         self.targets = {record: targets[key] for key, record in camera.labelers.items()}
         self._all_targets = targets
-        self._paths: dict[Node, Location | None] = {}
 
     def values(self, wanted: Collection[str]) -> dict[str, Any]:
         """Return lazy tensors, and Python values that Arrow converts for the other columns. Nulls may be left out."""
@@ -53,10 +52,8 @@ class Row:
 
     def image_path(self, node: Node) -> Location | None:
         """Return the image that a record names. None if it names none, or that was missing when the run was opened."""
-        if node not in self._paths:
-            name = self.frame.side_file(node)
-            self._paths[node] = self.frame.root / name if name and self.frame.has_file(name) else None
-        return self._paths[node]
+        name = self.frame.side_file(node)
+        return self.frame.root / name if name and self.frame.has_file(name) else None
 
     @cached_property
     def custom_columns(self) -> dict[Node, Column]:
