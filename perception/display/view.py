@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gtpipe.errors import ArgumentError, DataError
+from gtpipe.perception.codecs.encoders import painted
 from gtpipe.perception.labels.axes import OPENGL, Axes
 from gtpipe.perception.labels.camera import Camera
 from gtpipe.perception.labels.geometry import box_corners, decoded_normals
-from gtpipe.perception.labels.id_maps import looked_up
 from gtpipe.perception.labels.objects import BOX_FIELDS, VISIBLE
 from gtpipe.perception.labels.skeletons import bones
 from gtpipe.perception.model import kinds
@@ -82,12 +82,7 @@ class View:
         """The instance or semantic mask as RGBA, which is clear where there is no object."""
         if (mask := self._first(*kinds.IDS)[1]) is None or len(mask.shape) != 2:
             return None
-
-        def words(ids: Array) -> Array:
-            colors = [(*color_of(id_), 255) if id_ > 0 else (0, 0, 0, 0) for id_ in ids.tolist()]
-            return np.array(colors, np.uint8).view(np.uint32).reshape(-1)
-
-        return looked_up(mask.numpy(), words).view(np.uint8).reshape(*mask.shape, 4)
+        return painted(mask.numpy(), lambda id_: (*color_of(id_), 255) if id_ > 0 else (0, 0, 0, 0))
 
     def depth(self) -> Array | None:
         """The depth or range in colours from yellow to dark blue, on a logarithmic scale."""

@@ -3,19 +3,18 @@
 import itertools
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from gtpipe._version import __version__
 from gtpipe.perception.exporters.common import rle
 from gtpipe.perception.exporters.common.exporter import Export, File
-from gtpipe.perception.exporters.common.frame import Frame, areas
+from gtpipe.perception.exporters.common.frame import Frame
 from gtpipe.perception.exporters.common.options import Masks
 from gtpipe.perception.exporters.common.polygons import Ring, joined, outlines
 from gtpipe.perception.exporters.common.trainer_format import Captured, TrainerFormat, Written
 from gtpipe.perception.labels.boxes import Detection, Detections
 from gtpipe.perception.labels.detections import Detector
-from gtpipe.perception.labels.masks import InstanceMask
 from gtpipe.perception.labels.skeletons import Joints
 from gtpipe.perception.model import kinds
 
@@ -106,24 +105,22 @@ class Coco(CocoFormat):
 
     def write(self, frame: Frame) -> Any:
         image, found = self.image(frame), frame.detections(self._detector)
-        mask = None if self._masks is Masks.NONE else found.mask(0)
-        pixel_counts = areas(mask, found.mask_ids)
-        objects = self._writable(frame, found, pixel_counts)
+        segmentations = self._segmentations(found)
+        objects = self._writable(frame, found, segmentations)
         frame.instance_ids = [each.instance_id for each in objects]
-        segmentations = self._segmentations(mask, pixel_counts) if mask else {}
         visibility, keypoints = frame.visibility(self._occlusion), self._keypoints(frame, found)
         annotations = []
         for each in objects:
-            area = pixel_counts.get(each.mask_id, each.box[2] * each.box[3])
+            area, segmentation = segmentations.get(each.mask_id, (each.box[2] * each.box[3], None))
             entry = {"image_id": 0, "category_id": each.number, "bbox": each.box, "area": area, "iscrowd": 0}
             if each.instance_id is not None:
                 entry["instance_id"] = each.instance_id
-            if each.mask_id in segmentations:
-                entry["segmentation"] = segmentations[each.mask_id]
+            if segmentation:
+                entry["segmentation"] = segmentation
             annotations.append(entry | keypoints.get(each.instance_id, {}) | visibility.get(each.instance_id, {}))
         return image, compact(annotations)[1:-1]
 
-    def _writable(self, frame: Frame, found: Detections, painted: Mapping[int, int]) -> list[Detection]:
+    def _writable(self, frame: Frame, found: Detections, painted: Collection[int]) -> list[Detection]:
         """The objects to write. Unless masks were asked for, one that no mask of its capture can paint needs none."""
         if self._masks is Masks.NONE:
             return list(found)
@@ -137,11 +134,16 @@ class Coco(CocoFormat):
         frame.losses[_MASKLESS] += len(excused)
         return frame.masked(found, {*painted, *excused}, " (--masks none writes boxes alone)")
 
-    def _segmentations(self, mask: InstanceMask, ids: Iterable[int]) -> dict[int, Any]:
+    def _segmentations(self, found: Detections) -> dict[int, tuple[int, Any]]:
+        """The area and the segmentation of each object that has a pixel, by its `mask_id`."""
+        if self._masks is Masks.NONE or not (mask := found.mask(0)):
+            return {}
+        ids = found.mask_ids.tolist()
         if self._masks is Masks.POLYGONS:
-            return {id_: _polygons(rings) for id_, rings in outlines(mask, ids, through_pixels=False).items()}
+            traced = outlines(mask, ids, through_pixels=False)
+            return {id_: (sum(ring.area for ring in rings), _polygons(rings)) for id_, rings in traced.items()}
         encoded = (pair for layer, own in mask.layers(ids) for pair in rle.encode(layer, own).items())
-        return {id_: {"size": mask.ids.shape, "counts": counts} for id_, counts in encoded}
+        return {id_: (area, {"size": mask.ids.shape, "counts": counts}) for id_, (area, counts) in encoded}
 
     def _keypoints(self, frame: Frame, found: Detections) -> dict[int | None, dict[str, Any]]:
         """The keypoint fields of each object's annotation, by instance id."""
@@ -159,7 +161,7 @@ class Coco(CocoFormat):
 
 def _polygons(rings: Sequence[Ring]) -> list[list[int]]:
     """An object's polygons. Readers unite them, so a hole lasts only as a part of the ring around it."""
-    parts = [joined(rings)] if any(ring.is_hole for ring in rings) else [ring.points for ring in rings]
+    parts = [joined(rings)] if any(ring.area < 0 for ring in rings) else [ring.points for ring in rings]
     return [points.ravel().tolist() for points in parts]
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from gtpipe.perception.exporters.common.exporter import Export, File
-from gtpipe.perception.exporters.common.frame import Frame, areas, lack_a_mask
+from gtpipe.perception.exporters.common.frame import Frame, lack_a_mask
 from gtpipe.perception.exporters.common.trainer_format import Captured, TrainerFormat, stem_lists
 from gtpipe.perception.labels.boxes import Detection, Detections
 from gtpipe.perception.labels.detections import Detector
@@ -80,7 +80,7 @@ class Voc(TrainerFormat):
         if not (mask := found.mask(0)):
             return False
         # The pixels of an object that the mask does not paint would be background.
-        if lack_a_mask(found, areas(mask, found.mask_ids)):
+        if lack_a_mask(found, set(found.mask_ids[mask.measure(found.mask_ids)[0] > 0].tolist())):
             frame.losses["Captures with no segmentation, since one of their objects has a box but no mask"] += 1
             return False
         tables = {

@@ -134,7 +134,7 @@ class Segments(_Outlined):
 
     def rows(self, frame: Frame, found: Detections) -> Rows:
         for detection, rings in self.outlined(frame, found, through_pixels=True):
-            parts = sum(not ring.is_hole for ring in rings)
+            parts = sum(ring.area > 0 for ring in rings)
             frame.losses["Objects in several parts, joined by a line of pixels"] += parts > 1
             yield detection, _fractions(_with_area(joined(rings) + 0.5), frame.size)
 

@@ -135,9 +135,15 @@ class Detections:
         return len(self.ids)
 
     def __iter__(self) -> Iterator[Detection]:
-        names = self.search.classes.by_number
-        for id_, mask_id, number, box, pixels in zip(*(each.tolist() for each in self._arrays()[1:]), strict=True):
-            yield Detection(None if id_ == NO_ID else id_, mask_id, names[number], number, tuple(box), pixels)
+        return iter(self._rows)
+
+    @functools.cached_property
+    def _rows(self) -> list[Detection]:
+        names, arrays = self.search.classes.by_number, (each.tolist() for each in self._arrays()[1:])
+        return [
+            Detection(None if id_ == NO_ID else id_, mask_id, names[number], number, tuple(box), pixels)
+            for id_, mask_id, number, box, pixels in zip(*arrays, strict=True)
+        ]
 
     def take(self, which: Array) -> Self:
         if which.dtype == bool and which.all():
@@ -194,6 +200,7 @@ def clipped(boxes: Array, size: tuple[int, int] | None) -> Array:
 def find_boxes(search: Search, boxes: Sequence[Column], listings: Sequence[Column], wanted: Array) -> Detections:
     """The objects that have a box, and those of the `wanted` class numbers that only a mask's list has.
 
+    The result starts with the first column's boxes, in their order.
     An object without a box gets that of its pixels. If it has none and may be in the image, its capture is unknown.
     """
     found, listed = listed_in(search, boxes), listed_in(search, listings)

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import yaml
 
 from gtpipe.errors import ArgumentError, ArgumentTypeError, MissingPathError
-from gtpipe.perception.io.locations import Location, as_location, is_file
+from gtpipe.perception.io.locations import as_location, is_file
 from gtpipe.perception.io.source_files import Damage, read_bytes, read_json, storage_errors
 from gtpipe.perception.labels.classes import MAX_CLASS_NUMBER, PLACEHOLDER
+from gtpipe.perception.model.location import Location
 from gtpipe.perception.model.schema import LabelTable
 
 ClassesLike = str | os.PathLike[str] | Sequence[str]

@@ -62,7 +62,7 @@ def regions(ids: Array) -> Regions:
     (top, left), lengths = np.divmod(starts[order], ids.shape[1]), lengths[order]
     low = [np.minimum.reduceat(edges, firsts) for edges in (left, top)]
     high = [np.maximum.reduceat(edges, firsts) for edges in (left + lengths, top + 1)]
-    return Regions(values[order[firsts]], np.add.reduceat(lengths, firsts), np.stack([*low, *high], axis=1))
+    return Regions(values[order[firsts]], np.add.reduceat(lengths, firsts), np.array([*low, *high]).T)
 
 
 def runs(ids: Array) -> tuple[Array, Array]:

@@ -63,7 +63,7 @@ class Objects(RecordLists):
     @property
     def boxes(self) -> Array:
         """The 2D boxes as (N, 4): x, y, width and height."""
-        return np.stack([self[name] for name in BOX_FIELDS], axis=1)
+        return np.array([self[name] for name in BOX_FIELDS]).T
 
     @property
     def poses(self) -> tuple[Array, Array, Array]:

@@ -51,12 +51,12 @@ def test_each_layer_changes_the_image_and_goes_again(layer, visit, report):
     with visit(report) as page:
         for each in LAYERS:
             page.uncheck(f"input[name={each}]")
-        picture = page.locator(".stack").first
-        bare = picture.screenshot()
+        image = page.locator(".stack").first
+        bare = image.screenshot()
         page.check(f"input[name={layer}]")
-        assert picture.screenshot() != bare
+        assert image.screenshot() != bare
         page.uncheck(f"input[name={layer}]")
-        assert picture.screenshot() == bare
+        assert image.screenshot() == bare
 
 
 def test_frames_are_picked_by_class_and_by_finding(visit, report, sample):

@@ -34,6 +34,6 @@ def test_its_datasets_read_voc_and_coco(sample, tmp_path):
         datasets.CocoDetection(coco / "images/train", coco / "annotations/instances_train.json"),
     )
     for row, source in enumerate(gtpipe.open(sample)):
-        (picture, boxes), (_, mask), (_, objects) = (reader[row] for reader in readers)
+        (image, boxes), (_, mask), (_, objects) = (reader[row] for reader in readers)
         assert [each["name"] for each in boxes["annotation"]["object"]] == [each["label"] for each in source["boxes2d"]]
-        assert picture.size == mask.size == (192, 144) and len(objects) == len(source["boxes2d"])
+        assert image.size == mask.size == (192, 144) and len(objects) == len(source["boxes2d"])

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from gtpipe.errors import DataError
@@ -14,7 +13,6 @@ from gtpipe.perception.dataset import Row
 from gtpipe.perception.exporters.common.exporter import Unusable
 from gtpipe.perception.labels.boxes import Detection, Detections, object_fault
 from gtpipe.perception.labels.detections import Detector
-from gtpipe.perception.labels.masks import InstanceMask
 from gtpipe.perception.labels.objects import Objects
 from gtpipe.perception.model.captures import Key
 from gtpipe.perception.model.element_type import Array
@@ -129,12 +127,6 @@ def lack_a_mask(found: Detections, painted: Container[int]) -> list[Detection]:
     """The objects of one capture that should have pixels, and whose `mask_id` is not among the `painted`."""
     unpainted = [each for each in found if each.mask_id not in painted and each.visible_pixels != 0]
     return [each for each in unpainted if not found.mask(0) or min(each.box[2:]) >= _SURE_TO_HAVE_A_PIXEL]
-
-
-def areas(mask: InstanceMask | None, ids: Array) -> dict[int, int]:
-    """The pixel counts of those of these objects that have a pixel."""
-    counts = mask.measure(ids)[0] if mask else np.zeros(len(ids))
-    return dict(zip(ids[counts > 0].tolist(), counts[counts > 0].tolist(), strict=True))
 
 
 def _share(value: float | None) -> float | None:

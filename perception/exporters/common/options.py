@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Self
 
 from gtpipe._arguments import coerce
@@ -30,22 +30,13 @@ class ExportOptions:
     upright: bool = False
 
     @classmethod
-    def checked(
-        cls, pick: object, masks: object, jpeg: object, depth_scale: object, lidar: object, upright: object
-    ) -> Self:
-        """The options from a user's arguments. Raises ArgumentError for a bad one."""
-        names = coerce("pick", pick, Sequence[str] | str)
-        scale = coerce("depth_scale", depth_scale, float | None)
-        if scale is not None and not 0 < scale < math.inf:
+    def checked(cls, pick: object, *others: object) -> Self:
+        """The options from a user's arguments, in the order of the fields. Raises ArgumentError for a bad one."""
+        given = [pick] if isinstance(pick, str) else pick, *others
+        options = cls(*(coerce(field.name, value, field.type) for field, value in zip(fields(cls), given, strict=True)))
+        if (scale := options.depth_scale) is not None and not 0 < scale < math.inf:
             raise ArgumentError(f"'depth_scale' is the millimetres in one level, and must be above 0, not {scale:g}.")
-        return cls(
-            (names,) if isinstance(names, str) else names,
-            coerce("masks", masks, Masks | None),
-            coerce("jpeg", jpeg, bool),
-            scale,
-            coerce("lidar", lidar, bool),
-            coerce("upright", upright, bool),
-        )
+        return options
 
     def given(self) -> list[str]:
         """The names of the options that the user set."""

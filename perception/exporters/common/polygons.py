@@ -20,7 +20,8 @@ class Ring(NamedTuple):
 
     points: Array
     """(N, 2) integers, x and y."""
-    is_hole: bool
+    area: int
+    """The pixels that it encloses. Negative for a hole."""
 
 
 def outlines(mask: InstanceMask | None, wanted: Iterable[int], *, through_pixels: bool) -> dict[int, list[Ring]]:
@@ -45,8 +46,8 @@ def _trace(ids: Array, wanted: Iterable[int], through_pixels: bool) -> dict[int,
     used = places[: rings[count - 1, 1] if count else 0]
     points = np.stack(np.divmod(used, padded.shape[1])[::-1], axis=1) - 1
     found, first = defaultdict(list), 0
-    for id_, end, turns in rings[:count].tolist():
-        found[id_].append(Ring(points[first:end], turns < 0))
+    for id_, end, area in rings[:count].tolist():
+        found[id_].append(Ring(points[first:end], area))
         first = end
     return found
 
@@ -55,16 +56,19 @@ def _trace(ids: Array, wanted: Iterable[int], through_pixels: bool) -> dict[int,
 def _follow(
     ids: Array, width: int, starts: Array, is_new: Array, through_pixels: bool, places: Array, rings: Array
 ) -> int:
-    """Walk each ring with the object on the right. A row of `rings` is its id, where its places end, and its turns."""
+    """Walk each ring with the object on the right. A row of `rings` is its id, where its places end, and its area."""
     ahead, corner = (1, width, -1, -width), (1, width + 1, width, 0)
     count = used = 0
     for start in starts:
         if not is_new[start]:
             continue
-        own, at, heading, turns, last_move, first = ids[start], start, 0, 0, 0, used
+        own, at, heading, area, last_move, first = ids[start], start, 0, 0, 0, used
         while True:
             if heading == 0:
                 is_new[at] = False
+                area -= at
+            elif heading == 2:  # each bottom edge lies some whole lines below a top edge
+                area += at + width
             move, turn = ahead[heading] + ahead[(heading - 1) & 3], -1
             if ids[at + move] != own:
                 move, turn = ahead[heading], 0
@@ -73,13 +77,13 @@ def _follow(
             if (move != 0 and move != last_move) if through_pixels else turn != 0:
                 places[used] = at if through_pixels else at + corner[heading]
                 used, last_move = used + 1, move
-            at, heading, turns = at + move, (heading + turn) & 3, turns + turn
+            at, heading = at + move, (heading + turn) & 3
             if at == start and heading == 0:
                 break
         if used == first:
             places[used] = start
             used += 1
-        rings[count, 0], rings[count, 1], rings[count, 2] = own, used, turns
+        rings[count, 0], rings[count, 1], rings[count, 2] = own, used, area // width
         count += 1
     return count
 

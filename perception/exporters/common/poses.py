@@ -37,15 +37,6 @@ class Pose(NamedTuple):
     """The shares of Unity's occlusion metric, if it has them."""
 
 
-class Posed(NamedTuple):
-    """The objects of one capture."""
-
-    poses: list[Pose]
-    unposed: list[Detection]
-    """Objects of the classes that are in the image and have no 3D box. Unity gives none to terrain, for one."""
-    mask: InstanceMask | None
-
-
 class Poses:
     """Finds the poses of a source's captures. A format takes either their masks or their 2D boxes."""
 
@@ -68,8 +59,8 @@ class Poses:
             raise Unusable(f"its camera is {projection}, and the format needs a pinhole's intrinsics")
         return camera
 
-    def of(self, frame: Frame) -> Posed:
-        """The objects of a capture whose image has been added."""
+    def of(self, frame: Frame) -> tuple[list[Pose], list[Detection], InstanceMask | None]:
+        """A capture's poses, the objects in its image that have no 3D box, and its mask. Add its image first."""
         own = self._labelers.of(frame.key["run"])
         if not (own and frame.has_all(own)):
             raise Unusable("it has no 3D boxes, which is not the same as showing no object")
@@ -87,7 +78,7 @@ class Poses:
                     boxes[id_] = tuple(box)
         poses = self._poses(frame, own, boxes, has_mask=mask is not None)
         is_unposed = np.isin(seen.classes, wanted) & ~np.isin(seen.ids, [pose.instance_id for pose in poses])
-        return Posed(poses, list(seen.take(is_unposed)), mask)
+        return poses, list(seen.take(is_unposed)), mask
 
     def _poses(self, frame: Frame, columns: Sequence[Column], boxes: Mapping[int, Box], has_mask: bool) -> list[Pose]:
         visibility = frame.visibility(self._occlusion)

@@ -11,8 +11,8 @@ from gtpipe.perception.model.element_type import Array
 _MOST_BYTES_A_RUN = 14
 
 
-def encode(ids: Array, wanted: Iterable[int]) -> dict[int, str]:
-    """The `counts` string of each wanted id in a C-contiguous int32 map. The background has none."""
+def encode(ids: Array, wanted: Iterable[int]) -> dict[int, tuple[int, str]]:
+    """The area and the `counts` string of each wanted id that occurs in a C-contiguous int32 map."""
     distinct = np.array(sorted({id_ for id_ in wanted if id_ > 0}), np.int32)
     height, width = ids.shape
     is_start = np.ones(ids.shape, bool)
@@ -25,8 +25,9 @@ def encode(ids: Array, wanted: Iterable[int]) -> dict[int, str]:
     text, firsts = np.empty(room.sum(), np.uint8), np.cumsum(room) - room
     ends = firsts.copy()
     _write_counts(starts, slots, np.zeros((len(distinct), 4), np.int64), ends, text)
-    spans = zip(distinct.tolist(), firsts.tolist(), ends.tolist(), strict=True)
-    return {id_: str(text.data[first:end], "ascii") for id_, first, end in spans}
+    areas = np.bincount(slots, np.diff(starts), len(distinct) + 1)[:-1].astype(np.int64)
+    spans = zip(distinct.tolist(), areas.tolist(), firsts.tolist(), ends.tolist(), strict=True)
+    return {id_: (area, str(text.data[first:end], "ascii")) for id_, area, first, end in spans if area}
 
 
 @kernel("void(int64[::1], int32[::1], int32[::1], int64, int64[::1], int64[::1], int64[::1])")

@@ -16,6 +16,8 @@ from scenes import by_id, capture, paired, summary, written
 
 import gtpipe
 from gtpipe.perception.exporters.common import rle
+from gtpipe.perception.exporters.common.polygons import outlines
+from gtpipe.perception.labels.masks import InstanceMask
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:pycocotools")
 
@@ -83,7 +85,16 @@ def test_groceries_masks_are_those_of_unitys_pngs(masks, real_data, tmp_path):
 @given(arrays(np.int32, array_shapes(min_dims=2, max_dims=2, max_side=14), elements=st.integers(-1, 3)))
 def test_run_lengths_are_those_of_pycocotools(ids):
     masks = {id_: np.asfortranarray(ids == id_, np.uint8) for id_ in (1, 3, 4)}
-    assert rle.encode(ids, masks) == {id_: coco_masks.encode(mask)["counts"].decode() for id_, mask in masks.items()}
+    expected = {
+        id_: (mask.sum(), coco_masks.encode(mask)["counts"].decode()) for id_, mask in masks.items() if mask.any()
+    }
+    assert rle.encode(ids, masks) == expected
+
+
+@given(arrays(np.int32, array_shapes(min_dims=2, max_dims=2, max_side=9), elements=st.integers(0, 2)))
+def test_an_objects_rings_enclose_its_pixels(ids):
+    traced = outlines(InstanceMask(lambda: ids, {}), [1, 2], through_pixels=False)
+    assert [sum(ring.area for ring in traced.get(id_, ())) for id_ in (1, 2)] == [(ids == id_).sum() for id_ in (1, 2)]
 
 
 def test_polygons_keep_holes_islands_and_specks(tmp_path):

@@ -157,7 +157,7 @@ def test_the_user_picks_between_two_label_columns(tmp_path):
         ({"to": "bop", "depth_scale": 0}, "above 0"),
         ({"to": "coco", "masks": "polygon"}, "Did you mean 'polygons'"),
         ({"to": "coco", "pipeline": [{"use": "normalize"}]}, "before 'normalize'"),
-        ({"to": "yolo-seg", "pipeline": {"keep": ["rgb", "boxes2d"]}}, "needs an instance mask"),
+        ({"to": "yolo-seg", "pipeline": {"keep": ["rgb", "boxes2d"]}}, "needs an instance or a semantic mask"),
         ({"to": "yolo-pose", "pipeline": {"keep": ["rgb", "boxes2d"]}}, "needs keypoints"),
         ({"to": "kitti", "pipeline": {"keep": ["rgb", "boxes3d"]}}, "needs 3D boxes and the camera"),
         ({"to": "ply", "pipeline": {"keep": ["rgb"]}}, "needs points"),

@@ -123,10 +123,10 @@ def test_classes_that_only_the_list_has_stay_apart_from_the_datas_own(whole, kil
 
 
 def test_pinning_changes_no_image(whole, tmp_path):
-    def pictures(folder, **options):
+    def images(folder, **options):
         return [path.read_bytes() for path in sorted(exported(whole, folder, "yolo", **options).glob("images/*/*"))]
 
-    assert pictures(tmp_path / "a", classes=ORDER) == pictures(tmp_path / "b") != []
+    assert images(tmp_path / "a", classes=ORDER) == images(tmp_path / "b") != []
 
 
 def test_a_class_that_the_list_lacks_is_refused(whole, tmp_path):
