@@ -335,7 +335,7 @@ def test_batches_share_their_memory_and_give_targets(stored, backend):
 def test_empty_flat_and_absent_boxes(tmp_path):
     flat = stripes(labels := {1: "a", 5: "b"})
     flat["boxes2d"][0]["width"] = 0.0
-    rows = [capture(np.zeros((24, 32), int), {}, labels), flat, flat | {"boxes2d": None}]
+    rows = [capture(np.zeros((24, 32), int), {}, labels), flat, flat | {"boxes2d": None, "instance": None}]
     data = Detection(path := written(tmp_path / "data", rows, labels), masks=True)
     assert (data[0][1]["boxes"].shape, data[0][1]["masks"].shape) == ((0, 4), (0, 24, 32))
     assert data[1][1]["boxes"].tolist() == [[1, 4, 4, 20], [5, 4, 8, 20]]  # the flat one is measured on the mask

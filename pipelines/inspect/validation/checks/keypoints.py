@@ -125,7 +125,7 @@ def _outside_box(frame: Frame, objects: ObjectList, id_: int, boxes: Boxes3D) ->
     owners = np.full(len(joints.places), at)
     is_outside = boxes.distances(owners, _positions(frame, objects, id_)) > margins[at]
     if joints.has_position.all():
-        return is_outside
+        return np.asarray(is_outside)
     is_hit = boxes.are_hit(owners, joints.places[:, 0], joints.places[:, 1], margins)
     return np.where(joints.has_position, is_outside, ~is_hit)
 
