@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from gtpipe.errors import ArgumentError, ArgumentTypeError, StorageError
 from gtpipe.perception.io.buckets.bucket import STORES, Bucket
@@ -14,7 +14,7 @@ from gtpipe.perception.io.buckets.path import FORBIDDEN_IN_NAMES, BucketPath
 from gtpipe.perception.io.buckets.storage import BucketStorage
 from gtpipe.perception.io.disk import DiskStorage
 from gtpipe.perception.io.storage import EntryType, Storage, is_absence, unreadable
-from gtpipe.perception.model.location import Location as Location
+from gtpipe.perception.model.location import Location
 
 PathLike = str | os.PathLike[str]
 """A path, or the URL of a place in a bucket, as users give it."""
@@ -81,11 +81,7 @@ def storage_at(root: Location, *, durable: bool = False) -> Storage:
 
 def _storage(path: Location) -> Storage:
     """Return a Storage for one question, for which the path need not be made absolute."""
-    if isinstance(path, Path):
-        return DiskStorage(path)
-    if isinstance(path, BucketPath):
-        return BucketStorage(path)
-    raise ArgumentTypeError(f"{path!r:.80} is no path.")
+    return BucketStorage(path) if isinstance(path, BucketPath) else DiskStorage(cast(Path, path))
 
 
 def local_path(path: Location) -> Path | None:

@@ -35,6 +35,7 @@ class Layout(NamedEnum):
 
 _CODECS = {Layout.PACKED: "zstd_bands", Layout.PLAIN: "raw"}
 _ELEMENT_TYPES = {str(element_type): element_type for element_type in ElementType}
+_OPTIONAL_STRINGS = "units", "axes", "encoding", "objects", "camera", "mask", "derived_from", "superseded_by"
 _LABEL_TABLES = {table.value: table for table in LabelTable}
 
 
@@ -208,24 +209,19 @@ def columns_from_json(entries: Any) -> list[Column]:
 
 def _column(fields: Any) -> Column:
     element_type = fields["element_type"]
+    given = [name for name in _OPTIONAL_STRINGS if fields.get(name) is not None]
+    strings: dict[str, Any] = {name: _typed(fields[name], str) for name in given}
     column = Column(
         name=_typed(fields["name"], str),
         kind=_known("column kind", fields["kind"], KINDS),
         element_type=None if element_type is None else _known("element type", element_type, _ELEMENT_TYPES),
         shape=tuple(None if length is None else _count(length) for length in fields["shape"]),
         dims=tuple(_typed(dim, str) for dim in fields["dims"]),
-        units=_string_or_none(fields["units"]),
-        axes=_string_or_none(fields["axes"]),
-        encoding=_string_or_none(fields["encoding"]),
         labels={_typed(label_id, int): _typed(label, str) for label_id, label in fields["labels"]},
-        objects=_string_or_none(fields["objects"]),
         details=_typed(fields["details"], dict),
         label_table=_known("label table", fields.get("label_table", "declared"), _LABEL_TABLES),
-        camera=_string_or_none(fields.get("camera")),
-        mask=_string_or_none(fields.get("mask")),
         tight=_typed(fields.get("tight", False), bool),
-        derived_from=_string_or_none(fields.get("derived_from")),
-        superseded_by=_string_or_none(fields.get("superseded_by")),
+        **strings,
     )
     if fault := column_fault(column):
         raise ValueError(fault)
@@ -300,10 +296,6 @@ def _typed(value: Any, expected: type[_Value]) -> _Value:
     if type(value) is not expected:
         raise TypeError(f"{value!r:.60} is no {expected.__name__}")
     return value
-
-
-def _string_or_none(value: Any) -> str | None:
-    return None if value is None else _typed(value, str)
 
 
 def _count(value: Any) -> int:

@@ -101,9 +101,8 @@ class Transaction:
             self._kept = {shard.number: shard for shard in self._whole(self._journal.shards())}
         if self._lock:
             self._old_shards = self._shards_to_spare(present)
-        self._has_begun = True
-        if self._lock:
             self._tidy(self._kept.values())
+        self._has_begun = True
         return dict(self._kept)
 
     def keep(self, shard: ShardRecord) -> None:

@@ -1,7 +1,6 @@
 """A folder in a bucket as a `Storage`."""
 
 import contextlib
-import io
 import tempfile
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from typing import IO, TypeVar
@@ -69,14 +68,22 @@ class BucketStorage(Storage):
             return bytes(self._bucket.get(self._prefix + name)[0])
 
     def read_into(self, file: StoredFile, offset: int, out: Array) -> None:
-        out[:] = self._fetch(file, offset, len(out))
+        span = Span(self._prefix + file.name, offset, offset + len(out))
+        with self._reading(file.name):
+            content, size = self._read_ahead.get(span) if self._read_ahead else self._bucket.get(span.key, span[1:])
+        self._check_size(file, size)
+        if len(content) < len(out):
+            raise self.damaged(file.name, "it is cut off")
+        out[:] = np.frombuffer(content, np.uint8)
 
     def view(self, file: StoredFile, offset: int, length: int) -> Array:
-        return self._fetch(file, offset, length).copy()  # aligned, and apart from the neighbours in its request
+        out = np.empty(length, np.uint8)
+        self.read_into(file, offset, out)
+        return out
 
     @contextlib.contextmanager
     def open(self, file: StoredFile) -> Iterator[IO[bytes]]:
-        self._fetch(file, 0, 0)  # checks the size
+        self.view(file, 0, 0)  # checks the size
         with self._reading(file.name):
             yield opened(self._bucket, self._prefix + file.name, file.size)
 
@@ -91,11 +98,8 @@ class BucketStorage(Storage):
 
     def delete(self, *names: str, or_raise: bool = False) -> None:
         keys = [self._prefix + name for name in names]
-        try:
+        with contextlib.nullcontext() if or_raise else contextlib.suppress(BucketError):
             list(concurrently(self._bucket.delete, (keys[at : at + PAGE] for at in range(0, len(keys), PAGE))))
-        except BucketError:
-            if or_raise:
-                raise
 
     def first_names(self) -> Collection[str]:
         return self._bucket.page(self.root.key)[0] if self._bucket.lists_from_anywhere else ()
@@ -125,15 +129,6 @@ class BucketStorage(Storage):
         with self._reading(file.name):
             self._bucket.copy(self._prefix + file.name, self._prefix + new_name)
 
-    def _fetch(self, file: StoredFile, offset: int, length: int) -> Array:
-        span = Span(self._prefix + file.name, offset, offset + length)
-        with self._reading(file.name):
-            content, size = self._read_ahead.get(span) if self._read_ahead else self._bucket.get(span.key, span[1:])
-        self._check_size(file, size)
-        if len(content) < length:
-            raise self.damaged(file.name, "it is cut off")
-        return np.frombuffer(content, np.uint8)
-
 
 class _Upload(NewFile):
     """A file that waits here until it is finished, so that its upload can be repeated and is never left half done."""
@@ -141,21 +136,16 @@ class _Upload(NewFile):
     def __init__(self, path: BucketPath, name: str) -> None:
         super().__init__(name)
         self._path = path
-        self._stream: IO[bytes] = io.BytesIO()
+        self._stream = tempfile.SpooledTemporaryFile(_HELD_IN_MEMORY, prefix="gtpipe-")  # noqa: SIM115 - see `close`
 
     def _append(self, content: bytes | pa.Buffer) -> int:
         with writing(tempfile.gettempdir()):
-            held = self._stream
-            if isinstance(held, io.BytesIO) and self.size + len(content) > _HELD_IN_MEMORY:
-                self._stream = tempfile.TemporaryFile(prefix="gtpipe-")  # noqa: SIM115 - see `close`
-                self._stream.write(held.getbuffer())
             return self._stream.write(content)
 
     def _finish(self) -> None:
-        held = self._stream
         with writing(tempfile.gettempdir()):
-            held.flush()
-        self._path.bucket.put(self._path.key, held.getvalue() if isinstance(held, io.BytesIO) else held)
+            self._stream.seek(0)
+        self._path.bucket.put(self._path.key, self._stream if self.size > _HELD_IN_MEMORY else self._stream.read())
         self.close()
 
     def close(self) -> None:
