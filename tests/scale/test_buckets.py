@@ -171,9 +171,12 @@ def test_overwrite(s3, bucket, tmp_path, first, second):
     gtpipe.write(s3.download(bucket, tmp_path / "copy"), [{"n": 1}], overwrite=True)
 
 
-def test_the_commands(s3, in_bucket, solo_in_bucket, stored, bucket, tmp_path):
+def test_info(in_bucket, stored):
     facts, local = (json.loads(run("info", src, "--json")) for src in (in_bucket, stored))
     assert facts == local | {"path": in_bucket}
+
+
+def test_the_other_commands(s3, in_bucket, solo_in_bucket, stored, bucket, tmp_path):
     assert gtpipe.validate(in_bucket) == gtpipe.validate(stored)
     run("validate", solo_in_bucket)
     for command, name in ("preview", "a b.png"), ("report", "a b.html"):
