@@ -1,14 +1,20 @@
-"""The graph of a plan: its tensor operations in stages, with the host values that are computed between them."""
+"""The graph of a plan: its tensor operations in stages, and the host values between them, which are memoised."""
 
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from gtpipe.pipelines.plan.memo import Memo
-from gtpipe.pipelines.trace.host import Fed, Host, SourceColumn
+import numpy as np
+
+from gtpipe.perception.model.element_type import Array
+from gtpipe.pipelines.trace import Host
+from gtpipe.pipelines.trace.host import Fed, SourceColumn
 from gtpipe.sentis.graph.program import Stored
 from gtpipe.sentis.graph.tracing import Symbol, ancestors
 
 Node = Host | Symbol
+# Enough for a size or a matrix for each capture. Comparing more would seldom find it unchanged.
+_MOST_COMPARED_BYTES = 1 << 16
 
 
 def operands_of(node: Node) -> Sequence[Node]:
@@ -62,3 +68,43 @@ class Graph:
         earlier = {symbol for symbol in self.array_of if self.stage_of[symbol] < stage}
         needed = ancestors([symbol for symbol, _ in outputs], stop_at=earlier)
         return [symbol for symbol in needed if symbol in earlier or isinstance(symbol, Fed)]
+
+
+class Memo:
+    """Keeps each host's last value. It is safe across threads.
+
+    A host's function depends on its operands alone, so if those are the same arrays as last time, it need not be
+    called. A small array that comes out equal to the last one is replaced by it, which starts such a chain.
+    """
+
+    def __init__(self) -> None:
+        self._last: dict[Host, tuple[Sequence[Any] | None, Array | None]] = {}
+
+    def of(self, host: Host, operands: Sequence[Any], memoized: set[Host]) -> Any:
+        """Return the host's value. `memoized` has this group's hosts whose value is the kept one, and may gain it."""
+        last_operands, last = self._last.get(host, (None, None))
+        is_derived = memoized.issuperset(host.operands)
+        if is_derived and last_operands is not None and all(map(operator.is_, operands, last_operands)):
+            memoized.add(host)
+            return last
+        value = host.function(*operands)
+        is_array = isinstance(value, np.ndarray) and all(isinstance(each, Host) for each in host.operands)
+        if is_derived and (is_array or value is None):
+            self._last[host] = operands, _frozen(value)
+            memoized.add(host)
+        elif is_array and value.nbytes <= _MOST_COMPARED_BYTES and not value.dtype.hasobject:
+            if last is not None and _content(last) == _content(value):
+                memoized.add(host)
+                return last
+            self._last[host] = None, _frozen(value)
+        return value
+
+
+def _content(array: Array) -> object:
+    return array.shape, array.dtype, array.tobytes()
+
+
+def _frozen(value: Array | None) -> Array | None:
+    if value is not None:
+        value.flags.writeable = False
+    return value

@@ -12,7 +12,7 @@ from typing import Any
 
 from gtpipe._arguments import coerce
 from gtpipe.errors import ArgumentError, ArgumentTypeError, MissingPathError, PipelineError, UsageError
-from gtpipe.perception.io.locations import as_location
+from gtpipe.perception.io.locations import as_location, local_path
 from gtpipe.perception.labels.class_lists import ClassesLike, read_classes
 from gtpipe.pipelines.steps import make_step
 from gtpipe.pipelines.steps.declaration import Step, known_settings
@@ -58,8 +58,9 @@ def _load(pipeline: PipelineLike | None) -> Pipeline:
     if pipeline is None:
         return Pipeline()
     if isinstance(pipeline, str | os.PathLike):
-        if not isinstance(path := as_location(pipeline, "pipeline"), Path):
-            raise ArgumentError(f"{path} is in a bucket, but a pipeline file must be on this machine. Download it.")
+        location = as_location(pipeline, "pipeline")
+        if (path := local_path(location)) is None:
+            raise ArgumentError(f"{location} is in a bucket, but a pipeline file must be on this machine. Download it.")
         return _parse(_read(path), str(path), path.parent)
     if isinstance(pipeline, Mapping | Sequence):
         return _parse(pipeline if isinstance(pipeline, Mapping) else {"step": pipeline}, "pipeline", Path())

@@ -18,9 +18,10 @@ from gtpipe.pipelines.plan.graph import Graph, Node
 from gtpipe.pipelines.plan.pipeline import Pipeline
 from gtpipe.pipelines.plan.reach import idle_steps, marks_of_step, needed_for
 from gtpipe.pipelines.steps.declaration import Step
-from gtpipe.pipelines.trace.flow import LABELS, Count, Entry, Flow
+from gtpipe.pipelines.trace import GROUP, Entry, Flow, Group, Host
+from gtpipe.pipelines.trace.flow import LABELS, Count
 from gtpipe.pipelines.trace.gaps import Gap, NoFrameSize
-from gtpipe.pipelines.trace.host import GROUP, OBJECT, Group, Host
+from gtpipe.pipelines.trace.host import OBJECT
 from gtpipe.pipelines.transforms.missing_boxes import MissingBoxes
 from gtpipe.sentis.graph.program import Stored
 from gtpipe.sentis.graph.tracing import Symbol, ancestors
@@ -86,7 +87,8 @@ class Plan:
             for name in (*keys, *kept)
         )
         """What `columns` can choose from. Choosing one that a step has left wrong is an error."""
-        self.schema = self.offered if columns is None else self.offered.select([*keys, *columns])
+        wanted = self.offered if columns is None else [*keys, *(self.offered.find(name).name for name in columns)]
+        self.schema = self.offered.select(wanted)
         with pipeline.blaming(None):
             entries = [flow.entry(name) for name in self.schema]
             _check_image_fits_labels(flow, kept)
@@ -115,20 +117,15 @@ class Plan:
     def variant(self, gaps: frozenset[Gap]) -> "Variant":
         """The plan for captures that have these gaps. It gives the same columns."""
         if gaps not in self._variants:
-            flow = self._new_flow(gaps)
+            flow, changes, entries = self._new_flow(gaps), [], []
+            refusal: DataError | None = None
             try:
-                for gap in gaps:
-                    if isinstance(gap, MissingBoxes):
-                        gap.complete(flow)
                 changes = self._trace(flow)
                 with self._pipeline.blaming(None):
                     entries = [_given(flow, column) for column in self.schema.values()]
-                variant = Variant(flow, changes, entries, self._missing_boxes)
-            except NoFrameSize as error:
-                variant = Variant(flow, [], [], self._missing_boxes, error)
-            except PipelineError as error:
-                variant = Variant(flow, [], [], self._missing_boxes, DataError(str(error)))
-            self._variants.setdefault(gaps, variant)
+            except (NoFrameSize, PipelineError) as error:
+                changes, refusal = [], error if isinstance(error, NoFrameSize) else DataError(str(error))
+            self._variants.setdefault(gaps, Variant(flow, changes, entries, self._missing_boxes, refusal))
         return self._variants[gaps]
 
     def _is_copy(self) -> bool:
@@ -141,6 +138,9 @@ class Plan:
         return Flow(self._source, gaps, self._unselected)
 
     def _trace(self, flow: Flow) -> list[Change]:
+        for gap in flow.state.presence.gaps:
+            if isinstance(gap, MissingBoxes):
+                gap.complete(flow)
         changes = []
         for number, step in enumerate(self._pipeline.steps, start=1):
             before, selections, flow.step_number = dict(flow.entries), len(flow.state.selections), number
@@ -201,7 +201,7 @@ class Variant:
         flow: Flow,
         changes: Sequence[Change],
         entries: Sequence[Entry],
-        missing_boxes: Iterable[MissingBoxes],
+        unboxed: Iterable[MissingBoxes],
         refusal: DataError | None = None,
     ) -> None:
         self.entries, self.refusal = entries, refusal
@@ -217,9 +217,7 @@ class Variant:
             graph = Graph((host for host in hosts if isinstance(host, Host)), stored, flow.state.checks)
             self.passes.append(Pass(graph, selection, counts))
         used = {name for each in self.passes for name in each.graph.source_columns}
-        self.optional = frozenset(flow.state.presence.asked).union(
-            gap for gap in missing_boxes if gap.boxes.name in used
-        )
+        self.optional = frozenset([*flow.state.presence.asked, *(gap for gap in unboxed if gap.boxes.name in used)])
         """The gaps that would make a difference."""
         self.reads = used.union(gap.column for gap in self.optional)
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 from gtpipe.perception.model.image_values import NORMALIZED
 from gtpipe.pipelines.plan.graph import Node, operands_of
-from gtpipe.pipelines.trace.flow import Entry, Flow
+from gtpipe.pipelines.trace import Entry, Flow
 from gtpipe.pipelines.transforms.geometry.warp_chain import WarpChain
 
 

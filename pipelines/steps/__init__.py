@@ -29,8 +29,7 @@ FAMILIES = {
     "keypoints": "Keypoints",
     "depth": "Depth, points and normals",
     "poses": "3D boxes and axes",
-    "values": "Values and types",
-    "colorize": "Visualisation",
+    "values": "Values, types and colours",
     "columns": "Columns",
 }
 """Each module that declares steps, with its heading in the manual. Importing it adds its steps to `STEPS`."""

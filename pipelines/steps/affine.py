@@ -12,7 +12,7 @@ from gtpipe.perception.model.element_type import Array
 from gtpipe.pipelines.steps.declaration import TableOf, between, setting, side, span
 from gtpipe.pipelines.steps.geometric import Geometric, Padding
 from gtpipe.pipelines.steps.keypoints import declare_pairs
-from gtpipe.pipelines.trace.flow import Flow
+from gtpipe.pipelines.trace import Flow
 from gtpipe.pipelines.transforms.geometry.warp import Traits, about_centres, matrices
 
 

@@ -6,7 +6,7 @@ from gtpipe.errors import PipelineError
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.schema import match_name
 from gtpipe.pipelines.steps.declaration import BuiltInStep, setting, several
-from gtpipe.pipelines.trace.flow import Flow
+from gtpipe.pipelines.trace import Flow
 
 
 def _not_a_key(flow: Flow, typed: str) -> str:

@@ -13,10 +13,10 @@ from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column
 from gtpipe.pipelines.steps.declaration import MAX_SIDE, between, setting, several, side, span
 from gtpipe.pipelines.steps.geometric import ANTIALIAS_HELP, Geometric, Padding, rounded
-from gtpipe.pipelines.trace.flow import Entry, Flow
-from gtpipe.pipelines.trace.host import OBJECT, Host, Selection, SourceColumn
-from gtpipe.pipelines.transforms.families import descendant_keys, hierarchy_of
+from gtpipe.pipelines.trace import Entry, Flow, Host
+from gtpipe.pipelines.trace.host import OBJECT, Selection, SourceColumn
 from gtpipe.pipelines.transforms.geometry.warp import Traits, matrices, scalings
+from gtpipe.pipelines.transforms.mask_statistics import descendant_keys, hierarchy_of
 from gtpipe.pipelines.transforms.objects import listed_in, remove_objects, require_instances
 from gtpipe.pipelines.transforms.views import group_of, object_groups, views
 

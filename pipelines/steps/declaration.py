@@ -25,7 +25,7 @@ from gtpipe._arguments import coerce, describe
 from gtpipe.errors import PipelineError, suggest
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import match_name
-from gtpipe.pipelines.trace.flow import Flow
+from gtpipe.pipelines.trace import Flow
 
 MAX_SIDE = 32768
 OUTPUT_HELP = "The column to write. By default it replaces the input."

@@ -11,9 +11,8 @@ from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array, ElementType
 from gtpipe.perception.model.schema import Column
 from gtpipe.pipelines.steps.declaration import OUTPUT_HELP, BuiltInStep, setting
-from gtpipe.pipelines.trace.expressions import PLANE, Expression, stacked
-from gtpipe.pipelines.trace.flow import Flow
-from gtpipe.pipelines.trace.host import Host
+from gtpipe.pipelines.trace import PLANE, Expression, Flow, Host
+from gtpipe.pipelines.trace.expressions import stacked
 from gtpipe.pipelines.transforms.lineage import derived
 from gtpipe.pipelines.transforms.rays import Rays, change_axes, decoded, length_of
 from gtpipe.sentis.enums import PadMode

@@ -1,37 +1,46 @@
-"""Steps that leave out objects or captures."""
+"""Steps that leave out objects or captures, and the tests that they apply."""
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from gtpipe._enums import NamedEnum
-from gtpipe.errors import DataError, PipelineError
-from gtpipe.perception.labels.objects import Objects, owners_and_ids
+from gtpipe.errors import DataError, PipelineError, suggest
+from gtpipe.perception.labels.objects import VISIBLE, Objects, first_places, owners_and_ids
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.kinds import Kind
-from gtpipe.perception.model.schema import Column
+from gtpipe.perception.model.schema import Column, match_name
 from gtpipe.pipelines.steps.declaration import BuiltInStep, setting, several
-from gtpipe.pipelines.trace.flow import Flow
-from gtpipe.pipelines.trace.host import GROUP, Group, Host, Selection
+from gtpipe.pipelines.trace import GROUP, Flow, Group, Host
+from gtpipe.pipelines.trace.host import Selection
 from gtpipe.pipelines.transforms.geometry.warp_chain import WarpChain
-from gtpipe.pipelines.transforms.object_filters import Verdict, by_margin, by_pixels, evidence
+from gtpipe.pipelines.transforms.mask_statistics import (
+    MaskStatistics,
+    descendant_keys,
+    hierarchy_of,
+    measure_families,
+    required_listing,
+    to_frame,
+)
 from gtpipe.pipelines.transforms.objects import (
     clear_inside_boxes,
-    label_names,
     labelled_lists,
     listed_in,
     remove_objects,
     require_instances,
+    union,
     with_labels,
 )
 from gtpipe.pipelines.transforms.views import ObjectGroup, View, object_groups
 
 _CHOOSE = "Or set unknown = 'keep' or 'drop' for the objects that cannot be tested."
+_NO_KEYS = np.empty(0, np.int64)
 
 
 class Pixels(NamedEnum):
@@ -49,9 +58,23 @@ class Unknown(NamedEnum):
     DROP = "drop"
 
 
+class Verdict(NamedTuple):
+    """The result of a test, as keys of objects. One that neither `passed` nor `failed` could not be tested."""
+
+    passed: Array = _NO_KEYS
+    failed: Array = _NO_KEYS
+    has_nulls: bool = False
+    """Some object has a record of the right kind, but no value in it."""
+
+
 def _class_names(flow: Flow, name: str, typed: str | Sequence[str]) -> list[str]:
     lists = labelled_lists(flow) or flow.required(kinds.BOXES2D)
-    return label_names(name, several(typed), (name for column in lists for name in column.labels.values()))
+    known, found = sorted({label for column in lists for label in column.labels.values()}), []
+    for label in several(typed):
+        if (match := match_name(label, known)) is None:
+            raise PipelineError(f"'{name}' has '{label}', but there is no such label. {suggest(label, known)}")
+        found.append(match)
+    return found
 
 
 class FilterObjects(BuiltInStep, name="filter_objects"):
@@ -118,7 +141,7 @@ class FilterObjects(BuiltInStep, name="filter_objects"):
         if self.exclude:
             failures.append(with_labels(flow, lists, _class_names(flow, "exclude", self.exclude)))
         verdicts = [Host(functools.partial(self._checked, name=name), each) for name, each in self._tests(flow, group)]
-        failed = Host(_union, *failures, *(Host(lambda verdict: verdict.failed, each) for each in verdicts))
+        failed = Host(union, *failures, *(Host(lambda verdict: verdict.failed, each) for each in verdicts))
         if not verdicts:
             return failed
         untested = Host(_untested, everyone, failed, *verdicts)
@@ -126,32 +149,32 @@ class FilterObjects(BuiltInStep, name="filter_objects"):
         flow.count(
             f"Objects that step {flow.step_number} ({self.name}) could not test, and {fate}", Host(len, untested)
         )
-        return Host(_union, failed, untested) if self.unknown is Unknown.DROP else failed
+        return Host(union, failed, untested) if self.unknown is Unknown.DROP else failed
 
     def _tests(self, flow: Flow, group: ObjectGroup) -> Iterator[tuple[str, Host]]:
         """Each test's setting and its Verdict."""
 
         def lists(kind: Kind) -> list[Column]:
-            if not (columns := evidence(flow, group, kind)):
+            if not (columns := _evidence(flow, group, kind)):
                 self._refuse_unknown(flow, kind)
             return columns
 
         if self.min_pixels:
-            verdict, is_counted = by_pixels(flow, group, self.min_pixels)
+            verdict, is_counted = _by_pixels(flow, group, self.min_pixels)
             if not is_counted:
                 self._refuse_unknown(flow, kinds.INSTANCE)
             yield "min_pixels", verdict
         if self.min_width or self.min_height:
-            yield "min_width", by_margin(flow, lists(kinds.BOXES2D), self._size_margin)
+            yield "min_width", _by_margin(flow, lists(kinds.BOXES2D), self._size_margin)
         if (least := self.min_visibility) is not None:
             columns = lists(kinds.OCCLUSION)
             crops = [warp for column in columns for warp in WarpChain.of(flow, column.name).crops]
             if self.unknown is None and not all(warp.is_idle for warp in crops):
                 raise PipelineError(f"Visibility is unknown after a crop. Move this step before it. {_CHOOSE}")
-            yield "min_visibility", by_margin(flow, columns, lambda objects: objects["percent_visible"] - least)
+            yield "min_visibility", _by_margin(flow, columns, lambda objects: objects["percent_visible"] - least)
         if self.min_distance or self.max_distance is not None:
             name = "min_distance" if self.min_distance else "max_distance"
-            yield name, by_margin(flow, lists(kinds.BOXES3D), self._distance_margin)
+            yield name, _by_margin(flow, lists(kinds.BOXES3D), self._distance_margin)
 
     def _refuse_unknown(self, flow: Flow, kind: Kind) -> None:
         if self.unknown is None:
@@ -170,28 +193,22 @@ class FilterObjects(BuiltInStep, name="filter_objects"):
         return verdict
 
     def _size_margin(self, boxes: Objects) -> Array:
-        margins: Array = np.minimum(boxes["width"] - self.min_width, boxes["height"] - self.min_height)
-        return margins
+        return np.asarray(np.minimum(boxes["width"] - self.min_width, boxes["height"] - self.min_height))
 
     def _distance_margin(self, boxes: Objects) -> Array:
         distances = np.linalg.norm(boxes.vectors("translation", 3), axis=1)
         farthest = math.inf if self.max_distance is None else self.max_distance
-        margins: Array = np.minimum(distances - self.min_distance, farthest - distances)
-        return margins
+        return np.asarray(np.minimum(distances - self.min_distance, farthest - distances))
 
 
 def _names(group: ObjectGroup) -> list[str]:
     return [column.name for column in (*group.lists, group.mask) if column]
 
 
-def _union(*keys: Array) -> Array:
-    return np.concatenate([np.empty(0, np.int64), *keys])
-
-
 def _untested(everyone: Array, failed: Array, *verdicts: Verdict) -> Array:
     """The objects that failed no test, but did not pass all."""
     passed = functools.reduce(np.intersect1d, (each.passed for each in verdicts))
-    return np.setdiff1d(everyone, _union(failed, passed))
+    return np.setdiff1d(everyone, union(failed, passed))
 
 
 class FilterFrames(BuiltInStep, name="filter_frames"):
@@ -246,3 +263,97 @@ def _is_any_valid(*columns: pa.Array) -> pa.Array:
 def _passing(group: Group, *tests: pa.Array | Array) -> Selection:
     passes = [np.broadcast_to(test, len(group.captures)) for test in tests]
     return Selection(np.flatnonzero(np.all(passes, axis=0)))
+
+
+def _evidence(flow: Flow, group: ObjectGroup, kind: Kind) -> list[Column]:
+    """The lists of a kind that these captures have for a group's objects. One camera's masks paint the same ids."""
+    others = [each for each in object_groups(flow) if each.view == group.view and group.view.camera]
+    own = [column for column in group.lists if column.kind == kind]
+    columns = own or [column for each in others for column in each.lists if column.kind == kind]
+    return [flow.column(column.name) for column in flow.preferred(columns) if not flow.lacks(column.name)]
+
+
+def _by_margin(flow: Flow, columns: Sequence[Column], margin: Callable[[Objects], Array]) -> Host:
+    """Trace a test that an object fails if `margin` is negative for any of its records. NaN means no value."""
+
+    def verdict(*columns: pa.ListArray) -> Verdict:
+        lists = list(map(Objects.of, columns))
+        keys = union(*(each.keys for each in lists))
+        margins = np.concatenate([np.empty(0), *map(margin, lists)])
+        return Verdict(keys[margins >= 0], keys[margins < 0], bool(np.isnan(margins).any()))
+
+    return Host(verdict, *(flow.records(column.name) for column in columns))
+
+
+def _by_pixels(flow: Flow, group: ObjectGroup, least: int) -> tuple[Host, bool]:
+    """The test of an object's pixel count, and whether these captures count pixels at all.
+
+    Where nothing counts them, a box with a smaller area than the limit still fails.
+    """
+    boxes = _evidence(flow, group, kinds.BOXES2D)
+    areas = _by_margin(flow, boxes, lambda each: each["width"] * each["height"] - least)
+    mask = group.mask and flow.column(group.mask.name)
+    if mask and not flow.lacks(mask.name):
+        counts = _on_mask(flow, group, mask, areas, least)
+    elif lists := _evidence(flow, group, kinds.INSTANCES):
+        relatives = Host(descendant_keys, hierarchy_of(flow, mask))
+        counts = Host(functools.partial(_as_listed, least=least), relatives, flow.records(lists[0].name))
+    else:
+        return Host(_unless_too_small, Host(Verdict), areas), False
+    return Host(_unless_too_small, counts, areas), True
+
+
+def _unless_too_small(counts: Verdict, areas: Verdict) -> Verdict:
+    return counts._replace(failed=np.setdiff1d(np.union1d(counts.failed, areas.failed), counts.passed))
+
+
+def _on_mask(flow: Flow, group: ObjectGroup, mask: Column, areas: Host, least: int) -> Host:
+    """Test pixel counts on the mask. An object whose box is loose can pass, but not fail."""
+    lists = flow.usable(group.lists)
+    boxes: Sequence[Column | None] = [column for column in lists if column.kind == kinds.BOXES2D] or [None]
+    paintable = with_labels(flow, [column for column in lists if column.kind != kinds.OCCLUSION], mask.labels.values())
+
+    joints = (WarpChain.of(flow, column.name).objects for column in lists if column.kind == kinds.KEYPOINTS)
+    paintable = Host(_without_visible_joints, paintable, *joints)
+
+    def verdict(
+        listed_objects: pa.ListArray, paintable: Array, areas: Verdict, scale: Array, *found: MaskStatistics
+    ) -> Verdict:
+        listed, passed, measured, loose = Objects.of(listed_objects), [], [], []
+        for exact, at_least in zip(found[::2], found[1::2], strict=True):
+            assert at_least.stats is not None
+            passed.append(at_least.objects.keys[at_least.stats[:, 0] * scale.prod() >= least])
+            measured.append(exact.objects.keys)
+            loose.append(np.setdiff1d(at_least.objects.keys, exact.objects.keys))
+        # An object of a class that the mask paints has no pixel if it is neither listed there nor seen otherwise.
+        unseen = np.setdiff1d(paintable[~listed.is_null[owners_and_ids(paintable)[0]]], areas.passed)
+        failed = np.setdiff1d(union(*measured, unseen), union(*passed, *loose))
+        return Verdict(np.concatenate(passed), failed)
+
+    measured = [measure_families(flow, mask, column, with_loose) for column in boxes for with_loose in (False, True)]
+    return Host(
+        verdict,
+        WarpChain.of(flow, required_listing(flow, mask)).objects,
+        paintable,
+        areas,
+        to_frame(flow, mask),
+        *measured,
+    )
+
+
+def _without_visible_joints(keys: Array, *columns: pa.ListArray) -> Array:
+    for objects in map(Objects.of, columns):
+        points = objects.inner("points")
+        keys = np.setdiff1d(keys, objects.keys[points.owners[points["state"] == VISIBLE]])
+    return keys
+
+
+def _as_listed(relatives: tuple[Array, Array], lists: pa.ListArray, least: int) -> Verdict:
+    """Test the source's own pixel counts. A parent fails only if all its descendants are counted."""
+    objects, (parents, children) = Objects.of(lists), relatives
+    own = objects["visible_pixels"].astype(float)
+    at = first_places(objects.keys, parents)
+    at, added = at[at >= 0], np.append(own, np.nan)[objects.find(children[at >= 0])]
+    totals = own + np.bincount(at, np.nan_to_num(added), len(own))
+    is_whole = np.bincount(at, np.isnan(added), len(own)) == 0
+    return Verdict(objects.keys[totals >= least], objects.keys[is_whole & (totals < least)], bool(np.isnan(own).any()))

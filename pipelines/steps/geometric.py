@@ -9,8 +9,7 @@ import numpy as np
 from gtpipe.errors import DataError, PipelineError
 from gtpipe.perception.model.element_type import Array
 from gtpipe.pipelines.steps.declaration import MAX_SIDE, BuiltInStep, setting, several
-from gtpipe.pipelines.trace.flow import Flow, Size
-from gtpipe.pipelines.trace.host import Host
+from gtpipe.pipelines.trace import Flow, Host, Size
 from gtpipe.pipelines.transforms.geometry.follow import follow
 from gtpipe.pipelines.transforms.geometry.warp import (
     NO_PINHOLE,
@@ -65,8 +64,8 @@ class Geometric(BuiltInStep):
         """Whether any draw changes a frame of one of these sizes."""
         try:
             new = self._checked_size(old)
-            ends = (self.mapping(old, new, np.full((len(old), self.draw_count), draw)) for draw in _EXTREME_DRAWS)
-            return any(moves(np.broadcast_to(each, (len(old), 3, 3)), old, new).any() for each in ends)
+            ends = (self._mappings(old, new, np.full((len(old), self.draw_count), draw)) for draw in _EXTREME_DRAWS)
+            return any(moves(each, old, new).any() for each in ends)
         except DataError:
             return True
 
@@ -75,35 +74,33 @@ class Geometric(BuiltInStep):
 
     def apply(self, flow: Flow) -> None:
         left = {flow.column(name).name for name in several(self.leave)}
-        fill = self.padding()
+        self.padding()  # checks it
         if not self.may_move(_ODD_SIZES):
             return
         self.prepare(flow)
         draws, all_views = self.choices(flow), views(flow)
         if len(all_views) < 2:
             size = flow.frame_size()
-            warps = [(view, self._warp(flow, view, size, draws, fill)) for view in all_views]
+            warps = [(view, self._warp(flow, view, size, draws)) for view in all_views]
             warps = [(view, warp) for view, warp in warps if not left.issuperset(view.names)]
         else:
-            warps = list(self._warps_of_several(flow, all_views, left, draws, fill))
+            warps = list(self._warps_of_several(flow, left, draws))
         follow(flow, warps, {name for view in all_views for name in view.names}, self.name, left)
         flow.state.size = warps[0][1].new if len(all_views) == len(warps) == 1 else None
 
-    def _warps_of_several(
-        self, flow: Flow, all_views: Sequence[View], left: set[str], draws: Host, fill: tuple[float, ...]
-    ) -> Iterator[tuple[View, Warp]]:
+    def _warps_of_several(self, flow: Flow, left: set[str], draws: Host) -> Iterator[tuple[View, Warp]]:
         """Make a warp for each camera's frame. One that does not suit the step is an error only if it is used."""
-        for view in all_views:
+        for view in views(flow):
             sound = [name for name in view.names if not (name in left or flow.entries[name].fault)]
             if all(map(flow.lacks, sorted(sound, key=lambda name: name != view.camera))):
                 continue
             try:
-                yield view, self._warp(flow, view, frame_of(flow, view), draws, fill)
+                yield view, self._warp(flow, view, frame_of(flow, view), draws)
             except PipelineError as error:
                 for name in sound:
                     flow.invalidate(name, f"({self.name}) cannot move '{name}'. {error}")
 
-    def _warp(self, flow: Flow, view: View, old: Size, draws: Host, fill: tuple[float, ...]) -> Warp:
+    def _warp(self, flow: Flow, view: View, old: Size, draws: Host) -> Warp:
         known, traits = np.array([[old.width, old.height]], float), self.traits()
         is_known = not np.isnan(known).any()
         try:
@@ -114,17 +111,19 @@ class Geometric(BuiltInStep):
             raise PipelineError(str(error)) from None
         width, height = (None if np.isnan(length) else int(length) for length in planned[0])
         new = Size(width, height, Host(self._checked_size, old.values))
-        mappings = Host(
-            lambda old, new, draws: np.broadcast_to(self.mapping(old, new, draws), (len(old), 3, 3)),
-            *(old.values, new.values, draws),
-        )
+        mappings = Host(self._mappings, old.values, new.values, draws)
         if traits.is_aligned:
             why_no_pinhole, rotations = None, Host(aligned_rotations, mappings)
         elif why_no_pinhole := NO_PINHOLE if traits.shears else _why_no_camera(flow, view):
             rotations = Host(lambda mappings: np.full((len(mappings), 2, 2), np.nan), mappings)
         else:
             rotations = Host(camera_rotations, mappings, new.values, flow.records(view.camera or ""))
-        return Warp(old, new, mappings, rotations, traits, fill, why_no_pinhole, is_known and not self.may_move(known))
+        return Warp(
+            old, new, mappings, rotations, traits, self.padding(), why_no_pinhole, is_known and not self.may_move(known)
+        )
+
+    def _mappings(self, old: Array, new: Array, draws: Array) -> Array:
+        return np.broadcast_to(self.mapping(old, new, draws), (len(old), 3, 3))
 
     def _checked_size(self, old: Array) -> Array:
         new = np.broadcast_to(self.size(old), old.shape).astype(float)
@@ -150,10 +149,8 @@ class Padding(Geometric):
     )
 
     def padding(self) -> tuple[float, ...]:
-        if self.fill is None:
-            return ()
-        fill = tuple(np.ravel(self.fill).tolist())
-        if len(fill) not in (1, 3):
+        fill = () if self.fill is None else tuple(np.ravel(self.fill).tolist())
+        if self.fill is not None and len(fill) not in (1, 3):
             raise PipelineError(f"'fill' must be one number or three, not {len(fill)}.")
         return fill
 

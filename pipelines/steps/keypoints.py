@@ -19,9 +19,7 @@ from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column, match_name
 from gtpipe.pipelines.steps.declaration import OUTPUT_HELP, BuiltInStep, setting, side
-from gtpipe.pipelines.trace.expressions import Expression
-from gtpipe.pipelines.trace.flow import Entry, Flow
-from gtpipe.pipelines.trace.host import Host
+from gtpipe.pipelines.trace import Entry, Expression, Flow, Host
 
 _INPUT_HELP = "The keypoints. By default, the only column of them."
 _PAIRED = "eye", "ear", "shoulder", "elbow", "wrist", "hip", "knee", "ankle"
@@ -139,15 +137,9 @@ class KeypointHeatmaps(BuiltInStep, name="keypoint_heatmaps"):
             offsets = grid - at.op("unsqueeze", [2])
             bells.append((offsets * offsets * (-0.5 / self.sigma**2)).op("exp").op("unsqueeze", [2 + axis]))
         name = flow.output_name(self.output)
-        result = Column(
-            name,
-            kinds.TENSOR,
-            dims=kinds.CHANNELS_FIRST,
-            objects=column.name,
-            camera=column.camera,
-            derived_from=column.name,
-        )
-        (bells[0] * bells[1]).op("reduce_max", [0], False).put(result, None)
+        result = Column(name, kinds.TENSOR, dims=kinds.CHANNELS_FIRST, objects=column.name)
+        heatmaps = (bells[0] * bells[1]).op("reduce_max", [0], False)
+        heatmaps.put(dataclasses.replace(result, camera=column.camera, derived_from=column.name), None)
 
     def _centres(self, sizes: Array, places: Array, axis: int) -> Array:
         if (sizes != sizes[0]).any():

@@ -22,11 +22,9 @@ from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column, LabelTable
 from gtpipe.pipelines.steps.declaration import BuiltInStep, Step, TableOf, setting, several
-from gtpipe.pipelines.trace.expressions import Expression
-from gtpipe.pipelines.trace.flow import Flow
-from gtpipe.pipelines.trace.host import GROUP, Group, Host
-from gtpipe.pipelines.transforms.lookup import look_up
-from gtpipe.pipelines.transforms.objects import put_ids, remove_classes
+from gtpipe.pipelines.trace import GROUP, Expression, Flow, Group, Host, look_up
+from gtpipe.pipelines.transforms.objects import put_ids, remove_objects, with_labels
+from gtpipe.pipelines.transforms.views import object_groups
 from gtpipe.sentis.enums import DataType
 
 _MOST_ID = 2**31 - 1
@@ -76,7 +74,9 @@ class RemapLabels(BuiltInStep, name="remap_labels"):
 
         lists = [column for column in columns if column.kind in kinds.OBJECT_LISTS]
         if any(name in column.labels.values() for column in lists for name in dropped):
-            remove_classes(flow, lists, dropped, self.name)
+            for group in object_groups(flow):
+                if own := [column for column in group.lists if column.name in (each.name for each in lists)]:
+                    remove_objects(flow, with_labels(flow, own, dropped), 0, self.name, group)
         for column in flow.usable(columns):
             ids = _ids_by_name(column, new_names, numbers)
             is_renumbered = not numbers.keys().isdisjoint(ids) or _has_classes(column)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,20 +17,20 @@ from gtpipe.perception.model.element_type import Array, ElementType
 from gtpipe.perception.model.schema import Column
 from gtpipe.perception.model.tensor_column import TensorColumn
 from gtpipe.pipelines.steps.declaration import BuiltInStep, setting
-from gtpipe.pipelines.trace.expressions import Expression, per_channel
-from gtpipe.pipelines.trace.flow import Entry, Flow
-from gtpipe.pipelines.trace.host import Host
-from gtpipe.pipelines.transforms.families import (
+from gtpipe.pipelines.trace import Entry, Expression, Flow, Host, look_up, per_channel
+from gtpipe.pipelines.transforms.geometry.warp_chain import WarpChain
+from gtpipe.pipelines.transforms.mask_statistics import (
+    MaskStatistics,
     descendant_keys,
     families_of,
     has_hierarchy,
     hierarchy_of,
     measure_families,
+    required_listing,
+    tightened,
+    to_frame,
 )
-from gtpipe.pipelines.transforms.geometry.warp_chain import WarpChain
-from gtpipe.pipelines.transforms.lookup import look_up
-from gtpipe.pipelines.transforms.mask_statistics import MaskStatistics, required_listing, tightened, to_frame
-from gtpipe.pipelines.transforms.objects import boxes_of, link_to
+from gtpipe.pipelines.transforms.objects import boxes_of
 from gtpipe.sentis.enums import DataType
 
 MOST_PLANES = 4096
@@ -62,14 +63,7 @@ class SemanticFromInstance(BuiltInStep, name="semantic_from_instance"):
         ids = Expression.of(flow, mask, DataType.INT)
         classes = look_up(ids, Host(pairs, WarpChain.of(flow, listed.name).objects), ids.where(ids <= 0, _UNKNOWN))
         labels = {number + shift: name for number, name in listed.labels.items()}
-        column = Column.of_kind(
-            flow.output_name(self.output),
-            kinds.SEMANTIC,
-            labels=labels,
-            label_table=listed.label_table,
-            camera=mask.camera,
-            mask=link_to(flow, mask),
-        )
+        column = _of_objects(flow, mask, listed, flow.output_name(self.output), kinds.SEMANTIC, labels=labels)
         classes.put(column, flow.size_of(mask))
 
 
@@ -97,15 +91,8 @@ class OneHot(BuiltInStep, name="one_hot"):
         if not (mask.labels or self.count):
             raise PipelineError(f"'{mask.name}' has no table of labels, so set 'count'.")
         planes = Expression.of(flow, mask, DataType.INT).equals(per_channel(*range(self.count or needed)))
-        column = Column(
-            flow.output_name(self.output),
-            kinds.MAP,
-            dims=kinds.CHANNELS_FIRST,
-            labels=mask.labels,
-            label_table=mask.label_table,
-            camera=mask.camera,
-            derived_from=mask.name,
-        )
+        column = Column(flow.output_name(self.output), kinds.MAP, dims=kinds.CHANNELS_FIRST, camera=mask.camera)
+        column = dataclasses.replace(column, labels=mask.labels, label_table=mask.label_table, derived_from=mask.name)
         planes.put(column, flow.size_of(mask), ElementType.BYTE)
 
 
@@ -208,31 +195,28 @@ class BoxesFromMask(BuiltInStep, name="boxes_from_mask"):
         if name in flow.entries:
             _tighten(flow, flow.pick(name, kinds.BOXES2D, setting="output"), mask, listed)
             return
-        column = Column.of_kind(
-            name,
-            kinds.BOXES2D,
-            labels=listed.labels,
-            label_table=listed.label_table,
-            camera=mask.camera,
-            mask=link_to(flow, mask),
-            tight=not has_hierarchy(flow, mask),
-        )
-        value = Host(
-            _new_boxes,
-            WarpChain.of(flow, listed.name).objects,
-            measure_families(flow, mask, None),
-            to_frame(flow, mask),
-        )
+        column = _of_objects(flow, mask, listed, name, kinds.BOXES2D, tight=not has_hierarchy(flow, mask))
+        value = Host(_new_boxes, *_measured(flow, mask, listed, None))
         flow.put(Entry(column, value, families=families_of(flow, mask, None)), made_from=[mask.name])
+
+
+def _of_objects(flow: Flow, mask: Column, listed: Column, name: str, kind: kinds.Kind, **fields: Any) -> Column:
+    """Declare a column that is made from a mask and the classes of its objects."""
+    link = mask.name if len(flow.of_kind(kinds.INSTANCE)) > 1 else None
+    fields = {"labels": listed.labels, "label_table": listed.label_table, **fields}
+    return Column.of_kind(name, kind, camera=mask.camera, mask=link, **fields)
+
+
+def _measured(flow: Flow, mask: Column, listed: Column, boxes: Column | None) -> tuple[Host, Host, Host]:
+    """The listed objects, their statistics on the mask, and the size of the mask's pixels in the frame."""
+    return WarpChain.of(flow, listed.name).objects, measure_families(flow, mask, boxes), to_frame(flow, mask)
 
 
 def _tighten(flow: Flow, boxes: Column, mask: Column, listed: Column) -> None:
     if (boxes.mask and boxes.mask != mask.name) or (boxes.camera and mask.camera and boxes.camera != mask.camera):
         raise PipelineError(f"'{boxes.name}' does not go with the mask '{mask.name}'. Give 'output' another name.")
-    measured = WarpChain.of(flow, listed.name).objects, measure_families(flow, mask, boxes), to_frame(flow, mask)
-    value = Host(
-        functools.partial(_tight_boxes, boxes, listed), *measured, *WarpChain.of(flow, boxes.name).lazily_moved()
-    )
+    lists = WarpChain.of(flow, boxes.name).lazily_moved()
+    value = Host(functools.partial(_tight_boxes, boxes, listed), *_measured(flow, mask, listed, boxes), *lists)
     flow.put(Entry(boxes, value, families=families_of(flow, mask, boxes)), made_from=[boxes.name, mask.name])
 
 

@@ -12,13 +12,11 @@ import numpy as np
 from gtpipe.errors import PipelineError
 from gtpipe.perception.model import kinds, links
 from gtpipe.perception.model.element_type import Array
-from gtpipe.perception.model.image_values import BYTE_SCALE, NORMALIZED, full_scale
+from gtpipe.perception.model.image_values import BYTE_SCALE, NORMALIZED
 from gtpipe.perception.model.schema import Column
 from gtpipe.pipelines.steps.declaration import OUTPUT_HELP, BuiltInStep, between, setting, span
-from gtpipe.pipelines.steps.values import image_for
-from gtpipe.pipelines.trace.expressions import Expression, per_channel
-from gtpipe.pipelines.trace.flow import Flow, Size
-from gtpipe.pipelines.trace.host import Host
+from gtpipe.pipelines.steps.values import image_for, white_of
+from gtpipe.pipelines.trace import Expression, Flow, Host, Size, per_channel
 from gtpipe.pipelines.transforms.geometry.pixel_rules import has_colors
 from gtpipe.pipelines.transforms.lineage import derived, outdate
 from gtpipe.sentis.enums import DataType, PadMode
@@ -66,12 +64,7 @@ class ImageStep(BuiltInStep):
                 f"It takes an RGB image, but '{column.name}' is {column.encoding or column.kind}. "
                 "Put it before 'normalize'."
             )
-        if (white := full_scale(column)) is None:
-            raise PipelineError(
-                f"Nothing says what white is in '{column.name}', which is {column.element_type}. Set 'full_scale' "
-                "to 1 or 255 in the op or function that makes it, or in an 'ops.copy' step before this one."
-            )
-        return white
+        return white_of(column, "in the op or function that makes it, or in an 'ops.copy' step before this one")
 
 
 def _luma(image: Expression) -> Expression:

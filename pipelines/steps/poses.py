@@ -14,9 +14,8 @@ from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column
 from gtpipe.pipelines.steps.declaration import BuiltInStep, setting
+from gtpipe.pipelines.trace import Entry, Flow, Host
 from gtpipe.pipelines.trace.expressions import stacked
-from gtpipe.pipelines.trace.flow import Entry, Flow
-from gtpipe.pipelines.trace.host import Host
 from gtpipe.pipelines.transforms.lineage import derived
 from gtpipe.pipelines.transforms.rays import change_axes, decoded, pinholes
 

@@ -1,4 +1,4 @@
-"""Steps that change the values or the type of one tensor column."""
+"""Steps that change the values or the type of one tensor column, or turn it into an image to look at."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -18,15 +18,19 @@ from gtpipe.perception.model.image_values import (
 )
 from gtpipe.perception.model.schema import Column
 from gtpipe.pipelines.steps.declaration import OUTPUT_HELP, BuiltInStep, setting
-from gtpipe.pipelines.trace import bridge
-from gtpipe.pipelines.trace.flow import Entry, Flow
-from gtpipe.pipelines.trace.host import Host
+from gtpipe.pipelines.trace import PLANE, Entry, Expression, Flow, Host, bridge, per_channel
+from gtpipe.pipelines.trace.expressions import CHANNELS_LAST, stacked
 from gtpipe.pipelines.transforms.lineage import derived, outdate
+from gtpipe.pipelines.transforms.rays import decoded, length_of
 from gtpipe.sentis.enums import DataType
 from gtpipe.sentis.graph.tracing import Symbol
 
 # No image's standard deviation is above half of white. This leaves room for a value that is only a divisor.
 _MOST_STD = 4
+# From near to far. It darkens steadily, so that it reads in grey too.
+_RAMP = [(252, 240, 150), (245, 140, 50), (200, 60, 100), (100, 30, 140), (20, 20, 80)]
+_ID_COLORS = 251
+_GREY = 128
 
 
 def image_for(flow: Flow, name: str | None) -> Column:
@@ -34,6 +38,16 @@ def image_for(flow: Flow, name: str | None) -> Column:
     if name is None and not flow.of_kind(kinds.RGB) and kinds.RGB.name in flow.entries:
         name = kinds.RGB.name
     return flow.column(name) if name else flow.pick(None, kinds.RGB)
+
+
+def white_of(column: Column, how: str) -> float:
+    """An image's value of white. If nothing says, the error tells `how` to set it."""
+    if (white := full_scale(column)) is None:
+        raise PipelineError(
+            f"Nothing says what white is in '{column.name}', which is {column.element_type}. "
+            f"Set 'full_scale' to 1 or 255, {how}."
+        )
+    return white
 
 
 class Normalize(BuiltInStep, name="normalize"):
@@ -66,16 +80,22 @@ class Normalize(BuiltInStep, name="normalize"):
 
     def apply(self, flow: Flow) -> None:
         column = image_for(flow, self.input)
-        white = self._white(column)
+        is_image = column.kind in kinds.IMAGES or column.element_type is ElementType.BYTE
+        if not column.dims or not is_image or column.encoding == NORMALIZED:
+            raise PipelineError(
+                f"It takes an image, but '{column.name}' is {column.encoding or column.kind}. "
+                "For other values, use ops.sub and ops.div."
+            )
+        white = self.full_scale or white_of(column, "as its values go")
         ops, x, dims = flow.ops, flow.tensor(column.name, DataType.FLOAT), column.dims
         if kinds.CHANNEL not in dims:
             x, dims = ops.unsqueeze(x, [0]), (kinds.CHANNEL, *dims)
         x = ops.transpose(x, [dims.index(dim) for dim in kinds.CHANNELS_FIRST])
         mean, std = (np.reshape(values, (-1, 1, 1)) for values in (self.mean, self.std))
-        for name, values in (("mean", mean), ("std", std)):
+        for what, values in (("mean", mean), ("std", std)):
             if x.shape[0] != len(values) != 1:
                 raise PipelineError(
-                    f"'{name}' has {len(values)} numbers, but '{column.name}' has {x.shape[0]} channels."
+                    f"'{what}' has {len(values)} numbers, but '{column.name}' has {x.shape[0]} channels."
                 )
         x = ops.add(ops.mul(x, flow.constant(1 / (white * std))), flow.constant(-mean / std))
         details: dict[str, object] = {"mean": mean.ravel().tolist(), "std": std.ravel().tolist()}
@@ -84,20 +104,6 @@ class Normalize(BuiltInStep, name="normalize"):
         kind = kinds.IMAGE if size else kinds.TENSOR
         result = Column(name, kind, dims=kinds.CHANNELS_FIRST, encoding=NORMALIZED, details=details)
         flow.put(Entry.of_tensor(derived(result, column), x, size))
-
-    def _white(self, column: Column) -> float:
-        is_image = column.kind in kinds.IMAGES or column.element_type is ElementType.BYTE
-        if not column.dims or not is_image or column.encoding == NORMALIZED:
-            raise PipelineError(
-                f"It takes an image, but '{column.name}' is {column.encoding or column.kind}. "
-                "For other values, use ops.sub and ops.div."
-            )
-        if (white := self.full_scale or full_scale(column)) is None:
-            raise PipelineError(
-                f"Nothing says what white is in '{column.name}', which is {column.element_type}. "
-                "Set 'full_scale' to 1 or 255, as its values go."
-            )
-        return white
 
 
 class Cast(BuiltInStep, name="cast"):
@@ -179,3 +185,60 @@ class Cast(BuiltInStep, name="cast"):
             if not self.clip and (below | above | is_nan).any():
                 raise DataError(self._overflow(low, high))
             return np.select([below, above, is_nan], np.array([low, high, 0], dtype), integers.astype(dtype))
+
+
+class Colorize(BuiltInStep, name="colorize"):
+    """Turn depth, normals or a mask into a colour image to look at, Byte (H, W, 3).
+
+    Depth runs from yellow to dark blue. A normal's x, y and z become red, green and blue. A class has its colour from
+    Unity; other ids get one of 251 colours, and negative ids grey. The background, and pixels with no surface, are
+    black.
+    """
+
+    input: str = setting("The column: depth, range, normals, a mask, or any other single plane.")
+    output: str | None = setting("The column to write. By default, the input's name and '_color'.", default=None)
+    near: float | None = setting("The yellow value. By default each capture's lowest above 0.", default=None)
+    far: float | None = setting("The blue value. By default each capture's highest.", default=None)
+
+    def __post_init__(self) -> None:
+        if self.near is not None and self.far is not None and self.near >= self.far:
+            raise PipelineError("'near' must be less than 'far'.")
+
+    def apply(self, flow: Flow) -> None:
+        column = flow.column(self.input)
+        if column.kind == kinds.NORMAL:
+            vector = decoded(flow, column)
+            length = length_of(vector)
+            colors = ((stacked(vector) / length + 1) * 127.5).where(length > 0, 0)
+        elif column.kind in kinds.IDS:
+            colors = _of_ids(Expression.of(flow, column, DataType.INT), column)
+        elif column.dims == PLANE:
+            colors = self._of_values(Expression.of(flow, column))
+        else:
+            raise PipelineError(f"It takes depth, normals, a mask or one plane, but '{column.name}' is {column.kind}.")
+        size = flow.size_of(column)
+        name = flow.output_name(self.output, f"{column.name}_color")
+        result = Column(name, kinds.IMAGE if size else kinds.TENSOR, dims=CHANNELS_LAST, details={COLORIZED: True})
+        colors.to_bytes().put(derived(result, column), size, ElementType.BYTE)
+
+    def _of_values(self, values: Expression) -> Expression:
+        shown = (values > 0) & (values < np.inf)
+        near = values.where(shown, 3e38).op("reduce_min", [0, 1], False) if self.near is None else self.near
+        far = values.where(shown, 0).op("reduce_max", [0, 1], False) if self.far is None else self.far
+        place = (values - near) / (values.like(far) - near).max(1e-30) * (len(_RAMP) - 1)
+        colors = values.like(per_channel(*_RAMP[0]))
+        for at, change in enumerate(np.diff(_RAMP, axis=0)):
+            colors += (place - at).op("clip", 0.0, 1.0) * per_channel(*change)
+        return colors.where(shown, 0)
+
+
+def _of_ids(ids: Expression, column: Column) -> Expression:
+    palette = column.details.get("palette", {})
+    own = {number: palette[name][:3] for number, name in column.labels.items() if name in palette and number < 1 << 16}
+    places = np.arange(max(_ID_COLORS, 1 + max(own, default=0)))
+    angles = 2 * np.pi * (places * 0.618034 + np.arange(3)[:, None] / 3)
+    table = (155 + 100 * np.cos(angles)) * (1 - places % 3 * 0.2)
+    for number, color in own.items():
+        table[:, number] = color
+    colors = Expression(ids.flow, ids.flow.constant(table)).op("gather", ids % table.shape[1], 1)
+    return colors.where(ids > 0, colors.like(_GREY).where(ids < 0, 0))

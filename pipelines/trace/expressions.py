@@ -1,15 +1,17 @@
 """`Expression`: Python's operators over `Ops`, so that a step's formula reads like NumPy."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
+from gtpipe.errors import DataError
+from gtpipe.perception.labels.objects import owners_and_ids
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array, ElementType
 from gtpipe.perception.model.schema import Column
 from gtpipe.pipelines.trace.flow import Entry, Flow, Size
-from gtpipe.pipelines.trace.host import Host
+from gtpipe.pipelines.trace.host import GROUP, Fed, Group, Host
 from gtpipe.sentis.enums import DataType, PadMode
 from gtpipe.sentis.graph.expr import INT_MAX
 from gtpipe.sentis.graph.tracing import Symbol
@@ -17,6 +19,8 @@ from gtpipe.sentis.symbolic import DimLike
 
 PLANE = kinds.HEIGHT, kinds.WIDTH
 CHANNELS_LAST = *PLANE, kinds.CHANNEL
+_FEWEST_SLOTS = 1 << 10
+_MOST_SLOTS = 1 << 24
 
 
 def _binary(name: str, reflected: bool = False) -> Callable[["Expression", Any], "Expression"]:
@@ -42,10 +46,10 @@ class Expression:
 
     @classmethod
     def fed(
-        cls, flow: Flow, host: Host, shape: Sequence[DimLike], data_type: DataType = DataType.FLOAT
+        cls, flow: Flow, host: Host, shape: Iterable[DimLike], data_type: DataType = DataType.FLOAT
     ) -> "Expression":
         """Turn a host value, which has a row for each capture, into a tensor of that shape."""
-        return cls(flow, flow.feed(host, data_type, shape))
+        return cls(flow, Fed(host, data_type, shape))
 
     def put(self, column: Column, size: Size | None, element_type: ElementType | None = None) -> None:
         """Write (H, W) or (C, H, W) as `column`, in that column's order of axes."""
@@ -117,3 +121,39 @@ def stacked(planes: Sequence[Expression]) -> Expression:
 def per_channel(*values: float) -> Array:
     """One value for each channel, shaped to broadcast against (C, H, W)."""
     return np.reshape(values, (-1, 1, 1))
+
+
+def look_up(ids: Expression, pairs: Host, otherwise: Expression) -> Expression:
+    """Give each id its value, or `otherwise`. `pairs` gives an array of object keys and one of their values.
+
+    The table is a hash table without collisions, so no pixel has to search.
+    """
+    tables = Host(_tables, pairs, GROUP)
+    modulus, keys, values = (
+        Expression.fed(ids.flow, Host(lambda parts, at=at: parts[at], tables), shape, DataType.INT)
+        for at, shape in enumerate([[], [None], [None]])
+    )
+    slots = ids % modulus
+    return values.op("gather", slots, 0).where(keys.op("gather", slots, 0).equals(ids), otherwise)
+
+
+def _tables(pairs: tuple[Array, Array], group: Group) -> tuple[Array, Array, Array]:
+    distinct, first = np.unique(pairs[0], return_index=True)
+    owners, ids = owners_and_ids(distinct)
+    moduli = np.array(list(map(_modulus, np.split(ids, np.searchsorted(owners, np.arange(1, len(group.captures)))))))
+    # Widths come in steps, so that few shapes occur. An empty slot holds an id that belongs in the next one.
+    keys = np.tile(np.arange(1, 1 + (1 << int(moduli.max() - 1).bit_length()), dtype=np.int32), (len(moduli), 1))
+    values = np.zeros_like(keys)
+    places = owners, ids % moduli[owners]
+    keys[places], values[places] = ids, pairs[1][first]
+    return moduli, keys, values
+
+
+def _modulus(ids: Array) -> int:
+    """Find a modulus under which these ascending ids all differ."""
+    modulus = max(_FEWEST_SLOTS, len(ids))
+    while len(ids) and ids[-1] - ids[0] >= modulus and len(np.unique(ids % modulus)) < len(ids):
+        modulus += modulus // 8 + 1
+        if modulus > _MOST_SLOTS:
+            raise DataError(f"Its {len(ids):,} ids are too scattered to look up. Number the objects consecutively.")
+    return modulus

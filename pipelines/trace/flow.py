@@ -11,7 +11,7 @@ for pixels, and `Host` values for labels. This step writes the inverse of the de
 |---|---|
 | Find columns | `pick`, `column`, `of_kind`, `required`, `usable`, `camera`, `lacks` |
 | Read them | `tensor` (or `Expression.of`), `records`, `size_of`, `frame_size` |
-| Compute | `ops`, `constant`, `feed`, `draws`, `once`, `refuse`, `checked` |
+| Compute | `ops`, `constant`, `Expression.fed`, `draws`, `once`, `refuse`, `checked` |
 | Write columns | `output_name`, `put`, `change_records`, `redeclare`, `rename`, `drop`, `invalidate` |
 | Change or count rows | `select_rows`, `count` |
 """
@@ -38,7 +38,7 @@ from gtpipe.pipelines.trace.rng import Rng
 from gtpipe.sentis.enums import DataType
 from gtpipe.sentis.graph.tracing import Constant, Symbol, TracingOps
 from gtpipe.sentis.ops.declaration import Op
-from gtpipe.sentis.symbolic import DimLike, SymbolicTensorShape
+from gtpipe.sentis.symbolic import SymbolicTensorShape
 from gtpipe.sentis.tensor import TENSOR_CLASSES
 
 LABELS = *kinds.OBJECT_LISTS, kinds.CAMERA
@@ -315,10 +315,6 @@ class Flow:
         node: _Node = self._nodes[key]
         return node
 
-    def feed(self, host: Host, data_type: DataType, shape: Sequence[DimLike]) -> Symbol:
-        """Turn a host value, which has a row for each capture, into a tensor of that shape."""
-        return Fed(host, data_type, shape)
-
     def _bits(self, count: int) -> Host:
         return self.rng.bits(self.step_number, [self.records(key.name) for key in self.of_kind(*kinds.KEYS)], count)
 
@@ -327,9 +323,7 @@ class Flow:
         return Host(lambda bits: (bits >> 11) / 2**53, self._bits(count))
 
     def _seed_tensor(self) -> Symbol:
-        return self.feed(
-            Host(lambda bits: bits[:, 0].astype(np.uint32).view(np.int32), self._bits(1)), DataType.INT, ()
-        )
+        return Fed(Host(lambda bits: bits[:, 0].astype(np.uint32).view(np.int32), self._bits(1)), DataType.INT, ())
 
     def constant(self, values: npt.ArrayLike, data_type: DataType = DataType.FLOAT) -> Symbol:
         """A tensor that is the same for every capture."""

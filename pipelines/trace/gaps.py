@@ -55,7 +55,7 @@ class Presence:
     """Tells which columns are null in the captures that have certain gaps, and remembers what it was asked."""
 
     def __init__(self, source: Iterable[str], gaps: frozenset[Gap]) -> None:
-        self._gaps = gaps
+        self.gaps = gaps
         self.asked: set[Gap] = set()
         """The gaps that would have changed an answer. Captures that have any need a plan of their own."""
         self.of_hosts: dict[str, Origins] = {name: ((name,),) for name in source}
@@ -84,7 +84,7 @@ class Presence:
 
     def _has(self, gap: Gap) -> bool:
         self.asked.add(gap)
-        return gap in self._gaps
+        return gap in self.gaps
 
 
 def where_all_null(parts: Sequence[Origins]) -> Origins:

@@ -6,8 +6,8 @@ from collections.abc import Collection
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.links import show_one_surface
 from gtpipe.perception.model.schema import Column
-from gtpipe.pipelines.trace.flow import Flow
-from gtpipe.pipelines.transforms.families import forget_families
+from gtpipe.pipelines.trace import Flow
+from gtpipe.pipelines.transforms.mask_statistics import forget_families
 
 
 def derived(column: Column, source: Column) -> Column:

@@ -22,9 +22,8 @@ from gtpipe.perception.model import kinds
 from gtpipe.perception.model.captures import Captures
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column, Schema
-from gtpipe.pipelines.trace.flow import Flow
+from gtpipe.pipelines.trace import Flow, Host
 from gtpipe.pipelines.trace.gaps import Gap
-from gtpipe.pipelines.trace.host import Host
 from gtpipe.pipelines.transforms.mask_statistics import SAME_SCALE, to_frame
 from gtpipe.pipelines.transforms.views import object_groups, painted_by
 
@@ -77,9 +76,8 @@ class MissingBoxes(Gap):
         values = [flow.entries[column.name].value for column in columns]
         flow.change_records(self.boxes.name, functools.partial(self._completed, columns), *values[1:], scale)
         lists = flow.records(self.boxes.name)
-        added = Host(
-            lambda old, new: np.maximum(Objects.of(new).lengths - Objects.of(old).lengths, 0), values[0], lists
-        )
+        before, after = (Host(lambda each: Objects.of(each).lengths, each) for each in (values[0], lists))
+        added = Host(lambda old, new: np.maximum(new - old, 0), before, after)
         flow.count(f"Boxes that '{self.boxes.name}' lacked, and that the instance mask gave", added)
         note = f"Captures whose '{self.boxes.name}' are null, since they lack a listed object that no mask shows"
         flow.count(note, Host(lambda new: new.null_count, lists))
@@ -102,10 +100,7 @@ class MissingBoxes(Gap):
         names = [classes.by_number[number] for number in new.classes.tolist()]
         label_ids = {name: number for number, name in sorted(self.boxes.labels.items(), reverse=True)}
         fields = [new.ids, [label_ids[name] for name in names], names, *(new.boxes * np.tile(scale, 2)).T]
-        added = pa.StructArray.from_arrays(
-            [pa.array(values, each.type) for values, each in zip(fields, own.items.type, strict=True)],
-            type=own.items.type,
-        )
+        added = pa.StructArray.from_arrays(fields, own.items.type.names).cast(own.items.type)
 
         owners, rows = np.concatenate([own.owners, new.owners]), np.arange(len(records))
         order = np.argsort(owners, kind="stable")

@@ -7,19 +7,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gtpipe.errors import ArgumentError, PipelineError, suggest
+from gtpipe.errors import ArgumentError
 from gtpipe.perception.labels.objects import Objects
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
-from gtpipe.perception.model.schema import Column, match_name, only
-from gtpipe.pipelines.trace.expressions import Expression
-from gtpipe.pipelines.trace.flow import Flow
-from gtpipe.pipelines.trace.host import Host
-from gtpipe.pipelines.transforms.families import pin_families
+from gtpipe.perception.model.schema import Column, only
+from gtpipe.pipelines.trace import Expression, Flow, Host, look_up
 from gtpipe.pipelines.transforms.geometry.warp_chain import WarpChain, without
-from gtpipe.pipelines.transforms.lookup import look_up
-from gtpipe.pipelines.transforms.mask_statistics import to_frame
-from gtpipe.pipelines.transforms.views import ObjectGroup, View, object_groups
+from gtpipe.pipelines.transforms.mask_statistics import pin_families, to_frame
+from gtpipe.pipelines.transforms.views import ObjectGroup, View
 from gtpipe.sentis.enums import DataType
 
 
@@ -28,14 +24,9 @@ def labelled_lists(flow: Flow) -> list[Column]:
     return [column for column in flow.usable(flow.of_kind(*kinds.OBJECT_LISTS)) if column.kind != kinds.OCCLUSION]
 
 
-def label_names(setting: str, typed: Iterable[str], known: Iterable[str]) -> list[str]:
-    """The known labels that the names in a setting mean. Raises for any other."""
-    known, found = sorted(set(known)), []
-    for name in typed:
-        if (match := match_name(name, known)) is None:
-            raise PipelineError(f"'{setting}' has '{name}', but there is no such label. {suggest(name, known)}")
-        found.append(match)
-    return found
+def union(*keys: Array) -> Array:
+    """Any number of arrays of object keys as one. Repeats stay."""
+    return np.concatenate([np.empty(0, np.int64), *keys])
 
 
 def with_labels(flow: Flow, columns: Sequence[Column], names: Iterable[str]) -> Host:
@@ -43,46 +34,29 @@ def with_labels(flow: Flow, columns: Sequence[Column], names: Iterable[str]) -> 
     wanted = pa.array(list(names), pa.string())
 
     def keys(*lists: pa.ListArray) -> Array:
-        found = [np.empty(0, np.int64)]
-        for objects, column in zip(map(Objects.of, lists), columns, strict=True):
-            found.append(objects.keys[np.asarray(pc.is_in(objects.names(column), wanted))])
-        return np.concatenate(found)
+        pairs = zip(map(Objects.of, lists), columns, strict=True)
+        return union(*(objects.keys[np.asarray(pc.is_in(objects.names(column), wanted))] for objects, column in pairs))
 
     return Host(keys, *(WarpChain.of(flow, column.name).objects for column in columns))
 
 
 def listed_in(flow: Flow, columns: Sequence[Column]) -> Host:
     """The `Objects.keys` of all the objects in the columns."""
-    return Host(
-        lambda *lists: np.unique(np.concatenate([np.empty(0, np.int64), *(Objects.of(each).keys for each in lists)])),
-        *(WarpChain.of(flow, column.name).remaining_objects for column in columns),
-    )
-
-
-def link_to(flow: Flow, mask: Column) -> str | None:
-    """What `Column.mask` says for a column that is made from this mask."""
-    return mask.name if len(flow.of_kind(kinds.INSTANCE)) > 1 else None
+    lists = (WarpChain.of(flow, column.name).remaining_objects for column in columns)
+    return Host(lambda *lists: np.unique(union(*(Objects.of(each).keys for each in lists))), *lists)
 
 
 def boxes_of(flow: Flow, mask: Column, setting: str) -> Column | None:
     """The 2D boxes of a mask's objects, if it has any. Where it has several, the `setting` must choose."""
-    own = flow.preferred(column for column in flow.of_kind(kinds.BOXES2D) if is_of_mask(flow, column, mask))
+    own = flow.preferred(column for column in flow.of_kind(kinds.BOXES2D) if _is_of_mask(flow, column, mask))
     boxes = only(own, f"Set '{setting}' to one of them.")
     return boxes and flow.column(boxes.name)
 
 
-def is_of_mask(flow: Flow, column: Column, mask: Column) -> bool:
+def _is_of_mask(flow: Flow, column: Column, mask: Column) -> bool:
     """Whether the mask paints the column's objects. Raises if that is unknown."""
     own = flow.mask_of(column)
     return own is not None and own.name == mask.name
-
-
-def remove_classes(flow: Flow, columns: Sequence[Column], names: Iterable[str], step: str) -> None:
-    """Remove the objects that have one of these labels in any of the columns. Their pixels become background."""
-    names, wanted = list(names), {column.name for column in columns}
-    for group in object_groups(flow):
-        if lists := [column for column in group.lists if column.name in wanted]:
-            remove_objects(flow, with_labels(flow, lists, names), 0, step, group)
 
 
 def remove_objects(flow: Flow, gone: Host, fill: int | None, step: str, group: ObjectGroup) -> None:
@@ -117,7 +91,7 @@ def _semantic_masks(flow: Flow, mask: Column, step: str) -> list[Column]:
     found = []
     for column in flow.usable(flow.of_kind(kinds.SEMANTIC)):
         try:
-            if is_of_mask(flow, column, mask):
+            if _is_of_mask(flow, column, mask):
                 found.append(column)
         except ArgumentError as error:
             if len(flow.of_kind(kinds.CAMERA)) == 1 and not column.camera:
@@ -142,7 +116,7 @@ def clear_inside_boxes(flow: Flow, group: ObjectGroup, gone: Host, fill: int) ->
         classes = Expression.of(flow, mask, DataType.INT)
         find = functools.partial(_inside_boxes, mask, boxes)
         found = Host(find, classes.symbol, to_frame(flow, mask), gone, *(flow.records(each.name) for each in boxes))
-        is_gone = Expression.fed(flow, found, list(classes.symbol.shape), DataType.INT)
+        is_gone = Expression.fed(flow, found, classes.symbol.shape, DataType.INT)
         put_ids(classes.like(fill).where(is_gone, classes), mask, fill, fill)
 
 

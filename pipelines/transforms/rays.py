@@ -10,9 +10,7 @@ from gtpipe.perception.labels.records import numbers
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column
-from gtpipe.pipelines.trace.expressions import Expression
-from gtpipe.pipelines.trace.flow import Flow
-from gtpipe.pipelines.trace.host import Host
+from gtpipe.pipelines.trace import Expression, Flow, Host
 from gtpipe.sentis.enums import DataType
 
 _NO_IMAGE = "A legacy capture has neither without its image: leave those out with 'filter_frames' and has = 'rgb'."

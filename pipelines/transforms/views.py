@@ -6,7 +6,7 @@ from typing import NamedTuple
 from gtpipe.errors import ArgumentError
 from gtpipe.perception.model import kinds, links
 from gtpipe.perception.model.schema import Column
-from gtpipe.pipelines.trace.flow import Flow, Size
+from gtpipe.pipelines.trace import Flow, Size
 
 
 class View(NamedTuple):

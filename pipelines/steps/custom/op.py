@@ -13,8 +13,7 @@ from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column
 from gtpipe.pipelines.steps.custom.tensor_step import COMMON_SETTINGS, TensorStep, entering_type, names_in
 from gtpipe.pipelines.steps.declaration import known_settings
-from gtpipe.pipelines.trace import bridge
-from gtpipe.pipelines.trace.flow import Entry, Flow
+from gtpipe.pipelines.trace import Entry, Flow, bridge
 from gtpipe.sentis.enums import DataType
 from gtpipe.sentis.graph.tracing import Symbol
 from gtpipe.sentis.ops import OPS

@@ -57,9 +57,8 @@ def changed_axes(call: Call) -> set[int] | None:
             cuts = zip(axes, given["starts"], given["ends"], steps, strict=False)
             return {axis % x.rank for axis, *cut in cuts if not _is_whole(x.shape[axis], *cut)}
         case "split":
-            return (
-                set() if _is_whole(x.shape[given["axis"]], given["start"], given["end"]) else {given["axis"] % x.rank}
-            )
+            is_whole = _is_whole(x.shape[given["axis"]], given["start"], given["end"])
+            return set() if is_whole else {given["axis"] % x.rank}
         case "pad":
             return set(np.flatnonzero(np.reshape(given["pad"], (2, -1)).any(axis=0)).tolist())
         case "resize" | "tile":

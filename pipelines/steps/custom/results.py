@@ -22,9 +22,7 @@ from gtpipe.perception.model.kinds import Kind
 from gtpipe.perception.model.schema import Column
 from gtpipe.pipelines.steps.custom.meaning import clip_bounds, full_scale_of, is_test, keeps_meaning
 from gtpipe.pipelines.steps.custom.placement import Places, along_frame, dims_at, places_of
-from gtpipe.pipelines.trace import bridge
-from gtpipe.pipelines.trace.flow import Entry, Flow, Size
-from gtpipe.pipelines.trace.host import Host
+from gtpipe.pipelines.trace import Entry, Flow, Host, Size, bridge
 from gtpipe.pipelines.transforms.lineage import derived
 from gtpipe.sentis.enums import DataType
 from gtpipe.sentis.graph.tracing import Symbol, ancestors

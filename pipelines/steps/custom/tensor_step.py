@@ -15,9 +15,8 @@ from gtpipe.perception.model.schema import Column, match_name
 from gtpipe.perception.model.tensor_column import TensorColumn
 from gtpipe.pipelines.steps.custom.results import Claims, Inputs, Outcome, outcome_of
 from gtpipe.pipelines.steps.declaration import Step, plain
-from gtpipe.pipelines.trace import bridge
-from gtpipe.pipelines.trace.flow import LABELS, Flow
-from gtpipe.pipelines.trace.host import GROUP, Group, Host
+from gtpipe.pipelines.trace import GROUP, Flow, Group, Host, bridge
+from gtpipe.pipelines.trace.flow import LABELS
 from gtpipe.pipelines.transforms.lineage import outdate
 from gtpipe.sentis.enums import DataType
 from gtpipe.sentis.graph.tracing import Symbol
@@ -60,9 +59,8 @@ class TensorStep(Step):
         white = coerce("full_scale", table.get("full_scale"), float | None)
         if white is not None and not 0 < white < math.inf:
             raise PipelineError(f"'full_scale' must be a number above 0, such as 1 or 255, not {white}.")
-        self._claims = Claims(
-            _kind_named(table.get("kind")), coerce("aligned", table.get("aligned", False), bool), white
-        )
+        is_aligned = coerce("aligned", table.get("aligned", False), bool)
+        self._claims = Claims(_kind_named(table.get("kind")), is_aligned, white)
 
     def settings(self) -> dict[str, Any]:
         return {key: plain(value) for key, value in self._table.items()}
@@ -100,12 +98,11 @@ class TensorStep(Step):
             fault = f"({self.name}) may move the pixels of '{moved.name}'"
             if entry.size is None:
                 is_image = moved.kind in (kinds.RGB, kinds.IMAGE) and self._claims.kind is None
-                flow.state.displaced[entry.value] = (
+                message = (
                     f"step {flow.step_number} {fault} into '{entry.column.name}', and no image that fits the labels "
                     f"is kept. {_REMEDY} If the result is no image, set kind = 'tensor'."
-                    if is_image
-                    else None
                 )
+                flow.state.displaced[entry.value] = message if is_image else None
             if not is_new_frame:
                 continue
             flow.state.size = None

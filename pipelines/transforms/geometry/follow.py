@@ -1,20 +1,39 @@
-"""Applying one geometric step to all the columns. Each follows its camera's warp, stays, or becomes invalid."""
+"""Applying one geometric step to all the columns, and then finding which objects are still in the frame."""
 
 import dataclasses
-from collections.abc import Collection, Sequence
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+import numpy as np
+import pyarrow as pa
 
 from gtpipe.errors import PipelineError
+from gtpipe.perception.labels.axes import Axes
+from gtpipe.perception.labels.camera import Camera
+from gtpipe.perception.labels.objects import Objects, first_places, owners_and_ids
 from gtpipe.perception.model import kinds
-from gtpipe.pipelines.trace.flow import Entry, Flow
-from gtpipe.pipelines.transforms.families import pin_families
+from gtpipe.perception.model.element_type import Array
+from gtpipe.perception.model.kinds import Kind
+from gtpipe.perception.model.schema import Column
+from gtpipe.pipelines.trace import Entry, Flow, Host
 from gtpipe.pipelines.transforms.geometry.rules import RULES
-from gtpipe.pipelines.transforms.geometry.visible_objects import measure_objects
-from gtpipe.pipelines.transforms.geometry.warp import Warp
-from gtpipe.pipelines.transforms.geometry.warp_chain import WarpChain
+from gtpipe.pipelines.transforms.geometry.warp import Warp, in_any, in_rows
+from gtpipe.pipelines.transforms.geometry.warp_chain import WarpChain, without
+from gtpipe.pipelines.transforms.mask_statistics import (
+    MaskStatistics,
+    listing,
+    measure_families,
+    measure_listed,
+    pin_families,
+    recounted,
+    tightened,
+)
 from gtpipe.pipelines.transforms.views import ObjectGroup, View, object_groups
 
 _LABELS = *kinds.OBJECT_LISTS, *kinds.IDS, kinds.CAMERA, kinds.DEPTH, kinds.RANGE, kinds.NORMAL, kinds.POSITION
 _IMAGES = kinds.RGB, kinds.IMAGE
+Evidence = tuple[Array, Array]
+"""The keys of some objects, and whether each is in the frame."""
 
 
 def follow(
@@ -41,7 +60,7 @@ def follow(
                 if name in left and not warp.is_idle:
                     _leave(flow, flow.entries[name], view, left, step)
             for group in own_groups:
-                measure_objects(flow, group, warp, before)
+                _measure_objects(flow, group, warp, before)
 
 
 def _refuse_doubts(flow: Flow, groups: Sequence[ObjectGroup], step: str, left: Collection[str]) -> None:
@@ -81,3 +100,108 @@ def _leave(flow: Flow, entry: Entry, view: View, left: Collection[str], step: st
     elif entry.size:
         plain = dataclasses.replace(column, kind=kinds.TENSOR, dims=(), camera=None)
         flow.entries[column.name] = Entry(plain, entry.value, fault=entry.fault)
+
+
+def _from_mask(found: MaskStatistics) -> Evidence:
+    if found.stats is None:
+        return np.empty(0, np.int64), np.empty(0, bool)
+    return found.objects.keys, found.stats[:, 0] > 0
+
+
+def _from_boxes(lists: pa.ListArray) -> Evidence:
+    boxes = Objects.of(lists)
+    return boxes.keys, (boxes["width"] > 0) & (boxes["height"] > 0)
+
+
+def _from_keypoints(lists: pa.ListArray) -> Evidence:
+    objects = Objects.of(lists)
+    points = objects.inner("points")
+    return objects.keys, np.bincount(points.owners, points["state"] > 0, len(objects.owners)) > 0
+
+
+def _from_boxes3d(lists: pa.ListArray, cameras: pa.StructArray, axes: Axes) -> Evidence:
+    """Judge by 3D boxes. One has left only if all its corners lie beyond one edge."""
+    boxes = Objects.of(lists)
+    camera = Camera.of_batch(cameras.take(boxes.owners))
+    u, v, in_front = camera.project(boxes.corners(axes))
+    beyond = np.array([u <= 0, v <= 0, u >= camera["width"], v >= camera["height"]]) & in_front
+    return boxes.keys, np.asarray(~beyond.all(axis=2).any(axis=0))
+
+
+_EVIDENCE: dict[Kind, Callable[[pa.ListArray], Evidence]] = {
+    kinds.BOXES2D: _from_boxes,
+    kinds.KEYPOINTS: _from_keypoints,
+}
+
+
+def _gone(rows: Array, *evidence: Evidence) -> Array:
+    """The keys of the objects that left these rows, each judged by the first evidence that knows it."""
+    if not evidence:
+        return np.empty(0, np.int64)
+    keys, is_inside = (np.concatenate(part) for part in zip(*evidence, strict=True))
+    outside = np.flatnonzero(~is_inside)
+    gone: Array = keys[outside[first_places(keys, keys[outside]) == outside]]
+    return gone if rows.all() else gone[rows[owners_and_ids(gone)[0]]]
+
+
+def _measured(
+    update: Callable[[Objects, Array], Objects], lists: pa.ListArray, found: MaskStatistics, rows: Array
+) -> pa.ListArray:
+    objects = Objects.of(lists)
+    return in_rows(rows, update(objects, found.of(objects)).to_arrow(), lists)
+
+
+def _measure_objects(flow: Flow, group: ObjectGroup, warp: Warp, before: Mapping[str, Entry]) -> None:
+    """Remove the objects that `warp` took out of the frame, and measure the others on their mask."""
+    chains = (each for each in flow.entries.values() if isinstance(each, WarpChain) and not each.fault)
+    moved = {chain.column.name: chain for chain in chains if chain.warps[-1:] == (warp,)}
+    lists = [moved[column.name] for column in group.lists if column.name in moved]
+    mask = group.mask
+    if mask and not (mask.name in moved and listing(flow, mask) in moved):
+        mask = None
+    departures = [_departures(flow, lists, mask, moved.get(group.view.camera or ""), warp)] if warp.traits.crops else []
+    if mask:
+        # What the mask cannot judge is judged after each warp, since a later one may bring its place back into view.
+        if isinstance(earlier := before[mask.name], WarpChain):
+            departures = [*earlier.departures, *departures]
+        flow.entries[mask.name] = dataclasses.replace(moved[mask.name], departures=tuple(departures))
+        _measure_on_mask(flow, lists, mask, departures)
+    elif departures:
+        for column in (chain.column for chain in lists):
+            flow.change_records(column.name, without, *departures)
+            flow.redeclare(column.name, tight=column.tight and warp.is_idle)
+
+
+def _measure_on_mask(flow: Flow, lists: Sequence[WarpChain], mask: Column, departures: Sequence[Host]) -> None:
+    boxes = [chain.column for chain in lists if chain.column.kind == kinds.BOXES2D]
+    found = {column.name: measure_families(flow, mask, column) for column in boxes}
+    evidence = [Host(_from_mask, each) for each in found.values() or [measure_families(flow, mask, None)]]
+    evidence += [Host(lambda gone: (gone, np.zeros(len(gone), bool)), each) for each in departures]
+    gone = functools.cache(lambda crops: Host(_gone, in_any([each.moves for each in crops]), *evidence))
+    for chain in lists:
+        name, value = chain.column.name, chain.unmeasured
+        if name in found and chain.crops:
+            rows = in_any([each.moves for each in chain.crops])
+            value = Host(functools.partial(_measured, tightened), value, found[name], rows)
+        changes = [each.recounts for each in chain.warps if each.traits.recounts]
+        if changes and name == mask.objects and chain.column.kind == kinds.INSTANCES:
+            value = Host(
+                functools.partial(_measured, recounted), value, measure_listed(flow, mask, name), in_any(changes)
+            )
+        if chain.crops:
+            value = Host(without, value, gone(chain.crops))
+        flow.entries[name] = chain.measured(value)
+
+
+def _departures(flow: Flow, lists: Sequence[Entry], mask: Column | None, camera: Entry | None, warp: Warp) -> Host:
+    """The keys of the objects that have left the frame, as far as the lists can tell."""
+    flat = [entry for kind in _EVIDENCE for entry in lists if entry.column.kind == kind]
+    evidence = [Host(_EVIDENCE[entry.column.kind], entry.value) for entry in flat]
+    solid = [entry for entry in lists if entry.column.kind == kinds.BOXES3D]
+    judges = [*(entry.column for entry in flat), *([mask] if mask else [])]
+    if camera and solid and all(flow.lacks(column.name) for column in judges):
+        for entry in solid:
+            evidence.append(
+                Host(functools.partial(_from_boxes3d, axes=Axes.of(entry.column)), entry.value, camera.value)
+            )
+    return Host(_gone, warp.moves, *evidence)

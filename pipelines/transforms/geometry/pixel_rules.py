@@ -12,8 +12,8 @@ from gtpipe.perception.labels.axes import Axes
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.image_values import BYTE_SCALE, NORMALIZED, full_scale, is_colorized
 from gtpipe.perception.model.schema import Column
-from gtpipe.pipelines.trace.flow import Entry, Flow
-from gtpipe.pipelines.trace.host import Host, SourceColumn, SourceRows
+from gtpipe.pipelines.trace import Entry, Flow, Host
+from gtpipe.pipelines.trace.host import Fed, SourceColumn, SourceRows
 from gtpipe.pipelines.transforms.geometry.resampler import Resampler
 from gtpipe.pipelines.transforms.geometry.warp import Warp, in_axes, possible
 from gtpipe.pipelines.transforms.geometry.warp_chain import WarpChain
@@ -68,9 +68,9 @@ def bilinear(flow: Flow, source: Entry, resampler: Resampler, warps: Sequence[Wa
     """Interpolate between pixels, as suits an image. Integers are rounded."""
     if all(warp.traits.whole_pixels for warp in warps):
         return nearest(flow, source, resampler, warps)
-    blended = resampler.bilinear(flow.symbol(source, DataType.FLOAT))
+    values = resampler.bilinear(flow.symbol(source, DataType.FLOAT))
     assert source.column.element_type
-    return blended if source.column.element_type.dtype.kind == "f" else flow.ops.floor(flow.ops.add(blended, 0.5))
+    return values if source.column.element_type.dtype.kind == "f" else flow.ops.floor(flow.ops.add(values, 0.5))
 
 
 def nearest(flow: Flow, source: Entry, resampler: Resampler, warps: Sequence[Warp]) -> Symbol:
@@ -94,7 +94,7 @@ def vectors(flow: Flow, source: Entry, resampler: Resampler, warps: Sequence[War
     zero = 0.5 if column.encoding else 0.0
     total = flow.constant(zero)
     for at, component in enumerate(components):
-        weights = flow.feed(Host(lambda each, at=at: each[:, :, at], matrices), DataType.FLOAT, [3])
+        weights = Fed(Host(lambda each, at=at: each[:, :, at], matrices), DataType.FLOAT, [3])
         spread = ops.unsqueeze(weights, [other for other in range(x.rank) if other != axis])
         total = ops.add(total, ops.mul(ops.sub(component, zero), spread))
     is_empty = ops.equal(ops.max([ops.abs(component) for component in components]), flow.constant(0))
@@ -105,5 +105,5 @@ def vectors(flow: Flow, source: Entry, resampler: Resampler, warps: Sequence[War
 def maps(flow: Flow, source: Entry, resampler: Resampler, warps: Sequence[Warp]) -> Symbol:
     """Take the nearest pixel of a step's own map, unless its values would have to rotate."""
     if source.column.axes and warps[-1].traits.moves_3d:
-        raise PipelineError("It holds parts of vectors, which would have to turn. Make it after this step.")
+        raise PipelineError("It holds parts of vectors, which would have to rotate. Make it after this step.")
     return nearest(flow, source, resampler, warps)

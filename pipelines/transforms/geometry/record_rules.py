@@ -17,8 +17,7 @@ from gtpipe.perception.labels.records import RecordLists, field_of, numbers, vec
 from gtpipe.perception.labels.skeletons import PAIRS, mirror_partners, unsure_joints
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column
-from gtpipe.pipelines.trace.flow import Entry, Flow
-from gtpipe.pipelines.trace.host import Host
+from gtpipe.pipelines.trace import Entry, Flow, Host
 from gtpipe.pipelines.transforms.geometry.warp import (
     Traits,
     Warp,
@@ -132,8 +131,7 @@ def camera(column: Column, cameras: Host, warp: Warp) -> Host:
 
 
 def _applied(matrices: Array, vectors: Array) -> Array:
-    products: Array = np.einsum("nij,nj->ni", matrices, vectors)
-    return products
+    return np.asarray(np.einsum("nij,nj->ni", matrices, vectors))
 
 
 def _moved_boxes2d(lists: pa.ListArray, mappings: Array, sizes: Array, clip: bool) -> pa.ListArray:
@@ -166,12 +164,7 @@ def _moved_boxes3d(lists: pa.ListArray, rotations: Array, axes: Axes) -> pa.List
 
 
 def _moved_keypoints(
-    lists: pa.ListArray,
-    mappings: Array,
-    sizes: Array,
-    rotations: Array | None,
-    partners: Mapping[int, int],
-    axes: Axes,
+    lists: pa.ListArray, mappings: Array, sizes: Array, rotations: Array | None, partners: Mapping[int, int], axes: Axes
 ) -> pa.ListArray:
     """Move the points. One that leaves the frame gets state 0 and zeros, as Unity writes it."""
     objects = Objects.of(lists)
@@ -210,13 +203,7 @@ def _swapped(points: RecordLists, is_mirrored: Array, partners: Mapping[int, int
 
 
 def _moved_cameras(
-    cameras: pa.StructArray,
-    mappings: Array,
-    sizes: Array,
-    rotations: Array,
-    moves: Array,
-    traits: Traits,
-    axes: Axes,
+    cameras: pa.StructArray, mappings: Array, sizes: Array, rotations: Array, moves: Array, traits: Traits, axes: Axes
 ) -> pa.StructArray:
     """The pinhole camera that would have seen the new image."""
     keeps_view = traits.is_aligned and not (traits.crops or traits.pads)

@@ -9,8 +9,8 @@ import numpy as np
 from gtpipe.errors import DataError
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
-from gtpipe.pipelines.trace.flow import Flow, Size
-from gtpipe.pipelines.trace.host import Host
+from gtpipe.pipelines.trace import Flow, Host, Size
+from gtpipe.pipelines.trace.host import Fed
 from gtpipe.pipelines.transforms.geometry.warp import Warp, scalings
 from gtpipe.sentis.enums import DataType
 from gtpipe.sentis.graph.tracing import Symbol
@@ -135,9 +135,7 @@ class Resampler:
             return np.broadcast_to(distinct, (len(sizes), *distinct.shape[1:]))
 
         length = (self._new.width, self._new.height)[axis]
-        return self._flow.feed(
-            Host(table, self._new.values, *operands), data_type, [None, length] if taps else [length]
-        )
+        return Fed(Host(table, self._new.values, *operands), data_type, [None, length] if taps else [length])
 
     def _table(self, axis: int, function: Callable[..., Array], data_type: DataType, taps: bool = False) -> Symbol:
         """For aligned warps: `function(source coordinates, source pixels a step, source length)`."""
@@ -174,15 +172,13 @@ class Resampler:
         def taps(at: Array, step: Array, length: float) -> Array:
             reach = np.maximum(step, 1)
             first = np.floor(np.clip(at, 0, length) - reach + 0.5)
-            pixels: Array = first[:, None] + np.arange(np.ceil(2 * reach.max()))[:, None]
-            return pixels
+            return np.asarray(first[:, None] + np.arange(np.ceil(2 * reach.max()))[:, None])
 
         def weights(at: Array, step: Array, length: float) -> Array:
             pixels, at = taps(at, step, length), np.clip(at, 0, length)
             shares = np.maximum(1 - np.abs(pixels + 0.5 - at[:, None]) / np.maximum(step, 1)[..., None], 0)
             shares *= (pixels >= 0) & (pixels < length)
-            normalised: Array = shares / shares.sum(axis=1, keepdims=True)
-            return normalised
+            return np.asarray(shares / shares.sum(axis=1, keepdims=True))
 
         ops, at = self._ops, self._axes[axis]
         indices = self._table(axis, lambda *args: np.maximum(taps(*args), 0), DataType.INT, taps=True)

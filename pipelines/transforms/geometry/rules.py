@@ -15,8 +15,7 @@ from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.kinds import Kind
 from gtpipe.perception.model.tensor_column import TensorColumn
 from gtpipe.perception.readers.solo import side_files
-from gtpipe.pipelines.trace.flow import Entry, Flow
-from gtpipe.pipelines.trace.host import Host
+from gtpipe.pipelines.trace import Entry, Flow, Host
 from gtpipe.pipelines.transforms.geometry import pixel_rules, record_rules
 from gtpipe.pipelines.transforms.geometry.pixel_rules import pixel_rule
 from gtpipe.pipelines.transforms.geometry.record_rules import record_rule

@@ -17,8 +17,7 @@ from gtpipe.errors import DataError, PipelineError
 from gtpipe.perception.labels.axes import OPENCV, Axes
 from gtpipe.perception.labels.records import numbers
 from gtpipe.perception.model.element_type import Array
-from gtpipe.pipelines.trace.flow import Size
-from gtpipe.pipelines.trace.host import Host
+from gtpipe.pipelines.trace import Host, Size
 
 # How far a rotated camera may be from the warp, at the edge of the frame, in pixels. It allows for a
 # resize that kept the proportions but for rounding.
@@ -108,22 +107,19 @@ class Warp:
 
 def moves(mappings: Array, old: Array, new: Array) -> Array:
     """For each capture, whether its mapping or its size changes anything."""
-    differs: Array = (np.abs(mappings - np.eye(3)) > _NO_DISTANCE).any(axis=(1, 2)) | (old != new).any(axis=1)
-    return differs
+    return np.asarray((np.abs(mappings - np.eye(3)) > _NO_DISTANCE).any(axis=(1, 2)) | (old != new).any(axis=1))
 
 
 def _cuts(mappings: Array, old: Array, new: Array) -> Array:
     spans, start = mappings[:, :2, :2] * old[:, None, :], mappings[:, :2, 2]
     low, high = start + np.minimum(spans, 0).sum(axis=2), start + np.maximum(spans, 0).sum(axis=2)
-    is_outside: Array = ((low < -_NO_DISTANCE) | (high > new + _NO_DISTANCE)).any(axis=1)
-    return is_outside
+    return np.asarray(((low < -_NO_DISTANCE) | (high > new + _NO_DISTANCE)).any(axis=1))
 
 
 def _keeps_pixels(mappings: Array) -> Array:
     whole = np.round(mappings)
     is_whole = (np.abs(mappings - whole) <= _NO_DISTANCE).all(axis=(1, 2))
-    keeps: Array = is_whole & (np.abs(whole[:, :2, :2]).sum(axis=2) == 1).all(axis=1)
-    return keeps
+    return np.asarray(is_whole & (np.abs(whole[:, :2, :2]).sum(axis=2) == 1).all(axis=1))
 
 
 def in_any(flags: Sequence[Host]) -> Host:
@@ -166,14 +162,12 @@ def moved(mappings: Array, x: Array, y: Array) -> tuple[Array, Array]:
 def stretched(mappings: Array, cameras: pa.StructArray) -> Array:
     """The linear part of each mapping times its camera's focal lengths."""
     focal_lengths = np.stack([numbers(cameras, "fx"), numbers(cameras, "fy")], axis=1)
-    result: Array = mappings[:, :2, :2] * focal_lengths[:, None, :]
-    return result
+    return np.asarray(mappings[:, :2, :2] * focal_lengths[:, None, :])
 
 
 def aligned_rotations(mappings: Array) -> Array:
     """The camera's rotations for mappings that only scale, shift, mirror or rotate by 90 degrees."""
-    signs: Array = np.sign(mappings[:, :2, :2])
-    return signs
+    return np.asarray(np.sign(mappings[:, :2, :2]))
 
 
 def camera_rotations(mappings: Array, sizes: Array, cameras: pa.StructArray) -> Array:
@@ -198,8 +192,7 @@ def possible(rotations: Array) -> Array:
 
 def is_mirror(linear: Array) -> Array:
     """Whether each 2x2 or affine matrix mirrors."""
-    mirrors: Array = linear[:, 0, 0] * linear[:, 1, 1] < linear[:, 0, 1] * linear[:, 1, 0]
-    return mirrors
+    return np.asarray(linear[:, 0, 0] * linear[:, 1, 1] < linear[:, 0, 1] * linear[:, 1, 0])
 
 
 def in_axes(rotations: Array, axes: Axes) -> Array:

@@ -21,8 +21,7 @@ import pyarrow as pa
 from gtpipe.perception.labels.objects import Objects
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
-from gtpipe.pipelines.trace.flow import Entry, Flow
-from gtpipe.pipelines.trace.host import Host
+from gtpipe.pipelines.trace import Entry, Flow, Host
 from gtpipe.pipelines.transforms.geometry.warp import Warp
 from gtpipe.pipelines.transforms.views import View
 from gtpipe.sentis.graph.tracing import Symbol

@@ -8,7 +8,7 @@ import pytest
 from stepping import run, step
 
 import gtpipe
-from gtpipe.pipelines.plan.memo import Memo
+from gtpipe.pipelines.plan.graph import Memo
 from gtpipe.pipelines.trace.host import GROUP, Host
 from gtpipe.sentis.enums import DataType
 from gtpipe.sentis.graph.tracing import Input

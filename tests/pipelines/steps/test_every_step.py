@@ -82,9 +82,7 @@ def test_results_depend_on_neither_backend_nor_batch_size_nor_workers_nor_sink(s
 @pytest.mark.parametrize("name", CHAINS)
 def test_groups_that_are_read_together_give_the_same(stored, backend, name, monkeypatch):
     expected = run(stored, *CHAINS[name], size=8, seed=3, shuffle=True, backend=backend)
-    monkeypatch.setattr(
-        batches_module.Batches, "_parts", lambda _, rows: (rows[at : at + 3].tolist() for at in (0, 3, 6))
-    )
+    monkeypatch.setattr(batches_module.Batches, "_group_size", property(lambda _: 3, lambda *_: None), raising=False)
     monkeypatch.setattr(Runner, "bundles", lambda _, groups: [list(groups)])
     assert_same(run(stored, *CHAINS[name], size=3, seed=3, shuffle=True, backend=backend), expected, 0)
 

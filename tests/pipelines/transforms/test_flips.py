@@ -48,7 +48,7 @@ def test_joints_without_names_swap_by_index(tmp_path):
 
 @pytest.mark.parametrize(
     ("pairs", "message"),
-    [([["port", "aft"]], "no settingpoints have both"), ([[0, 1], [1, 2]], "twice"), ([[0]], "two")],
+    [([["port", "aft"]], "no keypoints have both"), ([[0, 1], [1, 2]], "twice"), ([[0]], "two")],
 )
 def test_bad_pairs_are_refused(tmp_path, pairs, message):
     with pytest.raises(PipelineError, match=message):
