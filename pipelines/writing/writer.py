@@ -18,6 +18,7 @@ from gtpipe.perception.exporters.common.exporter import Export, Exporter
 from gtpipe.perception.io.locations import for_users
 from gtpipe.perception.io.relative_paths import RelativePaths, without_folders
 from gtpipe.perception.model.captures import Key, Skipped, Source, record_batches
+from gtpipe.perception.model.distributed_map import distributed_map
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.location import Location
 from gtpipe.perception.model.provenance import Provenance
@@ -76,7 +77,7 @@ class Writer:
 
     def write(self, source: Source, columns: Sequence[str] | None = None) -> Result:
         """Split the source and write it. `columns` are those that the user opened, if not all."""
-        record_scenes(source)
+        (source.provenance,) = distributed_map(_provenance_with_scenes, [source])
         split = partial(with_splits, source, self._splits, self.output.default_split)
         splits_anew = bool(self._splits.shares or self._splits.resplit or not has_splits(source.schema))
         # Shares that the user did not give, such as a format's default, are no reason to fail --strict.
@@ -176,6 +177,12 @@ class Writer:
         if message not in self._warnings:
             self._warnings.append(message)
             warnings.warn(message, GtpipeWarning, stacklevel=2)
+
+
+def _provenance_with_scenes(source: Source) -> Provenance:
+    """Fingerprint the source's scenes. That reads frames, so on a cluster a worker does it."""
+    record_scenes(source)
+    return source.provenance
 
 
 def _is_sound(plan_for: Callable[[list[str]], Plan], column: str) -> bool:
