@@ -75,7 +75,6 @@ class View:
         else:
             raise DataError("This capture has neither an image nor a camera, so there is nothing to draw on.")
         self.size: tuple[int, int] = stated or (self.image.shape[1], self.image.shape[0])
-        self.picture = self.image  # OLD
         """The width and height that shapes refer to, and that every layer is taken to cover."""
 
     def masks(self) -> Array | None:

@@ -51,7 +51,7 @@ def _in_turn(*queues: Iterable[int]) -> list[int]:
 
 def layers(view: View) -> Json:
     """A capture's images and shapes, which the page draws over each other."""
-    images = {"picture": view.picture, "depth": view.depth(), "normals": view.normals(), "masks": view.masks()}
+    images = {"picture": view.image, "depth": view.depth(), "normals": view.normals(), "masks": view.masks()}
     skeletons = list(itertools.islice(view.skeletons(), _MOST_OBJECTS))
     return {
         "size": view.size,
