@@ -58,6 +58,9 @@ def write(options: WriteOptions) -> Result:
         rows, origin = options.rows, None
         if isinstance(rows, Dataset):  # its splits and its provenance go along
             origin = find_sources(rows).open().with_split_column()
+            declares = any((options.kinds, options.labels, options.joints, options.cameras, options.masks))
+            if origin.columns is not None and not declares:  # the plan completes boxes from the other columns
+                return writer.write(origin.source, origin.columns)
             rows = Dataset(origin)
         with spooled(
             rows,

@@ -33,8 +33,8 @@ def unity_normal(draws):
 def test_the_draws_are_unitys(ops, seed):
     uniform = [next(unity_draws(seed, element)) for element in range(600)]
     assert ops.random_uniform([20, 30], 0, 1, seed).numpy().ravel().tolist() == uniform
-    chances = TensorFloat([600], [0.3] * 600)
-    assert ops.bernoulli(chances, "int", seed).numpy().tolist() == [chances[0] > draw for draw in uniform]
+    probabilities = TensorFloat([600], [0.3] * 600)
+    assert ops.bernoulli(probabilities, "int", seed).numpy().tolist() == [probabilities[0] > draw for draw in uniform]
     normal = [unity_normal(unity_draws(seed, element)) for element in range(600)]
     np.testing.assert_allclose(ops.random_normal([600], 0, 1, seed).numpy(), normal, 1e-4, 1e-5)
 

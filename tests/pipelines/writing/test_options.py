@@ -6,6 +6,7 @@ import re
 import numpy as np
 import pytest
 from rows import rows_of
+from small_runs import write_solo
 from typer.testing import CliRunner
 
 import gtpipe
@@ -62,3 +63,17 @@ def test_a_list_of_datasets_is_a_source(stored, tmp_path):
     assert rows_of(gtpipe.convert([whole[:4], whole[4:]], tmp_path / "out").destination) == rows_of(stored)
     with pytest.raises(gtpipe.ArgumentError, match="holds the source"):
         gtpipe.convert(gtpipe.open(tmp_path / "out"), tmp_path / "out", overwrite=True)
+
+
+def test_writing_some_columns_of_a_dataset_keeps_the_objects_that_only_the_others_show(tmp_path):
+    def lose_boxes(frame):
+        if frame.number:
+            del frame.record("boxes")["values"]
+
+    run = write_solo(tmp_path / "run", ["boxes", "instance"], edit=lose_boxes)
+    gtpipe.write(tmp_path / "out", gtpipe.open(run, columns=["rgb", "boxes2d"]))
+    assert [len(row["boxes2d"]) for row in gtpipe.open(tmp_path / "out")] == [2, 2, 2]
+    gtpipe.write(tmp_path / "out", gtpipe.open(tmp_path / "out", columns=["rgb"])[::-2], overwrite=True)
+    assert rows_of(tmp_path / "out") == rows_of(
+        gtpipe.write(tmp_path / "same", gtpipe.open(run, columns=["rgb"])[::2]).destination
+    )
