@@ -21,7 +21,7 @@ from gtpipe.perception.model import kinds
 compact = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 _START = '{"image_id":0,'
 _MASKLESS = (
-    "Objects with no segmentation, since their capture has no mask for their class (--masks polygons leaves such "
+    "Objects with no segmentation, since their run has no mask for their class (--masks polygons leaves their "
     "captures out, and --masks none writes boxes alone)"
 )
 
@@ -121,16 +121,11 @@ class Coco(CocoFormat):
         return image, compact(annotations)[1:-1]
 
     def _writable(self, frame: Frame, found: Detections, painted: Collection[int]) -> list[Detection]:
-        """The objects to write. Unless masks were asked for, one that no mask of its capture can paint needs none."""
+        """The objects to write. Unless masks were asked for, one whose class no mask of its run paints needs none."""
         if self._masks is Masks.NONE:
             return list(found)
-        excused = []
-        if not self._needs_masks:
-            for each in found:
-                if each.mask_id not in painted and not (
-                    found.mask(0) and self._detector.masks.paint(frame.key["run"], each.label)
-                ):
-                    excused.append(each.mask_id)
+        unpainted = [] if self._needs_masks else [each for each in found if each.mask_id not in painted]
+        excused = [each.mask_id for each in unpainted if not self._detector.masks.paint(frame.key["run"], each.label)]
         frame.losses[_MASKLESS] += len(excused)
         return frame.masked(found, {*painted, *excused}, " (--masks none writes boxes alone)")
 

@@ -178,15 +178,18 @@ def test_boxes_beside_a_semantic_mask_do_not_keep_it_from_giving_outlines(to, ma
     assert len(alone) == 2 and labels("both", ["boxes", "semantic"]) == alone
 
 
-def test_coco_keeps_the_boxes_of_a_frame_that_has_no_mask_unless_masks_were_asked_for(tmp_path):
+def test_coco_skips_a_frame_that_lacks_the_mask_of_its_run_unless_it_writes_boxes_alone(tmp_path):
     def no_mask_in_frame_1(frame):
         if frame.number == 1:
             frame.captures[0]["annotations"].remove(record(frame, "instance"))
 
     run = write_solo(tmp_path / "run", sequences=2, edit=no_mask_in_frame_1)
-    assert list(exported(run, tmp_path / "out", "coco").values()) == [drawn(crate_and_cone, n) for n in range(2)]
-    assert ["segmentation" in each for each in coco_in(tmp_path / "out")["annotations"]] == [True, True, False, False]
-    assert list(exported(run, tmp_path / "masks", "coco", masks="polygons")) == [("run", 0)]
+    assert exported(run, tmp_path / "out", "coco") == {("run", 0): drawn(crate_and_cone)}
+    assert [filled(each).any() for each in coco_in(tmp_path / "out")["annotations"]] == [True, True]
+    [skipped] = summary(tmp_path / "out")["skipped"]
+    assert "sequence 1" in skipped["what"] and "--masks none" in skipped["reason"]
+    boxes = exported(run, tmp_path / "boxes", "coco", masks="none")
+    assert list(boxes.values()) == [drawn(crate_and_cone, n) for n in range(2)]
 
 
 def test_a_box_labeler_may_have_fewer_classes_than_the_mask_but_an_export_may_not_lose_all(tmp_path):
