@@ -4,7 +4,7 @@ CONSUMERS ?= $(VENV)-consumers
 SERVICES ?= $(VENV)-services
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-consumers services test-scale lint docs dev
+.PHONY: demo test test-consumers services test-scale lint docs images dev
 
 demo: $(VENV)/core.installed
 	$(BIN)/gtpipe convert sample_data/solo demo/data --overwrite
@@ -32,8 +32,11 @@ lint: dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-docs: dev
+docs: $(VENV)/torch.installed
 	for page in docs/*_page.py; do $(BIN)/python $$page || exit; done
+
+images: $(VENV)/torch.installed
+	$(BIN)/python docs/make_images.py
 
 dev: $(VENV)/dev.installed
 
@@ -44,6 +47,10 @@ $(VENV)/core.installed: pyproject.toml
 
 $(VENV)/dev.installed: $(VENV)/core.installed
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[dev]"
+	touch $@
+
+$(VENV)/torch.installed: $(VENV)/dev.installed
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[torch]"
 	touch $@
 
 $(VENV)/services.installed: $(VENV)/dev.installed

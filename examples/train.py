@@ -1,4 +1,4 @@
-"""Train a small network to find objects' centres and classes, for a few steps.
+"""A whole training script: a small network learns to find the centre and the class of each object.
 
 python examples/train.py sample_data/solo
 """
@@ -20,8 +20,8 @@ PIPELINE = [
 
 
 def class_grid(objects: dict[str, torch.Tensor]) -> torch.Tensor:
-    """For each cell of the output, the class of the object whose centre is in it, or 0."""
-    is_real = objects["labels"] > 0
+    """Return the training target: for each grid cell, the class of the object whose centre is in it, or 0."""
+    is_real = objects["labels"] > 0  # padding has the label -1
     boxes = objects["boxes"][is_real]
     x, y = ((boxes[:, :2] + boxes[:, 2:]) / (2 * STRIDE)).long().unbind(1)
     grid = torch.zeros(len(is_real), SIDE // STRIDE, SIDE // STRIDE, dtype=torch.long)
@@ -30,6 +30,7 @@ def class_grid(objects: dict[str, torch.Tensor]) -> torch.Tensor:
 
 
 def train(source: str) -> list[float]:
+    """Train on the first captures of `source`, and return the loss of each batch."""
     torch.manual_seed(0)
     data = gtpipe.open(source, split="train")[:64]
     loader = gtpipe.torch.batches(data, PIPELINE, 8, columns=["image", "boxes2d"], shuffle=True)
