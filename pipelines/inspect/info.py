@@ -37,10 +37,11 @@ def info(src: SourceLike, *, progress: Progress | None = None) -> dict[str, Any]
     subset = find_sources(src).open(progress=progress)
     source, is_split = subset.source, has_splits(subset.whole.schema)
     keys, relative = subset.records(source.schema.select([SPLIT] if is_split else [])), RelativePaths(source.roots)
-    # Folders above the source are private to this machine.
-    is_relative = isinstance(src, str | os.PathLike) and not Path(src).is_absolute()
-    given = [Path(src)] if isinstance(src, str | os.PathLike) else source.roots
-    path = str(src) if is_relative else ", ".join(each.name for each in given)
+    given = src if isinstance(src, list | tuple) else [src]
+    typed = [os.fspath(each) for each in given if isinstance(each, str | os.PathLike)]
+    # The folders of an absolute path are private to this machine.
+    names = [Path(each).name if Path(each).is_absolute() else each for each in typed]
+    path = ", ".join(names if len(typed) == len(given) else (each.name for each in source.roots))
     facts: dict[str, Any] = {"path": path, "format": source.format}
     sizes = {}
     if isinstance(source, StoreSource):
