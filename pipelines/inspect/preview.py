@@ -35,18 +35,18 @@ def preview(
             the right.
         row: Which capture, counting from 0.
         seed: For random steps.
-        overwrite: Has no effect: an earlier preview is always replaced, and another file never.
+        overwrite: Whether to replace a file that is no preview. A file of a run or a dataset is never replaced.
 
     Returns:
         The path or URL of the file.
 
     Raises:
-        UsageError: There is no such row, the pipeline does not fit the source, or `out` is a file that is no preview.
+        UsageError: There is no such row, the pipeline does not fit the source, or `out` may not be replaced.
         DataError: A file of the source is damaged.
         StorageError: `out` cannot be written.
     """
-    file = OwnFile(out, "preview", [".png"], b"Software\0gtpipe")
-    row, seed, subset = coerce("row", row, int), coerce("seed", seed, int), find_sources(src).open(warn=True)
+    row, seed, sources = coerce("row", row, int), coerce("seed", seed, int), find_sources(src)
+    file, subset = OwnFile(out, "preview", overwrite, sources.roots), sources.open(warn=True)
     plan = None if pipeline is None else Plan(load_pipeline(pipeline), subset.whole.schema, selected=subset.schema)
     image = draw_capture(subset.schema, Dataset(subset)[row])
     if plan:

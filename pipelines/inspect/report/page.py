@@ -32,7 +32,6 @@ from gtpipe.pipelines.plan.plan import Plan
 from gtpipe.pipelines.runtime.runner import Runner
 from gtpipe.pipelines.runtime.threads import ThreadPool, worker_count
 
-_SIGNATURE = b'<meta name="generator" content="gtpipe">'
 _GALLERY_BYTES = 3_500_000
 _MOST_FRAMES = 48
 _DEPTH_SAMPLE = 32
@@ -59,7 +58,7 @@ def report(
         out: The file to write. Its name ends in `.html`.
         pipeline: Steps to run on the CPU. Each chart and capture is then shown before and after them.
         seed: For random steps.
-        overwrite: Has no effect: an earlier report is always replaced, and another file never.
+        overwrite: Whether to replace a file that is no report. A file of a run or a dataset is never replaced.
         workers: The number of threads. By default, one for each core.
         progress: Called with what is being done, how many items are done, and how many there are.
 
@@ -67,14 +66,15 @@ def report(
         The path or URL of the file.
 
     Raises:
-        UsageError: An argument is wrong, the pipeline does not fit the source, or `out` is a file that is no report.
+        UsageError: An argument is wrong, the pipeline does not fit the source, or `out` may not be replaced.
         DataError: A path holds nothing that gtpipe can read. A damaged capture is only a finding.
         StorageError: `out` cannot be written.
     """
-    file = OwnFile(out, "report", [".html", ".htm"], _SIGNATURE)
+    sources = find_sources(src)
+    file = OwnFile(out, "report", overwrite, sources.roots)
     steps = {"": Pipeline()} if pipeline is None else {"before": Pipeline(), "after": load_pipeline(pipeline)}
     seed, threads = coerce("seed", seed, int), worker_count(workers)
-    subset = find_sources(src).open(skip_damaged=True, progress=progress)
+    subset = sources.open(skip_damaged=True, progress=progress)
     source, sides = subset.source, {name: _Side(subset, each, seed) for name, each in steps.items()}
     with ThreadPool(threads, threads) as pool:
         validator = Validator(source.roots, pool, progress)

@@ -1,6 +1,7 @@
 """What a report holds, and the other ways of looking at data. tests/consumers opens reports in a browser."""
 
 import shutil
+import sys
 from collections import Counter
 
 import numpy as np
@@ -13,7 +14,7 @@ from typer.testing import CliRunner
 
 import gtpipe
 from gtpipe.cli.commands import app
-from gtpipe.errors import UsageError
+from gtpipe.errors import DestinationExistsError, UsageError
 
 
 def bars(content, title, series=0):
@@ -85,15 +86,49 @@ def test_tensors_without_a_image_have_no_gallery(tmp_path):
     assert "<img" not in gtpipe.open(data)._repr_html_()
 
 
-def test_only_a_report_is_replaced(tmp_path):
+def test_only_a_report_is_replaced_without_overwrite(tmp_path):
     data, out = written(tmp_path / "data", [stripes({1: "a"})], {1: "a"}), tmp_path / "new" / "Report.HTML"
     assert [CliRunner().invoke(app, ["report", str(data), str(out)]).exit_code for _ in range(2)] == [0, 0]
     out.write_text("mine")
-    with pytest.raises(UsageError, match="is no report"):
-        gtpipe.report(data, out, overwrite=True)
+    with pytest.raises(UsageError, match=r"is no report.* add --overwrite"):
+        gtpipe.report(data, out)
     with pytest.raises(UsageError, match=r"end in \.html"):
         gtpipe.report(data, tmp_path / "report.pdf")
     assert out.read_text() == "mine"
+    np.save(out.parent / "weights.npy", np.zeros(3))  # loose tensors do not make a folder a dataset
+    assert content_of(gtpipe.report(data, out, overwrite=True))["totals"][0]["captures"] == 1
+
+
+def test_overwrite_replaces_no_file_of_any_run_or_dataset(tmp_path):
+    solo, legacy = write_solo(tmp_path / "solo"), write_legacy(tmp_path / "legacy")
+    data, frame = gtpipe.convert(solo, tmp_path / "data").destination, solo / "sequence.1" / "step0.camera.png"
+    (tensors := tmp_path / "tensors").mkdir()
+    np.savez(tensors / "0.npz", rgb=np.zeros((4, 4, 3), np.uint8))
+    for source, out in [
+        (solo / "sequence.0", frame),
+        (data, frame),
+        (data, min(legacy.glob("RGB*/*.png"))),
+        (solo, shutil.copy(frame, data / "mine.png")),
+        (tensors, shutil.copy(frame, tensors / "mine.png")),
+    ]:
+        before = out.read_bytes()
+        with pytest.raises(DestinationExistsError, match="replaces no file of the data in"):
+            gtpipe.preview(source, out, overwrite=True)
+        assert out.read_bytes() == before
+    beside = shutil.copy(frame, tmp_path / "mine.png")
+    assert Image.open(gtpipe.preview(data, beside, overwrite=True)).info["Software"] == "gtpipe"
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs links")
+def test_overwrite_follows_links_into_and_out_of_a_run(tmp_path):
+    run, other = write_solo(tmp_path / "run"), write_solo(tmp_path / "other")
+    (tmp_path / "images").mkdir()
+    shutil.copy(run / "sequence.0" / "step0.camera.png", tmp_path / "images" / "a.png")
+    (run / "linked").symlink_to(tmp_path / "images")
+    (tmp_path / "frame.png").symlink_to(run / "sequence.0" / "step0.camera.png")
+    for out in (run / "linked" / "a.png", tmp_path / "frame.png"):
+        with pytest.raises(DestinationExistsError, match="replaces no file of the data in"):
+            gtpipe.preview(other, out, overwrite=True)
 
 
 def test_a_preview_shows_before_and_after(stored, tmp_path):
@@ -149,6 +184,12 @@ def test_info_counts_splits_and_names_no_folder_above_the_source(tmp_path):
     assert gtpipe.info(data)["splits"] == {"train": 8, "val": 2}
     facts = gtpipe.info(run), gtpipe.info(data)
     assert "sequence.0/step0.camera.png" in str(facts[0]) and str(tmp_path) not in str(facts)
+
+
+def test_info_gives_a_relative_path_as_it_was_typed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run = write_solo(tmp_path / "runs" / "solo")
+    assert [gtpipe.info(src)["path"] for src in ("runs/solo", ["runs/solo"], [run])] == ["runs/solo"] * 2 + ["solo"]
 
 
 def test_a_dataset_or_a_list_is_a_source(tmp_path):
