@@ -16,6 +16,7 @@ from gtpipe.perception.model.captures import Captures
 from gtpipe.perception.model.kinds import JSON
 from gtpipe.perception.model.schema import Column, Schema, match_name
 from gtpipe.perception.model.tensor import Tensor
+from gtpipe.perception.model.tensor_column import LazyTensor
 from gtpipe.perception.model.values import python_value
 from gtpipe.perception.readers.base import skips_damage
 from gtpipe.perception.readers.common.sources import Sources
@@ -155,6 +156,24 @@ class Row(Mapping[str, Any]):
         """The description of each column, as in `Dataset.schema`."""
         return self._schema
 
+    def has(self, name: str) -> bool:
+        """Whether the capture has a value for the column of exactly this name. It decodes nothing."""
+        if self._schema[name].is_tensor:
+            return self.undecoded(name) is not None
+        return bool(self._captures.records[name][self._row].is_valid)
+
+    def undecoded(self, name: str) -> LazyTensor | None:
+        """Return a tensor column's value without decoding it."""
+        return self._captures.tensors[name][self._row]
+
+    def records(self) -> pa.Table:
+        """Return the columns that are not tensors, as an Arrow table of one row."""
+        return self._captures.records.slice(self._row, 1)
+
+    def select(self, schema: Schema) -> "Row":
+        """Return the capture with only the columns of `schema`."""
+        return Row(schema, self._captures, self._row)
+
     def __getitem__(self, name: str) -> Any:
         if name not in self._values:
             column = self._schema.find(name)
@@ -187,17 +206,13 @@ class Row(Mapping[str, Any]):
     def _read(self, column: Column) -> Any:
         if not column.is_tensor:
             return python_value(column, self._captures.records[column.name][self._row])
-        tensor = self._captures.tensors[column.name][self._row]
+        tensor = self.undecoded(column.name)
         return None if tensor is None else Tensor.from_numpy(tensor.read())
 
-    def _has(self, name: str) -> bool:
-        """Whether the value is not null. It decodes nothing."""
-        if self._schema[name].is_tensor:
-            return self._captures.tensors[name][self._row] is not None
-        return bool(self._captures.records[name][self._row].is_valid)
+    _has = has  # OLD
 
-    def _only(self, schema: Schema) -> "Row":
-        return Row(schema, self._captures, self._row)
+    def _only(self, schema: Schema) -> "Row":  # OLD
+        return self.select(schema)
 
 
 _OneSource: TypeAlias = str | os.PathLike[str] | Dataset

@@ -96,7 +96,8 @@ class MergedSource(Source):
     def fingerprint(self) -> str | None:
         map_sources = distributed_map if parallelises_across(len(self._sources)) else map
         parts = list(map_sources(methodcaller("fingerprint"), self._sources))
-        return None if None in parts else json.dumps([parts, [run.name for run in self._runs]])
+        columns = [list(source.schema) for source in self._sources]
+        return None if None in parts else json.dumps([parts, columns, [run.name for run in self._runs]])
 
     def read(self, rows: Sequence[int], columns: Sequence[str]) -> Captures:
         """Read each source once, however the rows are shuffled."""

@@ -39,12 +39,15 @@ class Subset:
     def __len__(self) -> int:
         return len(self.rows)
 
+    @property
+    def offered(self) -> Schema:
+        """The chosen columns, with any provisional ones."""
+        return self.whole.schema if self.columns is None else self.whole.schema.select(self.columns)
+
     @cached_property
     def schema(self) -> Schema:
-        """The columns that the user sees. A provisional one is among them only if it was asked for."""
-        if self.columns is None:
-            return self.whole.schema.confirmed()
-        return self.whole.schema.select(self.columns).confirmed(self.columns)
+        """The columns that the user sees. Provisional ones are not among them."""
+        return self.offered.confirmed()
 
     @cached_property
     def source(self) -> Source:
@@ -61,10 +64,11 @@ class Subset:
         return np.arange(rows.start, rows.stop, rows.step) if isinstance(rows, range) else rows
 
     def select(self, typed: str | Iterable[str]) -> "Subset":
-        """Keep the columns that a user named."""
-        offered = self.whole.schema if self.columns is None else self.schema
-        names = [typed] if isinstance(typed, str) else typed
-        return replace(self, columns=tuple(offered.find(name).name for name in names))
+        """Keep the columns that a user named. A provisional one becomes an ordinary one."""
+        names = tuple(self.offered.find(name).name for name in ([typed] if isinstance(typed, str) else typed))
+        whole = copy.copy(self.whole)
+        whole.schema = Schema([*whole.schema.values(), *whole.schema.confirmed(names).values()])
+        return Subset(whole, self.rows, names)
 
     def with_split_column(self) -> "Subset":
         """Add the column `split`, if the source has one and the choice of columns left it out."""

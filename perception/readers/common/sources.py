@@ -1,5 +1,6 @@
 """Opening what a user gave as `src`, and merging it if it is several sources."""
 
+import copy
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -11,9 +12,9 @@ import numpy as np
 from gtpipe.errors import ArgumentError, GtpipeWarning
 from gtpipe.perception.io.locations import as_locations, real
 from gtpipe.perception.io.source_files import storage_errors
-from gtpipe.perception.model import kinds as column_kinds
-from gtpipe.perception.model.captures import Captures, Progress, Source, SourceView
+from gtpipe.perception.model.captures import Progress, Source
 from gtpipe.perception.model.distributed_map import distributed_map, parallelises_across
+from gtpipe.perception.model.kinds import CAMERA, HIERARCHY, INSTANCE, INSTANCES, OCCLUSION, RGB
 from gtpipe.perception.model.location import Location
 from gtpipe.perception.model.schema import Schema
 from gtpipe.perception.readers.base import ReadOptions
@@ -29,14 +30,7 @@ from gtpipe.perception.views.subset import Subset
 _Part = Found | Subset
 
 # Steps consult columns of these kinds even where the user has not chosen them.
-_CONSULTED = (
-    column_kinds.RGB,
-    column_kinds.CAMERA,
-    column_kinds.INSTANCE,
-    column_kinds.INSTANCES,
-    column_kinds.HIERARCHY,
-    column_kinds.OCCLUSION,
-)
+_CONSULTED = RGB, CAMERA, INSTANCE, INSTANCES, HIERARCHY, OCCLUSION
 
 
 class Sources:
@@ -112,15 +106,15 @@ class Sources:
                 options.report("Scanning sources", len(subsets), len(self._parts))
         else:
             subsets = [_opened_for_a_merge(options, part) for part in self._parts]
-        shown = {name for subset in subsets for name in subset.schema}
-        sources = [_without_unchosen_columns(subset, shown) for subset in subsets]
         titles = [next(iter(_paths(part)), Path("dataset")) for part in self._parts]
-        merged = MergedSource(list(zip(titles, sources, strict=True)))
+        merged = MergedSource([(title, subset.whole) for title, subset in zip(titles, subsets, strict=True)])
         merged.roots = self.roots
         if all(subset.columns is None for subset in subsets):
             return Subset.of(merged)
-        hidden = {name for source in sources for name in source.schema} - shown
-        return Subset.of(merged).select(name for name in merged.schema if name not in hidden)
+        # A column is shown if any source shows it. One that the merge has renamed is in neither set.
+        shown = {name for subset in subsets for name in subset.offered}
+        hidden = {name for subset in subsets for name in subset.whole.schema} - shown
+        return Subset(merged, range(len(merged)), tuple(name for name in merged.schema if name not in hidden))
 
 
 def _paths(part: _Part) -> Sequence[Location]:
@@ -172,24 +166,16 @@ def _opened(options: ReadOptions, part: _Part) -> Subset:
 
 
 def _opened_for_a_merge(options: ReadOptions, part: _Part) -> Subset:
-    """Open a part with only its chosen rows. Its scenes are recorded now, so that the merge cannot change them."""
+    """Open a part with only its chosen rows, and only the columns that were chosen or that steps consult.
+
+    Its scenes are recorded now, so that the merge cannot change them.
+    """
     subset = _opened(options, part)
     record_scenes(subset.source)
-    return replace(Subset.of(without_null_splits(subset.source)), columns=subset.columns)
-
-
-def _without_unchosen_columns(subset: Subset, shown: set[str]) -> Source:
-    """Drop the columns that were not chosen, except those that steps consult and that the merge can keep hidden."""
-    if subset.columns is None:
-        return subset.whole
-    chosen = subset.with_split_column().schema
-    consulted = [column for column in subset.whole.schema.of_kind(*_CONSULTED) if column.name not in shown]
-    return _SomeColumns(subset.whole, Schema([*chosen.values(), *consulted]), {"columns": list(chosen)})
-
-
-class _SomeColumns(SourceView):
-    def read(self, rows: Sequence[int], columns: Sequence[str]) -> Captures:
-        return self._inner.read(rows, columns)
+    source = copy.copy(without_null_splits(subset.source))
+    if subset.columns is not None:
+        source.schema = Schema([*subset.with_split_column().offered.values(), *source.schema.of_kind(*_CONSULTED)])
+    return Subset(source, range(len(source)), subset.columns)
 
 
 def _warn(source: Source) -> None:

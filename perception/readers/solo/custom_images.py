@@ -10,7 +10,7 @@ from gtpipe.perception.model.column_names import CUSTOM_PREFIX, is_custom_name
 from gtpipe.perception.model.element_type import ElementType
 from gtpipe.perception.model.schema import Column
 from gtpipe.perception.readers.solo.frames import CameraCapture, Frame, stated_size
-from gtpipe.perception.readers.solo.side_files import naming_files
+from gtpipe.perception.views.side_files import naming_files
 
 _RGBA = 4
 # Where a PNG's header has its bit depth and colour type, and what they are for RGBA bytes.

@@ -12,7 +12,7 @@ from gtpipe.perception.readers.solo import record_types
 from gtpipe.perception.readers.solo.layout import FrameFile
 from gtpipe.perception.readers.solo.record_types import FieldValues, RecordType
 from gtpipe.perception.readers.solo.runs import Run
-from gtpipe.perception.readers.solo.side_files import member_name, naming_files
+from gtpipe.perception.views.side_files import member_name, naming_files
 
 LabelerKey = tuple[str, str]
 """The name of the first kind that a record fills, and the record's id."""

@@ -20,7 +20,7 @@ from gtpipe.perception.model.schema import KEYS, Schema
 from gtpipe.perception.model.tensor_column import LazyTensor, TensorColumn
 from gtpipe.perception.readers.base import ReadOptions
 from gtpipe.perception.readers.common.export_folders import split_of_folder
-from gtpipe.perception.readers.solo import extras, iterations, side_files
+from gtpipe.perception.readers.solo import extras, iterations
 from gtpipe.perception.readers.solo.columns import plan_columns
 from gtpipe.perception.readers.solo.definitions import METADATA
 from gtpipe.perception.readers.solo.frames import Frame
@@ -29,6 +29,7 @@ from gtpipe.perception.readers.solo.runs import CHANGED, Run
 from gtpipe.perception.readers.solo.scan import Scan, scan_run
 from gtpipe.perception.readers.solo.summaries import Summary
 from gtpipe.perception.readers.solo.values import Row
+from gtpipe.perception.views import side_files
 
 _FOLDERS_AT_ONCE = 2048
 

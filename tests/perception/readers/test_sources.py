@@ -55,7 +55,7 @@ def test_datasets_and_paths_merge(runs):
     a, b = runs
     merged = gtpipe.open([gtpipe.open(a, columns=["rgb", "boxes2d"])[3:], b])
     assert keys(merged) == [("a", 3), ("a", 4), ("b", 0), ("b", 1)]
-    assert [row["instance"] is None for row in merged] == [True, True, False, False]
+    assert [row["metrics"] is None for row in merged] == [True, True, False, False]
     assert merged[0]["boxes2d"] == gtpipe.open(a)[3]["boxes2d"]
 
 
@@ -65,7 +65,24 @@ def test_a_merge_of_chosen_columns_still_measures_boxes_by_the_mask(runs):
 
     chosen = [gtpipe.open(run, columns=["rgb", "boxes2d"]) for run in runs]
     assert gtpipe.open(chosen).columns[4:] == ["rgb", "boxes2d"]
-    assert boxes(chosen) == boxes(list(runs))
+    assert boxes(chosen) == boxes([chosen[0], runs[1]]) == boxes(list(runs))
+
+
+def test_a_merge_with_chosen_columns_keeps_transparency_that_opening_did_not_see(runs, tmp_path):
+    glass = write_solo(tmp_path / "glass", sequences=3)
+    pixels = np.full((48, 64, 4), 7, "u1")
+    save_image(glass / "sequence.1" / "step0.camera.png", pixels)
+    chosen = gtpipe.open(runs[0], columns=["rgb"])
+    assert "alpha" not in gtpipe.open([chosen, glass]).columns
+    kept = gtpipe.open(gtpipe.convert([chosen, glass], tmp_path / "kept").destination)
+    assert np.array_equal(kept[-2]["alpha"], pixels[..., 3])
+    assert "alpha" not in gtpipe.convert([chosen, runs[1]], tmp_path / "opaque").schema
+    assert "alpha" in gtpipe.convert(gtpipe.open(runs[0], columns=["alpha"]), tmp_path / "asked").schema
+
+
+def test_merges_that_leave_out_different_columns_do_not_resume_each_other(runs):
+    one, other = (open_source([gtpipe.open(runs[0], columns=[name]), runs[1]]) for name in ("metrics", "extras"))
+    assert one.fingerprint() != other.fingerprint()
 
 
 def test_parts_of_one_source_keep_their_keys_and_may_not_overlap(runs):
