@@ -5,9 +5,7 @@ from collections.abc import Iterable
 from gtpipe._arguments import coerce
 from gtpipe.errors import ArgumentError, suggest
 from gtpipe.perception.exporters.common.export_sink import ExportSink
-from gtpipe.perception.exporters.common.exporter import Export, Exporter
-from gtpipe.perception.exporters.common.options import ExportOptions
-from gtpipe.perception.exporters.common.per_split import PerSplit
+from gtpipe.perception.exporters.common.exporter import Export, Exporter, ExportOptions, PerSplit
 from gtpipe.perception.exporters.registry import FORMATS, exporter_named
 from gtpipe.perception.io.locations import as_location, lies_within
 from gtpipe.perception.model.location import Location

@@ -134,7 +134,7 @@ class Writer:
             self._warn(message)
         keys = partial(record_batches, source, split_column)
         is_sound = partial(_is_sound, plan_for)
-        export = Export(offered, provenance, keys, self.output.export_options, is_sound=is_sound)
+        export = Export(offered, provenance, keys, self.output.export_options, self.output.format, is_sound=is_sound)
         exporter = self.output.exporter(export)
         if exporter is None or exporter.reads is None:
             return plan_for(), exporter
