@@ -30,20 +30,22 @@ class InstanceMask:
     """One capture's id map, decoded when it is first needed. A parent's pixels take in those of its descendants."""
 
     def __init__(self, read: Callable[[], Array], descendants: Mapping[int, Sequence[int]]) -> None:
+        # Not cached properties: in Python 3.11 all instances share their lock, so threads would decode in turn.
         self._read, self.descendants = read, descendants
+        self._ids: Array | None = None
+        self._regions: Regions | None = None
 
-    @functools.cached_property
+    @property
     def ids(self) -> Array:
-        return np.ascontiguousarray(self._read(), np.int32)
-
-    @functools.cached_property
-    def _regions(self) -> Regions:
-        return regions(self.ids)
+        if self._ids is None:
+            self._ids = np.ascontiguousarray(self._read(), np.int32)
+        return self._ids
 
     def measure(self, ids: Array | Sequence[int]) -> tuple[Array, Array]:
         """The pixel counts and boxes of these objects, with zeros for one that has no pixel."""
         if not len(ids):
             return np.zeros(0, np.int64), np.zeros((0, 4), np.int64)
+        self._regions = self._regions or regions(self.ids)
         return self._regions.of(np.asarray(ids), self.descendants)
 
     def layers(self, wanted: Iterable[int]) -> Iterator[tuple[Array, list[int]]]:
