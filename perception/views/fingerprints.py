@@ -1,9 +1,12 @@
 """Fingerprints of what captures show, by which renders and copies of one scene are recognised.
 
-A fingerprint is a string of tokens with spaces between them: hashes of labels and pixels, and perhaps a thumbnail.
+A fingerprint is a string of tokens with spaces between them: hashes of labels and pixels, and perhaps thumbnails.
 Two fingerprints are of the same content if they share a hash, or if their thumbnails match across resolutions.
+A hash of an early frame is marked, and counts only against one that is not: different videos may start alike, but a
+video that stops there may be the start of the other.
 """
 
+import bisect
 import contextlib
 import json
 import re
@@ -32,9 +35,11 @@ _OTHER_TENSORS = kinds.IMAGE, kinds.MAP, kinds.TENSOR
 _THUMBNAIL_SIDE = 8
 # The mean difference in grey levels up to which two thumbnails may be one view at two resolutions.
 _THUMBNAIL_TOLERANCE = 6
-_HASH = r"[0-9a-f]{15}"
-_THUMBNAIL = rf"\d{{1,9}}x\d{{1,9}}:[0-9a-f]{{{2 * _THUMBNAIL_SIDE**2}}}"
-FINGERPRINT = re.compile(rf"{_HASH}( {_HASH}| {_THUMBNAIL})*")
+EARLY = "~"
+"""Stands before the hash of an early frame."""
+_HASH = re.compile(r"[0-9a-f]{15}")
+_THUMBNAIL = re.compile(rf"(\d{{1,9}}x\d{{1,9}}):([0-9a-f]{{{2 * _THUMBNAIL_SIDE**2}}})")
+FINGERPRINT = re.compile(rf"{_HASH.pattern}( {EARLY}?{_HASH.pattern}| {_THUMBNAIL.pattern})*")
 
 
 def json_hash(content: Any) -> str:
@@ -68,51 +73,30 @@ def image_tokens(source: Source, row: int) -> dict[str, str]:
     return {}
 
 
-class SameContent:
-    """Groups fingerprints that are of the same content, also by way of a third."""
-
-    def __init__(self, fingerprints: Iterable[str]) -> None:
-        self._groups: dict[str, set[str]] = {}
-        distinct = sorted(set(fingerprints))
-        for fingerprint in distinct:
-            self._join(_hashes_in(fingerprint))
-        for one, other in _matching_thumbnails(distinct):
-            self._join([*_hashes_in(one), *_hashes_in(other)])
-
-    def hashes(self, fingerprint: str) -> set[str]:
-        """All the hashes of the fingerprint's group."""
-        first = fingerprint.split()[0]
-        return self._groups.get(first, {first})
-
-    def number(self, fingerprint: str) -> int:
-        """A number that the fingerprints of one group share."""
-        return int(min(self.hashes(fingerprint)), 16)
-
-    def _join(self, hashes: Sequence[str]) -> None:
-        joined = set(hashes).union(*(self._groups.get(each, ()) for each in hashes))
-        self._groups |= dict.fromkeys(joined, joined)
+def content_numbers(fingerprints: Iterable[str]) -> dict[str, int]:
+    """Give each fingerprint a number, which it shares with those of the same content, also by way of a third."""
+    tokens = {fingerprint: fingerprint.split() for fingerprint in sorted(set(fingerprints))}
+    late = {token for own in tokens.values() for token in own if _HASH.fullmatch(token)}
+    alike = [late.intersection(token.removeprefix(EARLY) for token in own) for own in tokens.values()]
+    groups: dict[str, set[str]] = {}
+    for hashes in (*alike, *_matching_thumbnails(tokens.values())):
+        joined = hashes.union(*(groups.get(each, ()) for each in hashes))
+        groups |= dict.fromkeys(joined, joined)
+    return {fingerprint: int(min(groups[own[0]]), 16) for fingerprint, own in tokens.items()}
 
 
-def _hashes_in(fingerprint: str) -> list[str]:
-    return [token for token in fingerprint.split() if ":" not in token]
-
-
-def _matching_thumbnails(fingerprints: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """Pair the fingerprints of two resolutions whose thumbnails are close, and each other's closest."""
-    by_size: dict[str, dict[str, Array]] = {}
-    for fingerprint in fingerprints:
-        size, is_thumbnail, levels = fingerprint.rpartition(" ")[2].partition(":")
-        if is_thumbnail:
-            by_size.setdefault(size, {})[fingerprint] = np.frombuffer(bytes.fromhex(levels), np.uint8)
-    groups = [(list(group), np.array(list(group.values()), np.int16)) for group in by_size.values()]
-    for place, (names, levels_of_names) in enumerate(groups):
-        for other_names, other_levels in groups[:place]:
-            for name, own in zip(names, levels_of_names, strict=True):
-                distances = np.abs(other_levels - own).mean(axis=1)
-                closest = distances.argmin()
-                rivals = np.abs(levels_of_names - other_levels[closest]).mean(axis=1)
-                if distances[closest] <= min(rivals.min(), _THUMBNAIL_TOLERANCE):
-                    yield name, other_names[closest]
+def _matching_thumbnails(fingerprints: Iterable[list[str]]) -> Iterator[set[str]]:
+    """Yield a hash of each of two fingerprints whose thumbnails, of two resolutions, are each other's closest."""
+    found = sorted((*match.groups(), own[0]) for own in fingerprints for match in map(_THUMBNAIL.match, own) if match)
+    sizes = [size for size, _, _ in found]
+    levels = np.array([list(bytes.fromhex(text)) for _, text, _ in found], np.int16)
+    for at, size in enumerate(sizes):
+        start, end = bisect.bisect_left(sizes, size), bisect.bisect_right(sizes, size)
+        distances = np.abs(levels[:start] - levels[at]).mean(axis=1)
+        if distances.min(initial=np.inf) <= _THUMBNAIL_TOLERANCE:
+            closest = distances.argmin()
+            if distances[closest] <= np.abs(levels[start:end] - levels[closest]).mean(axis=1).min():
+                yield {found[at][2], found[closest][2]}
 
 
 def _geometry_hashes(source: Source, row: int) -> dict[str, str]:

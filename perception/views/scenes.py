@@ -6,6 +6,7 @@ recorded in the provenance when a run is first read, before any step changes the
 
 import bisect
 import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +17,14 @@ import pyarrow.compute as pc
 from gtpipe.perception.model.captures import Source, record_batches
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.provenance import Provenance, run_metadata
-from gtpipe.perception.views.fingerprints import FINGERPRINT, SameContent, content_tokens, image_tokens, json_hash
+from gtpipe.perception.views.fingerprints import (
+    EARLY,
+    FINGERPRINT,
+    content_numbers,
+    content_tokens,
+    image_tokens,
+    json_hash,
+)
 
 SCENES_KEY = "gtpipeScenes"
 """In the metadata of a SOLO run that gtpipe wrote, whose sequences may be renumbered or processed."""
@@ -27,8 +35,8 @@ later sequences share a fingerprint made of those. A shorter run's scenes are to
 
 # The runs beyond these, in one source of users' own rows, are told apart by their names.
 _MOST_RUNS = 10_000
-# Beside its last frame, a short run's sequence is fingerprinted at this many steps.
-_SAMPLED_STEPS = 3
+# Beside its last frame, this many of a short run's sampled frames count as late.
+_LATE_STEPS = 3
 # With more sequences than this, decoding a frame of each would hold up the job, and their labels must do.
 _MOST_DECODED = 64
 
@@ -52,13 +60,16 @@ class Scenes:
         by_origin: dict[str, Mapping[str, Any]] = {}
         for record in sorted(records.values(), key=lambda record: bool(record.get("is_late"))):
             by_origin.setdefault(str(record.get("origin")), record)
-        self._spans = {}
-        self._tables: dict[str, Array] = {}
-        for run, record in records.items():
-            # A dataset that was stored without its scenes may have been processed. Its source knows better.
-            best = by_origin[str(record["origin"])] if record.get("is_late") and record.get("origin") else record
-            self._spans[run] = [Span(*span) for span in best["scenes"]]
-        self._same = SameContent(span.fingerprint for spans in self._spans.values() for span in spans)
+        # A dataset that was stored without its scenes may have been processed. Its source knows better.
+        spans = {
+            run: (by_origin[str(own["origin"])] if own.get("is_late") and own.get("origin") else own)["scenes"]
+            for run, own in records.items()
+        }
+        self._numbers = content_numbers(text for own in spans.values() for _, _, text in own)
+        self._tables = {
+            run: np.array([(sequence, iteration, self._numbers[text]) for sequence, iteration, text in own])
+            for run, own in spans.items()
+        }
 
     def of(self, keys: pa.Table) -> tuple[Array, Array]:
         """Each row's iteration, and a number for its content."""
@@ -67,7 +78,8 @@ class Scenes:
         runs = pc.run_end_encode(keys["run"].combine_chunks())
         bounds = itertools.pairwise([0, *runs.run_ends.to_pylist()])
         for run, (start, end) in zip(runs.values.to_pylist(), bounds, strict=True):
-            table, own = self._table(run), sequences[start:end]
+            table = self._tables[run] if run in self._tables else np.array([(0, 0, int(_name_hash(run), 16))])
+            own = sequences[start:end]
             spans = table[np.maximum(np.searchsorted(table[:, 0], own, side="right") - 1, 0)]
             first_sequence, first_iteration, contents[start:end] = spans.T
             iterations[start:end] = first_iteration + own - first_sequence
@@ -75,27 +87,23 @@ class Scenes:
 
     def renumbered(self, keys: Iterable[pa.Table], in_a_row: bool) -> list[Span]:
         """The spans of one run made of these rows. Its sequences keep their numbers, or are numbered `in_a_row`."""
-        spans: list[Span] = []
-        for place, ((_, sequence, iteration, content), _) in enumerate(itertools.groupby(self._of_each_row(keys))):
-            fingerprint = " ".join(sorted(self._same.hashes(f"{content:015x}")))
-            span = Span(place if in_a_row else sequence, iteration, fingerprint)
-            if not spans or not _continues(spans[-1], span):
-                spans.append(span)
-        return spans
+        tokens = defaultdict(set)
+        for text, number in self._numbers.items():
+            tokens[number].update(text.split())
+        # A fingerprint starts with a plain hash, which is the shortest token.
+        texts = {number: " ".join(sorted(sorted(own), key=len)) for number, own in tokens.items()}
+        spans = (
+            Span(place if in_a_row else sequence, iteration, texts.get(content, f"{content:015x}"))
+            for place, ((_, sequence, iteration, content), _) in enumerate(itertools.groupby(self._of_each_row(keys)))
+        )
+        stretches = itertools.groupby(spans, lambda span: (span.iteration - span.sequence, span.fingerprint))
+        return [next(stretch) for _, stretch in stretches]
 
     def _of_each_row(self, keys: Iterable[pa.Table]) -> Iterator[tuple[str, int, int, int]]:
         for table in keys:
             iterations, contents = self.of(table)
             columns = table["run"].to_pylist(), table["sequence"].to_pylist(), iterations.tolist(), contents.tolist()
             yield from zip(*columns, strict=True)
-
-    def _table(self, run: str) -> Array:
-        """The run's spans as an array, with a number for each fingerprint."""
-        if run not in self._tables:
-            spans = self._spans.get(run) or [Span(0, 0, json_hash(_own_name(run)))]
-            numbers = {text: self._same.number(text) for text in {span.fingerprint for span in spans}}
-            self._tables[run] = np.array([(first, iteration, numbers[text]) for first, iteration, text in spans])
-        return self._tables[run]
 
 
 def run_digests(provenance: Provenance) -> dict[str, str]:
@@ -156,10 +164,10 @@ def _record(source: Source, run: str, sequences: Mapping[int, _Frames], origin: 
     tokens = {}
     for sequence, frames in sequences.items():
         if is_short:
-            own = _late_tokens(source, frames, with_pixels=len(sequences) <= _MOST_DECODED)
+            own = _video_tokens(source, frames, with_pixels=len(sequences) <= _MOST_DECODED)
         else:
             own = content_tokens(source, frames[min(frames)], with_pixels=False)
-        tokens[sequence] = own or {"name": json_hash(_own_name(run))}
+        tokens[sequence] = own or {"name": _name_hash(run)}
     described = sorted({what for own in tokens.values() for what in own})
     shared = " ".join(json_hash([own.get(what) for own in tokens.values()]) for what in described)
 
@@ -178,23 +186,20 @@ def _record(source: Source, run: str, sequences: Mapping[int, _Frames], origin: 
     }
 
 
-def _late_tokens(source: Source, frames: _Frames, with_pixels: bool) -> dict[str, str]:
-    """Fingerprint a sequence late, since different videos may start alike.
-
-    Beside its last step count the last powers of two, which a copy that lacks some frames is likely to have too.
-    """
+def _video_tokens(source: Source, frames: _Frames, with_pixels: bool) -> dict[str, str]:
+    """Fingerprint a sequence by its last frame and by the powers of two, which a copy that was cut short has too."""
     last = max(frames)
-    powers_of_two = [step for step in sorted(frames) if 1 < step < last and step.bit_count() == 1]
-    return {
+    sampled = [step for step in frames if step < last and step.bit_count() < 2]
+    late = [*(step for step in sampled[-_LATE_STEPS:] if step > 1), last]
+    tokens = {
         f"{what} {step}": token
-        for step in [*powers_of_two[-_SAMPLED_STEPS:], last]
+        for step in late
         for what, token in content_tokens(source, frames[step], with_pixels and step == last).items()
     }
-
-
-def _continues(before: Span, span: Span) -> bool:
-    is_in_step = span.iteration - span.sequence == before.iteration - before.sequence
-    return is_in_step and span.fingerprint == before.fingerprint
+    for step in sampled if tokens else ():
+        early = {} if step in late else content_tokens(source, frames[step], with_pixels=False)
+        tokens |= {f"{what} {step}": EARLY + token for what, token in early.items() if what != "thumbnail"}
+    return tokens
 
 
 def _are_spans(value: Any) -> bool:
@@ -206,6 +211,10 @@ def _are_spans(value: Any) -> bool:
         return max(map(abs, span[:2])) < 2**63 and bool(FINGERPRINT.fullmatch(span[2]))
 
     return type(value) is list and bool(value) and all(map(is_span, value))
+
+
+def _name_hash(run: str) -> str:
+    return json_hash(_own_name(run))
 
 
 def _own_name(run: str) -> str:

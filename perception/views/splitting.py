@@ -15,7 +15,7 @@ from gtpipe._enums import NamedEnum
 from gtpipe.errors import ArgumentError
 from gtpipe.perception.model.captures import Source, record_batches
 from gtpipe.perception.model.element_type import Array
-from gtpipe.perception.views.fingerprints import SameContent, content_tokens
+from gtpipe.perception.views.fingerprints import content_numbers, content_tokens
 from gtpipe.perception.views.scenes import LONG_RUN, Scenes
 from gtpipe.perception.views.splits import LEAK, SPLIT, TRAIN, Shares, SplitView, has_splits, parse_shares, splits_of
 
@@ -258,9 +258,9 @@ class _Rows:
         for row in _one_row_each(_groups(self._runs, moments), is_compared).tolist():
             by_run.setdefault(int(self._runs[row]), []).extend(content_tokens(source, row, with_pixels=True).values())
         fingerprints = {run: " ".join(tokens) for run, tokens in by_run.items() if tokens}
-        same = SameContent(fingerprints.values())
+        same = content_numbers(fingerprints.values())
         numbers = np.full(self._runs.max() + 1, _NO_SPLIT)
-        numbers[list(fingerprints)] = [same.number(fingerprint) for fingerprint in fingerprints.values()]
+        numbers[list(fingerprints)] = [same[fingerprint] for fingerprint in fingerprints.values()]
         # A processed copy shows something else, but has its source's fingerprints.
         contents, scenes = numbers[self._runs], _groups(self._iterations, self._contents)
         is_known = contents != _NO_SPLIT

@@ -239,6 +239,18 @@ def test_videos_that_start_alike_are_different_scenes_and_their_cut_copies_follo
     assert all(found[f"v{n}",] == found[f"copy{n}",] for n in range(10))
 
 
+@pytest.mark.parametrize("steps", [1, 2, 6])
+def test_a_render_that_was_stopped_early_goes_with_the_whole_one(steps, tmp_path, convert):
+    runs = [
+        write_solo(tmp_path / f"{name}{n}", ["boxes"], sequences=1, steps=length, scene=other_scenes(n))
+        for name, length in (("whole", 34), ("stopped", steps))
+        for n in range(5)
+    ]
+    for seed in range(2):
+        found = splits_by_key(convert(runs, split="train=0.6,val=0.4", split_seed=seed), "run")
+        assert [found[f"whole{n}",] for n in range(5)] == [found[f"stopped{n}",] for n in range(5)]
+
+
 def test_own_runs_that_share_a_constant_tensor_are_different_scenes(tmp_path):
     rows = [{"run": f"r{n}", "sequence": 0, "grid": np.ones(3), "x": np.full(3, n)} for n in range(10)]
     assert gtpipe.write(tmp_path / "own", rows, split=USUAL).splits == {"train": 8, "val": 2}
