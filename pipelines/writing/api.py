@@ -1,13 +1,21 @@
 """The functions that write. Their parameters are declared in `options`."""
 
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import fields
+from typing import cast
 
 from gtpipe.perception.dataset import Dataset, find_sources
+from gtpipe.perception.model.captures import Captures, SourceView
 from gtpipe.perception.readers.base import skips_damage
 from gtpipe.perception.readers.tensors.spool import spooled
+from gtpipe.perception.views.subset import Subset
+from gtpipe.pipelines.backends.cpu import serial_runner
+from gtpipe.pipelines.plan.pipeline import Pipeline
+from gtpipe.pipelines.plan.plan import Plan
 from gtpipe.pipelines.writing.options import ConvertOptions, OutputOptions, ProcessOptions, WriteOptions, taking
 from gtpipe.pipelines.writing.result import Result
-from gtpipe.pipelines.writing.writer import Writer
+from gtpipe.pipelines.writing.writer import Writer, count_notes
 
 
 @taking(ConvertOptions)
@@ -55,23 +63,13 @@ def write(options: WriteOptions) -> Result:
     shared = {field.name: getattr(options, field.name) for field in fields(OutputOptions)}
     writer = Writer(ProcessOptions([], options.dst, None, backend="cpu", **shared))
     with writer.prepared(sources=[]):
-        rows, origin = options.rows, None
+        rows, origin, counts = options.rows, None, Counter[str]()
         if isinstance(rows, Dataset):  # its splits and its provenance go along
             origin = find_sources(rows).open().with_split_column()
-            declares = any((options.kinds, options.labels, options.joints, options.cameras, options.masks))
-            if origin.columns is not None and not declares:  # the plan completes boxes from the other columns
-                return writer.write(origin.source, origin.columns)
-            rows = Dataset(origin)
-        with spooled(
-            rows,
-            writer.output.path,
-            options.kinds,
-            options.labels,
-            joints=options.joints,
-            cameras=options.cameras,
-            masks=options.masks,
-            origin=origin,
-        ) as source:
+            rows = Dataset(origin if origin.columns is None else Subset(_ChosenColumns(origin, counts), origin.rows))
+        declared = {"joints": options.joints, "cameras": options.cameras, "masks": options.masks}
+        with spooled(rows, writer.output.path, options.kinds, options.labels, origin=origin, **declared) as source:
+            source.notes = [*source.notes, *count_notes(counts)]
             return writer.write(source)
 
 
@@ -86,3 +84,19 @@ def _process(options: ProcessOptions) -> Result:
             assign_splits=False,
         )
         return writer.write(subset.source, subset.columns)
+
+
+class _ChosenColumns(SourceView):
+    """The columns that a dataset was opened with, as `convert` gives them: with the boxes that only the others show.
+
+    This comes before the declarations of `write`, which may rename the classes by which those boxes are found.
+    """
+
+    def __init__(self, subset: Subset, counts: Counter[str]) -> None:
+        plan = Plan(Pipeline(), subset.whole.schema, selected=subset.columns)
+        super().__init__(subset.whole, plan.schema, {"columns": subset.columns})
+        self._runner, self._counts = serial_runner(subset.whole, plan), counts
+
+    def read(self, rows: Sequence[int], columns: Sequence[str]) -> Captures:
+        # A plan without steps drops no row.
+        return cast(Captures, self._runner.compute(self._runner.read(rows), counts=self._counts))

@@ -165,8 +165,7 @@ class Writer:
                 self._warn("The pipeline's filters left no row. Check their tests against `gtpipe info`.")
         elif needs_every_split and empty:
             raise _EmptiedSplitError(empty[0], _usable_rows(shards, done.skipped))
-        counts = sum((Counter(record.counts) for record in done.records), Counter[str]())
-        self._notes += [f"{what}: {count:,}." for what, count in sorted(counts.items())]
+        self._notes += count_notes(sum((Counter(record.counts) for record in done.records), Counter[str]()))
         for message in balance.complaints(done.splits, shards.source):
             self._complain(message)
 
@@ -177,6 +176,11 @@ class Writer:
         if message not in self._warnings:
             self._warnings.append(message)
             warnings.warn(message, GtpipeWarning, stacklevel=2)
+
+
+def count_notes(counts: Counter[str]) -> list[str]:
+    """Make a note of each thing that a plan counted."""
+    return [f"{what}: {count:,}." for what, count in sorted(counts.items()) if count]
 
 
 def _provenance_with_scenes(source: Source) -> Provenance:

@@ -65,13 +65,17 @@ def test_a_list_of_datasets_is_a_source(stored, tmp_path):
         gtpipe.convert(gtpipe.open(tmp_path / "out"), tmp_path / "out", overwrite=True)
 
 
-def test_writing_some_columns_of_a_dataset_keeps_the_objects_that_only_the_others_show(tmp_path):
+@pytest.mark.parametrize("declared", [{}, {"kinds": {"rgb": "image"}}, {"labels": {"boxes2d": {1: "a", 2: "b"}}}])
+def test_writing_some_columns_of_a_dataset_keeps_the_objects_that_only_the_others_show(declared, tmp_path):
     def lose_boxes(frame):
         if frame.number:
             del frame.record("boxes")["values"]
 
     run = write_solo(tmp_path / "run", ["boxes", "instance"], edit=lose_boxes)
-    gtpipe.write(tmp_path / "out", gtpipe.open(run, columns=["rgb", "boxes2d"]))
+    result = gtpipe.write(tmp_path / "out", gtpipe.open(run, columns=["rgb", "boxes2d"]), **declared)
+    assert "Boxes that 'boxes2d' lacked, and that the instance mask gave: 4." in result.notes
+    assert result.schema["rgb"].kind.name == declared.get("kinds", {}).get("rgb", "rgb")
+    assert "labels" not in declared or result.schema["boxes2d"].labels == {1: "a", 2: "b"}
     assert [len(row["boxes2d"]) for row in gtpipe.open(tmp_path / "out")] == [2, 2, 2]
     gtpipe.write(tmp_path / "out", gtpipe.open(tmp_path / "out", columns=["rgb"])[::-2], overwrite=True)
     assert rows_of(tmp_path / "out") == rows_of(
