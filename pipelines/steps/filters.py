@@ -116,8 +116,8 @@ class FilterObjects(BuiltInStep, name="filter_objects"):
 
     def apply(self, flow: Flow) -> None:
         fill = {Pixels.KEEP: None, Pixels.BACKGROUND: 0, Pixels.IGNORE: self.ignore_value}[self.pixels]
-        masks = flow.of_kind(kinds.INSTANCE)
-        groups = object_groups(flow) or [ObjectGroup(View([], None), [], masks[0] if masks else None)]
+        masks: Sequence[Column | None] = flow.of_kind(kinds.INSTANCE) or [None]
+        groups = object_groups(flow) or [ObjectGroup(View([], None), [], mask) for mask in masks]
         # What the user did not open need not be testable, unless it is all there is.
         groups = [each for each in groups if not flow.state.unselected.issuperset(_names(each))] or groups
         # All are tested before any is changed, since one group may go by another's lists.
@@ -294,17 +294,21 @@ def _by_pixels(flow: Flow, group: ObjectGroup, least: int) -> tuple[Host, bool]:
     areas = _by_margin(flow, boxes, lambda each: each["width"] * each["height"] - least)
     mask = group.mask and flow.column(group.mask.name)
     if mask and not flow.lacks(mask.name):
-        counts = _on_mask(flow, group, mask, areas, least)
-    elif lists := _evidence(flow, group, kinds.INSTANCES):
-        relatives = Host(descendant_keys, hierarchy_of(flow, mask))
-        counts = Host(functools.partial(_as_listed, least=least), relatives, flow.records(lists[0].name))
+        counts = [_on_mask(flow, group, mask, areas, least)]
     else:
-        return Host(_unless_too_small, Host(Verdict), areas), False
-    return Host(_unless_too_small, counts, areas), True
+        relatives, as_listed = (
+            Host(descendant_keys, hierarchy_of(flow, mask)),
+            functools.partial(_as_listed, least=least),
+        )
+        counts = [
+            Host(as_listed, relatives, flow.records(each.name)) for each in _evidence(flow, group, kinds.INSTANCES)
+        ]
+    return Host(_unless_too_small, areas, *counts), bool(counts)
 
 
-def _unless_too_small(counts: Verdict, areas: Verdict) -> Verdict:
-    return counts._replace(failed=np.setdiff1d(np.union1d(counts.failed, areas.failed), counts.passed))
+def _unless_too_small(areas: Verdict, *counts: Verdict) -> Verdict:
+    passed, failed = union(*(each.passed for each in counts)), union(*(each.failed for each in (areas, *counts)))
+    return Verdict(passed, np.setdiff1d(failed, passed), any(each.has_nulls for each in counts))
 
 
 def _on_mask(flow: Flow, group: ObjectGroup, mask: Column, areas: Host, least: int) -> Host:
@@ -312,37 +316,31 @@ def _on_mask(flow: Flow, group: ObjectGroup, mask: Column, areas: Host, least: i
     lists = flow.usable(group.lists)
     boxes: Sequence[Column | None] = [column for column in lists if column.kind == kinds.BOXES2D] or [None]
     paintable = with_labels(flow, [column for column in lists if column.kind != kinds.OCCLUSION], mask.labels.values())
-
     joints = (WarpChain.of(flow, column.name).objects for column in lists if column.kind == kinds.KEYPOINTS)
-    paintable = Host(_without_visible_joints, paintable, *joints)
+    listed = (WarpChain.of(flow, required_listing(flow, mask, column)).objects for column in boxes)
+    unseen = Host(_unseen, paintable, areas, Host(_are_all_valid, *listed), *joints)
 
-    def verdict(
-        listed_objects: pa.ListArray, paintable: Array, areas: Verdict, scale: Array, *found: MaskStatistics
-    ) -> Verdict:
-        listed, passed, measured, loose = Objects.of(listed_objects), [], [], []
+    def verdict(unseen: Array, scale: Array, *found: MaskStatistics) -> Verdict:
+        passed, measured, loose = [], [], []
         for exact, at_least in zip(found[::2], found[1::2], strict=True):
             assert at_least.stats is not None
             passed.append(at_least.objects.keys[at_least.stats[:, 0] * scale.prod() >= least])
             measured.append(exact.objects.keys)
             loose.append(np.setdiff1d(at_least.objects.keys, exact.objects.keys))
-        # An object of a class that the mask paints has no pixel if it is neither listed there nor seen otherwise.
-        unseen = np.setdiff1d(paintable[~listed.is_null[owners_and_ids(paintable)[0]]], areas.passed)
-        failed = np.setdiff1d(union(*measured, unseen), union(*passed, *loose))
-        return Verdict(np.concatenate(passed), failed)
+        return Verdict(union(*passed), np.setdiff1d(union(*measured, unseen), union(*passed, *loose)))
 
     measured = [measure_families(flow, mask, column, with_loose) for column in boxes for with_loose in (False, True)]
-    return Host(
-        verdict,
-        WarpChain.of(flow, required_listing(flow, mask)).objects,
-        paintable,
-        areas,
-        to_frame(flow, mask),
-        *measured,
-    )
+    return Host(verdict, unseen, to_frame(flow, mask), *measured)
 
 
-def _without_visible_joints(keys: Array, *columns: pa.ListArray) -> Array:
-    for objects in map(Objects.of, columns):
+def _are_all_valid(*columns: pa.Array) -> Array:
+    return np.asarray(np.all([column.is_valid() for column in columns], axis=0))
+
+
+def _unseen(paintable: Array, areas: Verdict, is_listed: Array, *keypoints: pa.ListArray) -> Array:
+    """Those objects of the mask's classes that have no pixel unless it lists them: no box or joint shows them."""
+    keys = np.setdiff1d(paintable[is_listed[owners_and_ids(paintable)[0]]], areas.passed)
+    for objects in map(Objects.of, keypoints):
         points = objects.inner("points")
         keys = np.setdiff1d(keys, objects.keys[points.owners[points["state"] == VISIBLE]])
     return keys

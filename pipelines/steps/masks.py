@@ -189,12 +189,12 @@ class BoxesFromMask(BuiltInStep, name="boxes_from_mask"):
 
     def apply(self, flow: Flow) -> None:
         mask = flow.pick(self.input, kinds.INSTANCE)
-        listed = flow.column(required_listing(flow, mask))
         boxes = boxes_of(flow, mask, "output") if self.output is None else None
         name = flow.output_name(boxes.name if boxes else self.output, kinds.BOXES2D.name)
         if name in flow.entries:
-            _tighten(flow, flow.pick(name, kinds.BOXES2D, setting="output"), mask, listed)
+            _tighten(flow, flow.pick(name, kinds.BOXES2D, setting="output"), mask)
             return
+        listed = flow.column(required_listing(flow, mask))
         column = _of_objects(flow, mask, listed, name, kinds.BOXES2D, tight=not has_hierarchy(flow, mask))
         value = Host(_new_boxes, *_measured(flow, mask, listed, None))
         flow.put(Entry(column, value, families=families_of(flow, mask, None)), made_from=[mask.name])
@@ -212,10 +212,10 @@ def _measured(flow: Flow, mask: Column, listed: Column, boxes: Column | None) ->
     return WarpChain.of(flow, listed.name).objects, measure_families(flow, mask, boxes), to_frame(flow, mask)
 
 
-def _tighten(flow: Flow, boxes: Column, mask: Column, listed: Column) -> None:
+def _tighten(flow: Flow, boxes: Column, mask: Column) -> None:
     if (boxes.mask and boxes.mask != mask.name) or (boxes.camera and mask.camera and boxes.camera != mask.camera):
         raise PipelineError(f"'{boxes.name}' does not go with the mask '{mask.name}'. Give 'output' another name.")
-    lists = WarpChain.of(flow, boxes.name).lazily_moved()
+    listed, lists = flow.column(required_listing(flow, mask, boxes)), WarpChain.of(flow, boxes.name).lazily_moved()
     value = Host(functools.partial(_tight_boxes, boxes, listed), *_measured(flow, mask, listed, boxes), *lists)
     flow.put(Entry(boxes, value, families=families_of(flow, mask, boxes)), made_from=[boxes.name, mask.name])
 

@@ -18,7 +18,7 @@ from gtpipe.errors import PipelineError
 from gtpipe.perception.labels.objects import BOX_FIELDS, Objects, descendants, object_keys, owners_and_ids
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
-from gtpipe.perception.model.schema import Column
+from gtpipe.perception.model.schema import Column, only
 from gtpipe.perception.model.tensor_column import TensorColumn
 from gtpipe.pipelines.trace import Flow, Host
 from gtpipe.pipelines.trace.host import Fed
@@ -79,18 +79,22 @@ def _join(listed_ends: Array, listed: Array, padded: Array, wanted_ends: Array, 
                 columns[field, at] = padded[capture, place, field]
 
 
-def listing(flow: Flow, mask: Column) -> str | None:
-    """The column that says which objects a mask paints. Without its own list, its boxes stand in."""
+def listings(flow: Flow, mask: Column) -> list[Column]:
+    """The columns that say which objects a mask paints: its own list, or else its 2D boxes."""
     if mask.objects in flow.entries:
-        return mask.objects
-    return next((column.name for column in painted_by(flow, mask, kinds.BOXES2D)), None)
+        return [flow.entries[mask.objects].column]
+    return painted_by(flow, mask, kinds.BOXES2D)
 
 
-def required_listing(flow: Flow, mask: Column) -> str:
-    """As `listing`, but it raises if there is none."""
-    if (listed := listing(flow, mask)) is None:
-        raise PipelineError(f"Nothing says which objects '{mask.name}' shows. Keep '{mask.objects}' beside it.")
-    return listed
+def required_listing(flow: Flow, mask: Column, boxes: Column | None = None) -> str:
+    """The one of `listings` to go by: `boxes`, if they are among them. Raises if there is none, or a choice."""
+    columns = listings(flow, mask)
+    if boxes and any(column.name == boxes.name for column in columns):
+        return boxes.name
+    remedy = f"Keep '{mask.objects}' beside it." if mask.objects else "It needs its 2D boxes, or a list of instances."
+    if listed := only(flow.preferred(columns), f"'{mask.name}' has no list of all its objects. Drop all but one."):
+        return listed.name
+    raise PipelineError(f"Nothing says which objects '{mask.name}' shows. {remedy}")
 
 
 def measure_listed(flow: Flow, mask: Column, listed: str) -> Host:
@@ -204,7 +208,7 @@ def families_of(flow: Flow, mask: Column, boxes: Column | None) -> TracedFamilie
     if (boxes is None or boxes.tight) and not has_children:
         return None
     lists = flow.records(boxes.name) if boxes else _NOTHING
-    listed, pixels = WarpChain.of(flow, required_listing(flow, mask)).objects, flow.entry(mask.name).value
+    listed, pixels = WarpChain.of(flow, required_listing(flow, mask, boxes)).objects, flow.entry(mask.name).value
 
     def trace() -> TracedFamilies:
         relatives, scale = Host(descendant_keys, hierarchy_of(flow, mask)), to_frame(flow, mask)
@@ -220,13 +224,13 @@ def families_of(flow: Flow, mask: Column, boxes: Column | None) -> TracedFamilie
 def measure_families(flow: Flow, mask: Column, boxes: Column | None, with_loose: bool = False) -> Host:
     """Trace the `MaskStatistics` of objects with their descendants. Loose boxes are left out unless asked for."""
     if (found := families_of(flow, mask, boxes)) is None:
-        return measure_listed(flow, mask, required_listing(flow, mask))
+        return measure_listed(flow, mask, required_listing(flow, mask, boxes))
     return Host(functools.partial(Families.statistics, with_loose=with_loose), found, _measure(flow, mask, found.parts))
 
 
 def pin_families(flow: Flow, mask: Column, erased: Host | None = None) -> None:
     """Record what a mask's boxes enclose. Call it before a step moves the mask or erases objects from it."""
-    if not (flow.is_usable(listing(flow, mask)) and flow.is_usable(mask.name)):
+    if not (flow.usable(listings(flow, mask)) and flow.is_usable(mask.name)):
         return
     for boxes in flow.usable(painted_by(flow, mask, kinds.BOXES2D)):
         if found := families_of(flow, mask, boxes):

@@ -21,7 +21,7 @@ from gtpipe.pipelines.transforms.geometry.warp import Warp, in_any, in_rows
 from gtpipe.pipelines.transforms.geometry.warp_chain import WarpChain, without
 from gtpipe.pipelines.transforms.mask_statistics import (
     MaskStatistics,
-    listing,
+    listings,
     measure_families,
     measure_listed,
     pin_families,
@@ -157,7 +157,7 @@ def _measure_objects(flow: Flow, group: ObjectGroup, warp: Warp, before: Mapping
     moved = {chain.column.name: chain for chain in chains if chain.warps[-1:] == (warp,)}
     lists = [moved[column.name] for column in group.lists if column.name in moved]
     mask = group.mask
-    if mask and not (mask.name in moved and listing(flow, mask) in moved):
+    if mask and not (mask.name in moved and any(each.name in moved for each in listings(flow, mask))):
         mask = None
     departures = [_departures(flow, lists, mask, moved.get(group.view.camera or ""), warp)] if warp.traits.crops else []
     if mask:

@@ -94,3 +94,28 @@ def test_a_spare_image_that_is_left_is_stored_as_a_plain_tensor(tmp_path):
     saved = gtpipe.open(gtpipe.process(source.destination, tmp_path / "out", [CROP | {"leave": "whole"}]).destination)
     assert saved.schema["whole"].kind.name == "tensor"
     assert np.array_equal(saved[0]["whole"], image) and np.array_equal(saved[0]["rgb"], image[:40, :32])
+
+
+def two_box_columns(folder):
+    """One mask, which has no list of its own, and a column of boxes for each of its two objects."""
+    mask, row = np.zeros((48, 64), np.int32), {}
+    for id_, (name, x, y) in enumerate([("crates", 20, 4), ("cones", 24, 30)], start=1):
+        mask[y : y + 10, x : x + 16] = id_
+        mask[y : y + 4, x : x + 12] = 0
+        row[name] = [{"instance_id": id_, "label_id": id_, "label": name, "x": x, "y": y, "width": 16, "height": 10}]
+    kinds = {"instance": "instance", "crates": "boxes2d", "cones": "boxes2d"}
+    return gtpipe.write(folder / "two", [row | {"instance": mask}], kinds=kinds).destination
+
+
+def test_a_mask_without_its_list_measures_every_column_of_boxes(tmp_path):
+    source = two_box_columns(tmp_path)
+    row = run(source, CROP)[0]
+    assert (boxes_by_id(row["crates"]), boxes_by_id(row["cones"])) == ({1: (20, 8, 12, 6)}, {2: (24, 34, 8, 6)})
+    row = run(source, CROP, step("filter_objects", min_pixels=50))[0]
+    assert (len(row["crates"]), len(row["cones"]), set(np.unique(row["instance"]))) == (1, 0, {0, 1})
+
+
+@pytest.mark.parametrize("each", [step("semantic_from_instance"), step("boxes_from_mask", output="all")])
+def test_no_column_of_boxes_stands_for_all_the_objects_of_a_mask(tmp_path, each):
+    with pytest.raises(PipelineError, match="Several columns fit: crates, cones"):
+        run(two_box_columns(tmp_path), each)
