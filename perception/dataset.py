@@ -175,12 +175,10 @@ class Row(Mapping[str, Any]):
         return Row(schema, self._captures, self._row)
 
     def __getitem__(self, name: str) -> Any:
-        if name not in self._values:
-            column = self._schema.find(name)
-            name = column.name
-            if name not in self._values:
-                self._values[name] = self._read(column)
-        return self._values[name]
+        column = self._schema.find(name)
+        if column.name not in self._values:
+            self._values[column.name] = self._read(column)
+        return self._values[column.name]
 
     def __contains__(self, name: object) -> bool:
         return isinstance(name, str) and match_name(name, self._schema) is not None
@@ -210,9 +208,6 @@ class Row(Mapping[str, Any]):
         return None if tensor is None else Tensor.from_numpy(tensor.read())
 
     _has = has  # OLD
-
-    def _only(self, schema: Schema) -> "Row":  # OLD
-        return self.select(schema)
 
 
 _OneSource: TypeAlias = str | os.PathLike[str] | Dataset

@@ -1,6 +1,7 @@
-"""What a reader is: it recognises the files of one format, and opens them as a source."""
+"""What a reader is: it recognises the files of one format, opens them as a source, and warns of their flaws."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from enum import Enum, auto
 from typing import Literal, NamedTuple
 
@@ -68,3 +69,28 @@ class Reader(ABC):
     def is_part_of_parent(self, path: Location) -> bool:
         """Whether the source at `path` is also read with a source of this format in the folder above."""
         return False
+
+
+class Warnings:
+    """Counts the cases of each problem, and keeps the first."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._first_cases: dict[str, str] = {}
+
+    def add(self, problem: str, case: str) -> None:
+        """Count one case of a problem."""
+        self._counts[problem] += 1
+        self._first_cases.setdefault(problem, case)
+
+    def absorb(self, later: "Warnings") -> None:
+        """Add the cases that came up after these."""
+        self._counts.update(later._counts)
+        self._first_cases = later._first_cases | self._first_cases
+
+    def messages(self, run: str) -> list[str]:
+        """Return a line for each problem."""
+        return [
+            f"{run}: {problem}: {self._first_cases[problem]}" + (f", and {count - 1:,} more." if count > 1 else ".")
+            for problem, count in self._counts.items()
+        ]

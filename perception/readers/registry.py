@@ -8,7 +8,7 @@ from gtpipe.perception.readers.base import Reader
 
 READERS = {
     "dataset": "stored:DatasetReader",
-    "solo": "solo.reader:SoloReader",
+    "solo": "solo.source:SoloReader",
     "legacy": "legacy.run:LegacyReader",
     "npz": "tensors.files:NpzExportReader",
     "tensors": "tensors.files:TensorFilesReader",

@@ -5,7 +5,7 @@ import json
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,10 +13,10 @@ from gtpipe.errors import ArgumentError, ArgumentTypeError, DataError
 from gtpipe.perception.io.limits import MAX_RANK, MAX_TENSOR_BYTES
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.captures import Captures, Key, Source, SourceView
-from gtpipe.perception.model.column_names import EXTRAS, METRICS
 from gtpipe.perception.model.element_type import Array, ElementType
 from gtpipe.perception.model.schema import Column, Schema
 from gtpipe.perception.model.tensor_column import TensorColumn
+from gtpipe.perception.views.custom_fields import CUSTOM_HOLDERS
 
 TensorDeclarations = Sequence[str] | Mapping[str, str]
 """As in ["pose=Float:4x4"], or the same as a dict."""
@@ -27,23 +27,16 @@ _DECLARATION = re.compile(
 _ROWS_AT_ONCE = 64
 
 
-class Declaration(NamedTuple):
-    """What the user typed, and the column that it asks for."""
-
-    text: str
-    column: Column
-
-
-def parse_declarations(texts: TensorDeclarations) -> list[Declaration]:
-    """Check the argument `tensors`."""
+def parse_declarations(texts: TensorDeclarations) -> dict[str, Column]:
+    """Check the argument `tensors`. Returns the column that each of its strings asks for."""
     if isinstance(texts, Mapping):
         texts = [f"{key}={value}" for key, value in texts.items()]
     if not isinstance(texts, Sequence):
         raise ArgumentTypeError(f"'tensors' must be a list such as ['pose=Float:4x4'], not {texts!r:.80}.")
-    return list(map(_parse, [texts] if isinstance(texts, str) else texts))
+    return {str(text): _parse(text) for text in ([texts] if isinstance(texts, str) else texts)}
 
 
-def _parse(text: str) -> Declaration:
+def _parse(text: str) -> Column:
     if not (match := _DECLARATION.fullmatch(str(text))):
         raise ArgumentError(f"{text!r:.80} does not declare a tensor. Write KEY=TYPE:SHAPE, as in pose=Float:4x4.")
     shape = tuple(int(length) if length.isdigit() else None for length in re.findall(r"\d+|[nN]", match["shape"] or ""))
@@ -51,21 +44,16 @@ def _parse(text: str) -> Declaration:
     size = math.prod(1 if length is None else length for length in shape) * element_type.dtype.itemsize
     if len(shape) > MAX_RANK or not 0 < size <= MAX_TENSOR_BYTES:
         raise ArgumentError(f"{text!r:.80}: a tensor has at most {MAX_RANK} axes, and from 1 byte to 2 GiB.")
-    return Declaration(text, Column(match["key"].strip(), kinds.TENSOR, element_type, shape))
+    return Column(match["key"].strip(), kinds.TENSOR, element_type, shape)
 
 
-def with_tensors(source: Source, declared: Sequence[Declaration]) -> Source:
-    """Return the source with a column for each declared tensor, which is read from `extras` and `metrics`."""
-    return _WithTensors(source, declared) if declared else source
+class WithTensors(SourceView):
+    """A source with a column for each declared tensor, which is read from `extras` and `metrics`."""
 
-
-class _WithTensors(SourceView):
-    def __init__(self, inner: Source, declared: Sequence[Declaration]) -> None:
-        self._columns = {each.column.name: each.column for each in declared}
-        json_columns = [column.name for column in inner.schema.of_kind(kinds.JSON)]
-        self._holders = [name for name in (EXTRAS, METRICS) if name in json_columns]
-        schema = Schema([*inner.schema.values(), *self._columns.values()])
-        super().__init__(inner, schema, {"tensors": [each.text for each in declared]})
+    def __init__(self, inner: Source, declared: Mapping[str, Column]) -> None:
+        self._columns = {column.name: column for column in declared.values()}
+        self._holders = [name for name in CUSTOM_HOLDERS if inner.schema.get(name) in inner.schema.of_kind(kinds.JSON)]
+        super().__init__(inner, Schema([*inner.schema.values(), *declared.values()]), {"tensors": list(declared)})
         for name in self._columns:
             if name in inner.schema:
                 raise ArgumentError(f"There already is a column '{name}'. Put its record's id first, as in ID.{name}.")

@@ -15,7 +15,6 @@ from typing import Any
 
 import numpy as np
 import xxhash
-from PIL import Image
 
 from gtpipe.errors import DataError
 from gtpipe.perception.model import kinds
@@ -66,6 +65,8 @@ def image_tokens(source: Source, row: int) -> dict[str, str]:
             continue
         tokens = {"image": _array_hash(pixels)}
         if pixels.dtype == np.uint8 and column.dims[-1:] == (kinds.CHANNEL,):
+            from PIL import Image  # slow to import, and opening one source needs no fingerprint
+
             image = Image.fromarray(pixels).convert("L")
             small = image.resize((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE), Image.Resampling.BOX)
             tokens["thumbnail"] = f"{image.width}x{image.height}:{small.tobytes().hex()}"

@@ -14,8 +14,10 @@ import pyarrow.compute as pc
 from gtpipe.errors import OutOfRangeError
 from gtpipe.perception.io.locations import absolute
 from gtpipe.perception.io.source_files import printable
+from gtpipe.perception.labels.records import mapped, with_fields
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.captures import Captures, Skipped, Source
+from gtpipe.perception.model.column_names import EXTRAS, METRICS
 from gtpipe.perception.model.distributed_map import distributed_map, parallelises_across
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.history import Histories, merged_histories
@@ -180,15 +182,12 @@ def _fitted(chunks: pa.ChunkedArray, column: Column, fit: Fit) -> pa.Array:
         records = with_merged_joints(records, fit.joints[column.name])
     ids = fit.label_ids.get(column.name)
     if ids and column.kind in kinds.OBJECT_LISTS and "label_id" in records.type.value_type.names:
-        objects = records.values
-        fields = dict(zip(objects.type.names, objects.flatten(), strict=True))
-        old, new = (pa.array(each, pa.int32()) for each in (ids.keys(), ids.values()))
-        fields["label_id"] = pc.coalesce(new.take(pc.index_in(fields["label_id"], old)), fields["label_id"])
-        renumbered = pa.StructArray.from_arrays(list(fields.values()), fields=list(objects.type))
+        old = records.values.field("label_id")
+        renumbered = with_fields(records.values, label_id=pc.coalesce(mapped(old, ids, pa.int32()), old))
         return pa.Array.from_buffers(
             records.type, len(records), records.buffers()[:2], offset=records.offset, children=[renumbered]
         )
-    if column.name in ("metrics", "extras") and column.kind == kinds.JSON and (fit.label_ids or fit.renamed):
+    if column.name in (METRICS, EXTRAS) and column.kind == kinds.JSON and (fit.label_ids or fit.renamed):
         return pa.array([text and _fitted_json(text, fit) for text in records.to_pylist()], pa.string())
     return records
 

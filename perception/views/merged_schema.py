@@ -11,12 +11,11 @@ import numpy as np
 
 from gtpipe.errors import ArgumentError
 from gtpipe.perception.codecs.colors import spare_colors
-from gtpipe.perception.labels.classes import ABSENT, OLDER_TABLE, own_classes, with_absent
+from gtpipe.perception.labels.classes import ABSENT, OLDER_TABLE, first_id, own_classes, with_absent
 from gtpipe.perception.model import kinds, links
 from gtpipe.perception.model.kinds import FRAME_IMAGES, Kind
-from gtpipe.perception.model.schema import Column, Schema
+from gtpipe.perception.model.schema import Column, LabelTable, Schema
 from gtpipe.perception.views.merged_joints import can_share, joined_template, joint_sources
-from gtpipe.perception.views.merged_labels import merged_ids
 from gtpipe.perception.views.splits import SPLIT, preferred_rule
 
 _MUST_AGREE = "kind", "element_type", "dims", "units", "axes", "encoding"
@@ -44,14 +43,8 @@ class Fit:
         """The source's entry in the merge's provenance record."""
         label_ids = {name: [list(pair) for pair in ids.items()] for name, ids in self.label_ids.items()}
         joints = {name: [[old, new] for new, old in sources.items()] for name, sources in self.joints.items()}
-        lacks = [name for name in merged if name not in self.columns]
-        return {
-            "renamed": self.renamed,
-            "label_ids": label_ids,
-            "colors": self.colors,
-            "joints": joints,
-            "lacks": lacks,
-        }
+        changes = {"renamed": self.renamed, "label_ids": label_ids, "colors": self.colors, "joints": joints}
+        return changes | {"lacks": [name for name in merged if name not in self.columns]}
 
 
 def merge_schemas(schemas: Sequence[Schema], titles: Sequence[str]) -> tuple[Schema, list[Fit], list[str]]:
@@ -69,7 +62,7 @@ def merge_schemas(schemas: Sequence[Schema], titles: Sequence[str]) -> tuple[Sch
             fit.columns[name] = column.name
             columns.append(dataclasses.replace(column, name=name))
         columns = [_with_renamed_links(column, fit.renamed) for column in columns]
-        for column, ids in zip(columns, merged_ids(columns, merged), strict=True):
+        for column, ids in zip(columns, _merged_ids(columns, merged), strict=True):
             if moved := {old: new for old, new in ids.items() if old != new}:
                 fit.label_ids[column.name] = moved
                 if holds_classes(column):
@@ -82,8 +75,6 @@ def merge_schemas(schemas: Sequence[Schema], titles: Sequence[str]) -> tuple[Sch
             own = dataclasses.replace(column, labels={ids[old]: label for old, label in column.labels.items()})
             holder = first_holders.setdefault(column.name, title)
             if held := merged.get(column.name):
-                provisional = held.provisional and own.provisional
-                held, own = (dataclasses.replace(each, provisional=provisional) for each in (held, own))
                 own = _joined(held, own, (holder, title), fit)
             merged[column.name] = own
         fits.append(fit)
@@ -161,6 +152,7 @@ def _joined(held: Column, own: Column, titles: tuple[str, str], fit: Fit) -> Col
         camera=_joined_link(held.camera, own.camera),
         mask=_joined_link(held.mask, own.mask),
         tight=held.tight and own.tight,
+        provisional=held.provisional and own.provisional,
         derived_from=held.derived_from or own.derived_from,
         superseded_by=held.superseded_by or own.superseded_by,
     )
@@ -186,9 +178,8 @@ def _check_alike(held: Column, own: Column, titles: tuple[str, str]) -> None:
 
 def _joined_link(held: str | None, own: str | None) -> str | None:
     """Combine two links. A column has one for all its rows, so links that differ become unknown."""
-    if held is None or own is None:
-        return own if held is None else held
-    return held if held == own else links.UNKNOWN
+    stated = {held, own} - {None}
+    return links.UNKNOWN if len(stated) > 1 else next(iter(stated), None)
 
 
 def _joined_details(held: Column, own: Column, fit: Fit) -> dict[str, Any]:
@@ -227,3 +218,66 @@ def _notes(title: str, fit: Fit, columns: Mapping[str, Column]) -> Iterator[str]
 def _some(items: Sequence[str]) -> str:
     more = len(items) - _MOST_NAMED
     return ", ".join(items[:_MOST_NAMED]) + (f", and {more:,} more, which the provenance lists" if more > 0 else "")
+
+
+class _Table:
+    """A merged column's labels, while those of one more source's column are added."""
+
+    def __init__(self, own: Column, held: Column | None) -> None:
+        self._own, self._held = own, held if held and held.labels else None
+        self._before = held.labels if held else {}
+        self._by_name = {label: id_ for id_, label in sorted(self._before.items(), reverse=True)}
+        self._taken = set(self._before)
+        self._first, self.top = first_id(self._before), max(self._before, default=0)
+        self._is_continued = held is not None and self._continues(held)
+        self.new_ids: dict[int, int] = {}
+
+    def _continues(self, held: Column) -> bool:
+        """Whether both are parts of one table, so that the gaps of one are the places of the other's classes."""
+        # Seen and declared tables both have the renderer's ids.
+        is_seen = held.label_table is LabelTable.SEEN and self._own.label_table is LabelTable.DECLARED
+        return (is_seen or held.label_table is self._own.label_table) and all(
+            self._before.get(id_) == label or (id_ not in self._before and label not in self._by_name)
+            for id_, label in self._own.labels.items()
+        )
+
+    def known_id(self, id_: int, label: str) -> int | None:
+        """The id that the merged column already has for a label, if any."""
+        return id_ if self._before.get(id_) == label else self._by_name.get(label)
+
+    def has_room_at(self, id_: int, own_id: int) -> bool:
+        """Whether a new label can take an id without changing another class's number."""
+        if id_ in self._taken or (self._own.kind == kinds.SEMANTIC and id_ <= 0 and id_ != own_id):
+            return False
+        if not self._held or self._own.kind not in (*kinds.IDS, *kinds.OBJECT_LISTS):
+            return True
+        if self._held.label_table is LabelTable.DECLARED:
+            return id_ > self.top
+        return id_ == self.top + 1 or (self._is_continued and id_ == own_id and id_ >= self._first)
+
+    def give(self, own_id: int, id_: int) -> None:
+        """Record the merged id of one of the source's ids."""
+        self.new_ids[own_id], self.top = id_, max(self.top, id_)
+        self._taken.add(id_)
+
+
+def _merged_ids(columns: Sequence[Column], merged: Mapping[str, Column]) -> list[dict[int, int]]:
+    """Choose the merged label ids for one more source. For each of its columns, the result maps old ids to new."""
+    tables = [_Table(column, merged.get(column.name)) for column in columns]
+    holders = defaultdict(list)
+    for column, table in zip(columns, tables, strict=True):
+        for id_, label in column.labels.items():
+            holders[id_, label].append(table)
+    # Known labels go first, so that no new one takes their id in a column that only this source has.
+    order = sorted(holders, key=lambda key: (all(table.known_id(*key) is None for table in holders[key]), key))
+    for id_, label in order:
+        known = {table: found for table in holders[id_, label] if (found := table.known_id(id_, label)) is not None}
+        others = [table for table in holders[id_, label] if table not in known]
+        # Columns that shared a label still do, wherever all of them have room for it.
+        free = (each for each in (*known.values(), id_) if all(table.has_room_at(each, id_) for table in others))
+        new = next(free, 1 + max((table.top for table in others), default=0))
+        if new >= 2**31:
+            raise ArgumentError(f"No 32-bit id is left for the label '{label}'. Renumber the largest label ids first.")
+        for table in holders[id_, label]:
+            table.give(id_, known.get(table, new))
+    return [dict(sorted(table.new_ids.items())) for table in tables]

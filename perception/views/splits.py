@@ -14,11 +14,15 @@ import pyarrow.compute as pc
 
 from gtpipe._arguments import coerce
 from gtpipe.errors import ArgumentError, ArgumentTypeError, UsageError, suggest
+from gtpipe.perception.io.locations import is_file, real, storage_at
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.captures import Captures, Source, SourceView
 from gtpipe.perception.model.element_type import Array
+from gtpipe.perception.model.location import Location
 from gtpipe.perception.model.provenance import run_metadata
 from gtpipe.perception.model.schema import Column, Schema, match_name
+from gtpipe.perception.store import names
+from gtpipe.perception.store.export_list import read_list
 
 SPLIT = "split"
 TRAIN = "train"
@@ -172,3 +176,15 @@ def rows_in(typed: str, schema: Schema, splits: pa.ChunkedArray) -> Array:
         remedy = suggest(typed, known) if has_splits(schema) else "All is 'train' until it is converted with --split."
         raise ArgumentError(f"There is no split {typed!r:.80}. {remedy}")
     return np.flatnonzero(pc.equal(splits, name))
+
+
+def split_of_folder(folder: Location, own_file: str) -> dict[str, Any]:
+    """Return the record that names the folder's split, or an empty one if it is not a split of an export.
+
+    It is one if the folder above has gtpipe's list of exported files, and that has the folder's `own_file`.
+    """
+    folder = real(folder)
+    if is_file(folder / names.EXPORT_LIST) or not is_file(folder.parent / names.EXPORT_LIST):
+        return {}
+    listed = read_list(storage_at(folder.parent), names.EXPORT_LIST)
+    return {PART_KEY: {"name": folder.name}} if f"{folder.name}/{own_file}" in listed else {}

@@ -2,8 +2,8 @@
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, Self
+from dataclasses import asdict, dataclass
+from typing import Any, Literal, Self
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +11,6 @@ import pyarrow.compute as pc
 import xxhash
 
 from gtpipe._arguments import coerce
-from gtpipe._enums import NamedEnum
 from gtpipe.errors import ArgumentError
 from gtpipe.perception.model.captures import Source, record_batches
 from gtpipe.perception.model.element_type import Array
@@ -30,10 +29,7 @@ _TOLERATED_SCENES, _TOLERATED_SHARE = 1.5, 0.1
 # With this many iterations the shares are met without looking at every row.
 _PLENTY = 1000
 
-
-class SplitBy(NamedEnum):
-    SCENE = "scene"
-    TIME = "time"
+SplitBy = Literal["scene", "time"]
 
 
 @dataclass(frozen=True)
@@ -47,6 +43,7 @@ class SplitOptions:
 
     @classmethod
     def checked(cls, split: Shares | None, seed: object, by: object, resplit: object) -> Self:
+        """Check the options as the user gave them."""
         return cls(
             None if split is None else parse_shares(split),
             coerce("split_seed", seed, int | None),
@@ -86,9 +83,6 @@ class _Rule:
         """Places in `names`."""
         return np.searchsorted(np.cumsum(self.arcs)[:-1], positions, side="right")
 
-    def to_json(self) -> dict[str, Any]:
-        return {"shares": dict(self.shares), "seed": self.seed, "by": self.by.value}
-
 
 def with_splits(
     source: Source, options: SplitOptions, default: Shares | None = None, usable: Array | None = None
@@ -113,16 +107,16 @@ def with_splits(
     rule = _chosen_rule(source, stored, options, default)
     scenes, keeps_stored = Scenes(source.provenance), is_split and not options.resplit
     if not keeps_stored and usable is None and _has_plenty(source, scenes, rule):
-        return SplitView(source, rule.to_json(), functools.partial(_by_iteration, scenes, rule))
+        return SplitView(source, asdict(rule), functools.partial(_by_iteration, scenes, rule))
 
-    rows = _Rows(source, scenes, rule, keeps_stored, usable, follows_iterations=TRAIN in stored.get("shares", ()))
+    rows = _Rows(source, scenes, rule, stored if keeps_stored else None, usable)
     splits = rows.assigned()
     empty = rows.empty(splits) if len(source) else []
     if empty and is_asked:
         raise ArgumentError(rows.too_few(empty))
     if empty and not is_split:
         return source
-    details = rule.to_json()
+    details = asdict(rule)
     if leak := rows.leak():
         details[LEAK] = leak
     by_row = functools.partial(_by_row, rows.names, splits.astype(np.int32))
@@ -139,30 +133,31 @@ def _chosen_rule(source: Source, stored: Mapping[str, Any], options: SplitOption
     elif has_splits(source.schema):
         shares = stored.get("shares") or _shares_found(source)
         # A set that is only held out, such as test=1, says nothing about new scenes.
-        if len(shares) == 1 and not options.resplit and _has_new_rows(source):
+        has_new_rows = (table[SPLIT].null_count for table in record_batches(source, [SPLIT]))
+        if len(shares) == 1 and not options.resplit and any(has_new_rows):
             shares = {TRAIN: 1.0}
     elif default:
         shares = parse_shares(default)
     else:
         raise ArgumentError("--resplit needs shares, and the source has none. Add --split train=0.8,val=0.2.")
     seed = stored.get("seed", 0) if options.seed is None else options.seed
-    return _Rule(shares, seed, options.by or SplitBy(stored.get("by", "scene")))
+    return _Rule(shares, seed, options.by or stored.get("by", "scene"))
 
 
-def _has_new_rows(source: Source) -> bool:
-    return any(table[SPLIT].null_count for table in record_batches(source, [SPLIT]))
+def _stored_splits(source: Source, records: pa.Table) -> pa.ChunkedArray:
+    """Each row's stored split. In a merge, the rows of a source without splits have nulls."""
+    return records[SPLIT] if source.format == "merged" else splits_of(records)
 
 
 def _shares_found(source: Source) -> dict[str, float]:
     """Count the shares in a column of splits that the user wrote."""
-    splits = pa.concat_tables(record_batches(source, [SPLIT]))[SPLIT]
-    names = splits_of(pa.table({SPLIT: splits.drop_null() if source.format == "merged" else splits}))
+    names = _stored_splits(source, pa.concat_tables(record_batches(source, [SPLIT]))).drop_null()
     return {each["values"]: each["counts"] / len(names) for each in pc.value_counts(names).to_pylist()} or {TRAIN: 1.0}
 
 
 def _has_plenty(source: Source, scenes: Scenes, rule: _Rule) -> bool:
     """Whether the first rows show that positions alone will do, so that a large source needs no table of its rows."""
-    if rule.by is SplitBy.TIME:
+    if rule.by == "time":
         return False
     seen = np.empty(0, np.int64)
     for keys in record_batches(source, []):
@@ -182,25 +177,20 @@ def _by_row(names: list[str], splits: Array, rows: Array, records: pa.Table) -> 
 class _Rows:
     """All rows of a source, as arrays. A split is a place in `names`, and a group is a number that its rows share.
 
-    With `follows_iterations`, a new row goes where the stored rows of its iteration are, whatever they show.
+    `stored_rule` has the details of the source's split column, if its splits are kept.
     """
 
     def __init__(
-        self,
-        source: Source,
-        scenes: Scenes,
-        rule: _Rule,
-        keeps_stored: bool,
-        usable: Array | None,
-        follows_iterations: bool,
+        self, source: Source, scenes: Scenes, rule: _Rule, stored_rule: Mapping[str, Any] | None, usable: Array | None
     ) -> None:
-        self._rule, self._follows_iterations = rule, follows_iterations
+        self._rule, keeps_stored = rule, stored_rule is not None
+        # A new row goes where the stored rows of its iteration are, whatever they show, unless they are only held out.
+        self._follows_iterations = TRAIN in (stored_rule or {}).get("shares", ())
         self._keys = pa.concat_tables(record_batches(source, [SPLIT] if keeps_stored else []))
         self._usable = np.ones(len(source), bool) if usable is None else usable
         self.names, self._stored = rule.names, np.full(len(source), _NO_SPLIT)
         if keeps_stored:
-            # In a merge, the rows of a source without splits have nulls.
-            stored = self._keys[SPLIT] if source.format == "merged" else splits_of(self._keys)
+            stored = _stored_splits(source, self._keys)
             self.names = list(dict.fromkeys([*rule.names, *pc.unique(stored).drop_null().to_pylist()]))
             self._stored = pc.index_in(stored, pa.array(self.names)).fill_null(_NO_SPLIT).to_numpy()
 
@@ -219,7 +209,7 @@ class _Rows:
         self._positions = rule.positions(iterations)
         # The units are what is shared out. Those of one iteration stay together for as long as the shares allow.
         self._units, self._together = self._scenes, self._iterations
-        if rule.by is SplitBy.TIME:
+        if rule.by == "time":
             scenes_by_time = _groups(iterations, np.where(self._may_part, self._contents, 0))
             self._units = self._together = _groups(scenes_by_time, steps)
             first, last = _extremes(scenes_by_time, self._units, np.ones(len(source), bool))
@@ -278,7 +268,7 @@ class _Rows:
         if (self._stored != _NO_SPLIT).any():
             return f"{problem}, since scenes keep the splits that they were stored with. Add --resplit to move them."
         count = len(np.unique(self._units[self._usable]))
-        if self._rule.by is SplitBy.TIME:
+        if self._rule.by == "time":
             return f"{problem}: there are {count} usable frame(s) for {len(self._rule.shares)} splits. Ask for fewer."
         return (
             f"{problem}: a scene goes whole to one split, and there are {count} usable scene(s) for "

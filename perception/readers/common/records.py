@@ -1,5 +1,6 @@
 """A source made of one dict for each capture. It is all that most readers need."""
 
+import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -47,7 +48,11 @@ class RecordSource(Source):
     ) -> None:
         self.format, self._run, self._files = format, run, files
         self.provenance = [{"format": format, "run": run}]
-        values, count = _by_column(run, rows)
+        listed = list(rows)
+        names, count = dict.fromkeys(itertools.chain.from_iterable(listed)), len(listed)
+        if len(names) > MAX_COLUMNS:
+            raise DataError(f"{run} has more than {MAX_COLUMNS:,} columns. Give rows the same names.")
+        values = {name: [row.get(name) for row in listed] for name in names}
         declared = by_column_name(declared or {}, [*KEYS, *values])
         inference = Inference(run, declared)
         defaults: dict[str, list[Any]] = {"run": [run] * count, "step": [0] * count, "sensor": [""] * count}
@@ -93,20 +98,6 @@ def _lazy(tensor: TypedTensor | LazyTensor | None) -> LazyTensor | None:
 def by_column_name(option: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
     """Return a user's option with its column names spelled as in `names`."""
     return {match_name(typed, names) or typed: each for typed, each in option.items()}
-
-
-def _by_column(run: str, rows: Iterable[Mapping[str, Any]]) -> tuple[dict[str, list[Any]], int]:
-    """Return each column's value in each row, with None where a row lacks it, and the number of rows."""
-    columns: dict[str, list[Any]] = {}
-    count = 0
-    for count, row in enumerate(rows, 1):
-        for name, value in row.items():
-            if name not in columns:
-                if len(columns) == MAX_COLUMNS:
-                    raise DataError(f"{run} has more than {MAX_COLUMNS:,} columns. Give rows the same names.")
-                columns[name] = []
-            columns[name] += [None] * (count - 1 - len(columns[name])) + [value]
-    return {name: values + [None] * (count - len(values)) for name, values in columns.items()}, count
 
 
 def _keys(inference: Inference, column: Column, values: list[Any]) -> pa.Array:

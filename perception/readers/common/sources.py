@@ -20,7 +20,7 @@ from gtpipe.perception.model.schema import Schema
 from gtpipe.perception.readers.base import ReadOptions
 from gtpipe.perception.readers.common.search import Found, search
 from gtpipe.perception.views.declarations import Kinds, with_kinds
-from gtpipe.perception.views.embedded_tensors import TensorDeclarations, parse_declarations, with_tensors
+from gtpipe.perception.views.embedded_tensors import TensorDeclarations, WithTensors, parse_declarations
 from gtpipe.perception.views.merge import MergedSource
 from gtpipe.perception.views.scenes import record_scenes
 from gtpipe.perception.views.splits import with_split_of_part, without_null_splits
@@ -89,14 +89,14 @@ class Sources:
         declared, options = parse_declarations(tensors), ReadOptions(skip_damaged, progress)
         is_merge = len(self._parts) > 1
         subset = self._merged(options) if is_merge else _opened(options, self._parts[0])
-        source = with_kinds(with_tensors(subset.whole, declared), kinds)
+        source = with_kinds(WithTensors(subset.whole, declared) if declared else subset.whole, kinds)
         if is_merge and assign_splits:
             source = with_splits(source, SplitOptions())
         if warn and any(isinstance(part, Found) for part in self._parts):
             _warn(source)
         if subset.columns is None:
             return replace(subset, whole=source)
-        return Subset(source, subset.rows, (*subset.columns, *(each.column.name for each in declared)))
+        return Subset(source, subset.rows, (*subset.columns, *(column.name for column in declared.values())))
 
     def _merged(self, options: ReadOptions) -> Subset:
         if parallelises_across(len(self._parts)):

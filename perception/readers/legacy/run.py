@@ -22,8 +22,8 @@ from gtpipe.perception.model.location import Location
 from gtpipe.perception.readers.base import Reader, ReadOptions, Scope
 from gtpipe.perception.readers.legacy import frames
 from gtpipe.perception.readers.legacy.definitions import ANNOTATIONS, METRICS, LegacyDefinitions
+from gtpipe.perception.readers.legacy.frames import name_mask_objects
 from gtpipe.perception.readers.legacy.iterations import IterationClues
-from gtpipe.perception.readers.legacy.mask_labels import name_mask_objects
 from gtpipe.perception.readers.legacy.record_types import ID
 from gtpipe.perception.readers.solo.iterations import Iteration
 from gtpipe.perception.readers.solo.layout import MISNAMED, FrameFile, FrameFiles

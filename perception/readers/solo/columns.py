@@ -19,8 +19,7 @@ from gtpipe.perception.readers.solo.definitions import METADATA
 from gtpipe.perception.readers.solo.frames import LabelerKey
 from gtpipe.perception.readers.solo.hierarchy import is_tight
 from gtpipe.perception.readers.solo.label_tables import LabelTables, Table
-from gtpipe.perception.readers.solo.scan import Scan
-from gtpipe.perception.readers.solo.summaries import Color, Labeler
+from gtpipe.perception.readers.solo.scan import Color, Labeler, Scan
 
 _KIND_ORDER = (
     *(kinds.RGB, kinds.ALPHA, kinds.INSTANCE, kinds.SEMANTIC, kinds.DEPTH, kinds.RANGE, kinds.NORMAL, kinds.POSITION),

@@ -4,14 +4,12 @@ from typing import Any
 
 from gtpipe.perception.io.source_files import check_depth
 
-_ON_RECORDS = {
+_SPELLINGS = {
     "intrinsic": "matrix",
     "sensor_id": "sensorId",
     "annotation_id": "annotationId",
     "image_format": "imageFormat",
     "template_id": "templateId",
-}
-_ON_OBJECTS = {
     "instance_id": "instanceId",
     "label_id": "labelId",
     "label_name": "labelName",
@@ -19,7 +17,6 @@ _ON_OBJECTS = {
     "pixel_value": "pixelValue",
     "visible_pixels": "visiblePixels",
 }
-_SPELLINGS = _ON_RECORDS | _ON_OBJECTS
 
 
 def respelled(frame: Any) -> Any:

@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.schema import LabelTable
-from gtpipe.perception.readers.solo.scan import Scan
-from gtpipe.perception.readers.solo.summaries import Labeler
+from gtpipe.perception.readers.solo.scan import Labeler, Scan
 
 Labels = Sequence[tuple[int, str]]
 """Ids and their names. In a faulty run, an id has several."""

@@ -19,7 +19,7 @@ from gtpipe.perception.io.storage import is_absence
 from gtpipe.perception.model.distributed_map import chunks, distributed_map
 from gtpipe.perception.model.location import Location
 from gtpipe.perception.model.packed_ints import PackedInts
-from gtpipe.perception.readers.common.warnings import Warnings
+from gtpipe.perception.readers.base import Warnings
 from gtpipe.perception.store import names
 
 # A resumed run can write sequence.-1.

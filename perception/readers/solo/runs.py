@@ -11,8 +11,7 @@ from gtpipe.perception.io.locations import absolute, is_file
 from gtpipe.perception.io.source_files import DamagedFileError, Fault, printable, read_json, reading
 from gtpipe.perception.model.captures import Skipped
 from gtpipe.perception.model.location import Location
-from gtpipe.perception.readers.base import ReadOptions
-from gtpipe.perception.readers.common.warnings import Warnings
+from gtpipe.perception.readers.base import ReadOptions, Warnings
 from gtpipe.perception.readers.solo import early
 from gtpipe.perception.readers.solo.definitions import METADATA, TOP_FILES, Definitions
 from gtpipe.perception.readers.solo.iterations import METRIC, Iteration, stated_iteration

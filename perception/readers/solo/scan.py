@@ -1,22 +1,150 @@
-"""One pass over a run's JSON, to learn its rows, its labelers and its flaws."""
+"""One pass over a run's JSON, to learn its rows, its flaws, and enough of its labelers to settle the columns."""
 
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from typing import Any
 
 from gtpipe.perception.codecs.decoders import Size
+from gtpipe.perception.io.json_fields import INTEGER, TEXT
 from gtpipe.perception.io.locations import files_in, is_file, read_each
 from gtpipe.perception.io.source_files import DamagedFileError, reading, storage_errors
 from gtpipe.perception.model.distributed_map import chunks, distributed_map
+from gtpipe.perception.model.kinds import MAP, Kind
 from gtpipe.perception.model.location import Location
 from gtpipe.perception.model.packed_ints import PackedInts
 from gtpipe.perception.readers.base import ReadOptions
-from gtpipe.perception.readers.solo.custom_images import images_with_columns
-from gtpipe.perception.readers.solo.frames import Frame
+from gtpipe.perception.readers.solo import record_types
+from gtpipe.perception.readers.solo.custom_images import images_left_in_files, images_with_columns
+from gtpipe.perception.readers.solo.frames import CameraCapture, Frame, LabelerKey, Record
+from gtpipe.perception.readers.solo.hierarchy import Hierarchy, Tightness
 from gtpipe.perception.readers.solo.layout import FrameFile, FrameFiles
-from gtpipe.perception.readers.solo.runs import Run, Survey
-from gtpipe.perception.readers.solo.summaries import Summary, capture_warnings, summarise
+from gtpipe.perception.readers.solo.record_types import CLASS_COLOR, LABEL_ID, LABEL_NAME, NAME_OR_NULL, UNMATCHED
+from gtpipe.perception.readers.solo.runs import ORIGIN, Run, Survey
 
 _FRAMES_AT_ONCE = 256
+Color = tuple[int, ...]
+
+
+@dataclass
+class Labeler:
+    """All that the frames show of one annotation or metric id."""
+
+    kinds: tuple[Kind, ...]
+    sizes: set[Size | None] = field(default_factory=set)
+    labels: set[tuple[int, str]] = field(default_factory=set)
+    unnamed_ids: set[int] = field(default_factory=set)
+    classes: set[tuple[str, Color]] = field(default_factory=set)
+    unmatched: int = 0
+    """How many of its objects have no label."""
+    tightness: Tightness = Tightness.OBJECT_INFO
+
+    def absorb(self, other: "Labeler") -> None:
+        """Add what other frames show of the same id, or of an id that shares its column."""
+        self.kinds = max(self.kinds, other.kinds, key=len)
+        self.sizes |= other.sizes
+        self.labels |= other.labels
+        self.unnamed_ids |= other.unnamed_ids
+        self.classes |= other.classes
+        self.unmatched += other.unmatched
+        self.tightness = min(self.tightness, other.tightness)
+
+
+@dataclass
+class Summary:
+    """What some captures show. Its size does not grow with their number."""
+
+    labelers: dict[LabelerKey, Labeler] = field(default_factory=dict)
+    labeler_sets: set[frozenset[LabelerKey]] = field(default_factory=set)
+    """Each set of labelers that some capture has."""
+    counted_labels: dict[str, set[tuple[int, str]]] = field(default_factory=dict)
+    """The labels that each object count lists, by its id."""
+    image_sizes: set[Size | None] = field(default_factory=set)
+    images_in_files: set[str] = field(default_factory=set)
+    """The ids of custom records whose images of the frame cannot be columns."""
+    given_ids: int = 0
+    """How many objects had no instance id."""
+    has_children: bool = False
+    has_custom_files: bool = False
+    is_renumbered: bool = False
+    """Whether gtpipe wrote the frames, and numbered their sequences in a row."""
+
+    def absorb(self, other: "Summary") -> None:
+        """Add what other captures show."""
+        for key, labeler in other.labelers.items():
+            if key not in self.labelers:
+                self.labelers[key] = Labeler(labeler.kinds)
+            self.labelers[key].absorb(labeler)
+        for record_id, labels in other.counted_labels.items():
+            self.counted_labels.setdefault(record_id, set()).update(labels)
+        self.labeler_sets |= other.labeler_sets
+        self.image_sizes |= other.image_sizes
+        self.images_in_files |= other.images_in_files
+        self.given_ids += other.given_ids
+        self.has_children |= other.has_children
+        self.has_custom_files |= other.has_custom_files
+        self.is_renumbered |= other.is_renumbered
+
+    def occur_together(self, a: LabelerKey, b: LabelerKey) -> bool:
+        """Whether some capture has both labelers."""
+        return any(a in labelers and b in labelers for labelers in self.labeler_sets)
+
+
+def _summarise(frame: Frame, camera: CameraCapture) -> Summary:
+    """Return what one capture shows. Raises Damage."""
+    has_image, hierarchy = frame.side_file(camera.node), Hierarchy(camera)
+    is_renumbered, counts = ORIGIN in frame.node.fields, camera.of_type(record_types.OBJECT_COUNT)
+    labelers = {key: _labeler(frame, camera, record) for key, record in camera.labelers.items()}
+    for boxes in camera.of_type(record_types.BOXES2D):
+        tightness = hierarchy.tightness(boxes)
+        # A merged export states only the version of its first run.
+        labelers[boxes.key].tightness = Tightness.NOTHING if is_renumbered else tightness
+    images = images_with_columns(frame, camera)
+    labelers |= {(MAP.name, id_): Labeler((MAP,), {frame.image_size(camera.node)}) for id_ in images}
+    return Summary(
+        labelers=labelers,
+        labeler_sets={frozenset(labelers)},
+        counted_labels={count.id: {label for label in _labels(count) if None not in label} for count in counts},
+        image_sizes={frame.image_size(camera.node)} if has_image else set(),
+        images_in_files=images_left_in_files(frame, camera, images),
+        given_ids=camera.given_ids,
+        has_children=bool(hierarchy.children),
+        is_renumbered=is_renumbered,
+    )
+
+
+def _labeler(frame: Frame, camera: CameraCapture, record: Record) -> Labeler:
+    labeler, objects = Labeler(record.type.kinds), record.objects
+    if record.type.image and record.node.fields.get("filename"):
+        labeler.sizes.add(frame.annotation_size(camera, record.node))
+    labels = set()
+    if record.type is record_types.SEMANTIC_MASK:
+        labeler.classes.update(zip(LABEL_NAME.values(objects), map(tuple, CLASS_COLOR.values(objects)), strict=True))
+    elif record.type is record_types.INSTANCE_MASK:
+        labels = set(zip(objects.optional(LABEL_ID.key, INTEGER), objects.optional(LABEL_NAME.key, TEXT), strict=True))
+    elif NAME_OR_NULL in record.type.fields:
+        listed = _labels(record)
+        labeler.unmatched, labels = listed.count(UNMATCHED), set(listed) - {UNMATCHED}
+    elif LABEL_ID in record.type.fields:
+        labeler.unnamed_ids.update(LABEL_ID.values(objects))
+    labeler.labels.update(label for label in labels if None not in label)
+    labeler.unnamed_ids.update(id_ for id_, name in labels if name is None and id_ is not None)
+    return labeler
+
+
+def _labels(record: Record) -> list[tuple[Any, Any]]:
+    """Return each object's label id and name. The name may be None."""
+    return list(zip(LABEL_ID.values(record.objects), NAME_OR_NULL.values(record.objects), strict=True))
+
+
+def _capture_warnings(frame: Frame, camera: CameraCapture) -> Iterator[str]:
+    """Yield what reading the capture has to work around. Raises Damage."""
+    colors = (record_types.INSTANCE_COLOR.values(mask.objects) for mask in camera.of_type(record_types.INSTANCE_MASK))
+    if any(len(set(map(tuple, listed))) < len(listed) for listed in colors):
+        yield "objects share a mask colour, and the lowest id gets the pixels"
+    images = (each.node for each in camera.labelers.values() if each.type.image and each.node.fields.get("filename"))
+    if any(frame.annotation_size(camera, node) != frame.image_size(node) for node in images):
+        yield "masks have their camera's size and not the one stated for them, and the file wins"
 
 
 class Scan(Survey):
@@ -71,31 +199,25 @@ def scan_run(run: Run, options: ReadOptions) -> Scan:
     return scan
 
 
-class _Parsed(NamedTuple):
+class _Parsed:
     """A frame, with everything worked out that can fail, so that a skipped frame leaves no trace in the scan."""
 
-    frame: Frame
-    summaries: list[Summary]
-    warnings: list[str]
-    named_files: list[str]
-    custom_files: list[str]
-    """The named files that go into the column `files`."""
+    def __init__(self, frame: Frame) -> None:
+        cameras = frame.cameras.values()
+        self.custom_files = {name for owner in (None, *cameras) for name in frame.custom_files(owner).values()}
+        """The named files that go into the column `files`."""
+        self.summaries = [_summarise(frame, camera) for camera in cameras]
+        self.warnings = [each for camera in cameras for each in _capture_warnings(frame, camera)]
+        for camera in cameras if self.custom_files else ():
+            self.custom_files -= set(map(frame.side_file, images_with_columns(frame, camera).values()))
+        self.frame, self.named_files = frame, frame.named_files
 
 
 def _parse(run: Run, file: FrameFile) -> _Parsed | DamagedFileError:
-    """It changes nothing, so many calls can be under way at once."""
+    """Read a frame. This changes nothing, so many calls can be under way at once."""
     try:
         with reading(run.path_of(file)):
-            frame = Frame(run, file)
-            cameras = frame.cameras.values()
-            custom = [name for owner in (None, *cameras) for name in frame.custom_files(owner).values()]
-            summaries = [summarise(frame, camera) for camera in cameras]
-            warnings = [each for camera in cameras for each in capture_warnings(frame, camera)]
-            if custom:
-                images = (each for camera in cameras for each in images_with_columns(frame, camera).values())
-                in_columns = set(map(frame.side_file, images))
-                custom = [name for name in custom if name not in in_columns]
-            return _Parsed(frame, summaries, warnings, frame.named_files, custom)
+            return _Parsed(Frame(run, file))
     except DamagedFileError as error:
         return error
 
@@ -106,20 +228,19 @@ class _ChunkScan(Scan):
     def __init__(self, run: Run, options: ReadOptions, may_be_cut: FrameFile | None, files: list[FrameFile]) -> None:
         super().__init__(run.root, options)
         self.count, self.ended_cleanly = len(files), may_be_cut is None
-        self._listed_folder = ""
-        self._listed_files: set[str] = set()
+        # One listing a folder is far cheaper than a question for each file, above all over a network.
+        listing = lru_cache(1)(lambda folder: {f"{folder}/{name}" for name in files_in(run.root / folder)})
         for file, parsed in zip(files, read_each(run.root, partial(_parse, run), files), strict=True):
             with self.attempt(run.path_of(file), is_last=file == may_be_cut):
                 if isinstance(parsed, DamagedFileError):
                     self.folders.add(run.folder_of(file))
                     raise parsed
-                self._add(run, parsed)
-        self._listed_files.clear()  # this object may be pickled
+                unlisted = (name for name in parsed.named_files if name not in listing(parsed.frame.folder))
+                self._add(run, parsed, [name for name in unlisted if not is_file(run.root / name)])
 
-    def _add(self, run: Run, parsed: _Parsed) -> None:
+    def _add(self, run: Run, parsed: _Parsed, missing: list[str]) -> None:
         frame, file = parsed.frame, parsed.frame.file
         self.folders |= {name.rpartition("/")[0] for name in parsed.named_files} - {frame.folder}
-        missing = [name for name in parsed.named_files if not self._exists(frame, name)]
         for name in missing:
             self.warnings.add("files that the frames name are missing, so their cells are null", f"looked for {name}")
         for warning in parsed.warnings:
@@ -137,16 +258,9 @@ class _ChunkScan(Scan):
             image = frame.side_file(camera.node)
             if image and image not in missing and (size := frame.image_size(camera.node)):
                 self.sample_images.setdefault(camera.sensor, [])[1:] = [(image, size)]
-        self.summary.has_custom_files |= any(name not in missing for name in parsed.custom_files)
+        self.summary.has_custom_files |= not parsed.custom_files.issubset(missing)
         self.frames.append(file)
         iteration = run.iteration_of(file, frame.node.fields)
         self.counted.append(iteration.counted)
         self.stated.append(iteration.stated)
         self.missing_files.append(frame.bits_of(missing))
-
-    def _exists(self, frame: Frame, name: str) -> bool:
-        # One listing a folder is far cheaper than a question for each file, above all over a network.
-        if (folder := frame.folder) != self._listed_folder:
-            self._listed_folder = folder
-            self._listed_files = {f"{folder}/{found}" for found in files_in(frame.root / folder)}
-        return name in self._listed_files or is_file(frame.root / name)

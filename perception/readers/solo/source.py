@@ -1,4 +1,4 @@
-"""A Perception run as a source of captures."""
+"""The reader of SOLO runs, and the source that it and the legacy reader open."""
 
 import dataclasses
 import itertools
@@ -18,20 +18,38 @@ from gtpipe.perception.model.distributed_map import chunks, distributed_map
 from gtpipe.perception.model.location import Location
 from gtpipe.perception.model.schema import KEYS, Schema
 from gtpipe.perception.model.tensor_column import LazyTensor, TensorColumn
-from gtpipe.perception.readers.base import ReadOptions
-from gtpipe.perception.readers.common.export_folders import split_of_folder
+from gtpipe.perception.readers.base import Reader, ReadOptions
 from gtpipe.perception.readers.solo import extras, iterations
 from gtpipe.perception.readers.solo.columns import plan_columns
 from gtpipe.perception.readers.solo.definitions import METADATA
 from gtpipe.perception.readers.solo.frames import Frame
 from gtpipe.perception.readers.solo.label_tables import LabelTables
-from gtpipe.perception.readers.solo.runs import CHANGED, Run
-from gtpipe.perception.readers.solo.scan import Scan, scan_run
-from gtpipe.perception.readers.solo.summaries import Summary
+from gtpipe.perception.readers.solo.layout import is_sequence_folder, is_solo, starts_as_a_run
+from gtpipe.perception.readers.solo.runs import CHANGED, Run, SoloRun
+from gtpipe.perception.readers.solo.scan import Scan, Summary, scan_run
 from gtpipe.perception.readers.solo.values import Row
 from gtpipe.perception.views import side_files
+from gtpipe.perception.views.splits import split_of_folder
 
 _FOLDERS_AT_ONCE = 2048
+
+
+class SoloReader(Reader):
+    """A SOLO run, or one of its sequences."""
+
+    looks_for = "a SOLO run (sequence.*/step*.frame_data.json)"
+
+    def find(self, path: Location) -> list[Location]:
+        return [path] if is_solo(path) else []
+
+    def open(self, path: Location, options: ReadOptions) -> Source:
+        return RunSource(SoloRun(path), options)
+
+    def is_obvious(self, path: Location) -> bool:
+        return starts_as_a_run(path)
+
+    def is_part_of_parent(self, path: Location) -> bool:
+        return is_sequence_folder(path)
 
 
 class RunSource(Source):
@@ -135,20 +153,15 @@ class RunSource(Source):
 
         Each goes to the next frame with a camera, unless only the one before is of the same sequence.
         """
-        own, sequences = self._row_frames[row], self._frames.sequences
-        before = self._row_frames[row - 1] if row else None
+        own, sequences, count = self._row_frames[row], self._frames.sequences, len(self._frames)
+        before = self._row_frames[row - 1] if row else -1
         later = (self._row_frames[each] for each in range(row + 1, len(self)))
-        after = next((frame for frame in later if frame != own), None)
-
-        def goes_back(index: int, before: int, after: int) -> bool:
-            return sequences[before] == sequences[index] != sequences[after]
-
-        earlier = range(own) if before is None else range(before + 1, own)
-        following = range(own + 1, len(self._frames) if after is None else after)
-        for index in (
-            *(each for each in earlier if before is None or not goes_back(each, before, own)),
-            *(each for each in following if after is None or goes_back(each, own, after)),
-        ):
+        after = next((frame for frame in later if frame != own), count)
+        for index in itertools.chain(range(before + 1, own), range(own + 1, after)):
+            left, right = (before, own) if index < own else (own, after)
+            goes_left = right == count or (left >= 0 and sequences[left] == sequences[index] != sequences[right])
+            if (left if goes_left else right) != own:
+                continue
             with reading(self._run.path_of(self._frames[index])):
                 frame = self._frame(index)
                 check_depth(frame.node.fields)

@@ -15,7 +15,6 @@ from gtpipe.perception.model.captures import Skipped, Source
 from gtpipe.perception.model.location import Location
 from gtpipe.perception.model.schema import KEYS, Column
 from gtpipe.perception.readers.base import Reader, ReadOptions, Scope
-from gtpipe.perception.readers.common.export_folders import split_of_folder
 from gtpipe.perception.readers.common.inference import scalar
 from gtpipe.perception.readers.common.records import RecordSource
 from gtpipe.perception.readers.tensors import arrow_files, numpy_files
@@ -23,7 +22,7 @@ from gtpipe.perception.store import names
 from gtpipe.perception.store.manifest import columns_from_json
 from gtpipe.perception.store.older_columns import completed
 from gtpipe.perception.views.declarations import linked
-from gtpipe.perception.views.splits import PART_KEY
+from gtpipe.perception.views.splits import PART_KEY, split_of_folder
 
 _NUMPY = ".npy", ".npz"
 _SUFFIXES = *_NUMPY, ".arrow", ".feather", ".ipc", ".parquet"
