@@ -37,7 +37,6 @@ FAMILIES = {
     "indexing": "Gathering and scattering",
     "scatter": "Gathering and scattering",
     "selection": "Selection and statistics",
-    "statistics": "Selection and statistics",
     "creation": "Creation",
     "random": "Random",
 }

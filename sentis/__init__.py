@@ -22,7 +22,7 @@ from gtpipe.sentis.enums import (
 from gtpipe.sentis.fusing import fused
 from gtpipe.sentis.gpu.storage import ComputeTensorData, TextureTensorData
 from gtpipe.sentis.interface import Ops
-from gtpipe.sentis.seeds import Random
+from gtpipe.sentis.ops.random import Random
 from gtpipe.sentis.shape import TensorShape
 from gtpipe.sentis.storage import ArrayTensorData, BurstTensorData, TensorData
 from gtpipe.sentis.symbolic import SymbolicTensorDim, SymbolicTensorShape

@@ -3,18 +3,17 @@
 import math
 import weakref
 from collections.abc import Iterable
-from typing import Self
 
 from gtpipe.errors import ArgumentError
 from gtpipe.sentis.enums import AllocScope, DataType, DeviceType
 from gtpipe.sentis.shape import TensorShape
-from gtpipe.sentis.storage import TensorData
+from gtpipe.sentis.storage import Disposable, TensorData
 from gtpipe.sentis.tensor import TENSOR_CLASSES, Tensor
 
 _BUFFERS_KEPT = 64
 
 
-class TensorCachingAllocator:
+class TensorCachingAllocator(Disposable):
     """Hands out tensors, and reuses the storage of disposed ones.
 
     It does not keep its tensors alive, and never reuses memory that a NumPy, CuPy or PyTorch array shares.
@@ -130,12 +129,6 @@ class TensorCachingAllocator:
                 buffer._mirror = None
                 return buffer
         return None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.dispose()
 
 
 def _is_idle(buffer: TensorData) -> bool:

@@ -3,8 +3,7 @@
 import functools
 from typing import Any, ClassVar
 
-from gtpipe._arguments import coerce
-from gtpipe.errors import ArgumentError
+from gtpipe._arguments import checked_integer
 from gtpipe.sentis.allocator import TensorCachingAllocator
 from gtpipe.sentis.cpu.backend import CPUDevice
 from gtpipe.sentis.cpu.threads import available_cores
@@ -24,9 +23,7 @@ class CPUOps(EagerOps):
     _backend_type = BackendType.CPU
 
     def __init__(self, allocator: TensorCachingAllocator | None = None, *, threads: int | None = None) -> None:
-        self._threads = coerce("threads", threads, int | None)
-        if self._threads is not None and self._threads < 1:
-            raise ArgumentError(f"'threads' must be at least 1, but {self._threads} came.")
+        self._threads = None if threads is None else checked_integer("threads", threads, 1)
         super().__init__(_cpu(self._threads or available_cores()), allocator, BurstTensorData)
 
     def __reduce__(self) -> tuple[Any, ...]:

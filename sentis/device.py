@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from gtpipe.sentis.graph.kernel import Buffer, Kernel, MapKernel, OwnKernel
+from gtpipe.sentis.graph.kernel import Buffer, Kernel, MapKernel
 from gtpipe.sentis.storage import HostArray, TensorData
 
 DeviceArray = Any
@@ -33,20 +33,12 @@ class Device(ABC):
         """Allocate an array on this device, without clearing it."""
 
     @abstractmethod
-    def staging(self, shape: Sequence[int], dtype: np.dtype[Any]) -> HostArray:
-        """Allocate the kind of host memory that `upload` is fastest from."""
-
-    @abstractmethod
     def upload(self, array: HostArray) -> DeviceArray:
         """Bring a host array to this device."""
 
     @abstractmethod
     def download(self, array: DeviceArray) -> HostArray:
         """Bring an array of this device to the host."""
-
-    @abstractmethod
-    def synchronize(self) -> None:
-        """Wait for the kernels that this thread launched."""
 
     @abstractmethod
     def own_kernel(self, name: str) -> Callable[..., None]:
@@ -61,9 +53,8 @@ class Device(ABC):
 
     def launcher(self, kernel: Kernel) -> Launcher:
         """Return the function that runs a kernel of either sort."""
-        return self.compile(kernel) if isinstance(kernel, MapKernel) else self._own_launcher(kernel)
-
-    def _own_launcher(self, kernel: OwnKernel) -> Launcher:
+        if isinstance(kernel, MapKernel):
+            return self.compile(kernel)
         run, output = self.own_kernel(kernel.op.name), kernel.output
         same_for_all = all(buffer.shared for buffer in kernel.inputs)
         plain = list(kernel.arguments.values())
@@ -94,3 +85,8 @@ def around_axes(shape: tuple[int, ...], start: int, stop: int | None = None) -> 
     start = start + 1 if start >= 0 else start + len(shape)
     stop = start + 1 if stop is None else stop + 1
     return math.prod(shape[:start]), math.prod(shape[start:stop]), math.prod(shape[stop:])
+
+
+def by_name(*kernels: Callable[..., None]) -> dict[str, Callable[..., None]]:
+    """Index hand-written kernels by their names, which are those of their ops."""
+    return {kernel.__name__: kernel for kernel in kernels}

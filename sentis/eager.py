@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -16,8 +16,8 @@ from gtpipe.sentis.graph.program import Program
 from gtpipe.sentis.graph.tracing import Input, RaggedSymbol, Symbol, trace
 from gtpipe.sentis.interface import Ops
 from gtpipe.sentis.ops.declaration import Op, parts, replace_operands
-from gtpipe.sentis.seeds import fresh_seed
-from gtpipe.sentis.storage import TensorData
+from gtpipe.sentis.ops.random import fresh_seed
+from gtpipe.sentis.storage import Disposable, TensorData
 from gtpipe.sentis.tensor import TENSOR_CLASSES, Tensor, TensorInt
 
 _REMEMBERED_CALLS = 4096
@@ -71,7 +71,7 @@ def _fingerprint(values: Iterable[Any], key: list[Any], tensors: list[Tensor]) -
             key.append(object())  # equal to nothing, so the call is checked in full
 
 
-class EagerOps(Ops):
+class EagerOps(Ops, Disposable):
     """The base of the `Ops` that compute at once. Several threads may use one."""
 
     _backend_type: ClassVar[BackendType]
@@ -166,9 +166,3 @@ class EagerOps(Ops):
         """Dispose the allocator, and so every result not taken with `take_ownership()`. Their arrays stay valid."""
         self._disposed = True
         self._allocator.dispose()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.dispose()

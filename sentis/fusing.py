@@ -7,7 +7,7 @@ from typing import Any
 from gtpipe.errors import ArgumentTypeError
 from gtpipe.sentis.graph.tracing import RaggedSymbol
 from gtpipe.sentis.interface import Ops
-from gtpipe.sentis.ops.declaration import Builder, Composed, Numbers, Operand, composite_stage, parts
+from gtpipe.sentis.ops.declaration import Builder, Composed, Numbers, Op, Operand, parts
 
 
 def fused(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -24,7 +24,7 @@ def fused(function: Callable[..., Any]) -> Callable[..., Any]:
                 raise ArgumentTypeError(f"It must return results of `ops` whose shapes are known, not {part!r:.80}.")
         return composed
 
-    op = composite_stage(getattr(function, "__name__", "fused"), rule)
+    op = Op(getattr(function, "__name__", "fused"), rule)
 
     @functools.wraps(function)
     def call(ops: Ops, *tensors: Any) -> Any:

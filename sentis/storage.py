@@ -4,7 +4,7 @@ import functools
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 
 import numpy as np
 import numpy.typing as npt
@@ -38,6 +38,19 @@ def check_range(offset: int, count: int, available: int) -> None:
         raise OutOfRangeError(f"{count} values from offset {offset} do not fit in {available}.")
 
 
+class Disposable:
+    """Something that a `with` block disposes at its end, like C#'s `using`."""
+
+    def dispose(self) -> None:
+        raise NotImplementedError
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.dispose()
+
+
 class TensorData(ABC):
     """Unity's `ITensorData`. Upload and download copy bits, and never convert between float and int."""
 
@@ -54,17 +67,31 @@ class TensorData(ABC):
     _mirror: Any = None
     """A copy on the other device, kept for as long as the values cannot have changed."""
 
-    def __init__(self, memory: Any, sizes: tuple[int, ...]) -> None:
-        self._memory = memory
-        self._sizes = sizes
-        self._leases = {}
-        self._holders = set()
+    def __init__(
+        self,
+        shape: Iterable[int],
+        array: npt.ArrayLike | bool | None = None,
+        offset: int = 0,
+        clear_on_init: bool = True,
+    ) -> None:
+        """Unity has two constructors: `(shape, clear_on_init)`, and `(shape, array, offset)`, which copies."""
+        shape = TensorShape(shape)
+        if array is None or isinstance(array, bool):
+            self._start(self._allocate(shape.length, clear_on_init if array is None else array), tuple(shape))
+        else:
+            cells = as_cells(array)
+            check_range(offset, shape.length, len(cells))
+            self._start(self._allocate(shape.length, False), tuple(shape))
+            self._write(cells[offset : offset + shape.length])
+
+    def _start(self, memory: Any, sizes: tuple[int, ...]) -> None:
+        self._memory, self._sizes, self._leases, self._holders = memory, sizes, {}, set()
 
     @classmethod
     def _own(cls, array: Any, sizes: tuple[int, ...]) -> Self:
         """Make storage over an array that nothing else refers to."""
         data = cls.__new__(cls)
-        TensorData.__init__(data, array, sizes)
+        data._start(array, sizes)
         return data
 
     @classmethod
@@ -86,9 +113,11 @@ class TensorData(ABC):
     @abstractmethod
     def _write(self, cells: HostArray, start: int = 0) -> None: ...
 
-    @abstractmethod
     def download(self, dst_count: int, src_offset: int = 0) -> HostArray:
         """Return a float32 copy of some cells; `.view("int32")` reads them as ints."""
+        check_range(src_offset, dst_count, self.max_capacity)
+        cells = self._cells()[src_offset : src_offset + dst_count]
+        return np.array(cells) if self.device_type is DeviceType.CPU else cast(HostArray, cells.get())
 
     @abstractmethod
     def is_async_readback_request_done(self) -> bool:
@@ -97,17 +126,6 @@ class TensorData(ABC):
     @abstractmethod
     def complete_all_pending_operations(self) -> None:
         """Wait for the kernels that write these cells."""
-
-    def _start(self, shape: Iterable[int], array: npt.ArrayLike | bool | None, offset: int, clear: bool) -> None:
-        """Initialise as one of Unity's constructors: `(shape, clear_on_init)`, or `(shape, array, offset)`."""
-        shape = TensorShape(shape)
-        if array is None or isinstance(array, bool):
-            TensorData.__init__(self, self._allocate(shape.length, clear if array is None else array), tuple(shape))
-        else:
-            cells = as_cells(array)
-            check_range(offset, shape.length, len(cells))
-            TensorData.__init__(self, self._allocate(shape.length, False), tuple(shape))
-            self._write(cells[offset : offset + shape.length])
 
     def _cells(self) -> Any:
         """Return the memory, flat and as float32, for use at once. To keep it, use `_lease`."""
@@ -202,10 +220,6 @@ class _HostData(TensorData):
         self._mirror = None
         self._cells()[start : start + len(cells)] = cells
 
-    def download(self, dst_count: int, src_offset: int = 0) -> HostArray:
-        check_range(src_offset, dst_count, self.max_capacity)
-        return np.array(self._cells()[src_offset : src_offset + dst_count])
-
     def is_async_readback_request_done(self) -> bool:
         return True
 
@@ -221,15 +235,6 @@ class _HostData(TensorData):
 
 class ArrayTensorData(_HostData):
     """Cells in a NumPy array: zeros, or a copy of `array[offset : offset + shape.length]`."""
-
-    def __init__(
-        self,
-        shape: Iterable[int],
-        array: npt.ArrayLike | bool | None = None,
-        offset: int = 0,
-        clear_on_init: bool = True,
-    ) -> None:
-        self._start(shape, array, offset, clear_on_init)
 
     @classmethod
     def pin(cls, x: "Tensor", upload_cache: bool = True, *, clear_on_init: bool = True) -> Self:
@@ -271,14 +276,14 @@ class BurstTensorData(_HostData):
         clear_on_init: bool = True,
     ) -> None:
         if data is None or isinstance(data, bool):
-            self._start(shape, data, offset, clear_on_init)
+            super().__init__(shape, data, offset, clear_on_init)
             return
         if isinstance(data, np.ndarray) and not (data.flags.c_contiguous and data.flags.aligned):
             raise ArgumentError("BurstTensorData shares its array, which must be contiguous. Pass a copy.")
         shape = TensorShape(shape)
         backing = data._lease() if isinstance(data, ArrayTensorData) else as_cells(data)
         check_range(offset, shape.length, len(backing))
-        super().__init__(backing[offset : offset + shape.length], tuple(shape))
+        self._start(backing[offset : offset + shape.length], tuple(shape))
         self._backing, self._offset, self._borrowed = backing, offset, True
 
     @classmethod

@@ -12,7 +12,7 @@ import numpy.typing as npt
 from gtpipe.errors import ArgumentError, ArgumentTypeError
 from gtpipe.sentis.enums import DataType, DeviceType
 from gtpipe.sentis.shape import TensorShape
-from gtpipe.sentis.storage import ArrayTensorData, HostArray, TensorData, as_cells, check_range
+from gtpipe.sentis.storage import ArrayTensorData, Disposable, HostArray, TensorData, as_cells, check_range
 
 if TYPE_CHECKING:
     from gtpipe.sentis.allocator import TensorCachingAllocator
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _DLPACK_GPU = (2, 13)
 
 
-class Tensor:
+class Tensor(Disposable):
     """The base of TensorFloat and TensorInt.
 
     `TensorFloat(shape, src_data, data_start_index=0)` copies values, and `TensorFloat(value)` has rank 0. As in
@@ -286,12 +286,6 @@ class Tensor:
 
     def __deepcopy__(self, memo: object) -> Self:
         return self.deep_copy()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.dispose()
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}{self.shape}"

@@ -9,7 +9,7 @@ import pytest
 
 from gtpipe.sentis.cpu.backend import CPUDevice
 from gtpipe.sentis.gpu import runtime
-from gtpipe.sentis.gpu.own_kernels import OWN_KERNELS
+from gtpipe.sentis.gpu.backend import OWN_KERNELS
 from gtpipe.sentis.gpu.printer import COMPILE_OPTIONS, CudaPrinter
 
 # The oldest GPUs that CUDA 13 supports, so that no kernel depends on a newer one by accident.

@@ -1,7 +1,7 @@
 """`BurstCPUOps`, which has one method for each declared Barracuda op."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any
 
 from gtpipe.errors import ArgumentTypeError, suggest
 from gtpipe.sentis import tensor as sentis
@@ -12,7 +12,7 @@ from gtpipe.sentis.barracuda.declaration import METHODS
 from gtpipe.sentis.barracuda.tensor import Tensor
 from gtpipe.sentis.interface import add_methods
 from gtpipe.sentis.ops.declaration import Op, replace_operands
-from gtpipe.sentis.storage import BurstTensorData
+from gtpipe.sentis.storage import BurstTensorData, Disposable
 
 
 def _values_of(tensor: object) -> sentis.TensorFloat:
@@ -23,7 +23,7 @@ def _values_of(tensor: object) -> sentis.TensorFloat:
     return tensor._values
 
 
-class BurstCPUOps:
+class BurstCPUOps(Disposable):
     """Barracuda's operations. Each call returns a new tensor, which this object's allocator owns."""
 
     def __init__(self, allocator: TensorCachingAllocator | None = None) -> None:
@@ -52,12 +52,6 @@ class BurstCPUOps:
 
     def __getattr__(self, name: str) -> Callable[..., Tensor]:
         raise AttributeError(f"BurstCPUOps has no method '{name}'. {suggest(name, METHODS)}")
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.dispose()
 
 
 add_methods(BurstCPUOps, METHODS.values())

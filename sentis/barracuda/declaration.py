@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gtpipe.sentis.barracuda.shape import TensorShape
-from gtpipe.sentis.ops.declaration import Builder, Op, Operand, composite_stage, require
+from gtpipe.sentis.ops.declaration import Builder, Op, Operand, require
 
 METHODS: dict[str, Op] = {}
 
@@ -12,7 +12,7 @@ METHODS: dict[str, Op] = {}
 def method(rule: Callable[..., Any]) -> Op:
     """Declare a function over a `Builder`. Its tensors come and go as (n, c), (n, h, w, c) or with 8 axes."""
     name = rule.__name__.removeprefix("_")
-    METHODS[name] = composite_stage(name, rule)
+    METHODS[name] = Op(name, rule)
     return METHODS[name]
 
 

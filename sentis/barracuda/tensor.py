@@ -10,7 +10,7 @@ from gtpipe.errors import ArgumentError, ArgumentTypeError
 from gtpipe.sentis import shape as sentis
 from gtpipe.sentis.allocator import TensorCachingAllocator
 from gtpipe.sentis.barracuda.shape import TensorShape
-from gtpipe.sentis.storage import HostArray, TensorData
+from gtpipe.sentis.storage import Disposable, HostArray, TensorData
 from gtpipe.sentis.tensor import TensorFloat
 
 
@@ -18,7 +18,7 @@ def _of_shape(name: str) -> property:
     return property(lambda tensor: getattr(tensor.shape, name))
 
 
-class Tensor:
+class Tensor(Disposable):
     """float32 values in NHWC order: zeros, or a copy of `src_data`.
 
     `Tensor(shape, src_data=None)`, `Tensor(n, h, w, c, src_data=None)` or `Tensor(n, c, src_data=None)`.
@@ -114,12 +114,6 @@ class Tensor:
 
     def __dlpack_device__(self) -> Any:
         return self._values.__dlpack_device__()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.dispose()
 
     def __repr__(self) -> str:
         return f"Tensor{self.shape}"

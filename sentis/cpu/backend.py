@@ -1,17 +1,20 @@
 """The CPU as a `Device`: numba kernels that run without the GIL."""
 
 import functools
+import importlib.util
 import itertools
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from gtpipe.errors import BackendError
-from gtpipe.sentis.cpu.compiler import compile_source
+from gtpipe.sentis.cache import cached_path, write_atomically
 from gtpipe.sentis.cpu.memory import MemoryPool, address_of
 from gtpipe.sentis.cpu.printer import NumbaPrinter
 from gtpipe.sentis.cpu.regions import regions
+from gtpipe.sentis.cpu.threads import SharedKernel
 from gtpipe.sentis.device import Device, Launcher
 from gtpipe.sentis.graph.kernel import Buffer, MapKernel
 from gtpipe.sentis.storage import ArrayTensorData, HostArray
@@ -37,22 +40,16 @@ class CPUDevice(Device):
         except MemoryError:
             raise BackendError(f"There is no memory left for a tensor of {tuple(shape)}.") from None
 
-    def staging(self, shape: Sequence[int], dtype: np.dtype[Any]) -> HostArray:
-        return self.empty(shape, dtype)
-
     def upload(self, array: HostArray) -> HostArray:
         return array
 
     def download(self, array: HostArray) -> HostArray:
         return array
 
-    def synchronize(self) -> None:
-        """Do nothing: a launch returns only when its kernel has ended."""
-
     def own_kernel(self, name: str) -> Callable[..., None]:
-        from gtpipe.sentis.cpu.own_kernels import OWN_KERNELS  # which loads numba
+        from gtpipe.sentis.cpu import lines, products, selection  # which load numba
 
-        return OWN_KERNELS[name]
+        return (lines.KERNELS | products.KERNELS | selection.KERNELS)[name]
 
     def compile(self, kernel: MapKernel) -> Launcher:
         launchers = [self._compile_region(*region) for region in regions(kernel)]
@@ -90,3 +87,16 @@ class CPUDevice(Device):
             function(self.threads, extent, count * work, depth, words)
 
         return launch
+
+
+@functools.cache
+def compile_source(source: str) -> SharedKernel:
+    """Write generated source to the cache, import it, and return its function `kernel`."""
+    path = cached_path(source, ".py")
+    if not path.exists() or path.read_bytes() != source.encode():
+        write_atomically(path, source.encode())
+    spec: Any = importlib.util.spec_from_file_location(path.stem, path)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    sys.modules[path.stem] = module
+    return SharedKernel(module.kernel, "int64, int64[::1]")

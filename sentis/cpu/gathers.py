@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from gtpipe.sentis.graph.expr import Expr, Type, maximum, minimum, opaque, primitive, replace, terms, walk, where
+from gtpipe.sentis.graph.expr import Expr, Type, make, maximum, minimum, primitive, replace, terms, walk, where
 from gtpipe.sentis.graph.kernel import Buffer, MapKernel
 
 
@@ -52,7 +52,7 @@ def load_whole_pixels(kernel: MapKernel) -> MapKernel:
             continue
         # The fourth byte is the pixel's left neighbour's, or in column 0 its right neighbour's: always in bounds.
         start = first.args[0] - column * 3 + maximum(column * 3 - 1, 0)
-        word = primitive("shr", opaque("word", Type.INT, (start,), first.detail), where(column < 1, 0, 8))
+        word = primitive("shr", make("word", Type.INT, (start,), first.detail), where(column < 1, 0, 8))
         for channel in range(3):
             byte = primitive("and", primitive("shr", word, 8 * channel), 255)
             replacements[channels[offset + channel]] = byte.to(first.type)

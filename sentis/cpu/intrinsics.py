@@ -100,11 +100,7 @@ def table(typing_context: Any, length: Any, element: Any) -> Any:
 def select(typing_context: Any, condition: Any, if_true: Any, if_false: Any) -> Any:
     """Compute `if_true if condition else if_false`, without a branch."""
     result = types.unliteral(if_true)
-
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.select(*args)
-
-    return result(types.boolean, result, result), build
+    return result(types.boolean, result, result), lambda context, builder, signature, args: builder.select(*args)
 
 
 @intrinsic  # type: ignore[untyped-decorator]

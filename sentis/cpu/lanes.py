@@ -12,7 +12,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
 from gtpipe.sentis.cpu.intrinsics import emit_prefetch
-from gtpipe.sentis.graph.expr import Expr, Type, opaque, walk
+from gtpipe.sentis.graph.expr import Expr, Type, make, walk
 from gtpipe.sentis.ops.reductions import COMBINE
 
 LANES = 16
@@ -60,7 +60,7 @@ def _call(builder: Any, name: str, vector: Any, result: Any, args: Sequence[Any]
 
 
 def _argument(position: int, type: Type) -> Expr:
-    return opaque("argument", type, (), position)
+    return make("argument", type, (), position)
 
 
 def _emit(builder: Any, root: Expr, arguments: Sequence[Any], count: int) -> Any:

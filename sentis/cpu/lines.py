@@ -25,7 +25,7 @@ from gtpipe.sentis.cpu.lanes import (
     write,
 )
 from gtpipe.sentis.cpu.threads import SharedKernel
-from gtpipe.sentis.device import Device, around_axes
+from gtpipe.sentis.device import Device, around_axes, by_name
 from gtpipe.sentis.graph import functions
 from gtpipe.sentis.graph.expr import INT_MIN, maximum, where
 from gtpipe.sentis.ops.reductions import COMBINE, TERMS, identity
@@ -296,7 +296,5 @@ def cum_sum(device: Device, out: HostArray, x: HostArray, axis: int, reverse: bo
     _cum_sum(x.dtype.name)(device.threads, units, x.size, out.reshape(shape), x.reshape(shape), reverse, exclusive)
 
 
-KERNELS = {
-    **{run.__name__: run for run in (reduce, softmax, standardize, best_index, cum_sum)},
-    "log_softmax": functools.partial(softmax, logarithm=True),
-}
+KERNELS = by_name(reduce, softmax, standardize, best_index, cum_sum)
+KERNELS["log_softmax"] = functools.partial(softmax, logarithm=True)

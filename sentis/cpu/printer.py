@@ -38,15 +38,10 @@ class NumbaPrinter(Printer):
     The words are each loop's start and stop, the addresses, and the parameters.
     """
 
+    types = _TYPES
     # numba computes int32 in 64 bits, so each result is narrowed again.
     templates: ClassVar[Mapping[str | tuple[str, Type], str]] = {
-        "add": "{0} + {1}",
-        "sub": "{0} - {1}",
-        "mul": "{0} * {1}",
-        "div": "{0} / {1}",
-        "neg": "-{0}",
-        "and": "{0} & {1}",
-        "or": "{0} | {1}",
+        "convert": "{1}({0})",
         "not": "not {0}",
         "shr": "int32({0} >> {1})",
         "shl": "int32({0} << {1})",
@@ -55,9 +50,6 @@ class NumbaPrinter(Printer):
         "reinterpret": "reinterpret({0})",
         "library": "float32(np.{2}({3})) if {0} else {1}",
         "word": "load({0} + {1}, 0, int32)",
-        "lt": "{0} < {1}",
-        "le": "{0} <= {1}",
-        "eq": "{0} == {1}",
         "select": "select({0}, {1}, {2})",
         "break_if_equal": "if {0} == {1}: break",
         "abs": "llvm('fabs', {0})",
@@ -223,14 +215,11 @@ class NumbaPrinter(Printer):
             value = f"{value} != 0"
         return value if buffer.dtype.name == _TYPES[type] else f"{_TYPES[type]}({value})"
 
-    def store(self, offset: str, value: str, type: Type) -> str:
+    def store(self, offset: str, value: str) -> str:
         output = self.kernel.output
         if output.dtype == np.bool_:
             value = f"{value} != 0"
         return f"store(b0, {offset}, {_stored_as(output)}({value}))"
-
-    def convert(self, value: str, source: Type, target: Type) -> str:
-        return f"{_TYPES[target]}({value})"
 
     def assignment(self, name: str, value: str, type: Type | None) -> str:
         return f"{name} = {value}"

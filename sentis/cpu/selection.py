@@ -1,14 +1,13 @@
-"""The CPU kernels that rank, select and scatter."""
+"""The CPU kernels that rank, select and scatter, and that of `id_stats`."""
 
 import functools
-import math
 
 import numpy as np
 
 from gtpipe._jit import kernel
 from gtpipe.sentis.cpu.lanes import LANES, first_lane, lanewise, read, reduce_lanes, splat, write
 from gtpipe.sentis.cpu.threads import SharedKernel, shared_kernel
-from gtpipe.sentis.device import Device, around_axes
+from gtpipe.sentis.device import Device, around_axes, by_name
 from gtpipe.sentis.enums import ScatterReductionMode
 from gtpipe.sentis.graph.expr import INT_MAX, INT_MIN, Expr, maximum, minimum, where
 from gtpipe.sentis.ops.selection import NON_ZERO_BLOCK, rank_key
@@ -111,10 +110,9 @@ def suppress(
     scores: HostArray,
     order: HostArray,
     iou_threshold: float,
-    score_threshold: float | None,
+    least_score: float,
 ) -> None:
-    """Run the stage `suppress`. A score threshold of NaN stands for none."""
-    least_score = math.nan if score_threshold is None else score_threshold
+    """Run the stage `suppress`."""
     _suppress(out, boxes.reshape(len(boxes), -1), scores, order, iou_threshold, least_score)
 
 
@@ -205,4 +203,67 @@ def scatter(
     run(device.threads, len(out), updates.size, out, targets, updates, width)
 
 
-KERNELS = {run.__name__: run for run in (ranking, suppress, non_zero_counts, non_zero_indices, scatter)}
+def id_stats(device: Device, out: HostArray, x: HostArray, ids: HostArray) -> None:
+    """Run `id_stats`, in one pass over the runs of equal ids in each row."""
+    _scan_runs(out, x, ids)
+
+
+@kernel(f"void(int32[:, :, ::1], Array(int32, 3, 'C', readonly=True), {_INTS})")
+def _scan_runs(out: HostArray, x: HostArray, ids: HostArray) -> None:
+    width, count = x.shape[2], ids.shape[1]
+    # An open-addressed table from an id to its first place in `ids`, at most a quarter full.
+    bits = 2
+    while 1 << bits < 4 * count:
+        bits += 1
+    places = np.empty(1 << bits, np.int32)
+    ends = np.empty(width + 1, np.uint32)
+    changes = np.zeros(width + 8, np.uint8)
+    change_words = changes[: len(changes) // 8 * 8].view(np.uint64)
+
+    def slot_of(value: int, wanted: HostArray) -> int:
+        slot = (value * 2654435761 & 0xFFFFFFFF) >> 32 - bits
+        while places[slot] >= 0 and wanted[places[slot]] != value:
+            slot = slot + 1 & (1 << bits) - 1
+        return slot
+
+    for item in range(len(out)):
+        stats, image, wanted = out[item], x[item % len(x)], ids[item % len(ids)]
+        stats[:] = 0
+        places[:] = -1
+        for place in range(count - 1, -1, -1):
+            places[slot_of(wanted[place], wanted)] = place
+        for y in range(x.shape[1] if width else 0):
+            row, following = image[y], image[y, 1:]
+            # Mark where runs end with a loop that vectorises, then pass over eight unmarked pixels at a time.
+            for column in range(width - 1):
+                changes[column] = row[column] != following[column]
+            changes[width - 1] = 1
+            runs = 0
+            for word in range(len(change_words)):
+                if change_words[word]:
+                    for column in range(8 * word, 8 * word + 8):
+                        ends[runs] = column + 1
+                        runs += changes[column]
+            start = 0
+            for run in range(runs):
+                end = int(ends[run])
+                place = places[slot_of(row[start], wanted)]
+                if place >= 0:
+                    if stats[place, 0] == 0:
+                        stats[place, 1], stats[place, 2] = start, y
+                    stats[place, 0] += end - start
+                    stats[place, 1] = min(stats[place, 1], start)
+                    stats[place, 3] = max(stats[place, 3], end)
+                    stats[place, 4] = y + 1
+                start = end
+        for place in range(count):
+            first = places[slot_of(wanted[place], wanted)]
+            if first == place:
+                stats[place, 3] -= stats[place, 1]
+                stats[place, 4] -= stats[place, 2]
+            else:
+                for field in range(5):
+                    stats[place, field] = stats[first, field]
+
+
+KERNELS = by_name(ranking, suppress, non_zero_counts, non_zero_indices, scatter, id_stats)

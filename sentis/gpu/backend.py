@@ -13,12 +13,13 @@ import numpy as np
 
 from gtpipe.errors import BackendError
 from gtpipe.sentis.device import Device, DeviceArray, Launcher
-from gtpipe.sentis.gpu import runtime
-from gtpipe.sentis.gpu.own_kernels import OWN_KERNELS
+from gtpipe.sentis.gpu import lines, products, runtime, selection
 from gtpipe.sentis.gpu.printer import CudaPrinter
 from gtpipe.sentis.gpu.storage import TextureTensorData
 from gtpipe.sentis.graph.kernel import Buffer, MapKernel
 from gtpipe.sentis.storage import HostArray
+
+OWN_KERNELS = lines.KERNELS | products.KERNELS | selection.KERNELS
 
 
 class GPUDevice(Device):
@@ -39,6 +40,7 @@ class GPUDevice(Device):
             raise BackendError(message) from None
 
     def staging(self, shape: Sequence[int], dtype: np.dtype[Any]) -> HostArray:
+        """Allocate pinned host memory, from which `upload` is fastest."""
         length = math.prod(shape)
         return np.frombuffer(self._pinned.malloc(max(length * dtype.itemsize, 1)), dtype, length).reshape(shape)
 
@@ -54,6 +56,7 @@ class GPUDevice(Device):
         return downloaded
 
     def synchronize(self) -> None:
+        """Wait for the kernels that this thread launched."""
         # A blocking event lets the thread sleep; waiting on the stream would spin on a core that decoding needs.
         event = self.arrays.cuda.Event(block=True, disable_timing=True)
         event.record()

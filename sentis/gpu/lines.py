@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from gtpipe._integers import ceil_div
-from gtpipe.sentis.device import Device, DeviceArray, around_axes
+from gtpipe.sentis.device import Device, DeviceArray, around_axes, by_name
 from gtpipe.sentis.gpu.printer import BLOCK, C_TYPES
 from gtpipe.sentis.gpu.runtime import configured, for_each_item, item_step, launch, power_of_two
 from gtpipe.sentis.ops.reductions import identity
@@ -266,7 +266,5 @@ def cum_sum(device: Device, out: DeviceArray, x: DeviceArray, axis: int, reverse
     _launch(source, shape, _SCANNED_SEGMENT, out, x, carries, largest_team=_WARP if inner == 1 else 1)
 
 
-KERNELS = {
-    **{run.__name__: run for run in (reduce, softmax, standardize, best_index, cum_sum)},
-    "log_softmax": functools.partial(softmax, logarithm=True),
-}
+KERNELS = by_name(reduce, softmax, standardize, best_index, cum_sum)
+KERNELS["log_softmax"] = functools.partial(softmax, logarithm=True)

@@ -44,19 +44,11 @@ class CudaPrinter(Printer):
     A unit is a thread, which runs a few loop bodies far apart; in a transpose it is a block, which takes a tile.
     """
 
+    types = _TYPES
     # Signed overflow is undefined in C++, so int32 wraps through unsigned.
     templates: ClassVar[Mapping[str | tuple[str, Type], str]] = {
-        "add": "{0} + {1}",
-        "sub": "{0} - {1}",
-        "mul": "{0} * {1}",
-        "div": "{0} / {1}",
-        "neg": "-{0}",
-        "and": "{0} & {1}",
-        "or": "{0} | {1}",
+        "convert": "({1}){0}",
         "not": "!{0}",
-        "lt": "{0} < {1}",
-        "le": "{0} <= {1}",
-        "eq": "{0} == {1}",
         "select": "{0} ? {1} : {2}",
         "xor": "{0} ^ {1}",
         "shl": "(int)((unsigned){0} << {1})",
@@ -130,7 +122,7 @@ class CudaPrinter(Printer):
             *(f"const offset_t corner{depth} = i{depth} * {_TILE};" for depth in (crossing, innermost)),
             *over_tile(crossing, innermost, f"tile[row][lane] = {self.name(value)};"),
             "__syncthreads();",
-            *over_tile(innermost, crossing, self.store(self.name(offset), "tile[lane][row]", value.type)),
+            *over_tile(innermost, crossing, self.store(self.name(offset), "tile[lane][row]")),
         ]
 
     def _coarsened(self, stores: Sequence[str]) -> list[str]:
@@ -175,7 +167,7 @@ class CudaPrinter(Printer):
         ]
         for n in range(count):
             offset = f"__shfl_sync(~0u, {start}, (lane + {32 * n}) / {count}) + (lane + {32 * n}) % {count}"
-            lines.append(self.store(offset, f"staged[(threadIdx.x - lane) * {count} + lane + {32 * n}]", type))
+            lines.append(self.store(offset, f"staged[(threadIdx.x - lane) * {count} + lane + {32 * n}]"))
         return lines
 
     def sizes(self, count: int) -> tuple[int, list[int]]:
@@ -210,13 +202,10 @@ class CudaPrinter(Printer):
         test = " != 0" if buffer.dtype == np.bool_ else ""
         return f"({_TYPES[type]})({self.buffers[buffer]}[{offset}]{test})"
 
-    def store(self, offset: str, value: str, type: Type) -> str:
+    def store(self, offset: str, value: str) -> str:
         dtype = self.kernel.output.dtype
         test = " != 0" if dtype == np.bool_ else ""
         return f"b0[{offset}] = ({C_TYPES[dtype]})({value}{test});"
-
-    def convert(self, value: str, source: Type, target: Type) -> str:
-        return f"({_TYPES[target]}){value}"
 
     def assignment(self, name: str, value: str, type: Type | None) -> str:
         return f"{_TYPES[type]} {name} = {value};" if type else f"{name} = {value};"

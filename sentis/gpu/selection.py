@@ -1,11 +1,9 @@
-"""The GPU kernels that rank, select and scatter."""
-
-import math
+"""The GPU kernels that rank, select and scatter, and that of `id_stats`."""
 
 import numpy as np
 
 from gtpipe._integers import ceil_div
-from gtpipe.sentis.device import Device, DeviceArray, around_axes
+from gtpipe.sentis.device import Device, DeviceArray, around_axes, by_name
 from gtpipe.sentis.enums import ScatterReductionMode
 from gtpipe.sentis.gpu.lines import RANK_CODE
 from gtpipe.sentis.gpu.printer import BLOCK, C_TYPES
@@ -136,14 +134,14 @@ def suppress(
     scores: DeviceArray,
     order: DeviceArray,
     iou_threshold: float,
-    score_threshold: float | None,
+    least_score: float,
 ) -> None:
-    """Run the stage `suppress`. A score threshold of NaN stands for none."""
+    """Run the stage `suppress`."""
     items, total = out.shape
     scores = for_each_item(scores, order)
     kept = device.empty((items, total, 4), boxes.dtype)
     steps = item_step(boxes, total), item_step(order, total)
-    thresholds = np.float32(iou_threshold), np.float32(math.nan if score_threshold is None else score_threshold)
+    thresholds = np.float32(iou_threshold), np.float32(least_score)
     arguments = out, kept, boxes, scores, order, total, *steps, *thresholds
     launch(_SUPPRESS, items * _SUPPRESS_BLOCK, arguments, _SUPPRESS_BLOCK)
 
@@ -268,4 +266,76 @@ def scatter(
     run(_ACTIONS[reduction], width)
 
 
-KERNELS = {run.__name__: run for run in (ranking, suppress, non_zero_counts, non_zero_indices, scatter)}
+_STATS_SEGMENT = 16
+
+# `places` is an open-addressed table for each item, from an id to 1 + a place of it in `ids`.
+_STATS_PROLOGUE = """
+extern "C" __global__ void kernel(long long threads, int* out, int* sums, int* tables, const int* x,
+                                  const int* all_ids, int height, int width, int count, int bits,
+                                  int x_items, int ids_items) {
+    long long thread = (long long)blockIdx.x * blockDim.x + threadIdx.x;
+    if (thread >= threads) return;
+    int segments = (width + SEGMENT - 1) / SEGMENT;
+    long long item = thread / (PER_ITEM);
+    const int* ids = all_ids + item % ids_items * count;
+    int* places = tables + (item << bits);
+    auto home = [&](int id) { return (unsigned)id * 2654435761u >> (32 - bits); };
+    auto next = [&](unsigned slot) { return (slot + 1) & ((1u << bits) - 1); };
+    auto sums_of = [&](int id) {
+        unsigned slot = home(id);
+        while (places[slot] && ids[places[slot] - 1] != id) slot = next(slot);
+        return places[slot] ? sums + (item * count + places[slot] - 1) * 5 : nullptr;
+    };
+""".replace("SEGMENT", str(_STATS_SEGMENT))
+
+_STATS_INSERT = """
+    int place = thread % count;
+    for (unsigned slot = home(ids[place]);; slot = next(slot)) {
+        int holder = atomicCAS(places + slot, 0, place + 1);
+        if (holder == 0 || ids[holder - 1] == ids[place]) return;
+    }
+}"""
+
+# Every bound is kept as a maximum, so that all start from zero.
+_STATS_SCAN = f"""
+    int y = thread / segments % height, start = thread % segments * {_STATS_SEGMENT};
+    int stop = min(start + {_STATS_SEGMENT}, width);
+    const int* row = x + (item % x_items * height + y) * width;
+    for (int end = start + 1; end <= stop; ++end) {{
+        if (end < stop && row[end] == row[start]) continue;
+        if (int* sum = sums_of(row[start])) {{
+            atomicAdd(sum, end - start);
+            if (sum[1] < width - start) atomicMax(sum + 1, width - start);
+            if (sum[2] < height - y) atomicMax(sum + 2, height - y);
+            if (sum[3] < end) atomicMax(sum + 3, end);
+            if (sum[4] < y + 1) atomicMax(sum + 4, y + 1);
+        }}
+        start = end;
+    }}
+}}"""
+
+_STATS_FINISH = """
+    const int* sum = sums_of(ids[thread % count]);
+    int left = sum[0] ? width - sum[1] : 0, top = sum[0] ? height - sum[2] : 0;
+    int* stats = out + thread * 5;
+    stats[0] = sum[0], stats[1] = left, stats[2] = top, stats[3] = sum[3] - left, stats[4] = sum[4] - top;
+}"""
+
+_STATS_SOURCES = (
+    _STATS_PROLOGUE.replace("PER_ITEM", "count") + _STATS_INSERT,
+    _STATS_PROLOGUE.replace("PER_ITEM", "(long long)height * segments") + _STATS_SCAN,
+    _STATS_PROLOGUE.replace("PER_ITEM", "count") + _STATS_FINISH,
+)
+
+
+def id_stats(device: Device, out: DeviceArray, x: DeviceArray, ids: DeviceArray) -> None:
+    """Run `id_stats` in three launches: index the ids, scan the pixels, and turn the maxima into boxes."""
+    (items, count, _), (height, width) = out.shape, x.shape[1:]
+    bits = (4 * count - 1).bit_length()
+    sums, tables = device.arrays.zeros_like(out), device.arrays.zeros(items << bits, np.int32)
+    arguments = out, sums, tables, x, ids, *map(np.int32, (height, width, count, bits, len(x), len(ids)))
+    for source, per_item in zip(_STATS_SOURCES, (count, height * ceil_div(width, _STATS_SEGMENT), count), strict=True):
+        launch(source, items * per_item, (np.int64(items * per_item), *arguments))
+
+
+KERNELS = by_name(ranking, suppress, non_zero_counts, non_zero_indices, scatter, id_stats)

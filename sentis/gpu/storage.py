@@ -4,13 +4,12 @@ from collections.abc import Iterable
 from typing import Any, Self
 
 import numpy as np
-import numpy.typing as npt
 
 from gtpipe.errors import BackendError, OutOfRangeError
 from gtpipe.sentis.enums import DataType, DeviceType
 from gtpipe.sentis.gpu.runtime import cupy
 from gtpipe.sentis.shape import TensorShape, as_integer
-from gtpipe.sentis.storage import HostArray, TensorData, check_range
+from gtpipe.sentis.storage import HostArray, TensorData
 from gtpipe.sentis.tensor import Tensor
 
 
@@ -34,11 +33,6 @@ class _GPUData(TensorData):
         # The copy may still be reading `cells`, which the caller is free to reuse.
         self.complete_all_pending_operations()
 
-    def download(self, dst_count: int, src_offset: int = 0) -> HostArray:
-        check_range(src_offset, dst_count, self.max_capacity)
-        cells: HostArray = self._cells()[src_offset : src_offset + dst_count].get()
-        return cells
-
     def is_async_readback_request_done(self) -> bool:
         return bool(cupy().cuda.get_current_stream().done)
 
@@ -52,15 +46,6 @@ class _GPUData(TensorData):
 
 class ComputeTensorData(_GPUData):
     """Cells in GPU memory: zeros, or a copy of `array[offset : offset + shape.length]`."""
-
-    def __init__(
-        self,
-        shape: Iterable[int],
-        array: npt.ArrayLike | bool | None = None,
-        offset: int = 0,
-        clear_on_init: bool = True,
-    ) -> None:
-        self._start(shape, array, offset, clear_on_init)
 
     @classmethod
     def pin(cls, x: Tensor, clear_on_init: bool = True) -> Self:
@@ -78,7 +63,7 @@ class TextureTensorData(_GPUData):
         shape = TensorShape(shape)
         DataType(data_type)  # only checked
         _check_block_axis(shape, axis)
-        self._start(shape, None, 0, clear_on_init)
+        super().__init__(shape, clear_on_init=clear_on_init)
 
     @classmethod
     def pin(cls, x: Tensor, block_axis: int = -1, clear_on_init: bool = True) -> Self:

@@ -14,6 +14,8 @@ from typing import Any
 
 import numpy as np
 
+from gtpipe.sentis.enums import DataType
+
 
 class Type(Enum):
     """The type of an expression. An INDEX is an integer with known bounds, which addresses memory."""
@@ -23,8 +25,14 @@ class Type(Enum):
     BOOL = "bool"
     INDEX = "index"
 
+    @staticmethod
+    def of(data_type: DataType) -> "Type":
+        """Return the type of a tensor's elements."""
+        return Type.FLOAT if data_type is DataType.FLOAT else Type.INT
+
 
 INT_MIN, INT_MAX = -(2**31), 2**31 - 1
+_ANY_INT = INT_MIN, INT_MAX
 FLOAT_MAX = float(np.finfo(np.float32).max)
 _UNROLLED_TERMS = 9
 
@@ -87,7 +95,7 @@ class Expr:
         if rest.low < 0:
             quotient, rest = constant(0, Type.INDEX), self
         bounds = rest.low // divisor, rest.high // divisor
-        return quotient + _make("div", Type.INDEX, (rest, constant(divisor, Type.INDEX)), bounds=bounds)
+        return quotient + make("div", Type.INDEX, (rest, constant(divisor, Type.INDEX)), bounds=bounds)
 
     def __mod__(self, divisor: int) -> "Expr":
         quotient = self // divisor
@@ -95,7 +103,7 @@ class Expr:
         if rest.low >= 0 and rest.high < divisor:
             return rest
         multiples, offset = terms(rest)
-        return _make("sum", Type.INDEX, tuple(multiples), (tuple(multiples.values()), offset), (0, divisor - 1))
+        return make("sum", Type.INDEX, tuple(multiples), (tuple(multiples.values()), offset), (0, divisor - 1))
 
     def __lt__(self, other: "Value") -> "Expr":
         return _compare("lt", self, other)
@@ -146,10 +154,10 @@ class Expr:
             if type is not Type.INT:
                 raise TypeError("A Float converts only to an Int. For an index, use to_index().")
             in_range = clamp(where(self.eq(self), self, 0.0), float(INT_MIN), 2147483520.0)
-            return where(self >= 2.0**31, INT_MAX, _make("convert", type, (in_range,)))
+            return where(self >= 2.0**31, INT_MAX, make("convert", type, (in_range,)))
         if self.op == "constant":
             return constant(self.detail, type)
-        return _make("convert", type, (self,))
+        return make("convert", type, (self,))
 
 
 Value = Expr | float
@@ -159,14 +167,8 @@ _interned: "weakref.WeakValueDictionary[Any, Expr]" = weakref.WeakValueDictionar
 _interning = threading.Lock()
 
 
-def _make(
-    op: str,
-    type: Type,
-    args: tuple[Expr, ...] = (),
-    detail: Any = None,
-    bounds: tuple[int, int] = (INT_MIN, INT_MAX),
-) -> Expr:
-    """Return the one expression with these fields, creating it if need be."""
+def make(op: str, type: Type, args: Index = (), detail: Any = None, bounds: tuple[int, int] = _ANY_INT) -> Expr:
+    """Return the one expression with these fields, creating it if need be. Nothing is simplified."""
     # hex() tells -0.0 from 0.0, and makes NaN equal to itself.
     key = op, type, args, detail.hex() if isinstance(detail, float) else detail, bounds
     with _interning:
@@ -179,23 +181,18 @@ def constant(value: float, type: Type) -> Expr:
     """Make a value that is part of the kernel's source."""
     if type is Type.FLOAT:
         with np.errstate(over="ignore"):
-            return _make("constant", type, detail=float(np.float32(value)))
-    return _make("constant", type, detail=int(value), bounds=(int(value), int(value)))
+            return make("constant", type, detail=float(np.float32(value)))
+    return make("constant", type, detail=int(value), bounds=(int(value), int(value)))
 
 
-def parameter(value: float, type: Type) -> Expr:
+def parameter(value: float, type: Type = Type.FLOAT) -> Expr:
     """Make a value that is passed at launch, so that another value needs no other kernel."""
-    return _make("parameter", type, detail=constant(value, type).detail)
+    return make("parameter", type, detail=constant(value, type).detail)
 
 
 def variable(extent: int) -> Expr:
     """Make a new loop variable over range(extent)."""
     return Expr("variable", Type.INDEX, (), extent, (0, extent - 1))
-
-
-def opaque(op: str, type: Type, args: Index, detail: Any) -> Expr:
-    """Make a value that comes from outside the expression, such as a load."""
-    return _make(op, type, args, detail)
 
 
 def _unified(*values: Value) -> tuple[Expr, ...]:
@@ -213,19 +210,7 @@ def primitive(op: str, *values: Value) -> Expr:
     args = _unified(*values)
     if args[0].type is Type.INDEX:
         raise TypeError(f"An index has no {op}.")
-    return _make(op, args[0].type, args)
-
-
-def reinterpret(value: Expr) -> Expr:
-    """Read a Float's bits as an Int, or an Int's as a Float."""
-    if value.op == "reinterpret":
-        return value.args[0]
-    return _make("reinterpret", Type.INT if value.type is Type.FLOAT else Type.FLOAT, (value,))
-
-
-def library(function: str, rarely: Expr, usual: Expr, *operands: Expr) -> Expr:
-    """Give `usual`, or where `rarely` holds call the C library's function of that name, which is slow."""
-    return _make("library", Type.FLOAT, (rarely, usual, *operands), function)
+    return make(op, args[0].type, args)
 
 
 def terms(index: Value) -> tuple[dict[Expr, int], int]:
@@ -256,7 +241,7 @@ def _sum(*scaled: tuple[Value, int]) -> Expr:
     # Bounds follow from the atoms, and also from the summands, which may know better (a remainder does).
     lows, highs = zip(_span([*multiples.items(), (offset, 1)]), _span(scaled), strict=True)
     detail = tuple(multiples.values()), offset
-    return _make("sum", Type.INDEX, tuple(multiples), detail, (max(lows), min(highs)))
+    return make("sum", Type.INDEX, tuple(multiples), detail, (max(lows), min(highs)))
 
 
 def _span(scaled: Iterable[tuple[Value, int]]) -> tuple[int, int]:
@@ -278,7 +263,7 @@ def _compare(op: str, left: Value, right: Value) -> Expr:
         outcomes = {test(gap.low, 0), test(gap.high, 0), test(min(max(0, gap.low), gap.high), 0)}
         if len(outcomes) == 1:
             return constant(outcomes.pop(), Type.BOOL)
-    return _make(op, Type.BOOL, (a, b))
+    return make(op, Type.BOOL, (a, b))
 
 
 def _logic(op: str, left: Value, right: Value, neutral: bool) -> Expr:
@@ -301,7 +286,7 @@ def _select(condition: Expr, a: Expr, b: Expr, bounds: tuple[int, int]) -> Expr:
         raise TypeError(f"A condition must be a boolean, not {condition.type}.")
     if condition.op == "constant":
         return a if condition.detail else b
-    return _make("select", a.type, (condition, a, b), bounds=bounds)
+    return make("select", a.type, (condition, a, b), bounds=bounds)
 
 
 def minimum(left: Value, right: Value) -> Expr:
@@ -325,8 +310,8 @@ def to_index(rounded: Expr, low: int, high: int) -> Expr:
     # Past 2^24 a bound may round outward as a Float, so there the clamp is repeated on the index.
     if max(-low, high) > 2**24:
         return clamp(rounded.to(Type.INT).to(Type.INDEX), low, high)
-    held = minimum(where(rounded > low, rounded, low), parameter(high, Type.FLOAT))
-    return _make("convert", Type.INDEX, (held,), bounds=(low, high))
+    held = minimum(where(rounded > low, rounded, low), parameter(high))
+    return make("convert", Type.INDEX, (held,), bounds=(low, high))
 
 
 def clamp(value: Expr, low: Value, high: Value) -> Expr:
@@ -375,8 +360,8 @@ def fold_range(length: Expr, start: Expr, step: Callable[[Expr, Expr], Expr], se
     With `settles`, the loop ends as soon as a step changes nothing.
     """
     counter = variable(length.high)
-    total = Expr("total", start.type, (counter,), None, (INT_MIN, INT_MAX))
-    return _make("fold", start.type, (counter, total, start, step(total, counter), length), settles)
+    total = Expr("total", start.type, (counter,), None, _ANY_INT)
+    return make("fold", start.type, (counter, total, start, step(total, counter), length), settles)
 
 
 def walk(roots: Iterable[Expr], skip: Container[Expr] = ()) -> Iterator[Expr]:
@@ -413,5 +398,5 @@ def replace(roots: Sequence[Expr], replacements: Mapping[Expr, Expr]) -> list[Ex
         elif expr.op == "select":
             new[expr] = _select(args[0], args[1], args[2], (expr.low, expr.high))
         else:
-            new[expr] = _make(expr.op, expr.type, args, expr.detail, (expr.low, expr.high))
+            new[expr] = make(expr.op, expr.type, args, expr.detail, (expr.low, expr.high))
     return [new[root] for root in roots]

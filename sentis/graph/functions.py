@@ -6,19 +6,7 @@ The polynomials are minimax fits, lowest power first. Each function is within 5 
 import math
 from collections.abc import Sequence
 
-from gtpipe.sentis.graph.expr import (
-    INT_MAX,
-    INT_MIN,
-    Expr,
-    Type,
-    Value,
-    clamp,
-    constant,
-    library,
-    primitive,
-    reinterpret,
-    where,
-)
+from gtpipe.sentis.graph.expr import INT_MAX, INT_MIN, Expr, Type, Value, clamp, constant, make, primitive, where
 
 _EXP = (0.49999997, 0.1666652, 0.041666936, 0.008368751, 0.0013904799)
 _LOG = (-0.5, 0.33333337, -0.25000784, 0.20000789, -0.16624081, 0.14211465, -0.13164136, 0.1269917, -0.0754652)
@@ -55,6 +43,18 @@ def sqrt(x: Expr) -> Expr:
 
 def floor(x: Expr) -> Expr:
     return primitive("floor", x)
+
+
+def reinterpret(value: Expr) -> Expr:
+    """Read a Float's bits as an Int, or an Int's as a Float."""
+    if value.op == "reinterpret":
+        return value.args[0]
+    return make("reinterpret", Type.INT if value.type is Type.FLOAT else Type.FLOAT, (value,))
+
+
+def _library(function: str, rarely: Expr, usual: Expr, *operands: Expr) -> Expr:
+    """Give `usual`, or where `rarely` holds call the C library's function of that name, which is slow."""
+    return make("library", Type.FLOAT, (rarely, usual, *operands), function)
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
@@ -219,7 +219,7 @@ def _quadrant(x: Expr) -> tuple[Expr, Expr, Expr]:
 
 def _unless_huge(name: str, x: Expr, usual: Expr) -> Expr:
     """Give `usual`, or the C library's result for an angle that `_quadrant` cannot reduce accurately."""
-    return library(name, absolute(x) > 1e5, usual, x)
+    return _library(name, absolute(x) > 1e5, usual, x)
 
 
 def _sine(quadrant: Expr, sine: Expr, cosine: Expr) -> Expr:
@@ -273,7 +273,7 @@ def remainder(a: Expr, b: Expr) -> Expr:
     # A quotient that was rounded up to an integer is one too large.
     quotient = where(fma(-quotient, below, above) < 0.0, quotient - 1.0, quotient)
     hard = ~((quotient < 2.0**23) & (below < math.inf))
-    return library("fmod", hard, _with_sign(fma(-quotient, below, above), a), a, b)
+    return _library("fmod", hard, _with_sign(fma(-quotient, below, above), a), a, b)
 
 
 def shift_right_unsigned(x: Expr, count: int) -> Expr:

@@ -9,7 +9,7 @@ import numpy as np
 
 from gtpipe.errors import ArgumentError
 from gtpipe.sentis.enums import DataType
-from gtpipe.sentis.graph.expr import Expr, Index, Type, opaque, variable, walk
+from gtpipe.sentis.graph.expr import Expr, Index, Type, make, variable, walk
 from gtpipe.sentis.graph.kernel import UNROLLED_AXIS, Buffer, Kernel, OwnKernel, map_kernel
 from gtpipe.sentis.graph.tracing import Call, Constant, Symbol, ancestors
 from gtpipe.sentis.interface import Ops
@@ -114,10 +114,10 @@ class _Fuser(Ops):
     def _read(self, node: _Node, index: Index) -> Expr:
         """Give a node's element: a placeholder while buffers are being chosen, and then a load or its formula."""
         if self.values is None:
-            return opaque("read", node.type, index, node)
+            return make("read", node.type, index, node)
         if node.buffer or not node.formula:
             buffer = node.store()
-            return opaque("load", node.type, (buffer.offset(self.item, index),), buffer)
+            return make("load", node.type, (buffer.offset(self.item, index),), buffer)
         if (node, index) not in self.values:
             self.values[node, index] = node.formula(index)
         return self.values[node, index]
@@ -150,7 +150,7 @@ class _Fuser(Ops):
             if not node.formula or not node.length:
                 continue
             evaluations = sum(
-                _evaluations(opaque("read", node.type, at, node), loops, size) for loops, size, at in reads[node]
+                _evaluations(make("read", node.type, at, node), loops, size) for loops, size, at in reads[node]
             )
             wasted = (evaluations - node.length) * costs[node]
             too_big = len(reads[node]) > _MOST_READS or depths[node] > _MOST_DEPTH

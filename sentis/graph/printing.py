@@ -11,6 +11,10 @@ from gtpipe.sentis.graph.kernel import Buffer, MapKernel
 # Larger integers, which are sizes and strides, are passed at launch: one kernel then serves all sizes.
 _LARGEST_LITERAL = 8
 
+# The primitives that Python and C write alike.
+_OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "lt": "<", "le": "<=", "eq": "=="}
+_COMMON_TEMPLATES = {"neg": "-{0}", **{name: f"{{0}} {sign} {{1}}" for name, sign in _OPERATORS.items()}}
+
 
 def indented(lines: Sequence[str]) -> list[str]:
     return [f"    {line}" for line in lines]
@@ -20,7 +24,8 @@ class Printer(ABC):
     """Prints a kernel's expressions as assignments, each in the outermost loop that it can be in."""
 
     templates: ClassVar[Mapping[str | tuple[str, Type], str]]
-    """Source text by primitive, or by primitive and operand type."""
+    """Source text by primitive, or by primitive and operand type. It adds to `_COMMON_TEMPLATES`."""
+    types: ClassVar[Mapping[Type, str]]
 
     def __init__(self, kernel: MapKernel) -> None:
         self.kernel = kernel
@@ -46,12 +51,8 @@ class Printer(ABC):
         """Print a load from a buffer, converted to `type`."""
 
     @abstractmethod
-    def store(self, offset: str, value: str, type: Type) -> str:
+    def store(self, offset: str, value: str) -> str:
         """Print the statement that stores a value in the output."""
-
-    @abstractmethod
-    def convert(self, value: str, source: Type, target: Type) -> str:
-        """Print a conversion between types."""
 
     @abstractmethod
     def assignment(self, name: str, value: str, type: Type | None) -> str:
@@ -63,7 +64,7 @@ class Printer(ABC):
 
     def stores(self) -> list[str]:
         """Print all that the stores need, and return the stores."""
-        return [self.store(self.name(offset), self.name(value), value.type) for offset, value in self.kernel.stores]
+        return [self.store(self.name(offset), self.name(value)) for offset, value in self.kernel.stores]
 
     def depth(self, expr: Expr) -> int:
         """Return the depth of the innermost loop that `expr` depends on; 0 if there is none."""
@@ -99,9 +100,10 @@ class Printer(ABC):
         elif expr.op == "library":
             text = self.templates["library"].format(args[0], args[1], expr.detail, ", ".join(args[2:]))
         elif expr.op == "convert":
-            text = self.convert(args[0], expr.args[0].type, expr.type)
+            text = self.templates["convert"].format(args[0], self.types[expr.type])
         else:
-            text = (self.templates.get((expr.op, expr.args[-1].type)) or self.templates[expr.op]).format(*args)
+            own = self.templates.get((expr.op, expr.args[-1].type)) or self.templates.get(expr.op)
+            text = (own or _COMMON_TEMPLATES[expr.op]).format(*args)
         return self.assign(text, expr.type, self.depth(expr))
 
     def assign(self, text: str, type: Type, depth: int) -> str:

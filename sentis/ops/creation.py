@@ -7,8 +7,8 @@ from typing import Annotated, Any
 import numpy as np
 
 from gtpipe.sentis.enums import DataType
-from gtpipe.sentis.graph.expr import INT_MAX, INT_MIN, parameter
-from gtpipe.sentis.ops.declaration import EXPRESSION_TYPES, Result, op, require
+from gtpipe.sentis.graph.expr import INT_MAX, INT_MIN, Type, parameter
+from gtpipe.sentis.ops.declaration import Result, op, require
 
 
 class _IntOrFloat:
@@ -59,7 +59,7 @@ def _range(start: _Number, limit: _Number, delta: _Number) -> Result:
     require(delta != 0, "delta", "not be 0", delta)
     length = _range_length(start, limit, delta)
     require(length <= INT_MAX, "limit", f"be at most {INT_MAX} steps of {delta} from {start}", limit)
-    type = EXPRESSION_TYPES[data_type]
+    type = Type.of(data_type)
     return Result(
         data_type, [int(length)], lambda index: index[0].to(type) * parameter(delta, type) + parameter(start, type)
     )
@@ -70,4 +70,4 @@ def constant_of_shape(x: Sequence[int], value: _Number) -> Result:
     """A tensor of the shape x that is `value` everywhere: Int for an int, Float for a float."""
     require(all(size >= 0 for size in x), "x", "hold no negative length", x)
     data_type = _data_type(value=value)
-    return Result(data_type, x, lambda index: parameter(value, EXPRESSION_TYPES[data_type]))
+    return Result(data_type, x, lambda index: parameter(value, Type.of(data_type)))

@@ -4,14 +4,16 @@ An op is one function. Its annotations give its types, and its body checks the a
 result's shape, without seeing data. It runs on symbolic shapes when a graph is traced, and again on known
 shapes when kernels are made; only then is the result's `element` called.
 
-A composite op is a function over other ops instead. It too runs twice, so it may choose its ops by the lengths
-where they are known. Only a composite can give several results, or one whose length depends on the data.
+A composite op is a function over other ops instead, and its first parameter is `ops`. It too runs twice, so it may
+choose its ops by the lengths where they are known. Only a composite can give several results, or one whose length
+depends on the data.
 """
 
 import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Annotated, Any, get_args, get_origin
 
 from gtpipe._arguments import choices, coerce
@@ -20,7 +22,6 @@ from gtpipe.sentis.enums import DataType
 from gtpipe.sentis.graph.expr import Expr, Index, Type, Value, constant
 from gtpipe.sentis.symbolic import DimLike, SymbolicTensorShape
 
-EXPRESSION_TYPES = {DataType.FLOAT: Type.FLOAT, DataType.INT: Type.INT}
 MOST_ELEMENTS = 2**40
 
 
@@ -37,7 +38,7 @@ class Operand:
 
     @property
     def type(self) -> Type:
-        return EXPRESSION_TYPES[self.data_type]
+        return Type.of(self.data_type)
 
     @property
     def sizes(self) -> tuple[int, ...]:
@@ -126,8 +127,7 @@ class Op:
 
     name: str
     rule: Callable[..., Any]
-    signature: inspect.Signature
-    reference: Any
+    reference: Any = None
     """The same op in plain NumPy: the slow twin that tests hold the kernels to. A stage has none."""
     onnx: str | None = None
     extension: bool = False
@@ -138,9 +138,24 @@ class Op:
     """Every value of the result is a value of the first operand."""
     channels_first: bool = False
     """The first operand is (N, C, spatial axes...)."""
-    composite: bool = False
-    """The rule takes a `Builder` before the parameters, and gives `Composed` instead of a `Result`."""
-    tensor_parameters: Mapping[str, TensorOf] = field(default_factory=dict)
+
+    @cached_property
+    def composite(self) -> bool:
+        """Whether the rule takes a `Builder` before the parameters, and gives `Composed` instead of a `Result`."""
+        return "ops" in inspect.signature(self.rule).parameters
+
+    @cached_property
+    def signature(self) -> inspect.Signature:
+        """The parameters that a caller gives."""
+        return inspect.Signature(
+            [each for each in inspect.signature(self.rule).parameters.values() if each.name != "ops"]
+        )
+
+    @cached_property
+    def tensor_parameters(self) -> Mapping[str, TensorOf]:
+        """The rule of each parameter that takes tensors."""
+        rules = {name: _tensor_rule(each.annotation) for name, each in self.signature.parameters.items()}
+        return {name: rule for name, rule in rules.items() if rule}
 
     @property
     def family(self) -> str:
@@ -182,44 +197,19 @@ def _tensor_rule(annotation: Any) -> TensorOf | None:
     return None
 
 
-def register(name: str, rule: Callable[..., Any], signature: inspect.Signature, **declared: Any) -> None:
-    """Add an op to `OPS`."""
-    rules = {key: _tensor_rule(parameter.annotation) for key, parameter in signature.parameters.items()}
-    tensors = {key: rule for key, rule in rules.items() if rule}
-    OPS[name] = Op(name, rule, signature, tensor_parameters=tensors, **declared)
-
-
 def op(onnx: str | None, reference: Callable[..., Any], **traits: bool) -> Callable[[Any], None]:
     """Declare the decorated function as an op. A leading underscore, which avoids shadowing a built-in, is dropped."""
 
-    def declare(rule: Callable[..., Result]) -> None:
+    def declare(rule: Callable[..., Result | Composed]) -> None:
         name = rule.__name__.removeprefix("_")
-        register(name, rule, inspect.signature(rule), onnx=onnx, reference=reference, **traits)
+        OPS[name] = Op(name, rule, reference, onnx, **traits)
 
     return declare
 
 
-def composite(onnx: str | None, reference: Callable[..., Any], **traits: bool) -> Callable[[Any], None]:
-    """Declare the decorated function, whose first parameter is a `Builder`, as an op."""
-
-    def declare(rule: Callable[..., Composed]) -> None:
-        register(rule.__name__, rule, _without_builder(rule), onnx=onnx, reference=reference, composite=True, **traits)
-
-    return declare
-
-
-def composite_stage(name: str, rule: Callable[..., Composed]) -> Op:
-    """Make a composite op that is not in `OPS`."""
-    return Op(name, rule, _without_builder(rule), reference=None, composite=True)
-
-
-def _without_builder(rule: Callable[..., Composed]) -> inspect.Signature:
-    return inspect.Signature(list(inspect.signature(rule).parameters.values())[1:])
-
-
-def stage(rule: Callable[..., Result]) -> Op:
+def stage(rule: Callable[..., Result | Composed]) -> Op:
     """Declare an internal op, which is not in `OPS`. Only composites call it, as `name(ops, ...)`."""
-    return Op(rule.__name__, rule, inspect.signature(rule), reference=None)
+    return Op(rule.__name__, rule)
 
 
 def require(condition: bool, argument: str, wanted: str, came: object) -> None:

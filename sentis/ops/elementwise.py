@@ -12,18 +12,7 @@ from gtpipe.errors import ArgumentTypeError
 from gtpipe.sentis.enums import DataType
 from gtpipe.sentis.graph import expr, functions
 from gtpipe.sentis.graph.expr import INT_MAX, INT_MIN, Expr, Index, Type, clamp, parameter, primitive, where
-from gtpipe.sentis.ops.declaration import (
-    EXPRESSION_TYPES,
-    Floats,
-    Ints,
-    Numbers,
-    Operand,
-    Result,
-    common_type,
-    op,
-    register,
-    require,
-)
+from gtpipe.sentis.ops.declaration import Floats, Ints, Numbers, Operand, Result, common_type, op, require
 from gtpipe.sentis.storage import HostArray
 from gtpipe.sentis.symbolic import broadcast, conflict
 
@@ -38,9 +27,7 @@ def pointwise(formula: Callable[..., Expr], operands: Sequence[Operand | float],
         raise ArgumentTypeError(f"A plain number goes only with a Float tensor, not with {tensors[0]!r}.")
 
     def element(index: Index) -> Expr:
-        values = (
-            value.broadcast(index) if isinstance(value, Operand) else parameter(value, Type.FLOAT) for value in operands
-        )
+        values = (value.broadcast(index) if isinstance(value, Operand) else parameter(value) for value in operands)
         return formula(*values).to(Type.INT) if is_test else formula(*values)
 
     return Result(DataType.INT if is_test else data_type, broadcast(*(tensor.shape for tensor in tensors)), element)
@@ -65,10 +52,11 @@ def elementwise(
     def rule(**arguments: Operand | float) -> Result:
         return pointwise(formula, list(arguments.values()), is_test())
 
-    rule.__doc__, rule.__module__ = doc, family
     untyped = inspect.signature(formula).parameters.values()
     typed = [entry.replace(annotation=type) for entry, type in zip(untyped, types, strict=True)]
-    register(name, rule, inspect.Signature(typed), onnx=onnx, reference=reference, elementwise=True)
+    rule.__name__, rule.__doc__, rule.__module__ = name, doc, family
+    vars(rule)["__signature__"] = inspect.Signature(typed)
+    op(onnx, reference, elementwise=True)(rule)
 
 
 def _divide_numpy(a: HostArray, b: HostArray | float) -> Any:
@@ -96,10 +84,6 @@ def _modulo(a: Expr, b: Expr) -> Expr:
 def _sign(x: Expr) -> Expr:
     one = expr.constant(1, x.type)
     return where(x > 0, one, where(x < 0, -one, x))
-
-
-def _named(function: str) -> Callable[[Expr], Expr]:
-    return lambda x: primitive(function, x)
 
 
 erf_numpy = np.vectorize(math.erf, [np.float64])
@@ -131,10 +115,11 @@ elementwise("is_nan", "IsNaN", [Floats], lambda x: x.ne(x), np.isnan, "1 where x
 elementwise("abs", "Abs", [Numbers], functions.absolute, np.abs, "The absolute value.")
 elementwise("neg", "Neg", [Numbers], lambda x: -x, np.negative, "-x.")
 elementwise("sign", "Sign", [Numbers], _sign, np.sign, "-1, 0 or 1.")
-elementwise("ceil", "Ceil", [Floats], _named("ceil"), np.ceil, "x rounded up.")
-elementwise("floor", "Floor", [Floats], _named("floor"), np.floor, "x rounded down.")
-elementwise("round", "Round", [Floats], _named("rint"), np.rint, "The nearest integer; halves go to even.")
-elementwise("sqrt", "Sqrt", [Floats], _named("sqrt"), np.sqrt, "The square root.")
+elementwise("ceil", "Ceil", [Floats], lambda x: primitive("ceil", x), np.ceil, "x rounded up.")
+elementwise("floor", "Floor", [Floats], functions.floor, np.floor, "x rounded down.")
+elementwise("round", "Round", [Floats], lambda x: primitive("rint", x), np.rint,
+            "The nearest integer; halves go to even.")
+elementwise("sqrt", "Sqrt", [Floats], functions.sqrt, np.sqrt, "The square root.")
 elementwise("square", None, [Floats], lambda x: x * x, np.square, "x * x.")
 elementwise("reciprocal", "Reciprocal", [Floats], lambda x: 1.0 / x, np.reciprocal, "1 / x.")
 elementwise("clip", "Clip", [Floats, float, float], lambda x, min, max: clamp(x, min, max), np.clip,
@@ -265,7 +250,7 @@ def cast(x: Numbers, to_type: DataType) -> Result:
 
     Unlike Unity, which leaves them undefined, Floats out of range saturate, and NaN gives 0.
     """
-    return Result(to_type, x.shape, lambda index: x[index].to(EXPRESSION_TYPES[to_type]))
+    return Result(to_type, x.shape, lambda index: x[index].to(Type.of(to_type)))
 
 
 @op("Identity", np.copy, elementwise=True, moves_only=True)

@@ -7,18 +7,7 @@ from itertools import zip_longest
 import numpy as np
 
 from gtpipe.sentis.enums import DepthToSpaceMode, PadMode
-from gtpipe.sentis.graph.expr import (
-    INT_MAX,
-    Expr,
-    Index,
-    Type,
-    all_of,
-    clamp,
-    flatten,
-    parameter,
-    unflatten,
-    where,
-)
+from gtpipe.sentis.graph.expr import INT_MAX, Expr, Index, all_of, clamp, flatten, parameter, unflatten, where
 from gtpipe.sentis.ops.declaration import Floats, Numbers, Operand, Result, common_type, op, require
 from gtpipe.sentis.shape import wrap_axes, wrap_axis
 from gtpipe.sentis.storage import HostArray
@@ -318,7 +307,7 @@ def pad(x: Floats, pad: Sequence[int], pad_mode: PadMode = PadMode.CONSTANT, con
         shape.append(dim + growth if growth >= 0 else dim - -growth)
 
     def element(index: Index) -> Expr:
-        fill = parameter(constant, Type.FLOAT)
+        fill = parameter(constant)
         if 0 in x.sizes:
             return fill
         inside, source = [], []

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from gtpipe.sentis.enums import DataType
-from gtpipe.sentis.graph.expr import Expr, Index, Type, clamp, constant, fold, parameter, primitive, where
-from gtpipe.sentis.graph.functions import power
-from gtpipe.sentis.ops.declaration import Builder, Floats, Operand, Result, composite, op, require, stage
+from gtpipe.sentis.graph.expr import Expr, Index, Type, clamp, constant, fold, parameter, where
+from gtpipe.sentis.graph.functions import power, sqrt
+from gtpipe.sentis.ops.declaration import Builder, Floats, Operand, Result, op, require, stage
 from gtpipe.sentis.ops.reductions import require_spatial
 from gtpipe.sentis.shape import wrap_axis
 from gtpipe.sentis.storage import HostArray
@@ -63,7 +63,7 @@ def _instance_normalization_numpy(x: HostArray, s: HostArray, b: HostArray, epsi
     return _standardize_numpy(x, np.expand_dims(s[None], spatial), np.expand_dims(b[None], spatial), epsilon, spatial)
 
 
-@composite("InstanceNormalization", _instance_normalization_numpy, channels_first=True)
+@op("InstanceNormalization", _instance_normalization_numpy, channels_first=True)
 def instance_normalization(ops: Builder, x: Floats, s: Floats, b: Floats, epsilon: float) -> Any:
     """(x - mean) / sqrt(variance + epsilon) * s[c] + b[c], over each channel of each sample.
 
@@ -73,7 +73,7 @@ def instance_normalization(ops: Builder, x: Floats, s: Floats, b: Floats, epsilo
     return standardize(ops, x, s, b, epsilon, True)
 
 
-@composite("LayerNormalization", lambda x, s, b, epsilon: _standardize_numpy(x, s, b, epsilon, (-1,)))
+@op("LayerNormalization", lambda x, s, b, epsilon: _standardize_numpy(x, s, b, epsilon, (-1,)))
 def layer_normalization(ops: Builder, x: Floats, s: Floats, b: Floats, epsilon: float) -> Any:
     """(x - mean) / sqrt(variance + epsilon) * s + b, over the last axis.
 
@@ -109,10 +109,10 @@ def lrn(x: Floats, alpha: float, beta: float, bias: float, size: int) -> Result:
             return total + where((channel >= 0) & (channel < channels), value * value, 0.0)
 
         squares = fold((before + 1 + after,), constant(0, Type.FLOAT), step)
-        base = parameter(bias, Type.FLOAT) + parameter(alpha / size, Type.FLOAT) * squares
+        base = parameter(bias) + parameter(alpha / size) * squares
         if beta == 0.75:  # the usual value, for which two roots are much faster than a power
-            root = primitive("sqrt", base)
-            return x[index] / (root * primitive("sqrt", root))
-        return x[index] / power(base, parameter(beta, Type.FLOAT))
+            root = sqrt(base)
+            return x[index] / (root * sqrt(root))
+        return x[index] / power(base, parameter(beta))
 
     return Result(DataType.FLOAT, x.shape, element)

@@ -12,24 +12,25 @@ from gtpipe.sentis.storage import HostArray
 from gtpipe.sentis.symbolic import DimLike
 
 
+def require_for_each_axis(x: Operand, **lists: tuple[Sequence[int], int]) -> None:
+    """Raise unless each (list, least entry) has one entry for each spatial axis of x. `pad` has two."""
+    for name, (values, least) in lists.items():
+        count = (x.rank - 2) * (2 if name == "pad" else 1)
+        fits = len(values) == count and min(values) >= least
+        require(fits, name, f"have {count} entries of at least {least} for {x!r}", values)
+
+
 class _Windows:
     """The windows of one pooling call."""
 
     def __init__(self, x: Operand, pool: Sequence[int], stride: Sequence[int], pad: Sequence[int]) -> None:
         require_spatial(x)
-        spatial = x.rank - 2
-        for name, values, count, least in (
-            ("pool", pool, spatial, 1),
-            ("stride", stride, spatial, 1),
-            ("pad", pad, 2 * spatial, 0),
-        ):
-            fits = len(values) == count and min(values) >= least
-            require(fits, name, f"have {count} entries of at least {least} for {x!r}", values)
+        require_for_each_axis(x, pool=(pool, 1), stride=(stride, 1), pad=(pad, 0))
         require(0 not in list(x.shape)[2:], "x", "have elements on its spatial axes", x)
         self.x, self.pool, self.stride, self.pad = x, tuple(pool), stride, pad
         self.shape: list[DimLike] = list(x.shape)
         for axis, dim in enumerate(list(x.shape)[2:]):
-            growth = pad[axis] + pad[spatial + axis] - pool[axis]
+            growth = pad[axis] + pad[len(pool) + axis] - pool[axis]
             if dim.is_value:
                 require(dim.value + growth >= 0, "pool", f"fit in {x!r} and its padding", pool)
                 self.shape[2 + axis] = (dim.value + growth) // stride[axis] + 1

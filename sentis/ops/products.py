@@ -12,8 +12,9 @@ from gtpipe.sentis.enums import DataType, FusableActivation
 from gtpipe.sentis.graph.expr import Expr, Index, Type, constant, flatten, fold, maximum
 from gtpipe.sentis.graph.functions import fma
 from gtpipe.sentis.ops.creation import require_int32
-from gtpipe.sentis.ops.declaration import Builder, Floats, Operand, Result, composite, require, stage
+from gtpipe.sentis.ops.declaration import Builder, Floats, Operand, Result, op, require, stage
 from gtpipe.sentis.ops.normalization import require_vector
+from gtpipe.sentis.ops.pooling import require_for_each_axis
 from gtpipe.sentis.ops.reductions import FEW_TERMS, MANY_RESULTS, require_spatial
 from gtpipe.sentis.storage import HostArray
 from gtpipe.sentis.symbolic import DimLike, SymbolicTensorShape, broadcast, conflict
@@ -50,7 +51,7 @@ def _mat_mul_numpy(x: HostArray, y: HostArray) -> HostArray:
     return np.asarray(x.astype(np.float64) @ y, np.float32)
 
 
-@composite("MatMul", _mat_mul_numpy)
+@op("MatMul", _mat_mul_numpy)
 def mat_mul(ops: Builder, x: Floats, y: Floats) -> Any:
     """The matrix product, as np.matmul: leading axes broadcast, and an operand of rank 1 is a vector."""
     for name, operand in (("x", x), ("y", y)):
@@ -62,7 +63,7 @@ def _mat_mul_2d_numpy(x: HostArray, y: HostArray, x_transpose: bool, y_transpose
     return _mat_mul_numpy(x.T if x_transpose else x, y.T if y_transpose else y)
 
 
-@composite("Gemm", _mat_mul_2d_numpy)
+@op("Gemm", _mat_mul_2d_numpy)
 def mat_mul_2d(ops: Builder, x: Floats, y: Floats, x_transpose: bool, y_transpose: bool) -> Any:
     """The product of two matrices, either of which may be transposed first.
 
@@ -77,7 +78,7 @@ def _activated_numpy(x: HostArray, activation: FusableActivation) -> HostArray:
     return (np.maximum(x, 0) if activation is FusableActivation.RELU else x).astype(np.float32)
 
 
-@composite("Gemm", lambda x, w, b, fused_activation: _activated_numpy(_mat_mul_numpy(x, w) + b, fused_activation))
+@op("Gemm", lambda x, w, b, fused_activation: _activated_numpy(_mat_mul_numpy(x, w) + b, fused_activation))
 def dense(ops: Builder, x: Floats, w: Floats, b: Floats, fused_activation: FusableActivation) -> Any:
     """x @ w + b and then the activation, for x (..., K), w (K, N) and b (N)."""
     require(x.rank >= 1, "x", "have an axis", x)
@@ -88,15 +89,12 @@ def dense(ops: Builder, x: Floats, w: Floats, b: Floats, fused_activation: Fusab
     return ops.relu(result) if fused_activation is FusableActivation.RELU else result
 
 
-def _require_window(x: Operand, k: Operand, pad: Sequence[int], **lists: tuple[Sequence[int], int]) -> None:
-    """Check what both convolutions take. Each of `lists` is (one entry for each spatial axis, the least allowed)."""
+def _require_window(x: Operand, k: Operand, **lists: tuple[Sequence[int], int]) -> None:
+    """Check what both convolutions take. `lists` are as for `require_for_each_axis`."""
     require_spatial(x)
     require(k.rank == x.rank and 0 not in list(k.shape)[2:], "k", f"have the rank of {x!r} and a window", k)
-    for name, (values, least) in {**lists, "pad": (pad, 0)}.items():
-        count = (x.rank - 2) * (2 if name == "pad" else 1)
-        fits = len(values) == count and min(values) >= least
-        require(fits, name, f"have {count} entries of at least {least} for {x!r}", values)
-        require_int32(**{name: max(values)})
+    require_for_each_axis(x, **lists)
+    require_int32(**{name: max(values) for name, (values, _) in lists.items()})
 
 
 def _padded(ops: Builder, x: Operand, before: Sequence[int], after: Sequence[int]) -> Any:
@@ -163,7 +161,7 @@ def _conv_numpy(
     return _biased_numpy(sums.reshape(len(x), len(k), *sizes), b, fused_activation)
 
 
-@composite("Conv", _conv_numpy, channels_first=True)
+@op("Conv", _conv_numpy, channels_first=True)
 def conv(
     ops: Builder,
     x: Floats,
@@ -181,7 +179,7 @@ def conv(
 
     Unlike Unity, every rank runs on the GPU, and takes None for the bias.
     """
-    _require_window(x, k, pad, stride=(stride, 1), dilation=(dilation, 1))
+    _require_window(x, k, stride=(stride, 1), dilation=(dilation, 1), pad=(pad, 0))
     fits = groups >= 1 and not any(dim.is_value and dim.value % groups for dim in (x.shape[1], k.shape[0]))
     require(fits, "groups", f"divide the channels of {x!r} and the filters of {k!r}", groups)
     fits = not conflict(k.shape[1] * groups, x.shape[1])
@@ -249,7 +247,7 @@ def _conv_transpose_numpy(
     return _biased_numpy(sums[_spatial(before, sums.shape[2:] - after)], b, fused_activation)
 
 
-@composite("ConvTranspose", _conv_transpose_numpy, channels_first=True)
+@op("ConvTranspose", _conv_transpose_numpy, channels_first=True)
 def conv_transpose(
     ops: Builder,
     x: Floats,
@@ -266,7 +264,7 @@ def conv_transpose(
 
     Unlike Unity, every rank runs on the GPU, takes None for the bias, and applies the activation.
     """
-    _require_window(x, k, pad, stride=(stride, 1), output_adjustment=(output_adjustment, 0))
+    _require_window(x, k, stride=(stride, 1), output_adjustment=(output_adjustment, 0), pad=(pad, 0))
     require(0 not in list(x.shape)[2:], "x", "have elements on its spatial axes", x)
     require(not conflict(k.shape[0], x.shape[1]), "k", f"have the channels of {x!r} on axis 0", k)
     if b is not None:

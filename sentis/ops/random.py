@@ -1,34 +1,44 @@
 """Random ops. Each element has a generator of its own, seeded by the op's seed plus its flat position."""
 
 import math
+import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from gtpipe._arguments import coerce
 from gtpipe.errors import ArgumentError
 from gtpipe.sentis.enums import DataType
-from gtpipe.sentis.graph.expr import (
-    INT_MAX,
-    Expr,
-    Index,
-    Type,
-    constant,
-    flatten,
-    fold_range,
-    parameter,
-    reinterpret,
-    where,
-)
-from gtpipe.sentis.graph.functions import log, shift_right_unsigned, sqrt
-from gtpipe.sentis.ops.declaration import EXPRESSION_TYPES, Floats, Ints, Operand, Result, op, require
-from gtpipe.sentis.seeds import seed_bits
+from gtpipe.sentis.graph.expr import INT_MAX, Expr, Index, Type, constant, flatten, fold_range, parameter, where
+from gtpipe.sentis.graph.functions import log, reinterpret, shift_right_unsigned, sqrt
+from gtpipe.sentis.ops.declaration import Floats, Ints, Operand, Result, op, require
 from gtpipe.sentis.storage import HostArray
 
 # A point misses the unit disc with probability 0.215, so this many never all do.
 _MOST_POINTS = 64
 
 _Seed = Ints | float | None
+_generator = random.Random()
+
+
+class Random:
+    """The generator that seeds a random op whose `seed` is None."""
+
+    @staticmethod
+    def set_seed(seed: int) -> None:
+        """Start afresh, so that the same calls give the same tensors again."""
+        _generator.seed(coerce("seed", seed, int) % 2**32)
+
+
+def fresh_seed() -> int:
+    """Draw the next 32 bits of `Random`, as an int32."""
+    return _generator.getrandbits(32) - 2**31
+
+
+def _seed_bits(seed: float) -> int:
+    """Return a seed's float32 bit pattern, as an int32."""
+    return int(np.float32(seed).view(np.int32))
 
 
 def _first_state(seed: _Seed) -> Callable[[Expr], Expr]:
@@ -37,7 +47,7 @@ def _first_state(seed: _Seed) -> Callable[[Expr], Expr]:
         raise ArgumentError("'seed' cannot be None in a fused function, which is traced once. Pass an Int of rank 0.")
     if isinstance(seed, Operand):
         require(seed.rank == 0, "seed", "be a number, or an Int tensor of rank 0", seed)
-    bits = seed if isinstance(seed, Operand) else parameter(seed_bits(seed), Type.INT)
+    bits = seed if isinstance(seed, Operand) else parameter(_seed_bits(seed), Type.INT)
 
     def state(position: Expr) -> Expr:
         n = (bits[()] if isinstance(bits, Operand) else bits) + position.to(Type.INT)
@@ -63,7 +73,7 @@ def _draw(state: Expr) -> Expr:
 
 def _draws_numpy(shape: Sequence[int], seed: HostArray | float) -> Iterator[HostArray]:
     """Yield each element's successive draws."""
-    bits = np.int32(seed_bits(seed) if isinstance(seed, float) else seed)
+    bits = np.int32(_seed_bits(seed) if isinstance(seed, float) else seed)
     n = np.arange(math.prod(shape), dtype=np.uint32) + bits.view(np.uint32)
     h: Any = np.where(n == 0xFFFFFFFF, np.uint32(INT_MAX), n) + 62
     h = (h ^ 61 ^ h >> 16) * 9
@@ -89,7 +99,7 @@ def _uniform_numpy(s: Sequence[int], low: float, high: float, seed: HostArray | 
 @op("RandomUniform", _uniform_numpy)
 def random_uniform(s: Sequence[int], low: float, high: float, seed: _Seed) -> Result:
     """A tensor of the shape s, uniform from low to high. A seed of None is drawn from `Random`."""
-    start, end = parameter(low, Type.FLOAT), parameter(high, Type.FLOAT)
+    start, end = parameter(low), parameter(high)
     return _random(s, seed, lambda state: start + (end - start) * _draw(state))
 
 
@@ -118,7 +128,7 @@ def random_normal(s: Sequence[int], mean: float, scale: float, seed: _Seed) -> R
 
     def value(state: Expr) -> Expr:
         u, square = point(fold_range(constant(_MOST_POINTS, Type.INDEX), state, pass_over_a_miss, settles=True))
-        return parameter(mean, Type.FLOAT) + parameter(scale, Type.FLOAT) * (u * sqrt(log(square) * -2.0 / square))
+        return parameter(mean) + parameter(scale) * (u * sqrt(log(square) * -2.0 / square))
 
     return _random(s, seed, value)
 
@@ -133,7 +143,7 @@ def bernoulli(x: Floats, data_type: DataType, seed: _Seed) -> Result:
     state = _first_state(seed)
 
     def element(index: Index) -> Expr:
-        return (x[index] > _draw(state(flatten(index, x.sizes)))).to(EXPRESSION_TYPES[data_type])
+        return (x[index] > _draw(state(flatten(index, x.sizes)))).to(Type.of(data_type))
 
     return Result(data_type, x.shape, element)
 
@@ -146,5 +156,5 @@ def bernoulli(x: Floats, data_type: DataType, seed: _Seed) -> Result:
 )
 def random_uniform_like(x: Floats, low: float, high: float, seed: _Seed) -> Result:
     """`random_uniform` in the shape of x, which a traced function need not know."""
-    state, start, end = _first_state(seed), parameter(low, Type.FLOAT), parameter(high, Type.FLOAT)
+    state, start, end = _first_state(seed), parameter(low), parameter(high)
     return Result(DataType.FLOAT, x.shape, lambda index: start + (end - start) * _draw(state(flatten(index, x.sizes))))

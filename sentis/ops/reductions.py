@@ -19,7 +19,7 @@ from gtpipe.sentis.graph.expr import (
     minimum,
     parameter,
 )
-from gtpipe.sentis.ops.declaration import Builder, Floats, Numbers, Operand, Result, composite, op, require, stage
+from gtpipe.sentis.ops.declaration import Builder, Floats, Numbers, Operand, Result, op, require, stage
 from gtpipe.sentis.shape import wrap_axes, wrap_axis
 from gtpipe.sentis.storage import HostArray
 
@@ -127,7 +127,7 @@ def _declare(
 
     rule.__name__ = "".join(f"_{letter.lower()}" if letter.isupper() else letter for letter in onnx)[1:]
     rule.__doc__ = doc + _AXES
-    composite(onnx, _reference(function))(rule)
+    op(onnx, _reference(function))(rule)
 
 
 def _largest(x: HostArray) -> Any:
@@ -156,7 +156,7 @@ _declare("ReduceLogSum", Floats, lambda x: np.log(x.sum(-1)), "The logarithm of 
 # fmt: on
 
 
-@composite("ReduceLogSumExp", _reference(lambda x: np.logaddexp.reduce(x, -1)))
+@op("ReduceLogSumExp", _reference(lambda x: np.logaddexp.reduce(x, -1)))
 def reduce_log_sum_exp(ops: Builder, x: Floats, axes: Sequence[int] | None, keepdim: bool) -> Any:
     """The logarithm of the sum of exp(x), without overflow. `axes` and `keepdim` are as in `reduce_sum`."""
     chosen = _chosen_axes(x, axes, keepdim)
@@ -174,14 +174,14 @@ def _globally(function: Callable[[HostArray], Any]) -> Callable[[HostArray], Hos
     return lambda x: _reference(function)(x, range(2, x.ndim), True)
 
 
-@composite("GlobalMaxPool", _globally(_largest), channels_first=True)
+@op("GlobalMaxPool", _globally(_largest), channels_first=True)
 def global_max_pool(ops: Builder, x: Floats) -> Any:
     """The maximum of each channel, as (N, C, 1, ...)."""
     require_spatial(x)
     return _over_axes(ops, x, range(2, x.rank), True, "max")
 
 
-@composite("GlobalAveragePool", _globally(_mean), channels_first=True)
+@op("GlobalAveragePool", _globally(_mean), channels_first=True)
 def global_average_pool(ops: Builder, x: Floats) -> Any:
     """The mean of each channel, as (N, C, 1, ...)."""
     require_spatial(x)

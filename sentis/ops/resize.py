@@ -47,7 +47,7 @@ class _Axis:
         return getattr(np, rounding)(self.coordinates + nudge).astype(int)
 
     def coordinate(self, at: Expr) -> Expr:
-        return at.to(Type.FLOAT) * parameter(float(self.slope), Type.FLOAT) + parameter(float(self.shift), Type.FLOAT)
+        return at.to(Type.FLOAT) * parameter(float(self.slope)) + parameter(float(self.shift))
 
     def source(self, at: Expr, mode: NearestMode) -> Expr:
         """Return the rounded coordinate, not yet clamped: by integer arithmetic if it can, so loads are regular."""

@@ -43,12 +43,8 @@ class _Tap(NamedTuple):
     inside: Expr
 
 
-def _number(value: float) -> Expr:
-    return parameter(value, Type.FLOAT)
-
-
 def _tap(pixel: Expr, weight: Expr, size: int) -> _Tap:
-    return _Tap(to_index(pixel, 0, size - 1), weight, (pixel >= 0.0) & (pixel < _number(size)))
+    return _Tap(to_index(pixel, 0, size - 1), weight, (pixel >= 0.0) & (pixel < parameter(size)))
 
 
 def _linear_taps(coordinate: Expr, size: int) -> list[_Tap]:
@@ -117,9 +113,9 @@ def grid_sample(
         axes = []
         for axis, size in enumerate(x.sizes[2:]):
             given = grid[(index[0], *index[2:], spatial - 1 - axis)]
-            at = given * _number((size - align_corners) / 2) + _number((size - 1) / 2)
+            at = given * parameter((size - align_corners) / 2) + parameter((size - 1) / 2)
             if padding_mode is GridPaddingMode.BORDER:
-                at = minimum(where(at > 0.0, at, 0.0), _number(size - 1))
+                at = minimum(where(at > 0.0, at, 0.0), parameter(size - 1))
             linear = mode is GridSampleMode.BILINEAR
             axes.append(_linear_taps(at, size) if linear else [_tap(primitive("rint", at), at, size)])
         if mode is GridSampleMode.NEAREST:
@@ -160,15 +156,15 @@ class _Bin:
     """The samples of one output cell of roi_align, along one axis."""
 
     def __init__(self, start: Expr, end: Expr, cell: Expr, cells: int, size: int, sampling_ratio: int) -> None:
-        length = maximum(end - start, 1.0) / _number(cells)
-        self.count = _number(sampling_ratio) if sampling_ratio > 0 else primitive("ceil", length)
+        length = maximum(end - start, 1.0) / parameter(cells)
+        self.count = parameter(sampling_ratio) if sampling_ratio > 0 else primitive("ceil", length)
         self._start, self._spacing = start + cell.to(Type.FLOAT) * length, length / self.count
         self._size, self._sampling_ratio = size, sampling_ratio
 
     def _taps(self, sample: Expr) -> list[_Tap]:
         at = self._start + (sample + 0.5) * self._spacing
-        inside = (at >= -1.0) & (at < _number(self._size))
-        taps = _linear_taps(clamp(at, 0.0, _number(self._size - 1)), self._size)
+        inside = (at >= -1.0) & (at < parameter(self._size))
+        taps = _linear_taps(clamp(at, 0.0, parameter(self._size - 1)), self._size)
         return [tap._replace(inside=tap.inside & inside) for tap in taps]
 
     def fold(self, start: Expr, step: Callable[[Expr, list[_Tap]], Expr]) -> Expr:
@@ -208,7 +204,7 @@ def roi_align(
     combine = maximum if mode is RoiPoolingMode.MAX else Expr.__add__
 
     def element(index: Index) -> Expr:
-        left, top, right, bottom = (rois[index[0], side] * _number(spatial_scale) for side in range(4))
+        left, top, right, bottom = (rois[index[0], side] * parameter(spatial_scale) for side in range(4))
         rows = _Bin(top, bottom, index[2], output_height, x.sizes[2], sampling_ratio)
         columns = _Bin(left, right, index[3], output_width, x.sizes[3], sampling_ratio)
         plane = position(indices[index[:1]], x.sizes[0]), index[1]

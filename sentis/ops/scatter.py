@@ -8,7 +8,7 @@ import numpy as np
 
 from gtpipe.sentis.enums import DataType, ScatterReductionMode
 from gtpipe.sentis.graph.expr import INT_MAX, Expr, Index, Type, all_of, clamp, flatten, where
-from gtpipe.sentis.ops.declaration import Builder, Ints, Numbers, Result, common_type, composite, require, stage
+from gtpipe.sentis.ops.declaration import Builder, Ints, Numbers, Result, common_type, op, require, stage
 from gtpipe.sentis.shape import wrap_axis
 from gtpipe.sentis.storage import HostArray
 from gtpipe.sentis.symbolic import SymbolicTensorShape, conflict
@@ -65,11 +65,7 @@ def _scatter_elements_numpy(
     return _scatter_nd_numpy(x, np.moveaxis(full, 0, -1), updates, reduction)
 
 
-def _alike(a: SymbolicTensorShape, b: SymbolicTensorShape) -> bool:
-    return a.rank == b.rank and not any(map(conflict, a, b))
-
-
-@composite("ScatterElements", _scatter_elements_numpy)
+@op("ScatterElements", _scatter_elements_numpy)
 def scatter_elements(
     ops: Builder, x: Numbers, indices: Ints, updates: Numbers, axis: int, reduction: ScatterReductionMode
 ) -> Any:
@@ -85,11 +81,12 @@ def scatter_elements(
     pairs = [pair for other, pair in enumerate(zip(indices.shape, x.shape, strict=False)) if other != axis]
     fits = indices.rank == x.rank and not any(conflict(own, dim) and own.value > dim.value for own, dim in pairs)
     require(fits, "indices", f"have the rank of {x!r}, and be no longer on any axis but {axis}", indices)
-    require(_alike(updates.shape, indices.shape), "updates", f"have the shape of 'indices', {indices.shape}", updates)
+    fits = updates.shape.is_compatible(indices.shape)
+    require(fits, "updates", f"have the shape of 'indices', {indices.shape}", updates)
     return scatter(ops, x, _element_targets(ops, x, indices, axis), updates, reduction)
 
 
-@composite("ScatterND", _scatter_nd_numpy)
+@op("ScatterND", _scatter_nd_numpy)
 def scatter_nd(ops: Builder, x: Numbers, indices: Ints, updates: Numbers, reduction: ScatterReductionMode) -> Any:
     """A copy of x with updates written, added or multiplied at the slices that the last axis of `indices` names.
 
@@ -103,5 +100,5 @@ def scatter_nd(ops: Builder, x: Numbers, indices: Ints, updates: Numbers, reduct
     if depth.is_value:
         require(1 <= depth.value <= x.rank, "indices", f"have 1 to {x.rank} entries on its last axis", indices)
         wanted = SymbolicTensorShape([*leading, *list(x.shape)[depth.value :]])
-        require(_alike(updates.shape, wanted), "updates", f"have the shape {wanted}", updates)
+        require(updates.shape.is_compatible(wanted), "updates", f"have the shape {wanted}", updates)
     return scatter(ops, x, _slice_targets(ops, x, indices), updates, reduction)

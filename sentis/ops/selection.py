@@ -1,4 +1,4 @@
-"""Ops that pick values out by their rank or by a test, and give their indices."""
+"""Ops that pick values out by their rank or by a test, and the statistics of an id map."""
 
 import math
 from typing import Any
@@ -7,19 +7,9 @@ import numpy as np
 
 from gtpipe._integers import ceil_div
 from gtpipe.sentis.enums import DataType
-from gtpipe.sentis.graph.expr import INT_MAX, Expr, Index, Type, clamp, reinterpret, where
-from gtpipe.sentis.ops.declaration import (
-    Builder,
-    Floats,
-    Ints,
-    Numbers,
-    Operand,
-    Ragged,
-    Result,
-    composite,
-    require,
-    stage,
-)
+from gtpipe.sentis.graph.expr import INT_MAX, Expr, Index, Type, clamp, where
+from gtpipe.sentis.graph.functions import reinterpret
+from gtpipe.sentis.ops.declaration import Builder, Floats, Ints, Numbers, Operand, Ragged, Result, op, require, stage
 from gtpipe.sentis.shape import wrap_axis
 from gtpipe.sentis.storage import HostArray
 from gtpipe.sentis.symbolic import DimLike, SymbolicTensorDim, conflict
@@ -64,13 +54,13 @@ def _best_index_numpy(largest: bool) -> Any:
     return reference
 
 
-@composite("ArgMax", _best_index_numpy(largest=True))
+@op("ArgMax", _best_index_numpy(largest=True))
 def arg_max(ops: Builder, x: Numbers, axis: int, keepdim: bool, select_last_index: bool = False) -> Any:
     """The index of the first maximum on an axis, or of the last. NaN counts as -inf."""
     return best_index(ops, x, wrap_axis(axis, x.rank), keepdim, True, select_last_index)
 
 
-@composite("ArgMin", _best_index_numpy(largest=False))
+@op("ArgMin", _best_index_numpy(largest=False))
 def arg_min(ops: Builder, x: Numbers, axis: int, keepdim: bool, select_last_index: bool = False) -> Any:
     """The index of the first minimum on an axis, or of the last. NaN counts as +inf.
 
@@ -89,7 +79,7 @@ def _hardmax_numpy(x: HostArray, axis: int) -> HostArray:
     return np.asarray(np.argsort(_ranking_numpy(x, axis, True), axis) == 0, np.float32)
 
 
-@composite("Hardmax", _hardmax_numpy)
+@op("Hardmax", _hardmax_numpy)
 def hardmax(ops: Builder, x: Floats, axis: int = -1) -> Any:
     """1 at the first maximum on an axis, and 0 elsewhere. NaN counts as -inf."""
     axis = wrap_axis(axis, x.rank)
@@ -115,7 +105,7 @@ def _top_k_numpy(x: HostArray, k: int, axis: int, largest: bool, sorted: bool) -
     return [np.take_along_axis(x, indices, axis), indices]
 
 
-@composite("TopK", _top_k_numpy)
+@op("TopK", _top_k_numpy)
 def top_k(ops: Builder, x: Floats, k: int, axis: int, largest: bool, sorted: bool) -> list[Operand]:
     """A list of the k largest or smallest values on an axis, and their indices.
 
@@ -132,8 +122,8 @@ def top_k(ops: Builder, x: Floats, k: int, axis: int, largest: bool, sorted: boo
 
 
 @stage
-def suppress(boxes: Floats, scores: Floats, order: Ints, iou_threshold: float, score_threshold: float | None) -> Result:
-    """List the entries of `order` whose boxes are kept, then -1."""
+def suppress(boxes: Floats, scores: Floats, order: Ints, iou_threshold: float, least_score: float) -> Result:
+    """List the entries of `order` whose boxes are kept, then -1. A `least_score` of NaN drops none."""
     return Result(DataType.INT, order.shape)
 
 
@@ -154,7 +144,7 @@ def _nms_numpy(boxes: HostArray, scores: HostArray, iou_threshold: float, score_
     return np.array(kept, np.int32)
 
 
-@composite(None, _nms_numpy, extension=True)
+@op(None, _nms_numpy, extension=True)
 def nms(
     ops: Builder, boxes: Floats, scores: Floats, iou_threshold: float, score_threshold: float | None = None
 ) -> Ragged:
@@ -170,7 +160,8 @@ def nms(
     require(0 <= iou_threshold <= 1, "iou_threshold", "lie between 0 and 1", iou_threshold)
     fits = score_threshold is None or not math.isnan(score_threshold)
     require(fits, "score_threshold", "be a number or None", score_threshold)
-    kept = suppress(ops, boxes, scores, ranking(ops, scores, 0, None, True), iou_threshold, score_threshold)
+    least_score = math.nan if score_threshold is None else score_threshold
+    kept = suppress(ops, boxes, scores, ranking(ops, scores, 0, None, True), iou_threshold, least_score)
     return Ragged(kept, ops.reduce_sum(_filled(ops, kept), None, False), axis=0)
 
 
@@ -190,10 +181,27 @@ def non_zero_indices(x: Numbers, ends: Ints) -> Result:
     return Result(DataType.INT, [x.rank, _length(x)])
 
 
-@composite(None, lambda x: np.array(np.nonzero(x), np.int32), extension=True)
+@op(None, lambda x: np.array(np.nonzero(x), np.int32), extension=True)
 def non_zero(ops: Builder, x: Numbers) -> Ragged:
     """The indices of the values that are not 0, in row-major order: a row for each axis, a column for each value."""
     require(x.rank >= 1, "x", "have an axis", x)
     require(not _length(x).is_value or _length(x).value <= INT_MAX, "x", f"have at most {INT_MAX} elements", x)
     counts = non_zero_counts(ops, x)
     return Ragged(non_zero_indices(ops, x, ops.cum_sum(counts, 0)), ops.reduce_sum(counts, None, False), axis=1)
+
+
+def _id_stats_numpy(x: HostArray, ids: HostArray) -> HostArray:
+    stats = np.zeros((len(ids), 5), np.int32)
+    for row, wanted in zip(stats, ids, strict=True):
+        ys, xs = np.nonzero(x == wanted)
+        if len(xs):
+            row[:] = len(xs), xs.min(), ys.min(), np.ptp(xs) + 1, np.ptp(ys) + 1
+    return stats
+
+
+@op(None, _id_stats_numpy, extension=True)
+def id_stats(x: Ints, ids: Ints) -> Result:
+    """For each of `ids`, its pixel count and tight box in x: count, x, y, width, height; zeros if absent."""
+    require(x.rank == 2, "x", "be an id map of rank 2", x)
+    require(ids.rank == 1, "ids", "have rank 1", ids)
+    return Result(DataType.INT, [ids.shape[0], 5])
