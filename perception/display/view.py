@@ -27,6 +27,8 @@ _FARTHEST_DRAWN = 1e5
 _BACKDROPS = kinds.RGB, kinds.IMAGE, kinds.DEPTH, kinds.RANGE, *kinds.IDS, kinds.MAP
 
 Line = tuple[float, float, float, float]
+Joint = tuple[float, float, bool]
+"""The x and y of a labelled keypoint, and whether it is visible."""
 
 
 class Box(NamedTuple):
@@ -38,14 +40,6 @@ class Box(NamedTuple):
     y: float
     width: float
     height: float
-
-
-class Joint(NamedTuple):
-    """A labelled keypoint, in pixels."""
-
-    x: float
-    y: float
-    is_visible: bool
 
 
 def color_of(instance_id: int) -> tuple[int, ...]:
@@ -135,12 +129,12 @@ class View:
     def skeletons(self) -> Iterator[tuple[list[Line], list[Joint]]]:
         """Each object's bones and labelled joints."""
         column, people = self._first(kinds.KEYPOINTS)
+        links = bones(column) if column else []
         for person in people or ():
-            assert column
             points = person["points"] or ()
             labelled = (each for each in points if each["state"] and _is_drawable([each["x"], each["y"]]))
-            at = {each["index"]: Joint(each["x"], each["y"], each["state"] == VISIBLE) for each in labelled}
-            yield [(*at[a][:2], *at[b][:2]) for a, b in bones(column) if a in at and b in at], list(at.values())
+            at = {each["index"]: (each["x"], each["y"], each["state"] == VISIBLE) for each in labelled}
+            yield [(*at[a][:2], *at[b][:2]) for a, b in links if a in at and b in at], list(at.values())
 
     def _first(self, *wanted: Kind) -> tuple[Column | None, Any]:
         return next(self._held(*wanted), (None, None))

@@ -4,39 +4,34 @@ import contextlib
 import itertools
 import json
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import IO, Any
 
 import numpy as np
 
 from gtpipe.errors import ArgumentError, DataError
-from gtpipe.perception.exporters.common.depth import Depths
+from gtpipe.perception.exporters.common.dense_labels import Depths
 from gtpipe.perception.exporters.common.exporter import Export, File, Unusable
-from gtpipe.perception.exporters.common.frame import Frame
 from gtpipe.perception.exporters.common.images import object_mask
 from gtpipe.perception.exporters.common.numbering import Numbering
 from gtpipe.perception.exporters.common.poses import Pose, Poses, camera_matrix
-from gtpipe.perception.exporters.common.trainer_format import Captured, TrainerFormat, Written
-from gtpipe.perception.labels.axes import OPENCV, Axes, Convention, Space
+from gtpipe.perception.exporters.common.trainer_format import Captured, Frame, TrainerFormat, Written
+from gtpipe.perception.labels.axes import OPENCV, UNITY_WORLD
 from gtpipe.perception.labels.boxes import object_fault
 from gtpipe.perception.labels.camera import Camera
 from gtpipe.perception.labels.masks import InstanceMask
 from gtpipe.perception.model import kinds
-from gtpipe.perception.model.captures import Key
 from gtpipe.perception.model.schema import KEYS
 
 # Exchanging y and z makes Unity's axes right-handed, with z up.
 _Z_UP = [0, 2, 1]
 _MILLIMETRES = 1000
-_TABLES = "scene_camera", "scene_gt", "scene_gt_info"
 _SPOOL_BYTES = 1 << 20
-_UNITY_WORLD = Axes(Convention.UNITY, Space.WORLD)
 
 
 class Bop(TrainerFormat):
     """A scene is one camera in one sequence, and its images are the steps; or one capture, and its images the crops."""
 
-    name = "bop"
     takes = "pick", "jpeg", "depth_scale"
 
     def prepare(self, export: Export) -> None:
@@ -71,11 +66,8 @@ class Bop(TrainerFormat):
                 raise Unusable(object_fault(each.instance_id, each.label, "is in the image, but has no 3D box"))
             frame.losses[f"Objects of '{each.label}' left as clutter, since none of that class has a 3D box"] += 1
         frame.instance_ids = [pose.instance_id for pose in poses]
-        scale = self.options.depth_scale
-        camera["depth_scale"] = self._depths.add_png(
-            frame, f"{scene}/depth/{image:06}.png", scale or 1.0, may_coarsen=not scale
-        )
-        masked = _add_masks(frame, f"{scene}/mask_visib/{image:06}", poses, mask) if mask else {}
+        camera["depth_scale"] = self._depths.add_png(frame, f"{scene}/depth/{image:06}.png", self.options.depth_scale)
+        pixels = _add_masks(frame, f"{scene}/mask_visib/{image:06}", poses, mask) if mask else {}
         truth = [
             {
                 "obj_id": pose.number,
@@ -86,11 +78,10 @@ class Bop(TrainerFormat):
             }
             for pose in poses
         ]
-        info = [_info(masked.get(pose.instance_id, {}), pose.visibility.get("percent_visible")) for pose in poses]
-        fate = "Objects with no visib_fract, for lack of Unity's occlusion metric"
-        frame.losses[fate] += sum("visib_fract" not in each for each in info)
-        entries = [f'"{image}": {json.dumps(entry)}' for entry in (camera, truth, info)]
-        return scene, entries, posed_classes, [each.label for each in unposed]
+        info = [_info(frame, pose, pixels.get(pose.instance_id, {})) for pose in poses]
+        tables = {"scene_camera": camera, "scene_gt": truth, "scene_gt_info": info}
+        entries = {f"{scene}/{name}.json": f'"{image}": {json.dumps(entry)}' for name, entry in tables.items()}
+        return {"entries": entries, "posed": posed_classes, "clutter": {each.label: str(frame) for each in unposed}}
 
     def conclude(self, captured: Captured) -> Iterable[File]:
         _check_clutter(captured())
@@ -100,13 +91,10 @@ class Bop(TrainerFormat):
             with contextlib.ExitStack() as stack:
                 spools: dict[str, IO[bytes]] = {}
                 for each in group:
-                    scene, entries, *_ = each.details
-                    for table, entry in zip(_TABLES, entries, strict=True):
-                        path = f"{scene}/{table}.json"
-                        is_first = path not in spools
-                        if is_first:
+                    for path, entry in each.details["entries"].items():
+                        if path not in spools:
                             spools[path] = stack.enter_context(tempfile.SpooledTemporaryFile(_SPOOL_BYTES))
-                        spools[path].write(f"{'{' if is_first else ','}\n{entry}".encode())
+                        spools[path].write(f"{',' if spools[path].tell() else '{'}\n{entry}".encode())
                 for path, spool in spools.items():
                     spool.seek(0)
                     yield path, itertools.chain(spool, [b"\n}\n"])
@@ -116,8 +104,8 @@ def _check_clutter(captures: Iterable[Written]) -> None:
     """Raise if an object was left as clutter, though some other capture has a pose of its class."""
     posed, unposed = set(), dict[str, str]()
     for each in captures:
-        posed.update(each.details[2])
-        unposed |= dict.fromkeys(each.details[3], str(Key(*(each.key[name] for name in KEYS))))
+        posed.update(each.details["posed"])
+        unposed |= each.details["clutter"]
     if label := min(posed.intersection(unposed), default=None):
         raise DataError(
             f"{unposed[label]} shows a '{label}' that has no 3D box, though others of its class have one, so a trainer "
@@ -127,7 +115,7 @@ def _check_clutter(captures: Iterable[Written]) -> None:
 
 def _camera_entry(camera: Camera) -> dict[str, Any]:
     entry = {"cam_K": camera_matrix(camera).ravel().tolist()}
-    rotation, shift = camera.transform(_UNITY_WORLD, OPENCV)
+    rotation, shift = camera.transform(UNITY_WORLD, OPENCV)
     if np.isfinite(shift).all():
         entry |= {"cam_R_w2c": rotation[:, _Z_UP].ravel().tolist(), "cam_t_w2c": (shift * _MILLIMETRES).tolist()}
     return entry
@@ -149,11 +137,10 @@ def _add_masks(frame: Frame, prefix: str, poses: Sequence[Pose], mask: InstanceM
     return found
 
 
-def _info(pixels: Mapping[str, Any], visible_share: float | None) -> dict[str, Any]:
+def _info(frame: Frame, pose: Pose, pixels: dict[str, Any]) -> dict[str, Any]:
     """An object's entry in scene_gt_info."""
-    info = dict(pixels)
-    if visible_share is not None:
-        info["visib_fract"] = visible_share
-        if visible_share and info.get("px_count_visib"):
-            info["px_count_all"] = round(info["px_count_visib"] / visible_share)
-    return info
+    if (share := pose.visibility.get("percent_visible")) is None:
+        frame.losses["Objects with no visib_fract, for lack of Unity's occlusion metric"] += 1
+        return pixels
+    whole = {"px_count_all": round(pixels["px_count_visib"] / share)} if share and pixels.get("px_count_visib") else {}
+    return pixels | {"visib_fract": share} | whole

@@ -9,10 +9,8 @@ from typing import Any
 from gtpipe._version import __version__
 from gtpipe.perception.exporters.common import rle
 from gtpipe.perception.exporters.common.exporter import Export, File
-from gtpipe.perception.exporters.common.frame import Frame
-from gtpipe.perception.exporters.common.options import Masks
 from gtpipe.perception.exporters.common.polygons import Ring, joined, outlines
-from gtpipe.perception.exporters.common.trainer_format import Captured, TrainerFormat, Written
+from gtpipe.perception.exporters.common.trainer_format import Captured, Frame, TrainerFormat, Written
 from gtpipe.perception.labels.boxes import Detection, Detections
 from gtpipe.perception.labels.detections import Detector
 from gtpipe.perception.labels.skeletons import Joints
@@ -33,7 +31,6 @@ class CocoFormat(TrainerFormat):
     lets `conclude` fill in the ids, which are known only then, without parsing them again.
     """
 
-    takes: Sequence[str] = "pick", "jpeg"
     prefix: str
     categories: Sequence[Mapping[str, Any]]
 
@@ -49,54 +46,43 @@ class CocoFormat(TrainerFormat):
         return entry
 
     def conclude(self, captured: Captured) -> Iterable[File]:
-        self._annotation_ids = itertools.count(1)
+        ids = itertools.count(1)
         for split in self.counts:
-            yield f"annotations/{self.prefix}_{split}.json", map(str.encode, self._document(captured, split))
+            yield f"annotations/{self.prefix}_{split}.json", map(str.encode, self._document(captured, split, ids))
 
-    def _document(self, captured: Captured, split: str) -> Iterator[str]:
+    def _document(self, captured: Captured, split: str, ids: Iterator[int]) -> Iterator[str]:
+        """The parts of a split's file. `ids` numbers its annotations."""
         info = {"description": f"The split '{split}', exported by gtpipe {__version__}"}
+        images = (compact({"id": each.number, **each.details[0]}) for each in captured() if each.split == split)
+        annotations = (_with_ids(each, ids) for each in captured() if each.split == split and each.details[1])
         yield compact({"info": info, "licenses": [], "categories": self.categories})[:-1]
-        yield ',\n"images":['
-        yield from _listed(
-            compact({"id": each.number, **each.details[0]}) for each in captured() if each.split == split
-        )
-        yield '],\n"annotations":['
-        yield from _listed(self._annotations(each) for each in captured() if each.split == split and each.details[1])
-        yield "]}\n"
-
-    def _annotations(self, image: Written) -> str:
-        ids = self._annotation_ids
-        rests = image.details[1].split(_START)[1:]
-        return "\n".join(f'{{"id":{next(ids)},"image_id":{image.number},{rest}' for rest in rests)
+        yield from _member("images", images)
+        yield from _member("annotations", annotations)
+        yield "}\n"
 
 
 class Coco(CocoFormat):
     """Boxes, with masks, keypoints and visibility where the source has them."""
 
-    name = "coco"
     takes = "pick", "jpeg", "masks"
     prefix = "instances"
 
     def prepare(self, export: Export) -> None:
         super().prepare(export)
         asked = self.options.masks
-        self._needs_masks = asked in (Masks.POLYGONS, Masks.RLE)
-        stand_ins = (kinds.SEMANTIC,) if self._needs_masks else (kinds.KEYPOINTS, kinds.SEMANTIC)
-        self._detector = Detector(
-            self.chooser, 1, stand_ins, with_masks=asked is not Masks.NONE, needs_masks=self._needs_masks
-        )
+        self._needs_masks = asked in ("polygons", "rle")
+        self._detector = Detector(self.chooser, 1, with_masks=asked != "none", needs_masks=self._needs_masks)
         if self._needs_masks and not self._detector.has_masks:
             raise self.chooser.lack("an instance or a semantic mask for --masks")
-        self._masks = (asked or Masks.POLYGONS) if self._detector.has_masks else Masks.NONE
+        self._masks = (asked or "polygons") if self._detector.has_masks else "none"
         self._occlusion = self.chooser.use_all(self.chooser.beside_image(kinds.OCCLUSION))
         keypoints = self.chooser.one(kinds.KEYPOINTS)
-        self._joints = Joints(keypoints) if keypoints else None
-        if self._joints and not self._joints.names:
+        self._joints, pose = None, {}
+        if keypoints and (joints := Joints(keypoints)).names:
+            self._joints = joints
+            pose = {"keypoints": joints.names, "skeleton": [[a + 1, b + 1] for a, b in joints.bones]}
+        elif keypoints:
             self.notes.append("Keypoints were left out: without annotation_definitions.json, their joints are unknown.")
-            self._joints = None
-        pose: dict[str, Any] = {}
-        if self._joints:
-            pose = {"keypoints": self._joints.names, "skeleton": [[a + 1, b + 1] for a, b in self._joints.bones]}
         classes = self._detector.classes
         self.categories = [
             {"id": id_, "name": name, "supercategory": name, **pose} for name, id_ in classes.numbers.items()
@@ -122,7 +108,7 @@ class Coco(CocoFormat):
 
     def _writable(self, frame: Frame, found: Detections, painted: Collection[int]) -> list[Detection]:
         """The objects to write. Unless masks were asked for, one whose class no mask of its run paints needs none."""
-        if self._masks is Masks.NONE:
+        if self._masks == "none":
             return list(found)
         unpainted = [] if self._needs_masks else [each for each in found if each.mask_id not in painted]
         excused = [each.mask_id for each in unpainted if not self._detector.masks.paint(frame.key["run"], each.label)]
@@ -131,10 +117,10 @@ class Coco(CocoFormat):
 
     def _segmentations(self, found: Detections) -> dict[int, tuple[int, Any]]:
         """The area and the segmentation of each object that has a pixel, by its `mask_id`."""
-        if self._masks is Masks.NONE or not (mask := found.mask(0)):
+        if self._masks == "none" or not (mask := found.mask(0)):
             return {}
         ids = found.mask_ids.tolist()
-        if self._masks is Masks.POLYGONS:
+        if self._masks == "polygons":
             traced = outlines(mask, ids, through_pixels=False)
             return {id_: (sum(ring.area for ring in rings), _polygons(rings)) for id_, rings in traced.items()}
         encoded = (pair for layer, own in mask.layers(ids) for pair in rle.encode(layer, own).items())
@@ -160,9 +146,17 @@ def _polygons(rings: Sequence[Ring]) -> list[list[int]]:
     return [points.ravel().tolist() for points in parts]
 
 
-def _listed(texts: Iterable[str]) -> Iterator[str]:
-    """The items of a JSON list, one on each line."""
-    return (f"{',' if place else ''}\n{text}" for place, text in enumerate(texts))
+def _with_ids(image: Written, ids: Iterator[int]) -> str:
+    """An image's annotations, one on each line, with their ids and the image's."""
+    rests = image.details[1].split(_START)[1:]
+    return "\n".join(f'{{"id":{next(ids)},"image_id":{image.number},{rest}' for rest in rests)
+
+
+def _member(name: str, items: Iterable[str]) -> Iterator[str]:
+    """A further member of a JSON object: a list with one item on each line."""
+    yield f',\n"{name}":['
+    yield from (f"{',' if place else ''}\n{item}" for place, item in enumerate(items))
+    yield "]"
 
 
 def _finite(value: Any) -> Any:

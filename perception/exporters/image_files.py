@@ -1,22 +1,17 @@
 """`--to images`: images, class masks and depth as image files of the same names."""
 
-from typing import Any
-
 import numpy as np
 
 from gtpipe.perception.codecs.encoders import encode_png
-from gtpipe.perception.exporters.common.class_masks import ClassMasks
-from gtpipe.perception.exporters.common.depth import Depths
+from gtpipe.perception.exporters.common.dense_labels import ClassMasks, Depths
 from gtpipe.perception.exporters.common.exporter import Export
-from gtpipe.perception.exporters.common.frame import Frame
-from gtpipe.perception.exporters.common.trainer_format import TrainerFormat
+from gtpipe.perception.exporters.common.trainer_format import Frame, TrainerFormat
 from gtpipe.perception.model import kinds
 
 
 class ImageFiles(TrainerFormat):
     """Folders of images, masks and depth, for segmentation and depth estimation."""
 
-    name = "images"
     takes = "pick", "jpeg", "depth_scale"
 
     def prepare(self, export: Export) -> None:
@@ -32,7 +27,7 @@ class ImageFiles(TrainerFormat):
         if self._depths.columns:
             self.facts["depth_scale"] = self._scale
 
-    def write(self, frame: Frame) -> Any:
+    def write(self, frame: Frame) -> None:
         name = f"{frame.split}/{frame.stem}"
         self.add_image(frame, f"images/{name}")
         if (classes := self._masks.of(frame)) is None:

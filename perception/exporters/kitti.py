@@ -1,19 +1,17 @@
 """`--to kitti`: KITTI's 3D object format."""
 
 import math
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from gtpipe.errors import ArgumentError
-from gtpipe.perception.exporters.common.depth import Depths
+from gtpipe.perception.exporters.common.dense_labels import Depths
 from gtpipe.perception.exporters.common.exporter import Export, File, Unusable
-from gtpipe.perception.exporters.common.frame import Frame
 from gtpipe.perception.exporters.common.images import PNG
 from gtpipe.perception.exporters.common.numbering import Numbering
 from gtpipe.perception.exporters.common.poses import Pose, Poses, camera_matrix
-from gtpipe.perception.exporters.common.trainer_format import Captured, TrainerFormat, lines, stem_lists
+from gtpipe.perception.exporters.common.trainer_format import Captured, Frame, TrainerFormat, lines
 from gtpipe.perception.labels.boxes import UNSEEN, Box, clipped
 from gtpipe.perception.labels.camera import Camera
 from gtpipe.perception.labels.geometry import CORNER_SIGNS
@@ -24,9 +22,7 @@ from gtpipe.perception.model.schema import KEYS
 _LIDAR_TO_CAMERA = np.array([[0, -1, 0], [0, 0, -1], [1, 0, 0]], np.float32)
 _MOST_TILT = 2
 _STOOD_UPRIGHT = f"3D boxes stood upright about their centres, from a lean of over {_MOST_TILT} degrees"
-_UNKNOWN_OCCLUSION = (
-    "Objects with occlusion 3, unknown, which KITTI's evaluation ignores (add Unity's occlusion labeler)"
-)
+_OCCLUSION_3 = "Objects with occlusion 3, unknown, which KITTI's evaluation ignores (add Unity's occlusion labeler)"
 # The least share in view for occlusion 0, and for 1.
 _CLEAR, _PARTLY_HIDDEN = 0.95, 0.5
 _NEAR = 1e-3
@@ -36,7 +32,6 @@ _DONT_CARE = "DontCare -1 -1 -10 {} -1 -1 -1 -1000 -1000 -1000 -10"
 class Kitti(TrainerFormat):
     """Upright 3D boxes with their 2D boxes, the calibration, and optionally depth as lidar points."""
 
-    name = "kitti"
     takes = "pick", "lidar", "upright"
 
     def prepare(self, export: Export) -> None:
@@ -55,7 +50,7 @@ class Kitti(TrainerFormat):
         if changed := [new for old, new in zip(classes.names, self._names.values(), strict=True) if old != new]:
             self.notes.append(f"KITTI's classes are single words, so _ stands for a space, as in {changed[0]}.")
 
-    def write(self, frame: Frame) -> Any:
+    def write(self, frame: Frame) -> None:
         stem = f"{self._rows.get(tuple(frame.key.values())):06}"
         camera = self._poses.camera(frame)
         self.add_image(frame, f"training/image_2/{stem}", PNG)
@@ -77,7 +72,6 @@ class Kitti(TrainerFormat):
                 raise Unusable("it has no depth to make lidar points of")
             points = points[points[..., 2] > 0] @ _LIDAR_TO_CAMERA
             frame.files[f"training/velodyne/{stem}.bin"] = np.pad(points, ((0, 0), (0, 1))).astype("<f4").tobytes()
-        return stem
 
     def _row(self, frame: Frame, pose: Pose, box: Box, whole: Box | None) -> str:
         """An object's line. `box` is its part of the image, and `whole` the projection of its 3D box."""
@@ -85,7 +79,7 @@ class Kitti(TrainerFormat):
         if inside is None:
             part = _inside(whole, frame.size)
             inside = part[2] * part[3] / (whole[2] * whole[3]) if whole and part else 0
-        frame.losses[_UNKNOWN_OCCLUSION] += clear is None
+        frame.losses[_OCCLUSION_3] += clear is None
         occlusion = 3 if clear is None else (clear < _CLEAR) + (clear < _PARTLY_HIDDEN)
         # A box that lies on its side or its back is as upright as one that stands.
         up = int(np.abs(pose.axes[1]).argmax())
@@ -105,7 +99,7 @@ class Kitti(TrainerFormat):
         return f"{self._names[pose.number]} {max(1 - inside, 0):.2f} {occlusion} {alpha:.4f} {_edges(box)} {solid}"
 
     def conclude(self, captured: Captured) -> Iterable[File]:
-        yield from stem_lists("ImageSets", self.counts, lambda: ((each.split, each.details) for each in captured()))
+        return self.stem_lists("ImageSets", captured)
 
 
 def _edges(box: Box) -> str:
@@ -137,15 +131,13 @@ def _calibration(matrix: Array) -> bytes:
     return lines(f"{name}: {' '.join(f'{value:.12e}' for value in values.flat)}" for name, values in entries.items())
 
 
-def _without_spaces(names: Iterable[str]) -> list[str]:
+def _without_spaces(names: Sequence[str]) -> list[str]:
     """The names as single words. Those that are such stay, and the others become distinct ones."""
-    words = {
-        name: "".join(each if each.isprintable() and each != " " else "_" for each in name) or "_" for name in names
-    }
-    taken = {name for name, word in words.items() if name == word}
-    for name, word in words.items():
-        if name != word:
-            while words[name] in taken:
-                words[name] += "_"
-            taken.add(words[name])
-    return list(words.values())
+    taken, words = set(names), []
+    for name in names:
+        word = "".join(each if each.isprintable() and each != " " else "_" for each in name) or "_"
+        while word != name and word in taken:
+            word += "_"
+        taken.add(word)
+        words.append(word)
+    return words

@@ -22,8 +22,6 @@ _LEVEL = 1
 class Npz(Exporter):
     """Tensors and single values are arrays, records are JSON strings, and a null is left out."""
 
-    name = "npz"
-
     def __init__(self, export: Export) -> None:
         super().__init__(export)
         self._provenance, self._names = export.provenance, CaptureNames(export.provenance)
@@ -46,8 +44,5 @@ class Npz(Exporter):
 
     def finish(self, records: Records) -> Iterable[File]:
         self.schema = self.schema.confirmed({name for confirmed in records() for name in confirmed})
-        description = {
-            "columns": list(map(column_to_json, self.schema.values())),
-            "provenance": self._provenance,
-        }
+        description = {"columns": list(map(column_to_json, self.schema.values())), "provenance": self._provenance}
         yield DESCRIPTION, [json.dumps(description, indent=1).encode()]

@@ -9,7 +9,7 @@ from gtpipe.perception.codecs.colors import spare_colors
 from gtpipe.perception.codecs.encoders import encode_png
 from gtpipe.perception.exporters.coco import CocoFormat, compact
 from gtpipe.perception.exporters.common.exporter import Export, Unusable
-from gtpipe.perception.exporters.common.frame import Frame
+from gtpipe.perception.exporters.common.trainer_format import Frame
 from gtpipe.perception.labels.boxes import UNCLASSED
 from gtpipe.perception.labels.classes import JoinedClasses, own_classes
 from gtpipe.perception.labels.column_choice import RunLabelers
@@ -26,7 +26,6 @@ Layer = tuple[Array, dict[int, dict[str, Any]]]
 class Panoptic(CocoFormat):
     """Things are the instance mask's objects. Stuff is each semantic class that does not have a thing's name."""
 
-    name = "coco-panoptic"
     prefix = "panoptic"
 
     def prepare(self, export: Export) -> None:
@@ -56,8 +55,8 @@ class Panoptic(CocoFormat):
             layers.append(self._stuff(frame, semantic, segment_ids, with_crowds=not lists))
         if not layers:
             raise Unusable("it has no mask")
-        segments = np.where(layers[0][0] > 0, layers[0][0], layers[-1][0])
-        entries = layers[0][1] | layers[-1][1]
+        (front, front_entries), (back, back_entries) = layers[0], layers[-1]
+        segments, entries = np.where(front > 0, front, back), front_entries | back_entries
         counts, boxes = regions(segments).of(np.array(list(entries), np.int64))
         info = [
             {"id": segment, **entry, "area": area, "bbox": box}
@@ -71,8 +70,7 @@ class Panoptic(CocoFormat):
 
     def _objects(self, frame: Frame, lists: Sequence[Column], segment_ids: Iterator[int]) -> Layer:
         for column in (*lists, *self._masks.of_run(frame.key["run"])):
-            if not frame.has(column.name):
-                raise Unusable(f"it has no '{column.name}'")
+            frame.require(column.name)
         table, entries = {}, {}
         for instance_id, label in frame.labels(lists).items():
             if label is None or (number := self._classes.numbers.get(label)) is None:

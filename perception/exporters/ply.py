@@ -1,14 +1,10 @@
 """`--to ply`: a labelled point cloud for each capture."""
 
-from typing import Any
-
 import numpy as np
 
-from gtpipe.perception.exporters.common.class_masks import ClassMasks
-from gtpipe.perception.exporters.common.depth import Depths
+from gtpipe.perception.exporters.common.dense_labels import ClassMasks, Depths
 from gtpipe.perception.exporters.common.exporter import Export, Unusable
-from gtpipe.perception.exporters.common.frame import Frame
-from gtpipe.perception.exporters.common.trainer_format import TrainerFormat, lines
+from gtpipe.perception.exporters.common.trainer_format import Frame, TrainerFormat, lines
 from gtpipe.perception.labels.axes import OPENCV, OPENGL, Axes, Convention
 from gtpipe.perception.labels.geometry import decoded_normals
 from gtpipe.perception.model import kinds
@@ -21,7 +17,6 @@ _DIRECTIONS = {Convention.OPENCV: "x right, y down, z forward", Convention.OPENG
 class Ply(TrainerFormat):
     """Points from a column of positions, or else from depth, with their normals, colours, ids and classes."""
 
-    name = "ply"
     takes = ("pick",)
 
     def prepare(self, export: Export) -> None:
@@ -49,7 +44,7 @@ class Ply(TrainerFormat):
         if self._classes.classes:
             self.facts["classes"] = self._classes.classes.to_json()
 
-    def write(self, frame: Frame) -> Any:
+    def write(self, frame: Frame) -> None:
         points = self._points(frame)
         kept = np.isfinite(points).all(axis=2) & points.any(axis=2)
         fields = dict(zip("xyz", (points[kept] * OPENCV.signs_to(self._axes)).astype("<f4").T, strict=True))

@@ -3,7 +3,7 @@
 import io
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 from xml.etree import ElementTree
 
@@ -11,13 +11,11 @@ import numpy as np
 from PIL import Image
 
 from gtpipe.perception.exporters.common.exporter import Export, File
-from gtpipe.perception.exporters.common.frame import Frame, lack_a_mask
-from gtpipe.perception.exporters.common.trainer_format import Captured, TrainerFormat, stem_lists
+from gtpipe.perception.exporters.common.trainer_format import Captured, Frame, TrainerFormat, lack_a_mask
 from gtpipe.perception.labels.boxes import Detection, Detections
 from gtpipe.perception.labels.detections import Detector
 from gtpipe.perception.labels.id_maps import relabelled
 from gtpipe.perception.model import kinds
-from gtpipe.perception.model.element_type import Array
 
 _VOID = 255
 _NOT_XML = re.compile(r"[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]")
@@ -34,9 +32,6 @@ _TRUNCATED, _OCCLUDED = 0.85, 0.95
 class Voc(TrainerFormat):
     """An XML file of boxes for each capture, and class and object masks where every object has one."""
 
-    name = "voc"
-    takes = "pick", "jpeg"
-
     def prepare(self, export: Export) -> None:
         self.choose_image()
         self._detector = Detector(self.chooser, 1, (kinds.SEMANTIC, kinds.KEYPOINTS), with_masks=True, background=True)
@@ -50,15 +45,14 @@ class Voc(TrainerFormat):
         frame.instance_ids = [each.instance_id for each in found]
         is_segmented = self._add_masks(frame, found)
         size = {"width": frame.size[1], "height": frame.size[0], "depth": 3}
-        root = _element(
-            "annotation", {"folder": "JPEGImages", "filename": name, "size": size, "segmented": int(is_segmented)}
-        )
+        header = {"folder": "JPEGImages", "filename": name, "size": size, "segmented": int(is_segmented)}
+        root = _element("annotation", header)
         for each in found:
             root.append(_element("object", self._object(each, visibility.get(each.instance_id, {}), frame.size)))
         ElementTree.indent(root)
         # As character references, which every reader takes whatever encoding it opens the file in.
         frame.files[f"Annotations/{frame.stem}.xml"] = ElementTree.tostring(root) + b"\n"
-        return frame.stem, is_segmented
+        return is_segmented
 
     def _object(self, detection: Detection, shares: Mapping[str, Any], size: tuple[int, int]) -> dict[str, Any]:
         x, y, width, height = detection.box
@@ -91,21 +85,16 @@ class Voc(TrainerFormat):
             fitting = {id_: index for id_, index in table.items() if index < _VOID and id_ > 0}
             fate = f"Objects that are void in Segmentation{folder}, which holds indices up to {_VOID - 1}"
             frame.losses[fate] += len(table) - len(fitting)
-            frame.files[f"Segmentation{folder}/{frame.stem}.png"] = _indexed(
-                relabelled(mask.ids, fitting, _VOID, np.uint8)
-            )
+            image, content = Image.fromarray(relabelled(mask.ids, fitting, _VOID, np.uint8)), io.BytesIO()
+            image.putpalette(_PALETTE)
+            image.save(content, "PNG", compress_level=2)
+            frame.files[f"Segmentation{folder}/{frame.stem}.png"] = content.getvalue()
         return True
 
     def conclude(self, captured: Captured) -> Iterable[File]:
-        def stems(only_segmented: bool) -> Iterator[tuple[str, str]]:
-            for each in captured():
-                stem, is_segmented = each.details
-                if is_segmented or not only_segmented:
-                    yield each.split, stem
-
-        yield from stem_lists("ImageSets/Main", self.counts, lambda: stems(only_segmented=False))
+        yield from self.stem_lists("ImageSets/Main", captured)
         if self._detector.has_masks:
-            yield from stem_lists("ImageSets/Segmentation", self.counts, lambda: stems(only_segmented=True))
+            yield from self.stem_lists("ImageSets/Segmentation", lambda: (each for each in captured() if each.details))
 
 
 def _element(tag: str, content: Any) -> ElementTree.Element:
@@ -116,11 +105,3 @@ def _element(tag: str, content: Any) -> ElementTree.Element:
     else:
         element.text = _NOT_XML.sub("\ufffd", str(content))
     return element
-
-
-def _indexed(indices: Array) -> bytes:
-    """A PNG with VOC's palette."""
-    image, content = Image.fromarray(indices), io.BytesIO()
-    image.putpalette(_PALETTE)
-    image.save(content, "PNG", compress_level=2)
-    return content.getvalue()

@@ -1,14 +1,12 @@
 """`--to yolo`, `yolo-seg`, `yolo-pose` and `yolo-obb`: Ultralytics' four tasks."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
 from gtpipe.perception.exporters.common.exporter import Export, File, Unusable
-from gtpipe.perception.exporters.common.frame import Frame
 from gtpipe.perception.exporters.common.polygons import Ring, joined, outlines, smallest_rectangle
-from gtpipe.perception.exporters.common.trainer_format import Captured, TrainerFormat, lines
+from gtpipe.perception.exporters.common.trainer_format import Captured, Frame, TrainerFormat, lines
 from gtpipe.perception.labels.boxes import Detection, Detections
 from gtpipe.perception.labels.detections import Detector
 from gtpipe.perception.labels.skeletons import Joints, unsure_joints
@@ -30,31 +28,27 @@ Rows = Iterable[tuple[Detection, str]]
 
 
 class Yolo(TrainerFormat):
-    """Boxes. The other tasks give other `rows`."""
+    """`yolo`: boxes. The other tasks give other `rows`."""
 
-    name = "yolo"
-    takes = "pick", "jpeg"
     default_split = "train=0.8,val=0.2"
     needs_masks = False
     stand_ins: Sequence[Kind] = kinds.KEYPOINTS, kinds.SEMANTIC
 
     def prepare(self, export: Export) -> None:
         self.choose_image()
-        self.detector = Detector(
-            self.chooser, 0, self.stand_ins, with_masks=self.needs_masks, needs_masks=self.needs_masks
-        )
-        self._names = self.detector.classes.padded_names()
-        self.facts["classes"] = self.detector.classes.to_json()
+        self._detector = Detector(self.chooser, 0, self.stand_ins, needs_masks=self.needs_masks)
+        if self.needs_masks and not self._detector.has_masks:
+            raise self.chooser.lack("an instance or a semantic mask")
+        self._names = self._detector.classes.padded_names()
+        self.facts["classes"] = self._detector.classes.to_json()
 
-    def write(self, frame: Frame) -> Any:
+    def write(self, frame: Frame) -> None:
         self.add_image(frame, f"images/{frame.split}/{frame.stem}")
         if min(frame.size) < _LEAST_SIDE:
             raise Unusable(f"its image is under {_LEAST_SIDE} pixels a side, which Ultralytics refuses")
-        rows = list(self.rows(frame, frame.detections(self.detector)))
-        frame.instance_ids = [detection.instance_id for detection, _ in rows]
-        frame.files[f"labels/{frame.split}/{frame.stem}.txt"] = lines(
-            f"{detection.number} {text}" for detection, text in rows
-        )
+        rows = list(self.rows(frame, frame.detections(self._detector)))
+        frame.instance_ids = [each.instance_id for each, _ in rows]
+        frame.files[f"labels/{frame.split}/{frame.stem}.txt"] = lines(f"{each.number} {text}" for each, text in rows)
 
     def rows(self, frame: Frame, found: Detections) -> Rows:
         corners, sizes = found.boxes[:, :2], found.boxes[:, 2:]
@@ -82,23 +76,20 @@ class Yolo(TrainerFormat):
 
 
 class Keypoints(Yolo):
-    """Boxes and keypoints."""
+    """`yolo-pose`: boxes and keypoints."""
 
-    name = "yolo-pose"
     stand_ins = (kinds.KEYPOINTS,)
 
     def prepare(self, export: Export) -> None:
         super().prepare(export)
         column = self.chooser.one(kinds.KEYPOINTS)
-        joints = Joints(column) if column else None
-        if not (joints and joints.names):
+        if not (column and (joints := Joints(column)).names):
             raise self.chooser.lack("keypoints, with their template from annotation_definitions.json")
         self._joints = joints
         self.facts["keypoints"] = joints.names
 
     def rows(self, frame: Frame, found: Detections) -> Rows:
-        if not frame.has(self._joints.column.name):
-            raise Unusable(f"it has no '{self._joints.column.name}'")
+        frame.require(self._joints.column.name)
         points = self._joints.of(frame.objects(self._joints.column), found.keys, frame.size) / [*frame.size[::-1], 1]
         for (detection, box), own in zip(super().rows(frame, found), points.tolist(), strict=True):
             yield detection, box + "".join(f" {x:.6f} {y:.6f} {state:.0f}" for x, y, state in own)
@@ -111,44 +102,34 @@ class Keypoints(Yolo):
         return [f"kpt_shape: [{len(partners)}, 3]", *flips]
 
 
-class _Outlined(Yolo):
-    """A task whose labels are made from the objects' outlines."""
+class Segments(Yolo):
+    """`yolo-seg`: one polygon for each object."""
 
     needs_masks = True
-    stand_ins = (kinds.SEMANTIC,)
-
-    def prepare(self, export: Export) -> None:
-        super().prepare(export)
-        if not self.detector.has_masks:
-            raise self.chooser.lack("an instance or a semantic mask")
-
-    def outlined(self, frame: Frame, found: Detections, through_pixels: bool) -> list[tuple[Detection, list[Ring]]]:
-        rings = outlines(found.mask(0), found.mask_ids.tolist(), through_pixels=through_pixels)
-        return [(detection, rings[detection.mask_id]) for detection in frame.masked(found, rings)]
-
-
-class Segments(_Outlined):
-    """One polygon for each object."""
-
-    name = "yolo-seg"
 
     def rows(self, frame: Frame, found: Detections) -> Rows:
-        for detection, rings in self.outlined(frame, found, through_pixels=True):
+        for detection, rings in _outlined(frame, found, through_pixels=True):
             parts = sum(ring.area > 0 for ring in rings)
             frame.losses["Objects in several parts, joined by a line of pixels"] += parts > 1
             yield detection, _fractions(_with_area(joined(rings) + 0.5), frame.size)
 
 
-class OrientedBoxes(_Outlined):
-    """The smallest rotated rectangle around each object."""
+class OrientedBoxes(Yolo):
+    """`yolo-obb`: the smallest rotated rectangle around each object."""
 
-    name = "yolo-obb"
+    needs_masks = True
 
     def rows(self, frame: Frame, found: Detections) -> Rows:
-        for detection, rings in self.outlined(frame, found, through_pixels=False):
+        for detection, rings in _outlined(frame, found, through_pixels=False):
             corners, is_loose = smallest_rectangle(rings, frame.size)
             frame.losses["Boxes rotated from their tightest angle, so that their corners are in the image"] += is_loose
             yield detection, _fractions(corners, frame.size)
+
+
+def _outlined(frame: Frame, found: Detections, through_pixels: bool) -> list[tuple[Detection, list[Ring]]]:
+    """The objects with their outlines. Raises if one lacks its mask."""
+    rings = outlines(found.mask(0), found.mask_ids.tolist(), through_pixels=through_pixels)
+    return [(detection, rings[detection.mask_id]) for detection in frame.masked(found, rings)]
 
 
 def _roles(counts: Mapping[str, int]) -> dict[str, str]:

@@ -52,3 +52,4 @@ class Axes(NamedTuple):
 
 
 UNITY, OPENCV, OPENGL = Axes(Convention.UNITY), Axes(Convention.OPENCV), Axes(Convention.OPENGL)
+UNITY_WORLD = Axes(Convention.UNITY, Space.WORLD)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pyarrow as pa
 
-from gtpipe.perception.labels.axes import OPENCV, Axes, Convention, Space
+from gtpipe.perception.labels.axes import OPENCV, UNITY_WORLD, Axes
 from gtpipe.perception.labels.geometry import rotation_matrix
 from gtpipe.perception.labels.records import numbers, vectors
 from gtpipe.perception.model.element_type import Array
@@ -19,7 +19,6 @@ PROJECTIONS = {name.casefold(): ours for ours, unitys in UNITY_NAMES.items() for
 """Our name for each of Unity's, in lower case."""
 
 _NUMBERS = "width", "height", "fx", "fy", "cx", "cy"
-_UNITY_WORLD = Axes(Convention.UNITY, Space.WORLD)
 
 
 class Camera:
@@ -35,14 +34,14 @@ class Camera:
         """Those of its pose."""
 
     @classmethod
-    def of(cls, record: Mapping[str, Any] | None, axes: Axes = _UNITY_WORLD) -> Self:
+    def of(cls, record: Mapping[str, Any] | None, axes: Axes = UNITY_WORLD) -> Self:
         """One camera, from a row's value. A null gives a camera that has no rays."""
         record = record or {}
         fields = dict(zip(_NUMBERS, np.array([record.get(name) for name in _NUMBERS], float), strict=True))
         return cls(fields | {"projection": np.array(record.get("projection"), object)}, record, axes)
 
     @classmethod
-    def of_batch(cls, records: pa.StructArray, axes: Axes = _UNITY_WORLD) -> Self:
+    def of_batch(cls, records: pa.StructArray, axes: Axes = UNITY_WORLD) -> Self:
         """N cameras, from a column."""
         return cls({name: numbers(records, name)[:, None] for name in (*_NUMBERS, "projection")}, records, axes)
 

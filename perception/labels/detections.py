@@ -12,9 +12,8 @@ from gtpipe.perception.labels.boxes import NO_ID, UNCLASSED, UNSEEN, Detections,
 from gtpipe.perception.labels.camera import Camera
 from gtpipe.perception.labels.classes import OTHER_CLASS, JoinedClasses, covered_classes, own_classes
 from gtpipe.perception.labels.column_choice import ColumnChooser, RunLabelers
-from gtpipe.perception.labels.components import components
+from gtpipe.perception.labels.id_maps import components
 from gtpipe.perception.labels.masks import InstanceMask, InstanceMaskColumns, MaskReader, class_map
-from gtpipe.perception.labels.objects import Objects
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.kinds import Kind
@@ -31,7 +30,7 @@ class Detector:
     Args:
         first_class: the number of the first class.
         with_masks: whether the objects' masks are used too, so that a doubt about which mask it is must be settled.
-        needs_masks: whether boxes alone are of no use. A run without an instance mask then takes a stand-in.
+        needs_masks: whether boxes alone are of no use. A run without an instance mask then takes a semantic one.
         background: whether the class number 0 is kept for the background.
     """
 
@@ -45,6 +44,8 @@ class Detector:
         needs_masks: bool = False,
         background: bool = False,
     ) -> None:
+        if needs_masks:
+            stand_ins, with_masks = [kinds.SEMANTIC], True
         only_semantic = kinds.SEMANTIC in stand_ins and chooser.has_pick(kinds.SEMANTIC)
         self._boxes = chooser.use_all([] if only_semantic else chooser.together(kinds.BOXES2D))
         self.masks = InstanceMaskColumns(chooser, self._boxes, are_written=with_masks or not self._boxes)
@@ -181,7 +182,7 @@ class _BlankBoxes:
         camera = Camera.of(None)
         if len(self._cameras) == 1:
             camera = Camera.of(search.records[self._cameras[0].name][row].as_py(), Axes.of(self._cameras[0]))
-        occlusion: list[Objects] = list(map(search.objects, self._occlusion))
+        occlusion = map(search.objects, self._occlusion)
         hidden = [id_ for each in occlusion for id_ in each.ids[each["percent_visible"] == 0]]
         for column in self._boxes3d:
             centres = camera.seen(search.objects(column).vectors("translation", 3), Axes.of(column))

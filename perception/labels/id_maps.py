@@ -1,10 +1,11 @@
-"""Measuring and relabelling id maps. They are made of runs of equal pixels, so the work is done once a run."""
+"""Measuring, relabelling and splitting id maps. The work is done once for each run of equal pixels."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from gtpipe._jit import kernel
 from gtpipe.perception.model.element_type import Array
 
 
@@ -71,3 +72,42 @@ def runs(ids: Array) -> tuple[Array, Array]:
     is_start[..., 1:] = ids[..., 1:] != ids[..., :-1]
     starts = np.flatnonzero(is_start)
     return starts, np.concatenate([starts[1:], [ids.size]]) - starts
+
+
+def components(classes: Array) -> tuple[Array, list[int]]:
+    """An id map of the regions, counted from 1, and the class of each. Pixels that touch at a corner are connected.
+
+    The background and the negative ids have no regions.
+    """
+    starts, lengths = runs(classes)
+    values, roots = classes.reshape(-1)[starts], np.arange(len(starts))
+    _connect(starts, starts + lengths, values, classes.shape[1], roots)
+    is_first = (roots == np.arange(len(roots))) & (values > 0)
+    numbers = np.where(is_first, np.cumsum(is_first), 0).astype(np.int32)
+    return np.repeat(numbers[roots], lengths).reshape(classes.shape), values[is_first].tolist()
+
+
+@kernel("void(int64[::1], int64[::1], int32[::1], int64, int64[::1])")
+def _connect(starts: Array, ends: Array, values: Array, width: int, roots: Array) -> None:
+    """Union-find over the runs of each line and of the one above. A run's root is its region's first run."""
+
+    def root_of(run: int) -> int:
+        while roots[run] != run:
+            roots[run] = roots[roots[run]]
+            run = roots[run]
+        return run
+
+    above = 0
+    for run in range(len(starts)):
+        line = starts[run] // width * width
+        left, right = max(starts[run] - 1, line) - width, min(ends[run] + 1, line + width) - width
+        while ends[above] <= left:
+            above += 1
+        other = above
+        while starts[other] < right:
+            if values[other] == values[run]:
+                one, two = root_of(run), root_of(other)
+                roots[max(one, two)] = min(one, two)
+            other += 1
+    for run in range(len(starts)):
+        roots[run] = roots[roots[run]]

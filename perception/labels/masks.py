@@ -106,11 +106,9 @@ class InstanceMaskColumns:
 
     def paint(self, run: str, label: str) -> bool:
         """Whether a run has a mask for a class. One without a table of classes may paint any."""
-        for mask in self.of_run(run):
-            classes = own_classes(*(each for each in self.listings if each.name == mask.objects))
-            if not classes or label in classes:
-                return True
-        return False
+        classes = {each.name: own_classes(each) for each in self.listings}
+        tables = (classes.get(mask.objects or "") for mask in self.of_run(run))
+        return any(not names or label in names for names in tables)
 
 
 def class_map(reader: MaskReader, row: int, masks: Sequence[Column], numbers: Mapping[str, int], other: int) -> Array:

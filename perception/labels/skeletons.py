@@ -22,12 +22,9 @@ _OTHER_SIDE = {"left": "right", "right": "left", "l": "r", "r": "l"}
 _PLACE = "[frbhtum]"
 _LIMB = "(?:ank|arm|calf|clav|collar|ear|elb|eye|finger|foot|fore|hand|heel|hip|kne|leg|paw|sho|thigh|thumb|toe|wri)"
 _SIDES_IN_A_WORD = [
-    re.compile(pattern)
-    for pattern in (
-        "^([lr])$",
-        f"^([lr])(?:{_PLACE}$|(?:up|upper|low|lower|big|small)?{_LIMB})",
-        f"^(?:{_PLACE}|{_LIMB}[a-z]*)([lr])$",
-    )
+    re.compile("^([lr])$"),
+    re.compile(f"^([lr])(?:{_PLACE}$|(?:up|upper|low|lower|big|small)?{_LIMB})"),
+    re.compile(f"^(?:{_PLACE}|{_LIMB}[a-z]*)([lr])$"),
 ]
 _MIDDLE = re.compile(
     "back|base|belly|bottom|cent(er|re)|chest|chin|front|head|mid(dle)?|mouth|neck|nose|pelvis|rear|root|snout|spine"

@@ -1,26 +1,53 @@
-"""The interface of an export format. Threads, skipping, resuming and the commit are left to `ExportSink`."""
+"""The interface of an export format, and its options. Threads, resuming and the commit are left to `ExportSink`."""
 
 import functools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from dataclasses import dataclass, fields, replace
+from typing import Any, Literal, NamedTuple, Self
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from gtpipe.errors import DataError
+from gtpipe._arguments import coerce
+from gtpipe.errors import ArgumentError, DataError
 from gtpipe.perception.dataset import Row
 from gtpipe.perception.exporters.common.file_names import name_part, short_hash
-from gtpipe.perception.exporters.common.options import ExportOptions
 from gtpipe.perception.model.captures import Skipped
 from gtpipe.perception.model.provenance import Provenance
 from gtpipe.perception.model.schema import Schema
-from gtpipe.perception.views.splits import splits_of
+from gtpipe.perception.views.splits import PART_KEY, SPLIT, TRAIN, asked_for, splits_of
 
 File = tuple[str, Iterable[bytes]]
 """A path from the destination, with `/`, and the parts of the file's content."""
 Records = Callable[[], Iterator[Any]]
 """Each call streams the `Piece.record` of every exported capture, in row order."""
+
+
+@dataclass(frozen=True)
+class ExportOptions:
+    """The options of an export. Each is None, empty or false unless the user set it."""
+
+    pick: Sequence[str] = ()
+    masks: Literal["rle", "polygons", "none"] | None = None
+    jpeg: bool = False
+    depth_scale: float | None = None
+    lidar: bool = False
+    upright: bool = False
+
+    @classmethod
+    def checked(cls, pick: object, *others: object) -> Self:
+        """The options from a user's arguments, in the order of the fields. Raises ArgumentError for a bad one."""
+        given = [pick] if isinstance(pick, str) else pick, *others
+        options = cls(*(coerce(field.name, value, field.type) for field, value in zip(fields(cls), given, strict=True)))
+        if (scale := options.depth_scale) is not None and not 0 < scale < math.inf:
+            raise ArgumentError(f"'depth_scale' is the millimetres in one level, and must be above 0, not {scale:g}.")
+        return options
+
+    def given(self) -> list[str]:
+        """The names of the options that the user set."""
+        return [name for name, value in vars(self).items() if value]
 
 
 @dataclass(frozen=True)
@@ -33,6 +60,8 @@ class Export:
     keys: Callable[[], Iterator[pa.Table]]
     """Streams the key and the split of every row in order, including rows that will be skipped."""
     options: ExportOptions
+    format: str
+    """The name in the registry."""
     is_sound: Callable[[str], bool] | None = None
     """False for a column that the steps have left wrong, so that asking for it would stop the export."""
     is_part: bool = False
@@ -68,8 +97,6 @@ class Exporter(ABC):
     It must keep nothing from `export` to `finish`: after a resume, `export` is not called for every capture.
     """
 
-    name: ClassVar[str]
-    """As the registry has it."""
     takes: Sequence[str] = ()
     """The fields of ExportOptions that mean something to it."""
     lays_out_splits = False
@@ -94,3 +121,47 @@ class Exporter(ABC):
     @abstractmethod
     def finish(self, records: Records) -> Iterable[File]:
         """Give the files that are about all the captures."""
+
+
+class PerSplit(Exporter):
+    """Writes a format that knows nothing of splits once for each, in a folder of its name."""
+
+    def __init__(self, export: Export, format: type[Exporter]) -> None:
+        super().__init__(export)
+        schema = Schema(each for each in export.schema.values() if each.name != SPLIT)
+        self._part = replace(export, schema=schema, is_part=True)
+        self._format, self._details = format, export.schema[SPLIT].details
+        self._exporters: dict[str, Exporter] = {}
+        self.notes = format(self._part).notes  # raises now if the columns do not fit
+        for split in asked_for(export.schema):  # now, or each worker of a cluster would read every key
+            self._of(split)
+
+    def _of(self, split: str) -> Exporter:
+        def own_keys() -> Iterator[pa.Table]:
+            for keys in self._part.keys():  # noqa: SIM118 - no dict
+                yield keys.filter(pc.equal(splits_of(keys), split)) if SPLIT in keys.column_names else keys
+
+        if split not in self._exporters:
+            provenance = [*self._part.provenance, {PART_KEY: {"name": split, **self._details}}]
+            part = replace(self._part, keys=own_keys, provenance=provenance)
+            self._exporters.setdefault(split, self._format(part))
+        return self._exporters[split]
+
+    def export(self, capture: Row) -> Piece:
+        split = capture[SPLIT] or TRAIN
+        files, record = self._of(split).export(capture.select(self._part.schema))
+        folder = self._part.folder_of(split)
+        return Piece({f"{folder}/{name}": content for name, content in files.items()}, [split, record])
+
+    def finish(self, records: Records) -> Iterable[File]:
+        def records_of(split: str) -> Iterator[Any]:
+            return (record for own, record in records() if own == split)
+
+        columns = {SPLIT}
+        for split in dict.fromkeys(split for split, _ in records()):
+            exporter = self._of(split)
+            for name, parts in exporter.finish(functools.partial(records_of, split)):
+                yield f"{self._part.folder_of(split)}/{name}", parts
+            self.notes += [f"{split}: {note}" for note in exporter.notes if note not in self.notes]
+            columns.update(exporter.schema)
+        self.schema = self.schema.select(name for name in self.schema if name in columns)

@@ -16,22 +16,20 @@ def image_id(row: int, part: int | None = None) -> int:
 
 
 class Numbering:
-    """Numbers the distinct values of some key columns, in their order. The first two are `run` and `sequence`."""
+    """Numbers the distinct values of `run`, `sequence` and perhaps `step` and `sensor`, in their order."""
 
     def __init__(self, keys: Iterable[pa.Table], names: Sequence[str]) -> None:
         self._columns = [PackedInts() for _ in names]
         strings: dict[str, int] = {}
         rows = (row for table in keys for row in zip(*table.select(names).to_pydict().values(), strict=True))
         self.runs: list[str] = []
-        self._is_string: list[bool] = []
         for (run, _), group in itertools.groupby(rows, lambda row: row[:2]):
             if not self.runs or self.runs[-1] != run:
                 self.runs.append(run)
             for key in sorted(set(group)):
-                self._is_string = self._is_string or [isinstance(value, str) for value in key]
                 for column, value in zip(self._columns, key, strict=True):
                     column.append(strings.setdefault(value, len(strings)) if isinstance(value, str) else value)
-        self._strings = list(strings)
+        self._strings, self._is_string = list(strings), [name in ("run", "sensor") for name in names]
 
     def get(self, key: tuple[Any, ...]) -> int | None:
         """The number of these values, or None if no row has them."""

@@ -95,23 +95,18 @@ def joined(rings: Sequence[Ring]) -> Array:
         return parts[0]
     points = np.concatenate(parts)
     ends = np.cumsum([len(part) for part in parts]).tolist()
-    # Vertices are linked in a list, so that a detour is spliced in at once.
-    vertex, following = list(range(len(points))), [*range(1, len(points) + 1)]
-    following[ends[0] - 1] = 0
+    # For each vertex that bridges start from, the way over them and back, with the last vertex first.
+    detours: dict[int, list[int]] = defaultdict(list)
     for first, end in itertools.pairwise(ends):
-        following[end - 1] = first
         old, new = _sampled(0, first), _sampled(first, end)
         distances = np.square(points[old, None] - points[new]).sum(axis=2)
         here, there = np.unravel_index(distances.argmin(), distances.shape)
-        shore, island, back = int(old[here]), int(new[there]), len(vertex)
-        vertex += [island, shore]
-        following += [back + 1, following[shore]]
-        following[shore] = island
-        following[island - 1 if island > first else end - 1] = back
-    order, at = [], 0
-    for _ in vertex:
-        order.append(vertex[at])
-        at = following[at]
+        shore, island = int(old[here]), int(new[there])
+        detours[shore] += reversed([*range(island, end), *range(first, island), island, shore])
+    order, waiting = [], list(reversed(range(ends[0])))
+    while waiting:
+        order.append(waiting.pop())
+        waiting += detours.pop(order[-1], ())
     return points[order]
 
 

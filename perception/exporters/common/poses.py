@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gtpipe.perception.exporters.common.exporter import Unusable
-from gtpipe.perception.exporters.common.frame import Frame
+from gtpipe.perception.exporters.common.trainer_format import Frame
 from gtpipe.perception.labels.axes import OPENCV, UNITY, Axes
 from gtpipe.perception.labels.boxes import UNCLASSED, Box, Detection, Search, find_boxes, object_fault
 from gtpipe.perception.labels.camera import PERSPECTIVE, Camera
@@ -90,9 +90,8 @@ class Poses:
             centres, sizes, rotations = objects.poses
             is_whole = np.isfinite(np.hstack([centres, sizes, rotations])).all(axis=1) & rotations.any(axis=1)
             axes = signs[:, None] * rotation_matrix(rotations) * Axes.of(column).signs_to(UNITY)
-            for at, (id_, label) in enumerate(
-                zip(objects.ids.tolist(), objects.names(column).to_pylist(), strict=True)
-            ):
+            ids, labels = objects.ids.tolist(), objects.names(column).to_pylist()
+            for at, (id_, label) in enumerate(zip(ids, labels, strict=True)):
                 if (number := self.classes.numbers.get(label)) is None:
                     frame.losses[UNCLASSED] += 1
                     continue

@@ -1,10 +1,13 @@
-"""The base of the formats for trainers: file names, images, splits, an account of losses, and the source map."""
+"""The base of the formats for trainers, and the `Frame` through which they read a capture and collect its files."""
 
 import contextlib
+import functools
 import json
+import math
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -14,16 +17,132 @@ from gtpipe.errors import ArgumentError, DataError
 from gtpipe.perception.dataset import Row
 from gtpipe.perception.exporters.common.exporter import Export, Exporter, File, Piece, Records, Unusable
 from gtpipe.perception.exporters.common.file_names import CaptureNames
-from gtpipe.perception.exporters.common.frame import Frame
 from gtpipe.perception.exporters.common.images import JPEG, image_file
 from gtpipe.perception.exporters.common.numbering import image_id
-from gtpipe.perception.labels.boxes import OBJECT_FAULT, UNBOXED, UNCLASSED
+from gtpipe.perception.labels.boxes import OBJECT_FAULT, UNBOXED, UNCLASSED, Detection, Detections, object_fault
 from gtpipe.perception.labels.column_choice import ColumnChooser
+from gtpipe.perception.labels.detections import Detector
+from gtpipe.perception.labels.objects import Objects
 from gtpipe.perception.model import kinds, links
-from gtpipe.perception.model.schema import Column
+from gtpipe.perception.model.captures import Key
+from gtpipe.perception.model.element_type import Array
+from gtpipe.perception.model.schema import KEYS, Column
 from gtpipe.perception.views.splits import SPLIT, TRAIN, has_splits
 
 SUMMARY, SOURCES = "export.json", "sources.jsonl"
+
+# A box that is narrower than this may hold no pixel's centre.
+_SURE_TO_HAVE_A_PIXEL = 2
+
+
+class Frame:
+    """Reads a capture's columns, and collects what is written of it and what is lost.
+
+    To the labels layer it is a batch of one row, and that batch's `MaskReader`.
+    """
+
+    def __init__(self, row: Row, key: Mapping[str, Any], stem: str, split: str) -> None:
+        self.row, self.key, self.stem, self.split = row, key, stem, split
+        self.files: dict[str, bytes] = {}
+        self.losses: Counter[str] = Counter()
+        """How often each kind of loss occurred, by its description."""
+        self.instance_ids: Sequence[int | None] | None = None
+        """Of the objects written, in their order."""
+        self._size: tuple[int, int] | None = None
+
+    def __str__(self) -> str:
+        return str(Key(*(self.key[name] for name in KEYS)))
+
+    def __getitem__(self, column: Column | None) -> Any:
+        return None if column is None else self.row[column.name]
+
+    @functools.cached_property
+    def records(self) -> pa.Table:
+        return self.row.records()
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The image's height and width. They are known once it is added, or a tensor is read."""
+        assert self._size
+        return self._size
+
+    def check_size(self, what: str, size: tuple[int, ...]) -> None:
+        """Raise unless `what` has the size of the image. The first size that is given becomes the image's."""
+        self._size = self._size or (size[0], size[1])
+        if size != self._size:
+            raise DataError(
+                f"Its image is {self._size[1]}x{self._size[0]}, but {what} is {size[1]}x{size[0]}. "
+                "Add a 'resize' step that makes them equal."
+            )
+
+    def has(self, name: str, row: int = 0) -> bool:
+        """Whether a column's value is not null."""
+        return self.row.has(name)
+
+    def has_all(self, columns: Iterable[Column]) -> bool:
+        return all(self.has(column.name) for column in columns)
+
+    def require(self, name: str) -> None:
+        """Raise if a column's value is null."""
+        if not self.has(name):
+            raise Unusable(f"it has no '{name}'")
+
+    def read(self, name: str, row: int = 0) -> Array:
+        """The values of a tensor column. Raises unless they lie over the image."""
+        self.require(name)
+        values: Array = self.row[name].numpy()
+        self.check_size(f"'{name}'", values.shape[:2])
+        return values
+
+    def first(self, columns: Iterable[Column], superseded: Iterable[tuple[Column, list[Column]]]) -> Column | None:
+        """The first of `columns` that it has; or else the first superseded column whose successors it lacks."""
+        current = [column for column, successors in superseded if not any(self.has(each.name) for each in successors)]
+        return next((column for column in (*columns, *current) if self.has(column.name)), None)
+
+    def objects(self, column: Column) -> Objects:
+        return Objects.of(self.records[column.name])
+
+    def labels(self, columns: Iterable[Column]) -> dict[int, str | None]:
+        """The class of each object that these columns list, by instance id."""
+        found: dict[int, str | None] = {}
+        for column in columns:
+            objects = self.objects(column).identified()
+            found.update(zip(objects.ids.tolist(), objects.names(column).to_pylist(), strict=True))
+        return found
+
+    def visibility(self, columns: Iterable[Column]) -> dict[int | None, dict[str, float | None]]:
+        """Each object's shares from Unity's occlusion metric, from 0 to 1 or None, by instance id."""
+        records = (record for column in columns for record in self[column] or ())
+        return {
+            record["instance_id"]: {name: _share(value) for name, value in record.items() if name != "instance_id"}
+            for record in records
+        }
+
+    def detections(self, detector: Detector) -> Detections:
+        """The capture's objects, with boxes cut off at the image's edges. Raises unless all of them are known."""
+        found = detector.find(self.records, self, self.size)
+        if found.unknown:
+            raise Unusable(found.unknown[0])
+        self.losses.update(found.left_out)
+        return found
+
+    def masked(self, found: Detections, painted: Container[int], remedy: str = "") -> list[Detection]:
+        """The objects whose `mask_id` is `painted`, for a format in which each needs a mask. Raises if one lacks it."""
+        if lacking := lack_a_mask(found, painted):
+            raise Unusable(object_fault(lacking[0].instance_id, lacking[0].label, f"has a box but no mask{remedy}"))
+        kept = [each for each in found if each.mask_id in painted]
+        self.losses["Objects left out, since they are too thin to have a pixel"] += len(found) - len(kept)
+        return kept
+
+
+def lack_a_mask(found: Detections, painted: Container[int]) -> list[Detection]:
+    """The objects of one capture that should have pixels, and whose `mask_id` is not among the `painted`."""
+    unpainted = [each for each in found if each.mask_id not in painted and each.visible_pixels != 0]
+    return [each for each in unpainted if not found.mask(0) or min(each.box[2:]) >= _SURE_TO_HAVE_A_PIXEL]
+
+
+def _share(value: float | None) -> float | None:
+    return min(max(value, 0.0), 1.0) if value is not None and math.isfinite(value) else None
 
 
 class Written(NamedTuple):
@@ -47,24 +166,22 @@ Captured = Callable[[], Iterator[Written]]
 class TrainerFormat(Exporter):
     """A format for trainers. It chooses its columns in `prepare`, and writes files in `write` and `conclude`."""
 
+    takes: Sequence[str] = "pick", "jpeg"
     lays_out_splits = True
 
     def __init__(self, export: Export) -> None:
         super().__init__(export)
         self._export, self.options = export, export.options
+        self._flag = f"--to {export.format}"
         self.chooser = ColumnChooser(
-            export.schema,
-            export.options.pick,
-            f"--to {self.name}",
-            provenance=export.provenance,
-            is_sound=export.is_sound,
+            export.schema, self.options.pick, self._flag, provenance=export.provenance, is_sound=export.is_sound
         )
         self.facts: dict[str, Any] = {}
         """For the summary: the classes, units and axes."""
         self.counts: Counter[str] = Counter()
         """The captures in each split. Known in `conclude`."""
         self.losses: Counter[str] = Counter()
-        self._object_count = 0
+        self._has_objects = False
         self._keys = [column.name for column in export.schema.of_kind(*kinds.KEYS)]
         self._split = self.chooser.use(SPLIT if has_splits(export.schema) else None)
         self._capture_names = CaptureNames(export.provenance)
@@ -76,7 +193,7 @@ class TrainerFormat(Exporter):
         self.schema = export.schema.select(name for name in export.schema if name in kept)
         self.reads = [name for name in export.schema if name in kept | self.chooser.consulted]
         if lost := [name for name in export.schema.confirmed() if name not in kept]:
-            self.notes.append(f"--to {self.name} does not carry these columns: {', '.join(lost)}.")
+            self.notes.append(f"{self._flag} does not carry these columns: {', '.join(lost)}.")
 
     @abstractmethod
     def prepare(self, export: Export) -> None:
@@ -106,7 +223,7 @@ class TrainerFormat(Exporter):
     def add_image(self, frame: Frame, path: str, suffix: str | None = None) -> str:
         """Add the capture's image at `path`, which has no suffix yet. Returns the file's name."""
         assert self._image
-        if (image := frame.tensor(self._image)) is None:
+        if (image := frame.row.undecoded(self._image.name)) is None:
             raise Unusable("it has no image")
         frame.check_size("its image", image.shape[:2])
         if (camera := frame[self._camera]) and camera["width"] and camera["height"]:
@@ -114,6 +231,11 @@ class TrainerFormat(Exporter):
         suffix, content = image_file(image, JPEG if self.options.jpeg else suffix)
         frame.files[path + suffix] = content
         return path.rpartition("/")[2] + suffix
+
+    def stem_lists(self, folder: str, captured: Captured) -> Iterator[File]:
+        """For each split, a text file with the names of its captures' main files, without their suffix."""
+        for split in self.counts:
+            yield f"{folder}/{split}.txt", (lines([Path(each.file).stem]) for each in captured() if each.split == split)
 
     def export(self, capture: Row) -> Piece:
         key = {name: capture[name] for name in self._keys}
@@ -131,23 +253,23 @@ class TrainerFormat(Exporter):
         self._check_some_object_is_left()
         yield from self.conclude(captured)
         self.notes += [f"{fate}: {count:,}." for fate, count in self.losses.items()]
-        summary = {"format": self.name, "gtpipe": __version__, "splits": self.counts, **self.facts}
+        summary = {"format": self._export.format, "gtpipe": __version__, "splits": self.counts, **self.facts}
         summary |= {"notes": self.notes, "skipped": [each._asdict() for each in self.skipped]}
         yield SUMMARY, [json.dumps(summary, indent=1).encode()]
 
     def _check_some_object_is_left(self) -> None:
         causes = [f"{fate}: {self.losses[fate]:,}" for fate in (UNCLASSED, UNBOXED) if self.losses[fate]]
         causes += [f"{what}: {why}" for what, why in self.skipped if why.startswith(OBJECT_FAULT)]
-        if causes and not self._object_count:
+        if causes and not self._has_objects:
             raise DataError(
-                f"--to {self.name} would lose every object. {causes[0]}. "
+                f"{self._flag} would lose every object. {causes[0]}. "
                 "Check the labelers' classes with `gtpipe info`, or choose other labels with --pick or 'keep'."
             )
 
     def _source_line(self, each: Written) -> bytes:
         self.counts[each.split] += 1
         self.losses.update(each.losses)
-        self._object_count += len(each.instance_ids or ())
+        self._has_objects |= bool(each.instance_ids)
         line = {"id": each.number, "file": each.file, "split": each.split, **each.key}
         return json.dumps(line | {"instance_ids": each.instance_ids}).encode() + b"\n"
 
@@ -169,9 +291,3 @@ def _numbered(records: Iterable[Any], keys: Iterable[pa.Table]) -> Iterator[Writ
 def lines(texts: Iterable[str]) -> bytes:
     """The content of a text file with these lines."""
     return "".join(f"{text}\n" for text in texts).encode()
-
-
-def stem_lists(folder: str, splits: Iterable[str], stems: Callable[[], Iterable[tuple[str, str]]]) -> Iterator[File]:
-    """For each split, a text file of its stems. `stems` gives pairs of a split and a stem."""
-    for split in splits:
-        yield f"{folder}/{split}.txt", (lines([stem]) for own, stem in stems() if own == split)

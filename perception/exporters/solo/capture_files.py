@@ -1,18 +1,24 @@
-"""Naming the files of one capture in a SOLO export. They keep the source's names wherever that is safe."""
+"""The files of one capture in a SOLO export: their content, and their names, which are the source's where safe."""
 
 import posixpath
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 
+from gtpipe.perception.codecs.colors import BACKGROUND, OPAQUE, spare_colors, unlisted_color
+from gtpipe.perception.codecs.encoders import encode_exr, encode_png, painted
 from gtpipe.perception.dataset import Row
 from gtpipe.perception.exporters.common.file_names import is_safe_path, name_part, short_hash
 from gtpipe.perception.exporters.solo.origins import Origins
 from gtpipe.perception.io.json_fields import JsonObject
+from gtpipe.perception.model import kinds
 from gtpipe.perception.model.column_names import FILES
-from gtpipe.perception.readers.solo import side_files
+from gtpipe.perception.model.element_type import Array
+from gtpipe.perception.model.kinds import Kind
+from gtpipe.perception.views import side_files
 
 
 class CaptureFiles:
@@ -87,3 +93,32 @@ def _marked(name: str, cause: str) -> str:
     """A file name with a short hash of `cause` before its suffix."""
     stem, suffix = posixpath.splitext(name)
     return f"{stem}-{short_hash(cause)}{suffix}"
+
+
+def image_file(rgb: npt.ArrayLike, alpha: npt.ArrayLike | None) -> bytes:
+    """An RGBA PNG, which is opaque unless there is an alpha of the image's size."""
+    colors = np.asarray(rgb)
+    if alpha is None or np.shape(alpha) != colors.shape[:2]:
+        alpha = np.full(colors.shape[:2], OPAQUE, np.uint8)
+    return encode_png(np.dstack([colors, np.asarray(alpha)]))
+
+
+def mask_file(ids: Array, listed: Mapping[int, Sequence[int]]) -> bytes:
+    """A mask in the `listed` colours. Other ids are painted too, as Unity paints objects outside its table."""
+    spares = spare_colors(set(map(tuple, listed.values())))
+
+    def color_of(id_: int) -> Sequence[int]:
+        if id_ > 0:
+            return listed.get(id_) or next(spares)
+        return unlisted_color(id_) if id_ else BACKGROUND
+
+    return encode_png(painted(ids, color_of))
+
+
+def float_file(values: Array, kind: Kind, is_early: bool) -> bytes:
+    """An EXR file. Its alpha says where there is a surface, but is 1 throughout for normals and before SOLO 1.0."""
+    channels = values.reshape(*values.shape[:2], -1)
+    rgba = np.zeros((*values.shape[:2], 4), np.float32)
+    rgba[..., : channels.shape[2]] = channels
+    rgba[..., 3] = 1 if is_early or kind == kinds.NORMAL else channels.any(axis=2)
+    return encode_exr(rgba)

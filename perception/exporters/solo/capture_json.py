@@ -10,8 +10,7 @@ from gtpipe.errors import DataError
 from gtpipe.perception.codecs.colors import IGNORED, spare_colors
 from gtpipe.perception.codecs.encoders import encode_png
 from gtpipe.perception.dataset import Row
-from gtpipe.perception.exporters.solo import pixels
-from gtpipe.perception.exporters.solo.capture_files import CaptureFiles
+from gtpipe.perception.exporters.solo.capture_files import CaptureFiles, float_file, image_file, mask_file
 from gtpipe.perception.exporters.solo.object_json import as_solo, object_info
 from gtpipe.perception.exporters.solo.origins import Origins
 from gtpipe.perception.io.json_fields import JsonObject
@@ -49,11 +48,10 @@ class CaptureJson:
         self._labelers = dict(origins.labelers)
         for name, successors in origins.successors.items():
             # SOLO cannot say that a column is out of date, so a reader would take it for current.
-            if not successors or any(map(row._has, successors)):
+            if not successors or any(map(row.has, successors)):
                 changed = self._labelers.pop(name).superseded_by
-                self._lost[f"captures lost '{name}', which is out of date since a step changed '{changed}'"] += (
-                    row._has(name)
-                )
+                fate = f"captures lost '{name}', which is out of date since a step changed '{changed}'"
+                self._lost[fate] += row.has(name)
 
     def part(self) -> JsonObject:
         """The row's share of its frame, with the definitions that it uses and what was lost. It adds the files."""
@@ -129,7 +127,7 @@ class CaptureJson:
         if rgb is not None:
             if list(rgb.shape[1::-1]) != size:
                 raise DataError(f"Its image has the shape {rgb.shape}, but its camera the size {size}. Move both.")
-            self._files.add_image(capture, pixels.image_file(rgb, self._role(ALPHA)), "png", None)
+            self._files.add_image(capture, image_file(rgb, self._role(ALPHA)), "png", None)
         elif RGB not in self._origins.roles and capture.get("filename"):
             capture["filename"] = None
         self._define(definitions.SENSORS, capture, None)
@@ -265,11 +263,11 @@ class CaptureJson:
             record["dimension"] = [float(values.shape[1]), float(values.shape[0])]
         if colors is None:
             is_early = column.kind == kinds.RANGE and STRATEGY not in record
-            self._files.add_image(record, pixels.float_file(values, column.kind, is_early), "exr", record["id"])
+            self._files.add_image(record, float_file(values, column.kind, is_early), "exr", record["id"])
         else:
             fate = f"masks of '{column.name}' have pixels to be ignored, which SOLO can only paint as background"
             self._lost[fate] += bool((values == IGNORED).any())
-            self._files.add_image(record, pixels.mask_file(values, colors), "png", record["id"])
+            self._files.add_image(record, mask_file(values, colors), "png", record["id"])
 
     def _mask_objects(self, mask: Column, ids: Array | None) -> list[JsonObject]:
         """The mask's own list; or else its ids, with the labels of their boxes. Each gets a colour if it has none."""

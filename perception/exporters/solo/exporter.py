@@ -1,10 +1,10 @@
-"""The SOLO exporter, which puts the rows of each frame together."""
+"""The SOLO exporter, which puts the rows of each frame together and writes the four files at the top of a run."""
 
 import itertools
 import json
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from gtpipe.errors import DataError
@@ -13,18 +13,25 @@ from gtpipe.perception.exporters.common.exporter import Export, Exporter, File, 
 from gtpipe.perception.exporters.solo.capture_files import CaptureFiles, twin_sensors
 from gtpipe.perception.exporters.solo.capture_json import CaptureJson
 from gtpipe.perception.exporters.solo.origins import Origins
-from gtpipe.perception.exporters.solo.top_files import top_files
 from gtpipe.perception.io.json_fields import JsonObject
-from gtpipe.perception.readers.solo.definitions import METADATA
+from gtpipe.perception.labels.classes import OLDER_TABLE, TABLE_KEY, stated_table
+from gtpipe.perception.model import kinds
+from gtpipe.perception.model.provenance import PIPELINES_KEY
+from gtpipe.perception.model.schema import Column
+from gtpipe.perception.readers.solo import record_types
+from gtpipe.perception.readers.solo.definitions import ANNOTATIONS, METADATA, METRICS, MIRRORED_KEY, SENSORS, list_key
 from gtpipe.perception.readers.solo.layout import FrameFile
 from gtpipe.perception.views.scenes import SCENES_KEY, Scenes
 from gtpipe.perception.views.splits import PART_KEY
 
+Used = dict[str, tuple[Any, str | None]]
+"""The ids of one definitions file that the frames use, each with its `@type` and its column."""
+_OBJECT_INFO = record_types.NAMESPACE + record_types.OBJECT_INFO.name
+_OBJECT_COUNT = record_types.NAMESPACE + record_types.OBJECT_COUNT.name
+
 
 class Solo(Exporter):
     """Images are written by capture. A frame's JSON holds all its cameras, and is put together at the end."""
-
-    name = "solo"
 
     def __init__(self, export: Export) -> None:
         super().__init__(export)
@@ -48,7 +55,7 @@ class Solo(Exporter):
         return Piece(files.contents, part)
 
     def finish(self, records: Records) -> Iterable[File]:
-        used: dict[str, dict[str, tuple[Any, str | None]]] = defaultdict(dict)
+        used: dict[str, Used] = defaultdict(dict)
         lost: Counter[str] = Counter()
         steps: dict[int, list[int]] = defaultdict(list)
         for count, (key, group) in enumerate(itertools.groupby(records(), lambda part: part["key"])):
@@ -66,7 +73,7 @@ class Solo(Exporter):
         written = {column for ids in used.values() for _, column in ids.values()}
         stale = self._origins.successors.keys() - written
         self.schema = self.schema.select(name for name in self.schema if name not in stale)
-        files = top_files(self._origins, used, sum(map(len, steps.values())), len(steps))
+        files = _top_files(self._origins, used, sum(map(len, steps.values())), len(steps))
         if not self._origins.is_verbatim:
             files[METADATA] = self._with_scenes(files[METADATA])
         for name, content in files.items():
@@ -118,3 +125,64 @@ def _text(content: Any, indent: int | None = None) -> bytes:
         return json.dumps(content, indent=indent, allow_nan=False).encode()
     except ValueError:
         return json.dumps(json.loads(json.dumps(content), parse_constant=str), indent=indent).encode()
+
+
+def _top_files(origins: Origins, used: Mapping[str, Used], frames: int, sequences: int) -> dict[str, JsonObject]:
+    """The metadata and the definitions, by file name. They are the source's own if its frames are, but for totals."""
+    sources = [origins.runs[run].definitions.files for run in origins.run_names]
+    files = {}
+    for name in (SENSORS, ANNOTATIONS, METRICS):
+        own = [source[name] for source in sources if name in source]
+        if own and origins.is_verbatim:
+            files[name] = _with_older_tables(own[0], used[name], origins) if name == ANNOTATIONS else own[0]
+        else:
+            files[name] = {list_key(name): _entries(name, own, used[name], origins)}
+
+    metadata = next((source[METADATA] for source in sources if METADATA in source), {})
+    if not (metadata and origins.is_verbatim):
+        sensors, annotations, metrics = (content.get(list_key(name)) or [] for name, content in files.items())
+        metadata = {"unityVersion": "", "perceptionVersion": ""} | metadata
+        metadata |= {
+            "sensors": [entry["id"] for entry in sensors],
+            "metricCollectors": [entry["id"] for entry in metrics],
+            "annotators": [{"name": entry["id"], "type": entry.get("@type")} for entry in annotations],
+        }
+        if origins.pipelines:
+            metadata[PIPELINES_KEY] = origins.pipelines
+    return files | {METADATA: metadata | {"totalFrames": frames, "totalSequences": sequences}}
+
+
+def _with_older_tables(file: JsonObject, used: Used, origins: Origins) -> JsonObject:
+    """The definitions with the class tables of an older dataset, whose ids they would not lead to by themselves."""
+    columns = {id_: origins.labelers[name] for id_, (_, name) in used.items() if name and name in origins.labelers}
+    tables = {id_: stated_table(column) for id_, column in columns.items() if OLDER_TABLE in column.details}
+    key = list_key(ANNOTATIONS)
+    return file | {key: [entry | tables.get(entry["id"], {}) for entry in file.get(key) or ()]} if tables else file
+
+
+def _entries(name: str, sources: list[JsonObject], used: Used, origins: Origins) -> list[JsonObject]:
+    """The entries of one definitions file."""
+    known = {entry["id"]: entry for source in reversed(sources) for entry in source.get(list_key(name)) or ()}
+    filling = [record_types.NAMESPACE + each.name for each, _ in record_types.WRITTEN_AS.values()]
+    # Custom sensors and the records of frames without a camera are passed on unread, so their definitions stay.
+    entries = {id_: entry for id_, entry in known.items() if name != ANNOTATIONS or entry.get("@type") not in filling}
+    for id_, (type_, column) in used.items():
+        entry = {"id": id_, "description": ""} | known.get(id_, {}) | {"@type": type_}
+        if column and (name == ANNOTATIONS or type_ == _OBJECT_INFO):
+            entry = _described(entry, origins.labelers[column])
+        elif type_ in (_OBJECT_INFO, _OBJECT_COUNT) and (len(origins.run_names) > 1 or origins.was_processed):
+            entry.pop("spec", None)  # a legacy run's label table, whose ids may have changed
+        entries[id_] = entry
+    return list(entries.values())
+
+
+def _described(entry: JsonObject, column: Column) -> JsonObject:
+    """A definition with the classes, the template and the details of the column that it fills."""
+    entry = {key: value for key, value in entry.items() if key not in ("spec", TABLE_KEY, MIRRORED_KEY)}
+    if entry["@type"] in (*record_types.DEFINED_WITH_LABELS, _OBJECT_INFO):
+        entry["spec"] = [{"label_id": id_, "label_name": label} for id_, label in column.labels.items()]
+    if column.kind == kinds.KEYPOINTS:
+        entry["template"] = column.details.get("template")
+    if column.details.get("mirrored"):
+        entry[MIRRORED_KEY] = True
+    return entry | stated_table(column)

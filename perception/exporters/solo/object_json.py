@@ -6,15 +6,7 @@ from typing import Any
 
 from gtpipe.perception.io.json_fields import JsonObject, ValueType
 from gtpipe.perception.readers.solo import record_types
-from gtpipe.perception.readers.solo.record_types import (
-    INSTANCE_COLOR,
-    INSTANCE_ID,
-    LABEL_ID,
-    NAME_OR_NULL,
-    UNMATCHED,
-    VISIBLE_PIXELS,
-    Field,
-)
+from gtpipe.perception.readers.solo.record_types import Field
 
 
 def as_solo(
@@ -32,11 +24,11 @@ def as_solo(
     for found in objects:
         own = waiting.get(found[str(fields[0].into)])
         rest, result = own.popleft() if own else {}, {}
-        if NAME_OR_NULL in fields and found["label_id"] is None and found["label"] is None:
-            found = {**found, "label_id": UNMATCHED[0]}
+        if record_types.NAME_OR_NULL in fields and found["label_id"] is None and found["label"] is None:
+            found = {**found, "label_id": record_types.UNMATCHED[0]}
         for field in fields:
             value = _value(found, field, rest)
-            if value is not None or field is NAME_OR_NULL:
+            if value is not None or field is record_types.NAME_OR_NULL:
                 result[field.key] = value
             elif not field.is_optional:
                 break
@@ -60,8 +52,9 @@ def object_info(rests: Sequence[JsonObject], instances: Iterable[Mapping[str, An
     required = {field.key for field in record_types.OBJECT_INFO.fields if not field.is_optional}
     results = []
     for rest in rests:
-        own = listed.get(rest[INSTANCE_ID.key], {})
-        held = [VISIBLE_PIXELS] if LABEL_ID.key in rest else [LABEL_ID, INSTANCE_COLOR, VISIBLE_PIXELS]
+        own = listed.get(rest[record_types.INSTANCE_ID.key], {})
+        identity = [] if record_types.LABEL_ID.key in rest else [record_types.LABEL_ID, record_types.INSTANCE_COLOR]
+        held = [*identity, record_types.VISIBLE_PIXELS]
         result = {field.key: own[str(field.into)] for field in held if own.get(str(field.into)) is not None} | rest
         if result.keys() >= required:
             results.append(result)

@@ -12,20 +12,12 @@ from gtpipe.perception.exporters.common.exporter import Export
 from gtpipe.perception.exporters.common.numbering import Numbering
 from gtpipe.perception.io.source_files import Damage
 from gtpipe.perception.model import kinds, links
-from gtpipe.perception.model.column_names import ALPHA, CAMERA, EXTRAS, FILES, HIERARCHY, METRICS, RGB
+from gtpipe.perception.model.column_names import CAMERA, EXTRAS, METRICS, RGB
 from gtpipe.perception.model.provenance import Provenance, pipelines, was_processed
 from gtpipe.perception.model.schema import KEYS, Column, Schema, only
 from gtpipe.perception.readers.solo import record_types
 from gtpipe.perception.readers.solo.custom_images import is_custom_image
 from gtpipe.perception.readers.solo.definitions import TOP_FILES, Definitions
-
-_ONE_OF_A_KIND = {
-    RGB: kinds.RGB,
-    ALPHA: kinds.ALPHA,
-    CAMERA: kinds.CAMERA,
-    FILES: kinds.FILES,
-    HIERARCHY: kinds.HIERARCHY,
-}
 
 
 @dataclass
@@ -44,11 +36,9 @@ class Origins:
     def __init__(self, export: Export) -> None:
         self.roles = _roles(export.schema)
         """The column for each of rgb, alpha, camera, files, hierarchy, metrics and extras that there is."""
-        self.labelers = {
-            name: each
-            for name, each in export.schema.items()
-            if _has_record_type(each) and each.camera in (None, links.UNKNOWN, self.roles[CAMERA])
-        }
+        fitting = filter(_is_as_read, export.schema.of_kind(*record_types.WRITTEN_AS))
+        cameras = None, links.UNKNOWN, self.roles[CAMERA]
+        self.labelers = {each.name: each for each in fitting if each.camera in cameras}
         """The columns that become annotations and metrics. Those of another camera have no place."""
         self.custom_images = {
             name for name, each in export.schema.items() if is_custom_image(each) and EXTRAS in self.roles
@@ -84,11 +74,11 @@ class Origins:
 
 def _roles(schema: Schema) -> dict[str, str]:
     roles = {name: name for name in (METRICS, EXTRAS) if name in schema and schema[name].kind == kinds.JSON}
-    for role, kind in _ONE_OF_A_KIND.items():
+    for kind in (kinds.RGB, kinds.ALPHA, kinds.CAMERA, kinds.FILES, kinds.HIERARCHY):
         fitting = list(filter(_is_as_read, links.up_to_date(schema.of_kind(kind))))
-        named = [column for column in fitting if column.name == role]
+        named = [column for column in fitting if column.name == kind.name]
         if column := only(named or fitting, "SOLO has a place for one, so leave the others out with 'keep'."):
-            roles[role] = column.name
+            roles[kind.name] = column.name
     images = [each for each in schema.of_kind(kinds.RGB, kinds.IMAGE) if each.kind == kinds.RGB or each.name == RGB]
     if images and RGB not in roles:
         raise ArgumentError(
@@ -105,10 +95,6 @@ def _roles(schema: Schema) -> dict[str, str]:
     return roles
 
 
-def _has_record_type(column: Column) -> bool:
-    return column.kind in record_types.WRITTEN_AS and _is_as_read(column)
-
-
 def _is_as_read(column: Column) -> bool:
     """Whether a column has the form that readers give its kind. Raises if it has other units or axes."""
     usual = Column.of_kind(column.name, column.kind)
@@ -120,10 +106,8 @@ def _is_as_read(column: Column) -> bool:
             )
     if column.kind == kinds.FILES:
         return True
-    form = ("element_type", "dims", "encoding")
-    return column.shape[2:] in (usual.shape[2:], (None,)) and all(
-        getattr(column, name) == getattr(usual, name) for name in form
-    )
+    has_form = all(getattr(column, name) == getattr(usual, name) for name in ("element_type", "dims", "encoding"))
+    return has_form and column.shape[2:] in (usual.shape[2:], (None,))
 
 
 def _origins(provenance: Provenance) -> Mapping[str, Origin]:

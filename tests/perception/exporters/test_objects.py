@@ -17,7 +17,7 @@ from small_runs import HEIGHT, LABELS, WIDTH, Rectangle, crate_and_cone, truck_w
 
 import gtpipe
 from gtpipe.errors import DataError, UsageError
-from gtpipe.perception.labels.components import components
+from gtpipe.perception.labels.id_maps import components
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:pycocotools")
 

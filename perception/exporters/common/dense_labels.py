@@ -1,16 +1,22 @@
-"""A capture's depth as metres, as points in OpenCV's camera axes, and as a 16-bit PNG."""
+"""A capture's labels for each pixel: its depth, as metres, points or a 16-bit PNG, and its classes."""
 
 import math
 
 import numpy as np
 
 from gtpipe.errors import ArgumentError
+from gtpipe.perception.codecs.colors import IGNORED
 from gtpipe.perception.codecs.encoders import encode_png
-from gtpipe.perception.exporters.common.frame import Frame
+from gtpipe.perception.exporters.common.exporter import Unusable
+from gtpipe.perception.exporters.common.trainer_format import Frame
 from gtpipe.perception.labels.camera import Camera
-from gtpipe.perception.labels.column_choice import ColumnChooser
+from gtpipe.perception.labels.classes import JoinedClasses
+from gtpipe.perception.labels.column_choice import ColumnChooser, RunLabelers
+from gtpipe.perception.labels.id_maps import relabelled
+from gtpipe.perception.labels.masks import InstanceMaskColumns, class_map
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
+from gtpipe.perception.model.schema import Column
 
 _LEVELS = np.iinfo(np.uint16).max
 
@@ -44,8 +50,9 @@ class Depths:
             points[depth == 0] = 0
         return points
 
-    def add_png(self, frame: Frame, path: str, scale: float, *, may_coarsen: bool = False) -> float:
-        """Write 16-bit levels of `scale` millimetres. Returns the scale, which `may_coarsen` until the depth fits."""
+    def add_png(self, frame: Frame, path: str, scale: float | None) -> float:
+        """Write 16-bit levels of `scale` millimetres, and return it. By default it is 1, or the least that fits."""
+        may_coarsen, scale = scale is None, scale or 1.0
         if (metres := self.of(frame)) is None:
             frame.losses["Captures with no depth file, for lack of depth or of intrinsics"] += bool(self.columns)
             return scale
@@ -68,3 +75,38 @@ class Depths:
 def _rays(camera: Camera, image: Array) -> tuple[Array, Array]:
     height, width = image.shape
     return camera.pixel_rays(0, width).astype(np.float32), camera.pixel_rays(1, height).astype(np.float32)[:, None]
+
+
+class ClassMasks:
+    """Gives maps of class numbers, which count from 1. The background is 0, and no known class is IGNORED."""
+
+    def __init__(self, chooser: ColumnChooser) -> None:
+        wanted = chooser.preferred(kinds.SEMANTIC, kinds.INSTANCE)
+        semantic = chooser.together(kinds.SEMANTIC) if kinds.SEMANTIC in wanted else []
+        names = {mask.name for mask in semantic}
+        some_run_has_none = not names or any(names <= lacks for lacks in chooser.lacking.values())
+        self._masks, lists = None, list[Column]()
+        if kinds.INSTANCE in wanted and some_run_has_none:
+            self._masks = InstanceMaskColumns(chooser, (), are_written=True)
+            lists = self._masks.labelling(chooser)
+        self._labelers = RunLabelers(chooser, [semantic, lists])
+        if not self._labelers.columns:
+            chooser.refuse_stale(*wanted)
+        self.classes = JoinedClasses(self._labelers.columns, 1, background=True) if self._labelers.columns else None
+
+    def of(self, frame: Frame) -> Array | None:
+        """The map of a capture. None unless it has all the columns that its run's classes come from."""
+        own = self._labelers.of(frame.key["run"])
+        if not (self.classes and own and frame.has_all(own)):
+            return None
+        numbers = self.classes.numbers
+        if own[0].kind == kinds.SEMANTIC:
+            return class_map(frame, 0, own, numbers, IGNORED)
+        assert self._masks
+        mask = self._masks.of(frame.records, frame, 0)
+        if not (mask and frame.has_all(self._masks.of_run(frame.key["run"]))):
+            return None
+        if not mask.ids.any() and any(each.get("visible_pixels") != 0 for column in own for each in frame[column]):
+            raise Unusable("its instance mask is blank, though it lists objects")
+        table = {id_: numbers[label] for id_, label in frame.labels(own).items() if id_ and label in numbers}
+        return relabelled(mask.ids, table, IGNORED)
