@@ -1,5 +1,6 @@
 """The packed codec: a tensor's bytes as a table of bands, then the bands, each a zstd frame of its own."""
 
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -65,13 +66,27 @@ def pack(array: Array, dims: tuple[str, ...]) -> tuple[Array, Packing]:
         packings = _candidates(array, dims)
         _, row_size, band_size = packings[0]
         filters, samples = [each.filter for each in packings], _sample_bands(range(0, array.nbytes, band_size))
-        best, stored = bulk_write.pack(as_bytes(array), _EFFORT, filters, samples, row_size, band_size)
+        best, stored = bulk_write.pack(as_bytes(array), _EFFORT, filters, samples, (row_size, band_size))
         if len(stored):
             return stored, packings[best]
     packing = packing_for(array, dims)
     bands = _compressed(as_bytes(array), packing) if array.size else []
     table = np.array([(len(band), xxhash.xxh3_64_intdigest(band)) for band in bands], TABLE_ENTRY)
     return np.frombuffer(b"".join([table.tobytes(), *bands]), np.uint8), packing
+
+
+def add_checksums(stored: Array, bounds: Array, bands: int) -> list[int]:
+    """Complete the cells between `bounds`, whose tables have only the lengths, and return each cell's checksum."""
+    from gtpipe.perception.codecs import bulk_write, native  # they load numba
+
+    if (functions := native.addresses()) is not None:
+        return list(bulk_write.add_checksums(functions, stored, bounds, bands).tolist())
+    cells = [stored[start:end] for start, end in itertools.pairwise(bounds)]
+    for cell in cells:
+        table = cell[: bands * TABLE_ENTRY.itemsize].view(TABLE_ENTRY)
+        places = itertools.pairwise(itertools.accumulate(table["length"].tolist(), initial=table.nbytes))
+        table["checksum"] = [xxhash.xxh3_64_intdigest(cell.data[start:end]) for start, end in places]
+    return [xxhash.xxh3_64_intdigest(cell.data) for cell in cells]
 
 
 def cut_for(shape: tuple[int, ...], itemsize: int, dims: tuple[str, ...]) -> tuple[int, int]:
@@ -90,7 +105,7 @@ def _candidates(array: Array, dims: tuple[str, ...]) -> list[Packing]:
 
 def _compressed(data: Array, packing: Packing) -> list[bytes]:
     which, row_size, band_size = packing
-    filtered = apply_filter(Filter(which), data, row_size, band_size)
+    filtered = apply_filter(which, data, row_size, band_size)
     parts: list[Any] = [filtered[start : start + band_size].data for start in range(0, len(data), band_size)]
     # One call for all: a thread that gives up the GIL for each band spends its time waiting to get it back.
     frames = zstandard.ZstdCompressor(compression_params=_EFFORT).multi_compress_to_buffer(parts)

@@ -3,6 +3,7 @@
 Each function returns the rows that it did not manage. The caller reads those itself, and so learns what is wrong.
 """
 
+import inspect
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -11,19 +12,19 @@ import numpy as np
 from numba import extending  # a submodule by name would deadlock with another thread's import of numba
 
 from gtpipe._jit import kernel
-from gtpipe.perception.codecs import filters, native
+from gtpipe.perception.codecs import native
 from gtpipe.perception.codecs.bands import BOTTOM, CHECKSUM, FILE_SIZE, FILTER, LENGTH, OFFSET, TABLE_ENTRY, TOP
-from gtpipe.perception.codecs.filters import Filter
+from gtpipe.perception.codecs.filters import add_bytes, add_words, undo_filter
 from gtpipe.perception.codecs.native import CLOSE, DECODE, FREE_DECODER, NEW_DECODER, OPEN, PREAD, SEEK, XXH3, call
 from gtpipe.perception.model.element_type import Array
 
 _FLAGS, _SEEK_END = os.O_RDONLY | getattr(os, "O_CLOEXEC", 0), os.SEEK_END
 _ENTRY_SIZE = TABLE_ENTRY.itemsize
 
-_add_bytes, _add_words = (
-    extending.register_jitable(each.__wrapped__)  # type: ignore[attr-defined]
-    for each in (filters.add_bytes, filters.add_words)
-)
+# Kernels may call the filters.
+extending.register_jitable(undo_filter)
+extending.overload(add_bytes, strict=False)(lambda *arguments: inspect.unwrap(add_bytes))
+extending.overload(add_words, strict=False)(lambda *arguments: inspect.unwrap(add_words))
 
 
 def read(paths: Sequence[bytes], table: Array, starts: Array, out: Array, threads: int) -> Sequence[int]:
@@ -104,10 +105,6 @@ def _unpack(
             first, band = at * band_size, out[row, at * band_size :][:band_size]
             if is_sound and first + band_size > size // height * cell[TOP] and first < size // height * cell[BOTTOM]:
                 is_sound = call(functions[DECODE], (zstd, band, len(band), stored[start:], end - start)) == len(band)
-                rows = band.reshape(-1, row_size)
-                if which in (Filter.UP.value, Filter.GREEN_UP.value):
-                    _add_bytes(rows, len(rows), which == Filter.GREEN_UP.value)
-                elif which != Filter.NONE.value:
-                    _add_words(rows, rows.view(np.uint32), len(rows), which == Filter.WORD_SLOPE.value)
+                undo_filter(which, band, row_size, band_size)
         done[row] = is_sound and end == cell[LENGTH]
     call(functions[FREE_DECODER], (zstd,))

@@ -76,7 +76,7 @@ def copy_rgb(pixels: Array, out: Array) -> None:
     if pixels.shape[2] == 3:
         out[...] = pixels
     else:
-        _drop_alpha(pixels.reshape(-1), out.reshape(-1))
+        drop_alpha(pixels.reshape(1, -1), out.reshape(1, -1), 0)
 
 
 def alpha_plane(pixels: Array) -> Array | None:
@@ -94,22 +94,19 @@ def _look_up(pixels: Array, sorted_colors: Array, ids: Array, out: Array) -> Non
         # Masks are made of runs, so the search happens only at edges.
         if pixels[index] != color:
             color = pixels[index]
-            low, high = 0, len(sorted_colors) - 1
-            while low < high:
-                middle = (low + high) >> 1
-                if sorted_colors[middle] < color:
-                    low = middle + 1
-                else:
-                    high = middle
-            found = ids[low] if sorted_colors[low] == color else -1 - ((color ^ 0x7F000000) & 0x7FFFFFFF)
+            at = min(int(np.searchsorted(sorted_colors, color)), len(ids) - 1)
+            found = ids[at] if sorted_colors[at] == color else -1 - ((color ^ 0x7F000000) & 0x7FFFFFFF)
         out[index] = found
 
 
-@kernel("void(uint8[::1], uint8[::1])")
-def _drop_alpha(rgba: Array, rgb: Array) -> None:
-    for pixel in range(len(rgba) // 4):
-        for channel in range(3):
-            rgb[3 * pixel + channel] = rgba[4 * pixel + channel]
+@kernel("void(uint8[:, ::1], uint8[:, ::1], intp)")
+def drop_alpha(rgba: Array, rgb: Array, start: int) -> None:
+    """Copy lines without their alpha. In both arrays, a line's pixels begin at byte `start`."""
+    for y in range(len(rgba)):
+        source, target = rgba[y, start:], rgb[y, start:]
+        for x in range(len(source) // 4):
+            for channel in range(3):
+                target[3 * x + channel] = source[4 * x + channel]
 
 
 @kernel("uint8(uint32[::1], uint8[::1])")

@@ -12,6 +12,7 @@ import numpy as np
 import OpenEXR
 
 from gtpipe.errors import StorageError
+from gtpipe.perception.codecs.scratch import scratch
 from gtpipe.perception.io.limits import MAX_IMAGE_BYTES, MAX_PIXELS
 from gtpipe.perception.io.locations import local_path, size_of
 from gtpipe.perception.io.source_files import Damage, Fault, is_system_failure, read_bytes
@@ -26,6 +27,7 @@ _Result = TypeVar("_Result")
 
 _PNG, _JPEG, _EXR = b"\x89PNG\r\n\x1a\n", b"\xff\xd8\xff", b"v/1\x01"
 _PNG_SIZE = struct.Struct(">16xII")
+_PNG_DEPTH = slice(24, 25)  # the bits of a channel
 _EXR_TILED, _EXR_DEEP_OR_MULTIPART = 0x02, 0x18  # in the second byte of the version field
 _EXR_SOLE_CHANNELS = ("Y", "Z")
 _EXR_CUT_OFF = "the EXR is cut off or damaged"
@@ -35,12 +37,14 @@ _WORKING_BYTES = 32 << 20
 
 
 def decode_colors(path: Location, size: Size, *, exact: bool = False) -> Array:
-    """Decode a PNG or a JPEG to RGB or RGBA bytes. With `exact`, a lossy file is refused."""
+    """Decode a PNG or a JPEG to RGB or RGBA bytes. With `exact`, a lossy file is refused.
+
+    The pixels may lie in this thread's `scratch`, so copy what is to be kept.
+    """
     data = read_bytes(path, MAX_IMAGE_BYTES)
     if data.startswith(_PNG):
-        return _as_rgb_bytes(
-            _decoded(lambda: _decode_png(data, size), 8 * size[0] * size[1], "the PNG is cut off or damaged")
-        )
+        pixels = _decoded(lambda: _decode_png(data, size), 8 * size[0] * size[1], "the PNG is cut off or damaged")
+        return _as_rgb_bytes(pixels)
     if not data.startswith(_JPEG):
         raise Damage("the file is neither a PNG nor a JPEG")
     if exact:
@@ -130,7 +134,8 @@ def _check_size(found: Size, stated: Size) -> None:
 def _decode_png(data: bytes, size: Size) -> Array:
     width, height = _PNG_SIZE.unpack_from(data)
     _check_size((height, width), size)
-    pixels: Array = imagecodecs.png_decode(data).reshape(*size, -1)
+    room = scratch((8 if data[_PNG_DEPTH] == b"\x10" else 4) * height * width)
+    pixels: Array = imagecodecs.png_decode(data, out=room.data).reshape(*size, -1)
     return pixels
 
 

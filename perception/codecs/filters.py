@@ -29,28 +29,28 @@ UNIT_SIZE: dict[int, int] = {Filter.NONE: 1, Filter.UP: 1, Filter.GREEN_UP: 3, F
 """A filter's rows are a multiple of this many bytes."""
 
 
-def apply_filter(which: Filter, data: Array, row_size: int, band_size: int) -> Array:
+def apply_filter(which: int, data: Array, row_size: int, band_size: int) -> Array:
     """Return the filtered bytes of `data`, which holds whole rows."""
-    if which == Filter.NONE:
+    if which == Filter.NONE.value:
         return data
     rows, band_rows = data.reshape(-1, row_size), band_size // row_size
     out = np.empty_like(rows)
-    if which in (Filter.UP, Filter.GREEN_UP):
-        subtract_bytes(rows, out, band_rows, which == Filter.GREEN_UP)
+    if which in (Filter.UP.value, Filter.GREEN_UP.value):
+        subtract_bytes(rows, out, band_rows, which == Filter.GREEN_UP.value)
     else:
-        subtract_words(rows.view(np.uint32), out, band_rows, which == Filter.WORD_SLOPE)
+        subtract_words(rows.view(np.uint32), out, band_rows, which == Filter.WORD_SLOPE.value)
     return out.reshape(-1)
 
 
 def undo_filter(which: int, data: Array, row_size: int, band_size: int) -> None:
     """Turn filtered bytes back into the tensor's, in place."""
-    if which == Filter.NONE:
+    if which == Filter.NONE.value:
         return
     rows, band_rows = data.reshape(-1, row_size), band_size // row_size
-    if which in (Filter.UP, Filter.GREEN_UP):
-        add_bytes(rows, band_rows, which == Filter.GREEN_UP)
+    if which in (Filter.UP.value, Filter.GREEN_UP.value):
+        add_bytes(rows, band_rows, which == Filter.GREEN_UP.value)
     else:
-        add_words(rows, rows.view(np.uint32), band_rows, which == Filter.WORD_SLOPE)
+        add_words(rows, rows.view(np.uint32), band_rows, which == Filter.WORD_SLOPE.value)
 
 
 @kernel("void(Array(uint8, 2, 'C', readonly=True), uint8[:, ::1], intp, boolean)")

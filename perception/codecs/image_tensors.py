@@ -9,7 +9,7 @@ from gtpipe.perception.codecs.decoders import Size, decode_colors, decode_floats
 from gtpipe.perception.io.source_files import Damage, DamagedFileError, reading
 from gtpipe.perception.model.element_type import Array, ElementType
 from gtpipe.perception.model.location import Location
-from gtpipe.perception.model.tensor_column import LazyTensor, Shape
+from gtpipe.perception.model.tensor_column import LazyTensor, Shape, array_to_fill
 
 
 def rgb(path: Location, size: Size) -> LazyTensor:
@@ -32,7 +32,7 @@ def rgb_and_alpha(path: Location, size: Size) -> tuple[LazyTensor, LazyTensor]:
         with decoding:
             if name not in unread:
                 pixels = decode_colors(path, size)
-                unread.update(rgb=pixels, alpha=alpha_plane(pixels))
+                unread.update(rgb=pixels if name == "rgb" else pixels.copy(), alpha=alpha_plane(pixels))
             return unread.pop(name)
 
     return (
@@ -84,11 +84,13 @@ def shows_transparency(path: Location, size: Size) -> bool:
 
 
 def _tensor(path: Location, shape: Shape, element_type: ElementType, fill: Callable[[Array], None]) -> LazyTensor:
-    def fill_from_file(out: Array) -> None:
+    def read(out: Array | None) -> Array:
+        values = array_to_fill(out, shape, element_type.dtype)
         with reading(path):
-            fill(out)
+            fill(values)
+        return values
 
-    return LazyTensor.filling(shape, element_type.dtype, fill_from_file, path)
+    return LazyTensor(shape, read, path)
 
 
 def _copy_alpha(plane: Array | None, out: Array) -> None:

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 import imagecodecs
 import numpy as np
 
-from gtpipe._jit import kernel
-from gtpipe.perception.model.element_type import Array
+from gtpipe.perception.codecs.colors import drop_alpha
 
 GREY, RGB, RGBA = 0, 2, 6
 """PNG's colour types."""
@@ -44,7 +43,8 @@ def as_rgb_png(content: bytes, height: int, width: int) -> bytes | None:
     if len(inflated) != rgba.size or rgba[:, 0].max() >= _FILTERS:
         return None
     # A filter predicts each channel from that channel alone, so the lines stay valid without their alpha.
-    _drop_alpha(rgba, rgb)
+    rgb[:, 0] = rgba[:, 0]
+    drop_alpha(rgba, rgb, 1)
     return png_file(height, width, RGB, bytes(imagecodecs.deflate_encode(rgb, level=1)))
 
 
@@ -62,14 +62,3 @@ def _sound_chunks(content: bytes) -> Iterator[tuple[bytes, memoryview]]:
         name = content[start + 4 : start + 8]
         yield name, view[start + 8 : end]
         start = end + 4
-
-
-@kernel("void(uint8[:, ::1], uint8[:, ::1])")
-def _drop_alpha(rgba: Array, rgb: Array) -> None:
-    """Copy filtered lines without their alpha. Each starts with the byte that names its filter."""
-    for y in range(len(rgba)):
-        rgb[y, 0] = rgba[y, 0]
-        source, target = rgba[y, 1:], rgb[y, 1:]
-        for x in range(len(source) // 4):
-            for channel in range(3):
-                target[3 * x + channel] = source[4 * x + channel]

@@ -3,8 +3,9 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import pyarrow as pa
 
@@ -139,12 +140,23 @@ class SourceView(Source):
         return inner and json.dumps([inner, self._declared])
 
 
-class ParallelMap(Protocol):
-    """`map` on worker threads. Results come in order; the first error is raised when all have ended."""
+@dataclass(frozen=True)
+class ParallelMap:
+    """`map` on the threads of a pool, or else in the calling thread.
 
-    threads: int
+    Results come in order. A pool's first error is raised when all its tasks have ended.
+    """
 
-    def __call__(self, function: Callable[[_Item], _Result], items: Iterable[_Item], /) -> list[_Result]: ...
+    pool: Executor | None = None
+    threads: int = 1
+
+    def __call__(self, function: Callable[[_Item], _Result], items: Iterable[_Item], /) -> list[_Result]:
+        if self.pool is None:
+            return list(map(function, items))
+        futures = [self.pool.submit(function, item) for item in items]
+        for future in reversed(futures):  # the last ends last, so this thread wakes about once
+            future.exception()
+        return [future.result() for future in futures]
 
 
 Progress = Callable[[str, int, int], None]

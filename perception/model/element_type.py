@@ -32,15 +32,16 @@ class ElementType(NamedEnum):
     @classmethod
     def from_dtype(cls, dtype: npt.DTypeLike) -> "ElementType":
         """Return the element type with the bytes of `dtype`."""
-        if np.dtype(dtype) not in _DTYPES:
+        if (found := _BY_DTYPE.get(np.dtype(dtype))) is None:
             raise ArgumentTypeError(
                 f"No element type matches {np.dtype(dtype)}. "
                 f"Convert the array to one of {', '.join(map(str, _DTYPES))}."
             )
-        return cls(_DTYPES.index(np.dtype(dtype)))
+        return found
 
     def __str__(self) -> str:
         return self.name.title()
 
 
 _DTYPES = tuple(map(np.dtype, ("u1", "<u2", "?", "<i4", "<u4", "<f4", "<f8", "<i8")))
+_BY_DTYPE = {each.dtype: each for each in ElementType}

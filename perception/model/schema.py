@@ -1,6 +1,6 @@
 """Columns and schemas: what a source holds, known before any pixel is read."""
 
-from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence, ValuesView
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -133,6 +133,9 @@ class Schema(Mapping[str, Column]):
     def __len__(self) -> int:
         return len(self._columns)
 
+    def values(self) -> ValuesView[Column]:
+        return self._columns.values()  # Mapping's own makes a Python call for each column
+
     def __repr__(self) -> str:
         return f"Schema({', '.join(self._columns)})"
 
@@ -151,7 +154,7 @@ class Schema(Mapping[str, Column]):
     @property
     def provisional(self) -> frozenset[str]:
         """The names of the provisional columns."""
-        return frozenset(name for name, column in self.items() if column.provisional)
+        return frozenset(column.name for column in self.values() if column.provisional)
 
     def confirmed(self, names: Container[str] = ()) -> "Schema":
         """The schema with these provisional columns made ordinary, and without the other provisional ones."""
@@ -160,7 +163,7 @@ class Schema(Mapping[str, Column]):
 
     def find(self, typed: str) -> Column:
         """The column that a user means by `typed`, whatever its letter case and the spaces around it."""
-        return self[match_name(typed, self) or typed]
+        return self._columns.get(typed) or self[match_name(typed, self) or typed]
 
     def records_schema(self) -> pa.Schema:
         """The Arrow schema of the columns that are not tensors."""

@@ -48,7 +48,9 @@ class Tensor:
         """Make a tensor that shares the array's memory. It is a copy only if the array is not C-contiguous."""
         if not isinstance(array, np.ndarray | np.generic):
             raise ArgumentTypeError(f"Expected a NumPy array, but got {type(array).__name__}.")
-        return cls(ElementType.from_dtype(array.dtype), array.shape, _bytes_of(np.asarray(array, order="C")))
+        tensor = cls.__new__(cls)
+        tensor._array = np.asarray(array, ElementType.from_dtype(array.dtype).dtype, order="C").view()
+        return tensor
 
     @property
     def element_type(self) -> ElementType:
@@ -71,7 +73,7 @@ class Tensor:
     @property
     def buffer(self) -> memoryview:
         """The bytes themselves, not a copy."""
-        return _bytes_of(self._array).data
+        return self._array.reshape(-1).view(np.uint8).data
 
     def get_element_at(
         self, indices: Iterable[SupportsIndex], element_type: ElementType | str | None = None
@@ -157,7 +159,3 @@ def _contiguous_view(buffer: Any) -> memoryview:
     if not view.c_contiguous:
         raise ArgumentError("buffer must be C-contiguous. Tensor.from_numpy copies an array that is not.")
     return view
-
-
-def _bytes_of(array: Array) -> Array:
-    return array.reshape(-1).view(np.uint8)

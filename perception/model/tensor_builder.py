@@ -45,18 +45,15 @@ class TensorBuilder:
 
     @staticmethod
     def to_color32(tensor: Tensor) -> tuple[int, int, int, int]:
-        red, green, blue, alpha = _elements(tensor, "Color32", (4,)).tolist()
-        return red, green, blue, alpha
+        return tuple(_elements(tensor, "Color32", (4,)).tolist())
 
     @staticmethod
     def to_vector2(tensor: Tensor) -> tuple[float, float]:
-        x, y = _elements(tensor, "Vector2", (2,)).tolist()
-        return x, y
+        return tuple(_elements(tensor, "Vector2", (2,)).tolist())
 
     @staticmethod
     def to_vector3(tensor: Tensor) -> tuple[float, float, float]:
-        x, y, z = _elements(tensor, "Vector3", (3,)).tolist()
-        return x, y, z
+        return tuple(_elements(tensor, "Vector3", (3,)).tolist())
 
     @staticmethod
     def to_float3x3(tensor: Tensor) -> Array:

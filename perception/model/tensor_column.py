@@ -44,13 +44,6 @@ class LazyTensor:
         """Make a tensor whose values `load()` returns."""
         return LazyTensor(shape, functools.partial(_loaded, load))
 
-    @staticmethod
-    def filling(
-        shape: Shape, dtype: np.dtype[Any], fill: Callable[[Array], object], path: Location | None = None
-    ) -> "LazyTensor":
-        """Make a tensor that `fill` writes into a C-contiguous array of exactly this shape and type."""
-        return LazyTensor(shape, functools.partial(_filled, fill, shape, dtype), path)
-
     def read(self, out: Array | None = None) -> Array:
         """Return the values, C-contiguous, in `out` if it is given. Without `out` the array may be read-only.
 
@@ -290,25 +283,26 @@ def array_to_fill(out: Array | None, shape: Shape, dtype: np.dtype[Any]) -> Arra
     return np.empty(shape, dtype)
 
 
+def once(function: Callable[[], _Item]) -> Callable[[], _Item]:
+    """Wrap `function` so that its first result is kept. Threads that ask for it meanwhile wait."""
+    lock, results = threading.Lock(), list[_Item]()
+
+    def result() -> _Item:
+        with lock:
+            if not results:
+                results.append(function())
+        return results[0]
+
+    return result
+
+
 def _loaded(load: Callable[[], Array], out: Array | None) -> Array:
     return np.asarray(load(), order="C")
-
-
-def _filled(fill: Callable[[Array], object], shape: Shape, dtype: np.dtype[Any], out: Array | None) -> Array:
-    values = array_to_fill(out, shape, dtype)
-    fill(values)
-    return values
 
 
 def _shared(tensor: LazyTensor | None) -> LazyTensor | None:
     if tensor is None or tensor.is_shared:
         return tensor
-    decoding, decoded = threading.Lock(), functools.cache(tensor.read)
-
-    def load() -> Array:
-        with decoding:
-            return decoded()
-
-    shared = LazyTensor.loading(tensor.shape, load)
+    shared = LazyTensor.loading(tensor.shape, once(tensor.read))
     shared.origin, shared.row, shared.is_shared = tensor.origin, tensor.row, True
     return shared

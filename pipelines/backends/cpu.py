@@ -11,7 +11,7 @@ from gtpipe.perception.model.element_type import Array
 from gtpipe.pipelines.plan.plan import Plan
 from gtpipe.pipelines.runtime.backend import Backend, Pace, Unread
 from gtpipe.pipelines.runtime.runner import Runner
-from gtpipe.pipelines.runtime.threads import SerialMap, task_slices
+from gtpipe.pipelines.runtime.threads import task_slices
 from gtpipe.sentis.cpu.backend import CPUDevice
 from gtpipe.sentis.device import DeviceArray
 from gtpipe.sentis.graph.program import Executable
@@ -77,4 +77,4 @@ class CPUBackend(Backend):
 
 def serial_runner(source: Source, plan: Plan, seed: int = 0, epoch: int = 0) -> Runner:
     """Make a runner that works on the CPU, in the thread that calls it."""
-    return Runner(source, plan, CPUBackend(), SerialMap(), seed, epoch)
+    return Runner(source, plan, CPUBackend(), ParallelMap(), seed, epoch)

@@ -1,4 +1,4 @@
-"""What a backend provides: a device, the pace of the work, and a way for tensors to reach its kernels."""
+"""What a backend provides, and the forms in which tensors reach its kernels and come back from them."""
 
 import contextlib
 import math
@@ -11,9 +11,8 @@ import numpy as np
 from gtpipe.perception.model.captures import Captures, ParallelMap
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column
-from gtpipe.perception.model.tensor_column import Shape, TensorColumn
+from gtpipe.perception.model.tensor_column import Rows, Shape, TensorColumn, once, taken
 from gtpipe.perception.store.packed_column import PackedColumn
-from gtpipe.pipelines.runtime.computed import ComputedColumn, Stack
 from gtpipe.sentis.device import Device, DeviceArray
 from gtpipe.sentis.graph.program import Executable
 
@@ -39,6 +38,35 @@ class Unread(NamedTuple):
 
     def part(self, rows: slice) -> "Unread":
         return self._replace(tensors=self.tensors[rows])
+
+
+class Stack:
+    """One output of a group, as an array on the device with a row for each capture."""
+
+    def __init__(self, array: DeviceArray, device: Device) -> None:
+        self.array, self.on_host = array, once(lambda: device.download(array))
+
+
+class ComputedColumn(TensorColumn):
+    """Some rows of a stack; by default, all. They stay on the device until somebody reads them."""
+
+    def __init__(self, stack: Stack, rows: Sequence[int] | None = None) -> None:
+        self.stack, self.shape = stack, stack.array.shape[1:]
+        self.rows = range(len(stack.array)) if rows is None else rows
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def take(self, rows: Rows) -> "ComputedColumn":
+        return ComputedColumn(self.stack, taken(self.rows, rows))
+
+    def view(self) -> DeviceArray | None:
+        """Return the rows as a view of the stack, or None if they are not consecutive."""
+        start, stop = self.rows[0], self.rows[0] + len(self)
+        return self.stack.array[start:stop] if list(self.rows) == list(range(start, stop)) else None
+
+    def _read_row(self, row: int, out: Array | None) -> Array:
+        return self.stack.on_host()[self.rows[row], ...]
 
 
 class Backend(ABC):
@@ -98,9 +126,8 @@ class Backend(ABC):
         """Decode a whole group's packed tensors in one go, which is faster than batch by batch."""
         if not isinstance(tensors, PackedColumn):
             return tensors
-        return ComputedColumn(
-            Stack(self.read(Unread(tensors, tensors.shape, tensors.dtype), parallel_map), self.device)
-        )
+        array = self.read(Unread(tensors, tensors.shape, tensors.dtype), parallel_map)
+        return ComputedColumn(Stack(array, self.device))
 
     def to_host(self, captures: Captures, packable: Sequence[Column]) -> Captures:
         """Return the captures with nothing left on the device. The `packable` columns may come back packed."""

@@ -10,8 +10,7 @@ from gtpipe.errors import DataError, UsageError
 from gtpipe.perception.model.captures import ParallelMap
 from gtpipe.perception.model.element_type import Array
 from gtpipe.pipelines.plan.graph import Graph, Node
-from gtpipe.pipelines.runtime.backend import Backend, Unread
-from gtpipe.pipelines.runtime.computed import Stack
+from gtpipe.pipelines.runtime.backend import Backend, Stack, Unread
 from gtpipe.pipelines.trace.host import GROUP, Fed, Group, Host
 from gtpipe.sentis.device import DeviceArray
 from gtpipe.sentis.graph.program import Program, Stored
@@ -45,7 +44,7 @@ class CompiledGraph:
             if isinstance(node, Host):
                 return values[node]
             stack = stacks.get(graph.array_of[node])
-            return stack and stack.on_host
+            return stack and stack.on_host()
 
         def on_device(symbol: Symbol, stage: int) -> Any:
             if not self._is_fed(symbol, stage):
@@ -68,23 +67,18 @@ class CompiledGraph:
         return values, stacks
 
     def _stage(self, number: int, null: frozenset[Symbol]) -> _Stage | None:
-        key, built = (number, null, self._device), self._graph.built
-        if key not in built:
-            built.setdefault(key, self._build_stage(number, null))
-        stage: _Stage | None = built[key]
+        """Return a stage without the outputs that depend on a null input. It is built once, and kept in the graph."""
+        graph, key = self._graph, (number, null, self._device)
+        if key not in graph.built:
+            outputs = [output for output in graph.stages[number] if null.isdisjoint(graph.inputs([output]))]
+            dtypes = {
+                symbol: symbol.dtype if self._is_fed(symbol, number) else graph.array_of[symbol][1]  # type: ignore[attr-defined]
+                for symbol in (graph.inputs(outputs) if outputs else ())
+            }
+            built = _Stage(list(dtypes), outputs, Program(dtypes, outputs, self._device)) if outputs else None
+            graph.built.setdefault(key, built)
+        stage: _Stage | None = graph.built[key]
         return stage
-
-    def _build_stage(self, number: int, null: frozenset[Symbol]) -> _Stage | None:
-        """Build a stage without the outputs that depend on a null input."""
-        graph = self._graph
-        outputs = [output for output in graph.stages[number] if null.isdisjoint(graph.inputs([output]))]
-        if not outputs:
-            return None
-        dtypes = {
-            symbol: symbol.dtype if self._is_fed(symbol, number) else graph.array_of[symbol][1]  # type: ignore[attr-defined]
-            for symbol in graph.inputs(outputs)
-        }
-        return _Stage(list(dtypes), outputs, Program(dtypes, outputs, self._device))
 
     def _is_fed(self, symbol: Symbol, stage: int) -> bool:
         """Say whether a stage's input comes from the host, and not from an earlier stage."""

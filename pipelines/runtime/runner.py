@@ -1,5 +1,6 @@
 """The runner: it reads rows of a source and evaluates a plan on them. Every sink gets its captures from one."""
 
+import contextlib
 import copy
 import functools
 import itertools
@@ -19,9 +20,8 @@ from gtpipe.perception.model.history import Histories
 from gtpipe.perception.model.schema import Schema
 from gtpipe.perception.model.tensor_column import TensorColumn
 from gtpipe.pipelines.plan.plan import Plan, Variant, stored_form
-from gtpipe.pipelines.runtime.backend import Backend
+from gtpipe.pipelines.runtime.backend import Backend, ComputedColumn, Stack
 from gtpipe.pipelines.runtime.compiled_graph import CompiledGraph
-from gtpipe.pipelines.runtime.computed import ComputedColumn, Stack
 from gtpipe.pipelines.runtime.groups import by_variant, by_variant_and_shape
 from gtpipe.pipelines.runtime.threads import ThreadPool
 from gtpipe.pipelines.trace.gaps import NoFrameSize
@@ -49,6 +49,21 @@ def stop(capture: str, error: DataError) -> NoReturn:
             "start with a 'filter_frames' step whose 'has' names the image."
         ) from None
     raise error if isinstance(error, DamagedFileError) else DataError(f"{capture}: {error}") from None
+
+
+@contextlib.contextmanager
+def naming_unreadable(captures: Captures) -> Iterator[None]:
+    """Return a block in which to read the captures' tensors. An error in one of them gets its capture's name."""
+    try:
+        yield
+    except DataError:
+        for row, tensors in enumerate(zip(*captures.tensors.values(), strict=True)):
+            try:
+                for tensor in filter(None, tensors):
+                    tensor.read()
+            except DataError as error:
+                stop(str(captures.key(row)), error)
+        raise
 
 
 def bytes_per_capture(schema: Schema) -> int:
@@ -171,10 +186,7 @@ class Runner:
             columns = self._columns
             captures = self._source.read(rows, columns)
             needed = set(columns).union(*(part.variant.reads for part in by_variant(self._plan, captures)))
-            if len(needed) == len(columns):
-                return captures
-            readable = self._plan.among_source(needed)
-            if len(readable) == len(columns):
+            if len(needed) == len(columns) or len(readable := self._plan.among_source(needed)) == len(columns):
                 return captures
             self._columns = list(readable)
 

@@ -42,26 +42,6 @@ def task_slices(count: int, bytes_each: int, threads: int = _MOST_THREADS) -> li
     return [slice(start, min(start + step, count)) for start in range(0, count, step)]
 
 
-class SerialMap:
-    """A ParallelMap that works in the thread that calls it."""
-
-    threads = 1
-
-    def __call__(self, function: Callable[[_Item], _Result], items: Iterable[_Item], /) -> list[_Result]:
-        return list(map(function, items))
-
-
-class _ThreadMap:
-    def __init__(self, pool: ThreadPoolExecutor, threads: int) -> None:
-        self._pool, self.threads = pool, threads
-
-    def __call__(self, function: Callable[[_Item], _Result], items: Iterable[_Item], /) -> list[_Result]:
-        futures = [self._pool.submit(function, item) for item in items]
-        for future in reversed(futures):  # the last ends last, so this thread wakes about once
-            future.exception()
-        return [future.result() for future in futures]
-
-
 class ThreadPool:
     """Workers, which decode, compute and encode captures, and a few drivers, which each hand them a group.
 
@@ -73,7 +53,7 @@ class ThreadPool:
         self._workers = ThreadPoolExecutor(workers, "gtpipe-worker")
         self._drivers = ThreadPoolExecutor(drivers, "gtpipe-driver")
         self._readers = ThreadPoolExecutor(_READS_AHEAD, "gtpipe-reader")
-        self.map: ParallelMap = _ThreadMap(self._workers, workers)
+        self.map = ParallelMap(self._workers, workers)
 
     def ahead(self, function: Callable[[_Item], _Result], items: Iterable[_Item]) -> Generator[_Result, None, None]:
         """Map on the drivers, in order, with no more results waiting or under way than there are drivers."""

@@ -1,7 +1,6 @@
 """The CUDA backend: it sizes groups to fit the GPU's memory, and brings their tensors to the kernels."""
 
 import contextlib
-import functools
 import operator
 import threading
 from collections.abc import Callable, Sequence
@@ -17,7 +16,7 @@ from gtpipe.pipelines.backends.cuda.device import CUDADevice
 from gtpipe.pipelines.backends.cuda.memory import GPUMemory
 from gtpipe.pipelines.backends.cuda.packer import Packer
 from gtpipe.pipelines.backends.cuda.streams import Streams
-from gtpipe.pipelines.backends.cuda.transfers import TransferGroup, transfer_of
+from gtpipe.pipelines.backends.cuda.transfers import Transfer
 from gtpipe.pipelines.runtime.backend import Backend, Pace, Unread
 from gtpipe.sentis.device import DeviceArray
 from gtpipe.sentis.graph.program import Executable
@@ -110,33 +109,34 @@ class CUDABackend(Backend):
         parallel_map: ParallelMap,
     ) -> None:
         """Call `work` with some rows at a time and their tensors as arrays. It needs `row_work` more bytes a row."""
-        whole = list(map(transfer_of, columns))
-        sizes, sent = [each.decoded / count for each in whole], sum(each.sent for each in whole) / count
+        whole = Transfer(columns)
+        sizes, sent = [each.decoded / count for each in whole.columns], whole.sent / count
 
         def need(rows: int, at_best: bool = False) -> float:
             return rows * max(gpu_bands.room_to_unpack(sizes, at_best), sum(sizes) + row_work)
 
         def part(rows: slice) -> None:
             length = rows.stop - rows.start
-            group = TransferGroup(whole if length == count else [transfer_of(each.part(rows)) for each in columns])
-            self._transfer(group, need(length, at_best=True), functools.partial(work, rows), parallel_map)
+            transfer = whole if length == count else Transfer([each.part(rows) for each in columns])
+            if columns:
+                self._upload(transfer, parallel_map)
+            with self.streams.computing(need(length, at_best=True)) as room:
+                work(rows, transfer.arrays(room))
+            for packed in transfer.packed:
+                packed.fetch_status()
+            self.streams.synchronize()
+            for packed in transfer.packed:
+                packed.check()
 
         self.streams.in_parts(part, count, lambda rows: self.memory.has_room_for(need(rows), sent * rows))
 
-    def _transfer(
-        self, group: TransferGroup, wanted: float, work: Callable[[list[DeviceArray]], None], parallel_map: ParallelMap
-    ) -> None:
-        """Read, upload and decode the group, and call `work` with its arrays. `wanted` is the memory that helps."""
-        staged, uploaded = self.streams.buffers(group.sent)
-        if group.parts:
-            with self.streams.waiting():
-                with self._reading:
-                    rest = group.read(staged, uploaded, max(parallel_map.threads // _READS_AT_ONCE, 1))
-                parallel_map(operator.call, rest)
-            group.describe()
-            uploaded.set(staged)
-        with self.streams.computing(wanted) as room:
-            work(group.array(room))
-        group.fetch_status()
-        self.streams.synchronize()
-        group.check()
+    def _upload(self, transfer: Transfer, parallel_map: ParallelMap) -> None:
+        """Read the tensors, and queue their copy to the device."""
+        staged, uploaded = self.streams.buffers(transfer.sent)
+        with self.streams.waiting():
+            with self._reading:
+                rest = transfer.read(staged, uploaded, max(parallel_map.threads // _READS_AT_ONCE, 1))
+            parallel_map(operator.call, rest)
+        for packed in transfer.packed:
+            packed.describe()
+        uploaded.set(staged)

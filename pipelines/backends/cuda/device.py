@@ -1,6 +1,10 @@
-"""The GPU as a pipeline uses it: Sentis's device, with pinned host memory of its own."""
+"""The GPU as a pipeline uses it: Sentis's device, with pinned host memory, from which it copies on its own."""
 
+import contextlib
 import functools
+import mmap
+import sys
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,9 +12,12 @@ import numpy as np
 
 from gtpipe.errors import ArgumentError
 from gtpipe.perception.model.element_type import Array
-from gtpipe.pipelines.backends.cuda.pinned import pin
 from gtpipe.sentis.device import DeviceArray
 from gtpipe.sentis.gpu.backend import GPUDevice
+
+_HUGE_PAGE = 2 << 20
+# Linux's number for it. Without it, a fork could move this process's pages from under the GPU.
+_WIPE_ON_FORK = 18
 
 
 class CUDADevice(GPUDevice):
@@ -48,3 +55,35 @@ class CUDADevice(GPUDevice):
         allocator = functools.partial(pin, self.cuda)
         self._pinned = self.cuda.PinnedMemoryPool(allocator)
         self._large_pool = self.cuda.PinnedMemoryPool(allocator)
+
+
+def pin(cuda: Any, size: int) -> Any:
+    """Allocate pinned memory, as an allocator of CuPy's pinned pools does.
+
+    CUDA's own takes 0.6 ms a megabyte, and stalls every other thread's CUDA calls meanwhile. Huge pages of our own
+    are ready three times as soon, and only registering them, a sixth of that time, stalls anything.
+    """
+    if sys.platform == "linux" and size >= _HUGE_PAGE:
+        with contextlib.suppress(OSError, cuda.runtime.CUDARuntimeError):
+            return cuda.PinnedMemoryPointer(_Registered(cuda, size), 0)
+    return cuda.PinnedMemoryPointer(cuda.PinnedMemory(size), 0)
+
+
+class _Registered:
+    """What CuPy needs of pinned memory: `ptr` and `size`."""
+
+    def __init__(self, cuda: Any, size: int) -> None:
+        assert sys.platform == "linux"
+        mapping = mmap.mmap(-1, size + -size % _HUGE_PAGE, mmap.MAP_PRIVATE)
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+        mapping.madvise(_WIPE_ON_FORK)
+        pages = np.frombuffer(mapping, np.uint8)
+        pages[:: mmap.PAGESIZE] = 0
+        self.ptr, self.size = pages.ctypes.data, size
+        cuda.runtime.hostRegister(self.ptr, len(pages), 0)
+        weakref.finalize(self, _unregister, cuda, cuda.runtime.getDevice(), pages).atexit = False
+
+
+def _unregister(cuda: Any, index: int, pages: Any) -> None:
+    with cuda.Device(index):
+        cuda.runtime.hostUnregister(pages.ctypes.data)

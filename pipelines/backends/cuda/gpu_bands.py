@@ -1,29 +1,22 @@
-"""The packed codec on the GPU, for many tensors of one shape at once. Only compressed bytes cross the bus."""
+"""The kernels that pack and unpack many tensors of one shape on the GPU, and the memory that this takes."""
 
 import functools
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gtpipe._integers import ceil_div
 from gtpipe._jit import kernel
-from gtpipe.errors import BackendError
-from gtpipe.perception.codecs.bands import FILTER, LENGTH, TABLE_ENTRY, Packing
+from gtpipe.perception.codecs.bands import LENGTH, TABLE_ENTRY, Packing
 from gtpipe.perception.codecs.filters import Filter
 from gtpipe.perception.model.element_type import Array
-from gtpipe.perception.store.packed_column import PackedColumn
 from gtpipe.pipelines.backends.cuda import nvcomp
-from gtpipe.pipelines.backends.cuda.nvcomp import DeviceArray, cupy
-from gtpipe.pipelines.backends.cuda.packed_results import PackedResults, PackedStack
-from gtpipe.pipelines.backends.cuda.transfer import Task, Transfer
-
-Pinned = Callable[[int], Array]
-"""Gives that many bytes of host memory from which the GPU can copy on its own."""
+from gtpipe.sentis.device import DeviceArray
 
 _ALIGNMENT = 16
 _BLOCK = 256
+_IDS_A_THREAD, _MOST_BLOCKS_A_ROW = 16, 1024
 _ENTRY_SIZE = TABLE_ENTRY.itemsize
 # With less scratch for each decoded byte than this, nvCOMP would be called too often.
 _LEAST_SCRATCH_RATIO = 1.3
@@ -83,7 +76,7 @@ extern "C" __global__ void kernel(unsigned char* __restrict__ plain, unsigned ch
         }}
     }}
 }}"""
-_UNDO, _APPLY = (f"#define UNDO {undo}\n{_FILTER}" for undo in (1, 0))
+UNDO, APPLY = (f"#define UNDO {undo}\n{_FILTER}" for undo in (1, 0))
 _JOIN = """
 extern "C" __global__ void kernel(unsigned char* joined, const long long* starts, const unsigned char* const* bands,
                                   const long long* lengths) {
@@ -95,20 +88,58 @@ extern "C" __global__ void kernel(long long* targets, long long first, long long
     long long band = (long long)blockIdx.x * blockDim.x + threadIdx.x;
     if (band < count) targets[band] = first + band * stride;
 }"""
-SOURCES = _UNDO, _APPLY, _JOIN, _AIM
+# `words` has three for each row: where its pairs of an old and a new id start and end, and a flag for a refused id.
+_RENUMBER = """
+extern "C" __global__ void kernel(ID* ids, long long count, unsigned long long* words) {
+    unsigned long long* row = words + 3 * blockIdx.x;
+    const unsigned long long* pairs = words + row[0];
+    int length = (row[1] - row[0]) / 2;
+    ids += blockIdx.x * count;
+    for (long long at = blockIdx.y * blockDim.x + threadIdx.x; length && at < count; at += gridDim.y * blockDim.x) {
+        unsigned long long id = ids[at];
+        int low = 0, high = length - 1;
+        while (low < high) {
+            int middle = (low + high) / 2;
+            if (pairs[2 * middle] < id) low = middle + 1; else high = middle;
+        }
+        if (pairs[2 * low] != id) continue;
+        if (pairs[2 * low + 1] == id) row[2] = 1;
+        ids[at] = pairs[2 * low + 1];
+    }
+}"""
+_ID_TYPES = {1: "char", 2: "short", 4: "int", 8: "long long"}
+_RENUMBER_BY_SIZE = {size: f"#define ID unsigned {name}\n{_RENUMBER}" for size, name in _ID_TYPES.items()}
+SOURCES = UNDO, APPLY, _JOIN, _AIM, *_RENUMBER_BY_SIZE.values()
 
 
 @functools.cache
-def compiled(source: str) -> Any:
-    """Return the CUDA function called `kernel` in this source."""
-    return cupy().RawKernel(source, "kernel")
+def _compiled(source: str) -> Any:
+    return nvcomp.cupy().RawKernel(source, "kernel")
 
 
-def _aligned(size: Any) -> Any:
+def join(joined: DeviceArray, starts: DeviceArray, addresses: DeviceArray, lengths: DeviceArray) -> None:
+    """Copy the bands at these addresses to these places in `joined`."""
+    _compiled(_JOIN)((len(starts),), (_BLOCK,), (joined, starts, addresses, lengths))
+
+
+def aim(targets: DeviceArray, bands: DeviceArray, stride: int) -> None:
+    """Fill `targets` with addresses in `bands`, which are `stride` bytes apart."""
+    _compiled(_AIM)((ceil_div(len(targets), _BLOCK),), (_BLOCK,), (targets, bands.data.ptr, stride, len(targets)))
+
+
+def renumber(ids: DeviceArray, words: DeviceArray) -> None:
+    """Change the ids in each row of `ids` as `words` say."""
+    count = ids.size // len(ids)
+    grid = len(ids), min(ceil_div(count, _BLOCK * _IDS_A_THREAD), _MOST_BLOCKS_A_ROW)
+    _compiled(_RENUMBER_BY_SIZE[ids.itemsize])(grid, (_BLOCK,), (ids, count, words))
+
+
+def aligned(size: Any) -> Any:
+    """Round sizes up to what nvCOMP's addresses must be a multiple of."""
     return ceil_div(size, _ALIGNMENT) * _ALIGNMENT
 
 
-class _Cut(NamedTuple):
+class Cut(NamedTuple):
     """How each of some tensors is cut into bands."""
 
     size: int
@@ -116,7 +147,7 @@ class _Cut(NamedTuple):
     band_size: int
 
     @classmethod
-    def of(cls, size: int, packing: Packing) -> "_Cut":
+    def of(cls, size: int, packing: Packing) -> "Cut":
         return cls(size, packing.row_size, min(packing.band_size, size))
 
     @property
@@ -125,29 +156,27 @@ class _Cut(NamedTuple):
 
     @property
     def stride(self) -> int:
-        return int(_aligned(self.band_size))
+        return int(aligned(self.band_size))
 
     @functools.lru_cache(32)  # noqa: B019 - a tuple of three numbers
     def lengths(self, items: int) -> Array:
+        """Return the decoded length of each band of that many tensors."""
         return np.tile(np.minimum(self.band_size, self.size - np.arange(self.bands) * self.band_size), items)
 
     def run_filter(
         self, source: str, plain: DeviceArray, filtered: DeviceArray, filters: DeviceArray, copies: bool
     ) -> None:
+        """Launch APPLY or UNDO. `copies` says that no tensor has a filter."""
         # A plain copy has no rows to keep to, and the stored row may be a single byte.
         row_size = 4 * _BLOCK if copies else self.row_size
         grid = len(filters) * self.bands, ceil_div(row_size, _BLOCK)
         sizes = self.size, row_size, self.band_size, self.stride, self.bands
-        compiled(source)(grid, (_BLOCK,), (plain, filtered, filters, *sizes))
+        _compiled(source)(grid, (_BLOCK,), (plain, filtered, filters, *sizes))
 
 
 def room_to_unpack(sizes: Sequence[float], at_best: bool) -> float:
     """Estimate the device memory for arrays of these sizes and nvCOMP's scratch: the least, or the most that helps."""
     return sum(sizes) + max(sizes, default=0) * (nvcomp.SCRATCH_RATIO if at_best else _LEAST_SCRATCH_RATIO)
-
-
-def can_unpack(tensors: PackedColumn) -> bool:
-    return tensors.size > 0 and tensors.band_size < 1 << 24 and nvcomp.library() is not None
 
 
 @kernel("int64(uint8[::1], int64[::1], int64[:, ::1], int64, int64[:, ::1])")
@@ -171,111 +200,11 @@ def list_bands(staged: Array, starts: Array, cells: Array, address: int, table: 
     return -1
 
 
-class PackedTransfer(Transfer):
-    """Packed tensors that nvCOMP decodes.
-
-    The upload has the cells, then for each band four numbers for nvCOMP and room for two from it, then the filters.
-    """
-
-    def __init__(self, tensors: PackedColumn) -> None:
-        self._tensors, self._cut = tensors, _Cut.of(tensors.size, Packing(0, tensors.row_size, tensors.band_size))
-        self._bands, ends = len(tensors) * self._cut.bands, np.cumsum(_aligned(tensors.table[:, LENGTH]))
-        self._starts, self._wanted = np.append(0, ends[:-1]), self._cut.lengths(len(tensors))
-        bounds = itertools.accumulate((4 * 8 * self._bands, (8 + 4) * self._bands, len(tensors)), initial=int(ends[-1]))
-        self._table, self._outcome, self._filters = itertools.starmap(slice, itertools.pairwise(bounds))
-        self.sent = self._filters.stop
-        self.decoded = self._bands * self._cut.stride
-
-    def read(self, staged: Array, uploaded: DeviceArray, threads: int) -> Sequence[Task]:
-        self._staged, self._uploaded = staged, uploaded
-        return self._tensors.read_packed(self._starts, staged, threads)
-
-    def describe(self) -> None:
-        staged, table = self._staged, self._staged[self._table].view(np.int64).reshape(4, -1)
-        staged[self._filters], table[3] = self._tensors.table[:, FILTER], self._wanted
-        if (row := list_bands(staged, self._starts, self._tensors.table, self._uploaded.data.ptr, table)) >= 0:
-            raise self._tensors.undecodable(row)
-
-    def array(self, room: int) -> DeviceArray:
-        tensors, cut, empty = self._tensors, self._cut, cupy().empty
-        size = self._bands * cut.stride
-        is_filtered = bool(tensors.table[:, FILTER].any())
-        is_moved = is_filtered or cut.bands * cut.stride != cut.size
-        step, scratch_size = nvcomp.bands_at_once(self._bands, cut.band_size, room - size)
-        # What stays comes first in memory, so that what goes leaves one gap. Moved bytes take the scratch's place.
-        if is_moved:
-            scratch, bands = empty(max(scratch_size, size), np.uint8), empty(size, np.uint8)
-        else:
-            bands, scratch = empty(size, np.uint8), empty(scratch_size, np.uint8)
-        table = self._uploaded[self._table].view(np.int64).reshape(4, -1)
-        compiled(_AIM)((ceil_div(self._bands, _BLOCK),), (_BLOCK,), (table[2], bands.data.ptr, cut.stride, self._bands))
-        nvcomp.decompress(table, step, scratch, self._uploaded[self._outcome])
-        del scratch
-        plain = empty(len(tensors) * cut.size, np.uint8) if is_moved else bands
-        if is_moved:
-            cut.run_filter(_UNDO, plain, bands, self._uploaded[self._filters], not is_filtered)
-        return plain.view(tensors.dtype).reshape(len(tensors), *tensors.shape)
-
-    def fetch_status(self) -> None:
-        self._uploaded[self._outcome].get(out=self._staged[self._outcome], blocking=False)
-
-    def check(self) -> None:
-        outcome = self._staged[self._outcome]
-        if outcome.tobytes() != self._wanted.tobytes() + bytes(4 * self._bands):
-            lengths, statuses = outcome[: 8 * self._bands].view(np.int64), outcome[8 * self._bands :].view(np.int32)
-            is_bad = (lengths != self._wanted) | (statuses != 0)
-            raise self._tensors.undecodable(int(is_bad.argmax()) // self._cut.bands)
-
-
 def room_to_pack(columns: Sequence[tuple[int, Packing]], items: int) -> float:
     """Estimate the device memory for that many tensors of each size and packing: two copies, and nvCOMP's scratch.
 
     Over a gigabyte of the scratch is there whatever their number.
     """
-    cuts = [_Cut.of(*column) for column in columns]
+    cuts = [Cut.of(*column) for column in columns]
     bands, largest = items * sum(cut.bands for cut in cuts), max(cut.band_size for cut in cuts)
     return 2.1 * items * sum(cut.size for cut in cuts) + nvcomp.scratch_size("Compress", bands, largest)
-
-
-def pack(
-    arrays: Sequence[tuple[DeviceArray, Packing]], pinned: Pinned, wait: Callable[[], None]
-) -> list[PackedResults]:
-    """Pack each row of each array as a cell.
-
-    The arrays are compressed together, since nvCOMP takes almost as long for few bands as for many.
-    """
-    empty, on_device = cupy().empty, cupy().asarray
-    cuts = [_Cut.of(array.nbytes // len(array), packing) for array, packing in arrays]
-    filtered, sources, sizes, bands_in_cell = [], [], [], []
-    for (array, packing), cut in zip(arrays, cuts, strict=True):
-        filtered.append(empty(len(array) * cut.bands * cut.stride, np.uint8))
-        filters = on_device(np.full(len(array), packing.filter, np.uint8))
-        cut.run_filter(_APPLY, array, filtered[-1], filters, not packing.filter)
-        sources.append(filtered[-1].data.ptr + np.arange(len(array) * cut.bands) * cut.stride)
-        sizes.append(cut.lengths(len(array)))
-        bands_in_cell += [cut.bands] * len(array)
-    rooms = np.repeat([_aligned(nvcomp.most_compressed_size(cut.band_size)) for cut in cuts], list(map(len, sizes)))
-    bands = empty(int(rooms.sum()), np.uint8)
-    targets = bands.data.ptr + np.cumsum(rooms) - rooms
-    table = on_device(np.array([np.concatenate(sources), np.concatenate(sizes), targets]))
-    lengths, statuses = nvcomp.compress(table, max(cut.band_size for cut in cuts))
-    wait()
-    if statuses.get().any():
-        raise BackendError("nvCOMP could not compress a band. Choose the CPU backend (--backend cpu).")
-
-    band_lengths, cell_ends = lengths.get(), np.cumsum(bands_in_cell)
-    ends = np.cumsum(band_lengths) + np.repeat(cell_ends, bands_in_cell) * TABLE_ENTRY.itemsize
-    joined = empty(int(ends[-1]), np.uint8)
-    compiled(_JOIN)((len(ends),), (_BLOCK,), (joined, on_device(ends - band_lengths), table[2], lengths))
-    downloaded = joined.get(out=pinned(joined.size), blocking=False)
-    wait()
-    # A length may stand at any byte, so it is written through a view that has one starting at each.
-    bounds, firsts = np.append(0, ends[cell_ends - 1]), cell_ends - bands_in_cell
-    places = np.repeat(bounds[:-1] - firsts * TABLE_ENTRY.itemsize, bands_in_cell)
-    at_each_byte = np.ndarray(len(downloaded) - 3, TABLE_ENTRY["length"], downloaded, strides=(1,))
-    at_each_byte[places + np.arange(len(ends)) * TABLE_ENTRY.itemsize] = band_lengths
-    rows = itertools.pairwise(itertools.accumulate((len(array) for array, _ in arrays), initial=0))
-    return [
-        PackedResults(PackedStack(downloaded, bounds[first : last + 1], array.shape[1:], array.dtype, packing))
-        for (first, last), (array, packing) in zip(rows, arrays, strict=True)
-    ]

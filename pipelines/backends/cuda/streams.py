@@ -14,9 +14,8 @@ import numpy as np
 
 from gtpipe._integers import ceil_div
 from gtpipe.perception.model.element_type import Array
-from gtpipe.pipelines.backends.cuda.device import CUDADevice
+from gtpipe.pipelines.backends.cuda.device import CUDADevice, pin
 from gtpipe.pipelines.backends.cuda.memory import GPUMemory
-from gtpipe.pipelines.backends.cuda.pinned import pin
 from gtpipe.sentis.device import DeviceArray
 
 

@@ -25,9 +25,9 @@ from gtpipe.perception.codecs.filters import Filter
 from gtpipe.perception.dataset import find_sources
 from gtpipe.perception.store import packed_column
 from gtpipe.perception.store.packed_column import PackedColumn
-from gtpipe.pipelines.backends.cuda import gpu_bands, nvcomp, renumbering
-from gtpipe.pipelines.backends.cuda.packed_results import PackedResults, PackedStack
-from gtpipe.pipelines.backends.cuda.pinned import pin
+from gtpipe.pipelines.backends.cuda import gpu_bands, nvcomp
+from gtpipe.pipelines.backends.cuda.device import pin
+from gtpipe.pipelines.backends.cuda.packer import PackedResults
 
 RANDOM = np.random.default_rng(0)
 BIG = [step("resize", width=1024, height=768), step("normalize", output="image")]
@@ -146,7 +146,7 @@ def test_the_gpu_is_told_where_each_band_is_unless_the_bands_do_not_fill_their_c
 
 
 def test_the_kernels_compile():
-    for source in *gpu_bands.SOURCES, *renumbering.SOURCES.values():
+    for source in gpu_bands.SOURCES:
         compile_cuda(source)
 
 
@@ -208,11 +208,12 @@ def test_cells_that_the_gpu_packed_get_their_checksums(is_compiled, monkeypatch)
         stored[start:][:24].view(bands.TABLE_ENTRY)["checksum"] = 0
     if not is_compiled:
         monkeypatch.setattr(native, "addresses", lambda: None)
-    results = PackedResults(PackedStack(stored, bounds, grey.shape, grey.dtype, packing))
+    results = PackedResults(stored, bounds, grey.shape, grey.dtype, packing)
     for row, cell in enumerate([first, second]):
         content, checksum = results.packed_bytes(row).read()
         assert content.tobytes() == cell.tobytes() and checksum == xxhash.xxh3_64_intdigest(cell.data)
     assert np.array_equal(results[0].read(), grey)
+    assert results[1:].packed_bytes(0).read()[1] == checksum and np.array_equal(results[1:][0].read(), grey[::-1])
 
 
 def test_what_the_gpu_packs_the_cpu_reads(varied, gpu, on_cpu, tmp_path):
