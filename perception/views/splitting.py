@@ -253,7 +253,8 @@ class _Rows:
         numbers[list(fingerprints)] = [same[fingerprint] for fingerprint in fingerprints.values()]
         # A processed copy shows something else, but has its source's fingerprints.
         contents, scenes = numbers[self._runs], _groups(self._iterations, self._contents)
-        is_known = contents != _NO_SPLIT
+        # Short runs that are like no long one keep their own fingerprints, since they may only start alike.
+        is_known = (contents != _NO_SPLIT) & np.isin(contents, contents[is_long])
         by_scene = _extremes(scenes, contents, is_known)[1]
         self._contents = _first_known(_extremes(_groups(contents), by_scene, is_known)[1], by_scene, self._contents)
 

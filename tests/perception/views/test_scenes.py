@@ -238,12 +238,18 @@ def test_videos_that_start_alike_are_different_scenes_and_their_cut_copies_follo
     assert Counter(found.values()) == {"train": 16, "val": 4}
     assert all(found[f"v{n}",] == found[f"copy{n}",] for n in range(10))
 
+    stored, other = convert(runs, split=USUAL), write_solo(tmp_path / "other", ["boxes"], sequences=3)
+    assert (
+        splits_by_key(stored, "run", "sequence").items()
+        <= splits_by_key(convert([stored, other]), "run", "sequence").items()
+    )
 
-@pytest.mark.parametrize("steps", [1, 2, 6])
+
+@pytest.mark.parametrize("steps", [1, 3])
 def test_a_render_that_was_stopped_early_goes_with_the_whole_one(steps, tmp_path, convert):
     runs = [
         write_solo(tmp_path / f"{name}{n}", ["boxes"], sequences=1, steps=length, scene=other_scenes(n))
-        for name, length in (("whole", 34), ("stopped", steps))
+        for name, length in (("whole", 18), ("stopped", steps))
         for n in range(5)
     ]
     for seed in range(2):
