@@ -13,7 +13,7 @@ import numpy as np
 
 from gtpipe.errors import DataError
 from gtpipe.perception.io.json_fields import INTEGER, Node
-from gtpipe.perception.io.locations import folders_in, is_file, is_folder, may_enter, names_in, storage_at
+from gtpipe.perception.io.locations import first_names, folders_in, is_file, is_folder, may_enter, names_in
 from gtpipe.perception.io.source_files import Damage, is_litter, read_json, storage_errors
 from gtpipe.perception.io.storage import is_absence
 from gtpipe.perception.model.distributed_map import chunks, distributed_map
@@ -104,7 +104,7 @@ def starts_as_a_run(path: Location) -> bool:
 
     Listing a run's own folder takes a request for each thousand sequences, one after the other.
     """
-    first = storage_at(path).first_names()
+    first = first_names(path)
     # What marks a folder as gtpipe's sorts before the sequences.
     return any(map(_USUAL_FRAME.fullmatch, first)) and not any(name.startswith(_OF_GTPIPE) for name in first)
 
