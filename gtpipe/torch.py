@@ -1,26 +1,33 @@
 """gtpipe for PyTorch: map-style datasets for a DataLoader, and `batches` as torch tensors."""
 
+import copy
 import functools
+import operator
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, SupportsIndex
 
 import numpy as np
 
 from gtpipe._arguments import checked_integer, coerce
-from gtpipe.errors import ArgumentError
+from gtpipe.errors import ArgumentError, DataError, OutOfRangeError, PipelineError
 from gtpipe.perception.dataset import Row, SourceLike
+from gtpipe.perception.exporters.common.numbering import image_id
 from gtpipe.perception.labels.boxes import Detections
 from gtpipe.perception.labels.class_lists import ClassesLike
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.captures import Captures
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Schema
+from gtpipe.pipelines.backends.cpu import serial_runner
 from gtpipe.pipelines.loader import batch
 from gtpipe.pipelines.loader import batches as loader
-from gtpipe.pipelines.loader.items import Items, Place
+from gtpipe.pipelines.loader.epochs import FetchCounter, PassCounter
 from gtpipe.pipelines.loader.loading import NO_SHAPE, Loading, Missing, fixed_shape, key_of, lacking
-from gtpipe.pipelines.loader.targets import TargetMaker, input_image, model_values
+from gtpipe.pipelines.loader.targets import Pick, TargetMaker, input_image, model_values
 from gtpipe.pipelines.plan.pipeline import PipelineLike, load_pipeline
+from gtpipe.pipelines.runtime.runner import Runner
+from gtpipe.pipelines.trace.host import OBJECT
 
 try:
     import torch
@@ -31,6 +38,7 @@ except ModuleNotFoundError as error:
 __all__ = ["Batch", "Batches", "Dataset", "Detection", "batches", "collate"]
 
 _UNPINNED = -1
+_EPOCHS_COMPARED = 1, 2, 3
 
 
 class _Sample(dict[str, Any]):
@@ -84,7 +92,7 @@ class Dataset(torch.utils.data.Dataset):  # type: ignore[misc]
         epoch: int | None = None,
         transform: Callable[..., Any] | None = None,
     ) -> None:
-        missing, seed = coerce("missing", missing, Missing | None), checked_integer("seed", seed, 0, 2**64 - 1)
+        missing, self._seed = coerce("missing", missing, Missing | None), checked_integer("seed", seed, 0, 2**64 - 1)
         self.transform = transform
         # Shared, so that workers which outlive an epoch learn of the next.
         self._epoch = torch.full((), _UNPINNED, dtype=torch.int64).share_memory_()
@@ -92,7 +100,12 @@ class Dataset(torch.utils.data.Dataset):  # type: ignore[misc]
             self.set_epoch(epoch)
         self._loading = Loading(src, split, load_pipeline(pipeline, classes), missing)
         self._choose(columns)
-        self._items = Items(self._loading, seed)
+        self._runners: dict[int, Runner] = {}
+        self._starts = np.cumsum(np.append(0, self._constant_counts()))
+        """Where each capture's items start, and where the last ends."""
+        if not self._starts[-1]:
+            self._loading.explain_no_rows()
+        self._fetches = FetchCounter(PassCounter((self._loading.identity(), "items", self._seed)))
 
     @property
     def schema(self) -> Schema:
@@ -108,21 +121,52 @@ class Dataset(torch.utils.data.Dataset):  # type: ignore[misc]
         self._epoch.fill_(checked_integer("epoch", epoch, 0))
 
     def __len__(self) -> int:
-        return len(self._items)
+        return int(self._starts[-1])
 
     def __getitem__(self, index: SupportsIndex) -> Any:
-        captures = self._fetch(self._items.place(index))
+        _, captures = self._fetch(index)
         row, item = Row(self.schema, captures, 0), _Sample()
         for name, column in self.schema.items():
             item[name] = _to_torch(self._values(captures, name)) if column.is_tensor else row[name]
         return self.transform(item) if self.transform else item
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_runners": {}}
+
     def _choose(self, columns: Iterable[str] | None) -> None:
         self._loading.choose(columns)
 
-    def _fetch(self, place: Place) -> Captures:
-        epoch = int(self._epoch)
-        return self._items.fetch(place, None if epoch == _UNPINNED else epoch)
+    def _constant_counts(self) -> Array:
+        """How many items each capture becomes. Steps whose draws change that are refused."""
+        counts = self._runner(0).count_rows(self._loading.rows)
+        # Most random steps, such as a flip before `crop_objects`, reach the choice of rows without changing it.
+        for epoch in _EPOCHS_COMPARED if self._loading.plan.selects_at_random else ():
+            if (self._runner(epoch).count_rows(self._loading.rows) != counts).any():
+                raise PipelineError(
+                    "A random step changes which rows 'filter_frames' or 'crop_objects' gives, so the dataset's length "
+                    "would change by epoch. Move the random step after it, or use gtpipe.torch.batches."
+                )
+        return counts
+
+    def _runner(self, epoch: int) -> Runner:
+        """Each process has a runner of its own, and a fresh plan: a forked one may hold locks of the parent's."""
+        if os.getpid() not in self._runners:
+            plan = copy.copy(self._loading.plan) if self._runners else self._loading.plan
+            self._runners = {os.getpid(): serial_runner(self._loading.source, plan, self._seed)}
+        return self._runners[os.getpid()].at_epoch(epoch)
+
+    def _fetch(self, index: SupportsIndex) -> tuple[int, Captures]:
+        """Compute an item. It comes with its row in the source."""
+        length, number, epoch = int(self._starts[-1]), operator.index(index), int(self._epoch)
+        if not -length <= number < length:
+            raise OutOfRangeError(f"There is no item {number}: the dataset has {length}.")
+        at = self._starts.searchsorted(number % length, "right") - 1
+        row, part = int(self._loading.rows[at]), number % length - int(self._starts[at])
+        runner = self._runner(self._fetches.next_epoch() if epoch == _UNPINNED else epoch)
+        # A rare draw may still drop the item. It then gets the draws with which it was counted.
+        if captures := runner.run_part(row, part) or self._runner(0).run_part(row, part):
+            return row, captures
+        raise DataError(f"Row {row} of the source has changed since the dataset was made. Make it again.")
 
     def _values(self, captures: Captures, name: str) -> Any:
         """Read an item's tensor, or do what `missing` says if it has none."""
@@ -174,7 +218,7 @@ class Detection(Dataset):
         masks: bool = False,
         keypoints: bool = False,
         first_class: int = 1,
-        pick: str | Sequence[str] = (),
+        pick: Pick = (),
         classes: ClassesLike | None = None,
         missing: Missing = "error",
         seed: int = 0,
@@ -192,8 +236,7 @@ class Detection(Dataset):
         return dict(self._maker.classes)
 
     def __getitem__(self, index: SupportsIndex) -> Any:
-        place = self._items.place(index)
-        captures = self._fetch(place)
+        row, captures = self._fetch(index)
         values = model_values(self._image, self._values(captures, self._image.name), captures.key(0))
         image, size = torch.from_numpy(values), (values.shape[1], values.shape[2])
         reader = _MaskReader(
@@ -203,13 +246,14 @@ class Detection(Dataset):
         target: dict[str, Any] = {name: torch.from_numpy(each) for name, each in fields.items()}
         if self._maker.with_masks:
             target["masks"] = _masks(found, 0, size, image.device)
-        target["image_id"] = self._items.image_id(place, captures)
+        is_crop = OBJECT in captures.records.column_names and OBJECT not in self._loading.source.schema
+        target["image_id"] = image_id(row, captures.records[OBJECT][0].as_py() if is_crop else None)
         return _Pair(self.transform(image, target) if self.transform else (image, target))
 
     def _choose(self, columns: Iterable[str] | None) -> None:
-        plan = self._loading.plan_for([])
-        self._maker = maker = TargetMaker(self._loading, plan.offered, plan.offered, *self._target_options)
-        self._image = input_image(plan, maker.chooser, maker.labelers[0].camera)
+        self._loading.trace([])
+        self._maker = maker = TargetMaker(self._loading, self._loading.plan.offered, *self._target_options)
+        self._image = input_image(self._loading.plan, maker.chooser, maker.labelers[0].camera)
         maker.chooser.check_picks_are_used()
         self._loading.choose(sorted(maker.chooser.used), sorted({self._image.name, *maker.required()}))
 
@@ -238,18 +282,14 @@ def collate(items: Sequence[Any], **_: Any) -> Any:
 default_collate_fn_map.update({_Sample: collate, _Pair: collate})
 
 
-class Batch(Mapping[str, Any]):
-    """A batch as `gtpipe.batches` gives it, whose tensor columns are torch tensors over the same memory."""
+class Batch(batch.Batch):
+    """A batch as `gtpipe.batches` gives it, with the same members, whose tensors are torch's over the same memory."""
 
     def __init__(self, inner: batch.Batch, target_maker: Callable[..., TargetMaker]) -> None:
-        self._inner, self._target_maker = inner, target_maker
-        self._tensors = {name: torch.from_dlpack(each) for name, each in inner._tensors.items() if each is not None}
+        super().__init__(**vars(inner))
+        self._target_maker = target_maker
+        self._tensors = {name: torch.from_dlpack(each) for name, each in self._tensors.items()}
         self._device = next((tensor.device for tensor in self._tensors.values()), torch.device("cpu"))
-
-    @property
-    def size(self) -> int:
-        """The number of captures."""
-        return self._inner.size
 
     def present(self, name: str) -> torch.Tensor:
         """Tell which captures have a value in a column.
@@ -260,10 +300,10 @@ class Batch(Mapping[str, Any]):
         Returns:
             A boolean for each capture, on the batch's device.
         """
-        return torch.tensor(self._inner.present(name), device=self._device)
+        return torch.tensor(super().present(name), device=self._device)
 
     def targets(
-        self, *, masks: bool = False, keypoints: bool = False, first_class: int = 1, pick: str | Sequence[str] = ()
+        self, *, masks: bool = False, keypoints: bool = False, first_class: int = 1, pick: Pick = ()
     ) -> list[dict[str, torch.Tensor]]:
         """Make each capture's target, as torchvision's detectors take it. Its objects are those of a COCO export.
 
@@ -291,18 +331,13 @@ class Batch(Mapping[str, Any]):
             is_on_device = [each.kind for each in maker.masks] == [kinds.INSTANCE]
             maps = self._tensors.get(maker.masks[0].name) if is_on_device else None
             if size is None and maps is None and not all(map(found.mask, range(self.size))):
-                raise lacking(key_of(self._inner._records, 0), maker.masks[0].name, NO_SHAPE)
+                raise lacking(key_of(self._records, 0), maker.masks[0].name, NO_SHAPE)
             for row, target in enumerate(targets):
                 target["masks"] = _masks(found, row, size, self._device, None if maps is None else maps[row])
         return targets
 
     def padded(
-        self,
-        length: int | None = None,
-        *,
-        keypoints: bool = False,
-        first_class: int = 1,
-        pick: str | Sequence[str] = (),
+        self, length: int | None = None, *, keypoints: bool = False, first_class: int = 1, pick: Pick = ()
     ) -> dict[str, torch.Tensor]:
         """Make the targets of all captures as tensors of a fixed length.
 
@@ -333,52 +368,30 @@ class Batch(Mapping[str, Any]):
             padded[name][np.arange(length) < counts[:, None]] = values
         return {name: torch.from_numpy(values).to(self._device) for name, values in padded.items()}
 
-    def __getitem__(self, name: str) -> Any:
-        value = self._inner[name]  # which raises for a tensor that some capture lacks
-        return self._tensors.get(self._inner._schema.find(name).name, value)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._inner
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._inner)
-
-    def __len__(self) -> int:
-        return len(self._inner)
-
-    def __repr__(self) -> str:
-        return repr(self._inner)
-
     def _fields(self, maker: TargetMaker, size: tuple[int, int] | None) -> tuple[dict[str, Array], Detections]:
         reader = _MaskReader(
-            has=lambda name, row: bool(self._inner.present(name)[row]),
+            has=lambda name, row: bool(self._present[name][row]),
             read=lambda name, row: self._tensors[name][row].numpy(force=True),
         )
-        return maker.make(self._inner._records, reader, size)
+        return maker.make(self._records, reader, size)
 
     def _frame_size(self) -> tuple[int, int] | None:
         """The height and width of the tensors that lie over the frame, if there are any and they agree."""
         sizes = set()
         for name, tensor in self._tensors.items():
-            column = self._inner._schema[name]
-            if column.dims and column.kind != kinds.TENSOR:
-                lengths = dict(zip(column.dims, tensor.shape[1:], strict=True))
-                sizes.add((lengths[kinds.HEIGHT], lengths[kinds.WIDTH]))
+            if (dims := self._schema[name].dims) and self._schema[name].kind != kinds.TENSOR:
+                sizes.add((tensor.shape[1 + dims.index(kinds.HEIGHT)], tensor.shape[1 + dims.index(kinds.WIDTH)]))
         return sizes.pop() if len(sizes) == 1 else None
 
 
-class Batches:
-    """The loader that `batches` returns. It has a length, and each loop is the next epoch, unless one was given."""
+class Batches(loader.Batches):
+    """A loader as `gtpipe.batches` returns it, with the same members, whose batches hold torch tensors."""
 
     def __init__(self, inner: loader.Batches) -> None:
-        self._inner, self._makers = inner, dict[str, TargetMaker]()
+        vars(self).update(vars(inner))
+        self._makers: dict[str, TargetMaker] = {}
 
-    @property
-    def schema(self) -> Schema:
-        """The columns of each batch."""
-        return self._inner.schema
-
-    def classes(self, *, first_class: int = 1, pick: str | Sequence[str] = ()) -> dict[int, str]:
+    def classes(self, *, first_class: int = 1, pick: Pick = ()) -> dict[int, str]:
         """Name the classes of the targets.
 
         Args:
@@ -390,28 +403,13 @@ class Batches:
         """
         return dict(self._target_maker(False, False, first_class, pick).classes)
 
-    def set_epoch(self, epoch: int) -> None:
-        """Pin the order and the random steps of the passes that follow.
-
-        Args:
-            epoch: The epoch's number, from 0.
-        """
-        self._inner.set_epoch(epoch)
-
-    def __len__(self) -> int:
-        return len(self._inner)
-
     def __iter__(self) -> Iterator[Batch]:
-        return map(functools.partial(Batch, target_maker=self._target_maker), self._inner)
-
-    def __next__(self) -> Batch:
-        return Batch(next(self._inner), self._target_maker)
+        return map(functools.partial(Batch, target_maker=self._target_maker), super().__iter__())
 
     def _target_maker(self, *options: Any) -> TargetMaker:
         """Columns are chosen once for each set of options, and not for each batch."""
         if repr(options) not in self._makers:
-            loading = self._inner._loading
-            self._makers[repr(options)] = TargetMaker(loading, loading.plan.schema, loading.plan.offered, *options)
+            self._makers[repr(options)] = TargetMaker(self._loading, self._plan.schema, *options)
         return self._makers[repr(options)]
 
 

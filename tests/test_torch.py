@@ -1,4 +1,5 @@
 import functools
+import itertools
 import json
 import pickle
 import runpy
@@ -18,7 +19,7 @@ from gtpipe.errors import DataError, UsageError
 torch = pytest.importorskip("torch")
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, get_worker_info  # noqa: E402
 
-from gtpipe.torch import Dataset, Detection, batches  # noqa: E402
+from gtpipe.torch import Batch, Dataset, Detection, batches  # noqa: E402
 
 FLIP = [{"use": "random_flip"}]
 CROPS = [{"use": "crop_objects", "width": 16, "height": 16}]
@@ -76,6 +77,7 @@ def flips(loader):
 def test_each_pass_and_each_repeat_of_a_row_draws_afresh_and_alike_in_every_run(workers, scenes, monkeypatch):
     def program():
         monkeypatch.setattr("gtpipe.pipelines.loader.epochs._passes", Counter())
+        monkeypatch.setattr("multiprocessing.process._process_counter", itertools.count(1))
         loader = DataLoader(Dataset(scenes, FLIP, columns="boxes2d"), 16, sampler=[0] * 32, **workers)
         made_again = DataLoader(Dataset(scenes, FLIP, columns="boxes2d"), 16, sampler=[0] * 32)
         return [flips(loader), flips(loader), flips(made_again)]
@@ -115,6 +117,21 @@ def test_batches_made_in_new_workers_draw_afresh_and_give_each_row_once(ranks, w
     orders = [[sequence for sequence, _ in rows] for rows in passes]
     assert sorted(orders[0]) == sorted(orders[1]) == list(range(24))
     assert orders[0] != orders[1] and sorted(passes[0]) != sorted(passes[1])
+
+
+class WholeBatches(IterableDataset):
+    def __init__(self, source):
+        self.source = source
+
+    def __iter__(self):
+        return iter(gtpipe.batches(self.source, FLIP, 24, columns=["rgb", "boxes2d"], shuffle=True, workers=1))
+
+
+def test_a_worker_can_yield_whole_batches(scenes):
+    [batch] = DataLoader(WholeBatches(scenes), None, num_workers=1)
+    source = gtpipe.open(scenes)
+    for image, sequence, is_flipped in zip(batch["rgb"], batch["sequence"], flips([batch]), strict=True):
+        np.testing.assert_array_equal(image, source[sequence]["rgb"].numpy()[:, :: -1 if is_flipped else 1])
 
 
 def test_the_length_is_constant_or_the_dataset_is_refused(scenes):
@@ -318,9 +335,9 @@ def test_detection_pairs_have_torchvisions_shape(stored):
 
 def test_batches_share_their_memory_and_give_targets(stored, backend):
     batch = next(batches(stored, batch_size=8, backend=backend, columns=["instance", "boxes2d", "keypoints"]))
-    batch["instance"][0, 0, 0] = 77
-    assert batch._inner["instance"].numpy()[0, 0, 0] == 77
-    batch["instance"][0, 0, 0] = 0
+    plain = next(gtpipe.batches(stored, backend=backend, columns="instance"))
+    Batch(plain, None)["instance"][0, 0, 0] = 77
+    assert plain["instance"].numpy()[0, 0, 0] == 77
     targets, padded = batch.targets(masks=True, keypoints=True), batch.padded(12, keypoints=True)
     assert padded["boxes"].shape == (8, 12, 4) and padded["boxes"].device == batch["instance"].device
     for row, (target, source) in enumerate(zip(targets, gtpipe.open(stored), strict=True)):

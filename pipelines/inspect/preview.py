@@ -61,10 +61,8 @@ def preview(
 def _side_by_side(before: Image.Image, after: Image.Image | None) -> Image.Image:
     if after is None:
         after = Image.new("RGB", before.size, "black")
-        middle = after.width / 2, after.height / 2
-        ImageDraw.Draw(after).text(
-            middle, "The pipeline drops this capture", font=ImageFont.load_default(28), anchor="mm"
-        )
+        middle, font = (after.width / 2, after.height / 2), ImageFont.load_default(28)
+        ImageDraw.Draw(after).text(middle, "The pipeline drops this capture", font=font, anchor="mm")
     both = Image.new("RGB", (before.width + _GAP + after.width, max(before.height, after.height)), "white")
     both.paste(before)
     both.paste(after, (before.width + _GAP, 0))

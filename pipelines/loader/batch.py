@@ -1,7 +1,8 @@
 """What `batches` yields: a `Batch`, whose columns are `BatchTensor`s and `BatchRecords`."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Literal, overload
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import numpy as np
 import numpy.typing as npt
@@ -49,8 +50,7 @@ class BatchTensor:
 
     def numpy(self) -> Array:
         """Return the values as a NumPy array, which is shared on the CPU and downloaded from the GPU."""
-        values: Array = self._array if self.device == "cpu" else self._array.get()
-        return values
+        return np.asarray(self._array if self.device == "cpu" else self._array.get())
 
     def __len__(self) -> int:
         return len(self._array)
@@ -72,6 +72,10 @@ class BatchTensor:
     def __dlpack_device__(self) -> Any:
         return self._array.__dlpack_device__()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A DataLoader's worker pickles what it yields.
+        return BatchTensor, (self.numpy(),)
+
     def __repr__(self) -> str:
         return f"BatchTensor({self.element_type} {self.shape}, {self.device})"
 
@@ -89,10 +93,6 @@ class BatchRecords(Sequence[Any]):
     def __len__(self) -> int:
         return len(self._array)
 
-    @overload
-    def __getitem__(self, index: int) -> Any: ...
-    @overload
-    def __getitem__(self, index: slice) -> "BatchRecords": ...
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
             return BatchRecords(self._column, self._array[index])
@@ -109,6 +109,7 @@ class BatchRecords(Sequence[Any]):
         return f"BatchRecords({self._column.name}, {len(self)} captures)"
 
 
+@dataclass(eq=False, repr=False)
 class Batch(Mapping[str, Any]):
     """Some captures, as a read-only mapping from column name to values. Names match in any letter case.
 
@@ -116,16 +117,12 @@ class Batch(Mapping[str, Any]):
     Reading a tensor column that some capture lacks raises `DataError`, unless `missing="zeros"` was given.
     """
 
-    def __init__(
-        self,
-        schema: Schema,
-        records: pa.Table,
-        tensors: Mapping[str, BatchTensor | None],
-        present: Mapping[str, Array],
-        allows_zeros: bool,
-    ) -> None:
-        self._schema, self._records, self._tensors, self._present = schema, records, tensors, present
-        self._allows_zeros = allows_zeros
+    _schema: Schema
+    _records: pa.Table
+    _tensors: Mapping[str, Any]
+    """It lacks a column that no capture has, if nothing says what shape its zeros would have."""
+    _present: Mapping[str, Array]
+    _allows_zeros: bool
 
     @property
     def size(self) -> int:
@@ -152,7 +149,7 @@ class Batch(Mapping[str, Any]):
         if column.is_tensor:
             if not self._allows_zeros:
                 require(self._records, column.name, self._present[column.name])
-            return self._tensors[column.name]
+            return self._tensors.get(column.name)
         array = self._records[column.name].combine_chunks()
         return array.to_pylist() if column.kind in kinds.KEYS else BatchRecords(column, array)
 

@@ -17,7 +17,7 @@ from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column, Schema
 from gtpipe.pipelines.backends.choice import GPU_MEMORY, create_backend
 from gtpipe.pipelines.loader.batch import Batch, BatchTensor
-from gtpipe.pipelines.loader.epochs import Epoch, PassCounter, Sampling, Share, data_loader_worker
+from gtpipe.pipelines.loader.epochs import Epoch, PassCounter, Sampling, data_loader_worker
 from gtpipe.pipelines.loader.loading import Loading, Missing, fixed_shape
 from gtpipe.pipelines.plan.pipeline import PipelineLike, load_pipeline
 from gtpipe.pipelines.runtime.backend import Backend, Unread
@@ -206,12 +206,12 @@ class Batches:
         runner, done = self._new_runner(pool, self._epoch_of_steps(epoch)), self._rows_done.get(epoch.number, 0)
         if self._plan.selections and self._sampling.world_size == 1 and not done:
             # All rows are wanted, so the first batch need not wait for them to be counted.
-            share, is_one_each = Share(self._rows[self._sampling.order(len(self._rows), epoch.shared)]), False
+            share, wanted, is_one_each = self._rows[self._sampling.order(len(self._rows), epoch.shared)], None, False
         else:
             counts = self._counts(epoch.shared)
-            share, is_one_each = self._sampling.share(self._rows, counts, epoch, done), not np.any(counts > 1)
-        starts = range(0, len(share.captures), self._group_size)
-        bundles = runner.bundles(share.captures[start : start + self._group_size].tolist() for start in starts)
+            (share, wanted), is_one_each = self._sampling.share(self._rows, counts, epoch, done), not np.any(counts > 1)
+        starts = range(0, len(share), self._group_size)
+        bundles = runner.bundles(share[start : start + self._group_size].tolist() for start in starts)
 
         def compute_and_cut(read: Read) -> list[Batch]:
             with self._backend.stream():
@@ -222,7 +222,7 @@ class Batches:
             groups = pool.read_ahead(runner.read_bundle, compute_and_cut, bundles)
         else:
             results = filter(None, pool.read_ahead(runner.read_bundle, runner.compute, bundles))
-            groups = (self._cut(rows, pool) for rows in _evened(results, self._size, share.wanted))
+            groups = (self._cut(rows, pool) for rows in _evened(results, self._size, wanted))
         for group in groups:
             while group:  # so that a batch is freed as soon as the caller drops it
                 yield group.pop(0)
@@ -235,7 +235,7 @@ class Batches:
             return [self._batch(group.slice(start, start + self._size), pool) for start in starts]
 
     def _batch(self, captures: Captures, pool: ThreadPool) -> Batch:
-        tensors: dict[str, BatchTensor | None] = dict.fromkeys(captures.tensors)
+        tensors = {}
         for name, each in captures.tensors.items():
             column = self.schema[name]
             shape = _common_shape(column, each.shapes())

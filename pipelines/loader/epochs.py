@@ -7,7 +7,6 @@ import multiprocessing
 import os
 import re
 import sys
-import weakref
 from collections import Counter
 from typing import Any, NamedTuple
 
@@ -50,7 +49,7 @@ class PassCounter:
         if worker := data_loader_worker():
             # A DataLoader starts new workers for each pass, and their counts start again. Other ranks may have
             # started more or fewer processes, so only this DataLoader's workers agree on the process number.
-            own = _hashed(number, _process_number() - worker.id)
+            own = _hashed(number, (_process_numbers() or [os.getpid()])[-1] - worker.id)
             are_all_ranks = (self._rank, self._world_size) in [(0, 1), (worker.id, worker.num_workers)]
             return Epoch(number, own if are_all_ranks else number, own)
         peeks = _passes[self._key, number]
@@ -74,9 +73,9 @@ def data_loader_worker() -> Any:
     return module and module.get_worker_info()
 
 
-def _process_number() -> int:
-    """This process's place among its parent's children, with which `multiprocessing` ends its name."""
-    return int(re.split(r"\D", multiprocessing.current_process().name)[-1] or os.getpid())
+def _process_numbers() -> list[int]:
+    """The places of this process and its ancestors among their parents' children. `multiprocessing` names it so."""
+    return list(map(int, re.findall(r"\d+", multiprocessing.current_process().name)))
 
 
 def _hashed(*values: object) -> int:
@@ -86,54 +85,22 @@ def _hashed(*values: object) -> int:
 class FetchCounter:
     """Gives each fetch from a map-style dataset an epoch of its own, since it cannot see where a pass starts.
 
-    A DataLoader's workers get a copy of it, by forking or pickling, and are often replaced for each pass. Copies
-    are numbered as they are made, so that no two draw alike. A count in shared memory would depend on timing.
+    A DataLoader's workers get a copy of it, and are often replaced for each pass. They draw differently because
+    each process has another number. A count in shared memory would depend on timing.
     """
 
     def __init__(self, passes: PassCounter) -> None:
         epoch = passes.next_epoch()
         passes.confirm(epoch)
-        self._start((epoch.own,))
+        self._start, self._fetches = epoch.own, 0
 
     def next_epoch(self) -> int:
         self._fetches += 1
-        return _hashed(self._lineage, self._fetches)
+        return _hashed((self._start, *_process_numbers()), self._fetches)
 
-    def _start(self, lineage: tuple[int, ...]) -> None:
-        self._lineage, self._copies, self._fetches = lineage, 0, 0
-        _fetch_counters.add(self)
-
-    def __getstate__(self) -> tuple[int, ...]:
-        self._copies += 1
-        return *self._lineage, self._copies
-
-    def __setstate__(self, lineage: tuple[int, ...]) -> None:
-        self._start(lineage)
-
-
-_fetch_counters = weakref.WeakSet[FetchCounter]()
-
-
-def _count_fork() -> None:
-    for counter in list(_fetch_counters):
-        counter._copies += 1
-
-
-def _start_forked_copies() -> None:
-    for counter in list(_fetch_counters):
-        counter._start((*counter._lineage, counter._copies))
-
-
-if hasattr(os, "register_at_fork"):  # Windows does not fork
-    os.register_at_fork(before=_count_fork, after_in_child=_start_forked_copies)
-
-
-class Share(NamedTuple):
-    """The captures that one rank computes in a pass, in order."""
-
-    captures: Array
-    wanted: Array | None = None
-    """For each row that the steps make of them, whether the rank gives it. None if it gives all."""
+    def __getstate__(self) -> dict[str, int]:
+        # A pickled copy may go to a process that has no number, such as one of Ray's.
+        return {"_start": self.next_epoch(), "_fetches": 0}
 
 
 class Sampling(NamedTuple):
@@ -154,21 +121,25 @@ class Sampling(NamedTuple):
         # The raw stream, which NumPy keeps the same in every release.
         return np.argsort(np.random.PCG64([self.seed, epoch]).random_raw(count), kind="stable")
 
-    def share(self, captures: Array, counts: Array, epoch: Epoch, done: int) -> Share:
-        """This rank's share, less its first `done` rows. `counts` says how many rows each capture becomes."""
+    def share(self, captures: Array, counts: Array, epoch: Epoch, done: int) -> tuple[Array, Array | None]:
+        """Return the captures that this rank computes, in order, to give its share less the first `done` rows.
+
+        `counts` says how many rows each capture becomes. The second result says which rows of the returned captures
+        the rank gives, and is None if it gives all.
+        """
         order = self.order(len(captures), epoch.shared)
         order = order[counts[order] > 0]
         captures, counts = captures[order], counts[order]
         each = int(counts.sum()) // self.world_size
         if done >= each:
-            return Share(captures[:0])
+            return captures[:0], None
         if (counts == 1).all():
-            return Share(self._in_own_order(captures[self.rank :: self.world_size][done:each], epoch))
+            return self._in_own_order(captures[self.rank :: self.world_size][done:each], epoch), None
         # Consecutive rows, so that a capture which becomes many is not decoded by every rank.
         start, stop, ends = self.rank * each + done, (self.rank + 1) * each, np.cumsum(counts)
         own = self._in_own_order(np.flatnonzero((ends > start) & (ends - counts < stop)), epoch)
         rows = np.concatenate([np.arange(ends[at] - counts[at], ends[at]) for at in own])
-        return Share(captures[own], (start <= rows) & (rows < stop))
+        return captures[own], (start <= rows) & (rows < stop)
 
     def _in_own_order(self, captures: Array, epoch: Epoch) -> Array:
         return captures if epoch.own == epoch.shared else captures[self.order(len(captures), epoch.own)]

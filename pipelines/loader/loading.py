@@ -41,9 +41,9 @@ class Loading:
         self.missing, self._pipeline = missing, pipeline
         self._required: Sequence[str] = ()
 
-    def plan_for(self, columns: Iterable[str] | None) -> Plan:
-        """A plan for these columns, or all for None. One for no column tells what is on offer."""
-        return Plan(self._pipeline, self.source.schema, columns, self._subset.schema, complete_boxes=True)
+    def trace(self, columns: Iterable[str] | None) -> None:
+        """Make `plan` one for these columns, or all for None. One for no column tells what is on offer."""
+        self.plan = Plan(self._pipeline, self.source.schema, columns, self._subset.schema, complete_boxes=True)
 
     def choose(self, typed: str | Iterable[str] | None, required: Sequence[str] = ()) -> None:
         """Give only the columns that a user named, or all for None.
@@ -51,7 +51,7 @@ class Loading:
         With missing="skip", a capture needs the `required` columns: by default every tensor and every named column.
         Other records are None where unknown, which nothing mistakes for a value.
         """
-        self.plan = self.plan_for([typed] if isinstance(typed, str) else typed)
+        self.trace([typed] if isinstance(typed, str) else typed)
         self.schema = schema = self.plan.schema
         if self.missing == "skip":
             needed = (each for each in schema.values() if each.is_tensor or typed is not None)
@@ -62,7 +62,7 @@ class Loading:
         # A parent's mask in the targets takes in its children, even if the user did not ask for the hierarchy.
         hidden = [each.name for each in self.plan.offered.of_kind(kinds.HIERARCHY) if each.name not in schema]
         if self._required or (hidden and schema.of_kind(kinds.INSTANCE)):
-            self.plan = self.plan_for([*schema, *hidden])
+            self.trace([*schema, *hidden])
         self.rows = self._rows_with_a_size()
 
     def identity(self) -> object:

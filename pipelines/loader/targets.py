@@ -22,6 +22,8 @@ from gtpipe.perception.model.schema import Column, Schema, only
 from gtpipe.pipelines.loader.loading import Loading, key_of, lacking, require
 from gtpipe.pipelines.plan.plan import Plan
 
+Pick = str | Sequence[str]
+
 _OBJECT_LISTS, _STAND_INS = (kinds.BOXES2D, kinds.INSTANCES), (kinds.KEYPOINTS, kinds.SEMANTIC)
 _IMAGES = kinds.RGB, kinds.IMAGE
 
@@ -29,19 +31,11 @@ _IMAGES = kinds.RGB, kinds.IMAGE
 class TargetMaker:
     """Chooses the columns of `schema` that targets come from, and makes the targets of captures.
 
-    `offered` has the columns that the user could have asked for. With missing="zeros", an object's unknown mask or
-    keypoints are zeros. Otherwise they are an error.
+    With missing="zeros", an object's unknown mask or keypoints are zeros. Otherwise they are an error.
     """
 
     def __init__(
-        self,
-        loading: Loading,
-        schema: Schema,
-        offered: Schema,
-        masks: bool,
-        keypoints: bool,
-        first_class: int,
-        pick: str | Sequence[str],
+        self, loading: Loading, schema: Schema, masks: bool, keypoints: bool, first_class: int, pick: Pick
     ) -> None:
         self.with_masks, self._allows_zeros = masks, loading.missing == "zeros"
         picks = coerce("pick", [pick] if isinstance(pick, str) else pick, Sequence[str])
@@ -50,7 +44,7 @@ class TargetMaker:
             schema, picks, "A detection target", as_read=False, provenance=loading.source.provenance, is_sound=_never
         )
         stand_ins = [kinds.SEMANTIC] if masks else list(_STAND_INS)
-        if offered.of_kind(*_OBJECT_LISTS) and not schema.of_kind(*_OBJECT_LISTS):
+        if loading.plan.offered.of_kind(*_OBJECT_LISTS) and not schema.of_kind(*_OBJECT_LISTS):
             # `columns` has left out the lists of objects. A stand-in would make background of some of those.
             stand_ins = list(filter(chooser.has_pick, stand_ins))
         self._detector = Detector(chooser, coerce("first_class", first_class, int), stand_ins, with_masks=masks)
@@ -129,6 +123,7 @@ class TargetMaker:
 
 
 def _never(name: str) -> bool:
+    """Unlike a lambda, this can be pickled for a spawned worker."""
     return False
 
 

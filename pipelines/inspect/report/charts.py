@@ -4,24 +4,23 @@ A chart has a label for each bar, and series with a value for each label.
 """
 
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from gtpipe._integers import ceil_div
-from gtpipe.errors import ArgumentError
 from gtpipe.perception.labels.objects import Objects
 from gtpipe.perception.labels.records import numbers
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.captures import Captures
 from gtpipe.perception.model.element_type import Array
-from gtpipe.perception.model.links import UNKNOWN, camera_of, up_to_date
+from gtpipe.perception.model.links import up_to_date
 from gtpipe.perception.model.schema import Column, Schema
 from gtpipe.perception.views.splits import has_splits, splits_of
+from gtpipe.pipelines.inspect.validation.frame import camera_name
 
 _SIZE_EDGES = [0, *(2**power for power in range(1, 11))]
 _VISIBILITY_EDGES = [tenth / 10 for tenth in range(10)]
@@ -43,19 +42,12 @@ def _binned(values: Array, edges: Sequence[float]) -> Array:
     return np.bincount(np.searchsorted(edges, usable, "right") - 1, minlength=len(edges))
 
 
-def _camera(column: Column, schema: Schema) -> str | None:
-    """Its camera's name: None if there is none, and UNKNOWN if nothing says which it is."""
-    try:
-        return camera.name if (camera := camera_of(column, schema.values())) else None
-    except ArgumentError:
-        return UNKNOWN
-
-
 class ObjectCounts:
     """Counts over one column of objects."""
 
     def __init__(self, schema: Schema, column: Column) -> None:
-        self._schema, self.column, self.camera = schema, column, _camera(column, schema)
+        self._schema, self.column, self._camera = schema, column, camera_name(column, schema)
+        self._shares = [each for each in schema.of_kind(kinds.OCCLUSION) if camera_name(each, schema) == self._camera]
         self.classes = Counter(dict.fromkeys(column.labels.values(), 0))
         self.by_split: Counter[tuple[str, str]] = Counter()
         self.per_capture: Counter[int] = Counter()
@@ -65,11 +57,10 @@ class ObjectCounts:
         self.examples: dict[str, int] = {}
         """A row that shows each class."""
 
-    def add(self, captures: Captures, rows: Sequence[int] | None) -> None:
-        """Count the objects of some captures. `rows` are their rows in the source, if those are known."""
+    def add(self, captures: Captures, objects: Objects, rows: Sequence[int] | None) -> None:
+        """Count the column's objects in some captures. `rows` are their rows in the source, if those are known."""
         records = captures.records
-        objects = Objects.of(records[self.column.name])
-        self.per_capture.update(np.bincount(objects.owners, minlength=len(records))[~objects.is_null].tolist())
+        self.per_capture.update(objects.lengths[~objects.is_null].tolist())
         names = objects.names(self.column).fill_null("(no label)")
         table = pa.table({"name": names, "split": splits_of(records).take(objects.owners), "row": objects.owners})
         groups = table.group_by(["name", "split"], use_threads=False).aggregate([("row", "count"), ("row", "min")])
@@ -78,8 +69,7 @@ class ObjectCounts:
             self.by_split[group["name"], group["split"]] += group["row_count"]
             if rows is not None:
                 self.examples.setdefault(group["name"], rows[group["row_min"]])
-        lists = [each for each in self._schema.of_kind(kinds.OCCLUSION) if _camera(each, self._schema) == self.camera]
-        for column in lists[:1]:
+        for column in self._shares[:1]:
             seen = Objects.of(records[column.name])
             self.visibility += _binned(seen["percent_visible"][np.isin(seen.keys, objects.keys)], _VISIBILITY_EDGES)
         if self.column.kind == kinds.INSTANCES:
@@ -97,22 +87,12 @@ class ObjectCounts:
 
     def _frame_sizes(self, captures: Captures) -> list[Array]:
         """Heights and widths: the camera's, or else those that all columns of pixels have. NaN where unknown."""
-        if self.camera:
-            cameras = captures.records[self.camera].combine_chunks()
+        if self._camera:
+            cameras = captures.records[self._camera].combine_chunks()
             return [numbers(cameras, side) for side in (kinds.HEIGHT, kinds.WIDTH)]
         framed = [each for each in self._schema.values() if each.dims and each.kind != kinds.TENSOR]
         sides = [{each.shape[each.dims.index(side)] for each in framed} for side in (kinds.HEIGHT, kinds.WIDTH)]
         return [np.full(len(captures), (len(side) == 1 and side.pop()) or np.nan) for side in sides]
-
-
-@dataclass
-class DepthCounts:
-    """The distances in one column of depth, over the sampled captures."""
-
-    counts: Array = field(default_factory=lambda: np.zeros(len(_DEPTH_EDGES), np.int64))
-    near: float = np.inf
-    far: float = 0
-    captures: int = 0
 
 
 class Statistics:
@@ -126,36 +106,30 @@ class Statistics:
         columns: list[Column] = next(filter(None, map(schema.of_kind, _COUNTED)), [])
         self.objects = [ObjectCounts(schema, column) for column in columns]
         self.depth_columns = [column.name for column in up_to_date(schema.of_kind(kinds.DEPTH, kinds.RANGE))]
-        self.depth: dict[str, DepthCounts] = {}
-
-    @property
-    def label_columns(self) -> list[str]:
+        self.depth: dict[str, list[tuple[Array, float, float]]] = defaultdict(list)
+        """For each column and sampled capture: the histogram, and the nearest and the farthest distance."""
+        others = schema.of_kind(kinds.CAMERA, kinds.OCCLUSION, kinds.TEXT)
+        self.label_columns = [column.name for column in (*columns, *others)]
         """The columns that `add_labels` needs."""
-        others = self.schema.of_kind(kinds.CAMERA, kinds.OCCLUSION, kinds.TEXT)
-        return [column.name for column in (*(each.column for each in self.objects), *others)]
 
     def add_labels(self, captures: Captures, rows: Sequence[int] | None) -> None:
         self.captures += len(captures)
         if has_splits(self.schema):
             self.splits.update(splits_of(captures.records).to_pylist())
+        earlier = np.empty(0, np.int64)
+        is_known, has_objects = np.zeros((2, len(captures)), bool)
         for each in self.objects:
-            each.add(captures, rows)
-        if lists := [Objects.of(captures.records[each.column.name]) for each in self.objects]:
-            earlier = np.empty(0, np.int64)
-            for objects in lists:
-                self.object_count += int(np.count_nonzero(~np.isin(objects.keys, earlier)))
-                earlier = np.concatenate([earlier, objects.keys])
-            is_empty = ~np.all([each.is_null for each in lists], axis=0)
-            is_empty[np.concatenate([each.owners for each in lists])] = False
-            self.empty_captures += int(is_empty.sum())
+            objects = Objects.of(captures.records[each.column.name])
+            each.add(captures, objects, rows)
+            self.object_count += int(np.count_nonzero(~np.isin(objects.keys, earlier)))
+            earlier = np.concatenate([earlier, objects.keys])
+            is_known, has_objects = is_known | ~objects.is_null, has_objects | (objects.lengths > 0)
+        self.empty_captures += int(np.count_nonzero(is_known & ~has_objects))
 
     def add_depth(self, name: str, values: Array) -> None:
         values = values[(values > 0) & np.isfinite(values)]
         if len(values):
-            depth = self.depth.setdefault(name, DepthCounts())
-            depth.counts += _binned(values, _DEPTH_EDGES)
-            depth.near, depth.far = min(depth.near, float(values.min())), max(depth.far, float(values.max()))
-            depth.captures += 1
+            self.depth[name].append((_binned(values, _DEPTH_EDGES), values.min(), values.max()))
 
 
 def short(text: str, most: int = _LONGEST_TEXT) -> str:
@@ -170,22 +144,15 @@ def charts(sides: Mapping[str, Statistics]) -> Json:
         for side, statistics in sides.items()
         for each in statistics.objects[: _MOST_SERIES // 2]
     ]
+    sizes, shares = [(name, each.sizes) for name, each in series], [(name, each.visibility) for name, each in series]
+    tenths = [f"{edge * 100:g} to {edge * 100 + 10:g}" for edge in _VISIBILITY_EDGES]
+    about_sizes = "Objects by the square root of their box's area, or else their mask's, in pixels."
+    about_shares = "Objects by the share of them that is in view, in percent."
     return {
         "classes": _classes(series, *list(sides.items())[-1]),
         "histograms": [
-            _histogram(
-                "Object size",
-                "Objects by the square root of their box's area, or else their mask's, in pixels.",
-                _ranges(_SIZE_EDGES),
-                [(name, each.sizes) for name, each in series],
-            ),
-            _histogram(
-                "Visibility",
-                "Objects by the share of them that is in view, in percent.",
-                [f"{edge * 100:g} to {edge * 100 + 10:g}" for edge in _VISIBILITY_EDGES],
-                [(name, each.visibility) for name, each in series],
-                trims=False,
-            ),
+            _histogram("Object size", about_sizes, _ranges(_SIZE_EDGES), sizes),
+            _histogram("Visibility", about_shares, tenths, shares, trims=False),
             _per_capture(series),
             *_depth(sides),
         ],
@@ -207,7 +174,6 @@ def _classes(series: Sequence[tuple[str, ObjectCounts]], side: str, last: Statis
     )
     half = _MOST_CLASSES // 2
     shown = names if len(names) <= _MOST_CLASSES else [*names[:half], *names[-half:]]
-    columns = [{"name": title, "values": [each.classes[name] for name in shown]} for title, each in series]
     splits = [
         {"name": _title(side, split, 2), "values": [each.by_split[name, split] for name in shown]}
         for each in last.objects[:1]
@@ -216,7 +182,7 @@ def _classes(series: Sequence[tuple[str, ObjectCounts]], side: str, last: Statis
     unused = [name for name, count in every.items() if not count]
     return {
         "labels": list(map(short, shown)),
-        "series": columns,
+        "series": [{"name": title, "values": [each.classes[name] for name in shown]} for title, each in series],
         "splits": splits,
         "count": len(names),
         "unused": list(map(short, unused[:half])),
@@ -224,9 +190,7 @@ def _classes(series: Sequence[tuple[str, ObjectCounts]], side: str, last: Statis
     }
 
 
-def _histogram(
-    title: str, about: str, labels: Sequence[str], series: Sequence[tuple[str, Any]], trims: bool = True
-) -> Json:
+def _histogram(title: str, about: str, labels: list[str], series: list[tuple[str, Any]], trims: bool = True) -> Json:
     """Make a chart of the series that are not all zero. With `trims`, empty bars at both ends are left out."""
     series = [(name, np.asarray(values)) for name, values in series if np.any(values)]
     used = np.flatnonzero(sum(values for _, values in series))
@@ -245,23 +209,18 @@ def _per_capture(series: Sequence[tuple[str, ObjectCounts]]) -> Json:
     width = max(ceil_div(most, _MOST_BARS), 1)
     firsts = range(1, most + 1, width)
     labels = ["0", *(f"{first} to {first + width - 1}" if width > 1 else str(first) for first in firsts)]
-
-    def bars(each: ObjectCounts) -> Any:
-        places = np.array([ceil_div(count, width) for count in each.per_capture], int)
-        return np.bincount(places, list(each.per_capture.values()), len(labels)).astype(int)
-
-    about = "Captures by their number of objects."
-    return _histogram("Objects per capture", about, labels, [(name, bars(each)) for name, each in series])
+    edges, counters = np.array([0, *firsts, np.inf]), [(name, each.per_capture) for name, each in series]
+    bars = [(name, np.histogram(list(each), edges, weights=list(each.values()))[0]) for name, each in counters]
+    return _histogram("Objects per capture", "Captures by their number of objects.", labels, bars)
 
 
 def _depth(sides: Mapping[str, Statistics]) -> Iterator[Json]:
     names = list(dict.fromkeys(name for statistics in sides.values() for name in statistics.depth))
     for name in names[:_MOST_SERIES] or ["depth"]:
-        found = {side: statistics.depth[name] for side, statistics in sides.items() if name in statistics.depth}
-        spans = (
-            f"{each.near:.3g} to {each.far:.3g} m in {each.captures:,} sampled captures {side}".rstrip()
-            for side, each in found.items()
-        )
-        series = [(side or "pixels", each.counts) for side, each in found.items()]
+        spans, series = [], []
+        for side in (side for side in sides if name in sides[side].depth):
+            counts, nears, fars = zip(*sides[side].depth[name], strict=True)
+            spans.append(f"{min(nears):.3g} to {max(fars):.3g} m in {len(counts):,} sampled captures {side}".rstrip())
+            series.append((side or "pixels", sum(counts)))
         about = f"Pixels by their distance in metres: {'; '.join(spans)}."
         yield _histogram("Depth" if name == "depth" else f"Depth: {short(name)}", about, _ranges(_DEPTH_EDGES), series)

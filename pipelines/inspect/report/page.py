@@ -1,7 +1,6 @@
 """`report`: gathering the content, and putting it in the page."""
 
 import base64
-import functools
 import hashlib
 import json
 from collections import defaultdict
@@ -13,24 +12,22 @@ from typing import Any
 from gtpipe._arguments import coerce
 from gtpipe._version import __version__
 from gtpipe.errors import DataError, StorageError
-from gtpipe.perception.dataset import Row, SourceLike, find_sources
+from gtpipe.perception.dataset import Dataset, Row, SourceLike, find_sources
 from gtpipe.perception.display.view import View
 from gtpipe.perception.io.locations import PathLike, real
 from gtpipe.perception.io.relative_paths import RelativePaths
 from gtpipe.perception.model import kinds
-from gtpipe.perception.model.captures import Captures, Progress, Source
-from gtpipe.perception.model.element_type import Array
+from gtpipe.perception.model.captures import Progress, Source
 from gtpipe.perception.views.subset import Subset
 from gtpipe.pipelines.backends.cpu import serial_runner
 from gtpipe.pipelines.inspect.own_file import OwnFile
 from gtpipe.pipelines.inspect.report import gallery
 from gtpipe.pipelines.inspect.report.charts import Json, Statistics, charts, short
-from gtpipe.pipelines.inspect.validation import Finding, Validation
-from gtpipe.pipelines.inspect.validation.validator import Validator
+from gtpipe.pipelines.inspect.validation import Finding, Validation, validate
 from gtpipe.pipelines.plan.pipeline import Pipeline, PipelineLike, load_pipeline
 from gtpipe.pipelines.plan.plan import Plan
-from gtpipe.pipelines.runtime.runner import Runner
 from gtpipe.pipelines.runtime.threads import ThreadPool, worker_count
+from gtpipe.pipelines.trace.gaps import NoFrameSize
 
 _GALLERY_BYTES = 3_500_000
 _MOST_FRAMES = 48
@@ -76,17 +73,14 @@ def report(
     seed, threads = coerce("seed", seed, int), worker_count(workers)
     subset = sources.open(skip_damaged=True, progress=progress)
     source, sides = subset.source, {name: _Side(subset, each, seed) for name, each in steps.items()}
+    validation = validate(Dataset(subset), workers=threads, progress=progress)
     with ThreadPool(threads, threads) as pool:
-        validator = Validator(source.roots, pool, progress)
-        validator.check(source)
-        validation = validator.result()
         for side in sides.values():
             side.count(pool, progress)
         findings = [*validation.findings, *(sides["after"].failures if "after" in sides else ())]
         frames = _frames(source, sides, findings, pool)
-    names = [real(each).name for each in source.roots]
     content = {
-        "title": short(", ".join(names)),
+        "title": short(", ".join(real(each).name for each in source.roots)),
         "pipeline": None if pipeline is None else short(", ".join(each.name for each in steps["after"].steps), 1000),
         "version": __version__,
         "totals": [_totals(name, side.statistics) for name, side in sides.items()],
@@ -101,35 +95,35 @@ class _Side:
     """One side of the report's comparison: the source after a pipeline, which may be empty."""
 
     def __init__(self, subset: Subset, pipeline: Pipeline, seed: int) -> None:
-        self._source, self._seed, self._relative = subset.source, seed, RelativePaths(subset.source.roots)
-        selected = subset.with_split_column().columns
-        self._plan_for = functools.partial(Plan, pipeline, self._source.schema, selected=selected)
-        self._plan = self._plan_for()
-        self._whole, self.statistics = serial_runner(self._source, self._plan, seed), Statistics(self._plan.schema)
+        self._count, self._relative = len(subset), RelativePaths(subset.source.roots)
+        source, selected = subset.source, subset.with_split_column().columns
+        plan = Plan(pipeline, source.schema, selected=selected)
+        self.statistics = Statistics(plan.schema)
+        parts = self.statistics.label_columns, self.statistics.depth_columns
+        plans = plan, *(Plan(pipeline, source.schema, columns, selected) for columns in parts)
+        self._whole, self._labels, self._depth = (serial_runner(source, each, seed) for each in plans)
         self.failures: list[Finding] = []
         """The captures that a step fails on or passes over."""
 
     def count(self, pool: ThreadPool, progress: Progress | None) -> None:
         """Fill `statistics` from the labels of all captures, and from the depth of a few."""
-        statistics, rows = self.statistics, range(len(self._source))
-        labels = self._runner_for(statistics.label_columns)
+        rows = range(self._count)
         parts = [rows[start : start + _ROWS_AT_ONCE] for start in rows[::_ROWS_AT_ONCE]]
-        for part, captures in zip(parts, pool.ahead(lambda part: self._run(labels, part), parts), strict=True):
+        results = pool.ahead(lambda part: self._labels.run(part, self._fail), parts)
+        for part, captures in zip(parts, results, strict=True):
             if captures:
-                statistics.add_labels(captures, part if len(captures) == len(part) else None)
+                self.statistics.add_labels(captures, part if len(captures) == len(part) else None)
             if progress:
                 progress("Counting", part.stop, len(rows))
-        self.failures.sort(key=lambda each: (each.capture or (), each.message))
-        if statistics.depth_columns:
-            runner = self._runner_for(statistics.depth_columns)
-            for depths in pool.ahead(lambda row: _depths(runner, row), gallery.spread(len(rows), _DEPTH_SAMPLE)):
-                for name, values in depths.items():
-                    statistics.add_depth(name, values)
+        self.failures.sort(key=lambda each: each.message)
+        for depths in pool.ahead(self._depths, gallery.spread(len(rows), _DEPTH_SAMPLE)):
+            for name, values in depths.items():
+                self.statistics.add_depth(name, values)
 
     def view(self, row: int) -> Json:
         """A capture's layers for the gallery, or why there are none."""
         try:
-            if self._without_size([row]):
+            if self._whole.without_size([row]):
                 return {"problem": _PASSED_OVER}
             if (captures := self._whole.run_part(row, 0)) is None:
                 return {"problem": "The pipeline drops this capture."}
@@ -138,25 +132,18 @@ class _Side:
         except (DataError, StorageError) as error:
             return {"problem": short(self._relative(str(error)), _LONGEST_MESSAGE)}
 
-    def _run(self, runner: Runner, rows: Sequence[int]) -> Captures | None:
-        lacking = self._without_size(rows)
-        for row in lacking:
-            self.failures.append(Finding("pipeline", _PASSED_OVER, "note", capture=self._source.read([row], []).key(0)))
-        rows = [row for row in rows if row not in lacking]
-        return runner.run(rows, self._fail) if rows else None
-
-    def _without_size(self, rows: Sequence[int]) -> list[int]:
-        """The rows that `process` would leave out and list. Damage is reported when they are run."""
+    def _depths(self, row: int) -> dict[str, Any]:
         try:
-            return self._whole.without_size(rows) if self._plan.needs_size else []
+            captures = self._depth.run_part(row, 0) if self.statistics.depth_columns else None
+            return {name: tensor.read() for name, [tensor] in captures.tensors.items() if tensor} if captures else {}
         except (DataError, StorageError):
-            return []
-
-    def _runner_for(self, columns: Iterable[str]) -> Runner:
-        return serial_runner(self._source, self._plan_for(columns), self._seed)
+            return {}
 
     def _fail(self, capture: str, error: DataError) -> None:
-        self.failures.append(Finding("pipeline", self._relative(f"{capture}: {error}")))
+        if isinstance(error, NoFrameSize):  # `process` leaves such a capture out, and lists it
+            self.failures.append(Finding("pipeline", f"{capture}: {_PASSED_OVER}", "note"))
+        else:
+            self.failures.append(Finding("pipeline", self._relative(f"{capture}: {error}")))
 
 
 class _ForgivingRow(Row):
@@ -167,14 +154,6 @@ class _ForgivingRow(Row):
             return super().__getitem__(name)
         except (DataError, StorageError):
             return None
-
-
-def _depths(runner: Runner, row: int) -> dict[str, Array]:
-    try:
-        captures = runner.run_part(row, 0)
-        return {name: tensor.read() for name, [tensor] in captures.tensors.items() if tensor} if captures else {}
-    except (DataError, StorageError):
-        return {}
 
 
 def _totals(name: str, statistics: Statistics) -> Json:

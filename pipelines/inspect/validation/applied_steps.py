@@ -68,10 +68,9 @@ class AppliedSteps:
         name = str(step.get("use"))
         self._left.update(_names([step.get("leave")]))
         if name == "rename":
-            for old, new in (pair for each in step.values() if type(each) is dict for pair in each.items()):
-                for marked in (self._left, self._recomputed):
-                    if old in marked:
-                        marked.update(_names([new]))
+            pairs = [pair for each in step.values() if type(each) is dict for pair in each.items()]
+            for marked in (self._left, self._recomputed):
+                marked.update(_names([new for old, new in pairs if old in marked]))
         elif name == "cast" or name not in STEPS:
             self._recomputed.update(_names([step["output"]] if "output" in step else step.values()))
 

@@ -1,9 +1,7 @@
 """The checks for an image that several captures have: in two splits, or with different labels."""
 
-import array
 import json
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -11,6 +9,7 @@ import xxhash
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.captures import Key
 from gtpipe.perception.model.element_type import Array
+from gtpipe.perception.views.splits import SPLIT, TRAIN, has_splits
 from gtpipe.pipelines.inspect.validation.findings import Finding
 from gtpipe.pipelines.inspect.validation.frame import Frame
 from gtpipe.pipelines.inspect.validation.labels import is_uniform
@@ -18,29 +17,6 @@ from gtpipe.pipelines.inspect.validation.labels import is_uniform
 _PLACED = kinds.INSTANCE, kinds.SEMANTIC, kinds.BOXES2D, kinds.BOXES3D, kinds.KEYPOINTS
 _NUMBERS = "row", "source", "column", "split", "run", "sensor", "pose"
 _RECORD = np.dtype([("image", "u8"), *((name, "u4") for name in _NUMBERS), ("labels", "u2", len(_PLACED))])
-
-
-class Digest(NamedTuple):
-    """Hashes of one image, of its camera's pose and of its labels."""
-
-    column: str
-    image: int | None
-    """None for a blank image, which is a finding of its own."""
-    pose: int
-    labels: tuple[int, ...]
-    """One for each kind. 0 if there is none."""
-
-
-def digests(frame: Frame) -> Iterator[Digest]:
-    """Make a digest of each of the frame's images."""
-    # Two objects with one box give one crop.
-    is_compared = frame.is_one_view and not frame.applied.has_row_per_object
-    for column, pixels in frame.images:
-        labels = tuple(_digest(_places(frame, kind)) if is_compared else 0 for kind in _PLACED)
-        values = np.ascontiguousarray(frame.capture.values[column.name])
-        image = xxhash.xxh3_64_intdigest(values.data, xxhash.xxh32_intdigest(repr(values.shape).encode()))
-        pose = json.dumps([frame.camera_record.get(name) for name in ("position", "rotation", "fx", "cx")])
-        yield Digest(column.name, None if is_uniform(pixels) else image, xxhash.xxh32_intdigest(pose.encode()), labels)
 
 
 def _places(frame: Frame, kind: kinds.Kind) -> list[Array]:
@@ -63,19 +39,30 @@ def _digest(places: list[Array]) -> int:
 
 
 class ImageIndex:
-    """Holds the digests of all images, in 46 bytes each, and finds the repeats among them."""
+    """Holds hashes of each image, its camera's pose and its labels, in 46 bytes, and finds the repeats."""
 
     def __init__(self) -> None:
-        self._records = array.array("B")
+        self._records = bytearray()
         self._names: dict[str, int] = {"": 0}
 
-    def add(self, digest: Digest, source: int, row: int, run: str, sensor: str, split: str | None) -> None:
-        if digest.image is None:
-            return
-        names = digest.column, split or "", f"{source} {run}", f"{sensor} {digest.column}"
-        numbers = [self._names.setdefault(name, len(self._names)) for name in names]
-        record = np.array((digest.image, row, source, *numbers, digest.pose, digest.labels), _RECORD)
-        self._records.frombytes(record.tobytes())
+    def add(self, frame: Frame, source: int) -> None:
+        """Remember the frame's images, which are of the source with that number."""
+        capture, key = frame.capture, frame.capture.key
+        split = (capture.values.get(SPLIT) or TRAIN) if has_splits(capture.schema) else ""
+        pose = json.dumps([frame.camera_record.get(name) for name in ("position", "rotation", "fx", "cx")])
+        # Two objects with one box give one crop.
+        is_compared = frame.is_one_view and not frame.applied.has_row_per_object
+        for column, pixels in frame.images:
+            labels = [_digest(_places(frame, kind)) if is_compared else 0 for kind in _PLACED]
+            capture.checked.update(["image_in_two_splits", "shared_image"] if any(labels) else ["image_in_two_splits"])
+            if is_uniform(pixels):  # a finding of its own
+                continue
+            values = np.ascontiguousarray(capture.values[column.name])
+            image = xxhash.xxh3_64_intdigest(values.data, xxhash.xxh32_intdigest(repr(values.shape).encode()))
+            names = column.name, split, f"{source} {key.run}", f"{key.sensor} {column.name}"
+            numbers = [self._names.setdefault(name, len(self._names)) for name in names]
+            record = image, capture.row, source, *numbers, xxhash.xxh32_intdigest(pose.encode()), labels
+            self._records += np.array(record, _RECORD).tobytes()
 
     def duplicates(self, key_of: Callable[[int, int], Key]) -> Iterator[tuple[int, Finding]]:
         """Find the faulty repeats, each with its source's number. `key_of` takes that number and a row."""
@@ -99,6 +86,5 @@ class ImageIndex:
             pairs = zip(_PLACED, own["labels"], first["labels"], strict=True)
             differing = ", ".join(kind.name for kind, one, other in pairs if one and other and one != other)
             if differing and (own["sensor"] == first["sensor"] or own["pose"] != first["pose"]):
-                yield found(
-                    "shared_image", own, first, "It is the very image of", f", but the labels differ: {differing}"
-                )
+                how = f", but the labels differ: {differing}"
+                yield found("shared_image", own, first, "It is the very image of", how)

@@ -117,11 +117,8 @@ class Outline:
 
     def is_apart_from(self, other: "Outline", reach: int) -> Array:
         """Whether each piece keeps more than `reach` pixels from the other outline."""
-        is_near = np.zeros(len(self.x), bool)
-        if len(keys := other._keys) and len(is_near):
-            own = self._key()
-            found = keys[np.searchsorted(keys, own - reach).clip(max=len(keys) - 1)]
-            is_near = np.abs(found - own) <= reach
+        own, keys = self._key(), other._keys
+        is_near = keys.searchsorted(own - reach) < keys.searchsorted(own + reach, "right")
         return np.asarray(~is_near.reshape(-1, self.piece_length).any(axis=1))
 
     def _key(self) -> Array:
@@ -246,7 +243,7 @@ class Alignment:
         if not is_moved.any():
             return
         others = self.of(self.outline.shifted(*shift))
-        # A shift along an edge gains nothing. Those pieces may be left out, as long as they still self.
+        # A shift along an edge gains nothing. Those pieces may be left out, as long as they still fit.
         are_kept = is_moved if others.mean() >= 0.8 * others[is_moved].mean() else slice(None)
         if any(self.is_beaten(self.fits[part], others[part], is_best_of_many=True) for part in (slice(None), are_kept)):
             yield self.problem(f"the labels fit {_shift_text(*shift)}")

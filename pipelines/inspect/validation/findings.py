@@ -1,12 +1,14 @@
 """What a check yields, and what `validate` returns."""
 
-import dataclasses
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, Final, Literal, NamedTuple
 
 import numpy as np
 
+from gtpipe.errors import GtpipeError
+from gtpipe.perception.io.buckets.bucket import BucketError
+from gtpipe.perception.io.source_files import DamagedFileError, Fault
 from gtpipe.perception.model.captures import Key
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column
@@ -85,11 +87,8 @@ class Validation:
 
     def to_json(self) -> dict[str, Any]:
         """Return what `gtpipe validate --json` prints."""
-        counts = {"ok": self.ok, "captures": self.captures, "errors": self.errors, "notes": self.notes}
-        return counts | {
-            "findings": [finding.to_json() for finding in self.findings],
-            "coverage": [dataclasses.asdict(each) for each in self.coverage],
-        }
+        findings, coverage = [each.to_json() for each in self.findings], list(map(asdict, self.coverage))
+        return {"ok": self.ok, **vars(self), "findings": findings, "coverage": coverage}
 
 
 class Problem(NamedTuple):
@@ -110,6 +109,17 @@ CHECKED: Final = None
 
 Results = Iterator[Problem | None]
 """What a check yields: problems, and CHECKED."""
+
+
+def damage(error: GtpipeError, row: int | None = None, key: Key | None = None, column: str | None = None) -> Finding:
+    """Make a finding of an error in reading. A bucket that fails says nothing about the data, so that is raised."""
+    if isinstance(error, BucketError):
+        raise error
+    check, message = "unreadable_file", str(error)
+    if isinstance(error, DamagedFileError):
+        check = "wrong_size" if error.fault is Fault.WRONG_SIZE else check
+        message = f"{error.path}: {error.cause}."
+    return Finding(check, message, "error", column, None, key, row)
 
 
 def box_text(edges: Array) -> str:

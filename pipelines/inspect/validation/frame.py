@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gtpipe.errors import ArgumentError, DataError, GtpipeError, StorageError
-from gtpipe.perception.io.buckets.bucket import BucketError
+from gtpipe.errors import ArgumentError, DataError, StorageError
 from gtpipe.perception.io.json_fields import JsonObject
 from gtpipe.perception.labels.axes import Axes
 from gtpipe.perception.labels.camera import Camera, Intrinsics
@@ -17,22 +16,15 @@ from gtpipe.perception.model import kinds
 from gtpipe.perception.model.captures import Source
 from gtpipe.perception.model.column_names import EXTRAS, METRICS
 from gtpipe.perception.model.element_type import Array
+from gtpipe.perception.model.image_values import NORMALIZED, is_colorized
 from gtpipe.perception.model.kinds import Kind
 from gtpipe.perception.model.links import UNKNOWN, camera_of, mask_of
 from gtpipe.perception.model.schema import Column, Schema
 from gtpipe.perception.model.values import python_value
 from gtpipe.pipelines.inspect.validation.applied_steps import AppliedSteps
 from gtpipe.pipelines.inspect.validation.edges import Alignment
-from gtpipe.pipelines.inspect.validation.findings import Finding
-from gtpipe.pipelines.inspect.validation.labels import (
-    Boxes3D,
-    Mask,
-    ObjectList,
-    Surface,
-    channels_last,
-    is_camera_image,
-    size_of,
-)
+from gtpipe.pipelines.inspect.validation.findings import Finding, damage
+from gtpipe.pipelines.inspect.validation.labels import Boxes3D, Mask, ObjectList, Surface, channels_last
 
 DISTANCES = kinds.DEPTH, kinds.RANGE, kinds.POSITION
 LISTS = kinds.INSTANCES, kinds.BOXES2D, kinds.BOXES3D, kinds.KEYPOINTS, kinds.OCCLUSION
@@ -40,27 +32,38 @@ LABELS = *kinds.IDS, *DISTANCES, kinds.NORMAL, *LISTS
 
 
 class Capture:
-    """One row with every tensor decoded. A damaged tensor is noted in `unreadable`, and then treated as absent."""
+    """One row with every tensor decoded, and what was found in it. What is damaged is a finding, and then absent.
+
+    It raises only if not even the row's keys can be read.
+    """
 
     def __init__(self, source: Source, row: int, applied: AppliedSteps) -> None:
         self.schema, self.applied, self.is_stored = source.schema, applied, source.format == "arrow"
-        captures = source.read([row], [name for name, each in source.schema.items() if not each.provisional])
+        self.findings: list[Finding] = []
+        self.checked: set[str] = set()
+        """The checks for which it has what they need."""
+        self.wrong: set[tuple[str, int | None]] = set()
+        """The columns and their objects that were found wrong. Later checks skip them: one fault, few findings."""
+        self.alignments: list[Alignment] = []
+        """What the checks of edges have measured. It is compared with the neighbouring captures too."""
+        try:
+            captures = source.read([row], [name for name, each in source.schema.items() if not each.provisional])
+        except (DataError, StorageError) as error:
+            captures = source.read([row], [])
+            self.findings.append(damage(error, row, captures.key(0)))
+        self.row, self.key = row, captures.key(0)
         self.values: dict[str, Any] = {}
         for name, records in zip(captures.records.column_names, captures.records.columns, strict=True):
-            is_list = self.schema[name].kind in LISTS and not records.null_count
-            value = Objects.of(records).identified() if is_list else python_value(self.schema[name], records[0])
-            self.values[name] = value
-        self.unreadable: dict[str, GtpipeError] = {}
+            column = self.schema[name]
+            is_list = column.kind in LISTS and not records.null_count
+            self.values[name] = Objects.of(records).identified() if is_list else python_value(column, records[0])
         for name, [tensor] in captures.tensors.items():
             try:
                 self.values[name] = tensor and tensor.read()
-            except BucketError:
-                raise
             except (DataError, StorageError) as error:
-                if str(error) not in map(str, self.unreadable.values()):  # rgb and alpha are one file
-                    self.unreadable[name] = error
-        self.wrong: set[tuple[str, int | None]] = {(name, None) for name in self.unreadable}
-        """The columns and their objects that were found wrong. Later checks skip them: one fault, few findings."""
+                finding = damage(error, row, self.key, name)
+                if all(each.message != finding.message for each in self.findings):  # rgb and alpha are one file
+                    self.findings.append(finding)
 
     def held(self, columns: Iterable[Column]) -> list[tuple[Column, Any]]:
         """Those of the columns that have a value here, each with its value."""
@@ -101,39 +104,54 @@ def records_in(value: Any) -> list[JsonObject]:
     return [each for each in value if type(each) is dict] if type(value) is list else []
 
 
-class Cameras:
-    """Groups a schema's images and labels by their camera. `notes` names the columns that cannot be compared."""
+def is_camera_image(column: Column) -> bool:
+    """Whether a column is what the camera saw, as rendered or normalized. Other images may show anything."""
+    if set(column.dims) != set(kinds.CHANNELS_FIRST) or is_colorized(column):
+        return False
+    return column.kind == kinds.RGB or (column.kind == kinds.IMAGE and column.encoding == NORMALIZED)
 
-    def __init__(self, schema: Schema, applied: AppliedSteps) -> None:
-        self._groups: dict[str | None, list[Column]] = defaultdict(list)
-        self._cameras = {each.name: each for each in schema.of_kind(kinds.CAMERA) if not applied.set_apart(each)}
-        self.notes: list[Finding] = []
-        for column in (each for each in schema.values() if each.kind in LABELS or is_camera_image(each)):
-            if applied.set_apart(column):
-                self._note(column, "the other columns. A step left it out of date, or computed other values for it.")
-                continue
-            try:
-                camera = camera_of(column, schema.values())
-                self._groups[camera.name if camera else None].append(column)
-            except ArgumentError as error:
-                self._groups[UNKNOWN].append(column)
-                self._note(column, f"any camera. {error}")
 
-    def frames(self, capture: Capture) -> list["Frame"]:
-        return [
-            Frame(capture, self._cameras.get(name or ""), columns, has_one_camera=name != UNKNOWN)
-            for name, columns in self._groups.items()
-        ]
+def size_of(column: Column, values: Array) -> tuple[int, int] | None:
+    """The width and height of a tensor, if it lies over the frame."""
+    if kinds.WIDTH not in column.dims or kinds.HEIGHT not in column.dims:
+        return None
+    return values.shape[column.dims.index(kinds.WIDTH)], values.shape[column.dims.index(kinds.HEIGHT)]
 
-    def _note(self, column: Column, rest: str) -> None:
-        self.notes.append(Finding("not_compared", f"It is not held against {rest}", "note", column.name))
+
+def camera_name(column: Column, schema: Schema) -> str | None:
+    """The name of a column's camera: None if there is none, and UNKNOWN if nothing says which it is."""
+    try:
+        return camera.name if (camera := camera_of(column, schema.values())) else None
+    except ArgumentError:
+        return UNKNOWN
+
+
+def group_by_camera(schema: Schema, applied: AppliedSteps) -> tuple[dict[str | None, list[Column]], list[Finding]]:
+    """Return the images and labels under their camera's name, and a note for each that cannot be compared."""
+    groups, notes = defaultdict[str | None, list[Column]](list), {}
+    for column in (each for each in schema.values() if each.kind in LABELS or is_camera_image(each)):
+        if applied.set_apart(column):
+            notes[column.name] = "the other columns. A step left it out of date, or computed other values for it."
+            continue
+        try:
+            camera = camera_of(column, schema.values())
+            groups[camera.name if camera else None].append(column)
+        except ArgumentError as error:
+            groups[UNKNOWN].append(column)
+            notes[column.name] = f"any camera. {error}"
+    return groups, [Finding("not_compared", f"It is not held against {notes[name]}", "note", name) for name in notes]
 
 
 class Frame:
-    """One camera's columns that have a value. A tensor of another size than the camera's is left out."""
+    """One camera's columns that have a value. A tensor of another size than the camera's is left out.
 
-    def __init__(self, capture: Capture, camera: Column | None, columns: list[Column], has_one_camera: bool) -> None:
+    `view` is what `camera_name` gives for the columns.
+    """
+
+    def __init__(self, capture: Capture, view: str | None, columns: list[Column]) -> None:
         self.capture, self.applied = capture, capture.applied
+        camera = capture.schema[view] if view else None
+        camera = None if camera and self.applied.set_apart(camera) else camera
         self.is_unitys = bool(capture.unity_record)
         self.is_as_rendered = self.is_unitys and not self.applied.is_processed
         record: JsonObject = (camera and capture.values.get(camera.name)) or {}
@@ -146,7 +164,8 @@ class Frame:
         self.has_size = any(self.size)
         self._held = [(column, value) for column, value in held if not column.is_tensor or self._fits(column, value)]
         tensors = [column.kind for column, _ in self._held if column.is_tensor and not column.derived_from]
-        self.is_one_view = bool(camera) or self.is_unitys or (has_one_camera and len(tensors) == len(set(tensors)))
+        has_one_of_each = view != UNKNOWN and len(tensors) == len(set(tensors))
+        self.is_one_view = bool(camera) or self.is_unitys or has_one_of_each
         """Whether all its tensors are known to show the same. Two images without a camera may be a stereo pair."""
 
         self.images = [(each, channels_last(each, values)) for each, values in self._held if is_camera_image(each)]
@@ -159,8 +178,6 @@ class Frame:
         self.boxes3d = [each for each in self._lists if isinstance(each, Boxes3D)]
         """The lists of 3D boxes that can be projected."""
         self._masks: dict[str, list[Mask]] = {}
-        self.alignments: list[Alignment] = []
-        """What the checks of edges have measured. It is compared with the neighbouring captures too."""
 
     def _fits(self, column: Column, values: Array) -> bool:
         if not self.has_size or size_of(column, values) != self.size:
@@ -171,9 +188,8 @@ class Frame:
         return is_camera_image(column) or (values.ndim == 2 and has_right_type)
 
     def _as_list(self, column: Column, objects: Objects) -> ObjectList:
-        if column.kind == kinds.BOXES3D and self.has_intrinsics and not Axes.of(column).is_world:
-            return Boxes3D(column, objects, self.camera)
-        return ObjectList(column, objects)
+        is_projected = column.kind == kinds.BOXES3D and self.has_intrinsics and not Axes.of(column).is_world
+        return (Boxes3D if is_projected else ObjectList)(column, objects, self.camera)
 
     def of_kind(self, *wanted: Kind) -> list[tuple[Column, Any]]:
         """The columns of these kinds with their values, in the order of the kinds."""

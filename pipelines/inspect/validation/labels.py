@@ -15,7 +15,6 @@ from gtpipe.perception.labels.id_maps import regions
 from gtpipe.perception.labels.objects import VISIBLE, Objects
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
-from gtpipe.perception.model.image_values import NORMALIZED, is_colorized
 from gtpipe.perception.model.schema import Column
 
 _MOST_SAMPLES = 30_000
@@ -29,21 +28,20 @@ class Joints(NamedTuple):
     """x and y in the image."""
     is_visible: Array
     positions: Array
+    """In OpenCV's camera axes."""
     has_position: Array
 
 
 class ObjectList:
     """A column's objects, with the look-ups by instance id that the checks need."""
 
-    def __init__(self, column: Column, objects: Objects) -> None:
-        self.column, self.objects, self.classes = column, objects, covered_classes(column)
+    def __init__(self, column: Column, objects: Objects, camera: Camera) -> None:
+        self.column, self.objects, self._camera, self.classes = column, objects, camera, covered_classes(column)
         self.ids: list[int] = objects.ids.tolist()
         self.places = {id_: place for place, id_ in enumerate(self.ids)}
-        self.names: dict[int, str] = {}
+        names = [] if column.kind == kinds.OCCLUSION else objects.names(column).to_pylist()
+        self.names: dict[int, str] = {id_: name for id_, name in zip(self.ids, names, strict=False) if name}
         """The class of each object that has one."""
-        if column.kind != kinds.OCCLUSION:
-            names = objects.names(column).to_pylist()
-            self.names = {id_: name for id_, name in zip(self.ids, names, strict=True) if name}
 
     def field(self, name: str) -> dict[int, Any]:
         """One field of each object in which it is not null."""
@@ -66,7 +64,7 @@ class ObjectList:
             points["index"],
             np.stack([points["x"], points["y"]], axis=1).astype(float),
             points["state"] == VISIBLE,
-            points.vectors("position", 3),
+            self._camera.seen(points.vectors("position", 3), Axes.of(self.column)),
             np.asarray(pc.list_value_length(points.items.field("position"))) == 3,
         )
         spans = zip(self.ids, itertools.pairwise(points.offsets), strict=True)
@@ -103,8 +101,8 @@ class Boxes3D(ObjectList):
     """A list of 3D boxes in OpenCV's camera axes, and their projections. A box with a null fails every test."""
 
     def __init__(self, column: Column, objects: Objects, camera: Camera) -> None:
-        super().__init__(column, objects)
-        self._camera, axes = camera, Axes.of(column)
+        super().__init__(column, objects, camera)
+        axes = Axes.of(column)
         translations, sizes, rotations = poses = objects.poses
         self.is_whole = np.isfinite(np.hstack(poses)).all(axis=1)
         self.centres, self.halves = camera.seen(translations, axes), np.abs(sizes) / 2
@@ -128,7 +126,8 @@ class Boxes3D(ObjectList):
 
     def are_hit(self, owners: Array, u: Array, v: Array, margins: Array) -> Array:
         """Whether the ray through each place in the image meets its box, enlarged by that box's margin."""
-        near, far = (self._camera.unproject(*rays(self._camera, u, v), np.array(depth)) for depth in (0.0, 1.0))
+        x, y = rays(self._camera, u, v)
+        near, far = (self._camera.unproject(x, y, np.array(depth)) for depth in (0.0, 1.0))
         start, along = self._in_box_axes(owners, near - self.centres[owners]), self._in_box_axes(owners, far - near)
         halves = (self.halves + margins[:, None])[owners]
         first, second = ((-halves - start) / along).T, ((halves - start) / along).T
@@ -165,20 +164,6 @@ class Surface(NamedTuple):
 def rays(camera: Camera, u: Array, v: Array) -> tuple[Array, Array]:
     """The x and y at a depth of 1 of these places in the image, which need not be the centres of pixels."""
     return (u - camera["cx"]) / camera["fx"], (v - camera["cy"]) / camera["fy"]
-
-
-def is_camera_image(column: Column) -> bool:
-    """Whether a column is what the camera saw, as rendered or normalized. Other images may show anything."""
-    if set(column.dims) != set(kinds.CHANNELS_FIRST) or is_colorized(column):
-        return False
-    return column.kind == kinds.RGB or (column.kind == kinds.IMAGE and column.encoding == NORMALIZED)
-
-
-def size_of(column: Column, values: Array) -> tuple[int, int] | None:
-    """The width and height of a tensor, if it lies over the frame."""
-    if kinds.WIDTH not in column.dims or kinds.HEIGHT not in column.dims:
-        return None
-    return values.shape[column.dims.index(kinds.WIDTH)], values.shape[column.dims.index(kinds.HEIGHT)]
 
 
 def channels_last(column: Column, values: Array) -> Array:

@@ -3,12 +3,10 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from gtpipe.perception.codecs.colors import IGNORED
 from gtpipe.perception.labels.classes import covered_classes
 from gtpipe.perception.model import kinds
-from gtpipe.perception.model.captures import Key
 from gtpipe.perception.model.schema import Column, Schema
 from gtpipe.pipelines.inspect.validation.applied_steps import AppliedSteps
 from gtpipe.pipelines.inspect.validation.checks.lists import LABELLED
@@ -19,33 +17,8 @@ from gtpipe.pipelines.inspect.validation.labels import ObjectList, channels_last
 
 _OF_OBJECTS = *kinds.IDS, *LISTS
 
-
-class _Absence(NamedTuple):
-    """An object that a list lacks. That is a fault only if its labeler covers the class, which the run tells."""
-
-    problem: Problem
-    label: str
-
-
-class FrameSummary:
-    """What a `RunSummary` needs of a frame. It holds no pixels."""
-
-    def __init__(self, frame: Frame) -> None:
-        absences = [*_absences(frame), *_uncounted(frame), *_unboxed_classes(frame)]
-        self.absences = list(filter(None, absences))
-        self.is_blank = _blank_columns(frame)
-        self.checked = {name for name, made in [("missing_object", absences), ("blank_labeler", self.is_blank)] if made}
-        self.classes = {name for objects in frame.lists(*LISTS) for name in objects.names.values()}
-        for mask in frame.semantic_masks:
-            self.classes.update(filter(None, map(mask.column.labels.get, mask.counts)))
-        self.listed = {
-            (objects.column.name, name)
-            for objects in frame.lists(*LISTS)
-            for naming in (objects, *frame.partners(objects, *LABELLED))
-            for id_, name in naming.names.items()
-            if id_ in objects.places
-        }
-        """Each list's name, with each class that it has an object of."""
+_Absence = tuple[Problem, str]
+"""An object that a list lacks, and its class. That is a fault only if the labeler covers the class."""
 
 
 def _absences(frame: Frame) -> Iterator[_Absence | None]:
@@ -61,7 +34,7 @@ def _absences(frame: Frame) -> Iterator[_Absence | None]:
         for id_, (label, shown_in) in shown.items():
             if id_ not in objects.places and not _is_excused(frame, objects, id_):
                 message = f"It lacks this '{label}', which '{shown_in}' shows."
-                yield _Absence(Problem(message, objects.column, id_), label)
+                yield Problem(message, objects.column, id_), label
 
 
 def _visible(frame: Frame, objects: ObjectList) -> list[int]:
@@ -101,7 +74,7 @@ def _uncounted(frame: Frame) -> Iterator[_Absence | None]:
                 yield CHECKED
                 if count and label in boxes.classes and label not in boxes.names.values():
                     message = f"It has no '{label}', but the object count has {count:,}."
-                    yield _Absence(Problem(message, boxes.column), label)
+                    yield Problem(message, boxes.column), label
 
 
 def _unboxed_classes(frame: Frame) -> Iterator[_Absence | None]:
@@ -118,22 +91,20 @@ def _unboxed_classes(frame: Frame) -> Iterator[_Absence | None]:
             if listed <= covered_classes(mask.column):
                 for label in sorted(shown - listed):
                     message = f"It has no '{label}', which '{mask.column.name}' shows."
-                    yield _Absence(Problem(message, boxes.column), label)
+                    yield Problem(message, boxes.column), label
 
 
-def _blank_columns(frame: Frame) -> dict[str, bool]:
-    """For each labeler's column that has a value, whether that value says nothing."""
-    found = {}
+def _blank_columns(frame: Frame) -> Iterator[tuple[str, bool]]:
+    """For each labeler's column that has a value: its name, and whether that value says nothing."""
     for column, values in frame.of_kind(*LABELS):
         if column.is_tensor:
             # One object may fill a mask, and a crop may show just a wall. A whole render has more than one depth.
             may_be_blank = (frame.is_as_rendered and column.kind not in kinds.IDS) or not values.flat[0] > 0
-            found[column.name] = may_be_blank and is_uniform(channels_last(column, values))
+            yield column.name, may_be_blank and is_uniform(channels_last(column, values))
     for objects in frame.lists(*LISTS):
         has_joints = objects.column.kind == kinds.KEYPOINTS
         is_filled = any(len(each.places) for each in objects.joints.values()) if has_joints else objects.ids
-        found[objects.column.name] = not is_filled
-    return found
+        yield objects.column.name, not is_filled
 
 
 @dataclass
@@ -151,23 +122,34 @@ class RunSummary:
     def __init__(self, name: str, schema: Schema, applied: AppliedSteps) -> None:
         self._name, self._schema, self._applied = name, schema, applied
         self._sensors: dict[str, _Sensor] = defaultdict(_Sensor)
-        self._listed: set[tuple[str, str]] = set()
+        self._listed: dict[str, set[str]] = defaultdict(set)
+        """The classes that each list has had an object of."""
         self._absences: dict[tuple[str, str], list[Finding]] = defaultdict(list)
         self._absence_counts: Counter[tuple[str, str]] = Counter()
         self._kept = 0
 
-    def add(self, key: Key, row: int, frame: FrameSummary) -> None:
-        sensor = self._sensors[key.sensor]
-        sensor.captures.update(frame.is_blank.keys())
-        sensor.filled.update(name for name, is_blank in frame.is_blank.items() if not is_blank)
-        sensor.classes |= frame.classes
-        self._listed |= frame.listed
-        for problem, label in frame.absences:
+    def add(self, frame: Frame) -> None:
+        capture, sensor = frame.capture, self._sensors[frame.capture.key.sensor]
+        for name, is_blank in _blank_columns(frame):
+            capture.checked.add("blank_labeler")
+            sensor.captures[name] += 1
+            if not is_blank:
+                sensor.filled.add(name)
+        for mask in frame.semantic_masks:
+            sensor.classes.update(filter(None, map(mask.column.labels.get, mask.counts)))
+        for objects in frame.lists(*LISTS):
+            sensor.classes.update(objects.names.values())
+            for naming in (objects, *frame.partners(objects, *LABELLED)):
+                labels = {label for id_, label in naming.names.items() if id_ in objects.places}
+                self._listed[objects.column.name] |= labels
+        if absences := [*_absences(frame), *_uncounted(frame), *_unboxed_classes(frame)]:
+            capture.checked.add("missing_object")
+        for problem, label in filter(None, absences):
             group = problem.column.name, label
             self._absence_counts[group] += 1
             # The first of each group is kept in any case, so that none goes unreported.
             if self._kept < MOST_KEPT or group not in self._absences:
-                self._absences[group].append(problem.as_finding("missing_object", key, row))
+                self._absences[group].append(problem.as_finding("missing_object", capture.key, capture.row))
                 self._kept += 1
 
     def missing_objects(self) -> Iterator[tuple[list[Finding], int]]:
@@ -176,7 +158,7 @@ class RunSummary:
             column = self._schema[name]
             # Not every model has joints, and before Perception 1.0 one with a skeleton has no 3D box.
             is_declared = column.kind in (kinds.BOXES2D, kinds.INSTANCES) and label in covered_classes(column)
-            if (name, label) in self._listed or (is_declared and not self._applied.is_merged):
+            if label in self._listed[name] or (is_declared and not self._applied.is_merged):
                 yield findings, self._absence_counts[name, label]
 
     def blank_labelers(self) -> Iterator[Finding]:

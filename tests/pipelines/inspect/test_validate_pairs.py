@@ -9,7 +9,10 @@ from PIL import Image
 from small_runs import FOCAL_LENGTH, HEIGHT, WIDTH, Rectangle, save_image, truck_with_cargo, write_solo
 
 import gtpipe
-from gtpipe.pipelines.inspect.validation.duplicates import Digest, ImageIndex
+from gtpipe.perception.dataset import find_sources
+from gtpipe.pipelines.inspect.validation.applied_steps import AppliedSteps
+from gtpipe.pipelines.inspect.validation.duplicates import ImageIndex
+from gtpipe.pipelines.inspect.validation.frame import Capture, Frame
 
 ALL = "boxes", "boxes3d", "keypoints", "instance", "semantic", "depth", "info"
 
@@ -125,15 +128,17 @@ def test_an_image_in_two_splits(tmp_path):
     assert (finding.check, finding.row) == ("image_in_two_splits", 3) and "(row 1)" in finding.message
     apart = [gtpipe.write(tmp_path / name, part).destination for name, part in [("a", rows[:3]), ("b", rows[3:])]]
     assert errors(apart[0]) == set() and errors(apart) == {("image_in_two_splits", 0)}
+    [finding] = (each for each in gtpipe.validate(apart).findings if each.check == "image_in_two_splits")
+    assert finding.message.startswith("This image is in 'val', and also in 'train' as ")
 
 
-def test_an_image_takes_a_few_bytes_to_remember():
+def test_an_image_takes_a_few_bytes_to_remember(tmp_path):
+    rows = [{"rgb": np.eye(3, dtype=np.uint8)[None] * (row + 1)} for row in range(20)]
+    source = find_sources(gtpipe.write(tmp_path / "data", rows).destination).open().source
     index = ImageIndex()
-    for row in range(1000):
-        index.add(Digest("rgb", row % 999, 0, (0,) * 5), 0, row, "run", "camera", "val" if row else "train")
-    assert len(index._records) < 50 * 1000
-    [(_, finding)] = index.duplicates(lambda source, row: f"capture {row}")
-    assert finding.row == 999 and finding.message.endswith("'train' as capture 0 (row 0).")
+    for row in range(20):
+        index.add(Frame(Capture(source, row, AppliedSteps([])), None, [source.schema["rgb"]]), 0)
+    assert len(index._records) == 46 * 20
 
 
 @pytest.mark.parametrize(

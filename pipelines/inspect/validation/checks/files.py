@@ -1,13 +1,11 @@
 """Checks that a capture's files are there, have the right size and show something."""
 
-from gtpipe.errors import ArgumentError
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.column_names import FILES, RGB
-from gtpipe.perception.model.links import camera_of
 from gtpipe.perception.readers.solo import side_files
 from gtpipe.pipelines.inspect.validation.findings import CHECKED, Problem, Results
-from gtpipe.pipelines.inspect.validation.frame import Capture, records_in
-from gtpipe.pipelines.inspect.validation.labels import channels_last, is_camera_image, is_uniform, size_of
+from gtpipe.pipelines.inspect.validation.frame import Capture, camera_name, is_camera_image, records_in, size_of
+from gtpipe.pipelines.inspect.validation.labels import channels_last, is_uniform
 
 
 def missing_files(capture: Capture) -> Results:
@@ -29,11 +27,7 @@ def missing_files(capture: Capture) -> Results:
 def sizes(capture: Capture) -> Results:
     """Each tensor has its camera's size, unless a step was told to leave it as it is."""
     for column, values in capture.held(each for each in capture.schema.values() if each.dims):
-        try:
-            link = camera_of(column, capture.schema.values())
-        except ArgumentError:
-            continue
-        camera, size = link and capture.values.get(link.name), size_of(column, values)
+        camera, size = capture.values.get(camera_name(column, capture.schema) or ""), size_of(column, values)
         if size and camera and camera["width"] is not None:
             yield CHECKED
             if size != (camera["width"], camera["height"]):

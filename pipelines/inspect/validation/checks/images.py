@@ -71,7 +71,7 @@ def _maps(frame: Frame, *wanted: Kind) -> Iterator[tuple[Column, Array]]:
 
 def _first_problem(frame: Frame, tests: list[_Test]) -> Results:
     """Report at most one problem. The capture counts as checked only if its edges refute or confirm the labels."""
-    frame.alignments += [fit for fit, _ in tests]
+    frame.capture.alignments += [fit for fit, _ in tests]
     for fit, problems in tests:
         if problem := next(problems, None):
             fit.is_reported = True

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gtpipe.perception.labels.axes import Axes
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
 from gtpipe.pipelines.inspect.validation.checks.masks import distinct_classes
@@ -18,6 +17,9 @@ _PIXELS_BESIDE, _SHARE_BESIDE = 2.0, 0.05
 # A visible joint lies inside the body: behind the surface by up to this share of its distance.
 _SHARE_BEHIND = 0.25
 
+_Solids = list[tuple[Boxes3D, Array]]
+"""Each list with a 3D box of an object, and which of its joints lie outside that box."""
+
 
 def projections(frame: Frame) -> Results:
     """A keypoint lies where its 3D position projects."""
@@ -25,19 +27,12 @@ def projections(frame: Frame) -> Results:
         if all(joints.has_position.all() for joints in objects.joints.values()):
             yield CHECKED
         for id_, joints in objects.joints.items():
-            u, v, is_in_front = frame.camera.project(_positions(frame, objects, id_))
+            u, v, is_in_front = frame.camera.project(joints.positions)
             misses = np.where(is_in_front, np.hypot(*(joints.places.T - [u, v])), np.inf)
             is_off = joints.has_position & ~(misses <= _PROJECTION_PIXELS)
             if is_off.any():
-                message = (
-                    f"Its keypoints {joints.indices[is_off].tolist()} lie up to {misses[is_off].max():.3g} pixels "
-                    "from where their positions project."
-                )
-                yield Problem(message, objects.column, id_)
-
-
-def _positions(frame: Frame, objects: ObjectList, id_: int) -> Array:
-    return frame.camera.seen(objects.joints[id_].positions, Axes.of(objects.column))
+                how = f"lie up to {misses[is_off].max():.3g} pixels from where their positions project"
+                yield Problem(f"Its keypoints {joints.indices[is_off].tolist()} {how}.", objects.column, id_)
 
 
 def on_objects(frame: Frame) -> Results:
@@ -50,7 +45,7 @@ def on_objects(frame: Frame) -> Results:
             if frame.is_wrong(id_, objects):
                 continue
             solids = [
-                (boxes, _outside_box(frame, objects, id_, boxes))
+                (boxes, _outside_box(frame, joints, boxes, boxes.places[id_]))
                 for boxes in frame.boxes3d
                 if id_ in boxes.places and boxes.is_whole[boxes.places[id_]]
                 if frame.share_ids(objects, boxes) and not frame.is_wrong(id_, boxes)
@@ -64,9 +59,7 @@ def on_objects(frame: Frame) -> Results:
                     break
 
 
-def _tests(
-    frame: Frame, objects: ObjectList, id_: int, solids: list[tuple[Boxes3D, Array]]
-) -> Iterator[tuple[Array, str]]:
+def _tests(frame: Frame, objects: ObjectList, id_: int, solids: _Solids) -> Iterator[tuple[Array, str]]:
     """For each test that can be made: which of the object's joints fail it, and in what way."""
     joints, name = objects.joints[id_], objects.names.get(id_)
     masks = [each for each in frame.masks_of(objects.column) if id_ in each.counts]
@@ -92,7 +85,7 @@ def _tests(
     is_whole = not (frame.applied.has_depth_noise or frame.applied.is_scaled)
     for surface in frame.surfaces if frame.has_intrinsics and is_whole else ():
         if not (frame.is_wrong(None, surface) or frame.is_wrong(id_, surface)):
-            yield _off_surface(frame, objects, id_, surface), f"are far from the surface in '{surface.column.name}'"
+            yield _off_surface(frame, joints, surface), f"are far from the surface in '{surface.column.name}'"
 
 
 def _margin(frame: Frame, edges: Array) -> float:
@@ -117,26 +110,25 @@ def _beside_pixels(frame: Frame, joints: Joints, mask: Mask, own: list[int], ext
     return _unless_cut(frame, joints, is_off)
 
 
-def _outside_box(frame: Frame, objects: ObjectList, id_: int, boxes: Boxes3D) -> Array:
+def _outside_box(frame: Frame, joints: Joints, boxes: Boxes3D, at: int) -> Array:
     """Which joints have a position outside the 3D box or, without a position, a ray that misses it."""
-    joints, at = objects.joints[id_], boxes.places[id_]
     margins = _PIXELS_BESIDE * frame.camera.pixel_width(boxes.centres[:, 2])
     margins += 2 * _SHARE_BESIDE * boxes.halves.max(axis=1)
     owners = np.full(len(joints.places), at)
-    is_outside = boxes.distances(owners, _positions(frame, objects, id_)) > margins[at]
+    is_outside = boxes.distances(owners, joints.positions) > margins[at]
     if joints.has_position.all():
         return np.asarray(is_outside)
     is_hit = boxes.are_hit(owners, joints.places[:, 0], joints.places[:, 1], margins)
     return np.where(joints.has_position, is_outside, ~is_hit)
 
 
-def _off_surface(frame: Frame, objects: ObjectList, id_: int, surface: Surface) -> Array:
+def _off_surface(frame: Frame, joints: Joints, surface: Surface) -> Array:
     """Which visible joints have no surface near them at about their depth. One alone may lie on an outline."""
-    joints, around = objects.joints[id_], np.mgrid[-2:3, -2:3].reshape(2, -1).T
+    around = np.mgrid[-2:3, -2:3].reshape(2, -1).T
     places = (np.nan_to_num(joints.places)[:, None] + around).clip(0, np.subtract(frame.size, 1)).astype(int)
     columns, rows = places.reshape(-1, 2).T
     depths = surface.points(rows, columns)[:, 2].reshape(-1, len(around))
-    own = _positions(frame, objects, id_)[:, 2:]
+    own = joints.positions[:, 2:]
     is_near = surface.is_at(rows, columns).reshape(depths.shape) & ~(np.abs(depths - own) > _SHARE_BEHIND * own)
     is_off = joints.is_visible & ~is_near.any(axis=1)
     return np.asarray(is_off & _are_most(joints, is_off))

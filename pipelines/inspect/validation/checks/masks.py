@@ -1,7 +1,7 @@
 """Checks of instance and semantic masks against their lists, each other and the boxes."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -70,28 +70,25 @@ def unpainted_objects(frame: Frame) -> Results:
 
 def unlisted_colors(frame: Frame) -> Results:
     """A mask paints nothing that it does not list."""
-
-    def is_an_objects(color: tuple[int, ...]) -> bool:
-        return is_instance_color(color) or any(each.get("color") == list(color) for each in frame.capture.metric_values)
-
     for mask in frame.instance_masks:
-        yield from _unknown_colors(mask, is_an_objects)
+        yield from _unknown_colors(frame, mask)
     for mask, objects in _listed_masks(frame):
         for id_, count in mask.counts.items():
             if id_ > 0 and id_ not in objects.places:
                 message = f"It has {count:,} pixels, but is not listed."
                 yield Problem(message, mask.column, id_, frame.applied.is_processed)
     for mask in frame.semantic_masks:
-        yield from _unknown_colors(mask, lambda color: False)
+        yield from _unknown_colors(frame, mask)
 
 
-def _unknown_colors(mask: Mask, is_meant: Callable[[tuple[int, ...]], bool]) -> Results:
+def _unknown_colors(frame: Frame, mask: Mask) -> Results:
     """Report the commonest colours that have no id. A mask that an editor has smoothed has thousands."""
     yield CHECKED
     groups: dict[bool, list[tuple[int, tuple[int, ...]]]] = {False: [], True: []}
     for id_, count in mask.counts.items():
         if id_ < IGNORED:
-            groups[is_meant(unlisted_color(id_))].append((count, unlisted_color(id_)))
+            color: tuple[int, ...] = unlisted_color(id_)
+            groups[mask.column.kind == kinds.INSTANCE and _is_an_objects(frame, color)].append((count, color))
     for is_note, colors in groups.items():
         why = " Unity also paints objects whose label the labeler does not have." if is_note else ""
         colors.sort(reverse=True)
@@ -102,6 +99,10 @@ def _unknown_colors(mask: Mask, is_meant: Callable[[tuple[int, ...]], bool]) -> 
         if rest := colors[_MOST_COLORS:]:
             message = f"{sum(count for count, _ in rest):,} more pixels have {len(rest):,} other such colours."
             yield Problem(message, mask.column, is_note=is_note)
+
+
+def _is_an_objects(frame: Frame, color: tuple[int, ...]) -> bool:
+    return is_instance_color(color) or any(each.get("color") == list(color) for each in frame.capture.metric_values)
 
 
 def boxes_fit(frame: Frame) -> Results:

@@ -65,10 +65,8 @@ def _depth_of_pixels(frame: Frame, boxes: Boxes3D, surface: Surface, mask: Mask)
     has_surface = surface.is_at(*samples[:2])
     rows, columns, owners = (each[has_surface] for each in samples)
     is_inside = _are_inside(frame, boxes, owners, surface.points(rows, columns))
-    for id_, share in _outside(frame, boxes, mask, owners, is_inside, _MOST_DEPTH_OUTSIDE):
-        yield Problem(
-            f"{share:.0%} of its pixels in '{surface.column.name}' lie outside its 3D box.", boxes.column, id_
-        )
+    how = f"in '{surface.column.name}' lie outside its 3D box"
+    return _outside(frame, boxes, mask, owners, is_inside, _MOST_DEPTH_OUTSIDE, how)
 
 
 def _depth_anywhere(frame: Frame, boxes: Boxes3D, surface: Surface) -> Results:
@@ -85,16 +83,14 @@ def _depth_anywhere(frame: Frame, boxes: Boxes3D, surface: Surface) -> Results:
             yield Problem(f"No point of '{surface.column.name}' lies in its 3D box.", boxes.column, boxes.ids[at])
 
 
-def _outside(
-    frame: Frame, boxes: Boxes3D, mask: Mask, owners: Array, is_inside: Array, most: float
-) -> Iterator[tuple[int, float]]:
-    """The objects of which more than the share `most` of the samples are not inside, each with its share."""
+def _outside(frame: Frame, boxes: Boxes3D, mask: Mask, owners: Array, inside: Array, most: float, how: str) -> Results:
+    """Report each object of which more than the share `most` of the samples are not `inside`."""
     count = len(boxes.ids)
-    totals, outside = np.bincount(owners, minlength=count), np.bincount(owners[~is_inside], minlength=count)
+    totals, outside = np.bincount(owners, minlength=count), np.bincount(owners[~inside], minlength=count)
     most = _MOST_OUTSIDE_AFTER_SCALING if frame.applied.is_rotated else most
     for at in np.flatnonzero((outside >= _FEWEST_WRONG) & (outside > most * totals)):
         if not frame.is_wrong(boxes.ids[at], boxes, mask):
-            yield boxes.ids[at], outside[at] / totals[at]
+            yield Problem(f"{outside[at] / totals[at]:.0%} of its pixels {how}.", boxes.column, boxes.ids[at])
 
 
 def boxes_in_view(frame: Frame) -> Results:
@@ -107,9 +103,8 @@ def boxes_in_view(frame: Frame) -> Results:
             slack = _PIXELS_OF_SLACK * frame.pixel_scale if frame.applied.is_scaled else _PIXELS_BESIDE
             margins = slack * frame.camera.pixel_width(boxes.centres[:, 2])
             is_inside = boxes.are_hit(owners, columns + 0.5, rows + 0.5, margins)
-            for id_, share in _outside(frame, boxes, mask, owners, is_inside, _MOST_PIXELS_OUTSIDE):
-                message = f"{share:.0%} of its pixels in '{mask.column.name}' lie beside the projection of its 3D box."
-                yield Problem(message, boxes.column, id_)
+            how = f"in '{mask.column.name}' lie beside the projection of its 3D box"
+            yield from _outside(frame, boxes, mask, owners, is_inside, _MOST_PIXELS_OUTSIDE, how)
         for flat in frame.partners(boxes, kinds.BOXES2D):
             yield CHECKED
             yield from _against_2d_boxes(frame, boxes, flat, masks[0].counts if masks else ())
@@ -218,16 +213,14 @@ def occlusion_agrees(frame: Frame) -> Results:
     """An object's three shares fit each other, its pixels and its 3D box. Only its first fault is reported."""
     for objects in frame.lists(kinds.OCCLUSION):
         yield CHECKED
-        masks = frame.masks_of(objects.column)
         for id_, *shares in zip(objects.ids, *(objects.objects[name].tolist() for name in _SHARES), strict=True):
-            if message := next(_occlusion_faults(frame, objects, masks, id_, *shares), None):
+            if message := next(_occlusion_faults(frame, objects, id_, shares), None):
                 yield Problem(message, objects.column, id_)
 
 
-def _occlusion_faults(
-    frame: Frame, objects: ObjectList, masks: list[Mask], id_: int, visible: float, in_frame: float, unhidden: float
-) -> Iterator[str]:
-    if any(share < 0 or share > 1 + _ROUGH for share in (visible, in_frame, unhidden)):
+def _occlusion_faults(frame: Frame, objects: ObjectList, id_: int, shares: list[float]) -> Iterator[str]:
+    (visible, in_frame, unhidden), masks = shares, frame.masks_of(objects.column)
+    if any(share < 0 or share > 1 + _ROUGH for share in shares):
         yield f"Its shares are {visible:.3g}, {in_frame:.3g} and {unhidden:.3g}, and must be from 0 to 1."
     if abs(visible - in_frame * unhidden) > _ROUGH:
         yield f"It is {in_frame:.0%} in the frame and {unhidden:.0%} of that is visible, which is not {visible:.0%}."
