@@ -207,8 +207,6 @@ class Row(Mapping[str, Any]):
         tensor = self.undecoded(column.name)
         return None if tensor is None else Tensor.from_numpy(tensor.read())
 
-    _has = has  # OLD
-
 
 _OneSource: TypeAlias = str | os.PathLike[str] | Dataset
 SourceLike: TypeAlias = _OneSource | Sequence[_OneSource]
