@@ -65,6 +65,8 @@ class Scenes:
             run: (by_origin[str(own["origin"])] if own.get("is_late") and own.get("origin") else own)["scenes"]
             for run, own in records.items()
         }
+        self.long_runs = [str(run) for run, record in records.items() if record.get("is_long")]
+        """The runs that were long when they were first read, however few of their rows are left."""
         self._numbers = content_numbers(text for own in spans.values() for _, _, text in own)
         self._tables = {
             run: np.array([(sequence, iteration, self._numbers[text]) for sequence, iteration, text in own])
@@ -180,6 +182,7 @@ def _record(source: Source, run: str, sequences: Mapping[int, _Frames], origin: 
     rendering = metadata.get("simulationStartTime") or image_tokens(source, first_row).get("image")
     return {
         "run": run,
+        "is_long": not is_short,
         "scenes": [list(span) for span in spans],
         "origin": json_hash([_own_name(run), origin["files"]]) if origin else None,
         "digest": json_hash([shared, rendering]),

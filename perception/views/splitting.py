@@ -199,6 +199,7 @@ class _Rows:
         self._iterations, steps = _groups(iterations), self._keys["step"].to_numpy()
         one_each = _one_row_each(_groups(self._runs, iterations), np.ones(len(source), bool))
         is_long = np.bincount(self._runs[one_each])[self._runs] >= LONG_RUN
+        is_long |= pc.is_in(self._keys["run"], pa.array(scenes.long_runs, pa.string())).to_numpy()
         # A long run's later scenes have no fingerprint of their own, so whatever shares their iteration may be a copy.
         self._may_part = ~np.isin(iterations, iterations[is_long])
         if self._stored_need_contents():

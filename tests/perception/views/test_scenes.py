@@ -281,3 +281,12 @@ def test_an_exports_edited_rule_is_passed_over(edit, run, convert):
         metadata = json.loads(path.read_text())
         path.write_text(json.dumps(metadata | {"gtpipeSplit": metadata["gtpipeSplit"] | edit}))
     assert splits_by_image([export, run]) == splits_by_image(convert(run, split=USUAL))
+
+
+def test_a_slice_of_a_long_run_goes_with_a_short_render_of_it(run, tmp_path, convert):
+    again = write_solo(tmp_path / "again", ["semantic"], first_sequence=5, sequences=1, seed=1)
+    others = [write_solo(tmp_path / f"r{n}", ["boxes"], sequences=1, scene=other_scenes(n)) for n in range(3)]
+    for seed in range(4):
+        merged = convert([gtpipe.open(run)[5:6], again, *others], split="a=25,b=25,c=25,d=25", split_seed=seed)
+        found = splits_by_key(merged, "run")
+        assert found["solo",] == found["again",]
