@@ -44,3 +44,11 @@ def test_each_row_of_the_source_is_counted_alike_on_any_threads(tmp_path, at_onc
         for counts in runner.count_rows(rows, at_once=at_once), runner.count_rows(rows, pool, at_once):
             assert counts.tolist() == [objects[each] for each in rows]
     assert serial_runner(source, Plan(load_pipeline([]), source.schema)).count_rows(rows).tolist() == [1] * 5
+
+
+@pytest.mark.parametrize("is_torch", [False, True])
+def test_an_error_that_only_reading_a_result_shows_names_its_capture(tmp_path, is_torch):
+    data = gtpipe.write(tmp_path / "data", [{"wide": np.array([value], np.int64)} for value in (1, 2, 300)]).destination
+    load = pytest.importorskip("gtpipe.torch").Dataset if is_torch else gtpipe.batches
+    with pytest.raises(DataError, match=r"sequence 2, step 0, .*outside 0 to 255"):
+        list(load(data, [step("cast", input="wide", to="byte")]))
