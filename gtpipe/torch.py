@@ -26,7 +26,7 @@ from gtpipe.pipelines.loader.epochs import FetchCounter, PassCounter
 from gtpipe.pipelines.loader.loading import NO_SHAPE, Loading, Missing, fixed_shape, key_of, lacking
 from gtpipe.pipelines.loader.targets import Pick, TargetMaker, input_image, model_values
 from gtpipe.pipelines.plan.pipeline import PipelineLike, load_pipeline
-from gtpipe.pipelines.runtime.runner import Runner
+from gtpipe.pipelines.runtime.runner import Runner, naming_unreadable
 from gtpipe.pipelines.trace.host import OBJECT
 
 try:
@@ -171,7 +171,8 @@ class Dataset(torch.utils.data.Dataset):  # type: ignore[misc]
     def _values(self, captures: Captures, name: str) -> Any:
         """Read an item's tensor, or do what `missing` says if it has none."""
         if tensor := captures.tensors[name][0]:
-            return tensor.read()
+            with naming_unreadable(captures):
+                return tensor.read()
         if self._loading.missing is None:
             return None
         if self._loading.missing != "zeros":

@@ -21,7 +21,7 @@ from gtpipe.pipelines.loader.epochs import Epoch, PassCounter, Sampling, data_lo
 from gtpipe.pipelines.loader.loading import Loading, Missing, fixed_shape
 from gtpipe.pipelines.plan.pipeline import PipelineLike, load_pipeline
 from gtpipe.pipelines.runtime.backend import Backend, Unread
-from gtpipe.pipelines.runtime.runner import Read, Runner, bytes_per_capture
+from gtpipe.pipelines.runtime.runner import Read, Runner, bytes_per_capture, naming_unreadable
 from gtpipe.pipelines.runtime.threads import ThreadPool, worker_count
 
 # All loaders share one, so that the next epoch gets this one's buffers. Fresh memory costs more than filling it.
@@ -229,7 +229,7 @@ class Batches:
 
     def _cut(self, captures: Captures, pool: ThreadPool) -> list[Batch]:
         """Cut a group into batches. Tensors that no step touched are decoded first, for the whole group at once."""
-        with self._backend.stream():
+        with self._backend.stream(), naming_unreadable(captures):
             tensors = {name: self._backend.decode_ahead(each, pool.map) for name, each in captures.tensors.items()}
             group, starts = Captures(captures.records, tensors), range(0, len(captures), self._size)
             return [self._batch(group.slice(start, start + self._size), pool) for start in starts]

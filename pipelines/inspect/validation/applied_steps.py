@@ -10,9 +10,11 @@ from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.provenance import pipelines
 from gtpipe.perception.model.schema import Column
 from gtpipe.pipelines.steps import STEPS
+from gtpipe.pipelines.steps.geometric import Geometric
 
-_ROTATING = {"affine", "random_affine"}
-_SCALING = _ROTATING | {"resize", "letterbox", "crop_objects", "random_resized_crop"}
+# Any other geometric step, such as a new one, is taken to scale and to rotate.
+_KEEPING_PIXELS = {"crop", "center_crop", "random_crop", "pad", "flip", "random_flip", "rotate90"}
+_ONLY_SCALING = {"resize", "letterbox", "crop_objects", "random_resized_crop"}
 _KEEPING_OBJECTS = {
     *("color_jitter", "depth_noise", "gaussian_blur", "grayscale", "noise", "normalize", "colorize"),
     *("planar_depth", "range", "points", "disparity", "normals", "normals_from_depth", "axes", "project_boxes3d"),
@@ -36,8 +38,9 @@ class AppliedSteps:
         self.removes_objects = "filter_objects" in names or any(s.get("drop") or s.get("alone") for s in self._steps)
         self.names_may_differ = any(step.get("rename") and step.get("columns") for step in self._steps)
         """Whether classes were renamed in only some of the columns."""
-        self.is_scaled = bool(names & _SCALING)
-        self.is_rotated = bool(names & _ROTATING)
+        scaling = {name for name in (names & STEPS.keys()) - _KEEPING_PIXELS if issubclass(STEPS[name], Geometric)}
+        self.is_scaled = bool(scaling)
+        self.is_rotated = bool(scaling - _ONLY_SCALING)
         """Whether 2D boxes may be those around rotated boxes."""
         self.has_row_per_object = "crop_objects" in names
         self.has_depth_noise = "depth_noise" in names
@@ -68,9 +71,8 @@ class AppliedSteps:
         name = str(step.get("use"))
         self._left.update(_names([step.get("leave")]))
         if name == "rename":
-            pairs = [pair for each in step.values() if type(each) is dict for pair in each.items()]
             for marked in (self._left, self._recomputed):
-                marked.update(_names([new for old, new in pairs if old in marked]))
+                marked.update(_names([step.get("output")]) if str(step.get("input")) in marked else ())
         elif name == "cast" or name not in STEPS:
             self._recomputed.update(_names([step["output"]] if "output" in step else step.values()))
 

@@ -193,11 +193,11 @@ class Frame:
 
     def of_kind(self, *wanted: Kind) -> list[tuple[Column, Any]]:
         """The columns of these kinds with their values, in the order of the kinds."""
-        return [(column, value) for kind in wanted for column, value in self._held if column.kind == kind]
+        return [(column, value) for kind in wanted for column, value in self._held if column.kind.name == kind.name]
 
     def lists(self, *wanted: Kind) -> list[ObjectList]:
         """The object lists of these kinds, in the order of the kinds."""
-        return [each for kind in wanted for each in self._lists if each.column.kind == kind]
+        return [each for kind in wanted for each in self._lists if each.column.kind.name == kind.name]
 
     def is_wrong(self, instance_id: int | None, *labels: ObjectList | Mask | Surface) -> bool:
         """Whether an earlier check found this object wrong in any of these; or, for None, one of them as a whole."""

@@ -39,14 +39,18 @@ class ObjectList:
         self.column, self.objects, self._camera, self.classes = column, objects, camera, covered_classes(column)
         self.ids: list[int] = objects.ids.tolist()
         self.places = {id_: place for place, id_ in enumerate(self.ids)}
-        names = [] if column.kind == kinds.OCCLUSION else objects.names(column).to_pylist()
+        # `Objects.names` gives the same, but builds an Arrow table each time, which one capture does not repay.
+        records = [] if column.kind == kinds.OCCLUSION else zip(*map(self._values, ("label_id", "label")), strict=True)
+        names = (column.labels.get(label_id) or label for label_id, label in records)
         self.names: dict[int, str] = {id_: name for id_, name in zip(self.ids, names, strict=False) if name}
         """The class of each object that has one."""
 
     def field(self, name: str) -> dict[int, Any]:
         """One field of each object in which it is not null."""
-        values = self.objects.items.field(name).to_pylist()
-        return {id_: value for id_, value in zip(self.ids, values, strict=True) if value is not None}
+        return {id_: value for id_, value in zip(self.ids, self._values(name), strict=True) if value is not None}
+
+    def _values(self, name: str) -> Any:
+        return self.objects.items.field(name).to_pylist()
 
     @functools.cached_property
     def edges(self) -> Array:

@@ -74,7 +74,7 @@ def test_a_large_dataset_gives_a_small_page_with_its_rare_class(tmp_path):
 @pytest.mark.parametrize("name", ["legacy-people", "legacy-cube-3d", "solo-0.10", "solo-multistep"])
 def test_unitys_runs(name, real_data, tmp_path):
     content = content_of(gtpipe.report(real_data / name, tmp_path / "report.html"))
-    imaged = [row for row, each in enumerate(gtpipe.open(real_data / name)) if each._has("rgb")]
+    imaged = [row for row, each in enumerate(gtpipe.open(real_data / name)) if each.has("rgb")]
     assert content["totals"][0]["objects"]
     assert {frame["row"] for frame in content["frames"] if "images" in frame["views"][0]} >= set(imaged)
 

@@ -289,6 +289,15 @@ def test_noise_in_depth_is_allowed_for_and_no_more(solo_run, sample, tmp_path):
     assert ("depth_outside_box", 0) in errors(wrong)
 
 
+def test_a_recomputed_column_is_not_compared_under_its_new_name_either(sample, tmp_path):
+    steps = [
+        {"use": "ops.mul", "input": "depth", "output": "depth", "b": 2},
+        {"use": "rename", "input": "depth", "output": "far"},
+    ]
+    validation = gtpipe.validate(gtpipe.process(sample, tmp_path / "data", steps, backend="cpu").destination)
+    assert validation.ok and ("not_compared", "far") in {(each.check, each.column) for each in validation.findings}
+
+
 def test_no_finding_names_a_folder_above_the_source(solo_run, tmp_path):
     solo_run.file().write_bytes(b"x")
     solo_run.file("DepthAnnotation").unlink()

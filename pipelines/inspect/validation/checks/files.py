@@ -2,7 +2,7 @@
 
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.column_names import FILES, RGB
-from gtpipe.perception.readers.solo import side_files
+from gtpipe.perception.views import side_files
 from gtpipe.pipelines.inspect.validation.findings import CHECKED, Problem, Results
 from gtpipe.pipelines.inspect.validation.frame import Capture, camera_name, is_camera_image, records_in, size_of
 from gtpipe.pipelines.inspect.validation.labels import channels_last, is_uniform
