@@ -1,19 +1,24 @@
-"""Paths on a disk or in a bucket: parsing a user's, finding its `Storage`, and asking about a source's files."""
+"""Paths on a disk or in a bucket: parsing a user's, and asking about a source's files.
 
-import errno
+Readers ask about each file, so a bucket answers from the listings that it remembers. A disk that cannot answer raises
+StorageError, where the tests of `os.path` would say no.
+"""
+
 import os
 import re
-from collections.abc import Callable, Hashable, Iterable, Iterator
+import stat
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import TypeVar
 
-from gtpipe.errors import ArgumentError, ArgumentTypeError, StorageError
+from gtpipe.errors import ArgumentError, ArgumentTypeError
 from gtpipe.perception.io.buckets.bucket import STORES, Bucket
+from gtpipe.perception.io.buckets.concurrency import ReadAhead, Span, concurrently
 from gtpipe.perception.io.buckets.listing import Listings
 from gtpipe.perception.io.buckets.path import FORBIDDEN_IN_NAMES, BucketPath
 from gtpipe.perception.io.buckets.storage import BucketStorage
-from gtpipe.perception.io.disk import DiskStorage
-from gtpipe.perception.io.storage import EntryType, Storage, is_absence, unreadable
+from gtpipe.perception.io.disk import DiskStorage, stat_of
+from gtpipe.perception.io.storage import Storage, is_absence, unreadable
 from gtpipe.perception.model.location import Location
 
 PathLike = str | os.PathLike[str]
@@ -50,7 +55,7 @@ def _parsed(path: object, name: str, buckets: dict[tuple[str, str], Listings]) -
         _check_url(scheme, bucket, key, name)
         if (scheme, bucket) not in buckets:
             buckets[scheme, bucket] = Listings(Bucket(scheme, bucket))
-        return BucketPath.given(buckets[scheme, bucket], key)
+        return BucketPath(buckets[scheme, bucket], key)
     if not text or "\0" in text:
         raise ArgumentError(f"'{name}' must be a path, not {text!r:.80}.")
     return Path(os.path.expanduser(text))  # noqa: PTH111 - Path.expanduser raises for an unknown "~name"
@@ -75,13 +80,9 @@ def _check_url(scheme: str, bucket: str, key: str, name: str) -> None:
 
 def storage_at(root: Location, *, durable: bool = False) -> Storage:
     """Return the Storage of a folder. With `durable`, its new files survive a power cut."""
-    folder = local_path(root)
-    return DiskStorage(folder.absolute(), durable) if folder else _storage(root)
-
-
-def _storage(path: Location) -> Storage:
-    """Return a Storage for one question, for which the path need not be made absolute."""
-    return BucketStorage(path) if isinstance(path, BucketPath) else DiskStorage(cast(Path, path))
+    if isinstance(root, BucketPath):
+        return BucketStorage(root)
+    return DiskStorage(Path(str(root)).absolute(), durable)
 
 
 def local_path(path: Location) -> Path | None:
@@ -113,19 +114,33 @@ def lies_within(path: Location, folder: Location) -> bool:
 
 
 def is_file(path: Location) -> bool:
-    """Whether a file is there. Raises StorageError if that cannot be found out."""
-    return _storage(path).stat() is not None
+    """Whether a file is there."""
+    if isinstance(path, BucketPath):
+        return path.stat() is not None
+    found = stat_of(str(path))
+    return found is not None and stat.S_ISREG(found.st_mode)
 
 
 def is_folder(path: Location) -> bool:
-    """Whether a folder is there. Raises StorageError if that cannot be found out."""
-    return _storage(path).is_folder()
+    """Whether a folder is there."""
+    if isinstance(path, BucketPath):
+        return path.is_dir()
+    found = stat_of(str(path))
+    return found is not None and stat.S_ISDIR(found.st_mode)
+
+
+def is_occupied(path: Location) -> bool:
+    """Whether something that is no folder has this name right now."""
+    if isinstance(path, BucketPath):
+        found = path.bucket.head(path.key)
+        return found is not None and found.size > 0  # an empty object may stand for the folder
+    return os.path.lexists(str(path)) and not is_folder(path)
 
 
 def is_reachable(path: Location) -> bool:
     """Whether anything is there. A bucket is asked over a new connection, which gives up soon, for one page."""
-    storage = _storage(as_location(path, "path"))
-    return storage.has("") or any(storage.list())
+    storage = storage_at(as_location(path, "path"))
+    return is_file(storage.root) or (is_folder(path) if storage.is_local else any(storage.list()))
 
 
 def may_enter(folder: Location) -> bool:
@@ -143,53 +158,69 @@ def may_enter(folder: Location) -> bool:
 
 def size_of(file: Location) -> int:
     """Return the file's size in bytes. Raises FileNotFoundError if there is no such file."""
-    stat = _storage(file).stat()
-    if stat is None:
-        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(file))
-    return stat.size
+    return file.size() if isinstance(file, BucketPath) else os.stat(str(file)).st_size  # noqa: PTH116
 
 
 def names_in(folder: Location) -> list[str]:
     """List everything in the folder."""
-    return [name for name, _ in _storage(folder).entries()]
+    if isinstance(folder, BucketPath):
+        files, folders = folder.listing()
+        return list(folders.union(files))
+    return os.listdir(str(folder))  # noqa: PTH208 - a Path for each of millions of names costs seconds
 
 
 def files_in(folder: Location) -> list[str]:
     """List the names that surely are files. A link may lead nowhere, so it is not among them."""
-    return [name for name, entry_type in _storage(folder).entries() if entry_type is EntryType.FILE]
+    if isinstance(folder, BucketPath):
+        return list(folder.listing().files)
+    return [entry.name for entry in os.scandir(str(folder)) if entry.is_file(follow_symlinks=False)]
 
 
 def folders_in(folder: Location) -> Iterator[str]:
     """List the folders in the folder, and the links to folders."""
-    for name, entry_type in _storage(folder).entries():
-        if entry_type is EntryType.FOLDER or (entry_type is EntryType.OTHER and _links_to_folder(folder / name)):
-            yield name
+    if isinstance(folder, BucketPath):
+        yield from sorted(folder.listing().folders)
+    else:
+        with os.scandir(str(folder)) as entries:
+            yield from (entry.name for entry in entries if _leads_to_folder(entry))
 
 
-def _links_to_folder(link: Location) -> bool:
+def _leads_to_folder(entry: os.DirEntry[str]) -> bool:
     try:
-        return is_folder(link)
-    except StorageError as error:
-        if isinstance(error.__cause__, PermissionError):
+        return entry.is_dir()
+    except OSError as error:
+        if is_absence(error) or isinstance(error, PermissionError):
             return False
         raise
 
 
+def first_names(folder: Location) -> Collection[str]:
+    """List the files at any depth that sort first, where those cost less than the folder's listing. Else none."""
+    if isinstance(folder, BucketPath) and folder.bucket.lists_from_anywhere:
+        return folder.bucket.page(folder.key)[0]
+    return ()
+
+
 def versions(path: Location) -> list[tuple[str, int, Hashable]]:
     """Return the name, size and version of each file in a folder, or of the file at `path`, whose name is empty."""
-    try:
-        names = sorted(names_in(path))
-    except (FileNotFoundError, NotADirectoryError):
-        names = []
-    storage = _storage(path)
-    return [(name, stat.size, stat.version) for name in names or [""] if (stat := storage.stat(name))]
+    if isinstance(path, BucketPath):
+        files = path.listing().files.items() or [("", path.stat())]
+        return sorted((name, each.size, each.version) for name, each in files if each)
+    places = {entry.name: entry.path for entry in os.scandir(str(path))} if is_folder(path) else {"": str(path)}
+    stats = ((name, stat_of(place)) for name, place in places.items())
+    return sorted((name, each.st_size, each.st_mtime_ns) for name, each in stats if each and stat.S_ISREG(each.st_mode))
 
 
 def read_each(place: Location, read: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
     """`map`, for a function that reads files at `place`. In a bucket, many are read at once."""
-    return _storage(place).each(read, items)
+    return concurrently(read, items) if isinstance(place, BucketPath) else map(read, items)
 
 
 def expect(place: Location, files: Iterable[Location], group: Hashable) -> None:
     """Say that these files at `place` are likely to be read together. `group` names their column."""
-    _storage(place).expect(files, group)
+    if not isinstance(place, BucketPath):
+        return
+    if new := [file for file in files if isinstance(file, BucketPath) and not file.read_ahead]:
+        read_ahead = ReadAhead(place.listings, [Span(file.key, 0, file.size()) for file in new], (place.key, group))
+        for file in new:
+            file.read_ahead = read_ahead

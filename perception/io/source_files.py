@@ -7,14 +7,15 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from enum import Enum, auto
+from functools import partial
 from typing import Any
 
 import xxhash
 
-from gtpipe.errors import DataError, GtpipeError, StorageError
+from gtpipe.errors import DataError, StorageError
 from gtpipe.perception.io.limits import MAX_JSON_BYTES, MAX_JSON_DEPTH
 from gtpipe.perception.io.locations import size_of, versions
-from gtpipe.perception.io.storage import unreadable
+from gtpipe.perception.io.storage import os_errors_as, unreadable
 from gtpipe.perception.model.location import Location
 
 _TOO_DEEP = f"its JSON is nested deeper than the limit of {MAX_JSON_DEPTH} levels"
@@ -47,15 +48,8 @@ class DamagedFileError(DataError):
         return f"{self.path}: {self.cause}. Repair the file, or leave it out with --on-error skip."
 
 
-@contextmanager
-def storage_errors(path: Location) -> Iterator[None]:
-    """Turn the file system's refusals into StorageError."""
-    try:
-        yield
-    except GtpipeError:
-        raise
-    except OSError as error:
-        raise unreadable(path, error) from error
+storage_errors = partial(os_errors_as, unreadable)
+"""Turns the system's refusals inside a block into a StorageError that names the given path."""
 
 
 def is_system_failure(error: BaseException) -> bool:

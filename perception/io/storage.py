@@ -1,22 +1,23 @@
-"""`Storage`: the one interface through which gtpipe lists, reads and writes files, on a disk or in a bucket."""
+"""`Storage`: the folder of a dataset or an export, on a disk or in a bucket.
+
+It has what gtpipe needs for the files that it writes itself. A renderer's files are only read, and by their paths:
+see `locations`.
+"""
 
 import contextlib
 import errno
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
-from enum import Enum, auto
-from pathlib import Path
-from typing import IO, NamedTuple, Protocol, TypeVar
+from typing import IO, Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import xxhash
 
 from gtpipe.errors import DataError, GtpipeError, StorageError
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.location import Location
-
-_Item = TypeVar("_Item")
-_Result = TypeVar("_Result")
 
 _BLOCK_BYTES = 256 << 10
 # Windows answers EINVAL for a name that no file can have.
@@ -38,105 +39,59 @@ class Stat(NamedTuple):
     modified: float
     """In seconds since 1970."""
     version: Hashable
-    """It changes whenever the file is written."""
+    """With the size, it changes whenever the file is written."""
 
 
-class EntryType(Enum):
-    """What a name in a folder stands for, without following links."""
+class NewFile:
+    """A file that is being written front to back. `complete` is called once all of it is in `stream`."""
 
-    FILE = auto()
-    FOLDER = auto()
-    OTHER = auto()
-
-
-class Lock(Protocol):
-    """A lock that this process holds, and that the system releases if the process dies."""
-
-    path: Path
-
-    def release(self) -> None: ...
-
-
-class NewFile(ABC):
-    """A file that is being written front to back."""
-
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, stream: IO[bytes], place: object, complete: Callable[[], object]) -> None:
+        """`place` is where the stream's bytes go, for messages."""
         self.name, self.size, self._hash = name, 0, xxhash.xxh3_64()
+        self._stream, self._place, self._complete = stream, place, complete
 
     def write(self, content: bytes | pa.Buffer) -> None:
         """Append these bytes."""
-        self.size += self._append(content)
+        with writing(self._place):
+            self.size += self._stream.write(content)
         self._hash.update(content)
 
     def finish(self) -> StoredFile:
         """Complete the file."""
-        self._finish()
+        with writing(self._place):
+            self._stream.flush()
+            self._complete()
+            self._stream.close()
         return StoredFile(self.name, self.size, self._hash.intdigest())
 
-    @abstractmethod
     def close(self) -> None:
         """Let go of the file, finished or not."""
-
-    @abstractmethod
-    def _append(self, content: bytes | pa.Buffer) -> int: ...
-
-    @abstractmethod
-    def _finish(self) -> None: ...
+        with contextlib.suppress(OSError):
+            self._stream.close()
 
 
 class Storage(ABC):
     """A folder on a disk or in a bucket. `locations.storage_at` makes one.
 
-    Names are relative to the folder and use `/`. A Storage is safe across threads, forks and pickling.
+    Names are relative to the folder and use `/`. No listing is remembered, since writers decide by them. A Storage is
+    safe across threads, forks and pickling.
     """
 
     root: Location
     is_local: bool
     """Whether reading is quick, and needs no request."""
 
-    # For readers, which ask about each file of a source. A bucket answers from the listings that it remembers.
-
-    @abstractmethod
-    def stat(self, name: str = "") -> Stat | None:
-        """Describe a file, by default the root itself. None if there is no such file."""
-
-    @abstractmethod
-    def is_folder(self) -> bool:
-        """Whether the root is a folder."""
-
-    @abstractmethod
-    def entries(self) -> Iterable[tuple[str, EntryType]]:
-        """List what lies directly in the root."""
-
-    # Writers decide by the following, so a bucket asks each time.
-
     @abstractmethod
     def list(self, folder: str = "", *, deep: bool = True) -> Iterator[str]:
         """List the files in `folder`, which is empty or ends in `/`. Links are not followed."""
 
     @abstractmethod
-    def has(self, name: str) -> bool:
-        """Whether something has this name."""
-
-    @abstractmethod
-    def is_occupied(self) -> bool:
-        """Whether something that is no folder has the root's name."""
-
-    @abstractmethod
-    def stats(self, names: Collection[str]) -> dict[str, Stat]:
-        """Describe those of the files that exist."""
-
-    @abstractmethod
-    def read(self, name: str) -> bytes:
-        """Read all of a small file."""
+    def stat(self, name: str) -> Stat | None:
+        """Describe a file. None if there is none."""
 
     @abstractmethod
     def read_into(self, file: StoredFile, offset: int, out: Array) -> None:
         """Fill the bytes of `out` from that place in the file."""
-
-    @abstractmethod
-    def view(self, file: StoredFile, offset: int, length: int) -> Array:
-        """Return a range of the file's bytes, which may be read-only. On a disk they are mapped, not copied."""
 
     @abstractmethod
     def open(self, file: StoredFile) -> contextlib.AbstractContextManager[IO[bytes]]:
@@ -158,64 +113,54 @@ class Storage(ABC):
     def delete(self, *names: str, or_raise: bool = False) -> None:
         """Remove files. By default, one that cannot be removed is left as a harmless leftover."""
 
-    # What only one kind of storage can do, or can do faster.
+    # What one kind of storage does faster, or has alone.
 
-    def lock(self, name: str) -> Lock | None:
-        """Lock a file of this name, or return None if there are no locks. Raises BlockingIOError if it is held."""
-        return None
+    def stats(self, names: Collection[str]) -> dict[str, Stat]:
+        """Describe those of the files that exist."""
+        return {name: stat for name in names if (stat := self.stat(name))}
 
-    def prune(self) -> None:
-        """Remove the empty folders inside."""
-        return None
-
-    def native_path(self, file: StoredFile) -> bytes:
-        """The path by which compiled code can open the file. It is empty if there is none."""
-        return b""
-
-    def first_names(self) -> Collection[str]:
-        """The files at any depth that sort first, where those cost less than a listing of the root. Else none."""
-        return ()
-
-    def each(self, function: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
-        """`map`, for a function that waits for this storage. A bucket runs many calls at once."""
-        return map(function, items)
+    def view(self, file: StoredFile, offset: int, length: int) -> Array:
+        """Return a range of the file's bytes, which may be read-only. On a disk they are mapped, not copied."""
+        out = np.empty(length, np.uint8)
+        self.read_into(file, offset, out)
+        return out
 
     def expecting(self, files: Sequence[StoredFile], offsets: Array, lengths: Array) -> "Storage":
         """Return a Storage that fetches these ranges together. Each argument has an entry for each range."""
         return self
 
-    def expect(self, paths: Iterable[Location], group: Hashable) -> None:
-        """Have these whole files fetched together. `group` names the column that they belong to."""
-        return None
-
     def copy(self, file: StoredFile, new_name: str) -> None:
         """Copy a file."""
         self.write(new_name, self._blocks(file))
 
+    def prune(self) -> None:
+        """Remove the empty folders inside."""
+        return None
+
     # The same everywhere.
 
-    def write(self, name: str, parts: Iterable[bytes]) -> StoredFile:
+    def read(self, name: str) -> bytes:
+        """Read all of a small file."""
+        with self._reading(name):
+            return (self.root / name).read_bytes()
+
+    def write(self, name: str, parts: Iterable[bytes | pa.Buffer]) -> StoredFile:
         """Write a whole file under a name that nothing else uses."""
         with contextlib.closing(self.create(name)) as file:
             for part in parts:
                 file.write(part)
             return file.finish()
 
-    def verify(self, file: StoredFile) -> None:
-        """Raise DataError unless every byte of the file is as it was written."""
+    def find_damage(self, file: StoredFile) -> DataError | None:
+        """Read all of the file. Returns None if it is there, and every byte of it is as it was written."""
         digest = xxhash.xxh3_64()
-        for block in self._blocks(file):
-            digest.update(block)
-        if digest.intdigest() != file.checksum:
-            raise self.damaged(file.name, "it does not match its checksum")
-
-    def is_intact(self, file: StoredFile) -> bool:
-        """Whether the file is there, and every byte of it is as it was written."""
         try:
-            self.verify(file)
-        except DataError:
-            return False
-        return True
+            for block in self._blocks(file):
+                digest.update(block)
+        except DataError as error:
+            return error
+        is_intact = digest.intdigest() == file.checksum
+        return None if is_intact else self.damaged(file.name, "it does not match its checksum")
 
     def damaged(self, name: str, cause: str) -> DataError:
         """Make the error for a file that is not what was written."""
@@ -230,14 +175,8 @@ class Storage(ABC):
         if size != file.size:
             raise self.damaged(file.name, f"it has {size:,} bytes, but {file.size:,} were written")
 
-    @contextlib.contextmanager
-    def _reading(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except GtpipeError:
-            raise
-        except OSError as error:
-            raise self._read_error(name, error) from error
+    def _reading(self, name: str) -> contextlib.AbstractContextManager[None]:
+        return os_errors_as(self._read_error, name)
 
     def _read_error(self, name: str, error: OSError) -> GtpipeError:
         if isinstance(error, FileNotFoundError | NotADirectoryError):
@@ -267,11 +206,15 @@ def unwritable(path: object, error: OSError) -> StorageError:
 
 
 @contextlib.contextmanager
-def writing(path: object) -> Iterator[None]:
-    """Turn the system's refusals inside the block into a StorageError that names `path`."""
+def os_errors_as(make_error: Callable[[Any, OSError], GtpipeError], path: object) -> Iterator[None]:
+    """Turn the system's refusals inside the block into the error that `make_error` makes for `path`."""
     try:
         yield
     except GtpipeError:
         raise
     except OSError as error:
-        raise unwritable(path, error) from error
+        raise make_error(path, error) from error
+
+
+writing = functools.partial(os_errors_as, unwritable)
+"""Turns the system's refusals inside a block into a StorageError that names the given path."""

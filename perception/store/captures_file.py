@@ -15,12 +15,12 @@ import pyarrow.parquet as pq
 import xxhash
 
 from gtpipe._integers import ceil_div
-from gtpipe.perception.io.storage import Storage
+from gtpipe.perception.io.storage import Storage, StoredFile
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import KEYS, Schema
 from gtpipe.perception.store import names
 from gtpipe.perception.store.cells import INDEX_TYPE
-from gtpipe.perception.store.manifest import CapturesFile, Shard
+from gtpipe.perception.store.manifest import Shard
 
 # A row group is the least that one random row costs, so it is kept small.
 _GROUP_ROWS = 512
@@ -67,8 +67,8 @@ class CapturesWriter:
         if self._pending_rows >= _GROUP_ROWS or self._pending_size >= _GROUP_SIZE:
             self._flush()
 
-    def finish(self, storage: Storage, name: str) -> CapturesFile:
-        """Write the file, with the table of checksums before its footer."""
+    def finish(self, storage: Storage, name: str) -> tuple[StoredFile, int, int]:
+        """Write the file, with the table of checksums before its footer. Also returns the tail's size and checksum."""
         self._flush()
         self._writer.close()
         content = self._sink.getvalue()
@@ -78,10 +78,7 @@ class CapturesWriter:
             (start, end - start, xxhash.xxh3_64_intdigest(content[start:end])) for start, end in _chunk_ranges(metadata)
         ]
         tail = np.array(chunks, _CHUNK).tobytes() + content[footer_start:].to_pybytes()
-        with contextlib.closing(storage.create(name)) as file:
-            file.write(content[:footer_start])
-            file.write(tail)
-            return CapturesFile(file.finish(), len(tail), xxhash.xxh3_64_intdigest(tail))
+        return storage.write(name, [content[:footer_start], tail]), len(tail), xxhash.xxh3_64_intdigest(tail)
 
     def _flush(self) -> None:
         if self._pending_rows:
@@ -103,14 +100,14 @@ class CapturesReader:
     """A verified footer, from which any thread can read some fields of a row group."""
 
     def __init__(self, storage: Storage, shard: Shard) -> None:
-        self._storage, self._file = storage, shard.captures.file
-        size, tail_size = self._file.size, shard.captures.tail_size
+        self._storage, self._file = storage, shard.captures
+        size, tail_size = self._file.size, shard.tail_size
         self.nbytes = tail_size * _FOOTER_GROWTH
         if tail_size > _LARGE_TAIL:
             # This reads nothing, but holds the stated size against the real one before anything is allocated.
             storage.read_into(self._file, 0, np.empty(0, np.uint8))
         tail = np.empty(min(tail_size, size), np.uint8)
-        self._fetch(storage, size - len(tail), tail, shard.captures.tail_checksum, "its footer")
+        self._fetch(storage, size - len(tail), tail, shard.tail_checksum, "its footer")
         with self._parsing():
             self._metadata = pq.read_metadata(pa.BufferReader(tail))
             groups = map(self._metadata.row_group, range(self._metadata.num_row_groups))

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -87,7 +88,8 @@ class Home:
 
     def __init__(self, storage: Storage, file: StoredFile, column: Column) -> None:
         self._storage, self.file, self._column, self.dtype = storage, file, column, element_dtype(column)
-        self.path = storage.native_path(file)
+        self.path = os.fsencode(f"{storage.root}/{file.name}") if storage.is_local else b""
+        """The path by which compiled code can open the file. It is empty in a bucket."""
 
     def check(self, entry: Entry, is_packed: bool) -> None:
         """Raise if an entry cannot be right. This comes first, since callers allocate by its shape."""

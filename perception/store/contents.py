@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Collection, Iterable, Iterator
 
 from gtpipe.errors import DataError, DestinationExistsError
-from gtpipe.perception.io.locations import storage_at
+from gtpipe.perception.io.locations import is_occupied, storage_at
 from gtpipe.perception.io.storage import Storage
 from gtpipe.perception.model.location import Location
 from gtpipe.perception.store import names
@@ -19,7 +19,7 @@ def replaceable_files(path: Location, overwrite: bool) -> list[str]:
     """
     storage = storage_at(path)
     is_empty = not any(storage.list())  # first, since only a listing's error says what is wrong with a bucket
-    if storage.is_occupied():
+    if is_occupied(path):
         raise DestinationExistsError(f"{storage.root} exists and is not a folder. Choose another destination.")
     if is_empty:
         return []

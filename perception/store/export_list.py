@@ -1,10 +1,11 @@
 """The list of an export's files, by which `--overwrite` knows them and finds those that were edited since."""
 
 import json
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from gtpipe.errors import DestinationExistsError
+from gtpipe.perception.io.locations import read_each
 from gtpipe.perception.io.storage import Stat, Storage, StoredFile
 from gtpipe.perception.store import names
 
@@ -26,10 +27,6 @@ class ExportCommit(NamedTuple):
         """The name of that list. It is removed once the export is in place."""
         return f"{names.STAGE}{self.shards[-1]}/{names.EXPORT_LIST}"
 
-    def encode(self) -> bytes:
-        """Make the content of the commit's file."""
-        return json.dumps(self._asdict()).encode()
-
 
 def unfinished_exports(storage: Storage) -> dict[int, ExportCommit]:
     """Find the exports that are committed but not yet copied into place, by the number of their commit."""
@@ -37,27 +34,19 @@ def unfinished_exports(storage: Storage) -> dict[int, ExportCommit]:
     for name in filter(names.EXPORT_COMMIT.fullmatch, storage.list(names.EXPORT_COMMITS)):
         try:
             commit = ExportCommit(**json.loads(storage.read(name)))
-            if all(map(names.SHARD.fullmatch, commit.shards)) and storage.has(commit.staged_list):
+            if all(map(names.SHARD.fullmatch, commit.shards)) and storage.stat(commit.staged_list):
                 found[names.latest_commit([name])] = commit
         except (ValueError, TypeError, LookupError, RecursionError):
             continue
     return found
 
 
-def write_list(storage: Storage, folder: str, staged: Iterable[StoredFile], lacks_objects: bool) -> int:
-    """Write the list of these staged files into `folder`, and return their total size."""
-    total = 0
-
-    def lines() -> Iterator[bytes]:
-        nonlocal total
-        for file in staged:
-            total += file.size
-            yield json.dumps([names.exported_name(file.name), file.size, f"{file.checksum:016x}"]).encode() + b"\n"
-        if lacks_objects:
-            yield NO_OBJECTS
-
-    storage.write(f"{folder}/{names.EXPORT_LIST}", lines())
-    return total
+def list_lines(staged: Iterable[StoredFile], lacks_objects: bool) -> Iterator[bytes]:
+    """Yield the content of the list of these staged files."""
+    for file in staged:
+        yield json.dumps([names.exported_name(file.name), file.size, f"{file.checksum:016x}"]).encode() + b"\n"
+    if lacks_objects:
+        yield NO_OBJECTS
 
 
 def read_list(storage: Storage, list_name: str) -> ExportList:
@@ -80,7 +69,7 @@ class EditCheck:
 
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
-        self._unedited: dict[str, Hashable] = {}
+        self._unedited: dict[str, Stat] = {}
 
     def check(self) -> None:
         """Raise if there are any. A second call reads only the files that were touched since the first."""
@@ -97,21 +86,16 @@ class EditCheck:
             # A list without checksums was written last, so a file that is newer has been changed.
             if None in written and (arriving or (list_stat and stats[name].modified <= list_stat.modified)):
                 return True
-            return self._is_one_of(stats[name], [file for file in written if file])
+            candidates = [file for file in written if file and file.size == stats[name].size]
+            # A file that was removed just now has no changes to lose.
+            return any(not storage.find_damage(file) or not storage.stat(name) for file in candidates)
 
-        unknown = sorted(name for name, stat in stats.items() if self._unedited.get(name) != stat.version)
-        verdicts = storage.each(is_unedited, unknown)
+        unknown = sorted(name for name, stat in stats.items() if self._unedited.get(name) != stat)
+        verdicts = read_each(storage.root, is_unedited, unknown)
         if edited := [name for name, is_same in zip(unknown, verdicts, strict=True) if not is_same]:
             more = f" and {len(edited) - 1:,} more" if len(edited) > 1 else ""
             raise DestinationExistsError(
                 f"{storage.root} holds {edited[0]}{more}, edited since gtpipe wrote the export, and --overwrite would "
                 "lose the changes. Choose another destination, or move or delete what was edited."
             )
-        self._unedited = {name: stat.version for name, stat in stats.items()}
-
-    def _is_one_of(self, stat: Stat, candidates: Sequence[StoredFile]) -> bool:
-        # A file that was removed just now has no changes to lose.
-        storage = self._storage
-        return any(
-            file.size == stat.size and (storage.is_intact(file) or not storage.has(file.name)) for file in candidates
-        )
+        self._unedited = stats

@@ -7,19 +7,22 @@ from typing import Any, NamedTuple
 import xxhash
 
 from gtpipe.errors import DataError
+from gtpipe.perception.io.locations import read_each
 from gtpipe.perception.io.storage import Storage
 from gtpipe.perception.model.captures import Skipped
 from gtpipe.perception.store import names
 
 # A new number keeps a job from resuming from entries that it would misread, or from shards whose cells it would cut
 # in another way.
-_VERSION = 5
+_VERSION = 6
 
 
 class ShardRecord(NamedTuple):
     """A written shard, as the journal records it and a commit takes it."""
 
     number: int
+    name: str
+    """The name that it has in the names of its files."""
     rows: int
     details: Any
     """JSON that only the sink understands."""
@@ -45,7 +48,7 @@ class Journal:
     def shards(self) -> list[ShardRecord]:
         """Read the shards that this job has recorded."""
         entries = filter(names.JOURNAL.fullmatch, self._storage.list(deep=False))
-        return [shard for shard in self._storage.each(self._read, entries) if shard]
+        return [shard for shard in read_each(self._storage.root, self._read, entries) if shard]
 
     def _read(self, name: str) -> ShardRecord | None:
         try:

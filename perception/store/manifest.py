@@ -15,6 +15,7 @@ from gtpipe.perception.io.storage import Storage, StoredFile
 from gtpipe.perception.model.captures import Skipped
 from gtpipe.perception.model.element_type import ElementType
 from gtpipe.perception.model.kinds import KINDS, SEMANTIC
+from gtpipe.perception.model.provenance import Provenance
 from gtpipe.perception.model.schema import KEY_COLUMNS, Column, LabelTable, Schema
 from gtpipe.perception.store import names
 from gtpipe.perception.store.older_columns import completed
@@ -39,27 +40,22 @@ _OPTIONAL_STRINGS = "units", "axes", "encoding", "objects", "camera", "mask", "d
 _LABEL_TABLES = {table.value: table for table in LabelTable}
 
 
-class CapturesFile(NamedTuple):
-    """A Parquet file, and the last bytes of it, which vouch for the rest."""
-
-    file: StoredFile
-    tail_size: int
-    tail_checksum: int
-
-
 class Shard(NamedTuple):
     """Consecutive rows and their files."""
 
     name: str
     rows: int
-    captures: CapturesFile
-    tensors: Mapping[str, StoredFile]
+    captures: StoredFile
+    tail_size: int
+    tail_checksum: int
+    """Of the last `tail_size` bytes of the Parquet file, which vouch for the rest."""
+    tensors: dict[str, StoredFile]
     """By stored name. A column that is null throughout the shard has no file."""
 
     @property
     def files(self) -> list[StoredFile]:
         """The Parquet file, and then the tensor files."""
-        return [self.captures.file, *self.tensors.values()]
+        return [self.captures, *self.tensors.values()]
 
 
 @dataclass(frozen=True)
@@ -70,7 +66,7 @@ class Manifest:
     schema: Schema
     stored_names: Mapping[str, str]
     shards: Sequence[Shard]
-    provenance: Sequence[Mapping[str, Any]]
+    provenance: Provenance
     skipped: Sequence[Skipped]
     lacks_objects: bool = False
     """Whether its labels are known to be all empty."""
@@ -108,19 +104,23 @@ def load_manifest(storage: Storage) -> Manifest:
             f"{storage.root} was never finished: the job that writes it was stopped, or is still going. "
             "Run the same command again to resume it."
         )
-    if numbers := names.manifest_numbers(storage.list(names.MANIFESTS)):
-        raise storage.damaged(names.manifest_file(numbers[0]), "it is empty")
+    if found := manifest_names(storage):
+        raise storage.damaged(found[0], "it is empty")
     raise DataError(f"{storage.root} has no manifest, so it is no gtpipe dataset. Check the path.")
 
 
 def newest_manifest(storage: Storage) -> Manifest | None:
     """Read and verify the newest manifest, if there is one."""
-    for number in names.manifest_numbers(storage.list(names.MANIFESTS)):
-        name = names.manifest_file(number)
+    for name in manifest_names(storage):
         # An empty one only reserves its name, on a drive without hard links.
         if content := storage.read(name):
             return _decode(content, storage, name)
     return None
+
+
+def manifest_names(storage: Storage) -> list[str]:
+    """List the manifests, newest first."""
+    return sorted(filter(names.MANIFEST.fullmatch, storage.list(names.MANIFESTS, deep=False)), reverse=True)
 
 
 def is_unfinished(storage: Storage) -> bool:
@@ -252,11 +252,11 @@ def _is_palette(palette: Any) -> bool:
 
 def shard_to_text(shard: Shard) -> str:
     """Encode a shard as JSON. A string takes a fifth of the memory, and a writer holds every shard's."""
-    file, tail_size, tail_checksum = shard.captures
+    tail = {"tail_size": shard.tail_size, "tail_checksum": f"{shard.tail_checksum:016x}"}
     fields = {
         "name": shard.name,
         "rows": shard.rows,
-        "captures": {**_file_json(file), "tail_size": tail_size, "tail_checksum": f"{tail_checksum:016x}"},
+        "captures": _file_json(shard.captures) | tail,
         "tensors": {stored: _file_json(file) for stored, file in shard.tensors.items()},
     }
     return _compact(fields)
@@ -269,19 +269,12 @@ def shard_from_text(text: str) -> Shard:
 
 def _shard(fields: Any) -> Shard:
     name, captures = _safe(fields["name"], names.SHARD), fields["captures"]
-    return Shard(
-        name,
-        _count(fields["rows"]),
-        CapturesFile(
-            _file(names.captures_file(name), captures),
-            _count(captures["tail_size"]),
-            int(captures["tail_checksum"], 16),
-        ),
-        {
-            stored: _file(names.tensor_file(_safe(stored, names.STORED_NAME), name), file)
-            for stored, file in _typed(fields["tensors"], dict).items()
-        },
-    )
+    tensors = {
+        stored: _file(names.tensor_file(_safe(stored, names.STORED_NAME), name), file)
+        for stored, file in _typed(fields["tensors"], dict).items()
+    }
+    tail = _count(captures["tail_size"]), int(captures["tail_checksum"], 16)
+    return Shard(name, _count(fields["rows"]), _file(names.captures_file(name), captures), *tail, tensors)
 
 
 def _file_json(file: StoredFile) -> dict[str, Any]:

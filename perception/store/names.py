@@ -60,11 +60,6 @@ def manifest_file(number: int) -> str:
     return f"{MANIFESTS}{number:08}.json"
 
 
-def manifest_numbers(files: Iterable[str]) -> list[int]:
-    """Find the numbers of the manifests among `files`, newest first."""
-    return sorted((int(match[1]) for name in files if (match := MANIFEST.fullmatch(name))), reverse=True)
-
-
 def export_commit_file(number: int) -> str:
     return f"{EXPORT_COMMITS}{number:08}.json"
 

@@ -30,7 +30,7 @@ def _with_label_table(column: Column, provenance: Records) -> Column:
 def _label_table(column: Column, provenance: Records) -> LabelTable:
     for step in reversed(_remappings(provenance)):
         ids, start = step.get("ids"), step.get("renumber_from")
-        if type(ids) is dict and not column.labels.items().isdisjoint(_pairs(ids)):
+        if type(ids) is dict and not column.labels.items().isdisjoint((id_, name) for name, id_ in ids.items()):
             return LabelTable.EXACT
         if type(start) is int and not ids and min(column.labels, default=None) == start:
             return LabelTable.EXACT if start > 1 else LabelTable.DECLARED
@@ -44,7 +44,3 @@ def _label_table(column: Column, provenance: Records) -> LabelTable:
 def _remappings(provenance: Records) -> list[Mapping[str, Any]]:
     steps = [step for each in pipelines(provenance) if type(each.get("step")) is list for step in each["step"]]
     return [step for step in steps if type(step) is dict and step.get("use") == "remap_labels"]
-
-
-def _pairs(ids: Mapping[str, Any]) -> list[tuple[Any, str]]:
-    return [(id_, name) for name, id_ in ids.items()]

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Self
@@ -12,6 +11,7 @@ import pyarrow as pa
 
 from gtpipe.perception.codecs import bands
 from gtpipe.perception.codecs.bands import BOTTOM, FILE_SIZE, LENGTH, TOP, Packing
+from gtpipe.perception.codecs.scratch import scratch
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.renumbering import Renumbering
 from gtpipe.perception.model.tensor_column import PackedBytes, Piece, Rows, Shape, TensorColumn, array_to_fill, taken
@@ -19,8 +19,6 @@ from gtpipe.perception.store.cells import Entry, Home, index_entries, index_fiel
 
 # Reading this many bytes is worth a thread, and opening a cell's file takes as long as reading that many.
 _SHARE_BYTES, _OPENING_BYTES = 2 << 20, 32 << 10
-
-_thread = threading.local()
 
 
 class PackedColumn(TensorColumn):
@@ -31,21 +29,15 @@ class PackedColumn(TensorColumn):
 
     shape: Shape
 
-    def __init__(self, homes: Sequence[Home], first: Entry, places: Array | Sequence[Array]) -> None:
-        """`places` has the offsets, the lengths, the checksums and the filters, of entries that were checked."""
-        self.shape, self.dtype, self.homes = first.shape, homes[0].dtype, homes
+    def __init__(self, homes: Sequence[Home], first: Entry, table: Array) -> None:
+        """`table` has a row for each entry, which was checked, with the columns that `bands` names."""
+        self.shape, self.dtype, self.homes, self.table = first.shape, homes[0].dtype, homes, table
         _, self.row_size, self.band_size = first.packing
         self.size = math.prod(self.shape) * self.dtype.itemsize
         """The bytes of each tensor, decoded."""
         self.renumberings: Sequence[Renumbering | None] = [None] * len(homes)
         """What is done to each tensor once it is decoded."""
-        self._height = self.shape[0] if self.shape else 1
-        self.table = np.zeros((len(homes), BOTTOM + 1), np.int64)
-        """A row for each tensor, with the columns that `bands` names."""
-        for at, values in enumerate(places):
-            self.table[:, at] = values
-        self.table[:, FILE_SIZE] = [home.file.size for home in homes]
-        self.table[:, BOTTOM] = self._height
+        self._height = _height(self.shape)
 
     @classmethod
     def of_index(cls, homes: Sequence[Home], index: pa.StructArray) -> TensorColumn:
@@ -56,15 +48,18 @@ class PackedColumn(TensorColumn):
     @classmethod
     def of_entries(cls, homes: Sequence[Home], entries: Sequence[Entry]) -> TensorColumn:
         """Make the column of these entries, checking them one by one."""
-        rows_by_form = defaultdict(list)
+        rows_by_form, table = defaultdict(list), []
         for row, (home, entry) in enumerate(zip(homes, entries, strict=True)):
             home.check(entry, is_packed=True)
             rows_by_form[entry.shape, entry.packing[1:]].append(row)
-        pieces = []
-        for rows in rows_by_form.values():
-            places = [(each.offset, each.length, each.checksum, each.packing.filter) for each in taken(entries, rows)]
-            pieces.append(Piece(rows, cls(taken(homes, rows), entries[rows[0]], np.array(places, np.uint64).T)))
-        return pieces[0].tensors if len(pieces) == 1 else cls.nulls(len(entries)).with_pieces(pieces)
+            table.append((*entry[:3], entry.packing.filter, home.file.size, 0, _height(entry.shape)))
+        signed = np.array(table, np.uint64).view(np.int64)
+        if len(rows_by_form) == 1:
+            return cls(homes, entries[0], signed)
+        pieces = [
+            Piece(rows, cls(taken(homes, rows), entries[rows[0]], signed[rows])) for rows in rows_by_form.values()
+        ]
+        return cls.nulls(len(entries)).with_pieces(pieces)
 
     @classmethod
     def _of_alike(cls, homes: Sequence[Home], index: pa.StructArray) -> Self | None:
@@ -78,7 +73,12 @@ class PackedColumn(TensorColumn):
         packing = Packing(int(filters[0]), int(row_sizes[0]), int(band_sizes[0]))
         first = Entry(int(offsets[0]), int(lengths[0]), int(checksums[0]), tuple(shape.tolist()), packing)
         homes[0].check(first, is_packed=True)
-        column, shortest = cls(homes, first, (offsets, lengths, checksums, filters)), int(lengths.min())
+        table = np.empty((len(homes), BOTTOM + 1), np.int64)
+        for at, values in enumerate((offsets, lengths, checksums, filters)):
+            table[:, at] = values
+        table[:, FILE_SIZE] = [home.file.size for home in homes]
+        table[:, TOP:] = 0, _height(first.shape)
+        column, shortest = cls(homes, first, table), int(lengths.min())
         packings = (packing._replace(filter=which) for which in set(filters.tolist()))
         if not all(bands.can_unpack(each, shortest, column.size) for each in packings):
             return None
@@ -152,7 +152,7 @@ class PackedColumn(TensorColumn):
             return
         from gtpipe.perception.codecs import bulk_read  # it loads numba
 
-        paths, stored = [home.path for home in self.homes], _scratch(int(self.table[:, LENGTH].max(initial=0)))
+        paths, stored = [home.path for home in self.homes], scratch(int(self.table[:, LENGTH].max(initial=0)))
         for row in bulk_read.unpack(paths, self.table, stored, self.row_size, self.band_size, out):
             self._unpack(row, out[row], *self.table[row, TOP:].tolist())
         for row, renumbering in enumerate(self.renumberings):
@@ -177,18 +177,14 @@ class PackedColumn(TensorColumn):
         if bottom - top < self._height:
             line = self.size // self._height
             needed = range(top * line, bottom * line)
-        stored = self.homes[row].read(entry, _scratch(entry.length))
+        stored = self.homes[row].read(entry, scratch(entry.length))
         if not bands.unpack(stored, entry.packing, bands.as_bytes(out), needed):
             raise self.undecodable(row)
 
 
+def _height(shape: Shape) -> int:
+    return shape[0] if shape else 1
+
+
 def _is_constant(values: Array) -> bool:
     return values.tobytes() == values[:1].tobytes() * len(values)
-
-
-def _scratch(size: int) -> Array:
-    """Return bytes that are this thread's until it asks again."""
-    buffer: Array | None = getattr(_thread, "buffer", None)
-    if buffer is None or len(buffer) < size:
-        buffer = _thread.buffer = np.empty(size + size // 4, np.uint8)
-    return buffer[:size]

@@ -1,6 +1,5 @@
 """How an export's staged files get to their place: by renaming a folder on a disk, and by copying in a bucket."""
 
-import contextlib
 import os
 import shutil
 import stat
@@ -8,8 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from gtpipe.errors import ArgumentError, DataError
-from gtpipe.perception.io.locations import is_folder
-from gtpipe.perception.io.permissions import copy_mode, copy_owner
+from gtpipe.perception.io.disk import copy_mode, copy_owner
+from gtpipe.perception.io.locations import is_folder, read_each
 from gtpipe.perception.io.storage import Storage, StoredFile, writing
 from gtpipe.perception.model.location import Location
 from gtpipe.perception.store import names
@@ -43,11 +42,11 @@ class FolderSwap:
         moved = file._replace(name=f"{self.NEW}/{name}")
         if moved == file:
             return file
-        if not work.has(moved.name):
+        if not work.stat(moved.name):
             with writing(self._new / name):
                 (self._new / name).parent.mkdir(parents=True, exist_ok=True)
                 (self.work_folder / file.name).rename(self._new / name)
-        elif not work.is_intact(moved):
+        elif work.find_damage(moved):
             raise clash(self.destination, name)
         return moved
 
@@ -67,11 +66,6 @@ class FolderSwap:
                 # It is renamed before it is removed, so that half a folder is never put back.
                 self._old.rename(self._trash if self.destination.exists() else self.destination)
                 shutil.rmtree(self._trash, ignore_errors=True)
-
-    def remove_work_folder(self) -> None:
-        """Remove the work folder if it is empty."""
-        with contextlib.suppress(OSError):
-            self.work_folder.rmdir()
 
     def _copy_permissions(self, folder: Path, added_mode: int = 0) -> None:
         if not is_folder(self.destination):
@@ -109,10 +103,10 @@ def copy_into_place(storage: Storage, commit: ExportCommit, present: set[str]) -
         if listed := read_list(storage, commit.staged_list):
             # Other programs read no list, so an old file that stays is not harmless.
             remove(storage, present - staged - markers - set(listed), or_raise=True)
-            list(storage.each(copy, filter(None, listed.values())))
+            list(read_each(storage.root, copy, filter(None, listed.values())))
             storage.replace(names.EXPORT_LIST, storage.read(commit.staged_list))
     except DataError:
-        if storage.has(commit.staged_list):  # otherwise another writer of this job has finished it
+        if storage.stat(commit.staged_list):  # otherwise another writer of this job has finished it
             raise
     storage.delete(commit.staged_list, or_raise=True)
     storage.delete(*staged, *markers)

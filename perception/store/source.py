@@ -13,8 +13,7 @@ import xxhash
 
 from gtpipe.errors import DataError, OutOfRangeError
 from gtpipe.perception.io.cache import ByteCache
-from gtpipe.perception.io.locations import storage_at
-from gtpipe.perception.io.storage import StoredFile
+from gtpipe.perception.io.locations import read_each, storage_at
 from gtpipe.perception.model.captures import Captures, ParallelMap, Source
 from gtpipe.perception.model.location import Location
 from gtpipe.perception.model.schema import Column
@@ -23,7 +22,7 @@ from gtpipe.perception.model.values import numpy_view
 from gtpipe.perception.store import names
 from gtpipe.perception.store.captures_file import CapturesReader, parquet_schema
 from gtpipe.perception.store.cells import Home, index_entries
-from gtpipe.perception.store.manifest import Layout, is_unfinished, load_manifest
+from gtpipe.perception.store.manifest import Layout, is_unfinished, load_manifest, manifest_names
 from gtpipe.perception.store.packed_column import PackedColumn
 
 _CACHE_SIZE = 128 * 1024 * 1024
@@ -34,7 +33,7 @@ _FEWEST_FOR_THREADS, _MOST_THREADS = 8, 8
 def is_store(path: Location) -> bool:
     """Say whether `path` is a dataset of gtpipe's, finished or not."""
     storage = storage_at(path)
-    return bool(names.manifest_numbers(storage.list(names.MANIFESTS, deep=False))) or is_unfinished(storage)
+    return bool(manifest_names(storage)) or is_unfinished(storage)
 
 
 @dataclass(frozen=True)
@@ -83,15 +82,8 @@ class StoreSource(Source):
 
     def damaged_files(self, parallel_map: ParallelMap) -> list[DataError]:
         """Check every byte of every file, including those that no read would touch."""
-
-        def damage(file: StoredFile) -> DataError | None:
-            try:
-                self._storage.verify(file)
-            except DataError as error:
-                return error
-            return None
-
-        return list(filter(None, parallel_map(damage, [file for each in self._manifest.shards for file in each.files])))
+        files = [file for shard in self._manifest.shards for file in shard.files]
+        return list(filter(None, parallel_map(self._storage.find_damage, files)))
 
     @functools.cached_property
     def size_bytes(self) -> Mapping[str, int]:
@@ -101,24 +93,18 @@ class StoreSource(Source):
             if self.schema[name].is_tensor:
                 sizes[name] = sum(shard.tensors[stored].size for shard in shards if stored in shard.tensors)
         # A tensor column may itself be called "captures"; the total must stay right.
-        return sizes | {"captures": sizes.get("captures", 0) + sum(each.captures.file.size for each in shards)}
+        return sizes | {"captures": sizes.get("captures", 0) + sum(each.captures.size for each in shards)}
 
     def read(self, rows: Sequence[int], columns: Sequence[str]) -> Captures:
         selection = self._select(frozenset(columns))
         pieces, shards = self._pieces(rows, selection)
-        if not pieces:
-            return Captures(
-                selection.records.empty_table(), {each.name: TensorColumn.nulls(0) for each in selection.tensors}
-            )
-        arrays = _joined(pieces)
+        arrays = _joined(pieces or [pa.array([], pa.struct(selection.fields))])
         records, indexes = arrays[: len(selection.records)], arrays[len(selection.records) :]
-        return Captures(
-            pa.Table.from_arrays(records, schema=selection.records),
-            {
-                column.name: self._tensors(column, index, shards)
-                for column, index in zip(selection.tensors, indexes, strict=True)
-            },
-        )
+        tensors = {
+            column.name: self._tensors(column, index, shards)
+            for column, index in zip(selection.tensors, indexes, strict=True)
+        }
+        return Captures(pa.Table.from_arrays(records, schema=selection.records), tensors)
 
     def _select(self, columns: frozenset[str]) -> _Selection:
         if columns not in self._selections:
@@ -139,7 +125,9 @@ class StoreSource(Source):
         spans: list[list[int]] = []  # a row group's first row, a start in it, and a length
         shards = []
         following = group_end = number = 0
-        readers = {} if self._storage.is_local else self._readers(rows)
+        if not self._storage.is_local:  # open the shards all at once
+            numbers = {bisect.bisect_right(self._shard_starts, row) - 1 for row in rows if 0 <= row < len(self)}
+            list(read_each(self._storage.root, self._find_groups, [each for each in numbers if each not in starts_in]))
         for row in map(int, rows):
             if row == following < group_end:
                 spans[-1][2] += 1
@@ -147,10 +135,7 @@ class StoreSource(Source):
                 if not 0 <= row < self._shard_starts[-1]:
                     raise OutOfRangeError(f"There is no row {row}: {self._storage.root} has {len(self):,} rows.")
                 number = bisect.bisect_right(self._shard_starts, row) - 1
-                if number not in starts_in:
-                    reader = readers.get(number) or self._reader(number)
-                    starts_in[number] = [self._shard_starts[number] + at for at in reader.group_starts]
-                starts = starts_in[number]
+                starts = starts_in.get(number) or self._find_groups(number)
                 group = bisect.bisect_right(starts, row)
                 group_start, group_end = starts[group - 1 : group + 1]
                 groups[group_start] = number, group - 1
@@ -160,37 +145,33 @@ class StoreSource(Source):
         arrays = self._groups(groups, selection)
         return [arrays[group].slice(start, count) for group, start, count in spans], shards
 
-    def _readers(self, rows: Sequence[int]) -> dict[int, CapturesReader]:
-        """Open, all at once, the rows' shards whose row groups are not yet known."""
-        numbers = {bisect.bisect_right(self._shard_starts, row) - 1 for row in rows if 0 <= row < len(self)}
-        absent = [number for number in numbers if number not in self._group_starts]
-        return dict(zip(absent, self._storage.each(self._reader, absent), strict=True))
+    def _find_groups(self, number: int) -> list[int]:
+        """Find the row at which each row group of a shard starts, and the shard's end."""
+        starts = [self._shard_starts[number] + at for at in self._reader(number).group_starts]
+        return self._group_starts.setdefault(number, starts)
 
     def _groups(self, places: Mapping[int, tuple[int, int]], selection: _Selection) -> dict[int, pa.StructArray]:
         """Return each place's row group. Uncached ones load in parallel in a bucket, or if there are many."""
-        absent = [start for start, place in places.items() if (*place, selection.columns) not in self._cache]
 
-        def load(start: int) -> pa.StructArray:
-            return self._group(*places[start], selection)
+        def load(place: tuple[int, int]) -> pa.StructArray:
+            # As one array, which is sliced several times as fast as a record batch.
+            number, group = place
+            key = number, group, selection.columns
+            return self._cache.get(key, lambda: self._reader(number).read(group, selection.fields).to_struct_array())
 
-        loaded: dict[int, pa.StructArray] = {}
-        is_warm = self._storage.is_local and len(absent) < _FEWEST_FOR_THREADS
-        self._is_warm = is_warm
+        absent = [place for place in places.values() if (*place, selection.columns) not in self._cache]
+        self._is_warm = self._storage.is_local and len(absent) < _FEWEST_FOR_THREADS
+        loaded = {}
         if not self._storage.is_local:
-            loaded = dict(zip(absent, self._storage.each(load, absent), strict=True))
-        elif not is_warm:
+            loaded = dict(zip(absent, read_each(self._storage.root, load, absent), strict=True))
+        elif len(absent) >= _FEWEST_FOR_THREADS:
             pool = ThreadPoolExecutor(min(pa.cpu_count(), _MOST_THREADS), "gtpipe-labels")
             with contextlib.suppress(RuntimeError), pool:  # no thread starts once the main one has ended
                 loaded = dict(zip(absent, pool.map(load, absent), strict=True))
-        return {start: loaded[start] if start in loaded else load(start) for start in places}
+        return {start: loaded[place] if place in loaded else load(place) for start, place in places.items()}
 
     def _reader(self, number: int) -> CapturesReader:
         return self._cache.get(number, lambda: CapturesReader(self._storage, self._manifest.shards[number]))
-
-    def _group(self, number: int, group: int, selection: _Selection) -> pa.StructArray:
-        """Return a row group as one array, which is sliced several times as fast as a record batch."""
-        key = number, group, selection.columns
-        return self._cache.get(key, lambda: self._reader(number).read(group, selection.fields).to_struct_array())
 
     def _tensors(self, column: Column, index: pa.StructArray, shards: Sequence[int]) -> TensorColumn:
         """Make the column that an index describes. `shards` has each row's shard."""
@@ -208,6 +189,8 @@ class StoreSource(Source):
             raise self._storage.damaged(names.CAPTURES, cause) from error
 
     def _homes(self, column: Column, index: pa.StructArray, shards: Sequence[int]) -> list[Home]:
+        with contextlib.suppress(KeyError):  # not all of them are known, as in a bucket
+            return list(map(self._local_homes[column.name].__getitem__, shards))
         stored = self._manifest.stored_names[column.name]
         file_of = {number: self._manifest.shards[number].tensors[stored] for number in set(shards)}
         offsets, lengths = (numpy_view(index.field(name)) for name in ("offset", "length"))

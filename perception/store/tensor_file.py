@@ -14,7 +14,7 @@ from gtpipe.perception.codecs.bands import Packing
 from gtpipe.perception.io.storage import NewFile, Storage, StoredFile
 from gtpipe.perception.model.element_type import Array, ElementType
 from gtpipe.perception.model.schema import Column
-from gtpipe.perception.model.tensor_column import TensorColumn
+from gtpipe.perception.model.tensor_column import PackedBytes
 from gtpipe.perception.model.values import arrow_view, numpy_view
 from gtpipe.perception.store.cells import INDEX_TYPE, Entry, element_dtype
 from gtpipe.perception.store.manifest import Layout
@@ -40,17 +40,15 @@ def encoded_cell(array: Array, column: Column, layout: Layout) -> EncodedCell:
     return EncodedCell(data, xxhash.xxh3_64_intdigest(data.data), array.shape, packing)
 
 
-def copied_cell(tensors: TensorColumn, row: int, column: Column) -> EncodedCell | None:
-    """Return a row's packed bytes, if it has them in the form in which `encoded_cell` would pack it.
+def copied_cell(packed: PackedBytes, shape: tuple[int, ...], column: Column) -> EncodedCell | None:
+    """Return a tensor's packed bytes, if they have the form in which `encoded_cell` would pack it.
 
     A tensor that is cut in another way is packed anew, since cells that are cut alike decode faster together.
     """
-    tensor, packed = tensors[row], tensors.packed_bytes(row)
-    if tensor is None or packed is None or packed.dtype != element_dtype(column):
+    cut = bands.cut_for(shape, packed.dtype.itemsize, column.dims)
+    if packed.dtype != element_dtype(column) or packed.packing[1:] != cut:
         return None
-    if packed.packing[1:] != bands.cut_for(tensor.shape, packed.dtype.itemsize, column.dims):
-        return None
-    return EncodedCell(*packed.read(), tensor.shape, Packing(*packed.packing))
+    return EncodedCell(*packed.read(), shape, Packing(*packed.packing))
 
 
 class TensorFileWriter:

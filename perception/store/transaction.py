@@ -10,19 +10,20 @@ is dead or alive. So a writer there removes a journaled shard only when no other
 
 import contextlib
 import functools
+import json
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from gtpipe.errors import DataError, DestinationExistsError, StorageError
 from gtpipe.perception.io.buckets.bucket import UnknownOutcomeError
-from gtpipe.perception.io.locations import local_path, storage_at
-from gtpipe.perception.io.storage import Lock, Storage, StoredFile
+from gtpipe.perception.io.locations import local_path, read_each, storage_at
+from gtpipe.perception.io.storage import Storage, StoredFile, writing
 from gtpipe.perception.model.distributed_map import distributed_map
 from gtpipe.perception.model.location import Location
 from gtpipe.perception.store import names
 from gtpipe.perception.store.contents import own_files, remove, replaceable_files
-from gtpipe.perception.store.export_list import EditCheck, ExportCommit, unfinished_exports, write_list
+from gtpipe.perception.store.export_list import EditCheck, ExportCommit, list_lines, unfinished_exports
 from gtpipe.perception.store.journal import Journal, ShardRecord
 from gtpipe.perception.store.manifest import newest_manifest
 from gtpipe.perception.store.placement import FolderSwap, check_no_clash, copy_into_place
@@ -41,7 +42,7 @@ def check_may_write(destination: Location) -> None:
 
 
 class Transaction:
-    """One writer's work on a destination: `begin`, `keep` for each shard, a commit, and always `end`.
+    """One writer's work on a destination: `begin`, `keep` for each shard, a commit, and `end`.
 
     Making one only checks that the destination may be replaced. `job` stands for all that decides the output, and a
     later Transaction of the same job resumes. With None, nothing is kept or resumed.
@@ -67,42 +68,27 @@ class Transaction:
         self._files_of, self._overwrite, self._job = files_of, overwrite, job
         self._was_unfinished = any(map(names.MARKER.fullmatch, present))
         self._marker = names.marker_file(self.writer)
-        self._lock: Lock | None = None
+        work_folder = local_path(self.work.root)
+        self.lock_file = work_folder / names.LOCK if work_folder else None
+        """The file that is locked from `begin` to `end`. A bucket has none."""
         self._journal: Journal | None = None
         self._number = 0  # of the commit that it will make
         self._interrupted: ExportCommit | None = None  # this job's export, committed but not yet in place
         self._old_shards: set[str] = set()
         self._kept: dict[int, ShardRecord] = {}
-        self._is_marked = self._has_begun = self._may_have_committed = False
+        self._may_have_committed = False
         self._race_checked = time.monotonic()
-
-    @property
-    def lock_file(self) -> Path | None:
-        """The file that is locked from `begin` to `end`. A bucket has none."""
-        return self._lock.path if self._lock else None
 
     def begin(self) -> dict[int, ShardRecord]:
         """Lock or mark the destination. Returns the shards that earlier writers of this job finished, by number."""
-        self._lock = self._take_lock(self.work)
-        if not self._lock:
-            self.work.write(self._marker, [])  # before the journal is read; see `_withdraw_journal`
-            self._is_marked = True
-        if self._swap:
-            self._swap.recover()
-        # Again, since another writer may have finished in the meantime.
-        present = replaceable_files(self.destination.root, self._overwrite)
-        if self._swap:
-            self._swap.protect_work()
-        self._number = names.latest_commit(present) + 1
-        self._adopt_interrupted_export()
-        if self._job is not None:
-            # The number is part of the job, since shards that were written for an earlier commit are its to remove.
-            self._journal = Journal(self.work, f"{self._job} {self._number}")
-            self._kept = {shard.number: shard for shard in self._whole(self._journal.shards())}
-        if self._lock:
-            self._old_shards = self._shards_to_spare(present)
-            self._tidy(self._kept.values())
-        self._has_begun = True
+        with contextlib.ExitStack() as held:
+            if self.lock_file:
+                held.callback(_Lock(self.lock_file, self.destination.root).release)
+            else:
+                self.work.write(self._marker, [])  # before the journal is read; see `_withdraw_journal`
+                held.callback(self.work.delete, self._marker)
+            self._take_stock()
+            self._held = held.pop_all()
         return dict(self._kept)
 
     def keep(self, shard: ShardRecord) -> None:
@@ -121,67 +107,69 @@ class Transaction:
 
     def commit_export(
         self, shards: Sequence[ShardRecord], finish: Callable[[str], Iterable[StoredFile]], lacks_objects: bool
-    ) -> int:
-        """Make the shards' staged files the destination's content, and return their total size.
+    ) -> None:
+        """Make the shards' staged files the destination's content.
 
         `finish` yields all of the export's files, and writes those that no shard has into the folder it is given.
         """
         if self._swap:
             files = (self._swap.gather(self.work, file) for file in finish(FolderSwap.NEW))
-            size = write_list(self.work, FolderSwap.NEW, files, lacks_objects)
+            self.work.write(f"{FolderSwap.NEW}/{names.EXPORT_LIST}", list_lines(files, lacks_objects))
             # Again: what was put there in the meantime must not be lost.
             if names.LOCK in replaceable_files(self.destination.root, self._overwrite):
-                lock = self._take_lock(self.destination)  # raises if a dataset is being written there right now
-                if lock:
-                    lock.release()
+                # This raises if a dataset is being written there right now.
+                _Lock(self._swap.destination / names.LOCK, self.destination.root).release()
             self._edits.check()
             self._swap.swap()
             self._kept = {}
-            return size
+            return
         last_shard = names.new_shard(len(shards), self.writer)
+        own = ExportCommit(self._job, [*(shard.name for shard in shards), last_shard])
         try:
             staged = list(finish(names.STAGE + last_shard))
             check_no_clash(self.work, staged)
-            size = write_list(self.work, names.STAGE + last_shard, staged, lacks_objects)
+            self.work.write(own.staged_list, list_lines(staged, lacks_objects))
         except DataError:
             self._check_not_lost()  # the likelier cause, since the winner removes the others' files
             raise
-        commit = self._interrupted or ExportCommit(self._job, [*self._shard_names(shards), last_shard])
-        name = names.export_commit_file(self._number)
+        commit = self._interrupted or own
+        name, content = names.export_commit_file(self._number), json.dumps(commit._asdict()).encode()
         # A file that a user has added in the meantime could be copied over.
-        present = self._publish(name, commit.encode(), [file.name for file in staged], refuses_others=True)
+        present = self._publish(name, content, [file.name for file in staged], refuses_others=True)
         copy_into_place(self.work, commit, present)
-        return size
 
     def end(self, keeps_shards: bool) -> None:
-        """Remove what nobody can use, and let go. Call it however far `begin` and the commit got."""
-        try:
-            if self._lock and self._has_begun:
-                if self._swap:
-                    self._swap.recover()
+        """Remove what nobody can use, and let go. Call it after `begin`, however far the commit got."""
+        with self._held:
+            if self._swap:
+                self._swap.recover()
+            if self.lock_file:
                 # Looked up rather than remembered: an interrupt can come between publishing and taking note of it.
                 if self._latest_commit() < self._number:
                     self._tidy(self._kept.values() if keeps_shards else ())
-            elif self._has_begun and not self._may_have_committed:
+            elif not self._may_have_committed:
                 with contextlib.suppress(StorageError, DataError):
                     self._abandon(keeps_shards)
-        finally:
-            if self._is_marked:
-                self.work.delete(self._marker)
-            if self._lock:
-                self._lock.release()
-                if self._swap:
-                    self._swap.remove_work_folder()
 
     # Beginning
 
-    def _take_lock(self, storage: Storage) -> Lock | None:
-        try:
-            return storage.lock(names.LOCK)
-        except BlockingIOError:
-            raise DestinationExistsError(
-                f"Another run is writing {self.destination.root}. Wait for it to end, or choose another destination."
-            ) from None
+    def _take_stock(self) -> None:
+        """Find the number of the next commit, and what earlier writers have left."""
+        if self._swap:
+            self._swap.recover()
+        # Again, since another writer may have finished in the meantime.
+        present = replaceable_files(self.destination.root, self._overwrite)
+        if self._swap:
+            self._swap.protect_work()
+        self._number = names.latest_commit(present) + 1
+        self._adopt_interrupted_export()
+        if self._job is not None:
+            # The number is part of the job, since shards that were written for an earlier commit are its to remove.
+            self._journal = Journal(self.work, f"{self._job} {self._number}")
+            self._kept = {shard.number: shard for shard in self._whole(self._journal.shards(), present)}
+        if self.lock_file:
+            self._old_shards = self._shards_to_spare(present)
+            self._tidy(self._kept.values())
 
     def _adopt_interrupted_export(self) -> None:
         """Take over this job's export if it was stopped after its commit. Another job's needs `overwrite`."""
@@ -194,7 +182,7 @@ class Transaction:
                 "Run its command again, pass --overwrite to replace it, or choose another destination."
             )
 
-    def _whole(self, shards: list[ShardRecord]) -> list[ShardRecord]:
+    def _whole(self, shards: list[ShardRecord], present: Collection[str]) -> list[ShardRecord]:
         """Select the shards whose files are still as they were written."""
         if not shards:
             return []
@@ -203,11 +191,12 @@ class Transaction:
             verdicts = distributed_map(functools.partial(_is_intact, self.work, self._files_of), shards)
         else:
             # An object appears whole or not at all, and no name is used twice.
-            sizes = {name: stat.size for name, stat in self.work.stats(list(self.work.list())).items()}
-            verdicts = self.work.each(
-                lambda shard: all(sizes.get(file.name) == file.size for file in self._files_of(self.work, shard)),
-                shards,
-            )
+            sizes = {name: stat.size for name, stat in self.work.stats(present).items()}
+
+            def is_there(shard: ShardRecord) -> bool:
+                return all(sizes.get(file.name) == file.size for file in self._files_of(self.work, shard))
+
+            verdicts = read_each(self.work.root, is_there, shards)
         return [shard for shard, is_whole in zip(shards, verdicts, strict=True) if is_whole]
 
     def _shards_to_spare(self, present: Iterable[str]) -> set[str]:
@@ -232,17 +221,16 @@ class Transaction:
                 "Run the command again."
             )
         self._may_have_committed = True
-        if not self._interrupted:
-            try:
-                self._may_have_committed = self.work.publish(name, content)
-            except StorageError as error:
-                self._may_have_committed = isinstance(error, UnknownOutcomeError)
-                raise
+        try:
+            is_published = self._interrupted is not None or self.work.publish(name, content)
+        except StorageError as error:
+            self._may_have_committed = isinstance(error, UnknownOutcomeError)
+            raise
         # The name is free again once a later commit has replaced it, and a dataset's name is not an export's.
-        if self._may_have_committed and self._latest_commit(apart_from=name) >= self._number:
-            self.work.delete(name)
+        if not is_published or self._latest_commit(apart_from=name) >= self._number:
+            if is_published:
+                self.work.delete(name)
             self._may_have_committed = False
-        if not self._may_have_committed:
             raise self._lost_race()
         return present - {name, names.LOCK}
 
@@ -285,7 +273,7 @@ class Transaction:
         has_lost = self._latest_commit() >= self._number and not self._interrupted
         spared = self._committed_shards()  # after `has_lost`, so that the winner's are among them
         if not (is_alone or has_lost):
-            spared.update(self._shard_names(self._kept.values()))
+            spared.update(shard.name for shard in self._kept.values())
 
         def is_useless(name: str) -> bool:
             shard = names.shard_of(name)
@@ -312,11 +300,37 @@ class Transaction:
         shards = {shard.name for shard in manifest.shards} if manifest else set()
         return shards.union(*(export.shards for export in unfinished_exports(self.work).values()))
 
-    def _shard_names(self, shards: Iterable[ShardRecord]) -> list[str]:
-        """Find the name that each shard has in the names of its files. A dataset's empty shard has none."""
-        first_files = (next(self._files_of(self.work, shard), None) for shard in shards)
-        return [name for file in first_files if file and (name := names.shard_of(file.name))]
+
+class _Lock:
+    """A held lock, which the system releases if the process dies."""
+
+    def __init__(self, path: Path, destination: Location) -> None:
+        import filelock  # only writers should wait for it to load
+
+        self._path, self._lock = path, filelock.FileLock(path, blocking=False, thread_local=False)
+        with writing(path):
+            self._own_folders = [folder for folder in path.parents if not folder.exists()]
+            if path.parent != destination:  # a work folder is gtpipe's, whichever writer made it
+                self._own_folders = self._own_folders or [path.parent]
+            path.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                self._lock.acquire()
+            except filelock.Timeout:
+                raise DestinationExistsError(
+                    f"Another run is writing {destination}. Wait for it to end, or choose another destination."
+                ) from None
+
+    def release(self) -> None:
+        """Let go, and remove the folders that were made for the lock if nothing is left in them."""
+        # The file is removed while it is held, or a second writer could lock the old file and a third a new one.
+        # Windows refuses that, and there the library removes the file itself.
+        with contextlib.suppress(OSError):
+            self._path.unlink()
+        self._lock.release()
+        with contextlib.suppress(OSError):
+            for folder in self._own_folders:
+                folder.rmdir()
 
 
 def _is_intact(storage: Storage, files_of: ShardFiles, shard: ShardRecord) -> bool:
-    return all(map(storage.is_intact, files_of(storage, shard)))
+    return not any(map(storage.find_damage, files_of(storage, shard)))

@@ -2,8 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,14 +14,14 @@ from gtpipe.perception.io.storage import Storage, StoredFile
 from gtpipe.perception.model.captures import Captures, Key, ParallelMap, Skipped
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.location import Location
+from gtpipe.perception.model.provenance import Provenance
 from gtpipe.perception.model.schema import Column, Schema
 from gtpipe.perception.store import names
 from gtpipe.perception.store.captures_file import CapturesWriter, parquet_schema
 from gtpipe.perception.store.cells import element_dtype, index_array, shape_fault
-from gtpipe.perception.store.emptiness import check_not_emptied, has_objects, lacks_objects
 from gtpipe.perception.store.journal import ShardRecord
 from gtpipe.perception.store.manifest import Layout, Manifest, Shard, column_fault, shard_from_text, shard_to_text
-from gtpipe.perception.store.sink import OnDamage, Sink, stop
+from gtpipe.perception.store.sink import OnDamage, Sink, has_objects, stop, without_damaged
 from gtpipe.perception.store.tensor_file import EncodedCell, TensorFileWriter, copied_cell, encoded_cell
 from gtpipe.perception.store.transaction import Transaction
 
@@ -46,12 +46,12 @@ class StoreWriter(Sink):
         for column in schema.values():
             if fault := column_fault(column):
                 raise ArgumentError(f"Cannot write {path}: {fault}. Correct the column.")
-        self._schema, self._layout = schema, Layout(layout)
+        self._layout = Layout(layout)
         self._tensors = [column for column in schema.values() if column.is_tensor]
         self._stored_names = names.stored_names(schema)
         self._records = schema.records_schema()
         self._fields = parquet_schema(schema, self._stored_names)
-        super().__init__(Transaction(path, _shard_files, overwrite=overwrite, job=job))
+        super().__init__(schema, Transaction(path, _shard_files, overwrite=overwrite, job=job))
 
     def write_shard(
         self, number: int, batches: Iterable[Captures], parallel_map: ParallelMap, on_damage: OnDamage = stop
@@ -67,7 +67,7 @@ class StoreWriter(Sink):
                 writers[column.name] = TensorFileWriter(self._storage, file, column, self._layout)
                 stack.callback(writers[column.name].close)
             for batch in batches:
-                batch, encoded = self._encode_batch(batch, parallel_map, on_damage)
+                batch, encoded = without_damaged(batch, self._encode_batch(batch, parallel_map), on_damage)
                 found_objects = found_objects or has_objects(self._schema, batch)
                 records = batch.records.select(self._records.names)
                 indexes = [
@@ -79,54 +79,34 @@ class StoreWriter(Sink):
                 del batch, encoded  # or two batches of pixels would be held while the next is made
             finished = {self._stored_names[column]: writer.finish() for column, writer in writers.items()}
         if not captures.rows:
-            return ShardRecord(number, 0, {"confirmed": []})
+            return ShardRecord(number, name, 0, {"confirmed": []})
         tensors = {stored: file for stored, file in finished.items() if file}
-        shard = Shard(name, captures.rows, captures.finish(self._storage, names.captures_file(name)), tensors)
+        shard = Shard(name, captures.rows, *captures.finish(self._storage, names.captures_file(name)), tensors)
         details = {"shard": shard_to_text(shard), "confirmed": sorted(confirmed)}
-        return ShardRecord(number, shard.rows, details, has_objects=found_objects)
+        return ShardRecord(number, name, shard.rows, details, has_objects=found_objects)
 
-    def commit(
-        self,
-        shards: Sequence[ShardRecord],
-        *,
-        provenance: Sequence[Mapping[str, Any]] = (),
-        skipped: Sequence[Skipped] = (),
+    def _commit(
+        self, shards: Sequence[ShardRecord], provenance: Provenance, skipped: Sequence[Skipped], lacks_objects: bool
     ) -> Schema:
         """Publish the manifest. The schema that it returns lacks the provisional columns that no shard confirmed."""
-        check_not_emptied(self._storage, self._schema, shards)
         schema = self._schema.confirmed({name for record in shards for name in record.details["confirmed"]})
         kept = {self._stored_names[name] for name in schema}
-        written = []
-        for record in sorted(shards, key=lambda record: record.number):
-            if record.rows:
-                shard = shard_from_text(record.details["shard"])
-                written.append(
-                    shard._replace(tensors={name: file for name, file in shard.tensors.items() if name in kept})
-                )
-        no_objects = lacks_objects(schema, shards)
-        manifest = Manifest(self._layout, schema, self._stored_names, written, provenance, skipped, no_objects).encode()
+        written = [shard_from_text(record.details["shard"]) for record in shards if record.rows]
+        for shard in written:
+            for stored in shard.tensors.keys() - kept:
+                del shard.tensors[stored]
+        manifest = Manifest(self._layout, schema, self._stored_names, written, provenance, skipped, lacks_objects)
+        content = manifest.encode()
         files = [file for shard in written for file in shard.files]
-        self._transaction.commit_dataset(manifest, {file.name for file in files})
-        self.bytes_written = len(manifest) + sum(file.size for file in files)
+        self._transaction.commit_dataset(content, {file.name for file in files})
+        self.bytes_written = len(content) + sum(file.size for file in files)
         return schema
 
-    def _encode_batch(
-        self, batch: Captures, parallel_map: ParallelMap, on_damage: OnDamage
-    ) -> tuple[Captures, list[_EncodedCapture]]:
-        """Return the captures that can be read, and their encoded tensors."""
+    def _encode_batch(self, batch: Captures, parallel_map: ParallelMap) -> Iterable[_EncodedCapture | DataError]:
         encode, rows = functools.partial(self._encode_capture, batch), range(len(batch))
         # What the GPU packed needs only its checksums, which take less time than handing them out.
         is_packed = all(tensors.is_packed_in_memory for tensors in batch.tensors.values())
-        results = list(map(encode, rows)) if is_packed else parallel_map(encode, rows)
-        encoded = {}
-        for row, result in enumerate(results):
-            if isinstance(result, DataError):
-                on_damage(batch.key(row), result)
-            else:
-                encoded[row] = result
-        if len(encoded) < len(batch):
-            batch = batch.take(list(encoded))
-        return batch, list(encoded.values())
+        return map(encode, rows) if is_packed else parallel_map(encode, rows)
 
     def _encode_capture(self, batch: Captures, row: int) -> _EncodedCapture | DataError:
         """Encode all of a capture's tensors in one task, since those that come from one file share its decoding."""
@@ -146,7 +126,8 @@ class StoreWriter(Sink):
             return None
         if fault := shape_fault(tuple(tensor.shape), column):
             raise _contradiction(batch.key(row), fault)
-        if self._layout is Layout.PACKED and not column.provisional and (cell := copied_cell(tensors, row, column)):
+        packed = tensors.packed_bytes(row) if self._layout is Layout.PACKED and not column.provisional else None
+        if packed and (cell := copied_cell(packed, tensor.shape, column)):
             return cell
         array = tensor.read()
         if fault := shape_fault(array.shape, column) or _type_fault(array, column):

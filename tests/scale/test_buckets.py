@@ -25,6 +25,7 @@ from gtpipe.perception.exporters.registry import FORMATS
 from gtpipe.perception.io.buckets import bucket as bucket_module
 from gtpipe.perception.io.buckets import storage as bucket_storage
 from gtpipe.perception.io.buckets.listing import Listings
+from gtpipe.perception.io.locations import as_location, names_in, storage_at
 from gtpipe.perception.model import distributed_map
 
 
@@ -187,6 +188,13 @@ def test_the_other_commands(s3, in_bucket, solo_in_bucket, stored, bucket, tmp_p
     s3.put(f"{bucket}/mine.html", b"<p>")
     with pytest.raises(DestinationExistsError, match="is no report"):
         gtpipe.report(stored, f"{bucket}/mine.html")
+
+
+def test_the_top_of_a_bucket_is_a_folder(s3, bucket):
+    top, _, name = bucket.rpartition("/")
+    s3.put(f"{bucket}/a", b"1")
+    assert name in names_in(as_location(top, "src"))
+    assert f"{name}/a" in storage_at(as_location(top, "src")).list()
 
 
 def test_a_url_as_users_give_it(in_bucket, stored):

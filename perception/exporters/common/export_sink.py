@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -18,12 +19,12 @@ from gtpipe.perception.io.buckets.concurrency import start
 from gtpipe.perception.io.storage import Storage, StoredFile
 from gtpipe.perception.model.captures import Captures, ParallelMap, Skipped
 from gtpipe.perception.model.location import Location
+from gtpipe.perception.model.provenance import Provenance
 from gtpipe.perception.model.schema import Schema
 from gtpipe.perception.store import names
-from gtpipe.perception.store.emptiness import check_not_emptied, has_objects, lacks_objects
 from gtpipe.perception.store.journal import ShardRecord
 from gtpipe.perception.store.placement import clash
-from gtpipe.perception.store.sink import OnDamage, Sink, stop
+from gtpipe.perception.store.sink import OnDamage, Sink, has_objects, stop, without_damaged
 from gtpipe.perception.store.transaction import Transaction
 
 # Threads that write the same name, in whichever shard, take the same lock.
@@ -34,9 +35,9 @@ class ExportSink(Sink):
     """Writes one export. Each shard has a log with a line for each capture: its files, and the exporter's record."""
 
     def __init__(self, path: Location, schema: Schema, exporter: Exporter, *, overwrite: bool, job: str | None) -> None:
-        super().__init__(Transaction(path, _shard_files, overwrite=overwrite, job=job, is_export=True))
+        super().__init__(schema, Transaction(path, _shard_files, overwrite=overwrite, job=job, is_export=True))
         self._destination, self._shared_folder = self._transaction.destination, self._transaction.shared_folder
-        self._schema, self._exporter, self.notes = schema, exporter, exporter.notes
+        self._exporter, self.notes = exporter, exporter.notes
 
     def __getstate__(self) -> dict[str, Any]:
         # Another process may die in the middle of a file while the job goes on, so its files are kept apart.
@@ -45,39 +46,29 @@ class ExportSink(Sink):
     def write_shard(
         self, number: int, batches: Iterable[Captures], parallel_map: ParallelMap, on_damage: OnDamage = stop
     ) -> ShardRecord:
-        own_folder = names.STAGE + names.new_shard(number, self._writer)
+        name = names.new_shard(number, self._writer)
+        own_folder = names.STAGE + name
         stage = _Stage(self._storage, self._shared_folder or own_folder, self._destination.root)
         rows, found_objects = 0, False
         with contextlib.closing(self._storage.create(f"{own_folder}.jsonl")) as log:
             for batch in batches:
                 try:
-                    lines = parallel_map(functools.partial(self._export, stage, batch), range(len(batch)))
+                    results = parallel_map(functools.partial(self._export, stage, batch), range(len(batch)))
                 finally:
                     stage.wait()
-                exported = []
-                for row, line in enumerate(lines):
-                    if isinstance(line, DataError):
-                        on_damage(batch.key(row), line)
-                    else:
-                        log.write(line)
-                        exported.append(row)
-                rows += len(exported)
-                found_objects = found_objects or has_objects(self._schema, batch.take(exported))
+                batch, lines = without_damaged(batch, results, on_damage)
+                log.write(b"".join(lines))
+                rows += len(lines)
+                found_objects = found_objects or has_objects(self._schema, batch)
                 del batch  # or two batches of pixels would be held while the next is made
-            return ShardRecord(number, rows, log.finish(), has_objects=found_objects)
+            return ShardRecord(number, name, rows, log.finish(), has_objects=found_objects)
 
-    def commit(
-        self,
-        shards: Sequence[ShardRecord],
-        *,
-        provenance: Sequence[Mapping[str, Any]] = (),
-        skipped: Sequence[Skipped] = (),
+    def _commit(
+        self, shards: Sequence[ShardRecord], provenance: Provenance, skipped: Sequence[Skipped], lacks_objects: bool
     ) -> Schema:
-        check_not_emptied(self._destination, self._schema, shards)
         self._exporter.skipped = skipped
-        shards = sorted(shards, key=lambda shard: shard.number)
         finish = functools.partial(self._finish, shards)
-        self.bytes_written = self._transaction.commit_export(shards, finish, lacks_objects(self._schema, shards))
+        self._transaction.commit_export(shards, finish, lacks_objects)
         return self._exporter.schema
 
     def _export(self, stage: "_Stage", batch: Captures, row: int) -> bytes | DataError:
@@ -95,10 +86,11 @@ class ExportSink(Sink):
         def records() -> Iterator[Any]:
             return (record for shard in shards for _, record in _log(self._storage, shard))
 
-        for shard in shards:
-            yield from _logged_files(self._storage, shard)
-        for name, parts in self._exporter.finish(records):
-            yield self._storage.write(_staged(folder, name), parts)
+        of_captures = (file for shard in shards for file in _logged_files(self._storage, shard))
+        of_all = (self._storage.write(_staged(folder, name), parts) for name, parts in self._exporter.finish(records))
+        for file in itertools.chain(of_captures, of_all):
+            self.bytes_written += file.size
+            yield file
 
 
 class _Stage:
@@ -114,7 +106,7 @@ class _Stage:
         with _NAME_LOCKS[hash(name.casefold()) % len(_NAME_LOCKS)]:
             if storage.is_local:
                 # The disk is asked, since other shards share the folder, and since it may ignore case.
-                if not storage.has(path):
+                if not storage.stat(path):
                     return storage.write(path, [content])
                 earlier = _described(path, storage.read(path))
             elif name in self._written:

@@ -11,13 +11,16 @@ from typing import IO, Any, NamedTuple
 
 from gtpipe.errors import StorageError
 from gtpipe.perception.io.buckets.forked import requests_to
-from gtpipe.perception.io.buckets.requests import PAGE, Failure, Requests
+from gtpipe.perception.io.buckets.requests import PAGE, WRITES, Failure, Requests, as_stat, stats_by_key
 from gtpipe.perception.io.storage import Stat
 
 # For how long obstore tries again. A wrong address should be reported soon, but a long job should outlast an outage.
 _RETRY_SECONDS_AT_FIRST = 3.0
 _RETRY_SECONDS = 30.0
 _REPEATS = 4
+_PART_BYTES = 8 << 20
+_MOST_PARTS = 9000
+_PARTS_AT_ONCE = 4
 _ENDPOINT = re.compile(r"https?://(?:[^/\s]*@)?(?P<host>[^/\s@?#]+)(?:[/?]\S*)?", re.IGNORECASE)
 
 
@@ -80,29 +83,29 @@ class Bucket:
         """Fetch the object, or as much of the span as there is. Also returns the size of the whole object."""
         if span is None or span[0] < span[1]:
             try:
-                content, size = self._make("get", key, span)
+                size, _, content = self._make("get", key, options={"range": span} if span else {})
                 return memoryview(content), size
             except Failure as failure:
                 if failure.status != 416:  # the span starts past the end
                     raise self._error(failure, "get", key) from None
-        return memoryview(b""), self._ask("head", key).size
+        return memoryview(b""), self._ask("head", key)["size"]
 
     def head(self, key: str) -> Stat | None:
         """Describe an object. None if there is none."""
         try:
-            stat: Stat | None = self._ask("head", key) if key else None
+            return as_stat(self._ask("head", key)) if key else None
         except FileNotFoundError:
             return None
-        return stat
 
     def folder(self, key: str) -> tuple[dict[str, Stat], set[str]]:
         """List the files and the folders directly inside, by name."""
-        files, folders = self._ask("folder", key)
-        return _below(key, files), {name.rpartition("/")[2] for name in folders}
+        found = self._ask("list_with_delimiter", key)
+        folders = {name.rpartition("/")[2] for name in found["common_prefixes"]}
+        return _below(key, stats_by_key(found["objects"])), folders
 
     def page(self, key: str, after: str | None = None) -> tuple[dict[str, Stat], bool]:
         """List the first files at any depth, by their path from `key`. Also returns whether they are the last."""
-        found = self._ask("page", key, after)
+        found = self._ask("list", key, offset=after, chunk_size=PAGE, pages=1)
         return _below(key, found), len(found) < PAGE
 
     def walk(self, key: str) -> Iterator[tuple[str, Stat]]:
@@ -110,18 +113,19 @@ class Bucket:
         first, is_all = self.page(key)
         yield from first.items()
         if not is_all:
-            everything = _below(key, self._ask("everything", key))
+            everything = _below(key, self._ask("list", key, chunk_size=PAGE))
             yield from ((name, stat) for name, stat in everything.items() if name not in first)
 
     def put(self, key: str, content: bytes | IO[bytes]) -> None:
         """Upload an object, which appears whole or not at all."""
-        self._ask("put", key, content)
+        size = len(content) if isinstance(content, bytes) else content.seek(0, os.SEEK_END)
+        self._ask("put", key, content, chunk_size=max(_PART_BYTES, size // _MOST_PARTS), max_concurrency=_PARTS_AT_ONCE)
 
     def create(self, key: str, content: bytes) -> bool:
         """Upload an object unless there is one. Returns whether the one that is now there came from this call."""
         token = secrets.token_hex(8)
         try:
-            self._make("create", key, content, token)
+            self._make("put", key, content, mode="create", attributes={"creator": token})
             return True
         except Failure as failure:
             is_taken = failure.status in (304, 412) or failure.code == "BlobAlreadyExists"
@@ -131,7 +135,8 @@ class Bucket:
             raise error
         # A try whose answer was lost may have made the object, which the next try then found.
         try:
-            return bool(self._ask("creator", key) == token)
+            _, attributes, _ = self._ask("get", key, options={"head": True})
+            return bool(attributes.get("creator") == token)
         except FileNotFoundError:
             if is_taken:
                 return False
@@ -153,13 +158,14 @@ class Bucket:
                 self.delete(keys[:half])
                 self.delete(keys[half:])
 
-    def _ask(self, request: str, key: str | Sequence[str], *arguments: Any) -> Any:
+    def _ask(self, method: str, key: str | Sequence[str], *arguments: Any, **options: Any) -> Any:
+        """Make a request. Raises FileNotFoundError or BucketError."""
         try:
-            return self._make(request, key, *arguments)
+            return self._make(method, key, *arguments, **options)
         except Failure as failure:
-            raise self._error(failure, request, key if isinstance(key, str) else key[0]) from None
+            raise self._error(failure, method, key if isinstance(key, str) else key[0]) from None
 
-    def _make(self, request: str, *arguments: Any) -> Any:
+    def _make(self, method: str, *arguments: Any, **options: Any) -> Any:
         """Make a request. Raises Failure."""
         seconds = _RETRY_SECONDS if self._has_answered else _RETRY_SECONDS_AT_FIRST
         client = os.getpid(), seconds
@@ -168,8 +174,10 @@ class Bucket:
             self._requests.setdefault(client, requests_to(self.scheme, self.name, seconds))
         deadline, repeats = time.monotonic() + seconds, 0
         while True:
+            if method == "put" and not isinstance(arguments[1], bytes):
+                arguments[1].seek(0)
             try:
-                answer = self._requests[client].make(request, *arguments)
+                answer = self._requests[client].make(method, *arguments, **options)
                 self._has_answered = True
                 return answer
             except Failure as failure:
@@ -199,9 +207,9 @@ class Bucket:
         if _is_set("AWS_EC2_METADATA_DISABLED") and not any(map(_is_set, _S3_CREDENTIALS + _S3_OTHER_WAYS_IN)):
             raise self._error(Failure(code="no credentials"), "get", "")
 
-    def _error(self, failure: Failure, request: str, key: str) -> OSError:
+    def _error(self, failure: Failure, method: str, key: str) -> OSError:
         variables, status, code = STORES[self.scheme], failure.status, failure.code
-        needs_no_object = request in ("folder", "page", "everything", "put", "create")
+        needs_no_object = method in ("list", "list_with_delimiter", "put", "create")
         if status == 404 and not (needs_no_object or code in ("NoSuchBucket", "ContainerNotFound")):
             return FileNotFoundError(errno.ENOENT, "No such object", self.url(key))
         hosts = [match["host"] for name in variables.endpoints if (match := _ENDPOINT.match(os.getenv(name, "")))]
@@ -220,7 +228,7 @@ class Bucket:
             cause = "the bucket is in another region. Set AWS_REGION to its own"
         elif status in (401, 403) or "Token" in code:
             cause = f"{server} refused the credentials ({answer}). Check {variables.credentials}, and what they may do"
-        elif status == 501 and request == "create":
+        elif status == 501 and method == "create":
             cause = f"{server} has no conditional put, which a commit needs. Upgrade it, or write to a folder"
         elif status and _is_transient(failure):
             cause = f"{server} answered {answer}. Run the same command again later"
@@ -228,7 +236,7 @@ class Bucket:
             cause = f"{server} answered {answer}"
         else:
             cause = f"{server} cannot be reached. Check the network and {variables.endpoints[0]}"
-        doing = "write" if request in ("put", "create", "copy", "delete") else "read"
+        doing = "write" if method in (*WRITES, "create") else "read"
         return BucketError(f"Cannot {doing} {self.url(key)}: {cause}.")
 
 

@@ -1,12 +1,11 @@
 """Many requests at once. Each spends nearly all of its time waiting, so there are far more threads than cores."""
 
-import bisect
 import functools
 import itertools
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
@@ -63,8 +62,7 @@ class _Request:
     key: str
     start: int
     end: int
-    order: int
-    unread_spans: int = 1
+    unread_spans: int = 0
     answer: _Answer | None = None
 
     def can_take(self, span: Span) -> bool:
@@ -83,7 +81,7 @@ class ReadAhead:
     def __init__(self, listings: Listings, spans: Iterable[Span], group: Hashable) -> None:
         self._bucket, self._in_use, self._spans, self._group = listings.bucket, listings.groups_in_use, spans, group
         self._process, self._lock = os.getpid(), threading.Lock()
-        self._by_place: Sequence[_Request] = ()
+        self._requests: dict[Span, _Request] = {}
         self._waiting: deque[_Request] | None = None
         self._held_bytes = 0
         if group in self._in_use:
@@ -92,23 +90,16 @@ class ReadAhead:
 
     def get(self, span: Span) -> tuple[memoryview, int]:
         """Do as `Bucket.get`, for any span."""
-        if self._process == os.getpid() and span.start < span.end:
+        if self._process == os.getpid():
             self._in_use.add(self._group)
             with self._lock:
                 self._advance()
-                request = self._covering(span)
-                answer = self._take(request) if request else None
+                request = self._requests.get(span)
+                answer = self._take(request) if request and request.unread_spans else None
             if request and answer:
                 content, size = answer.result()
                 return content[span.start - request.start : span.end - request.start], size
         return self._bucket.get(span.key, (span.start, span.end))
-
-    def _covering(self, span: Span) -> _Request | None:
-        at = bisect.bisect_right(self._by_place, (span.key, span.start), key=lambda each: (each.key, each.start))
-        if at == 0:
-            return None
-        request = self._by_place[at - 1]
-        return request if request.key == span.key and span.end <= request.end and request.unread_spans else None
 
     def _take(self, request: _Request) -> _Answer:
         """Count one of the request's spans as read. After the last, its bytes make room for other requests."""
@@ -123,8 +114,9 @@ class ReadAhead:
     def _advance(self) -> None:
         """Start as many requests as there is room for."""
         if self._waiting is None:
-            self._by_place = _merged(self._spans)
-            self._waiting = deque(sorted(self._by_place, key=lambda each: each.order))
+            spans = [span for span in self._spans if span.start < span.end]
+            self._requests = _merged(spans)
+            self._waiting = deque(self._requests[span] for span in spans)
         while self._waiting and self._held_bytes < _AHEAD_BYTES:
             request = self._waiting.popleft()
             if request.unread_spans and not request.answer:
@@ -136,14 +128,14 @@ class ReadAhead:
         return request.answer
 
 
-def _merged(spans: Iterable[Span]) -> list[_Request]:
-    """Cover the spans with few requests, sorted by place."""
-    requests: list[_Request] = []
-    for span, order in sorted(zip(spans, itertools.count())):
-        if requests and requests[-1].can_take(span):
-            last = requests[-1]
-            last.end, last.order = max(last.end, span.end), min(last.order, order)
-            last.unread_spans += 1
-        elif span.start < span.end:
-            requests.append(_Request(*span, order))
+def _merged(spans: Iterable[Span]) -> dict[Span, _Request]:
+    """Cover the spans with few requests."""
+    requests: dict[Span, _Request] = {}
+    request = None
+    for span in sorted(spans):
+        if request is None or not request.can_take(span):
+            request = _Request(*span)
+        request.end = max(request.end, span.end)
+        request.unread_spans += 1
+        requests[span] = request
     return requests

@@ -3,7 +3,6 @@
 obstore's threads do not survive a fork, and its calls then never return. So a new helper process makes them instead.
 """
 
-import contextlib
 import functools
 import os
 import secrets
@@ -15,7 +14,7 @@ import tempfile
 import threading
 from multiprocessing.managers import BaseManager
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from gtpipe.perception.io.buckets.requests import Requests
 
@@ -23,41 +22,28 @@ _starting = threading.Lock()
 _is_needed = False
 
 
-class _Relayed(Requests):
-    """The helper's side, which takes and returns only what can be pickled."""
-
-    def get(self, key: str, span: tuple[int, int] | None) -> tuple[Any, int]:
-        content, size = super().get(key, span)
-        return bytes(content), size
-
-    def put(self, key: str, content: bytes | IO[bytes] | Path) -> None:
-        with content.open("rb") if isinstance(content, Path) else contextlib.nullcontext(content) as opened:
-            super().put(key, opened)
-
-
 class _Relay(Requests):
-    """The forked process's side."""
+    """Passes requests on to the helper."""
 
     def __init__(self, relayed: Requests) -> None:
         self._relayed = relayed
 
-    def make(self, request: str, *arguments: Any) -> Any:
-        if request != "put" or isinstance(arguments[1], bytes):
-            return self._relayed.make(request, *arguments)
+    def make(self, method: str, *arguments: Any, **options: Any) -> Any:
+        if method != "put" or isinstance(arguments[1], bytes):
+            return self._relayed.make(method, *arguments, **options)
         # An open file cannot be sent.
         key, file = arguments
         with tempfile.NamedTemporaryFile(prefix="gtpipe-") as named:
-            file.seek(0)
             shutil.copyfileobj(file, named)
             named.flush()
-            return self._relayed.make(request, key, Path(named.name))
+            return self._relayed.make(method, key, Path(named.name), **options)
 
 
 class _Manager(BaseManager):
     pass
 
 
-_Manager.register("Requests", _Relayed, exposed=["make"])
+_Manager.register("Requests", Requests, exposed=["make"])
 
 
 def requests_to(scheme: str, bucket: str, retry_seconds: float) -> Requests:

@@ -25,19 +25,15 @@ class BucketPath:
     huge, or closed to the user's credentials.
     """
 
-    __slots__ = ("_top", "key", "listings", "read_ahead")
+    __slots__ = ("_top", "bucket", "key", "listings", "read_ahead")
 
-    def __init__(self, listings: Listings, top: str, key: str) -> None:
-        self.listings, self._top, self.key = listings, top, key
+    def __init__(self, listings: Listings, key: str, top: str | None = None) -> None:
+        self.listings, self.bucket, self.key = listings, listings.bucket, posixpath.normpath(f"/{key}").lstrip("/")
+        self._top = self.key if top is None else top
         self.read_ahead: ReadAhead | None = None
 
-    @classmethod
-    def given(cls, listings: Listings, key: str) -> "BucketPath":
-        """Make the path for a key that a user gave."""
-        return cls(listings, _normalised(key), _normalised(key))
-
     def __reduce__(self) -> tuple[Any, ...]:
-        return BucketPath, (self.listings, self._top, self.key)
+        return BucketPath, (self.listings, self.key, self._top)
 
     def __str__(self) -> str:
         return self.bucket.url(self.key)
@@ -52,15 +48,11 @@ class BucketPath:
         return hash(str(self))
 
     def __truediv__(self, name: str) -> "BucketPath":
-        return BucketPath(self.listings, self._top, _normalised(f"{self.key}/{name}"))
-
-    @property
-    def bucket(self) -> Bucket:
-        return self.listings.bucket
+        return BucketPath(self.listings, f"{self.key}/{name}", self._top)
 
     @property
     def parent(self) -> "BucketPath":
-        return BucketPath(self.listings, self._top, self.key.rpartition("/")[0])
+        return BucketPath(self.listings, self.key.rpartition("/")[0], self._top)
 
     @property
     def parts(self) -> tuple[str, ...]:
@@ -113,7 +105,7 @@ class BucketPath:
         return bytes(self.bucket.get(self.key)[0])
 
     def open(self, mode: Literal["rb"]) -> IO[bytes]:
-        return opened(self.bucket, self.key, self.size())
+        return io.BufferedReader(ObjectReader(self.bucket, self.key, self.size()))
 
     def _may_list_parent(self) -> bool:
         parent = self.key.rpartition("/")[0]
@@ -121,16 +113,9 @@ class BucketPath:
         return bool(self.key) and not is_above_top
 
 
-def _normalised(key: str) -> str:
-    return posixpath.normpath(f"/{key}").lstrip("/")
+class ObjectReader(io.RawIOBase):
+    """An object as a file that fetches only the parts that are read."""
 
-
-def opened(bucket: Bucket, key: str, size: int) -> IO[bytes]:
-    """Open an object as a file that fetches only the parts that are read."""
-    return io.BufferedReader(_Ranges(bucket, key, size))
-
-
-class _Ranges(io.RawIOBase):
     def __init__(self, bucket: Bucket, key: str, size: int) -> None:
         self._bucket, self._key, self._size = bucket, key, size
         self._place = self._block_start = 0

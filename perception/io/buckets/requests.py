@@ -1,20 +1,19 @@
 """Single requests through obstore. They take and return plain values, so that another process can make them."""
 
 import functools
-import os
+import itertools
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from datetime import timedelta
-from typing import IO, Any
+from typing import Any
 
 from gtpipe.perception.io.storage import Stat
 
 PAGE = 1000
 """The most objects that one request lists or deletes."""
 
-_PART_BYTES = 8 << 20
-_MOST_PARTS = 9000
-_PARTS_AT_ONCE = 4
+WRITES = "put", "copy", "delete"
+
 # The seconds for which a server may stay silent.
 _READ_TIMEOUT, _WRITE_TIMEOUT = 10, 600
 
@@ -42,65 +41,21 @@ class Requests:
     def __init__(self, scheme: str, bucket: str, retry_seconds: float) -> None:
         self._store = functools.cache(functools.partial(_new_store, scheme, bucket, retry_seconds))
 
-    def make(self, request: str, *arguments: Any) -> Any:
-        """Call the method of that name. Raises Failure."""
+    def make(self, method: str, *arguments: Any, pages: int | None = None, **options: Any) -> Any:
+        """Call that method of obstore's store, and read the answer, or only so many pages of it. Raises Failure."""
         try:
-            return getattr(self, request)(*arguments)
+            store = self._store(_WRITE_TIMEOUT if method in WRITES else _READ_TIMEOUT)
+            answer = getattr(store, method)(*arguments, **options)
+            if method == "get":
+                return answer.meta["size"], answer.attributes, answer.bytes()
+            if method == "list":
+                return stats_by_key(itertools.chain.from_iterable(itertools.islice(answer, pages)))
+            return answer
         except (KeyboardInterrupt, SystemExit, MemoryError, Failure):
             raise
         except BaseException as error:  # obstore's panics are no Exception
             failure = _failure(error)
         raise failure  # outside the handler, so that no traceback shows the original
-
-    def get(self, key: str, span: tuple[int, int] | None) -> tuple[Any, int]:
-        """Fetch the bytes, and the size of the whole object."""
-        result = self._store(_READ_TIMEOUT).get(key, options={"range": span} if span else {})
-        size = result.meta["size"]
-        return result.bytes(), size
-
-    def head(self, key: str) -> Stat:
-        """Describe an object."""
-        return _stat(self._store(_READ_TIMEOUT).head(key))
-
-    def folder(self, key: str) -> tuple[dict[str, Stat], list[str]]:
-        """List the objects and the folders directly inside."""
-        found = self._store(_READ_TIMEOUT).list_with_delimiter(key or None)
-        return _stats(found["objects"]), list(found["common_prefixes"])
-
-    def page(self, key: str, after: str | None) -> dict[str, Stat]:
-        """List the first objects at any depth."""
-        return _stats(next(self._store(_READ_TIMEOUT).list(key or None, offset=after, chunk_size=PAGE), ()))
-
-    def everything(self, key: str) -> dict[str, Stat]:
-        """List all objects at any depth."""
-        return _stats(each for page in self._store(_READ_TIMEOUT).list(key or None, chunk_size=PAGE) for each in page)
-
-    def put(self, key: str, content: bytes | IO[bytes]) -> None:
-        """Upload an object, in parts if it is large."""
-        if isinstance(content, bytes):
-            size = len(content)
-        else:
-            size = content.seek(0, os.SEEK_END)
-            content.seek(0)
-        part_bytes = max(_PART_BYTES, size // _MOST_PARTS)
-        self._store(_WRITE_TIMEOUT).put(key, content, chunk_size=part_bytes, max_concurrency=_PARTS_AT_ONCE)
-
-    def create(self, key: str, content: bytes, creator: str) -> None:
-        """Upload an object unless there is one, with `creator` in its metadata."""
-        self._store(_WRITE_TIMEOUT).put(key, content, mode="create", attributes={"creator": creator})
-
-    def creator(self, key: str) -> str | None:
-        """Fetch what `create` put in the object's metadata."""
-        creator: str | None = self._store(_READ_TIMEOUT).get(key, options={"head": True}).attributes.get("creator")
-        return creator
-
-    def copy(self, key: str, new_key: str) -> None:
-        """Have the store copy an object."""
-        self._store(_WRITE_TIMEOUT).copy(key, new_key)
-
-    def delete(self, keys: Sequence[str]) -> None:
-        """Delete objects."""
-        self._store(_WRITE_TIMEOUT).delete(keys)
 
 
 def _new_store(scheme: str, bucket: str, retry_seconds: float, timeout: int) -> Any:
@@ -125,12 +80,14 @@ def _new_store(scheme: str, bucket: str, retry_seconds: float, timeout: int) -> 
     raise Failure(code="settings")  # outside the handler, as in `make`
 
 
-def _stat(found: Any) -> Stat:
+def stats_by_key(objects: Iterable[Any]) -> dict[str, Stat]:
+    """Convert obstore's descriptions of objects."""
+    return {each["path"]: as_stat(each) for each in objects}
+
+
+def as_stat(found: Any) -> Stat:
+    """Convert obstore's description of an object."""
     return Stat(found["size"], found["last_modified"].timestamp(), found["e_tag"] or str(found["last_modified"]))
-
-
-def _stats(found: Iterable[Any]) -> dict[str, Stat]:
-    return {each["path"]: _stat(each) for each in found}
 
 
 def _failure(error: BaseException) -> Failure:

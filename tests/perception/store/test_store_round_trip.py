@@ -82,7 +82,11 @@ def test_every_field_of_a_column_is_kept(kit, tmp_path):
     assert list(source.schema.values()) == list(schema.values())
     assert (list(source.provenance), list(source.skipped_before)) == (provenance, skipped)
     assert (len(source), source.format, source.format_version) == (0, "arrow", FORMAT_VERSION)
-    assert source.read([], list(schema)).records.schema == schema.records_schema()
+    nothing = source.read([], list(schema))
+    assert nothing.records.schema == schema.records_schema()
+    assert {name: len(each) for name, each in nothing.tensors.items()} == {
+        name: 0 for name in schema if schema[name].is_tensor
+    }
 
 
 def test_rows_come_in_the_order_asked_across_shards_and_row_groups(kit, tmp_path):

@@ -111,10 +111,10 @@ def test_a_png_is_damaged_only_if_it_fails_again(tmp_path, monkeypatch):
     Image.new("RGB", (4, 3), (1, 2, 3)).save(file := tmp_path / "image.png")
     decode, failures = decoders.imagecodecs.png_decode, [RuntimeError("insufficient memory")]
 
-    def failing(content):
+    def failing(content, **options):
         if failures:
             raise failures.pop()
-        return decode(content)
+        return decode(content, **options)
 
     monkeypatch.setattr(decoders.imagecodecs, "png_decode", failing)
     assert (decoders.decode_colors(file, (3, 4)) == (1, 2, 3)).all()
