@@ -14,7 +14,7 @@ from gtpipe.cli.terminal import err, notice, out
 if TYPE_CHECKING:
     from gtpipe.pipelines.inspect.validation import Validation
     from gtpipe.pipelines.plan.describe import StepHelp
-    from gtpipe.pipelines.writing.result import Result
+    from gtpipe.pipelines.writing.writer import Result
 
 _MOST_LISTED = 10
 _MOST_FINDINGS = {"error": 200, "note": _MOST_LISTED}

@@ -1,86 +1,36 @@
 """From Unity Perception ground truth to training tensors, with labels that stay right."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from gtpipe._version import __version__
-from gtpipe.errors import (
-    ArgumentError,
-    ArgumentTypeError,
-    BackendError,
-    ClusterError,
-    DataError,
-    DestinationExistsError,
-    GtpipeError,
-    GtpipeWarning,
-    MissingPathError,
-    OutOfRangeError,
-    PipelineError,
-    StorageError,
-    UnknownColumnError,
-    UsageError,
-)
+from gtpipe import errors
+from gtpipe._lazy import lazy_names
 
-if TYPE_CHECKING:
-    from gtpipe.perception.dataset import Dataset, open
-    from gtpipe.pipelines.inspect.info import info
-    from gtpipe.pipelines.inspect.preview import preview
-    from gtpipe.pipelines.inspect.report import report
-    from gtpipe.pipelines.inspect.validation import validate
-    from gtpipe.pipelines.loader.batches import batches
-    from gtpipe.pipelines.writing.api import convert, process, write
-    from gtpipe.pipelines.writing.result import Result
-
-__all__ = [
-    "ArgumentError",
-    "ArgumentTypeError",
-    "BackendError",
-    "ClusterError",
-    "DataError",
-    "Dataset",
-    "DestinationExistsError",
-    "GtpipeError",
-    "GtpipeWarning",
-    "MissingPathError",
-    "OutOfRangeError",
-    "PipelineError",
-    "Result",
-    "StorageError",
-    "UnknownColumnError",
-    "UsageError",
-    "__version__",
-    "batches",
-    "convert",
-    "info",
-    "open",
-    "preview",
-    "process",
-    "report",
-    "validate",
-    "write",
-]
-
-# Loaded on first use, so that `gtpipe --help` does not wait for NumPy and Arrow.
-_MODULES = {
-    "Dataset": "perception.dataset",
-    "Result": "pipelines.writing.result",
-    "batches": "pipelines.loader.batches",
-    "convert": "pipelines.writing.api",
-    "info": "pipelines.inspect.info",
-    "open": "perception.dataset",
-    "preview": "pipelines.inspect.preview",
-    "process": "pipelines.writing.api",
-    "report": "pipelines.inspect.report",
-    "validate": "pipelines.inspect.validation",
-    "write": "pipelines.writing.api",
+_NAMES = {
+    "_version": ["__version__"],
+    "errors": [name for name in dir(errors) if name.endswith(("Error", "Warning"))],
+    "perception.dataset": ["Dataset", "open"],
+    "pipelines.inspect.info": ["info"],
+    "pipelines.inspect.preview": ["preview"],
+    "pipelines.inspect.report": ["report"],
+    "pipelines.inspect.validation": ["validate"],
+    "pipelines.loader.batches": ["batches"],
+    "pipelines.writing.api": ["convert", "process", "write"],
+    "pipelines.writing.writer": ["Result"],
 }
 
-
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module 'gtpipe' has no attribute '{name}'")
-    return getattr(importlib.import_module(f"gtpipe.{_MODULES[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return __all__
+if TYPE_CHECKING:
+    from gtpipe._version import __version__ as __version__
+    from gtpipe.errors import *  # noqa: F403
+    from gtpipe.perception.dataset import Dataset as Dataset
+    from gtpipe.perception.dataset import open as open
+    from gtpipe.pipelines.inspect.info import info as info
+    from gtpipe.pipelines.inspect.preview import preview as preview
+    from gtpipe.pipelines.inspect.report import report as report
+    from gtpipe.pipelines.inspect.validation import validate as validate
+    from gtpipe.pipelines.loader.batches import batches as batches
+    from gtpipe.pipelines.writing.api import convert as convert
+    from gtpipe.pipelines.writing.api import process as process
+    from gtpipe.pipelines.writing.api import write as write
+    from gtpipe.pipelines.writing.writer import Result as Result
+else:
+    __getattr__, __dir__, __all__ = lazy_names(__name__, _NAMES)

@@ -14,8 +14,7 @@ from gtpipe.pipelines.backends.cpu import serial_runner
 from gtpipe.pipelines.plan.pipeline import Pipeline
 from gtpipe.pipelines.plan.plan import Plan
 from gtpipe.pipelines.writing.options import ConvertOptions, OutputOptions, ProcessOptions, WriteOptions, taking
-from gtpipe.pipelines.writing.result import Result
-from gtpipe.pipelines.writing.writer import Writer, count_notes
+from gtpipe.pipelines.writing.writer import Result, Writer, count_notes
 
 
 @taking(ConvertOptions)
@@ -67,8 +66,16 @@ def write(options: WriteOptions) -> Result:
         if isinstance(rows, Dataset):  # its splits and its provenance go along
             origin = find_sources(rows).open().with_split_column()
             rows = Dataset(origin if origin.columns is None else Subset(_ChosenColumns(origin, counts), origin.rows))
-        declared = {"joints": options.joints, "cameras": options.cameras, "masks": options.masks}
-        with spooled(rows, writer.output.path, options.kinds, options.labels, origin=origin, **declared) as source:
+        with spooled(
+            rows,
+            writer.output.path,
+            options.kinds,
+            options.labels,
+            joints=options.joints,
+            cameras=options.cameras,
+            masks=options.masks,
+            origin=origin,
+        ) as source:
             source.notes = [*source.notes, *count_notes(counts)]
             return writer.write(source)
 

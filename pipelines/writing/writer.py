@@ -5,8 +5,10 @@ import json
 import time
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import xxhash
@@ -22,7 +24,7 @@ from gtpipe.perception.model.distributed_map import distributed_map
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.location import Location
 from gtpipe.perception.model.provenance import Provenance
-from gtpipe.perception.model.schema import KEYS
+from gtpipe.perception.model.schema import KEYS, Schema
 from gtpipe.perception.readers.base import skips_damage
 from gtpipe.perception.views.scenes import record_scenes
 from gtpipe.perception.views.splits import SPLIT, check_no_leak, has_splits
@@ -36,8 +38,39 @@ from gtpipe.pipelines.writing import balance
 from gtpipe.pipelines.writing.executors import choose_executor
 from gtpipe.pipelines.writing.options import ProcessOptions
 from gtpipe.pipelines.writing.output import Output
-from gtpipe.pipelines.writing.result import Result
 from gtpipe.pipelines.writing.shards import BECAUSE_STRICT, Shards, Tracker, Written
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """What a call of `convert`, `process` or `write` read, wrote and skipped."""
+
+    destination: Path | str
+    """Where the result is: a `Path`, or the URL of a folder in a bucket."""
+    backend: str
+    """Where the steps ran: "cpu" or "gpu"."""
+    schema: Schema
+    """The columns that were written."""
+    read: int
+    """The number of captures read. A dry run reads none."""
+    written: int
+    """The number of rows in the result. Steps can drop or multiply rows."""
+    resumed: int
+    """How many of those rows an interrupted call had already written."""
+    splits: Mapping[str, int]
+    """The number of rows in each split, if there are splits."""
+    skipped: Sequence[Skipped]
+    """The files and captures that were left out, each with `what` and `reason`."""
+    warnings: Sequence[str]
+    """The flaws that were worked around. Each was also issued as a `GtpipeWarning`."""
+    notes: Sequence[str]
+    """What was done as asked and is worth knowing: ids renumbered, columns that the format cannot carry."""
+    bytes_written: int
+    """The size of the files that were written."""
+    seconds: float
+    """How long the call took."""
+    plan: str
+    """What is read, what each step makes of it, and what is written, as printed by `--dry-run`."""
 
 
 class _EmptiedSplitError(DataError):
@@ -70,9 +103,7 @@ class Writer:
         """Check the destination and start the executor. Sources that are opened in the block are scanned on it."""
         self.output.check_free(sources)
         with self._executor.running():
-            self._executor.check_reaches(sources, self.output.path)
-            if not self._options.dry_run:
-                self._executor.check_may_write(self.output.path)
+            self._executor.check_access(sources, self.output.path, writes=not self._options.dry_run)
             yield
 
     def write(self, source: Source, columns: Sequence[str] | None = None) -> Result:

@@ -122,7 +122,7 @@ class TestInAProgramThatUsesRay:
                 raise
             (tmp_path / "finished").touch()
 
-        results = tasks.Tasks(lambda: 2, pytest.fail).run(task, [(True, {}), (False, {})])
+        results = tasks.run_tasks(task, [(True, {}), (False, {})], lambda: 1, pytest.fail)
         next(results)
         results.close()
         assert {path.name for path in tmp_path.iterdir()} == {"started", fate}

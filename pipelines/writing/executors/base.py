@@ -41,13 +41,10 @@ class Executor(ABC):
         """
         return contextlib.nullcontext()
 
-    def check_reaches(self, sources: Sequence[Location], destination: Location) -> None:
-        """Raise unless the workers can reach these places, as this process can."""
-        return None
-
-    def check_may_write(self, destination: Location) -> None:
-        """Raise unless the credentials of this process and of the workers allow writing there."""
-        check_may_write(destination)
+    def check_access(self, sources: Sequence[Location], destination: Location, writes: bool) -> None:
+        """Raise unless the workers can reach these places, and if the call `writes`, all may write the destination."""
+        if writes:
+            check_may_write(destination)
 
     @abstractmethod
     def write(self, shards: Shards, sink: Sink, tracker: Tracker) -> None:

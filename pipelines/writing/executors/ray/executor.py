@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib
 import importlib.util
 import inspect
 import itertools
@@ -32,12 +31,10 @@ from gtpipe.pipelines.steps import FunctionStep
 from gtpipe.pipelines.writing.executors.base import Executor
 from gtpipe.pipelines.writing.executors.ray import connection
 from gtpipe.pipelines.writing.executors.ray.connection import Node
-from gtpipe.pipelines.writing.executors.ray.tasks import Tasks, pickled
+from gtpipe.pipelines.writing.executors.ray.tasks import pickled, run_tasks
 from gtpipe.pipelines.writing.options import ProcessOptions
 from gtpipe.pipelines.writing.shards import Shards, ShardWriter, Tracker
 
-# One that runs, and one that waits, so that no core idles while the driver takes a record.
-_TASKS_PER_SLOT = 2
 # A process keeps its first GPU and its memory there, so each GPU task gets a new process. Starting one takes longer
 # than a GPU takes for a shard, so such a task writes several.
 _MOST_SHARDS_PER_GPU_TASK = 64
@@ -59,6 +56,7 @@ class RayExecutor(Executor):
         self._gpu_memory = options.gpu_memory
         self._workers = None if options.workers is None else worker_count(options.workers)
         self._functions = [step for step in pipeline.steps if isinstance(step, FunctionStep)]
+        self._modules = list(_users_modules(self._functions))
         self._open_maps: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
         # Cached, so that a warning of many tasks is issued once.
         self._warn = functools.cache(lambda message: warnings.warn(message, GtpipeWarning, stacklevel=2))
@@ -75,18 +73,16 @@ class RayExecutor(Executor):
                 for results in list(self._open_maps):
                     results.close()
 
-    def check_reaches(self, sources: Sequence[Location], destination: Location) -> None:
+    def check_access(self, sources: Sequence[Location], destination: Location, writes: bool) -> None:
         # One source stands for all of its bucket.
         places = {path if local_path(path) else path.parts[0]: absolute(path) for path in sources}
-        destination = absolute(destination)
-        if folder := local_path(destination):
+        target, nodes = absolute(destination), connection.nodes()
+        if folder := local_path(target):
             places[folder] = next(filter(os.path.isdir, (folder, *folder.parents)), folder)
-        self._on_each(connection.nodes(), functools.partial(_check_reaches, list(places.values()), destination))
-
-    def check_may_write(self, destination: Location) -> None:
-        super().check_may_write(destination)
-        if not local_path(destination):  # each node has credentials of its own
-            self._on_each(connection.nodes(), functools.partial(check_may_write, destination))
+        self._on_each(nodes, functools.partial(_check_reaches, list(places.values()), target))
+        super().check_access(sources, destination, writes)
+        if writes and not folder:  # each node has credentials of its own
+            self._on_each(nodes, functools.partial(check_may_write, destination))
 
     def write(self, shards: Shards, sink: Sink, tracker: Tracker) -> None:
         numbers, resources, together = tracker.pending, {"num_cpus": self._threads}, 1
@@ -95,17 +91,24 @@ class RayExecutor(Executor):
             together = min(max(len(numbers) // (_FEWEST_TASKS_PER_GPU * self._slots()), 1), _MOST_SHARDS_PER_GPU_TASK)
         items = ((numbers[start : start + together], resources) for start in range(0, len(numbers), together))
         task = _ShardTask(shards, sink, self.backend, self._gpu_memory, self._threads)
-        tasks = Tasks(lambda: _TASKS_PER_SLOT * self._slots(), self._warn, reuses_workers=self.backend != "gpu")
+        results = run_tasks(
+            task,
+            items,
+            self._slots,
+            self._warn,
+            in_order=False,
+            carried=self._modules,
+            reuses_workers=self.backend != "gpu",
+        )
         tracker.add_rows(0)  # shows the progress bar before the first task ends
-        with contextlib.closing(tasks.run(task, items, in_order=False, carried=self._users_modules())) as results:
+        with contextlib.closing(results):
             for record in itertools.chain.from_iterable(results):
                 tracker.add_shard(record)
                 tracker.add_rows(len(shards.rows(record.number)))
 
     def _map(self, function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
         """Map in order, with a task of one core for each item."""
-        tasks = Tasks(lambda: _TASKS_PER_SLOT * _cores(), self._warn)
-        results = tasks.run(function, ((item, {"num_cpus": 1}) for item in items))
+        results = run_tasks(function, ((item, {"num_cpus": 1}) for item in items), _cores, self._warn)
         self._open_maps.add(results)
         return results
 
@@ -147,28 +150,20 @@ class RayExecutor(Executor):
 
     def _on_each(self, nodes: Sequence[Node], function: Callable[[], Any]) -> list[Any]:
         """Call a function on each node. The tasks ask for no core, so a busy cluster answers too."""
-        pinned = importlib.import_module("ray.util.scheduling_strategies").NodeAffinitySchedulingStrategy
+        pinned = connection.import_ray("ray.util.scheduling_strategies").NodeAffinitySchedulingStrategy
         items = ((None, {"num_cpus": 0, "scheduling_strategy": pinned(node.id, soft=True)}) for node in nodes)
-        return list(Tasks(lambda: len(nodes), self._warn).run(lambda _: function(), items))
+        return list(run_tasks(lambda _: function(), items, lambda: len(nodes), self._warn))
 
     def _check_functions(self) -> None:
         """Raise unless the user's own steps can be pickled."""
         for step in self._functions:
             try:
-                pickled(step, self._users_modules())
+                pickled(step, self._modules)
             except (pickle.PickleError, TypeError, ValueError, RuntimeError) as error:
                 raise PipelineError(
                     f"The step '{step.name}' cannot be sent to Ray's workers: {error}. "
                     "Make that object inside the function."
                 ) from None
-
-    def _users_modules(self) -> Iterator[ModuleType]:
-        """Yield the modules that define a step and are not installed, so that workers may lack them."""
-        for step in self._functions:
-            module = inspect.getmodule(getattr(step.function, "func", step.function))
-            folders = Path(getattr(module, "__file__", None) or "").parts
-            if module and not {"site-packages", "dist-packages"}.intersection(folders):
-                yield module
 
 
 @dataclass
@@ -195,6 +190,18 @@ class _ShardTask:
         records: list[ShardRecord] = []
         self._writer.write(numbers, lambda rows: None, records.append)
         return records
+
+
+def _users_modules(steps: Iterable[FunctionStep]) -> Iterator[ModuleType]:
+    """Yield the modules that define a step and are not installed, so that workers may lack them.
+
+    Workers mostly replay what the driver recorded, but captures that lack columns can need the function itself.
+    """
+    for step in steps:
+        module = inspect.getmodule(getattr(step.function, "func", step.function))
+        folders = Path(getattr(module, "__file__", None) or "").parts
+        if module and not {"site-packages", "dist-packages"}.intersection(folders):
+            yield module
 
 
 def _cores() -> int:

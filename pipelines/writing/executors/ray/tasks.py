@@ -5,11 +5,12 @@ import itertools
 import pickle
 import secrets
 import sys
-import time
 import warnings
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple, TypeVar
+
+import cachetools.func
 
 from gtpipe._version import __version__
 from gtpipe.errors import ClusterError, GtpipeError, GtpipeWarning
@@ -19,6 +20,8 @@ from gtpipe.pipelines.writing.executors.ray.connection import import_ray
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
+# One that runs, and one that waits, so that no core idles while the driver takes a record.
+_TASKS_PER_SLOT = 2
 _RETRIES = 3
 _GRACE_SECONDS = 1
 _CANCEL_SECONDS = 30
@@ -36,80 +39,71 @@ class _Outcome(NamedTuple):
     warnings: Sequence[str] = ()
 
 
-class Tasks:
-    """Runs tasks with a bound on how many are in flight.
+def run_tasks(
+    function: Callable[[_Item], _Result],
+    items: Iterable[tuple[_Item, Mapping[str, Any]]],
+    slots: Callable[[], int],
+    warn: Callable[[str], None],
+    *,
+    in_order: bool = True,
+    carried: Iterable[ModuleType] = (),
+    reuses_workers: bool = True,
+) -> Generator[_Result, None, None]:
+    """Yield `function(item)` for each (item, Ray options). Closing the generator ends the tasks that are left.
 
-    `most` gives that bound, and is asked again as the cluster grows or shrinks. `warn` gets the tasks' warnings.
+    `slots` counts the tasks that can run at once, and is asked again as the cluster grows or shrinks. `warn` gets the
+    tasks' warnings. The modules in `carried` are sent along, so workers need not have them.
     """
+    ray, token = import_ray(), secrets.token_hex(8)
+    remote = ray.remote(max_retries=_RETRIES, max_calls=0 if reuses_workers else 1)(_entry())
+    # In a list, or Ray would fetch it for every task.
+    shared = [ray.put(pickled(function, carried))]
+    submitted = (remote.options(**options).remote(__version__, token, shared, pickled(item)) for item, options in items)
+    in_flight: list[Any] = []
+    most_in_flight = cachetools.func.ttl_cache(ttl=_RECOUNT_SECONDS)(lambda: _TASKS_PER_SLOT * slots())
+    try:
+        while True:
+            in_flight.extend(itertools.islice(submitted, max(most_in_flight() - len(in_flight), 0)))
+            if not in_flight:
+                return
+            for ready in ray.wait(in_flight[:1] if in_order else in_flight, timeout=_RECOUNT_SECONDS)[0]:
+                in_flight.remove(ready)
+                yield _result(ray, ready, warn)
+    finally:
+        if in_flight:
+            _end(ray, in_flight)
 
-    def __init__(self, most: Callable[[], int], warn: Callable[[str], None], reuses_workers: bool = True) -> None:
-        self._ray, self._most, self._warn = import_ray(), most, warn
-        self._remote = self._ray.remote(max_retries=_RETRIES, max_calls=0 if reuses_workers else 1)(_entry())
 
-    def run(
-        self,
-        function: Callable[[_Item], _Result],
-        items: Iterable[tuple[_Item, Mapping[str, Any]]],
-        *,
-        in_order: bool = True,
-        carried: Iterable[ModuleType] = (),
-    ) -> Generator[_Result, None, None]:
-        """Yield `function(item)` for each (item, Ray options). Closing the generator ends the tasks that are left.
+def _end(ray: Any, tasks: list[Any]) -> None:
+    """Give tasks a moment to finish, cancel the rest, and wait until all have ended."""
+    running = tasks
+    try:
+        # Ray 2.61 can abort the driver that cancels a task just as it ends, and failing tasks end together.
+        running = ray.wait(tasks, num_returns=len(tasks), timeout=_GRACE_SECONDS)[1]
+    finally:
+        # Last first, so that none starts in the place of one that ends.
+        for task in reversed(running):
+            ray.cancel(task)
+        ray.wait(tasks, num_returns=len(tasks), timeout=_CANCEL_SECONDS)
 
-        The modules in `carried` are sent along, so workers need not have them.
-        """
-        ray, token = self._ray, secrets.token_hex(8)
-        # In a list, or Ray would fetch it for every task.
-        shared = [ray.put(pickled(function, carried))]
-        submitted = (
-            self._remote.options(**options).remote(__version__, token, shared, pickled(item)) for item, options in items
-        )
-        in_flight: list[Any] = []
-        most, counted = self._most(), time.monotonic()
-        try:
-            while True:
-                if time.monotonic() - counted > _RECOUNT_SECONDS:
-                    most, counted = self._most(), time.monotonic()
-                in_flight.extend(itertools.islice(submitted, max(most - len(in_flight), 0)))
-                if not in_flight:
-                    return
-                for ready in ray.wait(in_flight[:1] if in_order else in_flight, timeout=_RECOUNT_SECONDS)[0]:
-                    in_flight.remove(ready)
-                    yield self._result(ready)
-        finally:
-            if in_flight:
-                self._end(in_flight)
 
-    def _end(self, tasks: list[Any]) -> None:
-        """Give tasks a moment to finish, cancel the rest, and wait until all have ended."""
-        ray, running = self._ray, tasks
-        try:
-            # Ray 2.61 can abort the driver that cancels a task just as it ends, and failing tasks end together.
-            running = ray.wait(tasks, num_returns=len(tasks), timeout=_GRACE_SECONDS)[1]
-        finally:
-            # Last first, so that none starts in the place of one that ends.
-            for task in reversed(running):
-                ray.cancel(task)
-            ray.wait(tasks, num_returns=len(tasks), timeout=_CANCEL_SECONDS)
-
-    def _result(self, task: Any) -> Any:
-        """Return a finished task's result, after passing on its warnings, or raise its error."""
-        failures = self._ray.exceptions
-        try:
-            outcome: _Outcome | str = self._ray.get(task)
-        except failures.RayTaskError:
-            raise
-        except failures.RayError as error:
-            cause = str(error).strip().partition("\n")[0].rstrip(".")
-            remedy = "Give each task more memory with a higher --workers, or see Ray's logs."
-            raise ClusterError(f"Ray gave up on a task: {cause}. {remedy}") from error
-        if isinstance(outcome, str):
-            raise ClusterError(f"{outcome} Install gtpipe {__version__} on every machine of the cluster.")
-        for message in outcome.warnings:
-            self._warn(message)
-        if outcome.error:
-            raise outcome.error
-        return outcome.result
+def _result(ray: Any, task: Any, warn: Callable[[str], None]) -> Any:
+    """Return a finished task's result, after passing on its warnings, or raise its error."""
+    try:
+        outcome: _Outcome | str = ray.get(task)
+    except ray.exceptions.RayTaskError:
+        raise
+    except ray.exceptions.RayError as error:
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        remedy = "Give each task more memory with a higher --workers, or see Ray's logs."
+        raise ClusterError(f"Ray gave up on a task: {cause}. {remedy}") from error
+    if isinstance(outcome, str):
+        raise ClusterError(f"{outcome} Install gtpipe {__version__} on every machine of the cluster.")
+    for message in outcome.warnings:
+        warn(message)
+    if outcome.error:
+        raise outcome.error
+    return outcome.result
 
 
 def pickled(value: object, carried: Iterable[ModuleType] = ()) -> bytes:
