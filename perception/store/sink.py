@@ -130,7 +130,8 @@ def _check_nothing_is_lost(destination: Storage, has_rows: bool) -> None:
     else:
         with contextlib.suppress(DataError):  # there is no dataset, or a damaged one
             old = load_manifest(destination)
-            old_has_rows, old_has_objects = bool(old.shards), not old.lacks_objects
+            old_has_rows = bool(old.shards)
+            old_has_objects = bool(_object_columns(old.schema)) and not old.lacks_objects
     if old_has_rows and (old_has_objects or not has_rows):
         raise DestinationExistsError(
             f"The new result has no {'objects' if has_rows else 'rows'}, so the one in {destination.root} was kept. "

@@ -132,6 +132,12 @@ def test_a_result_that_was_asked_to_have_no_labels_replaces_one_that_has(run, ex
     assert gtpipe.open(export).columns[4:] == ["rgb"]
 
 
+def test_a_result_without_objects_replaces_a_dataset_without_labels(run, tmp_path):
+    gtpipe.process(run, out := tmp_path / "out", {"keep": ["rgb"]}, backend="cpu")
+    gtpipe.process(run, out, NO_OBJECTS, overwrite=True, backend="cpu")
+    assert "boxes2d" in gtpipe.open(out).columns
+
+
 @posix_only
 @pytest.mark.parametrize("mode", [0o700, 0o2770])
 def test_an_export_keeps_the_folders_mode_and_is_staged_as_privately(run, tmp_path, mode):
