@@ -76,18 +76,13 @@ def step_help(typed: str) -> StepHelp:
     name = step_name(typed)
     if name in STEPS:
         fields = sorted(dataclasses.fields(STEPS[name]), key=lambda field: field.name == "leave")
-        settings = [
-            SettingHelp(
-                each.name, describe(each.type), _default(each.default, dataclasses.MISSING), each.metadata["help"]
-            )
-            for each in fields
-        ]
+        settings = [_setting_help(each.name, each.type, each.default, each.metadata["help"]) for each in fields]
         return StepHelp(name, _paragraphs(STEPS[name]), settings)
     op = OPS[name.removeprefix("ops.")]
     settings = [SettingHelp(setting, takes, "", help) for setting, (takes, help) in COMMON_SETTINGS.items()]
     for setting, each in op.signature.parameters.items():
         help = "A column's name or a constant." if setting in op.tensor_parameters else ""
-        settings.append(SettingHelp(setting, describe(each.annotation), _default(each.default, each.empty), help))
+        settings.append(_setting_help(setting, each.annotation, each.default, help))
     return StepHelp(name, _paragraphs(op.rule), settings)
 
 
@@ -96,7 +91,7 @@ def _paragraphs(documented: object) -> str:
     return "\n\n".join(" ".join(part.split()) for part in parts)
 
 
-def _default(value: object, missing: object) -> str:
-    if value is missing:
-        return "required"
-    return "" if value in (None, ()) else json.dumps(plain(value))
+def _setting_help(name: str, annotation: object, default: object, help: str) -> SettingHelp:
+    if default is dataclasses.MISSING or default is inspect.Parameter.empty:
+        return SettingHelp(name, describe(annotation), "required", help)
+    return SettingHelp(name, describe(annotation), "" if default in (None, ()) else json.dumps(plain(default)), help)

@@ -1,14 +1,13 @@
 """The graph of a plan: its tensor operations in stages, and the host values between them, which are memoised."""
 
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, KeysView, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from gtpipe.perception.model.element_type import Array
-from gtpipe.pipelines.trace import Host
-from gtpipe.pipelines.trace.host import Fed, SourceColumn
+from gtpipe.pipelines.trace.host import Fed, Host
 from gtpipe.sentis.graph.program import Stored
 from gtpipe.sentis.graph.tracing import Symbol, ancestors
 
@@ -17,9 +16,22 @@ Node = Host | Symbol
 _MOST_COMPARED_BYTES = 1 << 16
 
 
-def operands_of(node: Node) -> Sequence[Node]:
-    """The nodes that a node is computed from."""
+def _operands(node: Node) -> Sequence[Node]:
     return [node.host] if isinstance(node, Fed) else node.operands
+
+
+def needed_for(nodes: Iterable[Node], checks: Mapping[Symbol, Host] | None = None) -> KeysView[Node]:
+    """The nodes and all that they are computed from, operands first. A symbol brings its check along."""
+    ordered: dict[Node, None] = {}
+    pending = list(nodes)
+    while pending:
+        if missing := [operand for operand in _operands(pending[-1]) if operand not in ordered]:
+            pending += missing
+        elif (node := pending.pop()) not in ordered:
+            ordered[node] = None
+            if checks and isinstance(node, Symbol) and node in checks:
+                pending.insert(0, checks[node])
+    return ordered.keys()
 
 
 class Graph:
@@ -27,21 +39,10 @@ class Graph:
 
     def __init__(self, hosts: Iterable[Host], stored: Iterable[Stored], checks: Mapping[Symbol, Host]) -> None:
         wanted = dict.fromkeys(stored)
-        self.hosts: list[Host] = []
         self.stage_of: dict[Node, int] = {}
-        pending: list[Node] = [*hosts, *(symbol for symbol, _ in wanted)]
-        while pending:
-            node = pending[-1]
-            if missing := [operand for operand in operands_of(node) if operand not in self.stage_of]:
-                pending += missing
-                continue
-            if pending.pop() in self.stage_of:
-                continue
-            self.stage_of[node] = max((self._first_stage(node, each) for each in operands_of(node)), default=0)
-            if isinstance(node, Host):
-                self.hosts.append(node)
-            elif node in checks:
-                pending.insert(0, checks[node])
+        for node in needed_for([*hosts, *(symbol for symbol, _ in wanted)], checks):
+            self.stage_of[node] = max((self._first_stage(node, each) for each in _operands(node)), default=0)
+        self.hosts = [node for node in self.stage_of if isinstance(node, Host)]
         self.array_of: dict[Symbol, Stored] = {symbol: (symbol, dtype) for symbol, dtype in wanted}
         for operand in (operand for host in self.hosts for operand in host.operands):
             if isinstance(operand, Symbol):
@@ -56,11 +57,6 @@ class Graph:
         """The first stage in which the node can have this operand's value."""
         must_wait = isinstance(node, Host) and isinstance(operand, Symbol)
         return self.stage_of[operand] + (1 if must_wait else 0)
-
-    @property
-    def source_columns(self) -> list[str]:
-        """The names of the source's columns that it reads."""
-        return [host.name for host in self.hosts if isinstance(host, SourceColumn)]
 
     def inputs(self, outputs: Sequence[Stored]) -> list[Symbol]:
         """What a stage reads for these outputs: fed tensors, and the results of earlier stages."""

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 from collections.abc import Collection, Container, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -14,14 +13,14 @@ from gtpipe.perception.model.links import share_a_camera
 from gtpipe.perception.model.schema import KEYS, Column, Schema
 from gtpipe.perception.model.tensor_column import TensorColumn
 from gtpipe.perception.views.splits import SPLIT
-from gtpipe.pipelines.plan.graph import Graph, Node
+from gtpipe.pipelines.plan.graph import Graph, needed_for
 from gtpipe.pipelines.plan.pipeline import Pipeline
-from gtpipe.pipelines.plan.reach import idle_steps, marks_of_step, needed_for
+from gtpipe.pipelines.plan.reach import idle_steps, marks_of_step
 from gtpipe.pipelines.steps.declaration import Step
 from gtpipe.pipelines.trace import GROUP, Entry, Flow, Group, Host
 from gtpipe.pipelines.trace.flow import LABELS, Count
 from gtpipe.pipelines.trace.gaps import Gap, NoFrameSize
-from gtpipe.pipelines.trace.host import OBJECT
+from gtpipe.pipelines.trace.host import OBJECT, SourceColumn
 from gtpipe.pipelines.transforms.missing_boxes import MissingBoxes
 from gtpipe.sentis.graph.program import Stored
 from gtpipe.sentis.graph.tracing import Symbol, ancestors
@@ -31,14 +30,11 @@ _USUAL_OBJECTS = 64
 _PINNING_STEP = "classes"
 
 
-@dataclass(frozen=True)
-class Change:
+class Change(NamedTuple):
     """What one step did: each column that it wrote, with the one that this replaced."""
 
     step: Step
     columns: Sequence[tuple[Column | None, Column]]
-    marks: frozenset[Node]
-    """The nodes through which it can reach a result, if it needs any."""
 
 
 class Pass(NamedTuple):
@@ -68,14 +64,12 @@ class Plan:
         complete_boxes: bool = False,
     ) -> None:
         columns, selected = (None if names is None else list(names) for names in (columns, selected))
-        if selected is not None:  # a provisional column that the user asked for is an ordinary one
-            source = Schema([*source.values(), *source.confirmed(selected).values()])
         self._made_from = pipeline, source, columns, selected, complete_boxes
         self._pipeline, self._source = pipeline, source
         self._unselected = set() if selected is None else source.keys() - {*KEYS, *selected}
         flow = self._new_flow(frozenset())
         self._missing_boxes = list(MissingBoxes.possible_in(flow)) if complete_boxes or not self._is_copy() else []
-        sizes = {(entry.size.width, entry.size.height) for entry in flow.entries.values() if entry.size}
+        sizes = flow.sizes()
         self.changes = self._trace(flow)
         with pipeline.blaming("'keep'" if pipeline.keep is not None else None):
             keys = [column.name for column in flow.of_kind(*kinds.KEYS)]
@@ -93,7 +87,7 @@ class Plan:
             entries = [flow.entry(name) for name in self.schema]
             _check_image_fits_labels(flow, kept)
         self._check_steps_reach(flow, kept)
-        self.usual = Variant(flow, self.changes, entries, self._missing_boxes)
+        self.usual = Variant(flow, entries, self._missing_boxes)
         """For captures that lack nothing."""
         self._variants = {frozenset[Gap](): self.usual}
         self.selections = flow.state.selections
@@ -117,15 +111,16 @@ class Plan:
     def variant(self, gaps: frozenset[Gap]) -> "Variant":
         """The plan for captures that have these gaps. It gives the same columns."""
         if gaps not in self._variants:
-            flow, changes, entries = self._new_flow(gaps), [], []
-            refusal: DataError | None = None
+            flow = self._new_flow(gaps)
             try:
-                changes = self._trace(flow)
+                self._trace(flow)
                 with self._pipeline.blaming(None):
-                    entries = [_given(flow, column) for column in self.schema.values()]
+                    variant = Variant(flow, [_given(flow, each) for each in self.schema.values()], self._missing_boxes)
             except (NoFrameSize, PipelineError) as error:
-                changes, refusal = [], error if isinstance(error, NoFrameSize) else DataError(str(error))
-            self._variants.setdefault(gaps, Variant(flow, changes, entries, self._missing_boxes, refusal))
+                flow.state.marks.clear()  # what the earlier steps count is reported, though there is no result
+                refusal = error if isinstance(error, NoFrameSize) else DataError(str(error))
+                variant = Variant(flow, [], self._missing_boxes, refusal)
+            self._variants.setdefault(gaps, variant)
         return self._variants[gaps]
 
     def _is_copy(self) -> bool:
@@ -143,22 +138,25 @@ class Plan:
                 gap.complete(flow)
         changes = []
         for number, step in enumerate(self._pipeline.steps, start=1):
-            before, selections, flow.step_number = dict(flow.entries), len(flow.state.selections), number
+            before, selections = dict(flow.entries), len(flow.state.selections)
+            flow.step_number, flow.step_name = number, step.name
             with self._pipeline.blaming(f"step {number} ({step.name})"):
                 step.apply(flow)
             old = {name: entry.column for name, entry in before.items()}
             written = (entry.column for name, entry in flow.entries.items() if _is_rewritten(before.get(name), entry))
             shown = [(old.get(new.name), new) for new in written if new.name not in flow.state.unselected]
             always_counts = len(flow.state.selections) > selections or step.name == _PINNING_STEP
-            changes.append(Change(step, shown, frozenset() if always_counts else marks_of_step(before, flow.entries)))
+            flow.state.marks[number] = frozenset() if always_counts else marks_of_step(before, flow.entries)
+            changes.append(Change(step, shown))
         return changes
 
-    def _traces_with_one_gap(self, usual: Flow) -> Iterator[tuple[Flow, list[Change]]]:
+    def _traces_with_one_gap(self, usual: Flow) -> Iterator[Flow]:
         """Trace the steps for each gap that matters, apart from those that a step refuses."""
         for gap in list(usual.state.presence.asked):
             flow = self._new_flow(frozenset([gap]))
             with contextlib.suppress(NoFrameSize, PipelineError):
-                yield flow, self._trace(flow)
+                self._trace(flow)
+                yield flow
 
     def _shapes_in_any_variant(self, usual: Flow) -> dict[str, tuple[int | None, ...]]:
         """Each column's shape, with None for a length that depends on which columns a capture has.
@@ -166,7 +164,7 @@ class Plan:
         Points, for one, have the size of the depth in some captures and that of the range in others.
         """
         shapes = {column.name: column.shape for column in usual}
-        for flow, _ in self._traces_with_one_gap(usual):
+        for flow in self._traces_with_one_gap(usual):
             for column in flow:
                 known = shapes.get(column.name, column.shape)
                 if known != column.shape and len(known) == len(column.shape) and not flow.lacks(column.name):
@@ -175,13 +173,10 @@ class Plan:
 
     def _check_steps_reach(self, flow: Flow, kept: Collection[str]) -> None:
         """Raise for a step that reaches no kept column, unless it does in captures that lack something."""
-        idle = idle_steps(flow, _marks(self.changes), kept)
-        if not idle:
-            return
-        for other, changes in self._traces_with_one_gap(flow):
-            marks = _marks(changes)
-            also_idle = idle_steps(other, marks, kept)
-            idle = {number: why for number, why in idle.items() if number in also_idle or not marks[number]}
+        idle = idle_steps(flow, kept)
+        for other in self._traces_with_one_gap(flow) if idle else ():
+            also_idle = idle_steps(other, kept)
+            idle = {number: why for number, why in idle.items() if number in also_idle or not other.state.marks[number]}
         if idle:
             with self._pipeline.blaming(f"step {min(idle)} ({self.changes[min(idle) - 1].step.name})"):
                 raise PipelineError(idle[min(idle)])
@@ -197,17 +192,12 @@ class Variant:
     """
 
     def __init__(
-        self,
-        flow: Flow,
-        changes: Sequence[Change],
-        entries: Sequence[Entry],
-        unboxed: Iterable[MissingBoxes],
-        refusal: DataError | None = None,
+        self, flow: Flow, entries: Sequence[Entry], unboxed: Iterable[MissingBoxes], refusal: DataError | None = None
     ) -> None:
         self.entries, self.refusal = entries, refusal
         self.passes: list[Pass] = []
         # Nothing is read or computed just to count for a step whose results were not asked for.
-        needed, marks = needed_for(flow, entries) if flow.state.counts else set(), _marks(changes)
+        needed, marks = needed_for([*flow.state.selections, *(entry.value for entry in entries)]), flow.state.marks
         wanted = [each for each in flow.state.counts if not marks.get(each.step) or needed & marks[each.step]]
         for number, selection in enumerate([*flow.state.selections, None]):
             counts = [count for count in wanted if count.selections == number]
@@ -216,14 +206,10 @@ class Variant:
             stored = (stored_form(entry) for entry in given if isinstance(entry.value, Symbol))
             graph = Graph((host for host in hosts if isinstance(host, Host)), stored, flow.state.checks)
             self.passes.append(Pass(graph, selection, counts))
-        used = {name for each in self.passes for name in each.graph.source_columns}
+        used = {host.name for each in self.passes for host in each.graph.hosts if isinstance(host, SourceColumn)}
         self.optional = frozenset([*flow.state.presence.asked, *(gap for gap in unboxed if gap.boxes.name in used)])
         """The gaps that would make a difference."""
         self.reads = used.union(gap.column for gap in self.optional)
-
-
-def _marks(changes: Sequence[Change]) -> dict[int, frozenset[Node]]:
-    return {number: change.marks for number, change in enumerate(changes, start=1)}
 
 
 def _is_rewritten(old: Entry | None, new: Entry) -> bool:
@@ -261,8 +247,7 @@ def _kept(flow: Flow, keep: Sequence[str] | None) -> list[str]:
 def _given(flow: Flow, column: Column) -> Entry:
     """The entry for an output column. One that the captures lack is null, even if a step has left it wrong."""
     if column.name not in flow.entries or not (flow.entries[column.name].fault and flow.lacks(column.name)):
-        entry = flow.entry(column.name)
-        return dataclasses.replace(entry, column=column)
+        return dataclasses.replace(flow.entry(column.name), column=column)
 
     def nulls(group: Group) -> Any:
         count = len(group.captures)

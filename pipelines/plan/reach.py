@@ -1,9 +1,9 @@
 """Finding steps that reach none of a pipeline's outputs. Such a step is a mistake in the pipeline."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 
 from gtpipe.perception.model.image_values import NORMALIZED
-from gtpipe.pipelines.plan.graph import Node, operands_of
+from gtpipe.pipelines.plan.graph import Node, needed_for
 from gtpipe.pipelines.trace import Entry, Flow
 from gtpipe.pipelines.transforms.geometry.warp_chain import WarpChain
 
@@ -24,15 +24,10 @@ def marks_of_step(before: Mapping[str, Entry], after: Mapping[str, Entry]) -> fr
     return frozenset(marks)
 
 
-def needed_for(flow: Flow, entries: Iterable[Entry]) -> set[Node]:
-    """All the nodes behind these columns, and behind the choice of rows."""
-    return _ancestors([*flow.state.selections, *(entry.value for entry in entries)])
-
-
-def idle_steps(flow: Flow, marks: Mapping[int, frozenset[Node]], kept: Collection[str]) -> dict[int, str]:
+def idle_steps(flow: Flow, kept: Collection[str]) -> dict[int, str]:
     """What is wrong with each step that reaches none of the kept columns, by its number."""
     entries = [entry for name, entry in flow.entries.items() if name in kept or name in flow.state.unselected]
-    needed = needed_for(flow, entries)
+    needed, marks = needed_for([*flow.state.selections, *(entry.value for entry in entries)]), flow.state.marks
     idle = {
         number: "It reaches none of the pipeline's outputs: what it writes is overwritten, dropped or not in 'keep'. "
         "Keep its result, move it before the step that should use it, or remove it."
@@ -42,18 +37,9 @@ def idle_steps(flow: Flow, marks: Mapping[int, frozenset[Node]], kept: Collectio
     normalized = [entry for entry in entries if entry.column.encoding == NORMALIZED and entry.column.name in kept]
     for number, image in flow.state.default_images.items():
         names = [entry.column.name for entry in normalized if entry.column.derived_from in (None, image)]
-        if names and _ancestors(entry.value for entry in normalized).isdisjoint(marks[number]):
+        if names and needed_for(entry.value for entry in normalized).isdisjoint(marks[number]):
             idle[number] = (
                 f"It does not reach '{names[0]}', which was made from '{image}' before it. Put it before "
                 f"'normalize'; or, to change only '{image}', set input = '{image}' and keep that column."
             )
     return idle
-
-
-def _ancestors(nodes: Iterable[Node]) -> set[Node]:
-    found, pending = set(), list(nodes)
-    while pending:
-        if (node := pending.pop()) not in found:
-            found.add(node)
-            pending += operands_of(node)
-    return found

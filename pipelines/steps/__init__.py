@@ -58,4 +58,4 @@ def make_step(use: Any, table: Mapping[str, Any], folder: Path) -> Step:
     if ":" in use:
         return FunctionStep(import_function(use, folder), table)
     name = step_name(use)
-    return STEPS[name].from_table(table) if name in STEPS else OpStep(OPS[name.removeprefix("ops.")], table)
+    return STEPS[name].from_table(table) if name in STEPS else OpStep(name, table)

@@ -1,24 +1,20 @@
 """Steps that mirror, rotate or shear the frame."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, Literal
 
 import numpy as np
 import numpy.typing as npt
 
-from gtpipe._enums import NamedEnum
 from gtpipe.errors import PipelineError
 from gtpipe.perception.model.element_type import Array
-from gtpipe.pipelines.steps.declaration import TableOf, between, setting, side, span
+from gtpipe.pipelines.steps.declaration import Span, TableOf, between, setting, side, span
 from gtpipe.pipelines.steps.geometric import Geometric, Padding
 from gtpipe.pipelines.steps.keypoints import declare_pairs
 from gtpipe.pipelines.trace import Flow
 from gtpipe.pipelines.transforms.geometry.warp import Traits, about_centres, matrices
 
-
-class Direction(NamedEnum):
-    HORIZONTAL = "horizontal"
-    VERTICAL = "vertical"
+_Pairs = Sequence[Sequence[str]] | Sequence[Sequence[int]] | Annotated[Mapping[str, str], TableOf(str)]
 
 
 class Flip(Geometric, name="flip"):
@@ -29,13 +25,11 @@ class Flip(Geometric, name="flip"):
     axis, so that rotations stay proper. That is no pose of its 3D model, so the BOP export refuses flipped data.
     """
 
-    direction: Direction = setting("Left to right, or top to bottom.", default=Direction.HORIZONTAL)
-    pairs: Sequence[Sequence[str]] | Sequence[Sequence[int]] | Annotated[Mapping[str, str], TableOf(str)] | None = (
-        setting(
-            "Joints that swap, besides those whose names show it, as [['port', 'starboard']] or by index. "
-            "With [], no others do.",
-            default=None,
-        )
+    direction: Literal["horizontal", "vertical"] = setting("Left to right, or top to bottom.", default="horizontal")
+    pairs: _Pairs | None = setting(
+        "Joints that swap, besides those whose names show it, as [['port', 'starboard']] or by index. "
+        "With [], no others do.",
+        default=None,
     )
 
     def __post_init__(self) -> None:
@@ -54,7 +48,7 @@ class Flip(Geometric, name="flip"):
             declare_pairs(flow, self._pairs())
 
     def mapping(self, old: Array, new: Array, draws: Array) -> Array:
-        return about_centres(np.diag([-1, 1] if self.direction is Direction.HORIZONTAL else [1, -1]), old, new)
+        return about_centres(np.diag([-1, 1] if self.direction == "horizontal" else [1, -1]), old, new)
 
 
 class RandomFlip(Flip, name="random_flip"):
@@ -130,26 +124,15 @@ class RandomAffine(AffineStep, name="random_affine"):
     Each setting is [lowest, highest]. For `angle`, `shear` and `shift`, one number x means [-x, x].
     """
 
-    angle: float | Sequence[float] = setting("Degrees, counter-clockwise.", default=0.0)
-    scale: float | Sequence[float] = setting("A factor for both sides.", default=1.0, least=1e-3, most=1e3)
-    shear: float | Sequence[float] = setting("Degrees.", default=0.0, least=-89, most=89)
-    shift: float | Sequence[float] = setting(
-        "How far to shift, as a share of the new width and height.", default=0.0, least=-1, most=1
-    )
+    angle: Span = setting("Degrees, counter-clockwise.", default=0.0)
+    scale: Span = setting("A factor for both sides.", default=1.0, least=1e-3, most=1e3)
+    shear: Span = setting("Degrees.", default=0.0, least=-89, most=89)
+    shift: Span = setting("How far to shift, as a share of the new width and height.", default=0.0, least=-1, most=1)
     draw_count: ClassVar[int] = 5
 
-    def __post_init__(self) -> None:
-        self._spans()
-
-    def _spans(self) -> list[tuple[float, float]]:
-        around = {"angle": 0, "scale": None, "shear": 0, "shift": 0}
-        return [span(key, getattr(self, key), centre) for key, centre in around.items()]
-
     def traits(self) -> Traits:
-        angle, _, shear, _ = self._spans()
-        return Traits(crops=True, pads=True, rotates=any(angle), shears=any(shear))
+        return Traits(crops=True, pads=True, rotates=any(span(self.angle)), shears=any(span(self.shear)))
 
     def mapping(self, old: Array, new: Array, draws: Array) -> Array:
-        *spans, shift = self._spans()
-        angle, scale, shear = map(between, spans, draws.T)
-        return _affine(old, new, between(shift, draws[:, 3:]) * new, angle, scale, shear)
+        angle, scale, shear = map(between, [span(self.angle, 0), span(self.scale), span(self.shear, 0)], draws.T)
+        return _affine(old, new, between(span(self.shift, 0), draws[:, 3:]) * new, angle, scale, shear)

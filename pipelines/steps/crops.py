@@ -1,6 +1,5 @@
 """Steps that cut a part out of the frame."""
 
-from collections.abc import Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -11,30 +10,24 @@ from gtpipe.perception.labels.objects import BOX_FIELDS, Objects, object_keys, o
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column
-from gtpipe.pipelines.steps.declaration import MAX_SIDE, between, setting, several, side, span
-from gtpipe.pipelines.steps.geometric import ANTIALIAS_HELP, Geometric, Padding, rounded
+from gtpipe.pipelines.steps.declaration import MAX_SIDE, Span, between, setting, several, span
+from gtpipe.pipelines.steps.geometric import ANTIALIAS_HELP, Padding, Sized, rounded
 from gtpipe.pipelines.trace import Entry, Flow, Host
 from gtpipe.pipelines.trace.host import OBJECT, Selection, SourceColumn
 from gtpipe.pipelines.transforms.geometry.warp import Traits, matrices, scalings
-from gtpipe.pipelines.transforms.mask_statistics import descendant_keys, hierarchy_of
+from gtpipe.pipelines.transforms.mask_statistics import Relatives, relatives_of
 from gtpipe.pipelines.transforms.objects import listed_in, remove_objects, require_instances
-from gtpipe.pipelines.transforms.views import group_of, object_groups, views
+from gtpipe.pipelines.transforms.views import object_groups, views
 
 # As in torchvision, so that the same settings give the same spread of windows.
 _TRIES = 10
 
 
-class Sized(Geometric):
-    """A crop to one size."""
-
-    width: int = side("The new width.")
-    height: int = side("The new height.")
+class Cut(Sized):
+    """A crop that keeps the pixels as they are, and must lie inside the frame."""
 
     def traits(self) -> Traits:
         return Traits(whole_pixels=True, crops=True)
-
-    def size(self, old: Array) -> Array:
-        return np.array([self.width, self.height])
 
     def _cut(self, corners: Array, old: Array) -> Array:
         is_outside = ((corners < 0) | (corners + self.size(old) > old)).any(axis=1)
@@ -47,7 +40,7 @@ class Sized(Geometric):
         return matrices(np.eye(2), -corners)
 
 
-class Crop(Sized, name="crop"):
+class Crop(Cut, name="crop"):
     """Cut out a fixed rectangle.
 
     After any crop, objects that are no longer in the image leave every list, and 2D boxes are tight on the instance
@@ -61,14 +54,14 @@ class Crop(Sized, name="crop"):
         return self._cut(np.array([[self.x, self.y]]), old)
 
 
-class CenterCrop(Sized, name="center_crop"):
+class CenterCrop(Cut, name="center_crop"):
     """Cut out a rectangle from the centre."""
 
     def mapping(self, old: Array, new: Array, draws: Array) -> Array:
         return self._cut(np.where(new > old, -1, np.round((old - new) / 2)), old)
 
 
-class RandomCrop(Sized, name="random_crop"):
+class RandomCrop(Cut, name="random_crop"):
     """Augmentation: cut out a rectangle of one size at a random place."""
 
     draw_count: ClassVar[int] = 2
@@ -83,28 +76,24 @@ class RandomResizedCrop(Sized, name="random_resized_crop"):
     It draws its windows as torchvision's `RandomResizedCrop` does.
     """
 
-    area: float | Sequence[float] = setting(
+    area: Span = setting(
         "The window's share of the image, as [lowest, highest].", default=(0.08, 1.0), least=1e-6, most=1
     )
-    ratio: float | Sequence[float] = setting(
+    ratio: Span = setting(
         "Its width over its height, as [lowest, highest].", default=(0.75, 1.3333), least=0.01, most=100
     )
     antialias: bool = setting(ANTIALIAS_HELP, default=False)
     draw_count: ClassVar[int] = 2 + 2 * _TRIES
 
-    def __post_init__(self) -> None:
-        span("area", self.area)
-        span("ratio", self.ratio)
-
     def traits(self) -> Traits:
         return Traits(crops=True, antialias=self.antialias)
 
     def may_move(self, old: Array) -> bool:
-        return span("area", self.area)[0] < 1 or super().may_move(old)
+        return span(self.area)[0] < 1 or super().may_move(old)
 
     def mapping(self, old: Array, new: Array, draws: Array) -> Array:
-        narrowest, widest = span("ratio", self.ratio)
-        areas = between(span("area", self.area), draws[:, 2::2]) * old.prod(axis=1, keepdims=True)
+        narrowest, widest = span(self.ratio)
+        areas = between(span(self.area), draws[:, 2::2]) * old.prod(axis=1, keepdims=True)
         ratios = narrowest * (widest / narrowest) ** draws[:, 3::2]
         tries = rounded(np.sqrt(np.stack([areas * ratios, areas / ratios], axis=2)))
         largest = np.minimum(old, rounded(old[:, ::-1] * [widest, 1 / narrowest]))
@@ -137,7 +126,8 @@ class CropObjects(Sized, Padding, name="crop_objects"):
         if OBJECT in flow.entries:
             raise PipelineError(f"There is a column '{OBJECT}' already. Objects can be cropped only once.")
         column = flow.pick(self.input, kinds.BOXES2D)
-        boxes, group = flow.records(column.name), group_of(flow, column)
+        boxes, groups = flow.records(column.name), object_groups(flow)
+        group = next(each for each in groups if column in each.lists)
         flow.select_rows(Host(_row_for_each, boxes))
         flow.put(Entry(Column(OBJECT, kinds.NUMBER_KEY), SourceColumn(OBJECT)))
         own = Host(lambda ids: object_keys(np.arange(len(ids)), ids.to_numpy()), flow.records(OBJECT))
@@ -145,18 +135,13 @@ class CropObjects(Sized, Padding, name="crop_objects"):
             raise PipelineError(group.doubt)
         left = {flow.column(name).name for name in several(self.leave)}
         for name in {name for view in views(flow) if view != group.view for name in view.names} - left:
-            flow.invalidate(
-                name,
-                f"({self.name}) cuts out the boxes of '{column.name}', and '{name}' is not known to be of "
-                "their camera. Leave it out with 'keep'.",
-            )
+            fault = f"cuts out the boxes of '{column.name}', and '{name}' is not known to be of their camera."
+            flow.invalidate(name, f"{fault} Leave it out with 'keep'.")
         if self.alone:
-            require_instances(flow, group, self.name, "Leave it out with 'keep', or do not set 'alone'.")
-            family = Host(_with_descendants, own, hierarchy_of(flow, group.mask))
-            groups = [each for each in object_groups(flow) if each.view == group.view]
-            for each in groups:
-                others = Host(np.setdiff1d, listed_in(flow, flow.usable(each.lists)), family)
-                remove_objects(flow, others, 0, self.name, each)
+            require_instances(flow, group, "Leave it out with 'keep', or do not set 'alone'.")
+            family = Host(_with_descendants, own, relatives_of(flow, group.mask))
+            for each in (each for each in groups if each.view == group.view):
+                remove_objects(flow, each, Host(np.setdiff1d, listed_in(flow, flow.usable(each.lists)), family), 0)
         return Host(_own_boxes, boxes, own)
 
     def mapping(self, old: Array, new: Array, draws: Array) -> Array:
@@ -166,8 +151,8 @@ class CropObjects(Sized, Padding, name="crop_objects"):
         return scalings(scales, new / 2 - (corners + sizes / 2) * scales)
 
 
-def _with_descendants(keys: Array, hierarchy: pa.ListArray | None) -> Array:
-    parents, children = descendant_keys(hierarchy)
+def _with_descendants(keys: Array, relatives: Relatives) -> Array:
+    parents, children = relatives
     return np.concatenate([keys, children[np.isin(parents, keys)]])
 
 
@@ -177,8 +162,7 @@ def _with_area(lists: pa.ListArray) -> Objects:
 
 
 def _row_for_each(lists: pa.ListArray) -> Selection:
-    keys = np.unique(_with_area(lists).keys)
-    return Selection(*owners_and_ids(keys))
+    return Selection(*owners_and_ids(np.unique(_with_area(lists).keys)))
 
 
 def _own_boxes(lists: pa.ListArray, keys: Array) -> Array:

@@ -29,6 +29,8 @@ from gtpipe.pipelines.trace import Flow
 
 MAX_SIDE = 32768
 OUTPUT_HELP = "The column to write. By default it replaces the input."
+Span = float | Sequence[float]
+"""The type of a setting that is one number, or [lowest, highest]."""
 
 
 def setting(help: str, *, default: Any = dataclasses.MISSING, least: float = -math.inf, most: float = math.inf) -> Any:
@@ -46,13 +48,11 @@ def several(names: str | Sequence[str]) -> Sequence[str]:
     return [names] if isinstance(names, str) else names
 
 
-def span(name: str, value: float | Sequence[float], around: float | None = None) -> tuple[float, float]:
-    """A setting's lowest and highest value. One number is just that, or else the reach on both sides of `around`."""
-    if not isinstance(value, Sequence):
-        return (value, value) if around is None else (around - abs(value), around + abs(value))
-    if len(value) != 2 or value[0] > value[1]:
-        raise PipelineError(f"'{name}' must be one number or [lowest, highest], not {list(value)}.")
-    return value[0], value[1]
+def span(value: Span, around: float | None = None) -> tuple[float, float]:
+    """A `Span`'s lowest and highest value. One number is just that, or else the reach on both sides of `around`."""
+    if isinstance(value, Sequence):
+        return value[0], value[1]
+    return (value, value) if around is None else (around - abs(value), around + abs(value))
 
 
 def between(bounds: tuple[float, float], draws: Array) -> Array:
@@ -140,7 +140,10 @@ class BuiltInStep(Step):
         for name, field in fields.items():
             if name not in values and field.default is dataclasses.MISSING:
                 raise PipelineError(f"It needs the setting '{name}'. {field.metadata['help']}")
-            _check_bounds(name, values.get(name), *field.metadata["bounds"])
+            value = values.get(name)
+            _check_bounds(name, value, *field.metadata["bounds"])
+            if field.type is Span and isinstance(value, tuple) and (len(value) != 2 or value[0] > value[1]):
+                raise PipelineError(f"'{name}' must be one number or [lowest, highest], not {list(value)}.")
         return cls(**values)
 
     def settings(self) -> dict[str, Any]:

@@ -12,9 +12,8 @@ from gtpipe.perception.model.element_type import Array, ElementType
 from gtpipe.perception.model.schema import Column
 from gtpipe.pipelines.steps.declaration import OUTPUT_HELP, BuiltInStep, setting
 from gtpipe.pipelines.trace import PLANE, Expression, Flow, Host
-from gtpipe.pipelines.trace.expressions import stacked
 from gtpipe.pipelines.transforms.lineage import derived
-from gtpipe.pipelines.transforms.rays import Rays, change_axes, decoded, length_of
+from gtpipe.pipelines.transforms.rays import Rays, Vector, change_axes, decoded, length_of
 from gtpipe.sentis.enums import PadMode
 
 AXES_HELP = "The axes of the result. By default the camera's, which are Unity's until an `axes` step."
@@ -34,7 +33,7 @@ class FromDepth(BuiltInStep):
         """Write depth or range, unless the input is that very column."""
         old = rays.column
         if (old.name, old.kind, old.element_type) != (name, kind, ElementType.FLOAT):
-            values.put(derived(Column.of_kind(name, kind), old), rays.size)
+            rays.put(values, Column.of_kind(name, kind))
 
 
 class PlanarDepth(FromDepth, name="planar_depth"):
@@ -77,9 +76,8 @@ class Points(FromDepth, name="points"):
         rays = self.rays(flow)
         depth, axes = rays.depth(), Axes(self.axes or Axes.of(rays.camera).convention, self.frame)
         point = change_axes(rays.point(depth, rays.x, rays.y), rays.column, OPENCV, axes, is_point=True)
-        name = flow.output_name(self.output)
-        column = Column.of_kind(name, kinds.POSITION, axes=str(axes))
-        stacked([part.where(depth > 0, 0) for part in point]).put(derived(column, rays.column), rays.size)
+        column = Column.of_kind(flow.output_name(self.output), kinds.POSITION, axes=str(axes))
+        rays.put(Expression.stack([part.where(depth > 0, 0) for part in point]), column)
 
 
 class Disparity(FromDepth, name="disparity"):
@@ -96,12 +94,11 @@ class Disparity(FromDepth, name="disparity"):
         rays, name = self.rays(flow), flow.output_name(self.output)
         depth = rays.depth()
         if self.baseline is None:
-            column = Column(name, kinds.MAP, dims=PLANE, units="1/m")
-            (1 / depth).where(depth > 0, 0).put(derived(column, rays.column), rays.size)
-            return
-        focal = Expression.fed(flow, Host(_focal_lengths, rays.cameras, rays.size.values), ())
-        disparity = (focal * self.baseline / depth).where(depth > 0, 0)
-        disparity.put(derived(Column(name, kinds.TENSOR, dims=PLANE, units="px"), rays.column), None)
+            disparity, column = 1 / depth, Column(name, kinds.MAP, dims=PLANE, units="1/m")
+        else:
+            focal = Expression.fed(flow, Host(_focal_lengths, rays.cameras, rays.size.values), ())
+            disparity, column = focal * self.baseline / depth, Column(name, kinds.TENSOR, dims=PLANE, units="px")
+        rays.put(disparity.where(depth > 0, 0), column)
 
 
 def _focal_lengths(cameras: Camera | None, sizes: Array) -> Array | None:
@@ -113,9 +110,9 @@ def _focal_lengths(cameras: Camera | None, sizes: Array) -> Array | None:
     return np.asarray(cameras["fx"][:, 0] * sizes[:, 0] / cameras["width"][:, 0])
 
 
-def _unit(vector: list[Expression]) -> Expression:
+def _unit(vector: Vector) -> Expression:
     length = length_of(vector)
-    return (stacked(vector) / length).where(length > 0, 0)
+    return (Expression.stack(vector) / length).where(length > 0, 0)
 
 
 class Normals(BuiltInStep, name="normals"):
@@ -151,13 +148,11 @@ class NormalsFromDepth(FromDepth, name="normals_from_depth"):
         depth, axes = rays.depth(), Axes(self.axes or Axes.of(rays.camera).convention, self.frame)
         a, b = _tangent(rays, depth, 1), _tangent(rays, depth, 0)
         cross = [a[1] * b[2] - a[2] * b[1], a[2] * b[0] - a[0] * b[2], a[0] * b[1] - a[1] * b[0]]
-        vector = change_axes(cross, rays.column, OPENCV, axes)
-        name = flow.output_name(self.output)
-        column = Column.of_kind(name, kinds.NORMAL, axes=str(axes), encoding=None)
-        _unit(vector).put(derived(column, rays.column), rays.size)
+        column = Column.of_kind(flow.output_name(self.output), kinds.NORMAL, axes=str(axes), encoding=None)
+        rays.put(_unit(change_axes(cross, rays.column, OPENCV, axes)), column)
 
 
-def _tangent(rays: Rays, depth: Expression, axis: int) -> list[Expression]:
+def _tangent(rays: Rays, depth: Expression, axis: int) -> Vector:
     """The step along the surface to the right (axis 0) or down (axis 1); 0 where there is none."""
     before, _, after = depth.neighbours(1 - axis, 1, PadMode.CONSTANT)
     looks_ahead = (after > 0) & ((before <= 0) | (abs(after - depth) <= abs(depth - before)))

@@ -3,73 +3,51 @@
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gtpipe._enums import NamedEnum
 from gtpipe.errors import DataError, PipelineError, suggest
 from gtpipe.perception.labels.objects import VISIBLE, Objects, first_places, owners_and_ids
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
-from gtpipe.perception.model.kinds import Kind
 from gtpipe.perception.model.schema import Column, match_name
 from gtpipe.pipelines.steps.declaration import BuiltInStep, setting, several
 from gtpipe.pipelines.trace import GROUP, Flow, Group, Host
 from gtpipe.pipelines.trace.host import Selection
 from gtpipe.pipelines.transforms.geometry.warp_chain import WarpChain
-from gtpipe.pipelines.transforms.mask_statistics import (
-    MaskStatistics,
-    descendant_keys,
-    hierarchy_of,
-    measure_families,
-    required_listing,
-    to_frame,
-)
+from gtpipe.pipelines.transforms.mask_statistics import MaskStatistics, Relatives, TracedMask, relatives_of
 from gtpipe.pipelines.transforms.objects import (
     clear_inside_boxes,
-    labelled_lists,
     listed_in,
     remove_objects,
     require_instances,
     union,
     with_labels,
 )
-from gtpipe.pipelines.transforms.views import ObjectGroup, View, object_groups
+from gtpipe.pipelines.transforms.views import LABELLED, ObjectGroup, View, object_groups
 
+_Pixels = Literal["keep", "background", "ignore"]
 _CHOOSE = "Or set unknown = 'keep' or 'drop' for the objects that cannot be tested."
-_NO_KEYS = np.empty(0, np.int64)
-
-
-class Pixels(NamedEnum):
-    """What the pixels of a removed object become."""
-
-    KEEP = "keep"
-    BACKGROUND = "background"
-    IGNORE = "ignore"
-
-
-class Unknown(NamedEnum):
-    """What becomes of an object that cannot be tested."""
-
-    KEEP = "keep"
-    DROP = "drop"
 
 
 class Verdict(NamedTuple):
     """The result of a test, as keys of objects. One that neither `passed` nor `failed` could not be tested."""
 
-    passed: Array = _NO_KEYS
-    failed: Array = _NO_KEYS
+    passed: Array
+    failed: Array
     has_nulls: bool = False
     """Some object has a record of the right kind, but no value in it."""
 
 
+def _labelled_lists(flow: Flow) -> list[Column]:
+    return flow.usable(flow.of_kind(*LABELLED)) or flow.required(kinds.BOXES2D)
+
+
 def _class_names(flow: Flow, name: str, typed: str | Sequence[str]) -> list[str]:
-    lists = labelled_lists(flow) or flow.required(kinds.BOXES2D)
-    known, found = sorted({label for column in lists for label in column.labels.values()}), []
+    known, found = sorted({label for column in _labelled_lists(flow) for label in column.labels.values()}), []
     for label in several(typed):
         if (match := match_name(label, known)) is None:
             raise PipelineError(f"'{name}' has '{label}', but there is no such label. {suggest(label, known)}")
@@ -102,8 +80,8 @@ class FilterObjects(BuiltInStep, name="filter_objects"):
     )
     min_distance: float = setting("Remove objects whose 3D centre is nearer, in metres.", default=0.0, least=0)
     max_distance: float | None = setting("Remove objects whose 3D centre is farther, in metres.", default=None, least=0)
-    unknown: Unknown | None = setting("What becomes of an object that cannot be tested.", default=None)
-    pixels: Pixels = setting("What the pixels of removed objects become in the masks.", default=Pixels.BACKGROUND)
+    unknown: Literal["keep", "drop"] | None = setting("What becomes of an object that cannot be tested.", default=None)
+    pixels: _Pixels = setting("What the pixels of removed objects become in the masks.", default="background")
     ignore_value: int = setting(
         "The id that they get with pixels = 'ignore'.", default=-1, least=-(2**31), most=2**31 - 1
     )
@@ -115,7 +93,7 @@ class FilterObjects(BuiltInStep, name="filter_objects"):
             raise PipelineError("Give a test, such as 'classes' or 'min_pixels'.")
 
     def apply(self, flow: Flow) -> None:
-        fill = {Pixels.KEEP: None, Pixels.BACKGROUND: 0, Pixels.IGNORE: self.ignore_value}[self.pixels]
+        fill = {"keep": None, "background": 0, "ignore": self.ignore_value}[self.pixels]
         masks: Sequence[Column | None] = flow.of_kind(kinds.INSTANCE) or [None]
         groups = object_groups(flow) or [ObjectGroup(View([], None), [], mask) for mask in masks]
         # What the user did not open need not be testable, unless it is all there is.
@@ -123,38 +101,36 @@ class FilterObjects(BuiltInStep, name="filter_objects"):
         # All are tested before any is changed, since one group may go by another's lists.
         for group, gone in [(group, self._failures(flow, group)) for group in groups]:
             if fill is not None and (self.unknown is None or self.classes is not None or self.exclude):
-                remedy = "Set pixels = 'keep', or drop whole classes with 'remap_labels'."
-                require_instances(flow, group, self.name, remedy)
+                require_instances(flow, group, "Set pixels = 'keep', or drop whole classes with 'remap_labels'.")
             elif fill is not None:
                 clear_inside_boxes(flow, group, gone, fill)
-            remove_objects(flow, gone, fill, self.name, group)
+            remove_objects(flow, group, gone, fill)
 
     def _failures(self, flow: Flow, group: ObjectGroup) -> Host:
         """The keys of the objects to remove."""
         if group.doubt:
             raise PipelineError(group.doubt)
-        lists = [column for column in flow.usable(group.lists) if column.kind != kinds.OCCLUSION]
+        lists = group.usable(flow, *LABELLED)
         everyone, failures = listed_in(flow, lists), []
         if self.classes is not None:
             wanted = with_labels(flow, lists, _class_names(flow, "classes", self.classes))
             failures.append(Host(np.setdiff1d, everyone, wanted))
         if self.exclude:
             failures.append(with_labels(flow, lists, _class_names(flow, "exclude", self.exclude)))
-        verdicts = [Host(functools.partial(self._checked, name=name), each) for name, each in self._tests(flow, group)]
+        verdicts = [Host(self._checked, each, name=name) for name, each in self._tests(flow, group)]
         failed = Host(union, *failures, *(Host(lambda verdict: verdict.failed, each) for each in verdicts))
         if not verdicts:
             return failed
         untested = Host(_untested, everyone, failed, *verdicts)
-        fate = "dropped" if self.unknown is Unknown.DROP else "kept"
-        flow.count(
-            f"Objects that step {flow.step_number} ({self.name}) could not test, and {fate}", Host(len, untested)
-        )
-        return Host(union, failed, untested) if self.unknown is Unknown.DROP else failed
+        fate = "dropped" if self.unknown == "drop" else "kept"
+        note = f"Objects that step {flow.step_number} ({self.name}) could not test, and {fate}"
+        flow.count(note, Host(len, untested))
+        return Host(union, failed, untested) if self.unknown == "drop" else failed
 
     def _tests(self, flow: Flow, group: ObjectGroup) -> Iterator[tuple[str, Host]]:
         """Each test's setting and its Verdict."""
 
-        def lists(kind: Kind) -> list[Column]:
+        def lists(kind: kinds.Kind) -> list[Column]:
             if not (columns := _evidence(flow, group, kind)):
                 self._refuse_unknown(flow, kind)
             return columns
@@ -176,7 +152,7 @@ class FilterObjects(BuiltInStep, name="filter_objects"):
             name = "min_distance" if self.min_distance else "max_distance"
             yield name, _by_margin(flow, lists(kinds.BOXES3D), self._distance_margin)
 
-    def _refuse_unknown(self, flow: Flow, kind: Kind) -> None:
+    def _refuse_unknown(self, flow: Flow, kind: kinds.Kind) -> None:
         if self.unknown is None:
             try:
                 flow.required(kind)
@@ -229,10 +205,10 @@ class FilterFrames(BuiltInStep, name="filter_frames"):
         tests = []
         if any(value is not None for value in (self.min_objects, self.max_objects, self.classes, self.objects)):
             named = [flow.pick(self.objects, *kinds.OBJECT_LISTS, setting="objects")] if self.objects else []
-            lists = named or labelled_lists(flow) or flow.required(kinds.BOXES2D)
+            lists = named or _labelled_lists(flow)
             objects = listed_in(flow, lists)
             if self.classes is not None:
-                wanted = with_labels(flow, labelled_lists(flow), _class_names(flow, "classes", self.classes))
+                wanted = with_labels(flow, _labelled_lists(flow), _class_names(flow, "classes", self.classes))
                 objects = Host(np.intersect1d, objects, wanted)
             tests.append(Host(self._has_objects, objects, GROUP))
             tests.append(Host(_is_any_valid, *(flow.records(column.name) for column in lists)))
@@ -265,7 +241,7 @@ def _passing(group: Group, *tests: pa.Array | Array) -> Selection:
     return Selection(np.flatnonzero(np.all(passes, axis=0)))
 
 
-def _evidence(flow: Flow, group: ObjectGroup, kind: Kind) -> list[Column]:
+def _evidence(flow: Flow, group: ObjectGroup, kind: kinds.Kind) -> list[Column]:
     """The lists of a kind that these captures have for a group's objects. One camera's masks paint the same ids."""
     others = [each for each in object_groups(flow) if each.view == group.view and group.view.camera]
     own = [column for column in group.lists if column.kind == kind]
@@ -294,15 +270,10 @@ def _by_pixels(flow: Flow, group: ObjectGroup, least: int) -> tuple[Host, bool]:
     areas = _by_margin(flow, boxes, lambda each: each["width"] * each["height"] - least)
     mask = group.mask and flow.column(group.mask.name)
     if mask and not flow.lacks(mask.name):
-        counts = [_on_mask(flow, group, mask, areas, least)]
+        counts = [_on_mask(TracedMask(flow, mask), group, areas, least)]
     else:
-        relatives, as_listed = (
-            Host(descendant_keys, hierarchy_of(flow, mask)),
-            functools.partial(_as_listed, least=least),
-        )
-        counts = [
-            Host(as_listed, relatives, flow.records(each.name)) for each in _evidence(flow, group, kinds.INSTANCES)
-        ]
+        lists = (flow.records(column.name) for column in _evidence(flow, group, kinds.INSTANCES))
+        counts = [Host(_as_listed, relatives_of(flow, mask), each, least=least) for each in lists]
     return Host(_unless_too_small, areas, *counts), bool(counts)
 
 
@@ -311,14 +282,14 @@ def _unless_too_small(areas: Verdict, *counts: Verdict) -> Verdict:
     return Verdict(passed, np.setdiff1d(failed, passed), any(each.has_nulls for each in counts))
 
 
-def _on_mask(flow: Flow, group: ObjectGroup, mask: Column, areas: Host, least: int) -> Host:
+def _on_mask(mask: TracedMask, group: ObjectGroup, areas: Host, least: int) -> Host:
     """Test pixel counts on the mask. An object whose box is loose can pass, but not fail."""
-    lists = flow.usable(group.lists)
-    boxes: Sequence[Column | None] = [column for column in lists if column.kind == kinds.BOXES2D] or [None]
-    paintable = with_labels(flow, [column for column in lists if column.kind != kinds.OCCLUSION], mask.labels.values())
-    joints = (WarpChain.of(flow, column.name).objects for column in lists if column.kind == kinds.KEYPOINTS)
-    listed = (WarpChain.of(flow, required_listing(flow, mask, column)).objects for column in boxes)
-    unseen = Host(_unseen, paintable, areas, Host(_are_all_valid, *listed), *joints)
+    flow = mask.flow
+    boxes: Sequence[Column | None] = group.usable(flow, kinds.BOXES2D) or [None]
+    paintable = with_labels(flow, group.usable(flow, *LABELLED), mask.column.labels.values())
+    joints = (WarpChain.of(flow, column.name).objects for column in group.usable(flow, kinds.KEYPOINTS))
+    is_listed = Host(lambda *lists: np.all([each.is_valid() for each in lists], axis=0), *map(mask.listed, boxes))
+    unseen = Host(_unseen, paintable, areas, is_listed, *joints)
 
     def verdict(unseen: Array, scale: Array, *found: MaskStatistics) -> Verdict:
         passed, measured, loose = [], [], []
@@ -329,12 +300,8 @@ def _on_mask(flow: Flow, group: ObjectGroup, mask: Column, areas: Host, least: i
             loose.append(np.setdiff1d(at_least.objects.keys, exact.objects.keys))
         return Verdict(union(*passed), np.setdiff1d(union(*measured, unseen), union(*passed, *loose)))
 
-    measured = [measure_families(flow, mask, column, with_loose) for column in boxes for with_loose in (False, True)]
-    return Host(verdict, unseen, to_frame(flow, mask), *measured)
-
-
-def _are_all_valid(*columns: pa.Array) -> Array:
-    return np.asarray(np.all([column.is_valid() for column in columns], axis=0))
+    measured = [mask.measure(column, with_loose) for column in boxes for with_loose in (False, True)]
+    return Host(verdict, unseen, flow.pixel_size(mask.column), *measured)
 
 
 def _unseen(paintable: Array, areas: Verdict, is_listed: Array, *keypoints: pa.ListArray) -> Array:
@@ -346,7 +313,7 @@ def _unseen(paintable: Array, areas: Verdict, is_listed: Array, *keypoints: pa.L
     return keys
 
 
-def _as_listed(relatives: tuple[Array, Array], lists: pa.ListArray, least: int) -> Verdict:
+def _as_listed(relatives: Relatives, lists: pa.ListArray, least: int) -> Verdict:
     """Test the source's own pixel counts. A parent fails only if all its descendants are counted."""
     objects, (parents, children) = Objects.of(lists), relatives
     own = objects["visible_pixels"].astype(float)

@@ -8,18 +8,11 @@ import numpy as np
 
 from gtpipe.errors import DataError, PipelineError
 from gtpipe.perception.model.element_type import Array
-from gtpipe.pipelines.steps.declaration import MAX_SIDE, BuiltInStep, setting, several
-from gtpipe.pipelines.trace import Flow, Host, Size
+from gtpipe.pipelines.steps.declaration import MAX_SIDE, BuiltInStep, setting, several, side
+from gtpipe.pipelines.trace import NOTHING, Flow, Host, Size
 from gtpipe.pipelines.transforms.geometry.follow import follow
-from gtpipe.pipelines.transforms.geometry.warp import (
-    NO_PINHOLE,
-    Traits,
-    Warp,
-    aligned_rotations,
-    camera_rotations,
-    moves,
-)
-from gtpipe.pipelines.transforms.views import View, frame_of, views
+from gtpipe.pipelines.transforms.geometry.warp import NO_PINHOLE, Traits, Warp, moves
+from gtpipe.pipelines.transforms.views import View, views
 
 ANTIALIAS_HELP = "When shrinking, average all the pixels that become one, as Pillow does. Slower, but without aliasing."
 _EXTREME_DRAWS = 0.0, np.nextafter(1.0, 0.0)
@@ -54,7 +47,7 @@ class Geometric(BuiltInStep):
 
     def choices(self, flow: Flow) -> Host:
         """What `mapping` gets as `draws`: `draw_count` numbers for each capture."""
-        return flow.draws(self.draw_count) if self.draw_count else Host(lambda: None)
+        return flow.draws(self.draw_count) if self.draw_count else NOTHING
 
     def padding(self) -> tuple[float, ...]:
         """The colour of the image's padding, if the user chose one."""
@@ -85,7 +78,7 @@ class Geometric(BuiltInStep):
             warps = [(view, warp) for view, warp in warps if not left.issuperset(view.names)]
         else:
             warps = list(self._warps_of_several(flow, left, draws))
-        follow(flow, warps, {name for view in all_views for name in view.names}, self.name, left)
+        follow(flow, warps, left)
         flow.state.size = warps[0][1].new if len(all_views) == len(warps) == 1 else None
 
     def _warps_of_several(self, flow: Flow, left: set[str], draws: Host) -> Iterator[tuple[View, Warp]]:
@@ -95,10 +88,10 @@ class Geometric(BuiltInStep):
             if all(map(flow.lacks, sorted(sound, key=lambda name: name != view.camera))):
                 continue
             try:
-                yield view, self._warp(flow, view, frame_of(flow, view), draws)
+                yield view, self._warp(flow, view, _frame_of(flow, view), draws)
             except PipelineError as error:
                 for name in sound:
-                    flow.invalidate(name, f"({self.name}) cannot move '{name}'. {error}")
+                    flow.invalidate(name, f"cannot move '{name}'. {error}")
 
     def _warp(self, flow: Flow, view: View, old: Size, draws: Host) -> Warp:
         known, traits = np.array([[old.width, old.height]], float), self.traits()
@@ -112,15 +105,9 @@ class Geometric(BuiltInStep):
         width, height = (None if np.isnan(length) else int(length) for length in planned[0])
         new = Size(width, height, Host(self._checked_size, old.values))
         mappings = Host(self._mappings, old.values, new.values, draws)
-        if traits.is_aligned:
-            why_no_pinhole, rotations = None, Host(aligned_rotations, mappings)
-        elif why_no_pinhole := NO_PINHOLE if traits.shears else _why_no_camera(flow, view):
-            rotations = Host(lambda mappings: np.full((len(mappings), 2, 2), np.nan), mappings)
-        else:
-            rotations = Host(camera_rotations, mappings, new.values, flow.records(view.camera or ""))
-        return Warp(
-            old, new, mappings, rotations, traits, self.padding(), why_no_pinhole, is_known and not self.may_move(known)
-        )
+        why_not = None if traits.is_aligned else _why_no_pinhole(flow, view, traits)
+        camera = None if traits.is_aligned or why_not else flow.records(view.camera or "")
+        return Warp(old, new, mappings, traits, self.padding(), camera, why_not, is_known and not self.may_move(known))
 
     def _mappings(self, old: Array, new: Array, draws: Array) -> Array:
         return np.broadcast_to(self.mapping(old, new, draws), (len(old), 3, 3))
@@ -132,10 +119,34 @@ class Geometric(BuiltInStep):
         return new
 
 
-def _why_no_camera(flow: Flow, view: View) -> str | None:
+def _frame_of(flow: Flow, view: View) -> Size:
+    """The size of a view's frame, in a row that has several."""
+    if view.camera and flow.is_usable(view.camera):
+        return flow.frame_size(flow.entries[view.camera].column)
+    for name in view.names:
+        size = flow.entries[name].size
+        if size and not view.doubt and flow.is_usable(name) and not flow.lacks(name):
+            return size
+    return flow.frame_size()
+
+
+def _why_no_pinhole(flow: Flow, view: View, traits: Traits) -> str | None:
+    """Why no camera can follow a step that rotates or shears, if the plan can tell."""
+    if traits.shears:
+        return NO_PINHOLE
     if view.camera and flow.is_usable(view.camera) and not flow.lacks(view.camera):
         return None
     return view.doubt or "It can be rotated only with its camera, and there is none. Leave it out with 'keep'."
+
+
+class Sized(Geometric):
+    """A geometric step whose result has one size."""
+
+    width: int = side("The new width.")
+    height: int = side("The new height.")
+
+    def size(self, old: Array) -> Array:
+        return np.array([self.width, self.height])
 
 
 class Padding(Geometric):
@@ -157,5 +168,4 @@ class Padding(Geometric):
 
 def rounded(sizes: Array) -> Array:
     """Round sizes to integers, of at least 1."""
-    whole: Array = np.maximum(np.floor(sizes + 0.5), 1)
-    return whole
+    return np.asarray(np.maximum(np.floor(sizes + 0.5), 1))

@@ -1,7 +1,6 @@
 """Steps on keypoints."""
 
 import dataclasses
-import functools
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -19,7 +18,8 @@ from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column, match_name
 from gtpipe.pipelines.steps.declaration import OUTPUT_HELP, BuiltInStep, setting, side
-from gtpipe.pipelines.trace import Entry, Expression, Flow, Host
+from gtpipe.pipelines.trace import NOTHING, Entry, Expression, Flow, Host
+from gtpipe.pipelines.transforms.geometry.resampler import common_length
 
 _INPUT_HELP = "The keypoints. By default, the only column of them."
 _PAIRED = "eye", "ear", "shoulder", "elbow", "wrist", "hip", "knee", "ankle"
@@ -90,7 +90,7 @@ class CocoKeypoints(BuiltInStep, name="coco_keypoints"):
             "skeleton": [{"joint1": one, "joint2": other, "color": [255] * 4} for one, other in _COCO_BONES],
         }
         name = flow.output_name(self.output, column.name)
-        value = Host(functools.partial(_reordered, indices=[j["index"] for j in joints]), flow.records(column.name))
+        value = Host(_reordered, flow.records(column.name), indices=[joint["index"] for joint in joints])
         result = dataclasses.replace(column, name=name, details={**column.details, "template": template})
         flow.put(Entry(result if name == column.name else dataclasses.replace(result, derived_from=column.name), value))
 
@@ -126,12 +126,11 @@ class KeypointHeatmaps(BuiltInStep, name="keypoint_heatmaps"):
         column = flow.pick(self.input, kinds.KEYPOINTS)
         size = flow.frame_size(column)
         count = 1 + max(joint["index"] for joint in _joints(column))
-        places = Host(functools.partial(self._places, count=count), flow.records(column.name))
-        is_unknown = flow.lacks(column.name)
+        places = Host(self._places, flow.records(column.name), count=count)
         bells = []
         for axis, length in enumerate((size.width, size.height)):
-            centres = Host(functools.partial(self._centres, axis=axis), size.values, places)
-            along = Host(lambda each, axis=axis: None if is_unknown else each[..., axis], places)
+            centres = Host(self._centres, size.values, axis=axis)
+            along = NOTHING if flow.lacks(column.name) else Host(np.take, places, indices=axis, axis=3)
             at = Expression.fed(flow, along, [None, count])
             grid = Expression.fed(flow, centres, [length and ceil_div(length, self.stride)])
             offsets = grid - at.op("unsqueeze", [2])
@@ -141,10 +140,8 @@ class KeypointHeatmaps(BuiltInStep, name="keypoint_heatmaps"):
         heatmaps = (bells[0] * bells[1]).op("reduce_max", [0], False)
         heatmaps.put(dataclasses.replace(result, camera=column.camera, derived_from=column.name), None)
 
-    def _centres(self, sizes: Array, places: Array, axis: int) -> Array:
-        if (sizes != sizes[0]).any():
-            raise DataError("Its images and its camera disagree on the size of the frame.")
-        return np.tile(np.arange(np.ceil(sizes[0, axis] / self.stride)) + 0.5, (len(places), 1))
+    def _centres(self, sizes: Array, axis: int) -> Array:
+        return np.tile(np.arange(np.ceil(common_length(sizes, axis) / self.stride)) + 0.5, (len(sizes), 1))
 
     def _places(self, lists: pa.ListArray, count: int) -> Array:
         """(N, objects, joints, 2), in the heatmap's pixels."""

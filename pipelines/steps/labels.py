@@ -1,10 +1,9 @@
 """The steps that change what the classes are, and which numbers they have."""
 
 import difflib
-import functools
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -22,9 +21,9 @@ from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column, LabelTable
 from gtpipe.pipelines.steps.declaration import BuiltInStep, Step, TableOf, setting, several
-from gtpipe.pipelines.trace import GROUP, Expression, Flow, Group, Host, look_up
+from gtpipe.pipelines.trace import GROUP, Expression, Flow, Group, Host
 from gtpipe.pipelines.transforms.objects import put_ids, remove_objects, with_labels
-from gtpipe.pipelines.transforms.views import object_groups
+from gtpipe.pipelines.transforms.views import LABELLED, object_groups
 from gtpipe.sentis.enums import DataType
 
 _MOST_ID = 2**31 - 1
@@ -76,7 +75,7 @@ class RemapLabels(BuiltInStep, name="remap_labels"):
         if any(name in column.labels.values() for column in lists for name in dropped):
             for group in object_groups(flow):
                 if own := [column for column in group.lists if column.name in (each.name for each in lists)]:
-                    remove_objects(flow, with_labels(flow, own, dropped), 0, self.name, group)
+                    remove_objects(flow, group, with_labels(flow, own, dropped), 0)
         for column in flow.usable(columns):
             ids = _ids_by_name(column, new_names, numbers)
             is_renumbered = not numbers.keys().isdisjoint(ids) or _has_classes(column)
@@ -86,7 +85,7 @@ class RemapLabels(BuiltInStep, name="remap_labels"):
                 ids |= {name: id_ for name, id_ in given.items() if id_ not in taken or name not in present}
             _check_distinct(ids, column)
             table = self._label_table(column) if is_renumbered else column.label_table
-            _relabel(flow, flow.column(column.name), new_names, ids, table, self.name)
+            _relabel(flow, flow.column(column.name), new_names, ids, table)
 
     def _columns(self, flow: Flow) -> list[Column]:
         def is_labelled(column: Column) -> bool:
@@ -141,7 +140,7 @@ class PinClasses(Step):
             near = _near(lacking, listed.keys() - set(names.values()))
             flow.invalidate(
                 column.name,
-                f"({self.name}): --classes lacks {', '.join(map(repr, lacking[:_MOST_NAMED]))}{more} of "
+                f"finds that --classes lacks {', '.join(map(repr, lacking[:_MOST_NAMED]))}{more} of "
                 f"'{column.name}'. {f'Is {near[1]!r} a misspelling of {near[0]!r}? ' if near else ''}"
                 "List every class, rename or drop the others with a 'remap_labels' step, or leave the column out.",
             )
@@ -149,7 +148,7 @@ class PinClasses(Step):
         # In a mask, 0 is the background.
         shift = 1 - first_id(dict.fromkeys(listed.values(), "")) if column.kind == kinds.SEMANTIC else 0
         ids = {name: id_ + shift for name, id_ in listed.items()}
-        _relabel(flow, column, names, ids, self.classes.label_table, self.name)
+        _relabel(flow, column, names, ids, self.classes.label_table)
 
     def settings(self) -> dict[str, Any]:
         return {"ids": dict(self.classes.ids), "label_table": self.classes.label_table.value}
@@ -180,7 +179,7 @@ def _has_classes(column: Column) -> bool:
     """Whether a trainer gets class numbers from it. A user's other labelled values are their own affair."""
     if column.kind in kinds.IDS:
         return bool(column.labels or column.objects) or "palette" in column.details
-    return column.kind in kinds.OBJECT_LISTS and column.kind != kinds.OCCLUSION
+    return column.kind in LABELLED
 
 
 def _folded(name: str) -> str:
@@ -238,23 +237,20 @@ def _check_distinct(ids: Mapping[str, int], column: Column) -> None:
             )
 
 
-def _relabel(
-    flow: Flow, column: Column, names: Mapping[str, str], ids: Mapping[str, int], table: LabelTable, step: str
-) -> None:
+def _relabel(flow: Flow, column: Column, names: Mapping[str, str], ids: Mapping[str, int], table: LabelTable) -> None:
     """Give a column a new table. `names` has the new name of each class that stays, and `ids` the new ids."""
     labels = dict(sorted((id_, name) for name, id_ in ids.items()))
     by_id = {old: ids[names[name]] for old, name in column.labels.items() if name in names}
     if labels == column.labels and all(by_id.get(old) == old for old in labels):
         pass  # only the declaration changes
     elif column.kind == kinds.SEMANTIC:
-        _remap_mask(flow, column, by_id, names, labels)
+        _remap_mask(flow, column, by_id, names, labels.keys())
     elif column.kind in kinds.OBJECT_LISTS:
-        change = functools.partial(_relabelled, column=column, names=names, ids=ids, by_id=by_id)
-        flow.change_records(column.name, change)
+        flow.change_records(column.name, _relabelled, column=column, names=names, ids=ids, by_id=by_id)
     elif column.kind == kinds.INTEGER:
-        flow.change_records(column.name, functools.partial(_renumbered, old=column.labels, by_id=by_id, new=labels))
+        flow.change_records(column.name, _renumbered, moves={id_: by_id.get(id_) for id_ in (*column.labels, *labels)})
     elif column.kind != kinds.INSTANCE and any(by_id.get(old) != old for old in column.labels):
-        flow.invalidate(column.name, f"({step}) changes the classes of '{column.name}'. Make it afterwards.")
+        flow.invalidate(column.name, f"changes the classes of '{column.name}'. Make it afterwards.")
     absent = ids.keys() - {names.get(name) for name in own_classes(column)}
     details = with_absent(flow.entries[column.name].column.details, absent)
     flow.redeclare(column.name, labels=labels, label_table=table, details=details)
@@ -270,24 +266,20 @@ def _relabelled(
     return objects.with_fields(label=new, label_id=pc.coalesce(mapped(new, ids, pa.int32()), by_old_id)).to_arrow()
 
 
-def _renumbered(values: pa.Array, old: Mapping[int, str], by_id: Mapping[int, int], new: Mapping[int, str]) -> pa.Array:
+def _renumbered(values: pa.Array, moves: Mapping[int, int | None]) -> pa.Array:
     """A dropped class's id becomes null, and so does an id without a name that a class now has."""
-    moves = {id_: by_id.get(id_) for id_ in (*old, *new)}
     return pc.if_else(pc.is_in(values, pa.array(list(moves), values.type)), mapped(values, moves, values.type), values)
 
 
-def _remap_mask(
-    flow: Flow, mask: Column, by_id: Mapping[int, int], names: Mapping[str, str], labels: Mapping[int, str]
-) -> None:
-    if 0 in labels and by_id.get(0) != 0:
-        flow.invalidate(
-            mask.name, f"gives a class of '{mask.name}' the background's id, 0. Count from 1, or set 'columns'."
-        )
+def _remap_mask(flow: Flow, mask: Column, by_id: Mapping[int, int], names: Mapping[str, str], new: Set[int]) -> None:
+    if 0 in new and by_id.get(0) != 0:
+        remedy = "Count from 1, or set 'columns'."
+        flow.invalidate(mask.name, f"gives a class of '{mask.name}' the background's id, 0. {remedy}")
         return
     moves = {old: by_id.get(old, 0) for old in mask.labels}
     # A renderer's mask holds no positive id without a name. A user's may, and it must not take a class's.
     if "palette" not in mask.details:
-        moves |= dict.fromkeys(labels.keys() - moves.keys(), IGNORED)
+        moves |= dict.fromkeys(new - moves.keys(), IGNORED)
     old_ids, new_ids = np.array(list(moves)), list(moves.values())
 
     def pairs(group: Group) -> tuple[Array, Array]:
@@ -296,7 +288,7 @@ def _remap_mask(
 
     if new_ids != old_ids.tolist():
         ids = Expression.of(flow, mask, DataType.INT)
-        put_ids(look_up(ids, Host(pairs, GROUP), ids), mask, min(new_ids), max(new_ids))
+        put_ids(ids.look_up(Host(pairs, GROUP), ids), mask, min(new_ids), max(new_ids))
     if palette := mask.details.get("palette"):
         colors = {names[name]: color for name, color in sorted(palette.items(), reverse=True) if name in names}
         flow.redeclare(mask.name, details={**mask.details, "palette": dict(sorted(colors.items()))})

@@ -1,8 +1,6 @@
 """Steps that make boxes and other masks from a mask."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,22 +12,13 @@ from gtpipe.perception.labels.objects import Objects, first_places, object_keys
 from gtpipe.perception.labels.records import mapped
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array, ElementType
+from gtpipe.perception.model.links import share_a_camera
 from gtpipe.perception.model.schema import Column
-from gtpipe.perception.model.tensor_column import TensorColumn
 from gtpipe.pipelines.steps.declaration import BuiltInStep, setting
-from gtpipe.pipelines.trace import Entry, Expression, Flow, Host, look_up, per_channel
+from gtpipe.pipelines.trace import GROUP, NOTHING, Entry, Expression, Flow, Host, per_channel
+from gtpipe.pipelines.trace.host import trimmed
 from gtpipe.pipelines.transforms.geometry.warp_chain import WarpChain
-from gtpipe.pipelines.transforms.mask_statistics import (
-    MaskStatistics,
-    descendant_keys,
-    families_of,
-    has_hierarchy,
-    hierarchy_of,
-    measure_families,
-    required_listing,
-    tightened,
-    to_frame,
-)
+from gtpipe.pipelines.transforms.mask_statistics import MaskStatistics, Relatives, TracedMask, relatives_of, tightened
 from gtpipe.pipelines.transforms.objects import boxes_of
 from gtpipe.sentis.enums import DataType
 
@@ -51,7 +40,7 @@ class SemanticFromInstance(BuiltInStep, name="semantic_from_instance"):
 
     def apply(self, flow: Flow) -> None:
         mask = flow.pick(self.input, kinds.INSTANCE)
-        listed = flow.column(required_listing(flow, mask))
+        listed = TracedMask(flow, mask).listing()
         if not listed.labels:
             raise PipelineError(f"The objects of '{mask.name}' have no labels. A legacy run gets them from its boxes.")
         shift = max(0, 1 - min(listed.labels))
@@ -61,7 +50,7 @@ class SemanticFromInstance(BuiltInStep, name="semantic_from_instance"):
             return objects.keys, np.nan_to_num(objects["label_id"] + shift, nan=_UNKNOWN)
 
         ids = Expression.of(flow, mask, DataType.INT)
-        classes = look_up(ids, Host(pairs, WarpChain.of(flow, listed.name).objects), ids.where(ids <= 0, _UNKNOWN))
+        classes = ids.look_up(Host(pairs, WarpChain.of(flow, listed.name).objects), ids.where(ids <= 0, _UNKNOWN))
         labels = {number + shift: name for number, name in listed.labels.items()}
         column = _of_objects(flow, mask, listed, flow.output_name(self.output), kinds.SEMANTIC, labels=labels)
         classes.put(column, flow.size_of(mask))
@@ -112,34 +101,26 @@ class InstanceMasks(BuiltInStep, name="instance_masks"):
 
     def apply(self, flow: Flow) -> None:
         mask = flow.pick(self.input, kinds.INSTANCE)
+        traced = TracedMask(flow, mask)
         if self.objects is not None:
-            listed = flow.pick(self.objects, *kinds.OBJECT_LISTS, setting="objects").name
-        elif boxes := boxes_of(flow, mask, "objects"):
-            listed = boxes.name
+            listed = flow.pick(self.objects, *kinds.OBJECT_LISTS, setting="objects")
         else:
-            listed = required_listing(flow, mask)
-        objects = Host(Objects.of, flow.records(listed))
-        ids = Host(lambda: None) if flow.lacks(listed) else Host(self._ids, objects)
+            listed = boxes_of(flow, mask, "objects") or traced.listing()
+        objects = Host(Objects.of, flow.records(listed.name))
+        ids = NOTHING if flow.lacks(listed.name) else Host(self._ids, objects)
         pixels = Expression.of(flow, mask, DataType.INT)
-        if has_hierarchy(flow, mask):
-            planes = self._planes_with_children(pixels, ids, hierarchy_of(flow, mask))
+        if traced.has_hierarchy:
+            # Each capture's painted ids are numbered from 1, and each plane has a table of the numbers that it shows.
+            members = Host(_members, ids, relatives_of(flow, mask))
+            tables = Expression.fed(flow, Host(lambda found: found[1], members), [self.count, None], DataType.INT)
+            planes = tables.op("gather", pixels.look_up(Host(lambda found: found[0], members), 0), 1)
         else:
             planes = pixels.equals(Expression.fed(flow, ids, [self.count], DataType.INT).op("unsqueeze", [1, 2]))
-        name = flow.output_name(self.output)
-        column = Column(
-            name, kinds.TENSOR, dims=kinds.CHANNELS_FIRST, objects=listed, camera=mask.camera, derived_from=mask.name
-        )
-        planes.put(column, None, ElementType.BYTE)
+        column = Column(flow.output_name(self.output), kinds.TENSOR, dims=kinds.CHANNELS_FIRST, objects=listed.name)
+        planes.put(dataclasses.replace(column, camera=mask.camera, derived_from=mask.name), None, ElementType.BYTE)
         if self.count is None:
-            entry = flow.entry(name)
-            flow.put(dataclasses.replace(entry, value=Host(_trimmed, entry.value, objects)))
-
-    def _planes_with_children(self, pixels: Expression, ids: Host, hierarchy: Host) -> Expression:
-        """Number each capture's painted ids from 1, and look each pixel's number up in a table for each plane."""
-        members = Host(_members, ids, Host(descendant_keys, hierarchy))
-        numbers = look_up(pixels, Host(lambda found: found[0], members), pixels.like(0))
-        tables = Expression.fed(pixels.flow, Host(lambda found: found[1], members), [self.count, None], DataType.INT)
-        return tables.op("gather", numbers, 1)
+            entry, lengths = flow.entry(column.name), Host(lambda each: each.lengths, objects)
+            flow.put(Entry(entry.column, Host(trimmed, entry.value, lengths, GROUP, axis=0, dtype=np.uint8)))
 
     def _ids(self, objects: Objects) -> Array:
         most = int(objects.lengths.max())
@@ -153,7 +134,7 @@ class InstanceMasks(BuiltInStep, name="instance_masks"):
         return ids
 
 
-def _members(ids: Array | None, relatives: tuple[Array, Array]) -> tuple[tuple[Array, Array], Array | None]:
+def _members(ids: Array | None, relatives: Relatives) -> tuple[tuple[Array, Array], Array | None]:
     """The keys of the planes' objects and descendants with a number each, and (N, planes, numbers) of 0 and 1."""
     if ids is None:
         return (np.empty(0, np.int64), np.empty(0, np.int64)), None
@@ -166,14 +147,6 @@ def _members(ids: Array | None, relatives: tuple[Array, Array]) -> tuple[tuple[A
     tables = np.zeros((*ids.shape, 1 << int(numbers.max(initial=0)).bit_length()), np.int32)
     tables[rows[places], planes[places], numbers[members]] = 1
     return (keys, numbers), tables
-
-
-def _trimmed(planes: Array | None, objects: Objects) -> TensorColumn:
-    """Cut each capture's planes down to its number of objects."""
-    if planes is None:
-        return TensorColumn.nulls(len(objects.lengths))
-    pairs = zip(planes, objects.lengths, strict=True)
-    return TensorColumn.of_arrays(own[:count].astype(np.uint8, copy=False) for own, count in pairs)
 
 
 class BoxesFromMask(BuiltInStep, name="boxes_from_mask"):
@@ -191,13 +164,19 @@ class BoxesFromMask(BuiltInStep, name="boxes_from_mask"):
         mask = flow.pick(self.input, kinds.INSTANCE)
         boxes = boxes_of(flow, mask, "output") if self.output is None else None
         name = flow.output_name(boxes.name if boxes else self.output, kinds.BOXES2D.name)
-        if name in flow.entries:
-            _tighten(flow, flow.pick(name, kinds.BOXES2D, setting="output"), mask)
-            return
-        listed = flow.column(required_listing(flow, mask))
-        column = _of_objects(flow, mask, listed, name, kinds.BOXES2D, tight=not has_hierarchy(flow, mask))
-        value = Host(_new_boxes, *_measured(flow, mask, listed, None))
-        flow.put(Entry(column, value, families=families_of(flow, mask, None)), made_from=[mask.name])
+        old = flow.pick(name, kinds.BOXES2D, setting="output") if name in flow.entries else None
+        if old and (old.mask not in (None, "", mask.name) or not share_a_camera(old, mask)):
+            raise PipelineError(f"'{old.name}' does not go with the mask '{mask.name}'. Give 'output' another name.")
+        traced = TracedMask(flow, mask)
+        listed, objects = traced.listing(old), traced.listed(old)
+        found, scale = traced.measure(old), flow.pixel_size(mask)
+        if old:
+            tight = Host(_tight_boxes, found, scale, *WarpChain.of(flow, name).lazily_moved())
+            column, value = old, Host(_new_where_null, tight, objects, found, scale, column=old, listed=listed)
+        else:
+            column = _of_objects(flow, mask, listed, name, kinds.BOXES2D, tight=not traced.has_hierarchy)
+            value = Host(_new_boxes, objects, found, scale)
+        flow.put(Entry(column, value, families=traced.families(old)), [name, mask.name] if old else [mask.name])
 
 
 def _of_objects(flow: Flow, mask: Column, listed: Column, name: str, kind: kinds.Kind, **fields: Any) -> Column:
@@ -207,41 +186,17 @@ def _of_objects(flow: Flow, mask: Column, listed: Column, name: str, kind: kinds
     return Column.of_kind(name, kind, camera=mask.camera, mask=link, **fields)
 
 
-def _measured(flow: Flow, mask: Column, listed: Column, boxes: Column | None) -> tuple[Host, Host, Host]:
-    """The listed objects, their statistics on the mask, and the size of the mask's pixels in the frame."""
-    return WarpChain.of(flow, listed.name).objects, measure_families(flow, mask, boxes), to_frame(flow, mask)
-
-
-def _tighten(flow: Flow, boxes: Column, mask: Column) -> None:
-    if (boxes.mask and boxes.mask != mask.name) or (boxes.camera and mask.camera and boxes.camera != mask.camera):
-        raise PipelineError(f"'{boxes.name}' does not go with the mask '{mask.name}'. Give 'output' another name.")
-    listed, lists = flow.column(required_listing(flow, mask, boxes)), WarpChain.of(flow, boxes.name).lazily_moved()
-    value = Host(functools.partial(_tight_boxes, boxes, listed), *_measured(flow, mask, listed, boxes), *lists)
-    flow.put(Entry(boxes, value, families=families_of(flow, mask, boxes)), made_from=[boxes.name, mask.name])
-
-
 def _in_frame(stats: Array, scale: Array) -> Array:
     return stats if scale[0] == scale[1] == 1 else stats * [1, *scale, *scale]
 
 
-def _tight_boxes(
-    column: Column,
-    listed: Column,
-    listed_objects: pa.ListArray,
-    found: MaskStatistics,
-    scale: Array,
-    lists: pa.ListArray,
-    moved: Callable[[], pa.ListArray] | None = None,
-) -> pa.ListArray:
-    """Tighten the boxes. If `lists` have yet to follow a warp, `moved` does that, for boxes that no mask measures."""
+def _tight_boxes(found: MaskStatistics, scale: Array, lists: pa.ListArray, moved: Any = None) -> pa.ListArray:
+    """Tighten the boxes. If `lists` have yet to follow a warp, `moved()` does that, for boxes that no mask measures."""
     boxes = Objects.of(lists)
     stats = found.of(boxes)
     if moved and stats[:, 0].min(initial=0) < 0:
         boxes = Objects.of(moved())
-    tight = tightened(boxes, _in_frame(stats, scale)).take(stats[:, 0] != 0).to_arrow()
-    if not tight.null_count:
-        return tight
-    return pc.coalesce(tight, _with_ids_of(column, _new_boxes(listed_objects, found, scale), listed))
+    return tightened(boxes, _in_frame(stats, scale)).take(stats[:, 0] != 0).to_arrow()
 
 
 def _new_boxes(listed_objects: pa.ListArray, found: MaskStatistics, scale: Array) -> pa.ListArray:
@@ -252,11 +207,17 @@ def _new_boxes(listed_objects: pa.ListArray, found: MaskStatistics, scale: Array
     return objects.as_kind(kinds.BOXES2D, *fields).take(counts > 0).to_arrow()
 
 
-def _with_ids_of(column: Column, lists: pa.ListArray, listed: Column) -> pa.ListArray:
-    """Boxes with the label ids of `column` for those of `listed`. Null for a capture that shows another class."""
+def _new_where_null(boxes: pa.ListArray, *measured: Any, column: Column, listed: Column) -> pa.ListArray:
+    """Make boxes for the captures whose `column` is null, unless they show a class of `listed` that it lacks.
+
+    `measured` are the arguments of `_new_boxes`.
+    """
+    if not boxes.null_count:
+        return boxes
+    lists = _new_boxes(*measured)
     if listed.labels.items() <= column.labels.items():
-        return lists
-    boxes = Objects.of(lists)
-    ids = mapped(boxes.names(listed), {name: number for number, name in column.labels.items()}, pa.int32())
-    is_known = np.bincount(boxes.owners, np.asarray(ids.is_null()), len(lists)) == 0
-    return pc.if_else(pa.array(is_known), boxes.with_fields(label_id=ids).to_arrow(), None)
+        return pc.coalesce(boxes, lists)
+    new = Objects.of(lists)
+    ids = mapped(new.names(listed), {name: number for number, name in column.labels.items()}, pa.int32())
+    is_known = np.bincount(new.owners, np.asarray(ids.is_null()), len(lists)) == 0
+    return pc.coalesce(boxes, pc.if_else(pa.array(is_known), new.with_fields(label_id=ids).to_arrow(), None))

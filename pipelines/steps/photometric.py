@@ -5,7 +5,6 @@ import functools
 import math
 import operator
 from abc import abstractmethod
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from gtpipe.perception.model import kinds, links
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.image_values import BYTE_SCALE, NORMALIZED
 from gtpipe.perception.model.schema import Column
-from gtpipe.pipelines.steps.declaration import OUTPUT_HELP, BuiltInStep, between, setting, span
+from gtpipe.pipelines.steps.declaration import OUTPUT_HELP, BuiltInStep, Span, between, setting, span
 from gtpipe.pipelines.steps.values import image_for, white_of
 from gtpipe.pipelines.trace import Expression, Flow, Host, Size, per_channel
 from gtpipe.pipelines.transforms.geometry.pixel_rules import has_colors
@@ -60,10 +59,8 @@ class ImageStep(BuiltInStep):
 
     def _white(self, column: Column) -> float:
         if not (has_colors(column) and column.kind in kinds.IMAGES) or column.encoding == NORMALIZED:
-            raise PipelineError(
-                f"It takes an RGB image, but '{column.name}' is {column.encoding or column.kind}. "
-                "Put it before 'normalize'."
-            )
+            found = column.encoding or column.kind
+            raise PipelineError(f"It takes an RGB image, but '{column.name}' is {found}. Put it before 'normalize'.")
         return white_of(column, "in the op or function that makes it, or in an 'ops.copy' step before this one")
 
 
@@ -81,24 +78,19 @@ class ColorJitter(ImageStep, name="color_jitter"):
     Each setting is [lowest, highest], or one number as in torchvision: `brightness = 0.3` means [0.7, 1.3].
     """
 
-    brightness: float | Sequence[float] = setting("A factor, around 1.", default=0.0, least=0, most=100)
-    contrast: float | Sequence[float] = setting("A factor, around 1.", default=0.0, least=0, most=100)
-    saturation: float | Sequence[float] = setting("A factor, around 1.", default=0.0, least=0, most=100)
-    hue: float | Sequence[float] = setting(
-        "A shift, as a share of the colour wheel.", default=0.0, least=-0.5, most=0.5
-    )
+    brightness: Span = setting("A factor, around 1.", default=0.0, least=0, most=100)
+    contrast: Span = setting("A factor, around 1.", default=0.0, least=0, most=100)
+    saturation: Span = setting("A factor, around 1.", default=0.0, least=0, most=100)
+    hue: Span = setting("A shift, as a share of the colour wheel.", default=0.0, least=-0.5, most=0.5)
 
     def __post_init__(self) -> None:
         if not any((self.brightness, self.contrast, self.saturation, self.hue)):
             raise PipelineError("Give 'brightness', 'contrast', 'saturation' or 'hue'.")
-        self._spans()
-
-    def _spans(self) -> list[tuple[float, float]]:
-        factors = (span(key, getattr(self, key), 1) for key in ("brightness", "contrast", "saturation"))
-        return [*((max(low, 0), high) for low, high in factors), span("hue", self.hue, 0)]
 
     def change(self, flow: Flow, image: Expression, size: Size) -> Expression:
-        drawn = Host(lambda draws: np.stack(list(map(between, self._spans(), draws.T)), axis=1), flow.draws(4))
+        factors = (span(each, 1) for each in (self.brightness, self.contrast, self.saturation))
+        spans = [*((max(low, 0), high) for low, high in factors), span(self.hue, 0)]
+        drawn = Host(lambda draws: np.stack(list(map(between, spans, draws.T)), axis=1), flow.draws(4))
         amounts = Expression.fed(flow, drawn, [4])
         if self.brightness:
             image = (image * amounts[0]).op("clip", 0.0, 255.0)
@@ -141,15 +133,10 @@ class GaussianBlur(ImageStep, name="gaussian_blur"):
     The kernel reaches three times the highest `sigma`, and the border is mirrored.
     """
 
-    sigma: float | Sequence[float] = setting(
-        "The standard deviation in pixels: one number, or [lowest, highest].", least=0.01, most=16
-    )
-
-    def __post_init__(self) -> None:
-        span("sigma", self.sigma)
+    sigma: Span = setting("The standard deviation in pixels: one number, or [lowest, highest].", least=0.01, most=16)
 
     def change(self, flow: Flow, image: Expression, size: Size) -> Expression:
-        sigmas = span("sigma", self.sigma)
+        sigmas = span(self.sigma)
         reach = math.ceil(3 * sigmas[1])
 
         def weights(draws: Array) -> Array:
@@ -169,16 +156,11 @@ class Noise(ImageStep, name="noise"):
     Its variance is std² + shot * value, in levels of 0 to 255.
     """
 
-    std: float | Sequence[float] = setting(
-        "The standard deviation: one number, or [lowest, highest].", default=5.0, least=0, most=255
-    )
+    std: Span = setting("The standard deviation: one number, or [lowest, highest].", default=5.0, least=0, most=255)
     shot: float = setting("Shot noise: variance that grows with brightness.", default=0.0, least=0, most=255)
 
-    def __post_init__(self) -> None:
-        span("std", self.std)
-
     def change(self, flow: Flow, image: Expression, size: Size) -> Expression:
-        std = Expression.fed(flow, Host(lambda draws: between(span("std", self.std), draws[:, 0]), flow.draws(1)), ())
+        std = Expression.fed(flow, Host(lambda draws: between(span(self.std), draws[:, 0]), flow.draws(1)), ())
         return image + image.normal() * ((std * std + image * self.shot).op("sqrt") if self.shot else std)
 
 

@@ -1,7 +1,6 @@
 """Steps on 3D boxes and on the axes that 3D columns use."""
 
 import dataclasses
-import functools
 import itertools
 
 import numpy as np
@@ -14,8 +13,7 @@ from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column
 from gtpipe.pipelines.steps.declaration import BuiltInStep, setting
-from gtpipe.pipelines.trace import Entry, Flow, Host
-from gtpipe.pipelines.trace.expressions import stacked
+from gtpipe.pipelines.trace import Entry, Expression, Flow, Host
 from gtpipe.pipelines.transforms.lineage import derived
 from gtpipe.pipelines.transforms.rays import change_axes, decoded, pinholes
 
@@ -71,10 +69,10 @@ class ChangeAxes(BuiltInStep, name="axes"):
             if new == old:
                 continue
             if column.is_tensor:
-                vector = stacked(change_axes(decoded(flow, column), column, old, new))
+                vector = Expression.stack(change_axes(decoded(flow, column), column, old, new))
                 vector.put(dataclasses.replace(column, axes=str(new), encoding=None), flow.size_of(column))
             else:
-                flow.change_records(column.name, functools.partial(_RECORDS[column.kind], signs=old.signs_to(new)))
+                flow.change_records(column.name, _RECORDS[column.kind], signs=old.signs_to(new))
                 flow.redeclare(column.name, axes=str(new))
 
 
@@ -92,13 +90,9 @@ class ProjectBoxes3D(BuiltInStep, name="project_boxes3d"):
 
     def apply(self, flow: Flow) -> None:
         boxes = flow.pick(self.input, kinds.BOXES3D)
-        value = Host(
-            functools.partial(self._projected, axes=Axes.of(boxes)),
-            flow.records(boxes.name),
-            flow.records(flow.camera(boxes).name),
-        )
-        name = flow.output_name(self.output)
-        column = Column.of_kind(name, kinds.PROJECTED_BOXES, axes=boxes.axes, mask=boxes.mask)
+        cameras = flow.records(flow.camera(boxes).name)
+        value = Host(self._projected, flow.records(boxes.name), cameras, axes=Axes.of(boxes))
+        column = Column.of_kind(flow.output_name(self.output), kinds.PROJECTED_BOXES, axes=boxes.axes, mask=boxes.mask)
         column = dataclasses.replace(column, labels=boxes.labels, label_table=boxes.label_table)
         flow.put(Entry(derived(column, boxes), value), made_from=[boxes.name])
 

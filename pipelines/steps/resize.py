@@ -5,7 +5,7 @@ import numpy as np
 from gtpipe.errors import PipelineError
 from gtpipe.perception.model.element_type import Array
 from gtpipe.pipelines.steps.declaration import MAX_SIDE, setting, side
-from gtpipe.pipelines.steps.geometric import ANTIALIAS_HELP, Geometric, Padding, rounded
+from gtpipe.pipelines.steps.geometric import ANTIALIAS_HELP, Geometric, Padding, Sized, rounded
 from gtpipe.pipelines.transforms.geometry.warp import Traits, matrices, scalings
 
 
@@ -43,18 +43,13 @@ class Resize(Geometric, name="resize"):
         return scalings(new / old)
 
 
-class Letterbox(Padding, name="letterbox"):
+class Letterbox(Sized, Padding, name="letterbox"):
     """Resize to fit a size with the aspect ratio kept, and pad the rest evenly on both sides, as YOLO does."""
 
-    width: int = side("The new width.")
-    height: int = side("The new height.")
     antialias: bool = setting(ANTIALIAS_HELP, default=False)
 
     def traits(self) -> Traits:
         return Traits(pads=True, antialias=self.antialias)
-
-    def size(self, old: Array) -> Array:
-        return np.array([self.width, self.height])
 
     def mapping(self, old: Array, new: Array, draws: Array) -> Array:
         inner = rounded(old * (new / old).min(axis=1, keepdims=True))

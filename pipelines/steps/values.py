@@ -6,24 +6,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from gtpipe.errors import DataError, PipelineError
-from gtpipe.perception.model import kinds
+from gtpipe.perception.model import image_values, kinds
 from gtpipe.perception.model.element_type import Array, ElementType
-from gtpipe.perception.model.image_values import (
-    BYTE_SCALE,
-    COLORIZED,
-    NORMALIZED,
-    full_scale,
-    is_colorized,
-    with_full_scale,
-)
+from gtpipe.perception.model.image_values import BYTE_SCALE, COLORIZED, NORMALIZED, full_scale
 from gtpipe.perception.model.schema import Column
 from gtpipe.pipelines.steps.declaration import OUTPUT_HELP, BuiltInStep, setting
 from gtpipe.pipelines.trace import PLANE, Entry, Expression, Flow, Host, bridge, per_channel
-from gtpipe.pipelines.trace.expressions import CHANNELS_LAST, stacked
 from gtpipe.pipelines.transforms.lineage import derived, outdate
 from gtpipe.pipelines.transforms.rays import decoded, length_of
 from gtpipe.sentis.enums import DataType
-from gtpipe.sentis.graph.tracing import Symbol
 
 # No image's standard deviation is above half of white. This leaves room for a value that is only a divisor.
 _MOST_STD = 4
@@ -87,23 +78,19 @@ class Normalize(BuiltInStep, name="normalize"):
                 "For other values, use ops.sub and ops.div."
             )
         white = self.full_scale or white_of(column, "as its values go")
-        ops, x, dims = flow.ops, flow.tensor(column.name, DataType.FLOAT), column.dims
-        if kinds.CHANNEL not in dims:
-            x, dims = ops.unsqueeze(x, [0]), (kinds.CHANNEL, *dims)
-        x = ops.transpose(x, [dims.index(dim) for dim in kinds.CHANNELS_FIRST])
-        mean, std = (np.reshape(values, (-1, 1, 1)) for values in (self.mean, self.std))
+        x = Expression.of(flow, column)
+        x = x if kinds.CHANNEL in column.dims else x.op("unsqueeze", [0])
+        mean, std, channels = per_channel(self.mean), per_channel(self.std), x.symbol.shape[0]
         for what, values in (("mean", mean), ("std", std)):
-            if x.shape[0] != len(values) != 1:
-                raise PipelineError(
-                    f"'{what}' has {len(values)} numbers, but '{column.name}' has {x.shape[0]} channels."
-                )
-        x = ops.add(ops.mul(x, flow.constant(1 / (white * std))), flow.constant(-mean / std))
+            if len(values) != 1 and channels != len(values):
+                raise PipelineError(f"'{what}' has {len(values)} numbers, but '{column.name}' has {channels} channels.")
+        normalized = x * (1 / (white * std)) + -mean / std
         details: dict[str, object] = {"mean": mean.ravel().tolist(), "std": std.ravel().tolist()}
-        details |= {COLORIZED: True} if is_colorized(column) else {}
+        details |= {COLORIZED: True} if image_values.is_colorized(column) else {}
         name, size = flow.output_name(self.output, column.name), flow.size_of(column)
         kind = kinds.IMAGE if size else kinds.TENSOR
         result = Column(name, kind, dims=kinds.CHANNELS_FIRST, encoding=NORMALIZED, details=details)
-        flow.put(Entry.of_tensor(derived(result, column), x, size))
+        flow.put(Entry.of_tensor(derived(result, column), normalized.symbol, size))
 
 
 class Cast(BuiltInStep, name="cast"):
@@ -127,46 +114,37 @@ class Cast(BuiltInStep, name="cast"):
         if old.kind in kinds.IMAGES:
             if full_scale(old) == 1 and self.to.dtype.kind in "iu":
                 raise PipelineError(f"'{old.name}' runs from 0 to 1, so it would turn black. Multiply it by 255 first.")
-            column = with_full_scale(column, None if self.to is ElementType.BOOL else full_scale(old))
+            column = image_values.with_full_scale(column, None if self.to is ElementType.BOOL else full_scale(old))
         if isinstance(entry.value, Host) and old.element_type in (*bridge.WIDE_TYPES, self.to):
             # Sentis cannot hold these values, or need not see them.
-            tensors = (
-                entry.value if old.element_type is self.to else Host(lambda own: own.map(self._convert), entry.value)
-            )
+            is_same = old.element_type is self.to
+            tensors = entry.value if is_same else Host(lambda own: own.map(self._convert), entry.value)
             flow.put(Entry(derived(column, old), tensors, entry.size), made_from=[old.name])
         else:
-            flow.put(Entry.of_tensor(derived(column, old), self._computed(flow, old), entry.size, self.to))
+            flow.put(Entry.of_tensor(derived(column, old), self._computed(flow, old).symbol, entry.size, self.to))
         is_float = old.element_type is not None and old.element_type.dtype.kind == "f"
         may_change = self.clip or self.to is ElementType.BOOL or (is_float and self.to.dtype.kind != "f")
         if name == old.name and old.kind not in kinds.IMAGES and may_change:
             outdate(flow, [old])
 
-    def _computed(self, flow: Flow, column: Column) -> Symbol:
-        x = flow.tensor(column.name)
-        if self.to is ElementType.BOOL:
-            x = flow.ops.not_(flow.ops.equal(x, flow.constant(0, x.data_type)))
-        elif self.to is ElementType.FLOAT:
-            x = flow.ops.cast(x, DataType.FLOAT)
-        elif self.to is not ElementType.DOUBLE:
-            x = self._as_integers(flow, x, column)
-        return x
-
-    def _as_integers(self, flow: Flow, x: Symbol, column: Column) -> Symbol:
+    def _computed(self, flow: Flow, column: Column) -> Expression:
+        x = Expression(flow, flow.tensor(column.name))
         assert column.element_type
-        if np.can_cast(column.element_type.dtype, self.to.dtype):
+        if self.to is ElementType.BOOL:
+            return x.equals(0).op("not_")
+        if self.to is ElementType.FLOAT:
+            return x.op("cast", DataType.FLOAT)
+        if self.to is ElementType.DOUBLE or np.can_cast(column.element_type.dtype, self.to.dtype):
             return x
-        ops, limits = flow.ops, np.iinfo(self.to.dtype)
+        limits, integers = np.iinfo(self.to.dtype), x.op("cast", DataType.INT)
         low, high = max(limits.min, -(2**31)), min(limits.max, 2**31 - 1)
-        integers = ops.cast(x, DataType.INT)
-        held: Symbol = ops.min(
-            [ops.max([integers, flow.constant(low, DataType.INT)]), flow.constant(high, DataType.INT)]
-        )
+        held = integers.max(low).min(high)
         if self.clip:
             return held
-        fits = ops.equal(integers, held)
-        if x.data_type is DataType.FLOAT:
-            fits = ops.and_(fits, ops.less(ops.abs(x), flow.constant(2.0**31)))
-        return flow.refuse(held, ops.not_(fits), self._overflow(low, high))
+        fits = integers.equals(held)
+        if x.symbol.data_type is DataType.FLOAT:
+            fits &= abs(x) < 2.0**31
+        return Expression(flow, flow.refuse(held.symbol, fits.op("not_").symbol, self._overflow(low, high)))
 
     def _overflow(self, low: int, high: int) -> str:
         return (
@@ -209,7 +187,7 @@ class Colorize(BuiltInStep, name="colorize"):
         if column.kind == kinds.NORMAL:
             vector = decoded(flow, column)
             length = length_of(vector)
-            colors = ((stacked(vector) / length + 1) * 127.5).where(length > 0, 0)
+            colors = ((Expression.stack(vector) / length + 1) * 127.5).where(length > 0, 0)
         elif column.kind in kinds.IDS:
             colors = _of_ids(Expression.of(flow, column, DataType.INT), column)
         elif column.dims == PLANE:
@@ -218,7 +196,9 @@ class Colorize(BuiltInStep, name="colorize"):
             raise PipelineError(f"It takes depth, normals, a mask or one plane, but '{column.name}' is {column.kind}.")
         size = flow.size_of(column)
         name = flow.output_name(self.output, f"{column.name}_color")
-        result = Column(name, kinds.IMAGE if size else kinds.TENSOR, dims=CHANNELS_LAST, details={COLORIZED: True})
+        result = Column(
+            name, kinds.IMAGE if size else kinds.TENSOR, dims=(*PLANE, kinds.CHANNEL), details={COLORIZED: True}
+        )
         colors.to_bytes().put(derived(result, column), size, ElementType.BYTE)
 
     def _of_values(self, values: Expression) -> Expression:

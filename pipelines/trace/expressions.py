@@ -1,7 +1,8 @@
 """`Expression`: Python's operators over `Ops`, so that a step's formula reads like NumPy."""
 
+import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -18,7 +19,6 @@ from gtpipe.sentis.graph.tracing import Symbol
 from gtpipe.sentis.symbolic import DimLike
 
 PLANE = kinds.HEIGHT, kinds.WIDTH
-CHANNELS_LAST = *PLANE, kinds.CHANNEL
 _FEWEST_SLOTS = 1 << 10
 _MOST_SLOTS = 1 << 24
 
@@ -45,9 +45,7 @@ class Expression:
         return cls(flow, flow.tensor(column.name, data_type)).op("transpose", order)
 
     @classmethod
-    def fed(
-        cls, flow: Flow, host: Host, shape: Iterable[DimLike], data_type: DataType = DataType.FLOAT
-    ) -> "Expression":
+    def fed(cls, flow: Flow, host: Host, shape: Iterable[DimLike], data_type: DataType = DataType.FLOAT) -> Self:
         """Turn a host value, which has a row for each capture, into a tensor of that shape."""
         return cls(flow, Fed(host, data_type, shape))
 
@@ -73,7 +71,7 @@ class Expression:
     __sub__, __rsub__ = _binary("sub"), _binary("sub", reflected=True)
     __truediv__, __rtruediv__ = _binary("div"), _binary("div", reflected=True)
     __lt__, __gt__, __le__, equals = _binary("less"), _binary("greater"), _binary("less_or_equal"), _binary("equal")
-    __and__, __or__, __mod__ = _binary("and_"), _binary("or_"), _binary("mod")
+    __ge__, __and__, __or__, __mod__ = _binary("greater_or_equal"), _binary("and_"), _binary("or_"), _binary("mod")
 
     def __abs__(self) -> "Expression":
         return self.op("abs")
@@ -111,30 +109,29 @@ class Expression:
         """Standard normal numbers, by Box and Muller's method, which has no loop and so vectorises."""
         return ((1 - self.uniform()).op("log") * -2).op("sqrt") * (self.uniform() * (2 * np.pi)).op("cos")
 
+    @staticmethod
+    def stack(parts: Sequence["Expression"], axis: int = 0) -> "Expression":
+        """Stack along a new axis."""
+        flow = parts[0].flow
+        return Expression(flow, flow.ops.concat([part.op("unsqueeze", [axis]).symbol for part in parts], axis))
 
-def stacked(planes: Sequence[Expression]) -> Expression:
-    """Stack along a new first axis."""
-    flow = planes[0].flow
-    return Expression(flow, flow.ops.concat([plane.op("unsqueeze", [0]).symbol for plane in planes], 0))
+    def look_up(self, pairs: Host, otherwise: "Expression | float") -> "Expression":
+        """Give each of these ids its value, or `otherwise`. `pairs` gives an array of object keys and one of values.
+
+        The table is a hash table without collisions, so no pixel has to search.
+        """
+        tables = Host(_tables, pairs, GROUP)
+        modulus, keys, values = (
+            Expression.fed(self.flow, Host(operator.itemgetter(at), tables), shape, DataType.INT)
+            for at, shape in enumerate([[], [None], [None]])
+        )
+        slots = self % modulus
+        return values.op("gather", slots, 0).where(keys.op("gather", slots, 0).equals(self), otherwise)
 
 
-def per_channel(*values: float) -> Array:
+def per_channel(*values: float | Sequence[float]) -> Array:
     """One value for each channel, shaped to broadcast against (C, H, W)."""
     return np.reshape(values, (-1, 1, 1))
-
-
-def look_up(ids: Expression, pairs: Host, otherwise: Expression) -> Expression:
-    """Give each id its value, or `otherwise`. `pairs` gives an array of object keys and one of their values.
-
-    The table is a hash table without collisions, so no pixel has to search.
-    """
-    tables = Host(_tables, pairs, GROUP)
-    modulus, keys, values = (
-        Expression.fed(ids.flow, Host(lambda parts, at=at: parts[at], tables), shape, DataType.INT)
-        for at, shape in enumerate([[], [None], [None]])
-    )
-    slots = ids % modulus
-    return values.op("gather", slots, 0).where(keys.op("gather", slots, 0).equals(ids), otherwise)
 
 
 def _tables(pairs: tuple[Array, Array], group: Group) -> tuple[Array, Array, Array]:

@@ -10,7 +10,7 @@ for pixels, and `Host` values for labels. This step writes the inverse of the de
 | To | Call |
 |---|---|
 | Find columns | `pick`, `column`, `of_kind`, `required`, `usable`, `camera`, `lacks` |
-| Read them | `tensor` (or `Expression.of`), `records`, `size_of`, `frame_size` |
+| Read them | `tensor` (or `Expression.of`), `records`, `size_of`, `frame_size`, `pixel_size` |
 | Compute | `ops`, `constant`, `Expression.fed`, `draws`, `once`, `refuse`, `checked` |
 | Write columns | `output_name`, `put`, `change_records`, `redeclare`, `rename`, `drop`, `invalidate` |
 | Change or count rows | `select_rows`, `count` |
@@ -33,8 +33,8 @@ from gtpipe.perception.model.schema import Column, Schema, match_name, only
 from gtpipe.perception.model.tensor_column import TensorColumn
 from gtpipe.pipelines.trace import bridge
 from gtpipe.pipelines.trace.gaps import Gap, NoFrameSize, Origins, Presence, camera_sizes, where_all_null
-from gtpipe.pipelines.trace.host import Fed, Host, SourceColumn
-from gtpipe.pipelines.trace.rng import Rng
+from gtpipe.pipelines.trace.host import GROUP, Fed, Host, SourceColumn
+from gtpipe.pipelines.trace.rng import Rng, row_hashes
 from gtpipe.sentis.enums import DataType
 from gtpipe.sentis.graph.tracing import Constant, Symbol, TracingOps
 from gtpipe.sentis.ops.declaration import Op
@@ -43,6 +43,7 @@ from gtpipe.sentis.tensor import TENSOR_CLASSES
 
 LABELS = *kinds.OBJECT_LISTS, kinds.CAMERA
 """The records that are right only for the frame that they were made for."""
+SAME_SCALE = Host(lambda: np.ones(2))
 _Node = TypeVar("_Node")
 _PARAMS = {kinds.HEIGHT: "H", kinds.WIDTH: "W"}
 _LINKS = "objects", "camera", "mask", "derived_from", "superseded_by"
@@ -80,8 +81,8 @@ class Entry:
     """For a column that lies over the frame."""
     fault: str | None = None
     """Why the column is wrong, if a step has left it so. It is an error only if something needs the column."""
-    families: Host | None = None
-    """For 2D boxes that may not be tight: the objects that each encloses, as found before any step moved them."""
+    families: tuple[Host, Host] | None = None
+    """For 2D boxes that may not be tight: what each encloses, as `TracedMask.families` found before it moved."""
 
     @classmethod
     def of_tensor(
@@ -137,6 +138,8 @@ class TraceState:
     selections: list[Host] = field(default_factory=list)
     """A `Selection` for each step that drops or multiplies rows."""
     counts: list[Count] = field(default_factory=list)
+    marks: dict[int, frozenset[Host | Symbol]] = field(default_factory=dict)
+    """By step number, the nodes through which a step can reach a result. Empty if it needs none."""
     checks: dict[Symbol, Host] = field(default_factory=dict)
     """Host values that must be evaluated whenever the symbol is used."""
     size: Size | None = None
@@ -155,10 +158,8 @@ class Flow:
     def __init__(self, schema: Schema, gaps: frozenset[Gap], unselected: Collection[str] = ()) -> None:
         self.ops: TracingOps = SeededOps(self._seed_tensor)
         self.rng = Rng()
-        self.step_number = 0
-        self.entries = {
-            name: _source_entry(dataclasses.replace(column, provisional=False)) for name, column in schema.items()
-        }
+        self.step_number, self.step_name = 0, ""
+        self.entries = {name: _source_entry(column) for name, column in schema.items()}
         self.state = TraceState(Presence(schema, gaps), schema.provisional, set(unselected))
         self._nodes: dict[Hashable, Any] = {}
 
@@ -189,10 +190,8 @@ class Flow:
         """The columns of these kinds, in that order. Raises, saying where one comes from, if there is none."""
         columns = [self.column(column.name) for kind in wanted for column in self.of_kind(kind)]
         if not columns:
-            raise PipelineError(
-                f"It needs a column of kind {' or '.join(map(str, wanted))}, and there is none. "
-                f"It comes from {_SUPPLIERS[wanted[0]]}."
-            )
+            supplier = _SUPPLIERS[wanted[0]]
+            raise PipelineError(f"It needs a column of {_either(wanted)}, and there is none. It comes from {supplier}.")
         return columns
 
     def pick(self, name: str | None, *wanted: Kind, setting: str = "input") -> Column:
@@ -200,9 +199,8 @@ class Flow:
         if name is not None:
             column = self.column(name)
             if column.kind not in wanted:
-                described = " or ".join(map(str, wanted))
                 raise PipelineError(
-                    f"'{setting}' must name a column of kind {described}, but '{name}' is {column.kind}."
+                    f"'{setting}' must name a column of {_either(wanted)}, but '{name}' is {column.kind}."
                 )
             return column
         known = self.required(*wanted)
@@ -316,7 +314,8 @@ class Flow:
         return node
 
     def _bits(self, count: int) -> Host:
-        return self.rng.bits(self.step_number, [self.records(key.name) for key in self.of_kind(*kinds.KEYS)], count)
+        keys = tuple(self.records(key.name) for key in self.of_kind(*kinds.KEYS))
+        return self.rng.bits(self.step_number, self.once(keys, lambda: Host(row_hashes, GROUP, *keys)), count)
 
     def draws(self, count: int) -> Host:
         """(N, count) random numbers in [0, 1). They depend on the seed, the epoch, the row and the step."""
@@ -344,20 +343,24 @@ class Flow:
         self.state.checks[checked] = check
         return checked
 
-    def change_records(self, name: str, function: Callable[..., pa.Array], *operands: Host | Symbol) -> None:
-        """Replace a column of records by `function(records, *operands)`."""
-        entry = self.entries[name]
-        self.entries[name] = dataclasses.replace(entry, value=Host(function, entry.value, *operands))
+    def amend(self, name: str, **changes: Any) -> None:
+        """Change fields of a column's `Entry`."""
+        self.entries[name] = dataclasses.replace(self.entries[name], **changes)
+
+    def change_records(self, name: str, function: Callable[..., Any], *operands: Host, **constants: Any) -> None:
+        """Replace a column of records by `function(records, *operands, **constants)`."""
+        self.amend(name, value=Host(function, self.entries[name].value, *operands, **constants))
 
     def redeclare(self, known_as: str, **changes: Any) -> None:
         """Change fields of a column's declaration, and not its values."""
-        entry = self.entries[known_as]
-        self.entries[known_as] = dataclasses.replace(entry, column=dataclasses.replace(entry.column, **changes))
+        self.amend(known_as, column=dataclasses.replace(self.entries[known_as].column, **changes))
 
     def invalidate(self, name: str, fault: str) -> None:
-        """Record that this step left a column wrong. That is an error only if something needs the column."""
-        if not self.entries[name].fault:
-            self.entries[name] = dataclasses.replace(self.entries[name], fault=f"Step {self.step_number} {fault}")
+        """Record that this step left a column wrong. That is an error only if something needs the column.
+
+        `fault` goes on from the step's number and name, as in "Step 2 (crop) cannot move ...".
+        """
+        self.amend(name, fault=self.entries[name].fault or f"Step {self.step_number} ({self.step_name}) {fault}")
 
     def put(self, entry: Entry, made_from: Sequence[str] = ()) -> None:
         """Write a column. Records are null where the columns that they are `made_from` all are.
@@ -367,11 +370,10 @@ class Flow:
         name = entry.column.name
         if not name.strip() or any(key.name == name for key in self.of_kind(*kinds.KEYS)):
             raise PipelineError(f"A step cannot write to '{name}'. Choose another name.")
-        for column in self.of_kind(kinds.TENSOR):
-            if column.objects == name and name in self.entries:
-                self.invalidate(
-                    column.name, f"rewrites '{name}', which '{column.name}' shows. Make it after this step."
-                )
+        for shown in (
+            each.name for each in self.of_kind(kinds.TENSOR) if name in self.entries and each.objects == name
+        ):
+            self.invalidate(shown, f"rewrites '{name}', which '{shown}' shows. Make it after this step.")
         if isinstance(entry.value, Host):
             self.state.presence.of_hosts[name] = self._origins_of_host(entry.column, entry.value, made_from)
         self.entries[name] = entry
@@ -435,6 +437,22 @@ class Flow:
                 return entry.size
         raise NoFrameSize("it has no image, so the size of its frame is unknown")
 
+    def pixel_size(self, column: Column) -> Host:
+        """The width and the height of one of a column's pixels in its frame, which may have another resolution."""
+        own = self.size_of(column)
+        if own is None or len(self.sizes()) < 2:
+            return SAME_SCALE
+        frame = self.frame_size(column)
+        return Host(lambda whole, part: np.ones(2) if part is None else whole[0] / part[0], frame.values, own.values)
+
+    def sizes(self) -> set[tuple[int | None, int | None]]:
+        """The widths and heights of the usable columns that lie over a frame."""
+        return {(each.size.width, each.size.height) for each in self.entries.values() if each.size and not each.fault}
+
+
+def _either(wanted: Sequence[Kind]) -> str:
+    return f"kind {' or '.join(map(str, wanted))}"
+
 
 def _common_size(*cameras: pa.StructArray) -> Array:
     first, *others = map(camera_sizes, cameras)
@@ -444,7 +462,7 @@ def _common_size(*cameras: pa.StructArray) -> Array:
 
 
 def _source_entry(column: Column) -> Entry:
-    value = SourceColumn(column.name)
+    column, value = dataclasses.replace(column, provisional=False), SourceColumn(column.name)
     if not column.dims or column.kind == kinds.TENSOR:
         return Entry(column, value)
     axes = column.dims.index(kinds.WIDTH), column.dims.index(kinds.HEIGHT)

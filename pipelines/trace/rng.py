@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -20,14 +20,12 @@ class Rng:
         self.drawn: set[Host] = set()
         self._uses = Counter[tuple[int | str, ...]]()
         self._camera: tuple[str, ...] = ()
-        self._hashes: dict[tuple[Host, ...], Host] = {}
 
-    def bits(self, step: int, keys: Sequence[Host], count: int) -> Host:
-        """That many 64-bit numbers for each capture. Each call of a step gets others."""
+    def bits(self, step: int, hashes: Host, count: int) -> Host:
+        """That many 64-bit numbers for each of the `row_hashes`. Each call of a step gets others."""
         purpose: tuple[int | str, ...] = (step, *self._camera)
         self._uses[purpose] += 1
         use: tuple[int | str, ...] = (*purpose, self._uses[purpose])
-        hashes = self._hashes.setdefault(tuple(keys), Host(row_hashes, GROUP, *keys))
         drawn = Host(lambda own, group: bits(own, (group.seed, group.epoch, *use), count), hashes, GROUP)
         self.drawn.add(drawn)
         return drawn
@@ -50,9 +48,8 @@ def row_hashes(group: Group, runs: pa.Array, *other_keys: pa.Array) -> Array:
         distinct = runs.dictionary_encode()
         histories = map(group.histories.of, distinct.dictionary.to_pylist())
         runs = pa.array([f"{name}\0{times}" if times else name for name, times in histories]).take(distinct.indices)
-    joined = pc.binary_join_element_wise(*(key.cast(pa.string()) for key in (runs, *other_keys)), "\0").cast(
-        pa.binary()
-    )
+    keys = (key.cast(pa.string()) for key in (runs, *other_keys))
+    joined = pc.binary_join_element_wise(*keys, "\0").cast(pa.binary())
     return np.array(list(map(xxhash.xxh3_64_intdigest, joined.to_numpy(zero_copy_only=False))), np.uint64)
 
 

@@ -7,7 +7,7 @@ from gtpipe.perception.model import kinds
 from gtpipe.perception.model.links import show_one_surface
 from gtpipe.perception.model.schema import Column
 from gtpipe.pipelines.trace import Flow
-from gtpipe.pipelines.transforms.mask_statistics import forget_families
+from gtpipe.pipelines.transforms.views import painted_by
 
 
 def derived(column: Column, source: Column) -> Column:
@@ -24,16 +24,17 @@ def outdate(flow: Flow, changed: Collection[Column]) -> None:
     """Mark all that still shows the old content of these columns, which are given as they were before the step."""
     names = {column.name for column in changed}
     for column in changed:
-        if flow.entries[column.name].column.superseded_by:
-            flow.redeclare(column.name, superseded_by=None)
+        flow.redeclare(column.name, superseded_by=None)
     for column in changed:
         stale = {other.name for other in flow if show_one_surface(column, other)} - names
         while made := {other.name for other in flow if _follows(other, {column.name, *stale})} - stale - names:
             stale |= made
         for name in stale:
             flow.redeclare(name, superseded_by=column.name)
-        if column.kind == kinds.INSTANCE:
-            forget_families(flow, column)
+        # Nothing is known of how boxes fit a rewritten mask.
+        for boxes in painted_by(flow, column, kinds.BOXES2D) if column.kind == kinds.INSTANCE else ():
+            flow.redeclare(boxes.name, tight=False)
+            flow.amend(boxes.name, families=None)
 
 
 def _follows(column: Column, sources: Collection[str]) -> bool:

@@ -20,19 +20,18 @@ from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column, only
 from gtpipe.perception.model.tensor_column import TensorColumn
-from gtpipe.pipelines.trace import Flow, Host
-from gtpipe.pipelines.trace.host import Fed
+from gtpipe.pipelines.trace import NOTHING, Expression, Flow, Host
 from gtpipe.pipelines.transforms.geometry.warp_chain import WarpChain
 from gtpipe.pipelines.transforms.views import painted_by
 from gtpipe.sentis.enums import DataType
 
-SAME_SCALE = Host(lambda: np.ones(2))
+Relatives = tuple[Array, Array]
+"""Every pair of an object and one of its descendants, as two arrays of keys."""
 # Multiplying by 2**32 over the golden ratio scatters evenly spaced ids.
 _GOLDEN = 2654435761
 # How far a box may reach past its pixels. Resampling a mask can cost an object the last pixels of a corner.
 _SLACK, _SLACK_AFTER_RESIZE = 0.5, 2.5
 _FAR = 2**30
-_NOTHING = Host(lambda: None)
 
 
 @dataclass(frozen=True)
@@ -79,50 +78,6 @@ def _join(listed_ends: Array, listed: Array, padded: Array, wanted_ends: Array, 
                 columns[field, at] = padded[capture, place, field]
 
 
-def listings(flow: Flow, mask: Column) -> list[Column]:
-    """The columns that say which objects a mask paints: its own list, or else its 2D boxes."""
-    if mask.objects in flow.entries:
-        return [flow.entries[mask.objects].column]
-    return painted_by(flow, mask, kinds.BOXES2D)
-
-
-def required_listing(flow: Flow, mask: Column, boxes: Column | None = None) -> str:
-    """The one of `listings` to go by: `boxes`, if they are among them. Raises if there is none, or a choice."""
-    columns = listings(flow, mask)
-    if boxes and any(column.name == boxes.name for column in columns):
-        return boxes.name
-    remedy = f"Keep '{mask.objects}' beside it." if mask.objects else "It needs its 2D boxes, or a list of instances."
-    if listed := only(flow.preferred(columns), f"'{mask.name}' has no list of all its objects. Drop all but one."):
-        return listed.name
-    raise PipelineError(f"Nothing says which objects '{mask.name}' shows. {remedy}")
-
-
-def measure_listed(flow: Flow, mask: Column, listed: str) -> Host:
-    """Trace the `MaskStatistics` of the objects in the column `listed`, each without its children."""
-    lists = WarpChain.of(flow, listed).objects
-    return _measure(flow, mask, flow.once(("objects", lists), lambda: Host(Objects.of, lists)))
-
-
-def _measure(flow: Flow, mask: Column, objects: Host) -> Host:
-    """Trace the `MaskStatistics` of the `Objects` that a host value gives."""
-
-    def statistics() -> Host:
-        ids = Fed(Host(lambda lists: lists.padded(lists.ids), objects), DataType.INT, [None])
-        return Host(MaskStatistics, objects, flow.ops.id_stats(flow.tensor(mask.name, DataType.INT), ids))
-
-    return flow.once(("statistics", flow.entry(mask.name).value, objects), statistics)
-
-
-def to_frame(flow: Flow, mask: Column) -> Host:
-    """The width and the height of one of a mask's pixels in its frame, which may have another resolution."""
-    own = flow.size_of(mask)
-    sizes = {(each.size.width, each.size.height) for each in flow.entries.values() if each.size and not each.fault}
-    if own is None or len(sizes) < 2:
-        return SAME_SCALE
-    frame = flow.frame_size(mask)
-    return Host(lambda frames, masks: np.ones(2) if masks is None else frames[0] / masks[0], frame.values, own.values)
-
-
 def tightened(boxes: Objects, stats: Array) -> Objects:
     """Replace boxes by those that `MaskStatistics.of` gave. Those that the mask does not list stay as they are."""
     measured = stats[:, 1:].T.astype(np.float64, order="C")
@@ -163,9 +118,8 @@ class Families:
         """The statistics of `objects`, from those of `parts`."""
         wanted = with_loose | ~self.is_loose
         objects = self.objects.take(wanted)
-        return MaskStatistics(
-            objects, None if found.stats is None else objects.padded(self.totals(found.stats)[wanted])
-        )
+        padded = None if found.stats is None else objects.padded(self.totals(found.stats)[wanted])
+        return MaskStatistics(objects, padded)
 
     def after_erasing(self, gone: Array) -> "Families":
         """Mark as loose the boxes that lose a part when these objects are erased from the mask."""
@@ -174,76 +128,103 @@ class Families:
         return dataclasses.replace(self, is_loose=is_loose)
 
 
-class TracedFamilies(Host):
-    """A host value that gives `Families`. Their `parts` are a value of their own, which need not wait for the mask."""
-
-    def __init__(self, parts: Host, families: Host) -> None:
-        super().__init__(families.function, *families.operands)
-        self.parts = parts
-
-
-def descendant_keys(hierarchy: pa.ListArray | None) -> tuple[Array, Array]:
-    """Every pair of an object and one of its descendants, as two arrays of keys."""
+def _descendant_keys(hierarchy: pa.ListArray | None) -> Relatives:
     captures = enumerate([] if hierarchy is None else map(descendants, hierarchy.to_pylist()))
     found = [(row, parent, id_) for row, own in captures for parent, ids in own.items() for id_ in ids if id_ > 0]
     rows, parents, children = np.array(found, np.int64).reshape(-1, 3).T
     return object_keys(rows, parents), object_keys(rows, children)
 
 
-def hierarchy_of(flow: Flow, mask: Column | None) -> Host:
-    """The lists of children that go with a mask. Its value is None if there are none."""
+_NO_RELATIVES = Host(_descendant_keys, NOTHING)
+
+
+def relatives_of(flow: Flow, mask: Column | None) -> Host:
+    """The `Relatives` in the hierarchy that goes with a mask."""
     columns = painted_by(flow, mask, kinds.HIERARCHY) if mask else flow.of_kind(kinds.HIERARCHY)
-    return flow.records(columns[0].name) if len(columns) == 1 else _NOTHING
+    return Host(_descendant_keys, flow.records(columns[0].name)) if len(columns) == 1 else _NO_RELATIVES
 
 
-def has_hierarchy(flow: Flow, mask: Column) -> bool:
-    return hierarchy_of(flow, mask) is not _NOTHING
+@dataclass(frozen=True)
+class TracedMask:
+    """An instance mask of a flow. It traces the measuring of its objects, each node once for all steps."""
 
+    flow: Flow
+    column: Column
 
-def families_of(flow: Flow, mask: Column, boxes: Column | None) -> TracedFamilies | None:
-    """Trace the families of a mask's objects. None where each object is known to be just its own pixels."""
-    if boxes and isinstance(known := flow.entry(boxes.name).families, TracedFamilies):
-        return known
-    has_children = has_hierarchy(flow, mask)
-    if (boxes is None or boxes.tight) and not has_children:
-        return None
-    lists = flow.records(boxes.name) if boxes else _NOTHING
-    listed, pixels = WarpChain.of(flow, required_listing(flow, mask, boxes)).objects, flow.entry(mask.name).value
+    @property
+    def has_hierarchy(self) -> bool:
+        return relatives_of(self.flow, self.column) is not _NO_RELATIVES
 
-    def trace() -> TracedFamilies:
-        relatives, scale = Host(descendant_keys, hierarchy_of(flow, mask)), to_frame(flow, mask)
-        strays = Host(_strays, lists, listed, relatives, pixels if has_children and boxes else _NOTHING, scale)
-        candidates = Host(_candidates, lists, listed, relatives, strays)
-        parts = Host(lambda families: families.parts, candidates)
-        checked = Host(_checked, candidates, _measure(flow, mask, parts), lists, listed, scale)
-        return TracedFamilies(parts, checked if boxes else candidates)
+    def listings(self) -> list[Column]:
+        """The columns that say which objects it paints: its own list, or else its 2D boxes."""
+        own = self.flow.entries.get(self.column.objects or "")
+        return [own.column] if own else painted_by(self.flow, self.column, kinds.BOXES2D)
 
-    return flow.once(("families", lists, listed, pixels), trace)
+    def listing(self, boxes: Column | None = None) -> Column:
+        """The one of `listings` to go by: `boxes`, if they are among them. Raises if there is none, or a choice."""
+        mask, columns = self.column, self.listings()
+        columns = [each for each in columns if boxes and each.name == boxes.name] or self.flow.preferred(columns)
+        if listed := only(columns, f"'{mask.name}' has no list of all its objects. Drop all but one."):
+            return self.flow.column(listed.name)
+        remedy = f"Keep '{mask.objects}' beside it." if mask.objects else "It needs 2D boxes, or a list of instances."
+        raise PipelineError(f"Nothing says which objects '{mask.name}' shows. {remedy}")
 
+    def listed(self, boxes: Column | None = None) -> Host:
+        """The ids and labels in `listing`."""
+        return WarpChain.of(self.flow, self.listing(boxes).name).objects
 
-def measure_families(flow: Flow, mask: Column, boxes: Column | None, with_loose: bool = False) -> Host:
-    """Trace the `MaskStatistics` of objects with their descendants. Loose boxes are left out unless asked for."""
-    if (found := families_of(flow, mask, boxes)) is None:
-        return measure_listed(flow, mask, required_listing(flow, mask, boxes))
-    return Host(functools.partial(Families.statistics, with_loose=with_loose), found, _measure(flow, mask, found.parts))
+    def measure_alone(self, boxes: Column | None = None) -> Host:
+        """The `MaskStatistics` of the listed objects, each without its children."""
+        lists = self.listed(boxes)
+        return self._measure(self.flow.once(("objects", lists), lambda: Host(Objects.of, lists)))
 
+    def measure(self, boxes: Column | None, with_loose: bool = False) -> Host:
+        """The `MaskStatistics` of objects with their descendants. Loose boxes are left out unless asked for."""
+        if not (found := self.families(boxes)):
+            return self.measure_alone(boxes)
+        families, parts = found
+        return Host(Families.statistics, families, self._measure(parts), with_loose=with_loose)
 
-def pin_families(flow: Flow, mask: Column, erased: Host | None = None) -> None:
-    """Record what a mask's boxes enclose. Call it before a step moves the mask or erases objects from it."""
-    if not (flow.usable(listings(flow, mask)) and flow.is_usable(mask.name)):
-        return
-    for boxes in flow.usable(painted_by(flow, mask, kinds.BOXES2D)):
-        if found := families_of(flow, mask, boxes):
-            if erased:
-                found = TracedFamilies(found.parts, Host(Families.after_erasing, found, erased))
-            flow.entries[boxes.name] = dataclasses.replace(flow.entries[boxes.name], families=found)
+    def _measure(self, objects: Host) -> Host:
+        def statistics() -> Host:
+            ids = Expression.fed(self.flow, Host(lambda each: each.padded(each.ids), objects), [None], DataType.INT)
+            pixels = self.flow.tensor(self.column.name, DataType.INT)
+            return Host(MaskStatistics, objects, self.flow.ops.id_stats(pixels, ids.symbol))
 
+        return self.flow.once(("statistics", self.flow.entry(self.column.name).value, objects), statistics)
 
-def forget_families(flow: Flow, mask: Column) -> None:
-    """Forget how a mask's boxes fit it. Call it after a step has rewritten the mask."""
-    for boxes in painted_by(flow, mask, kinds.BOXES2D):
-        flow.redeclare(boxes.name, tight=False)
-        flow.entries[boxes.name] = dataclasses.replace(flow.entries[boxes.name], families=None)
+    def families(self, boxes: Column | None) -> tuple[Host, Host] | None:
+        """Its objects' `Families`, and apart from that their `parts`, which need not wait for the mask's pixels.
+
+        None where each object is known to be just its own pixels.
+        """
+        flow, mask = self.flow, self.column
+        if boxes and (known := flow.entry(boxes.name).families):
+            return known
+        if (boxes is None or boxes.tight) and not self.has_hierarchy:
+            return None
+        lists = flow.records(boxes.name) if boxes else NOTHING
+        listed, pixels = self.listed(boxes), flow.entry(mask.name).value
+
+        def trace() -> tuple[Host, Host]:
+            relatives, scale = relatives_of(flow, mask), flow.pixel_size(mask)
+            strays = Host(_strays, lists, listed, relatives, pixels if self.has_hierarchy and boxes else NOTHING, scale)
+            candidates = Host(_candidates, lists, listed, relatives, strays)
+            parts = Host(lambda families: families.parts, candidates)
+            checked = Host(_checked, candidates, self._measure(parts), lists, listed, scale)
+            return checked if boxes else candidates, parts
+
+        return flow.once(("families", lists, listed, pixels), trace)
+
+    def pin_families(self, erased: Host | None = None) -> None:
+        """Record what its boxes enclose. Call it before a step moves the mask or erases objects from it."""
+        flow = self.flow
+        if not (flow.usable(self.listings()) and flow.is_usable(self.column.name)):
+            return
+        for boxes in flow.usable(painted_by(flow, self.column, kinds.BOXES2D)):
+            if found := self.families(boxes):
+                families = Host(Families.after_erasing, found[0], erased) if erased else found[0]
+                flow.amend(boxes.name, families=(families, found[1]))
 
 
 def _corners(boxes: Objects) -> Array:
@@ -251,15 +232,13 @@ def _corners(boxes: Objects) -> Array:
     return np.hstack([corner, corner + size])
 
 
-def _strays(
-    lists: pa.ListArray | None, listed: pa.ListArray, relatives: tuple[Array, Array], masks: Any, scale: Array
-) -> list[tuple[int, int]]:
+def _strays(lists: pa.ListArray | None, listed: pa.ListArray, relatives: Relatives, masks: Any, scale: Array) -> Array:
     """Unity paints a child that has no label in its table, but does not say in which colour.
 
     So each unlisted colour in the box of such a child's parent may be the child. Gives pairs of keys.
     """
     if lists is None or masks is None:
-        return []
+        return np.empty((0, 2), np.int64)
     boxes, (parents, children) = Objects.of(lists), relatives
     wanted = np.flatnonzero(np.isin(boxes.keys, parents[Objects.of(listed).find(children) < 0]))
     windows = np.nan_to_num(_corners(boxes)[wanted] / np.tile(scale, 2)).clip(0, _FAR).astype(int)
@@ -268,20 +247,18 @@ def _strays(
     for key, row, (left, top, right, bottom) in zip(boxes.keys[wanted], boxes.owners[wanted], windows, strict=True):
         ids = read(int(row))[top:bottom, left:right]
         pairs += [(key, stray) for stray in object_keys(row, np.unique(ids[ids < -1]))]  # -1 is "ignore"
-    return pairs
+    return np.array(pairs, np.int64).reshape(-1, 2)
 
 
 def _read(masks: TensorColumn, row: int) -> Array:
     return mask.read() if (mask := masks[row]) else np.zeros((0, 0), np.int32)
 
 
-def _candidates(
-    lists: pa.ListArray | None, listed: pa.ListArray, relatives: tuple[Array, Array], strays: list[tuple[int, int]]
-) -> Families:
+def _candidates(lists: pa.ListArray | None, listed: pa.ListArray, relatives: Relatives, strays: Array) -> Families:
     """Each object with all that may belong to it."""
     keys = np.unique(np.concatenate([Objects.of(each).keys for each in (lists, listed) if each is not None]))
     objects, is_loose = Objects.of_keys(keys, len(listed)), np.zeros(len(keys), bool)
-    others = np.concatenate([np.stack(relatives, axis=1), np.array(strays, np.int64).reshape(-1, 2)])
+    others = np.concatenate([np.stack(relatives, axis=1), strays])
     others = others[np.isin(others[:, 0], keys)]
     if not len(others):
         return Families(objects, objects, np.arange(len(keys)).repeat(2).reshape(-1, 2), is_loose)

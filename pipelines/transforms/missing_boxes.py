@@ -4,7 +4,6 @@ Without one, such an object would be background once the mask is left out, and n
 it. The plan adds the boxes before the first step, by the same search that exports use.
 """
 
-import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,8 +22,8 @@ from gtpipe.perception.model.captures import Captures
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column, Schema
 from gtpipe.pipelines.trace import Flow, Host
+from gtpipe.pipelines.trace.flow import SAME_SCALE
 from gtpipe.pipelines.trace.gaps import Gap
-from gtpipe.pipelines.transforms.mask_statistics import SAME_SCALE, to_frame
 from gtpipe.pipelines.transforms.views import object_groups, painted_by
 
 
@@ -72,18 +71,16 @@ class MissingBoxes(Gap):
     def complete(self, flow: Flow) -> None:
         """Add the missing boxes. Where no mask shows an object, the capture's boxes become null, which is unknown."""
         columns = [self.boxes, self.listed, *self.hierarchies, *filter(None, [self.mask])]
-        scale = to_frame(flow, self.mask) if self.mask else SAME_SCALE
+        scale = flow.pixel_size(self.mask) if self.mask else SAME_SCALE
         values = [flow.entries[column.name].value for column in columns]
-        flow.change_records(self.boxes.name, functools.partial(self._completed, columns), *values[1:], scale)
-        lists = flow.records(self.boxes.name)
-        before, after = (Host(lambda each: Objects.of(each).lengths, each) for each in (values[0], lists))
-        added = Host(lambda old, new: np.maximum(new - old, 0), before, after)
+        lists = Host(self._completed, scale, *values, columns=columns)
+        flow.amend(self.boxes.name, value=lists)
+        added = Host(lambda old, new: (Objects.of(new).lengths - Objects.of(old).lengths).clip(0), values[0], lists)
         flow.count(f"Boxes that '{self.boxes.name}' lacked, and that the instance mask gave", added)
         note = f"Captures whose '{self.boxes.name}' are null, since they lack a listed object that no mask shows"
         flow.count(note, Host(lambda new: new.null_count, lists))
 
-    def _completed(self, columns: list[Column], *operands: Any) -> pa.ListArray:
-        *values, scale = operands
+    def _completed(self, scale: Array, *values: Any, columns: list[Column]) -> pa.ListArray:
         given = dict(zip((column.name for column in columns), values, strict=True))
         records = pa.table({column.name: given[column.name] for column in columns if not column.is_tensor})
         chooser = ColumnChooser(Schema(columns), [column.name for column in columns], "A 2D box", as_read=False)

@@ -1,6 +1,5 @@
 """Finding objects by their labels, and taking them out of a capture."""
 
-import functools
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -12,16 +11,11 @@ from gtpipe.perception.labels.objects import Objects
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column, only
-from gtpipe.pipelines.trace import Expression, Flow, Host, look_up
+from gtpipe.pipelines.trace import Expression, Flow, Host
 from gtpipe.pipelines.transforms.geometry.warp_chain import WarpChain, without
-from gtpipe.pipelines.transforms.mask_statistics import pin_families, to_frame
-from gtpipe.pipelines.transforms.views import ObjectGroup, View
+from gtpipe.pipelines.transforms.mask_statistics import TracedMask
+from gtpipe.pipelines.transforms.views import ObjectGroup
 from gtpipe.sentis.enums import DataType
-
-
-def labelled_lists(flow: Flow) -> list[Column]:
-    """The usable columns that list objects with their classes."""
-    return [column for column in flow.usable(flow.of_kind(*kinds.OBJECT_LISTS)) if column.kind != kinds.OCCLUSION]
 
 
 def union(*keys: Array) -> Array:
@@ -59,69 +53,60 @@ def _is_of_mask(flow: Flow, column: Column, mask: Column) -> bool:
     return own is not None and own.name == mask.name
 
 
-def remove_objects(flow: Flow, gone: Host, fill: int | None, step: str, group: ObjectGroup) -> None:
+def remove_objects(flow: Flow, group: ObjectGroup, gone: Host, fill: int | None) -> None:
     """Take the objects with these keys out of a group's lists. A `fill` replaces their pixels in the masks."""
-    masks = flow.usable([group.mask] if group.mask and fill is not None else [])
-    for mask in masks:
-        pin_families(flow, mask, erased=gone)
     lists = [column.name for column in flow.usable(group.lists)]
-    for name in lists:
-        flow.change_records(name, without, gone)
     stale = [column for column in flow.of_kind(kinds.TENSOR) if column.objects in lists]
     if fill is not None:
         stale += [column for column in flow.of_kind(kinds.MAP) if column.labels and column.name in group.view.names]
-        for mask in masks:
-            _erase(flow, mask, gone, fill, step)
+        if group.mask and flow.is_usable(group.mask.name):
+            _erase(flow, group.mask, gone, fill)
+    for name in lists:
+        flow.change_records(name, without, gone)
     for column in stale:
-        flow.invalidate(column.name, f"({step}) removes objects that '{column.name}' shows. Make it after this step.")
+        flow.invalidate(column.name, f"removes objects that '{column.name}' shows. Make it after this step.")
 
 
-def _erase(flow: Flow, mask: Column, gone: Host, fill: int, step: str) -> None:
+def _erase(flow: Flow, mask: Column, gone: Host, fill: int) -> None:
     """Fill the objects' pixels in an instance mask, and in the semantic masks that lie over it."""
+    TracedMask(flow, mask).pin_families(erased=gone)
     ids = Expression.of(flow, mask, DataType.INT)
-    is_gone = look_up(ids, Host(lambda keys: (keys, np.ones(len(keys))), gone), ids.like(0))
-    semantics = _semantic_masks(flow, mask, step)
+    is_gone = ids.look_up(Host(lambda keys: (keys, np.ones(len(keys))), gone), 0)
+    semantics = [column for column in flow.usable(flow.of_kind(kinds.SEMANTIC)) if _lies_over(flow, column, mask)]
     for column in [mask, *semantics] if semantics and not flow.lacks(mask.name) else [mask]:
         cleared = ids.like(fill).where(is_gone, Expression.of(flow, column, DataType.INT))
         put_ids(cleared, flow.column(column.name), fill, fill)
 
 
-def _semantic_masks(flow: Flow, mask: Column, step: str) -> list[Column]:
-    """The semantic masks that lie over an instance mask."""
-    found = []
-    for column in flow.usable(flow.of_kind(kinds.SEMANTIC)):
-        try:
-            if _is_of_mask(flow, column, mask):
-                found.append(column)
-        except ArgumentError as error:
-            if len(flow.of_kind(kinds.CAMERA)) == 1 and not column.camera:
-                found.append(column)
-            else:
-                flow.invalidate(column.name, f"({step}) cannot find objects in '{column.name}'. {error}")
-    return found
+def _lies_over(flow: Flow, semantic: Column, mask: Column) -> bool:
+    """Whether a semantic mask shows the pixels of an instance mask. One that leaves a doubt becomes invalid."""
+    try:
+        return _is_of_mask(flow, semantic, mask)
+    except ArgumentError as error:
+        if len(flow.of_kind(kinds.CAMERA)) == 1 and not semantic.camera:
+            return True
+        flow.invalidate(semantic.name, f"cannot find objects in '{semantic.name}'. {error}")
+        return False
 
 
-def require_instances(flow: Flow, group: ObjectGroup, step: str, remedy: str) -> None:
+def require_instances(flow: Flow, group: ObjectGroup, remedy: str) -> None:
     """Invalidate the semantic masks that have no instance mask beside them to tell whose their pixels are."""
-    for column in _semantic_masks_alone(flow, group.view):
-        flow.invalidate(
-            column.name, f"({step}) cannot find objects in '{column.name}' without an instance mask. {remedy}"
-        )
+    for column in _semantic_masks_alone(flow, group):
+        flow.invalidate(column.name, f"cannot find objects in '{column.name}' without an instance mask. {remedy}")
 
 
 def clear_inside_boxes(flow: Flow, group: ObjectGroup, gone: Host, fill: int) -> None:
     """Without an instance mask, clear the pixels of an object's class in its box, unless a box that stays has them."""
-    boxes = [column for column in flow.usable(group.lists) if column.kind == kinds.BOXES2D]
-    for mask in _semantic_masks_alone(flow, group.view) if boxes else ():
-        classes = Expression.of(flow, mask, DataType.INT)
-        find = functools.partial(_inside_boxes, mask, boxes)
-        found = Host(find, classes.symbol, to_frame(flow, mask), gone, *(flow.records(each.name) for each in boxes))
+    boxes = group.usable(flow, kinds.BOXES2D)
+    for mask in _semantic_masks_alone(flow, group) if boxes else ():
+        classes, lists = Expression.of(flow, mask, DataType.INT), (flow.records(each.name) for each in boxes)
+        found = Host(_inside_boxes, classes.symbol, flow.pixel_size(mask), gone, *lists, mask=mask, columns=boxes)
         is_gone = Expression.fed(flow, found, classes.symbol.shape, DataType.INT)
         put_ids(classes.like(fill).where(is_gone, classes), mask, fill, fill)
 
 
 def _inside_boxes(
-    mask: Column, columns: Sequence[Column], classes: Array, scale: Array, gone: Array, *lists: pa.ListArray
+    classes: Array, scale: Array, gone: Array, *lists: pa.ListArray, mask: Column, columns: Sequence[Column]
 ) -> Array:
     """Flag the pixels of `classes`, (N, H, W), that only the boxes of objects in `gone` account for."""
     class_ids = {name: number for number, name in mask.labels.items()}
@@ -141,17 +126,14 @@ def _inside_boxes(
     return flags
 
 
-def _semantic_masks_alone(flow: Flow, view: View) -> list[Column]:
-    """The semantic masks of a view that has no instance mask."""
-    masks = [column for column in flow.usable(flow.of_kind(kinds.SEMANTIC)) if column.name in view.names]
-    return [column for column in masks if not (_has_instance_labeler(flow, view) or flow.lacks(column.name))]
-
-
-def _has_instance_labeler(flow: Flow, view: View) -> bool:
-    """Whether the view has an instance mask, or lists the objects of one whose file is missing."""
-    masks = flow.usable(column for column in flow.of_kind(kinds.INSTANCE) if column.name in view.names)
+def _semantic_masks_alone(flow: Flow, group: ObjectGroup) -> list[Column]:
+    """The semantic masks in a group's view, unless that has an instance mask, or the list of one that is missing."""
+    own = [column for column in flow.usable(flow) if column.name in group.view.names]
+    semantics, masks = ([each for each in own if each.kind == kind] for kind in (kinds.SEMANTIC, kinds.INSTANCE))
     lists = [column for column in flow.of_kind(kinds.INSTANCES) if column.name in (mask.objects for mask in masks)]
-    return not all(flow.lacks(column.name) for column in (*masks, *lists))
+    if semantics and all(flow.lacks(column.name) for column in (*masks, *lists)):
+        return [column for column in semantics if not flow.lacks(column.name)]
+    return []
 
 
 def put_ids(ids: Expression, column: Column, lowest: int, highest: int) -> None:

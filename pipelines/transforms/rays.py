@@ -11,8 +11,11 @@ from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column
 from gtpipe.pipelines.trace import Expression, Flow, Host
+from gtpipe.pipelines.transforms.lineage import derived
 from gtpipe.sentis.enums import DataType
 
+Vector = list[Expression]
+"""The x, y and z of each pixel."""
 _NO_IMAGE = "A legacy capture has neither without its image: leave those out with 'filter_frames' and has = 'rgb'."
 
 
@@ -56,9 +59,8 @@ class Rays:
         if self.column.kind == kinds.DEPTH:
             return values
         # An orthographic camera's range is still measured from its one position.
-        return (
-            (values * values - across).max(0).op("sqrt").where(self._is_orthographic, values / (across + 1).op("sqrt"))
-        )
+        orthographic = (values * values - across).max(0).op("sqrt")
+        return orthographic.where(self._is_orthographic, values / (across + 1).op("sqrt"))
 
     def range(self) -> Expression:
         """The distance from the camera's position."""
@@ -67,15 +69,17 @@ class Rays:
             return values
         return length_of(self.point(values, self.x, self.y)).where(values > 0, 0)
 
-    def point(self, depth: Expression, x: Expression, y: Expression) -> list[Expression]:
+    def point(self, depth: Expression, x: Expression, y: Expression) -> Vector:
         """The x, y and z at this depth on the rays that `coordinate` gives."""
         reach = depth.like(1).where(self._is_orthographic, depth)
         return [x * reach, y * reach, depth]
 
+    def put(self, values: Expression, column: Column) -> None:
+        """Write a column that was made from this one. Unless it is a plain tensor, it lies over the frame too."""
+        values.put(derived(column, self.column), None if column.kind == kinds.TENSOR else self.size)
 
-def change_axes(
-    vector: list[Expression], of: Column, old: Axes, new: Axes, *, is_point: bool = False
-) -> list[Expression]:
+
+def change_axes(vector: Vector, of: Column, old: Axes, new: Axes, *, is_point: bool = False) -> Vector:
     """Change the x, y and z of directions, or of points, to other axes. The camera is that of the column `of`."""
     flow = vector[0].flow
     if old.space is new.space:
@@ -93,7 +97,7 @@ def change_axes(
     return [vector[0] * row[0] + vector[1] * row[1] + vector[2] * row[2] + row[3] for row in rows]
 
 
-def decoded(flow: Flow, column: Column) -> list[Expression]:
+def decoded(flow: Flow, column: Column) -> Vector:
     """The x, y and z of a column of normals or points, with 0 where there is no surface."""
     values = Expression.of(flow, column)
     x, y, z = values[0], values[1], values[2]
@@ -103,7 +107,7 @@ def decoded(flow: Flow, column: Column) -> list[Expression]:
     return [part.where(has_surface, 0) for part in (x * 2 - 1, y * 2 - 1, 1 - z * 2)]
 
 
-def length_of(vector: list[Expression]) -> Expression:
+def length_of(vector: Vector) -> Expression:
     """The length of each pixel's vector."""
     x, y, z = vector
     return (x * x + y * y + z * z).op("sqrt")

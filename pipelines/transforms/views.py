@@ -6,7 +6,10 @@ from typing import NamedTuple
 from gtpipe.errors import ArgumentError
 from gtpipe.perception.model import kinds, links
 from gtpipe.perception.model.schema import Column
-from gtpipe.pipelines.trace import Flow, Size
+from gtpipe.pipelines.trace import Flow
+
+LABELLED = tuple(kind for kind in kinds.OBJECT_LISTS if kind != kinds.OCCLUSION)
+"""The kinds that list objects with their classes."""
 
 
 class View(NamedTuple):
@@ -28,6 +31,10 @@ class ObjectGroup(NamedTuple):
     doubt: str | None = None
     """Why it is unknown which camera or mask they belong to."""
 
+    def usable(self, flow: Flow, *wanted: kinds.Kind) -> list[Column]:
+        """Its lists of these kinds that no step has left wrong."""
+        return [column for column in flow.usable(self.lists) if column.kind in wanted]
+
 
 def views(flow: Flow) -> list[View]:
     """Group the columns that lie in a frame by their camera. Without several cameras there is one view."""
@@ -45,17 +52,6 @@ def views(flow: Flow) -> list[View]:
     return [*found, View(list(doubts), None, next(iter(doubts.values())))] if doubts else found
 
 
-def frame_of(flow: Flow, view: View) -> Size:
-    """The size of a view's frame, in a row that has several."""
-    if view.camera and flow.is_usable(view.camera):
-        return flow.frame_size(flow.entries[view.camera].column)
-    for name in view.names:
-        size = flow.entries[name].size
-        if size and not view.doubt and flow.is_usable(name) and not flow.lacks(name):
-            return size
-    return flow.frame_size()
-
-
 def object_groups(flow: Flow) -> list[ObjectGroup]:
     """Group the lists of objects by view and mask, those that a step has left wrong included."""
     groups: list[ObjectGroup] = []
@@ -68,11 +64,6 @@ def object_groups(flow: Flow) -> list[ObjectGroup]:
                 own.setdefault((mask.name if mask else None, doubt), group).lists.append(column)
         groups += own.values()
     return groups
-
-
-def group_of(flow: Flow, column: Column) -> ObjectGroup:
-    """The group that a list of objects is in."""
-    return next(group for group in object_groups(flow) if column.name in (each.name for each in group.lists))
 
 
 def painted_by(flow: Flow, mask: Column, kind: kinds.Kind) -> list[Column]:

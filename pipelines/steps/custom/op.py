@@ -17,15 +17,14 @@ from gtpipe.pipelines.trace import Entry, Flow, bridge
 from gtpipe.sentis.enums import DataType
 from gtpipe.sentis.graph.tracing import Symbol
 from gtpipe.sentis.ops import OPS
-from gtpipe.sentis.ops.declaration import Op
 
 
 class OpStep(TensorStep):
     """`ops.<name>`. The op sees one capture's tensors, so it has no batch axis and cannot mix captures."""
 
-    def __init__(self, op: Op, table: Mapping[str, Any]) -> None:
-        super().__init__(f"ops.{op.name}", known_settings(table, [*COMMON_SETTINGS, *op.signature.parameters]))
-        self._op = op
+    def __init__(self, name: str, table: Mapping[str, Any]) -> None:
+        op = self._op = OPS[name.removeprefix("ops.")]
+        super().__init__(name, known_settings(table, [*COMMON_SETTINGS, *op.signature.parameters]))
         operands = [key for key in op.tensor_parameters if key != "seed"]
         if "input" in self._table:
             free = [key for key in operands if key not in self._arguments]
@@ -43,7 +42,7 @@ class OpStep(TensorStep):
         self._operands = {key: self._arguments[key] for key in operands if self._arguments.get(key) is not None}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _by_name, (self._op.name, self._table)
+        return OpStep, (self.name, self._table)
 
     def _takes_list(self, key: str) -> bool:
         return any(get_origin(choice) is Sequence for choice in choices(self._op.signature.parameters[key].annotation))
@@ -64,7 +63,7 @@ class OpStep(TensorStep):
         first = flow.column(first_value) if isinstance(first_value, str) else None
         if op.channels_first and first:
             result, dims = self._over_channels(flow, arguments, first)
-            self._write(flow, result, inputs, dims)
+            self._write(flow, result, inputs, dims=dims)
         else:
             kept = first.element_type if first and op.moves_only else None
             self._write(flow, getattr(flow.ops, op.name)(**arguments), inputs, element_type=kept)
@@ -124,7 +123,3 @@ def _array(constant: Any) -> Array:
     if array.dtype.kind not in "buif":
         raise PipelineError(f"An operand is a column's name, a number or rows of numbers, not {constant!r:.80}.")
     return array
-
-
-def _by_name(name: str, table: Mapping[str, Any]) -> OpStep:
-    return OpStep(OPS[name], table)

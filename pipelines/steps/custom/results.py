@@ -8,21 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from gtpipe.errors import DataError, PipelineError
-from gtpipe.perception.model import kinds
+from gtpipe.perception.model import image_values, kinds
 from gtpipe.perception.model.element_type import Array, ElementType
-from gtpipe.perception.model.image_values import (
-    BYTE_SCALE,
-    COLORIZED,
-    NORMALIZED,
-    full_scale,
-    is_colorized,
-    with_full_scale,
-)
-from gtpipe.perception.model.kinds import Kind
+from gtpipe.perception.model.image_values import BYTE_SCALE, COLORIZED, NORMALIZED, full_scale
 from gtpipe.perception.model.schema import Column
 from gtpipe.pipelines.steps.custom.meaning import clip_bounds, full_scale_of, is_test, keeps_meaning
 from gtpipe.pipelines.steps.custom.placement import Places, along_frame, dims_at, places_of
-from gtpipe.pipelines.trace import Entry, Flow, Host, Size, bridge
+from gtpipe.pipelines.trace import Entry, Flow, Host, Size
 from gtpipe.pipelines.transforms.lineage import derived
 from gtpipe.sentis.enums import DataType
 from gtpipe.sentis.graph.tracing import Symbol, ancestors
@@ -37,7 +29,7 @@ _BEYOND_ANY_SCENE = 1e6
 class Claims(NamedTuple):
     """What the user says of a result."""
 
-    kind: Kind | None
+    kind: kinds.Kind | None
     is_aligned: bool
     full_scale: float | None
 
@@ -54,64 +46,117 @@ class Outcome(NamedTuple):
     """Whether it then stands for the frame, so that all else that lay over the old one is wrong."""
 
 
-def outcome_of(
-    flow: Flow,
-    name: str,
-    result: Symbol,
-    inputs: Inputs,
-    claims: Claims,
-    dims: tuple[str, ...],
-    element_type: ElementType | None,
-) -> Outcome:
-    """Work out the column for a result. `dims` and `element_type` are what the op itself knows of it."""
-    behind = set(ancestors([result], stop_at=inputs))
-    inputs = {symbol: entry for symbol, entry in inputs.items() if symbol in behind}
-    old = flow.entries.get(name)
-    changed = old.column if old else None
-    own = next((symbol for symbol, entry in inputs.items() if entry.column.name == name), None)
-    if old and own is not None and (bounds := clip_bounds(result, own)):
-        if _covers(bounds, _range_of(old.column)) and claims.kind in (None, old.column.kind) and not claims.full_scale:
-            return Outcome(old)
-        if _covers(bounds, _plausible_range(old.column)):
-            changed = None
-        if old.column.element_type is ElementType.BYTE and _keeps_bytes(*bounds):
-            element_type = ElementType.BYTE
+class Result:
+    """A tensor that an op or a function has computed from some columns."""
 
-    placed = {symbol: _places(flow, entry) for symbol, entry in inputs.items()}
-    over_frame = [inputs[symbol] for symbol, places in placed.items() if places is None or any(places)]
-    # The input that the result is most like: one over the frame, then the one that it replaces, then by rank.
-    like = min(
-        over_frame,
-        key=lambda each: (not each.size, each is not old, len(each.column.dims) != result.rank),
-        default=None,
-    )
-    places = places_of(result, placed)
-    is_moved = places is None and not claims.is_aligned
-    main_input = like or next(iter(inputs.values()), None)
-    dims = dims_at(places) or dims
-    if not dims and ((claims.is_aligned and result.rank in (2, 3)) or claims.kind not in (None, kinds.TENSOR)):
-        dims = _guessed_dims(result, main_input)
+    def __init__(self, flow: Flow, symbol: Symbol, inputs: Inputs, claims: Claims) -> None:
+        behind = set(ancestors([symbol], stop_at=inputs))
+        self._flow, self._symbol, self._claims = flow, symbol, claims
+        self._inputs = {each: entry for each, entry in inputs.items() if each in behind}
 
-    # A column that is replaced by what was made from it over several steps counts as the source too.
-    source = old if old and _is_behind(flow, old, result) else main_input
-    sized = like if like and like.size else None
-    if not sized and claims.is_aligned and old and old.size:
-        sized = old
-    lies_over = bool(dims and sized) and (claims.is_aligned or bool(dims_at(places)))
-    column = _declared(flow, Column(name, kinds.TENSOR, dims=dims), result, source, inputs, claims, lies_over)
-    if source:
-        column = derived(column, source.column)
-    size = None if column.kind == kinds.TENSOR else _own_size(result, dims)
-    if size and sized and lies_over:
-        result = result if dims_at(places) else _of_same_size(flow, result, size, sized)
-        size = sized.size
-    entry = Entry.of_tensor(column, result, size, element_type)
-    if column.kind in kinds.IMAGES or (dims and source and source.column.kind in kinds.IMAGES):
-        entry = dataclasses.replace(entry, column=_as_image(entry.column, result, inputs, claims))
-    if not (like and is_moved and result.rank >= 2):
-        return Outcome(entry, changed)
-    replaces_placed = bool(old and old.column.dims and not _is_displaced(flow, old))
-    return Outcome(entry, changed, like.column, size is not None or replaces_placed)
+    def outcome(self, name: str, dims: tuple[str, ...] = (), element_type: ElementType | None = None) -> Outcome:
+        """Work out its column. `dims` and `element_type` are what the op itself knows of it."""
+        flow, result, inputs, claims = self._flow, self._symbol, self._inputs, self._claims
+        old = flow.entries.get(name)
+        changed = old.column if old else None
+        own = next((symbol for symbol, entry in inputs.items() if entry.column.name == name), None)
+        if old and own is not None and (bounds := clip_bounds(result, own)):
+            says_nothing_new = claims.kind in (None, old.column.kind) and not claims.full_scale
+            if _covers(bounds, _range_of(old.column)) and says_nothing_new:
+                return Outcome(old)
+            if _covers(bounds, _plausible_range(old.column)):
+                changed = None
+            if old.column.element_type is ElementType.BYTE and _keeps_bytes(*bounds):
+                element_type = ElementType.BYTE
+
+        placed = {symbol: _places(flow, entry) for symbol, entry in inputs.items()}
+        over_frame = [inputs[symbol] for symbol, places in placed.items() if places is None or any(places)]
+        # The input that the result is most like: one over the frame, then the one that it replaces, then by rank.
+        like = min(
+            over_frame,
+            key=lambda each: (not each.size, each is not old, len(each.column.dims) != result.rank),
+            default=None,
+        )
+        places = places_of(result, placed)
+        is_moved = places is None and not claims.is_aligned
+        main_input = like or next(iter(inputs.values()), None)
+        dims = dims_at(places) or dims
+        if not dims and ((claims.is_aligned and result.rank in (2, 3)) or claims.kind not in (None, kinds.TENSOR)):
+            dims = _guessed_dims(result, main_input)
+
+        # A column that is replaced by what was made from it over several steps counts as the source too.
+        source = old if old and _is_behind(flow, old, result) else main_input
+        sized = like if like and like.size else None
+        if not sized and claims.is_aligned and old and old.size:
+            sized = old
+        lies_over = bool(dims and sized) and (claims.is_aligned or bool(dims_at(places)))
+        column = self._declared(Column(name, kinds.TENSOR, dims=dims), source, lies_over)
+        if source:
+            column = derived(column, source.column)
+        size = None if column.kind == kinds.TENSOR else _own_size(result, dims)
+        if size and sized and lies_over:
+            result = result if dims_at(places) else _of_same_size(flow, result, size, sized)
+            size = sized.size
+        entry = Entry.of_tensor(column, result, size, element_type)
+        is_of_image = dims and source and source.column.kind in kinds.IMAGES
+        if column.kind in kinds.IMAGES or (column.kind == kinds.TENSOR and is_of_image):
+            entry = dataclasses.replace(entry, column=self._as_image(entry.column))
+        if not (like and is_moved and result.rank >= 2):
+            return Outcome(entry, changed)
+        replaces_placed = bool(old and old.column.dims and not _is_displaced(flow, old))
+        return Outcome(entry, changed, like.column, size is not None or replaces_placed)
+
+    def _declared(self, plain: Column, source: Entry | None, lies_over: bool) -> Column:
+        """It as the kind that the user names; else as its source, if that still holds; else as a lesser kind."""
+        result, kind = self._symbol, self._claims.kind
+        if kind == kinds.TENSOR or not (kind or (lies_over and source)):
+            if not source or source.column.kind != kinds.TENSOR:
+                return plain
+            if source.column.name == plain.name and result.rank == source.column.rank and self._is_like(source):
+                return dataclasses.replace(source.column, dims=plain.dims)
+            # It still shows those objects, and so is wrong once they change.
+            return dataclasses.replace(plain, objects=source.column.objects)
+        if kind:
+            same = (each.column for each in (source, *self._inputs.values()) if each and each.column.kind == kind)
+            column = next(same, Column.of_kind(plain.name, kind))
+            if not _can_be(kind, result, plain.dims):
+                raise PipelineError(f"Its result, {result!r}, cannot be of kind {kind}.")
+            if column.encoding == NORMALIZED and not (source and self._is_like(source)):
+                column = Column(plain.name, kind)
+            return dataclasses.replace(column, name=plain.name, dims=plain.dims)
+        assert source
+        old = source.column
+        # A second column of most kinds would leave later steps in doubt. Vectors need their kind to follow a flip.
+        may_inherit = source.size is not None and (old.name == plain.name or old.kind in (*_VECTORS, kinds.IMAGE))
+        if may_inherit and _can_be(old.kind, result, plain.dims) and self._is_like(source):
+            return dataclasses.replace(old, name=plain.name, dims=plain.dims)
+        is_float = result.data_type is DataType.FLOAT
+        if old.kind in kinds.IMAGES and (is_float or (not is_test(result) and self._white() == BYTE_SCALE)):
+            return dataclasses.replace(plain, kind=kinds.IMAGE)
+        # With axes, it is made of parts of vectors, and no step may mirror or rotate it.
+        return dataclasses.replace(plain, kind=kinds.MAP, axes=old.axes)
+
+    def _is_like(self, source: Entry) -> bool:
+        """Whether what the source says of its values is true of the result's."""
+        column = source.column
+        if column.kind in kinds.IMAGES and column.encoding != NORMALIZED:
+            return not is_test(self._symbol) and self._white() is not None
+        is_code = column.kind in kinds.IDS or bool(column.labels) or column.encoding not in (None, NORMALIZED)
+        return not self._claims.full_scale and keeps_meaning(self._symbol, self._flow.symbol(source), is_code=is_code)
+
+    def _white(self) -> float | None:
+        """Its value of white, if it is an image."""
+        images = {each: full_scale(entry.column) for each, entry in self._inputs.items() if _is_image(entry.column)}
+        return self._claims.full_scale or full_scale_of(self._symbol, images, self._inputs.keys() - images.keys())
+
+    def _as_image(self, column: Column) -> Column:
+        if any(image_values.is_colorized(entry.column) for entry in self._inputs.values()):
+            column = dataclasses.replace(column, details={**column.details, COLORIZED: True})
+        return column if column.encoding == NORMALIZED else image_values.with_full_scale(column, self._white())
+
+
+def _is_image(column: Column) -> bool:
+    return column.kind in kinds.IMAGES or (column.kind == kinds.TENSOR and full_scale(column) is not None)
 
 
 def _places(flow: Flow, entry: Entry) -> Places:
@@ -138,76 +183,14 @@ def _guessed_dims(result: Symbol, source: Entry | None) -> tuple[str, ...]:
     return (kinds.HEIGHT, kinds.WIDTH, kinds.CHANNEL)[: result.rank]
 
 
-def _declared(
-    flow: Flow, plain: Column, result: Symbol, source: Entry | None, inputs: Inputs, claims: Claims, lies_over: bool
-) -> Column:
-    """The result as the kind that the user names; else as its source, if that still holds; else as a lesser kind."""
-    if claims.kind == kinds.TENSOR or not (claims.kind or (lies_over and source)):
-        if not source or source.column.kind != kinds.TENSOR:
-            return plain
-        is_in_place = source.column.name == plain.name and result.rank == len(source.column.shape)
-        if is_in_place and _holds(flow, source, result, inputs, claims):
-            return dataclasses.replace(source.column, dims=plain.dims)
-        # It still shows those objects, and so is wrong once they change.
-        return dataclasses.replace(plain, objects=source.column.objects)
-    if claims.kind:
-        same = [each.column for each in (source, *inputs.values()) if each and each.column.kind == claims.kind]
-        column = same[0] if same else Column.of_kind(plain.name, claims.kind)
-        if not _can_be(claims.kind, result, plain.dims):
-            raise PipelineError(f"Its result, {result!r}, cannot be of kind {claims.kind}.")
-        if column.encoding == NORMALIZED and not (source and _holds(flow, source, result, inputs, claims)):
-            column = Column(plain.name, claims.kind)
-        return dataclasses.replace(column, name=plain.name, dims=plain.dims)
-    assert source
-    old = source.column
-    # A second column of most kinds would leave later steps in doubt. Vectors need their kind to follow a flip.
-    may_inherit = source.size is not None and (old.name == plain.name or old.kind in (*_VECTORS, kinds.IMAGE))
-    if may_inherit and _can_be(old.kind, result, plain.dims) and _holds(flow, source, result, inputs, claims):
-        return dataclasses.replace(old, name=plain.name, dims=plain.dims)
-    if old.kind in kinds.IMAGES and result.data_type is DataType.FLOAT:
-        return dataclasses.replace(plain, kind=kinds.IMAGE)
-    if old.kind in kinds.IMAGES and not is_test(result) and _white(result, inputs, claims) == BYTE_SCALE:
-        return dataclasses.replace(plain, kind=kinds.IMAGE)
-    # With axes, it is made of parts of vectors, and no step may mirror or rotate it.
-    return dataclasses.replace(plain, kind=kinds.MAP, axes=old.axes)
-
-
-def _can_be(kind: Kind, result: Symbol, dims: tuple[str, ...]) -> bool:
+def _can_be(kind: kinds.Kind, result: Symbol, dims: tuple[str, ...]) -> bool:
     channels = result.shape[dims.index(kinds.CHANNEL)] if kinds.CHANNEL in dims else None
     has_type = kind not in kinds.IDS or result.data_type is DataType.INT
     return kind.element_type is None or (channels == kind.channels and has_type)
 
 
-def _holds(flow: Flow, source: Entry, result: Symbol, inputs: Inputs, claims: Claims) -> bool:
-    """Whether what the source says of its values is true of the result's."""
-    column = source.column
-    if column.kind in kinds.IMAGES and column.encoding != NORMALIZED:
-        return not is_test(result) and _white(result, inputs, claims) is not None
-    is_code = column.kind in kinds.IDS or bool(column.labels) or column.encoding not in (None, NORMALIZED)
-    return not claims.full_scale and keeps_meaning(result, flow.symbol(source), is_code=is_code)
-
-
-def _white(result: Symbol, inputs: Inputs, claims: Claims) -> float | None:
-    """The result's value of white, if it is an image."""
-
-    def is_image(column: Column) -> bool:
-        return column.kind in kinds.IMAGES or (column.kind == kinds.TENSOR and full_scale(column) is not None)
-
-    images = {symbol: full_scale(entry.column) for symbol, entry in inputs.items() if is_image(entry.column)}
-    return claims.full_scale or full_scale_of(result, images, inputs.keys() - images.keys())
-
-
-def _as_image(column: Column, result: Symbol, inputs: Inputs, claims: Claims) -> Column:
-    if column.kind not in kinds.IMAGES and column.kind != kinds.TENSOR:
-        return column
-    if any(is_colorized(entry.column) for entry in inputs.values()):
-        column = dataclasses.replace(column, details={**column.details, COLORIZED: True})
-    return column if column.encoding == NORMALIZED else with_full_scale(column, _white(result, inputs, claims))
-
-
 def _range_of(column: Column) -> tuple[float, float]:
-    if column.element_type in bridge.NARROW_TYPES and column.element_type is not ElementType.BOOL:
-        assert column.element_type
+    if column.element_type is ElementType.BYTE or column.element_type is ElementType.CHAR:
         return np.iinfo(column.element_type.dtype).min, np.iinfo(column.element_type.dtype).max
     return -math.inf, math.inf
 

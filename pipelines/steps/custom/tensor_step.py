@@ -8,18 +8,17 @@ from typing import Any
 from gtpipe._arguments import coerce
 from gtpipe.errors import PipelineError, suggest
 from gtpipe.perception.model import kinds
-from gtpipe.perception.model.element_type import Array, ElementType
-from gtpipe.perception.model.kinds import Kind
+from gtpipe.perception.model.element_type import ElementType
 from gtpipe.perception.model.links import share_a_camera
 from gtpipe.perception.model.schema import Column, match_name
-from gtpipe.perception.model.tensor_column import TensorColumn
-from gtpipe.pipelines.steps.custom.results import Claims, Inputs, Outcome, outcome_of
+from gtpipe.pipelines.steps.custom.results import Claims, Inputs, Outcome, Result
 from gtpipe.pipelines.steps.declaration import Step, plain
-from gtpipe.pipelines.trace import GROUP, Flow, Group, Host, bridge
+from gtpipe.pipelines.trace import GROUP, Flow, Host, bridge
 from gtpipe.pipelines.trace.flow import LABELS
+from gtpipe.pipelines.trace.host import trimmed
 from gtpipe.pipelines.transforms.lineage import outdate
 from gtpipe.sentis.enums import DataType
-from gtpipe.sentis.graph.tracing import Symbol
+from gtpipe.sentis.graph.tracing import RaggedSymbol, Symbol
 
 COMMON_SETTINGS = {
     "input": ("a string or a list", "The column, or the columns, to work on."),
@@ -65,14 +64,8 @@ class TensorStep(Step):
     def settings(self) -> dict[str, Any]:
         return {key: plain(value) for key, value in self._table.items()}
 
-    def _write(
-        self,
-        flow: Flow,
-        results: Any,
-        inputs: Inputs,
-        dims: tuple[str, ...] = (),
-        element_type: ElementType | None = None,
-    ) -> None:
+    def _write(self, flow: Flow, results: Any, inputs: Inputs, **known: Any) -> None:
+        """Write the results as columns. `known` is what the op itself knows of them, for `Result.outcome`."""
         results = list(results) if isinstance(results, list | tuple) else [results]
         if not all(isinstance(result, Symbol) for result in results):
             raise PipelineError(f"It must return what `ops` gave it, not {results[0]!r:.80}.")
@@ -81,12 +74,14 @@ class TensorStep(Step):
         if len(typed) != len(results):
             raise PipelineError(f"It gives {len(results)} tensors, so 'output' must name {len(results)}.")
         outcomes = [
-            outcome_of(flow, flow.output_name(name), result, inputs, self._claims, dims, element_type)
+            Result(flow, result, inputs, self._claims).outcome(flow.output_name(name), **known)
             for name, result in zip(typed, results, strict=True)
         ]
         for entry, *_ in outcomes:
-            is_ragged = hasattr(entry.value, "padded")
-            flow.put(dataclasses.replace(entry, value=_trimmed(entry.value)) if is_ragged else entry)
+            value = entry.value
+            if isinstance(value, RaggedSymbol):
+                value = Host(trimmed, value.padded, value.count, GROUP, axis=value.ragged_axis)
+            flow.put(dataclasses.replace(entry, value=value))
         outdate(flow, [each.changed for each in outcomes if each.changed])
         self._leave_labels_behind(flow, [each for each in outcomes if each.moved])
 
@@ -95,12 +90,12 @@ class TensorStep(Step):
         names = {each.entry.column.name for each in outcomes}
         for entry, _, moved, is_new_frame in outcomes:
             assert moved and isinstance(entry.value, Symbol)
-            fault = f"({self.name}) may move the pixels of '{moved.name}'"
+            fault = f"may move the pixels of '{moved.name}'"
             if entry.size is None:
                 is_image = moved.kind in (kinds.RGB, kinds.IMAGE) and self._claims.kind is None
                 message = (
-                    f"step {flow.step_number} {fault} into '{entry.column.name}', and no image that fits the labels "
-                    f"is kept. {_REMEDY} If the result is no image, set kind = 'tensor'."
+                    f"step {flow.step_number} ({self.name}) {fault} into '{entry.column.name}', and no image that "
+                    f"fits the labels is kept. {_REMEDY} If the result is no image, set kind = 'tensor'."
                 )
                 flow.state.displaced[entry.value] = message if is_image else None
             if not is_new_frame:
@@ -116,22 +111,10 @@ class TensorStep(Step):
                     )
 
 
-def _kind_named(value: Any) -> Kind | None:
+def _kind_named(value: Any) -> kinds.Kind | None:
     if not (typed := coerce("kind", value, str | None)):
         return None
     known = [name for name, each in kinds.KINDS.items() if each.arrow_type is None]
     if (found := match_name(typed, known)) is None:
         raise PipelineError(f"There is no kind of tensor '{typed}'. {suggest(typed, known)}")
     return kinds.KINDS[found]
-
-
-def _trimmed(result: Any) -> Host:
-    """Cut the padding off a result whose length depends on the data."""
-
-    def tensors(padded: Array | None, counts: Array, group: Group) -> TensorColumn:
-        if padded is None:
-            return TensorColumn.nulls(len(group.captures))
-        pairs = zip(padded, counts, strict=True)
-        return TensorColumn.of_arrays(each.take(range(count), result.ragged_axis) for each, count in pairs)
-
-    return Host(tensors, result.padded, result.count, GROUP)

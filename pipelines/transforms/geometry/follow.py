@@ -13,22 +13,13 @@ from gtpipe.perception.labels.camera import Camera
 from gtpipe.perception.labels.objects import Objects, first_places, owners_and_ids
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
-from gtpipe.perception.model.kinds import Kind
 from gtpipe.perception.model.schema import Column
 from gtpipe.pipelines.trace import Entry, Flow, Host
 from gtpipe.pipelines.transforms.geometry.rules import RULES
 from gtpipe.pipelines.transforms.geometry.warp import Warp, in_any, in_rows
 from gtpipe.pipelines.transforms.geometry.warp_chain import WarpChain, without
-from gtpipe.pipelines.transforms.mask_statistics import (
-    MaskStatistics,
-    listings,
-    measure_families,
-    measure_listed,
-    pin_families,
-    recounted,
-    tightened,
-)
-from gtpipe.pipelines.transforms.views import ObjectGroup, View, object_groups
+from gtpipe.pipelines.transforms.mask_statistics import MaskStatistics, TracedMask, recounted, tightened
+from gtpipe.pipelines.transforms.views import ObjectGroup, View, object_groups, views
 
 _LABELS = *kinds.OBJECT_LISTS, *kinds.IDS, kinds.CAMERA, kinds.DEPTH, kinds.RANGE, kinds.NORMAL, kinds.POSITION
 _IMAGES = kinds.RGB, kinds.IMAGE
@@ -36,65 +27,53 @@ Evidence = tuple[Array, Array]
 """The keys of some objects, and whether each is in the frame."""
 
 
-def follow(
-    flow: Flow, warps: Sequence[tuple[View, Warp]], framed: Collection[str], step: str, left: Collection[str]
-) -> None:
-    """Move the columns of these views. One that cannot follow is an error only if it is used later.
+def follow(flow: Flow, warps: Sequence[tuple[View, Warp]], left: Collection[str]) -> None:
+    """Move the columns of these views, apart from those that the user wants `left` as they are.
 
-    `framed` are the columns of all views, moved or not, and `left` those that the user wants left as they are.
+    A column that cannot follow is an error only if it is used later.
     """
+    framed = {name for view in views(flow) for name in view.names}
     unframed = [name for name in flow.entries if name not in framed]
     with WarpChain.extending(flow, [view for view, _ in warps], left):
         groups = object_groups(flow)
-        for group in groups:
-            if group.mask:
-                pin_families(flow, group.mask)
+        for mask in filter(None, (group.mask for group in groups)):
+            TracedMask(flow, mask).pin_families()
         for view, warp in warps:
             before, own_groups = dict(flow.entries), [group for group in groups if group.view == view]
-            if warp.traits.crops and not warp.is_idle:
-                _refuse_doubts(flow, own_groups, step, left)
+            doubts = {column.name: group.doubt for group in own_groups if group.doubt for column in group.lists}
             for name in (*view.names, *unframed):
-                if name not in left and flow.is_usable(name):
-                    _move(flow, WarpChain.of(flow, name), warp, step)
+                if name in doubts and name not in left and warp.traits.crops and not warp.is_idle:
+                    flow.invalidate(name, f"cannot tell which objects of '{name}' stay. {doubts[name]}")
+                elif name not in left and flow.is_usable(name):
+                    _move(flow, WarpChain.of(flow, name), warp)
             for name in view.names:
                 if name in left and not warp.is_idle:
-                    _leave(flow, flow.entries[name], view, left, step)
+                    _leave(flow, flow.entries[name], view, left)
             for group in own_groups:
                 _measure_objects(flow, group, warp, before)
 
 
-def _refuse_doubts(flow: Flow, groups: Sequence[ObjectGroup], step: str, left: Collection[str]) -> None:
-    for group in groups:
-        for column in group.lists:
-            if group.doubt and column.name not in left:
-                flow.invalidate(
-                    column.name, f"({step}) cannot tell which objects of '{column.name}' stay. {group.doubt}"
-                )
-
-
-def _move(flow: Flow, chain: WarpChain, warp: Warp, step: str) -> None:
+def _move(flow: Flow, chain: WarpChain, warp: Warp) -> None:
     column = chain.column
     try:
         if column.kind not in RULES:
-            raise PipelineError(
-                f"A column of kind {column.kind} has no rule for that. Make it after this step"
-                + ("," if column.kind in _LABELS else ", name it in this step's 'leave',")
-                + " or leave it out with 'keep'."
-            )
+            leaving = "" if column.kind in _LABELS else " name it in this step's 'leave',"
+            remedy = f"Make it after this step,{leaving} or leave it out with 'keep'."
+            raise PipelineError(f"A column of kind {column.kind} has no rule for that. {remedy}")
         flow.entries[column.name] = RULES[column.kind](flow, chain, warp)
     except PipelineError as error:
         if not warp.is_idle:
-            flow.invalidate(column.name, f"({step}) cannot move '{column.name}'. {error}")
+            flow.invalidate(column.name, f"cannot move '{column.name}'. {error}")
 
 
-def _leave(flow: Flow, entry: Entry, view: View, left: Collection[str], step: str) -> None:
+def _leave(flow: Flow, entry: Entry, view: View, left: Collection[str]) -> None:
     """Handle a column in the step's `leave`: a label becomes invalid, and a spare image a plain tensor."""
     column = entry.column
     moved = [flow.entries[name].column for name in view.names if name not in left]
     if column.kind in _LABELS or (column.kind in _IMAGES and not any(each.kind in _IMAGES for each in moved)):
         flow.invalidate(
             column.name,
-            f"({step}) leaves '{column.name}' as it is, so it no longer fits '{moved[0].name}'. "
+            f"leaves '{column.name}' as it is, so it no longer fits '{moved[0].name}'. "
             "Take it out of 'leave', or leave it out with 'keep'.",
         )
     elif entry.size:
@@ -128,10 +107,7 @@ def _from_boxes3d(lists: pa.ListArray, cameras: pa.StructArray, axes: Axes) -> E
     return boxes.keys, np.asarray(~beyond.all(axis=2).any(axis=0))
 
 
-_EVIDENCE: dict[Kind, Callable[[pa.ListArray], Evidence]] = {
-    kinds.BOXES2D: _from_boxes,
-    kinds.KEYPOINTS: _from_keypoints,
-}
+_EVIDENCE = {kinds.BOXES2D: _from_boxes, kinds.KEYPOINTS: _from_keypoints}
 
 
 def _gone(rows: Array, *evidence: Evidence) -> Array:
@@ -144,9 +120,7 @@ def _gone(rows: Array, *evidence: Evidence) -> Array:
     return gone if rows.all() else gone[rows[owners_and_ids(gone)[0]]]
 
 
-def _measured(
-    update: Callable[[Objects, Array], Objects], lists: pa.ListArray, found: MaskStatistics, rows: Array
-) -> pa.ListArray:
+def _measured(lists: pa.ListArray, found: MaskStatistics, rows: Array, update: Callable[..., Objects]) -> pa.ListArray:
     objects = Objects.of(lists)
     return in_rows(rows, update(objects, found.of(objects)).to_arrow(), lists)
 
@@ -157,40 +131,38 @@ def _measure_objects(flow: Flow, group: ObjectGroup, warp: Warp, before: Mapping
     moved = {chain.column.name: chain for chain in chains if chain.warps[-1:] == (warp,)}
     lists = [moved[column.name] for column in group.lists if column.name in moved]
     mask = group.mask
-    if mask and not (mask.name in moved and any(each.name in moved for each in listings(flow, mask))):
+    if mask and not (mask.name in moved and any(each.name in moved for each in TracedMask(flow, mask).listings())):
         mask = None
     departures = [_departures(flow, lists, mask, moved.get(group.view.camera or ""), warp)] if warp.traits.crops else []
     if mask:
         # What the mask cannot judge is judged after each warp, since a later one may bring its place back into view.
         if isinstance(earlier := before[mask.name], WarpChain):
             departures = [*earlier.departures, *departures]
-        flow.entries[mask.name] = dataclasses.replace(moved[mask.name], departures=tuple(departures))
-        _measure_on_mask(flow, lists, mask, departures)
+        flow.amend(mask.name, departures=tuple(departures))
+        _measure_on_mask(TracedMask(flow, mask), lists, departures)
     elif departures:
         for column in (chain.column for chain in lists):
             flow.change_records(column.name, without, *departures)
             flow.redeclare(column.name, tight=column.tight and warp.is_idle)
 
 
-def _measure_on_mask(flow: Flow, lists: Sequence[WarpChain], mask: Column, departures: Sequence[Host]) -> None:
+def _measure_on_mask(mask: TracedMask, lists: Sequence[WarpChain], departures: Sequence[Host]) -> None:
     boxes = [chain.column for chain in lists if chain.column.kind == kinds.BOXES2D]
-    found = {column.name: measure_families(flow, mask, column) for column in boxes}
-    evidence = [Host(_from_mask, each) for each in found.values() or [measure_families(flow, mask, None)]]
+    found = {column.name: mask.measure(column) for column in boxes}
+    evidence = [Host(_from_mask, each) for each in found.values() or [mask.measure(None)]]
     evidence += [Host(lambda gone: (gone, np.zeros(len(gone), bool)), each) for each in departures]
     gone = functools.cache(lambda crops: Host(_gone, in_any([each.moves for each in crops]), *evidence))
     for chain in lists:
         name, value = chain.column.name, chain.unmeasured
         if name in found and chain.crops:
             rows = in_any([each.moves for each in chain.crops])
-            value = Host(functools.partial(_measured, tightened), value, found[name], rows)
+            value = Host(_measured, value, found[name], rows, update=tightened)
         changes = [each.recounts for each in chain.warps if each.traits.recounts]
-        if changes and name == mask.objects and chain.column.kind == kinds.INSTANCES:
-            value = Host(
-                functools.partial(_measured, recounted), value, measure_listed(flow, mask, name), in_any(changes)
-            )
+        if changes and name == mask.column.objects and chain.column.kind == kinds.INSTANCES:
+            value = Host(_measured, value, mask.measure_alone(), in_any(changes), update=recounted)
         if chain.crops:
             value = Host(without, value, gone(chain.crops))
-        flow.entries[name] = chain.measured(value)
+        mask.flow.entries[name] = chain.measured(value)
 
 
 def _departures(flow: Flow, lists: Sequence[Entry], mask: Column | None, camera: Entry | None, warp: Warp) -> Host:
@@ -200,8 +172,5 @@ def _departures(flow: Flow, lists: Sequence[Entry], mask: Column | None, camera:
     solid = [entry for entry in lists if entry.column.kind == kinds.BOXES3D]
     judges = [*(entry.column for entry in flat), *([mask] if mask else [])]
     if camera and solid and all(flow.lacks(column.name) for column in judges):
-        for entry in solid:
-            evidence.append(
-                Host(functools.partial(_from_boxes3d, axes=Axes.of(entry.column)), entry.value, camera.value)
-            )
+        evidence += [Host(_from_boxes3d, each.value, camera.value, axes=Axes.of(each.column)) for each in solid]
     return Host(_gone, warp.moves, *evidence)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,19 +17,9 @@ from gtpipe.perception.labels.records import RecordLists, field_of, numbers, vec
 from gtpipe.perception.labels.skeletons import PAIRS, mirror_partners, unsure_joints
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column
-from gtpipe.pipelines.trace import Entry, Flow, Host
-from gtpipe.pipelines.transforms.geometry.warp import (
-    Traits,
-    Warp,
-    in_axes,
-    in_rows,
-    is_mirror,
-    moved,
-    possible,
-    rotated,
-    stretched,
-)
-from gtpipe.pipelines.transforms.geometry.warp_chain import WarpChain
+from gtpipe.pipelines.trace import NOTHING, Entry, Flow, Host
+from gtpipe.pipelines.transforms.geometry.warp import Warp, in_axes, in_rows, is_mirror, moved, possible, stretched
+from gtpipe.pipelines.transforms.geometry.warp_chain import Rule, WarpChain
 
 MIRRORED = "mirrored"
 """A detail of 3D boxes that a flip may have mirrored."""
@@ -37,7 +27,7 @@ _MOST_NAMED = 6
 _BOX_AXES = ("x", "width"), ("y", "height")
 
 
-def record_rule(move: Callable[[Column, Host, Warp], Host]) -> Callable[[Flow, WarpChain, Warp], WarpChain]:
+def record_rule(move: Callable[[Column, Host, Warp], Host]) -> Rule:
     """Make the rule for a kind of records. `move(column, records, warp)` must keep the objects and their order."""
 
     def rule(flow: Flow, chain: WarpChain, warp: Warp) -> WarpChain:
@@ -46,50 +36,40 @@ def record_rule(move: Callable[[Column, Host, Warp], Host]) -> Callable[[Flow, W
     return rule
 
 
-def only_in(rows: Host, function: Callable[..., pa.Array], records: Host, *operands: Host) -> Host:
-    """Apply `function(records, *operands)` to the flagged captures. The others keep their records exactly."""
+def only_in(rows: Host, function: Callable[..., pa.Array], records: Host, *operands: Host, **constants: Any) -> Host:
+    """As `Host(function, records, ...)`, for the flagged captures. The others keep their records exactly."""
 
     def changed(flags: Array, old: pa.Array, *values: Any) -> pa.Array:
-        return in_rows(flags, function(old, *values), old) if flags.any() else old
+        return in_rows(flags, function(old, *values, **constants), old) if flags.any() else old
 
     return Host(changed, rows, records, *operands)
 
 
 def boxes2d(column: Column, lists: Host, warp: Warp) -> Host:
     """Move 2D boxes, and clip them to the frame after a crop."""
-    move = functools.partial(_moved_boxes2d, clip=warp.traits.crops)
-    return only_in(warp.moves, move, lists, warp.matrices, warp.new.values)
-
-
-def _poses(column: Column, lists: Host, warp: Warp) -> Host:
-    warp.require_pinhole()
-    move = functools.partial(_moved_boxes3d, axes=Axes.of(column))
-    return only_in(warp.moves, move, lists, warp.rotations) if warp.traits.moves_3d else lists
+    return only_in(warp.moves, _moved_boxes2d, lists, warp.matrices, warp.new.values, clip=warp.traits.crops)
 
 
 def boxes3d(flow: Flow, chain: WarpChain, warp: Warp) -> WarpChain:
     """Rotate 3D boxes with the camera, and declare whether they may be mirrored, which is no pose of their model."""
-    moved = record_rule(_poses)(flow, chain, warp)
-    if not warp.traits.mirrors:
-        return moved
-    assert moved.start
-    flips = [each.traits for each in moved.warps if each.traits.mirrors]
-    details = {**chain.column.details, MIRRORED: True}
-    if (
-        len(flips) % 2 == 0
-        and all(each.always_mirrors for each in flips)
-        and MIRRORED not in moved.start.column.details
-    ):
-        del details[MIRRORED]
-    return dataclasses.replace(moved, column=dataclasses.replace(chain.column, details=details))
+    warp.require_pinhole()
+    column, lists = chain.column, chain.unmeasured
+    if warp.traits.moves_3d:
+        lists = only_in(warp.moves, _moved_boxes3d, lists, warp.rotations, axes=Axes.of(column))
+    if warp.traits.mirrors:
+        flips = [each.traits.always_mirrors for each in (*chain.warps, warp) if each.traits.mirrors]
+        details = {**column.details, MIRRORED: True}
+        if len(flips) % 2 == 0 and all(flips) and MIRRORED not in (chain.start or chain).column.details:
+            del details[MIRRORED]
+        column = dataclasses.replace(column, details=details)
+    return chain.extended(warp, Entry(column, lists))
 
 
 def keypoints(column: Column, lists: Host, warp: Warp) -> Host:
     """Move keypoints, and swap left and right joints in a mirror."""
     partners = _partners(column) if warp.traits.mirrors else {}
-    rotations = warp.rotations if warp.traits.moves_3d else Host(lambda: None)
-    move = functools.partial(_moved_keypoints, partners=partners, axes=Axes.of(column))
-    return only_in(warp.moves, move, lists, warp.matrices, warp.new.values, rotations)
+    operands = warp.matrices, warp.new.values, warp.rotations if warp.traits.moves_3d else NOTHING
+    return only_in(warp.moves, _moved_keypoints, lists, *operands, partners=partners, axes=Axes.of(column))
 
 
 def _partners(column: Column) -> dict[int, int]:
@@ -108,30 +88,45 @@ def _partners(column: Column) -> dict[int, int]:
     return mirror_partners(template)
 
 
-def _nulling(*fields: str) -> Callable[[pa.ListArray], pa.ListArray]:
-    return lambda lists: Objects.of(lists).with_fields(**dict.fromkeys(fields)).to_arrow()
+def _nulled(lists: pa.ListArray, fields: Sequence[str]) -> pa.ListArray:
+    return Objects.of(lists).with_fields(**dict.fromkeys(fields)).to_arrow()
 
 
 def instances(column: Column, lists: Host, warp: Warp) -> Host:
     """Make the pixel counts unknown where they may change. They are counted again if there is a mask."""
-    return only_in(warp.recounts, _nulling("visible_pixels"), lists) if warp.traits.recounts else lists
+    return only_in(warp.recounts, _nulled, lists, fields=["visible_pixels"]) if warp.traits.recounts else lists
 
 
 def occlusion(column: Column, lists: Host, warp: Warp) -> Host:
     """Make the visible shares unknown after a crop, since no image shows what it leaves of hidden parts."""
-    unknown = _nulling("percent_visible", "percent_in_frame", "visibility_in_frame")
-    return only_in(warp.cuts, unknown, lists) if warp.traits.crops else lists
+    shares = "percent_visible", "percent_in_frame", "visibility_in_frame"
+    return only_in(warp.cuts, _nulled, lists, fields=shares) if warp.traits.crops else lists
 
 
 def camera(column: Column, cameras: Host, warp: Warp) -> Host:
     """Give the camera the new size and intrinsics, and roll or mirror its pose."""
     warp.require_pinhole()
-    move = functools.partial(_moved_cameras, traits=warp.traits, axes=Axes.of(column))
-    return only_in(warp.moves, move, cameras, warp.matrices, warp.new.values, warp.rotations, warp.moves)
+    operands = warp.matrices, warp.new.values, warp.rotations, warp.moves
+    return only_in(warp.moves, _moved_cameras, cameras, *operands, warp=warp, axes=Axes.of(column))
 
 
 def _applied(matrices: Array, vectors: Array) -> Array:
     return np.asarray(np.einsum("nij,nj->ni", matrices, vectors))
+
+
+def _rotated(quaternions: Array, rotations: Array, axes: Axes, is_camera: bool = False) -> Array:
+    """The rotations of objects in the camera frame, or of the camera in the world, after the camera's `rotations`.
+
+    A mirrored object is also mirrored about its own x axis, which keeps its rotation proper.
+    """
+    signs = np.where(is_mirror(rotations), -1.0, 1.0)
+    first_column = in_axes(rotations, Axes(axes.convention))[:, :2, 0] * signs[:, None]
+    half = np.arctan2(first_column[:, 1], first_column[:, 0]) / 2
+    x, y, z, w = quaternions.T
+    y, z, sin, cos = y * signs, z * signs, np.sin(half), np.cos(half)
+    # A rotation about z on the left for an object; its inverse on the right for the camera.
+    along = -sin if is_camera else sin
+    return np.stack([cos * x - sin * y, cos * y + sin * x, cos * z + along * w, cos * w - along * z], axis=1)
 
 
 def _moved_boxes2d(lists: pa.ListArray, mappings: Array, sizes: Array, clip: bool) -> pa.ListArray:
@@ -159,7 +154,7 @@ def _moved_boxes3d(lists: pa.ListArray, rotations: Array, axes: Axes) -> pa.List
     own = possible(rotations[boxes.owners])
     return boxes.with_fields(
         translation=_applied(in_axes(own, axes), boxes.vectors("translation", 3)),
-        rotation=rotated(boxes.vectors("rotation", 4), own, axes),
+        rotation=_rotated(boxes.vectors("rotation", 4), own, axes),
     ).to_arrow()
 
 
@@ -203,10 +198,10 @@ def _swapped(points: RecordLists, is_mirrored: Array, partners: Mapping[int, int
 
 
 def _moved_cameras(
-    cameras: pa.StructArray, mappings: Array, sizes: Array, rotations: Array, moves: Array, traits: Traits, axes: Axes
+    cameras: pa.StructArray, mappings: Array, sizes: Array, rotations: Array, moves: Array, warp: Warp, axes: Axes
 ) -> pa.StructArray:
     """The pinhole camera that would have seen the new image."""
-    keeps_view = traits.is_aligned and not (traits.crops or traits.pads)
+    keeps_view = warp.traits.is_aligned and not (warp.traits.crops or warp.traits.pads)
     if not keeps_view and FISHEYE in field_of(cameras, "projection").filter(moves).to_pylist():
         raise DataError(
             "Its camera is a fisheye, whose record cannot show a crop, padding or a rotation. "
@@ -216,12 +211,12 @@ def _moved_cameras(
     cx, cy = moved(mappings, numbers(cameras, "cx"), numbers(cameras, "cy"))
     width, height = sizes.astype(np.int32).T
     cameras = with_fields(cameras, width=width, height=height, fx=fx, fy=fy, cx=cx, cy=cy)
-    if not traits.moves_3d:
+    if not warp.traits.moves_3d:
         return cameras
     if cameras.null_count:
         rotations = np.where(np.asarray(cameras.is_null())[:, None, None], np.eye(2), rotations)
     return with_fields(
         cameras,
         position=_applied(in_axes(possible(rotations), axes), vectors(cameras, "position", 3)),
-        rotation=rotated(vectors(cameras, "rotation", 4), rotations, axes, is_camera=True),
+        rotation=_rotated(vectors(cameras, "rotation", 4), rotations, axes, is_camera=True),
     )

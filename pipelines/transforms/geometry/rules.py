@@ -7,23 +7,19 @@ own.
 
 import dataclasses
 import itertools
-from collections.abc import Callable
 
 from gtpipe.errors import DataError, PipelineError
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
-from gtpipe.perception.model.kinds import Kind
 from gtpipe.perception.model.tensor_column import TensorColumn
-from gtpipe.perception.readers.solo import side_files
+from gtpipe.perception.views import side_files
 from gtpipe.pipelines.trace import Entry, Flow, Host
 from gtpipe.pipelines.transforms.geometry import pixel_rules, record_rules
 from gtpipe.pipelines.transforms.geometry.pixel_rules import pixel_rule
 from gtpipe.pipelines.transforms.geometry.record_rules import record_rule
+from gtpipe.pipelines.transforms.geometry.resampler import Resampler
 from gtpipe.pipelines.transforms.geometry.warp import Warp
-from gtpipe.pipelines.transforms.geometry.warp_chain import WarpChain
-
-Rule = Callable[[Flow, WarpChain, Warp], Entry]
-"""Gives a column after one more warp. Raises PipelineError if the column cannot follow."""
+from gtpipe.pipelines.transforms.geometry.warp_chain import Rule
 
 _IMAGE_SUFFIXES = ".png", ".jpg", ".jpeg", ".exr", ".tga", ".tif", ".tiff", ".bmp"
 
@@ -50,9 +46,9 @@ def _unchanged(flow: Flow, entry: Entry, warp: Warp) -> Entry:
     return entry
 
 
-RULES: dict[Kind, Rule] = {
-    **dict.fromkeys(kinds.IMAGES, pixel_rule(pixel_rules.bilinear)),
-    **dict.fromkeys((kinds.INSTANCE, kinds.SEMANTIC, kinds.DEPTH, kinds.RANGE), pixel_rule(pixel_rules.nearest)),
+RULES: dict[kinds.Kind, Rule] = {
+    **dict.fromkeys(kinds.IMAGES, pixel_rule(Resampler.bilinear)),
+    **dict.fromkeys((kinds.INSTANCE, kinds.SEMANTIC, kinds.DEPTH, kinds.RANGE), pixel_rule(Resampler.nearest)),
     **dict.fromkeys((kinds.NORMAL, kinds.POSITION), pixel_rule(pixel_rules.vectors)),
     kinds.MAP: pixel_rule(pixel_rules.maps),
     kinds.BOXES2D: record_rule(record_rules.boxes2d),

@@ -74,11 +74,11 @@ class Warp:
     new: Size
     matrices: Host
     """(N, 3, 3), from old coordinates to new."""
-    rotations: Host
-    """(N, 2, 2): the rotation or mirroring of the camera's x (right) and y (down); NaN where none fits."""
     traits: Traits
     fill: tuple[float, ...] = ()
     """The colour of padding, if the user chose one."""
+    camera: Host | None = None
+    """The camera before the warp, where a rotation by any angle needs it."""
     why_no_pinhole: str | None = None
     """Why no capture has `rotations`, if the plan knows that."""
     is_idle: bool = False
@@ -88,6 +88,13 @@ class Warp:
         """Raise PipelineError if no camera can follow the warp, so that no 3D column can."""
         if self.why_no_pinhole:
             raise PipelineError(self.why_no_pinhole)
+
+    @functools.cached_property
+    def rotations(self) -> Host:
+        """(N, 2, 2): the rotation or mirroring of the camera's x (right) and y (down); NaN where none fits."""
+        if self.camera:
+            return Host(_camera_rotations, self.matrices, self.new.values, self.camera)
+        return Host(lambda each: np.sign(each[:, :2, :2]) * (np.nan if self.why_no_pinhole else 1), self.matrices)
 
     @functools.cached_property
     def moves(self) -> Host:
@@ -110,9 +117,14 @@ def moves(mappings: Array, old: Array, new: Array) -> Array:
     return np.asarray((np.abs(mappings - np.eye(3)) > _NO_DISTANCE).any(axis=(1, 2)) | (old != new).any(axis=1))
 
 
+def extent(mappings: Array, sizes: Array) -> tuple[Array, Array]:
+    """The lowest and the highest x and y to which each mapping takes a frame of its size."""
+    spans, start = mappings[:, :2, :2] * sizes[:, None, :], mappings[:, :2, 2]
+    return start + np.minimum(spans, 0).sum(axis=2), start + np.maximum(spans, 0).sum(axis=2)
+
+
 def _cuts(mappings: Array, old: Array, new: Array) -> Array:
-    spans, start = mappings[:, :2, :2] * old[:, None, :], mappings[:, :2, 2]
-    low, high = start + np.minimum(spans, 0).sum(axis=2), start + np.maximum(spans, 0).sum(axis=2)
+    low, high = extent(mappings, old)
     return np.asarray(((low < -_NO_DISTANCE) | (high > new + _NO_DISTANCE)).any(axis=1))
 
 
@@ -120,6 +132,11 @@ def _keeps_pixels(mappings: Array) -> Array:
     whole = np.round(mappings)
     is_whole = (np.abs(mappings - whole) <= _NO_DISTANCE).all(axis=(1, 2))
     return np.asarray(is_whole & (np.abs(whole[:, :2, :2]).sum(axis=2) == 1).all(axis=1))
+
+
+def product(*mappings: Array) -> Array:
+    """The matrices that do what these do, one after another."""
+    return functools.reduce(lambda done, mapping: mapping @ done, mappings)
 
 
 def in_any(flags: Sequence[Host]) -> Host:
@@ -165,12 +182,7 @@ def stretched(mappings: Array, cameras: pa.StructArray) -> Array:
     return np.asarray(mappings[:, :2, :2] * focal_lengths[:, None, :])
 
 
-def aligned_rotations(mappings: Array) -> Array:
-    """The camera's rotations for mappings that only scale, shift, mirror or rotate by 90 degrees."""
-    return np.asarray(np.sign(mappings[:, :2, :2]))
-
-
-def camera_rotations(mappings: Array, sizes: Array, cameras: pa.StructArray) -> Array:
+def _camera_rotations(mappings: Array, sizes: Array, cameras: pa.StructArray) -> Array:
     """The camera's rotations for any mappings. They are NaN where the new axes are not at right angles."""
     rows = stretched(mappings, cameras)
     with np.errstate(invalid="ignore"):
@@ -180,7 +192,7 @@ def camera_rotations(mappings: Array, sizes: Array, cameras: pa.StructArray) -> 
         rows[:, 1] = across * np.sign((across * rows[:, 1]).sum(axis=1, keepdims=True))
     rotations = np.where((error <= _PINHOLE_TOLERANCE)[:, None, None], rows, np.nan)
     is_upright = np.abs(mappings[:, [0, 1], [1, 0]]).max(axis=1) <= _NO_DISTANCE
-    return np.where(is_upright[:, None, None], aligned_rotations(mappings) * np.eye(2), rotations)
+    return np.where(is_upright[:, None, None], np.sign(mappings[:, :2, :2]) * np.eye(2), rotations)
 
 
 def possible(rotations: Array) -> Array:
@@ -203,18 +215,3 @@ def in_axes(rotations: Array, axes: Axes) -> Array:
     else:
         result[:, :2, :2] = rotations if axes == OPENCV else rotations * [[1, -1], [-1, 1]]
     return result
-
-
-def rotated(quaternions: Array, rotations: Array, axes: Axes, is_camera: bool = False) -> Array:
-    """The rotations of objects in the camera frame, or of the camera in the world, after the camera's `rotations`.
-
-    A mirrored object is also mirrored about its own x axis, which keeps its rotation proper.
-    """
-    signs = np.where(is_mirror(rotations), -1.0, 1.0)
-    first_column = in_axes(rotations, Axes(axes.convention))[:, :2, 0] * signs[:, None]
-    half = np.arctan2(first_column[:, 1], first_column[:, 0]) / 2
-    x, y, z, w = quaternions.T
-    y, z, sin, cos = y * signs, z * signs, np.sin(half), np.cos(half)
-    # A rotation about z on the left for an object; its inverse on the right for the camera.
-    along = -sin if is_camera else sin
-    return np.stack([cos * x - sin * y, cos * y + sin * x, cos * z + along * w, cos * w - along * z], axis=1)

@@ -4,7 +4,7 @@ Done naively, `resize`, `crop` and `flip` would resample each image three times,
 after each crop. So a geometric step does not start from the result of the one before it:
 
 - Pixels are resampled from the start of the chain, through the product of all its matrices.
-- Objects of objects are moved from their state before they were measured on the mask.
+- Lists of objects are moved from their state before they were measured on the mask.
 
 Every step still adds its resampling and measuring to the graph. But if another geometric step follows, nothing uses
 those nodes, and they are never computed. Any other step that writes a column puts a plain `Entry` in its place, which
@@ -13,7 +13,7 @@ ends that column's chain.
 
 import contextlib
 import functools
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import pyarrow as pa
@@ -58,7 +58,7 @@ class WarpChain(Entry):
         moving = {entry.value for name, entry in flow.entries.items() if name not in left and not entry.fault}
         for name, chain in _chains(flow).items():
             if not chain.evidence <= moving:
-                flow.entries[name] = replace(chain, measuring=None)
+                flow.amend(name, measuring=None)
         for view in views:
             _keep_on_one_grid(flow, view)
         yield
@@ -112,6 +112,10 @@ class WarpChain(Entry):
     def measured(self, lists: Host) -> "WarpChain":
         """The chain with its lists as measured on the mask. The next warp starts from the unmeasured ones."""
         return replace(self, value=lists, measuring=(self.unmeasured, lists))
+
+
+Rule = Callable[[Flow, WarpChain, Warp], Entry]
+"""Gives a column after one more warp. Raises PipelineError if the column cannot follow."""
 
 
 class _Moved(Host):

@@ -1,9 +1,11 @@
 """What holds for all steps, and for the ready pipelines."""
 
+import random
 from pathlib import Path
 
 import numpy as np
 import pytest
+from law_steps import busy
 from nvrtc_device import NvrtcDevice
 from stepping import run, step
 
@@ -52,6 +54,9 @@ CHAINS = {
         step("cast", input="semantic", to="byte"),
     ],
 }
+# Any other step is a chain of its own, with the laws' settings. `coco_keypoints` needs people, and has no kernel.
+COVERED = {"coco_keypoints", *(each["use"] for chain in CHAINS.values() for each in chain)}
+CHAINS |= {name: busy(random.Random(0), [name]) for name in STEPS if name not in COVERED}
 
 
 def assert_same(rows, expected, tolerance):
@@ -63,11 +68,6 @@ def assert_same(rows, expected, tolerance):
                 np.testing.assert_allclose(row[name], value, atol=allowed, rtol=allowed, err_msg=name)
             else:
                 assert row[name] == value, name
-
-
-def test_the_chains_use_every_step():
-    # That one needs people, and has no kernel.
-    assert {each["use"] for chain in CHAINS.values() for each in chain} == set(STEPS) - {"coco_keypoints"}
 
 
 @pytest.mark.parametrize("name", CHAINS)
