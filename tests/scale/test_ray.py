@@ -1,6 +1,5 @@
 """Runs on a cluster of two nodes, with local paths."""
 
-import contextlib
 import json
 import shutil
 import socket
@@ -8,10 +7,7 @@ import subprocess
 import sys
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
-import grpc
 import numpy as np
 import pytest
 from clusters import ray
@@ -228,31 +224,13 @@ def test_workers_with_another_gtpipe_or_none(cluster, code, words, numbers, tmp_
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("listener", ["none", "silent", "web", "grpc"])
-def test_an_address_where_there_is_no_cluster(listener, numbers, tmp_path):
-    with contextlib.ExitStack() as stack:
-        if listener == "grpc":
-            server = grpc.server(ThreadPoolExecutor(1))
-            port = server.add_insecure_port("127.0.0.1:0")
-            server.start()
-            stack.callback(server.stop, None)
-        elif listener == "web":
-            server = stack.enter_context(HTTPServer(("127.0.0.1", 0), BaseHTTPRequestHandler))
-            port = server.server_port
-            threading.Thread(target=server.serve_forever, daemon=True).start()
-            stack.callback(server.shutdown)
-        else:
-            server = stack.enter_context(socket.socket())
-            server.bind(("127.0.0.1", 0))
-            port = server.getsockname()[1]
-            if listener == "silent":
-                server.listen()
-        started = time.monotonic()
-        ended = cli("convert", numbers, tmp_path / "out", "--ray-address", f"127.0.0.1:{port}")
-        assert time.monotonic() - started < 30  # 5 s, and the start of Python on a busy machine
+def test_an_address_where_there_is_no_cluster(numbers, tmp_path):
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        address = "{}:{}".format(*silent.getsockname())
+        ended = cli("convert", numbers, tmp_path / "out", "--ray-address", address)
     (line,) = ended.stderr.splitlines()
-    cause = "Connection refused" if listener == "none" else "another program has that port"
-    assert ended.returncode == 1 and f"No Ray cluster answers at '127.0.0.1:{port}': {cause}" in line
+    assert ended.returncode == 1 and f"No Ray cluster answers at '{address}'" in line and "refused" in line
 
 
 def test_a_driver_on_no_machine_of_the_cluster(cluster, numbers, tmp_path, monkeypatch):

@@ -29,13 +29,13 @@ class Node(NamedTuple):
     gpus: int
 
 
-def import_ray(module: str = "ray") -> Any:
-    """Import Ray, or another module of the ray extra, or raise an error that says how to install it."""
+def import_ray() -> Any:
+    """Import Ray, or raise an error that says how to install it."""
     try:
-        return importlib.import_module(module)
+        return importlib.import_module("ray")
     except ImportError:
         raise ClusterError(
-            f"--ray-address needs {module}. Install the ray extra from your clone of gtpipe: pip install '.[ray]'"
+            "--ray-address needs Ray. Install the ray extra from your clone of gtpipe: pip install '.[ray]'"
         ) from None
 
 
@@ -92,27 +92,14 @@ def _host_and_port(address: str) -> tuple[str, int] | None:
     return None
 
 
-def _check_answers(address: str, place: tuple[str, int]) -> None:
-    """Raise unless a server passes gRPC's health check there. Ray would keep trying a wrong address for minutes."""
-    grpc = import_ray("grpc")
-    try:
-        with socket.create_connection(place, _PATIENCE_SECONDS) as connection:
-            host, port = connection.getpeername()[:2]
-        if os.environ.get("RAY_USE_TLS", "").casefold() not in ("1", "true"):
-            target = f"ipv6:[{host}]:{port}" if ":" in host else f"ipv4:{host}:{port}"
-            with grpc.insecure_channel(target, [("grpc.enable_http_proxy", 0)]) as channel:
-                channel.unary_unary("/grpc.health.v1.Health/Check")(b"", timeout=_PATIENCE_SECONDS)
-        return
-    except grpc.RpcError:
-        cause = "another program has that port"
-    except (OSError, UnicodeError) as error:
-        cause = getattr(error, "strerror", None) or str(error)
-    raise ClusterError(f"No Ray cluster answers at '{address}': {cause}. {_WHICH}")
-
-
 def _connect(ray: Any, address: str) -> None:
     if place := _host_and_port(address):
-        _check_answers(address, place)
+        # A mistyped address should be an error at once, and Ray would keep trying it for minutes.
+        try:
+            socket.create_connection(place, _PATIENCE_SECONDS).close()
+        except (OSError, UnicodeError) as error:
+            cause = getattr(error, "strerror", None) or str(error)
+            raise ClusterError(f"No Ray cluster answers at '{address}': {cause}. {_WHICH}") from None
     try:
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     except Exception as error:

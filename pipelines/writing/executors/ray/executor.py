@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import importlib.util
 import inspect
 import itertools
@@ -150,7 +151,7 @@ class RayExecutor(Executor):
 
     def _on_each(self, nodes: Sequence[Node], function: Callable[[], Any]) -> list[Any]:
         """Call a function on each node. The tasks ask for no core, so a busy cluster answers too."""
-        pinned = connection.import_ray("ray.util.scheduling_strategies").NodeAffinitySchedulingStrategy
+        pinned = importlib.import_module("ray.util.scheduling_strategies").NodeAffinitySchedulingStrategy
         items = ((None, {"num_cpus": 0, "scheduling_strategy": pinned(node.id, soft=True)}) for node in nodes)
         return list(run_tasks(lambda _: function(), items, lambda: len(nodes), self._warn))
 
