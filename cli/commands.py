@@ -32,8 +32,8 @@ WorkerCount = Annotated[int | None, Option(metavar="N", help="The number of thre
 Seed = Annotated[int, Option(metavar="N", help="The seed of random steps.")]
 Compared = Annotated[Path | None, Option(metavar="FILE", help="Show before and after these steps.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
-# A preview or a report replaces only an earlier one, with or without this flag.
-Overwrite = Annotated[bool, Option("--overwrite", hidden=True)]
+_OVERWRITE = "Replace a file that gtpipe did not write, unless it lies in a run or a dataset."
+Overwrite = Annotated[bool, Option("--overwrite", help=_OVERWRITE)]
 
 
 def _print_version(asked: bool) -> None:

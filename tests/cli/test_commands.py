@@ -62,7 +62,9 @@ def test_preview_draws_on_the_frame_and_spares_other_files(stored, tmp_path):
     ]
     assert max(map(bottom.count, bottom)) > 0.8 * len(bottom)
     Image.new("RGB", (1, 1)).save(out)
-    assert_refused(run("preview", stored, out, "--overwrite"), 2, "is no preview")
+    assert_refused(run("preview", stored, out), 2, "is no preview")
+    assert Image.open(out).size == (1, 1)
+    assert run("preview", stored, out, "--overwrite").exit_code == 0 and Image.open(out).size == (960, 720)
 
 
 def test_a_wrong_source(tmp_path):
