@@ -1,4 +1,4 @@
-"""How the laws use each step. A step that is missing here fails `test_laws_know_every_step_and_format`."""
+"""How the laws use each step. A step that is missing here fails `test_laws_know_every_step_exporter_and_reader`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
