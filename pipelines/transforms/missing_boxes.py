@@ -56,10 +56,14 @@ class MissingBoxes(Gap):
     def rows(self, captures: Captures) -> Array | None:
         if self.boxes.name not in captures.records.column_names:
             return None
-        boxes, listed = (Objects.of(captures.records[each.name]) for each in (self.boxes, self.listed))
+        columns = captures.records[self.boxes.name], captures.records[self.listed.name]
+        # Tight boxes are all of listed objects, so equal numbers settle it. The loader asks this for every batch.
+        box_ends, listed_ends = ([chunk.offsets for chunk in column.chunks] for column in columns)
+        if self.boxes.tight and box_ends == listed_ends:
+            return None
+        boxes, listed = map(Objects.of, columns)
         if not self.boxes.tight:
             boxes = boxes.take(np.isfinite(sum(boxes[name] for name in BOX_FIELDS)))
-        # Tight boxes are all of listed objects, so equal numbers settle it.
         if np.array_equal(boxes.offsets, listed.offsets) and (self.boxes.tight or (boxes.ids == listed.ids).all()):
             return None
         may_show = ~boxes.is_null[listed.owners] & ((listed["visible_pixels"] != 0) | bool(self.hierarchies))
