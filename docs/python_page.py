@@ -14,7 +14,6 @@ from typing import Any
 import gtpipe
 import gtpipe.perception
 import gtpipe.torch
-from gtpipe.perception.dataset import Row
 from gtpipe.pipelines.inspect.validation import Coverage, Finding, Validation
 from gtpipe.pipelines.loader.batch import Batch, BatchRecords, BatchTensor
 from gtpipe.pipelines.loader.batches import Batches
@@ -31,11 +30,12 @@ own. The modules below these are internal, and may change.
 """
 
 # Users get these from a function, and never import them.
-RETURNED = [Row, Batches, Batch, BatchTensor, BatchRecords, Validation, Finding, Coverage]
+RETURNED = [Batches, Batch, BatchTensor, BatchRecords, Validation, Finding, Coverage]
 # The only classes that users make themselves.
 CONSTRUCTED = {gtpipe.torch.Dataset, gtpipe.torch.Detection, gtpipe.perception.Tensor}
 # Members that have no underscore only because gtpipe's other modules use them.
 INTERNAL = {
+    "Row": {"records", "select", "undecoded"},
     "Column": {"of_kind", "provisional"},
     "Schema": {"confirmed", "of_kind", "one", "provisional", "records_schema"},
 }

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from gtpipe._lazy import lazy_names
 
 _NAMES = {
-    "dataset": ["Dataset"],
+    "dataset": ["Dataset", "Row"],
     "model.element_type": ["ElementType"],
     "model.schema": ["Column", "Schema"],
     "model.tensor": ["Tensor"],
@@ -14,6 +14,7 @@ _NAMES = {
 
 if TYPE_CHECKING:
     from gtpipe.perception.dataset import Dataset as Dataset
+    from gtpipe.perception.dataset import Row as Row
     from gtpipe.perception.model.element_type import ElementType as ElementType
     from gtpipe.perception.model.schema import Column as Column
     from gtpipe.perception.model.schema import Schema as Schema

@@ -25,6 +25,8 @@ class Kind:
     units: str | None = None
     axes: str | None = None
     encoding: str | None = None
+    is_label: bool = True
+    """Whether it is ground truth that is right only for its frame, so that no step may leave it behind."""
 
     def __repr__(self) -> str:
         return self.name
@@ -55,18 +57,18 @@ def _objects(**fields: pa.DataType) -> pa.DataType:
     return pa.list_(pa.struct({"instance_id": pa.int32(), **fields}))
 
 
-TEXT_KEY = _register("text_key", pa.string())
-NUMBER_KEY = _register("number_key", pa.int64())
-JSON = _register("json", pa.string())
+TEXT_KEY = _register("text_key", pa.string(), is_label=False)
+NUMBER_KEY = _register("number_key", pa.int64(), is_label=False)
+JSON = _register("json", pa.string(), is_label=False)
 
 # Users' own single values.
-TEXT = _register("text", pa.string())
-INTEGER = _register("integer", pa.int64())
-NUMBER = _register("number", pa.float64())
-FLAG = _register("flag", pa.bool_())
+TEXT = _register("text", pa.string(), is_label=False)
+INTEGER = _register("integer", pa.int64(), is_label=False)
+NUMBER = _register("number", pa.float64(), is_label=False)
+FLAG = _register("flag", pa.bool_(), is_label=False)
 
-RGB = _register("rgb", element_type=ElementType.BYTE, channels=3, encoding="srgb")
-ALPHA = _register("alpha", element_type=ElementType.BYTE)
+RGB = _register("rgb", element_type=ElementType.BYTE, channels=3, encoding="srgb", is_label=False)
+ALPHA = _register("alpha", element_type=ElementType.BYTE, is_label=False)
 INSTANCE = _register("instance", element_type=ElementType.INT)
 SEMANTIC = _register("semantic", element_type=ElementType.INT)
 DEPTH = _register("depth", element_type=ElementType.FLOAT, units="m")
@@ -81,11 +83,11 @@ NORMAL = _register(
 POSITION = _register("position", element_type=ElementType.FLOAT, channels=3, units="m", axes=_UNITY_CAMERA)
 
 # What steps make: pixels that may be interpolated, pixels that may not, and values with no place in the frame.
-IMAGE = _register("image")
-MAP = _register("map")
-TENSOR = _register("tensor")
+IMAGE = _register("image", is_label=False)
+MAP = _register("map", is_label=False)
+TENSOR = _register("tensor", is_label=False)
 # The bytes of a ZIP archive: the files that a capture's custom annotations name.
-FILES = _register("files")
+FILES = _register("files", is_label=False)
 FRAME_IMAGES = "frame_images"
 """In the details of a `files` column: the ids of the records whose images of the frame are in it."""
 
@@ -105,7 +107,7 @@ PROJECTED_BOXES = _register(
 )
 INSTANCES = _register("instances", _objects(**_LABEL, color=pa.list_(pa.uint8()), visible_pixels=pa.int64()))
 OCCLUSION = _register("occlusion", _objects(**_floats("percent_visible", "percent_in_frame", "visibility_in_frame")))
-HIERARCHY = _register("hierarchy", _objects(children=pa.list_(pa.int32())))
+HIERARCHY = _register("hierarchy", _objects(children=pa.list_(pa.int32())), is_label=False)
 CAMERA = _register(
     "camera",
     pa.struct(

@@ -33,6 +33,7 @@ class Column:
 
     name: str
     kind: Kind
+    """What it means, such as `depth` or `boxes2d`. That decides how steps move it."""
     element_type: ElementType | None = None
     """None unless the column holds tensors."""
     shape: tuple[int | None, ...] = ()
@@ -40,14 +41,19 @@ class Column:
     dims: tuple[str, ...] = ()
     """"height", "width" or "channel" for each axis of a tensor that lies over the frame; else empty."""
     units: str | None = None
+    """Such as "m" or "px"."""
     axes: str | None = None
+    """The convention and the space of 3D values, such as "unity_camera"."""
     encoding: str | None = None
+    """How the values stand for what they mean, such as "srgb"."""
     labels: Mapping[int, str] = field(default_factory=dict)
+    """The name of each class, by its label id."""
     objects: str | None = None
     """For an instance mask, the column that lists its objects."""
     details: Mapping[str, Any] = field(default_factory=dict)
     """JSON values from the source, such as a keypoint template or a palette."""
     label_table: LabelTable = LabelTable.DECLARED
+    """Where `labels` comes from, which decides the class numbers that a trainer gets."""
     camera: str | None = None
     """The camera column that it belongs to, where a row has several."""
     mask: str | None = None

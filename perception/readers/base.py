@@ -56,7 +56,12 @@ class Reader(ABC):
 
     @abstractmethod
     def open(self, path: Location, options: ReadOptions) -> Source:
-        """Open a path that `find` returned. `common.records.RecordSource` makes a source of a list of captures."""
+        """Open a path that `find` returned. `common.records.RecordSource` makes a source of a list of captures.
+
+        Read images with `codecs.image_tensors`, and name their kinds to `RecordSource`. Another decoder must raise
+        `Damage` inside `source_files.reading(path)`, or `skip_damaged` cannot skip its errors. Give None for a file
+        that is not there: one that goes missing after this call stops the job.
+        """
 
     def root_of(self, path: Location) -> Location:
         """Return the folder that holds all the files of the source at `path`."""

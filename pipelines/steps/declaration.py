@@ -129,6 +129,8 @@ class BuiltInStep(Step):
 
     def __init_subclass__(cls, name: str | None = None) -> None:
         dataclasses.dataclass(frozen=True, kw_only=True)(cls)
+        if name in STEPS:
+            raise TypeError(f"There is already a step called '{name}'.")
         if name:
             cls.name, STEPS[name] = name, cls
 

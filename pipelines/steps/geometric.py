@@ -99,7 +99,7 @@ class Geometric(BuiltInStep):
         try:
             planned = self._checked_size(known)
             if is_known:
-                self.mapping(known, planned, np.full((1, self.draw_count), 0.5))
+                traits.check(self._mappings(known, planned, np.full((1, self.draw_count), 0.5)), known, planned)
         except DataError as error:
             raise PipelineError(str(error)) from None
         width, height = (None if np.isnan(length) else int(length) for length in planned[0])

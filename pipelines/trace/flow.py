@@ -41,7 +41,7 @@ from gtpipe.sentis.ops.declaration import Op
 from gtpipe.sentis.symbolic import SymbolicTensorShape
 from gtpipe.sentis.tensor import TENSOR_CLASSES
 
-LABELS = *kinds.OBJECT_LISTS, kinds.CAMERA
+LABELS = [kind for kind in kinds.KINDS.values() if kind.is_label and kind.arrow_type]
 """The records that are right only for the frame that they were made for."""
 SAME_SCALE = Host(lambda: np.ones(2))
 _Node = TypeVar("_Node")

@@ -26,8 +26,9 @@ _WIDENED = {"int8": "i4", "int16": "i4", "float16": "f4"}
 _SCALAR_KINDS = {bool: kinds.FLAG, int: kinds.INTEGER, float: kinds.NUMBER, str: kinds.TEXT}
 # A name says what a column is, if the values fit. Normals and positions are left out: they have conventions.
 _KINDS_BY_NAME = {
-    kind.name: kind
-    for kind in (kinds.RGB, kinds.ALPHA, *kinds.IDS, kinds.DEPTH, kinds.RANGE, *kinds.OBJECT_LISTS, kinds.CAMERA)
+    name: kind
+    for name, kind in kinds.KINDS.items()
+    if kind in (kinds.RGB, kinds.ALPHA) or (kind.is_label and kind not in (kinds.NORMAL, kinds.POSITION))
 }
 _VECTOR_LENGTHS = {"translation": 3, "size": 3, "position": 3, "rotation": 4, "color": 4}
 _REFUSALS = pa.ArrowException, TypeError, ValueError, OverflowError
@@ -196,7 +197,8 @@ def misfit(values: Sequence[Any], arrow_type: pa.DataType | None) -> str | None:
 
 def _labels(array: pa.Array) -> dict[int, str]:
     """Return the labels that a column's objects have. Of several names for an id, the first counts."""
-    if not (isinstance(array.type, pa.ListType) and "label" in array.type.value_type.names):
+    item_type = array.type.value_type if isinstance(array.type, pa.ListType) else None
+    if not (isinstance(item_type, pa.StructType) and "label" in item_type.names):
         return {}
     pairs = pa.Table.from_struct_array(array.flatten()).select(["label_id", "label"]).drop_null()
     distinct = pairs.group_by(pairs.column_names, use_threads=False).aggregate([]).to_pylist()

@@ -21,7 +21,6 @@ from gtpipe.pipelines.transforms.geometry.warp_chain import WarpChain, without
 from gtpipe.pipelines.transforms.mask_statistics import MaskStatistics, TracedMask, recounted, tightened
 from gtpipe.pipelines.transforms.views import ObjectGroup, View, object_groups, views
 
-_LABELS = *kinds.OBJECT_LISTS, *kinds.IDS, kinds.CAMERA, kinds.DEPTH, kinds.RANGE, kinds.NORMAL, kinds.POSITION
 _IMAGES = kinds.RGB, kinds.IMAGE
 Evidence = tuple[Array, Array]
 """The keys of some objects, and whether each is in the frame."""
@@ -57,7 +56,7 @@ def _move(flow: Flow, chain: WarpChain, warp: Warp) -> None:
     column = chain.column
     try:
         if column.kind not in RULES:
-            leaving = "" if column.kind in _LABELS else " name it in this step's 'leave',"
+            leaving = "" if column.kind.is_label else " name it in this step's 'leave',"
             remedy = f"Make it after this step,{leaving} or leave it out with 'keep'."
             raise PipelineError(f"A column of kind {column.kind} has no rule for that. {remedy}")
         flow.entries[column.name] = RULES[column.kind](flow, chain, warp)
@@ -70,7 +69,7 @@ def _leave(flow: Flow, entry: Entry, view: View, left: Collection[str]) -> None:
     """Handle a column in the step's `leave`: a label becomes invalid, and a spare image a plain tensor."""
     column = entry.column
     moved = [flow.entries[name].column for name in view.names if name not in left]
-    if column.kind in _LABELS or (column.kind in _IMAGES and not any(each.kind in _IMAGES for each in moved)):
+    if column.kind.is_label or (column.kind in _IMAGES and not any(each.kind in _IMAGES for each in moved)):
         flow.invalidate(
             column.name,
             f"leaves '{column.name}' as it is, so it no longer fits '{moved[0].name}'. "

@@ -65,6 +65,17 @@ class Traits:
         """Each axis of the result comes from one axis of the source."""
         return not (self.rotates or self.shears)
 
+    def check(self, mappings: Array, old: Array, new: Array) -> None:
+        """Raise TypeError if a step's mappings do what it has not declared, since its labels would be wrong."""
+        undeclared = {
+            "crops": not self.crops and _cuts(mappings, old, new).any(),
+            "pads": not self.pads and _cuts(np.linalg.inv(mappings), new, old).any(),
+            "mirrors": not self.mirrors and (np.linalg.det(mappings) < 0).any(),
+        }
+        for name, is_undeclared in undeclared.items():
+            if is_undeclared:
+                raise TypeError(f"A geometric step's mapping {name}, so its traits() must have {name}=True.")
+
 
 @dataclass(frozen=True)
 class Warp:
