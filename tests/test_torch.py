@@ -373,3 +373,52 @@ def test_the_examples_loss_falls(stored, request):
     torch.set_num_threads(1)  # its threads spin while other tests have the cores
     losses = runpy.run_path(Path(__file__).parents[1] / "examples" / "train.py")["train"](stored)
     assert losses[-1] < losses[0] / 4
+
+
+def blank_boxes_in_frame_1(frame):
+    if frame.number == 1:
+        frame.record("boxes")["values"] = []
+
+
+def test_blank_boxes_come_from_the_semantic_mask(tmp_path):
+    run = write_solo(tmp_path / "run", ["boxes", "semantic"], edit=blank_boxes_in_frame_1)
+    from_batch = next(batches(run, columns=["rgb", "boxes2d"])).targets()[1]
+    for target in from_batch, Detection(run)[1][1]:
+        assert target["boxes"].tolist() == [[5, 5, 25, 17], [42, 14, 52, 32]]
+        assert target["labels"].tolist() == [1, 3]
+
+
+@pytest.mark.parametrize("other", ["keypoints", "boxes3d", None])
+def test_a_capture_whose_objects_are_unknown_is_missing(other, tmp_path):
+    def edit(frame):
+        blank_boxes_in_frame_1(frame)
+        if frame.number == 1 and not other:
+            frame.captures[0]["annotations"] = []
+
+    run = write_solo(tmp_path / "run", ["boxes", other] if other else ["boxes"], edit=edit)
+    with pytest.raises(DataError, match="it has no 'boxes2d'"):
+        Detection(run)[1]
+    assert [target["image_id"] for _, target in Detection(run, missing="skip")] == [1, 3]
+    assert [len(each["boxes"]) for each in next(batches(run, missing="skip")).targets()] == [2, 2]
+
+
+def test_a_merged_run_gets_the_classes_that_only_others_box(tmp_path):
+    some = write_solo(tmp_path / "some", ["boxes", "semantic"], sequences=1, labels={"crate": 1}, seed=1)
+    runs = [write_solo(tmp_path / "all", ["boxes"], sequences=1), some]
+    assert [target["labels"].tolist() for _, target in Detection(runs)] == [[1, 3], [1, 3]]
+
+
+def test_image_ids_are_rows_of_the_whole_source(tmp_path):
+    chosen = gtpipe.open(write_solo(tmp_path / "run", ["boxes"], sequences=5))[1::2]
+    gtpipe.convert(chosen, tmp_path / "coco", to="coco")
+    images = json.loads((tmp_path / "coco/annotations/instances_train.json").read_text())["images"]
+    assert [each["id"] for each in images] == [target["image_id"] for _, target in Detection(chosen)] == [2, 4]
+
+
+def test_a_class_is_filtered_out_of_a_semantic_mask_that_has_no_instance_mask(tmp_path):
+    run = write_solo(tmp_path / "run", ["boxes", "semantic"], sequences=1)
+    batch = next(batches(run, [step("filter_objects", classes="crate")]))
+    expected = np.zeros((48, 64))
+    expected[5:17, 4:24] = 1
+    np.testing.assert_array_equal(batch["semantic"][0], expected)
+    assert batch.targets()[0]["labels"].tolist() == [1]

@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from gtpipe.perception.codecs.colors import spare_colors
+from gtpipe.perception.codecs.colors import IGNORED, spare_colors
 from gtpipe.perception.codecs.encoders import encode_png
 from gtpipe.perception.exporters.coco import CocoFormat, compact
 from gtpipe.perception.exporters.common.exporter import Export, Unusable
 from gtpipe.perception.exporters.common.trainer_format import Frame
 from gtpipe.perception.labels.boxes import UNCLASSED
-from gtpipe.perception.labels.classes import JoinedClasses, own_classes
+from gtpipe.perception.labels.classes import own_classes
 from gtpipe.perception.labels.column_choice import RunLabelers
 from gtpipe.perception.labels.id_maps import regions, relabelled
-from gtpipe.perception.labels.masks import InstanceMaskColumns, class_map
+from gtpipe.perception.labels.masks import BlankMasks, InstanceMaskColumns, class_map
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column
@@ -36,7 +36,8 @@ class Panoptic(CocoFormat):
         self._lists, self._semantic = RunLabelers(chooser, [lists]), chooser.use_all(chooser.together(kinds.SEMANTIC))
         if not (lists or self._semantic):
             raise chooser.lack("an instance mask and its list of objects, or a semantic mask")
-        self._classes, self._things = JoinedClasses([*lists, *self._semantic], 1, background=True), own_classes(*lists)
+        self._classes = RunLabelers(chooser, [lists, self._semantic]).classes(1, *self._semantic, background=True)
+        self._things, self._blank_masks = own_classes(*lists), BlankMasks(chooser)
         self.categories = [
             {"id": id_, "name": name, "supercategory": name, "isthing": int(name in self._things), "color": color[:3]}
             for (name, id_), color in zip(self._classes.numbers.items(), spare_colors(()), strict=False)
@@ -80,7 +81,7 @@ class Panoptic(CocoFormat):
                 entries[segment] = {"category_id": number, "instance_id": instance_id, "iscrowd": 0}
         mask = self._masks.of(frame.records, frame, 0)
         assert mask
-        return relabelled(mask.ids, table, 0), entries
+        return relabelled(frame.checked(self._blank_masks, mask.ids, lists), table, 0), entries
 
     def _stuff(self, frame: Frame, masks: Sequence[Column], segment_ids: Iterator[int], with_crowds: bool) -> Layer:
         """A segment for each class of stuff. In a merged run without an instance mask, classes of things are crowds."""
@@ -89,4 +90,5 @@ class Panoptic(CocoFormat):
             segment: {"category_id": self._classes.numbers[name], "iscrowd": int(name in self._things)}
             for name, segment in segments.items()
         }
-        return class_map(frame, 0, masks, segments, 0), entries
+        ids = frame.checked(self._blank_masks, class_map(frame, 0, masks, segments, IGNORED), masks)
+        return np.maximum(ids, 0), entries

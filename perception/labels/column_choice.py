@@ -1,16 +1,18 @@
 """Choosing the columns of a source that an export format or a training target is made from."""
 
 import itertools
-from collections.abc import Callable, Collection, Sequence
+import math
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
 
 from gtpipe.errors import ArgumentError, suggest
-from gtpipe.perception.labels.classes import own_classes
+from gtpipe.perception.labels.classes import JoinedClasses, covered_classes, own_classes
 from gtpipe.perception.model import kinds, links
 from gtpipe.perception.model.element_type import ElementType
 from gtpipe.perception.model.image_values import is_colorized
 from gtpipe.perception.model.kinds import Kind
 from gtpipe.perception.model.provenance import Provenance
-from gtpipe.perception.model.schema import Column, Schema, match_name, only
+from gtpipe.perception.model.schema import Column, LabelTable, Schema, match_name, only
 
 _PLANE = kinds.HEIGHT, kinds.WIDTH
 
@@ -44,8 +46,11 @@ class ColumnChooser:
         """The columns that the result is made from."""
         self.consulted: set[str] = set()
         """Those that are read only to check the others."""
-        self.lacking = _lacking(provenance)
+        self.lacking = {run: set(names) for run, names in _of_merged_runs(provenance, "lacks", str).items()}
         """For each run of a merge, the columns that only other runs have."""
+        self.places = _of_merged_runs(provenance, "source", int)
+        """For each run of a merge, what sorts it into the order in which the sources were given."""
+        self._lacking_classes = _of_merged_runs(provenance, "lacks_classes", str)
         cameras = {each.name if each.kind == kinds.CAMERA else each.camera or "" for each in self._picked} - {""}
         if len(cameras) > 1:
             raise ArgumentError(f"'pick' has columns of {' and '.join(sorted(cameras))}. Choose those of one camera.")
@@ -112,6 +117,12 @@ class ColumnChooser:
             return self.one(kinds.CAMERA)
         camera = links.camera_of(column, self._schema.values())
         return camera and self.use(camera.name)
+
+    def classes_in(self, run: str | None, columns: Iterable[Column]) -> set[str]:
+        """The classes that a run labels in these columns. A merged column's table also has the other runs'."""
+        lacks, others = self.lacking.get(run or "", ()), self._lacking_classes.get(run or "", ())
+        held = (column for column in columns if column.name not in lacks)
+        return {name for each in held for name in covered_classes(each) if f"{each.name}:{name}" not in others}
 
     def is_picked(self, column: Column) -> bool:
         return column in self._picked
@@ -199,9 +210,12 @@ class RunLabelers:
 
         self._usual = choose(())
         self._of_run = {run: choose(lacks) for run, lacks in chooser.lacking.items()}
-        taken = {column.name for own in (self._usual, *self._of_run.values()) for column in own}
-        self.columns = chooser.use_all([column for choice in choices for column in choice if column.name in taken])
-        """Those that some run takes."""
+        places = {column.name: [math.inf] for column in self._usual}
+        for run, own in self._of_run.items():
+            places |= {each.name: min(chooser.places[run], places.get(each.name, [math.inf])) for each in own}
+        taken = [column for choice in choices for column in choice if column.name in places]
+        self._chooser, self.columns = chooser, chooser.use_all(sorted(taken, key=lambda column: places[column.name]))
+        """Those that some run takes, in the order of the sources."""
         self.differ = any(own != self._usual for own in self._of_run.values())
         """Whether some runs take other columns than others."""
 
@@ -209,16 +223,27 @@ class RunLabelers:
         """The columns of a run. They are of one kind, and a single capture may lack them."""
         return self._of_run.get(run or "", self._usual)
 
+    def classes(self, first: int, *others: Column, background: bool = False) -> JoinedClasses:
+        """The classes of the columns and then of `others`, numbered from `first`."""
+        chooser, columns, lead = self._chooser, [*self.columns, *others], self.columns[0]
+        if lead.kind == kinds.SEMANTIC and lead.label_table in (LabelTable.DECLARED, LabelTable.SEEN):
+            # A mask cannot hold the id 0, so that class comes late in its table. A list of objects has the order.
+            lacks = chooser.lacking.get(min(chooser.places, key=chooser.places.__getitem__, default=""), ())
+            lists = (each for kind in (kinds.BOXES2D, kinds.INSTANCES) for each in chooser.beside_image(kind))
+            lists = (each for each in lists if each.name not in lacks and each.label_table is lead.label_table)
+            columns = [each for each in lists if 0 in each.labels and own_classes(each) <= own_classes(lead)] + columns
+        return JoinedClasses(columns, first, background=background)
 
-def _lacking(provenance: Provenance) -> dict[str, set[str]]:
-    lacking: dict[str, set[str]] = {}
-    for record in provenance:
-        if type(merged := record.get("merged")) is not dict:
-            continue
-        for run, fit in merged.items():
-            lacks = fit.get("lacks") if type(fit) is dict else None
-            lacking.setdefault(run, set()).update(map(str, lacks) if type(lacks) is list else ())
-    return lacking
+
+def _of_merged_runs(provenance: Provenance, field: str, item_type: type) -> dict[str, list[Any]]:
+    """For each run of a merge, the items of a field of its records. Those of the last merge come first."""
+    found: dict[str, list[Any]] = {}
+    for record in reversed(provenance):
+        for run, fit in merged.items() if type(merged := record.get("merged")) is dict else ():
+            items = fit.get(field) if type(fit) is dict else None
+            items = items if type(items) is list else [items]
+            found.setdefault(run, []).extend(each for each in items if type(each) is item_type)
+    return found
 
 
 def _has_usual_form(column: Column) -> bool:

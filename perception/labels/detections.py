@@ -10,10 +10,10 @@ import pyarrow as pa
 from gtpipe.perception.labels.axes import Axes
 from gtpipe.perception.labels.boxes import NO_ID, UNCLASSED, UNSEEN, Detections, Search, find_boxes, listed_in
 from gtpipe.perception.labels.camera import Camera
-from gtpipe.perception.labels.classes import OTHER_CLASS, JoinedClasses, covered_classes, own_classes
+from gtpipe.perception.labels.classes import OTHER_CLASS, own_classes
 from gtpipe.perception.labels.column_choice import ColumnChooser, RunLabelers
 from gtpipe.perception.labels.id_maps import components
-from gtpipe.perception.labels.masks import InstanceMask, InstanceMaskColumns, MaskReader, class_map
+from gtpipe.perception.labels.masks import BlankMasks, InstanceMask, InstanceMaskColumns, MaskReader, class_map
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.kinds import Kind
@@ -68,11 +68,12 @@ class Detector:
             chooser.used.difference_update(column.name for column in self._boxes)
             self._boxes = []
         self.has_masks = bool(self.masks.columns) or kinds.SEMANTIC in taken
-        self.classes = JoinedClasses(self._labelers.columns, first_class, background=background)
+        self.classes = self._labelers.classes(first_class, background=background)
+        self._blank_masks = BlankMasks(chooser) if kinds.SEMANTIC in taken else None
         self._keypoints = chooser.consult(kinds.KEYPOINTS) if self._boxes else []
         # Unity can count objects' pixels without saving a mask.
         self._listings = self.masks.listings or chooser.consult(kinds.INSTANCES)
-        self._blank_boxes = _BlankBoxes(chooser, self._boxes, self._listings)
+        self._blank_boxes = BlankBoxes(chooser, self._boxes, self._listings)
 
     def find(self, records: pa.Table, reader: MaskReader, size: tuple[int, int] | None = None) -> Detections:
         """The objects of a batch of captures, in the order of their rows.
@@ -103,9 +104,11 @@ class Detector:
         for row in rows.tolist():
             if not all(search.has(column, row) for column in own):
                 search.unknown[row] = _NO_LABELS
-            elif own[0].kind == kinds.SEMANTIC:
-                regions, search.masks[row] = _regions(search, row, own, self.classes.names)
-                found += regions
+            elif self._blank_masks and own[0].kind == kinds.SEMANTIC:
+                regions, mask = _regions(search, row, own, self.classes.names)
+                found, search.masks[row] = found + regions, mask
+                if not regions and (fault := self._blank_masks.fault(search.records, row, mask.ids, own)):
+                    search.unknown[row] = fault
         return found
 
     def _from_boxes_and_masks(self, search: Search, own: Sequence[Column], rows: Array) -> Detections:
@@ -114,13 +117,11 @@ class Detector:
             for row in rows.tolist():
                 if reason := self._missing_labels(search, own, row):
                     search.unknown[row] = reason
-        names = {name for column in own for name in column.labels.values()} or self.classes.names
+        labelers = self._boxes if has_boxes else own
+        names = {name for column in labelers for name in column.labels.values()} or self.classes.names
         wanted = self.classes.numbers_of(names)
         found = find_boxes(search, self._boxes, self._listings, wanted)
-        if self._keypoints:
-            posed = listed_in(search, self._keypoints)
-            is_lost = posed.has_box & np.isin(posed.classes, wanted) & ~np.isin(posed.keys, found.keys)
-            search.refuse(posed, np.flatnonzero(is_lost), "has visible joints but no box")
+        check_joints(found, self._keypoints, wanted)
         return found + self._blank_boxes.missed(found, own, rows) if has_boxes else found
 
     def _missing_labels(self, search: Search, own: Sequence[Column], row: int) -> str | None:
@@ -134,45 +135,65 @@ class Detector:
         return None
 
 
-class _BlankBoxes:
-    """Checks a box labeler that reports nothing in a capture against the semantic mask and the 3D boxes.
+def check_joints(found: Detections, keypoints: Sequence[Column], wanted: Array) -> None:
+    """Refuse each capture in which an object of the `wanted` class numbers has visible joints and was not found."""
+    if keypoints:
+        posed = listed_in(found.search, keypoints)
+        is_lost = posed.has_box & np.isin(posed.classes, wanted) & ~np.isin(posed.keys, found.keys)
+        found.search.refuse(posed, np.flatnonzero(is_lost), "has visible joints but no box")
 
+
+class BlankBoxes:
+    """Looks in the semantic mask and the 3D boxes for the classes of which a capture's box labelers say nothing.
+
+    Those are the classes of a labeler that reports no object, and in a merge those that only other runs give boxes.
     This is only for the classes that no instance list has, since a list settles it at less cost.
     """
 
     def __init__(self, chooser: ColumnChooser, boxes: Sequence[Column], listings: Sequence[Column]) -> None:
-        self._listings, self._least_pixels = listings, _least_pixels(chooser.provenance)
-        unlisted: set[str] = set()
-        for lacks in list(chooser.lacking.values()) or [set()]:
-            boxed, listed = (own_classes(*(c for c in each if c.name not in lacks)) for each in (boxes, listings))
-            unlisted |= boxed - listed
+        self._chooser, self._listings, self._least_pixels = chooser, listings, _least_pixels(chooser.provenance)
+        unlisted = {run: own_classes(*boxes) - chooser.classes_in(run, listings) for run in chooser.lacking or [""]}
+        self.unlisted = set[str]().union(*unlisted.values())
+        """The classes of the boxes that some run has no instance list of."""
 
         def consult(kind: Kind) -> list[Column]:
-            return chooser.consult(kind) if unlisted & own_classes(*chooser.beside_image(kind)) else []
+            return chooser.consult(kind) if self.unlisted & own_classes(*chooser.beside_image(kind)) else []
 
         self._semantic = consult(kinds.SEMANTIC) if self._least_pixels < math.inf else []
         self._boxes3d = consult(kinds.BOXES3D)
         self._cameras = chooser.consult(kinds.CAMERA) if self._boxes3d else []
         self._occlusion = chooser.consult(kinds.OCCLUSION) if self._boxes3d else []
+        self.unboxed = {
+            run: lost
+            for run, names in unlisted.items()
+            if (lost := names & chooser.classes_in(run, self._semantic) - chooser.classes_in(run, boxes))
+        }
+        """By run, the classes that its semantic masks paint and only other runs give boxes."""
 
     def missed(self, found: Detections, own: Sequence[Column], rows: Array) -> Detections:
         """The objects that only the semantic mask shows. A capture where only 3D boxes show some is unknown."""
-        search = found.search
+        search, classes_in = found.search, self._chooser.classes_in
         missed = Detections.empty(search)
         if not (self._semantic or self._boxes3d):
             return missed
         is_blank = np.array([search.objects(column).lengths[rows] == 0 for column in own])
-        for place in np.flatnonzero(is_blank.any(axis=0)):
+        for place in np.flatnonzero(is_blank.any(axis=0) | bool(self.unboxed)):
             row = int(rows[place])
-            names = own_classes(*(column for column, flags in zip(own, is_blank, strict=True) if flags[place]))
-            names -= own_classes(*(column for column in self._listings if search.has(column, row)))
+            run = search.records["run"][row].as_py()
+            names = classes_in(run, (column for column, flags in zip(own, is_blank, strict=True) if flags[place]))
+            names -= classes_in(run, (column for column in self._listings if search.has(column, row)))
+            names |= self.unboxed.get(run, set())
             names -= {search.classes.by_number.get(number) for number in found.classes[found.owners == row].tolist()}
-            masks = [mask for mask in self._semantic if search.has(mask, row) and names & covered_classes(mask)]
+            masks = [mask for mask in self._semantic if names & classes_in(run, [mask]) and search.has(mask, row)]
             if masks and row not in search.unknown:
                 regions, _ = _regions(search, row, masks, names)
                 regions.mask_ids[:] = NO_ID
                 missed += regions.take(regions.visible_pixels >= self._least_pixels)
-            if names := names.difference(*map(covered_classes, masks)):
+            names -= classes_in(run, masks)
+            if unknown := names & self.unboxed.get(run, set()):
+                reason = f"it has no semantic mask, so nothing says where it shows a '{min(unknown)}'"
+                search.unknown.setdefault(row, reason)
+            elif names:
                 self._check_boxes3d(search, row, search.classes.numbers_of(names))
         return missed
 

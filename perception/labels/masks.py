@@ -10,10 +10,14 @@ import pyarrow as pa
 from gtpipe.perception.labels.classes import own_classes
 from gtpipe.perception.labels.column_choice import ColumnChooser
 from gtpipe.perception.labels.id_maps import Regions, laid_over, regions, relabelled
-from gtpipe.perception.labels.objects import descendants
+from gtpipe.perception.labels.objects import Objects, descendants
 from gtpipe.perception.model import kinds, links
 from gtpipe.perception.model.element_type import Array
+from gtpipe.perception.model.provenance import was_processed
 from gtpipe.perception.model.schema import Column
+
+SURE_TO_HAVE_A_PIXEL = 2
+"""A box that is narrower than this may hold no pixel's centre."""
 
 
 class MaskReader(Protocol):
@@ -109,6 +113,31 @@ class InstanceMaskColumns:
         classes = {each.name: own_classes(each) for each in self.listings}
         tables = (classes.get(mask.objects or "") for mask in self.of_run(run))
         return any(not names or label in names for names in tables)
+
+
+class BlankMasks:
+    """Tells a mask whose labeler has failed from one that has nothing to show, by the capture's other labels."""
+
+    def __init__(self, chooser: ColumnChooser) -> None:
+        self._chooser, self._boxes = chooser, chooser.consult(kinds.BOXES2D)
+        self._has_steps = was_processed(chooser.provenance)
+
+    def fault(self, records: pa.Table, row: int, ids: Array, labelers: Sequence[Column]) -> str | None:
+        """Why a capture's blank map `ids` is wrong, if it is. `labelers` are its semantic masks, or its lists."""
+        painted = self._chooser.classes_in(records["run"][row].as_py(), labelers)
+        for column in (*self._boxes, *(each for each in labelers if each.kind == kinds.INSTANCES)):
+            objects = Objects.of(records[column.name].slice(row, 1))
+            if column.kind == kinds.INSTANCES:
+                is_seen = objects["visible_pixels"] != 0
+            else:
+                corners, sizes = np.hsplit(objects.boxes, 2)
+                is_seen = (sizes >= SURE_TO_HAVE_A_PIXEL).all(axis=1)
+                if self._has_steps:  # a crop may have left only an empty corner of a box
+                    is_seen &= ((corners > 0) & (corners + sizes < ids.shape[::-1])).all(axis=1)
+            if names := painted.intersection(objects.take(is_seen).names(column).to_pylist()):
+                kind = kinds.SEMANTIC if labelers[0].kind == kinds.SEMANTIC else kinds.INSTANCE
+                return f"its {kind} mask is blank, though '{column.name}' has a '{min(names)}'"
+        return None
 
 
 def class_map(reader: MaskReader, row: int, masks: Sequence[Column], numbers: Mapping[str, int], other: int) -> Array:

@@ -86,7 +86,7 @@ class MergedSource(Source):
                 self.provenance.append(record if new_name is None else {**record, "run": new_name})
         histories = [Histories(source.provenance) for source in sources]
         of_runs = ((name, histories[run.part].of(run.name)) for run, name in zip(found, names, strict=True))
-        fits = {run.name: self._fits[run.part].to_json(self.schema) for run in self._runs}
+        fits = {run.name: self._fits[run.part].to_json(self.schema) | {"source": run.part} for run in self._runs}
         self.provenance.append({"merged": fits, **merged_histories(of_runs)})
 
     def __len__(self) -> int:

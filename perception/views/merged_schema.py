@@ -11,7 +11,7 @@ import numpy as np
 
 from gtpipe.errors import ArgumentError
 from gtpipe.perception.codecs.colors import spare_colors
-from gtpipe.perception.labels.classes import ABSENT, OLDER_TABLE, first_id, own_classes, with_absent
+from gtpipe.perception.labels.classes import ABSENT, OLDER_TABLE, covered_classes, first_id, own_classes, with_absent
 from gtpipe.perception.model import kinds, links
 from gtpipe.perception.model.kinds import FRAME_IMAGES, Kind
 from gtpipe.perception.model.schema import Column, LabelTable, Schema
@@ -29,6 +29,8 @@ class Fit:
 
     columns: dict[str, str] = field(default_factory=dict)
     """Its own name for each merged column that it has."""
+    lacks_classes: list[str] = field(default_factory=list)
+    """Each class that only other sources label in one of those columns, as "column:class"."""
     renamed: dict[str, str] = field(default_factory=dict)
     label_ids: dict[str, dict[int, int]] = field(default_factory=dict)
     """For a merged column, the new id of each of the source's ids that changes."""
@@ -44,7 +46,8 @@ class Fit:
         label_ids = {name: [list(pair) for pair in ids.items()] for name, ids in self.label_ids.items()}
         joints = {name: [[old, new] for new, old in sources.items()] for name, sources in self.joints.items()}
         changes = {"renamed": self.renamed, "label_ids": label_ids, "colors": self.colors, "joints": joints}
-        return changes | {"lacks": [name for name in merged if name not in self.columns]}
+        lacks = [name for name in merged if name not in self.columns]
+        return changes | {"lacks": lacks, "lacks_classes": self.lacks_classes}
 
 
 def merge_schemas(schemas: Sequence[Schema], titles: Sequence[str]) -> tuple[Schema, list[Fit], list[str]]:
@@ -81,6 +84,9 @@ def merge_schemas(schemas: Sequence[Schema], titles: Sequence[str]) -> tuple[Sch
         notes += _notes(title, fit, {column.name: column for column in columns})
     for schema, title, fit in zip(schemas, titles, fits, strict=True):
         for name, old in fit.columns.items():
+            if merged[name].kind in (kinds.BOXES2D, kinds.INSTANCES, kinds.SEMANTIC) and schema[old].labels:
+                others = covered_classes(merged[name]) - covered_classes(schema[old])
+                fit.lacks_classes += [f"{name}:{label}" for label in sorted(others)]
             if merged[name].kind == kinds.KEYPOINTS and (sources := joint_sources(merged[name], schema[old])):
                 fit.joints[name] = sources
                 notes.append(f"{title}: the joints of '{name}' were matched by name. Those it lacks are not labelled.")

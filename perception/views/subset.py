@@ -53,10 +53,15 @@ class Subset:
     def source(self) -> Source:
         """The chosen rows as a source, so in key order. It has all the columns."""
         source = copy.copy(self.whole)  # writers add to a source's provenance
-        if len(self) == len(source):
+        if self.source_rows is None:
             return source
         record_scenes(source)  # first, so that a scene does not depend on which rows are chosen
-        return _SomeRows(source, np.sort(self.row_array()))
+        return _SomeRows(source, self.source_rows)
+
+    @cached_property
+    def source_rows(self) -> Array | None:
+        """For each row of `source`, its number in `whole`. None if all rows are chosen."""
+        return None if len(self) == len(self.whole) else np.sort(self.row_array())
 
     def row_array(self) -> Array:
         """Return `rows` as an array."""

@@ -1,6 +1,7 @@
 """`preview`: one capture with its labels drawn on, as a PNG file."""
 
 import io
+from functools import partial
 from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
@@ -47,7 +48,8 @@ def preview(
     """
     row, seed, sources = coerce("row", row, int), coerce("seed", seed, int), find_sources(src)
     file, subset = OwnFile(out, "preview", overwrite, sources.roots), sources.open(warn=True)
-    plan = None if pipeline is None else Plan(load_pipeline(pipeline), subset.whole.schema, selected=subset.schema)
+    plan_of = partial(Plan, source=subset.whole.schema, selected=subset.schema, provenance=subset.whole.provenance)
+    plan = None if pipeline is None else plan_of(load_pipeline(pipeline))
     image = draw_capture(subset.schema, Dataset(subset)[row])
     if plan:
         result = serial_runner(subset.whole, plan, seed).run_part(int(subset.rows[row]), 0)

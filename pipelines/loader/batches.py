@@ -66,7 +66,7 @@ def batches(
         classes: Pins the class numbers: a list of names, a text file, a `data.yaml`, a COCO file or an earlier export.
         missing: What to do about a capture that lacks a tensor. `"error"` raises when that column of its batch is
             read, and `"zeros"` puts zeros in its place. `"skip"` leaves the capture out, and also one that lacks
-            any column named in `columns`.
+            the labels of its objects or any column named in `columns`.
         shuffle: Whether to mix the whole dataset, in an order that depends on `seed` and the epoch.
         seed: For the order and the random steps. Give every rank the same.
         epoch: Pins the order and the random steps. By default each pass takes the next epoch, counting from 0,

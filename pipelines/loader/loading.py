@@ -12,6 +12,7 @@ import xxhash
 
 from gtpipe.errors import DataError, GtpipeWarning
 from gtpipe.perception.dataset import SourceLike, find_sources
+from gtpipe.perception.labels.column_choice import ColumnChooser
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.captures import Captures, Key
 from gtpipe.perception.model.element_type import Array
@@ -43,18 +44,24 @@ class Loading:
 
     def trace(self, columns: Iterable[str] | None) -> None:
         """Make `plan` one for these columns, or all for None. One for no column tells what is on offer."""
-        self.plan = Plan(self._pipeline, self.source.schema, columns, self._subset.schema, complete_boxes=True)
+        schema, provenance = self.source.schema, self.source.provenance
+        self.plan = Plan(
+            self._pipeline, schema, columns, self._subset.schema, complete_boxes=True, provenance=provenance
+        )
 
     def choose(self, typed: str | Iterable[str] | None, required: Sequence[str] = ()) -> None:
         """Give only the columns that a user named, or all for None.
 
-        With missing="skip", a capture needs the `required` columns: by default every tensor and every named column.
-        Other records are None where unknown, which nothing mistakes for a value.
+        With missing="skip", a capture needs the `required` columns: by default every tensor, every named column,
+        and the lists that targets come from. Other records are None where unknown, which nothing mistakes for a value.
         """
         self.trace([typed] if isinstance(typed, str) else typed)
         self.schema = schema = self.plan.schema
         if self.missing == "skip":
-            needed = (each for each in schema.values() if each.is_tensor or typed is not None)
+            lacked = set().union(*ColumnChooser(schema, (), "", provenance=self.source.provenance).lacking.values())
+            lists = schema.of_kind(kinds.BOXES2D) or schema.of_kind(kinds.INSTANCES) or schema.of_kind(kinds.KEYPOINTS)
+            lists = [each for each in lists if each.name not in lacked]
+            needed = (each for each in schema.values() if each.is_tensor or typed is not None or each in lists)
             self._required = required or [each.name for each in needed if each.kind not in kinds.KEYS]
         if self._required:
             skipping = make_step("filter_frames", {"has": list(self._required)}, Path())

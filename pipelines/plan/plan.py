@@ -10,6 +10,7 @@ import pyarrow as pa
 from gtpipe.errors import DataError, PipelineError
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.links import share_a_camera
+from gtpipe.perception.model.provenance import Provenance
 from gtpipe.perception.model.schema import KEYS, Column, Schema
 from gtpipe.perception.model.tensor_column import TensorColumn
 from gtpipe.perception.views.splits import SPLIT
@@ -21,7 +22,7 @@ from gtpipe.pipelines.trace import GROUP, Entry, Flow, Group, Host
 from gtpipe.pipelines.trace.flow import LABELS, Count
 from gtpipe.pipelines.trace.gaps import Gap, NoFrameSize
 from gtpipe.pipelines.trace.host import OBJECT, SourceColumn
-from gtpipe.pipelines.transforms.missing_boxes import MissingBoxes
+from gtpipe.pipelines.transforms.missing_boxes import MissingBoxes, possible_gaps
 from gtpipe.sentis.graph.program import Stored
 from gtpipe.sentis.graph.tracing import Symbol, ancestors
 
@@ -53,6 +54,7 @@ class Plan:
         columns: which of the results to give. By default, all.
         selected: the columns that the user opened, if not all. Steps still measure on the others.
         complete_boxes: add missing 2D boxes from the mask even if the plan only copies. Any other plan does.
+        provenance: the source's. It tells which boxes a merged run lacks, and which were removed on purpose.
     """
 
     def __init__(
@@ -62,13 +64,14 @@ class Plan:
         columns: Iterable[str] | None = None,
         selected: Iterable[str] | None = None,
         complete_boxes: bool = False,
+        provenance: Provenance = (),
     ) -> None:
         columns, selected = (None if names is None else list(names) for names in (columns, selected))
-        self._made_from = pipeline, source, columns, selected, complete_boxes
+        self._made_from = pipeline, source, columns, selected, complete_boxes, provenance
         self._pipeline, self._source = pipeline, source
         self._unselected = set() if selected is None else source.keys() - {*KEYS, *selected}
         flow = self._new_flow(frozenset())
-        self._missing_boxes = list(MissingBoxes.possible_in(flow)) if complete_boxes or not self._is_copy() else []
+        self._missing_boxes = possible_gaps(flow, provenance) if complete_boxes or not self._is_copy() else []
         sizes = flow.sizes()
         self.changes = self._trace(flow)
         with pipeline.blaming("'keep'" if pipeline.keep is not None else None):
@@ -125,7 +128,7 @@ class Plan:
 
     def _is_copy(self) -> bool:
         """Whether it gives the source's objects as they are stored, with all that tells of them."""
-        hides_objects = any(self._source[name].kind in (kinds.INSTANCE, kinds.INSTANCES) for name in self._unselected)
+        hides_objects = any(self._source[name].kind in (*kinds.IDS, kinds.INSTANCES) for name in self._unselected)
         has_steps = any(step.name != _PINNING_STEP for step in self._pipeline.steps)
         return not (hides_objects or has_steps or self._pipeline.keep is not None)
 
@@ -133,8 +136,8 @@ class Plan:
         return Flow(self._source, gaps, self._unselected)
 
     def _trace(self, flow: Flow) -> list[Change]:
-        for gap in flow.state.presence.gaps:
-            if isinstance(gap, MissingBoxes):
+        for gap in self._missing_boxes:
+            if gap in flow.state.presence.gaps:
                 gap.complete(flow)
         changes = []
         for number, step in enumerate(self._pipeline.steps, start=1):

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gtpipe.errors import DataError, PipelineError, suggest
+from gtpipe.perception.labels.classes import own_classes
 from gtpipe.perception.labels.objects import VISIBLE, Objects, first_places, owners_and_ids
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
@@ -20,6 +21,7 @@ from gtpipe.pipelines.trace.host import Selection
 from gtpipe.pipelines.transforms.geometry.warp_chain import WarpChain
 from gtpipe.pipelines.transforms.mask_statistics import MaskStatistics, Relatives, TracedMask, relatives_of
 from gtpipe.pipelines.transforms.objects import (
+    clear_classes,
     clear_inside_boxes,
     listed_in,
     remove_objects,
@@ -62,8 +64,9 @@ class FilterObjects(BuiltInStep, name="filter_objects"):
     error unless `unknown` is set. A single object that a list lacks, such as one with no 3D box, is kept unless
     `unknown` is 'drop'. A note counts the objects that could not be tested. Each camera's objects are tested apart.
 
-    An object's pixels are found through the instance mask. Without one, set `unknown` and test no classes: the semantic
-    mask then loses the pixels of the object's class inside its 2D box, unless a box that stays covers them.
+    An object's pixels are found through the instance mask. Without one, the semantic mask loses all pixels of a removed
+    class. For the other tests, set `unknown`: it then loses the pixels of the object's class inside its 2D box, unless
+    a box that stays covers them.
     """
 
     classes: str | Sequence[str] | None = setting("Keep only these classes.", default=None)
@@ -87,10 +90,18 @@ class FilterObjects(BuiltInStep, name="filter_objects"):
     )
 
     def __post_init__(self) -> None:
-        optional = self.classes, self.min_pixels, self.min_visibility, self.max_distance
-        has_test = self.exclude or self.min_width or self.min_height or self.min_distance
-        if not has_test and all(value is None for value in optional):
+        if self.classes is None and not self.exclude and not self._tests_objects():
             raise PipelineError("Give a test, such as 'classes' or 'min_pixels'.")
+
+    def _tests_objects(self) -> bool:
+        """Whether it has a test that can tell two objects of one class apart."""
+        optional = self.min_pixels, self.min_visibility, self.max_distance
+        return any((self.min_width, self.min_height, self.min_distance)) or any(each is not None for each in optional)
+
+    def _removed_classes(self, flow: Flow) -> set[str]:
+        listed = own_classes(*_labelled_lists(flow))
+        kept = listed if self.classes is None else _class_names(flow, "classes", self.classes)
+        return listed.difference(kept).union(_class_names(flow, "exclude", self.exclude))
 
     def apply(self, flow: Flow) -> None:
         fill = {"keep": None, "background": 0, "ignore": self.ignore_value}[self.pixels]
@@ -100,9 +111,11 @@ class FilterObjects(BuiltInStep, name="filter_objects"):
         groups = [each for each in groups if not flow.state.unselected.issuperset(_names(each))] or groups
         # All are tested before any is changed, since one group may go by another's lists.
         for group, gone in [(group, self._failures(flow, group)) for group in groups]:
-            if fill is not None and (self.unknown is None or self.classes is not None or self.exclude):
+            if fill is not None and (self.classes is not None or self.exclude):
+                clear_classes(flow, group, self._removed_classes(flow), fill)
+            if fill is not None and self._tests_objects() and self.unknown is None:
                 require_instances(flow, group, "Set pixels = 'keep', or drop whole classes with 'remap_labels'.")
-            elif fill is not None:
+            elif fill is not None and self._tests_objects():
                 clear_inside_boxes(flow, group, gone, fill)
             remove_objects(flow, group, gone, fill)
 

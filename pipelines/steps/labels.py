@@ -7,7 +7,6 @@ from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -15,16 +14,14 @@ from gtpipe.errors import PipelineError, suggest
 from gtpipe.perception.codecs.colors import IGNORED
 from gtpipe.perception.labels.class_lists import ClassList
 from gtpipe.perception.labels.classes import first_id, own_classes, with_absent
-from gtpipe.perception.labels.objects import Objects, object_keys
+from gtpipe.perception.labels.objects import Objects
 from gtpipe.perception.labels.records import field_of, mapped
 from gtpipe.perception.model import kinds
-from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column, LabelTable
 from gtpipe.pipelines.steps.declaration import BuiltInStep, Step, TableOf, setting, several
-from gtpipe.pipelines.trace import GROUP, Expression, Flow, Group, Host
-from gtpipe.pipelines.transforms.objects import put_ids, remove_objects, with_labels
+from gtpipe.pipelines.trace import Flow
+from gtpipe.pipelines.transforms.objects import remove_objects, replace_ids, with_labels
 from gtpipe.pipelines.transforms.views import LABELLED, object_groups
-from gtpipe.sentis.enums import DataType
 
 _MOST_ID = 2**31 - 1
 _TYPO_LIKENESS = 0.75
@@ -132,7 +129,9 @@ class PinClasses(Step):
     def pin(self, flow: Flow, column: Column) -> None:
         """Renumber one column's classes as the list says."""
         listed = self.classes.ids
-        names = _matches(set(column.labels.values()), listed)
+        # Each is matched alone, so that 'Car' and 'car' are one class unless the list has both.
+        own = set(column.labels.values())
+        names = {name: name for name in own if name in listed} | _matches(own.difference(listed), listed)
         if not (names or _has_classes(column)):
             return
         if lacking := sorted(own_classes(column) - names.keys()):
@@ -280,15 +279,7 @@ def _remap_mask(flow: Flow, mask: Column, by_id: Mapping[int, int], names: Mappi
     # A renderer's mask holds no positive id without a name. A user's may, and it must not take a class's.
     if "palette" not in mask.details:
         moves |= dict.fromkeys(new - moves.keys(), IGNORED)
-    old_ids, new_ids = np.array(list(moves)), list(moves.values())
-
-    def pairs(group: Group) -> tuple[Array, Array]:
-        count = len(group.captures)
-        return object_keys(np.arange(count)[:, None], old_ids).ravel(), np.tile(new_ids, count)
-
-    if new_ids != old_ids.tolist():
-        ids = Expression.of(flow, mask, DataType.INT)
-        put_ids(ids.look_up(Host(pairs, GROUP), ids), mask, min(new_ids), max(new_ids))
+    replace_ids(flow, mask, moves)
     if palette := mask.details.get("palette"):
         colors = {names[name]: color for name, color in sorted(palette.items(), reverse=True) if name in names}
         flow.redeclare(mask.name, details={**mask.details, "palette": dict(sorted(colors.items()))})

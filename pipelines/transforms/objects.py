@@ -1,17 +1,17 @@
 """Finding objects by their labels, and taking them out of a capture."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from gtpipe.errors import ArgumentError
-from gtpipe.perception.labels.objects import Objects
+from gtpipe.perception.labels.objects import Objects, object_keys
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column, only
-from gtpipe.pipelines.trace import Expression, Flow, Host
+from gtpipe.pipelines.trace import GROUP, Expression, Flow, Group, Host
 from gtpipe.pipelines.transforms.geometry.warp_chain import WarpChain, without
 from gtpipe.pipelines.transforms.mask_statistics import TracedMask
 from gtpipe.pipelines.transforms.views import ObjectGroup
@@ -93,6 +93,25 @@ def require_instances(flow: Flow, group: ObjectGroup, remedy: str) -> None:
     """Invalidate the semantic masks that have no instance mask beside them to tell whose their pixels are."""
     for column in _semantic_masks_alone(flow, group):
         flow.invalidate(column.name, f"cannot find objects in '{column.name}' without an instance mask. {remedy}")
+
+
+def clear_classes(flow: Flow, group: ObjectGroup, names: Collection[str], fill: int) -> None:
+    """Without an instance mask, clear all pixels of these classes."""
+    for mask in _semantic_masks_alone(flow, group):
+        replace_ids(flow, mask, {id_: fill for id_, name in mask.labels.items() if name in names})
+
+
+def replace_ids(flow: Flow, mask: Column, moves: Mapping[int, int]) -> None:
+    """Give these ids of a mask new values in every capture."""
+    old_ids, new_ids = np.array(list(moves)), list(moves.values())
+
+    def pairs(group: Group) -> tuple[Array, Array]:
+        count = len(group.captures)
+        return object_keys(np.arange(count)[:, None], old_ids).ravel(), np.tile(new_ids, count)
+
+    if new_ids != old_ids.tolist():
+        ids = Expression.of(flow, mask, DataType.INT)
+        put_ids(ids.look_up(Host(pairs, GROUP), ids), mask, min(new_ids), max(new_ids))
 
 
 def clear_inside_boxes(flow: Flow, group: ObjectGroup, gone: Host, fill: int) -> None:

@@ -90,7 +90,7 @@ def _process(options: ProcessOptions) -> Result:
             kinds=options.kinds,
             assign_splits=False,
         )
-        return writer.write(subset.source, subset.columns)
+        return writer.write(subset.source, subset.columns, subset.source_rows)
 
 
 class _ChosenColumns(SourceView):
@@ -100,7 +100,7 @@ class _ChosenColumns(SourceView):
     """
 
     def __init__(self, subset: Subset, counts: Counter[str]) -> None:
-        plan = Plan(Pipeline(), subset.whole.schema, selected=subset.columns)
+        plan = Plan(Pipeline(), subset.whole.schema, selected=subset.columns, provenance=subset.whole.provenance)
         super().__init__(subset.whole, plan.schema, {"columns": subset.columns})
         self._runner, self._counts = serial_runner(subset.whole, plan), counts
 

@@ -163,4 +163,4 @@ class ShardWriter:
                 on_rows(len(batch))
 
         record = self._sink.write_shard(number, batches(), pool.map, on_damage)
-        return record._replace(skipped=skipped, splits=balance.summed(tallies), counts=dict(counts))
+        return record._replace(skipped=skipped, splits=balance.summed([*tallies, *record.splits]), counts=dict(counts))

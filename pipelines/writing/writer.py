@@ -106,8 +106,9 @@ class Writer:
             self._executor.check_access(sources, self.output.path, writes=not self._options.dry_run)
             yield
 
-    def write(self, source: Source, columns: Sequence[str] | None = None) -> Result:
-        """Split the source and write it. `columns` are those that the user opened, if not all."""
+    def write(self, source: Source, columns: Sequence[str] | None = None, rows: Array | None = None) -> Result:
+        """Split the source and write it. `columns` and `rows` are those that the user chose, if not all."""
+        self._rows = rows
         (source.provenance,) = distributed_map(_provenance_with_scenes, [source])
         split = partial(with_splits, source, self._splits, self.output.default_split)
         splits_anew = bool(self._splits.shares or self._splits.resplit or not has_splits(source.schema))
@@ -159,13 +160,15 @@ class Writer:
         """Make the plan and the exporter. An export plans only what it reads, so no other column can stop it."""
         split_column = [SPLIT] if has_splits(source.schema) else []
         selected = None if columns is None else [*columns, *split_column]
-        plan_for = partial(Plan, self._pipeline, source.schema, selected=selected)
+        plan_for = partial(Plan, self._pipeline, source.schema, selected=selected, provenance=source.provenance)
         offered = plan_for(()).offered
         for message in source.warnings:
             self._warn(message)
         keys = partial(record_batches, source, split_column)
         is_sound = partial(_is_sound, plan_for)
-        export = Export(offered, provenance, keys, self.output.export_options, self.output.format, is_sound=is_sound)
+        export = Export(
+            offered, provenance, keys, self.output.export_options, self.output.format, is_sound, rows=self._rows
+        )
         exporter = self.output.exporter(export)
         if exporter is None or exporter.reads is None:
             return plan_for(), exporter

@@ -7,13 +7,11 @@ import numpy as np
 from gtpipe.errors import ArgumentError
 from gtpipe.perception.codecs.colors import IGNORED
 from gtpipe.perception.codecs.encoders import encode_png
-from gtpipe.perception.exporters.common.exporter import Unusable
 from gtpipe.perception.exporters.common.trainer_format import Frame
 from gtpipe.perception.labels.camera import Camera
-from gtpipe.perception.labels.classes import JoinedClasses
 from gtpipe.perception.labels.column_choice import ColumnChooser, RunLabelers
 from gtpipe.perception.labels.id_maps import relabelled
-from gtpipe.perception.labels.masks import InstanceMaskColumns, class_map
+from gtpipe.perception.labels.masks import BlankMasks, InstanceMaskColumns, class_map
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column
@@ -92,21 +90,20 @@ class ClassMasks:
         self._labelers = RunLabelers(chooser, [semantic, lists])
         if not self._labelers.columns:
             chooser.refuse_stale(*wanted)
-        self.classes = JoinedClasses(self._labelers.columns, 1, background=True) if self._labelers.columns else None
+        self.classes = self._labelers.classes(1, background=True) if self._labelers.columns else None
+        self._blank_masks = BlankMasks(chooser) if self.classes else None
 
     def of(self, frame: Frame) -> Array | None:
         """The map of a capture. None unless it has all the columns that its run's classes come from."""
         own = self._labelers.of(frame.key["run"])
-        if not (self.classes and own and frame.has_all(own)):
+        if not (self.classes and self._blank_masks and own and frame.has_all(own)):
             return None
         numbers = self.classes.numbers
         if own[0].kind == kinds.SEMANTIC:
-            return class_map(frame, 0, own, numbers, IGNORED)
+            return frame.checked(self._blank_masks, class_map(frame, 0, own, numbers, IGNORED), own)
         assert self._masks
         mask = self._masks.of(frame.records, frame, 0)
         if not (mask and frame.has_all(self._masks.of_run(frame.key["run"]))):
             return None
-        if not mask.ids.any() and any(each.get("visible_pixels") != 0 for column in own for each in frame[column]):
-            raise Unusable("its instance mask is blank, though it lists objects")
         table = {id_: numbers[label] for id_, label in frame.labels(own).items() if id_ and label in numbers}
-        return relabelled(mask.ids, table, IGNORED)
+        return relabelled(frame.checked(self._blank_masks, mask.ids, own), table, IGNORED)

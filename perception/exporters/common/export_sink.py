@@ -61,7 +61,8 @@ class ExportSink(Sink):
                 rows += len(lines)
                 found_objects = found_objects or has_objects(self._schema, batch)
                 del batch  # or two batches of pixels would be held while the next is made
-            return ShardRecord(number, name, rows, log.finish(), has_objects=found_objects)
+            splits = [(split, 0, [label]) for split, label in sorted(stage.classes)]
+            return ShardRecord(number, name, rows, log.finish(), splits=splits, has_objects=found_objects)
 
     def _commit(
         self, shards: Sequence[ShardRecord], provenance: Provenance, skipped: Sequence[Skipped], lacks_objects: bool
@@ -74,9 +75,10 @@ class ExportSink(Sink):
     def _export(self, stage: "_Stage", batch: Captures, row: int) -> bytes | DataError:
         """Stage a capture's files, and return its line of the log."""
         try:
-            files, record = self._exporter.export(Row(self._schema, batch, row))
+            files, record, classes = self._exporter.export(Row(self._schema, batch, row))
         except DataError as error:
             return error
+        stage.classes.update(classes)
         written = [stage.write(name, content) for name, content in files.items()]
         return json.dumps([written, record]).encode() + b"\n"
 
@@ -98,6 +100,8 @@ class _Stage:
 
     def __init__(self, storage: Storage, folder: str, destination: Location) -> None:
         self._storage, self._folder, self._destination = storage, folder, destination
+        self.classes: set[tuple[str, str]] = set()
+        """Every `Piece.classes` of the shard."""
         self._written: dict[str, StoredFile] = {}
         self._uploads: list[Future[StoredFile]] = []
 

@@ -15,6 +15,7 @@ from gtpipe.errors import ArgumentError, DataError
 from gtpipe.perception.dataset import Row
 from gtpipe.perception.exporters.common.file_names import name_part, short_hash
 from gtpipe.perception.model.captures import Skipped
+from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.provenance import Provenance
 from gtpipe.perception.model.schema import Schema
 from gtpipe.perception.views.splits import PART_KEY, SPLIT, TRAIN, asked_for, splits_of
@@ -66,6 +67,8 @@ class Export:
     """False for a column that the steps have left wrong, so that asking for it would stop the export."""
     is_part: bool = False
     """Whether these are the rows of one split."""
+    rows: Array | None = None
+    """Each row's number in the whole source, if the user chose some."""
 
     def folder_of(self, split: str) -> str:
         """A split's name as a part of a path. It differs from the others in more than letter case."""
@@ -89,6 +92,8 @@ class Piece(NamedTuple):
     """By path from the destination, with `/`. Captures may share a file if they give it the same bytes."""
     record: Any = None
     """JSON for `finish`."""
+    classes: Sequence[tuple[str, str]] = ()
+    """The split with the class of each object written. A mask may have given classes that no list has."""
 
 
 class Exporter(ABC):
@@ -149,7 +154,7 @@ class PerSplit(Exporter):
 
     def export(self, capture: Row) -> Piece:
         split = capture[SPLIT] or TRAIN
-        files, record = self._of(split).export(capture.select(self._part.schema))
+        files, record, _ = self._of(split).export(capture.select(self._part.schema))
         folder = self._part.folder_of(split)
         return Piece({f"{folder}/{name}": content for name, content in files.items()}, [split, record])
 

@@ -22,6 +22,7 @@ from gtpipe.perception.exporters.common.numbering import image_id
 from gtpipe.perception.labels.boxes import OBJECT_FAULT, UNBOXED, UNCLASSED, Detection, Detections, object_fault
 from gtpipe.perception.labels.column_choice import ColumnChooser
 from gtpipe.perception.labels.detections import Detector
+from gtpipe.perception.labels.masks import SURE_TO_HAVE_A_PIXEL, BlankMasks
 from gtpipe.perception.labels.objects import Objects
 from gtpipe.perception.model import kinds, links
 from gtpipe.perception.model.captures import Key
@@ -30,9 +31,6 @@ from gtpipe.perception.model.schema import KEYS, Column
 from gtpipe.perception.views.splits import SPLIT, TRAIN, has_splits
 
 SUMMARY, SOURCES = "export.json", "sources.jsonl"
-
-# A box that is narrower than this may hold no pixel's centre.
-_SURE_TO_HAVE_A_PIXEL = 2
 
 
 class Frame:
@@ -48,6 +46,8 @@ class Frame:
         """How often each kind of loss occurred, by its description."""
         self.instance_ids: Sequence[int | None] | None = None
         """Of the objects written, in their order."""
+        self.classes: set[str] = set()
+        """Of the objects found."""
         self._size: tuple[int, int] | None = None
 
     def __str__(self) -> str:
@@ -124,7 +124,14 @@ class Frame:
         if found.unknown:
             raise Unusable(found.unknown[0])
         self.losses.update(found.left_out)
+        self.classes = {each.label for each in found}
         return found
+
+    def checked(self, blank_masks: BlankMasks, ids: Array, labelers: Sequence[Column]) -> Array:
+        """A map of the capture's ids. Raises if it is blank, though other labels show an object that it would paint."""
+        if not ids.any() and (fault := blank_masks.fault(self.records, 0, ids, labelers)):
+            raise Unusable(fault)
+        return ids
 
     def masked(self, found: Detections, painted: Container[int], remedy: str = "") -> list[Detection]:
         """The objects whose `mask_id` is `painted`, for a format in which each needs a mask. Raises if one lacks it."""
@@ -138,7 +145,7 @@ class Frame:
 def lack_a_mask(found: Detections, painted: Container[int]) -> list[Detection]:
     """The objects of one capture that should have pixels, and whose `mask_id` is not among the `painted`."""
     unpainted = [each for each in found if each.mask_id not in painted and each.visible_pixels != 0]
-    return [each for each in unpainted if not found.mask(0) or min(each.box[2:]) >= _SURE_TO_HAVE_A_PIXEL]
+    return [each for each in unpainted if not found.mask(0) or min(each.box[2:]) >= SURE_TO_HAVE_A_PIXEL]
 
 
 def _share(value: float | None) -> float | None:
@@ -243,11 +250,11 @@ class TrainerFormat(Exporter):
         frame = Frame(capture, key, self._capture_names.of(key), self._export.folder_of(split))
         details = self.write(frame)
         record = next(iter(frame.files)), frame.split, frame.key, frame.instance_ids, +frame.losses, details
-        return Piece(frame.files, record)
+        return Piece(frame.files, record, [(split, name) for name in frame.classes if self._split])
 
     def finish(self, records: Records) -> Iterable[File]:
         def captured() -> Iterator[Written]:
-            return _numbered(records(), self._export.keys())
+            return _numbered(records(), self._export)
 
         yield SOURCES, map(self._source_line, captured())
         self._check_some_object_is_left()
@@ -274,12 +281,13 @@ class TrainerFormat(Exporter):
         return json.dumps(line | {"instance_ids": each.instance_ids}).encode() + b"\n"
 
 
-def _numbered(records: Iterable[Any], keys: Iterable[pa.Table]) -> Iterator[Written]:
+def _numbered(records: Iterable[Any], export: Export) -> Iterator[Written]:
     """Give each record its image id, by finding its row among the source's keys.
 
     Both are in row order. The records may lack some rows, or have several parts of one.
     """
-    rows = enumerate(key for table in keys for key in table.to_pylist())
+    keys = (key for table in export.keys() for key in table.to_pylist())  # noqa: SIM118 - no dict
+    rows = enumerate(keys) if export.rows is None else zip(map(int, export.rows), keys, strict=True)
     row, source_key = -1, dict[str, Any]()
     for record in records:
         each = Written(0, *record)

@@ -97,10 +97,13 @@ class _Side:
     def __init__(self, subset: Subset, pipeline: Pipeline, seed: int) -> None:
         self._count, self._relative = len(subset), RelativePaths(subset.source.roots)
         source, selected = subset.source, subset.with_split_column().columns
-        plan = Plan(pipeline, source.schema, selected=selected)
+        plan = Plan(pipeline, source.schema, selected=selected, provenance=source.provenance)
         self.statistics = Statistics(plan.schema)
         parts = self.statistics.label_columns, self.statistics.depth_columns
-        plans = plan, *(Plan(pipeline, source.schema, columns, selected) for columns in parts)
+        plans = (
+            plan,
+            *(Plan(pipeline, source.schema, columns, selected, provenance=source.provenance) for columns in parts),
+        )
         self._whole, self._labels, self._depth = (serial_runner(source, each, seed) for each in plans)
         self.failures: list[Finding] = []
         """The captures that a step fails on or passes over."""

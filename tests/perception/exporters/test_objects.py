@@ -360,3 +360,82 @@ def test_labels_are_those_of_the_picked_images_camera(tmp_path):
     for side, x in sides.items():
         coco = coco_in(gtpipe.convert(data, tmp_path / side, to="coco", pick=f"rgb_{side}").destination)
         assert [each["bbox"][0] for each in coco["annotations"]] == [coco["images"][0]["camera"]["cx"]] == [x]
+
+
+def without_cones(frame):
+    record(frame, "boxes")["values"] = [
+        each for each in record(frame, "boxes")["values"] if each["labelName"] != "cone"
+    ]
+
+
+def runs_that_box_other_classes(folder):
+    """`all` boxes crates and cones. `some` boxes only crates, though its semantic mask paints both."""
+    some = write_solo(folder / "some", ["boxes", "semantic"], sequences=1, seed=1, edit=without_cones)
+    change_labels(some, "boxes", {"crate": 1})
+    return write_solo(folder / "all", ["boxes", "semantic"], sequences=2, edit=cones_unboxed_in_frame_1), some
+
+
+def cones_unboxed_in_frame_1(frame):
+    if frame.number == 1:
+        without_cones(frame)
+
+
+@pytest.mark.parametrize("steps", [None, [{"use": "remap_labels", "rename": {"truck": "lorry"}}]])
+def test_a_merged_run_gets_the_classes_that_only_others_box_from_its_semantic_mask(steps, tmp_path):
+    everything, some = runs_that_box_other_classes(tmp_path)
+    crate, cone = ("crate", 4, 5, 20, 12), ("cone", 42, 14, 10, 18)
+    assert exported(some, tmp_path / "alone", "yolo") == {("some", 0): [crate]}
+    # The other run's labeler has the class, so its word stands, as it does alone.
+    expected = {("all", 0): [cone, crate], ("all", 1): [("crate", 5, 5, 20, 12)], ("some", 0): [cone, crate]}
+    assert exported([everything, some], tmp_path / "merged", "yolo", steps) == expected
+
+
+@pytest.mark.parametrize("to", ["images", "coco-panoptic", "yolo-seg"])
+@pytest.mark.parametrize("kind", ["instance", "semantic"])
+def test_a_blank_mask_is_background_only_if_the_frame_has_no_box(kind, to, tmp_path):
+    def blank_frame_1(frame):
+        if frame.number == 1:
+            Image.new("RGBA", (WIDTH, HEIGHT), "black").save(frame.folder / record(frame, kind)["filename"])
+            record(frame, kind)["instances"] = []
+
+    def scene(number):
+        return crate_and_cone(number) if number < 2 else []
+
+    run = write_solo(tmp_path / "run", ["boxes", kind], scene=scene, edit=blank_frame_1)
+    result = gtpipe.convert(run, tmp_path / "out", to=to, split="train=1")
+    assert [each["sequence"] for each in sources(tmp_path / "out")] == [0, 2]
+    assert len(result.skipped) == 1 and "mask" in result.skipped[0].reason
+
+
+@pytest.mark.parametrize(("to", "first"), [("images", 1), ("voc", 1), ("coco-panoptic", 1), ("yolo-seg", 0)])
+def test_a_class_with_the_id_0_is_first_in_every_format(to, first, tmp_path):
+    run = write_solo(tmp_path / "run", ["boxes", "semantic"], sequences=1, labels={"crate": 0, "cone": 1})
+    gtpipe.convert(run, tmp_path / "out", to=to, split="train=1")
+    numbers = {each["name"]: each["id"] for each in summary(tmp_path / "out")["classes"]}
+    assert numbers == {"crate": first, "cone": first + 1}
+    for path in (tmp_path / "out").glob("masks/*/*"):
+        assert np.array(Image.open(path))[[10, 20], [10, 45]].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("to", ["yolo", "coco-panoptic"])
+def test_a_first_source_with_only_a_semantic_mask_keeps_its_numbers(to, tmp_path):
+    first = write_solo(tmp_path / "z", ["semantic"], sequences=1)
+    second = write_solo(tmp_path / "a", ["boxes", "instance"], sequences=1, seed=1)
+    gtpipe.convert([first, second], tmp_path / "out", to=to, split="train=1")
+    assert [each["name"] for each in summary(tmp_path / "out")["classes"]] == ["cone", "crate", "barrel", "truck"]
+
+
+def test_a_split_does_not_lack_the_classes_that_a_mask_gave(tmp_path):
+    run = write_solo(tmp_path / "run", ["boxes", "semantic"], sequences=2, edit=no_boxes_in_frame_1)
+    result = gtpipe.convert(run, tmp_path / "out", to="yolo", split="train=0.5,val=0.5", strict=True)
+    assert result.splits == {"train": 1, "val": 1} and not result.warnings
+
+
+def test_pinning_joins_classes_that_differ_in_letter_case(tmp_path):
+    def scene(number):
+        return [Rectangle(1, "Crate", (4, 5, 20, 12))]
+
+    upper = write_solo(tmp_path / "upper", ["boxes"], sequences=1, scene=scene, labels={"Crate": 1}, seed=1)
+    lower = write_solo(tmp_path / "lower", ["boxes"], sequences=1, labels={"crate": 1, "cone": 2})
+    found = exported([lower, upper], tmp_path / "out", "yolo", classes="cone,crate")
+    assert found == {("lower", 0): drawn(crate_and_cone), ("upper", 0): [("crate", 4, 5, 20, 12)]}

@@ -53,7 +53,9 @@ def test_a_semantic_mask_is_not_left_stale_by_a_merge(full, tmp_path):
     part = write_solo(tmp_path / "part", ["boxes", "semantic"], sequences=1)
     for sources, error in ((part, PipelineError), ([full, part], DataError)):
         with pytest.raises(error, match="without an instance mask"):
-            run(sources, step("filter_objects", exclude="cone"), columns="semantic")
+            run(sources, step("filter_objects", min_width=15), columns="semantic")
+        mask = own_rows(sources, step("filter_objects", exclude="cone"), columns=["semantic"])[0]["semantic"]
+        assert np.count_nonzero(mask) == 20 * 12  # the crate
 
 
 @pytest.mark.parametrize(("labeler", "column"), [("boxes3d", "boxes3d"), ("boxes", "boxes2d"), ("keypoints",) * 2])
