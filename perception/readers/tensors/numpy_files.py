@@ -4,6 +4,7 @@ import contextlib
 import math
 import shutil
 import tempfile
+import threading
 import tokenize
 import zipfile
 import zlib
@@ -14,6 +15,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from numpy.lib import format as npy
 
+from gtpipe.errors import DataError
 from gtpipe.perception.io.cache import ByteCache
 from gtpipe.perception.io.limits import MAX_JSON_BYTES
 from gtpipe.perception.io.locations import local_path, size_of
@@ -26,6 +28,8 @@ from gtpipe.perception.readers.tensors.parsing import check_row_count, parsing
 # The most that deflate can do.
 _MAX_RATIO = 1032
 _MOST_EMPTY = 100_000
+# NumPy parses a header with `ast`, which Python 3.11 can get wrong when two threads use it at once.
+_header_lock = threading.Lock()
 _ERRORS = (
     zipfile.BadZipFile,
     zlib.error,
@@ -72,7 +76,11 @@ class StoredArray(NamedTuple):
     def load(self) -> Array:
         """Read the whole array."""
         with self._opened() as file:
-            return npy.read_array(file, allow_pickle=False)
+            found = _header(self.path, self.member, file, math.inf)
+            if found != self:
+                raise DataError(f"{self.path} has changed since it was opened. Open it again.")
+            content = bytearray(file.read(math.prod(self.shape) * self.dtype.itemsize))
+            return np.ndarray(self.shape, self.dtype, content, order="F" if self.is_fortran else "C")
 
     def _strings(self) -> Any:
         if math.prod(self.shape) * self.dtype.itemsize > MAX_JSON_BYTES:
@@ -120,10 +128,11 @@ def arrays_in(path: Location, lone_name: str) -> dict[str, StoredArray]:
         return arrays
 
 
-def _header(path: Location, member: str | None, file: IO[bytes], size: int) -> StoredArray:
+def _header(path: Location, member: str | None, file: IO[bytes], size: float) -> StoredArray:
     """Read an array's header, and check it against the `size` of the file."""
     read = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-    shape, is_fortran, dtype = read(file)
+    with _header_lock:
+        shape, is_fortran, dtype = read(file)
     what = f"the array {member}" if member else "the array"
     if dtype.hasobject:
         raise Damage(f"{what} holds pickled objects, which can run code and are not read")
