@@ -84,7 +84,7 @@ def test_projected_corners_keep_their_order_through_a_change_of_axes(stored, axe
     [
         ([step("one_hot"), step("filter_objects", exclude="ball")], "removes objects that 'one_hot' shows"),
         ([step("instance_masks"), step("boxes_from_mask")], "rewrites 'boxes2d', which 'masks' shows"),
-        ([step("drop", input="instance"), step("filter_objects", exclude="ball")], "without an instance mask"),
+        ([step("drop", input="instance"), step("filter_objects", min_width=2)], "without an instance mask"),
         ([step("drop", input="instance"), step("crop_objects", width=8, height=8, alone=True)], "do not set 'alone'"),
         ([CROP, step("filter_objects", min_width=2), step("filter_objects", min_visibility=0.5)], "after a crop"),
         ([step("drop", input="keypoints"), step("filter_frames", objects="keypoints")], "KeypointLabeler"),
