@@ -76,7 +76,7 @@ def copy_rgb(pixels: Array, out: Array) -> None:
     if pixels.shape[2] == 3:
         out[...] = pixels
     else:
-        drop_alpha(pixels.reshape(1, -1), out.reshape(1, -1), 0)
+        _drop_alpha(pixels.reshape(-1), out.reshape(-1))
 
 
 def alpha_plane(pixels: Array) -> Array | None:
@@ -99,14 +99,11 @@ def _look_up(pixels: Array, sorted_colors: Array, ids: Array, out: Array) -> Non
         out[index] = found
 
 
-@kernel("void(uint8[:, ::1], uint8[:, ::1], intp)")
-def drop_alpha(rgba: Array, rgb: Array, start: int) -> None:
-    """Copy lines without their alpha. In both arrays, a line's pixels begin at byte `start`."""
-    for y in range(len(rgba)):
-        source, target = rgba[y, start:], rgb[y, start:]
-        for x in range(len(source) // 4):
-            for channel in range(3):
-                target[3 * x + channel] = source[4 * x + channel]
+@kernel("void(uint8[::1], uint8[::1])")
+def _drop_alpha(rgba: Array, rgb: Array) -> None:
+    for x in range(len(rgba) // 4):
+        for channel in range(3):
+            rgb[3 * x + channel] = rgba[4 * x + channel]
 
 
 @kernel("uint8(uint32[::1], uint8[::1])")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gtpipe.perception.codecs.colors import OPAQUE, alpha_plane, colors_to_ids, copy_rgb
-from gtpipe.perception.codecs.decoders import Size, decode_colors, decode_floats
+from gtpipe.perception.codecs.decoders import Size, decode_colors, decode_floats, is_opaque
 from gtpipe.perception.io.source_files import Damage, DamagedFileError, reading
 from gtpipe.perception.model.element_type import Array, ElementType
 from gtpipe.perception.model.location import Location
@@ -77,10 +77,9 @@ def shows_transparency(path: Location, size: Size) -> bool:
     """Say whether any alpha is below 255. A damaged file is left for whoever reads it to report."""
     try:
         with reading(path):
-            pixels = decode_colors(path, size)
+            return not is_opaque(path, size)
     except DamagedFileError:
         return False
-    return bool(pixels[..., 3:].min(initial=OPAQUE) < OPAQUE)
 
 
 def _tensor(path: Location, shape: Shape, element_type: ElementType, fill: Callable[[Array], None]) -> LazyTensor:
