@@ -1,15 +1,17 @@
 """Reading a source's files, with errors that name the file, the cause and the remedy."""
 
+import codecs
 import errno
 import json
 import posixpath
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from enum import Enum, auto
 from functools import partial
 from typing import Any
 
+import msgspec
 import xxhash
 
 from gtpipe.errors import DataError, StorageError
@@ -81,8 +83,12 @@ def read_bytes(path: Location, limit: int) -> bytes:
 
 def read_json(path: Location) -> Any:
     """Parse a JSON file. A bare NaN or Infinity becomes the string that Unity writes for it."""
+    content = read_bytes(path, MAX_JSON_BYTES)
+    # msgspec takes a third of the time, but only strict JSON. Python reads the rest, and says what is wrong with it.
+    with suppress(msgspec.DecodeError, ValueError, RecursionError):
+        return msgspec.json.decode(content.removeprefix(codecs.BOM_UTF8))
     try:
-        return json.loads(read_bytes(path, MAX_JSON_BYTES), parse_constant=str)
+        return json.loads(content, parse_constant=str)
     except json.JSONDecodeError as error:
         cause = error.msg.removesuffix(" at").removesuffix(" starting")
         # A power cut leaves zeros where the rest should be. A word or a number can be cut anywhere.
