@@ -6,6 +6,8 @@ import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import msgspec
+
 from gtpipe._version import __version__
 from gtpipe.perception.exporters.common import rle
 from gtpipe.perception.exporters.common.exporter import Export, File
@@ -104,7 +106,8 @@ class Coco(CocoFormat):
             if segmentation:
                 entry["segmentation"] = segmentation
             annotations.append(entry | keypoints.get(each.instance_id, {}) | visibility.get(each.instance_id, {}))
-        return image, compact(annotations)[1:-1]
+        # msgspec writes floats several times as fast as `compact`.
+        return image, msgspec.json.encode(annotations)[1:-1].decode()
 
     def _writable(self, frame: Frame, found: Detections, painted: Collection[int]) -> list[Detection]:
         """The objects to write. Unless masks were asked for, one whose class no mask of its run paints needs none."""

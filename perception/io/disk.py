@@ -79,7 +79,8 @@ class DiskStorage(Storage):
 
     @contextlib.contextmanager
     def open(self, file: StoredFile) -> Iterator[IO[bytes]]:
-        with self._reading(file.name), (self.root / file.name).open("rb") as stream:
+        # An export's log has lines of 40 KB, for which the default buffer takes ten system calls.
+        with self._reading(file.name), (self.root / file.name).open("rb", buffering=256 * 1024) as stream:
             self._check_size(file, os.fstat(stream.fileno()).st_size)
             yield stream
 

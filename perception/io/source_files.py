@@ -5,7 +5,7 @@ import errno
 import json
 import posixpath
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from enum import Enum, auto
 from functools import partial
@@ -81,14 +81,18 @@ def read_bytes(path: Location, limit: int) -> bytes:
     return path.read_bytes()
 
 
-def read_json(path: Location) -> Any:
-    """Parse a JSON file. A bare NaN or Infinity becomes the string that Unity writes for it."""
-    content = read_bytes(path, MAX_JSON_BYTES)
-    # msgspec takes a third of the time, but only strict JSON. Python reads the rest, and says what is wrong with it.
+def parse_json(content: bytes, parse_constant: Callable[[str], Any] | None = None) -> Any:
+    """Do what `json.loads` does, in a third of the time where the JSON is strict."""
+    # msgspec refuses NaN and UTF-16, which Python reads, and does not give the line of a fault.
     with suppress(msgspec.DecodeError, ValueError, RecursionError):
         return msgspec.json.decode(content.removeprefix(codecs.BOM_UTF8))
+    return json.loads(content, parse_constant=parse_constant)
+
+
+def read_json(path: Location) -> Any:
+    """Parse a JSON file. A bare NaN or Infinity becomes the string that Unity writes for it."""
     try:
-        return json.loads(content, parse_constant=str)
+        return parse_json(read_bytes(path, MAX_JSON_BYTES), parse_constant=str)
     except json.JSONDecodeError as error:
         cause = error.msg.removesuffix(" at").removesuffix(" starting")
         # A power cut leaves zeros where the rest should be. A word or a number can be cut anywhere.

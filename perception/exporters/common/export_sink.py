@@ -16,6 +16,7 @@ from gtpipe.perception.dataset import Row
 from gtpipe.perception.exporters.common.exporter import Exporter
 from gtpipe.perception.exporters.common.file_names import is_safe_path
 from gtpipe.perception.io.buckets.concurrency import start
+from gtpipe.perception.io.source_files import parse_json
 from gtpipe.perception.io.storage import Storage, StoredFile
 from gtpipe.perception.model.captures import Captures, ParallelMap, Skipped
 from gtpipe.perception.model.location import Location
@@ -138,7 +139,7 @@ def _staged(folder: str, name: str) -> str:
 
 def _log(storage: Storage, shard: ShardRecord) -> Iterator[Any]:
     with storage.open(StoredFile(*shard.details)) as lines:
-        yield from map(json.loads, lines)
+        yield from map(parse_json, lines)
 
 
 def _logged_files(storage: Storage, shard: ShardRecord) -> Iterator[StoredFile]:

@@ -3,13 +3,13 @@
 import contextlib
 import functools
 import json
-import math
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from gtpipe._version import __version__
@@ -112,11 +112,14 @@ class Frame:
 
     def visibility(self, columns: Iterable[Column]) -> dict[int | None, dict[str, float | None]]:
         """Each object's shares from Unity's occlusion metric, from 0 to 1 or None, by instance id."""
-        records = (record for column in columns for record in self[column] or ())
-        return {
-            record["instance_id"]: {name: _share(value) for name, value in record.items() if name != "instance_id"}
-            for record in records
-        }
+        found: dict[int | None, dict[str, float | None]] = {}
+        for objects in map(self.objects, columns):
+            names = [name for name in objects.items.type.names if name != "instance_id"]
+            stated = np.array([objects[name] for name in names], float).T
+            shares = np.where(np.isfinite(stated), stated.clip(0, 1), np.array(None)).tolist()
+            for instance_id, own in zip(objects.items.field("instance_id").to_pylist(), shares, strict=True):
+                found[instance_id] = dict(zip(names, own, strict=True))
+        return found
 
     def detections(self, detector: Detector) -> Detections:
         """The capture's objects, with boxes cut off at the image's edges. Raises unless all of them are known."""
@@ -139,10 +142,6 @@ def lack_a_mask(found: Detections, painted: Container[int]) -> list[Detection]:
     """The objects of one capture that should have pixels, and whose `mask_id` is not among the `painted`."""
     unpainted = [each for each in found if each.mask_id not in painted and each.visible_pixels != 0]
     return [each for each in unpainted if not found.mask(0) or min(each.box[2:]) >= _SURE_TO_HAVE_A_PIXEL]
-
-
-def _share(value: float | None) -> float | None:
-    return min(max(value, 0.0), 1.0) if value is not None and math.isfinite(value) else None
 
 
 class Written(NamedTuple):
