@@ -46,7 +46,10 @@ def decode_colors(path: Location, size: Size, *, exact: bool = False) -> Array:
 
     The pixels may lie in this thread's `scratch`, so copy what is to be kept.
     """
-    data = read_bytes(path, MAX_IMAGE_BYTES)
+    return _colors(read_bytes(path, MAX_IMAGE_BYTES), size, exact)
+
+
+def _colors(data: bytes, size: Size, exact: bool) -> Array:
     if data.startswith(_PNG):
         pixels = _decoded(lambda: _decode_png(data, size), 8 * size[0] * size[1], "the PNG is cut off or damaged")
         return _as_rgb_bytes(pixels)
@@ -59,9 +62,10 @@ def decode_colors(path: Location, size: Size, *, exact: bool = False) -> Array:
 
 def is_opaque(path: Location, size: Size) -> bool:
     """Say whether every alpha of a PNG or a JPEG is 255. A sound file does not load numba."""
-    if (lines := rgba_lines(read_bytes(path, MAX_IMAGE_BYTES), *size)) is not None:
+    data = read_bytes(path, MAX_IMAGE_BYTES)
+    if (lines := rgba_lines(data, *size)) is not None:
         return are_opaque(lines)
-    return bool((decode_colors(path, size)[..., 3:] == 255).all())
+    return bool((_colors(data, size, exact=False)[..., 3:] == 255).all())
 
 
 def decode_floats(path: Location, size: Size, channels: int) -> list[Array]:

@@ -14,7 +14,7 @@ from gtpipe.perception.model.element_type import Array
 _PLAIN_SCANLINES = b"v/1\x01\x02\0\0\0"
 _ZIP, _CHUNK_LINES = b"\x03", 16
 _CHANNEL = struct.Struct("<i4xii")  # its type, and its sampling in x and y
-_DTYPES = {(1, 1, 1): np.dtype("<f2"), (2, 1, 1): np.dtype("<f4")}
+_DTYPES: dict[tuple[int, ...], str] = {(1, 1, 1): "<f2", (2, 1, 1): "<f4"}
 _CHUNK = struct.Struct("<ii")  # its top line and its length
 
 
@@ -34,7 +34,7 @@ def _zip_planes(content: bytes, names: Sequence[str], height: int, width: int) -
     channels = _channels(attributes[b"channels"])
     if attributes[b"compression"] != _ZIP or len(forms := set(channels.values())) != 1:
         return None
-    dtype, first_line = _DTYPES[forms.pop()], struct.unpack_from("<4xi", attributes[b"dataWindow"])[0]
+    dtype, first_line = np.dtype(_DTYPES[forms.pop()]), struct.unpack_from("<4xi", attributes[b"dataWindow"])[0]
     places = np.array([names.index(name) if name in names else -1 for name in sorted(channels)], np.int64)
     line_size = width * dtype.itemsize
     planes = scratch(len(names) * height * line_size).reshape(len(names), height, line_size)
@@ -87,9 +87,9 @@ def _undo_deltas(chunk: Array, places: Array, planes: Array, top: int) -> None:
                     total = np.uint8(0)
                     for x in range(len(deltas)):
                         total = np.uint8(total + deltas[x])
-                    value += total + 128 * len(deltas)
+                    value += int(total) + 128 * len(deltas)
                 else:
                     target = planes[places[channel], top + y, half:]
                     for x in range(len(deltas)):
-                        value += deltas[x] ^ 128
-                        target[2 * x] = value
+                        value += int(deltas[x]) ^ 128
+                        target[2 * x] = value & 255
