@@ -1,14 +1,25 @@
 """Printing errors, warnings and progress bars, which all go to stderr."""
 
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import typer
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    ProgressColumn,
+    Task,
+    TaskID,
+    TextColumn,
+    TimeRemainingColumn,
+)
 from rich.text import Text
 
+from gtpipe import _jit
 from gtpipe.errors import GtpipeError, GtpipeWarning, UsageError
 
 # Without markup, so that names from the data stay text.
@@ -21,10 +32,26 @@ def notice(word: str, style: str, message: object) -> None:
     err.print(Text.assemble((f"{word}: ", style), str(message)))
 
 
+class _CompilingColumn(ProgressColumn):
+    """Says, at the end of an unfinished line, that kernels are being compiled."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._count, self._lock = 0, threading.Lock()
+
+    def add(self, change: int) -> None:
+        with self._lock:
+            self._count += change
+
+    def render(self, task: Task) -> Text:
+        return Text("compiling kernels" if self._count > 0 and not task.finished else "", "yellow")
+
+
 @contextmanager
 def reporting() -> Iterator[Callable[[str, int, int], None]]:
     """Wrap a command's work: give a progress callback, print warnings, and turn errors into exit statuses."""
-    columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+    compiling = _CompilingColumn()
+    columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), compiling
     bars = Progress(*columns, console=err, transient=True, disable=not err.is_terminal, redirect_stdout=False)
     tasks: dict[str, TaskID] = {}
 
@@ -34,7 +61,7 @@ def reporting() -> Iterator[Callable[[str, int, int], None]]:
         bars.update(tasks[doing], completed=done, total=total)
 
     try:
-        with bars, warnings.catch_warnings(action="always", category=GtpipeWarning):
+        with bars, _jit.watching(compiling.add), warnings.catch_warnings(action="always", category=GtpipeWarning):
             warnings.showwarning = lambda message, *_, **__: notice("warning", "yellow", message)
             yield progress
     except GtpipeError as error:

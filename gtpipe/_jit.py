@@ -1,13 +1,14 @@
 """Compiling with numba into gtpipe's own kernel cache. Importing this module does not load numba."""
 
 import atexit
+import contextlib
 import functools
 import importlib.util
 import os
 import shutil
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, cast
 
@@ -19,6 +20,23 @@ import xxhash
 HASHED_PACKAGES = "gtpipe.sentis", "gtpipe.perception.codecs"
 
 _compiling = threading.RLock()
+_watchers: list[Callable[[int], None]] = []
+
+
+@contextlib.contextmanager
+def watching(watcher: Callable[[int], None]) -> Iterator[None]:
+    """Within the block, call `watcher` with 1 when any thread starts to compile a kernel, and with -1 when it ends."""
+    _watchers.append(watcher)
+    try:
+        yield
+    finally:
+        _watchers.remove(watcher)
+
+
+def announce(change: int) -> None:
+    """Tell the watchers by how many the kernels that are being compiled have changed, here or in a worker."""
+    for watcher in list(_watchers):
+        watcher(change)
 
 
 @functools.cache
@@ -58,11 +76,16 @@ def compile_kernel(function: Callable[..., Any], signature: str) -> Callable[...
 
     if numba.config.DISABLE_JIT:
         return function
-    with _compiling:
+    with _compiling, contextlib.ExitStack() as announced:
+
+        def on_miss() -> None:
+            announce(1)
+            announced.callback(announce, -1)
+
         users_setting, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(cache_dir() / _numba_cache())
         try:
             compiled: Any = numba.njit(nogil=True, cache=True, error_model="numpy", no_cfunc_wrapper=True)(function)
-            compiled._cache = QuickCache(function)
+            compiled._cache = QuickCache(function, on_miss)
         finally:
             numba.config.CACHE_DIR = users_setting
         compiled.compile(signature)

@@ -28,6 +28,10 @@ class ClusterError(GtpipeError, RuntimeError):
     """The Ray cluster cannot be joined, or its workers cannot do the work."""
 
 
+class WorkerError(GtpipeError, RuntimeError):
+    """A worker process was killed or crashed. The same call resumes."""
+
+
 class UsageError(GtpipeError):
     """The base of the errors for which the call is at fault, not the data. The command line exits with status 2."""
 

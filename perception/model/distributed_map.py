@@ -19,17 +19,23 @@ _MOST_SOURCES_IN_TURN = 64
 
 class _Pool(NamedTuple):
     map: OrderedMap
-    workers: int
+    workers: Callable[[], int]
+    expect: Callable[[int], None]
 
 
-_NO_POOL = _Pool(map, 0)
+_NO_POOL = _Pool(map, lambda: 0, lambda frames: None)
 _pool = ContextVar("pool", default=_NO_POOL)
 
 
 @contextlib.contextmanager
-def using(ordered_map: OrderedMap, workers: int) -> Iterator[None]:
-    """Make `distributed_map` call `ordered_map`, which has that many workers, within the block and this thread."""
-    token = _pool.set(_Pool(ordered_map, workers))
+def using(
+    ordered_map: OrderedMap, workers: int | Callable[[], int], expect: Callable[[int], None] = _NO_POOL.expect
+) -> Iterator[None]:
+    """Make `distributed_map` call `ordered_map`, which has that many workers, within the block and this thread.
+
+    A pool that starts its workers only for a large job counts them with a function, and gets the calls of `expect`.
+    """
+    token = _pool.set(_Pool(ordered_map, workers if callable(workers) else lambda: workers, expect))
     try:
         yield
     finally:
@@ -41,16 +47,21 @@ def distributed_map(function: Callable[[_Item], _Result], items: Iterable[_Item]
     return _pool.get().map(function, items)
 
 
+def expect(frames: int) -> None:
+    """Say that a pass over about this many frames is to come, for which workers may be started."""
+    _pool.get().expect(frames)
+
+
 def parallelises_across(sources: int) -> bool:
     """Whether to parallelise across that many sources instead of within each."""
-    workers = _pool.get().workers
+    workers = _pool.get().workers()
     return sources > 1 and workers > 0 and (workers <= 2 * sources or sources > _MOST_SOURCES_IN_TURN)
 
 
 def chunks(items: Iterable[_Item], count: int, largest: int) -> Iterator[list[_Item]]:
     """Cut about `count` items into lists of `largest`, or into shorter ones if the workers would get too few."""
-    share = count // max(_CHUNKS_PER_WORKER * _pool.get().workers, 1) + 1
+    expect(count)
+    share = count // max(_CHUNKS_PER_WORKER * _pool.get().workers(), 1) + 1
     size = min(max(share, _SMALLEST_CHUNK), largest)
     rest = iter(items)
-    while chunk := list(itertools.islice(rest, size)):
-        yield chunk
+    return iter(lambda: list(itertools.islice(rest, size)), [])

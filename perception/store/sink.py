@@ -42,6 +42,8 @@ class Sink(ABC):
 
     resumed: Mapping[int, ShardRecord] = {}
     """The shards that an earlier writer of the same job kept, by number. Known on entering."""
+    is_retried = True
+    """Whether the job may go on after a process has died in the middle of a shard. Set it before pickling."""
     bytes_written = 0
     notes: Sequence[str] = ()
     """What the format could not carry. Known after `commit`."""

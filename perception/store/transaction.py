@@ -19,7 +19,7 @@ from gtpipe.errors import DataError, DestinationExistsError, StorageError
 from gtpipe.perception.io.buckets.bucket import UnknownOutcomeError
 from gtpipe.perception.io.locations import local_path, read_each, storage_at
 from gtpipe.perception.io.storage import Storage, StoredFile, writing
-from gtpipe.perception.model.distributed_map import distributed_map
+from gtpipe.perception.model.distributed_map import distributed_map, expect
 from gtpipe.perception.model.location import Location
 from gtpipe.perception.store import names
 from gtpipe.perception.store.contents import own_files, remove, replaceable_files
@@ -187,7 +187,8 @@ class Transaction:
         if not shards:
             return []
         if self.work.is_local:
-            # This reads every byte, so a cluster's workers share it.
+            # This reads every byte, so workers share it.
+            expect(sum(shard.rows for shard in shards))
             verdicts = distributed_map(functools.partial(_is_intact, self.work, self._files_of), shards)
         else:
             # An object appears whole or not at all, and no name is used twice.

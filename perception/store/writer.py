@@ -25,10 +25,48 @@ from gtpipe.perception.store.sink import OnDamage, Sink, has_objects, stop, with
 from gtpipe.perception.store.tensor_file import EncodedCell, TensorFileWriter, copied_cell, encoded_cell
 from gtpipe.perception.store.transaction import Transaction
 
+# Rows are written in groups of this many, or of this many encoded bytes. The batches in which they come depend on the
+# workers and the memory, and must leave no trace in the files.
+_GROUP_ROWS = 256
+_GROUP_BYTES = 16 << 20
+
 
 class _EncodedCapture(NamedTuple):
     cells: dict[str, EncodedCell | None]
     confirmed: set[str]
+
+
+class _Groups:
+    """Gathers encoded captures, and hands them to a shard's files a group at a time."""
+
+    def __init__(self, captures: CapturesWriter, tensors: dict[str, TensorFileWriter], fields: pa.Schema) -> None:
+        self._captures, self._tensors, self._fields = captures, tensors, fields
+        self._records: list[pa.Table] = []
+        self._encoded: list[_EncodedCapture] = []
+        self._bytes = 0
+
+    def add(self, records: pa.Table, encoded: Sequence[_EncodedCapture]) -> None:
+        start = 0
+        for stop_at, capture in enumerate(encoded, start=1):
+            self._encoded.append(capture)
+            self._bytes += sum(len(cell.data) for cell in capture.cells.values() if cell)
+            if len(self._encoded) == _GROUP_ROWS or self._bytes >= _GROUP_BYTES:
+                self._records.append(records[start:stop_at])
+                self.flush()
+                start = stop_at
+        if start < len(encoded):
+            self._records.append(records[start:])
+
+    def flush(self) -> None:
+        if not self._encoded:
+            return
+        records = pa.concat_tables(self._records).combine_chunks()
+        indexes = [
+            index_array(writer.append([capture.cells[column] for capture in self._encoded]))
+            for column, writer in self._tensors.items()
+        ]
+        self._captures.append(pa.Table.from_arrays([*records.columns, *indexes], schema=self._fields))
+        self._records, self._encoded, self._bytes = [], [], 0
 
 
 class StoreWriter(Sink):
@@ -66,17 +104,14 @@ class StoreWriter(Sink):
                 file = names.tensor_file(self._stored_names[column.name], name)
                 writers[column.name] = TensorFileWriter(self._storage, file, column, self._layout)
                 stack.callback(writers[column.name].close)
+            groups = _Groups(captures, writers, self._fields)
             for batch in batches:
                 batch, encoded = without_damaged(batch, self._encode_batch(batch, parallel_map), on_damage)
                 found_objects = found_objects or has_objects(self._schema, batch)
-                records = batch.records.select(self._records.names)
-                indexes = [
-                    index_array(writer.append([capture.cells[column] for capture in encoded]))
-                    for column, writer in writers.items()
-                ]
-                captures.append(pa.Table.from_arrays([*records.columns, *indexes], schema=self._fields))
+                groups.add(batch.records.select(self._records.names).cast(self._records), encoded)
                 confirmed.update(*(capture.confirmed for capture in encoded))
                 del batch, encoded  # or two batches of pixels would be held while the next is made
+            groups.flush()
             finished = {self._stored_names[column]: writer.finish() for column, writer in writers.items()}
         if not captures.rows:
             return ShardRecord(number, name, 0, {"confirmed": []})

@@ -10,6 +10,7 @@ from gtpipe.perception.model.captures import ParallelMap, Source
 from gtpipe.perception.model.element_type import Array
 from gtpipe.pipelines.plan.plan import Plan
 from gtpipe.pipelines.runtime.backend import Backend, Pace, Unread
+from gtpipe.pipelines.runtime.resources import bytes_in_flight
 from gtpipe.pipelines.runtime.runner import Runner
 from gtpipe.pipelines.runtime.threads import task_slices
 from gtpipe.sentis.cpu.backend import CPUDevice
@@ -20,17 +21,17 @@ from gtpipe.sentis.graph.program import Executable
 _CAPTURES_A_WORKER = 8
 _MOST_GROUP_BYTES = 512 << 20
 _GROUPS_AT_ONCE = 3
-# When writing. These are decoded bytes, and they bound memory.
+# When writing. These are decoded bytes.
 _BATCH_BYTES = 64 << 20
 _BATCH_ROWS = 256
 _WRITTEN_A_WORKER = 2
 
 
 class CPUBackend(Backend):
-    """Runs plans with numba's kernels."""
+    """Runs plans with numba's kernels. `in_flight` is this process's share of a job's `bytes_in_flight`."""
 
-    def __init__(self, device: CPUDevice | None = None) -> None:
-        self.device = device or CPUDevice()
+    def __init__(self, device: CPUDevice | None = None, in_flight: int | None = None) -> None:
+        self.device, self._in_flight = device or CPUDevice(), in_flight
 
     def pace_loader(self, row_bytes: int, batch_size: int, threads: int, is_exact: bool) -> Pace:
         rows = min(threads * _CAPTURES_A_WORKER, _MOST_GROUP_BYTES // max(row_bytes, 1))
@@ -38,8 +39,12 @@ class CPUBackend(Backend):
         return Pace(rows, max(_GROUPS_AT_ONCE, ceil_div(2 * threads, rows)))
 
     def pace_writing(self, read_bytes: int, row_bytes: int, threads: int, packs: bool) -> Pace:
-        rows = max(_BATCH_BYTES // max(read_bytes, row_bytes, 1), _WRITTEN_A_WORKER * threads)
-        return Pace(min(rows, _BATCH_ROWS), _GROUPS_AT_ONCE)
+        size = max(read_bytes, row_bytes, 1)
+        allowed = max((self._in_flight or bytes_in_flight(threads)) // size, 1)
+        wanted = min(max(_BATCH_BYTES // size, _WRITTEN_A_WORKER * threads), _BATCH_ROWS)
+        # Where the bound bites, groups shrink to a capture for each thread, and only then become fewer.
+        rows = min(wanted, allowed, max(allowed // _GROUPS_AT_ONCE, threads))
+        return Pace(rows, min(allowed // rows, _GROUPS_AT_ONCE))
 
     def supply(self, array: Array, dtype: np.dtype[Any]) -> DeviceArray:
         return np.asarray(array, dtype, order="C")

@@ -21,8 +21,9 @@ from gtpipe.pipelines.loader.epochs import Epoch, PassCounter, Sampling, data_lo
 from gtpipe.pipelines.loader.loading import Loading, Missing, fixed_shape
 from gtpipe.pipelines.plan.pipeline import PipelineLike, load_pipeline
 from gtpipe.pipelines.runtime.backend import Backend, Unread
+from gtpipe.pipelines.runtime.resources import worker_count
 from gtpipe.pipelines.runtime.runner import Read, Runner, bytes_per_capture, naming_unreadable
-from gtpipe.pipelines.runtime.threads import ThreadPool, worker_count
+from gtpipe.pipelines.runtime.threads import ThreadPool
 
 # All loaders share one, so that the next epoch gets this one's buffers. Fresh memory costs more than filling it.
 _cpu_backend = functools.cache(lambda: create_backend("cpu"))

@@ -6,17 +6,12 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self, TypeVar
 
-from gtpipe._arguments import checked_integer
 from gtpipe.perception.model.captures import ParallelMap
-from gtpipe.sentis.cpu.threads import available_cores
 
 _Item = TypeVar("_Item")
 _Read = TypeVar("_Read")
 _Result = TypeVar("_Result")
 
-MAX_WORKERS = 1024
-# Beyond this, the default would add memory but no speed: the Python between the kernels runs on one core.
-_MOST_BY_DEFAULT = 32
 _READS_AHEAD = 2
 
 # Captures smaller than this share a task, so that handing out tasks costs little beside doing them.
@@ -26,13 +21,6 @@ _TASK_BYTES = 1 << 20
 _LARGE_TASK_BYTES = 40 << 20
 # More threads than this need large tasks most, and find enough in the other groups that are under way.
 _MOST_THREADS = 16
-
-
-def worker_count(workers: int | None) -> int:
-    """Check a user's number of workers, or choose one."""
-    if workers is None:
-        return min(available_cores(), _MOST_BY_DEFAULT)
-    return checked_integer("workers", workers, 1, MAX_WORKERS)
 
 
 def task_slices(count: int, bytes_each: int, threads: int = _MOST_THREADS) -> list[slice]:

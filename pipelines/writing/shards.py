@@ -11,11 +11,12 @@ from gtpipe._integers import ceil_div
 from gtpipe.errors import DataError
 from gtpipe.perception.exporters.common.exporter import Unusable
 from gtpipe.perception.io.source_files import DamagedFileError
-from gtpipe.perception.model.captures import Captures, Progress, Skipped, Source
+from gtpipe.perception.model.captures import Captures, ParallelMap, Progress, Skipped, Source
 from gtpipe.perception.store.journal import ShardRecord
 from gtpipe.perception.store.sink import Sink
 from gtpipe.pipelines.plan.plan import Plan
 from gtpipe.pipelines.runtime.backend import Backend
+from gtpipe.pipelines.runtime.resources import work_of
 from gtpipe.pipelines.runtime.runner import Runner, bytes_per_capture, stop
 from gtpipe.pipelines.runtime.threads import ThreadPool
 from gtpipe.pipelines.trace.gaps import NoFrameSize
@@ -28,13 +29,18 @@ _SHARD_BYTES = 4 << 30
 _SHARD_ROWS = range(32, 16384)
 # A small dataset is still cut into this many shards, so that several can be under way at once.
 _FEWEST_SHARDS = 12
+# A larger one is cut into as many as keep all worker processes busy to the end, if each is worth a task.
+_SHARDS_FOR_PROCESSES = 128
+_LEAST_SHARD_WORK = 32 << 20
 # Beyond this, shards grow instead, since every reader holds the whole manifest.
 _MOST_SHARDS = 20_000
 
 
-def shard_size(rows: int, row_bytes: int) -> int:
-    """Choose the rows of a shard. This depends on the data alone, so every machine cuts a source alike."""
+def shard_size(rows: int, row_bytes: int, on_gpu: bool = False) -> int:
+    """Choose the rows of a shard. This does not depend on the workers, so every machine cuts a source alike."""
     size = min(_SHARD_BYTES // row_bytes, ceil_div(rows, _FEWEST_SHARDS))
+    if not on_gpu:  # a GPU needs large groups, and no group spans two shards
+        size = min(size, max(ceil_div(rows, _SHARDS_FOR_PROCESSES), _LEAST_SHARD_WORK // work_of(row_bytes)))
     return min(max(size, ceil_div(rows, _MOST_SHARDS), _SHARD_ROWS.start), _SHARD_ROWS.stop)
 
 
@@ -50,12 +56,17 @@ class Shards:
     strict: bool
     is_packed: bool
     """Whether the sink is a dataset in the packed layout."""
+    on_gpu: bool = False
+
+    @functools.cached_property
+    def row_bytes(self) -> int:
+        """The decoded size of a capture as it is read or as it is written, whichever is larger."""
+        return max(bytes_per_capture(self.plan.reads), bytes_per_capture(self.plan.schema), 1)
 
     @functools.cached_property
     def size(self) -> int:
         """The rows of each shard but the last."""
-        row_bytes = max(bytes_per_capture(self.plan.reads), bytes_per_capture(self.plan.schema), 1)
-        return shard_size(len(self.source), row_bytes)
+        return shard_size(len(self.source), self.row_bytes, self.on_gpu)
 
     def __len__(self) -> int:
         return ceil_div(len(self.source), self.size)
@@ -80,10 +91,13 @@ class Tracker:
         self._shards, self._sink, self._progress = shards, sink, progress
         self._done, self._lock = 0, threading.Lock()
         self._records = dict(sink.resumed)
-        self.pending = [number for number in range(len(shards)) if number not in self._records]
-        """The shards that no earlier call finished."""
         if self._records:
             self.add_rows(sum(len(shards.rows(number)) for number in self._records))
+
+    @property
+    def pending(self) -> list[int]:
+        """The shards that are not finished."""
+        return [number for number in range(len(self._shards)) if number not in self._records]
 
     def add_rows(self, count: int) -> None:
         """Report that this many more rows of the source are done."""
@@ -124,11 +138,24 @@ class ShardWriter:
     ) -> None:
         """Write these shards. Several threads report each batch's rows to `on_rows` and each record to `on_shard`."""
         with ThreadPool(self._threads, self._at_once) as pool:
-            runner = Runner(self._shards.source, self._shards.plan, self._backend, pool.map, self._shards.seed)
-            for _ in pool.ahead(lambda number: on_shard(self._write_one(number, runner, pool, on_rows)), numbers):
+            runner = self._runner(pool.map)
+            for _ in pool.ahead(lambda number: on_shard(self._write_one(number, runner, pool.map, on_rows)), numbers):
                 pass
 
-    def _write_one(self, number: int, runner: Runner, pool: ThreadPool, on_rows: Callable[[int], None]) -> ShardRecord:
+    def write_here(self, number: int, on_rows: Callable[[int], None]) -> ShardRecord:
+        """Write one shard in the calling thread."""
+        return self._write_one(number, self._serial_runner, ParallelMap(), on_rows)
+
+    @functools.cached_property
+    def _serial_runner(self) -> Runner:
+        return self._runner(ParallelMap())
+
+    def _runner(self, parallel_map: ParallelMap) -> Runner:
+        return Runner(self._shards.source, self._shards.plan, self._backend, parallel_map, self._shards.seed)
+
+    def _write_one(
+        self, number: int, runner: Runner, parallel_map: ParallelMap, on_rows: Callable[[int], None]
+    ) -> ShardRecord:
         shards, rows = self._shards, self._shards.rows(number)
         skipped: list[Skipped] = []
         tallies: list[balance.Tally] = []
@@ -162,5 +189,5 @@ class ShardWriter:
                     tallies.extend(balance.tallies(shards.plan.schema, records, left_out))
                 on_rows(len(batch))
 
-        record = self._sink.write_shard(number, batches(), pool.map, on_damage)
+        record = self._sink.write_shard(number, batches(), parallel_map, on_damage)
         return record._replace(skipped=skipped, splits=balance.summed(tallies), counts=dict(counts))

@@ -126,7 +126,8 @@ class Writer:
         check_no_leak(source.schema)
         provenance = without_folders([*source.provenance, self._record])
         plan, exporter = self._plan(source, columns, provenance)
-        shards = Shards(source, plan, self._seed, self._skips, self._options.strict, self.output.is_packed)
+        on_gpu = self._executor.backend == "gpu"
+        shards = Shards(source, plan, self._seed, self._skips, self._options.strict, self.output.is_packed, on_gpu)
         sink = self.output.sink(plan.schema, exporter, self._job_name(shards, columns))
         schema, done = plan.schema.confirmed(), Written([], source.skipped, [])
         if not self._options.dry_run:

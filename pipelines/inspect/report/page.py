@@ -26,7 +26,8 @@ from gtpipe.pipelines.inspect.report.charts import Json, Statistics, charts, sho
 from gtpipe.pipelines.inspect.validation import Finding, Validation, validate
 from gtpipe.pipelines.plan.pipeline import Pipeline, PipelineLike, load_pipeline
 from gtpipe.pipelines.plan.plan import Plan
-from gtpipe.pipelines.runtime.threads import ThreadPool, worker_count
+from gtpipe.pipelines.runtime.resources import worker_count
+from gtpipe.pipelines.runtime.threads import ThreadPool
 from gtpipe.pipelines.trace.gaps import NoFrameSize
 
 _GALLERY_BYTES = 3_500_000

@@ -21,7 +21,8 @@ from gtpipe.pipelines.inspect.validation.findings import MOST_KEPT, Coverage, Fi
 from gtpipe.pipelines.inspect.validation.frame import Capture, Frame, group_by_camera
 from gtpipe.pipelines.inspect.validation.neighbours import Neighbours
 from gtpipe.pipelines.inspect.validation.runs import RunSummary
-from gtpipe.pipelines.runtime.threads import ThreadPool, worker_count
+from gtpipe.pipelines.runtime.resources import worker_count
+from gtpipe.pipelines.runtime.threads import ThreadPool
 
 _ROWS_BETWEEN_REPORTS = 64
 

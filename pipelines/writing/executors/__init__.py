@@ -12,6 +12,7 @@ from gtpipe.pipelines.writing.options import ProcessOptions
 # The first that accepts a call's options gets the call, so the threads, which accept all, come last.
 EXECUTORS = [
     "gtpipe.pipelines.writing.executors.ray.executor:RayExecutor",
+    "gtpipe.pipelines.writing.executors.processes:ProcessExecutor",
     "gtpipe.pipelines.writing.executors.threads:ThreadExecutor",
 ]
 

@@ -128,7 +128,7 @@ def test_pyarrow_alone_reads_the_plain_layout(kit, tmp_path):
     kit.write(tmp_path, columns, values, layout="plain")
     fixed, varying = (arrow_table(tmp_path, name)["tensor"] for name in values)
     assert fixed.is_null().to_pylist() == [False, False, True]
-    np.testing.assert_array_equal(fixed.chunk(0).to_numpy_ndarray(), [array, -array])
+    np.testing.assert_array_equal(fixed.chunk(0)[:2].to_numpy_ndarray(), [array, -array])
     assert varying.type.extension_name == "arrow.variable_shape_tensor"
     assert [row for chunk in varying.chunks for row in chunk.storage.to_pylist()] == [
         {"data": [0, 1, 2, 3, 4, 5], "shape": [2, 3]},

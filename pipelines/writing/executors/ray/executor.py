@@ -27,7 +27,7 @@ from gtpipe.perception.store.sink import Sink
 from gtpipe.perception.store.transaction import check_may_write
 from gtpipe.pipelines.backends.choice import check_backend, create_backend
 from gtpipe.pipelines.plan.pipeline import Pipeline
-from gtpipe.pipelines.runtime.threads import worker_count
+from gtpipe.pipelines.runtime.resources import worker_count
 from gtpipe.pipelines.steps import FunctionStep
 from gtpipe.pipelines.writing.executors.base import Executor
 from gtpipe.pipelines.writing.executors.ray import connection

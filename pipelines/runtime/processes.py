@@ -1,0 +1,289 @@
+"""Worker processes, which start only when a job is large enough to pay for them.
+
+They are loky's: new interpreters on every system, which do not run the caller's script again, and to which lambdas and
+a notebook's functions can be sent. Each imports this module first, so it must import nothing heavy.
+"""
+
+import contextlib
+import gc
+import itertools
+import os
+import pickle
+import signal
+import sys
+import threading
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import BrokenExecutor, Future, wait
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+from gtpipe import _jit
+from gtpipe.errors import GtpipeWarning, WorkerError
+from gtpipe.perception.model import distributed_map
+from gtpipe.pipelines.runtime.resources import captures_at_once, memory_limit, work_of
+
+if TYPE_CHECKING:
+    from multiprocessing.connection import Connection
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+# Starting the workers takes about a second. That pays from this many frames in one pass over a source, or in all the
+# passes over many small sources.
+_FEWEST_FRAMES_IN_A_PASS = 1000
+_FEWEST_FRAMES_IN_ALL = 5000
+# With less of either, threads write or check the rows about as soon as processes could have started.
+_FEWEST_ROWS = 512
+_LEAST_WORK = 1 << 30
+_MOST_ON_WINDOWS = 60
+# Results are taken in order, so with fewer tasks one slow task would leave the other workers idle.
+_TASKS_A_WORKER = 3
+_SECONDS_BETWEEN_POLLS = 0.05
+# Python's objects are several times the size of their pickle, and the work needs room too.
+_MEMORY_A_PICKLED_BYTE = 16
+
+_ENVIRONMENT = {
+    # There is a worker for each core, so libraries need no threads of their own.
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    # Or a file in the current folder could stand in for a module that a worker starts with.
+    "PYTHONSAFEPATH": "1",
+    # loky would take a worker that loads numba and decodes large frames for a leaking one, and warn.
+    "LOKY_MAX_MEMORY_LEAK_SIZE": "1e15",
+}
+
+
+class CannotSendError(Exception):
+    """A function cannot be pickled, or the workers cannot unpickle it. Its work has to be done in this process."""
+
+
+class _Outcome(NamedTuple):
+    """What a task sends back."""
+
+    result: Any
+    warnings: list[tuple[str, type[Warning]]]
+
+
+class ProcessPool:
+    """Up to `workers` processes. They end with `stop`, and also when this process ends, however that comes about."""
+
+    def __init__(self, workers: int) -> None:
+        self._most = min(workers, _MOST_ON_WINDOWS) if sys.platform == "win32" else workers
+        self.workers = 0
+        """How many are running."""
+        self._held = contextlib.ExitStack()
+        self._frames = self._compiling = 0
+        self._tokens = itertools.count()
+        self._warned: set[tuple[str, type[Warning]]] = set()
+
+    @contextlib.contextmanager
+    def lent(self) -> Iterator[None]:
+        """Return a block in which `distributed_map` uses the workers, and starts them for a large source."""
+        try:
+            with distributed_map.using(self._map_anywhere, lambda: self.workers, self._expect):
+                yield
+        finally:
+            self.stop()
+
+    def start(self, most: int | None = None) -> bool:
+        """Make sure that workers are running, and no more than `most`. Returns False if there can be none."""
+        count = min(self._most, most or self._most)
+        if self.workers > count:
+            self.stop()
+        if not self.workers and count > 1:
+            try:
+                self._spawn(count)
+            except Exception:  # as in a daemon process, a frozen program, or a sandbox without semaphores
+                self.stop()
+                self._most = 0
+        return self.workers > 0
+
+    def start_for(self, rows: int, row_bytes: int, tasks: int) -> bool:
+        """Have as many workers as rows of that decoded size are worth and leave room for. Returns whether any run."""
+        most = captures_at_once(self._most, row_bytes)
+        if self.workers:
+            return self.start(most)
+        is_large = rows >= _FEWEST_ROWS and rows * work_of(row_bytes) >= _LEAST_WORK
+        return is_large and tasks > 1 and self.start(min(most, tasks))
+
+    def stop(self) -> None:
+        """End the workers, whatever they are doing, and wait until they are gone."""
+        self.workers = 0
+        self._held.close()
+        self._note_compiling(-self._compiling)
+
+    def map(
+        self,
+        function: Callable[[_Item], _Result],
+        items: Iterable[_Item],
+        on_progress: Callable[[int], None] = lambda count: None,
+    ) -> Iterator[_Result]:
+        """Map in order on the running workers. `on_progress` gets what the function passes to `report_progress`.
+
+        Each worker keeps its copy of the function from item to item. After an error, the tasks that follow it go on
+        until `stop`.
+        """
+        import cloudpickle
+
+        try:
+            content = cloudpickle.dumps(function)
+        except Exception as error:
+            raise CannotSendError(error) from error
+        if len(content) * self.workers * _MEMORY_A_PICKLED_BYTE > memory_limit():
+            raise CannotSendError("a copy for each would take too much memory")
+        token, rest, pending = next(self._tokens), iter(items), deque[tuple[_Item, Future[_Outcome | None]]]()
+
+        def submit(count: int, content: bytes | None) -> None:
+            for item in itertools.islice(rest, count):
+                pending.append((item, self._executor.submit(_perform, token, content, item)))
+
+        try:
+            # The function can be large, so only the first tasks carry it. They nearly always reach every worker.
+            submit(_TASKS_A_WORKER * self.workers, content)
+            while pending:
+                item, future = pending[0]
+                outcome = self._wait(future, on_progress)
+                if outcome is None:
+                    outcome = self._wait(self._executor.submit(_perform, token, content, item), on_progress)
+                    submit(1, content)
+                else:
+                    submit(1, None)
+                assert outcome
+                pending.popleft()
+                self._warn(outcome.warnings)
+                yield outcome.result
+        except BrokenExecutor as error:
+            raise WorkerError(
+                "A worker process was killed or crashed, most likely for lack of memory. "
+                "Run the command again with fewer --workers."
+            ) from error
+
+    def _map_anywhere(self, function: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
+        """Map on the workers if they are running and there is something to share, or else here."""
+        rest = iter(items)
+        first = list(itertools.islice(rest, 2 if self.workers else 0))
+        if len(first) < 2:
+            return map(function, itertools.chain(first, rest))
+        return self.map(function, itertools.chain(first, rest))
+
+    def _expect(self, frames: int) -> None:
+        self._frames += frames
+        if frames >= _FEWEST_FRAMES_IN_A_PASS or self._frames >= _FEWEST_FRAMES_IN_ALL:
+            self.start()
+
+    def _spawn(self, count: int) -> None:
+        import multiprocessing
+
+        import loky
+
+        if getattr(sys, "frozen", False):
+            raise RuntimeError("There is no interpreter to start.")
+        # Only this process can write to the lifeline, so the workers read its end when this process is gone.
+        lifeline, self._lifeline = multiprocessing.Pipe(duplex=False)
+        self._events, events = multiprocessing.Pipe(duplex=False)
+        for end in (lifeline, self._lifeline, self._events, events):
+            self._held.enter_context(end)
+        self._executor = loky.ProcessPoolExecutor(
+            count,
+            context=loky.backend.get_context("loky"),
+            initializer=_become_worker,
+            initargs=(lifeline, events),
+            env=_ENVIRONMENT | {"GTPIPE_CACHE_DIR": str(_jit.cache_dir())},
+        )
+        self._held.callback(self._executor.shutdown, kill_workers=True)
+        with _ctrl_c_held_back():
+            first = self._executor.submit(os.getpid)
+        first.result()
+        # If a worker is killed while it sends a result, loky waits for the rest until nobody could write any more. So
+        # this process gives up its end of that pipe, and `_wait` ends the other workers.
+        self._executor._result_queue._writer.close()
+        self._sentinels = [process.sentinel for process in self._executor._processes.values()]
+        self.workers = count
+
+    def _wait(self, future: "Future[_Outcome | None]", on_progress: Callable[[int], None]) -> _Outcome | None:
+        """Return a task's outcome, and until then pass on what the workers report."""
+        from multiprocessing import connection
+
+        while True:
+            is_done = bool(wait([future], _SECONDS_BETWEEN_POLLS).done)
+            while self._events.poll():
+                is_progress, count = self._events.recv()
+                (on_progress if is_progress else self._note_compiling)(count)
+            if is_done:
+                return future.result()
+            if connection.wait(self._sentinels, 0):
+                self._lifeline.close()
+
+    def _note_compiling(self, change: int) -> None:
+        self._compiling += change
+        if change:
+            _jit.announce(change)
+
+    def _warn(self, issued: Iterable[tuple[str, type[Warning]]]) -> None:
+        """Issue each of the workers' warnings once."""
+        for warning in issued:
+            if warning not in self._warned:
+                self._warned.add(warning)
+                warnings.warn(*warning, stacklevel=2)
+
+
+@contextlib.contextmanager
+def _ctrl_c_held_back() -> Iterator[None]:
+    """Block Ctrl-C in this thread. New processes inherit that, so they print no traceback while they start."""
+    if sys.platform == "win32":
+        yield
+        return
+    from multiprocessing import resource_tracker
+
+    resource_tracker.ensure_running()  # now, since starting it unblocks the signal
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+# In a worker
+
+_events: "Connection"
+"""Shared by all workers. A message is so short that it is written in one piece."""
+_loaded: dict[int, Callable[[Any], Any]] = {}
+"""The function that was called last, by its token."""
+
+
+def report_progress(count: int) -> None:
+    """From a function that `ProcessPool.map` runs, report that this many more things are done."""
+    _events.send((True, count))
+
+
+def _become_worker(lifeline: "Connection", events: "Connection") -> None:
+    global _events
+    _events = events
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal sends it to all, and the parent acts on it
+    threading.Thread(target=_end_with_parent, args=[lifeline], daemon=True).start()
+
+
+def _end_with_parent(lifeline: "Connection") -> None:
+    with contextlib.suppress(EOFError, OSError):
+        lifeline.recv_bytes()
+    os._exit(1)
+
+
+def _perform(token: int, content: bytes | None, item: object) -> _Outcome | None:
+    """Call the function that `token` names. Returns None if this worker lacks it and `content` does not bring it."""
+    with (
+        warnings.catch_warnings(record=True, action="always", category=GtpipeWarning) as caught,
+        _jit.watching(lambda change: _events.send((False, change))),
+    ):
+        if token not in _loaded:
+            if content is None:
+                return None
+            _loaded.clear()
+            try:
+                _loaded[token] = pickle.loads(content)
+            except (ImportError, AttributeError) as error:
+                raise CannotSendError(str(error)) from None
+            gc.freeze()  # the collector need not look at the modules and the source again and again
+        result = _loaded[token](item)
+    return _Outcome(result, [(str(each.message), each.category) for each in caught])

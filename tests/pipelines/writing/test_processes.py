@@ -1,0 +1,247 @@
+"""Worker processes: which jobs get them, that the result is the same, and that no fault leaves one behind."""
+
+import contextlib
+import multiprocessing
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+import types
+import warnings
+
+import numpy as np
+import psutil
+import pytest
+from rows import rows_of
+
+import gtpipe
+from gtpipe import _jit
+from gtpipe.errors import DataError, GtpipeWarning, WorkerError
+from gtpipe.pipelines.runtime import processes
+from gtpipe.pipelines.runtime.processes import ProcessPool
+from gtpipe.pipelines.writing.shards import Tracker
+
+ROWS = 390  # twelve shards
+
+# A script without a `__main__` guard. It runs the command on processes, and waits for input after eight shards.
+PAUSING = """
+import sys
+from gtpipe.cli import main
+from gtpipe.pipelines.runtime import processes
+from gtpipe.pipelines.writing import shards
+processes._FEWEST_ROWS = processes._LEAST_WORK = 0
+add_shard = shards.Tracker.add_shard
+def pausing(tracker, record):
+    add_shard(tracker, record)
+    if record.number == 7:
+        print("paused", flush=True)
+        input()
+shards.Tracker.add_shard = pausing
+main()
+"""
+
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs signals and limits")
+
+
+@pytest.fixture
+def started(monkeypatch):
+    """The number of workers of each pool that was started."""
+    counts, spawn = [], ProcessPool._spawn
+    monkeypatch.setattr(ProcessPool, "_spawn", lambda pool, count: (spawn(pool, count), counts.append(count)))
+    yield counts
+    assert not multiprocessing.active_children()
+
+
+@pytest.fixture
+def on_processes(started, monkeypatch):
+    """Makes every job count as large."""
+    monkeypatch.setattr(processes, "_FEWEST_ROWS", 0)
+    monkeypatch.setattr(processes, "_LEAST_WORK", 0)
+    yield
+    assert started
+
+
+@pytest.fixture
+def source(tmp_path):
+    np.save(tmp_path / "x.npy", np.random.default_rng(0).integers(0, 99, (ROWS, 8, 8), "i4"))
+    return tmp_path / "x.npy"
+
+
+@pytest.fixture
+def dst(tmp_path):
+    (tmp_path / "out").mkdir()
+    return tmp_path / "out" / "dst"
+
+
+@contextlib.contextmanager
+def paused(source, dst, *options):
+    """Gives a command that is in the middle of its job, and afterwards checks that all its processes have ended."""
+    (script := source.with_name("script.py")).write_text(PAUSING)
+    command = [sys.executable, script, "convert", source, dst, "--workers", "2", *options]
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen(command, text=True, start_new_session=True, **pipes) as process:
+        assert process.stdout.readline() == "paused\n"
+        assert sum("LokyProcess" in " ".join(each.cmdline()) for each in psutil.Process(process.pid).children()) == 2
+        yield process
+        process.communicate(timeout=20)  # each of them holds the pipes open
+
+
+def contents(folder):
+    """A result's files, without the random part of a shard's name."""
+    files = {file.relative_to(folder).as_posix(): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+    return {re.sub(r"-[0-9a-f]{16}", "", name): files[name] for name in files if not name.startswith("manifest")}
+
+
+def test_a_small_job_starts_no_process(source, sample, tmp_path, started):
+    gtpipe.convert(source, tmp_path / "tensors", workers=4)
+    gtpipe.convert(sample, tmp_path / "run", workers=4)
+    gtpipe.validate(sample, workers=4)
+    assert not started
+
+
+@pytest.mark.parametrize("to", ["arrow", "solo"])
+def test_a_run_is_scanned_and_written_as_on_one_thread(sample, tmp_path, to, started, monkeypatch):
+    monkeypatch.setattr(processes, "_FEWEST_FRAMES_IN_A_PASS", 1)
+    monkeypatch.setattr("gtpipe.perception.readers.solo.scan._FRAMES_AT_ONCE", 1)
+    monkeypatch.setattr("gtpipe.pipelines.writing.shards.shard_size", lambda *_: 3)
+    here = gtpipe.convert(sample, tmp_path / "here", to=to, workers=1)
+    told = []
+    there = gtpipe.convert(sample, tmp_path / "there", to=to, workers=2, progress=lambda *now: told.append(now))
+    assert started == [2] and told[-1] == ("Writing", here.read, here.read)
+    assert (there.notes, there.warnings, there.splits) == (here.notes, here.warnings, here.splits)
+    assert contents(there.destination) == contents(here.destination)
+
+
+def test_the_size_of_a_batch_leaves_no_trace_in_a_dataset(sample, stored, tmp_path, monkeypatch):
+    monkeypatch.setattr("gtpipe.pipelines.backends.cpu.bytes_in_flight", lambda workers: 1)
+    assert contents(gtpipe.convert(sample, tmp_path / "out").destination) == contents(stored)
+
+
+def test_a_lambda_is_a_step(source, dst, on_processes):
+    result = gtpipe.process(source, dst, [{"use": lambda ops, x: ops.neg(x), "input": "x"}], backend="cpu", workers=2)
+    assert not result.notes
+    assert np.array_equal([row["x"] for row in gtpipe.open(dst)], -np.load(source))
+
+
+@pytest.mark.parametrize("obstacle", ["a lock", "a module that only this process has"])
+def test_a_step_that_cannot_be_sent_runs_on_threads(source, dst, obstacle, on_processes, monkeypatch):
+    held = threading.Lock() if obstacle == "a lock" else types.ModuleType("made_up")
+    monkeypatch.setitem(sys.modules, "made_up", held)
+    steps = [{"use": lambda ops, x: held and ops.neg(x), "input": "x"}]
+    assert "Ran on threads" in gtpipe.process(source, dst, steps, backend="cpu", workers=2).notes[0]
+    assert np.array_equal([row["x"] for row in gtpipe.open(dst)], -np.load(source))
+
+
+def test_a_daemon_process_which_may_have_no_children_uses_threads(source, dst, started, monkeypatch):
+    monkeypatch.setattr(processes, "_FEWEST_ROWS", 0)
+    monkeypatch.setattr(processes, "_LEAST_WORK", 0)
+    monkeypatch.setattr(multiprocessing.current_process(), "daemon", True)
+    assert gtpipe.convert(source, dst, workers=2).written == ROWS and not started
+
+
+def test_the_first_damaged_capture_is_the_error(tmp_path, dst, on_processes):
+    (tmp_path / "files").mkdir()
+    for row in range(100):
+        np.savez(tmp_path / "files" / f"{row}.npz", x=np.full((1, 1), row + 0.1 * (row in (31, 32))))
+    with pytest.raises(DataError, match=r"sequence 31\b"):
+        gtpipe.convert(tmp_path / "files", dst, kinds={"x": "depth"}, workers=2)
+    assert not list(dst.parent.iterdir())
+
+
+def test_warnings_progress_and_compiling_reach_this_process(started):
+    def work(item):
+        warnings.warn("flawed", GtpipeWarning, stacklevel=1)
+        processes.report_progress(item)
+        _jit.announce(1)
+        return -item
+
+    pool, done, compiling = ProcessPool(2), [], []
+    with _jit.watching(compiling.append), pool.lent(), pytest.warns(GtpipeWarning) as caught:
+        assert pool.start()
+        assert list(pool.map(work, range(20), done.append)) == [-item for item in range(20)]
+    assert len(caught) == 1 and sorted(done) == list(range(20)) and compiling == [1] * 20 + [-20]
+
+
+@posix_only
+def test_a_worker_that_dies_while_it_sends_a_result_is_an_error_too(started):
+    def die_in_the_middle(item):
+        from multiprocessing.connection import Connection
+
+        def send_half(connection, content):
+            send(connection, content[: len(content) // 2] if len(content) > 100 else content)
+            if len(content) > 100:
+                os._exit(1)
+
+        send, Connection._send = Connection._send, send_half
+        return bytes(1 << 20)
+
+    pool = ProcessPool(2)
+    with pool.lent(), pytest.raises(WorkerError):
+        assert pool.start()
+        list(pool.map(die_in_the_middle, [0]))
+
+
+def test_a_killed_worker_is_a_clear_error_and_the_same_call_resumes(source, dst, on_processes):
+    add_shard = Tracker.add_shard
+
+    def killing(tracker, record):
+        add_shard(tracker, record)
+        if record.number == 0:
+            psutil.Process(multiprocessing.active_children()[0].pid).kill()
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(WorkerError, match="killed or crashed"):
+        patch.setattr(Tracker, "add_shard", killing)
+        gtpipe.convert(source, dst, workers=2)
+    assert gtpipe.convert(source, dst, workers=1).resumed
+    assert rows_of(dst) == rows_of(source)
+
+
+@posix_only
+@pytest.mark.parametrize("to", ["arrow", "npz"])
+def test_a_second_writer_is_refused_and_a_kill_leaves_the_old_result_and_no_process(source, dst, to):
+    old = rows_of(gtpipe.write(dst, [{"old": 1}], to=to).destination)
+    with paused(source, dst, "--to", to, "--overwrite") as process:
+        with pytest.raises(gtpipe.DestinationExistsError, match="Another run is writing"):
+            gtpipe.convert(source, dst, to=to, overwrite=True)
+        process.kill()
+    assert rows_of(dst) == old
+    assert gtpipe.convert(source, dst, to=to, overwrite=True).resumed == 8 * 33
+    assert rows_of(dst) == rows_of(source) and list(dst.parent.iterdir()) == [dst]
+
+
+@posix_only
+def test_ctrl_c_reaches_every_process_and_prints_one_line(source, dst, on_processes, monkeypatch):
+    with paused(source, dst, "--to", "npz") as process:
+        os.killpg(process.pid, signal.SIGINT)
+        assert (process.stderr.read(), process.wait()) == ("error: Interrupted.\n", 130)
+    monkeypatch.setattr(processes, "_FEWEST_FRAMES_IN_A_PASS", 1)  # so the workers check the finished shards too
+    assert gtpipe.convert(source, dst, to="npz", workers=2).resumed == 8 * 33
+    assert rows_of(dst) == rows_of(source)
+
+
+@posix_only
+@pytest.mark.parametrize("to", ["arrow", "npz"])
+def test_a_full_disk(tmp_path, dst, to, on_processes):
+    resource = pytest.importorskip("resource")
+    (source := tmp_path / "files").mkdir()
+    for row in range(100):
+        np.savez(source / f"{row}.npz", x=np.random.default_rng(row).random((1, 100_000 if row == 70 else 1), "f4"))
+    old, limits = rows_of(gtpipe.write(dst, [{"old": 1}]).destination), resource.getrlimit(resource.RLIMIT_FSIZE)
+    spawn = ProcessPool._spawn
+
+    def with_little_room(pool, count):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, limits[1]))  # the workers inherit it
+        try:
+            spawn(pool, count)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+    options = {"to": to, "overwrite": True, **({"layout": "plain"} if to == "arrow" else {})}
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(gtpipe.StorageError, match="File too large"):
+        patch.setattr(ProcessPool, "_spawn", with_little_room)
+        gtpipe.convert(source, dst, workers=2, **options)
+    assert rows_of(dst) == old
+    assert gtpipe.convert(source, dst, workers=1, **options).resumed == 64
+    assert rows_of(dst) == rows_of(source)
