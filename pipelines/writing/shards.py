@@ -190,4 +190,4 @@ class ShardWriter:
                 on_rows(len(batch))
 
         record = self._sink.write_shard(number, batches(), parallel_map, on_damage)
-        return record._replace(skipped=skipped, splits=balance.summed(tallies), counts=dict(counts))
+        return record._replace(skipped=skipped, splits=balance.summed([*tallies, *record.splits]), counts=dict(counts))
