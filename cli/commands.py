@@ -28,7 +28,9 @@ _SRC = "A SOLO or legacy run, a folder of runs, a dataset, or NumPy, Arrow or Pa
 # Strings, since a Path would make "s3:/bucket" of "s3://bucket".
 Sources = Annotated[list[str], Argument(metavar="SRC...", help=_SRC)]
 Dst = Annotated[str, Argument(metavar="DST", help="The folder to write.")]
-WorkerCount = Annotated[int | None, Option(metavar="N", help="The number of threads: by default one for each core.")]
+WorkerCount = Annotated[
+    int | None, Option(metavar="N", help="The number of processes or threads: by default one for each core.")
+]
 Seed = Annotated[int, Option(metavar="N", help="The seed of random steps.")]
 Compared = Annotated[Path | None, Option(metavar="FILE", help="Show before and after these steps.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]

@@ -16,8 +16,9 @@ import pyarrow as pa
 from gtpipe.perception.io.storage import NewFile, Stat, Storage, StoredFile, is_absence, unreadable, writing
 from gtpipe.perception.model.element_type import Array
 
-# Well under macOS's default limit of 256 descriptors, even with a few datasets open.
-_KEPT_OPEN = 48
+# A fifth of the descriptors that the process may have, so that a few datasets can be open at once.
+_SHARE_KEPT_OPEN = 5
+_MOST_KEPT_OPEN = 1024
 _KEPT_MAPPED = 16
 _ACLS = "system.posix_acl_access", "system.posix_acl_default"
 
@@ -30,7 +31,7 @@ class DiskStorage(Storage):
 
     def __init__(self, root: Path, durable: bool = False) -> None:
         self.root, self._durable = root, durable
-        self._descriptor = functools.lru_cache(_KEPT_OPEN)(_Descriptor)
+        self._descriptor = functools.lru_cache(_kept_open())(_Descriptor)
         self._mapping = functools.lru_cache(_KEPT_MAPPED)(_map)
 
     def __reduce__(self) -> tuple[type["DiskStorage"], tuple[Path, bool]]:
@@ -141,6 +142,12 @@ class _Descriptor:
         self.number = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self.number).atexit = False  # other threads may read until the very end
         self.size = os.fstat(self.number).st_size
+
+
+def _kept_open() -> int:
+    """Count the files that a storage may keep open."""
+    allowed = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1
+    return min(allowed // _SHARE_KEPT_OPEN, _MOST_KEPT_OPEN) if allowed > 0 else _MOST_KEPT_OPEN
 
 
 def stat_of(path: str, *, follow_symlinks: bool = True) -> os.stat_result | None:

@@ -261,6 +261,7 @@ def _become_worker(lifeline: "Connection", events: "Connection") -> None:
     global _events
     _events = events
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal sends it to all, and the parent acts on it
+    gc.set_threshold(20_000)  # parsing one frame's JSON makes more objects than the default allows
     threading.Thread(target=_end_with_parent, args=[lifeline], daemon=True).start()
 
 

@@ -44,7 +44,7 @@ class OutputOptions:
         classes: Pin the class numbers: names in order, or a text file, data.yaml, COCO file or earlier export.
         layout: How a dataset stores tensors: packed (compressed), or plain (Arrow's own tensor types).
         overwrite: Replace what gtpipe wrote at the destination.
-        workers: The number of threads: by default one for each core. On Ray, the cores of each task.
+        workers: The number of processes or threads: by default one for each core. On Ray, the cores of each task.
         progress: Called with what is being done, how many items are done, and how many there are.
     """
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import xxhash
 
-from gtpipe.errors import DataError
+from gtpipe.errors import DataError, StorageError
 from gtpipe.perception.dataset import Row
 from gtpipe.perception.exporters.common.exporter import Exporter
 from gtpipe.perception.exporters.common.file_names import is_safe_path
@@ -39,17 +39,22 @@ class ExportSink(Sink):
         super().__init__(schema, Transaction(path, _shard_files, overwrite=overwrite, job=job, is_export=True))
         self._destination, self._shared_folder = self._transaction.destination, self._transaction.shared_folder
         self._exporter, self.notes = exporter, exporter.notes
+        self._is_copy = False
 
     def __getstate__(self) -> dict[str, Any]:
-        # Another process may die in the middle of a file while the job goes on, so its files are kept apart.
-        return super().__getstate__() | {"_shared_folder": None}
+        # A process that may die in the middle of a file while the job goes on keeps its files apart.
+        shared_folder = None if self.is_retried else self._shared_folder
+        return super().__getstate__() | {"_shared_folder": shared_folder, "_is_copy": True}
 
     def write_shard(
         self, number: int, batches: Iterable[Captures], parallel_map: ParallelMap, on_damage: OnDamage = stop
     ) -> ShardRecord:
         name = names.new_shard(number, self._writer)
         own_folder = names.STAGE + name
-        stage = _Stage(self._storage, self._shared_folder or own_folder, self._destination.root)
+        if self._is_copy:
+            stage = _Stage(self._storage, own_folder, self._destination.root, first_choice=self._shared_folder)
+        else:
+            stage = _Stage(self._storage, self._shared_folder or own_folder, self._destination.root)
         rows, found_objects = 0, False
         with contextlib.closing(self._storage.create(f"{own_folder}.jsonl")) as log:
             for batch in batches:
@@ -97,16 +102,26 @@ class ExportSink(Sink):
 
 
 class _Stage:
-    """Writes one shard's files into a folder, from any thread. A name may come again with the same bytes."""
+    """Writes one shard's files into a folder, from any thread. A name may come again with the same bytes.
 
-    def __init__(self, storage: Storage, folder: str, destination: Location) -> None:
-        self._storage, self._folder, self._destination = storage, folder, destination
+    `first_choice` is a folder that other processes write too. A file goes there unless its name is taken, perhaps by a
+    file that is not yet whole. The commit then compares the two.
+    """
+
+    def __init__(self, storage: Storage, folder: str, destination: Location, first_choice: str | None = None) -> None:
+        self._storage, self._folder, self._destination, self._first_choice = storage, folder, destination, first_choice
         self.classes: set[tuple[str, str]] = set()
         """Every `Piece.classes` of the shard."""
         self._written: dict[str, StoredFile] = {}
         self._uploads: list[Future[StoredFile]] = []
 
     def write(self, name: str, content: bytes) -> StoredFile:
+        if self._first_choice:
+            try:
+                return self._storage.write(_staged(self._first_choice, name), [content])
+            except StorageError as error:
+                if not isinstance(error.__context__, FileExistsError):
+                    raise
         path, storage = _staged(self._folder, name), self._storage
         with _NAME_LOCKS[hash(name.casefold()) % len(_NAME_LOCKS)]:
             if storage.is_local:

@@ -1,10 +1,13 @@
 """`report`: gathering the content, and putting it in the page."""
 
 import base64
+import contextlib
+import functools
 import hashlib
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -17,16 +20,19 @@ from gtpipe.perception.display.view import View
 from gtpipe.perception.io.locations import PathLike, real
 from gtpipe.perception.io.relative_paths import RelativePaths
 from gtpipe.perception.model import kinds
-from gtpipe.perception.model.captures import Progress, Source
+from gtpipe.perception.model.captures import Captures, Progress, Source
 from gtpipe.perception.views.subset import Subset
 from gtpipe.pipelines.backends.cpu import serial_runner
 from gtpipe.pipelines.inspect.own_file import OwnFile
 from gtpipe.pipelines.inspect.report import gallery
 from gtpipe.pipelines.inspect.report.charts import Json, Statistics, charts, short
-from gtpipe.pipelines.inspect.validation import Finding, Validation, validate
+from gtpipe.pipelines.inspect.validation import Finding, Validation
+from gtpipe.pipelines.inspect.validation.validator import validate_on
 from gtpipe.pipelines.plan.pipeline import Pipeline, PipelineLike, load_pipeline
 from gtpipe.pipelines.plan.plan import Plan
-from gtpipe.pipelines.runtime.resources import worker_count
+from gtpipe.pipelines.runtime.processes import CannotSendError, ProcessPool
+from gtpipe.pipelines.runtime.resources import captures_at_once, worker_count
+from gtpipe.pipelines.runtime.runner import Runner, bytes_per_capture
 from gtpipe.pipelines.runtime.threads import ThreadPool
 from gtpipe.pipelines.trace.gaps import NoFrameSize
 
@@ -57,7 +63,7 @@ def report(
         pipeline: Steps to run on the CPU. Each chart and capture is then shown before and after them.
         seed: For random steps.
         overwrite: Whether to replace a file that is no report. A file of a run or a dataset is never replaced.
-        workers: The number of threads. By default, one for each core.
+        workers: The number of processes, or of threads for a small source. By default, one for each core.
         progress: Called with what is being done, how many items are done, and how many there are.
 
     Returns:
@@ -71,15 +77,18 @@ def report(
     sources = find_sources(src)
     file = OwnFile(out, "report", overwrite, sources.roots)
     steps = {"": Pipeline()} if pipeline is None else {"before": Pipeline(), "after": load_pipeline(pipeline)}
-    seed, threads = coerce("seed", seed, int), worker_count(workers)
-    subset = sources.open(skip_damaged=True, progress=progress)
-    source, sides = subset.source, {name: _Side(subset, each, seed) for name, each in steps.items()}
-    validation = validate(Dataset(subset), workers=threads, progress=progress)
-    with ThreadPool(threads, threads) as pool:
-        for side in sides.values():
-            side.count(pool, progress)
-        findings = [*validation.findings, *(sides["after"].failures if "after" in sides else ())]
-        frames = _frames(source, sides, findings, pool)
+    seed, workers = coerce("seed", seed, int), worker_count(workers)
+    processes = ProcessPool(workers)
+    with processes.lent():
+        subset = sources.open(skip_damaged=True, progress=progress)
+        source, sides = subset.source, {name: _Side(subset, each, seed) for name, each in steps.items()}
+        validation = validate_on(find_sources(Dataset(subset)), processes, workers, progress)
+        with ThreadPool(1, captures_at_once(workers, bytes_per_capture(source.schema))) as pool:
+            for side in sides.values():
+                side.count(processes, pool, progress)
+            processes.stop()
+            findings = [*validation.findings, *(sides["after"].failures if "after" in sides else ())]
+            frames = _frames(source, sides, findings, pool)
     content = {
         "title": short(", ".join(real(each).name for each in source.roots)),
         "pipeline": None if pipeline is None else short(", ".join(each.name for each in steps["after"].steps), 1000),
@@ -101,20 +110,20 @@ class _Side:
         plan = Plan(pipeline, source.schema, selected=selected, provenance=source.provenance)
         self.statistics = Statistics(plan.schema)
         parts = self.statistics.label_columns, self.statistics.depth_columns
-        plans = (
-            plan,
-            *(Plan(pipeline, source.schema, columns, selected, provenance=source.provenance) for columns in parts),
+        labels, depth = (
+            Plan(pipeline, source.schema, columns, selected, provenance=source.provenance) for columns in parts
         )
-        self._whole, self._labels, self._depth = (serial_runner(source, each, seed) for each in plans)
+        self._whole, self._depth = (serial_runner(source, each, seed) for each in (plan, depth))
+        self._labels = _LabelReader(source, labels, seed, self._relative)
         self.failures: list[Finding] = []
         """The captures that a step fails on or passes over."""
 
-    def count(self, pool: ThreadPool, progress: Progress | None) -> None:
+    def count(self, processes: ProcessPool, pool: ThreadPool, progress: Progress | None) -> None:
         """Fill `statistics` from the labels of all captures, and from the depth of a few."""
         rows = range(self._count)
         parts = [rows[start : start + _ROWS_AT_ONCE] for start in rows[::_ROWS_AT_ONCE]]
-        results = pool.ahead(lambda part: self._labels.run(part, self._fail), parts)
-        for part, captures in zip(parts, results, strict=True):
+        for part, (captures, failures) in zip(parts, self._labels_of(parts, processes, pool), strict=True):
+            self.failures += failures
             if captures:
                 self.statistics.add_labels(captures, part if len(captures) == len(part) else None)
             if progress:
@@ -143,11 +152,42 @@ class _Side:
         except (DataError, StorageError):
             return {}
 
-    def _fail(self, capture: str, error: DataError) -> None:
-        if isinstance(error, NoFrameSize):  # `process` leaves such a capture out, and lists it
-            self.failures.append(Finding("pipeline", f"{capture}: {_PASSED_OVER}", "note"))
-        else:
-            self.failures.append(Finding("pipeline", self._relative(f"{capture}: {error}")))
+    def _labels_of(
+        self, parts: Sequence[range], processes: ProcessPool, pool: ThreadPool
+    ) -> Iterator[tuple[Captures | None, list[Finding]]]:
+        """Read each part's labels: on the worker processes if validating has started them, and else on threads."""
+        done = 0
+        with contextlib.suppress(CannotSendError):
+            for result in processes.map(self._labels, parts) if processes.workers else ():
+                yield result
+                done += 1
+        yield from pool.ahead(self._labels, parts[done:])
+
+
+@dataclass
+class _LabelReader:
+    """Gives some rows' labels after a pipeline, and a finding for each row that fails. It can be sent to a process."""
+
+    source: Source
+    plan: Plan
+    seed: int
+    relative: RelativePaths
+
+    @functools.cached_property
+    def _runner(self) -> Runner:
+        return serial_runner(self.source, self.plan, self.seed)
+
+    def __call__(self, rows: range) -> tuple[Captures | None, list[Finding]]:
+        failures = []
+
+        def fail(capture: str, error: DataError) -> None:
+            if isinstance(error, NoFrameSize):  # `process` leaves such a capture out, and lists it
+                failures.append(Finding("pipeline", f"{capture}: {_PASSED_OVER}", "note"))
+            else:
+                failures.append(Finding("pipeline", self.relative(f"{capture}: {error}")))
+
+        captures = self._runner.run(rows, fail)
+        return Captures(captures.records, {}) if captures else None, failures
 
 
 class _ForgivingRow(Row):

@@ -1,7 +1,7 @@
 """Checking a source's files, and its labels against each other and against its images.
 
-`validator` reads each capture as a `frame`, and runs the functions that `checks` lists. `runs`, `neighbours` and
-`duplicates` look across captures.
+`rows` reads each capture as a `frame`, and runs the functions that `checks` lists. `runs`, `neighbours` and
+`duplicates` look across captures, and `validator` sums up.
 """
 
 from gtpipe.pipelines.inspect.validation.findings import Coverage, Finding, Validation

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -38,6 +39,33 @@ def _digest(places: list[Array]) -> int:
     return xxhash.xxh32_intdigest((np.array(rows) + 0.0).tobytes()) % 0xFFFF + 1  # adding 0 turns -0.0 into 0.0
 
 
+class ImageHashes(NamedTuple):
+    """What an `ImageIndex` needs of an image."""
+
+    column: str
+    split: str
+    image: int
+    pose: int
+    labels: list[int]
+
+
+def hashes_of(frame: Frame) -> Iterator[ImageHashes]:
+    """Hash the frame's images, and note in its capture which checks they allow."""
+    capture = frame.capture
+    split = (capture.values.get(SPLIT) or TRAIN) if has_splits(capture.schema) else ""
+    pose = json.dumps([frame.camera_record.get(name) for name in ("position", "rotation", "fx", "cx")])
+    # Two objects with one box give one crop.
+    is_compared = frame.is_one_view and not frame.applied.has_row_per_object
+    for column, pixels in frame.images:
+        labels = [_digest(_places(frame, kind)) if is_compared else 0 for kind in _PLACED]
+        capture.checked.update(["image_in_two_splits", "shared_image"] if any(labels) else ["image_in_two_splits"])
+        if is_uniform(pixels):  # a finding of its own
+            continue
+        values = np.ascontiguousarray(capture.values[column.name])
+        image = xxhash.xxh3_64_intdigest(values.data, xxhash.xxh32_intdigest(repr(values.shape).encode()))
+        yield ImageHashes(column.name, split, image, xxhash.xxh32_intdigest(pose.encode()), labels)
+
+
 class ImageIndex:
     """Holds hashes of each image, its camera's pose and its labels, in 46 bytes, and finds the repeats."""
 
@@ -45,24 +73,12 @@ class ImageIndex:
         self._records = bytearray()
         self._names: dict[str, int] = {"": 0}
 
-    def add(self, frame: Frame, source: int) -> None:
-        """Remember the frame's images, which are of the source with that number."""
-        capture, key = frame.capture, frame.capture.key
-        split = (capture.values.get(SPLIT) or TRAIN) if has_splits(capture.schema) else ""
-        pose = json.dumps([frame.camera_record.get(name) for name in ("position", "rotation", "fx", "cx")])
-        # Two objects with one box give one crop.
-        is_compared = frame.is_one_view and not frame.applied.has_row_per_object
-        for column, pixels in frame.images:
-            labels = [_digest(_places(frame, kind)) if is_compared else 0 for kind in _PLACED]
-            capture.checked.update(["image_in_two_splits", "shared_image"] if any(labels) else ["image_in_two_splits"])
-            if is_uniform(pixels):  # a finding of its own
-                continue
-            values = np.ascontiguousarray(capture.values[column.name])
-            image = xxhash.xxh3_64_intdigest(values.data, xxhash.xxh32_intdigest(repr(values.shape).encode()))
-            names = column.name, split, f"{source} {key.run}", f"{key.sensor} {column.name}"
-            numbers = [self._names.setdefault(name, len(self._names)) for name in names]
-            record = image, capture.row, source, *numbers, xxhash.xxh32_intdigest(pose.encode()), labels
-            self._records += np.array(record, _RECORD).tobytes()
+    def add(self, source: int, row: int, key: Key, hashes: ImageHashes) -> None:
+        """Remember an image of the source with that number."""
+        names = hashes.column, hashes.split, f"{source} {key.run}", f"{key.sensor} {hashes.column}"
+        numbers = [self._names.setdefault(name, len(self._names)) for name in names]
+        record = hashes.image, row, source, *numbers, hashes.pose, hashes.labels
+        self._records += np.array(record, _RECORD).tobytes()
 
     def duplicates(self, key_of: Callable[[int, int], Key]) -> Iterator[tuple[int, Finding]]:
         """Find the faulty repeats, each with its source's number. `key_of` takes that number and a row."""

@@ -117,7 +117,11 @@ class Outline:
 
     def is_apart_from(self, other: "Outline", reach: int) -> Array:
         """Whether each piece keeps more than `reach` pixels from the other outline."""
-        own, keys = self._key(), other._keys
+        return self.is_apart_from_keys(other.keys, reach)
+
+    def is_apart_from_keys(self, keys: Array, reach: int) -> Array:
+        """`is_apart_from`, given only the other outline's `keys`."""
+        own = self._key()
         is_near = keys.searchsorted(own - reach) < keys.searchsorted(own + reach, "right")
         return np.asarray(~is_near.reshape(-1, self.piece_length).any(axis=1))
 
@@ -127,7 +131,8 @@ class Outline:
         return np.asarray(((along.astype(np.int64) * 2 + self.is_top) << 24) + across)
 
     @functools.cached_property
-    def _keys(self) -> Array:
+    def keys(self) -> Array:
+        """A number for each point, in order."""
         return np.sort(self._key())
 
 

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from gtpipe.perception.codecs.colors import IGNORED
 from gtpipe.perception.labels.classes import covered_classes
@@ -107,6 +108,38 @@ def _blank_columns(frame: Frame) -> Iterator[tuple[str, bool]]:
         yield objects.column.name, not is_filled
 
 
+class FrameFacts(NamedTuple):
+    """What a `RunSummary` needs of a frame. It holds no image."""
+
+    is_blank: list[tuple[str, bool]]
+    classes: set[str]
+    listed: dict[str, set[str]]
+    """The classes that each list has an object of."""
+    absences: list[tuple[tuple[str, str], Finding]]
+    """Each with its list and its class."""
+
+
+def facts_of(frame: Frame) -> FrameFacts:
+    """Gather a frame's facts, and note in its capture which checks they allow."""
+    capture, facts = frame.capture, FrameFacts(list(_blank_columns(frame)), set(), {}, [])
+    if facts.is_blank:
+        capture.checked.add("blank_labeler")
+    for mask in frame.semantic_masks:
+        facts.classes.update(filter(None, map(mask.column.labels.get, mask.counts)))
+    for objects in frame.lists(*LISTS):
+        facts.classes.update(objects.names.values())
+        namings = objects, *frame.partners(objects, *LABELLED)
+        facts.listed[objects.column.name] = {
+            label for naming in namings for id_, label in naming.names.items() if id_ in objects.places
+        }
+    if absences := [*_absences(frame), *_uncounted(frame), *_unboxed_classes(frame)]:
+        capture.checked.add("missing_object")
+    for problem, label in filter(None, absences):
+        finding = problem.as_finding("missing_object", capture.key, capture.row)
+        facts.absences.append(((problem.column.name, label), finding))
+    return facts
+
+
 @dataclass
 class _Sensor:
     captures: Counter[str] = field(default_factory=Counter)
@@ -128,28 +161,20 @@ class RunSummary:
         self._absence_counts: Counter[tuple[str, str]] = Counter()
         self._kept = 0
 
-    def add(self, frame: Frame) -> None:
-        capture, sensor = frame.capture, self._sensors[frame.capture.key.sensor]
-        for name, is_blank in _blank_columns(frame):
-            capture.checked.add("blank_labeler")
+    def add(self, sensor_name: str, facts: FrameFacts) -> None:
+        sensor = self._sensors[sensor_name]
+        for name, is_blank in facts.is_blank:
             sensor.captures[name] += 1
             if not is_blank:
                 sensor.filled.add(name)
-        for mask in frame.semantic_masks:
-            sensor.classes.update(filter(None, map(mask.column.labels.get, mask.counts)))
-        for objects in frame.lists(*LISTS):
-            sensor.classes.update(objects.names.values())
-            for naming in (objects, *frame.partners(objects, *LABELLED)):
-                labels = {label for id_, label in naming.names.items() if id_ in objects.places}
-                self._listed[objects.column.name] |= labels
-        if absences := [*_absences(frame), *_uncounted(frame), *_unboxed_classes(frame)]:
-            capture.checked.add("missing_object")
-        for problem, label in filter(None, absences):
-            group = problem.column.name, label
+        sensor.classes |= facts.classes
+        for name, labels in facts.listed.items():
+            self._listed[name] |= labels
+        for group, finding in facts.absences:
             self._absence_counts[group] += 1
             # The first of each group is kept in any case, so that none goes unreported.
             if self._kept < MOST_KEPT or group not in self._absences:
-                self._absences[group].append(problem.as_finding("missing_object", capture.key, capture.row))
+                self._absences[group].append(finding)
                 self._kept += 1
 
     def missing_objects(self) -> Iterator[tuple[list[Finding], int]]:

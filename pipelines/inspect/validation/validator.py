@@ -12,15 +12,18 @@ from gtpipe.perception.dataset import SourceLike, find_sources
 from gtpipe.perception.io.relative_paths import RelativePaths
 from gtpipe.perception.model.captures import Progress, Source
 from gtpipe.perception.model.location import Location
+from gtpipe.perception.readers.common.sources import Sources
 from gtpipe.perception.store import StoreSource
 from gtpipe.pipelines.inspect.validation.applied_steps import AppliedSteps
-from gtpipe.pipelines.inspect.validation.checks import CAPTURE_CHECKS, FRAME_CHECKS, NEEDS, Check
+from gtpipe.pipelines.inspect.validation.checks import NEEDS
 from gtpipe.pipelines.inspect.validation.checks.masks import palettes
 from gtpipe.pipelines.inspect.validation.duplicates import ImageIndex
 from gtpipe.pipelines.inspect.validation.findings import MOST_KEPT, Coverage, Finding, Validation, damage
-from gtpipe.pipelines.inspect.validation.frame import Capture, Frame, group_by_camera
-from gtpipe.pipelines.inspect.validation.neighbours import Neighbours
+from gtpipe.pipelines.inspect.validation.frame import group_by_camera
+from gtpipe.pipelines.inspect.validation.neighbours import Comparison, Neighbours
+from gtpipe.pipelines.inspect.validation.rows import Checked, RowChecker
 from gtpipe.pipelines.inspect.validation.runs import RunSummary
+from gtpipe.pipelines.runtime.processes import ProcessPool
 from gtpipe.pipelines.runtime.resources import worker_count
 from gtpipe.pipelines.runtime.threads import ThreadPool
 
@@ -36,7 +39,7 @@ def validate(src: SourceLike, *, workers: int | None = None, progress: Progress 
     Args:
         src: A path or URL, a `Dataset`, or a list of these. Each is checked on its own, and images are compared
             across all. Of a `Dataset`, the chosen rows are checked, with all the columns of its source.
-        workers: The number of threads. By default, one for each core.
+        workers: The number of processes, or of threads for a small source. By default, one for each core.
         progress: Called with what is being done, how many items are done, and how many there are.
 
     Returns:
@@ -47,37 +50,33 @@ def validate(src: SourceLike, *, workers: int | None = None, progress: Progress 
         DataError: A path holds nothing that gtpipe can read.
         StorageError: A bucket cannot be reached.
     """
-    sources, threads = find_sources(src), worker_count(workers)
-    with ThreadPool(threads, threads) as pool:
-        validator = _Validator(sources.roots, pool, progress)
-        for each in sources:
-            try:
-                source = each.open(skip_damaged=True, progress=progress, assign_splits=False).source
-            except (DataError, StorageError) as error:
-                validator.add([damage(error)])
-            else:
-                validator.check(source)
-        return validator.result()
+    sources, workers = find_sources(src), worker_count(workers)
+    processes = ProcessPool(workers)
+    with processes.lent():
+        return validate_on(sources, processes, workers, progress)
 
 
-def _run_checks(checks: Iterable[Check], subject: Capture | Frame, capture: Capture) -> None:
-    """Run checks on a capture or one of its frames, and note the results in the capture."""
-    for check in checks:
-        for problem in check.run(subject):
-            if problem is None:
-                capture.checked.add(check.name)
-                continue
-            capture.findings.append(problem.as_finding(check.name, capture.key, capture.row))
-            # A note on a file, such as on a blank crop, also makes the file useless for comparing.
-            if not problem.is_note or subject is capture:
-                capture.wrong.add((problem.column.name, problem.instance_id))
+def validate_on(sources: Sources, processes: ProcessPool, workers: int, progress: Progress | None) -> Validation:
+    """`validate`, with a pool that the caller stops."""
+    validator = _Validator(sources.roots, processes, workers, progress)
+    for each in sources:
+        try:
+            source = each.open(skip_damaged=True, progress=progress, assign_splits=False).source
+        except (DataError, StorageError) as error:
+            validator.add([damage(error)])
+        else:
+            validator.check(source)
+    return validator.result()
 
 
 class _Validator:
     """Checks one source after another, and gathers the findings. Paths in them become relative to `roots`."""
 
-    def __init__(self, roots: Sequence[Location], pool: ThreadPool, progress: Progress | None) -> None:
-        self._relative, self._pool, self._progress = RelativePaths(roots), pool, progress
+    def __init__(
+        self, roots: Sequence[Location], processes: ProcessPool, workers: int, progress: Progress | None
+    ) -> None:
+        self._relative, self._progress = RelativePaths(roots), progress
+        self._processes, self._workers = processes, workers
         self._sources: list[Source] = []
         self._images = ImageIndex()
         self._counts: Counter[tuple[str, str]] = Counter()
@@ -96,15 +95,16 @@ class _Validator:
     def check(self, source: Source) -> None:
         """Check each capture of a source, and then compare it with the others of its run."""
         applied = AppliedSteps(source.provenance)
-        self.add(_source_findings(source, self._pool))
+        self.add(_source_findings(source, self._workers))
         for name, captures in itertools.groupby(self._captures(source, applied), lambda each: each[0].key.run):
             run, neighbours = RunSummary(name, source.schema, applied), Neighbours()
-            for capture, frames in captures:
-                for frame in frames:
-                    run.add(frame)
-                    self._images.add(frame, len(self._sources))
-                self.add([*capture.findings, *neighbours.add(capture.key, capture.row, capture.alignments)])
-                self._checked.update(capture.checked)
+            for capture, comparison in captures:
+                for facts in capture.facts:
+                    run.add(capture.key.sensor, facts)
+                for hashes in capture.images:
+                    self._images.add(len(self._sources), capture.row, capture.key, hashes)
+                self.add([*capture.findings, *neighbours.add(capture.key, capture.row, comparison)])
+                self._checked.update(capture.checks)
             for findings, count in run.missing_objects():
                 self.add(findings)
                 self._counts["missing_object", "error"] += count - len(findings)
@@ -121,25 +121,13 @@ class _Validator:
         coverage = [Coverage(check, self._checked[check], needs) for check, needs in NEEDS.items()]
         return Validation(sum(map(len, self._sources)), errors, self._counts.total() - errors, findings, coverage)
 
-    def _captures(self, source: Source, applied: AppliedSteps) -> Iterator[tuple[Capture, list[Frame]]]:
-        """Run the checks of single captures on the pool. A row whose keys cannot be read gives only a finding."""
+    def _captures(self, source: Source, applied: AppliedSteps) -> Iterator[tuple[Checked, Comparison]]:
+        """Run the checks of single captures. A row whose keys cannot be read gives only a finding."""
         groups, notes = group_by_camera(source.schema, applied)
         self.add([*palettes(source.schema), *notes])
-
-        @np.errstate(all="ignore")  # labels may hold any number, and NaN fails no test by accident
-        def checked(row: int) -> tuple[Capture, list[Frame]] | Finding:
-            try:
-                capture = Capture(source, row, applied)
-            except (DataError, StorageError) as error:
-                return damage(error, row)
-            _run_checks(CAPTURE_CHECKS, capture, capture)
-            frames = [Frame(capture, camera, columns) for camera, columns in groups.items()]
-            for frame in frames:
-                _run_checks(FRAME_CHECKS, frame, capture)
-            return capture, frames
-
+        results = RowChecker(source, applied, groups).results(self._processes, self._workers)
         last_message = None
-        for done, each in enumerate(self._pool.ahead(checked, range(len(source))), start=1):
+        for done, each in enumerate(results, start=1):
             if self._progress and (done % _ROWS_BETWEEN_REPORTS == 0 or done == len(source)):
                 self._progress("Checking", done, len(source))
             if not isinstance(each, Finding):
@@ -149,10 +137,12 @@ class _Validator:
                 last_message = each.message
 
 
-def _source_findings(source: Source, pool: ThreadPool) -> Iterator[Finding]:
+def _source_findings(source: Source, workers: int) -> Iterator[Finding]:
     """The findings that are about no single capture."""
     if isinstance(source, StoreSource):
-        yield from (Finding("checksum", str(error)) for error in source.damaged_files(pool.map))
+        with ThreadPool(workers, 1) as pool:
+            errors = source.damaged_files(pool.map)
+        yield from (Finding("checksum", str(error)) for error in errors)
     for what, reason in source.skipped:
         yield Finding("unreadable_file", f"{what}: {reason}.")
     for what, reason in source.skipped_before:

@@ -11,7 +11,7 @@ from small_runs import FOCAL_LENGTH, HEIGHT, WIDTH, Rectangle, save_image, truck
 import gtpipe
 from gtpipe.perception.dataset import find_sources
 from gtpipe.pipelines.inspect.validation.applied_steps import AppliedSteps
-from gtpipe.pipelines.inspect.validation.duplicates import ImageIndex
+from gtpipe.pipelines.inspect.validation.duplicates import ImageIndex, hashes_of
 from gtpipe.pipelines.inspect.validation.frame import Capture, Frame
 
 ALL = "boxes", "boxes3d", "keypoints", "instance", "semantic", "depth", "info"
@@ -137,7 +137,8 @@ def test_an_image_takes_a_few_bytes_to_remember(tmp_path):
     source = find_sources(gtpipe.write(tmp_path / "data", rows).destination).open().source
     index = ImageIndex()
     for row in range(20):
-        index.add(Frame(Capture(source, row, AppliedSteps([])), None, [source.schema["rgb"]]), 0)
+        capture = Capture(source, row, AppliedSteps([]))
+        index.add(0, row, capture.key, *hashes_of(Frame(capture, None, [source.schema["rgb"]])))
     assert len(index._records) == 46 * 20
 
 

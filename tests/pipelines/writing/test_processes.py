@@ -4,6 +4,7 @@ import contextlib
 import multiprocessing
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -19,6 +20,7 @@ from rows import rows_of
 import gtpipe
 from gtpipe import _jit
 from gtpipe.errors import DataError, GtpipeWarning, WorkerError
+from gtpipe.perception.exporters.common.exporter import Exporter, Piece
 from gtpipe.pipelines.runtime import processes
 from gtpipe.pipelines.runtime.processes import ProcessPool
 from gtpipe.pipelines.writing.shards import Tracker
@@ -117,6 +119,32 @@ def test_a_run_is_scanned_and_written_as_on_one_thread(sample, tmp_path, to, sta
 def test_the_size_of_a_batch_leaves_no_trace_in_a_dataset(sample, stored, tmp_path, monkeypatch):
     monkeypatch.setattr("gtpipe.pipelines.backends.cpu.bytes_in_flight", lambda workers: 1)
     assert contents(gtpipe.convert(sample, tmp_path / "out").destination) == contents(stored)
+
+
+def test_validate_and_report_find_the_same_as_on_one_thread(sample, feed, tmp_path, on_processes, monkeypatch):
+    monkeypatch.setattr("gtpipe.pipelines.inspect.validation.rows._ROWS_A_TASK", 1)
+    run = shutil.copytree(sample, tmp_path / "run")
+    shutil.copy(run / "sequence.0" / "step1.camera.png", run / "sequence.0" / "step0.camera.png")
+    assert "shared_image" in {each.check for each in gtpipe.validate(run, workers=1).findings}
+    here, there = (gtpipe.report(run, tmp_path / f"{workers}.html", feed, workers=workers) for workers in (1, 2))
+    assert here.read_bytes() == there.read_bytes()
+
+
+def test_processes_that_write_one_name_must_agree_on_its_bytes(source, dst, on_processes, monkeypatch):
+    def writing(content_of):
+        class OneName(Exporter):
+            def export(self, capture):
+                return Piece({"shared.txt": content_of(capture["sequence"])}, None)
+
+            def finish(self, records):
+                return ()
+
+        monkeypatch.setattr("gtpipe.pipelines.writing.output.exporter_named", lambda name: OneName)
+        return gtpipe.convert(source, dst, to="npz", workers=2, overwrite=True)
+
+    assert (writing(lambda row: b"same").destination / "shared.txt").read_bytes() == b"same"
+    with pytest.raises(DataError, match="Two different files"):
+        writing(lambda row: b"same" if row < 33 else b"other")
 
 
 def test_a_lambda_is_a_step(source, dst, on_processes):
