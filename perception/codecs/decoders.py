@@ -12,7 +12,6 @@ import numpy as np
 import OpenEXR
 
 from gtpipe.errors import StorageError
-from gtpipe.perception.codecs.exr_pixels import zip_planes
 from gtpipe.perception.codecs.png_files import are_opaque, rgba_lines
 from gtpipe.perception.codecs.scratch import scratch
 from gtpipe.perception.io.limits import MAX_IMAGE_BYTES, MAX_PIXELS
@@ -30,15 +29,12 @@ _Result = TypeVar("_Result")
 _PNG, _JPEG, _EXR = b"\x89PNG\r\n\x1a\n", b"\xff\xd8\xff", b"v/1\x01"
 _PNG_SIZE = struct.Struct(">16xII")
 _PNG_DEPTH = slice(24, 25)  # the bits of a channel
-_PNG_FORM, _PNG_RGBA = slice(24, 26), b"\x08\x06"  # those, and the colour type
 _EXR_TILED, _EXR_DEEP_OR_MULTIPART = 0x02, 0x18  # in the second byte of the version field
 _EXR_SOLE_CHANNELS = ("Y", "Z")
 _EXR_CUT_OFF = "the EXR is cut off or damaged"
 _DECODER_ERRORS = OSError, RuntimeError, SyntaxError, ValueError, struct.error
 # What a decoder may need besides the pixels.
 _WORKING_BYTES = 32 << 20
-# Below this, our own decoders do not save enough to be worth loading their kernels.
-_LEAST_COMPILED_PIXELS = 256 * 256
 
 
 def decode_colors(path: Location, size: Size, *, exact: bool = False) -> Array:
@@ -69,17 +65,14 @@ def is_opaque(path: Location, size: Size) -> bool:
 
 
 def decode_floats(path: Location, size: Size, channels: int) -> list[Array]:
-    """Decode the first `channels` of an EXR's R, G and B, each as a plane of halves or floats.
-
-    The planes may lie in this thread's `scratch`.
-    """
+    """Decode the first `channels` of an EXR's R, G and B, each as a plane of halves or floats."""
     exr = _Exr(path)
     found, present = exr.header()
     _check_size(found, size)
     names = _exr_channel_names(present, channels)
     if (nbytes := 4 * len(present) * size[0] * size[1]) > MAX_IMAGE_BYTES:
         raise Damage(f"the EXR's {len(present)} channels exceed the limit of {MAX_IMAGE_BYTES:,} bytes")
-    planes = exr.planes(names, size, nbytes)
+    planes = exr.planes(names, nbytes)
     if any(plane.dtype.kind != "f" or plane.shape != size for plane in planes):
         raise Damage("the EXR's channels are subsampled or hold integers, not a float for each pixel")
     return planes
@@ -153,11 +146,6 @@ def _check_size(found: Size, stated: Size) -> None:
 def _decode_png(data: bytes, size: Size) -> Array:
     width, height = _PNG_SIZE.unpack_from(data)
     _check_size((height, width), size)
-    if data[_PNG_FORM] == _PNG_RGBA and height * width >= _LEAST_COMPILED_PIXELS:
-        from gtpipe.perception.codecs.png_pixels import rgba_pixels  # it loads numba
-
-        if (rgba := rgba_pixels(data, height, width)) is not None:
-            return rgba
     room = scratch((8 if data[_PNG_DEPTH] == b"\x10" else 4) * height * width)
     pixels: Array = imagecodecs.png_decode(data, out=room.data).reshape(*size, -1)
     return pixels
@@ -222,12 +210,7 @@ class _Exr:
 
         return self._read(read, 0)
 
-    def planes(self, names: list[str], size: Size, nbytes: int) -> list[Array]:
-        if size[0] * size[1] >= _LEAST_COMPILED_PIXELS:
-            content = self._content or read_bytes(self._path, MAX_IMAGE_BYTES)
-            if planes := zip_planes(content, names, *size):
-                return planes
-
+    def planes(self, names: list[str], nbytes: int) -> list[Array]:
         def read(source: Any) -> list[Array]:
             if not (parts := OpenEXR.File(source, separate_channels=True).parts):
                 raise ValueError("no pixels")  # this is how the library reports any failure to read them

@@ -1,4 +1,4 @@
-"""Our own paths for files as Unity writes them, against the libraries that read all others."""
+"""Dropping and testing alpha on a PNG's filtered lines, against Pillow."""
 
 import hashlib
 import io
@@ -7,14 +7,11 @@ import sys
 import zlib
 
 import numpy as np
-import OpenEXR
 import pytest
 from PIL import Image
 
 from gtpipe.perception.codecs import decoders
-from gtpipe.perception.codecs.exr_pixels import zip_planes
 from gtpipe.perception.codecs.png_files import RGBA, are_opaque, as_rgb_png, png_file, rgba_lines
-from gtpipe.perception.codecs.png_pixels import rgba_pixels
 from gtpipe.perception.io.source_files import Damage
 
 LARGE = 259, 263
@@ -41,7 +38,6 @@ def by_pillow(content):
 def test_png_lines_of_every_filter_give_pillows_pixels(size, changes):
     for seed in range(5):
         content = png_of(random_lines(size, changes, seed))
-        np.testing.assert_array_equal(rgba_pixels(content, *size), by_pillow(content))
         np.testing.assert_array_equal(by_pillow(as_rgb_png(content, *size)), by_pillow(content)[..., :3])
 
 
@@ -87,48 +83,3 @@ print(hashlib.sha256(png_files.as_rgb_png(file.read_bytes(), *{LARGE})).hexdiges
 """
     printed = subprocess.check_output([sys.executable, "-c", code, file], text=True).split()
     assert printed == [hashlib.sha256(as_rgb_png(file.read_bytes(), *LARGE)).hexdigest(), "False"]
-
-
-def smooth_planes(dtypes, size=LARGE):
-    rng = np.random.default_rng(0)
-    return {name: (rng.integers(0, 9, size).cumsum(axis=1) / 7).astype(dtype) for name, dtype in dtypes.items()}
-
-
-def exr_of(planes, **header):
-    content = io.BytesIO()
-    header = {"compression": OpenEXR.ZIP_COMPRESSION, "type": OpenEXR.scanlineimage} | header
-    OpenEXR.File(header, dict(planes)).write(content)
-    return content.getvalue()
-
-
-@pytest.mark.parametrize("dtype", ["f2", "f4"])
-@pytest.mark.parametrize(("present", "wanted"), [("RGBA", "R"), ("RGBA", "RGB"), ("AY", "Y"), ("RZ", "R")])
-@pytest.mark.parametrize("size", [(5, 300), (32, 64), LARGE])
-def test_exr_channels_are_those_written(dtype, present, wanted, size):
-    planes = smooth_planes(dict.fromkeys(present, dtype), size)
-    np.testing.assert_array_equal(zip_planes(exr_of(planes), list(wanted), *size), [planes[name] for name in wanted])
-
-
-@pytest.mark.parametrize("form", ["bottom up", "offset", "piz", "mixed types", "incompressible"])
-def test_a_large_exr_of_another_form_is_read_too(tmp_path, form):
-    planes = smooth_planes({"R": "f4", "A": "f2" if form == "mixed types" else "f4"})
-    if form == "incompressible":
-        planes = {"R": np.random.default_rng(0).integers(0, 2**32, LARGE, np.uint32).view("f4")}
-    corner = np.array([3, -7], np.int32)
-    header = {
-        "bottom up": {"lineOrder": OpenEXR.DECREASING_Y},
-        "offset": {"dataWindow": (corner, (corner + LARGE[::-1] - 1).astype(np.int32))},
-        "piz": {"compression": OpenEXR.PIZ_COMPRESSION},
-    }
-    (file := tmp_path / "a.exr").write_bytes(exr_of(planes, **header.get(form, {})))
-    assert decoders.decode_floats(file, LARGE, 1)[0].tobytes() == planes["R"].tobytes()
-
-
-def test_damage_in_an_exrs_chunks_is_never_decoded():
-    content = exr_of(planes := smooth_planes({"R": "f4"}, (40, 64)))
-    for at in range(content.index(b"scanlineimage"), len(content), 7):
-        damaged = bytearray(content)
-        damaged[at] ^= 0x90
-        found = zip_planes(bytes(damaged), ["R"], 40, 64)
-        assert found is None or np.array_equal(found[0], planes["R"])
-        assert zip_planes(content[:at], ["R"], 40, 64) is None
