@@ -15,6 +15,19 @@ from gtpipe.sentis.constant import VALUE
 print(kernel("int64()")(lambda: VALUE)())
 """
 
+WITH_PROGRESS = """
+import time
+from gtpipe import _jit
+from gtpipe.cli.terminal import reporting
+
+def one():
+    return 1
+
+with reporting() as progress, _jit.watching(lambda change: time.sleep(0.3)):  # long enough for the line to be drawn
+    progress("Writing", 0, 1)
+    _jit.compile_kernel(one, "int64()")
+"""
+
 
 def test_an_upgrade_that_changes_only_what_a_kernel_imports_compiles_it_again(tmp_path):
     unwanted = shutil.ignore_patterns("__pycache__", "cli", "perception", "pipelines", "sentis")
@@ -29,6 +42,14 @@ def test_an_upgrade_that_changes_only_what_a_kernel_imports_compiles_it_again(tm
         command = [sys.executable, "-B", "-m", "gtpipe.sentis.kernel"]
         assert int(subprocess.check_output(command, cwd=tmp_path, env=environment)) == value
     assert len(list((tmp_path / "cache").rglob("*.nbi"))) == 2
+
+
+def test_the_progress_line_says_when_a_kernel_compiles_and_not_when_it_is_loaded(tmp_path):
+    (script := tmp_path / "script.py").write_text(WITH_PROGRESS)
+    environment = os.environ | {"GTPIPE_CACHE_DIR": str(tmp_path), "TTY_COMPATIBLE": "1", "TERM": "xterm"}
+    first, second = (subprocess.run([sys.executable, script], env=environment, capture_output=True) for _ in range(2))
+    assert b"compiling kernels" in first.stderr
+    assert b"Writing" in second.stderr and b"compiling" not in second.stderr
 
 
 def unhashed_imports(source):
