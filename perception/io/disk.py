@@ -16,9 +16,12 @@ import pyarrow as pa
 from gtpipe.perception.io.storage import NewFile, Stat, Storage, StoredFile, is_absence, unreadable, writing
 from gtpipe.perception.model.element_type import Array
 
-# A fifth of the descriptors that the process may have, so that a few datasets can be open at once.
-_SHARE_KEPT_OPEN = 5
-_MOST_KEPT_OPEN = 1024
+# All storages together keep a third of the descriptors that the process may have, since a merge opens many datasets.
+_SHARE_KEPT_OPEN = 3
+_MOST_KEPT_OPEN = 4096
+_kept_by_all = weakref.WeakSet["_Descriptor"]()
+# Beyond that, each keeps the few that it read last.
+_RECENT_KEPT_OPEN = 16
 _KEPT_MAPPED = 16
 _ACLS = "system.posix_acl_access", "system.posix_acl_default"
 
@@ -31,7 +34,8 @@ class DiskStorage(Storage):
 
     def __init__(self, root: Path, durable: bool = False) -> None:
         self.root, self._durable = root, durable
-        self._descriptor = functools.lru_cache(_kept_open())(_Descriptor)
+        self._kept: dict[str, _Descriptor] = {}
+        self._recent = functools.lru_cache(_RECENT_KEPT_OPEN)(_Descriptor)
         self._mapping = functools.lru_cache(_KEPT_MAPPED)(_map)
 
     def __reduce__(self) -> tuple[type["DiskStorage"], tuple[Path, bool]]:
@@ -130,6 +134,15 @@ class DiskStorage(Storage):
                 with contextlib.suppress(OSError):
                     Path(parent, folder).rmdir()
 
+    def _descriptor(self, path: str) -> "_Descriptor":
+        if descriptor := self._kept.get(path):
+            return descriptor
+        descriptor = self._recent(path)
+        if len(_kept_by_all) < _kept_open():
+            self._kept[path] = descriptor
+            _kept_by_all.add(descriptor)
+        return descriptor
+
     def _path(self, name: str) -> str:
         """Join as strings, since making a Path takes longer than most calls that follow."""
         return f"{self.root}{os.sep}{name}"
@@ -145,7 +158,7 @@ class _Descriptor:
 
 
 def _kept_open() -> int:
-    """Count the files that a storage may keep open."""
+    """Count the files that all storages together may keep open."""
     allowed = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1
     return min(allowed // _SHARE_KEPT_OPEN, _MOST_KEPT_OPEN) if allowed > 0 else _MOST_KEPT_OPEN
 
