@@ -160,12 +160,22 @@ class ProcessPool:
             ) from error
 
     def _map_anywhere(self, function: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
-        """Map on the workers if they are running and there is something to share, or else here."""
+        """Map on the workers if they run, there is something to share and the function can be sent, or else here."""
         rest = iter(items)
-        first = list(itertools.islice(rest, 2 if self.workers else 0))
-        if len(first) < 2:
-            return map(function, itertools.chain(first, rest))
-        return self.map(function, itertools.chain(first, rest))
+        undone = deque(itertools.islice(rest, 2 if self.workers else 0))
+
+        def taken() -> Iterator[_Item]:
+            yield from list(undone)
+            for item in rest:
+                undone.append(item)
+                yield item
+
+        if len(undone) == 2:
+            with contextlib.suppress(CannotSendError):
+                for result in self.map(function, taken()):
+                    undone.popleft()
+                    yield result
+        yield from map(function, itertools.chain(undone, rest))
 
     def _expect(self, frames: int) -> None:
         self._frames += frames
@@ -283,7 +293,9 @@ def _perform(token: int, content: bytes | None, item: object) -> _Outcome | None
             _loaded.clear()
             try:
                 _loaded[token] = pickle.loads(content)
-            except (ImportError, AttributeError) as error:
+            except MemoryError:
+                raise
+            except Exception as error:  # a user's object may run any code while it is unpickled
                 raise CannotSendError(str(error)) from None
             gc.freeze()  # the collector need not look at the modules and the source again and again
         result = _loaded[token](item)

@@ -21,6 +21,7 @@ import gtpipe
 from gtpipe import _jit
 from gtpipe.errors import DataError, GtpipeWarning, WorkerError
 from gtpipe.perception.exporters.common.exporter import Exporter, Piece
+from gtpipe.perception.model.distributed_map import distributed_map
 from gtpipe.pipelines.runtime import processes
 from gtpipe.pipelines.runtime.processes import ProcessPool
 from gtpipe.pipelines.writing.shards import Tracker
@@ -153,13 +154,28 @@ def test_a_lambda_is_a_step(source, dst, on_processes):
     assert np.array_equal([row["x"] for row in gtpipe.open(dst)], -np.load(source))
 
 
-@pytest.mark.parametrize("obstacle", ["a lock", "a module that only this process has"])
+class ReopensAMissingFile:
+    def __reduce__(self):
+        return open, ("missing",)
+
+
+@pytest.mark.parametrize("obstacle", ["a lock", "a module that only this process has", "a missing file"])
 def test_a_step_that_cannot_be_sent_runs_on_threads(source, dst, obstacle, on_processes, monkeypatch):
     held = threading.Lock() if obstacle == "a lock" else types.ModuleType("made_up")
+    if obstacle == "a missing file":
+        held = ReopensAMissingFile()
     monkeypatch.setitem(sys.modules, "made_up", held)
     steps = [{"use": lambda ops, x: held and ops.neg(x), "input": "x"}]
     assert "Ran on threads" in gtpipe.process(source, dst, steps, backend="cpu", workers=2).notes[0]
     assert np.array_equal([row["x"] for row in gtpipe.open(dst)], -np.load(source))
+
+
+@pytest.mark.parametrize("held", [threading.Lock(), ReopensAMissingFile()])
+def test_a_scan_that_cannot_be_sent_runs_here(held, started):
+    pool = ProcessPool(2)
+    with pool.lent():
+        assert pool.start()
+        assert list(distributed_map(lambda item: held and -item, iter(range(20)))) == list(range(0, -20, -1))
 
 
 def test_a_daemon_process_which_may_have_no_children_uses_threads(source, dst, started, monkeypatch):
