@@ -12,6 +12,7 @@ import numpy as np
 import OpenEXR
 
 from gtpipe.errors import StorageError
+from gtpipe.perception.codecs.png_files import are_opaque, rgba_lines
 from gtpipe.perception.codecs.scratch import scratch
 from gtpipe.perception.io.limits import MAX_IMAGE_BYTES, MAX_PIXELS
 from gtpipe.perception.io.locations import local_path, size_of
@@ -41,7 +42,10 @@ def decode_colors(path: Location, size: Size, *, exact: bool = False) -> Array:
 
     The pixels may lie in this thread's `scratch`, so copy what is to be kept.
     """
-    data = read_bytes(path, MAX_IMAGE_BYTES)
+    return _colors(read_bytes(path, MAX_IMAGE_BYTES), size, exact)
+
+
+def _colors(data: bytes, size: Size, exact: bool) -> Array:
     if data.startswith(_PNG):
         pixels = _decoded(lambda: _decode_png(data, size), 8 * size[0] * size[1], "the PNG is cut off or damaged")
         return _as_rgb_bytes(pixels)
@@ -50,6 +54,14 @@ def decode_colors(path: Location, size: Size, *, exact: bool = False) -> Array:
     if exact:
         raise Damage("the mask is a JPEG, whose compression changes the colours that name the labels")
     return _decoded(lambda: _decode_jpeg(data, size), 12 * size[0] * size[1], "the JPEG is cut off or damaged")
+
+
+def is_opaque(path: Location, size: Size) -> bool:
+    """Say whether every alpha of a PNG or a JPEG is 255. A sound file does not load numba."""
+    data = read_bytes(path, MAX_IMAGE_BYTES)
+    if (lines := rgba_lines(data, *size)) is not None:
+        return are_opaque(lines)
+    return bool((_colors(data, size, exact=False)[..., 3:] == 255).all())
 
 
 def decode_floats(path: Location, size: Size, channels: int) -> list[Array]:

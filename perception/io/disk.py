@@ -16,8 +16,12 @@ import pyarrow as pa
 from gtpipe.perception.io.storage import NewFile, Stat, Storage, StoredFile, is_absence, unreadable, writing
 from gtpipe.perception.model.element_type import Array
 
-# Well under macOS's default limit of 256 descriptors, even with a few datasets open.
-_KEPT_OPEN = 48
+# All storages together keep a third of the descriptors that the process may have, since a merge opens many datasets.
+_SHARE_KEPT_OPEN = 3
+_MOST_KEPT_OPEN = 4096
+_kept_by_all = weakref.WeakSet["_Descriptor"]()
+# Beyond that, each keeps the few that it read last.
+_RECENT_KEPT_OPEN = 16
 _KEPT_MAPPED = 16
 _ACLS = "system.posix_acl_access", "system.posix_acl_default"
 
@@ -30,7 +34,8 @@ class DiskStorage(Storage):
 
     def __init__(self, root: Path, durable: bool = False) -> None:
         self.root, self._durable = root, durable
-        self._descriptor = functools.lru_cache(_KEPT_OPEN)(_Descriptor)
+        self._kept: dict[str, _Descriptor] = {}
+        self._recent = functools.lru_cache(_RECENT_KEPT_OPEN)(_Descriptor)
         self._mapping = functools.lru_cache(_KEPT_MAPPED)(_map)
 
     def __reduce__(self) -> tuple[type["DiskStorage"], tuple[Path, bool]]:
@@ -79,7 +84,8 @@ class DiskStorage(Storage):
 
     @contextlib.contextmanager
     def open(self, file: StoredFile) -> Iterator[IO[bytes]]:
-        with self._reading(file.name), (self.root / file.name).open("rb") as stream:
+        # An export's log has lines of 40 KB, for which the default buffer takes ten system calls.
+        with self._reading(file.name), (self.root / file.name).open("rb", buffering=256 * 1024) as stream:
             self._check_size(file, os.fstat(stream.fileno()).st_size)
             yield stream
 
@@ -128,6 +134,15 @@ class DiskStorage(Storage):
                 with contextlib.suppress(OSError):
                     Path(parent, folder).rmdir()
 
+    def _descriptor(self, path: str) -> "_Descriptor":
+        if descriptor := self._kept.get(path):
+            return descriptor
+        descriptor = self._recent(path)
+        if len(_kept_by_all) < _kept_open():
+            self._kept[path] = descriptor
+            _kept_by_all.add(descriptor)
+        return descriptor
+
     def _path(self, name: str) -> str:
         """Join as strings, since making a Path takes longer than most calls that follow."""
         return f"{self.root}{os.sep}{name}"
@@ -140,6 +155,12 @@ class _Descriptor:
         self.number = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self.number).atexit = False  # other threads may read until the very end
         self.size = os.fstat(self.number).st_size
+
+
+def _kept_open() -> int:
+    """Count the files that all storages together may keep open."""
+    allowed = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1
+    return min(allowed // _SHARE_KEPT_OPEN, _MOST_KEPT_OPEN) if allowed > 0 else _MOST_KEPT_OPEN
 
 
 def stat_of(path: str, *, follow_symlinks: bool = True) -> os.stat_result | None:

@@ -1,15 +1,17 @@
 """Reading a source's files, with errors that name the file, the cause and the remedy."""
 
+import codecs
 import errno
 import json
 import posixpath
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from enum import Enum, auto
 from functools import partial
 from typing import Any
 
+import msgspec
 import xxhash
 
 from gtpipe.errors import DataError, StorageError
@@ -79,10 +81,18 @@ def read_bytes(path: Location, limit: int) -> bytes:
     return path.read_bytes()
 
 
+def parse_json(content: bytes, parse_constant: Callable[[str], Any] | None = None) -> Any:
+    """Do what `json.loads` does, in a third of the time where the JSON is strict."""
+    # msgspec refuses NaN and UTF-16, which Python reads, and does not give the line of a fault.
+    with suppress(msgspec.DecodeError, ValueError, RecursionError):
+        return msgspec.json.decode(content.removeprefix(codecs.BOM_UTF8))
+    return json.loads(content, parse_constant=parse_constant)
+
+
 def read_json(path: Location) -> Any:
     """Parse a JSON file. A bare NaN or Infinity becomes the string that Unity writes for it."""
     try:
-        return json.loads(read_bytes(path, MAX_JSON_BYTES), parse_constant=str)
+        return parse_json(read_bytes(path, MAX_JSON_BYTES), parse_constant=str)
     except json.JSONDecodeError as error:
         cause = error.msg.removesuffix(" at").removesuffix(" starting")
         # A power cut leaves zeros where the rest should be. A word or a number can be cut anywhere.
