@@ -1,6 +1,7 @@
 """Frames like those of Unity's groceries dataset, and the timing that the pipeline benchmarks share."""
 
 import argparse
+import contextlib
 import json
 import os
 import platform
@@ -13,6 +14,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 import gtpipe
 
@@ -93,12 +96,20 @@ def loader_rate(data: Path, pipeline: Any, batch_size: int = 32, seconds: float 
 
 
 def in_new_process(code: str, **environment: str) -> tuple[float, float]:
-    """Its seconds from start to end, and its peak resident memory in MB, which needs Linux."""
+    """Its seconds from start to end, and its peak resident memory in MB with that of its workers. It needs Linux."""
     peak = "print(next(line for line in open('/proc/self/status') if 'VmHWM' in line).split()[1])"
     started = time.perf_counter()
     command = [sys.executable, "-c", f"import gtpipe, os\n{code}\n{peak}\nos._exit(0)"]
-    output = subprocess.check_output(command, env=os.environ | environment | {"PYTHONUNBUFFERED": "1"})
-    return time.perf_counter() - started, int(output) * 1024 / 1e6
+    process = psutil.Popen(command, stdout=subprocess.PIPE, env=os.environ | environment | {"PYTHONUNBUFFERED": "1"})
+    with_workers = 0
+    while process.poll() is None:
+        with contextlib.suppress(psutil.Error):  # a process may end at any moment
+            with_workers = max(with_workers, sum(each.memory_info().rss for each in [process, *process.children()]))
+        time.sleep(0.02)
+    seconds, output = time.perf_counter() - started, process.stdout.read()
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
+    return seconds, max(int(output) * 1024, with_workers) / 1e6
 
 
 def machine(gpu: bool) -> str:
