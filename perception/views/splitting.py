@@ -200,10 +200,10 @@ class _Rows:
         one_each = _one_row_each(_groups(self._runs, iterations), np.ones(len(source), bool))
         is_long = np.bincount(self._runs[one_each])[self._runs] >= LONG_RUN
         is_long |= pc.is_in(self._keys["run"], pa.array(scenes.long_runs, pa.string())).to_numpy()
-        # A long run's later scenes have no fingerprint of their own, so whatever shares their iteration may be a copy.
-        self._may_part = ~np.isin(iterations, iterations[is_long])
-        if self._stored_need_contents():
-            self._join_renders(source, _groups(iterations, steps), is_long)
+        # Only an iteration that no long run has may go to several splits: long runs lack a fingerprint for each scene.
+        self._only_short_runs = ~np.isin(iterations, iterations[is_long])
+        if self._must_compare_runs():
+            self._match_renders(source, _groups(iterations, steps), is_long)
 
         self._scenes = _groups(iterations, self._contents)
         self._frames = _groups(self._scenes, steps)
@@ -211,7 +211,7 @@ class _Rows:
         # The units are what is shared out. Those of one iteration stay together for as long as the shares allow.
         self._units, self._together = self._scenes, self._iterations
         if rule.by == "time":
-            scenes_by_time = _groups(iterations, np.where(self._may_part, self._contents, 0))
+            scenes_by_time = _groups(iterations, np.where(self._only_short_runs, self._contents, 0))
             self._units = self._together = _groups(scenes_by_time, steps)
             first, last = _extremes(scenes_by_time, self._units, np.ones(len(source), bool))
             self._positions = (self._units - first + self._positions) / (last - first + 1)
@@ -223,7 +223,7 @@ class _Rows:
         splits = _first_known(likely, self._rule.splits_at(self._positions))
         if self.empty(splits):
             splits = _first_known(self._by_quota(self._together, likely), splits)
-        settled = np.where(self._may_part, fixed, splits)
+        settled = np.where(self._only_short_runs, fixed, splits)
         if self.empty(splits) or self._is_lopsided(splits, settled == _NO_SPLIT):
             splits = _first_known(self._by_quota(self._units, settled), splits)
         # With fewer iterations than splits, even the scenes of long runs must be told apart.
@@ -231,22 +231,22 @@ class _Rows:
             splits = _first_known(self._by_quota(self._units, fixed), splits)
         return splits
 
-    def _stored_need_contents(self) -> bool:
+    def _must_compare_runs(self) -> bool:
         """Whether stored splits leave open where an iteration belongs, so that it matters which runs are alike."""
         is_stored = self._stored != _NO_SPLIT
         lowest, highest = _extremes(self._iterations, self._stored, is_stored)
         has_new_rows = (~is_stored & (highest != _NO_SPLIT)).any()
         return bool((is_stored & (lowest != highest)).any() or (has_new_rows and not self._follows_iterations))
 
-    def _join_renders(self, source: Source, moments: Array, is_long: Array) -> None:
-        """Give one content to the runs that show the same where they overlap, whatever their labelers.
+    def _match_renders(self, source: Source, frames: Array, is_long: Array) -> None:
+        """Compare runs where they overlap, and give renders of one scenario the same content number.
 
-        `moments` groups the rows by iteration and step. Two runs that overlap do so at the first row of one of them.
+        `frames` groups the rows by iteration and step. Two runs that overlap do so at the first row of one of them.
         """
-        first_moments = moments[_one_row_each(self._runs, ~self._may_part)]
-        is_compared = np.isin(moments, first_moments) & np.isin(moments, moments[is_long])
+        first_frames = frames[_one_row_each(self._runs, ~self._only_short_runs)]
+        is_compared = np.isin(frames, first_frames) & np.isin(frames, frames[is_long])
         by_run: dict[int, list[str]] = {}
-        for row in _one_row_each(_groups(self._runs, moments), is_compared).tolist():
+        for row in _one_row_each(_groups(self._runs, frames), is_compared).tolist():
             by_run.setdefault(int(self._runs[row]), []).extend(content_tokens(source, row, with_pixels=True).values())
         fingerprints = {run: " ".join(tokens) for run, tokens in by_run.items() if tokens}
         same = content_numbers(fingerprints.values())

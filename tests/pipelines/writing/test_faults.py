@@ -48,12 +48,6 @@ def source(tmp_path):
     return tmp_path / "x.npy"
 
 
-@pytest.fixture
-def dst(tmp_path):
-    (tmp_path / "out").mkdir()
-    return tmp_path / "out" / "dst"
-
-
 def signalled(number, moment, source, dst, *options):
     command = [sys.executable, "-c", SIGNALLED, int(number), moment, dst.parent, "convert", source, dst, *options]
     return subprocess.run(list(map(str, command)), capture_output=True, text=True)

@@ -72,12 +72,6 @@ def source(tmp_path):
     return tmp_path / "x.npy"
 
 
-@pytest.fixture
-def dst(tmp_path):
-    (tmp_path / "out").mkdir()
-    return tmp_path / "out" / "dst"
-
-
 @contextlib.contextmanager
 def paused(source, dst, *options):
     """Gives a command that is in the middle of its job, and afterwards checks that all its processes have ended."""
