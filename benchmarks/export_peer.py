@@ -1,7 +1,7 @@
-"""SOLO to COCO as a practised engineer would write it with OpenCV and pycocotools.
+"""SOLO to YOLO and to COCO as a practised engineer would write them, with a process for each core.
 
-A process for each core; pictures are copied; a colour is compared only inside its object's box; and one buffer in
-pycocotools' own order serves all objects.
+Images are copied, and nothing is checked. For COCO, a colour is compared only inside its object's box, and one buffer
+in pycocotools' own order serves all objects.
 """
 
 import functools
@@ -11,13 +11,38 @@ import shutil
 from pathlib import Path
 
 import cv2
+import imagecodecs
 import numpy as np
 from pycocotools import mask as coco_masks
 
 cv2.setNumThreads(1)  # frames run in parallel instead
 
 
-def export_frame(out: Path, job: tuple[int, Path]) -> tuple[dict, list[str]]:
+def yolo_frame(out: Path, classes: dict[int, int], drops_alpha: bool, file: Path) -> None:
+    capture = json.loads(file.read_bytes())["captures"][0]
+    image, stem = file.parent / capture["filename"], file.parent.suffix[1:]
+    if drops_alpha:  # imagecodecs decodes PNG fastest, and OpenCV encodes it fastest
+        pixels = cv2.cvtColor(imagecodecs.png_decode(image.read_bytes()), cv2.COLOR_RGBA2BGR)
+        cv2.imwrite(out / "images" / f"{stem}.png", pixels)
+    else:
+        shutil.copyfile(image, out / "images" / f"{stem}.png")
+    width, height = capture["dimension"]
+    rows = []
+    for box in next(each for each in capture["annotations"] if "BoundingBox2D" in each["@type"])["values"]:
+        (x, y), (across, down) = box["origin"], box["dimension"]
+        centre = f"{(x + across / 2) / width:.6f} {(y + down / 2) / height:.6f}"
+        rows.append(f"{classes[box['labelId']]} {centre} {across / width:.6f} {down / height:.6f}\n")
+    (out / "labels" / f"{stem}.txt").write_text("".join(rows))
+
+
+def to_yolo(files: list[Path], out: Path, pool: multiprocessing.pool.Pool, drops_alpha: bool = False) -> None:
+    for folder in ("images", "labels"):
+        (out / folder).mkdir(parents=True)
+    classes = {id_: number for number, id_ in enumerate(sorted(each["label_id"] for each in _labels(files)))}
+    pool.map(functools.partial(yolo_frame, out, classes, drops_alpha), files, 4 if drops_alpha else 16)
+
+
+def coco_frame(out: Path, job: tuple[int, Path]) -> tuple[dict, list[str]]:
     image_id, file = job
     capture = json.loads(file.read_bytes())["captures"][0]
     annotations = {each["@type"].rpartition(".")[2]: each for each in capture["annotations"]}
@@ -40,17 +65,19 @@ def export_frame(out: Path, job: tuple[int, Path]) -> tuple[dict, list[str]]:
     return {"id": image_id, "file_name": f"{image_id}.png", "width": width, "height": height}, entries
 
 
-def export(solo: Path, out: Path, pool: multiprocessing.pool.Pool) -> None:
+def to_coco(files: list[Path], out: Path, pool: multiprocessing.pool.Pool) -> None:
     (out / "images").mkdir(parents=True)
-    files = sorted(solo.glob("sequence.*/step*.frame_data.json"), key=lambda file: int(file.parent.suffix[1:]))
-    definitions = json.loads((solo / "annotation_definitions.json").read_bytes())["annotationDefinitions"]
-    labels = next(each["spec"] for each in definitions if "BoundingBox2D" in each["@type"])
     images, count = [], 0
     with (out / "instances.json").open("w") as document:
         document.write('{"annotations": [')
-        for image, entries in pool.imap(functools.partial(export_frame, out), enumerate(files, 1), chunksize=4):
+        for image, entries in pool.imap(functools.partial(coco_frame, out), enumerate(files, 1), chunksize=4):
             images.append(image)
             for entry in entries:
                 document.write(f'{"," if count else ""}{{"id": {(count := count + 1)}, {entry}')
-        categories = [{"id": each["label_id"], "name": each["label_name"]} for each in labels]
+        categories = [{"id": each["label_id"], "name": each["label_name"]} for each in _labels(files)]
         document.write("], " + json.dumps({"info": {}, "images": images, "categories": categories})[1:])
+
+
+def _labels(files: list[Path]) -> list[dict]:
+    definitions = json.loads((files[0].parents[1] / "annotation_definitions.json").read_bytes())
+    return next(each["spec"] for each in definitions["annotationDefinitions"] if "BoundingBox2D" in each["@type"])

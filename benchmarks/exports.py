@@ -1,10 +1,9 @@
-"""SOLO to COCO with masks against two peers, every format's rate, and how time and memory grow.
+"""Every export format's rate, how time and memory grow, and COCO against Unity's own tool. See also jobs.py.
 
 Peak memory is read from /proc, so that part needs Linux.
 """
 
 import json
-import multiprocessing
 import shutil
 import subprocess
 import tempfile
@@ -13,16 +12,15 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
-import export_peer
 import frames
 import numpy as np
-from frames import CORES, report
+from frames import CORES
 
 import gtpipe
 from gtpipe.perception import Column
 from gtpipe.perception.model import kinds
 
-PARTS = "coco", "formats", "growth", "memory"
+PARTS = "formats", "growth", "memory"
 FORMATS = "coco", "coco-panoptic", "yolo", "yolo-seg", "yolo-obb", "voc", "kitti", "bop", "ply", "images"
 
 
@@ -41,31 +39,14 @@ def exporting(source: Path, to: str, **options: object) -> Callable[[Path], obje
     return lambda out: gtpipe.convert(source, out, to=to, **options)
 
 
-def objects(path: Path) -> list[tuple]:
-    document = json.loads(path.read_bytes())
-    names = {each["id"]: each["name"] for each in document["categories"]}
-    fields = "image_id", "instance_id", "bbox", "area", "segmentation"
-    return [(names[each["category_id"]], *(each[name] for name in fields)) for each in document["annotations"]]
-
-
-def against_the_script(solo: Path, count: int, scratch: Path) -> float:
-    """Returns our rate. Neither side's time has its imports, or the start of its workers."""
-    with multiprocessing.get_context("spawn").Pool(CORES) as pool:
-        jobs = {"peer": lambda out: export_peer.export(solo, out, pool), "ours": exporting(solo, "coco", masks="rle")}
-        turns = [[seconds(job, scratch / name, 1) for name, job in jobs.items()] for _ in range(3)]
-    peer, ours = count / np.min(turns, axis=0)
-    assert objects(scratch / "ours/annotations/instances_train.json") == objects(scratch / "peer/instances.json")
-    report("SOLO to COCO, against OpenCV and pycocotools", ours, peer)
-    return ours
-
-
 def against_unity(command: str, solo: Path, count: int, ours: float, scratch: Path) -> None:
     """Its time has its start, which is measured alone and taken off. It also writes a semantic.json."""
     start = seconds(lambda _: subprocess.run([command], capture_output=True), scratch / "unity", 2)
     whole = seconds(lambda out: subprocess.run([command, solo, out], check=True), scratch / "unity", 1)
     theirs = json.loads((scratch / "unity/coco/instances.json").read_bytes())
-    same_frames = [each for each in objects(scratch / "ours/annotations/instances_train.json") if each[1] <= count]
-    assert sorted(each["bbox"] for each in theirs["annotations"]) == sorted(each[3] for each in same_frames)
+    own = json.loads((scratch / "ours/annotations/instances_train.json").read_bytes())
+    same_frames = [each["bbox"] for each in own["annotations"] if each["image_id"] <= count]
+    assert sorted(each["bbox"] for each in theirs["annotations"]) == sorted(same_frames)
     rate = count / (whole - start)
     print(f"SOLO to COCO, against solo2coco at {rate:.3f} frames/s: {ours / rate:,.0f}x")
 
@@ -108,10 +89,9 @@ def main() -> None:
         def solo(count: int) -> Path:
             return frames.repeated(run, scratch / f"solo-{count}", count)
 
-        if "coco" in asked.only:
-            ours = against_the_script(solo(asked.frames), asked.frames, scratch)
-            if asked.solo2coco:
-                against_unity(asked.solo2coco, solo(2 * CORES), 2 * CORES, ours, scratch)
+        if asked.solo2coco:
+            ours = asked.frames / seconds(exporting(solo(asked.frames), "coco", masks="rle"), scratch / "ours", 2)
+            against_unity(asked.solo2coco, solo(2 * CORES), 2 * CORES, ours, scratch)
         for to in FORMATS if "formats" in asked.only else ():
             count = asked.frames // 10
             print(f"--to {to:<14}{count / seconds(exporting(solo(count), to), scratch / 'out', 2):>6,.0f} frames/s")

@@ -13,7 +13,6 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import psutil
 
@@ -46,21 +45,36 @@ def solo_folder(work: Path, frames: int) -> Path:
 
 def repeated(rendered: Path, folder: Path, captures: int) -> Path:
     """A run of one capture an iteration, Unity's usual shape. Its images are hard links to the rendered ones."""
-    if folder.exists():
-        return folder
+    if not folder.exists():
+        repeat_sequences(rendered, folder, range(captures))
+        write_top_files(rendered, folder, captures)
+    return folder
+
+
+def repeat_sequences(rendered: Path, folder: Path, sequences: range) -> None:
+    """Write these sequences of a `repeated` run. Each states an iteration of its own, so it is a scene of its own."""
     originals = [list(sequence.iterdir()) for sequence in sorted(rendered.glob("sequence.*"))]
-    for sequence in range(captures):
+    # The text around the two numbers.
+    texts = {
+        file: _NUMBERS.sub(r"\g<1>\0", file.read_text(), count=2).split("\0")
+        for files in originals
+        for file in files
+        if file.suffix == ".json"
+    }
+    for sequence in sequences:
         (copy := folder / f"sequence.{sequence}").mkdir(parents=True)
         for file in originals[sequence % len(originals)]:
-            if file.suffix == ".json":
-                (copy / file.name).write_text(_NUMBERS.sub(rf"\g<1>{sequence}", file.read_text(), count=2))
+            if file in texts:
+                (copy / file.name).write_text(str(sequence).join(texts[file]))
             else:
                 (copy / file.name).hardlink_to(file)
+
+
+def write_top_files(rendered: Path, folder: Path, captures: int) -> None:
     for file in rendered.glob("*_definitions.json"):
-        shutil.copy(file, folder)
+        shutil.copyfile(file, folder / file.name)
     metadata = json.loads((rendered / "metadata.json").read_text())
     (folder / "metadata.json").write_text(json.dumps(metadata | {"totalFrames": captures, "totalSequences": captures}))
-    return folder
 
 
 def dataset(solo: Path) -> Path:
@@ -80,19 +94,6 @@ def rate(frames: int, job: Callable[[], object], least_seconds: float = 4) -> fl
         job()
         passes += 1
     return passes * frames / (time.perf_counter() - started)
-
-
-def loader_rate(data: Path, pipeline: Any, batch_size: int = 32, seconds: float = 4, **options: Any) -> float:
-    """Frames a second, shuffled, after a pass that compiles and sets up buffers. A batch is complete when yielded."""
-    opened = gtpipe.open(data)
-    loader = gtpipe.batches(opened, pipeline, batch_size, shuffle=True, **options)
-
-    def one_pass() -> None:
-        for _ in loader:
-            pass
-
-    one_pass()
-    return rate(len(opened), one_pass, seconds)
 
 
 def in_new_process(code: str, **environment: str) -> tuple[float, float]:

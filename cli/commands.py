@@ -10,10 +10,12 @@ import typer
 from typer import Argument, Option
 
 import gtpipe
-from gtpipe.cli import views
-from gtpipe.cli.options import as_keywords, with_options
+from gtpipe.cli import evaluation, views
+from gtpipe.cli.model_view import model_info
+from gtpipe.cli.options import as_keywords, given, with_options
 from gtpipe.cli.terminal import reporting
-from gtpipe.pipelines.writing.options import ConvertOptions, ProcessOptions
+from gtpipe.pipelines.inspect.evaluation.options import EvaluateOptions, ScoringOptions
+from gtpipe.pipelines.writing.options import ConvertOptions, ProcessOptions, descriptions
 
 app = typer.Typer(
     help="From Unity Perception ground truth to training tensors.",
@@ -24,7 +26,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-_SRC = "A SOLO or legacy run, a folder of runs, a dataset, or NumPy, Arrow or Parquet files. Several are merged."
+_SRC = "A renderer's run, a folder of runs, a dataset, photos and their labels, or tensor files. Several are merged."
 # Strings, since a Path would make "s3:/bucket" of "s3://bucket".
 Sources = Annotated[list[str], Argument(metavar="SRC...", help=_SRC)]
 Dst = Annotated[str, Argument(metavar="DST", help="The folder to write.")]
@@ -33,8 +35,15 @@ WorkerCount = Annotated[
 ]
 Seed = Annotated[int, Option(metavar="N", help="The seed of random steps.")]
 Compared = Annotated[Path | None, Option(metavar="FILE", help="Show before and after these steps.")]
+_AGAINST = "Show another source, such as real photos, beside SRC. Several are merged."
+Against = Annotated[list[str] | None, Option(metavar="SRC", help=_AGAINST)]
+Images = Annotated[str | None, Option(metavar="FOLDER", help="The folder that the images were moved to.")]
+Where = Annotated[str | None, Option(metavar="SQL", help=descriptions(ConvertOptions)["where"])]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+Channels = Annotated[bool, Option("--channels", help="Read every image, for each channel's mean and deviation.")]
 _OVERWRITE = "Replace a file that gtpipe did not write, unless it lies in a run or a dataset."
+_PREDICTIONS = "COCO results, a folder of Ultralytics' text files, a column of SRC, or a dataset."
+_BY = "Give the results for each value or range of this field, in place of the ranking of causes. Repeatable."
 Overwrite = Annotated[bool, Option("--overwrite", help=_OVERWRITE)]
 
 
@@ -80,21 +89,27 @@ def _ray_on_stderr(ray_address: str | None) -> AbstractContextManager[object]:
 
 
 @app.command()
-def info(src: Sources, as_json: AsJson = False) -> None:
-    """Say what SRC holds."""
+def info(
+    src: Sources, where: Where = None, as_json: AsJson = False, channels: Channels = False, images: Images = None
+) -> None:
+    """Say what SRC holds. It may also be an ONNX model."""
     with reporting() as progress:
-        facts = gtpipe.info(src, progress=progress)
+        facts = gtpipe.info(src, where=where, channels=channels, progress=progress, images=images)
     if as_json:
         print(json.dumps(facts, indent=2))
+    elif "operators" in facts:
+        model_info(facts)
     else:
         views.info(facts)
 
 
 @app.command()
-def validate(src: Sources, as_json: AsJson = False, workers: WorkerCount = None) -> None:
+def validate(
+    src: Sources, where: Where = None, as_json: AsJson = False, workers: WorkerCount = None, images: Images = None
+) -> None:
     """Check SRC's files, and its labels against each other and its images. Exits with 1 if anything is wrong."""
     with reporting() as progress:
-        validation = gtpipe.validate(src, workers=workers, progress=progress)
+        validation = gtpipe.validate(src, where=where, workers=workers, progress=progress, images=images)
     if as_json:
         print(json.dumps(validation.to_json(), indent=2))
     else:
@@ -107,45 +122,78 @@ def steps(name: Annotated[str | None, Argument(metavar="[NAME]", help="A step, o
     """List the steps, or show the settings of one."""
     from gtpipe.pipelines.plan.describe import op_names, step_help, step_names
 
-    with reporting():
-        if name is None:
-            views.step_list(map(step_help, step_names()), op_names())
-        else:
-            views.step(step_help(name))
+    if name is None:
+        views.step_list(map(step_help, step_names()), op_names())
+    else:
+        with reporting():
+            described = step_help(name)
+        views.step(described)
 
 
 @app.command()
 def preview(
     src: Sources,
     out: Annotated[str, Argument(metavar="OUT.png", help="The image to write.")],
+    where: Where = None,
     row: Annotated[int, Option(metavar="N", help="Which capture, counted from 0.")] = 0,
     pipeline: Compared = None,
     seed: Seed = 0,
     overwrite: Overwrite = False,
+    images: Images = None,
 ) -> None:
     """Draw one capture with its labels."""
     with reporting():
-        gtpipe.preview(src, out, pipeline, row=row, seed=seed, overwrite=overwrite)
-    print(f"Wrote row {row} of {', '.join(src)} to {out}.")
+        gtpipe.preview(src, out, pipeline, where=where, row=row, seed=seed, overwrite=overwrite, images=images)
+    print(f"Wrote row {row} of {'the matching captures of ' if where else ''}{', '.join(src)} to {out}.")
 
 
 @app.command()
+@with_options(EvaluateOptions)
+def evaluate(
+    src: Sources,
+    predictions: Annotated[str, Argument(metavar="PREDICTIONS", help=_PREDICTIONS)],
+    by: Annotated[list[str] | None, Option(metavar="FIELD", help=_BY)] = None,
+    as_json: AsJson = False,
+    **options: Any,
+) -> None:
+    """Score a model's predictions against SRC, and find what its misses have in common."""
+    with reporting() as progress:
+        found = gtpipe.evaluate(src, predictions, progress=progress, **given(options)).to_json(by or ())
+    if as_json:
+        print(json.dumps(found, indent=2))
+    else:
+        evaluation.evaluation(found)
+
+
+@app.command()
+@with_options(ScoringOptions)
 def report(
     src: Sources,
     out: Annotated[str, Argument(metavar="OUT.html", help="The page to write.")],
+    where: Where = None,
     pipeline: Compared = None,
+    against: Against = None,
+    predictions: Annotated[str | None, Option(metavar="FILE", help=f"Show how a model did: {_PREDICTIONS}")] = None,
     seed: Seed = 0,
     overwrite: Overwrite = False,
     workers: WorkerCount = None,
+    images: Images = None,
+    **scoring: Any,
 ) -> None:
     """Write one HTML file with charts of SRC, the findings of validate, and a gallery."""
     with reporting() as progress:
-        path = gtpipe.report(src, out, pipeline, seed=seed, overwrite=overwrite, workers=workers, progress=progress)
+        path = gtpipe.report(
+            src,
+            out,
+            pipeline,
+            against=against or None,
+            predictions=predictions,
+            where=where,
+            seed=seed,
+            overwrite=overwrite,
+            workers=workers,
+            progress=progress,
+            images=images,
+            **given(scoring),
+        )
     views.written(path)
-
-
-def main() -> None:
-    """Run the command line."""
-    # A Windows pipe has a code page that cannot hold every label.
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    app(prog_name="gtpipe")

@@ -3,7 +3,7 @@
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import typer
 from rich.console import Console
@@ -20,6 +20,7 @@ from rich.progress import (
 from rich.text import Text
 
 from gtpipe import _jit
+from gtpipe.cli.flags import with_flags
 from gtpipe.errors import GtpipeError, GtpipeWarning, UsageError
 
 # Without markup, so that names from the data stay text.
@@ -29,7 +30,7 @@ err = Console(markup=False, highlight=False, emoji=False, stderr=True, soft_wrap
 
 def notice(word: str, style: str, message: object) -> None:
     """Print a message after a coloured word, such as "error"."""
-    err.print(Text.assemble((f"{word}: ", style), str(message)))
+    err.print(Text.assemble((f"{word}: ", style), with_flags(str(message))))
 
 
 class _CompilingColumn(ProgressColumn):
@@ -53,6 +54,7 @@ def reporting() -> Iterator[Callable[[str, int, int], None]]:
     compiling = _CompilingColumn()
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), compiling
     bars = Progress(*columns, console=err, transient=True, disable=not err.is_terminal, redirect_stdout=False)
+    shown = nullcontext() if bars.disable else bars  # older versions of rich end even a disabled one with a newline
     tasks: dict[str, TaskID] = {}
 
     def progress(doing: str, done: int, total: int) -> None:
@@ -61,10 +63,10 @@ def reporting() -> Iterator[Callable[[str, int, int], None]]:
         bars.update(tasks[doing], completed=done, total=total)
 
     try:
-        with bars, _jit.watching(compiling.add), warnings.catch_warnings(action="always", category=GtpipeWarning):
+        with shown, _jit.watching(compiling.add), warnings.catch_warnings(action="always", category=GtpipeWarning):
             warnings.showwarning = lambda message, *_, **__: notice("warning", "yellow", message)
             yield progress
-    except GtpipeError as error:
+    except (GtpipeError, OSError) as error:
         notice("error", "bold red", error)
         raise typer.Exit(2 if isinstance(error, UsageError) else 1) from None
     except MemoryError:

@@ -9,7 +9,9 @@ from rich import filesize
 from rich.table import Table
 from rich.text import Text
 
+from gtpipe.cli.flags import with_flags
 from gtpipe.cli.terminal import err, notice, out
+from gtpipe.errors import first_few
 
 if TYPE_CHECKING:
     from gtpipe.pipelines.inspect.validation import Validation
@@ -31,18 +33,17 @@ _TABLE_WORDS = {
 }
 
 
-def _counted(count: int, noun: str) -> str:
+def counted(count: int, noun: str) -> str:
     """Return a count with its noun, such as "1 error" or "2 errors"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _some(names: Iterable[str], most: int = _MOST_LISTED) -> str:
-    """Join the first few names, and say how many more there are."""
-    listed = list(names)
-    return ", ".join(listed[:most]) + (f" and {len(listed) - most:,} more" if len(listed) > most else "")
+    return first_few(names, most)
 
 
-def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Print a table without rules."""
     table = Table(box=None, pad_edge=False)
     for heading in headings:
         table.add_column(heading, overflow="fold")
@@ -58,7 +59,8 @@ def _skipped(skipped: Sequence[Sequence[str]]) -> None:
         err.print(f"... and {len(skipped) - _MOST_LISTED:,} more, which `gtpipe info --json` or export.json lists.")
 
 
-def _notes(notes: Iterable[str]) -> None:
+def print_notes(notes: Iterable[str]) -> None:
+    """Print notes on stderr."""
     for note in notes:
         notice("note", "cyan", note)
 
@@ -69,14 +71,14 @@ def _split_sizes(splits: Mapping[str, int]) -> str:
 
 def summary(result: "Result") -> None:
     """Print what `convert` or `process` did."""
-    _notes(result.notes)
+    print_notes(result.notes)
     _skipped(result.skipped)
     if result.splits:
         out.print(f"Splits: {_split_sizes(result.splits)}.", soft_wrap=True)
     if result.resumed:
-        err.print(f"Resumed: {_counted(result.resumed, 'capture')} had been written before.")
+        err.print(f"Resumed: {counted(result.resumed, 'capture')} had been written before.")
     out.print(
-        f"Read {_counted(result.read, 'capture')}, wrote {result.written:,} to {result.destination} "
+        f"Read {counted(result.read, 'capture')}, wrote {result.written:,} to {result.destination} "
         f"({filesize.decimal(result.bytes_written)}), skipped {len(result.skipped):,}. "
         f"Backend: {result.backend}, {result.seconds:.1f} s.",
         soft_wrap=True,
@@ -91,15 +93,16 @@ def written(path: Path | str) -> None:
 
 def dry_run(result: "Result") -> None:
     """Print the plan of a dry run."""
-    _notes(result.notes)
-    out.print(f"{result.plan}\nDry run: nothing was written. Backend: {result.backend}.", soft_wrap=True)
+    print_notes(result.notes)
+    out.print(with_flags(str(result.plan)), soft_wrap=True)
+    out.print(f"Dry run: nothing was written. Backend: {result.backend}.", soft_wrap=True)
 
 
 def info(facts: Mapping[str, Any]) -> None:
     """Print what `gtpipe.info` found."""
     stored = [facts["layout"], filesize.decimal(facts["bytes"])] if "layout" in facts else []
     out.print(f"{facts['path']}: {', '.join([facts['format'], *stored])}", soft_wrap=True)
-    out.print(f"{_counted(facts['captures'], 'capture')} in {_counted(facts['sequences'], 'sequence')}")
+    out.print(f"{counted(facts['captures'], 'capture')} in {counted(facts['sequences'], 'sequence')}")
     out.print(f"runs: {_some(facts['runs'])}\nsensors: {_some(facts['sensors'])}")
     out.print(f"splits: {_split_sizes(facts['splits'])}\n" if facts["splits"] else "")
     rows = [
@@ -112,11 +115,13 @@ def info(facts: Mapping[str, Any]) -> None:
         )
         for name, column in facts["columns"].items()
     ]
-    _table(["column", "kind", "tensor", "size" if stored else "", "labels"], rows)
+    print_table(["column", "kind", "tensor", "size" if stored else "", "labels"], rows)
     for name, column in facts["columns"].items():
         if remarks := list(_remarks(column)):
             out.print(f"{name}: {'; '.join(remarks)}.", soft_wrap=True)
-    _notes(facts["notes"])
+    for name, each in facts.get("channels", {}).items():
+        out.print(f"\nThe channels of {name}:\nmean = {each['mean']}\nstd = {each['std']}", soft_wrap=True)
+    print_notes(facts["notes"])
     for warning in facts["warnings"]:
         notice("warning", "yellow", warning)
     _skipped([(each["what"], each["reason"]) for each in facts["skipped"]])
@@ -143,13 +148,14 @@ def validation(found: "Validation") -> None:
         place = [finding.column, None if finding.instance_id is None else f"object {finding.instance_id}"]
         about = f"{finding.check} ({', '.join(filter(None, place))})" if any(place) else finding.check
         word = (f"{finding.severity}: ", "red" if finding.severity == "error" else "cyan")
-        out.print(Text.assemble("  " if heading else "", word, f"{about}: {finding.message}"), soft_wrap=True)
+        message = f"{about}: {with_flags(finding.message)}"
+        out.print(Text.assemble("  " if heading else "", word, message), soft_wrap=True)
     for (severity, check), count in shown.items():
         if count > _MOST_FINDINGS[severity]:
             out.print(f"... and {count - _MOST_FINDINGS[severity]:,} more of {severity}: {check}, which --json lists.")
     _coverage(found)
-    counts = _counted(found.errors, "error"), _counted(found.notes, "note")
-    out.print(f"Checked {_counted(found.captures, 'capture')}: {', '.join(counts)}.")
+    counts = counted(found.errors, "error"), counted(found.notes, "note")
+    out.print(f"Checked {counted(found.captures, 'capture')}: {', '.join(counts)}.")
 
 
 def _coverage(found: "Validation") -> None:
@@ -164,7 +170,7 @@ def _coverage(found: "Validation") -> None:
 
 def step_list(steps: Iterable["StepHelp"], ops: Iterable[str]) -> None:
     """Print the built-in steps and the ops."""
-    _table(["step", "what it does"], [(step.name, step.summary) for step in steps])
+    print_table(["step", "what it does"], [(step.name, step.summary) for step in steps])
     out.print(f'\nEvery op is a step too, as in use = "ops.relu":\n{", ".join(ops)}')
     out.print("\n`gtpipe steps NAME` shows a step's settings.")
 
@@ -172,4 +178,4 @@ def step_list(steps: Iterable["StepHelp"], ops: Iterable[str]) -> None:
 def step(help: "StepHelp") -> None:
     """Print one step's description and settings."""
     out.print(f"{help.name}: {help.text}\n")
-    _table(["setting", "takes", "default", "meaning"], help.settings)
+    print_table(["setting", "takes", "default", "meaning"], help.settings)

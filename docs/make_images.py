@@ -1,4 +1,7 @@
-"""Draws the manual's images from generated scenes. It runs the tutorial, so it needs PyTorch."""
+"""Draws the manual's images from generated scenes. It runs the tutorial, so it needs PyTorch.
+
+Given the names of steps, it draws only their pictures.
+"""
 
 import sys
 import tempfile
@@ -13,6 +16,7 @@ DOCS = Path(__file__).resolve().parent
 sys.path.insert(0, str(DOCS.parent / "tests"))
 
 from doc_examples import blocks_of, run_blocks  # noqa: E402
+from step_pictures import draw_steps  # noqa: E402
 
 STEPS = [{"use": "flip"}, {"use": "affine", "angle": 20, "scale": 1.25}, {"use": "color_jitter", "hue": [0.1, 0.1]}]
 
@@ -47,6 +51,9 @@ def predictions(tutorial: dict) -> Image.Image:
 def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
+        draw_steps(folder / "steps", sys.argv[1:])
+        if sys.argv[1:]:
+            return
         grid = predictions(run_blocks(blocks_of("docs/tutorial.md"), folder))
         save(grid, "tutorial_predictions", 3 * grid.width)
         save(Image.open(folder / "demo" / "capture.png"), "tutorial_capture", 640)

@@ -14,6 +14,8 @@ from typing import Any
 import gtpipe
 import gtpipe.perception
 import gtpipe.torch
+from gtpipe.pipelines.inspect.evaluation.causes import Cause
+from gtpipe.pipelines.inspect.evaluation.result import Evaluation
 from gtpipe.pipelines.inspect.validation import Coverage, Finding, Validation
 from gtpipe.pipelines.loader.batch import Batch, BatchRecords, BatchTensor
 from gtpipe.pipelines.loader.batches import Batches
@@ -30,7 +32,7 @@ own. The modules below these are internal, and may change.
 """
 
 # Users get these from a function, and never import them.
-RETURNED = [Batches, Batch, BatchTensor, BatchRecords, Validation, Finding, Coverage]
+RETURNED = [Batches, Batch, BatchTensor, BatchRecords, Validation, Finding, Coverage, Evaluation, Cause]
 # The only classes that users make themselves.
 CONSTRUCTED = {gtpipe.torch.Dataset, gtpipe.torch.Detection, gtpipe.perception.Tensor}
 # Members that have no underscore only because gtpipe's other modules use them.

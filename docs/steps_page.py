@@ -6,6 +6,7 @@ from gtpipe.pipelines.plan.describe import step_help
 from gtpipe.pipelines.steps import FAMILIES, STEPS
 
 PAGE = Path(__file__).resolve().parent / "reference" / "steps.md"
+PICTURES = PAGE.parents[1] / "images" / "steps"
 INTRO = """\
 # Steps
 
@@ -26,7 +27,7 @@ are drawn from the stored labels, through the stored camera.
 
 def page() -> str:
     families = {
-        title: [name for name, step in STEPS.items() if step.__module__.endswith(f".{module}")]
+        title: [name for name, step in STEPS.items() if f".steps.{module}." in f"{step.__module__}."]
         for module, title in FAMILIES.items()
     }
     lines = [INTRO, "| Family | Steps |", "|---|---|"]
@@ -35,6 +36,8 @@ def page() -> str:
         lines += ["", f"## {title}"]
         for step in map(step_help, own):
             lines += ["", f"### {step.name}", "", step.text, ""]
+            if (PICTURES / f"{step.name}.webp").exists():
+                lines += [f"![A capture before and after {step.name}](../images/steps/{step.name}.webp)", ""]
             lines += ["| Setting | Takes | Default | Meaning |", "|---|---|---|---|"]
             lines += [f"| `{each.name}` | {each.takes} | {each.default} | {each.help} |" for each in step.settings]
     return "\n".join(lines) + "\n"

@@ -77,8 +77,8 @@ def _accept(value: Any, choice: Any) -> Any:
     if origin is Literal:
         return match_option(value, get_args(choice)) if isinstance(value, str) else None
     if origin is Sequence:
-        is_vector = isinstance(value, np.ndarray) and value.ndim == 1
-        if isinstance(value, str | bytes) or not (isinstance(value, Sequence) or is_vector):
+        is_array = isinstance(value, np.ndarray) and value.ndim > 0
+        if isinstance(value, str | bytes) or not (isinstance(value, Sequence) or is_array):
             return None
         items = tuple(_accept(item, get_args(choice)[0]) for item in value)
         return None if any(item is None for item in items) else items

@@ -1,4 +1,7 @@
-"""The errors and warnings that gtpipe raises. A message gives the place, the cause and the remedy."""
+"""The errors and warnings that gtpipe raises. A message gives the place, the cause and the remedy.
+
+It names an option as a keyword in backticks, such as `overwrite=True`, which the command line prints as its flag.
+"""
 
 import difflib
 from collections.abc import Iterable
@@ -73,3 +76,9 @@ def suggest(name: str, known: Iterable[str]) -> str:
     if near := difflib.get_close_matches(name.casefold(), by_folded, n=1):
         return f"Did you mean '{by_folded[near[0]]}'?"
     return f"Choose from: {', '.join(by_folded.values())}." if by_folded else "There are none."
+
+
+def first_few(names: Iterable[str], most: int) -> str:
+    """Join the first few names, and say how many more there are."""
+    listed = list(names)
+    return ", ".join(listed[:most]) + (f" and {len(listed) - most:,} more" if len(listed) > most else "")

@@ -2,17 +2,20 @@
 
 import operator
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, Literal, SupportsIndex, TypeAlias, overload
+from typing import Any, Literal, SupportsIndex, TypeAlias, cast, overload
 
+import numpy as np
 import pyarrow as pa
 
 from gtpipe._integers import ceil_div
 from gtpipe.errors import ArgumentTypeError, OutOfRangeError
+from gtpipe.perception.io.locations import PathLike
 from gtpipe.perception.labels.object_table import join_objects, listed_in, object_columns
 from gtpipe.perception.model.captures import Captures
+from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.kinds import JSON
 from gtpipe.perception.model.schema import Column, Schema, match_name
 from gtpipe.perception.model.tensor import Tensor
@@ -23,18 +26,24 @@ from gtpipe.perception.readers.common.sources import Sources
 from gtpipe.perception.views.custom_fields import CUSTOM_HOLDERS, custom_lists
 from gtpipe.perception.views.declarations import Kinds
 from gtpipe.perception.views.embedded_tensors import TensorDeclarations
+from gtpipe.perception.views.metadata import metadata
 from gtpipe.perception.views.subset import Subset
+from gtpipe.perception.views.where import where
 
 _ROWS_PER_READ = 16
 _SHOWN_IN_A_NOTEBOOK = 4
+
+RowChoice: TypeAlias = Sequence[int] | Array
+"""Row numbers, or a boolean for each row."""
 
 
 class Dataset:
     """A read-only sequence of captures, made by `gtpipe.open`.
 
     A capture is what one camera saw at one step, and captures are in key order: by `run`, `sequence`, `step`
-    and `sensor`. `dataset[i]` is a `Row`, and `dataset[10:20]` is another `Dataset`. No pixel is read until a row is
-    asked for it. A dataset can be pickled, and can be given as `src` wherever a path can.
+    and `sensor`. `dataset[i]` is a `Row`. `dataset[10:20]`, `dataset[[0, 5, 7]]` and `dataset[mask]` are each another
+    `Dataset`. No pixel is read until a row is asked for it. A dataset can be pickled, and can be given as `src`
+    wherever a path can.
     """
 
     def __init__(self, subset: Subset) -> None:
@@ -96,30 +105,67 @@ class Dataset:
         captures = self._subset.records(Schema([*columns, *holders]))
         return join_objects(captures, [*(listed_in(captures, column) for column in columns), *custom_lists(captures)])
 
+    def metadata(self) -> pa.Table:
+        """Read the single values of each capture, which `where` can test.
+
+        Returns:
+            An Arrow table with a row for each capture: the keys; `split` and other columns of single values;
+            `<column>_count` for each list of objects; and each value in `metrics`, such as those of randomizers and
+            tags, under a name in snake case. A value that a capture lacks is null.
+
+        Raises:
+            DataError: a file is damaged, or the metrics have too many names.
+        """
+        return metadata(self._subset)
+
+    def where(self, sql: str) -> "Dataset":
+        """Choose captures by a condition. No pixel is read.
+
+        Args:
+            sql: one expression in DuckDB's SQL, as in `"sensor = 'left' AND step < 10"`. It sees the columns of
+                `metadata` and of `table`, and no file.
+
+        Returns:
+            The captures for which it is true, in their order.
+
+        Raises:
+            ArgumentError: the expression is not valid, or is not true or false.
+            DataError: a file is damaged.
+        """
+        return Dataset(where(self._subset, sql))
+
     def __len__(self) -> int:
         return len(self._subset)
 
+    # An array has `__index__` too, so it comes first.
+    @overload
+    def __getitem__(self, index: "slice | RowChoice") -> "Dataset": ...  # type: ignore[overload-overlap]
     @overload
     def __getitem__(self, index: SupportsIndex) -> "Row": ...
-    @overload
-    def __getitem__(self, index: slice) -> "Dataset": ...
-    def __getitem__(self, index: SupportsIndex | slice) -> "Row | Dataset":
-        """Return one capture, or for a slice a dataset of some captures.
+    def __getitem__(self, index: "SupportsIndex | slice | RowChoice") -> "Row | Dataset":
+        """Return one capture; or a dataset of some, for a slice, row numbers or a mask of booleans.
+
+        Row numbers may be in any order, and negative ones count from the end. They and the mask can be a list, or an
+        array of NumPy, Arrow, pandas or PyTorch. A null in a mask is false.
 
         Raises:
-            OutOfRangeError: there is no such row. It is an IndexError.
-            ArgumentTypeError: the index is neither an integer nor a slice.
+            OutOfRangeError: there is no such row, or the mask has another length. It is an IndexError.
+            ArgumentTypeError: the index is none of these.
         """
         subset = self._subset
         try:
             if isinstance(index, slice):
                 return Dataset(replace(subset, rows=subset.rows[index]))
-            row = int(subset.rows[operator.index(index)])
+            if isinstance(index, Sized) and getattr(index, "ndim", None) != 0:
+                return Dataset(subset.take(_places(index, len(self))))
+            row = int(subset.rows[operator.index(cast(SupportsIndex, index))])
+        except OutOfRangeError:
+            raise
         except (IndexError, OverflowError):
             raise OutOfRangeError(f"There is no row {index}: the dataset has {len(self)}.") from None
         except (TypeError, ValueError):
             raise ArgumentTypeError(
-                f"A dataset takes a row number or a slice, but got {index!r}. "
+                f"A dataset takes a row number or a slice, a list of row numbers, or a mask, but got {index!r:.80}. "
                 "For a column, use dataset[row][name] or dataset.table()."
             ) from None
         return Row(self.schema, subset.whole.read([row], self.columns), 0)
@@ -139,12 +185,30 @@ class Dataset:
         return dataset_html(f"{len(self):,} captures ({self._subset.whole.format})", self.schema, some)
 
 
+def _places(choice: Any, count: int) -> Array:
+    """Turn row numbers or a mask into row numbers that exist. Raises TypeError for anything else."""
+    if isinstance(choice, pa.Array | pa.ChunkedArray) and choice.type == pa.bool_():
+        choice = choice.fill_null(False)
+    places = np.asarray(choice)
+    # As in NumPy, a tuple would be an index for each axis.
+    if isinstance(choice, tuple) or places.ndim != 1 or (places.size and places.dtype.kind not in "biu"):
+        raise TypeError
+    if places.dtype == bool:
+        if len(places) != count:
+            raise OutOfRangeError(f"The mask has {len(places):,} values, but the dataset has {count:,} rows.")
+        return np.flatnonzero(places)
+    if len(outside := places[(places < -count) | (places >= count)]):
+        raise OutOfRangeError(f"There is no row {outside[0]}: the dataset has {count}.")
+    return places.astype(np.int64)
+
+
 class Row(Mapping[str, Any]):
     """One capture: a read-only mapping from column name to value. Names match in any letter case.
 
-    An image, a mask or a depth map is a `Tensor`, which is decoded when it is first asked for. A list of objects is
-    a list of dicts, and the camera is a dict. A value is None where the capture lacks it. Asking for a value raises
-    `UnknownColumnError`, which is a KeyError, if there is no such column, and `DataError` if its file is damaged.
+    An image, a mask or a depth map is a `Tensor`, which is decoded when it is first asked for. Changing it does not
+    change the dataset. A list of objects is a list of dicts, and the camera is a dict. A value is None where the
+    capture lacks it. Asking for a value raises `UnknownColumnError`, which is a KeyError, if there is no such column,
+    and `DataError` if its file is damaged.
     """
 
     def __init__(self, schema: Schema, captures: Captures, row: int) -> None:
@@ -204,8 +268,11 @@ class Row(Mapping[str, Any]):
     def _read(self, column: Column) -> Any:
         if not column.is_tensor:
             return python_value(column, self._captures.records[column.name][self._row])
-        tensor = self.undecoded(column.name)
-        return None if tensor is None else Tensor.from_numpy(tensor.read())
+        if (tensor := self.undecoded(column.name)) is None:
+            return None
+        assert column.element_type is not None
+        # In memory of its own, since callers write to it: what is stored may be a read-only mapping, or shared.
+        return Tensor.from_numpy(tensor.read(np.empty(tensor.shape, column.element_type.dtype)))
 
 
 _OneSource: TypeAlias = str | os.PathLike[str] | Dataset
@@ -213,10 +280,10 @@ SourceLike: TypeAlias = _OneSource | Sequence[_OneSource]
 """A path, a `Dataset`, or a list of these to merge."""
 
 
-def find_sources(src: SourceLike) -> Sources:
+def find_sources(src: SourceLike, images: PathLike | None = None) -> Sources:
     """Return the sources that `src` stands for. Nothing but names is read until they are opened."""
     given = src if isinstance(src, list | tuple) else [src]
-    return Sources.find([each._subset if isinstance(each, Dataset) else each for each in given])
+    return Sources.find([each._subset if isinstance(each, Dataset) else each for each in given], images)
 
 
 def open(
@@ -227,6 +294,7 @@ def open(
     on_error: Literal["stop", "skip"] = "stop",
     tensors: TensorDeclarations = (),
     kinds: Kinds | None = None,
+    images: PathLike | None = None,
 ) -> Dataset:
     """Open a source as a sequence of captures. No pixel is read yet.
 
@@ -240,6 +308,7 @@ def open(
         on_error: "stop" at a file that is found damaged on opening, or "skip" it with a warning.
         tensors: columns to make of tensors that SOLO wrote as base64, as in `["pose=Float:4x4"]`.
         kinds: what columns mean, as in `{"photo": "rgb"}`, so that steps move them.
+        images: the folder that the images were moved to, for a Unity run or for COCO or VOC labels.
 
     Returns:
         The captures, in key order.
@@ -251,7 +320,9 @@ def open(
         ArgumentError: there is no such split, or the sources cannot be merged.
         StorageError: the disk or the bucket refused a read.
     """
-    subset = find_sources(src).open(skip_damaged=skips_damage(on_error), tensors=tensors, kinds=kinds, warn=True)
+    subset = find_sources(src, images).open(
+        skip_damaged=skips_damage(on_error), tensors=tensors, kinds=kinds, warn=True
+    )
     if columns is not None:
         subset = subset.select(columns)
     return Dataset(subset.in_split(split))

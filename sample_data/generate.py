@@ -86,6 +86,7 @@ def main() -> None:
     ):
         defaults = f"default {getattr(SAMPLE, name)}; like groceries {getattr(GROCERIES, name)}"
         parser.add_argument(f"--{name}", type=kind, metavar="N", help=f"{meaning} ({defaults})")
+    parser.add_argument("--baseline", type=float, metavar="M", help="render a stereo pair, 'left' and 'right', M apart")
     parser.add_argument("--workers", type=integer(1), metavar="N", help="processes (default: up to one a core)")
     parser.add_argument(
         "--annotations",
@@ -104,6 +105,8 @@ def main() -> None:
 
     given = {name: value for name in asdict(SAMPLE) if (value := getattr(args, name)) is not None}
     options = replace(GROCERIES if args.like_groceries else SAMPLE, **given)
+    if options.baseline:
+        options = replace(options, cameras=2)
     frames = options.sequences * options.steps
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     # Windows allows a pool 61 processes.

@@ -32,6 +32,7 @@ class Options:
     annotations: tuple[str, ...]
     like_groceries: bool
     parents: int = 0
+    baseline: float = 0.0  # if not 0, the two cameras are a stereo pair
 
 
 @dataclass(frozen=True)
@@ -180,10 +181,10 @@ def cameras_at(options: Options, sequence: int, step: int) -> list[Camera]:
         yaw += 7 * step
         first = orbit(rng.uniform(5, 8), yaw, 0, 6.2, 1.7)
         second = orbit(rng.uniform(7, 10), yaw + 65, 0, 7.4, 1.5)
-    return [
-        Camera(*first, *size, fov=60 if options.like_groceries else 46, measures_range=options.like_groceries),
-        Camera(*second, *size, fov=38, shift=(0.15, 0.1), measures_range=True),
-    ][: options.cameras]
+    main = Camera(*first, *size, fov=60 if options.like_groceries else 46, measures_range=options.like_groceries)
+    if options.baseline:
+        return [main, replace(main, position=main.position + options.baseline * rotation_matrix(main.rotation)[:, 0])]
+    return [main, Camera(*second, *size, fov=38, shift=(0.15, 0.1), measures_range=True)][: options.cameras]
 
 
 def bodies_at(options: Options, sequence: int, step: int) -> list[Body]:

@@ -52,6 +52,10 @@ class Labeler:
         return {"@type": TYPE + self.type, "id": name, **owners, "description": self.description}
 
 
+def sensor_name(options: Options, camera: int) -> str:
+    return ("left", "right")[camera] if options.baseline else numbered("camera", camera)
+
+
 def numbered(name: str, camera: int) -> str:
     """All ids share one namespace, in which a repeat gets _0, _1 and so on."""
     return f"{name}_{camera - 1}" if camera else name
@@ -300,7 +304,7 @@ def write_frame(out: Path, options: Options, sequence: int, step: int) -> None:
             metrics.append(scenario_head(name, sensorId="", annotationId="") | {"value": value})
 
     for number, camera in enumerate(cameras_at(options, sequence, step)):
-        sensor, view, annotations = numbered("camera", number), look(camera, bodies), []
+        sensor, view, annotations = sensor_name(options, number), look(camera, bodies), []
         seen = [(i, body) for i, body in enumerate(bodies) if view.visible[i]]
         for key in options.annotations:
             labeler = LABELERS[key]
@@ -342,7 +346,7 @@ def write_top_files(out: Path, options: Options) -> None:
         sensors.append(
             {
                 "@type": TYPE + "RGBCamera",
-                "id": numbered("camera", number),
+                "id": sensor_name(options, number),
                 "modality": "camera",
                 "description": "",
                 "firstCaptureFrame": 0.0,

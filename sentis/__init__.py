@@ -1,4 +1,4 @@
-"""Unity Sentis's tensors and operations, on numba and CuPy."""
+"""Unity Sentis's tensors, operations and models, on numba and CuPy."""
 
 from gtpipe.sentis.allocator import TensorCachingAllocator
 from gtpipe.sentis.backends import CPUOps, GPUCommandBufferOps, GPUComputeOps, GPUPixelOps, create_ops
@@ -22,6 +22,9 @@ from gtpipe.sentis.enums import (
 from gtpipe.sentis.fusing import fused
 from gtpipe.sentis.gpu.storage import ComputeTensorData, TextureTensorData
 from gtpipe.sentis.interface import Ops
+from gtpipe.sentis.models.loader import ModelLoader
+from gtpipe.sentis.models.model import Layer, Model, ModelConstant, TensorInfo
+from gtpipe.sentis.models.worker import Worker, WorkerFactory
 from gtpipe.sentis.ops.random import Random
 from gtpipe.sentis.shape import TensorShape
 from gtpipe.sentis.storage import ArrayTensorData, BurstTensorData, TensorData
@@ -47,6 +50,10 @@ __all__ = [
     "GridPaddingMode",
     "GridSampleMode",
     "InterpolationMode",
+    "Layer",
+    "Model",
+    "ModelConstant",
+    "ModelLoader",
     "NearestMode",
     "Ops",
     "PadMode",
@@ -59,9 +66,12 @@ __all__ = [
     "TensorCachingAllocator",
     "TensorData",
     "TensorFloat",
+    "TensorInfo",
     "TensorInt",
     "TensorShape",
     "TextureTensorData",
+    "Worker",
+    "WorkerFactory",
     "create_ops",
     "fused",
 ]

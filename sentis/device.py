@@ -2,6 +2,7 @@
 
 import functools
 import math
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
@@ -16,6 +17,9 @@ DeviceArray = Any
 
 Launcher = Callable[[int, Mapping[Buffer, DeviceArray]], None]
 """Runs one kernel over a batch of that many items."""
+
+# So that a model's weights are on the GPU once, however many shapes it runs on.
+_constants: "weakref.WeakValueDictionary[tuple[Device, int], DeviceArray]" = weakref.WeakValueDictionary()
 
 
 class Device(ABC):
@@ -35,6 +39,13 @@ class Device(ABC):
     @abstractmethod
     def upload(self, array: HostArray) -> DeviceArray:
         """Bring a host array to this device."""
+
+    def upload_constant(self, array: HostArray) -> DeviceArray:
+        """Upload an array that never changes, unless a copy is still in use. Keep `array` for as long as the copy."""
+        key = self, id(array)
+        if (uploaded := _constants.get(key)) is None:
+            uploaded = _constants[key] = self.upload(array)
+        return uploaded
 
     @abstractmethod
     def download(self, array: DeviceArray) -> HostArray:

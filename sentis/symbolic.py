@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import zip_longest
+from typing import ClassVar
 
 import numpy as np
 
@@ -15,6 +16,7 @@ class SymbolicTensorDim:
 
     __slots__ = ("_content",)
     _content: int | str | None
+    UNKNOWN: "ClassVar[SymbolicTensorDim]"
 
     def __init__(self, dim: "DimLike" = None) -> None:
         if isinstance(dim, SymbolicTensorDim):
@@ -126,6 +128,7 @@ class SymbolicTensorDim:
         return f"SymbolicTensorDim({self._content!r})"
 
 
+SymbolicTensorDim.UNKNOWN = SymbolicTensorDim()
 DimLike = SymbolicTensorDim | int | str | None
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 import numpy.typing as npt
 
+from gtpipe import _dlpack
 from gtpipe.errors import ArgumentError, ArgumentTypeError
 from gtpipe.sentis.enums import DataType, DeviceType
 from gtpipe.sentis.shape import TensorShape
@@ -272,7 +273,7 @@ class Tensor(Disposable):
         return np.array(self.numpy(), dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self._array().__dlpack__(**options)
+        return _dlpack.export(self._array(), **options)
 
     def __dlpack_device__(self) -> Any:
         return self._values().__dlpack_device__()

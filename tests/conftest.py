@@ -13,6 +13,21 @@ from gtpipe.sentis.cpu.backend import CPUDevice
 from gtpipe.sentis.gpu.backend import GPUDevice
 
 ROOT = Path(__file__).resolve().parents[1]
+# Nearly all of their tests start processes, or compile kernels that no other test needs.
+SLOW_FILES = {
+    "test_cuda_sources",
+    "test_docs",
+    "test_faults",
+    "test_fuzzing",
+    "test_installation",
+    "test_kernel_cache",
+    "test_large_tensors",
+    "test_onnx_conformance",
+    "test_processes",
+    "test_torch",
+    "test_torch_resume",
+    "test_workers",
+}
 
 settings.register_profile(
     "seeded",
@@ -26,6 +41,12 @@ settings.load_profile("seeded")
 
 # Compiling kernels makes so many objects that, at the default pace, collecting them takes a fifth of the time.
 gc.set_threshold(50_000, 20, 50)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.stem in SLOW_FILES:
+            item.add_marker("slow")
 
 
 def pytest_collection_finish():

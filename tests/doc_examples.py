@@ -12,6 +12,9 @@ import tomllib
 from pathlib import Path
 from typing import NamedTuple
 
+import photo_sets
+import renderer_runs
+import tiny_models
 from markdown_it import MarkdownIt
 from typer.testing import CliRunner
 
@@ -28,6 +31,24 @@ NOT_RUN = {
     "yolo detect train ": "Ultralytics takes several GB. tests/consumers loads the exports with it.",
 }
 """How each command starts that the tests leave out, and why."""
+
+
+def _real_photos(root):
+    categories = [{"id": 1, "name": "football"}, {"id": 3, "name": "wooden box"}]
+    objects = [[photo_sets.rectangle(5, 5, 20, 15, category_id=id_)] for id_ in (1, 3)]
+    photo_sets.coco(root, objects, categories=categories)
+
+
+def _yolo(path):
+    tiny_models.saved(path, tiny_models.BOX_FINDER, metadata={"names": "{0: 'crate', 1: 'cone'}"})
+
+
+STAND_INS = {
+    "yolo.onnx": _yolo,
+    "kubric_out": lambda root: renderer_runs.kubric(root, sequences=5),
+    "real_photos": _real_photos,
+}
+"""What writes each of the other sources that a page may name."""
 
 
 class Block(NamedTuple):
@@ -62,6 +83,9 @@ def run_blocks(blocks, folder):
     shutil.copytree(ROOT / "examples", folder / "examples")
     for name in ("sample_data/solo", "run1", "run2"):
         shutil.copytree(ROOT / "sample_data" / "solo", folder / name)
+    for name, write in STAND_INS.items():
+        if any(name in block.code for block in blocks):
+            write(folder / name)
     variables, printed = {"__name__": "example"}, ""
     with contextlib.chdir(folder):
         for block in blocks:

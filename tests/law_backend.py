@@ -11,6 +11,7 @@ from gtpipe.pipelines.backends.cpu import CPUBackend
 from gtpipe.pipelines.runtime import compiled_graph
 from gtpipe.pipelines.runtime.backend import Unread
 from gtpipe.sentis.graph.tracing import Constant, ancestors
+from gtpipe.sentis.models.folding import FoldingOps, Known
 from gtpipe.sentis.ops.declaration import replace_operands
 
 
@@ -19,6 +20,16 @@ def _gather_nd(x, indices, batch_dims):
     assert not batch_dims
     places = np.moveaxis(indices, -1, 0)
     return x[tuple(np.clip(each, -size, size - 1) for each, size in zip(places, x.shape, strict=False))]
+
+
+def _results(op, arguments):
+    if op.name == "nms":  # a program gives it padded, with its length
+        kept = op.reference(*arguments)
+        return np.pad(kept, (0, len(arguments[0]) - len(kept)), constant_values=-1), len(kept)
+    if op.reference is None:  # a model's layers, on constants, fold away
+        known = [replace_operands(value, Known, np.ndarray) for value in arguments]
+        return [each.values for each in listed(op.rule(FoldingOps(None), *known))]
+    return listed((_gather_nd if op.name == "gather_nd" else op.reference)(*arguments))
 
 
 class ReferenceProgram:
@@ -38,9 +49,8 @@ class ReferenceProgram:
                 values[symbol] = symbol.values
             elif symbol not in values:
                 arguments = [replace_operands(value, values.get) for value in symbol.arguments.values()]
-                reference = _gather_nd if symbol.op.name == "gather_nd" else symbol.op.reference
                 with np.errstate(all="ignore"):
-                    result = listed(reference(*arguments))[symbol.part]
+                    result = _results(symbol.op, arguments)[symbol.part]
                     values[symbol] = np.asarray(result).astype(symbol.data_type.dtype)
         return [values[symbol].astype(dtype) for symbol, dtype in self._outputs]
 
@@ -54,5 +64,9 @@ def _compute(backend, program, count, inputs, parallel_map):
 @pytest.fixture(autouse=True)
 def on_references(monkeypatch):
     """A test module imports this to use it."""
+    use_references(monkeypatch)
+
+
+def use_references(monkeypatch):
     monkeypatch.setattr(compiled_graph, "Program", ReferenceProgram)
     monkeypatch.setattr(CPUBackend, "compute", _compute)

@@ -95,7 +95,7 @@ def _voc(folder, entry, image):
 
 
 def _kitti(folder, entry, image):
-    file = folder / "training" / "label_2" / f"{Path(entry['file']).stem}.txt"
+    file = folder / Path(entry["file"]).parts[0] / "label_2" / f"{Path(entry['file']).stem}.txt"
     lines = [line.split() for line in file.read_text().splitlines()]
     return {"classes": [line[0] for line in lines], "boxes": [list(map(float, line[4:8])) for line in lines]}
 
@@ -120,6 +120,24 @@ def _ply(folder, entry, image):
     fields = [line.split()[1:] for line in header.decode().splitlines() if line.startswith("property")]
     points = np.frombuffer(body, [(name, types[type_]) for type_, name in fields])
     return {"classes": _numbers_in(points["label"]) if "label" in points.dtype.names else None, "depths": points["z"]}
+
+
+def _mot(folder, entry, image):
+    file = folder / entry["file"]
+    lines = [line.split(",") for line in (file.parents[1] / "gt" / "gt_classes.txt").read_text().splitlines()]
+    own = [list(map(float, line)) for line in lines if int(line[0]) == int(file.stem)]
+    return {
+        "classes": [int(line[7]) - 1 for line in own],
+        "boxes": [_corners(x - 1, y - 1, width, height) for _, _, x, y, width, height, *_ in own],
+        "instance_ids": [int(line[1]) for line in own],
+    }
+
+
+def _nerfstudio(folder, entry, image):
+    scene = (folder / entry["file"]).parents[1]
+    [frame] = [each for each in _json(scene / "transforms.json")["frames"] if entry["file"].endswith(each["file_path"])]
+    assert (frame["h"], frame["w"]) == image.shape[:2]
+    return {"classes": None, "depths": _metres(scene / frame.get("depth_file_path", "none"))}
 
 
 def _for_a_trainer(read_labels):
@@ -177,6 +195,7 @@ class Format:
     """Columns besides the image, the 2D boxes and the masks."""
     is_lossless: bool = False
     """Whether it holds the rows as they are, nulls included, and not labels for a trainer."""
+    has_classes: bool = True
 
 
 FORMATS = {
@@ -190,8 +209,10 @@ FORMATS = {
     "kitti": Format(_for_a_trainer(_kitti), frozenset({"boxes3d"})),
     "bop": Format(_for_a_trainer(_bop), frozenset({"boxes3d"})),
     "images": Format(_for_a_trainer(_images)),
+    "mot": Format(_for_a_trainer(_mot)),
+    "nerfstudio": Format(_for_a_trainer(_nerfstudio), frozenset({"camera"}), has_classes=False),
     "ply": Format(_for_a_trainer(_ply), frozenset({"depth"})),
-    "solo": Format(_solo, is_lossless=True),
+    "solo": Format(_solo, frozenset({"camera"}), is_lossless=True),
     "npz": Format(_npz, is_lossless=True),
 }
 

@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from renderer_runs import RENDERERS as RENDERERS  # these readers have their laws in test_laws_renderers.py
 from small_runs import (
     ANNOTATION_TYPES,
     FOCAL_LENGTH,
@@ -93,11 +94,23 @@ def legacy(root, labelers=LABELERS, **options):
 
 def dataset(root, labelers=LABELERS, *, to="arrow", **options):
     run = solo(Path(tempfile.mkdtemp(dir=root.parent)) / root.name, labelers, **options)
-    return gtpipe.convert(run, root, to=to).destination
+    return gtpipe.convert(run, root, to=to, split="train=1" if to == "yolo-seg" else None).destination
 
 
 def npz(root, labelers=LABELERS, **options):
     return dataset(root, labelers, to="npz", **options)
+
+
+def coco(root, labelers=LABELERS, **options):
+    return dataset(root, labelers, to="coco", **options)
+
+
+def yolo(root, labelers=LABELERS, **options):
+    return dataset(root, labelers, to="yolo-seg", **options)
+
+
+def voc(root, labelers=LABELERS, **options):
+    return dataset(root, labelers, to="voc", **options)
 
 
 def written(root, labelers=LABELERS, *, sequences=3, scene=scene, labels=LABELS):
@@ -137,7 +150,7 @@ def _row(view):
     }
 
 
-SOURCES = {write.__name__: write for write in (solo, legacy, dataset, npz, written)}
+SOURCES = {write.__name__: write for write in (solo, legacy, dataset, npz, coco, yolo, voc, written)}
 """By the name of the reader that opens them."""
 
 

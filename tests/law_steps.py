@@ -1,11 +1,15 @@
 """How the laws use each step. A step that is missing here fails `test_laws_know_every_step_exporter_and_reader`."""
 
+import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from small_runs import HEIGHT, WIDTH
+from tiny_models import BOX_FINDER, GREEN, on_disk
 
 SIZE = {"width": WIDTH, "height": HEIGHT}
+PHOTOS = {"source": Path(__file__).parents[1] / "sample_data" / "solo"}
 
 
 @dataclass
@@ -36,7 +40,11 @@ def _rotate90(rng, frame):
 
 def _pad(rng, frame):
     frame.sized(frame.width + (left := rng.randrange(3, 9)), frame.height + 5)
-    return {"left": left, "top": 5}
+    return {"left": left, "top": 5, "mask_fill": -1}
+
+
+def _to_camera(rng, frame):
+    return frame.sized(70, 56) | {"K": [[55, 0, rng.uniform(30, 38)], [0, 55, rng.uniform(24, 30)], [0, 0, 1]]}
 
 
 @dataclass(frozen=True)
@@ -46,6 +54,8 @@ class Use:
     idle: list[dict] | None
     busy: Callable[..., dict]
     needs: set[str] = field(default_factory=set)
+    after: list[dict] = field(default_factory=list)
+    """Steps that it needs before it."""
 
 
 def edits(idle, busy, needs=""):
@@ -58,15 +68,27 @@ def adds(settings, needs):
 
 
 EDITING = {
+    "optical_flow": adds({"output": "motion"}, "depth camera instance"),
     "boxes_from_mask": edits({}, {}, "instance boxes2d"),
     "remap_labels": edits({"rename": {"crate": "crate"}}, {"rename": {"crate": "box"}}, "boxes2d"),
     "filter_frames": edits({"max_objects": 99}, {"classes": "cone"}, "boxes2d"),
     "filter_objects": edits({"min_width": 0.5}, {"exclude": "truck"}, "boxes2d"),
     "color_jitter": edits({"brightness": [1.0, 1.0]}, {"brightness": 0.1}),
     "gaussian_blur": edits({"sigma": 0.3, "probability": 0.0}, {"sigma": 0.3}),
+    "background": edits(PHOTOS | {"probability": 0.0}, PHOTOS, "instance"),
     "grayscale": edits({"probability": 0.0}, {}),
     "noise": edits({"std": 0.0}, {"std": 2.0}),
     "depth_noise": edits({"std": 0.0, "edge_dropout": 0.0}, {"std": 0.001, "edge_dropout": 0.0}, "depth"),
+    "gamma": edits({"gamma": 1.0}, {}),
+    "jpeg": edits({"probability": 0.0}, {}),
+    "motion_blur": edits({"length": 1.0}, {"length": [1, 3]}),
+    "fog": edits({"visibility": 9.0, "probability": 0.0}, {"visibility": [9, 99], "without_depth": "skip"}, "depth"),
+    "defocus": edits({"radius": 0.0, "without_depth": "skip"}, {"radius": 1.0, "without_depth": "skip"}, "depth"),
+    "random_erasing": edits({"probability": 0.0}, {"area": [0.02, 0.1]}),
+    "one_of": edits(
+        {"steps": [{"use": "noise", "std": 0.0}, {"use": "affine"}]},
+        {"steps": [{"use": "noise", "std": 2.0}, {"use": "affine", "x": 2}], "probability": 0.8},
+    ),
     "planar_depth": edits({}, {}, "depth camera"),
 }
 GEOMETRIC = {
@@ -80,13 +102,22 @@ GEOMETRIC = {
         [SIZE | {"area": [1.0, 1.0], "ratio": [WIDTH / HEIGHT] * 2}],
         lambda rng, frame: frame.sized(60, 60, is_rounded=True) | {"area": [0.5, 0.9]},
     ),
-    "crop_objects": Use(None, lambda rng, frame: frame.sized(40, 40, is_rounded=True) | {"margin": 0.5}, {"boxes2d"}),
+    "crop_objects": Use(
+        None, lambda rng, frame: frame.sized(40, 40, is_rounded=True) | {"margin": 0.5, "jitter": 0.1}, {"boxes2d"}
+    ),
     "affine": Use([{"angle": 0}], lambda rng, frame: {"angle": frame.angle(rng), "x": 3, "scale": 1.1}),
-    "random_affine": Use([{"angle": 0}], lambda rng, frame: {"angle": frame.angle(rng), "shift": 0.1}),
+    "random_affine": Use(
+        [{"angle": 0}], lambda rng, frame: {"angle": frame.angle(rng), "shift": 0.1, "probability": 0.8}
+    ),
     "flip": Use([{}, {}], lambda rng, frame: {"direction": rng.choice(["horizontal", "vertical"])}),
     "random_flip": Use([{"probability": 0.0}], lambda rng, frame: {}),
     "rotate90": Use([{"turns": 1}, {"turns": -1}], _rotate90),
 }
+CAMERAS = {
+    "to_camera": Use([{}], _to_camera, {"camera"}),
+    "level_camera": edits({}, {}, "camera"),  # these scenes' cameras are level, until a step rolls them
+}
+"""Geometric steps that need a camera."""
 DERIVING = {
     "range": adds({"input": "depth"}, "depth camera"),
     "points": adds({"input": "depth"}, "depth camera"),
@@ -102,6 +133,14 @@ DERIVING = {
     "colorize": adds({"input": "depth", "near": 1.0, "far": 5.0}, "depth"),
     "normalize": adds({"input": "rgb", "output": "image"}, ""),
     "cast": adds({"input": "instance", "to": "long", "output": "long_ids"}, "instance"),
+    "model": adds({"path": on_disk(GREEN), "input": "rgb", "output": "guess", "kind": "map"}, ""),
+    "detections": dataclasses.replace(
+        adds({"format": "yolo", "input": "found", "output": "finds", "frame": "current"}, ""),
+        after=[
+            {"use": "normalize", "input": "rgb", "output": "shown"},
+            {"use": "model", "path": on_disk(BOX_FINDER), "input": "shown"},
+        ],
+    ),
 }
 DECLARING = {
     "axes": edits({"to": "unity"}, {"to": "opencv"}, "camera"),
@@ -112,28 +151,44 @@ DECLARING = {
     ),
     "drop": edits(None, {"input": "metrics"}, "metrics"),
 }
-USES = EDITING | GEOMETRIC | DERIVING | DECLARING
+ALONE = EDITING | GEOMETRIC | CAMERAS | DERIVING | DECLARING
+# These give a row something of other rows, which is their purpose. test_composites.py has what is left of laws 2 to 4.
+MIXING = {"mosaic": edits(SIZE | {"probability": 0.0}, SIZE), "copy_paste": edits({"share": 0.0}, {}, "instance")}
+USES = ALONE | MIXING
+_ORDER = {"optical_flow": -1, "rename": 1, "depth_noise": 1}
+"""The steps that come first or last among their like."""
+_NOT_WITH_FLOW = {*MIXING, "background", "level_camera"}
 
 
 def usable(names, columns):
     """Those of these steps that a source with these columns can take."""
-    return [name for name in names if USES[name].needs <= set(columns)]
+    refused = _NOT_WITH_FLOW if "flow" in columns else ()
+    return [name for name in names if USES[name].needs <= set(columns) and name not in refused]
+
+
+def _steps(name, settings):
+    return [*USES[name].after, *({"use": name, **each} for each in settings)]
 
 
 def idle(names):
-    return [{"use": name, **settings} for name in names for settings in USES[name].idle or ()]
+    return [step for name in names for step in _steps(name, USES[name].idle or ())]
 
 
 def busy(rng, names):
     frame = Frame()
-    return [{"use": name, **USES[name].busy(rng, frame)} for name in names]
+    return [step for name in names for step in _steps(name, [USES[name].busy(rng, frame)])]
 
 
 def dealt(rng, names, count):
     """Every name once, in `count` random chains. Each is in an order that a pipeline allows."""
-    shuffled = rng.sample(list(names), len(names))
+    others = [name for name in names if name != "optical_flow"]  # it joins the first chain that it can
+    shuffled = rng.sample(others, len(others))
 
     def phase(name):
-        return [name in each for each in (EDITING, GEOMETRIC, DERIVING, DECLARING)].index(True), name == "rename"
+        phases = EDITING | MIXING, GEOMETRIC | CAMERAS, DERIVING, DECLARING
+        return [name in each for each in phases].index(True), _ORDER.get(name, 0)
 
-    return [sorted(shuffled[start::count], key=phase) for start in range(count)]
+    chains = [shuffled[start::count] for start in range(count)]
+    if "optical_flow" in names:
+        next(filter(_NOT_WITH_FLOW.isdisjoint, chains), []).append("optical_flow")
+    return [sorted(chain, key=phase) for chain in chains]

@@ -12,8 +12,9 @@ from gtpipe.sentis.gpu import runtime
 from gtpipe.sentis.gpu.backend import OWN_KERNELS
 from gtpipe.sentis.gpu.printer import COMPILE_OPTIONS, CudaPrinter
 
-# The oldest GPUs that CUDA 13 supports, so that no kernel depends on a newer one by accident.
-OPTIONS = [option.encode() for option in (*COMPILE_OPTIONS, "--gpu-architecture=compute_75", "--std=c++17")]
+# The oldest GPUs that each extra is for, so that no kernel depends on a newer one by accident. `make test-floors` has
+# CUDA 12's package.
+ARCHITECTURES = {"nvidia-cuda-nvrtc": ["compute_75"], "nvidia-cuda-nvrtc-cu12": ["sm_61", "sm_70"]}
 
 
 class CudaCompileError(Exception):
@@ -21,11 +22,15 @@ class CudaCompileError(Exception):
 
 
 @functools.cache
+def _package():
+    installed = (name for name in ARCHITECTURES if any(metadata.distributions(name=name)))
+    return next(installed, None) or pytest.skip("NVRTC is not installed")
+
+
+@functools.cache
 def _nvrtc():
-    try:
-        files = metadata.files("nvidia-cuda-nvrtc")
-    except metadata.PackageNotFoundError:
-        pytest.skip("NVRTC is not installed")
+    files = metadata.files(_package())
+    files = [file for file in files if ".alt." not in file.name]
     libraries = [file for file in files if "nvrtc" in file.name and (".so" in file.name or file.suffix == ".dll")]
     # NVRTC opens its built-ins by name, which finds them only once they are loaded.
     for file in libraries:
@@ -37,10 +42,15 @@ def _nvrtc():
 @functools.cache
 def compile_cuda(source):
     """Compile `source` with the backend's options, or raise CudaCompileError."""
+    for architecture in ARCHITECTURES[_package()]:
+        _compile(source, [each.encode() for each in (*COMPILE_OPTIONS, f"-arch={architecture}", "--std=c++17")])
+
+
+def _compile(source, options):
     nvrtc, program, size = _nvrtc(), ctypes.c_void_p(), ctypes.c_size_t()
     assert nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"kernel.cu", 0, None, None) == 0
     try:
-        if nvrtc.nvrtcCompileProgram(program, len(OPTIONS), (ctypes.c_char_p * len(OPTIONS))(*OPTIONS)):
+        if nvrtc.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options)):
             nvrtc.nvrtcGetProgramLogSize(program, ctypes.byref(size))
             log = ctypes.create_string_buffer(size.value)
             nvrtc.nvrtcGetProgramLog(program, log)

@@ -47,6 +47,19 @@ def stripes(labels):
     return capture(mask, dict(enumerate(labels, 1)), labels)
 
 
+def holed_video(path, unlabelled, count=40):
+    """A sequence at 30 frames a second, some of whose steps have no labels. An image's values are its step."""
+    rows = [
+        stripes({1: "a", 5: "b"})
+        | {"run": "run", "sequence": 0, "step": at, "sensor": "camera", "extras": {"timestamp": at / 30}}
+        | {"rgb": np.full((HEIGHT, WIDTH, 3), at, np.uint8)}
+        | ({"boxes2d": None, "instance": None} if at in unlabelled else {})
+        for at in range(count)
+    ]
+    names = "rgb", "boxes2d", "instance", "instances", "camera"
+    return gtpipe.write(path, rows, kinds={name: name for name in names} | {"extras": "json"}).destination
+
+
 def sources(export):
     return [json.loads(line) for line in (export / "sources.jsonl").read_text().splitlines()]
 

@@ -50,6 +50,15 @@ def projected(points, camera, axes="unity"):
     return np.stack([camera["cx"] + camera["fx"] * x / z, camera["cy"] + camera["fy"] * y / z], axis=-1)
 
 
+def projected_by_opencv(points, camera, axes="unity"):
+    """As `projected`, for any lens. OpenCV has the first pixel's centre at 0."""
+    points = (np.array(points, float) * SIGNS[axes]).reshape(-1, 1, 3)
+    matrix = np.array([[camera["fx"], 0, camera["cx"] - 0.5], [0, camera["fy"], camera["cy"] - 0.5], [0, 0, 1]])
+    project = cv2.fisheye.projectPoints if camera["projection"] == "opencv_fisheye" else cv2.projectPoints
+    places, _ = project(points, np.zeros(3), np.zeros(3), matrix, np.array(camera["distortion"] or [0.0] * 4))
+    return places.reshape(-1, 2) + 0.5
+
+
 def distances_outside(row, points):
     """For each pixel of an object: how far its point lies outside that object's 3D box, and its depth."""
     distances, depths = [np.empty(0)], [np.empty(0)]

@@ -33,7 +33,8 @@ def test_the_wheel_holds_every_file_and_only_gtpipe(wheel):
     names = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
     files = (file for layer in LAYERS for file in (ROOT / layer).rglob("*.*") if "__pycache__" not in file.parts)
     expected = {f"gtpipe/{file.relative_to(ROOT).as_posix()}" for file in files}
-    assert names == expected | {f"gtpipe/{file.name}" for file in (ROOT / "gtpipe").glob("*.*")}
+    own = (file for folder in ("gtpipe", "gtpipe/torch") for file in (ROOT / folder).glob("*.*"))
+    assert names == expected | {file.relative_to(ROOT).as_posix() for file in own}
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])

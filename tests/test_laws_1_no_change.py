@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from law_backend import on_references  # noqa: F401
 from law_exports import FORMATS, formats_for, read_export
-from law_sources import SOURCES, family_scene, fresh, processed, seeded, solo
+from law_sources import RENDERERS, SOURCES, family_scene, fresh, processed, seeded, solo
 from law_steps import DERIVING, USES, dealt, idle, usable
 from rows import rows_of
 
@@ -20,7 +20,8 @@ def test_laws_know_every_step_exporter_and_reader():
     assert USES.keys() == STEPS.keys()
     assert FORMATS.keys() == exporters.FORMATS.keys()
     # Loose files of tensors have no labels until the user declares some, as the source "written" does.
-    assert SOURCES.keys() - {"written"} == READERS.keys() - {"tensors"}
+    # A folder of photos has none at all.
+    assert {*SOURCES, *RENDERERS} - {"written"} == READERS.keys() - {"tensors", "photos"}
 
 
 @pytest.mark.parametrize("kind", SOURCES)

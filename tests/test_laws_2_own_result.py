@@ -6,7 +6,7 @@ import pytest
 from law_backend import on_references  # noqa: F401
 from law_exports import FORMATS, formats_for, read_export
 from law_sources import LABELERS, SOURCES, fresh, processed, scene, seeded, solo
-from law_steps import GEOMETRIC, USES, busy, dealt, usable
+from law_steps import ALONE, GEOMETRIC, busy, dealt, usable
 from rows import rows_in, rows_of
 from small_runs import LABELS, Rectangle
 
@@ -29,7 +29,7 @@ def assert_rows_stay(alone, among_others, why):
     found = [{name: row[name] for name in alone[0]} for row in among_others if row["run"] == "run" and alone]
     assert len(alone) == sum(row["run"] == "run" for row in among_others), why
     for expected, row in zip(alone, found, strict=True):
-        for name in expected:
+        for name in expected.keys() - {"file"}:  # exports of different runs have different file names
             assert row[name] == expected[name], f"{name} differs {why}"
 
 
@@ -38,7 +38,7 @@ def test_other_rows_and_columns_change_no_row(tmp_path, kind):
     rng, source = seeded(kind), SOURCES[kind](tmp_path / "run")
     fewer = SOURCES[kind](fresh(tmp_path).with_name("run"), sequences=2)
     others = [neighbour(tmp_path, labelers) for labelers in (LABELERS, ["boxes3d"], ["keypoints"])]
-    for number, chain in enumerate(dealt(seeded(2), USES, 4)):
+    for number, chain in enumerate(dealt(seeded(2), ALONE, 4)):
         steps = busy(seeded(number), usable(chain, gtpipe.open(source).columns))
         alone = rows_of(processed(source, tmp_path, steps))
         assert alone
@@ -64,7 +64,7 @@ def test_the_columns_that_are_opened_change_no_box(tmp_path, kind):
 def test_a_run_with_one_labeler_gives_the_same_rows_in_a_merge(tmp_path, labeler):
     source, other = solo(tmp_path / "run", [labeler]), neighbour(tmp_path, LABELERS)
     rng = seeded(labeler)
-    names = usable(rng.sample(list(USES), 12), gtpipe.open(source).columns)
+    names = usable(rng.sample(list(ALONE), 12), gtpipe.open(source).columns)
     # The shift takes some objects out of the frame.
     steps = [{"use": "affine", "x": 30}, *busy(rng, dealt(rng, names, 1)[0])]
     alone = rows_of(processed(source, tmp_path, steps))
@@ -110,7 +110,7 @@ def with_a_new_class(folder):
 )
 def test_a_class_has_its_declared_number_in_every_export(tmp_path, make):
     source = make(tmp_path / "run") if make in SOURCES.values() else make(tmp_path)
-    for format in formats_for(gtpipe.open(source).columns):
+    for format in (each for each in formats_for(gtpipe.open(source).columns) if FORMATS[each].has_classes):
         frames = read_export(format, gtpipe.convert(source, fresh(tmp_path), to=format, split="train=1").destination)
         own = [frame for frame in frames if frame.key[0] == "run"]
         assert own or FORMATS[format].is_lossless

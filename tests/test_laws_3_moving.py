@@ -9,7 +9,7 @@ import pytest
 from law_backend import on_references  # noqa: F401
 from law_exports import formats_for, read_export
 from law_sources import JOINTS, SOURCES, fresh, processed, rectangle_of, seeded, solo
-from law_steps import DERIVING, GEOMETRIC, busy, dealt, usable
+from law_steps import CAMERAS, DERIVING, GEOMETRIC, busy, dealt, usable
 from small_runs import FOCAL_LENGTH
 
 import gtpipe
@@ -48,7 +48,9 @@ def rotated_back(quaternion, vectors):
 
 def assert_labels_fit_the_image(row):
     values = {name: value.numpy() if hasattr(value, "numpy") else value for name, value in row.items()}
-    ids, camera, bright = values["instance"], values["camera"], values["rgb"][..., 1] > _BRIGHT
+    ids, camera, bright = values["instance"], values.get("camera"), values["rgb"][..., 1] > _BRIGHT
+    # Photos have no camera. No chain enlarges them more than this one would say.
+    camera = camera or {"height": ids.shape[0], "width": ids.shape[1], "fx": 3 * FOCAL_LENGTH, "fy": 0}
     assert ids.shape == bright.shape == (camera["height"], camera["width"]), "the sizes differ"
     margin = round(max(camera["fx"], camera["fy"], FOCAL_LENGTH) / FOCAL_LENGTH) + 1
     assert bright[interior(ids > 0, margin)].all(), "the mask is not on the image's objects"
@@ -63,11 +65,12 @@ def _assert_object_fits(values, rectangle, margin):
     def own(column):
         return [each for each in values.get(column, ()) if each["instance_id"] == rectangle.instance_id]
 
-    pixels, camera = values["instance"] == rectangle.instance_id, values["camera"]
+    pixels, camera = values["instance"] == rectangle.instance_id, values.get("camera")
     [box] = own("boxes2d")
     corners = box["x"], box["y"], box["x"] + box["width"], box["y"] + box["height"]
     np.testing.assert_allclose(corners, corners_of(pixels), atol=margin, err_msg="boxes2d")
-    assert len(np.unique(values["semantic"][pixels])) == 1 and values["semantic"][pixels].all(), "semantic"
+    if "semantic" in values:
+        assert len(np.unique(values["semantic"][pixels])) == 1 and values["semantic"][pixels].all(), "semantic"
     if "depth" in values:
         assert (values["depth"][pixels] == rectangle.depth).all(), "depth"
     if "normal" in values:
@@ -80,7 +83,8 @@ def _assert_object_fits(values, rectangle, margin):
         for point in (each for each in points if each["state"]):
             x, y = int(point["x"]), int(point["y"])
             assert pixels[max(y - margin, 0) : y + margin + 1, max(x - margin, 0) : x + margin + 1].any(), "keypoints"
-            np.testing.assert_allclose(projected(camera, point["position"]), (point["x"], point["y"]), atol=0.01)
+            if camera:
+                np.testing.assert_allclose(projected(camera, point["position"]), (point["x"], point["y"]), atol=0.01)
         nose, left, right = (points[JOINTS.index(name)] for name in ("nose", "left_eye", "right_eye"))
         if nose["state"] and left["state"] and right["state"]:
             (ax, ay), (bx, by) = ((each["x"] - nose["x"], each["y"] - nose["y"]) for each in (left, right))
@@ -146,17 +150,23 @@ def test_labels_and_exports_follow_geometric_steps(tmp_path, kind):
     source, rng = SOURCES[kind](tmp_path / "run"), seeded(kind)
     results = [assert_result_fits(source, tmp_path, busy(rng, chain)) for chain in dealt(rng, GEOMETRIC, 5)]
     for format in formats_for(gtpipe.open(source).columns):
-        # KITTI refuses a tilted box, BOP a mirrored object, and SOLO several crops of a frame.
+        # KITTI refuses a tilted box, BOP and nerfstudio a mirror, and SOLO and MOT several crops of a frame.
         try:
             export = gtpipe.convert(rng.choice(results), fresh(tmp_path), to=format).destination
         except GtpipeError:
-            assert format in ("kitti", "bop", "solo")
+            assert format in ("kitti", "bop", "solo", "mot", "nerfstudio")
             continue
         for frame in (each for each in read_export(format, export) if each.boxes is not None):
             boxed = np.zeros(frame.image.shape[:2], bool)
             for left, top, right, bottom in np.round(frame.boxes).astype(int).reshape(-1, 4).clip(0):
                 boxed[top:bottom, left:right] = True
             assert boxed[interior(frame.image[..., 1] > _BRIGHT, 3)].all(), f"{format} misses an object"
+
+
+def test_labels_follow_a_change_of_camera(tmp_path):
+    source, rng = solo(tmp_path / "run"), seeded("cameras")
+    for name in CAMERAS:
+        assert_result_fits(source, tmp_path, busy(rng, ["affine", name, rng.choice(["flip", "pad", "crop"])]))
 
 
 @pytest.mark.parametrize("derives_first", [False, True])
@@ -181,6 +191,8 @@ MOVING_THE_PIXELS = {
     "pad": {"use": "ops.pad", "pad": [0, 8, 0, 0, 0, 0]},
     "resize": {"use": "ops.resize", "scale": [0.5, 0.5, 1], "interpolation_mode": "nearest"},
     "function": {"use": mirror},
+    "index": {"use": lambda ops, image: image[:, ::-1]},
+    "numpy": {"use": lambda image: image[:, ::-1], "numpy": True},
 }
 
 

@@ -6,7 +6,7 @@ import pytest
 from law_backend import on_references  # noqa: F401
 from law_exports import FORMATS, formats_for, read_export
 from law_sources import LABELERS, dataset, fresh, legacy, processed, scene, seeded, solo, written
-from law_steps import USES, busy, dealt, usable
+from law_steps import ALONE, busy, dealt, usable
 
 import gtpipe
 from gtpipe.errors import GtpipeError
@@ -95,7 +95,7 @@ def test_an_export_has_all_of_a_frames_objects_or_lists_it_as_left_out(tmp_path,
 def test_no_step_fills_in_a_null(tmp_path, kind, hole):
     source = holed(kind, hole, tmp_path)
     columns = gtpipe.open(source).columns
-    for number, chain in enumerate(dealt(seeded(2), USES, 4)):
+    for number, chain in enumerate(dealt(seeded(2), ALONE, 4)):
         names = usable(chain, columns)
         steps = busy(seeded(number), names)
         # What a step makes of a null is null too.

@@ -56,7 +56,8 @@ def augmented(rng, source, folder):
 
 
 def through_solo(rng, source, folder):
-    return gtpipe.convert(source, named(rng, folder), to="solo").destination
+    to = "solo" if "camera" in gtpipe.open(source).columns else "coco"
+    return gtpipe.convert(source, named(rng, folder), to=to).destination
 
 
 def through_npz(rng, source, folder):
@@ -64,7 +65,7 @@ def through_npz(rng, source, folder):
 
 
 def some_columns(rng, source, folder):
-    columns = ["rgb", "boxes2d", "instance", "instances", "camera"]
+    columns = {"rgb", "boxes2d", "instance", "instances", "camera"}.intersection(gtpipe.open(source).columns)
     return gtpipe.write(named(rng, folder), gtpipe.open(source, columns=columns)).destination
 
 

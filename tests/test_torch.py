@@ -8,9 +8,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 from rows import rows_in
 from scenes import by_id, capture, stripes, written
-from small_runs import truck_with_cargo, write_solo
+from small_runs import HEIGHT, WIDTH, truck_with_cargo, write_solo
 from stepping import step
 
 import gtpipe
@@ -19,7 +20,8 @@ from gtpipe.errors import DataError, UsageError
 torch = pytest.importorskip("torch")
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, get_worker_info  # noqa: E402
 
-from gtpipe.torch import Batch, Dataset, Detection, batches  # noqa: E402
+from gtpipe.torch import Dataset, Detection, batches  # noqa: E402
+from gtpipe.torch.batch import torch_batch  # noqa: E402
 
 FLIP = [{"use": "random_flip"}]
 CROPS = [{"use": "crop_objects", "width": 16, "height": 16}]
@@ -336,7 +338,7 @@ def test_detection_pairs_have_torchvisions_shape(stored):
 def test_batches_share_their_memory_and_give_targets(stored, backend):
     batch = next(batches(stored, batch_size=8, backend=backend, columns=["instance", "boxes2d", "keypoints"]))
     plain = next(gtpipe.batches(stored, backend=backend, columns="instance"))
-    Batch(plain, None)["instance"][0, 0, 0] = 77
+    torch_batch(plain, None)["instance"][0, 0, 0] = 77
     assert plain["instance"].numpy()[0, 0, 0] == 77
     targets, padded = batch.targets(masks=True, keypoints=True), batch.padded(12, keypoints=True)
     assert padded["boxes"].shape == (8, 12, 4) and padded["boxes"].device == batch["instance"].device
@@ -347,6 +349,24 @@ def test_batches_share_their_memory_and_give_targets(stored, backend):
         assert (padded["labels"][row, count:] == -1).all() and not padded["boxes"][row, count:].any()
     with pytest.raises(UsageError, match="has 11 objects"):
         batch.padded(5)
+
+
+def test_batches_that_were_computed_together_keep_their_own_targets_and_faults(tmp_path):
+    labels = {1: "a", 5: "b"}
+    rows = [stripes(labels) for _ in range(6)]
+    for number, row in enumerate(rows):
+        row["boxes2d"][0]["height"] = 1.0 + number
+    sound = written(tmp_path / "sound", rows, labels)
+    first, *others = batches(sound, batch_size=2, workers=1, columns="boxes2d")
+    first.targets()[0]["boxes"].zero_()
+    assert [each["boxes"][0, 3] for batch in (first, *others) for each in batch.targets()] == [5, 6, 7, 8, 9, 10]
+    first, second, _ = batches(sound, batch_size=2, workers=1)
+    assert [first.targets()[0]["labels"][0], second.targets(first_class=7)[0]["labels"][0]] == [1, 7]
+    rows[3] |= {"boxes2d": None, "instance": None}
+    first, second, third = batches(written(tmp_path / "faulty", rows, labels), batch_size=2, workers=1)
+    assert [each["boxes"][0, 3] for batch in (first, third) for each in batch.targets()] == [5, 6, 9, 10]
+    with pytest.raises(DataError, match="sequence 3"):
+        second.targets()
 
 
 def test_empty_flat_and_absent_boxes(tmp_path):
@@ -400,6 +420,51 @@ def test_a_capture_whose_objects_are_unknown_is_missing(other, tmp_path):
         Detection(run)[1]
     assert [target["image_id"] for _, target in Detection(run, missing="skip")] == [1, 3]
     assert [len(each["boxes"]) for each in next(batches(run, missing="skip")).targets()] == [2, 2]
+
+
+@pytest.mark.parametrize("labelers", [["boxes", "keypoints"], ["boxes", "keypoints", "semantic"]])
+def test_a_capture_in_which_an_object_has_only_joints_is_missing_as_in_exports(labelers, tmp_path):
+    def edit(frame):
+        if frame.number == 1:
+            del frame.record("boxes")["values"][0]
+
+    run = write_solo(tmp_path / "run", labelers, edit=edit)
+    assert len(gtpipe.convert(run, tmp_path / "coco", to="coco", split="train=1").skipped) == 1
+    with pytest.raises(DataError, match=r"sequence 1, .* lack an object"):
+        next(batches(run, columns="boxes2d")).targets()
+    assert [target["image_id"] for _, target in Detection(run, missing="skip")] == [1, 3]
+
+
+@pytest.mark.parametrize(("labelers", "kept"), [([], 2), (["keypoints"], 5), (["boxes3d"], 2)])
+def test_skipping_goes_by_the_labels_that_each_merged_run_has(labelers, kept, tmp_path):
+    def edit(frame):
+        if frame.number == 1:
+            frame.captures[0]["annotations"] = []
+
+    runs = [write_solo(tmp_path / "boxed", ["boxes"], edit=edit), write_solo(tmp_path / "other", labelers, seed=1)]
+    assert [len(each["boxes"]) for each in next(batches(runs, missing="skip")).targets()] == [2] * kept
+    assert [len(target["boxes"]) for _, target in Detection(runs, missing="skip")] == [2] * kept
+
+
+def test_a_blank_semantic_mask_beside_boxes_is_no_empty_target(tmp_path):
+    def edit(frame):
+        if frame.number == 1:
+            Image.new("RGBA", (WIDTH, HEIGHT), "black").save(frame.folder / frame.record("semantic")["filename"])
+
+    run = write_solo(tmp_path / "run", ["boxes", "semantic"], edit=edit)
+    items = Detection(run, pick="semantic")
+    assert len(items[0][1]["boxes"]) == 2
+    for fetch in (lambda: items[1], lambda: next(batches(run)).targets(pick="semantic")):
+        with pytest.raises(DataError, match=r"sequence 1, .* semantic mask is blank, though 'boxes2d' has"):
+            fetch()
+    with pytest.raises(gtpipe.errors.UsageError, match="need 'boxes2d' too"):
+        next(batches(run, columns="semantic")).targets(pick="semantic")
+    without_boxes = next(batches(run, {"keep": "semantic"})).targets(pick="semantic")
+    assert [len(each["boxes"]) for each in without_boxes] == [2, 0, 2]
+
+    assert [len(target["boxes"]) for _, target in Detection(run, pick="semantic", missing="skip")] == [2, 2]
+    for columns, left in (None, [0, 2]), ("semantic", [0, 2]), ("boxes2d", [0, 1, 2]):
+        assert next(batches(run, columns=columns, missing="skip"))["sequence"] == left
 
 
 def test_a_merged_run_gets_the_classes_that_only_others_box(tmp_path):

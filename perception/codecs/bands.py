@@ -1,54 +1,49 @@
-"""The packed codec: a tensor's bytes as a table of bands, then the bands, each a zstd frame of its own."""
+"""The zstd codec: a tensor's bytes as a table of bands, then the bands, each a zstd frame of its own."""
 
-import itertools
 import math
-from typing import Any, NamedTuple
 
 import imagecodecs
 import numpy as np
 import xxhash
-import zstandard
 
 from gtpipe._integers import ceil_div
 from gtpipe.perception.codecs.filters import UNIT_SIZE, Filter, apply_filter, undo_filter
-from gtpipe.perception.model import kinds
+from gtpipe.perception.codecs.packing import Packing, as_bytes, row_shape
 from gtpipe.perception.model.element_type import Array
 
-# Smaller bands compress worse. Larger ones take a GPU longer, since it needs as long for one band as for thousands.
+# Smaller bands compress worse. Larger ones make a crop decode more than it needs.
 _BAND_SIZE, _LARGE_BAND_SIZE = 64 * 1024, 96 * 1024
 # A filter gains nothing on a band's first rows, so wide images get large bands, and very wide ones larger still.
 _USUAL_BAND_ROWS, _MIN_BAND_ROWS = 24, 8
 _ROW_SIZES = range(64, 256 * 1024)
-# Below this, neither a filter nor compiled reading saves enough to be worth loading numba for.
-LEAST_COMPILED_SIZE = 64 * 1024
-# Level 1 with only long matches: short ones in filtered pixels save nothing, and slow both writing and reading.
+# Below this, a filter does not save enough to be worth loading numba for.
+_LEAST_FILTERED_SIZE = 64 * 1024
 # Higher levels cost several times as much to write, for 1 to 5 % of size.
-_EFFORT = zstandard.ZstdCompressionParameters(strategy=zstandard.STRATEGY_FAST, min_match=7, hash_log=10, window_log=17)
+_LEVEL = 1
 # The most that zstd can do: a block of 128 KiB in 4 bytes.
 _MAX_RATIO = 32 * 1024
 
 TABLE_ENTRY = np.dtype([("length", "<u4"), ("checksum", "<u8")])
 """What a cell's table says of each band."""
 
-# The columns of the table in which compiled code is told of many cells. Only the rows from TOP to BOTTOM of a
-# tensor's first axis need be decoded.
-OFFSET, LENGTH, CHECKSUM, FILTER, FILE_SIZE, TOP, BOTTOM = range(7)
+
+def pack(array: Array, dims: tuple[str, ...]) -> tuple[Array, Packing]:
+    """Compress a C-contiguous array into a cell."""
+    packing = _best_packing(array, dims)
+    bands = _compressed(as_bytes(array), packing) if array.size else []
+    table = np.array([(len(band), xxhash.xxh3_64_intdigest(band)) for band in bands], TABLE_ENTRY)
+    return np.frombuffer(b"".join([table.tobytes(), *bands]), np.uint8), packing
 
 
-class Packing(NamedTuple):
-    """How one tensor was cut and filtered. The sizes are bytes before compression."""
-
-    filter: int = Filter.NONE
-    row_size: int = 0
-    band_size: int = 0
-
-
-def as_bytes(array: Array) -> Array:
-    """Return a flat view of the bytes of a C-contiguous array."""
-    return array.reshape(-1).view(np.uint8)
+def cut_for(shape: tuple[int, ...], itemsize: int, dims: tuple[str, ...]) -> tuple[int, int]:
+    """Return the sizes of a row and of a band, in bytes, for a tensor of this form."""
+    if (row_size := math.prod(row_shape(shape, dims)) * itemsize) not in _ROW_SIZES:
+        return 1, _BAND_SIZE
+    rows = max(_BAND_SIZE // row_size, min(_USUAL_BAND_ROWS, _LARGE_BAND_SIZE // row_size), _MIN_BAND_ROWS)
+    return row_size, rows * row_size
 
 
-def packing_for(array: Array, dims: tuple[str, ...]) -> Packing:
+def _best_packing(array: Array, dims: tuple[str, ...]) -> Packing:
     """Choose how to pack a C-contiguous array, by trying each filter on a few of its bands."""
     data, packings = as_bytes(array), _candidates(array, dims)
     if len(packings) == 1:
@@ -56,45 +51,6 @@ def packing_for(array: Array, dims: tuple[str, ...]) -> Packing:
     size = packings[0].band_size
     sample = np.concatenate([data[at : at + size] for at in _sample_bands(range(0, len(data), size))])
     return min(packings, key=lambda packing: sum(map(len, _compressed(sample, packing))))
-
-
-def pack(array: Array, dims: tuple[str, ...]) -> tuple[Array, Packing]:
-    """Compress a C-contiguous array into a cell."""
-    if array.nbytes >= LEAST_COMPILED_SIZE:
-        from gtpipe.perception.codecs import bulk_write  # it loads numba
-
-        packings = _candidates(array, dims)
-        _, row_size, band_size = packings[0]
-        filters, samples = [each.filter for each in packings], _sample_bands(range(0, array.nbytes, band_size))
-        best, stored = bulk_write.pack(as_bytes(array), _EFFORT, filters, samples, (row_size, band_size))
-        if len(stored):
-            return stored, packings[best]
-    packing = packing_for(array, dims)
-    bands = _compressed(as_bytes(array), packing) if array.size else []
-    table = np.array([(len(band), xxhash.xxh3_64_intdigest(band)) for band in bands], TABLE_ENTRY)
-    return np.frombuffer(b"".join([table.tobytes(), *bands]), np.uint8), packing
-
-
-def add_checksums(stored: Array, bounds: Array, bands: int) -> list[int]:
-    """Complete the cells between `bounds`, whose tables have only the lengths, and return each cell's checksum."""
-    from gtpipe.perception.codecs import bulk_write, native  # they load numba
-
-    if (functions := native.addresses()) is not None:
-        return list(bulk_write.add_checksums(functions, stored, bounds, bands).tolist())
-    cells = [stored[start:end] for start, end in itertools.pairwise(bounds)]
-    for cell in cells:
-        table = cell[: bands * TABLE_ENTRY.itemsize].view(TABLE_ENTRY)
-        places = itertools.pairwise(itertools.accumulate(table["length"].tolist(), initial=table.nbytes))
-        table["checksum"] = [xxhash.xxh3_64_intdigest(cell.data[start:end]) for start, end in places]
-    return [xxhash.xxh3_64_intdigest(cell.data) for cell in cells]
-
-
-def cut_for(shape: tuple[int, ...], itemsize: int, dims: tuple[str, ...]) -> tuple[int, int]:
-    """Return the sizes of a row and of a band, in bytes, for a tensor of this form."""
-    if (row_size := _row_length(shape, dims) * itemsize) not in _ROW_SIZES:
-        return 1, _BAND_SIZE
-    rows = max(_BAND_SIZE // row_size, min(_USUAL_BAND_ROWS, _LARGE_BAND_SIZE // row_size), _MIN_BAND_ROWS)
-    return row_size, rows * row_size
 
 
 def _candidates(array: Array, dims: tuple[str, ...]) -> list[Packing]:
@@ -106,10 +62,8 @@ def _candidates(array: Array, dims: tuple[str, ...]) -> list[Packing]:
 def _compressed(data: Array, packing: Packing) -> list[bytes]:
     which, row_size, band_size = packing
     filtered = apply_filter(which, data, row_size, band_size)
-    parts: list[Any] = [filtered[start : start + band_size].data for start in range(0, len(data), band_size)]
-    # One call for all: a thread that gives up the GIL for each band spends its time waiting to get it back.
-    frames = zstandard.ZstdCompressor(compression_params=_EFFORT).multi_compress_to_buffer(parts)
-    return [frames[at].tobytes() for at in range(len(parts))]
+    parts = (filtered[start : start + band_size] for start in range(0, len(data), band_size))
+    return [bytes(imagecodecs.zstd_encode(part, _LEVEL)) for part in parts]
 
 
 def unpack(stored: Array, packing: Packing, out: Array, needed: range | None = None) -> bool:
@@ -150,15 +104,8 @@ def _table_size(size: int, band_size: int) -> int:
     return ceil_div(size, band_size) * TABLE_ENTRY.itemsize
 
 
-def _row_length(shape: tuple[int, ...], dims: tuple[str, ...]) -> int:
-    """Count the elements in one line of pixels. A tensor that names no axes is taken for an image all the same."""
-    if kinds.WIDTH in dims:
-        return math.prod(shape[dims.index(kinds.WIDTH) :])
-    return math.prod(shape[-2 if len(shape) > 2 and shape[-1] <= 4 else -1 :])
-
-
 def _candidate_filters(array: Array) -> list[Filter]:
-    if array.nbytes < LEAST_COMPILED_SIZE or array.ndim < 2:
+    if array.nbytes < _LEAST_FILTERED_SIZE or array.ndim < 2:
         return []
     if array.dtype == np.uint8:
         return [Filter.GREEN_UP if array.shape[-1] == 3 else Filter.UP]

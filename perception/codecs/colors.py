@@ -14,8 +14,6 @@ from gtpipe.perception.model.element_type import Array
 
 BACKGROUND = (0, 0, 0, 255)
 OPAQUE = 255
-IGNORED = -1
-"""What steps put where a mask is not to be trained on. No file gives it: it would be the background's colour."""
 
 
 def colors_to_ids(pixels: Array, colors: Iterable[Sequence[int]], ids: Sequence[int], out: Array) -> None:

@@ -12,7 +12,8 @@ import numpy as np
 import OpenEXR
 
 from gtpipe.errors import StorageError
-from gtpipe.perception.codecs.png_files import are_opaque, rgba_lines
+from gtpipe.perception.codecs.png_files import DAMAGED_PNG, SIGNATURE, are_opaque, check_png, is_rgb_png, rgba_lines
+from gtpipe.perception.codecs.png_pixels import rgba_pixels
 from gtpipe.perception.codecs.scratch import scratch
 from gtpipe.perception.io.limits import MAX_IMAGE_BYTES, MAX_PIXELS
 from gtpipe.perception.io.locations import local_path, size_of
@@ -26,7 +27,7 @@ Size = tuple[int, int]
 
 _Result = TypeVar("_Result")
 
-_PNG, _JPEG, _EXR = b"\x89PNG\r\n\x1a\n", b"\xff\xd8\xff", b"v/1\x01"
+_PNG, _JPEG, _EXR = SIGNATURE, b"\xff\xd8\xff", b"v/1\x01"
 _PNG_SIZE = struct.Struct(">16xII")
 _PNG_DEPTH = slice(24, 25)  # the bits of a channel
 _EXR_TILED, _EXR_DEEP_OR_MULTIPART = 0x02, 0x18  # in the second byte of the version field
@@ -47,13 +48,15 @@ def decode_colors(path: Location, size: Size, *, exact: bool = False) -> Array:
 
 def _colors(data: bytes, size: Size, exact: bool) -> Array:
     if data.startswith(_PNG):
-        pixels = _decoded(lambda: _decode_png(data, size), 8 * size[0] * size[1], "the PNG is cut off or damaged")
+        pixels = decoded(lambda: _decode_png(data, size), 8 * size[0] * size[1], DAMAGED_PNG)
         return _as_rgb_bytes(pixels)
     if not data.startswith(_JPEG):
         raise Damage("the file is neither a PNG nor a JPEG")
     if exact:
         raise Damage("the mask is a JPEG, whose compression changes the colours that name the labels")
-    return _decoded(lambda: _decode_jpeg(data, size), 12 * size[0] * size[1], "the JPEG is cut off or damaged")
+    from gtpipe.perception.codecs.photos import decode_photo  # Pillow is slow to import
+
+    return decode_photo(data, size)
 
 
 def is_opaque(path: Location, size: Size) -> bool:
@@ -61,7 +64,7 @@ def is_opaque(path: Location, size: Size) -> bool:
     data = read_bytes(path, MAX_IMAGE_BYTES)
     if (lines := rgba_lines(data, *size)) is not None:
         return are_opaque(lines)
-    return bool((_colors(data, size, exact=False)[..., 3:] == 255).all())
+    return is_rgb_png(data, *size) or bool((_colors(data, size, exact=False)[..., 3:] == 255).all())
 
 
 def decode_floats(path: Location, size: Size, channels: int) -> list[Array]:
@@ -104,12 +107,14 @@ def header_size(path: Location) -> Size:
         start = file.read(_PNG_SIZE.size)
     if not start.startswith((_PNG, _JPEG, _EXR)):
         raise Damage("the file is not a PNG, a JPEG or an EXR" if start else "the file is empty")
-    cause = "the image's header is cut off or damaged"
     if start.startswith(_EXR):
         return checked_size(_Exr(path).header()[0], "the image")
-    size = _decoded(lambda: _jpeg_size(path), 0, cause) if start.startswith(_JPEG) else _png_size(start)
-    if size is None:
-        raise Damage(cause)
+    if start.startswith(_JPEG):
+        from gtpipe.perception.codecs.photos import photo_size  # Pillow is slow to import
+
+        return photo_size(path)
+    if (size := _png_size(start)) is None:
+        raise Damage("the image's header is cut off or damaged")
     return checked_size(size, "the image")
 
 
@@ -121,7 +126,7 @@ def checked_size(size: Size, what: str) -> Size:
     return size
 
 
-def _decoded(decode: Callable[[], _Result], nbytes: int, cause: str) -> _Result:
+def decoded(decode: Callable[[], _Result], nbytes: int, cause: str) -> _Result:
     """Call `decode`, which needs about `nbytes` of memory. Raises Damage only if the file is to blame.
 
     The libraries report a failed allocation as they do a damaged file. So a failure counts only if there is
@@ -146,6 +151,9 @@ def _check_size(found: Size, stated: Size) -> None:
 def _decode_png(data: bytes, size: Size) -> Array:
     width, height = _PNG_SIZE.unpack_from(data)
     _check_size((height, width), size)
+    if (rgba := rgba_pixels(data, height, width)) is not None:
+        return rgba
+    check_png(data)
     room = scratch((8 if data[_PNG_DEPTH] == b"\x10" else 4) * height * width)
     pixels: Array = imagecodecs.png_decode(data, out=room.data).reshape(*size, -1)
     return pixels
@@ -160,22 +168,6 @@ def _as_rgb_bytes(pixels: Array) -> Array:
     if pixels.shape[2] < 3:
         return pixels.take([0, 0, 0, 1][: pixels.shape[2] + 2], axis=2)  # grey, or grey and alpha
     return pixels
-
-
-def _decode_jpeg(data: bytes, size: Size) -> Array:
-    # Pillow, because imagecodecs fills the rest of a cut-off JPEG with grey.
-    from PIL.JpegImagePlugin import JpegImageFile
-
-    image = JpegImageFile(io.BytesIO(data))
-    _check_size((image.height, image.width), size)
-    return np.array(image.convert("RGB"))
-
-
-def _jpeg_size(path: Location) -> Size:
-    from PIL.JpegImagePlugin import JpegImageFile
-
-    with path.open("rb") as file, JpegImageFile(file) as image:
-        return image.height, image.width
 
 
 def _exr_channel_names(present: list[str], count: int) -> list[str]:
@@ -225,7 +217,7 @@ class _Exr:
             # The library does not tell a failing disk from a damaged file, and Python does.
             self._content = read_bytes(self._path, MAX_IMAGE_BYTES)
         content = self._content
-        return _decoded(lambda: read(io.BytesIO(content)), nbytes, _EXR_CUT_OFF)
+        return decoded(lambda: read(io.BytesIO(content)), nbytes, _EXR_CUT_OFF)
 
 
 def _check_exr_is_whole(file: IO[bytes], length: int) -> None:

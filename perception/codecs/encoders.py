@@ -15,13 +15,18 @@ _PNG_LEVEL = 2
 
 
 def encode_png(pixels: Array) -> bytes:
-    return bytes(imagecodecs.png_encode(np.ascontiguousarray(pixels), level=_PNG_LEVEL))
+    return bytes(imagecodecs.png_encode(_in_c_order(pixels), level=_PNG_LEVEL))
 
 
 def encode_image_png(pixels: Array) -> bytes:
     """Encode a camera's image. Its filter and strategy take under half the time, and the file is no larger."""
     sub, runs = imagecodecs.PNG.FILTER.SUB, imagecodecs.PNG.STRATEGY.RLE
-    return bytes(imagecodecs.png_encode(np.ascontiguousarray(pixels), level=1, filter=sub, strategy=runs))
+    return bytes(imagecodecs.png_encode(_in_c_order(pixels), level=1, filter=sub, strategy=runs))
+
+
+def _in_c_order(pixels: Array) -> Array:
+    """Unlike `np.ascontiguousarray`, give the usual stride to an axis of length 1 too, which imagecodecs checks."""
+    return pixels.ravel().reshape(pixels.shape)
 
 
 def encode_exr(rgba: Array) -> bytes:

@@ -4,17 +4,52 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+import xxhash
+
 from gtpipe.perception.codecs.colors import OPAQUE, alpha_plane, colors_to_ids, copy_rgb
 from gtpipe.perception.codecs.decoders import Size, decode_colors, decode_floats, is_opaque
-from gtpipe.perception.io.source_files import Damage, DamagedFileError, reading
+from gtpipe.perception.codecs.packing import JPEG
+from gtpipe.perception.io.limits import MAX_IMAGE_BYTES
+from gtpipe.perception.io.source_files import Damage, DamagedFileError, read_bytes, reading
 from gtpipe.perception.model.element_type import Array, ElementType
 from gtpipe.perception.model.location import Location
-from gtpipe.perception.model.tensor_column import LazyTensor, Shape, array_to_fill
+from gtpipe.perception.model.tensor_column import LazyTensor, PackedBytes, Shape, array_to_fill
+
+
+class _CameraImage(LazyTensor):
+    """RGB bytes in a file. If that is a JPEG, it is also their packed form, and far smaller than any other."""
+
+    path: Location
+
+    def packed_bytes(self) -> PackedBytes | None:
+        if self.path.suffix.casefold() == ".png":
+            return None
+        from gtpipe.perception.codecs.photos import check_jpeg, is_jpeg  # Pillow is slow to import
+
+        with reading(self.path):
+            if not is_jpeg(content := read_bytes(self.path, MAX_IMAGE_BYTES)):
+                return None
+            check_jpeg(content, (self.shape[0], self.shape[1]))
+        cell = np.frombuffer(content, np.uint8)
+        return PackedBytes(cell.dtype, JPEG, lambda: (cell, xxhash.xxh3_64_intdigest(content)))
+
+
+def photo(path: Location, size: Size) -> LazyTensor:
+    """Return a photo in any of the usual formats, turned as its EXIF says."""
+
+    def read(out: Array | None) -> Array:
+        from gtpipe.perception.codecs.photos import decode_photo  # Pillow is slow to import
+
+        with reading(path):
+            return decode_photo(read_bytes(path, MAX_IMAGE_BYTES), size)
+
+    return _CameraImage((*size, 3), read, path)
 
 
 def rgb(path: Location, size: Size) -> LazyTensor:
     """Return a camera's image. Alpha is dropped, never composited."""
-    return _tensor(path, (*size, 3), ElementType.BYTE, lambda out: copy_rgb(decode_colors(path, size), out))
+    return _rgb_tensor(path, size, lambda out: copy_rgb(decode_colors(path, size), out))
 
 
 def alpha(path: Location, size: Size) -> LazyTensor:
@@ -36,7 +71,7 @@ def rgb_and_alpha(path: Location, size: Size) -> tuple[LazyTensor, LazyTensor]:
             return unread.pop(name)
 
     return (
-        _tensor(path, (*size, 3), ElementType.BYTE, lambda out: copy_rgb(part("rgb"), out)),
+        _rgb_tensor(path, size, lambda out: copy_rgb(part("rgb"), out)),
         _tensor(path, size, ElementType.BYTE, lambda out: _copy_alpha(part("alpha"), out)),
     )
 
@@ -90,6 +125,10 @@ def _tensor(path: Location, shape: Shape, element_type: ElementType, fill: Calla
         return values
 
     return LazyTensor(shape, read, path)
+
+
+def _rgb_tensor(path: Location, size: Size, fill: Callable[[Array], None]) -> LazyTensor:
+    return _CameraImage((*size, 3), _tensor(path, (*size, 3), ElementType.BYTE, fill).read, path)
 
 
 def _copy_alpha(plane: Array | None, out: Array) -> None:

@@ -18,11 +18,13 @@ _TINT = 0.35
 _MOST_NAMES = 20
 
 
-def draw_capture(schema: Schema, capture: Mapping[str, Any]) -> Image.Image:
-    """The capture's image with its masks, boxes and skeletons drawn on it."""
+def draw_capture(schema: Schema, capture: Mapping[str, Any], longest_side: int | None = None) -> Image.Image:
+    """The capture's image, made no larger than that, with its masks, flow, boxes and skeletons drawn on it."""
     view = View(schema, capture)
     zoom = ceil_div(_LEAST_SIDE, max(view.image.shape[:2]))
     image = Image.fromarray(view.image.repeat(zoom, 0).repeat(zoom, 1))
+    if longest_side:  # before the names are drawn, which would shrink with it
+        image.thumbnail((longest_side,) * 2, Image.Resampling.LANCZOS)
     if (masks := view.masks()) is not None:
         masks[..., 3] = masks[..., 3] * _TINT
         layer = Image.fromarray(masks).resize(image.size, Image.Resampling.NEAREST)
@@ -32,6 +34,9 @@ def draw_capture(schema: Schema, capture: Mapping[str, Any]) -> Image.Image:
     def placed(*numbers: float) -> list[float]:
         return list((np.reshape(numbers, (-1, 2)) * scale).ravel().tolist())
 
+    for line in view.arrows():
+        draw.line(placed(*line), "yellow")
+        draw.circle(placed(*line[2:]), 1.5, "yellow")
     for instance_id, lines in view.edges():
         for line in lines:
             draw.line(placed(*line), color_of(instance_id))

@@ -1,4 +1,4 @@
-"""How a dataset and a capture show themselves in a notebook."""
+"""How a dataset, a batch and a capture show themselves in a notebook."""
 
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,7 +14,7 @@ _MOST_LABELS = 8
 
 
 def dataset_html(title: str, schema: Schema, some: Iterable[Mapping[str, Any]]) -> str:
-    """A dataset's title, `some` of its captures drawn, and a table of its columns."""
+    """The title of a dataset or a batch, `some` of its captures drawn, and a table of its columns."""
     rows = [(name, each.kind.name, _form(each), _labels(each)) for name, each in schema.items() if name not in KEYS]
     images = "".join(_image(schema, capture, 320) for capture in some)
     return f"<div><p>{escape(title)}</p>{images}{_table(['column', 'kind', 'tensor', 'labels'], rows)}</div>"
@@ -30,7 +30,7 @@ def _image(schema: Schema, capture: Mapping[str, Any], side: int) -> str:
     if not any(column.dims or column.kind == kinds.CAMERA for column in schema.values()):
         return ""
     try:
-        address = data_address(draw_capture(schema, capture), side)
+        address = data_address(draw_capture(schema, capture, side), side)
     except (DataError, StorageError) as error:
         return f"<p>{escape(str(error))}</p>"
     return f'<img src="{address}" alt="A capture with its labels" style="display:inline;margin:2px;max-width:100%">'

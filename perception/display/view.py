@@ -1,7 +1,6 @@
 """What there is to show of one capture: layers of pixels, and shapes to draw over them."""
 
 import colorsys
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +10,8 @@ from gtpipe.errors import ArgumentError, DataError
 from gtpipe.perception.codecs.encoders import painted
 from gtpipe.perception.labels.axes import OPENGL, Axes
 from gtpipe.perception.labels.camera import Camera
-from gtpipe.perception.labels.geometry import box_corners, decoded_normals
+from gtpipe.perception.labels.geometry import CURVE, along_edges, box_corners, decoded_normals
+from gtpipe.perception.labels.masks import with_one_ignored_id
 from gtpipe.perception.labels.objects import BOX_FIELDS, VISIBLE
 from gtpipe.perception.labels.skeletons import bones
 from gtpipe.perception.model import kinds
@@ -21,10 +21,10 @@ from gtpipe.perception.model.kinds import Kind
 from gtpipe.perception.model.links import UNKNOWN, camera_of
 from gtpipe.perception.model.schema import Column, Schema
 
-_EDGES = [(a, b) for a, b in itertools.combinations(range(8), 2) if (a ^ b).bit_count() == 1]
 _NEAR_TO_FAR = np.array([[253, 231, 37], [94, 201, 98], [33, 145, 140], [59, 82, 139], [68, 1, 84]])
 _FARTHEST_DRAWN = 1e5
-_BACKDROPS = kinds.RGB, kinds.IMAGE, kinds.DEPTH, kinds.RANGE, *kinds.IDS, kinds.MAP
+_BACKDROPS = kinds.RGB, kinds.IMAGE, kinds.DEPTH, kinds.RANGE, *kinds.IDS, kinds.MAP, kinds.FLOW
+_ARROWS_A_SIDE = 32
 
 Line = tuple[float, float, float, float]
 Joint = tuple[float, float, bool]
@@ -73,9 +73,11 @@ class View:
 
     def masks(self) -> Array | None:
         """The instance or semantic mask as RGBA, which is clear where there is no object."""
-        if (mask := self._first(*kinds.IDS)[1]) is None or len(mask.shape) != 2:
+        column, mask = self._first(*kinds.IDS)
+        if column is None or len(mask.shape) != 2:
             return None
-        return painted(mask.numpy(), lambda id_: (*color_of(id_), 255) if id_ > 0 else (0, 0, 0, 0))
+        ids = with_one_ignored_id(column, mask.numpy())
+        return painted(ids, lambda id_: (*color_of(id_), 255) if id_ > 0 else (0, 0, 0, 0))
 
     def depth(self) -> Array | None:
         """The depth or range in colours from yellow to dark blue, on a logarithmic scale."""
@@ -96,6 +98,35 @@ class View:
         unit = decoded_normals(values.numpy(), column.encoding) * Axes.of(column).signs_to(OPENGL)
         return np.where(unit.any(axis=2, keepdims=True), unit * 127.5 + 127.5, 0).astype(np.uint8)
 
+    def flow(self) -> Array | None:
+        """The flow in colours: its direction is the hue, with red to the right, and the fastest is the brightest."""
+        if (vectors := self._flow()) is None:
+            return None
+        lengths = np.hypot(*np.moveaxis(vectors, 2, 0))[..., None]
+        angles = np.arctan2(vectors[..., 1:], vectors[..., :1]) - np.radians([0, 120, 240])
+        return (
+            np.asarray((np.cos(angles) + 0.5).clip(0, 1) * lengths * (255 / (lengths.max() or 1)))
+            .round()
+            .astype(np.uint8)
+        )
+
+    def arrows(self) -> list[Line]:
+        """The flow of a grid of pixels, as lines from each to where it goes. Those that stay have none."""
+        if (vectors := self._flow()) is None:
+            return []
+        gap = max(max(vectors.shape) // _ARROWS_A_SIDE, 1)
+        y, x = np.mgrid[gap // 2 : vectors.shape[0] : gap, gap // 2 : vectors.shape[1] : gap].reshape(2, -1)
+        starts, moves = np.column_stack([x, y]) + 0.5, vectors[y, x]
+        lines = np.hstack([starts, starts + moves]) * np.tile(np.divide(self.size, vectors.shape[1::-1]), 2)
+        return list(filter(_is_drawable, map(tuple, lines[np.abs(moves).max(axis=1) >= 0.5].tolist())))
+
+    def _flow(self) -> Array | None:
+        column, values = self._first(kinds.FLOW)
+        if column is None or not values.count:
+            return None
+        vectors = np.moveaxis(values.numpy(), column.dims.index(kinds.CHANNEL), 2)
+        return np.asarray(np.nan_to_num(vectors.astype(float), posinf=0, neginf=0))
+
     def classes(self) -> set[str]:
         """The class names of the capture's objects."""
         lists = self._held(kinds.BOXES2D, kinds.BOXES3D, kinds.INSTANCES)
@@ -104,8 +135,8 @@ class View:
     def boxes(self) -> list[Box]:
         """The 2D boxes, the largest first."""
         found = dict.fromkeys(
-            Box(box["instance_id"], _name(box, column), *numbers)
-            for column, boxes in self._held(kinds.BOXES2D)
+            Box(box["instance_id"], _name(box, column) + " (crowd)" * (column.kind == kinds.CROWDS), *numbers)
+            for column, boxes in self._held(kinds.BOXES2D, kinds.CROWDS)
             for box in boxes
             if _is_drawable(numbers := [box[name] for name in BOX_FIELDS])
         )
@@ -122,8 +153,9 @@ class View:
             pose = box["translation"], box["size"], box["rotation"]
             if [len(each or ()) for each in pose] == [3, 3, 4]:
                 corners = camera.seen(box_corners(*pose), Axes.of(column))
-                u, v, in_front = (each.tolist() for each in camera.project(corners))
-                lines = [(u[a], v[a], u[b], v[b]) for a, b in _EDGES if in_front[a] and in_front[b]]
+                u, v, in_front = camera.project(along_edges(corners, CURVE if camera.is_distorted else CURVE[[0, -1]]))
+                pieces = np.stack([u[:, :-1], v[:, :-1], u[:, 1:], v[:, 1:]], axis=2)
+                lines = map(tuple, pieces[in_front[:, :-1] & in_front[:, 1:]].tolist())
                 yield box["instance_id"], list(filter(_is_drawable, lines))
 
     def skeletons(self) -> Iterator[tuple[list[Line], list[Joint]]]:

@@ -10,21 +10,21 @@ from typing import IO, Any
 import numpy as np
 
 from gtpipe.errors import ArgumentError, DataError
+from gtpipe.perception.exporters.common.cameras import camera_matrix
 from gtpipe.perception.exporters.common.dense_labels import Depths
 from gtpipe.perception.exporters.common.exporter import Export, File, Unusable
 from gtpipe.perception.exporters.common.images import object_mask
 from gtpipe.perception.exporters.common.numbering import Numbering
-from gtpipe.perception.exporters.common.poses import Pose, Poses, camera_matrix
+from gtpipe.perception.exporters.common.poses import Pose, Poses
 from gtpipe.perception.exporters.common.trainer_format import Captured, Frame, TrainerFormat, Written
 from gtpipe.perception.labels.axes import OPENCV, UNITY_WORLD
 from gtpipe.perception.labels.boxes import object_fault
 from gtpipe.perception.labels.camera import Camera
 from gtpipe.perception.labels.masks import InstanceMask
+from gtpipe.perception.labels.poses import Z_UP
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.schema import KEYS
 
-# Exchanging y and z makes Unity's axes right-handed, with z up.
-_Z_UP = [0, 2, 1]
 _MILLIMETRES = 1000
 _SPOOL_BYTES = 1 << 20
 
@@ -42,7 +42,7 @@ class Bop(TrainerFormat):
         for column in self._poses.columns:
             if column.details.get("mirrored"):
                 raise ArgumentError(
-                    f"--to bop gives each object the mesh of its class, but a flip has mirrored '{column.name}', "
+                    f"`to='bop'` gives each object the mesh of its class, but a flip has mirrored '{column.name}', "
                     "and no pose turns a mesh into its mirror image. Leave the flip out."
                 )
         keys = [column.name for column in export.schema.of_kind(*kinds.KEYS)]
@@ -50,6 +50,8 @@ class Bop(TrainerFormat):
         self._scene_keys = [name for name in KEYS if name != self._image_key]
         self._scenes = Numbering(export.keys(), self._scene_keys)
         self.facts |= {"classes": self._poses.classes.to_json(), "model_axes": "Unity's x, z, y"}
+        if any(column.details.get(kinds.APPROXIMATE) for column in export.schema.of_kind(kinds.INSTANCE)):
+            self.facts[kinds.APPROXIMATE] = True
         self.notes.append(
             "BOP's models/, mask/, bbox_obj and px_count_valid need the meshes, which a run does not have. "
             "Give each mesh in millimetres, centred on its box, with Unity's y and z exchanged."
@@ -71,9 +73,9 @@ class Bop(TrainerFormat):
         truth = [
             {
                 "obj_id": pose.number,
-                "cam_R_m2c": pose.axes[:, _Z_UP].ravel().tolist(),
+                "cam_R_m2c": pose.axes[:, Z_UP].ravel().tolist(),
                 "cam_t_m2c": (pose.centre * _MILLIMETRES).tolist(),
-                "box_size": (pose.size[_Z_UP] * _MILLIMETRES).tolist(),
+                "box_size": (pose.size[Z_UP] * _MILLIMETRES).tolist(),
                 "instance_id": pose.instance_id,
             }
             for pose in poses
@@ -117,7 +119,7 @@ def _camera_entry(camera: Camera) -> dict[str, Any]:
     entry = {"cam_K": camera_matrix(camera).ravel().tolist()}
     rotation, shift = camera.transform(UNITY_WORLD, OPENCV)
     if np.isfinite(shift).all():
-        entry |= {"cam_R_w2c": rotation[:, _Z_UP].ravel().tolist(), "cam_t_w2c": (shift * _MILLIMETRES).tolist()}
+        entry |= {"cam_R_w2c": rotation[:, Z_UP].ravel().tolist(), "cam_t_w2c": (shift * _MILLIMETRES).tolist()}
     return entry
 
 

@@ -6,11 +6,12 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from gtpipe.errors import ArgumentError
+from gtpipe.perception.exporters.common.cameras import camera_matrix
 from gtpipe.perception.exporters.common.dense_labels import Depths
 from gtpipe.perception.exporters.common.exporter import Export, File, Unusable
 from gtpipe.perception.exporters.common.images import PNG
 from gtpipe.perception.exporters.common.numbering import Numbering
-from gtpipe.perception.exporters.common.poses import Pose, Poses, camera_matrix
+from gtpipe.perception.exporters.common.poses import Pose, Poses
 from gtpipe.perception.exporters.common.trainer_format import Captured, Frame, TrainerFormat, lines
 from gtpipe.perception.labels.boxes import UNSEEN, Box, clipped
 from gtpipe.perception.labels.camera import Camera
@@ -20,6 +21,7 @@ from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import KEYS
 
 _LIDAR_TO_CAMERA = np.array([[0, -1, 0], [0, 0, -1], [1, 0, 0]], np.float32)
+_TEST_SPLITS = "test", "testing"
 _MOST_TILT = 2
 _STOOD_UPRIGHT = f"3D boxes stood upright about their centres, from a lean of over {_MOST_TILT} degrees"
 _OCCLUSION_3 = "Objects with occlusion 3, unknown, which KITTI's evaluation ignores (add Unity's occlusion labeler)"
@@ -35,14 +37,13 @@ class Kitti(TrainerFormat):
     takes = "pick", "lidar", "upright"
 
     def prepare(self, export: Export) -> None:
-        if len(keys := export.schema.of_kind(*kinds.KEYS)) > len(KEYS):
-            raise ArgumentError(f"KITTI numbers whole frames, but '{keys[-1].name}' tells parts apart. Use --to bop.")
+        self.refuse_parts("KITTI numbers whole frames")
         self.choose_image()
         self._poses = Poses(self.chooser, 0, with_masks=False)
         self._depths = Depths(self.chooser, as_points=True) if self.options.lidar else None
         if self._depths and not self._depths.columns:
             self.chooser.refuse_stale(kinds.DEPTH, kinds.RANGE)
-            raise self.chooser.lack("depth or range for --lidar")
+            raise self.chooser.lack("depth or range for `lidar=True`")
         self._rows = Numbering(export.keys(), KEYS)
         classes = self._poses.classes
         self._names = dict(zip(classes.by_number, _without_spaces(classes.names), strict=True))
@@ -52,8 +53,9 @@ class Kitti(TrainerFormat):
 
     def write(self, frame: Frame) -> None:
         stem = f"{self._rows.get(tuple(frame.key.values())):06}"
+        folder = "testing" if frame.split.casefold() in _TEST_SPLITS else "training"
         camera = self._poses.camera(frame)
-        self.add_image(frame, f"training/image_2/{stem}", PNG)
+        self.add_image(frame, f"{folder}/image_2/{stem}", PNG)
         poses, unposed, _ = self._poses.of(frame)
         rows: list[tuple[int | None, str]] = []
         for pose in poses:
@@ -65,13 +67,13 @@ class Kitti(TrainerFormat):
         rows += [(each.instance_id, _DONT_CARE.format(_edges(each.box))) for each in unposed]
         frame.losses["Objects written as DontCare, since they have no 3D box"] += len(unposed)
         frame.instance_ids = [instance_id for instance_id, _ in rows]
-        frame.files[f"training/label_2/{stem}.txt"] = lines(text for _, text in rows)
-        frame.files[f"training/calib/{stem}.txt"] = _calibration(camera_matrix(camera))
+        frame.files[f"{folder}/label_2/{stem}.txt"] = lines(text for _, text in rows)
+        frame.files[f"{folder}/calib/{stem}.txt"] = _calibration(camera_matrix(camera))
         if self._depths:
             if (points := self._depths.points(frame)) is None:
                 raise Unusable("it has no depth to make lidar points of")
             points = points[points[..., 2] > 0] @ _LIDAR_TO_CAMERA
-            frame.files[f"training/velodyne/{stem}.bin"] = np.pad(points, ((0, 0), (0, 1))).astype("<f4").tobytes()
+            frame.files[f"{folder}/velodyne/{stem}.bin"] = np.pad(points, ((0, 0), (0, 1))).astype("<f4").tobytes()
 
     def _row(self, frame: Frame, pose: Pose, box: Box, whole: Box | None) -> str:
         """An object's line. `box` is its part of the image, and `whole` the projection of its 3D box."""
@@ -88,8 +90,9 @@ class Kitti(TrainerFormat):
             if not self.options.upright:
                 raise ArgumentError(
                     f"{frame}: the 3D box of object {pose.instance_id} leans {tilt:.0f} degrees from the camera's "
-                    "vertical, and KITTI holds only a rotation about that axis. --to bop keeps whole rotations. "
-                    "--upright stands such boxes upright, which moves them off their objects."
+                    "vertical, and KITTI holds only a rotation about that axis. If the camera is pitched or rolled, "
+                    "the step 'level_camera' takes that out. `to='bop'` keeps whole rotations. "
+                    "`upright=True` stands such boxes upright, which moves them off their objects."
                 )
             frame.losses[_STOOD_UPRIGHT] += 1
         height, (x, y, z) = pose.size[up], pose.centre

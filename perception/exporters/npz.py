@@ -43,6 +43,6 @@ class Npz(Exporter):
         return Piece({f"{stem}.npz": content.getvalue()}, [name for name in names if self.schema[name].provisional])
 
     def finish(self, records: Records) -> Iterable[File]:
-        self.schema = self.schema.confirmed({name for confirmed in records() for name in confirmed})
+        self.schema = self.schema.confirmed({name for confirmed, _ in records() for name in confirmed})
         description = {"columns": list(map(column_to_json, self.schema.values())), "provenance": self._provenance}
         yield DESCRIPTION, [json.dumps(description, indent=1).encode()]

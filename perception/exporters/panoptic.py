@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gtpipe.perception.codecs.colors import IGNORED, spare_colors
+from gtpipe.perception.codecs.colors import spare_colors
 from gtpipe.perception.codecs.encoders import encode_png
 from gtpipe.perception.exporters.coco import CocoFormat, compact
 from gtpipe.perception.exporters.common.exporter import Export, Unusable
@@ -17,6 +17,7 @@ from gtpipe.perception.labels.id_maps import regions, relabelled
 from gtpipe.perception.labels.masks import BlankMasks, InstanceMaskColumns, class_map
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
+from gtpipe.perception.model.kinds import IGNORED
 from gtpipe.perception.model.schema import Column
 
 Layer = tuple[Array, dict[int, dict[str, Any]]]
@@ -67,7 +68,8 @@ class Panoptic(CocoFormat):
         frame.instance_ids = [each["instance_id"] for each in info if "instance_id" in each]
         colors = segments.astype("<u4").view(np.uint8).reshape(*segments.shape, 4)[..., :3]
         frame.files[f"annotations/{self.prefix}_{frame.split}/{frame.stem}.png"] = encode_png(colors)
-        return image, compact({"image_id": 0, "file_name": f"{frame.stem}.png", "segments_info": info})
+        frame.attachment = compact({"image_id": 0, "file_name": f"{frame.stem}.png", "segments_info": info}).encode()
+        return image
 
     def _objects(self, frame: Frame, lists: Sequence[Column], segment_ids: Iterator[int]) -> Layer:
         for column in (*lists, *self._masks.of_run(frame.key["run"])):

@@ -12,6 +12,8 @@ FORMATS = {
     "coco-panoptic": "panoptic:Panoptic",
     "images": "image_files:ImageFiles",
     "kitti": "kitti:Kitti",
+    "mot": "mot:Mot",
+    "nerfstudio": "nerfstudio:Nerfstudio",
     "npz": "npz:Npz",
     "ply": "ply:Ply",
     "solo": "solo.exporter:Solo",

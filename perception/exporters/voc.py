@@ -32,23 +32,30 @@ _TRUNCATED, _OCCLUDED = 0.85, 0.95
 class Voc(TrainerFormat):
     """An XML file of boxes for each capture, and class and object masks where every object has one."""
 
+    is_2d = True
+
     def prepare(self, export: Export) -> None:
         self.choose_image()
         self._detector = Detector(self.chooser, 1, (kinds.SEMANTIC, kinds.KEYPOINTS), with_masks=True, background=True)
         self._occlusion = self.chooser.use_all(self.chooser.beside_image(kinds.OCCLUSION))
+        self._attributes = self.chooser.use_all(self.chooser.beside_image(kinds.ATTRIBUTES))
         self.facts["classes"] = self._detector.classes.to_json()
 
     def write(self, frame: Frame) -> Any:
         name = self.add_image(frame, f"JPEGImages/{frame.stem}")
-        frame.losses["Images that are PNG, though some VOC readers look for .jpg (--jpeg)"] += name.endswith(".png")
+        frame.losses["Images that are PNG, though some VOC readers look for .jpg (`jpeg=True`)"] += name.endswith(
+            ".png"
+        )
         found, visibility = frame.detections(self._detector), frame.visibility(self._occlusion)
         frame.instance_ids = [each.instance_id for each in found]
         is_segmented = self._add_masks(frame, found)
         size = {"width": frame.size[1], "height": frame.size[0], "depth": 3}
         header = {"folder": "JPEGImages", "filename": name, "size": size, "segmented": int(is_segmented)}
         root = _element("annotation", header)
+        stated = {each["instance_id"]: each for column in self._attributes for each in frame[column] or ()}
         for each in found:
-            root.append(_element("object", self._object(each, visibility.get(each.instance_id, {}), frame.size)))
+            fields = self._object(each, visibility.get(each.instance_id, {}), frame.size)
+            root.append(_element("object", fields | _attributes(stated.get(each.instance_id, {}))))
         ElementTree.indent(root)
         # As character references, which every reader takes whatever encoding it opens the file in.
         frame.files[f"Annotations/{frame.stem}.xml"] = ElementTree.tostring(root) + b"\n"
@@ -95,6 +102,12 @@ class Voc(TrainerFormat):
         yield from self.stem_lists("ImageSets/Main", captured)
         if self._detector.has_masks:
             yield from self.stem_lists("ImageSets/Segmentation", lambda: (each for each in captured() if each.details))
+
+
+def _attributes(record: Mapping[str, Any]) -> dict[str, Any]:
+    """What the source states of an object, as VOC writes it."""
+    flags = {name: int(record[name]) for name in ("truncated", "occluded", "difficult") if record.get(name) is not None}
+    return flags | ({"pose": record["pose"]} if record.get("pose") else {})
 
 
 def _element(tag: str, content: Any) -> ElementTree.Element:

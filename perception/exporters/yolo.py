@@ -31,6 +31,8 @@ class Yolo(TrainerFormat):
     """`yolo`: boxes. The other tasks give other `rows`."""
 
     default_split = "train=0.8,val=0.2"
+    applies_exif = True
+    is_2d = True
     needs_masks = False
     stand_ins: Sequence[Kind] = kinds.KEYPOINTS, kinds.SEMANTIC
 
@@ -39,6 +41,7 @@ class Yolo(TrainerFormat):
         self._detector = Detector(self.chooser, 0, self.stand_ins, needs_masks=self.needs_masks)
         if self.needs_masks and not self._detector.has_masks:
             raise self.chooser.lack("an instance or a semantic mask")
+        self.seldom_read = self._detector.seldom_read
         self._names = self._detector.classes.padded_names()
         self.facts["classes"] = self._detector.classes.to_json()
 
@@ -64,7 +67,7 @@ class Yolo(TrainerFormat):
         if "val" not in paths:
             self.notes.append(
                 "No split is for validation, so data.yaml has no 'val' images. Ultralytics needs some to train: "
-                "name your own there, or split several scenes with --split train=0.8,val=0.2."
+                "name your own there, or split several scenes with `split='train=0.8,val=0.2'`."
             )
             if "test" in paths:  # Given a null, some versions of Ultralytics validate on these.
                 paths["val"] = _quoted(_NO_IMAGES)

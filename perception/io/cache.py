@@ -3,17 +3,20 @@
 import contextlib
 import mmap
 import os
+import shutil
 import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Hashable
 from operator import itemgetter
-from typing import Any, Protocol, TypeVar
+from typing import IO, Any, Protocol, TypeVar
 
 import pyarrow as pa
 from cachetools import LRUCache
 
-_SEGMENT_BYTES = 1 << 30
+# Each temporary file is larger than the last, so that there are few: each holds two descriptors.
+_GROWTH, _SEGMENT_BYTES = 8, 1 << 30
+_ALIGNMENT = 64
 
 
 class _Sized(Protocol):
@@ -76,6 +79,10 @@ class ByteCache:
                 self._entries[key] = value, size
         return value
 
+    def spill(self, stream: IO[bytes], size: int) -> pa.Buffer:
+        """Copy a stream to a temporary file that many share, and map its first `size` bytes."""
+        return self._spill.copy(stream, size)
+
     def _reset(self) -> None:
         self._lock = threading.Lock()
         self._entries: LRUCache[Hashable, tuple[Any, int]] = LRUCache(self._capacity, getsizeof=itemgetter(1))
@@ -90,22 +97,30 @@ class _Spill:
     """Temporary files, which the system removes when their last array is gone, however the process ends."""
 
     def __init__(self) -> None:
-        self._content, self._used = pa.py_buffer(b""), 0
+        self._content, self._used, self._lock = pa.py_buffer(b""), 0, threading.Lock()
 
     def mapped(self, array: pa.StructArray) -> pa.StructArray:
         """Write the array out, and return one that is mapped from the file."""
         batch = pa.RecordBatch.from_struct_array(array)
         message = batch.serialize()
-        if self._used + message.size > self._content.size:
-            file = tempfile.TemporaryFile(prefix="gtpipe-labels-")  # noqa: SIM115 - closed with this object
-            weakref.finalize(self, file.close)
-            file.truncate(max(_SEGMENT_BYTES, message.size))
-            self._content = pa.py_buffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-            self._file, self._used = file, 0
-        # Through the file, since writing to a mapping on a full disk kills the process.
-        self._file.seek(self._used)
-        self._file.write(message)
-        self._file.flush()
-        stored = self._content.slice(self._used, message.size)
-        self._used += message.size
+        stored = self.copy(pa.BufferReader(message), message.size)
         return pa.ipc.read_record_batch(stored, batch.schema).to_struct_array()
+
+    def copy(self, stream: IO[bytes], size: int) -> pa.Buffer:
+        """Write all of a stream out, and return its first `size` bytes, mapped from the file."""
+        with self._lock:
+            if self._used + size > self._content.size:
+                file = tempfile.TemporaryFile(prefix="gtpipe-")  # noqa: SIM115 - closed with this object
+                weakref.finalize(self, file.close)
+                file.truncate(max(min(_GROWTH * self._content.size, _SEGMENT_BYTES), size))
+                self._content = pa.py_buffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+                self._file, self._used = file, 0
+            # Through the file, since writing to a mapping on a full disk kills the process.
+            self._file.seek(self._used)
+            shutil.copyfileobj(stream, self._file)
+            self._file.flush()
+            if self._file.tell() < self._used + size:
+                raise EOFError("it is cut off")
+            stored = self._content.slice(self._used, size)
+            self._used += size + -size % _ALIGNMENT
+            return stored

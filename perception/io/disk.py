@@ -5,7 +5,6 @@ import functools
 import os
 import secrets
 import shutil
-import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
@@ -13,15 +12,10 @@ from typing import IO
 import numpy as np
 import pyarrow as pa
 
-from gtpipe.perception.io.storage import NewFile, Stat, Storage, StoredFile, is_absence, unreadable, writing
+from gtpipe.perception.io import held_files, open_files
+from gtpipe.perception.io.storage import NewFile, OpenFile, Stat, Storage, StoredFile, is_absence, unreadable, writing
 from gtpipe.perception.model.element_type import Array
 
-# All storages together keep a third of the descriptors that the process may have, since a merge opens many datasets.
-_SHARE_KEPT_OPEN = 3
-_MOST_KEPT_OPEN = 4096
-_kept_by_all = weakref.WeakSet["_Descriptor"]()
-# Beyond that, each keeps the few that it read last.
-_RECENT_KEPT_OPEN = 16
 _KEPT_MAPPED = 16
 _ACLS = "system.posix_acl_access", "system.posix_acl_default"
 
@@ -34,17 +28,19 @@ class DiskStorage(Storage):
 
     def __init__(self, root: Path, durable: bool = False) -> None:
         self.root, self._durable = root, durable
-        self._kept: dict[str, _Descriptor] = {}
-        self._recent = functools.lru_cache(_RECENT_KEPT_OPEN)(_Descriptor)
-        self._mapping = functools.lru_cache(_KEPT_MAPPED)(_map)
+        self._files = open_files.ReadFiles()
+        self._mapping = functools.lru_cache(_KEPT_MAPPED)(mapped)
 
     def __reduce__(self) -> tuple[type["DiskStorage"], tuple[Path, bool]]:
         return DiskStorage, (self.root, self._durable)
 
     def list(self, folder: str = "", *, deep: bool = True) -> Iterator[str]:
         is_folder = {}
-        with self._reading(folder), contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            is_folder = {entry.name: entry.is_dir(follow_symlinks=False) for entry in os.scandir(self._path(folder))}
+        try:
+            is_folder = {entry.name: entry.is_dir(follow_symlinks=False) for entry in os.scandir(self.root / folder)}
+        except OSError as error:
+            if not is_absence(error):
+                raise self._read_error(folder, error) from error
         for name in is_folder:
             if not is_folder[name]:
                 yield folder + name
@@ -60,7 +56,7 @@ class DiskStorage(Storage):
         if hasattr(os, "preadv"):
             # One system call, so one release of the GIL. Opening the file each time would take five.
             try:
-                descriptor = self._descriptor(self._path(file.name))
+                descriptor = self._files.get(self._path(file.name))
                 self._check_size(file, descriptor.size)
                 while len(out) and (count := os.preadv(descriptor.number, [out.data], offset)):
                     out, offset = out[count:], offset + count
@@ -73,6 +69,13 @@ class DiskStorage(Storage):
                 out = out[stream.readinto(out.data) :]  # type: ignore[attr-defined]
         if len(out):
             raise self.damaged(file.name, "it is cut off")
+
+    def kept_open(self, file: StoredFile) -> OpenFile | None:
+        try:
+            descriptor = self._files.lend(self._path(file.name)) if hasattr(os, "preadv") else None
+        except OSError:
+            return None
+        return descriptor if descriptor and descriptor.size == file.size else None
 
     def view(self, file: StoredFile, offset: int, length: int) -> Array:
         try:
@@ -92,9 +95,12 @@ class DiskStorage(Storage):
     def create(self, name: str) -> NewFile:
         path = self.root / name
         with writing(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            stream = path.open("xb")
-        return NewFile(name, stream, path, lambda: os.fsync(stream.fileno()) if self._durable else None)
+            try:
+                stream = open_files.create(path)
+            except FileNotFoundError:  # only then, since an export has few folders and many files
+                path.parent.mkdir(parents=True, exist_ok=True)
+                stream = open_files.create(path)
+        return NewFile(name, stream, path, lambda: open_files.sync(stream, path) if self._durable else None)
 
     def publish(self, name: str, content: bytes) -> bool:
         draft, path = f"{name}.{secrets.token_hex(4)}.tmp", self.root / name
@@ -118,15 +124,16 @@ class DiskStorage(Storage):
                 draft.write_bytes(content)
                 if exists:
                     copy_mode(path, draft)
-                draft.replace(path)
+                held_files.replace(draft, path)
             finally:
-                draft.unlink(missing_ok=True)
+                held_files.Retries().call(draft.unlink, missing_ok=True)
 
     def delete(self, *names: str, or_raise: bool = False) -> None:
+        retries = held_files.Retries()
         for name in names:
             path = self.root / name
             with writing(path) if or_raise else contextlib.suppress(OSError):
-                path.unlink(missing_ok=True)
+                retries.call(path.unlink, missing_ok=True)
 
     def prune(self) -> None:
         for parent, folders, _ in os.walk(self.root, topdown=False):
@@ -134,33 +141,9 @@ class DiskStorage(Storage):
                 with contextlib.suppress(OSError):
                     Path(parent, folder).rmdir()
 
-    def _descriptor(self, path: str) -> "_Descriptor":
-        if descriptor := self._kept.get(path):
-            return descriptor
-        descriptor = self._recent(path)
-        if len(_kept_by_all) < _kept_open():
-            self._kept[path] = descriptor
-            _kept_by_all.add(descriptor)
-        return descriptor
-
     def _path(self, name: str) -> str:
         """Join as strings, since making a Path takes longer than most calls that follow."""
-        return f"{self.root}{os.sep}{name}"
-
-
-class _Descriptor:
-    """An open file. It closes when its last reader lets go, so that eviction from the cache cuts no read short."""
-
-    def __init__(self, path: str) -> None:
-        self.number = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self.number).atexit = False  # other threads may read until the very end
-        self.size = os.fstat(self.number).st_size
-
-
-def _kept_open() -> int:
-    """Count the files that all storages together may keep open."""
-    allowed = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1
-    return min(allowed // _SHARE_KEPT_OPEN, _MOST_KEPT_OPEN) if allowed > 0 else _MOST_KEPT_OPEN
+        return f"{self.root}{os.sep}{name.replace('/', os.sep)}"  # Windows's long paths (\\?\) take no slash
 
 
 def stat_of(path: str, *, follow_symlinks: bool = True) -> os.stat_result | None:
@@ -208,11 +191,11 @@ def _link_if_absent(draft: Path, path: Path) -> bool:
             path.touch(exist_ok=False)
         except FileExistsError:
             return False
-        draft.replace(path)
+        held_files.replace(draft, path)
     return True
 
 
-def _map(path: str) -> Array:
-    # Unlike the standard library's, Arrow's mapping holds no descriptor once the file is closed.
+def mapped(path: str | Path) -> Array:
+    """Map a file's bytes, read-only. Unlike the standard library's, Arrow's mapping holds no descriptor."""
     with pa.memory_map(os.fsencode(path)) as file:
         return np.frombuffer(file.read_buffer(), np.uint8)

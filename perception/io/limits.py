@@ -9,6 +9,12 @@ MAX_IMAGE_BYTES = 2 * 1024**3
 MAX_JSON_BYTES = 1024**3
 """Per file. A frame of 100,000 objects, each with boxes, a mask and metrics, takes about 200 MB."""
 
+MAX_TEXT_BYTES = 4 * 1024**2
+"""A YAML or XML file, or a list of classes."""
+
+MAX_JOINTS = 4096
+"""The keypoints of one object in COCO or YOLO."""
+
 MAX_JSON_DEPTH = 100
 """Lists and objects inside one another. Unity's own records reach 10."""
 

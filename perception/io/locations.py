@@ -7,6 +7,7 @@ StorageError, where the tests of `os.path` would say no.
 import os
 import re
 import stat
+import sys
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
@@ -30,6 +31,8 @@ _Result = TypeVar("_Result")
 # A Path makes one slash of the two, and on Windows a backslash. One letter is a drive.
 _URL = re.compile(r"\s*(?P<scheme>[a-z][a-z0-9+]+):(?P<slashes>[/\\]+)(?P<rest>.*)", re.IGNORECASE | re.DOTALL)
 _SIGNED = re.compile(r"[?&](sig|signature|x-amz-[a-z-]+|x-goog-[a-z-]+)=", re.IGNORECASE)
+# What Windows makes of a path that ends in a name such as con or nul.
+_DEVICE_PATH = re.compile(r"\\\\\.\\[^\\]+")
 _BUCKET_NAME = re.compile(r"[A-Za-z0-9$][A-Za-z0-9._-]*")
 
 
@@ -58,6 +61,8 @@ def _parsed(path: object, name: str, buckets: dict[tuple[str, str], Listings]) -
         return BucketPath(buckets[scheme, bucket], key)
     if not text or "\0" in text:
         raise ArgumentError(f"'{name}' must be a path, not {text!r:.80}.")
+    if sys.platform == "win32" and _DEVICE_PATH.fullmatch(os.path.abspath(text)):  # noqa: PTH100
+        raise ArgumentError(f"'{name}' is {text}, which Windows takes for a device. Choose another name.")
     return Path(os.path.expanduser(text))  # noqa: PTH111 - Path.expanduser raises for an unknown "~name"
 
 

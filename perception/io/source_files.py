@@ -47,7 +47,7 @@ class DamagedFileError(DataError):
         self.path, self.cause, self.fault = path, cause, fault
 
     def __str__(self) -> str:
-        return f"{self.path}: {self.cause}. Repair the file, or leave it out with --on-error skip."
+        return f"{self.path}: {self.cause}. Repair the file, or leave it out with `on_error='skip'`."
 
 
 storage_errors = partial(os_errors_as, unreadable)

@@ -9,13 +9,14 @@ import errno
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
 import xxhash
 
 from gtpipe.errors import DataError, GtpipeError, StorageError
+from gtpipe.perception.io.held_files import may_be_held
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.location import Location
 
@@ -40,6 +41,12 @@ class Stat(NamedTuple):
     """In seconds since 1970."""
     version: Hashable
     """With the size, it changes whenever the file is written."""
+
+
+class OpenFile(Protocol):
+    """A file that stays open while this object lives."""
+
+    number: int
 
 
 class NewFile:
@@ -125,6 +132,10 @@ class Storage(ABC):
         self.read_into(file, offset, out)
         return out
 
+    def kept_open(self, file: StoredFile) -> OpenFile | None:
+        """Return the file, if it is whole and can be read through a descriptor. Hold the result while reading."""
+        return None
+
     def expecting(self, files: Sequence[StoredFile], offsets: Array, lengths: Array) -> "Storage":
         """Return a Storage that fetches these ranges together. Each argument has an entry for each range."""
         return self
@@ -200,20 +211,24 @@ def unreadable(path: object, error: OSError) -> StorageError:
 
 def unwritable(path: object, error: OSError) -> StorageError:
     """Make the error for a file that the system would not write."""
-    return StorageError(
-        f"Cannot write {path}: {error.strerror or error}. Check the free space and the permissions there."
-    )
+    remedy = "Check the free space and the permissions there"
+    if may_be_held(error):
+        remedy = "Close any program that has it or a file in it open, or check the permissions there"
+    return StorageError(f"Cannot write {path}: {error.strerror or error}. {remedy}.")
 
 
-@contextlib.contextmanager
-def os_errors_as(make_error: Callable[[Any, OSError], GtpipeError], path: object) -> Iterator[None]:
-    """Turn the system's refusals inside the block into the error that `make_error` makes for `path`."""
-    try:
-        yield
-    except GtpipeError:
-        raise
-    except OSError as error:
-        raise make_error(path, error) from error
+class os_errors_as(contextlib.AbstractContextManager[None]):
+    """Turns the system's refusals inside the block into the error that `make_error` makes for `path`."""
+
+    # As a generator, it would on Python 3.12 tie the callers' frames into a cycle. A job's source would then stay
+    # mapped until a garbage collection, and Windows would not let the user replace it.
+
+    def __init__(self, make_error: Callable[[Any, OSError], GtpipeError], path: object) -> None:
+        self._make_error, self._path = make_error, path
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, OSError) and not isinstance(error, GtpipeError):
+            raise self._make_error(self._path, error) from error
 
 
 writing = functools.partial(os_errors_as, unwritable)

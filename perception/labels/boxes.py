@@ -10,11 +10,13 @@ from typing import NamedTuple, Self
 import numpy as np
 import pyarrow as pa
 
-from gtpipe.perception.labels.classes import NO_CLASS, Classes
+from gtpipe.perception.labels.classes import NO_CLASS, OTHER_CLASS, Classes
+from gtpipe.perception.labels.keys import first_places, object_keys
 from gtpipe.perception.labels.masks import InstanceMask, InstanceMaskColumns, MaskReader
-from gtpipe.perception.labels.objects import VISIBLE, Objects, first_places, object_keys
+from gtpipe.perception.labels.objects import VISIBLE, Objects
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
+from gtpipe.perception.model.kinds import IGNORED
 from gtpipe.perception.model.schema import Column
 
 Box = tuple[float, ...]
@@ -94,14 +96,17 @@ class Detections:
     """What each object has in `mask(row)`: its id, or the number of its region."""
     classes: Array
     boxes: Array
-    """(N, 4): x, y, width and height. NaN for an object that is not known to be in the image."""
+    """(N, 4): x, y, width and height. NaN for an object that is not known to be in the image.
+
+    It is laid out column by column, since NumPy is several times as slow along rows of two or four numbers.
+    """
     visible_pixels: Array
     """As the source states them, or NaN."""
 
     @classmethod
     def of(cls, search: Search, owners: Array, ids: Array, classes: Array, boxes: Array | None = None) -> Self:
         """Objects whose pixel counts, and by default whose boxes, are unknown."""
-        boxes = np.full((len(ids), 4), np.nan) if boxes is None else boxes
+        boxes = np.full((len(ids), 4), np.nan, order="F") if boxes is None else boxes
         return cls(search, owners, ids, ids, classes, boxes, np.full(len(ids), np.nan))
 
     @classmethod
@@ -148,7 +153,8 @@ class Detections:
     def take(self, which: Array) -> Self:
         if which.dtype == bool and which.all():
             return self
-        return type(self)(self.search, *(each[which] for each in self._arrays()))
+        places = which.nonzero()[0] if which.dtype == bool else which
+        return type(self)(self.search, *(each.T.take(places, axis=-1).T for each in self._arrays()))
 
     def __add__(self, other: Self) -> Self:
         if not (self and other):
@@ -174,10 +180,9 @@ def listed_in(search: Search, columns: Sequence[Column]) -> Detections:
         ids, classes = objects.ids, search.classes.of(objects, column)
         if ids.dtype.kind == "f":  # some are null
             ids = np.nan_to_num(ids, nan=NO_ID)
-        own = Detections.of(search, objects.owners, ids.astype(np.int64), classes)
-        if column.kind == kinds.BOXES2D:
-            own.boxes[:] = objects.boxes
-        elif column.kind == kinds.KEYPOINTS:
+        boxes = objects.boxes if column.kind in (kinds.BOXES2D, kinds.CROWDS) else None
+        own = Detections.of(search, objects.owners, ids.astype(np.int64), classes, boxes)
+        if column.kind == kinds.KEYPOINTS:
             own.boxes[:] = _around_joints(objects, search.size)
         elif column.kind == kinds.INSTANCES:
             own.visible_pixels[:] = objects["visible_pixels"]
@@ -185,16 +190,27 @@ def listed_in(search: Search, columns: Sequence[Column]) -> Detections:
     return functools.reduce(Detections.joined, found) if found else Detections.empty(search)
 
 
+def crowds_in(search: Search, columns: Sequence[Column], size: tuple[int, int] | None) -> Detections:
+    """The crowds that have a class and a box, which is cut off at the edges of a frame of that size."""
+    crowds = listed_in(search, columns)
+    crowds = dataclasses.replace(crowds, boxes=clipped(crowds.boxes, size))
+    return crowds.take(crowds.has_box & (crowds.classes > OTHER_CLASS))
+
+
 def clipped(boxes: Array, size: tuple[int, int] | None) -> Array:
     """(..., 4) boxes cut off at the edges of an image of that height and width. NaN where nothing is left."""
+    fields = np.array(boxes.T, np.float64, order="C")
     with np.errstate(invalid="ignore"):
-        low, high = boxes[..., :2], boxes[..., :2] + boxes[..., 2:]
-        is_finite = np.isfinite(high)
+        low, high = fields[:2], fields[:2] + fields[2:]
+        is_left = np.isfinite(high)
         if size:
-            low, high = np.maximum(low, 0), np.minimum(high, size[::-1])
-            boxes = np.concatenate([low, high - low], axis=-1)
-        is_left = is_finite & (high > low)
-        return np.where(is_left[..., :1] & is_left[..., 1:], boxes, np.nan)
+            np.maximum(low, 0, out=low)
+            np.minimum(high.T, size[::-1], out=high.T)
+            np.subtract(high, low, out=fields[2:])
+        is_left &= high > low
+    if not is_left.all():
+        np.copyto(fields, np.nan, where=~is_left.all(axis=0))
+    return fields.T
 
 
 def find_boxes(search: Search, boxes: Sequence[Column], listings: Sequence[Column], wanted: Array) -> Detections:
@@ -214,9 +230,9 @@ def find_boxes(search: Search, boxes: Sequence[Column], listings: Sequence[Colum
         if np.count_nonzero(np.bincount(places[is_labelled & (places >= 0)])) < len(listed):
             unboxed = listed.take(first_places(found.keys[is_labelled], listed.keys) < 0)
             found += _wanted_once(unboxed, found, wanted, UNBOXED if boxes else UNCLASSED)
-    is_stated = np.isfinite(found.boxes.sum(axis=1))
-    found.boxes[:] = clipped(found.boxes, search.size)
+    stated, found = found.boxes, dataclasses.replace(found, boxes=clipped(found.boxes, search.size))
     if not found.has_box.all():
+        is_stated = np.isfinite(stated.sum(axis=1))
         _measure_boxless(found, np.flatnonzero(~found.has_box & np.isin(found.classes, wanted)), is_stated)
     return found
 
@@ -233,7 +249,7 @@ def _measure_boxless(found: Detections, boxless: Array, is_stated: Array) -> Non
             own = own[counts == 0]
         own = own[~is_stated[own] & (found.visible_pixels[own] != 0)]
         # A blank mask does not show that an object is hidden: its labeler may have failed.
-        if len(own) and mask and mask.ids.any():
+        if len(own) and mask and ((mask.ids != 0) & (mask.ids != IGNORED)).any():
             own = own[found.visible_pixels[own] > 0]
         search.refuse(found, own, "has no box, and no mask shows where it is")
 

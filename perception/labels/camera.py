@@ -1,18 +1,22 @@
 """The camera model: projecting and unprojecting, and the intrinsics in Unity's projection matrix."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 
+from gtpipe.errors import DataError
 from gtpipe.perception.labels.axes import OPENCV, UNITY_WORLD, Axes
-from gtpipe.perception.labels.geometry import rotation_matrix
+from gtpipe.perception.labels.distortion import MOST_COEFFICIENTS, Distortion
+from gtpipe.perception.labels.geometry import along_edges, rotation_matrix
 from gtpipe.perception.labels.records import numbers, vectors
 from gtpipe.perception.model.element_type import Array
 
 PERSPECTIVE, ORTHOGRAPHIC, FISHEYE = "perspective", "orthographic", "fisheye"
+OPENCV_BROWN, OPENCV_FISHEYE = "opencv", "opencv_fisheye"
+"""The projections that have `distortion`, named as in COLMAP. Unity's own fisheye has no intrinsics at all."""
 
 UNITY_NAMES = {PERSPECTIVE: "Perspective", ORTHOGRAPHIC: "Isometric", FISHEYE: "fisheye"}
 PROJECTIONS = {name.casefold(): ours for ours, unitys in UNITY_NAMES.items() for name in (ours, unitys)}
@@ -57,11 +61,28 @@ class Camera:
         return self["projection"] == FISHEYE
 
     @functools.cached_property
+    def distortion(self) -> Array:
+        """The coefficients in OpenCV's order, padded with zeros: (8,) for one camera, and (N, 8) for N."""
+        if isinstance(self._records, Mapping):
+            return _padded(self._records.get("distortion"))
+        lists = self._records.field("distortion")
+        if lists.null_count == len(lists):
+            return np.zeros((len(lists), MOST_COEFFICIENTS))
+        return np.array(list(map(_padded, lists.to_pylist())))
+
+    @functools.cached_property
+    def is_distorted(self) -> Any:
+        """Whether its lens bends straight lines, so that fx, fy, cx and cy alone do not describe it."""
+        has_coefficients = self.distortion.any(axis=-1).reshape(np.shape(self["projection"]))
+        return has_coefficients | (self["projection"] == OPENCV_FISHEYE)
+
+    @functools.cached_property
     def has_rays(self) -> Any:
-        """Whether it is perspective or orthographic, and has a size and intrinsics."""
+        """Whether it has a known projection, a size and intrinsics."""
         values = np.array([self[name] for name in _NUMBERS], float)
-        is_pinhole = self.is_orthographic | (self["projection"] == PERSPECTIVE)
-        return is_pinhole & np.isfinite(values).all(axis=0) & values[:4].all(axis=0)
+        known = PERSPECTIVE, ORTHOGRAPHIC, OPENCV_BROWN, OPENCV_FISHEYE
+        is_known = np.any([self["projection"] == name for name in known], axis=0)
+        return is_known & np.isfinite(values).all(axis=0) & values[:4].all(axis=0)
 
     @functools.cached_property
     def pose(self) -> tuple[Array, Array]:
@@ -92,23 +113,61 @@ class Camera:
         return np.asarray(points @ matrix.mT + shift[..., None, :])
 
     def project(self, points: Array) -> tuple[Array, Array, Array]:
-        """The pixel coordinates u and v of (..., 3) points, and whether each is in front of the camera."""
+        """The pixel coordinates u and v of (..., 3) points, and whether each is in front, within the lens's reach."""
         x, y, z = np.moveaxis(points, -1, 0)
         divisor = np.where(self.is_orthographic, 1, z)
         with np.errstate(divide="ignore", invalid="ignore"):
-            return self["cx"] + self["fx"] * x / divisor, self["cy"] + self["fy"] * y / divisor, z > 0
+            if not self.is_distorted.any():
+                return self["cx"] + self["fx"] * x / divisor, self["cy"] + self["fy"] * y / divisor, z > 0
+            x, y, is_beyond = self._through_lenses(_distorted, x / divisor, y / divisor, np.zeros_like(z))
+        return self["cx"] + self["fx"] * x, self["cy"] + self["fy"] * y, (z > 0) & (is_beyond == 0)
 
-    def pixel_rays(self, axis: int, length: int, shift: int = 0) -> Array:
-        """The x (axis 0) or y (axis 1) at a depth of 1 of each pixel's centre, along a side of `length` pixels.
+    def outline(self, corners: Array) -> Array:
+        """(N, K, 3) points of N boxes, whose projections span those of the boxes. The first 8 are the corners."""
+        if not self.is_distorted.any():
+            return corners
+        return np.hstack([corners, *along_edges(corners).swapaxes(0, 1)])
 
-        An image of another size than the camera's is taken to cover the same view. `shift` gives each pixel the ray
-        of the one that many places further on.
+    def is_out_of_reach(self, outlines: Array) -> Array:
+        """Whether the lens sees nothing of each of N `outline`s, which `project` would put on the rim of its view."""
+        sideways = outlines[..., :2]
+        is_around_axis = np.all((sideways <= 0).any(axis=1) & (sideways >= 0).any(axis=1), axis=1)
+        return np.asarray(~(self.project(outlines)[2].any(axis=1) | is_around_axis))
+
+    def rays(self, u: Array, v: Array) -> tuple[Array, Array]:
+        """The x and y at a depth of 1 of these places in the image. NaN where a distorting lens shows nothing."""
+        x, y = (u - self["cx"]) / self["fx"], (v - self["cy"]) / self["fy"]
+        if self.is_distorted.any():
+            x, y = self._through_lenses(Distortion.undo, x, y)
+        return x, y
+
+    def image_rays(self, height: int, width: int) -> tuple[Array, Array]:
+        """For one camera: the `rays` of the pixels' centres, in shapes that broadcast to (height, width).
+
+        An image of another size than the camera's is taken to cover the same view.
         """
-        side, focal, centre = (("width", "fx", "cx"), ("height", "fy", "cy"))[axis]
-        return np.asarray(((np.arange(length) + 0.5 + shift) * self[side] / length - self[centre]) / self[focal])
+        x = ((np.arange(width) + 0.5) * self["width"] / width - self["cx"]) / self["fx"]
+        y = ((np.arange(height) + 0.5) * self["height"] / height - self["cy"]) / self["fy"]
+        if not self.is_distorted:
+            return x, y[:, None]
+        return _undistorted_grid(Distortion.of(self["projection"] == OPENCV_FISHEYE, self.distortion), (*x,), (*y,))
+
+    def _through_lenses(self, function: Callable[..., Sequence[Array]], *values: Array) -> list[Array]:
+        """The values after `function(distortion, *values)`, for the cameras that distort. It is called once a lens."""
+        is_fisheye = self["projection"] == OPENCV_FISHEYE
+        if isinstance(self._records, Mapping):
+            return list(function(Distortion.of(is_fisheye, self.distortion), *values))
+        results = [np.array(each, float) for each in np.broadcast_arrays(*values)]
+        lenses, owners = np.unique(np.hstack([is_fisheye, self.distortion]), axis=0, return_inverse=True)
+        for at in np.flatnonzero(lenses.any(axis=1)):
+            rows = owners.ravel() == at
+            changed = function(Distortion.of(lenses[at, 0], lenses[at, 1:]), *(each[rows] for each in results))
+            for result, new in zip(results, changed, strict=True):
+                result[rows] = new
+        return results
 
     def unproject(self, x: Array, y: Array, depth: Array) -> Array:
-        """The (..., 3) points at these depths on the rays that `pixel_rays` gives."""
+        """The (..., 3) points at these depths on the rays that `rays` gives."""
         reach = np.where(self.is_orthographic, 1, depth)
         return np.stack(np.broadcast_arrays(x * reach, y * reach, depth), axis=-1)
 
@@ -124,6 +183,26 @@ class Camera:
         return np.asarray(np.where(self.is_orthographic, 1, np.abs(depth)) / focal)
 
 
+def _padded(coefficients: Sequence[float] | None) -> Array:
+    values = np.array([*(coefficients or ()), *[0] * MOST_COEFFICIENTS], float)
+    if values[MOST_COEFFICIENTS:].any() or not np.isfinite(values).all():
+        raise DataError(f"Its camera's distortion must be up to {MOST_COEFFICIENTS} numbers, not {coefficients}.")
+    return values[:MOST_COEFFICIENTS]
+
+
+def _distorted(distortion: Distortion, x: Array, y: Array, _: Array) -> tuple[Array, Array, Array]:
+    """The distorted rays, and whether each is beyond the lens's reach."""
+    return *distortion.apply(x, y), np.hypot(x, y) > distortion.reach
+
+
+@functools.lru_cache(4)
+def _undistorted_grid(distortion: Distortion, x: tuple[float, ...], y: tuple[float, ...]) -> tuple[Array, Array]:
+    """It is slow to find, and most captures have the same."""
+    rays = np.array(distortion.undo(np.array(x), np.array(y)[:, None]), np.float32)
+    rays.flags.writeable = False
+    return rays[0], rays[1]
+
+
 class Intrinsics(NamedTuple):
     """In pixels from the image's top-left corner. An orthographic camera's fx and fy are pixels per metre."""
 
@@ -131,6 +210,12 @@ class Intrinsics(NamedTuple):
     fy: float | None = None
     cx: float | None = None
     cy: float | None = None
+
+
+def opencv_intrinsics(matrix: Sequence[float]) -> Intrinsics:
+    """The intrinsics in the nine numbers of OpenCV's K, for which a pixel's centre is an integer."""
+    fx, _, cx, _, fy, cy, *_ = matrix
+    return Intrinsics(fx, fy, cx + 0.5, cy + 0.5)
 
 
 def projection_of(matrix: Sequence[float]) -> str:

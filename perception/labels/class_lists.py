@@ -1,17 +1,15 @@
 """Reading the list of classes that `--classes` and `classes=` give."""
 
-import json
 import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import yaml
-
 from gtpipe.errors import ArgumentError, ArgumentTypeError, MissingPathError
 from gtpipe.perception.io.locations import as_location, is_file
-from gtpipe.perception.io.source_files import Damage, read_bytes, read_json, storage_errors
+from gtpipe.perception.io.source_files import Damage, read_json, storage_errors
+from gtpipe.perception.io.text_files import parse_yaml, read_text
 from gtpipe.perception.labels.classes import MAX_CLASS_NUMBER, PLACEHOLDER
 from gtpipe.perception.model.location import Location
 from gtpipe.perception.model.schema import LabelTable
@@ -19,7 +17,6 @@ from gtpipe.perception.model.schema import LabelTable
 ClassesLike = str | os.PathLike[str] | Sequence[str]
 """Names in order, "a,b,c", or the path of a text file, a data.yaml, a COCO file or an earlier export."""
 
-MAX_TEXT_BYTES = 4 * 1024 * 1024
 _SUMMARY, _YOLO_SETTINGS = "export.json", "data.yaml"
 _YAML = ".yaml", ".yml"
 _LOOKS_LIKE_A_PATH = re.compile(r"^[^,]*[/\\][^,]*$|\.(txt|names|csv|ya?ml|json)$", re.IGNORECASE)
@@ -75,12 +72,7 @@ def _file_at(path: Location) -> Location:
 def _from_file(path: Location) -> ClassList:
     if path.suffix.casefold() == ".json":
         return _from_json(read_json(path))
-    content = read_bytes(path, MAX_TEXT_BYTES)
-    try:
-        text = content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise Damage(f"line {line} is not UTF-8 text, so save the file as UTF-8") from None
+    text = read_text(path)
     if path.suffix.casefold() in _YAML:
         return _from_yaml(text)
     lines = [line for line in text.splitlines() if line.strip() and not line.startswith("#")]
@@ -88,13 +80,7 @@ def _from_file(path: Location) -> ClassList:
 
 
 def _from_yaml(text: str) -> ClassList:
-    try:
-        # This loader builds only strings, lists and dicts, so a class called `no` or `007` stays as it is written.
-        settings = yaml.load(text, yaml.BaseLoader)
-    except yaml.YAMLError as error:
-        raise Damage(f"it is not valid YAML ({' '.join(str(error).split()):.200})") from None
-    except RecursionError:
-        raise Damage("it nests lists too deeply") from None
+    settings = parse_yaml(text)
     names = settings.get("names") if isinstance(settings, dict) else settings
     if isinstance(names, list):
         return _in_order(names)

@@ -20,6 +20,7 @@ MAX_CLASS_NUMBER = 65_534
 """The limit in a format that lists or paints every number up to the highest."""
 OTHER_CLASS, NO_CLASS = -(2**40), -(2**41)
 """The class numbers of an object whose class is not in the table, and of one that has no label."""
+_UNKNOWN_ID = -(2**62)
 PLACEHOLDER = re.compile(r"unused_\d+")
 """What `Classes.padded_names` calls a number that no class has."""
 TABLE_KEY = "gtpipeLabels"
@@ -52,6 +53,26 @@ def with_absent(details: Mapping[str, Any], absent: Iterable[str]) -> dict[str, 
     return others | {ABSENT: names} if (names := sorted(absent)) else others
 
 
+class LabelValues:
+    """Gives each object of a column its class's value, or `other` if there is none, or else `unlabelled`."""
+
+    def __init__(self, column: Column, values: Mapping[str, int], other: int, unlabelled: int) -> None:
+        self._column, self._values, self._other, self._unlabelled = column, values, other, unlabelled
+        known = {id_: values.get(name, other) for id_, name in column.labels.items() if 0 <= id_ <= MAX_CLASS_NUMBER}
+        # By label id, one place further on. Both ends stand for the ids beyond them.
+        self._table = np.full(max(known, default=0) + 3, _UNKNOWN_ID)
+        self._table[[id_ + 1 for id_ in known]] = list(known.values())
+
+    def of(self, objects: Objects) -> Array:
+        ids = objects["label_id"]
+        # Nearly always the table has every label id, and then no name need be looked at.
+        if ids.dtype.kind == "i" and (values := self._table.take(ids + 1, mode="clip")).min(initial=0) > _UNKNOWN_ID:
+            return values
+        names = objects.names(self._column)
+        by_name = mapped(names, self._values, pa.int64()).fill_null(self._other)
+        return np.where(np.asarray(names.is_null()), self._unlabelled, np.asarray(by_name))
+
+
 class Classes:
     """A column's classes, numbered from `first` as its `LabelTable` says. Labels of one name are one class.
 
@@ -73,21 +94,13 @@ class Classes:
         """In the order of their numbers, which may have gaps."""
         self.by_number = {number: name for name, number in self.numbers.items()}
         self.highest = max(self.by_number, default=first - 1)
-        self._tables: dict[str, tuple[Array, Array]] = {}
+        self._tables: dict[str, LabelValues] = {}
 
     def of(self, objects: Objects, column: Column) -> Array:
         """The class number of each object of a column, or OTHER_CLASS, or NO_CLASS."""
         if column.name not in self._tables:
-            pairs = sorted((id_, self.numbers.get(name, OTHER_CLASS)) for id_, name in column.labels.items())
-            self._tables[column.name] = np.array([id_ for id_, _ in pairs]), np.array([number for _, number in pairs])
-        (ids, numbers), own = self._tables[column.name], objects["label_id"]
-        # Nearly always the table has every label id, and then no name need be looked at.
-        places = np.minimum(np.searchsorted(ids, own), len(ids) - 1)
-        if len(ids) and (ids[places] == own).all():
-            return np.asarray(numbers[places])
-        names = objects.names(column)
-        by_name = mapped(names, self.numbers, pa.int64()).fill_null(OTHER_CLASS)
-        return np.where(np.asarray(names.is_null()), NO_CLASS, np.asarray(by_name))
+            self._tables[column.name] = LabelValues(column, self.numbers, OTHER_CLASS, NO_CLASS)
+        return self._tables[column.name].of(objects)
 
     def numbers_of(self, names: Iterable[str]) -> Array:
         """The numbers of those names that are classes."""
@@ -98,7 +111,7 @@ class Classes:
         if self.highest > MAX_CLASS_NUMBER:
             raise ArgumentError(
                 f"The class '{self.by_number[self.highest]}' of '{self._column.name}' has the number "
-                f"{self.highest:,}, and this format's limit is {MAX_CLASS_NUMBER:,}. List the classes with --classes."
+                f"{self.highest:,}, and this format's limit is {MAX_CLASS_NUMBER:,}. List the classes with `classes=`."
             )
 
     def padded_names(self) -> list[str]:

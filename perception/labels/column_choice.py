@@ -157,7 +157,7 @@ class ColumnChooser:
             raise ArgumentError(
                 f"{self._consumer} would take '{stale[0].name}', which is out of date since a step changed "
                 f"'{stale[0].superseded_by}'. Make it again after that step, leave it out with 'keep', "
-                f"or take it as it is with --pick {stale[0].name}."
+                f"or take it as it is with `pick={stale[0].name!r}`."
             )
 
     def check_picks_are_used(self) -> None:
@@ -171,7 +171,7 @@ class ColumnChooser:
         return self._schema[name]
 
     def _only(self, columns: Sequence[Column]) -> Column | None:
-        return only(columns, f"{self._consumer} takes one of them, so choose with --pick among them.")
+        return only(columns, f"{self._consumer} takes one of them, so choose with `pick=` among them.")
 
     def _fitting(self, kind: Kind) -> list[Column]:
         columns = [each for each in self._schema.of_kind(kind) if not self._as_read or _has_usual_form(each)]

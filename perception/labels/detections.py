@@ -13,6 +13,7 @@ from gtpipe.perception.labels.camera import Camera
 from gtpipe.perception.labels.classes import OTHER_CLASS, own_classes
 from gtpipe.perception.labels.column_choice import ColumnChooser, RunLabelers
 from gtpipe.perception.labels.id_maps import components
+from gtpipe.perception.labels.keys import is_among
 from gtpipe.perception.labels.masks import BlankMasks, InstanceMask, InstanceMaskColumns, MaskReader, class_map
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
@@ -67,6 +68,8 @@ class Detector:
         if taken.issubset(stand_ins):
             chooser.used.difference_update(column.name for column in self._boxes)
             self._boxes = []
+        self.seldom_read = [each.name for each in self.masks.columns] if self._boxes and not with_masks else []
+        """The masks that only give a box to an object which lacks one."""
         self.has_masks = bool(self.masks.columns) or kinds.SEMANTIC in taken
         self.classes = self._labelers.classes(first_class, background=background)
         self._blank_masks = BlankMasks(chooser) if kinds.SEMANTIC in taken else None
@@ -74,6 +77,7 @@ class Detector:
         # Unity can count objects' pixels without saving a mask.
         self._listings = self.masks.listings or chooser.consult(kinds.INSTANCES)
         self._blank_boxes = BlankBoxes(chooser, self._boxes, self._listings)
+        self._numbers: dict[tuple[str, ...], Array] = {}
 
     def find(self, records: pa.Table, reader: MaskReader, size: tuple[int, int] | None = None) -> Detections:
         """The objects of a batch of captures, in the order of their rows.
@@ -90,10 +94,12 @@ class Detector:
         else:
             found = self._find(search, self._labelers.of(None))
         is_classed, has_box = found.classes > OTHER_CLASS, found.has_box
-        search.left_out[UNCLASSED] += int(np.count_nonzero(~is_classed))
-        search.left_out[UNSEEN] += int(np.count_nonzero(is_classed & ~has_box))
-        found = found.take(is_classed & has_box)
-        return found.take(np.argsort(found.owners, kind="stable")) if len(records) > 1 else found
+        classed, kept = int(np.count_nonzero(is_classed)), found.take(is_classed & has_box)
+        search.left_out[UNCLASSED] += len(found) - classed
+        search.left_out[UNSEEN] += classed - len(kept)
+        found = kept
+        is_sorted = len(records) == 1 or (found.owners[1:] >= found.owners[:-1]).all()
+        return found if is_sorted else found.take(np.argsort(found.owners, kind="stable"))
 
     def _find(self, search: Search, own: Sequence[Column]) -> Detections:
         """The objects of rows whose runs take the columns `own`."""
@@ -117,12 +123,17 @@ class Detector:
             for row in rows.tolist():
                 if reason := self._missing_labels(search, own, row):
                     search.unknown[row] = reason
-        labelers = self._boxes if has_boxes else own
-        names = {name for column in labelers for name in column.labels.values()} or self.classes.names
-        wanted = self.classes.numbers_of(names)
+        wanted = self._class_numbers(self._boxes if has_boxes else own)
         found = find_boxes(search, self._boxes, self._listings, wanted)
         check_joints(found, self._keypoints, wanted)
         return found + self._blank_boxes.missed(found, own, rows) if has_boxes else found
+
+    def _class_numbers(self, labelers: Sequence[Column]) -> Array:
+        key = tuple(column.name for column in labelers)
+        if key not in self._numbers:
+            names = {name for column in labelers for name in column.labels.values()} or self.classes.names
+            self._numbers[key] = self.classes.numbers_of(names)
+        return self._numbers[key]
 
     def _missing_labels(self, search: Search, own: Sequence[Column], row: int) -> str | None:
         """Why a capture's columns cannot show all objects of its run's classes, if they cannot."""
@@ -139,7 +150,7 @@ def check_joints(found: Detections, keypoints: Sequence[Column], wanted: Array) 
     """Refuse each capture in which an object of the `wanted` class numbers has visible joints and was not found."""
     if keypoints:
         posed = listed_in(found.search, keypoints)
-        is_lost = posed.has_box & np.isin(posed.classes, wanted) & ~np.isin(posed.keys, found.keys)
+        is_lost = posed.has_box & np.isin(posed.classes, wanted) & ~is_among(posed.keys, found.keys)
         found.search.refuse(posed, np.flatnonzero(is_lost), "has visible joints but no box")
 
 

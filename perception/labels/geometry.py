@@ -10,6 +10,10 @@ from gtpipe.perception.model.element_type import Array
 
 CORNER_SIGNS = np.array(list(itertools.product((-1, 1), repeat=3)))
 """The order of a box's corners: along its own x, y and z, with z changing fastest."""
+BOX_EDGES = np.array([(a, b) for a, b in itertools.combinations(range(8), 2) if (a ^ b).bit_count() == 1])
+"""The two corners of each of a box's 12 edges."""
+CURVE = np.linspace(0, 1, 17)
+"""Places along a straight line, enough to follow it where a lens bends it."""
 
 
 def rotation_matrix(quaternion: npt.ArrayLike) -> Array:
@@ -30,6 +34,12 @@ def box_corners(translation: npt.ArrayLike, size: npt.ArrayLike, rotation: npt.A
     offsets = CORNER_SIGNS * np.asarray(size, float)[..., None, :] / 2
     corners: Array = np.asarray(translation, float)[..., None, :] + offsets @ rotation_matrix(rotation).mT
     return corners
+
+
+def along_edges(corners: Array, places: Array = CURVE) -> Array:
+    """(..., 12, K, 3): K points on each edge of boxes that have these (..., 8, 3) corners."""
+    starts, ends = (corners[..., each, None, :] for each in BOX_EDGES.T)
+    return np.asarray(starts * (1 - places[:, None]) + ends * places[:, None])
 
 
 def decoded_normals(values: Array, encoding: str | None) -> Array:

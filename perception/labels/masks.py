@@ -13,6 +13,7 @@ from gtpipe.perception.labels.id_maps import Regions, laid_over, regions, relabe
 from gtpipe.perception.labels.objects import Objects, descendants
 from gtpipe.perception.model import kinds, links
 from gtpipe.perception.model.element_type import Array
+from gtpipe.perception.model.kinds import IGNORED
 from gtpipe.perception.model.provenance import was_processed
 from gtpipe.perception.model.schema import Column
 
@@ -122,6 +123,10 @@ class BlankMasks:
         self._chooser, self._boxes = chooser, chooser.consult(kinds.BOXES2D)
         self._has_steps = was_processed(chooser.provenance)
 
+    def is_blank(self, ids: Array) -> bool:
+        """Whether a map shows nothing but the background, and what steps have marked to be ignored."""
+        return not ids.any() or bool(self._has_steps and ids.max() <= 0 and ids.min() >= IGNORED)
+
     def fault(self, records: pa.Table, row: int, ids: Array, labelers: Sequence[Column]) -> str | None:
         """Why a capture's blank map `ids` is wrong, if it is. `labelers` are its semantic masks, or its lists."""
         painted = self._chooser.classes_in(records["run"][row].as_py(), labelers)
@@ -138,6 +143,12 @@ class BlankMasks:
                 kind = kinds.SEMANTIC if labelers[0].kind == kinds.SEMANTIC else kinds.INSTANCE
                 return f"its {kind} mask is blank, though '{column.name}' has a '{min(names)}'"
         return None
+
+
+def with_one_ignored_id(column: Column, ids: Array) -> Array:
+    """A mask with IGNORED for every pixel to ignore, whichever id its column has for those."""
+    own = column.details.get(kinds.IGNORED_IDS)
+    return np.where(np.isin(ids, own), np.int32(IGNORED), ids) if own else ids
 
 
 def class_map(reader: MaskReader, row: int, masks: Sequence[Column], numbers: Mapping[str, int], other: int) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gtpipe.perception.labels.objects import object_keys
+from gtpipe.perception.labels.keys import object_keys
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import KEYS, Column, Schema
@@ -27,6 +27,8 @@ class ObjectList(NamedTuple):
     """None for custom fields."""
     adds_objects: bool = True
     """Whether an object that only this list has gets a row."""
+    is_secondary: bool = False
+    """Whether it leaves a field's short name to another list, as crowds leave `x` to the boxes."""
 
 
 def listed_in(captures: pa.Table, column: Column) -> ObjectList:
@@ -34,7 +36,8 @@ def listed_in(captures: pa.Table, column: Column) -> ObjectList:
     lists = captures[column.name]  # in chunks, since one array of them all could overflow
     rows = pc.list_parent_indices(lists).to_numpy().astype(np.int64)
     # A hierarchy may name a parent that nothing shows.
-    return ObjectList(column.name, rows, pc.list_flatten(lists), column.labels, column.kind != kinds.HIERARCHY)
+    adds_objects, is_secondary = column.kind != kinds.HIERARCHY, column.kind == kinds.CROWDS
+    return ObjectList(column.name, rows, pc.list_flatten(lists), column.labels, adds_objects, is_secondary)
 
 
 def object_columns(schema: Schema) -> list[Column]:
@@ -65,10 +68,12 @@ def join_objects(captures: pa.Table, lists: list[ObjectList]) -> pa.Table:
     for name, held in holders.items():
         # A custom field never takes its name from a built-in one.
         owners = [(each, values) for each, values in held if each.labels is not None] or held
+        if name not in _LABEL_FIELDS:
+            owners = [(each, values) for each, values in owners if not each.is_secondary] or owners
         tables = [each.labels for each, _ in owners if each.labels is not None]
         if name not in joined and (len(owners) == 1 or (name in _LABEL_FIELDS and tables and _share_labels(tables))):
             joined[name] = owners[0][1] if len(owners) == 1 else pc.coalesce(*(values for _, values in owners))
-            held = held[len(owners) :]
+            held = [(each, values) for each, values in held if all(each is not owner for owner, _ in owners)]
         for each, values in held:
             long_name = f"{each.name}_{name}"
             while long_name in joined or long_name in holders:

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from gtpipe.perception.labels.axes import OPENCV, Axes
 from gtpipe.perception.labels.geometry import box_corners
+from gtpipe.perception.labels.keys import first_places, is_among, object_keys, owners_and_ids
 from gtpipe.perception.labels.records import RecordLists, field_of, mapped
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.kinds import Kind
@@ -17,10 +18,8 @@ from gtpipe.perception.model.schema import Column
 from gtpipe.perception.model.values import arrow_view
 
 BOX_FIELDS = "x", "y", "width", "height"
-VISIBLE = 2
-"""The state of a keypoint that the camera sees. One that is hidden has 1, and one that is not labelled 0."""
-
-_SPARSEST_TABLE = 32
+HIDDEN, VISIBLE = 1, 2
+"""The states of a keypoint that is behind something, and of one that the camera sees. An unlabelled one has 0."""
 
 
 class Objects(RecordLists):
@@ -42,13 +41,19 @@ class Objects(RecordLists):
         """One number for each object, which is the same in every column of the batch."""
         return object_keys(self.owners, self.ids)
 
+    def with_fields(self, **fields: Array | pa.Array | None) -> Self:
+        changed = super().with_fields(**fields)
+        if "keys" in vars(self) and "instance_id" not in fields:
+            changed.keys = self.keys
+        return changed
+
     def find(self, keys: Array) -> Array:
         """The position of the object with each key, or -1."""
         return first_places(self.keys, keys)
 
     def without(self, keys: Array) -> Self:
         """The objects whose keys are not among these."""
-        return self.take(first_places(keys, self.keys) < 0)
+        return self.take(~is_among(self.keys, keys)) if len(keys) else self
 
     def identified(self) -> Self:
         """The objects that have an id. Only a damaged dataset has others."""
@@ -79,32 +84,6 @@ class Objects(RecordLists):
         assert kind.arrow_type
         named = [field_of(self.items, name) for name in ("instance_id", "label_id", "label")]
         return self.with_items(pa.StructArray.from_arrays([*named, *fields], type=kind.arrow_type.value_type))
-
-
-def object_keys(owners: Array, ids: Array) -> Array:
-    """One number for each pair of a capture's row and an instance id."""
-    keys: Array = (owners << 32) + ids.astype(np.int64, copy=False)
-    return keys
-
-
-def owners_and_ids(keys: Array) -> tuple[Array, Array]:
-    """The inverse of `object_keys`."""
-    owners = (keys + (1 << 31)) >> 32  # a negative id has borrowed from its owner
-    return owners, keys - (owners << 32)
-
-
-def first_places(keys: Array, wanted: Array) -> Array:
-    """Where each of the `wanted` object keys first stands among `keys`, or -1."""
-    owners, ids = owners_and_ids(np.concatenate([keys, wanted]))
-    span = int(ids.max(initial=0)) + 1
-    size = span * (int(owners.max(initial=0)) + 1)
-    # Ids are mostly small, and then a table with a place for each is several times as fast as hashing.
-    if min(owners.min(initial=0), ids.min(initial=0)) < 0 or size > _SPARSEST_TABLE * len(ids):
-        return np.asarray(pc.index_in(wanted, pa.array(keys)).fill_null(-1))
-    slots, table = owners * span + ids, np.full(size, -1, np.int32)
-    table[slots[: len(keys)][::-1]] = np.arange(len(keys) - 1, -1, -1, dtype=np.int32)
-    found: Array = table.take(slots[len(keys) :])
-    return found
 
 
 def descendants(hierarchy: Iterable[Mapping[str, Any]] | None) -> dict[int, list[int]]:

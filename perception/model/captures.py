@@ -3,7 +3,7 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Executor
+from concurrent.futures import Executor, Future, wait
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,6 +16,12 @@ from gtpipe.perception.model.tensor_column import TensorColumn
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 _RECORDS_AT_ONCE = 4096
+_SECONDS_A_WAIT = 0.1
+
+Wanted = frozenset[str] | None
+"""The names of the metrics' values to read, or None for all."""
+CaptureValues = dict[str, pa.ChunkedArray | None]
+"""Columns with a value for each capture, by name. One that exists but was not wanted is None."""
 
 
 class Key(NamedTuple):
@@ -103,6 +109,14 @@ class Source(ABC):
         """Say whether the last read was so cheap that the next may as well ask for more rows."""
         return False
 
+    def stored_records(self, columns: Sequence[str]) -> pa.Table | None:
+        """Return at least these columns of all rows, if there is a faster way than `read`. None are tensors."""
+        return None
+
+    def stored_values(self, columns: Sequence[str], wanted: Wanted) -> CaptureValues | None:
+        """Return what `labels.capture_values` finds in these columns, or None if that takes reading every row."""
+        return None
+
     def fingerprint(self) -> str | None:
         """Return a string that changes when any file that the source would read changes, appears or goes.
 
@@ -116,6 +130,12 @@ def record_batches(source: Source, columns: Sequence[str]) -> Iterator[pa.Table]
     rows = range(len(source))
     for start in range(0, max(len(rows), 1), _RECORDS_AT_ONCE):
         yield source.read(rows[start : start + _RECORDS_AT_ONCE], columns).records
+
+
+def all_records(source: Source, columns: Sequence[str]) -> pa.Table:
+    """Return the keys and the named columns of all rows, none of which holds tensors."""
+    stored = source.stored_records([*KEYS, *columns])
+    return pa.concat_tables(record_batches(source, columns)) if stored is None else stored
 
 
 class SourceView(Source):
@@ -138,6 +158,13 @@ class SourceView(Source):
     def fingerprint(self) -> str | None:
         inner = self._inner.fingerprint()
         return inner and json.dumps([inner, self._declared])
+
+
+def result_of(future: "Future[_Result]") -> _Result:
+    """Do `future.result()` in short waits, since on Windows Ctrl-C does not interrupt one."""
+    while not future.done():
+        wait([future], _SECONDS_A_WAIT)
+    return future.result()
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,10 @@ ALPHA = kinds.ALPHA.name
 CAMERA = kinds.CAMERA.name
 HIERARCHY = kinds.HIERARCHY.name
 FILES = kinds.FILES.name
+BACKWARD_FLOW = "backward_flow"
+"""The flow to the previous step. The column `flow` has that to the next."""
+FILE = "file"
+"""A photo's path."""
 METRICS = "metrics"
 EXTRAS = "extras"
 CUSTOM_PREFIX = "custom_"

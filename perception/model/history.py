@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from gtpipe.perception.model.provenance import pipelines
 
-_KEY = "histories"
+HISTORIES = "histories"
 
 
 class History(NamedTuple):
@@ -20,8 +20,8 @@ class Histories:
     """Each run's history, from a source's provenance. It is the same whatever the run is merged with."""
 
     def __init__(self, provenance: Sequence[Mapping[str, Any]]) -> None:
-        merges = [at for at, record in enumerate(provenance) if type(record.get(_KEY)) is dict]
-        self._at_last_merge = provenance[merges[-1]][_KEY] if merges else {}
+        merges = [at for at, record in enumerate(provenance) if type(record.get(HISTORIES)) is dict]
+        self._at_last_merge = provenance[merges[-1]][HISTORIES] if merges else {}
         since = provenance[merges[-1] :] if merges else provenance
         self._times_since = sum(bool(pipeline.get("step")) for pipeline in pipelines(since))
 
@@ -39,4 +39,4 @@ class Histories:
 def merged_histories(runs: Iterable[tuple[str, History]]) -> dict[str, Any]:
     """What a merge adds to its provenance record, given each run's new name and its history so far."""
     changed = {name: list(history) for name, history in runs if history != (name, 0)}
-    return {_KEY: changed} if changed else {}
+    return {HISTORIES: changed} if changed else {}

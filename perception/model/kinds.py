@@ -70,7 +70,13 @@ FLAG = _register("flag", pa.bool_(), is_label=False)
 RGB = _register("rgb", element_type=ElementType.BYTE, channels=3, encoding="srgb", is_label=False)
 ALPHA = _register("alpha", element_type=ElementType.BYTE, is_label=False)
 INSTANCE = _register("instance", element_type=ElementType.INT)
+APPROXIMATE = "approximate"
+"""In the details of an instance mask: it may lie a pixel off the image."""
 SEMANTIC = _register("semantic", element_type=ElementType.INT)
+IGNORED = -1
+"""What steps put where a mask is not to be trained on. No file gives it: it would be the background's colour."""
+IGNORED_IDS = "ignored"
+"""In the details of a semantic mask: ids other than -1 that mark pixels to ignore, and so can be no class's."""
 DEPTH = _register("depth", element_type=ElementType.FLOAT, units="m")
 RANGE = _register("range", element_type=ElementType.FLOAT, units="m")
 NORMAL = _register(
@@ -81,6 +87,12 @@ NORMAL = _register(
     encoding="(x+1)/2,(y+1)/2,(1-z)/2",
 )
 POSITION = _register("position", element_type=ElementType.FLOAT, channels=3, units="m", axes=_UNITY_CAMERA)
+FLOW = _register("flow", element_type=ElementType.FLOAT, channels=2, units="px")
+"""For each pixel, dx and dy to where its surface is in a neighbouring frame. y points down."""
+SCENE_FLOW = _register("scene_flow", element_type=ElementType.FLOAT, channels=3, units="m", axes=_UNITY_CAMERA)
+"""For each pixel, its surface's place in a neighbouring frame's camera coordinates, less that in its own."""
+STRIDE = "stride"
+"""In the details of a flow or of its flags: how many steps away the other frame is. A flow that does not say has 1."""
 
 # What steps make: pixels that may be interpolated, pixels that may not, and values with no place in the frame.
 IMAGE = _register("image", is_label=False)
@@ -92,6 +104,14 @@ FRAME_IMAGES = "frame_images"
 """In the details of a `files` column: the ids of the records whose images of the frame are in it."""
 
 BOXES2D = _register("boxes2d", _objects(**_LABEL, **_floats("x", "y", "width", "height")), units="px")
+# Groups of objects that were not told apart. As a kind of their own, nothing takes them for ordinary boxes.
+CROWDS = _register("crowds", BOXES2D.arrow_type, units="px")
+# What a model found. They are no ground truth, and their ids are not those of the scene's objects.
+DETECTIONS = _register("detections", _objects(**_LABEL, **_floats("x", "y", "width", "height", "score")), units="px")
+ATTRIBUTES = _register(
+    "attributes",
+    _objects(**_LABEL, difficult=pa.bool_(), truncated=pa.bool_(), occluded=pa.bool_(), pose=pa.string()),
+)
 BOXES3D = _register(
     "boxes3d",
     _objects(**_LABEL, translation=_VECTOR, size=_VECTOR, rotation=_VECTOR),
@@ -118,6 +138,7 @@ CAMERA = _register(
             "position": _VECTOR,
             "rotation": _VECTOR,
             "projection": pa.string(),
+            "distortion": _VECTOR,
         }
     ),
     axes="unity_world",
@@ -128,4 +149,4 @@ SCALARS = TEXT, INTEGER, NUMBER, FLAG
 IDS = INSTANCE, SEMANTIC
 IMAGES = RGB, ALPHA, IMAGE
 """Pixels that may be interpolated."""
-OBJECT_LISTS = BOXES2D, BOXES3D, KEYPOINTS, INSTANCES, OCCLUSION, PROJECTED_BOXES
+OBJECT_LISTS = BOXES2D, BOXES3D, KEYPOINTS, INSTANCES, OCCLUSION, PROJECTED_BOXES, CROWDS, ATTRIBUTES

@@ -153,10 +153,6 @@ class Schema(Mapping[str, Column]):
         """The columns of any of these kinds."""
         return [column for column in self.values() if column.kind in wanted]
 
-    def one(self, *wanted: Kind, remedy: str) -> Column | None:
-        """The only column of these kinds, or None. If there are several, the error ends with `remedy`."""
-        return only(self.of_kind(*wanted), remedy)
-
     @property
     def provisional(self) -> frozenset[str]:
         """The names of the provisional columns."""

@@ -3,10 +3,11 @@
 import math
 import operator
 from collections.abc import Iterable
-from typing import Any, SupportsIndex
+from typing import Any, SupportsIndex, TypeAlias
 
 import numpy as np
 
+from gtpipe import _dlpack
 from gtpipe.errors import ArgumentError, ArgumentTypeError, OutOfRangeError
 from gtpipe.perception.model.element_type import Array, ElementType
 
@@ -20,6 +21,7 @@ class Tensor:
     """
 
     __slots__ = ("_array",)
+    ElementType: TypeAlias = ElementType
 
     def __init__(self, element_type: ElementType | str, shape: Iterable[SupportsIndex], buffer: Any = None) -> None:
         element_type = ElementType(element_type)
@@ -105,7 +107,7 @@ class Tensor:
         return np.array(self.numpy(), dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self._array.__dlpack__(**options)
+        return _dlpack.export(self._array, **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._array.__dlpack_device__()

@@ -55,6 +55,10 @@ class LazyTensor:
         out[...] = values
         return out
 
+    def packed_bytes(self) -> "PackedBytes | None":
+        """Return its packed form, if it has one. Raises as `read` does."""
+        return self.origin.packed_bytes(self.row) if self.origin else None
+
 
 class PackedBytes(NamedTuple):
     """A tensor in the form in which a packed dataset stores it."""
@@ -173,7 +177,10 @@ class TensorColumn(Sequence[LazyTensor | None]):
         return self.map(renumbering.copy_of)
 
     def cropped(self, bounds: Array) -> "TensorColumn":
-        """Let `read_into` fill only part of each tensor: `bounds` has a start and an end on its first axis."""
+        """Let `read_into` fill only part of each tensor.
+
+        A row of `bounds` has a start and an end on the tensor's first axis, and may go on with those on its second.
+        """
         return self
 
     def repeated(self, rows: Sequence[int]) -> "TensorColumn":
@@ -242,7 +249,7 @@ class _ListColumn(TensorColumn):
 
     def packed_bytes(self, row: int) -> PackedBytes | None:
         tensor = self._tensors[row]
-        return tensor.origin.packed_bytes(tensor.row) if tensor and tensor.origin else None
+        return tensor.packed_bytes() if tensor else None
 
     def renumbered(self, renumbering: Renumbering) -> TensorColumn:
         pieces = (Piece(rows, tensors.renumbered(renumbering)) for rows, tensors in self._pieces())

@@ -32,3 +32,10 @@ def numpy_view(array: pa.Array) -> Array:
 def arrow_view(values: Array, type: pa.DataType) -> pa.Array:
     """View NumPy values that have this type already as an Arrow array."""
     return pa.Array.from_buffers(type, len(values), [None, pa.py_buffer(np.ascontiguousarray(values))], 0)
+
+
+def taken_from(values: pa.Table | pa.ChunkedArray, rows: range | Array) -> Any:
+    """Return these rows of a table or a column. Arrow's `take` joins the chunks, so it raises past 2 GiB of strings."""
+    if isinstance(rows, range) and rows.step == 1:
+        return values.slice(rows.start, len(rows))
+    return values.take(np.asarray(rows, np.int64))

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from enum import Enum, auto
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 from gtpipe._arguments import coerce
@@ -18,8 +19,12 @@ class Scope(Enum):
     SHARED = auto()
     """Other sources may lie in the same folder, and are merged with it."""
     LOOSE = auto()
-    """Plain files, as any folder may hold. They are read only from a path that the user gives, and only if no
+    """Files and labels that any folder may hold. They are read only from a path that the user gives, and only if no
     other source lies inside it."""
+    SOLE = auto()
+    """As LOOSE, but a folder above stands for it if that holds no other source."""
+    LAST = auto()
+    """Files that are also part of other formats. They are read only from a path in which nothing else is found."""
 
 
 def skips_damage(on_error: object) -> bool:
@@ -33,6 +38,10 @@ class ReadOptions(NamedTuple):
     skip_damaged: bool = False
     """Whether to list a damaged file in `Source.skipped` instead of raising."""
     progress: Progress | None = None
+    images: Location | None = None
+    """The folder to which the source's images were moved."""
+    cache_folder: Path | None = None
+    """A temporary folder in which to keep the 2D labels that opening parses, since the job is going to read them."""
 
     def report(self, doing: str, done: int, total: int) -> None:
         """Tell `progress`, if there is one."""
@@ -46,6 +55,8 @@ class Reader(ABC):
     looks_for: str
     """The format and its telltale files, for the error that a path is no dataset."""
     scope = Scope.FOLDER
+    takes_images = False
+    """Whether it looks for images in `ReadOptions.images`."""
 
     @abstractmethod
     def find(self, path: Location) -> list[Location]:

@@ -11,7 +11,15 @@ READERS = {
     "solo": "solo.source:SoloReader",
     "legacy": "legacy.run:LegacyReader",
     "npz": "tensors.files:NpzExportReader",
+    "bop": "renderers.bop:BopReader",
+    "kubric": "renderers.kubric:KubricReader",
+    "blenderproc": "renderers.blenderproc:BlenderProcReader",
+    "replicator": "renderers.replicator:ReplicatorReader",
+    "coco": "photos.coco:CocoReader",
+    "yolo": "photos.yolo:YoloReader",
+    "voc": "photos.voc:VocReader",
     "tensors": "tensors.files:TensorFilesReader",
+    "photos": "photos.folder:PhotoFolderReader",
 }
 """Each reader's module in this package, and its class. A path goes to the first reader that recognises it."""
 

@@ -16,4 +16,4 @@ class DatasetReader(Reader):
         return [path] if is_folder(path / names.MANIFESTS) and is_store(path) else []
 
     def open(self, path: Location, options: ReadOptions) -> Source:
-        return StoreSource(path)
+        return StoreSource(path, rescues=options.skip_damaged)

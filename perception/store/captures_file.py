@@ -17,10 +17,11 @@ import xxhash
 from gtpipe._integers import ceil_div
 from gtpipe.perception.io.storage import Storage, StoredFile
 from gtpipe.perception.model.element_type import Array
+from gtpipe.perception.model.kinds import CAMERA
 from gtpipe.perception.model.schema import KEYS, Schema
 from gtpipe.perception.store import names
 from gtpipe.perception.store.cells import INDEX_TYPE
-from gtpipe.perception.store.manifest import Shard
+from gtpipe.perception.store.manifest import ByteRange, Shard
 
 # A row group is the least that one random row costs, so it is kept small.
 _GROUP_ROWS = 512
@@ -67,8 +68,8 @@ class CapturesWriter:
         if self._pending_rows >= _GROUP_ROWS or self._pending_size >= _GROUP_SIZE:
             self._flush()
 
-    def finish(self, storage: Storage, name: str) -> tuple[StoredFile, int, int]:
-        """Write the file, with the table of checksums before its footer. Also returns the tail's size and checksum."""
+    def finish(self, storage: Storage, shard: str, tensors: dict[str, StoredFile], values: bytes) -> Shard:
+        """Write the file, with the captures' values and the table of checksums before its footer."""
         self._flush()
         self._writer.close()
         content = self._sink.getvalue()
@@ -78,7 +79,9 @@ class CapturesWriter:
             (start, end - start, xxhash.xxh3_64_intdigest(content[start:end])) for start, end in _chunk_ranges(metadata)
         ]
         tail = np.array(chunks, _CHUNK).tobytes() + content[footer_start:].to_pybytes()
-        return storage.write(name, [content[:footer_start], tail]), len(tail), xxhash.xxh3_64_intdigest(tail)
+        file = storage.write(names.captures_file(shard), [content[:footer_start], values, tail])
+        place = ByteRange(footer_start, len(values), xxhash.xxh3_64_intdigest(values)) if values else None
+        return Shard(shard, self.rows, file, len(tail), xxhash.xxh3_64_intdigest(tail), tensors, place)
 
     def _flush(self) -> None:
         if self._pending_rows:
@@ -96,11 +99,24 @@ def _chunk_ranges(metadata: pq.FileMetaData) -> Iterator[tuple[int, int]]:
             yield ranges[0][0], sum(ranges[-1])
 
 
+def _with_distortion(table: pa.Table, fields: pa.Schema) -> pa.Table:
+    """Add a null `distortion` to the cameras of a file that was written before they had one."""
+    for at, field in enumerate(fields):
+        stored = table[at].type
+        if field.type == CAMERA.arrow_type and isinstance(stored, pa.StructType) and "distortion" not in stored.names:
+            cameras = table[at].combine_chunks()
+            parts = [*cameras.flatten(), pa.nulls(len(cameras), field.type.field("distortion").type)]
+            labels = [*stored.names, "distortion"]
+            table = table.set_column(at, field.name, pa.StructArray.from_arrays(parts, labels, mask=cameras.is_null()))
+    return table
+
+
 class CapturesReader:
     """A verified footer, from which any thread can read some fields of a row group."""
 
     def __init__(self, storage: Storage, shard: Shard) -> None:
         self._storage, self._file = storage, shard.captures
+        self._null_fields = {*shard.lacks, *map(names.index_field, shard.lacks)}
         size, tail_size = self._file.size, shard.tail_size
         self.nbytes = tail_size * _FOOTER_GROWTH
         if tail_size > _LARGE_TAIL:
@@ -120,22 +136,32 @@ class CapturesReader:
 
     def read(self, group: int, fields: pa.Schema) -> pa.RecordBatch:
         """Fetch, verify and decode these fields of a row group."""
-        if lacking := [name for name in fields.names if name not in self._fields]:
+        table = self.read_groups(range(group, group + 1), fields)
+        with self._parsing():
+            (batch,) = table.combine_chunks().to_batches()
+        return batch
+
+    def read_groups(self, groups: range, fields: pa.Schema) -> pa.Table:
+        """Do `read` for consecutive row groups."""
+        stored = [name for name in fields.names if name not in self._null_fields]
+        if lacking := [name for name in stored if name not in self._fields]:
             raise self._storage.damaged(self._file.name, f"it lacks the field '{lacking[0]}'")
-        chunks = self._chunks[group, list(map(self._fields.index, fields.names))]
+        chunks = self._chunks[groups.start : groups.stop, list(map(self._fields.index, stored))].ravel()
         storage = self._storage.expecting([self._file] * len(chunks), chunks["offset"], chunks["length"])
         # Arrow wants each chunk at its place in the file. The pages between are never touched.
         sparse = np.empty(self._file.size, np.uint8)
-        for name, (offset, length, checksum) in zip(fields.names, chunks.tolist(), strict=True):
-            place = f"field '{name}' of row group {group}"
+        places = (f"field '{name}' of row group {group}" for group in groups for name in stored)
+        for place, (offset, length, checksum) in zip(places, chunks.tolist(), strict=True):
             self._fetch(storage, offset, sparse[offset : offset + length], checksum, place)
         with self._parsing():
             file = pq.ParquetFile(pa.BufferReader(sparse), metadata=self._metadata, pre_buffer=False)
-            table = file.read_row_group(group, fields.names, use_threads=False)
-            batch = pa.concat_batches(table.cast(fields).to_batches())
-            if len(batch) != self.group_starts[group + 1] - self.group_starts[group]:
-                raise ValueError(f"row group {group} is short of rows")
-        return batch
+            table = file.read_row_groups(groups, stored, use_threads=False)
+            if len(table) != self.group_starts[groups.stop] - self.group_starts[groups.start]:
+                raise ValueError(f"row group {groups.start} or a later one is short of rows")
+            for at, field in enumerate(fields if len(stored) < len(fields) else ()):
+                if field.name in self._null_fields:
+                    table = table.add_column(at, field, pa.nulls(len(table), field.type))
+            return _with_distortion(table, fields).cast(fields)
 
     def _fetch(self, storage: Storage, offset: int, out: Array, checksum: int, place: str) -> None:
         storage.read_into(self._file, offset, out)

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import math
-import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ import xxhash
 
 from gtpipe.errors import DataError
 from gtpipe.perception.codecs import bands
-from gtpipe.perception.codecs.bands import Packing
+from gtpipe.perception.codecs.packing import JPEG, Packing, as_bytes, could_be_tiles
 from gtpipe.perception.io.limits import MAX_TENSOR_BYTES
 from gtpipe.perception.io.storage import Storage, StoredFile
 from gtpipe.perception.model.element_type import Array
@@ -83,13 +82,20 @@ def shape_fault(shape: tuple[int, ...], column: Column) -> str | None:
     return None
 
 
+def could_hold(packing: Packing, length: int, size: int, dtype: np.dtype[Any]) -> bool:
+    """Say whether `length` stored bytes, packed that way, could be a tensor of `size` bytes."""
+    if packing == JPEG:
+        return dtype == np.uint8 and length > 0
+    if packing.is_tiled:
+        return could_be_tiles(packing, length, size, dtype.itemsize)
+    return bands.can_unpack(packing, length, size)
+
+
 class Home:
     """The file that holds one column's cells of one shard."""
 
     def __init__(self, storage: Storage, file: StoredFile, column: Column) -> None:
-        self._storage, self.file, self._column, self.dtype = storage, file, column, element_dtype(column)
-        self.path = os.fsencode(f"{storage.root}/{file.name}") if storage.is_local else b""
-        """The path by which compiled code can open the file. It is empty in a bucket."""
+        self.storage, self.file, self._column, self.dtype = storage, file, column, element_dtype(column)
 
     def check(self, entry: Entry, is_packed: bool) -> None:
         """Raise if an entry cannot be right. This comes first, since callers allocate by its shape."""
@@ -97,15 +103,17 @@ class Home:
         is_plainly_right = entry.shape == self._column.shape and 0 < size <= MAX_TENSOR_BYTES
         if not is_plainly_right and (fault := shape_fault(entry.shape, self._column)):
             raise self.damaged(entry, fault)
-        could_hold = bands.can_unpack(entry.packing, entry.length, size) if is_packed else entry.length == size
-        if not (could_hold and 0 <= entry.offset <= entry.offset + entry.length <= self.file.size):
+        fits = could_hold(entry.packing, entry.length, size, self.dtype) if is_packed else entry.length == size
+        if not (fits and 0 <= entry.offset <= entry.offset + entry.length):
             raise self.damaged(entry, "has an index entry that cannot be right")
+        if entry.offset + entry.length > self.file.size:
+            raise self.damaged(entry, "runs past the end of the file")
 
     def read(self, entry: Entry, out: Array | None = None) -> Array:
-        """Return a cell as it is in the file, verified, in `out` if it is given."""
+        """Return a cell that is not tiled as it is in the file, verified, in `out` if it is given."""
         if out is None:
             out = np.empty(entry.length, np.uint8)
-        self._storage.read_into(self.file, entry.offset, out)
+        self.storage.read_into(self.file, entry.offset, out)
         return self._verified(entry, out)
 
     def plain_tensor(self, entry: Entry) -> LazyTensor:
@@ -114,18 +122,21 @@ class Home:
 
         def read(out: Array | None) -> Array:
             if out is None:
-                stored = self._storage.view(self.file, entry.offset, entry.length)
+                stored = self.storage.view(self.file, entry.offset, entry.length)
                 return self._verified(entry, stored).view(self.dtype).reshape(entry.shape)
             values = array_to_fill(out, entry.shape, self.dtype)
-            self.read(entry, bands.as_bytes(values))
+            self.read(entry, as_bytes(values))
             return values
 
         return LazyTensor(entry.shape, read)
 
     def damaged(self, entry: Entry, fault: str) -> DataError:
-        return self._storage.damaged(self.file.name, f"the tensor at byte {entry.offset:,} {fault}")
+        return self.storage.damaged(self.file.name, f"the tensor at byte {entry.offset:,} {fault}")
+
+    def mismatch(self, entry: Entry) -> DataError:
+        return self.damaged(entry, "does not match its checksum")
 
     def _verified(self, entry: Entry, stored: Array) -> Array:
         if xxhash.xxh3_64_intdigest(stored.data) != entry.checksum:
-            raise self.damaged(entry, "does not match its checksum")
+            raise self.mismatch(entry)
         return stored

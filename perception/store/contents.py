@@ -26,8 +26,9 @@ def replaceable_files(path: Location, overwrite: bool) -> list[str]:
     present = list(own_files(storage, refuses_others=True))
     manifests = list(filter(names.MANIFEST.fullmatch, present))
     if present and not overwrite and _is_finished(storage, present, manifests):
+        held = "an export" if names.EXPORT_LIST in present else "a dataset"
         raise DestinationExistsError(
-            f"{storage.root} already holds a dataset. Pass --overwrite to replace it, or choose another destination."
+            f"{storage.root} already holds {held}. Pass `overwrite=True` to replace it, or choose another destination."
         )
     if present and present == manifests:
         # Unlike the other names, this one could be another program's.
@@ -80,6 +81,6 @@ def _is_trainers_cache(name: str, exported: Collection[str]) -> bool:
 
 def _foreign(storage: Storage, name: str) -> DestinationExistsError:
     return DestinationExistsError(
-        f"{storage.root} holds {name}, which gtpipe did not write, and --overwrite replaces only what it did. "
+        f"{storage.root} holds {name}, which gtpipe did not write, and `overwrite=True` replaces only what it did. "
         "Choose another destination, or empty this one yourself."
     )

@@ -95,7 +95,8 @@ class EditCheck:
         if edited := [name for name, is_same in zip(unknown, verdicts, strict=True) if not is_same]:
             more = f" and {len(edited) - 1:,} more" if len(edited) > 1 else ""
             raise DestinationExistsError(
-                f"{storage.root} holds {edited[0]}{more}, edited since gtpipe wrote the export, and --overwrite would "
-                "lose the changes. Choose another destination, or move or delete what was edited."
+                f"{storage.root} holds {edited[0]}{more}, edited since gtpipe wrote the export, "
+                "and `overwrite=True` would lose the changes. "
+                "Choose another destination, or move or delete what was edited."
             )
         self._unedited = stats

@@ -14,7 +14,7 @@ from gtpipe.perception.store import names
 
 # A new number keeps a job from resuming from entries that it would misread, or from shards whose cells it would cut
 # in another way.
-_VERSION = 6
+_VERSION = 7
 
 
 class ShardRecord(NamedTuple):

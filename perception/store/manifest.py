@@ -20,7 +20,7 @@ from gtpipe.perception.model.schema import KEY_COLUMNS, Column, LabelTable, Sche
 from gtpipe.perception.store import names
 from gtpipe.perception.store.older_columns import completed
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _Value = TypeVar("_Value")
 
@@ -28,16 +28,25 @@ _compact = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class Layout(NamedEnum):
-    """How tensors are stored: as filtered zstd bands, or as Arrow's own tensor types."""
+    """How tensors are stored: images as tiles and the rest with zstd, all with zstd, or as Arrow's own tensor types."""
 
     PACKED = "packed"
+    COMPACT = "compact"
     PLAIN = "plain"
 
 
-_CODECS = {Layout.PACKED: "zstd_bands", Layout.PLAIN: "raw"}
+_CODECS = {Layout.PACKED: "tiles", Layout.COMPACT: "zstd_bands", Layout.PLAIN: "raw"}
 _ELEMENT_TYPES = {str(element_type): element_type for element_type in ElementType}
 _OPTIONAL_STRINGS = "units", "axes", "encoding", "objects", "camera", "mask", "derived_from", "superseded_by"
 _LABEL_TABLES = {table.value: table for table in LabelTable}
+
+
+class ByteRange(NamedTuple):
+    """A part of a file, and its checksum."""
+
+    offset: int
+    length: int
+    checksum: int
 
 
 class Shard(NamedTuple):
@@ -51,6 +60,10 @@ class Shard(NamedTuple):
     """Of the last `tail_size` bytes of the Parquet file, which vouch for the rest."""
     tensors: dict[str, StoredFile]
     """By stored name. A column that is null throughout the shard has no file."""
+    values: ByteRange | None = None
+    """Where the Parquet file has the captures' values, if it has them."""
+    lacks: tuple[str, ...] = ()
+    """The stored names of the columns that were added after it was written. They are null in its rows."""
 
     @property
     def files(self) -> list[StoredFile]:
@@ -71,10 +84,12 @@ class Manifest:
     lacks_objects: bool = False
     """Whether its labels are known to be all empty."""
     format_version: int = FORMAT_VERSION
+    order: Sequence[tuple[int, int]] = ()
+    """If the shards' rows are not in key order: the start and the length of each span of them, in that order."""
 
     def encode(self) -> bytes:
         """Make the content of the manifest's file."""
-        fields = {
+        fields: dict[str, Any] = {
             "format_version": self.format_version,
             "layout": self.layout.value,
             "codec": _CODECS[self.layout],
@@ -86,6 +101,8 @@ class Manifest:
         }
         if self.lacks_objects:
             fields["lacks_objects"] = True
+        if self.order:
+            fields["order"] = list(self.order)
         shards = ",".join(map(shard_to_text, self.shards))
         body = f'{_compact(fields)[1:-1]},"shards":[{shards}]}}\n'.encode()
         return _first_line(body) + b"\n" + body
@@ -157,22 +174,34 @@ def _decode(content: bytes, storage: Storage, name: str) -> Manifest:
 
 def _manifest(fields: Any) -> Manifest:
     layout = _known("layout", fields["layout"], {layout.value: layout for layout in Layout})
+    if fields["format_version"] == 1 and layout is Layout.PACKED:
+        layout = Layout.COMPACT  # it has this name from version 2 on
     _known("codec", fields["codec"], {_CODECS[layout]: layout})
     columns = columns_from_json(fields["columns"])
     stored = {column["name"]: _safe(column["stored_name"], names.STORED_NAME) for column in fields["columns"]}
     if len(set(stored.values())) != len(columns):
         raise ValueError("two columns have the same name")
     provenance = tuple(_typed(record, dict) for record in fields["provenance"])
+    shards = [_shard(shard) for shard in _typed(fields["shards"], list)]
     return Manifest(
         layout,
         Schema(completed(columns, fields["columns"], provenance)),
         stored,
-        [_shard(shard) for shard in _typed(fields["shards"], list)],
+        shards,
         provenance,
         tuple(Skipped(_typed(each["what"], str), _typed(each["reason"], str)) for each in fields["skipped"]),
         fields.get("lacks_objects") is True,
         fields["format_version"],
+        _order(fields.get("order", []), sum(shard.rows for shard in shards)),
     )
+
+
+def _order(entries: Any, rows: int) -> list[tuple[int, int]]:
+    spans = [(_count(start), _count(length)) for start, length in _typed(entries, list)]
+    ends = [0, *(start + length for start, length in sorted(spans))]
+    if spans and ends != [*sorted(start for start, _ in spans), rows]:
+        raise ValueError("its order does not have each row once")
+    return spans
 
 
 def column_to_json(column: Column) -> dict[str, Any]:
@@ -253,12 +282,16 @@ def _is_palette(palette: Any) -> bool:
 def shard_to_text(shard: Shard) -> str:
     """Encode a shard as JSON. A string takes a fifth of the memory, and a writer holds every shard's."""
     tail = {"tail_size": shard.tail_size, "tail_checksum": f"{shard.tail_checksum:016x}"}
-    fields = {
+    fields: dict[str, Any] = {
         "name": shard.name,
         "rows": shard.rows,
         "captures": _file_json(shard.captures) | tail,
         "tensors": {stored: _file_json(file) for stored, file in shard.tensors.items()},
     }
+    if shard.values:
+        fields["values"] = shard.values._asdict() | {"checksum": f"{shard.values.checksum:016x}"}
+    if shard.lacks:
+        fields["lacks"] = shard.lacks
     return _compact(fields)
 
 
@@ -274,7 +307,12 @@ def _shard(fields: Any) -> Shard:
         for stored, file in _typed(fields["tensors"], dict).items()
     }
     tail = _count(captures["tail_size"]), int(captures["tail_checksum"], 16)
-    return Shard(name, _count(fields["rows"]), _file(names.captures_file(name), captures), *tail, tensors)
+    values = None
+    if place := fields.get("values"):
+        values = ByteRange(_count(place["offset"]), _count(place["length"]), int(place["checksum"], 16))
+    lacks = tuple(_safe(stored, names.STORED_NAME) for stored in _typed(fields.get("lacks", []), list))
+    file = _file(names.captures_file(name), captures)
+    return Shard(name, _count(fields["rows"]), file, *tail, tensors, values, lacks)
 
 
 def _file_json(file: StoredFile) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import os
 import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import xxhash
 
@@ -11,6 +11,8 @@ MANIFESTS, CAPTURES, TENSORS = "manifest/", "captures/", "tensors/"
 LOCK = "unfinished.gtpipe"
 EXPORT_LIST = ".gtpipe-export"
 """In a folder of another format: each file that gtpipe wrote, with its size and checksum, as a line of JSON."""
+EXPORT_SUMMARY, EXPORT_SOURCES = "export.json", "sources.jsonl"
+"""In an export for trainers: its classes, splits and scenes; and the source's key for each image."""
 STAGE, EXPORT_COMMITS = ".gtpipe-unfinished/", ".gtpipe-commits/"
 """An export's files until they are put in place; and in a bucket, the commits that say whose files those are."""
 
@@ -36,19 +38,24 @@ LITTER = re.compile(r"(.*/)?(\.DS_Store|\._[^/]*|Thumbs\.db|desktop\.ini)")
 # Ultralytics keeps the parsed labels beside them, and with cache="disk" each decoded image beside its file.
 LABEL_CACHE = re.compile(r"labels(/[^/]*)?\.cache(\.npy)?")
 IMAGE_CACHE = re.compile(r"(images/.*)\.npy")
+WINDOWS_DEVICE = re.compile(r"(?i:con|conin\$|conout\$|prn|aux|nul|(?:com|lpt)[0-9¹²³]) *(?:\.|\Z)")
+"""Matches at the start of a name that Windows takes for a device, with or without an extension."""
 
 _LONGEST_KEPT_NAME = 64
-_WINDOWS_DEVICE = re.compile(r"con|prn|aux|nul|com[0-9]|lpt[0-9]")
 
 
-def stored_names(columns: Iterable[str]) -> dict[str, str]:
-    """Give each column a name that is safe and distinct as a folder and as a Parquet field on any system."""
+def stored_names(columns: Iterable[str], kept: Mapping[str, str] = {}) -> dict[str, str]:
+    """Give each column a name that is safe and distinct as a folder and as a Parquet field on any system.
+
+    The columns in `kept` have theirs already.
+    """
     stored = {}
-    for position, name in enumerate(columns):
+    first = max((int(name.partition("-")[2] or 0) for name in kept.values()), default=0)
+    for position, name in enumerate(columns, first):
         slug = re.sub(r"[^a-z0-9_]+", "_", name.lower()).lstrip("_")[:64] or "column"
         # A name that is kept has no hyphen, so it cannot meet a numbered one.
-        stored[name] = name if slug == name and not _WINDOWS_DEVICE.fullmatch(name) else f"{slug}-{position}"
-    return stored
+        stored[name] = name if slug == name and not WINDOWS_DEVICE.match(name) else f"{slug}-{position}"
+    return stored | dict(kept)
 
 
 def index_field(stored_name: str) -> str:

@@ -1,12 +1,13 @@
 """How an export's staged files get to their place: by renaming a folder on a disk, and by copying in a bucket."""
 
 import os
-import shutil
+import secrets
 import stat
 from collections.abc import Iterable
 from pathlib import Path
 
 from gtpipe.errors import ArgumentError, DataError
+from gtpipe.perception.io import held_files
 from gtpipe.perception.io.disk import copy_mode, copy_owner
 from gtpipe.perception.io.locations import is_folder, read_each
 from gtpipe.perception.io.storage import Storage, StoredFile, writing
@@ -45,7 +46,7 @@ class FolderSwap:
         if not work.stat(moved.name):
             with writing(self._new / name):
                 (self._new / name).parent.mkdir(parents=True, exist_ok=True)
-                (self.work_folder / file.name).rename(self._new / name)
+                held_files.rename(self.work_folder / file.name, self._new / name)
         elif work.find_damage(moved):
             raise clash(self.destination, name)
         return moved
@@ -55,17 +56,20 @@ class FolderSwap:
         self._copy_permissions(self._new)
         with writing(self.destination):
             if self.destination.exists():
-                self.destination.rename(self._old)
-            self._new.rename(self.destination)
+                held_files.rename(self.destination, self._old)
+            held_files.rename(self._new, self.destination)
 
     def recover(self) -> None:
         """Undo a swap that got half way, or remove the old folder after one that is complete."""
         with writing(self.destination):
-            shutil.rmtree(self._trash, ignore_errors=True)
-            if self._old.exists():
-                # It is renamed before it is removed, so that half a folder is never put back.
-                self._old.rename(self._trash if self.destination.exists() else self.destination)
-                shutil.rmtree(self._trash, ignore_errors=True)
+            if self._old.exists() and not self.destination.exists():
+                held_files.rename(self._old, self.destination)
+            elif self._old.exists():
+                # It is renamed before it is removed, so that half a folder is never put back. The name is new, since
+                # the trash may still hold what could not be deleted before.
+                self._trash.mkdir(exist_ok=True)
+                held_files.rename(self._old, self._trash / secrets.token_hex(4))
+        held_files.delete_folder(self._trash)
 
     def _copy_permissions(self, folder: Path, added_mode: int = 0) -> None:
         if not is_folder(self.destination):
@@ -89,10 +93,12 @@ def copy_into_place(storage: Storage, commit: ExportCommit, present: set[str]) -
 
     Whoever finds a commit whose files are still staged can do this, even while another does.
     """
-    shards = set(commit.shards)
+    shards: dict[str | None, int] = {name: number for number, name in enumerate(commit.shards)}
     staged = {name for name in present if name.startswith(names.STAGE) and names.shard_of(name) in shards}
     markers = set(filter(names.MARKER.fullmatch, present))
-    sources = {names.exported_name(name): name for name in staged}
+    # Of two files for one path, the last shard's counts: it has those that were renamed at the end.
+    in_order = sorted(staged, key=lambda name: shards[names.shard_of(name)])
+    sources = {names.exported_name(name): name for name in in_order}
 
     def copy(file: StoredFile) -> None:
         if file.name not in sources:

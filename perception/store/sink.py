@@ -47,6 +47,8 @@ class Sink(ABC):
     bytes_written = 0
     notes: Sequence[str] = ()
     """What the format could not carry. Known after `commit`."""
+    seldom_read: Sequence[str] = ()
+    """The tensor columns whose values it needs for few captures, if any."""
 
     def __init__(self, schema: Schema, transaction: Transaction) -> None:
         self._schema, self._transaction = schema, transaction
@@ -65,7 +67,7 @@ class Sink(ABC):
     ) -> Schema:
         """Make these shards the destination's content. Returns the columns that it holds."""
         has_rows = any(shard.rows for shard in shards)
-        lacks_objects = bool(_object_columns(self._schema)) and not any(shard.has_objects for shard in shards)
+        lacks_objects = bool(object_columns(self._schema)) and not any(shard.has_objects for shard in shards)
         if lacks_objects or not has_rows:
             _check_nothing_is_lost(self._transaction.destination, has_rows)
         return self._commit(sorted(shards, key=lambda shard: shard.number), provenance, skipped, lacks_objects)
@@ -107,7 +109,7 @@ def without_damaged(
 
 def has_objects(schema: Schema, captures: Captures) -> bool:
     """Whether any of the captures has an object. Masks are decoded only until one shows something."""
-    for column in _object_columns(schema):
+    for column in object_columns(schema):
         if column.is_tensor:
             for mask in filter(None, captures.tensors[column.name]):
                 with contextlib.suppress(DataError):  # the format did without it, or it would have refused the capture
@@ -118,7 +120,7 @@ def has_objects(schema: Schema, captures: Captures) -> bool:
     return False
 
 
-def _object_columns(schema: Schema) -> list[Column]:
+def object_columns(schema: Schema) -> list[Column]:
     """Find the columns that say whether a capture has objects: its lists of labels, or else its masks."""
     lists = [column for column in schema.of_kind(*kinds.OBJECT_LISTS) if column.kind != kinds.OCCLUSION]
     return lists or schema.of_kind(*kinds.IDS)
@@ -133,7 +135,7 @@ def _check_nothing_is_lost(destination: Storage, has_rows: bool) -> None:
         with contextlib.suppress(DataError):  # there is no dataset, or a damaged one
             old = load_manifest(destination)
             old_has_rows = bool(old.shards)
-            old_has_objects = bool(_object_columns(old.schema)) and not old.lacks_objects
+            old_has_objects = bool(object_columns(old.schema)) and not old.lacks_objects
     if old_has_rows and (old_has_objects or not has_rows):
         raise DestinationExistsError(
             f"The new result has no {'objects' if has_rows else 'rows'}, so the one in {destination.root} was kept. "

@@ -8,13 +8,17 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+import numpy as np
 import pyarrow as pa
 import xxhash
 
 from gtpipe.errors import DataError, OutOfRangeError
 from gtpipe.perception.io.cache import ByteCache
 from gtpipe.perception.io.locations import read_each, storage_at
-from gtpipe.perception.model.captures import Captures, ParallelMap, Source
+from gtpipe.perception.io.storage import StoredFile
+from gtpipe.perception.labels.capture_values import Part, joined, taken
+from gtpipe.perception.model.captures import Captures, CaptureValues, ParallelMap, Source, Wanted
+from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.location import Location
 from gtpipe.perception.model.schema import Column
 from gtpipe.perception.model.tensor_column import TensorColumn
@@ -22,8 +26,9 @@ from gtpipe.perception.model.values import numpy_view
 from gtpipe.perception.store import names
 from gtpipe.perception.store.captures_file import CapturesReader, parquet_schema
 from gtpipe.perception.store.cells import Home, index_entries
-from gtpipe.perception.store.manifest import Layout, is_unfinished, load_manifest, manifest_names
+from gtpipe.perception.store.manifest import Layout, Manifest, Shard, is_unfinished, load_manifest, manifest_names
 from gtpipe.perception.store.packed_column import PackedColumn
+from gtpipe.perception.store.stored_values import read_values
 
 _CACHE_SIZE = 128 * 1024 * 1024
 # For row groups, of which the first batches of a shuffled pass need one for each row.
@@ -52,12 +57,21 @@ class StoreSource(Source):
 
     format = "arrow"
 
-    def __init__(self, path: Location) -> None:
-        self._storage = storage_at(path)
-        self._manifest = manifest = load_manifest(self._storage)
+    def __init__(self, path: Location, manifest: Manifest | None = None, rescues: bool = False) -> None:
+        """`manifest` takes the place of the newest one, as when a writer reads what it has not yet committed.
+
+        With `rescues`, a tensor file of the wrong size still gives the cells that match their checksums.
+        """
+        self._storage, self._rescues = storage_at(path), rescues
+        self._found_files: dict[StoredFile, StoredFile] = {}
+        self._manifest = manifest = manifest or load_manifest(self._storage)
         self.schema, self.layout, self.format_version = manifest.schema, manifest.layout, manifest.format_version
         self.provenance, self.skipped_before = manifest.provenance, manifest.skipped
         self._shard_starts = [0, *itertools.accumulate(shard.rows for shard in manifest.shards)]
+        # For each span of the manifest's order: its first row, and how much further on that is in the shards.
+        starts, lengths = np.array(manifest.order, np.int64).reshape(-1, 2).T
+        self._span_starts = lengths.cumsum() - lengths
+        self._span_shifts = starts - self._span_starts
         self._cache = ByteCache(_CACHE_SIZE)
         self._is_warm = False
         """Whether the last read found nearly all its row groups decoded."""
@@ -69,7 +83,7 @@ class StoreSource(Source):
 
     def __getstate__(self) -> dict[str, object]:
         """Leave out the caches that reads add to, since another thread may be reading."""
-        return vars(self) | {"_selections": {}, "_group_starts": {}, "_local_homes": {}}
+        return vars(self) | {"_selections": {}, "_group_starts": {}, "_local_homes": {}, "_found_files": {}}
 
     def __len__(self) -> int:
         return self._shard_starts[-1]
@@ -96,6 +110,8 @@ class StoreSource(Source):
         return sizes | {"captures": sizes.get("captures", 0) + sum(each.captures.size for each in shards)}
 
     def read(self, rows: Sequence[int], columns: Sequence[str]) -> Captures:
+        if self._manifest.order:
+            rows = self.stored_rows(np.asarray(rows, np.int64)).tolist()
         selection = self._select(frozenset(columns))
         pieces, shards = self._pieces(rows, selection)
         arrays = _joined(pieces or [pa.array([], pa.struct(selection.fields))])
@@ -105,6 +121,43 @@ class StoreSource(Source):
             for column, index in zip(selection.tensors, indexes, strict=True)
         }
         return Captures(pa.Table.from_arrays(records, schema=selection.records), tensors)
+
+    def stored_rows(self, rows: Array) -> Array:
+        """Find where rows are among those of the shards, end to end. That differs after an append."""
+        if not self._manifest.order:
+            return rows
+        shifts = self._span_shifts[self._span_starts.searchsorted(rows, "right") - 1]
+        return np.where((rows >= 0) & (rows < len(self)), rows + shifts, rows)
+
+    def stored_records(self, columns: Sequence[str]) -> pa.Table | None:
+        records = pa.schema(each for each in self._select(frozenset(columns)).records if each.name in columns)
+        fields = pa.schema(each.with_name(self._manifest.stored_names[each.name]) for each in records)
+
+        def read(number: int) -> pa.Table:
+            reader = self._reader(number)
+            table = reader.read_groups(range(len(reader.group_starts) - 1), fields)
+            return table.rename_columns(records.names)
+
+        tables = read_each(self._storage.root, read, range(len(self._manifest.shards)))
+        table = pa.concat_tables([*tables] or [records.empty_table()])
+        spans = self._manifest.order
+        if len(spans) <= len(self._manifest.shards):
+            return pa.concat_tables([table.slice(*span) for span in spans] or [table])
+        with contextlib.suppress(pa.ArrowInvalid, pa.ArrowCapacityError):  # a column is too large to take from
+            return table.take(self.stored_rows(np.arange(len(self))))
+        return None
+
+    def stored_values(self, columns: Sequence[str], wanted: Wanted) -> CaptureValues | None:
+        def read(shard: Shard) -> Part:
+            if shard.values is None:
+                return shard.rows, {}
+            return read_values(self._storage, shard.captures, shard.values, shard.rows, columns, wanted)
+
+        stored = {self._manifest.stored_names[name] for name in columns}
+        if not all(shard.values or stored.issubset(shard.lacks) for shard in self._manifest.shards):
+            return None
+        values = joined(read_each(self._storage.root, read, self._manifest.shards))
+        return taken(values, self.stored_rows(np.arange(len(self)))) if self._manifest.order else values
 
     def _select(self, columns: frozenset[str]) -> _Selection:
         if columns not in self._selections:
@@ -181,9 +234,9 @@ class StoreSource(Source):
             return TensorColumn.of([next(present) if valid else None for valid in is_valid])
         try:
             homes = self._homes(column, index, shards)
-            if self.layout is Layout.PACKED:
-                return PackedColumn.of_index(homes, index)
-            return TensorColumn.of(map(Home.plain_tensor, homes, index_entries(index)))
+            if self.layout is Layout.PLAIN:
+                return TensorColumn.of(map(Home.plain_tensor, homes, index_entries(index)))
+            return PackedColumn.of_index(homes, index)
         except (KeyError, pa.ArrowInvalid) as error:
             cause = f"the index of column '{column.name}' lacks a value or a file"
             raise self._storage.damaged(names.CAPTURES, cause) from error
@@ -193,12 +246,21 @@ class StoreSource(Source):
             return list(map(self._local_homes[column.name].__getitem__, shards))
         stored = self._manifest.stored_names[column.name]
         file_of = {number: self._manifest.shards[number].tensors[stored] for number in set(shards)}
+        if self._rescues:
+            file_of = {number: self._as_found(file) for number, file in file_of.items()}
         offsets, lengths = (numpy_view(index.field(name)) for name in ("offset", "length"))
         storage = self._storage.expecting([file_of[number] for number in shards], offsets, lengths)
         # In a bucket, `storage` belongs to this read alone.
         home_of = self._local_homes.setdefault(column.name, {}) if storage.is_local else {}
         home_of |= {number: Home(storage, file, column) for number, file in file_of.items() if number not in home_of}
         return [home_of[number] for number in shards]
+
+    def _as_found(self, file: StoredFile) -> StoredFile:
+        """Give a file the size that it has now, so that reads are not refused for its size alone."""
+        if file not in self._found_files:
+            stat = self._storage.stat(file.name)
+            self._found_files[file] = file._replace(size=stat.size) if stat else file
+        return self._found_files[file]
 
 
 def _joined(pieces: Sequence[pa.StructArray]) -> list[pa.Array | pa.ChunkedArray]:

@@ -10,7 +10,7 @@ import pyarrow as pa
 import xxhash
 
 from gtpipe.perception.codecs import bands
-from gtpipe.perception.codecs.bands import Packing
+from gtpipe.perception.codecs.packing import JPEG, Packing, as_bytes, grid_of, tile_packing
 from gtpipe.perception.io.storage import NewFile, Storage, StoredFile
 from gtpipe.perception.model.element_type import Array, ElementType
 from gtpipe.perception.model.schema import Column
@@ -36,19 +36,30 @@ class EncodedCell(NamedTuple):
 
 def encoded_cell(array: Array, column: Column, layout: Layout) -> EncodedCell:
     """Encode a C-contiguous array."""
-    data, packing = bands.pack(array, column.dims) if layout is Layout.PACKED else (bands.as_bytes(array), Packing())
+    if layout is Layout.PACKED and (packing := tile_packing(array.shape, array.itemsize, column.dims)):
+        from gtpipe.perception.codecs import tiles  # it loads numba
+
+        cell = tiles.encode(as_bytes(array), grid_of(packing, array.nbytes, array.itemsize))
+        return EncodedCell(*cell, array.shape, packing)
+    data, packing = (as_bytes(array), Packing()) if layout is Layout.PLAIN else bands.pack(array, column.dims)
     return EncodedCell(data, xxhash.xxh3_64_intdigest(data.data), array.shape, packing)
 
 
-def copied_cell(packed: PackedBytes, shape: tuple[int, ...], column: Column) -> EncodedCell | None:
-    """Return a tensor's packed bytes, if they have the form in which `encoded_cell` would pack it.
+def copied_cell(packed: PackedBytes, shape: tuple[int, ...], column: Column, layout: Layout) -> EncodedCell | None:
+    """Return a tensor's packed bytes, if they are a JPEG or have the form in which `encoded_cell` would pack it.
 
     A tensor that is cut in another way is packed anew, since cells that are cut alike decode faster together.
     """
-    cut = bands.cut_for(shape, packed.dtype.itemsize, column.dims)
-    if packed.dtype != element_dtype(column) or packed.packing[1:] != cut:
+    packing, form = Packing(*packed.packing), (shape, packed.dtype.itemsize, column.dims)
+    if layout is Layout.PLAIN or packed.dtype != element_dtype(column):
         return None
-    return EncodedCell(*packed.read(), shape, Packing(*packed.packing))
+    if packing == JPEG:
+        is_alike = True
+    elif layout is Layout.PACKED and (tiled := tile_packing(*form)):
+        is_alike = packing == tiled
+    else:
+        is_alike = not packing.is_tiled and packing[1:] == bands.cut_for(*form)
+    return EncodedCell(*packed.read(), shape, packing) if is_alike else None
 
 
 class TensorFileWriter:
@@ -59,7 +70,7 @@ class TensorFileWriter:
         self._file: NewFile | None = None
         self._leading_nulls = 0
         self._filler_size = 0
-        if layout is Layout.PACKED:
+        if layout is not Layout.PLAIN:
             fields = [*_PACKED_FIELDS, pa.field("data", pa.large_binary())]
         elif None in column.shape:
             fields = [_variable_shape_field(column)]
@@ -112,7 +123,7 @@ class TensorFileWriter:
         parts = [cell.data if cell else np.zeros(self._filler_size, np.uint8) for cell in cells]
         data = pa.py_buffer(_end_to_end(parts))
         offsets = np.array([0, *itertools.accumulate(map(len, parts))], np.int64)
-        columns = self._packed_columns if self._layout is Layout.PACKED else self._plain_columns
+        columns = self._plain_columns if self._layout is Layout.PLAIN else self._packed_columns
         batch = pa.RecordBatch.from_arrays(columns(cells, offsets, data), schema=self._schema)
         self._sink.positions.clear()
         self._writer.write_batch(batch)

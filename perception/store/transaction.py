@@ -25,7 +25,7 @@ from gtpipe.perception.store import names
 from gtpipe.perception.store.contents import own_files, remove, replaceable_files
 from gtpipe.perception.store.export_list import EditCheck, ExportCommit, list_lines, unfinished_exports
 from gtpipe.perception.store.journal import Journal, ShardRecord
-from gtpipe.perception.store.manifest import newest_manifest
+from gtpipe.perception.store.manifest import Manifest, newest_manifest
 from gtpipe.perception.store.placement import FolderSwap, check_no_clash, copy_into_place
 
 ShardFiles = Callable[[Storage, ShardRecord], Iterator[StoredFile]]
@@ -45,11 +45,19 @@ class Transaction:
     """One writer's work on a destination: `begin`, `keep` for each shard, a commit, and `end`.
 
     Making one only checks that the destination may be replaced. `job` stands for all that decides the output, and a
-    later Transaction of the same job resumes. With None, nothing is kept or resumed.
+    later Transaction of the same job resumes. With None, nothing is kept or resumed. One that adds to a dataset has
+    that as its `base`, and fails unless it is still what the destination holds.
     """
 
     def __init__(
-        self, path: Location, files_of: ShardFiles, *, overwrite: bool, job: str | None, is_export: bool = False
+        self,
+        path: Location,
+        files_of: ShardFiles,
+        *,
+        overwrite: bool,
+        job: str | None,
+        is_export: bool = False,
+        base: Manifest | None = None,
     ) -> None:
         folder = local_path(path)
         self._swap = FolderSwap(folder) if is_export and folder else None
@@ -65,7 +73,7 @@ class Transaction:
         """A folder in `work` in which an export's files are already where they will stay."""
         self.writer = names.new_writer()
         """A token for the names of this writer's shards."""
-        self._files_of, self._overwrite, self._job = files_of, overwrite, job
+        self._files_of, self._overwrite, self._job, self._base = files_of, overwrite, job, base
         self._was_unfinished = any(map(names.MARKER.fullmatch, present))
         self._marker = names.marker_file(self.writer)
         work_folder = local_path(self.work.root)
@@ -95,7 +103,7 @@ class Transaction:
         """Record a finished shard, so that it outlives an interruption."""
         if time.monotonic() - self._race_checked > _SECONDS_BETWEEN_RACE_CHECKS:
             self._race_checked = time.monotonic()
-            self._check_not_lost()
+            self.check_not_lost()
         if self._journal:
             self._kept[shard.number] = shard  # first, since the entry may arrive even if its answer does not
             self._journal.add(shard)
@@ -103,7 +111,9 @@ class Transaction:
     def commit_dataset(self, manifest: bytes, needed: Collection[str]) -> None:
         """Publish the manifest, then remove every file of gtpipe's that is not `needed`."""
         present = self._publish(names.manifest_file(self._number), manifest, needed)
-        remove(self.work, present.difference(needed))
+        # A reader may have listed the manifests just before, and the base's files are all still there.
+        spared = [names.manifest_file(self._number - 1)] if self._base else []
+        remove(self.work, present.difference(needed, spared))
 
     def commit_export(
         self, shards: Sequence[ShardRecord], finish: Callable[[str], Iterable[StoredFile]], lacks_objects: bool
@@ -130,7 +140,7 @@ class Transaction:
             check_no_clash(self.work, staged)
             self.work.write(own.staged_list, list_lines(staged, lacks_objects))
         except DataError:
-            self._check_not_lost()  # the likelier cause, since the winner removes the others' files
+            self.check_not_lost()  # the likelier cause, since the winner removes the others' files
             raise
         commit = self._interrupted or own
         name, content = names.export_commit_file(self._number), json.dumps(commit._asdict()).encode()
@@ -162,6 +172,8 @@ class Transaction:
         if self._swap:
             self._swap.protect_work()
         self._number = names.latest_commit(present) + 1
+        if self._base and not _has_same_shards(self._base, newest_manifest(self.work)):
+            raise self._lost_race()
         self._adopt_interrupted_export()
         if self._job is not None:
             # The number is part of the job, since shards that were written for an earlier commit are its to remove.
@@ -179,7 +191,7 @@ class Transaction:
         elif export and not self._overwrite:
             raise DestinationExistsError(
                 f"{self.destination.root} holds another export, which is still being put in place or was stopped then. "
-                "Run its command again, pass --overwrite to replace it, or choose another destination."
+                "Run its command again, pass `overwrite=True` to replace it, or choose another destination."
             )
 
     def _whole(self, shards: list[ShardRecord], present: Collection[str]) -> list[ShardRecord]:
@@ -215,7 +227,7 @@ class Transaction:
             present = set(own_files(self.work, refuses_others))
             self._edits.check()
         finally:
-            self._check_not_lost()
+            self.check_not_lost()
         if missing := set(needed) - present:
             raise DataError(
                 f"{self.work.root / min(missing)} was removed while the result was being written. "
@@ -239,16 +251,21 @@ class Transaction:
         commits = [*self.work.list(names.MANIFESTS), *self.work.list(names.EXPORT_COMMITS)]
         return names.latest_commit(name for name in commits if name != apart_from)
 
-    def _check_not_lost(self) -> None:
+    def check_not_lost(self) -> None:
         """Raise if another writer has committed. That can happen on a network drive too, which may not share locks."""
         own = names.export_commit_file(self._number) if self._interrupted else ""
         if self._latest_commit(apart_from=own) >= self._number:
             raise self._lost_race()
 
     def _lost_race(self) -> DestinationExistsError:
+        if self._base:
+            return DestinationExistsError(
+                f"Another run changed {self.destination.root} while this one was adding to it. "
+                "Run the same command again, which adds what is still missing."
+            )
         return DestinationExistsError(
             f"Another run finished writing {self.destination.root} first, so this one's output was dropped. "
-            "Choose another destination, or run again with --overwrite."
+            "Choose another destination, or run again with `overwrite=True`."
         )
 
     # Cleaning up
@@ -331,6 +348,10 @@ class _Lock:
         with contextlib.suppress(OSError):
             for folder in self._own_folders:
                 folder.rmdir()
+
+
+def _has_same_shards(one: Manifest, other: Manifest | None) -> bool:
+    return other is not None and [shard.name for shard in one.shards] == [shard.name for shard in other.shards]
 
 
 def _is_intact(storage: Storage, files_of: ShardFiles, shard: ShardRecord) -> bool:

@@ -20,8 +20,9 @@ from gtpipe.perception.store import names
 from gtpipe.perception.store.captures_file import CapturesWriter, parquet_schema
 from gtpipe.perception.store.cells import element_dtype, index_array, shape_fault
 from gtpipe.perception.store.journal import ShardRecord
-from gtpipe.perception.store.manifest import Layout, Manifest, Shard, column_fault, shard_from_text, shard_to_text
+from gtpipe.perception.store.manifest import Layout, Manifest, column_fault, shard_from_text, shard_to_text
 from gtpipe.perception.store.sink import OnDamage, Sink, has_objects, stop, without_damaged
+from gtpipe.perception.store.stored_values import ValuesWriter
 from gtpipe.perception.store.tensor_file import EncodedCell, TensorFileWriter, copied_cell, encoded_cell
 from gtpipe.perception.store.transaction import Transaction
 
@@ -39,8 +40,10 @@ class _EncodedCapture(NamedTuple):
 class _Groups:
     """Gathers encoded captures, and hands them to a shard's files a group at a time."""
 
-    def __init__(self, captures: CapturesWriter, tensors: dict[str, TensorFileWriter], fields: pa.Schema) -> None:
-        self._captures, self._tensors, self._fields = captures, tensors, fields
+    def __init__(
+        self, captures: CapturesWriter, values: ValuesWriter, tensors: dict[str, TensorFileWriter], fields: pa.Schema
+    ) -> None:
+        self._captures, self._values, self._tensors, self._fields = captures, values, tensors, fields
         self._records: list[pa.Table] = []
         self._encoded: list[_EncodedCapture] = []
         self._bytes = 0
@@ -66,6 +69,7 @@ class _Groups:
             for column, writer in self._tensors.items()
         ]
         self._captures.append(pa.Table.from_arrays([*records.columns, *indexes], schema=self._fields))
+        self._values.append(records)
         self._records, self._encoded, self._bytes = [], [], 0
 
 
@@ -80,22 +84,24 @@ class StoreWriter(Sink):
         layout: Layout = Layout.PACKED,
         overwrite: bool = False,
         job: str | None = None,
+        base: Manifest | None = None,
     ) -> None:
+        """`base` is the dataset that the destination must still hold, if this writer adds to it."""
         for column in schema.values():
             if fault := column_fault(column):
                 raise ArgumentError(f"Cannot write {path}: {fault}. Correct the column.")
         self._layout = Layout(layout)
         self._tensors = [column for column in schema.values() if column.is_tensor]
-        self._stored_names = names.stored_names(schema)
+        self._stored_names = names.stored_names(schema, base.stored_names if base else {})
         self._records = schema.records_schema()
         self._fields = parquet_schema(schema, self._stored_names)
-        super().__init__(schema, Transaction(path, _shard_files, overwrite=overwrite, job=job))
+        super().__init__(schema, Transaction(path, _shard_files, overwrite=overwrite, job=job, base=base))
 
     def write_shard(
         self, number: int, batches: Iterable[Captures], parallel_map: ParallelMap, on_damage: OnDamage = stop
     ) -> ShardRecord:
         name = names.new_shard(number, self._writer)
-        captures = CapturesWriter(self._fields)
+        captures, values = CapturesWriter(self._fields), ValuesWriter(self._schema)
         confirmed: set[str] = set()
         found_objects = False
         with contextlib.ExitStack() as stack:
@@ -104,7 +110,7 @@ class StoreWriter(Sink):
                 file = names.tensor_file(self._stored_names[column.name], name)
                 writers[column.name] = TensorFileWriter(self._storage, file, column, self._layout)
                 stack.callback(writers[column.name].close)
-            groups = _Groups(captures, writers, self._fields)
+            groups = _Groups(captures, values, writers, self._fields)
             for batch in batches:
                 batch, encoded = without_damaged(batch, self._encode_batch(batch, parallel_map), on_damage)
                 found_objects = found_objects or has_objects(self._schema, batch)
@@ -116,7 +122,7 @@ class StoreWriter(Sink):
         if not captures.rows:
             return ShardRecord(number, name, 0, {"confirmed": []})
         tensors = {stored: file for stored, file in finished.items() if file}
-        shard = Shard(name, captures.rows, *captures.finish(self._storage, names.captures_file(name)), tensors)
+        shard = captures.finish(self._storage, name, tensors, values.finish())
         details = {"shard": shard_to_text(shard), "confirmed": sorted(confirmed)}
         return ShardRecord(number, name, shard.rows, details, has_objects=found_objects)
 
@@ -124,18 +130,25 @@ class StoreWriter(Sink):
         self, shards: Sequence[ShardRecord], provenance: Provenance, skipped: Sequence[Skipped], lacks_objects: bool
     ) -> Schema:
         """Publish the manifest. The schema that it returns lacks the provisional columns that no shard confirmed."""
+        return self._publish(self._manifest_of(shards, provenance, skipped, lacks_objects))
+
+    def _manifest_of(
+        self, shards: Sequence[ShardRecord], provenance: Provenance, skipped: Sequence[Skipped], lacks_objects: bool
+    ) -> Manifest:
         schema = self._schema.confirmed({name for record in shards for name in record.details["confirmed"]})
         kept = {self._stored_names[name] for name in schema}
         written = [shard_from_text(record.details["shard"]) for record in shards if record.rows]
         for shard in written:
             for stored in shard.tensors.keys() - kept:
                 del shard.tensors[stored]
-        manifest = Manifest(self._layout, schema, self._stored_names, written, provenance, skipped, lacks_objects)
+        return Manifest(self._layout, schema, self._stored_names, written, provenance, skipped, lacks_objects)
+
+    def _publish(self, manifest: Manifest) -> Schema:
         content = manifest.encode()
-        files = [file for shard in written for file in shard.files]
+        files = [file for shard in manifest.shards for file in shard.files]
         self._transaction.commit_dataset(content, {file.name for file in files})
         self.bytes_written = len(content) + sum(file.size for file in files)
-        return schema
+        return manifest.schema
 
     def _encode_batch(self, batch: Captures, parallel_map: ParallelMap) -> Iterable[_EncodedCapture | DataError]:
         encode, rows = functools.partial(self._encode_capture, batch), range(len(batch))
@@ -161,8 +174,8 @@ class StoreWriter(Sink):
             return None
         if fault := shape_fault(tuple(tensor.shape), column):
             raise _contradiction(batch.key(row), fault)
-        packed = tensors.packed_bytes(row) if self._layout is Layout.PACKED and not column.provisional else None
-        if packed and (cell := copied_cell(packed, tensor.shape, column)):
+        packed = None if column.provisional else tensors.packed_bytes(row)
+        if packed and (cell := copied_cell(packed, tensor.shape, column, self._layout)):
             return cell
         array = tensor.read()
         if fault := shape_fault(array.shape, column) or _type_fault(array, column):

@@ -110,7 +110,7 @@ def with_links(schema: Schema, cameras: Links | None, masks: Links | None) -> Sc
             if schema[target].kind != kind:
                 raise ArgumentError(
                     f"'{option}' links '{name}' to '{target}', which is of kind {schema[target].kind}. "
-                    f"Name a column of kind {kind}, or declare kinds={{{target!r}: '{kind}'}}."
+                    f"Name a column of kind {kind}, or declare `kinds={{{target!r}: '{kind}'}}`."
                 )
             if not can_have(schema[name]):
                 raise ArgumentError(

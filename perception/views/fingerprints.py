@@ -61,7 +61,7 @@ def content_tokens(source: Source, row: int, with_pixels: bool) -> dict[str, str
 def image_tokens(source: Source, row: int) -> dict[str, str]:
     """The hash of a row's image, and a thumbnail: its size and its grey levels at 8 by 8 pixels."""
     for column, pixels in _tensors(source, row, [kinds.RGB]):
-        if not pixels.any():
+        if _is_blank(pixels):
             continue
         tokens = {"image": _array_hash(pixels)}
         if pixels.dtype == np.uint8 and column.dims[-1:] == (kinds.CHANNEL,):
@@ -123,8 +123,13 @@ def _tensor_hashes(source: Source, row: int, wanted: Sequence[kinds.Kind]) -> It
     for column, values in _tensors(source, row, wanted):
         if column.kind in kinds.IDS:
             values = np.diff(values) != 0
-        if values.any():
+        if not _is_blank(values):
             yield _array_hash(values)
+
+
+def _is_blank(values: Array) -> bool:
+    with np.errstate(invalid="ignore"):  # a signalling NaN is a value like any other
+        return not values.any()
 
 
 def _array_hash(values: Array) -> str:

@@ -3,7 +3,7 @@
 import bisect
 import json
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from operator import methodcaller
 from typing import Any, NamedTuple
 
@@ -14,9 +14,10 @@ import pyarrow.compute as pc
 from gtpipe.errors import OutOfRangeError
 from gtpipe.perception.io.locations import absolute
 from gtpipe.perception.io.source_files import printable
+from gtpipe.perception.labels.capture_values import capture_values, joined, length_of, taken
 from gtpipe.perception.labels.records import mapped, with_fields
 from gtpipe.perception.model import kinds
-from gtpipe.perception.model.captures import Captures, Skipped, Source
+from gtpipe.perception.model.captures import Captures, CaptureValues, Skipped, Source, Wanted, all_records
 from gtpipe.perception.model.column_names import EXTRAS, METRICS
 from gtpipe.perception.model.distributed_map import distributed_map, parallelises_across
 from gtpipe.perception.model.element_type import Array
@@ -49,7 +50,9 @@ class MergedSource(Source):
     def __init__(self, parts: Sequence[tuple[Location, Source]]) -> None:
         sources = [source for _, source in parts]
         found = [_Run(name, at, rows) for at, source in enumerate(sources) for name, rows in _runs_of(source)]
-        names = _distinct_names([(parts[run.part][0], run.name) for run in found])
+        origins = [(parts[run.part][0], run.name) for run in found]
+        names = _distinct_names(origins)
+        self._origins = dict(zip(names, origins, strict=True))
         runs = [run._replace(name=name) for run, name in zip(found, names, strict=True)]
         first_runs = {run.part: run.name for run in reversed(runs)}
         titles = [first_runs.get(at, printable(path.name)) for at, (path, _) in enumerate(parts)]
@@ -60,12 +63,10 @@ class MergedSource(Source):
         self._parts = np.array([run.part for run in self._runs], np.int64)
         self._starts = np.cumsum([0, *(len(run.rows) for run in self._runs)])
         self._shifts = np.array([run.rows.start for run in self._runs], np.int64) - self._starts[:-1]
-        self._renumberings = {
-            (at, name): Renumbering(f"'{old}' of {titles[at]}", sources[at].schema[old].labels, fit.label_ids[name])
-            for at, fit in enumerate(self._fits)
-            for name, old in fit.columns.items()
-            if name in fit.label_ids and holds_classes(self.schema[name])
-        }
+        self._fitters = [
+            Fitter(fit, source.schema, self.schema, title)
+            for fit, source, title in zip(self._fits, sources, titles, strict=True)
+        ]
 
         self.warnings = [each for source in sources for each in source.warnings]
         # A run names its files from its own folder. A merged dataset has named their runs already.
@@ -91,6 +92,13 @@ class MergedSource(Source):
 
     def __len__(self) -> int:
         return int(self._starts[-1])
+
+    def rows_from(self, parts: Container[int]) -> Array:
+        """The rows that come from these of the sources, in the order that they would have without the others."""
+        own = [at for at, run in enumerate(self._runs) if run.part in parts]
+        names = _distinct_names([self._origins[self._runs[at].name] for at in own])
+        spans = (np.arange(self._starts[at], self._starts[at + 1]) for _, at in sorted(zip(names, own, strict=True)))
+        return np.concatenate([np.empty(0, np.int64), *spans])
 
     def reads_quickly(self) -> bool:
         return all(source.reads_quickly() for source in self._sources)
@@ -120,18 +128,55 @@ class MergedSource(Source):
 
     def _read_part(self, part: int, rows: list[int], runs: Array, schema: Schema) -> Captures:
         """Read rows of one source, and fit them to the merged schema."""
-        fit = self._fits[part]
-        own = self._sources[part].read(rows, [fit.columns[name] for name in schema if name in fit.columns])
-        records, tensors = [], {}
+        names = self._fits[part].columns
+        own = self._sources[part].read(rows, [names[name] for name in schema if name in names])
+        return self._fitters[part].fitted(own, self._names.take(runs), schema)
+
+    def stored_records(self, columns: Sequence[str]) -> pa.Table:
+        schema = self.schema.select(columns)
+        tables = [
+            all_records(source, [fit.columns[name] for name in schema if name in fit.columns])
+            for source, fit in zip(self._sources, self._fits, strict=True)
+        ]
+        pieces = [
+            self._fitters[run.part].fitted(Captures(pa.table(batch), {}), pa.repeat(name, len(batch)), schema).records
+            for run, name in zip(self._runs, self._names, strict=True)
+            for batch in tables[run.part][run.rows.start : run.rows.stop].to_batches()
+        ]
+        return pa.concat_tables(pieces or [schema.records_schema().empty_table()])
+
+    def stored_values(self, columns: Sequence[str], wanted: Wanted) -> CaptureValues:
+        of_sources = []
+        for source, fit in zip(self._sources, self._fits, strict=True):
+            values = capture_values(source, [fit.columns[name] for name in columns if name in fit.columns], wanted)
+            renamed = {length_of(old): length_of(new) for old, new in fit.renamed.items()}
+            of_sources.append({renamed.get(name, name): column for name, column in values.items()})
+        return joined((len(run.rows), taken(of_sources[run.part], run.rows)) for run in self._runs)
+
+
+class Fitter:
+    """Gives one source's captures the columns, label ids and joints of a merged schema."""
+
+    def __init__(self, fit: Fit, own: Schema, merged: Schema, title: str) -> None:
+        self._fit = fit
+        self._renumberings = {
+            name: Renumbering(f"'{old}' of {title}", own[old].labels, fit.label_ids[name])
+            for name, old in fit.columns.items()
+            if name in fit.label_ids and holds_classes(merged[name])
+        }
+
+    def fitted(self, own: Captures, runs: pa.Array, schema: Schema) -> Captures:
+        """Return the captures with these columns of the merged schema, and with these names of their runs."""
+        fit, records, tensors = self._fit, [], {}
         for name, column in schema.items():
-            old, renumbering = fit.columns.get(name), self._renumberings.get((part, name))
+            old, renumbering = fit.columns.get(name), self._renumberings.get(name)
             if column.is_tensor:
-                values = TensorColumn.nulls(len(rows)) if old is None else own.tensors[old]
+                values = TensorColumn.nulls(len(own)) if old is None else own.tensors[old]
                 tensors[name] = values.renumbered(renumbering) if renumbering else values
             elif name == KEYS[0]:
-                records.append(self._names.take(runs))
+                records.append(runs)
             elif old is None:
-                records.append(pa.nulls(len(rows), column.kind.arrow_type))
+                records.append(pa.nulls(len(own), column.kind.arrow_type))
             elif renumbering:
                 records.append(pa.array(renumbering.of_values(own.records[old].to_pylist()), column.kind.arrow_type))
             else:

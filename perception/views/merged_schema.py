@@ -19,7 +19,7 @@ from gtpipe.perception.views.merged_joints import can_share, joined_template, jo
 from gtpipe.perception.views.splits import SPLIT, preferred_rule
 
 _MUST_AGREE = "kind", "element_type", "dims", "units", "axes", "encoding"
-_JOINED_DETAILS = {"palette", ABSENT, OLDER_TABLE, FRAME_IMAGES}
+_JOINED_DETAILS = {"palette", ABSENT, OLDER_TABLE, FRAME_IMAGES, kinds.APPROXIMATE, kinds.IGNORED_IDS}
 _MOST_NAMED = 5
 
 
@@ -194,6 +194,13 @@ def _joined_details(held: Column, own: Column, fit: Fit) -> dict[str, Any]:
     details, in_both = {**own.details, **held.details}, held.details.keys() & own.details.keys()
     if own.details.get("mirrored"):
         details["mirrored"] = True
+    if ignored := {*held.details.get(kinds.IGNORED_IDS, ()), *own.details.get(kinds.IGNORED_IDS, ())}:
+        details[kinds.IGNORED_IDS] = sorted(ignored)
+        if clashes := ignored & {*held.labels, *own.labels}:
+            raise ArgumentError(
+                f"The column '{own.name}' cannot be merged: {min(clashes)} marks the padding in one source, and would "
+                "be a class's id. Pad with mask_fill = -1."
+            )
     if "template" in in_both and own.kind == kinds.KEYPOINTS:
         details["template"] = joined_template(held, own)
     if "palette" in in_both:

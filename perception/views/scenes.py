@@ -25,6 +25,7 @@ from gtpipe.perception.views.fingerprints import (
     image_tokens,
     json_hash,
 )
+from gtpipe.perception.views.row_groups import UNKNOWN, extremes, first_known, groups_of, one_row_each
 
 SCENES_KEY = "gtpipeScenes"
 """In the metadata of a SOLO run that gtpipe wrote, whose sequences may be renumbered or processed."""
@@ -108,6 +109,41 @@ class Scenes:
             yield from zip(*columns, strict=True)
 
 
+class RowScenes:
+    """What the rows with these keys show, as arrays with a value for each row."""
+
+    def __init__(self, scenes: Scenes, keys: pa.Table) -> None:
+        self.runs = keys["run"].combine_chunks().dictionary_encode().indices.to_numpy()
+        self.iterations, self.contents = scenes.of(keys)
+        self.steps = keys["step"].to_numpy()
+        one_each = one_row_each(groups_of(self.runs, self.iterations), np.ones(len(keys), bool))
+        self._is_long = np.bincount(self.runs[one_each])[self.runs] >= LONG_RUN
+        self._is_long |= pc.is_in(keys["run"], pa.array(scenes.long_runs, pa.string())).to_numpy()
+        self.only_short_runs = ~np.isin(self.iterations, self.iterations[self._is_long])
+        """Whether no long run has the row's iteration. Only then may it go to several splits, since long runs lack a
+        fingerprint for each scene."""
+
+    def compared_contents(self, source: Source) -> Array:
+        """Return `contents` with one number for all renders of a scenario, found by reading runs where they overlap."""
+        frames, is_long = groups_of(self.iterations, self.steps), self._is_long
+        # Two runs that overlap do so at the first row of one of them.
+        first_frames = frames[one_row_each(self.runs, ~self.only_short_runs)]
+        is_compared = np.isin(frames, first_frames) & np.isin(frames, frames[is_long])
+        by_run: dict[int, list[str]] = {}
+        for row in one_row_each(groups_of(self.runs, frames), is_compared).tolist():
+            by_run.setdefault(int(self.runs[row]), []).extend(content_tokens(source, row, with_pixels=True).values())
+        fingerprints = {run: " ".join(tokens) for run, tokens in by_run.items() if tokens}
+        same = content_numbers(fingerprints.values())
+        numbers = np.full(self.runs.max() + 1, UNKNOWN)
+        numbers[list(fingerprints)] = [same[fingerprint] for fingerprint in fingerprints.values()]
+        # A processed copy shows something else, but has its source's fingerprints.
+        contents, scenes = numbers[self.runs], groups_of(self.iterations, self.contents)
+        # Short runs that are like no long one keep their own fingerprints, since they may only start alike.
+        is_known = (contents != UNKNOWN) & np.isin(contents, contents[is_long])
+        by_scene = extremes(scenes, contents, is_known)[1]
+        return first_known(extremes(groups_of(contents), by_scene, is_known)[1], by_scene, self.contents)
+
+
 def run_digests(provenance: Provenance) -> dict[str, str]:
     """For each run, eight hex digits that tell it from others of its name, wherever it is moved or merged."""
     records = (record for record in reversed(provenance) if "scenes" in record)
@@ -184,7 +220,7 @@ def _record(source: Source, run: str, sequences: Mapping[int, _Frames], origin: 
         "run": run,
         "is_long": not is_short,
         "scenes": [list(span) for span in spans],
-        "origin": json_hash([_own_name(run), origin["files"]]) if origin else None,
+        "origin": json_hash([own_name(run), origin["files"]]) if origin else None,
         "digest": json_hash([shared, rendering]),
     }
 
@@ -217,9 +253,9 @@ def _are_spans(value: Any) -> bool:
 
 
 def _name_hash(run: str) -> str:
-    return json_hash(_own_name(run))
+    return json_hash(own_name(run))
 
 
-def _own_name(run: str) -> str:
+def own_name(run: str) -> str:
     """A run's name without the folders that a merge puts before it."""
     return run.rpartition("/")[2]

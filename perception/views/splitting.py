@@ -1,7 +1,7 @@
 """Giving each row its split, so that a scene is in one split and stored splits stay."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, Self
 
@@ -12,13 +12,25 @@ import xxhash
 
 from gtpipe._arguments import coerce
 from gtpipe.errors import ArgumentError
-from gtpipe.perception.model.captures import Source, record_batches
+from gtpipe.perception.model.captures import Source, all_records, record_batches
 from gtpipe.perception.model.element_type import Array
-from gtpipe.perception.views.fingerprints import content_numbers, content_tokens
-from gtpipe.perception.views.scenes import LONG_RUN, Scenes
-from gtpipe.perception.views.splits import LEAK, SPLIT, TRAIN, Shares, SplitView, has_splits, parse_shares, splits_of
+from gtpipe.perception.model.history import Histories
+from gtpipe.perception.model.provenance import Provenance, pasting_step
+from gtpipe.perception.views.row_groups import UNKNOWN, extremes, first_known, groups_of, one_row_each
+from gtpipe.perception.views.scenes import RowScenes, Scenes
+from gtpipe.perception.views.splits import (
+    LEAK,
+    SHOWS_KEY,
+    SPLIT,
+    TRAIN,
+    Shares,
+    SplitView,
+    has_splits,
+    parse_shares,
+    splits_of,
+    undivided_runs,
+)
 
-_NO_SPLIT = -1
 _USUAL_ORDER = {TRAIN: 0, "val": 1, "test": 2}
 _GOLDEN_STEP = np.uint64(0x9E3779B97F4A7C15)
 _TENTH = np.uint64(2**64 // 10)
@@ -84,21 +96,33 @@ class _Rule:
         return np.searchsorted(np.cumsum(self.arcs)[:-1], positions, side="right")
 
 
+def default_positions(iterations: Array) -> Array:
+    """Where scenes lie, from 0 to 1, when they are split with the default seed. Each split is one stretch of that."""
+    return _Rule({}, 0, "scene").positions(iterations)
+
+
 def with_splits(
-    source: Source, options: SplitOptions, default: Shares | None = None, usable: Array | None = None
+    source: Source,
+    options: SplitOptions,
+    default: Shares | None = None,
+    usable: Array | None = None,
+    of_new_rows: Provenance | None = None,
 ) -> Source:
     """Give every row of the source a split. A source that needs no new splits is returned as it is.
 
     Args:
         default: the shares for a source that has no splits. They apply only where there are enough scenes.
         usable: which rows will be written, if not all.
+        of_new_rows: in a merge, the provenance of the rows that have no split yet, if that is known.
     """
     is_split, is_asked = has_splits(source.schema), bool(options.shares or options.resplit)
     # Of the sources that have splits, only a merge can have rows without one.
     is_needed = source.format == "merged" if is_split else default is not None
     if not (is_asked or is_needed):
         if options.by:
-            raise ArgumentError("--split-by needs shares to go by. Add --split train=0.8,val=0.2, or --resplit.")
+            raise ArgumentError(
+                "`split_by=` needs shares to go by. Add `split='train=0.8,val=0.2'`, or `resplit=True`."
+            )
         return source
     if SPLIT in source.schema and not is_split:
         raise ArgumentError(f"There is a column '{SPLIT}' that does not hold strings. Rename it before splitting.")
@@ -106,23 +130,30 @@ def with_splits(
     stored = source.schema[SPLIT].details if is_split else {}
     rule = _chosen_rule(source, stored, options, default)
     scenes, keeps_stored = Scenes(source.provenance), is_split and not options.resplit
-    if not keeps_stored and usable is None and _has_plenty(source, scenes, rule):
+    pasting = pasting_step(source.provenance if of_new_rows is None else of_new_rows)
+    if not (keeps_stored or pasting) and usable is None and _has_plenty(source, scenes, rule):
         return SplitView(source, asdict(rule), functools.partial(_by_iteration, scenes, rule))
 
     rows = _Rows(source, scenes, rule, stored if keeps_stored else None, usable)
-    splits = rows.assigned()
+    in_train = [] if is_asked else undivided_runs(stored, source.provenance)
+    splits = rows.assigned(in_train)
     empty = rows.empty(splits) if len(source) else []
     if empty and is_asked:
         raise ArgumentError(rows.too_few(empty))
     if empty and not is_split:
         return source
-    details = asdict(rule)
+    if pasting and rows.parts_processed_rows(splits, Histories(source.provenance)):
+        raise ArgumentError(
+            f"The source went through '{pasting}', so a capture shows several scenes, and new splits would share "
+            f"them. Give `split=` to the job that applies '{pasting}', or convert its result with `split='train=1'`."
+        )
+    details = asdict(rule) | ({SHOWS_KEY: stored[SHOWS_KEY]} if in_train else {})
     if leak := rows.leak():
         details[LEAK] = leak
     by_row = functools.partial(_by_row, rows.names, splits.astype(np.int32))
     view = SplitView(source, details, by_row, xxhash.xxh3_64_hexdigest(splits.tobytes()))
     if keeps_stored and options != SplitOptions() and any(stored.get(key, new) != new for key, new in details.items()):
-        view.notes = [*view.notes, "Scenes keep the splits that they were stored with. --resplit would move them."]
+        view.notes = [*view.notes, "Scenes keep the splits that they were stored with. `resplit=True` would move them."]
     return view
 
 
@@ -139,7 +170,7 @@ def _chosen_rule(source: Source, stored: Mapping[str, Any], options: SplitOption
     elif default:
         shares = parse_shares(default)
     else:
-        raise ArgumentError("--resplit needs shares, and the source has none. Add --split train=0.8,val=0.2.")
+        raise ArgumentError("`resplit=True` needs shares, and the source has none. Add `split='train=0.8,val=0.2'`.")
     seed = stored.get("seed", 0) if options.seed is None else options.seed
     return _Rule(shares, seed, options.by or stored.get("by", "scene"))
 
@@ -151,7 +182,7 @@ def _stored_splits(source: Source, records: pa.Table) -> pa.ChunkedArray:
 
 def _shares_found(source: Source) -> dict[str, float]:
     """Count the shares in a column of splits that the user wrote."""
-    names = _stored_splits(source, pa.concat_tables(record_batches(source, [SPLIT]))).drop_null()
+    names = _stored_splits(source, all_records(source, [SPLIT])).drop_null()
     return {each["values"]: each["counts"] / len(names) for each in pc.value_counts(names).to_pylist()} or {TRAIN: 1.0}
 
 
@@ -175,7 +206,7 @@ def _by_row(names: list[str], splits: Array, rows: Array, records: pa.Table) -> 
 
 
 class _Rows:
-    """All rows of a source, as arrays. A split is a place in `names`, and a group is a number that its rows share.
+    """All rows of a source, as arrays. A split is a place in `names`, or UNKNOWN.
 
     `stored_rule` has the details of the source's split column, if its splits are kept.
     """
@@ -186,102 +217,94 @@ class _Rows:
         self._rule, keeps_stored = rule, stored_rule is not None
         # A new row goes where the stored rows of its iteration are, whatever they show, unless they are only held out.
         self._follows_iterations = TRAIN in (stored_rule or {}).get("shares", ())
-        self._keys = pa.concat_tables(record_batches(source, [SPLIT] if keeps_stored else []))
+        self._keys = all_records(source, [SPLIT] if keeps_stored else [])
         self._usable = np.ones(len(source), bool) if usable is None else usable
-        self.names, self._stored = rule.names, np.full(len(source), _NO_SPLIT)
+        self.names, self._stored = rule.names, np.full(len(source), UNKNOWN)
         if keeps_stored:
             stored = _stored_splits(source, self._keys)
-            self.names = list(dict.fromkeys([*rule.names, *pc.unique(stored).drop_null().to_pylist()]))
-            self._stored = pc.index_in(stored, pa.array(self.names)).fill_null(_NO_SPLIT).to_numpy()
+            self.names = list(dict.fromkeys([*rule.names, *pc.unique(stored).drop_null().to_pylist(), TRAIN]))
+            self._stored = pc.index_in(stored, pa.array(self.names)).fill_null(UNKNOWN).to_numpy()
 
-        self._runs = self._keys["run"].combine_chunks().dictionary_encode().indices.to_numpy()
-        iterations, self._contents = scenes.of(self._keys)
-        self._iterations, steps = _groups(iterations), self._keys["step"].to_numpy()
-        one_each = _one_row_each(_groups(self._runs, iterations), np.ones(len(source), bool))
-        is_long = np.bincount(self._runs[one_each])[self._runs] >= LONG_RUN
-        is_long |= pc.is_in(self._keys["run"], pa.array(scenes.long_runs, pa.string())).to_numpy()
-        # Only an iteration that no long run has may go to several splits: long runs lack a fingerprint for each scene.
-        self._only_short_runs = ~np.isin(iterations, iterations[is_long])
-        if self._must_compare_runs():
-            self._match_renders(source, _groups(iterations, steps), is_long)
+        shown = RowScenes(scenes, self._keys)
+        self._runs, self._only_short_runs, iterations, steps = (
+            shown.runs,
+            shown.only_short_runs,
+            shown.iterations,
+            shown.steps,
+        )
+        self._iterations = groups_of(iterations)
+        self._contents = shown.compared_contents(source) if self._must_compare_runs() else shown.contents
 
-        self._scenes = _groups(iterations, self._contents)
-        self._frames = _groups(self._scenes, steps)
+        self._scenes = groups_of(iterations, self._contents)
+        self._frames = groups_of(self._scenes, steps)
         self._positions = rule.positions(iterations)
         # The units are what is shared out. Those of one iteration stay together for as long as the shares allow.
         self._units, self._together = self._scenes, self._iterations
         if rule.by == "time":
-            scenes_by_time = _groups(iterations, np.where(self._only_short_runs, self._contents, 0))
-            self._units = self._together = _groups(scenes_by_time, steps)
-            first, last = _extremes(scenes_by_time, self._units, np.ones(len(source), bool))
+            scenes_by_time = groups_of(iterations, np.where(self._only_short_runs, self._contents, 0))
+            self._units = self._together = groups_of(scenes_by_time, steps)
+            first, last = extremes(scenes_by_time, self._units, np.ones(len(source), bool))
             self._positions = (self._units - first + self._positions) / (last - first + 1)
 
-    def assigned(self) -> Array:
-        """Each row's split: as stored, or by its position; or by quota, where positions miss the shares badly."""
-        fixed = _first_known(self._stored, self._stored_for(self._frames), self._stored_for(self._scenes))
-        likely = _first_known(fixed, self._stored_for(self._together)) if self._follows_iterations else fixed
-        splits = _first_known(likely, self._rule.splits_at(self._positions))
+    def assigned(self, in_train: Sequence[str]) -> Array:
+        """Each row's split: as stored, or by its position; or by quota, where positions miss the shares badly.
+
+        The new scenes of the runs `in_train` are not shared out.
+        """
+        fixed = first_known(self._stored, self._stored_for(self._frames), self._stored_for(self._scenes))
+        if in_train:
+            is_in_train = pc.is_in(self._keys["run"], pa.array(in_train)).to_numpy()
+            fixed = first_known(fixed, np.where(is_in_train, self.names.index(TRAIN), UNKNOWN))
+        likely = first_known(fixed, self._stored_for(self._together)) if self._follows_iterations else fixed
+        splits = first_known(likely, self._rule.splits_at(self._positions))
         if self.empty(splits):
-            splits = _first_known(self._by_quota(self._together, likely), splits)
+            splits = first_known(self._by_quota(self._together, likely), splits)
         settled = np.where(self._only_short_runs, fixed, splits)
-        if self.empty(splits) or self._is_lopsided(splits, settled == _NO_SPLIT):
-            splits = _first_known(self._by_quota(self._units, settled), splits)
+        if self.empty(splits) or self._is_lopsided(splits, settled == UNKNOWN):
+            splits = first_known(self._by_quota(self._units, settled), splits)
         # With fewer iterations than splits, even the scenes of long runs must be told apart.
         if self.empty(splits) and len(np.unique(self._iterations[self._usable])) < len(self._rule.shares):
-            splits = _first_known(self._by_quota(self._units, fixed), splits)
+            splits = first_known(self._by_quota(self._units, fixed), splits)
         return splits
 
     def _must_compare_runs(self) -> bool:
         """Whether stored splits leave open where an iteration belongs, so that it matters which runs are alike."""
-        is_stored = self._stored != _NO_SPLIT
-        lowest, highest = _extremes(self._iterations, self._stored, is_stored)
-        has_new_rows = (~is_stored & (highest != _NO_SPLIT)).any()
+        is_stored = self._stored != UNKNOWN
+        lowest, highest = extremes(self._iterations, self._stored, is_stored)
+        has_new_rows = (~is_stored & (highest != UNKNOWN)).any()
         return bool((is_stored & (lowest != highest)).any() or (has_new_rows and not self._follows_iterations))
-
-    def _match_renders(self, source: Source, frames: Array, is_long: Array) -> None:
-        """Compare runs where they overlap, and give renders of one scenario the same content number.
-
-        `frames` groups the rows by iteration and step. Two runs that overlap do so at the first row of one of them.
-        """
-        first_frames = frames[_one_row_each(self._runs, ~self._only_short_runs)]
-        is_compared = np.isin(frames, first_frames) & np.isin(frames, frames[is_long])
-        by_run: dict[int, list[str]] = {}
-        for row in _one_row_each(_groups(self._runs, frames), is_compared).tolist():
-            by_run.setdefault(int(self._runs[row]), []).extend(content_tokens(source, row, with_pixels=True).values())
-        fingerprints = {run: " ".join(tokens) for run, tokens in by_run.items() if tokens}
-        same = content_numbers(fingerprints.values())
-        numbers = np.full(self._runs.max() + 1, _NO_SPLIT)
-        numbers[list(fingerprints)] = [same[fingerprint] for fingerprint in fingerprints.values()]
-        # A processed copy shows something else, but has its source's fingerprints.
-        contents, scenes = numbers[self._runs], _groups(self._iterations, self._contents)
-        # Short runs that are like no long one keep their own fingerprints, since they may only start alike.
-        is_known = (contents != _NO_SPLIT) & np.isin(contents, contents[is_long])
-        by_scene = _extremes(scenes, contents, is_known)[1]
-        self._contents = _first_known(_extremes(_groups(contents), by_scene, is_known)[1], by_scene, self._contents)
 
     def empty(self, splits: Array) -> list[str]:
         """The names of the splits that no usable row is in."""
         filled = set(np.unique(splits[self._usable]).tolist())
         return [name for place, name in enumerate(self._rule.names) if place not in filled]
 
+    def parts_processed_rows(self, splits: Array, histories: Histories) -> bool:
+        """Whether the rows that have been through steps, and keep no stored split, get more than one split."""
+        runs = [run for run in pc.unique(self._keys["run"]).to_pylist() if histories.of(run).times_processed]
+        is_processed = pc.is_in(self._keys["run"], pa.array(runs, pa.string())).to_numpy()
+        return len(np.unique(splits[is_processed & (self._stored == UNKNOWN)])) > 1
+
     def too_few(self, empty: list[str]) -> str:
         """The error message for splits that cannot be filled."""
         problem = f"The split '{empty[0]}' would be empty"
-        if (self._stored != _NO_SPLIT).any():
-            return f"{problem}, since scenes keep the splits that they were stored with. Add --resplit to move them."
+        if (self._stored != UNKNOWN).any():
+            return (
+                f"{problem}, since scenes keep the splits that they were stored with. Add `resplit=True` to move them."
+            )
         count = len(np.unique(self._units[self._usable]))
         if self._rule.by == "time":
             return f"{problem}: there are {count} usable frame(s) for {len(self._rule.shares)} splits. Ask for fewer."
         return (
             f"{problem}: a scene goes whole to one split, and there are {count} usable scene(s) for "
-            f"{len(self._rule.shares)} splits. Add --split-by time, which cuts sequences into consecutive blocks."
+            f"{len(self._rule.shares)} splits. Add `split_by='time'`, which cuts sequences into consecutive blocks."
         )
 
     def leak(self) -> str | None:
         """A message, if different runs have stored one frame of a scene in different splits."""
-        is_stored = self._stored != _NO_SPLIT
-        splits_differ = np.not_equal(*_extremes(self._frames, self._stored, is_stored))
-        runs_differ = np.not_equal(*_extremes(self._frames, self._runs, is_stored))
+        is_stored = self._stored != UNKNOWN
+        splits_differ = np.not_equal(*extremes(self._frames, self._stored, is_stored))
+        runs_differ = np.not_equal(*extremes(self._frames, self._runs, is_stored))
         clashing = np.flatnonzero(is_stored & splits_differ & runs_differ)
         if not len(clashing):
             return None
@@ -293,17 +316,17 @@ class _Rows:
         )
         return (
             f"One scene is stored in two splits: {', but '.join(places)}. "
-            "Convert the sources together with --resplit, which splits them anew."
+            "Convert the sources together with `resplit=True`, which splits them anew."
         )
 
     def _stored_for(self, groups: Array) -> Array:
         """For each row, the split of its group's stored rows, if they agree."""
-        lowest, highest = _extremes(groups, self._stored, self._stored != _NO_SPLIT)
-        return np.where(lowest == highest, highest, _NO_SPLIT)
+        lowest, highest = extremes(groups, self._stored, self._stored != UNKNOWN)
+        return np.where(lowest == highest, highest, UNKNOWN)
 
     def _is_lopsided(self, splits: Array, is_free: Array) -> bool:
         """Whether scenes that share an iteration, as those of many short runs do, have upset the shares."""
-        rows = _one_row_each(self._units, is_free & self._usable)
+        rows = one_row_each(self._units, is_free & self._usable)
         if len(np.unique(self._together[rows])) == len(rows):
             return False
         counts = np.bincount(splits[rows], minlength=len(self.names))[: len(self._rule.shares)]
@@ -312,7 +335,7 @@ class _Rows:
 
     def _by_quota(self, groups: Array, fixed: Array) -> Array:
         """`fixed`, and the other usable groups shared out exactly, in the order of their positions."""
-        rows = _one_row_each(groups, (fixed == _NO_SPLIT) & self._usable)
+        rows = one_row_each(groups, (fixed == UNKNOWN) & self._usable)
         ties = self._rule.positions(self._contents[rows])
         rows = rows[np.lexsort([ties, self._positions[rows]])]
         quotas = np.diff(np.round(np.cumsum(self._rule.arcs) * len(rows)), prepend=0).astype(int)
@@ -321,34 +344,6 @@ class _Rows:
             if (spare := quotas - needs_one).max() > 0:
                 quotas[spare.argmax()] -= 1
                 quotas[split] += 1
-        by_group = np.full(len(groups), _NO_SPLIT)
+        by_group = np.full(len(groups), UNKNOWN)
         by_group[groups[rows]] = np.repeat(np.arange(len(quotas)), quotas)
-        return _first_known(fixed, by_group[groups])
-
-
-def _groups(*keys: Array) -> Array:
-    """For each row, the rank of its keys among the distinct ones."""
-    order = np.lexsort(keys[::-1])
-    is_new = np.any([key[order][1:] != key[order][:-1] for key in keys], axis=0)
-    groups = np.zeros(len(order), np.int64)
-    groups[order[1:]] = np.cumsum(is_new)
-    return groups
-
-
-def _one_row_each(groups: Array, is_wanted: Array) -> Array:
-    """The first wanted row of each group."""
-    rows = np.flatnonzero(is_wanted)
-    return np.asarray(rows[np.unique(groups[rows], return_index=True)[1]])
-
-
-def _extremes(groups: Array, values: Array, counts: Array) -> tuple[Array, Array]:
-    """For each row, the lowest and the highest value among the rows of its group that count."""
-    lowest, highest = np.full(len(groups), np.iinfo(np.int64).max), np.full(len(groups), _NO_SPLIT)
-    np.minimum.at(lowest, groups[counts], values[counts])
-    np.maximum.at(highest, groups[counts], values[counts])
-    return lowest[groups], highest[groups]
-
-
-def _first_known(*choices: Array) -> Array:
-    """For each row, the first of the choices that is not `_NO_SPLIT`."""
-    return functools.reduce(lambda known, other: np.where(known == _NO_SPLIT, other, known), choices)
+        return first_known(fixed, by_group[groups])

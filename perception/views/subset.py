@@ -1,5 +1,6 @@
 """Some rows and columns of a source: what a `Dataset` shows, and what every command works on."""
 
+import contextlib
 import copy
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -10,14 +11,18 @@ import pyarrow as pa
 import xxhash
 
 from gtpipe._arguments import coerce
-from gtpipe.errors import ArgumentError
-from gtpipe.perception.model.captures import Captures, Source, SourceView
+from gtpipe.errors import ArgumentError, DataError
+from gtpipe.perception.labels.capture_values import taken
+from gtpipe.perception.model.captures import Captures, CaptureValues, Source, SourceView, Wanted
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Schema
+from gtpipe.perception.model.values import taken_from
 from gtpipe.perception.views.scenes import record_scenes
 from gtpipe.perception.views.splits import ALL, SPLIT, has_splits, rows_in, splits_of
 
 _ROWS_PER_TABLE_CHUNK = 256
+# From this share of a dataset's rows on, it is faster to read all its records and take some.
+_SHARE_TO_READ_ALL = 1 / 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +32,7 @@ class Subset:
     whole: Source
     """The source with all its rows and columns."""
     rows: range | Array
-    """Row numbers of `whole`, in the order that the user asked for."""
+    """Row numbers of `whole`, in the order that the user asked for. They may repeat."""
     columns: tuple[str, ...] | None = None
     """The chosen columns, or None if the user made no choice."""
 
@@ -56,12 +61,22 @@ class Subset:
         if self.source_rows is None:
             return source
         record_scenes(source)  # first, so that a scene does not depend on which rows are chosen
-        return _SomeRows(source, self.source_rows)
+        return SomeRows(source, self.source_rows)
 
     @cached_property
     def source_rows(self) -> Array | None:
-        """For each row of `source`, its number in `whole`. None if all rows are chosen."""
-        return None if len(self) == len(self.whole) else np.sort(self.row_array())
+        """For each row of `source`, its number in `whole`. None if all rows are chosen. Raises if one repeats."""
+        if isinstance(self.rows, range) and len(self) == len(self.whole):
+            return None
+        rows = np.sort(self.row_array())
+        if len(repeats := rows[1:][rows[1:] == rows[:-1]]):
+            key = self.whole.read([int(repeats[0])], []).key(0)
+            raise ArgumentError(f"The selection has one capture several times: {key}. Choose each row once.")
+        return None if len(rows) == len(self.whole) else rows
+
+    def take(self, places: Array) -> "Subset":
+        """Keep the rows at these places of the subset, in this order."""
+        return replace(self, rows=self.row_array()[places])
 
     def row_array(self) -> Array:
         """Return `rows` as an array."""
@@ -85,7 +100,7 @@ class Subset:
         """Keep the rows of the split that a user named. None and "all" keep every row."""
         if split is None or coerce("split", split, str).strip().casefold() == ALL:
             return self
-        return replace(self, rows=self.row_array()[rows_in(split, self.whole.schema, self.splits())])
+        return self.take(rows_in(split, self.whole.schema, self.splits()))
 
     def for_training(self, split: str | None) -> "Subset":
         """As `in_split`, but where there are several splits one must be named, or a model would train on val."""
@@ -109,19 +124,36 @@ class Subset:
 
     def records(self, schema: Schema) -> pa.Table:
         """Read the columns of `schema` that are not tensors, as one table."""
-        arrow_schema = schema.records_schema()
-        names = arrow_schema.names
+        return self.table(schema.records_schema())
+
+    def table(self, fields: pa.Schema) -> pa.Table:
+        """Read only the columns that have these fields, which need not include the keys."""
+        names = fields.names
+        # Damage may lie in rows that were not chosen, and a column may be too large to take from.
+        with contextlib.suppress(DataError, pa.ArrowInvalid, pa.ArrowCapacityError):
+            stored = self.whole.stored_records(names) if len(self) >= _SHARE_TO_READ_ALL * len(self.whole) else None
+            if stored is not None:
+                return taken_from(stored.select(names), self.rows)
         parts = [captures.records.select(names) for captures in self.read(names, _ROWS_PER_TABLE_CHUNK)]
-        return pa.concat_tables(parts) if parts else arrow_schema.empty_table()
+        return pa.concat_tables(parts) if parts else fields.empty_table()
 
 
-class _SomeRows(SourceView):
+class SomeRows(SourceView):
+    """The rows of a source that have these numbers, which ascend."""
+
     def __init__(self, inner: Source, rows: Array) -> None:
         super().__init__(inner, inner.schema, {"rows": xxhash.xxh3_128_hexdigest(rows.tobytes())})
         self._rows = rows
 
     def __len__(self) -> int:
         return len(self._rows)
+
+    def stored_records(self, columns: Sequence[str]) -> pa.Table:
+        return Subset(self._inner, self._rows).records(self._inner.schema.select(columns))
+
+    def stored_values(self, columns: Sequence[str], wanted: Wanted) -> CaptureValues | None:
+        values = self._inner.stored_values(columns, wanted)
+        return values and taken(values, self._rows)
 
     def read(self, rows: Sequence[int], columns: Sequence[str]) -> Captures:
         return self._inner.read(self._rows[np.asarray(rows, np.int64)].tolist(), columns)

@@ -1,6 +1,7 @@
 """The CPU backend: one thread decodes a few captures and runs their kernels while the pixels are in its cache."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from gtpipe._integers import ceil_div
 from gtpipe.perception.model.captures import ParallelMap, Source
 from gtpipe.perception.model.element_type import Array
+from gtpipe.perception.views.subset import Subset
 from gtpipe.pipelines.plan.plan import Plan
 from gtpipe.pipelines.runtime.backend import Backend, Pace, Unread
 from gtpipe.pipelines.runtime.resources import bytes_in_flight
@@ -25,6 +27,11 @@ _GROUPS_AT_ONCE = 3
 _BATCH_BYTES = 64 << 20
 _BATCH_ROWS = 256
 _WRITTEN_A_WORKER = 2
+# With more, as in a model, the tensors between the kernels decide the work and the memory of a task.
+_MANY_KERNELS = 40
+
+Allocator = Callable[[Sequence[int], np.dtype[Any]], Array | None]
+"""Gives an array of a shape and a type, or None to leave that to the device."""
 
 
 class CPUBackend(Backend):
@@ -32,6 +39,17 @@ class CPUBackend(Backend):
 
     def __init__(self, device: CPUDevice | None = None, in_flight: int | None = None) -> None:
         self.device, self._in_flight = device or CPUDevice(), in_flight
+        self._allocator: Allocator | None = None
+
+    def with_allocator(self, allocator: Allocator) -> "CPUBackend":
+        """Return a backend on the same device that takes the memory for results from `allocator`."""
+        backend = copy.copy(self)
+        backend._allocator = allocator
+        return backend
+
+    def allocate(self, shape: Sequence[int], dtype: np.dtype[Any]) -> DeviceArray:
+        array = self._allocator(shape, dtype) if self._allocator else None
+        return self.device.empty(shape, dtype) if array is None else array
 
     def pace_loader(self, row_bytes: int, batch_size: int, threads: int, is_exact: bool) -> Pace:
         rows = min(threads * _CAPTURES_A_WORKER, _MOST_GROUP_BYTES // max(row_bytes, 1))
@@ -51,7 +69,7 @@ class CPUBackend(Backend):
 
     def read(self, unread: Unread, parallel_map: ParallelMap) -> DeviceArray:
         tensors, shape, dtype = unread
-        array = self.device.empty((len(tensors), *shape), dtype)
+        array = self.allocate((len(tensors), *shape), dtype)
         tasks = task_slices(len(tensors), unread.row_bytes, parallel_map.threads)
         parallel_map(lambda rows: tensors[rows].read_into(array[rows]), tasks)
         return array
@@ -59,13 +77,15 @@ class CPUBackend(Backend):
     def compute(
         self, executable: Executable, count: int, inputs: Sequence[Unread | DeviceArray], parallel_map: ParallelMap
     ) -> list[DeviceArray]:
-        outputs = executable.allocate(count)
+        outputs = [self.allocate((count, *buffer.sizes), buffer.dtype) for buffer in executable.schedule.outputs]
 
         def run(rows: slice) -> None:
             arrays = [self._decoded(each.part(rows)) if isinstance(each, Unread) else each[rows] for each in inputs]
             executable.run(rows.stop - rows.start, arrays, [output[rows] for output in outputs])
 
         buffers = *executable.schedule.inputs, *executable.schedule.outputs
+        if len(executable.schedule.kernels) > _MANY_KERNELS:
+            buffers += tuple(kernel.output for kernel in executable.schedule.kernels)
         row_bytes = sum(buffer.length * buffer.dtype.itemsize for buffer in buffers)
         parallel_map(run, task_slices(count, row_bytes, parallel_map.threads))
         return outputs
@@ -80,6 +100,8 @@ class CPUBackend(Backend):
         return array
 
 
-def serial_runner(source: Source, plan: Plan, seed: int = 0, epoch: int = 0) -> Runner:
+def serial_runner(
+    source: Source, plan: Plan, seed: int = 0, epoch: int = 0, whole: Source | None = None, pool: Subset | None = None
+) -> Runner:
     """Make a runner that works on the CPU, in the thread that calls it."""
-    return Runner(source, plan, CPUBackend(), ParallelMap(), seed, epoch)
+    return Runner(source, plan, CPUBackend(), ParallelMap(), seed, epoch, whole=whole, pool=pool)

@@ -46,15 +46,18 @@ class OwnFile:
                     return
             refusal = f"{path} exists, and is no {self._what} that gtpipe wrote. Choose another name"
             if not self._overwrite:
-                raise DestinationExistsError(f"{refusal}, or add --overwrite.")
+                raise DestinationExistsError(f"{refusal}, or add `overwrite=True`.")
             # A link may lead into a run, or out of one.
             for place in (locations.absolute(path), locations.real(path)):
                 folders = place.parent, place.parent.parent, place.parent.parent.parent
                 owners = [each for each in self._sources if any(locations.lies_within(at, each) for at in folders)]
                 if owner := next(iter(owners or filter(_is_run_or_dataset, folders)), None):
-                    raise DestinationExistsError(f"{refusal}: --overwrite replaces no file of the data in {owner}.")
+                    raise DestinationExistsError(
+                        f"{refusal}: `overwrite=True` replaces no file of the data in {owner}."
+                    )
 
 
 def _is_run_or_dataset(folder: Location) -> bool:
-    """Loose files do not count, since any folder may hold some."""
-    return locations.may_enter(folder) and any(each.find(folder) for each in readers() if each.scope is not Scope.LOOSE)
+    """Loose files and photos do not count, since any folder may hold some."""
+    owning = (each for each in readers() if each.scope in (Scope.FOLDER, Scope.SHARED))
+    return locations.may_enter(folder) and any(each.find(folder) for each in owning)

@@ -15,6 +15,7 @@ import xxhash
 
 from gtpipe._arguments import checked_integer
 from gtpipe.perception.model.element_type import Array
+from gtpipe.pipelines.loader.visits import Visits, counted_up
 
 _passes = Counter[tuple[int, int | None]]()
 """For each kind of loader: its passes under None, and under an epoch's number the peeks at that epoch."""
@@ -43,24 +44,40 @@ class PassCounter:
 
     def __init__(self, identity: object, rank: int = 0, world_size: int = 1) -> None:
         self._key, self._rank, self._world_size = _hashed(identity, rank, world_size), rank, world_size
+        self._process = os.getpid()
+        self.followed: int | None = None
+        """The epoch that a trainer says it is in, if one does."""
+
+    @property
+    def was_made_here(self) -> bool:
+        """False for the copy that another process has, such as a DataLoader's worker."""
+        return self._process == os.getpid()
+
+    def follow(self, number: int) -> None:
+        """Take a trainer's epoch in place of the count. Further passes in that epoch draw afresh, as after a peek."""
+        self.followed = number
+
+    def resume(self, number: int) -> None:
+        """Count on from this epoch, as if no pass of it had begun."""
+        _passes[self._key, None], _passes[self._key, number], self.followed = number, 0, None
 
     def next_epoch(self) -> Epoch:
-        number = _passes[self._key, None]
+        number = _passes[self._key, None] if self.followed is None else self.followed
         if worker := data_loader_worker():
             # A DataLoader starts new workers for each pass, and their counts start again. Other ranks may have
             # started more or fewer processes, so only this DataLoader's workers agree on the process number.
             own = _hashed(number, (_process_numbers() or [os.getpid()])[-1] - worker.id)
-            are_all_ranks = (self._rank, self._world_size) in [(0, 1), (worker.id, worker.num_workers)]
-            return Epoch(number, own if are_all_ranks else number, own)
+            are_all_ranks = self.was_made_here and (self._rank, self._world_size) == (worker.id, worker.num_workers)
+            return Epoch(number, own if are_all_ranks or self._world_size == 1 else number, own)
         peeks = _passes[self._key, number]
-        return Epoch(number, number, _hashed(number, peeks) if peeks else number)
+        own = _hashed(number, peeks) if peeks else number
+        return Epoch(number, own if self._world_size == 1 else number, own)
 
     def start(self, epoch: Epoch) -> None:
         """Note that a pass begins. With several ranks it is only a peek so far, which one rank may take alone."""
         if self._world_size == 1 or data_loader_worker():
             self.confirm(epoch)
-        else:
-            _passes[self._key, epoch.number] += 1
+        _passes[self._key, epoch.number] += 1
 
     def confirm(self, epoch: Epoch) -> None:
         """Count the pass."""
@@ -113,6 +130,9 @@ class Sampling(NamedTuple):
     batch_size: int
     drop_last: bool
     start: int
+    worker: int = 0
+    workers: int = 1
+    """How many of a DataLoader's workers take turns at the rank's batches."""
 
     def order(self, count: int, epoch: int) -> Array:
         """The order in which an epoch takes `count` captures."""
@@ -121,25 +141,41 @@ class Sampling(NamedTuple):
         # The raw stream, which NumPy keeps the same in every release.
         return np.argsort(np.random.PCG64([self.seed, epoch]).random_raw(count), kind="stable")
 
-    def share(self, captures: Array, counts: Array, epoch: Epoch, done: int) -> tuple[Array, Array | None]:
-        """Return the captures that this rank computes, in order, to give its share less the first `done` rows.
+    def each_once(self, numbers: Array, counts: Array, epoch: int) -> Visits:
+        """The epoch that makes each of these visits, apart from those whose count of rows is 0."""
+        visits = Visits(numbers, counts, counts, np.zeros(len(numbers), np.int8))
+        order = self.order(len(numbers), epoch)
+        return visits.take(order[counts[order] > 0])
 
-        `counts` says how many rows each capture becomes. The second result says which rows of the returned captures
-        the rank gives, and is None if it gives all.
+    def share(self, visits: Visits, epoch: Epoch, done: int) -> tuple[Array, Array | None]:
+        """Return the visits that this rank computes, in order, to give its share less the first `done` rows.
+
+        The second result says which rows of the returned visits the rank gives, and is None if it gives all.
         """
-        order = self.order(len(captures), epoch.shared)
-        order = order[counts[order] > 0]
-        captures, counts = captures[order], counts[order]
-        each = int(counts.sum()) // self.world_size
+        numbers, counts, given, sources = visits
+        each = int(given.sum()) // self.world_size
         if done >= each:
-            return captures[:0], None
+            return numbers[:0], None
         if (counts == 1).all():
-            return self._in_own_order(captures[self.rank :: self.world_size][done:each], epoch), None
+            # One source is dealt after the other, or of two that alternate each of two ranks would get only one.
+            dealt = np.argsort(sources[: each * self.world_size], kind="stable")[self.rank :: self.world_size]
+            left = self._in_own_order(numbers[np.sort(dealt, kind="stable")[done:]], epoch)
+            return left[self._has_turn(np.arange(len(left)))] if self.workers > 1 else left, None
         # Consecutive rows, so that a capture which becomes many is not decoded by every rank.
-        start, stop, ends = self.rank * each + done, (self.rank + 1) * each, np.cumsum(counts)
-        own = self._in_own_order(np.flatnonzero((ends > start) & (ends - counts < stop)), epoch)
-        rows = np.concatenate([np.arange(ends[at] - counts[at], ends[at]) for at in own])
-        return captures[own], (start <= rows) & (rows < stop)
+        start, stop, ends = self.rank * each + done, (self.rank + 1) * each, np.cumsum(given)
+        own = self._in_own_order(np.flatnonzero((ends > start) & (ends - given < stop)), epoch)
+        owners = np.repeat(own, counts[own])
+        rows = (ends - given)[owners] + counted_up(counts[own])
+        is_given = (start <= rows) & (rows < np.minimum(ends[owners], stop))
+        if self.workers == 1:
+            return numbers[own], is_given
+        is_given &= self._has_turn(np.cumsum(is_given) - 1)
+        needed = owners[is_given]
+        return numbers[own[np.isin(own, needed)]], is_given[np.isin(owners, needed)]
+
+    def _has_turn(self, places: Array) -> Array:
+        """Whether the rows at these places of the rank's pass are in this worker's batches."""
+        return np.asarray(places // self.batch_size % self.workers == self.worker)
 
     def _in_own_order(self, captures: Array, epoch: Epoch) -> Array:
         return captures if epoch.own == epoch.shared else captures[self.order(len(captures), epoch.own)]

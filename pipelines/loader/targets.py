@@ -7,10 +7,13 @@ import numpy as np
 import pyarrow as pa
 
 from gtpipe._arguments import coerce
-from gtpipe.errors import DataError, GtpipeWarning
+from gtpipe.errors import ArgumentError, DataError, GtpipeWarning
+from gtpipe.perception.labels.axes import OPENCV, Axes
 from gtpipe.perception.labels.boxes import NO_ID, UNCLASSED, Detections
+from gtpipe.perception.labels.classes import own_classes
 from gtpipe.perception.labels.column_choice import ColumnChooser
 from gtpipe.perception.labels.detections import Detector
+from gtpipe.perception.labels.geometry import rotation_matrix
 from gtpipe.perception.labels.masks import MaskReader
 from gtpipe.perception.labels.objects import Objects
 from gtpipe.perception.labels.skeletons import Joints
@@ -31,17 +34,30 @@ _IMAGES = kinds.RGB, kinds.IMAGE
 class TargetMaker:
     """Chooses the columns of `schema` that targets come from, and makes the targets of captures.
 
-    With missing="zeros", an object's unknown mask or keypoints are zeros. Otherwise they are an error.
+    With missing="zeros", an object's unknown mask, keypoints or 3D box are zeros. Otherwise they are an error.
     """
 
     def __init__(
-        self, loading: Loading, schema: Schema, masks: bool, keypoints: bool, first_class: int, pick: Pick
+        self,
+        loading: Loading,
+        schema: Schema,
+        masks: bool,
+        keypoints: bool,
+        first_class: int,
+        pick: Pick,
+        boxes3d: bool = False,
     ) -> None:
         self.with_masks, self._allows_zeros = masks, loading.missing == "zeros"
         picks = coerce("pick", [pick] if isinstance(pick, str) else pick, Sequence[str])
-        # The plan has completed the boxes from the other labels, so no column need be read to check them.
+        # The plan has completed the boxes from the other labels, so only boxes need be read, to check a blank mask.
+        checks = loading.plan.sound.intersection(each.name for each in schema.of_kind(kinds.BOXES2D))
         self.chooser = chooser = ColumnChooser(
-            schema, picks, "A detection target", as_read=False, provenance=loading.source.provenance, is_sound=_never
+            schema,
+            picks,
+            "A detection target",
+            as_read=False,
+            provenance=loading.provenance,
+            is_sound=checks.__contains__,
         )
         stand_ins = [kinds.SEMANTIC] if masks else list(_STAND_INS)
         if loading.plan.offered.of_kind(*_OBJECT_LISTS) and not schema.of_kind(*_OBJECT_LISTS):
@@ -52,19 +68,27 @@ class TargetMaker:
         used = schema.select(name for name in schema if name in chooser.used)
         self.labelers = next(filter(None, map(used.of_kind, (*_OBJECT_LISTS, *_STAND_INS))))
         """The columns that the objects come from."""
+        if chooser.has_pick(kinds.SEMANTIC):
+            _require_boxes(loading.plan, schema, self.labelers)
         self.masks = used.of_kind(kinds.INSTANCE, kinds.SEMANTIC)
         if masks and not self.masks:
             raise chooser.lack(f"the instance mask of '{self.labelers[0].name}'")
         self._joints = Joints(column) if keypoints and (column := chooser.one(kinds.KEYPOINTS)) else None
         if keypoints and not (self._joints and self._joints.names):
             raise chooser.lack("keypoints with their template")
+        self._boxes3d = chooser.use_all(chooser.together(kinds.BOXES3D)) if boxes3d else []
+        if boxes3d and not self._boxes3d:
+            raise chooser.lack("3D boxes")
 
     def required(self) -> list[str]:
         """The columns without which missing="skip" leaves a capture out. Merged runs may each have their own."""
         lacked = set().union(*self.chooser.lacking.values())
         needs_masks = self.with_masks or self.labelers[0].kind == kinds.INSTANCES
-        groups = self.labelers, self.masks if needs_masks else [], [self._joints.column] if self._joints else []
-        return [each.name for group in groups for each in group if len(group) == 1 or each.name not in lacked]
+        joints = [self._joints.column] if self._joints else []
+        groups = self.labelers, self.masks if needs_masks else [], joints, self._boxes3d
+        needed = [each for group in groups for each in group if len(group) == 1 or each.name not in lacked]
+        # A run without boxes takes its objects from other labels, as it would if it were alone.
+        return [each.name for each in needed if each.kind != kinds.BOXES2D or each.name not in lacked]
 
     def make(
         self, records: pa.Table, reader: MaskReader, size: tuple[int, int] | None
@@ -72,20 +96,24 @@ class TargetMaker:
         """The fields of all the captures' objects, end to end, and those objects. `size` is (height, width)."""
         found = self._detector.find(records, reader, size)
         if found.unknown:
-            raise self._unknown(records, *min(found.unknown.items()))
+            raise self._unknown(records, reader, *min(found.unknown.items()))
         if found.left_out[UNCLASSED]:  # old builds of Unity list the objects that match no label
             message = f"Some objects of '{self.labelers[0].name}' have no class, and are in no target."
             warnings.warn(message, GtpipeWarning, stacklevel=2)
         if self.with_masks and not self._allows_zeros:
             self._require_masks(records, found)
-        corners = np.hstack([found.boxes[:, :2], found.boxes[:, :2] + found.boxes[:, 2:]]).astype(np.float32)
+        corners = np.empty((len(found), 4), np.float32)
+        left, top, right, bottom = corners.T
+        x, y, width, height = found.boxes.T
+        left[:], top[:], right[:], bottom[:] = x, y, x + width, y + height
+        width, height = right - left, bottom - top
         # Detectors refuse a box without area, and rounding may have left one with none.
-        has_area = np.asarray((corners[:, 2:] > corners[:, :2]).all(axis=1))
-        found, corners = found.take(has_area), corners[has_area]
+        if not (has_area := np.minimum(width, height) > 0).all():
+            found, corners, width, height = found.take(has_area), corners[has_area], width[has_area], height[has_area]
         fields = {
             "boxes": corners,
             "labels": np.array(found.classes),
-            "area": (corners[:, 2:] - corners[:, :2]).prod(axis=1),
+            "area": width * height,
             "iscrowd": np.zeros_like(found.ids),
             "instance_ids": found.ids,
         }
@@ -95,11 +123,37 @@ class TargetMaker:
             if not self._allows_zeros:
                 require(records, name, ~people.is_null, _leaving_out(name))
             fields["keypoints"] = self._joints.of(people, found.keys, size).astype(np.float32)
+        if self._boxes3d:
+            fields |= self._poses(records, found)
         return fields, found
 
-    def _unknown(self, records: pa.Table, row: int, reason: str) -> DataError:
+    def _poses(self, records: pa.Table, found: Detections) -> dict[str, Array]:
+        """Each object's 3D box, as the step `axes` would give it in OpenCV's."""
+        poses = np.full((len(found), 5, 3), np.nan, np.float32)
+        for column in reversed(self._boxes3d):
+            boxes, signs = Objects.of(records[column.name]), Axes.of(column).signs_to(OPENCV)
+            places = boxes.find(found.keys)
+            centres, sizes, quaternions = (each[places[places >= 0]] for each in boxes.poses)
+            rotations = rotation_matrix(quaternions) * np.outer(signs, signs)
+            poses[places >= 0] = np.hstack([(centres * signs)[:, None], np.abs(sizes)[:, None], rotations])
+        is_unknown = ~np.isfinite(poses).all(axis=(1, 2))
+        if is_unknown.any() and not self._allows_zeros:
+            place, name = int(is_unknown.argmax()), self._boxes3d[0].name
+            if len(self._boxes3d) == 1:
+                require(records, name, records[name].is_valid(), _leaving_out(name))
+            raise DataError(
+                f"{key_of(records, int(found.owners[place]))}: object {found.ids[place]} has no whole 3D box in "
+                f"'{name}'. Leave its class out with 'filter_objects', or pass missing='zeros' for a box of zeros."
+            )
+        poses[is_unknown] = 0
+        return {"translations": poses[:, 0].copy(), "sizes": poses[:, 1].copy(), "rotations": poses[:, 2:].copy()}
+
+    def _unknown(self, records: pa.Table, reader: MaskReader, row: int, reason: str) -> DataError:
         """The error for a capture whose objects cannot all be known."""
         labeler = self.labelers[0]
+        if labeler.kind == kinds.SEMANTIC and reader.has(labeler.name, row):
+            remedy = "Take the objects from the boxes, or pass missing='skip' to leave such captures out."
+            return DataError(f"{key_of(records, row)}: {reason}. {remedy}")
         if labeler.kind == kinds.BOXES2D and not records[labeler.name][row].is_valid:  # the plan may have nulled them
             reason = f"it has no '{labeler.name}', or they lack an object and no mask shows where that is"
         return DataError(f"{key_of(records, row)}: {reason}. {_leaving_out(labeler.name)}")
@@ -122,9 +176,15 @@ class TargetMaker:
                 )
 
 
-def _never(name: str) -> bool:
-    """Unlike a lambda, this can be pickled for a spawned worker."""
-    return False
+def _require_boxes(plan: Plan, schema: Schema, masks: Sequence[Column]) -> None:
+    """Raise if `columns` has left out boxes that tell a mask whose labeler failed from one that shows no object."""
+    chooser = ColumnChooser(plan.offered, [each.name for each in masks], "", as_read=False)
+    for boxes in chooser.beside_image(kinds.BOXES2D):
+        if boxes.name in plan.sound and boxes.name not in schema and own_classes(boxes) & own_classes(*masks):
+            raise ArgumentError(
+                f"Targets from '{masks[0].name}' need '{boxes.name}' too, or a mask that failed to render would pass "
+                "for an empty scene. Add it to `columns=`, or leave it out of the pipeline with 'keep'."
+            )
 
 
 def _leaving_out(column: str) -> str:

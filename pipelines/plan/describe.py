@@ -12,8 +12,11 @@ from gtpipe.pipelines.plan.plan import Plan
 from gtpipe.pipelines.steps import step_name
 from gtpipe.pipelines.steps.custom.tensor_step import COMMON_SETTINGS
 from gtpipe.pipelines.steps.declaration import STEPS, plain
-from gtpipe.pipelines.trace.flow import symbolic_shape
+from gtpipe.pipelines.trace.entries import symbolic_shape
 from gtpipe.sentis.ops import OPS
+
+_LISTED_LAST = "leave", "probability", "same_for"
+"""Settings that many steps share."""
 
 
 def contents(column: Column, batch: bool = False) -> str:
@@ -75,7 +78,7 @@ def step_help(typed: str) -> StepHelp:
     """The documentation of the built-in step or op that a typed name means."""
     name = step_name(typed)
     if name in STEPS:
-        fields = sorted(dataclasses.fields(STEPS[name]), key=lambda field: field.name == "leave")
+        fields = sorted(dataclasses.fields(STEPS[name]), key=lambda field: field.name in _LISTED_LAST)
         settings = [_setting_help(each.name, each.type, each.default, each.metadata["help"]) for each in fields]
         return StepHelp(name, _paragraphs(STEPS[name]), settings)
     op = OPS[name.removeprefix("ops.")]

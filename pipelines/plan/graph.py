@@ -1,13 +1,14 @@
 """The graph of a plan: its tensor operations in stages, and the host values between them, which are memoised."""
 
 import operator
-from collections.abc import Iterable, KeysView, Mapping, Sequence
+from collections.abc import Collection, Iterable, KeysView, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from gtpipe.perception.model.element_type import Array
 from gtpipe.pipelines.trace.host import Fed, Host
+from gtpipe.pipelines.trace.rng import Drawn
 from gtpipe.sentis.graph.program import Stored
 from gtpipe.sentis.graph.tracing import Symbol, ancestors
 
@@ -16,7 +17,7 @@ Node = Host | Symbol
 _MOST_COMPARED_BYTES = 1 << 16
 
 
-def _operands(node: Node) -> Sequence[Node]:
+def operands_of(node: Node) -> Sequence[Node]:
     return [node.host] if isinstance(node, Fed) else node.operands
 
 
@@ -25,7 +26,7 @@ def needed_for(nodes: Iterable[Node], checks: Mapping[Symbol, Host] | None = Non
     ordered: dict[Node, None] = {}
     pending = list(nodes)
     while pending:
-        if missing := [operand for operand in _operands(pending[-1]) if operand not in ordered]:
+        if missing := [operand for operand in operands_of(pending[-1]) if operand not in ordered]:
             pending += missing
         elif (node := pending.pop()) not in ordered:
             ordered[node] = None
@@ -34,15 +35,34 @@ def needed_for(nodes: Iterable[Node], checks: Mapping[Symbol, Host] | None = Non
     return ordered.keys()
 
 
-class Graph:
-    """The nodes that some results need, in stages. A stage ends where a host value needs a symbol's values."""
+def inputs_of(outputs: Iterable[Stored], ready: Collection[Symbol]) -> list[Symbol]:
+    """What a program reads for these outputs: fed tensors, and those of the `ready` symbols that it needs."""
+    needed = ancestors([symbol for symbol, _ in outputs], stop_at=ready)
+    return [symbol for symbol in needed if symbol in ready or isinstance(symbol, Fed)]
 
-    def __init__(self, hosts: Iterable[Host], stored: Iterable[Stored], checks: Mapping[Symbol, Host]) -> None:
+
+class Graph:
+    """The nodes that some results need, in stages. A stage ends where a host value needs a symbol's values.
+
+    The hosts in `counts` are for a job's notes, and a caller that makes no notes need not compute them.
+    """
+
+    def __init__(
+        self, hosts: Sequence[Host], stored: Iterable[Stored], checks: Mapping[Symbol, Host], counts: Sequence[Host]
+    ) -> None:
         wanted = dict.fromkeys(stored)
         self.stage_of: dict[Node, int] = {}
-        for node in needed_for([*hosts, *(symbol for symbol, _ in wanted)], checks):
-            self.stage_of[node] = max((self._first_stage(node, each) for each in _operands(node)), default=0)
+        for node in needed_for([*hosts, *counts, *(symbol for symbol, _ in wanted)], checks):
+            self.stage_of[node] = max((self._first_stage(node, each) for each in operands_of(node)), default=0)
         self.hosts = [node for node in self.stage_of if isinstance(node, Host)]
+        symbols = (node for node in self.stage_of if isinstance(node, Symbol))
+        self.only_counted = set(self.hosts).difference(needed_for([*hosts, *symbols], checks))
+        """The hosts that nothing but `counts` needs."""
+        self.random: set[Node] = set()
+        """The nodes that depend on a random draw. They differ from group to group, so they are not memoised."""
+        for node in self.stage_of:
+            if isinstance(node, Drawn) or not self.random.isdisjoint(operands_of(node)):
+                self.random.add(node)
         self.array_of: dict[Symbol, Stored] = {symbol: (symbol, dtype) for symbol, dtype in wanted}
         for operand in (operand for host in self.hosts for operand in host.operands):
             if isinstance(operand, Symbol):
@@ -61,9 +81,7 @@ class Graph:
     def inputs(self, outputs: Sequence[Stored]) -> list[Symbol]:
         """What a stage reads for these outputs: fed tensors, and the results of earlier stages."""
         stage = self.stage_of[outputs[0][0]]
-        earlier = {symbol for symbol in self.array_of if self.stage_of[symbol] < stage}
-        needed = ancestors([symbol for symbol, _ in outputs], stop_at=earlier)
-        return [symbol for symbol in needed if symbol in earlier or isinstance(symbol, Fed)]
+        return inputs_of(outputs, {symbol for symbol in self.array_of if self.stage_of[symbol] < stage})
 
 
 class Memo:
@@ -84,7 +102,7 @@ class Memo:
             memoized.add(host)
             return last
         value = host.function(*operands)
-        is_array = isinstance(value, np.ndarray) and all(isinstance(each, Host) for each in host.operands)
+        is_array = isinstance(value, np.ndarray) and not host.reads_pixels
         if is_derived and (is_array or value is None):
             self._last[host] = operands, _frozen(value)
             memoized.add(host)

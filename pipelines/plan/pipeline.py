@@ -14,11 +14,11 @@ from gtpipe._arguments import coerce
 from gtpipe.errors import ArgumentError, ArgumentTypeError, MissingPathError, PipelineError, UsageError
 from gtpipe.perception.io.locations import as_location, local_path
 from gtpipe.perception.labels.class_lists import ClassesLike, read_classes
-from gtpipe.pipelines.steps import make_step
-from gtpipe.pipelines.steps.declaration import Step, known_settings
+from gtpipe.pipelines.steps import step_of
+from gtpipe.pipelines.steps.declaration import Step, known_settings, plain
 from gtpipe.pipelines.steps.labels import with_pinned_classes
 
-PipelineLike = str | os.PathLike[str] | Mapping[str, Any] | Sequence[Mapping[str, Any]]
+PipelineLike = str | os.PathLike[str] | Mapping[str, Any] | Step | Sequence[Mapping[str, Any] | Step]
 
 MAX_FILE_BYTES = 16 * 1024 * 1024
 MAX_STEPS = 1000
@@ -33,6 +33,11 @@ class Pipeline:
     keep: Sequence[str] | None = None
     origin: str = "pipeline"
 
+    @property
+    def all_steps(self) -> list[Step]:
+        """The steps, and those inside them."""
+        return [part for step in self.steps for part in step.parts()]
+
     @contextmanager
     def blaming(self, place: str | None) -> Iterator[None]:
         """Turn a UsageError into a PipelineError that names the file and the place in it."""
@@ -43,7 +48,7 @@ class Pipeline:
 
     def to_json(self) -> dict[str, Any]:
         """The pipeline as a dataset's provenance records it."""
-        return {"keep": self.keep, "step": [{"use": step.name, **step.settings()} for step in self.steps]}
+        return {"keep": self.keep, "step": plain(list(self.steps))}
 
 
 def load_pipeline(pipeline: PipelineLike | None, classes: ClassesLike | None = None) -> Pipeline:
@@ -61,9 +66,10 @@ def _load(pipeline: PipelineLike | None) -> Pipeline:
         location = as_location(pipeline, "pipeline")
         if (path := local_path(location)) is None:
             raise ArgumentError(f"{location} is in a bucket, but a pipeline file must be on this machine. Download it.")
-        return _parse(_read(path), str(path), path.parent)
-    if isinstance(pipeline, Mapping | Sequence):
-        return _parse(pipeline if isinstance(pipeline, Mapping) else {"step": pipeline}, "pipeline", Path())
+        return _parse(_read(path), str(path), path.parent, "a table that starts with [[step]]")
+    if isinstance(pipeline, Mapping | Sequence | Step):
+        document = pipeline if isinstance(pipeline, Mapping) else {"step": pipeline}
+        return _parse(document, "pipeline", Path(), "a dict that is in a list of steps")
     raise ArgumentTypeError(f"A pipeline is a file's path, a dict or a list of steps, not {pipeline!r:.80}.")
 
 
@@ -91,23 +97,22 @@ def _read(path: Path) -> dict[str, Any]:
         raise PipelineError(f"{path} is not valid TOML: {error}. {_TYPING}") from None
 
 
-def _parse(document: Mapping[str, Any], origin: str, folder: Path) -> Pipeline:
-    blaming = Pipeline(origin=origin).blaming
-    with blaming(None):
+def _parse(document: Mapping[str, Any], origin: str, folder: Path, step_form: str) -> Pipeline:
+    with Pipeline(origin=origin).blaming(None):
         document = known_settings(document, ["keep", "step"])
         keep = coerce("keep", document.get("keep"), Sequence[str] | str | None)
         tables = document.get("step", [])
-        tables = [tables] if isinstance(tables, Mapping) else tables
-        if not isinstance(tables, Sequence) or not all(isinstance(table, Mapping) for table in tables):
-            raise PipelineError("Each step is a table that starts with [[step]] and has a setting 'use'.")
+        tables = [tables] if isinstance(tables, Mapping | Step) else tables
+        if not isinstance(tables, Sequence) or not all(isinstance(table, Mapping | Step) for table in tables):
+            uncalled = (each for each in tables if isinstance(each, type)) if isinstance(tables, Sequence) else ()
+            hint = "".join(f" Write {each.__name__}(), with the brackets." for each in uncalled)
+            raise PipelineError(f"Each step is {step_form} and has a setting 'use'.{hint}")
         if len(tables) > MAX_STEPS:
             raise PipelineError(f"It has {len(tables):,} steps, and the limit is {MAX_STEPS:,}.")
-    steps = []
-    for number, table in enumerate(tables, start=1):
-        use_keys = [key for key in table if str(key).strip().casefold() == "use"]
-        use = table[use_keys[0]] if use_keys else None
-        with blaming(f"step {number} ({use})" if isinstance(use, str) else f"step {number}"):
-            if len(use_keys) != 1:
-                raise PipelineError("It needs one setting 'use', such as use = \"resize\". `gtpipe steps` lists them.")
-            steps.append(make_step(use, {key: value for key, value in table.items() if key not in use_keys}, folder))
+    try:
+        steps = [step_of(table, folder, f"step {number}") for number, table in enumerate(tables, start=1)]
+    except PipelineError as error:
+        raise PipelineError(f"{origin}, {error}") from error.__cause__
+    except RecursionError:
+        raise PipelineError(f"{origin} nests steps too deeply.") from None
     return Pipeline(steps, [keep] if isinstance(keep, str) else keep, origin)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -14,14 +15,17 @@ from gtpipe.perception.model.provenance import Provenance
 from gtpipe.perception.model.schema import KEYS, Column, Schema
 from gtpipe.perception.model.tensor_column import TensorColumn
 from gtpipe.perception.views.splits import SPLIT
-from gtpipe.pipelines.plan.graph import Graph, needed_for
+from gtpipe.pipelines.plan.graph import Graph, needed_for, operands_of
 from gtpipe.pipelines.plan.pipeline import Pipeline
 from gtpipe.pipelines.plan.reach import idle_steps, marks_of_step
 from gtpipe.pipelines.steps.declaration import Step
 from gtpipe.pipelines.trace import GROUP, Entry, Flow, Group, Host
-from gtpipe.pipelines.trace.flow import LABELS, Count
+from gtpipe.pipelines.trace.flow import LABELS
 from gtpipe.pipelines.trace.gaps import Gap, NoFrameSize
-from gtpipe.pipelines.trace.host import OBJECT, SourceColumn
+from gtpipe.pipelines.trace.host import OBJECT, SourceColumn, SourceSizes
+from gtpipe.pipelines.trace.partners import PartnerGap
+from gtpipe.pipelines.trace.stacks import StackedSources
+from gtpipe.pipelines.trace.state import Count
 from gtpipe.pipelines.transforms.missing_boxes import MissingBoxes, possible_gaps
 from gtpipe.sentis.graph.program import Stored
 from gtpipe.sentis.graph.tracing import Symbol, ancestors
@@ -36,6 +40,8 @@ class Change(NamedTuple):
 
     step: Step
     columns: Sequence[tuple[Column | None, Column]]
+    selects: bool
+    """Whether it drops or multiplies rows."""
 
 
 class Pass(NamedTuple):
@@ -84,6 +90,8 @@ class Plan:
             for name in (*keys, *kept)
         )
         """What `columns` can choose from. Choosing one that a step has left wrong is an error."""
+        self.sound = frozenset(filter(flow.is_usable, self.offered))
+        """The offered columns that no step has left wrong."""
         wanted = self.offered if columns is None else [*keys, *(self.offered.find(name).name for name in columns)]
         self.schema = self.offered.select(wanted)
         with pipeline.blaming(None):
@@ -93,9 +101,11 @@ class Plan:
         self.usual = Variant(flow, entries, self._missing_boxes)
         """For captures that lack nothing."""
         self._variants = {frozenset[Gap](): self.usual}
+        self.partners = flow.state.partners
+        """The other rows that are read with each capture."""
         self.selections = flow.state.selections
         """One for each step that drops or multiplies rows."""
-        draws = [not flow.rng.drawn.isdisjoint(each.graph.hosts) for each in self.usual.passes]
+        draws = [bool(each.graph.random) for each in self.usual.passes]
         self.is_random = any(draws)
         """Whether the results depend on the seed and the epoch."""
         self.selects_at_random = any(draws[:-1])
@@ -108,8 +118,19 @@ class Plan:
         """Captures that lack some of these may need others."""
 
     def among_source(self, names: Container[str]) -> Schema:
-        """The source's columns that have one of these names."""
-        return self._source.select(name for name in self._source if name in names)
+        """The columns of the source, and of the captures' partners, that have one of these names."""
+        columns = [column for column in self._source.values() if column.name in names]
+        for partner in self.partners:
+            theirs = (dataclasses.replace(each, name=each.name + partner.suffix) for each in self._source.values())
+            columns += (column for column in theirs if column.name in names)
+        return Schema(columns)
+
+    def selecting_before(self, step: int) -> "Plan | None":
+        """A plan that gives the keys of the rows which reach a step. None if no step before it drops any."""
+        last = max((at for at, change in enumerate(self.changes[: step - 1], start=1) if change.selects), default=0)
+        pipeline, _, _, selected, _, provenance = self._made_from
+        earlier = dataclasses.replace(pipeline, steps=pipeline.steps[:last], keep=None)
+        return Plan(earlier, self._source, [], selected, provenance=provenance) if last else None
 
     def variant(self, gaps: frozenset[Gap]) -> "Variant":
         """The plan for captures that have these gaps. It gives the same columns."""
@@ -133,24 +154,29 @@ class Plan:
         return not (hides_objects or has_steps or self._pipeline.keep is not None)
 
     def _new_flow(self, gaps: frozenset[Gap]) -> Flow:
-        return Flow(self._source, gaps, self._unselected)
+        flow = Flow(self._source, gaps, self._unselected)
+        flow.state.replay = self._trace
+        return flow
 
-    def _trace(self, flow: Flow) -> list[Change]:
+    def _trace(self, flow: Flow, count: int | None = None) -> list[Change]:
+        """Trace all steps, or the first `count`."""
+        flow.state.steps, flow.state.provenance = self._pipeline.steps, self._made_from[-1]
         for gap in self._missing_boxes:
-            if gap in flow.state.presence.gaps:
+            if PartnerGap.of(gap, flow.suffix) in flow.state.presence.gaps:
                 gap.complete(flow)
         changes = []
-        for number, step in enumerate(self._pipeline.steps, start=1):
+        for number, step in enumerate(self._pipeline.steps[:count], start=1):
             before, selections = dict(flow.entries), len(flow.state.selections)
             flow.step_number, flow.step_name = number, step.name
             with self._pipeline.blaming(f"step {number} ({step.name})"):
-                step.apply(flow)
+                step.trace(flow)
             old = {name: entry.column for name, entry in before.items()}
             written = (entry.column for name, entry in flow.entries.items() if _is_rewritten(before.get(name), entry))
             shown = [(old.get(new.name), new) for new in written if new.name not in flow.state.unselected]
-            always_counts = len(flow.state.selections) > selections or step.name == _PINNING_STEP
+            selects = len(flow.state.selections) > selections
+            always_counts = selects or step.name == _PINNING_STEP
             flow.state.marks[number] = frozenset() if always_counts else marks_of_step(before, flow.entries)
-            changes.append(Change(step, shown))
+            changes.append(Change(step, shown, selects))
         return changes
 
     def _traces_with_one_gap(self, usual: Flow) -> Iterator[Flow]:
@@ -205,14 +231,29 @@ class Variant:
         for number, selection in enumerate([*flow.state.selections, None]):
             counts = [count for count in wanted if count.selections == number]
             given = [] if selection else entries
-            hosts = [selection, *(count.value for count in counts), *(entry.value for entry in given)]
+            hosts = [node for node in (selection, *(entry.value for entry in given)) if isinstance(node, Host)]
             stored = (stored_form(entry) for entry in given if isinstance(entry.value, Symbol))
-            graph = Graph((host for host in hosts if isinstance(host, Host)), stored, flow.state.checks)
+            graph = Graph(hosts, stored, flow.state.checks, [count.value for count in counts])
             self.passes.append(Pass(graph, selection, counts))
         used = {host.name for each in self.passes for host in each.graph.hosts if isinstance(host, SourceColumn)}
-        self.optional = frozenset([*flow.state.presence.asked, *(gap for gap in unboxed if gap.boxes.name in used)])
+        suffixes = "", *(partner.suffix for partner in flow.state.partners)
+        gaps = (PartnerGap.of(gap, end) for gap in unboxed for end in suffixes if gap.boxes.name + end in used)
+        self.optional = frozenset([*flow.state.presence.asked, *gaps])
         """The gaps that would make a difference."""
         self.reads = used.union(gap.column for gap in self.optional)
+
+    def takes_any_sizes(self, names: Iterable[str]) -> bool:
+        """Whether these tensor columns of the source reach the kernels only on canvases, which hide their sizes."""
+        return self._needs_one_shape.isdisjoint(names)
+
+    @functools.cached_property
+    def _needs_one_shape(self) -> set[str]:
+        """The source's columns that are read other than for their sizes, or to be stacked."""
+        used: list[object] = [entry.value for entry in self.entries]
+        for node in (node for each in self.passes for node in each.graph.stage_of):
+            if not isinstance(node, SourceSizes | StackedSources):
+                used += operands_of(node)
+        return {each.name for each in used if isinstance(each, SourceColumn)}
 
 
 def _is_rewritten(old: Entry | None, new: Entry) -> bool:
@@ -235,7 +276,7 @@ def _check_image_fits_labels(flow: Flow, kept: Collection[str]) -> None:
 
 
 def _kept(flow: Flow, keep: Sequence[str] | None) -> list[str]:
-    """The names of the columns that the pipeline gives. The split and the hierarchy come along unasked."""
+    """The names of the columns that the pipeline gives. The split, hierarchy and validity come along unasked."""
     selected = [column for column in flow if column.name not in flow.state.unselected]
     kept = selected if keep is None else [flow.column(name) for name in keep]
     if hidden := [column.name for column in kept if column.name in flow.state.unselected]:
@@ -244,7 +285,8 @@ def _kept(flow: Flow, keep: Sequence[str] | None) -> list[str]:
     # Without the hierarchy, a parent's mask and pixel count would lose its children.
     painted = [column for column in kept if column.kind in (kinds.INSTANCE, kinds.INSTANCES)]
     hierarchies = [each for each in flow.of_kind(kinds.HIERARCHY) if any(share_a_camera(each, one) for one in painted)]
-    return [column.name for column in (*kept, *splits, *flow.usable(hierarchies))]
+    validity = filter(flow.is_usable, (flow.state.validity.get(column.name, "") for column in kept))
+    return [*(column.name for column in (*kept, *splits, *flow.usable(hierarchies))), *validity]
 
 
 def _given(flow: Flow, column: Column) -> Entry:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from gtpipe.perception.model.image_values import NORMALIZED
 from gtpipe.pipelines.plan.graph import Node, needed_for
 from gtpipe.pipelines.trace import Entry, Flow
+from gtpipe.pipelines.trace.host import ObjectLists
 from gtpipe.pipelines.transforms.geometry.warp_chain import WarpChain
 
 
@@ -15,7 +16,7 @@ def marks_of_step(before: Mapping[str, Entry], after: Mapping[str, Entry]) -> fr
     for name, entry in after.items():
         old = before.get(name)
         if entry.value not in old_values:
-            marks.add(entry.value)
+            marks.add(entry.value.as_objects if isinstance(entry.value, ObjectLists) else entry.value)
             # The next geometric step starts again from the source's pixels, and takes over only the mapping.
             if isinstance(entry, WarpChain) and entry.warps:
                 marks.add(entry.warps[-1].matrices)

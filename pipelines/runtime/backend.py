@@ -36,8 +36,8 @@ class Unread(NamedTuple):
     def row_bytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def part(self, rows: slice) -> "Unread":
-        return self._replace(tensors=self.tensors[rows])
+    def part(self, rows: Rows) -> "Unread":
+        return self._replace(tensors=self.tensors.take(rows))
 
 
 class Stack:
@@ -84,6 +84,10 @@ class Backend(ABC):
         """Return the block that all work must happen in. The work is done when the block ends."""
         return contextlib.nullcontext()
 
+    def waiting(self) -> contextlib.AbstractContextManager[None]:
+        """Return a block inside `stream` for long work on the host, during which other threads may use the device."""
+        return contextlib.nullcontext()
+
     @abstractmethod
     def pace_loader(self, row_bytes: int, batch_size: int, threads: int, is_exact: bool) -> Pace:
         """Choose groups of whole batches. `is_exact` says that `row_bytes`, the size of a result, is no guess."""
@@ -106,6 +110,14 @@ class Backend(ABC):
     ) -> list[DeviceArray]:
         """Return the outputs for `count` captures, decoding a few of them at a time."""
 
+    def should_defer(self, captures: Captures) -> bool:
+        """Say whether a loader gains by making these captures' labels first, though a mask is then decoded twice."""
+        return False
+
+    def allocate(self, shape: Sequence[int], dtype: np.dtype[Any]) -> DeviceArray:
+        """Allocate an array that may reach the user."""
+        return self.device.empty(shape, dtype)
+
     def stack(self, unread: Unread, parallel_map: ParallelMap) -> DeviceArray:
         """Return tensors as one array on the device. Those that were computed side by side are not copied."""
         tensors = unread.tensors
@@ -114,7 +126,7 @@ class Backend(ABC):
             return self.read(unread, parallel_map)
         if len(pieces[0].rows) == len(tensors) and (view := pieces[0].tensors.view()) is not None:
             return view
-        array = self.device.empty((len(tensors), *unread.shape), unread.dtype)
+        array = self.allocate((len(tensors), *unread.shape), unread.dtype)
         for row in np.flatnonzero(tensors.is_null()).tolist():
             array[row] = 0
         for rows, computed in pieces:

@@ -2,8 +2,12 @@
 
 They are loky's: new interpreters on every system, which do not run the caller's script again, and to which lambdas and
 a notebook's functions can be sent. Each imports this module first, so it must import nothing heavy.
+
+Results come back through a pipe of our own. If a worker is killed in the middle of a message, that pipe ends once loky
+has stopped the others, whereas loky would wait for ever on its own.
 """
 
+import builtins
 import contextlib
 import gc
 import itertools
@@ -15,16 +19,20 @@ import threading
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import BrokenExecutor, Future, wait
+from concurrent.futures import BrokenExecutor, Future
+from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from gtpipe import _jit
 from gtpipe.errors import GtpipeWarning, WorkerError
 from gtpipe.perception.model import distributed_map
+from gtpipe.perception.model.captures import result_of
+from gtpipe.perception.model.distributed_map import OrderedMap
 from gtpipe.pipelines.runtime.resources import captures_at_once, memory_limit, work_of
 
 if TYPE_CHECKING:
     from multiprocessing.connection import Connection
+    from multiprocessing.synchronize import Lock
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -51,11 +59,29 @@ _ENVIRONMENT = {
     "PYTHONSAFEPATH": "1",
     # loky would take a worker that loads numba and decodes large frames for a leaking one, and warn.
     "LOKY_MAX_MEMORY_LEAK_SIZE": "1e15",
+    # glibc keeps freed buffers for the next frame. Fresh ones cost a page fault for every 4 KiB.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
 }
 
 
 class CannotSendError(Exception):
     """A function cannot be pickled, or the workers cannot unpickle it. Its work has to be done in this process."""
+
+
+class _Message(Enum):
+    """What a worker can send."""
+
+    PROGRESS = auto()
+    COMPILING = auto()
+    OUTCOME = auto()
+
+
+class _Task(NamedTuple):
+    number: int
+    item: Any
+    future: "Future[None]"
+    """It has the task's error, if any."""
 
 
 class _Outcome(NamedTuple):
@@ -75,13 +101,15 @@ class ProcessPool:
         self._held = contextlib.ExitStack()
         self._frames = self._compiling = 0
         self._tokens = itertools.count()
+        self._outcomes: dict[int, _Outcome | None] = {}
+        """Those that have arrived, by the number of their task."""
         self._warned: set[tuple[str, type[Warning]]] = set()
 
     @contextlib.contextmanager
     def lent(self) -> Iterator[None]:
         """Return a block in which `distributed_map` uses the workers, and starts them for a large source."""
         try:
-            with distributed_map.using(self._map_anywhere, lambda: self.workers, self._expect):
+            with distributed_map.using(self.map_anywhere, lambda: self.workers, self._expect):
                 yield
         finally:
             self.stop()
@@ -111,6 +139,7 @@ class ProcessPool:
         """End the workers, whatever they are doing, and wait until they are gone."""
         self.workers = 0
         self._held.close()
+        self._outcomes.clear()
         self._note_compiling(-self._compiling)
 
     def map(
@@ -132,35 +161,33 @@ class ProcessPool:
             raise CannotSendError(error) from error
         if len(content) * self.workers * _MEMORY_A_PICKLED_BYTE > memory_limit():
             raise CannotSendError("a copy for each would take too much memory")
-        token, rest, pending = next(self._tokens), iter(items), deque[tuple[_Item, Future[_Outcome | None]]]()
+        token, rest = next(self._tokens), iter(items)
 
-        def submit(count: int, content: bytes | None) -> None:
-            for item in itertools.islice(rest, count):
-                pending.append((item, self._executor.submit(_perform, token, content, item)))
+        def submitted(item: _Item, content: bytes | None) -> _Task:
+            number = next(self._tokens)
+            return _Task(number, item, self._executor.submit(_perform, token, content, number, item))
 
         try:
             # The function can be large, so only the first tasks carry it. They nearly always reach every worker.
-            submit(_TASKS_A_WORKER * self.workers, content)
+            pending = deque(submitted(item, content) for item in itertools.islice(rest, _TASKS_A_WORKER * self.workers))
             while pending:
-                item, future = pending[0]
-                outcome = self._wait(future, on_progress)
-                if outcome is None:
-                    outcome = self._wait(self._executor.submit(_perform, token, content, item), on_progress)
-                    submit(1, content)
-                else:
-                    submit(1, None)
+                task = pending.popleft()
+                outcome = self._wait(task, on_progress)
+                pending.extend(submitted(item, None if outcome else content) for item in itertools.islice(rest, 1))
+                outcome = outcome or self._wait(submitted(task.item, content), on_progress)
                 assert outcome
-                pending.popleft()
                 self._warn(outcome.warnings)
                 yield outcome.result
         except BrokenExecutor as error:
             raise WorkerError(
                 "A worker process was killed or crashed, most likely for lack of memory. "
-                "Run the command again with fewer --workers."
+                "Run the command again with fewer `workers=`."
             ) from error
 
-    def _map_anywhere(self, function: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
-        """Map on the workers if they run, there is something to share and the function can be sent, or else here."""
+    def map_anywhere(
+        self, function: Callable[[_Item], _Result], items: Iterable[_Item], here: OrderedMap = builtins.map
+    ) -> Iterator[_Result]:
+        """Map on the workers if they run, there is something to share and the function can be sent, or else `here`."""
         rest = iter(items)
         undone = deque(itertools.islice(rest, 2 if self.workers else 0))
 
@@ -175,7 +202,7 @@ class ProcessPool:
                 for result in self.map(function, taken()):
                     undone.popleft()
                     yield result
-        yield from map(function, itertools.chain(undone, rest))
+        yield from here(function, itertools.chain(undone, rest))
 
     def _expect(self, frames: int) -> None:
         self._frames += frames
@@ -190,40 +217,49 @@ class ProcessPool:
         if getattr(sys, "frozen", False):
             raise RuntimeError("There is no interpreter to start.")
         # Only this process can write to the lifeline, so the workers read its end when this process is gone.
-        lifeline, self._lifeline = multiprocessing.Pipe(duplex=False)
-        self._events, events = multiprocessing.Pipe(duplex=False)
-        for end in (lifeline, self._lifeline, self._events, events):
+        lifeline, own_lifeline = multiprocessing.Pipe(duplex=False)
+        self._messages, messages = multiprocessing.Pipe(duplex=False)
+        for end in (lifeline, own_lifeline, self._messages, messages):
             self._held.enter_context(end)
+        context = loky.backend.get_context("loky")
         self._executor = loky.ProcessPoolExecutor(
             count,
-            context=loky.backend.get_context("loky"),
+            context=context,
             initializer=_become_worker,
-            initargs=(lifeline, events),
-            env=_ENVIRONMENT | {"GTPIPE_CACHE_DIR": str(_jit.cache_dir())},
+            initargs=(lifeline, messages, context.Lock()),
+            env=_ENVIRONMENT,
         )
         self._held.callback(self._executor.shutdown, kill_workers=True)
         with _ctrl_c_held_back():
             first = self._executor.submit(os.getpid)
-        first.result()
-        # If a worker is killed while it sends a result, loky waits for the rest until nobody could write any more. So
-        # this process gives up its end of that pipe, and `_wait` ends the other workers.
-        self._executor._result_queue._writer.close()
-        self._sentinels = [process.sentinel for process in self._executor._processes.values()]
+        result_of(first)
+        messages.close()  # so that the pipe ends with the last worker
         self.workers = count
 
-    def _wait(self, future: "Future[_Outcome | None]", on_progress: Callable[[int], None]) -> _Outcome | None:
+    def _wait(self, task: _Task, on_progress: Callable[[int], None]) -> _Outcome | None:
         """Return a task's outcome, and until then pass on what the workers report."""
-        from multiprocessing import connection
-
         while True:
-            is_done = bool(wait([future], _SECONDS_BETWEEN_POLLS).done)
-            while self._events.poll():
-                is_progress, count = self._events.recv()
-                (on_progress if is_progress else self._note_compiling)(count)
-            if is_done:
-                return future.result()
-            if connection.wait(self._sentinels, 0):
-                self._lifeline.close()
+            has_outcome = task.number in self._outcomes
+            if task.future.done() and not has_outcome:
+                task.future.result()
+            # All that has come is read, since a worker waits while the pipe is full.
+            match self._receive(0 if has_outcome else _SECONDS_BETWEEN_POLLS):
+                case _Message.OUTCOME, (number, outcome):
+                    self._outcomes[number] = outcome
+                case _Message.PROGRESS, count:
+                    on_progress(count)
+                case _Message.COMPILING, change:
+                    self._note_compiling(change)
+                case None if has_outcome:
+                    return self._outcomes.pop(task.number)
+
+    def _receive(self, seconds: float) -> tuple[_Message, Any] | None:
+        """Return the next message, if one comes in that time."""
+        try:
+            content = self._messages.recv_bytes() if self._messages.poll(seconds) else None
+        except (EOFError, OSError) as error:
+            raise BrokenExecutor from error
+        return pickle.loads(content) if content else None
 
     def _note_compiling(self, change: int) -> None:
         self._compiling += change
@@ -256,20 +292,29 @@ def _ctrl_c_held_back() -> Iterator[None]:
 
 # In a worker
 
-_events: "Connection"
-"""Shared by all workers. A message is so short that it is written in one piece."""
+_messages: "Connection"
+_sending: "Lock"
+"""All workers share the pipe, and take this lock to write to it."""
 _loaded: dict[int, Callable[[Any], Any]] = {}
 """The function that was called last, by its token."""
 
 
 def report_progress(count: int) -> None:
     """From a function that `ProcessPool.map` runs, report that this many more things are done."""
-    _events.send((True, count))
+    _send(_Message.PROGRESS, count)
 
 
-def _become_worker(lifeline: "Connection", events: "Connection") -> None:
-    global _events
-    _events = events
+def _send(kind: _Message, content: object) -> None:
+    import cloudpickle
+
+    message = cloudpickle.dumps((kind, content))
+    with _sending:
+        _messages.send_bytes(message)
+
+
+def _become_worker(lifeline: "Connection", messages: "Connection", sending: "Lock") -> None:
+    global _messages, _sending
+    _messages, _sending = messages, sending
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal sends it to all, and the parent acts on it
     gc.set_threshold(20_000)  # parsing one frame's JSON makes more objects than the default allows
     threading.Thread(target=_end_with_parent, args=[lifeline], daemon=True).start()
@@ -281,11 +326,15 @@ def _end_with_parent(lifeline: "Connection") -> None:
     os._exit(1)
 
 
-def _perform(token: int, content: bytes | None, item: object) -> _Outcome | None:
+def _perform(token: int, content: bytes | None, task: int, item: object) -> None:
+    _send(_Message.OUTCOME, (task, _outcome(token, content, item)))
+
+
+def _outcome(token: int, content: bytes | None, item: object) -> _Outcome | None:
     """Call the function that `token` names. Returns None if this worker lacks it and `content` does not bring it."""
     with (
         warnings.catch_warnings(record=True, action="always", category=GtpipeWarning) as caught,
-        _jit.watching(lambda change: _events.send((False, change))),
+        _jit.watching(lambda change: _send(_Message.COMPILING, change)),
     ):
         if token not in _loaded:
             if content is None:

@@ -11,6 +11,7 @@ from gtpipe.perception.model.element_type import Array
 from gtpipe.pipelines.steps.declaration import Span, TableOf, between, setting, side, span
 from gtpipe.pipelines.steps.geometric import Geometric, Padding
 from gtpipe.pipelines.steps.keypoints import declare_pairs
+from gtpipe.pipelines.steps.randomness import RandomStep
 from gtpipe.pipelines.trace import Flow
 from gtpipe.pipelines.transforms.geometry.warp import Traits, about_centres, matrices
 
@@ -51,17 +52,10 @@ class Flip(Geometric, name="flip"):
         return about_centres(np.diag([-1, 1] if self.direction == "horizontal" else [1, -1]), old, new)
 
 
-class RandomFlip(Flip, name="random_flip"):
+class RandomFlip(Flip, RandomStep, name="random_flip"):
     """Augmentation: mirror a random share of the captures, as `flip` does."""
 
     probability: float = setting("The probability that a capture is mirrored.", default=0.5, least=0, most=1)
-    draw_count: ClassVar[int] = 1
-
-    def traits(self) -> Traits:
-        return Traits(whole_pixels=True, mirrors=True, always_mirrors=self.probability == 1)
-
-    def mapping(self, old: Array, new: Array, draws: Array) -> Array:
-        return np.where(draws[..., None] < self.probability, super().mapping(old, new, draws), np.eye(3))
 
 
 class Rotate90(Geometric, name="rotate90"):
@@ -118,10 +112,11 @@ class Affine(AffineStep, name="affine"):
         return _affine(old, new, (self.x, self.y), angle, scale, shear)
 
 
-class RandomAffine(AffineStep, name="random_affine"):
+class RandomAffine(AffineStep, RandomStep, name="random_affine"):
     """Augmentation: `affine` with random values for each capture.
 
-    Each setting is [lowest, highest]. For `angle`, `shear` and `shift`, one number x means [-x, x].
+    Each setting is [lowest, highest]. For `angle`, `shear` and `shift`, one number x means [-x, x]. A capture that
+    `probability` passes over is only cut or padded to the new size, about its centre.
     """
 
     angle: Span = setting("Degrees, counter-clockwise.", default=0.0)

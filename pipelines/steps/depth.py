@@ -1,6 +1,8 @@
 """Steps that convert between depth, range, points and normals, with the camera's intrinsics."""
 
 import dataclasses
+from collections.abc import Sequence
+from typing import Literal, Self
 
 import numpy as np
 
@@ -11,7 +13,9 @@ from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array, ElementType
 from gtpipe.perception.model.schema import Column
 from gtpipe.pipelines.steps.declaration import OUTPUT_HELP, BuiltInStep, setting
-from gtpipe.pipelines.trace import PLANE, Expression, Flow, Host
+from gtpipe.pipelines.trace import PLANE, Flow, Host, Symbol, fed, minimum, stack, write_pixels
+from gtpipe.pipelines.trace.expressions import neighbours
+from gtpipe.pipelines.transforms.baselines import baseline_from_poses
 from gtpipe.pipelines.transforms.lineage import derived
 from gtpipe.pipelines.transforms.rays import Rays, Vector, change_axes, decoded, length_of
 from gtpipe.sentis.enums import PadMode
@@ -25,11 +29,11 @@ class FromDepth(BuiltInStep):
 
     input: str | None = setting("A depth or range column. By default, whichever the capture has.", default=None)
 
-    def rays(self, flow: Flow, *preferred: kinds.Kind) -> Rays:
+    def rays(self, flow: Flow, *preferred: kinds.Kind, any_lens: bool = True) -> Rays:
         """The rays of the input column. Without `input`, that is the first of these kinds that the capture has."""
-        return Rays(flow, flow.pick(self.input, *(preferred or (kinds.DEPTH, kinds.RANGE))))
+        return Rays(flow, flow.pick(self.input, *(preferred or (kinds.DEPTH, kinds.RANGE))), any_lens)
 
-    def convert(self, rays: Rays, values: Expression, name: str, kind: kinds.Kind) -> None:
+    def convert(self, rays: Rays, values: Symbol, name: str, kind: kinds.Kind) -> None:
         """Write depth or range, unless the input is that very column."""
         old = rays.column
         if (old.name, old.kind, old.element_type) != (name, kind, ElementType.FLOAT):
@@ -75,29 +79,43 @@ class Points(FromDepth, name="points"):
     def apply(self, flow: Flow) -> None:
         rays = self.rays(flow)
         depth, axes = rays.depth(), Axes(self.axes or Axes.of(rays.camera).convention, self.frame)
-        point = change_axes(rays.point(depth, rays.x, rays.y), rays.column, OPENCV, axes, is_point=True)
+        point = change_axes(flow, rays.point(depth, rays.x, rays.y), rays.column, OPENCV, axes, is_point=True)
         column = Column.of_kind(flow.output_name(self.output), kinds.POSITION, axes=str(axes))
-        rays.put(Expression.stack([part.where(depth > 0, 0) for part in point]), column)
+        rays.put(stack([part.where(depth > 0, 0) for part in point]), column)
 
 
 class Disparity(FromDepth, name="disparity"):
     """Convert depth to stereo disparity in pixels, fx * baseline / depth; or, with no baseline, to 1 / depth.
 
     It is 0 where there is no surface. With a baseline, put this step after geometric steps, which its result cannot
-    follow.
+    follow. A loader with several `views` takes the baseline from the poses unless one is given.
     """
 
     output: str = setting("The column to write.", default="disparity")
-    baseline: float | None = setting("Metres between the two cameras.", default=None, least=1e-9)
+    baseline: float | Literal["poses"] | None = setting(
+        "Metres between the two cameras. 'poses' takes the nearest camera of the frame that makes a rectified pair.",
+        default=None,
+        least=1e-9,
+    )
+    sensors: Sequence[str] = setting(
+        "The sensors among which 'poses' looks. By default a loader's `views`, or else all.", default=()
+    )
+
+    def for_samples(self, views: Sequence[str], stride: int) -> Self:
+        if len(views) < 2:
+            return self
+        return dataclasses.replace(self, baseline=self.baseline or "poses", sensors=self.sensors or views)
 
     def apply(self, flow: Flow) -> None:
-        rays, name = self.rays(flow), flow.output_name(self.output)
+        rays, name = self.rays(flow, any_lens=self.baseline is None), flow.output_name(self.output)
         depth = rays.depth()
         if self.baseline is None:
             disparity, column = 1 / depth, Column(name, kinds.MAP, dims=PLANE, units="1/m")
         else:
-            focal = Expression.fed(flow, Host(_focal_lengths, rays.cameras, rays.size.values), ())
-            disparity, column = focal * self.baseline / depth, Column(name, kinds.TENSOR, dims=PLANE, units="px")
+            focal = fed(Host(_focal_lengths, rays.cameras, rays.size.values), ())
+            from_poses = self.baseline == "poses"
+            baseline = fed(baseline_from_poses(flow, rays.camera, self.sensors), ()) if from_poses else self.baseline
+            disparity, column = focal * baseline / depth, Column(name, kinds.TENSOR, dims=PLANE, units="px")
         rays.put(disparity.where(depth > 0, 0), column)
 
 
@@ -110,9 +128,9 @@ def _focal_lengths(cameras: Camera | None, sizes: Array) -> Array | None:
     return np.asarray(cameras["fx"][:, 0] * sizes[:, 0] / cameras["width"][:, 0])
 
 
-def _unit(vector: Vector) -> Expression:
+def _unit(vector: Vector) -> Symbol:
     length = length_of(vector)
-    return (Expression.stack(vector) / length).where(length > 0, 0)
+    return (stack(vector) / length).where(length > 0, 0)
 
 
 class Normals(BuiltInStep, name="normals"):
@@ -127,9 +145,9 @@ class Normals(BuiltInStep, name="normals"):
         column = flow.pick(self.input, kinds.NORMAL)
         name, old = flow.output_name(self.output, column.name), Axes.of(column)
         axes = Axes(self.axes or old.convention, self.frame)
-        vector = change_axes(decoded(flow, column), column, old, axes)
+        vector = change_axes(flow, decoded(flow, column), column, old, axes)
         result = dataclasses.replace(column, name=name, axes=str(axes), encoding=None)
-        _unit(vector).put(derived(result, column), flow.size_of(column))
+        write_pixels(flow, _unit(vector), derived(result, column), flow.size_of(column))
 
 
 class NormalsFromDepth(FromDepth, name="normals_from_depth"):
@@ -149,15 +167,15 @@ class NormalsFromDepth(FromDepth, name="normals_from_depth"):
         a, b = _tangent(rays, depth, 1), _tangent(rays, depth, 0)
         cross = [a[1] * b[2] - a[2] * b[1], a[2] * b[0] - a[0] * b[2], a[0] * b[1] - a[1] * b[0]]
         column = Column.of_kind(flow.output_name(self.output), kinds.NORMAL, axes=str(axes), encoding=None)
-        rays.put(_unit(change_axes(cross, rays.column, OPENCV, axes)), column)
+        rays.put(_unit(change_axes(flow, cross, rays.column, OPENCV, axes)), column)
 
 
-def _tangent(rays: Rays, depth: Expression, axis: int) -> Vector:
+def _tangent(rays: Rays, depth: Symbol, axis: int) -> Vector:
     """The step along the surface to the right (axis 0) or down (axis 1); 0 where there is none."""
-    before, _, after = depth.neighbours(1 - axis, 1, PadMode.CONSTANT)
+    before, _, after = neighbours(depth, 1 - axis, 1, PadMode.CONSTANT)
     looks_ahead = (after > 0) & ((before <= 0) | (abs(after - depth) <= abs(depth - before)))
     other = after.where(looks_ahead, before)
-    along = rays.coordinate(axis, 1).where(looks_ahead, rays.coordinate(axis, -1))
-    there = rays.point(other, *((along, rays.y) if axis == 0 else (rays.x, along)))
-    sign = depth.like(1).where(looks_ahead, -1).where(depth.min(other) > 0, 0)
+    beside = zip(rays.beside(axis, 1), rays.beside(axis, -1), strict=True)
+    there = rays.point(other, *(ahead if ahead is back else ahead.where(looks_ahead, back) for ahead, back in beside))
+    sign = depth.like(1).where(looks_ahead, -1).where(minimum(depth, other) > 0, 0)
     return [(far - near) * sign for far, near in zip(there, rays.point(depth, rays.x, rays.y), strict=True)]

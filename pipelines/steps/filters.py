@@ -11,7 +11,8 @@ import pyarrow.compute as pc
 
 from gtpipe.errors import DataError, PipelineError, suggest
 from gtpipe.perception.labels.classes import own_classes
-from gtpipe.perception.labels.objects import VISIBLE, Objects, first_places, owners_and_ids
+from gtpipe.perception.labels.keys import difference, first_places, intersection, owners_and_ids, union
+from gtpipe.perception.labels.objects import VISIBLE, Objects
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column, match_name
@@ -26,12 +27,12 @@ from gtpipe.pipelines.transforms.objects import (
     listed_in,
     remove_objects,
     require_instances,
-    union,
     with_labels,
 )
 from gtpipe.pipelines.transforms.views import LABELLED, ObjectGroup, View, object_groups
 
 _Pixels = Literal["keep", "background", "ignore"]
+_SINGLE_OBJECTS = [kind for kind in LABELLED if kind != kinds.CROWDS]
 _CHOOSE = "Or set unknown = 'keep' or 'drop' for the objects that cannot be tested."
 
 
@@ -48,7 +49,8 @@ def _labelled_lists(flow: Flow) -> list[Column]:
     return flow.usable(flow.of_kind(*LABELLED)) or flow.required(kinds.BOXES2D)
 
 
-def _class_names(flow: Flow, name: str, typed: str | Sequence[str]) -> list[str]:
+def class_names(flow: Flow, name: str, typed: str | Sequence[str]) -> list[str]:
+    """The classes that the setting `name` means. Raises for one that no list of objects has."""
     known, found = sorted({label for column in _labelled_lists(flow) for label in column.labels.values()}), []
     for label in several(typed):
         if (match := match_name(label, known)) is None:
@@ -100,8 +102,8 @@ class FilterObjects(BuiltInStep, name="filter_objects"):
 
     def _removed_classes(self, flow: Flow) -> set[str]:
         listed = own_classes(*_labelled_lists(flow))
-        kept = listed if self.classes is None else _class_names(flow, "classes", self.classes)
-        return listed.difference(kept).union(_class_names(flow, "exclude", self.exclude))
+        kept = listed if self.classes is None else class_names(flow, "classes", self.classes)
+        return listed.difference(kept).union(class_names(flow, "exclude", self.exclude))
 
     def apply(self, flow: Flow) -> None:
         fill = {"keep": None, "background": 0, "ignore": self.ignore_value}[self.pixels]
@@ -126,10 +128,10 @@ class FilterObjects(BuiltInStep, name="filter_objects"):
         lists = group.usable(flow, *LABELLED)
         everyone, failures = listed_in(flow, lists), []
         if self.classes is not None:
-            wanted = with_labels(flow, lists, _class_names(flow, "classes", self.classes))
-            failures.append(Host(np.setdiff1d, everyone, wanted))
+            wanted = with_labels(flow, lists, class_names(flow, "classes", self.classes))
+            failures.append(Host(difference, everyone, wanted))
         if self.exclude:
-            failures.append(with_labels(flow, lists, _class_names(flow, "exclude", self.exclude)))
+            failures.append(with_labels(flow, lists, class_names(flow, "exclude", self.exclude)))
         verdicts = [Host(self._checked, each, name=name) for name, each in self._tests(flow, group)]
         failed = Host(union, *failures, *(Host(lambda verdict: verdict.failed, each) for each in verdicts))
         if not verdicts:
@@ -196,8 +198,8 @@ def _names(group: ObjectGroup) -> list[str]:
 
 def _untested(everyone: Array, failed: Array, *verdicts: Verdict) -> Array:
     """The objects that failed no test, but did not pass all."""
-    passed = functools.reduce(np.intersect1d, (each.passed for each in verdicts))
-    return np.setdiff1d(everyone, union(failed, passed))
+    passed = functools.reduce(intersection, (each.passed for each in verdicts))
+    return difference(everyone, failed, passed)
 
 
 class FilterFrames(BuiltInStep, name="filter_frames"):
@@ -218,13 +220,13 @@ class FilterFrames(BuiltInStep, name="filter_frames"):
         tests = []
         if any(value is not None for value in (self.min_objects, self.max_objects, self.classes, self.objects)):
             named = [flow.pick(self.objects, *kinds.OBJECT_LISTS, setting="objects")] if self.objects else []
-            lists = named or _labelled_lists(flow)
+            lists = named or [column for column in _labelled_lists(flow) if column.kind in _SINGLE_OBJECTS]
             objects = listed_in(flow, lists)
             if self.classes is not None:
-                wanted = with_labels(flow, _labelled_lists(flow), _class_names(flow, "classes", self.classes))
-                objects = Host(np.intersect1d, objects, wanted)
+                wanted = with_labels(flow, _labelled_lists(flow), class_names(flow, "classes", self.classes))
+                objects = Host(intersection, objects, wanted)
             tests.append(Host(self._has_objects, objects, GROUP))
-            tests.append(Host(_is_any_valid, *(flow.records(column.name) for column in lists)))
+            tests.append(Host(_has_any_list, *(WarpChain.of(flow, column.name).objects for column in lists)))
         if self.sensors is not None:
             wanted = pc.utf8_lower(pa.array([name.strip() for name in several(self.sensors)], pa.string()))
             tests.append(Host(lambda sensors: pc.is_in(pc.utf8_lower(sensors), wanted), flow.records("sensor")))
@@ -245,8 +247,8 @@ class FilterFrames(BuiltInStep, name="filter_frames"):
         return np.logical_and(counts >= fewest, counts <= (math.inf if self.max_objects is None else self.max_objects))
 
 
-def _is_any_valid(*columns: pa.Array) -> pa.Array:
-    return functools.reduce(pc.or_, map(pc.is_valid, columns))
+def _has_any_list(*columns: Objects) -> Array:
+    return np.asarray(~np.all([each.is_null for each in columns], axis=0))
 
 
 def _passing(group: Group, *tests: pa.Array | Array) -> Selection:
@@ -265,13 +267,13 @@ def _evidence(flow: Flow, group: ObjectGroup, kind: kinds.Kind) -> list[Column]:
 def _by_margin(flow: Flow, columns: Sequence[Column], margin: Callable[[Objects], Array]) -> Host:
     """Trace a test that an object fails if `margin` is negative for any of its records. NaN means no value."""
 
-    def verdict(*columns: pa.ListArray) -> Verdict:
-        lists = list(map(Objects.of, columns))
+    def verdict(*lists: Objects) -> Verdict:
         keys = union(*(each.keys for each in lists))
         margins = np.concatenate([np.empty(0), *map(margin, lists)])
-        return Verdict(keys[margins >= 0], keys[margins < 0], bool(np.isnan(margins).any()))
+        passed, failed = keys.compress(margins >= 0), keys.compress(margins < 0)
+        return Verdict(passed, failed, len(passed) + len(failed) < len(keys))
 
-    return Host(verdict, *(flow.records(column.name) for column in columns))
+    return Host(verdict, *(flow.objects(column.name) for column in columns))
 
 
 def _by_pixels(flow: Flow, group: ObjectGroup, least: int) -> tuple[Host, bool]:
@@ -285,50 +287,51 @@ def _by_pixels(flow: Flow, group: ObjectGroup, least: int) -> tuple[Host, bool]:
     if mask and not flow.lacks(mask.name):
         counts = [_on_mask(TracedMask(flow, mask), group, areas, least)]
     else:
-        lists = (flow.records(column.name) for column in _evidence(flow, group, kinds.INSTANCES))
+        lists = (flow.objects(column.name) for column in _evidence(flow, group, kinds.INSTANCES))
         counts = [Host(_as_listed, relatives_of(flow, mask), each, least=least) for each in lists]
     return Host(_unless_too_small, areas, *counts), bool(counts)
 
 
 def _unless_too_small(areas: Verdict, *counts: Verdict) -> Verdict:
     passed, failed = union(*(each.passed for each in counts)), union(*(each.failed for each in (areas, *counts)))
-    return Verdict(passed, np.setdiff1d(failed, passed), any(each.has_nulls for each in counts))
+    return Verdict(passed, difference(failed, passed), any(each.has_nulls for each in counts))
 
 
 def _on_mask(mask: TracedMask, group: ObjectGroup, areas: Host, least: int) -> Host:
     """Test pixel counts on the mask. An object whose box is loose can pass, but not fail."""
     flow = mask.flow
     boxes: Sequence[Column | None] = group.usable(flow, kinds.BOXES2D) or [None]
-    paintable = with_labels(flow, group.usable(flow, *LABELLED), mask.column.labels.values())
+    paintable = with_labels(flow, group.usable(flow, *_SINGLE_OBJECTS), mask.column.labels.values())
     joints = (WarpChain.of(flow, column.name).objects for column in group.usable(flow, kinds.KEYPOINTS))
-    is_listed = Host(lambda *lists: np.all([each.is_valid() for each in lists], axis=0), *map(mask.listed, boxes))
+    is_listed = Host(lambda *lists: ~np.any([each.is_null for each in lists], axis=0), *map(mask.listed, boxes))
     unseen = Host(_unseen, paintable, areas, is_listed, *joints)
 
     def verdict(unseen: Array, scale: Array, *found: MaskStatistics) -> Verdict:
         passed, measured, loose = [], [], []
         for exact, at_least in zip(found[::2], found[1::2], strict=True):
-            assert at_least.stats is not None
-            passed.append(at_least.objects.keys[at_least.stats[:, 0] * scale.prod() >= least])
+            passed.append(at_least.objects.keys.compress(at_least.counts * scale.prod() >= least))
             measured.append(exact.objects.keys)
-            loose.append(np.setdiff1d(at_least.objects.keys, exact.objects.keys))
-        return Verdict(union(*passed), np.setdiff1d(union(*measured, unseen), union(*passed, *loose)))
+            if exact is not at_least:
+                loose.append(difference(at_least.objects.keys, exact.objects.keys))
+        return Verdict(union(*passed), difference(union(*measured, unseen), *passed, *loose))
 
     measured = [mask.measure(column, with_loose) for column in boxes for with_loose in (False, True)]
     return Host(verdict, unseen, flow.pixel_size(mask.column), *measured)
 
 
-def _unseen(paintable: Array, areas: Verdict, is_listed: Array, *keypoints: pa.ListArray) -> Array:
+def _unseen(paintable: Array, areas: Verdict, is_listed: Array, *keypoints: Objects) -> Array:
     """Those objects of the mask's classes that have no pixel unless it lists them: no box or joint shows them."""
-    keys = np.setdiff1d(paintable[is_listed[owners_and_ids(paintable)[0]]], areas.passed)
-    for objects in map(Objects.of, keypoints):
+    keys = difference(paintable, areas.passed)
+    keys = keys[is_listed[owners_and_ids(keys)[0]]]
+    for objects in keypoints:
         points = objects.inner("points")
-        keys = np.setdiff1d(keys, objects.keys[points.owners[points["state"] == VISIBLE]])
+        keys = difference(keys, objects.keys[points.owners[points["state"] == VISIBLE]])
     return keys
 
 
-def _as_listed(relatives: Relatives, lists: pa.ListArray, least: int) -> Verdict:
+def _as_listed(relatives: Relatives, objects: Objects, least: int) -> Verdict:
     """Test the source's own pixel counts. A parent fails only if all its descendants are counted."""
-    objects, (parents, children) = Objects.of(lists), relatives
+    parents, children = relatives
     own = objects["visible_pixels"].astype(float)
     at = first_places(objects.keys, parents)
     at, added = at[at >= 0], np.append(own, np.nan)[objects.find(children[at >= 0])]

@@ -1,5 +1,6 @@
 """The base classes of geometric steps. Each step decides a size and a mapping, and every column follows it."""
 
+import dataclasses
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import ClassVar
@@ -8,10 +9,12 @@ import numpy as np
 
 from gtpipe.errors import DataError, PipelineError
 from gtpipe.perception.model.element_type import Array
-from gtpipe.pipelines.steps.declaration import MAX_SIDE, BuiltInStep, setting, several, side
+from gtpipe.pipelines.steps.declaration import MAX_SIDE, BuiltInStep, checked_color, setting, several, side
+from gtpipe.pipelines.steps.randomness import RandomStep
 from gtpipe.pipelines.trace import NOTHING, Flow, Host, Size
+from gtpipe.pipelines.transforms.branches import matrices_in_rows
 from gtpipe.pipelines.transforms.geometry.follow import follow
-from gtpipe.pipelines.transforms.geometry.warp import NO_PINHOLE, Traits, Warp, moves
+from gtpipe.pipelines.transforms.geometry.warp import NO_PINHOLE, Traits, Warp, matrices, moves
 from gtpipe.pipelines.transforms.views import View, views
 
 ANTIALIAS_HELP = "When shrinking, average all the pixels that become one, as Pillow does. Slower, but without aliasing."
@@ -32,6 +35,8 @@ class Geometric(BuiltInStep):
         default=(),
     )
     draw_count: ClassVar[int] = 0
+    moves_labels: ClassVar[bool] = True
+    passes_over_itself: ClassVar[bool] = True
 
     @abstractmethod
     def traits(self) -> Traits:
@@ -45,6 +50,15 @@ class Geometric(BuiltInStep):
     def mapping(self, old: Array, new: Array, draws: Array) -> Array:
         """(N, 3, 3), from old coordinates to new. Raises DataError if a frame does not suit the step."""
 
+    def plain_mapping(self, old: Array, new: Array, draws: Array) -> Array:
+        """As `mapping`, for captures that the step passes over. It must be the identity where the size stays."""
+        return matrices(np.eye(2), np.round((new - old) / 2))
+
+    def keeps_size(self, flow: Flow) -> bool:
+        known = np.array(list(flow.sizes()), float)
+        old = _ODD_SIZES if not len(known) or np.isnan(known).any() else known
+        return bool((self.size(old) == old).all())
+
     def choices(self, flow: Flow) -> Host:
         """What `mapping` gets as `draws`: `draw_count` numbers for each capture."""
         return flow.draws(self.draw_count) if self.draw_count else NOTHING
@@ -52,6 +66,10 @@ class Geometric(BuiltInStep):
     def padding(self) -> tuple[float, ...]:
         """The colour of the image's padding, if the user chose one."""
         return ()
+
+    def mask_padding(self) -> int:
+        """The id of the padding in semantic masks."""
+        return 0
 
     def may_move(self, old: Array) -> bool:
         """Whether any draw changes a frame of one of these sizes."""
@@ -68,7 +86,8 @@ class Geometric(BuiltInStep):
     def apply(self, flow: Flow) -> None:
         left = {flow.column(name).name for name in several(self.leave)}
         self.padding()  # checks it
-        if not self.may_move(_ODD_SIZES):
+        is_never_chosen = isinstance(self, RandomStep) and self.probability == 0
+        if not self.may_move(_ODD_SIZES) or (is_never_chosen and self.keeps_size(flow)):
             return
         self.prepare(flow)
         draws, all_views = self.choices(flow), views(flow)
@@ -79,6 +98,7 @@ class Geometric(BuiltInStep):
         else:
             warps = list(self._warps_of_several(flow, left, draws))
         follow(flow, warps, left)
+        flow.state.reorientations += [warp.in_plane for _, warp in warps[:1] if warp.traits.moves_3d]
         flow.state.size = warps[0][1].new if len(all_views) == len(warps) == 1 else None
 
     def _warps_of_several(self, flow: Flow, left: set[str], draws: Host) -> Iterator[tuple[View, Warp]]:
@@ -94,23 +114,39 @@ class Geometric(BuiltInStep):
                     flow.invalidate(name, f"cannot move '{name}'. {error}")
 
     def _warp(self, flow: Flow, view: View, old: Size, draws: Host) -> Warp:
-        known, traits = np.array([[old.width, old.height]], float), self.traits()
-        is_known = not np.isnan(known).any()
-        try:
+        known, traits, new = np.array([[old.width, old.height]], float), self.traits(), self._new_size(old)
+        if is_known := not np.isnan(known).any():
             planned = self._checked_size(known)
-            if is_known:
+            try:
                 traits.check(self._mappings(known, planned, np.full((1, self.draw_count), 0.5)), known, planned)
+            except DataError as error:
+                raise PipelineError(str(error)) from None
+        mappings = Host(self._mappings, old.values, new.values, draws)
+        if chosen := flow.chosen():
+            mappings = Host(self._where_chosen, chosen, mappings, old.values, new.values, draws)
+            # Rows become columns in some captures only, so the kernels must take any angle.
+            rotates = traits.rotates or traits.transposes
+            traits = dataclasses.replace(traits, always_mirrors=False, transposes=False, rotates=rotates)
+        why_not = None if traits.is_aligned else _why_no_pinhole(flow, view, traits)
+        camera = None if traits.is_aligned or why_not else flow.records(view.camera or "")
+        is_idle = is_known and not self.may_move(known)
+        return Warp(old, new, mappings, traits, self.padding(), camera, why_not, is_idle, self.mask_padding())
+
+    def _new_size(self, old: Size) -> Size:
+        try:
+            planned = self._checked_size(np.array([[old.width, old.height]], float))
         except DataError as error:
             raise PipelineError(str(error)) from None
         width, height = (None if np.isnan(length) else int(length) for length in planned[0])
-        new = Size(width, height, Host(self._checked_size, old.values))
-        mappings = Host(self._mappings, old.values, new.values, draws)
-        why_not = None if traits.is_aligned else _why_no_pinhole(flow, view, traits)
-        camera = None if traits.is_aligned or why_not else flow.records(view.camera or "")
-        return Warp(old, new, mappings, traits, self.padding(), camera, why_not, is_known and not self.may_move(known))
+        return Size(width, height, Host(self._checked_size, old.values))
 
     def _mappings(self, old: Array, new: Array, draws: Array) -> Array:
-        return np.broadcast_to(self.mapping(old, new, draws), (len(old), 3, 3))
+        mappings = np.empty((len(old), 3, 3))
+        mappings[:] = self.mapping(old, new, draws)
+        return mappings
+
+    def _where_chosen(self, chosen: Array, mappings: Array, old: Array, new: Array, draws: Array) -> Array:
+        return matrices_in_rows(chosen, mappings, self.plain_mapping(old, new, draws))
 
     def _checked_size(self, old: Array) -> Array:
         new = np.broadcast_to(self.size(old), old.shape).astype(float)
@@ -136,6 +172,8 @@ def _why_no_pinhole(flow: Flow, view: View, traits: Traits) -> str | None:
         return NO_PINHOLE
     if view.camera and flow.is_usable(view.camera) and not flow.lacks(view.camera):
         return None
+    if view.camera in flow.entries and (fault := flow.entries[view.camera].fault):
+        return f"It can be rotated only with its camera. {fault}"
     return view.doubt or "It can be rotated only with its camera, and there is none. Leave it out with 'keep'."
 
 
@@ -150,7 +188,7 @@ class Sized(Geometric):
 
 
 class Padding(Geometric):
-    """A geometric step that may reach outside the frame. There, every column but the image gets "no data"."""
+    """A geometric step that may reach outside the frame. There, a column gets "no data" or what the user chose."""
 
     fill: int | Sequence[int] | None = setting(
         "The colour of the padding, 0 to 255: a grey level, or [r, g, b]. By default 0, also after `normalize`.",
@@ -158,12 +196,19 @@ class Padding(Geometric):
         least=0,
         most=255,
     )
+    mask_fill: int = setting(
+        "The id of the padding in semantic masks: give your loss's `ignore_index`, such as -1 or 255. "
+        "Instance masks then get -1. With 0, padding is background.",
+        default=0,
+        least=-(2**31),
+        most=2**31 - 1,
+    )
+
+    def mask_padding(self) -> int:
+        return self.mask_fill
 
     def padding(self) -> tuple[float, ...]:
-        fill = () if self.fill is None else tuple(np.ravel(self.fill).tolist())
-        if self.fill is not None and len(fill) not in (1, 3):
-            raise PipelineError(f"'fill' must be one number or three, not {len(fill)}.")
-        return fill
+        return () if self.fill is None else checked_color("fill", self.fill)
 
 
 def rounded(sizes: Array) -> Array:

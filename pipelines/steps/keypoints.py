@@ -11,14 +11,22 @@ import pyarrow.compute as pc
 
 from gtpipe._integers import ceil_div
 from gtpipe.errors import DataError, PipelineError
-from gtpipe.perception.labels.objects import VISIBLE, Objects, object_keys
+from gtpipe.perception.labels.keys import object_keys
+from gtpipe.perception.labels.objects import VISIBLE, Objects
 from gtpipe.perception.labels.records import RecordLists
 from gtpipe.perception.labels.skeletons import PAIRS, joint_names
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column, match_name
 from gtpipe.pipelines.steps.declaration import OUTPUT_HELP, BuiltInStep, setting, side
-from gtpipe.pipelines.trace import NOTHING, Entry, Expression, Flow, Host
+from gtpipe.pipelines.trace import (
+    NOTHING,
+    Entry,
+    Flow,
+    Host,
+    fed,
+    write_pixels,
+)
 from gtpipe.pipelines.transforms.geometry.resampler import common_length
 
 _INPUT_HELP = "The keypoints. By default, the only column of them."
@@ -126,30 +134,29 @@ class KeypointHeatmaps(BuiltInStep, name="keypoint_heatmaps"):
         column = flow.pick(self.input, kinds.KEYPOINTS)
         size = flow.frame_size(column)
         count = 1 + max(joint["index"] for joint in _joints(column))
-        places = Host(self._places, flow.records(column.name), count=count)
+        places = Host(self._places, flow.objects(column.name), count=count)
         bells = []
         for axis, length in enumerate((size.width, size.height)):
             centres = Host(self._centres, size.values, axis=axis)
             along = NOTHING if flow.lacks(column.name) else Host(np.take, places, indices=axis, axis=3)
-            at = Expression.fed(flow, along, [None, count])
-            grid = Expression.fed(flow, centres, [length and ceil_div(length, self.stride)])
-            offsets = grid - at.op("unsqueeze", [2])
-            bells.append((offsets * offsets * (-0.5 / self.sigma**2)).op("exp").op("unsqueeze", [2 + axis]))
+            at = fed(along, [None, count])
+            grid = fed(centres, [length and ceil_div(length, self.stride)])
+            offsets = grid - at[..., None]
+            bells.append((offsets * offsets * (-0.5 / self.sigma**2)).exp().apply("unsqueeze", [2 + axis]))
         name = flow.output_name(self.output)
         result = Column(name, kinds.TENSOR, dims=kinds.CHANNELS_FIRST, objects=column.name)
-        heatmaps = (bells[0] * bells[1]).op("reduce_max", [0], False)
-        heatmaps.put(dataclasses.replace(result, camera=column.camera, derived_from=column.name), None)
+        heatmaps = (bells[0] * bells[1]).apply("reduce_max", [0], False)
+        write_pixels(flow, heatmaps, dataclasses.replace(result, camera=column.camera, derived_from=column.name), None)
 
     def _centres(self, sizes: Array, axis: int) -> Array:
         return np.tile(np.arange(np.ceil(common_length(sizes, axis) / self.stride)) + 0.5, (len(sizes), 1))
 
-    def _places(self, lists: pa.ListArray, count: int) -> Array:
+    def _places(self, objects: Objects, count: int) -> Array:
         """(N, objects, joints, 2), in the heatmap's pixels."""
-        objects = Objects.of(lists)
         points = objects.inner("points")
         least_state = 1 if self.hidden else VISIBLE
         points = points.take((points["state"] >= least_state) & (points["index"] >= 0) & (points["index"] < count))
-        places = np.full((len(lists), max(1, objects.lengths.max()), count, 2), _NOWHERE)
+        places = np.full((len(objects.is_null), max(1, objects.lengths.max()), count, 2), _NOWHERE)
         captures, ranks = (each[points.owners] for each in objects.places)
         places[captures, ranks, points["index"].astype(int)] = np.stack([points["x"], points["y"]], 1) / self.stride
         return places

@@ -11,12 +11,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gtpipe.errors import PipelineError, suggest
-from gtpipe.perception.codecs.colors import IGNORED
 from gtpipe.perception.labels.class_lists import ClassList
 from gtpipe.perception.labels.classes import first_id, own_classes, with_absent
 from gtpipe.perception.labels.objects import Objects
 from gtpipe.perception.labels.records import field_of, mapped
 from gtpipe.perception.model import kinds
+from gtpipe.perception.model.kinds import IGNORED
 from gtpipe.perception.model.schema import Column, LabelTable
 from gtpipe.pipelines.steps.declaration import BuiltInStep, Step, TableOf, setting, several
 from gtpipe.pipelines.trace import Flow
@@ -139,7 +139,7 @@ class PinClasses(Step):
             near = _near(lacking, listed.keys() - set(names.values()))
             flow.invalidate(
                 column.name,
-                f"finds that --classes lacks {', '.join(map(repr, lacking[:_MOST_NAMED]))}{more} of "
+                f"finds that `classes=` lacks {', '.join(map(repr, lacking[:_MOST_NAMED]))}{more} of "
                 f"'{column.name}'. {f'Is {near[1]!r} a misspelling of {near[0]!r}? ' if near else ''}"
                 "List every class, rename or drop the others with a 'remap_labels' step, or leave the column out.",
             )
@@ -279,6 +279,9 @@ def _remap_mask(flow: Flow, mask: Column, by_id: Mapping[int, int], names: Mappi
     # A renderer's mask holds no positive id without a name. A user's may, and it must not take a class's.
     if "palette" not in mask.details:
         moves |= dict.fromkeys(new - moves.keys(), IGNORED)
+    if taken := new & set(mask.details.get(kinds.IGNORED_IDS, ())):
+        flow.invalidate(mask.name, f"gives a class the id {min(taken)}, which pads '{mask.name}'. Set mask_fill = -1.")
+        return
     replace_ids(flow, mask, moves)
     if palette := mask.details.get("palette"):
         colors = {names[name]: color for name, color in sorted(palette.items(), reverse=True) if name in names}

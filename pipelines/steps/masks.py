@@ -8,15 +8,27 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gtpipe.errors import DataError, PipelineError
-from gtpipe.perception.labels.objects import Objects, first_places, object_keys
+from gtpipe.perception.labels.keys import first_places, object_keys
+from gtpipe.perception.labels.objects import Objects
 from gtpipe.perception.labels.records import mapped
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array, ElementType
 from gtpipe.perception.model.links import share_a_camera
 from gtpipe.perception.model.schema import Column
 from gtpipe.pipelines.steps.declaration import BuiltInStep, setting
-from gtpipe.pipelines.trace import GROUP, NOTHING, Entry, Expression, Flow, Host, per_channel
-from gtpipe.pipelines.trace.host import trimmed
+from gtpipe.pipelines.trace import (
+    GROUP,
+    NOTHING,
+    Entry,
+    Flow,
+    Host,
+    fed,
+    per_channel,
+    read_pixels,
+    write_pixels,
+)
+from gtpipe.pipelines.trace.expressions import look_up
+from gtpipe.pipelines.trace.host import ObjectLists, trimmed
 from gtpipe.pipelines.transforms.geometry.warp_chain import WarpChain
 from gtpipe.pipelines.transforms.mask_statistics import MaskStatistics, Relatives, TracedMask, relatives_of, tightened
 from gtpipe.pipelines.transforms.objects import boxes_of
@@ -45,15 +57,14 @@ class SemanticFromInstance(BuiltInStep, name="semantic_from_instance"):
             raise PipelineError(f"The objects of '{mask.name}' have no labels. A legacy run gets them from its boxes.")
         shift = max(0, 1 - min(listed.labels))
 
-        def pairs(lists: pa.ListArray) -> tuple[Array, Array]:
-            objects = Objects.of(lists)
+        def pairs(objects: Objects) -> tuple[Array, Array]:
             return objects.keys, np.nan_to_num(objects["label_id"] + shift, nan=_UNKNOWN)
 
-        ids = Expression.of(flow, mask, DataType.INT)
-        classes = ids.look_up(Host(pairs, WarpChain.of(flow, listed.name).objects), ids.where(ids <= 0, _UNKNOWN))
+        ids = read_pixels(flow, mask, DataType.INT)
+        classes = look_up(ids, Host(pairs, WarpChain.of(flow, listed.name).objects), ids.where(ids <= 0, _UNKNOWN))
         labels = {number + shift: name for number, name in listed.labels.items()}
         column = _of_objects(flow, mask, listed, flow.output_name(self.output), kinds.SEMANTIC, labels=labels)
-        classes.put(column, flow.size_of(mask))
+        write_pixels(flow, classes, column, flow.size_of(mask))
 
 
 class OneHot(BuiltInStep, name="one_hot"):
@@ -79,10 +90,12 @@ class OneHot(BuiltInStep, name="one_hot"):
             )
         if not (mask.labels or self.count):
             raise PipelineError(f"'{mask.name}' has no table of labels, so set 'count'.")
-        planes = Expression.of(flow, mask, DataType.INT).equals(per_channel(*range(self.count or needed)))
+        ignored = mask.details.get(kinds.IGNORED_IDS, ())
+        ids = (_NO_ID if id_ in ignored else id_ for id_ in range(self.count or needed))
+        planes = read_pixels(flow, mask, DataType.INT) == per_channel(*ids)
         column = Column(flow.output_name(self.output), kinds.MAP, dims=kinds.CHANNELS_FIRST, camera=mask.camera)
         column = dataclasses.replace(column, labels=mask.labels, label_table=mask.label_table, derived_from=mask.name)
-        planes.put(column, flow.size_of(mask), ElementType.BYTE)
+        write_pixels(flow, planes, column, flow.size_of(mask), ElementType.BYTE)
 
 
 class InstanceMasks(BuiltInStep, name="instance_masks"):
@@ -106,18 +119,24 @@ class InstanceMasks(BuiltInStep, name="instance_masks"):
             listed = flow.pick(self.objects, *kinds.OBJECT_LISTS, setting="objects")
         else:
             listed = boxes_of(flow, mask, "objects") or traced.listing()
-        objects = Host(Objects.of, flow.records(listed.name))
+        objects = flow.objects(listed.name)
         ids = NOTHING if flow.lacks(listed.name) else Host(self._ids, objects)
-        pixels = Expression.of(flow, mask, DataType.INT)
+        pixels = read_pixels(flow, mask, DataType.INT)
         if traced.has_hierarchy:
             # Each capture's painted ids are numbered from 1, and each plane has a table of the numbers that it shows.
             members = Host(_members, ids, relatives_of(flow, mask))
-            tables = Expression.fed(flow, Host(lambda found: found[1], members), [self.count, None], DataType.INT)
-            planes = tables.op("gather", pixels.look_up(Host(lambda found: found[0], members), 0), 1)
+            tables = fed(Host(lambda found: found[1], members), [self.count, None], DataType.INT)
+            planes = tables.apply("gather", look_up(pixels, Host(lambda found: found[0], members), 0), 1)
         else:
-            planes = pixels.equals(Expression.fed(flow, ids, [self.count], DataType.INT).op("unsqueeze", [1, 2]))
+            planes = pixels == fed(ids, [self.count], DataType.INT)[:, None, None]
         column = Column(flow.output_name(self.output), kinds.TENSOR, dims=kinds.CHANNELS_FIRST, objects=listed.name)
-        planes.put(dataclasses.replace(column, camera=mask.camera, derived_from=mask.name), None, ElementType.BYTE)
+        write_pixels(
+            flow,
+            planes,
+            dataclasses.replace(column, camera=mask.camera, derived_from=mask.name),
+            None,
+            ElementType.BYTE,
+        )
         if self.count is None:
             entry, lengths = flow.entry(column.name), Host(lambda each: each.lengths, objects)
             flow.put(Entry(entry.column, Host(trimmed, entry.value, lengths, GROUP, axis=0, dtype=np.uint8)))
@@ -176,7 +195,9 @@ class BoxesFromMask(BuiltInStep, name="boxes_from_mask"):
         else:
             column = _of_objects(flow, mask, listed, name, kinds.BOXES2D, tight=not traced.has_hierarchy)
             value = Host(_new_boxes, objects, found, scale)
-        flow.put(Entry(column, value, families=traced.families(old)), [name, mask.name] if old else [mask.name])
+        flow.put(
+            Entry(column, ObjectLists(value), families=traced.families(old)), [name, mask.name] if old else [mask.name]
+        )
 
 
 def _of_objects(flow: Flow, mask: Column, listed: Column, name: str, kind: kinds.Kind, **fields: Any) -> Column:
@@ -190,34 +211,32 @@ def _in_frame(stats: Array, scale: Array) -> Array:
     return stats if scale[0] == scale[1] == 1 else stats * [1, *scale, *scale]
 
 
-def _tight_boxes(found: MaskStatistics, scale: Array, lists: pa.ListArray, moved: Any = None) -> pa.ListArray:
-    """Tighten the boxes. If `lists` have yet to follow a warp, `moved()` does that, for boxes that no mask measures."""
-    boxes = Objects.of(lists)
+def _tight_boxes(found: MaskStatistics, scale: Array, boxes: Objects, moved: Any = None) -> Objects:
+    """Tighten the boxes. If they have yet to follow a warp, `moved()` does that, for boxes that no mask measures."""
     stats = found.of(boxes)
     if moved and stats[:, 0].min(initial=0) < 0:
-        boxes = Objects.of(moved())
-    return tightened(boxes, _in_frame(stats, scale)).take(stats[:, 0] != 0).to_arrow()
+        boxes = moved()
+    return tightened(boxes, _in_frame(stats, scale)).take(stats[:, 0] != 0)
 
 
-def _new_boxes(listed_objects: pa.ListArray, found: MaskStatistics, scale: Array) -> pa.ListArray:
-    if found.stats is None:
-        return pa.nulls(len(listed_objects), kinds.BOXES2D.arrow_type)
-    objects = Objects.of(listed_objects)
-    counts, *fields = _in_frame(found.of(objects), scale).T.astype(np.float64, order="C")
-    return objects.as_kind(kinds.BOXES2D, *fields).take(counts > 0).to_arrow()
+def _new_boxes(listed: Objects, found: MaskStatistics, scale: Array) -> Objects:
+    if found.padded is None:
+        return Objects.of(pa.nulls(len(listed.is_null), kinds.BOXES2D.arrow_type))
+    counts, *fields = _in_frame(found.of(listed), scale).T.astype(np.float64, order="C")
+    return listed.as_kind(kinds.BOXES2D, *fields).take(counts > 0)
 
 
-def _new_where_null(boxes: pa.ListArray, *measured: Any, column: Column, listed: Column) -> pa.ListArray:
+def _new_where_null(boxes: Objects, *measured: Any, column: Column, listed: Column) -> Objects:
     """Make boxes for the captures whose `column` is null, unless they show a class of `listed` that it lacks.
 
     `measured` are the arguments of `_new_boxes`.
     """
-    if not boxes.null_count:
+    if not boxes.is_null.any():
         return boxes
-    lists = _new_boxes(*measured)
-    if listed.labels.items() <= column.labels.items():
-        return pc.coalesce(boxes, lists)
-    new = Objects.of(lists)
-    ids = mapped(new.names(listed), {name: number for number, name in column.labels.items()}, pa.int32())
-    is_known = np.bincount(new.owners, np.asarray(ids.is_null()), len(lists)) == 0
-    return pc.coalesce(boxes, pc.if_else(pa.array(is_known), new.with_fields(label_id=ids).to_arrow(), None))
+    new = _new_boxes(*measured)
+    lists = new.to_arrow()
+    if not listed.labels.items() <= column.labels.items():
+        ids = mapped(new.names(listed), {name: number for number, name in column.labels.items()}, pa.int32())
+        is_known = np.bincount(new.owners, np.asarray(ids.is_null()), len(lists)) == 0
+        lists = pc.if_else(pa.array(is_known), new.with_fields(label_id=ids).to_arrow(), None)
+    return Objects.of(pc.coalesce(boxes.to_arrow(), lists))

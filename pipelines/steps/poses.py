@@ -8,17 +8,18 @@ import pyarrow as pa
 
 from gtpipe.perception.labels.axes import Axes, Convention
 from gtpipe.perception.labels.objects import Objects
-from gtpipe.perception.labels.records import vectors, with_fields
+from gtpipe.perception.labels.records import vector_lists, vectors, with_fields
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column
 from gtpipe.pipelines.steps.declaration import BuiltInStep, setting
-from gtpipe.pipelines.trace import Entry, Expression, Flow, Host
+from gtpipe.pipelines.trace import Entry, Flow, Host, stack, write_pixels
 from gtpipe.pipelines.transforms.lineage import derived
-from gtpipe.pipelines.transforms.rays import change_axes, decoded, pinholes
+from gtpipe.pipelines.transforms.rays import change_axes, decoded, with_rays
 
 # A box that reaches behind the camera is cut off this many metres in front of it.
 _NEAR = 1e-3
+_CORNER_PAIRS = np.transpose(list(itertools.combinations(range(8), 2)))
 
 
 def _posed(records: pa.StructArray, place: str, signs: Array) -> pa.StructArray:
@@ -63,14 +64,16 @@ class ChangeAxes(BuiltInStep, name="axes"):
     to: Convention = setting("The new axes.")
 
     def apply(self, flow: Flow) -> None:
-        for column in flow.usable(flow.of_kind(*_RECORDS, kinds.NORMAL, kinds.POSITION)):
+        for column in flow.usable(flow.of_kind(*_RECORDS, kinds.NORMAL, kinds.POSITION, kinds.SCENE_FLOW)):
             old = Axes.of(column)
             new = Axes(self.to, old.space)
             if new == old:
                 continue
             if column.is_tensor:
-                vector = Expression.stack(change_axes(decoded(flow, column), column, old, new))
-                vector.put(dataclasses.replace(column, axes=str(new), encoding=None), flow.size_of(column))
+                vector = stack(change_axes(flow, decoded(flow, column), column, old, new))
+                write_pixels(
+                    flow, vector, dataclasses.replace(column, axes=str(new), encoding=None), flow.size_of(column)
+                )
             else:
                 flow.change_records(column.name, _RECORDS[column.kind], signs=old.signs_to(new))
                 flow.redeclare(column.name, axes=str(new))
@@ -91,27 +94,32 @@ class ProjectBoxes3D(BuiltInStep, name="project_boxes3d"):
     def apply(self, flow: Flow) -> None:
         boxes = flow.pick(self.input, kinds.BOXES3D)
         cameras = flow.records(flow.camera(boxes).name)
-        value = Host(self._projected, flow.records(boxes.name), cameras, axes=Axes.of(boxes))
+        value = Host(self._projected, flow.objects(boxes.name), cameras, axes=Axes.of(boxes))
         column = Column.of_kind(flow.output_name(self.output), kinds.PROJECTED_BOXES, axes=boxes.axes, mask=boxes.mask)
         column = dataclasses.replace(column, labels=boxes.labels, label_table=boxes.label_table)
         flow.put(Entry(derived(column, boxes), value), made_from=[boxes.name])
 
-    def _projected(self, lists: pa.ListArray, cameras: pa.StructArray, axes: Axes) -> pa.ListArray:
-        boxes = Objects.of(lists)
-        camera, corners = pinholes(cameras.take(boxes.owners)), boxes.corners(axes)
-        u, v, in_front = camera.project(np.concatenate([corners, _crossings(corners)], axis=1))
-        u, v = np.where(in_front, [u, v], np.nan)
-        low, high = (np.nan_to_num(each.reduce([u, v], axis=2)) for each in (np.fmin, np.fmax))
+    def _projected(self, boxes: Objects, cameras: pa.StructArray, axes: Axes) -> pa.ListArray:
+        camera, corners = with_rays(cameras.take(boxes.owners)), boxes.corners(axes)
+        points = camera.outline(corners)
+        if (corners[..., 2] <= _NEAR).any():
+            points = np.hstack([points, _crossings(corners)])
+        u, v, is_seen = camera.project(points)
+        # What is beyond a lens's reach has no place, but makes the box go out to the rim of the view.
+        spanned = np.where(points[..., 2] > 0, [u, v], np.nan)
+        if camera.is_distorted.any():
+            spanned[:, camera.is_out_of_reach(points)] = np.nan
+        low, high = (np.nan_to_num(each.reduce(spanned, axis=2)) for each in (np.fmin, np.fmax))
+        u, v = np.where(is_seen, [u, v], np.nan)
         if self.clip:
             low, high = (bound.clip(0, [camera["width"][:, 0], camera["height"][:, 0]]) for bound in (low, high))
-        ends = pa.array(np.arange(len(u) + 1) * 8, pa.int32())
-        listed = [pa.ListArray.from_arrays(ends, each[:, :8].ravel()) for each in (u, v)]
+        listed = [vector_lists(each[:, :8], pa.list_(pa.float64())) for each in (u, v)]
         return boxes.as_kind(kinds.PROJECTED_BOXES, *low, *(high - low), *listed).to_arrow()
 
 
 def _crossings(corners: Array) -> Array:
     """Where the line between each two corners passes the near plane; NaN where it does not."""
-    starts, ends = (corners[:, each] for each in np.transpose(list(itertools.combinations(range(8), 2))))
+    starts, ends = (corners[:, each] for each in _CORNER_PAIRS)
     with np.errstate(divide="ignore", invalid="ignore"):
         share = (_NEAR - starts[..., 2:]) / (ends[..., 2:] - starts[..., 2:])
         return np.where((share >= 0) & (share <= 1), starts + share * (ends - starts), np.nan)

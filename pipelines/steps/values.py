@@ -11,7 +11,20 @@ from gtpipe.perception.model.element_type import Array, ElementType
 from gtpipe.perception.model.image_values import BYTE_SCALE, COLORIZED, NORMALIZED, full_scale
 from gtpipe.perception.model.schema import Column
 from gtpipe.pipelines.steps.declaration import OUTPUT_HELP, BuiltInStep, setting
-from gtpipe.pipelines.trace import PLANE, Entry, Expression, Flow, Host, bridge, per_channel
+from gtpipe.pipelines.trace import (
+    PLANE,
+    Entry,
+    Flow,
+    Host,
+    Symbol,
+    bridge,
+    maximum,
+    per_channel,
+    read_pixels,
+    stack,
+    write_pixels,
+)
+from gtpipe.pipelines.trace.expressions import to_bytes
 from gtpipe.pipelines.transforms.lineage import derived, outdate
 from gtpipe.pipelines.transforms.rays import decoded, length_of
 from gtpipe.sentis.enums import DataType
@@ -78,9 +91,9 @@ class Normalize(BuiltInStep, name="normalize"):
                 "For other values, use ops.sub and ops.div."
             )
         white = self.full_scale or white_of(column, "as its values go")
-        x = Expression.of(flow, column)
-        x = x if kinds.CHANNEL in column.dims else x.op("unsqueeze", [0])
-        mean, std, channels = per_channel(self.mean), per_channel(self.std), x.symbol.shape[0]
+        x = read_pixels(flow, column)
+        x = x if kinds.CHANNEL in column.dims else x[None]
+        mean, std, channels = per_channel(self.mean), per_channel(self.std), x.shape[0]
         for what, values in (("mean", mean), ("std", std)):
             if len(values) != 1 and channels != len(values):
                 raise PipelineError(f"'{what}' has {len(values)} numbers, but '{column.name}' has {channels} channels.")
@@ -90,7 +103,7 @@ class Normalize(BuiltInStep, name="normalize"):
         name, size = flow.output_name(self.output, column.name), flow.size_of(column)
         kind = kinds.IMAGE if size else kinds.TENSOR
         result = Column(name, kind, dims=kinds.CHANNELS_FIRST, encoding=NORMALIZED, details=details)
-        flow.put(Entry.of_tensor(derived(result, column), normalized.symbol, size))
+        flow.put(Entry.of_tensor(derived(result, column), normalized, size))
 
 
 class Cast(BuiltInStep, name="cast"):
@@ -121,30 +134,30 @@ class Cast(BuiltInStep, name="cast"):
             tensors = entry.value if is_same else Host(lambda own: own.map(self._convert), entry.value)
             flow.put(Entry(derived(column, old), tensors, entry.size), made_from=[old.name])
         else:
-            flow.put(Entry.of_tensor(derived(column, old), self._computed(flow, old).symbol, entry.size, self.to))
+            flow.put(Entry.of_tensor(derived(column, old), self._computed(flow, old), entry.size, self.to))
         is_float = old.element_type is not None and old.element_type.dtype.kind == "f"
         may_change = self.clip or self.to is ElementType.BOOL or (is_float and self.to.dtype.kind != "f")
         if name == old.name and old.kind not in kinds.IMAGES and may_change:
             outdate(flow, [old])
 
-    def _computed(self, flow: Flow, column: Column) -> Expression:
-        x = Expression(flow, flow.tensor(column.name))
+    def _computed(self, flow: Flow, column: Column) -> Symbol:
+        x = flow.tensor(column.name)
         assert column.element_type
         if self.to is ElementType.BOOL:
-            return x.equals(0).op("not_")
+            return x != 0
         if self.to is ElementType.FLOAT:
-            return x.op("cast", DataType.FLOAT)
+            return x.astype(float)
         if self.to is ElementType.DOUBLE or np.can_cast(column.element_type.dtype, self.to.dtype):
             return x
-        limits, integers = np.iinfo(self.to.dtype), x.op("cast", DataType.INT)
+        limits, integers = np.iinfo(self.to.dtype), x.astype(int)
         low, high = max(limits.min, -(2**31)), min(limits.max, 2**31 - 1)
-        held = integers.max(low).min(high)
+        held = integers.clip(low, high)
         if self.clip:
             return held
-        fits = integers.equals(held)
-        if x.symbol.data_type is DataType.FLOAT:
+        fits = integers == held
+        if x.data_type is DataType.FLOAT:
             fits &= abs(x) < 2.0**31
-        return Expression(flow, flow.refuse(held.symbol, fits.op("not_").symbol, self._overflow(low, high)))
+        return flow.refuse(held, ~fits, self._overflow(low, high))
 
     def _overflow(self, low: int, high: int) -> str:
         return (
@@ -187,11 +200,11 @@ class Colorize(BuiltInStep, name="colorize"):
         if column.kind == kinds.NORMAL:
             vector = decoded(flow, column)
             length = length_of(vector)
-            colors = ((Expression.stack(vector) / length + 1) * 127.5).where(length > 0, 0)
+            colors = ((stack(vector) / length + 1) * 127.5).where(length > 0, 0)
         elif column.kind in kinds.IDS:
-            colors = _of_ids(Expression.of(flow, column, DataType.INT), column)
+            colors = _of_ids(read_pixels(flow, column, DataType.INT), column)
         elif column.dims == PLANE:
-            colors = self._of_values(Expression.of(flow, column))
+            colors = self._of_values(read_pixels(flow, column))
         else:
             raise PipelineError(f"It takes depth, normals, a mask or one plane, but '{column.name}' is {column.kind}.")
         size = flow.size_of(column)
@@ -199,20 +212,20 @@ class Colorize(BuiltInStep, name="colorize"):
         result = Column(
             name, kinds.IMAGE if size else kinds.TENSOR, dims=(*PLANE, kinds.CHANNEL), details={COLORIZED: True}
         )
-        colors.to_bytes().put(derived(result, column), size, ElementType.BYTE)
+        write_pixels(flow, to_bytes(colors), derived(result, column), size, ElementType.BYTE)
 
-    def _of_values(self, values: Expression) -> Expression:
+    def _of_values(self, values: Symbol) -> Symbol:
         shown = (values > 0) & (values < np.inf)
-        near = values.where(shown, 3e38).op("reduce_min", [0, 1], False) if self.near is None else self.near
-        far = values.where(shown, 0).op("reduce_max", [0, 1], False) if self.far is None else self.far
-        place = (values - near) / (values.like(far) - near).max(1e-30) * (len(_RAMP) - 1)
+        near = values.where(shown, 3e38).apply("reduce_min", [0, 1], False) if self.near is None else self.near
+        far = values.where(shown, 0).apply("reduce_max", [0, 1], False) if self.far is None else self.far
+        place = (values - near) / maximum(values.like(far) - near, 1e-30) * (len(_RAMP) - 1)
         colors = values.like(per_channel(*_RAMP[0]))
         for at, change in enumerate(np.diff(_RAMP, axis=0)):
-            colors += (place - at).op("clip", 0.0, 1.0) * per_channel(*change)
+            colors += (place - at).clip(0, 1) * per_channel(*change)
         return colors.where(shown, 0)
 
 
-def _of_ids(ids: Expression, column: Column) -> Expression:
+def _of_ids(ids: Symbol, column: Column) -> Symbol:
     palette = column.details.get("palette", {})
     own = {number: palette[name][:3] for number, name in column.labels.items() if name in palette and number < 1 << 16}
     places = np.arange(max(_ID_COLORS, 1 + max(own, default=0)))
@@ -220,5 +233,5 @@ def _of_ids(ids: Expression, column: Column) -> Expression:
     table = (155 + 100 * np.cos(angles)) * (1 - places % 3 * 0.2)
     for number, color in own.items():
         table[:, number] = color
-    colors = Expression(ids.flow, ids.flow.constant(table)).op("gather", ids % table.shape[1], 1)
+    colors = ids.like(table, DataType.FLOAT).apply("gather", ids % table.shape[1], 1)
     return colors.where(ids > 0, colors.like(_GREY).where(ids < 0, 0))

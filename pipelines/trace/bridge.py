@@ -25,9 +25,9 @@ def narrowed(tensors: TensorColumn, name: str, data_type: DataType) -> TensorCol
     """Convert tensors of a wide type to `data_type` as they are read. That raises if a value would change."""
 
     def convert(wide: Array) -> Array:
-        with np.errstate(over="ignore"):
+        with np.errstate(over="ignore", invalid="ignore"):
             narrow = wide.astype(data_type.dtype)
-        changed = (narrow != wide) & (wide == wide)
+            changed = (narrow != wide) & (wide == wide)
         if changed.any():
             raise DataError(
                 f"'{name}' holds {wide[changed][0]}, which would change as the {data_type} that steps compute "

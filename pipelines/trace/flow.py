@@ -4,22 +4,23 @@ A step's `apply(flow)` runs once, when the plan is made. It computes nothing, bu
 for pixels, and `Host` values for labels. This step writes the inverse of the depth:
 
     column = flow.pick(self.input, kinds.DEPTH)
-    inverse = 1 / Expression.of(flow, column)
-    inverse.put(Column("inverse", kinds.MAP, dims=PLANE), flow.size_of(column))
+    inverse = 1 / read_pixels(flow, column)
+    write_pixels(flow, inverse, Column("inverse", kinds.MAP, dims=PLANE), flow.size_of(column))
 
 | To | Call |
 |---|---|
-| Find columns | `pick`, `column`, `of_kind`, `required`, `usable`, `camera`, `lacks` |
-| Read them | `tensor` (or `Expression.of`), `records`, `size_of`, `frame_size`, `pixel_size` |
-| Compute | `ops`, `constant`, `Expression.fed`, `draws`, `once`, `refuse`, `checked` |
-| Write columns | `output_name`, `put`, `change_records`, `redeclare`, `rename`, `drop`, `invalidate` |
+| Find columns | `pick`, `column`, `of_kind`, `required`, `usable`, `camera`, `lacks`, `as_read` |
+| Read them | `tensor` (or `read_pixels`), `records`, `objects`, `size_of`, `frame_size`, `pixel_size` |
+| Compute | `ops`, `constant`, `fed`, `draws`, `chosen`, `once`, `refuse`, `checked` |
+| Write columns | `output_name`, `write_pixels`, `put`, `change_records`, `redeclare`, `rename`, `drop`, `invalidate` |
+| Read other rows | `partner`, or `Group.whole` in a host value |
 | Change or count rows | `select_rows`, `count` |
 """
 
+import copy
 import dataclasses
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -30,22 +31,24 @@ from gtpipe.perception.model import kinds, links
 from gtpipe.perception.model.element_type import Array, ElementType
 from gtpipe.perception.model.kinds import Kind
 from gtpipe.perception.model.schema import Column, Schema, match_name, only
-from gtpipe.perception.model.tensor_column import TensorColumn
 from gtpipe.pipelines.trace import bridge
+from gtpipe.pipelines.trace.entries import Entry, Size, source_entry, symbolic_shape
 from gtpipe.pipelines.trace.gaps import Gap, NoFrameSize, Origins, Presence, camera_sizes, where_all_null
-from gtpipe.pipelines.trace.host import GROUP, Fed, Host, SourceColumn
-from gtpipe.pipelines.trace.rng import Rng, row_hashes
+from gtpipe.pipelines.trace.host import GROUP, OBJECT, Fed, Host, SourceColumn
+from gtpipe.pipelines.trace.partners import Partner
+from gtpipe.pipelines.trace.rng import Rng, Sharing, row_hashes
+from gtpipe.pipelines.trace.seeded_ops import SeededOps
+from gtpipe.pipelines.trace.stacks import StackedSources
+from gtpipe.pipelines.trace.state import Count, TraceState
 from gtpipe.sentis.enums import DataType
 from gtpipe.sentis.graph.tracing import Constant, Symbol, TracingOps
-from gtpipe.sentis.ops.declaration import Op
-from gtpipe.sentis.symbolic import SymbolicTensorShape
 from gtpipe.sentis.tensor import TENSOR_CLASSES
 
 LABELS = [kind for kind in kinds.KINDS.values() if kind.is_label and kind.arrow_type]
 """The records that are right only for the frame that they were made for."""
 SAME_SCALE = Host(lambda: np.ones(2))
+MAX_PARTNERS = 64
 _Node = TypeVar("_Node")
-_PARAMS = {kinds.HEIGHT: "H", kinds.WIDTH: "W"}
 _LINKS = "objects", "camera", "mask", "derived_from", "superseded_by"
 _SUPPLIERS = {
     kinds.RGB: "a Perception camera that saves its RGB images",
@@ -54,6 +57,7 @@ _SUPPLIERS = {
     kinds.DEPTH: "Unity's DepthLabeler, or the step 'planar_depth'",
     kinds.RANGE: "Unity's DepthLabeler, or the step 'range'",
     kinds.NORMAL: "Unity's NormalLabeler, or the step 'normals_from_depth'",
+    kinds.FLOW: "the flow of BlenderProc or Kubric, or the step 'optical_flow'",
     kinds.BOXES2D: "Unity's BoundingBox2DLabeler, or the step 'boxes_from_mask'",
     kinds.BOXES3D: "Unity's BoundingBox3DLabeler",
     kinds.KEYPOINTS: "Unity's KeypointLabeler",
@@ -62,109 +66,58 @@ _SUPPLIERS = {
 }
 
 
-@dataclass(frozen=True)
-class Size:
-    """The size of a frame. `width` and `height` are None where they vary; `values` gives (N, 2) for N captures."""
-
-    width: int | None
-    height: int | None
-    values: Host
-
-
-@dataclass(frozen=True)
-class Entry:
-    """A column's declaration and the node that gives its values. Tensors that no step has computed are a `Host`."""
-
-    column: Column
-    value: Host | Symbol
-    size: Size | None = None
-    """For a column that lies over the frame."""
-    fault: str | None = None
-    """Why the column is wrong, if a step has left it so. It is an error only if something needs the column."""
-    families: tuple[Host, Host] | None = None
-    """For 2D boxes that may not be tight: what each encloses, as `TracedMask.families` found before it moved."""
-
-    @classmethod
-    def of_tensor(
-        cls, column: Column, value: Symbol, size: Size | None, element_type: ElementType | None = None
-    ) -> "Entry":
-        """Make an entry with the symbol's shape. Its values must fit `element_type`, if that is given."""
-        shape = tuple(dim.value if dim.is_value else None for dim in value.shape)
-        element_type = element_type or bridge.ELEMENT_TYPES[value.data_type]
-        return cls(dataclasses.replace(column, element_type=element_type, shape=shape), value, size)
-
-
-class Count(NamedTuple):
-    """Something that a step counts, for a note in the run's result."""
-
-    note: str
-    value: Host
-    """A number for the group, or one for each capture."""
-    step: int
-    selections: int
-    """How many steps before it drop or multiply rows."""
-
-
-def symbolic_shape(column: Column) -> SymbolicTensorShape:
-    """A column's shape, with the names H and W for a height and a width that vary."""
-    names = column.dims or [""] * len(column.shape)
-    return SymbolicTensorShape(
-        [_PARAMS.get(name) if size is None else size for size, name in zip(column.shape, names, strict=True)]
-    )
-
-
-class SeededOps(TracingOps):
-    """Gives a random op that has no seed a different one for each capture."""
-
-    def __init__(self, new_seed: Callable[[], Symbol]) -> None:
-        self._new_seed = new_seed
-
-    def _apply(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        arguments = op.bind(args, kwargs)
-        if arguments.get("seed", ...) is None:
-            arguments["seed"] = self._new_seed()
-        return super()._apply(op, (), arguments)
-
-
-@dataclass
-class TraceState:
-    """What tracing keeps beside the columns. The plan reads it; an ordinary step has no need to."""
-
-    presence: Presence
-    provisional: frozenset[str]
-    """The provisional columns. They are listed here so that what a step derives from one is not provisional."""
-    unselected: set[str]
-    """Columns that the user did not open. They follow the steps and are measured on, but are not given."""
-    selections: list[Host] = field(default_factory=list)
-    """A `Selection` for each step that drops or multiplies rows."""
-    counts: list[Count] = field(default_factory=list)
-    marks: dict[int, frozenset[Host | Symbol]] = field(default_factory=dict)
-    """By step number, the nodes through which a step can reach a result. Empty if it needs none."""
-    checks: dict[Symbol, Host] = field(default_factory=dict)
-    """Host values that must be evaluated whenever the symbol is used."""
-    size: Size | None = None
-    """The size of the frame, once a geometric step has set it."""
-    needs_size: bool = False
-    """Whether a step has asked for the size of the frame."""
-    default_images: dict[int, str] = field(default_factory=dict)
-    """By step number, the image that a step changed in place without having been told which."""
-    displaced: dict[Symbol, str | None] = field(default_factory=dict)
-    """Plain tensors in which an op has moved pixels, with the error to give if one could pass for the image."""
-
-
 class Flow:
     """The columns as they stand between two steps. Iterating gives their declarations."""
 
-    def __init__(self, schema: Schema, gaps: frozenset[Gap], unselected: Collection[str] = ()) -> None:
-        self.ops: TracingOps = SeededOps(self._seed_tensor)
+    def __init__(
+        self, schema: Schema, gaps: frozenset[Gap], unselected: Collection[str] = (), suffix: str = ""
+    ) -> None:
+        self.source, self.suffix = schema, suffix
+        """The source's columns, and what follows their names in a group if this flow is a partner's."""
+        self.ops: TracingOps = SeededOps(self.new_seed)
         self.rng = Rng()
         self.step_number, self.step_name = 0, ""
-        self.entries = {name: _source_entry(column) for name, column in schema.items()}
+        self.entries = {name: source_entry(column, self.source_column(name)) for name, column in schema.items()}
         self.state = TraceState(Presence(schema, gaps), schema.provisional, set(unselected))
+        self._unselected = unselected
         self._nodes: dict[Hashable, Any] = {}
+        self._source_entries = dict(self.entries)
 
     def __iter__(self) -> Iterator[Column]:
         return iter([entry.column for entry in self.entries.values()])
+
+    def source_column(self, name: str) -> Host:
+        """A column as the source has it, whatever steps have done since."""
+        return SourceColumn(name + self.suffix)
+
+    def partner(self, needs: Sequence[str]) -> "Flow":
+        """The flow of a random other row of the same split, after the steps before this one.
+
+        That row has those of the source's columns in `needs` that the capture has.
+        """
+        state = self.state
+        if OBJECT in self.entries and OBJECT not in self.source:
+            raise PipelineError("It cannot draw other crops of 'crop_objects'. Put it before that, or in a second job.")
+        if len(state.partners) == MAX_PARTNERS:
+            raise PipelineError(f"With the steps before it, it would combine over {MAX_PARTNERS} captures. Use fewer.")
+        number = 1 + sum((each.owner, each.step) == (self.suffix, self.step_number) for each in state.partners)
+        suffix = f" of partner {self.step_number}.{number}{self.suffix}"
+        same_for = self.rng.sharing.same_for
+        state.partners.append(Partner(suffix, self.suffix, self.step_number, self.draws(1), needs, same_for))
+        other = Flow(self.source, state.presence.gaps, self._unselected, suffix)
+        other.state.presence = state.presence.of_partner(self.source, suffix)
+        other.state.partners, other.state.checks, other.state.replay = state.partners, state.checks, state.replay
+        state.replay(other, self.step_number - 1)
+        other.step_number, other.step_name = self.step_number, self.step_name
+        return other
+
+    def as_read(self) -> "Flow":
+        """A flow of the source's columns, as they were before any step. It is only for reading them."""
+        source, presence = copy.copy(self), copy.copy(self.state.presence)
+        source.entries, source.state = self._source_entries, dataclasses.replace(self.state, presence=presence)
+        values = ((name, entry.value) for name, entry in source.entries.items())
+        presence.of_hosts = {name: ((value.name,),) for name, value in values if isinstance(value, SourceColumn)}
+        return source
 
     def entry(self, name: str) -> Entry:
         """The entry of the column that a typed name means. Raises if there is none, or a step has left it wrong."""
@@ -296,11 +249,24 @@ class Flow:
         self.state.presence.load(fed, column.name, tensors)
         return fed
 
+    def stacked(self, column: Column, stored: Sequence[SourceColumn]) -> Symbol:
+        """Several captures' stored tensors of a column, (H, W, ...), along a new first axis."""
+        assert column.element_type is not None
+        data_type, dtype = bridge.data_type_of(column.element_type), column.element_type.dtype
+        tensors = StackedSources(stored, dtype, sizes_vary=None in column.shape)
+        fed = Fed(tensors, data_type, [len(stored), None, None, *column.shape[2:]], dtype)
+        self.state.presence.load_all(fed, stored)
+        return fed
+
     def records(self, name: str) -> Host:
         """A column of records, as an Arrow array."""
         value = self.entry(name).value
         assert isinstance(value, Host)
         return value
+
+    def objects(self, name: str) -> Host:
+        """A column of lists, as `Objects`."""
+        return self.records(name).as_objects
 
     def size_of(self, column: Column) -> Size | None:
         """The size of a column that lies over the frame."""
@@ -313,16 +279,28 @@ class Flow:
         node: _Node = self._nodes[key]
         return node
 
-    def _bits(self, count: int) -> Host:
+    def _bits(self, count: int, sharing: Sharing) -> Host:
         keys = tuple(self.records(key.name) for key in self.of_kind(*kinds.KEYS))
-        return self.rng.bits(self.step_number, self.once(keys, lambda: Host(row_hashes, GROUP, *keys)), count)
+        sharing = sharing if sharing.same_for else Sharing()  # so that the usual steps have one hash between them
+        hashes = self.once((keys, sharing), lambda: Host(row_hashes, GROUP, *keys, sharing=sharing))
+        return self.rng.bits(self.step_number, hashes, count)
 
     def draws(self, count: int) -> Host:
-        """(N, count) random numbers in [0, 1). They depend on the seed, the epoch, the row and the step."""
-        return Host(lambda bits: (bits >> 11) / 2**53, self._bits(count))
+        """(N, count) random numbers in [0, 1). They depend on the seed, the epoch, the row and the step.
 
-    def _seed_tensor(self) -> Symbol:
-        return Fed(Host(lambda bits: bits[:, 0].astype(np.uint32).view(np.int32), self._bits(1)), DataType.INT, ())
+        The captures of a loader's sample get the same, as do those that the step's `same_for` names.
+        """
+        return Host(lambda bits: (bits >> 11) / 2**53, self._bits(count, self.rng.sharing))
+
+    def chosen(self) -> Host | None:
+        """For each capture, whether `probability` and `one_of` let the step change it. None if all are chosen."""
+        return self.state.chosen()
+
+    def new_seed(self, is_noise: bool) -> Symbol:
+        """The seed of the step's next random op."""
+        # The same noise in two images would be a texture that a model learns to match.
+        drawn = self._bits(1, Sharing("capture") if is_noise else self.rng.sharing)
+        return Fed(Host(lambda bits: bits[:, 0].astype(np.uint32).view(np.int32), drawn), DataType.INT, ())
 
     def constant(self, values: npt.ArrayLike, data_type: DataType = DataType.FLOAT) -> Symbol:
         """A tensor that is the same for every capture."""
@@ -392,6 +370,8 @@ class Flow:
         self.entries[new] = self.entries.pop(old)
         self.state.provisional = frozenset(new if name == old else name for name in self.state.provisional)
         self.state.unselected = {new if name == old else name for name in self.state.unselected}
+        renamed = {old: new}
+        self.state.validity = {renamed.get(a, a): renamed.get(b, b) for a, b in self.state.validity.items()}
         for column in self:
             self.redeclare(column.name, **{link: new for link in _LINKS if getattr(column, link) == old})
 
@@ -421,7 +401,9 @@ class Flow:
         pixels = sorted((entry for entry in sound if entry.size), key=lambda entry: entry.column.kind != kinds.RGB)
         cameras = self.preferred(entry.column for entry in sound if entry.column.kind == kinds.CAMERA)
         if not pixels and not cameras:
-            raise PipelineError("It needs the size of the frame, but there is neither an image nor a camera.")
+            wrong = (each for each in self.entries.values() if each.size or each.column.kind == kinds.CAMERA)
+            why = next((each.fault for each in wrong), "There is neither an image nor a camera.")
+            raise PipelineError(f"It needs the size of the frame. {why}")
         self.state.needs_size = True
         if of and (own := self.camera_of(of)):
             cameras, pixels = [own], [entry for entry in pixels if entry.column.camera in (None, own.name)]
@@ -459,16 +441,3 @@ def _common_size(*cameras: pa.StructArray) -> Array:
     if any((sizes != first).any() for sizes in others):
         raise DataError("Its cameras differ in size, so it has no one frame. Write each camera as a row of its own.")
     return first
-
-
-def _source_entry(column: Column) -> Entry:
-    column, value = dataclasses.replace(column, provisional=False), SourceColumn(column.name)
-    if not column.dims or column.kind == kinds.TENSOR:
-        return Entry(column, value)
-    axes = column.dims.index(kinds.WIDTH), column.dims.index(kinds.HEIGHT)
-
-    def sizes(tensors: TensorColumn) -> Array | None:
-        shape = tensors.shape
-        return None if shape is None else np.full((len(tensors), 2), [shape[axis] for axis in axes], np.float64)
-
-    return Entry(column, value, Size(column.shape[axes[0]], column.shape[axes[1]], Host(sizes, value)))

@@ -4,6 +4,7 @@ A step may ask whether a column is there, and do something else if it is not. Th
 the captures that have that gap, so each row is processed as it would be alone.
 """
 
+import copy
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from gtpipe.errors import DataError
+from gtpipe.perception.labels.camera import Camera
 from gtpipe.perception.labels.records import numbers
 from gtpipe.perception.model.captures import Captures
 from gtpipe.perception.model.element_type import Array
@@ -51,6 +53,14 @@ class NoCameraSize(Gap):
         return np.asarray(~(np.concatenate(list(map(camera_sizes, chunks))) > 0).all(axis=1))
 
 
+class DistortedCamera(Gap):
+    """A camera that is no pinhole, since its lens distorts."""
+
+    def rows(self, captures: Captures) -> Array | None:
+        found = [Camera.of_batch(each).is_distorted[:, 0] for each in captures.records[self.column].chunks]
+        return np.concatenate(found) if any(map(np.any, found)) else None
+
+
 class Presence:
     """Tells which columns are null in the captures that have certain gaps, and remembers what it was asked."""
 
@@ -61,12 +71,23 @@ class Presence:
         self.of_hosts: dict[str, Origins] = {name: ((name,),) for name in source}
         """The origins of the columns that are host values."""
         self._of_loaded: dict[Symbol, Origins] = {}
+        self._lenses: dict[Origins, bool] = {}
+
+    def of_partner(self, source: Iterable[str], suffix: str) -> "Presence":
+        """The same for a partner, whose columns have this suffix. What either is asked, both remember."""
+        presence = copy.copy(self)
+        presence.of_hosts = {name: ((name + suffix,),) for name in source}
+        return presence
 
     def load(self, symbol: Symbol, name: str, tensors: Host) -> None:
         """Note that the symbol has the values of that column."""
         self._of_loaded[symbol] = (
             ((tensors.name,),) if isinstance(tensors, SourceColumn) else self.of_hosts.get(name, ())
         )
+
+    def load_all(self, symbol: Symbol, columns: Sequence[SourceColumn]) -> None:
+        """Note that the symbol is null where any of these columns is."""
+        self._of_loaded[symbol] = tuple((column.name,) for column in columns)
 
     def origins(self, name: str, value: Host | Symbol) -> Origins:
         """The source's columns that decide whether this one is null."""
@@ -82,6 +103,16 @@ class Presence:
         """Whether a camera column gives the size of its frame."""
         return not any(self._has(NoCameraSize(name)) for group in self.of_hosts[camera] for name in group)
 
+    def is_distorted(self, camera: str) -> bool:
+        """Whether the cameras of a column may distort."""
+        if (origins := self.of_hosts[camera]) in self._lenses:
+            return self._lenses[origins]
+        return any(self._has(DistortedCamera(name)) for group in origins for name in group)
+
+    def set_distorted(self, camera: str, is_distorted: bool) -> None:
+        """Note that a step has given the cameras of a column another lens."""
+        self._lenses[self.of_hosts[camera]] = is_distorted
+
     def _has(self, gap: Gap) -> bool:
         self.asked.add(gap)
         return gap in self.gaps
@@ -94,4 +125,4 @@ def where_all_null(parts: Sequence[Origins]) -> Origins:
 
 def camera_sizes(cameras: pa.StructArray) -> Array:
     """(width, height) for each, with NaN where it is not stated."""
-    return np.stack([numbers(cameras, side) for side in _SIDES], 1).astype(float)
+    return np.array([numbers(cameras, side) for side in _SIDES], float).T.copy()

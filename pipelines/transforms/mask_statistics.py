@@ -15,12 +15,13 @@ import pyarrow as pa
 
 from gtpipe._jit import kernel
 from gtpipe.errors import PipelineError
-from gtpipe.perception.labels.objects import BOX_FIELDS, Objects, descendants, object_keys, owners_and_ids
+from gtpipe.perception.labels.keys import distinct, is_among, object_keys, owners_and_ids, union
+from gtpipe.perception.labels.objects import BOX_FIELDS, Objects, descendants
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column, only
 from gtpipe.perception.model.tensor_column import TensorColumn
-from gtpipe.pipelines.trace import NOTHING, Expression, Flow, Host
+from gtpipe.pipelines.trace import NOTHING, Flow, Host, fed
 from gtpipe.pipelines.transforms.geometry.warp_chain import WarpChain
 from gtpipe.pipelines.transforms.views import painted_by
 from gtpipe.sentis.enums import DataType
@@ -45,11 +46,17 @@ class MaskStatistics:
     @functools.cached_property
     def stats(self) -> Array | None:
         """A row for each of `objects`: pixels, x, y, width, height. None where the mask is null."""
-        return None if self.padded is None else self.objects.unpadded(self.padded)
+        return None if self.padded is None else self.of(self.objects)
+
+    @functools.cached_property
+    def counts(self) -> Array:
+        """The first column of `stats`, which costs less. The mask must not be null."""
+        assert self.padded is not None
+        return self.objects.unpadded(self.padded[..., 0])
 
     def of(self, objects: Objects) -> Array:
         """The row of each of `objects`, with -1 throughout for one that the mask does not list."""
-        columns = np.full((5, len(objects.items)), -1, np.int32)
+        columns = np.full((5, objects.count), -1, np.int32)
         if self.padded is not None:
             listed, wanted = (each.ids.astype(np.int32, copy=False) for each in (self.objects, objects))
             _join(self.objects.offsets, listed, self.padded, objects.offsets, wanted, columns)
@@ -81,7 +88,7 @@ def _join(listed_ends: Array, listed: Array, padded: Array, wanted_ends: Array, 
 def tightened(boxes: Objects, stats: Array) -> Objects:
     """Replace boxes by those that `MaskStatistics.of` gave. Those that the mask does not list stay as they are."""
     measured = stats[:, 1:].T.astype(np.float64, order="C")
-    if len(unlisted := np.flatnonzero(stats[:, 0] < 0)):
+    if len(unlisted := (stats[:, 0] < 0).nonzero()[0]):
         measured[:, unlisted] = [boxes[name][unlisted] for name in BOX_FIELDS]
     return boxes.with_fields(**dict(zip(BOX_FIELDS, measured, strict=True)))
 
@@ -124,7 +131,7 @@ class Families:
     def after_erasing(self, gone: Array) -> "Families":
         """Mark as loose the boxes that lose a part when these objects are erased from the mask."""
         is_loose = self.is_loose.copy()
-        is_loose[self.pairs[np.isin(self.parts.keys[self.pairs[:, 1]], gone), 0]] = True
+        is_loose[self.pairs[is_among(self.parts.keys[self.pairs[:, 1]], gone), 0]] = True
         return dataclasses.replace(self, is_loose=is_loose)
 
 
@@ -170,13 +177,12 @@ class TracedMask:
         raise PipelineError(f"Nothing says which objects '{mask.name}' shows. {remedy}")
 
     def listed(self, boxes: Column | None = None) -> Host:
-        """The ids and labels in `listing`."""
+        """The `Objects` of `listing`, of which only the ids and labels are up to date."""
         return WarpChain.of(self.flow, self.listing(boxes).name).objects
 
     def measure_alone(self, boxes: Column | None = None) -> Host:
         """The `MaskStatistics` of the listed objects, each without its children."""
-        lists = self.listed(boxes)
-        return self._measure(self.flow.once(("objects", lists), lambda: Host(Objects.of, lists)))
+        return self._measure(self.listed(boxes))
 
     def measure(self, boxes: Column | None, with_loose: bool = False) -> Host:
         """The `MaskStatistics` of objects with their descendants. Loose boxes are left out unless asked for."""
@@ -187,9 +193,9 @@ class TracedMask:
 
     def _measure(self, objects: Host) -> Host:
         def statistics() -> Host:
-            ids = Expression.fed(self.flow, Host(lambda each: each.padded(each.ids), objects), [None], DataType.INT)
+            ids = fed(Host(lambda each: each.padded(each.ids), objects), [None], DataType.INT)
             pixels = self.flow.tensor(self.column.name, DataType.INT)
-            return Host(MaskStatistics, objects, self.flow.ops.id_stats(pixels, ids.symbol))
+            return Host(MaskStatistics, objects, self.flow.ops.id_stats(pixels, ids))
 
         return self.flow.once(("statistics", self.flow.entry(self.column.name).value, objects), statistics)
 
@@ -203,7 +209,7 @@ class TracedMask:
             return known
         if (boxes is None or boxes.tight) and not self.has_hierarchy:
             return None
-        lists = flow.records(boxes.name) if boxes else NOTHING
+        lists = flow.objects(boxes.name) if boxes else NOTHING
         listed, pixels = self.listed(boxes), flow.entry(mask.name).value
 
         def trace() -> tuple[Host, Host]:
@@ -232,15 +238,15 @@ def _corners(boxes: Objects) -> Array:
     return np.hstack([corner, corner + size])
 
 
-def _strays(lists: pa.ListArray | None, listed: pa.ListArray, relatives: Relatives, masks: Any, scale: Array) -> Array:
+def _strays(boxes: Objects | None, listed: Objects, relatives: Relatives, masks: Any, scale: Array) -> Array:
     """Unity paints a child that has no label in its table, but does not say in which colour.
 
     So each unlisted colour in the box of such a child's parent may be the child. Gives pairs of keys.
     """
-    if lists is None or masks is None:
+    if boxes is None or masks is None:
         return np.empty((0, 2), np.int64)
-    boxes, (parents, children) = Objects.of(lists), relatives
-    wanted = np.flatnonzero(np.isin(boxes.keys, parents[Objects.of(listed).find(children) < 0]))
+    parents, children = relatives
+    wanted = np.flatnonzero(is_among(boxes.keys, parents[listed.find(children) < 0]))
     windows = np.nan_to_num(_corners(boxes)[wanted] / np.tile(scale, 2)).clip(0, _FAR).astype(int)
     read = functools.lru_cache(1)(lambda row: masks[row] if isinstance(masks, np.ndarray) else _read(masks, row))
     pairs = []
@@ -254,29 +260,27 @@ def _read(masks: TensorColumn, row: int) -> Array:
     return mask.read() if (mask := masks[row]) else np.zeros((0, 0), np.int32)
 
 
-def _candidates(lists: pa.ListArray | None, listed: pa.ListArray, relatives: Relatives, strays: Array) -> Families:
+def _candidates(boxes: Objects | None, listed: Objects, relatives: Relatives, strays: Array) -> Families:
     """Each object with all that may belong to it."""
-    keys = np.unique(np.concatenate([Objects.of(each).keys for each in (lists, listed) if each is not None]))
-    objects, is_loose = Objects.of_keys(keys, len(listed)), np.zeros(len(keys), bool)
+    keys = np.sort(listed.keys if boxes is None else union(boxes.keys, listed.keys))
+    keys, count = distinct(keys), len(listed.is_null)
+    objects, is_loose = Objects.of_keys(keys, count), np.zeros(len(keys), bool)
     others = np.concatenate([np.stack(relatives, axis=1), strays])
-    others = others[np.isin(others[:, 0], keys)]
+    others = others[is_among(others[:, 0], keys)]
     if not len(others):
         return Families(objects, objects, np.arange(len(keys)).repeat(2).reshape(-1, 2), is_loose)
     pairs = np.unique(np.concatenate([np.stack([keys, keys], axis=1), others]), axis=0)
     parts, places = np.unique(pairs[:, 1], return_inverse=True)
     pairs = np.stack([np.searchsorted(keys, pairs[:, 0]), places], axis=1)
-    return Families(objects, Objects.of_keys(parts, len(listed)), pairs, is_loose)
+    return Families(objects, Objects.of_keys(parts, count), pairs, is_loose)
 
 
-def _checked(
-    families: Families, found: MaskStatistics, lists: pa.ListArray, listed: pa.ListArray, scale: Array
-) -> Families:
+def _checked(families: Families, found: MaskStatistics, boxes: Objects, listed: Objects, scale: Array) -> Families:
     """Compare the candidates with the boxes: keep the parts that lie inside, and find the boxes that are loose."""
     if found.stats is None:
         return families
-    boxes, objects = Objects.of(lists), families.objects
-    corners = _corners(boxes)
-    is_resized = np.bincount(boxes.owners, (corners != np.round(corners)).any(axis=1), len(lists)) > 0
+    objects, corners = families.objects, _corners(boxes)
+    is_resized = np.bincount(boxes.owners, (corners != np.round(corners)).any(axis=1), len(boxes.is_null)) > 0
     slack = np.where(is_resized, _SLACK_AFTER_RESIZE, _SLACK)[objects.owners]
     if scale.max() > 1:  # a mask of a lower resolution may miss by one of its pixels
         slack += scale.max()
@@ -288,21 +292,20 @@ def _checked(
         low, high = stats[:, 1:3] * scale, (stats[:, 1:3] + stats[:, 3:]) * scale
         return np.hstack([low - corners[places, :2], corners[places, 2:] - high])
 
-    listed_objects = Objects.of(listed)
     if len(families.pairs) > len(corners):
         whole, part = families.pairs.T
         keys, stats = families.parts.keys[part], found.stats[part]
         is_own = keys == objects.keys[whole]
         belongs = (stats[:, 0] > 0) & ~(margins(stats, whole) < -slack[whole, None]).any(axis=1)
         is_stray = ~is_own & (owners_and_ids(keys)[1] < 0)
-        is_missing = ~is_own & ~is_stray & (listed_objects.find(keys) < 0)
+        is_missing = ~is_own & ~is_stray & (listed.find(keys) < 0)
         # With more unlisted colours in its box than unlisted children, some are other objects.
         is_crowded = np.bincount(whole, is_stray & belongs) > np.bincount(whole, is_missing)
         belongs &= ~(is_stray & is_crowded[whole])
         families = dataclasses.replace(families, pairs=families.pairs[is_own | belongs])
     totals = families.totals(found.stats)
     # Without a pixel, only a listed object with a sliver of a box is known to be out of sight.
-    is_unknown = (listed_objects.find(objects.keys) < 0) | ((corners[:, 2:] - corners[:, :2]).min(axis=1) > slack)
+    is_unknown = (listed.find(objects.keys) < 0) | ((corners[:, 2:] - corners[:, :2]).min(axis=1) > slack)
     is_larger = (margins(totals, slice(None)) > slack[:, None]).any(axis=1)
     is_seen = (totals[:, 0] > 0) & (objects.ids != 0)
     return dataclasses.replace(families, is_loose=np.where(is_seen, is_larger, is_unknown))

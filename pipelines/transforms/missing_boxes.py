@@ -13,11 +13,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gtpipe.perception.labels.boxes import Detections, Search, find_boxes, listed_in
-from gtpipe.perception.labels.classes import Classes
+from gtpipe.perception.labels.classes import Classes, LabelValues
 from gtpipe.perception.labels.column_choice import ColumnChooser
 from gtpipe.perception.labels.detections import BlankBoxes, check_joints
 from gtpipe.perception.labels.masks import InstanceMaskColumns
-from gtpipe.perception.labels.objects import BOX_FIELDS, Objects
+from gtpipe.perception.labels.objects import BOX_FIELDS, VISIBLE, Objects
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.captures import Captures
 from gtpipe.perception.model.element_type import Array
@@ -28,7 +28,8 @@ from gtpipe.pipelines.trace.flow import SAME_SCALE
 from gtpipe.pipelines.trace.gaps import Gap
 from gtpipe.pipelines.transforms.views import object_groups, painted_by
 
-_FIRST_REGION_ID = 2**30
+FIRST_MADE_UP_ID = 2**30
+"""Objects that no instance mask paints get ids that count up from here."""
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,8 @@ class MissingBoxes(Gap):
 
 def possible_gaps(flow: Flow, provenance: Provenance) -> list[MissingBoxes]:
     """The ways in which a source's boxes can be incomplete, in the order in which to complete them."""
-    return [*_ListedObjects.possible_in(flow), *_UnlistedObjects.possible_in(flow, provenance)]
+    listed, posed = _ListedObjects.possible_in(flow), _PosedObjects.possible_in(flow, provenance)
+    return [*listed, *posed, *_UnlistedObjects.possible_in(flow, provenance)]
 
 
 @dataclass(frozen=True)
@@ -136,6 +138,40 @@ class _ListedObjects(MissingBoxes):
 
 
 @dataclass(frozen=True)
+class _PosedObjects(MissingBoxes):
+    """Keypoints, the first column of `evidence`, show an object of the boxes' classes that has no box."""
+
+    is_wanted: LabelValues = field(hash=False, compare=False)
+
+    @classmethod
+    def possible_in(cls, flow: Flow, provenance: Provenance) -> Iterator["_PosedObjects"]:
+        """One for each pair of 2D boxes and keypoints that describe one image."""
+        for boxes in flow.of_kind(kinds.BOXES2D):
+            chooser = ColumnChooser(Schema(flow), (), "A 2D box", provenance=provenance)
+            chooser.use(boxes.name)
+            labelers, wanted = chooser.consult(kinds.BOXES2D), dict.fromkeys(boxes.labels.values(), 1)
+            others = [each for each in (*labelers, *chooser.consult(kinds.INSTANCES)) if each != boxes]
+            for joints in chooser.consult(kinds.KEYPOINTS) if boxes in labelers else ():
+                yield cls(joints.name, boxes, None, [joints, *others], LabelValues(joints, wanted, 0, 0))
+
+    def rows(self, captures: Captures) -> Array | None:
+        if self.boxes.name not in captures.records.column_names:
+            return None
+        boxes, posed = (Objects.of(captures.records[name]) for name in (self.boxes.name, self.column))
+        if not (unboxed := posed.without(boxes.keys)).count:
+            return None
+        points = unboxed.inner("points")
+        is_seen = np.bincount(points.owners, points["state"] == VISIBLE, unboxed.count) > 0
+        rows = unboxed.owners[is_seen & (self.is_wanted.of(unboxed) > 0) & ~boxes.is_null[unboxed.owners]]
+        return np.isin(np.arange(len(captures)), rows) if len(rows) else None
+
+    def _find(self, search: Search, wanted: Array) -> Detections:
+        joints, *others = self.evidence
+        check_joints(listed_in(search, [self.boxes, *others]), [joints], wanted)
+        return listed_in(search, [self.boxes])
+
+
+@dataclass(frozen=True)
 class _UnlistedObjects(MissingBoxes):
     """The boxes say nothing of some classes that no instance list has either. See `BlankBoxes`."""
 
@@ -149,9 +185,8 @@ class _UnlistedObjects(MissingBoxes):
             chooser.use(boxes.name)
             labelers = chooser.consult(kinds.BOXES2D)
             blank = BlankBoxes(chooser, labelers, chooser.consult(kinds.INSTANCES))
-            chooser.consult(kinds.KEYPOINTS)
             evidence = Schema(each for each in flow if each.name in chooser.consulted - {boxes.name})
-            can_show = evidence.of_kind(kinds.SEMANTIC, kinds.KEYPOINTS, kinds.BOXES3D)
+            can_show = evidence.of_kind(kinds.SEMANTIC, kinds.BOXES3D)
             if boxes in labelers and blank.unlisted and can_show and not boxes.tight:
                 mask = next(iter(evidence.of_kind(kinds.SEMANTIC)), None)
                 yield cls(boxes.name, boxes, mask, list(evidence.values()), blank)
@@ -164,14 +199,12 @@ class _UnlistedObjects(MissingBoxes):
         return rows if rows.any() else None
 
     def _find(self, search: Search, wanted: Array) -> Detections:
-        others = Schema(self.evidence)
-        found = listed_in(search, [self.boxes, *others.of_kind(kinds.BOXES2D)])
-        check_joints(found, others.of_kind(kinds.KEYPOINTS), wanted)
+        found = listed_in(search, [self.boxes, *Schema(self.evidence).of_kind(kinds.BOXES2D)])
         missed = self.blank.missed(found, [self.boxes], np.arange(len(search.records)))
         # Steps tell objects apart by their ids.
         places = np.arange(len(missed)) - np.searchsorted(missed.owners, missed.owners)
         missed.ids[:] = (
-            _FIRST_REGION_ID + places + np.bincount(found.owners, minlength=len(search.records))[missed.owners]
+            FIRST_MADE_UP_ID + places + np.bincount(found.owners, minlength=len(search.records))[missed.owners]
         )
         return listed_in(search, [self.boxes]) + missed
 

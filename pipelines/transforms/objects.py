@@ -3,33 +3,38 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from gtpipe.errors import ArgumentError
-from gtpipe.perception.labels.objects import Objects, object_keys
+from gtpipe.perception.labels.classes import LabelValues
+from gtpipe.perception.labels.keys import difference, distinct, is_among, object_keys, union
+from gtpipe.perception.labels.objects import Objects
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column, only
-from gtpipe.pipelines.trace import GROUP, Expression, Flow, Group, Host
-from gtpipe.pipelines.transforms.geometry.warp_chain import WarpChain, without
-from gtpipe.pipelines.transforms.mask_statistics import TracedMask
+from gtpipe.pipelines.trace import (
+    GROUP,
+    Flow,
+    Group,
+    Host,
+    Symbol,
+    fed,
+    read_pixels,
+    write_pixels,
+)
+from gtpipe.pipelines.trace.expressions import is_listed, look_up
+from gtpipe.pipelines.transforms.geometry.warp_chain import WarpChain, Without
+from gtpipe.pipelines.transforms.mask_statistics import Relatives, TracedMask, relatives_of
 from gtpipe.pipelines.transforms.views import ObjectGroup
 from gtpipe.sentis.enums import DataType
 
 
-def union(*keys: Array) -> Array:
-    """Any number of arrays of object keys as one. Repeats stay."""
-    return np.concatenate([np.empty(0, np.int64), *keys])
-
-
 def with_labels(flow: Flow, columns: Sequence[Column], names: Iterable[str]) -> Host:
     """The `Objects.keys` of the objects that have one of these labels in any of the columns."""
-    wanted = pa.array(list(names), pa.string())
+    wanted = dict.fromkeys(names, 1)
+    tables = [LabelValues(column, wanted, 0, 0) for column in columns]
 
-    def keys(*lists: pa.ListArray) -> Array:
-        pairs = zip(map(Objects.of, lists), columns, strict=True)
-        return union(*(objects.keys[np.asarray(pc.is_in(objects.names(column), wanted))] for objects, column in pairs))
+    def keys(*lists: Objects) -> Array:
+        return union(*(each.keys.compress(table.of(each) > 0) for each, table in zip(lists, tables, strict=True)))
 
     return Host(keys, *(WarpChain.of(flow, column.name).objects for column in columns))
 
@@ -37,7 +42,7 @@ def with_labels(flow: Flow, columns: Sequence[Column], names: Iterable[str]) -> 
 def listed_in(flow: Flow, columns: Sequence[Column]) -> Host:
     """The `Objects.keys` of all the objects in the columns."""
     lists = (WarpChain.of(flow, column.name).remaining_objects for column in columns)
-    return Host(lambda *lists: np.unique(union(*(Objects.of(each).keys for each in lists))), *lists)
+    return Host(lambda *lists: distinct(union(*(each.keys for each in lists))), *lists)
 
 
 def boxes_of(flow: Flow, mask: Column, setting: str) -> Column | None:
@@ -60,22 +65,36 @@ def remove_objects(flow: Flow, group: ObjectGroup, gone: Host, fill: int | None)
     if fill is not None:
         stale += [column for column in flow.of_kind(kinds.MAP) if column.labels and column.name in group.view.names]
         if group.mask and flow.is_usable(group.mask.name):
-            _erase(flow, group.mask, gone, fill)
+            _erase(flow, group.mask, _with_shared_pixels(flow, group, gone), fill)
     for name in lists:
-        flow.change_records(name, without, gone)
+        flow.amend(name, value=Without(flow.records(name), gone))
     for column in stale:
         flow.invalidate(column.name, f"removes objects that '{column.name}' shows. Make it after this step.")
+
+
+def _with_shared_pixels(flow: Flow, group: ObjectGroup, gone: Host) -> Host:
+    """Add to these keys the ids of the pixels that several objects shared, where none of those objects stays."""
+
+    def widened(gone: Array, listed: Array, relatives: Relatives) -> Array:
+        parents, children = relatives
+        shared, counts = np.unique(children, return_counts=True)
+        needed = children[is_among(parents, difference(listed, gone))]
+        return union(gone, difference(shared[counts > 1], listed, needed))
+
+    if not (group.mask and TracedMask(flow, group.mask).has_hierarchy):
+        return gone
+    return Host(widened, gone, listed_in(flow, flow.usable(group.lists)), relatives_of(flow, group.mask))
 
 
 def _erase(flow: Flow, mask: Column, gone: Host, fill: int) -> None:
     """Fill the objects' pixels in an instance mask, and in the semantic masks that lie over it."""
     TracedMask(flow, mask).pin_families(erased=gone)
-    ids = Expression.of(flow, mask, DataType.INT)
-    is_gone = ids.look_up(Host(lambda keys: (keys, np.ones(len(keys))), gone), 0)
+    ids = read_pixels(flow, mask, DataType.INT)
+    is_gone = is_listed(ids, gone)
     semantics = [column for column in flow.usable(flow.of_kind(kinds.SEMANTIC)) if _lies_over(flow, column, mask)]
     for column in [mask, *semantics] if semantics and not flow.lacks(mask.name) else [mask]:
-        cleared = ids.like(fill).where(is_gone, Expression.of(flow, column, DataType.INT))
-        put_ids(cleared, flow.column(column.name), fill, fill)
+        cleared = ids.like(fill).where(is_gone, read_pixels(flow, column, DataType.INT))
+        put_ids(flow, cleared, flow.column(column.name), fill, fill)
 
 
 def _lies_over(flow: Flow, semantic: Column, mask: Column) -> bool:
@@ -91,13 +110,13 @@ def _lies_over(flow: Flow, semantic: Column, mask: Column) -> bool:
 
 def require_instances(flow: Flow, group: ObjectGroup, remedy: str) -> None:
     """Invalidate the semantic masks that have no instance mask beside them to tell whose their pixels are."""
-    for column in _semantic_masks_alone(flow, group):
+    for column in semantic_masks_alone(flow, group):
         flow.invalidate(column.name, f"cannot find objects in '{column.name}' without an instance mask. {remedy}")
 
 
 def clear_classes(flow: Flow, group: ObjectGroup, names: Collection[str], fill: int) -> None:
     """Without an instance mask, clear all pixels of these classes."""
-    for mask in _semantic_masks_alone(flow, group):
+    for mask in semantic_masks_alone(flow, group):
         replace_ids(flow, mask, {id_: fill for id_, name in mask.labels.items() if name in names})
 
 
@@ -110,28 +129,28 @@ def replace_ids(flow: Flow, mask: Column, moves: Mapping[int, int]) -> None:
         return object_keys(np.arange(count)[:, None], old_ids).ravel(), np.tile(new_ids, count)
 
     if new_ids != old_ids.tolist():
-        ids = Expression.of(flow, mask, DataType.INT)
-        put_ids(ids.look_up(Host(pairs, GROUP), ids), mask, min(new_ids), max(new_ids))
+        ids = read_pixels(flow, mask, DataType.INT)
+        put_ids(flow, look_up(ids, Host(pairs, GROUP), ids), mask, min(new_ids), max(new_ids))
 
 
 def clear_inside_boxes(flow: Flow, group: ObjectGroup, gone: Host, fill: int) -> None:
     """Without an instance mask, clear the pixels of an object's class in its box, unless a box that stays has them."""
     boxes = group.usable(flow, kinds.BOXES2D)
-    for mask in _semantic_masks_alone(flow, group) if boxes else ():
-        classes, lists = Expression.of(flow, mask, DataType.INT), (flow.records(each.name) for each in boxes)
-        found = Host(_inside_boxes, classes.symbol, flow.pixel_size(mask), gone, *lists, mask=mask, columns=boxes)
-        is_gone = Expression.fed(flow, found, classes.symbol.shape, DataType.INT)
-        put_ids(classes.like(fill).where(is_gone, classes), mask, fill, fill)
+    for mask in semantic_masks_alone(flow, group) if boxes else ():
+        classes, lists = read_pixels(flow, mask, DataType.INT), (flow.objects(each.name) for each in boxes)
+        found = Host(_inside_boxes, classes, flow.pixel_size(mask), gone, *lists, mask=mask, columns=boxes)
+        is_gone = fed(found, classes.shape, DataType.INT)
+        put_ids(flow, classes.like(fill).where(is_gone, classes), mask, fill, fill)
 
 
 def _inside_boxes(
-    classes: Array, scale: Array, gone: Array, *lists: pa.ListArray, mask: Column, columns: Sequence[Column]
+    classes: Array, scale: Array, gone: Array, *lists: Objects, mask: Column, columns: Sequence[Column]
 ) -> Array:
     """Flag the pixels of `classes`, (N, H, W), that only the boxes of objects in `gone` account for."""
     class_ids = {name: number for number, name in mask.labels.items()}
     windows: list[tuple[bool, int, str, Array]] = []
-    for column, boxes in zip(columns, map(Objects.of, lists), strict=True):
-        is_gone = np.isin(boxes.keys, gone)
+    for column, boxes in zip(columns, lists, strict=True):
+        is_gone = is_among(boxes.keys, gone)
         is_wanted = np.isin(boxes.owners, boxes.owners[is_gone])
         boxes, is_gone = boxes.take(is_wanted), is_gone[is_wanted]
         corner, size = np.hsplit(np.nan_to_num(boxes.boxes), 2)
@@ -145,7 +164,7 @@ def _inside_boxes(
     return flags
 
 
-def _semantic_masks_alone(flow: Flow, group: ObjectGroup) -> list[Column]:
+def semantic_masks_alone(flow: Flow, group: ObjectGroup) -> list[Column]:
     """The semantic masks in a group's view, unless that has an instance mask, or the list of one that is missing."""
     own = [column for column in flow.usable(flow) if column.name in group.view.names]
     semantics, masks = ([each for each in own if each.kind == kind] for kind in (kinds.SEMANTIC, kinds.INSTANCE))
@@ -155,9 +174,9 @@ def _semantic_masks_alone(flow: Flow, group: ObjectGroup) -> list[Column]:
     return []
 
 
-def put_ids(ids: Expression, column: Column, lowest: int, highest: int) -> None:
+def put_ids(flow: Flow, ids: Symbol, column: Column, lowest: int, highest: int) -> None:
     """Replace a mask by one that may hold new ids between those bounds."""
     assert column.element_type
     dtype = column.element_type.dtype
     fits = dtype.kind in "iu" and np.iinfo(dtype).min <= lowest and highest <= np.iinfo(dtype).max
-    ids.put(column, ids.flow.size_of(column), column.element_type if fits else None)
+    write_pixels(flow, ids, column, flow.size_of(column), column.element_type if fits else None)

@@ -64,7 +64,7 @@ def write(options: WriteOptions) -> Result:
     with writer.prepared(sources=[]):
         rows, origin, counts = options.rows, None, Counter[str]()
         if isinstance(rows, Dataset):  # its splits and its provenance go along
-            origin = find_sources(rows).open().with_split_column()
+            origin = writer.with_splits_of_whole(find_sources(rows).open()).with_split_column()
             rows = Dataset(origin if origin.columns is None else Subset(_ChosenColumns(origin, counts), origin.rows))
         with spooled(
             rows,
@@ -77,20 +77,21 @@ def write(options: WriteOptions) -> Result:
             origin=origin,
         ) as source:
             source.notes = [*source.notes, *count_notes(counts)]
-            return writer.write(source)
+            return writer.write(Subset.of(source))
 
 
 def _process(options: ProcessOptions) -> Result:
-    writer, sources = Writer(options), find_sources(options.src)
-    with writer.prepared(sources.paths):
+    writer, sources = Writer(options), find_sources(options.src, options.images)
+    with writer.prepared(sources.paths) as cache_folder:
         subset = sources.open(
             skip_damaged=skips_damage(options.on_error),
             progress=options.progress,
             tensors=options.tensors,
             kinds=options.kinds,
             assign_splits=False,
+            cache_folder=cache_folder,
         )
-        return writer.write(subset.source, subset.columns, subset.source_rows)
+        return writer.write(subset)
 
 
 class _ChosenColumns(SourceView):

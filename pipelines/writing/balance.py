@@ -32,12 +32,12 @@ def tallies(schema: Schema, captures: Captures, left_out: Collection[str]) -> It
     if left_out:
         records = records.filter([str(captures.key(row)) not in left_out for row in range(len(captures))])
     splits = splits_of(records)
-    for split in pc.unique(splits).to_pylist():
+    for split in pc.unique(splits):
         own, classes = records.filter(pc.equal(splits, split)), set()
         for column in class_columns(schema):
             ids: pa.Array = pc.unique(pc.struct_field(pc.list_flatten(own[column.name]), "label_id"))
             classes |= {column.labels[id_] for id_ in ids.to_pylist() if id_ in column.labels}
-        yield split, len(own), sorted(classes)
+        yield split.as_py(), len(own), sorted(classes)
 
 
 def summed(parts: Iterable[Tally]) -> list[Tally]:
@@ -61,7 +61,7 @@ def complaints(splits: Sequence[Tally], source: Source) -> Iterator[str]:
     A split of which `source` has no row either is no fault: the source may be the val part of a dataset.
     """
     everywhere = {name for _, _, names in splits for name in names}
-    remedy = "Whole scenes are split, so add scenes, or try --resplit with other shares or another --split-seed."
+    remedy = "Whole scenes are split, so add scenes, or try `resplit=True` with other shares or another `split_seed=`."
     for split, count, names in splits:
         lacking = sorted(everywhere.difference(names))
         if not count and _has_rows_in(source, split):

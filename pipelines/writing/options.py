@@ -42,7 +42,7 @@ class OutputOptions:
         split_by: Split by scene, or by time: into consecutive blocks of each sequence.
         resplit: Split anew, even the scenes whose split is stored.
         classes: Pin the class numbers: names in order, or a text file, data.yaml, COCO file or earlier export.
-        layout: How a dataset stores tensors: packed (compressed), or plain (Arrow's own tensor types).
+        layout: How a dataset stores tensors: packed (fastest to read), compact (smaller), or plain (Arrow's own).
         overwrite: Replace what gtpipe wrote at the destination.
         workers: The number of processes or threads: by default one for each core. On Ray, the cores of each task.
         progress: Called with what is being done, how many items are done, and how many there are.
@@ -54,7 +54,7 @@ class OutputOptions:
     split_by: Literal["scene", "time"] | None = None
     resplit: bool = False
     classes: "ClassesLike | None" = None
-    layout: Literal["packed", "plain"] = "packed"
+    layout: Literal["packed", "compact", "plain"] = "packed"
     overwrite: bool = False
     workers: int | None = None
     progress: "Progress | None" = None
@@ -67,6 +67,8 @@ class ConvertOptions(OutputOptions):
     Args:
         src: A path that `open` takes, a `Dataset`, or a list of these to merge.
         dst: The folder to write, on a disk or in a bucket.
+        where: Take only the captures for which this SQL is true, as in "sensor = 'left' AND step < 10".
+        append: Add to the dataset at the destination the captures that it lacks.
         pick: The column to export, where there are several of a kind. It can name one of each kind.
         masks: How coco holds masks: as polygons (the default), as rle, or none.
         jpeg: Export images as JPEG.
@@ -77,12 +79,15 @@ class ConvertOptions(OutputOptions):
         strict: Treat warnings as errors.
         tensors: Make a column of a tensor that SOLO wrote as base64, as in pose=Float:4x4. In Python, as for `open`.
         kinds: Say what a column means, so that steps move it, as in photo=rgb. In Python, as for `open`.
+        images: The folder that the images were moved to, for a Unity run or for COCO or VOC labels.
         ray_address: Run on the Ray cluster at HOST:PORT, or with auto on the one that this machine is in.
     """
 
     src: "SourceLike"
     dst: "PathLike"
     _: KW_ONLY
+    where: str | None = None
+    append: bool = False
     pick: str | Sequence[str] = ()
     masks: Literal["polygons", "rle", "none"] | None = None
     jpeg: bool = False
@@ -93,6 +98,7 @@ class ConvertOptions(OutputOptions):
     strict: bool = False
     tensors: Sequence[str] | Mapping[str, str] = ()
     kinds: "Kinds | None" = None
+    images: "PathLike | None" = None
     ray_address: str | None = None
 
 
@@ -104,7 +110,7 @@ class ProcessOptions(ConvertOptions):
         pipeline: A TOML file's path, the same structure as a dict, or a list of steps.
         backend: Where the steps run: cpu, gpu, or auto for a GPU if one is usable.
         device: Which GPU to use, counted from 0.
-        gpu_memory: The most GPU memory to use, in gigabytes.
+        gpu_memory: The most GPU memory to use, in gigabytes. By default 1.5, or more where single captures need more.
         dry_run: Check everything and give the plan, but read no pixel and write nothing.
         seed: The seed of random steps.
     """
@@ -113,7 +119,7 @@ class ProcessOptions(ConvertOptions):
     _: KW_ONLY
     backend: Literal["auto", "cpu", "gpu"] = "auto"
     device: int | None = None
-    gpu_memory: float = 4.0
+    gpu_memory: float | None = None
     dry_run: bool = False
     seed: int = 0
 

@@ -22,7 +22,7 @@ from gtpipe.pipelines.runtime.threads import ThreadPool
 from gtpipe.pipelines.trace.gaps import NoFrameSize
 from gtpipe.pipelines.writing import balance
 
-BECAUSE_STRICT = "This is an error because of --strict."
+BECAUSE_STRICT = "This is an error because of `strict=True`."
 
 # Decoded bytes. A shard bounds a file, and the work that an interruption loses.
 _SHARD_BYTES = 4 << 30
@@ -57,6 +57,8 @@ class Shards:
     is_packed: bool
     """Whether the sink is a dataset in the packed layout."""
     on_gpu: bool = False
+    whole: Source | None = None
+    """The source before any choice of rows, for steps that look up other rows."""
 
     @functools.cached_property
     def row_bytes(self) -> int:
@@ -125,10 +127,9 @@ class ShardWriter:
     def __init__(self, shards: Shards, sink: Sink, backend: Backend, threads: int) -> None:
         self._shards, self._sink, self._backend, self._threads = shards, sink, backend, threads
         plan = shards.plan
-        rows, self._at_once = backend.pace_writing(
+        self._rows, self._at_once = backend.pace_writing(
             bytes_per_capture(plan.reads), bytes_per_capture(plan.schema), threads, shards.is_packed
         )
-        self._batch_rows = max(1, rows // plan.rows_a_capture)
         # The store must see a provisional column's values.
         tensors = [each for each in plan.schema.values() if each.is_tensor and not each.provisional]
         self._packable = tensors if shards.is_packed else []
@@ -139,22 +140,26 @@ class ShardWriter:
         """Write these shards. Several threads report each batch's rows to `on_rows` and each record to `on_shard`."""
         with ThreadPool(self._threads, self._at_once) as pool:
             runner = self._runner(pool.map)
-            for _ in pool.ahead(lambda number: on_shard(self._write_one(number, runner, pool.map, on_rows)), numbers):
+            write_one = functools.partial(self._write_one, runner, pool.map, self._rows, on_rows)
+            for _ in pool.ahead(lambda number: on_shard(write_one(number)), numbers):
                 pass
 
     def write_here(self, number: int, on_rows: Callable[[int], None]) -> ShardRecord:
-        """Write one shard in the calling thread."""
-        return self._write_one(number, self._serial_runner, ParallelMap(), on_rows)
+        """Write one shard in the calling thread. Being alone, its batches have the room of all groups."""
+        return self._write_one(self._serial_runner, ParallelMap(), self._rows * self._at_once, on_rows, number)
 
     @functools.cached_property
     def _serial_runner(self) -> Runner:
         return self._runner(ParallelMap())
 
     def _runner(self, parallel_map: ParallelMap) -> Runner:
-        return Runner(self._shards.source, self._shards.plan, self._backend, parallel_map, self._shards.seed)
+        shards, seldom_read = self._shards, self._sink.seldom_read if self._backend.name == "cpu" else ()
+        return Runner(
+            shards.source, shards.plan, self._backend, parallel_map, shards.seed, 0, seldom_read, shards.whole
+        )
 
     def _write_one(
-        self, number: int, runner: Runner, parallel_map: ParallelMap, on_rows: Callable[[int], None]
+        self, runner: Runner, parallel_map: ParallelMap, most_rows: int, on_rows: Callable[[int], None], number: int
     ) -> ShardRecord:
         shards, rows = self._shards, self._shards.rows(number)
         skipped: list[Skipped] = []
@@ -173,7 +178,7 @@ class ShardWriter:
 
         def batches() -> Iterator[Captures]:
             # Batches of even size can reuse each other's buffers.
-            size = ceil_div(len(rows), ceil_div(len(rows), self._batch_rows))
+            size = ceil_div(len(rows), ceil_div(len(rows), max(1, most_rows // shards.plan.rows_a_capture)))
             for start in range(0, len(rows), size):
                 batch = rows[start : start + size]
                 before, read = len(skipped), runner.read(batch)

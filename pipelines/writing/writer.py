@@ -1,12 +1,13 @@
 """Writing a source: it is split, planned and cut into shards, which an executor puts through the plan into a sink."""
 
 import contextlib
+import copy
 import json
 import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from gtpipe.errors import DataError, GtpipeWarning, PipelineError
 from gtpipe.perception.exporters.common.exporter import Export, Exporter
 from gtpipe.perception.io.locations import for_users
 from gtpipe.perception.io.relative_paths import RelativePaths, without_folders
+from gtpipe.perception.io.temporary import temporary_folder
 from gtpipe.perception.model.captures import Key, Skipped, Source, record_batches
 from gtpipe.perception.model.distributed_map import distributed_map
 from gtpipe.perception.model.element_type import Array
@@ -26,17 +28,22 @@ from gtpipe.perception.model.location import Location
 from gtpipe.perception.model.provenance import Provenance
 from gtpipe.perception.model.schema import KEYS, Schema
 from gtpipe.perception.readers.base import skips_damage
+from gtpipe.perception.views.addition import Addition
+from gtpipe.perception.views.capture_samples import sample_records
 from gtpipe.perception.views.scenes import record_scenes
 from gtpipe.perception.views.splits import SPLIT, check_no_leak, has_splits
 from gtpipe.perception.views.splitting import SplitOptions, with_splits
+from gtpipe.perception.views.subset import SomeRows, Subset
+from gtpipe.perception.views.where import matching
 from gtpipe.pipelines.backends.cpu import serial_runner
 from gtpipe.pipelines.plan.describe import plan_text
 from gtpipe.pipelines.plan.pipeline import load_pipeline
 from gtpipe.pipelines.plan.plan import Plan
 from gtpipe.pipelines.steps import FunctionStep
+from gtpipe.pipelines.steps.composites import Background
 from gtpipe.pipelines.writing import balance
 from gtpipe.pipelines.writing.executors import choose_executor
-from gtpipe.pipelines.writing.options import ProcessOptions
+from gtpipe.pipelines.writing.options import ARROW, ProcessOptions
 from gtpipe.pipelines.writing.output import Output
 from gtpipe.pipelines.writing.shards import BECAUSE_STRICT, Shards, Tracker, Written
 
@@ -88,6 +95,7 @@ class Writer:
         self._started = time.perf_counter()
         self._options = options
         self._pipeline = load_pipeline(options.pipeline, options.classes)
+        self._photos = [step.photos for step in self._pipeline.all_steps if isinstance(step, Background)]
         self._executor = choose_executor(options, self._pipeline)
         self.output = Output(options)
         self._splits = SplitOptions.checked(options.split, options.split_seed, options.split_by, options.resplit)
@@ -97,46 +105,96 @@ class Writer:
         """What this call adds to the provenance."""
         self._warnings: list[str] = []
         self._notes: list[str] = []
+        self._addition: Addition | None = None
+        self._whole: Source | None = None
+        """The source before the choice of rows, if only some are written."""
+        self._has_split_whole = False
+        self._is_part_of_a_split = False
+        """Whether the rows are only some of those that this call has split."""
 
     @contextlib.contextmanager
-    def prepared(self, sources: Sequence[Location]) -> Iterator[None]:
-        """Check the destination and start the executor. Sources that are opened in the block are scanned on it."""
-        self.output.check_free(sources)
-        with self._executor.running():
-            self._executor.check_access(sources, self.output.path, writes=not self._options.dry_run)
-            yield
+    def prepared(self, sources: Sequence[Location]) -> Iterator[Path | None]:
+        """Check the destination and start the executor. Sources that are opened in the block are scanned on it.
 
-    def write(self, source: Source, columns: Sequence[str] | None = None, rows: Array | None = None) -> Result:
-        """Split the source and write it. `columns` and `rows` are those that the user chose, if not all."""
-        self._rows = rows
-        (source.provenance,) = distributed_map(_provenance_with_scenes, [source])
-        split = partial(with_splits, source, self._splits, self.output.default_split)
+        It gives the `cache_folder` to open them with.
+        """
+        sources = [*sources, *(path for photos in self._photos for path in photos.paths)]
+        self.output.check_free(sources)
+        caches = sources and self.output.is_2d and self._executor.is_local and not self._options.dry_run
+        with temporary_folder() if caches else contextlib.nullcontext() as cache_folder, self._executor.running():
+            self._executor.check_access(sources, self.output.path, writes=not self._options.dry_run)
+            yield cache_folder
+
+    def write(self, subset: Subset) -> Result:
+        """Split the rows that the user chose, and write them."""
+        subset = self.with_splits_of_whole(subset)
+        if self._has_split_whole:
+            return self._attempt(self._choose(subset), subset.columns, needs_every_split=False)
+        whole = _with_scenes(subset.whole)
+        if self.output.base:
+            self._addition = Addition(self.output.path, self.output.base, whole, self._record)
+            split_whole = self._addition.split_source(self._splits)
+            self._choose(replace(subset, whole=split_whole))
+            source = SomeRows(split_whole, self._addition.new_rows(self._rows))
+            self._whole = split_whole
+            for message in self._addition.warnings:
+                self._warn(message)
+            return self._attempt(source, subset.columns, needs_every_split=False)
+        split = partial(with_splits, options=self._splits, default=self.output.default_split)
+        return self._write_every_split(self._choose(replace(subset, whole=whole)), subset.columns, split)
+
+    def with_splits_of_whole(self, subset: Subset) -> Subset:
+        """If only some rows are chosen, split the whole source, so that a row's split does not depend on the choice.
+
+        `write` then keeps the splits that its rows have.
+        """
+        is_all = subset.source_rows is None and self._options.where is None
+        if is_all or self._has_split_whole or self._splits.resplit or self.output.base:
+            return subset
+        whole, self._has_split_whole = _with_scenes(subset.whole), True
+        self._is_part_of_a_split = bool(self._splits.shares) or not has_splits(whole.schema)
+        self._complain = self._warn if self._splits.shares or has_splits(whole.schema) else self._notes.append
+        return replace(subset, whole=with_splits(whole, self._splits, self.output.default_split))
+
+    def _choose(self, subset: Subset) -> Source:
+        """Return the rows that were chosen and that match `where`."""
+        (subset,) = matching([subset], self._options.where)
+        self._rows = subset.source_rows
+        self._whole = None if self._rows is None else subset.whole
+        return subset.source
+
+    def _write_every_split(self, source: Source, columns: Sequence[str] | None, split: Callable[..., Source]) -> Result:
+        """Split a source so that no new split is empty, and write it."""
         splits_anew = bool(self._splits.shares or self._splits.resplit or not has_splits(source.schema))
         # Shares that the user did not give, such as a format's default, are no reason to fail --strict.
         self._complain = self._notes.append if splits_anew and not self._splits.shares else self._warn
         try:
-            return self._attempt(split(), columns, needs_every_split=splits_anew)
+            return self._attempt(split(source), columns, needs_every_split=splits_anew)
         except _EmptiedSplitError as error:
             usable = error.usable
             self._notes.append(f"{error}, so the other captures were split again. Some scenes are in another split.")
         # Only writing shows which rows are usable. A split is emptied so rarely that writing again is cheapest.
-        return self._attempt(split(usable), columns, needs_every_split=False)
+        return self._attempt(split(source, usable=usable), columns, needs_every_split=False)
 
     def _attempt(self, source: Source, columns: Sequence[str] | None, needs_every_split: bool) -> Result:
         """Plan, write and commit a source whose rows have their splits."""
         check_no_leak(source.schema)
-        provenance = without_folders([*source.provenance, self._record])
+        provenance = without_folders([*source.provenance, *self._samples(source, columns), self._record])
         plan, exporter = self._plan(source, columns, provenance)
-        on_gpu = self._executor.backend == "gpu"
-        shards = Shards(source, plan, self._seed, self._skips, self._options.strict, self.output.is_packed, on_gpu)
-        sink = self.output.sink(plan.schema, exporter, self._job_name(shards, columns))
+        on_gpu, strict = self._executor.backend == "gpu", self._options.strict
+        shards = Shards(source, plan, self._seed, self._skips, strict, self.output.is_packed, on_gpu, self._whole)
+        job, addition = self._job_name(shards, columns), self._addition
+        sink = addition.sink(plan.schema, job) if addition else self.output.sink(plan.schema, exporter, job)
+        self._notes += addition.notes if addition else []
         schema, done = plan.schema.confirmed(), Written([], source.skipped, [])
         if not self._options.dry_run:
             with sink:
                 tracker = Tracker(shards, sink, self._options.progress)
                 self._executor.write(shards, sink, tracker)
                 done = tracker.written()
-                self._review(done, shards, needs_every_split)
+                if not addition:  # a few new rows need not fill every split, and there may be none
+                    self._review(done, shards, needs_every_split)
+                self._notes += count_notes(sum((Counter(record.counts) for record in done.records), Counter[str]()))
                 skipped = RelativePaths(source.roots).skipped([*source.skipped_before, *done.skipped])
                 schema = sink.commit(done.records, provenance=provenance, skipped=list(dict.fromkeys(skipped)))
         return Result(
@@ -154,6 +212,14 @@ class Writer:
             seconds=time.perf_counter() - self._started,
             plan=plan_text(plan),
         )
+
+    def _samples(self, source: Source, columns: Sequence[str] | None) -> Provenance:
+        """Fingerprint a few captures for a later append, if the dataset will not have them as they are."""
+        is_whole = columns is None and not self._pipeline.steps and self._pipeline.keep is None
+        if is_whole or self.output.format != ARROW or self._options.dry_run or not len(source):
+            return []
+        (records,) = distributed_map(sample_records, [source])
+        return records
 
     def _plan(
         self, source: Source, columns: Sequence[str] | None, provenance: Provenance
@@ -179,13 +245,17 @@ class Writer:
     def _job_name(self, shards: Shards, columns: Sequence[str] | None) -> str | None:
         """Hash all that decides the shards' content, so that a later call can resume. None if it cannot be known."""
         # A user's function can depend on anything.
-        if self._options.dry_run or any(isinstance(step, FunctionStep) for step in self._pipeline.steps):
+        if self._options.dry_run or any(isinstance(step, FunctionStep) for step in self._pipeline.all_steps):
             return None
-        fingerprint, output = shards.source.fingerprint(), self.output
-        if fingerprint is None:
+        fingerprints, output = (
+            [shards.source.fingerprint(), *(each.fingerprint() for each in self._photos)],
+            self.output,
+        )
+        if None in fingerprints:
             return None
-        facts = [fingerprint, columns, self._record, shards.size, self._executor.backend, shards.skips, shards.strict]
+        facts = [*fingerprints, columns, self._record, shards.size, self._executor.backend, shards.skips, shards.strict]
         facts += [output.format, output.layout.value, repr(output.export_options)]
+        facts += [self._addition.identity] if self._addition else []
         return xxhash.xxh3_128_hexdigest(json.dumps(facts).encode())
 
     def _review(self, done: Written, shards: Shards, needs_every_split: bool) -> None:
@@ -200,7 +270,11 @@ class Writer:
                 self._warn("The pipeline's filters left no row. Check their tests against `gtpipe info`.")
         elif needs_every_split and empty:
             raise _EmptiedSplitError(empty[0], _usable_rows(shards, done.skipped))
-        self._notes += count_notes(sum((Counter(record.counts) for record in done.records), Counter[str]()))
+        elif self._is_part_of_a_split and empty:
+            self._warn(
+                f"None of the chosen captures is in the split '{empty[0]}', since each has the split that it has in "
+                "the whole source. `resplit=True` would split only the chosen ones."
+            )
         for message in balance.complaints(done.splits, shards.source):
             self._complain(message)
 
@@ -218,8 +292,14 @@ def count_notes(counts: Counter[str]) -> list[str]:
     return [f"{what}: {count:,}." for what, count in sorted(counts.items()) if count]
 
 
+def _with_scenes(source: Source) -> Source:
+    """Copy a source, and fingerprint its scenes. That reads frames, so on a cluster a worker does it."""
+    source = copy.copy(source)
+    (source.provenance,) = distributed_map(_provenance_with_scenes, [source])
+    return source
+
+
 def _provenance_with_scenes(source: Source) -> Provenance:
-    """Fingerprint the source's scenes. That reads frames, so on a cluster a worker does it."""
     record_scenes(source)
     return source.provenance
 

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy.typing as npt
 
+from gtpipe import _dlpack
 from gtpipe.errors import ArgumentError, ArgumentTypeError
 from gtpipe.sentis import shape as sentis
 from gtpipe.sentis.allocator import TensorCachingAllocator
@@ -110,7 +111,7 @@ class Tensor(Disposable):
         return self._values.__array__(dtype, copy).reshape(self.shape._shortest(4))
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self.numpy().__dlpack__(**options)
+        return _dlpack.export(self.numpy(), **options)
 
     def __dlpack_device__(self) -> Any:
         return self._values.__dlpack_device__()

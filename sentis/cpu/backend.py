@@ -1,16 +1,16 @@
 """The CPU as a `Device`: numba kernels that run without the GIL."""
 
 import functools
-import importlib.util
 import itertools
 import sys
+import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from gtpipe.errors import BackendError
-from gtpipe.sentis.cache import cached_path, write_atomically
 from gtpipe.sentis.cpu.memory import MemoryPool, address_of
 from gtpipe.sentis.cpu.printer import NumbaPrinter
 from gtpipe.sentis.cpu.regions import regions
@@ -91,12 +91,9 @@ class CPUDevice(Device):
 
 @functools.cache
 def compile_source(source: str) -> SharedKernel:
-    """Write generated source to the cache, import it, and return its function `kernel`."""
-    path = cached_path(source, ".py")
-    if not path.exists() or path.read_bytes() != source.encode():
-        write_atomically(path, source.encode())
-    spec: Any = importlib.util.spec_from_file_location(path.stem, path)
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    sys.modules[path.stem] = module
+    """Run generated source as a module, and return its function `kernel`."""
+    name = f"gtpipe_kernel_{xxhash.xxh3_128_hexdigest(source.encode())}"
+    module = types.ModuleType(name)
+    exec(compile(source, f"<{name}>", "exec"), vars(module))
+    sys.modules[name] = module  # where numba looks for it when it loads the kernel
     return SharedKernel(module.kernel, "int64, int64[::1]")

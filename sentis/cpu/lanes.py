@@ -11,7 +11,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
-from gtpipe.sentis.cpu.intrinsics import emit_prefetch
+from gtpipe.sentis.cpu.emitter import emit_prefetch
 from gtpipe.sentis.graph.expr import Expr, Type, make, walk
 from gtpipe.sentis.ops.reductions import COMBINE
 

@@ -5,29 +5,30 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from gtpipe import _kernel_cache
 from gtpipe._integers import ceil_div
 from gtpipe.errors import BackendError
-from gtpipe.sentis.cache import cached_path, write_atomically
 from gtpipe.sentis.gpu.printer import BLOCK, COMPILE_OPTIONS
 
 
 @functools.cache
 def cupy() -> Any:
     """Import CuPy, and check that it can run a kernel here. Raises BackendError if not."""
-    remedy = "or choose the CPU backend (--backend cpu)"
+    remedy = "or choose the CPU backend (`backend='cpu'`)"
     try:
         with warnings.catch_warnings(action="ignore"):
             import cupy as module
     except ImportError as error:
         raise BackendError(
             f"The GPU backend needs CuPy, which cannot be imported ({_first_line(error)}). "
-            f"Install gtpipe's 'gpu' extra, {remedy}."
+            f"Install gtpipe's extra 'gpu', or 'gpu-cu12' for a CUDA 12 driver or a GPU before Turing, {remedy}."
         ) from None
     try:
         module.RawKernel('extern "C" __global__ void kernel() {}', "kernel")((1,), (1,), ())
     except Exception as error:  # CuPy has no common base for driver, library and compiler errors
         raise BackendError(
-            f"No NVIDIA GPU is usable here ({_first_line(error)}). Check the driver with nvidia-smi, {remedy}."
+            f"No NVIDIA GPU is usable here ({_first_line(error)}). Check the driver with nvidia-smi. "
+            f"For a CUDA 12 driver or a GPU before Turing, install the extra 'gpu-cu12' in place of 'gpu', {remedy}."
         ) from None
     return module
 
@@ -44,11 +45,12 @@ def _loaded(source: str, device: int) -> Any:
     """
     cuda = cupy().cuda
     setting = cuda.Device(device).compute_capability, cuda.nvrtc.getVersion(), COMPILE_OPTIONS
-    path = cached_path(f"{setting}{source}", ".cubin")
-    if not path.exists() or not path.stat().st_size:
-        write_atomically(path, cuda.compiler.compile_using_nvrtc(source, COMPILE_OPTIONS)[0])
+    key = f"{setting}{source}"
+    if (binary := _kernel_cache.load(key)) is None:
+        binary = cuda.compiler.compile_using_nvrtc(source, COMPILE_OPTIONS)[0]
+        _kernel_cache.save(key, binary)
     module = cuda.Module()
-    module.load(path.read_bytes())
+    module.load(binary)
     return module.get_function("kernel")
 
 

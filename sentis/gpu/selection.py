@@ -268,45 +268,47 @@ def scatter(
 
 _STATS_SEGMENT = 16
 
-# `places` is an open-addressed table for each item, from an id to 1 + a place of it in `ids`.
+# Each item has 5 sums for each id, and then `places`: an open-addressed table from an id to 1 + a place of it in `ids`.
 _STATS_PROLOGUE = """
-extern "C" __global__ void kernel(long long threads, int* out, int* sums, int* tables, const int* x,
-                                  const int* all_ids, int height, int width, int count, int bits,
-                                  int x_items, int ids_items) {
-    long long thread = (long long)blockIdx.x * blockDim.x + threadIdx.x;
-    if (thread >= threads) return;
-    int segments = (width + SEGMENT - 1) / SEGMENT;
-    long long item = thread / (PER_ITEM);
-    const int* ids = all_ids + item % ids_items * count;
-    int* places = tables + (item << bits);
+extern "C" __global__ void kernel(int* out, int* scratch, const int* x, const int* all_ids, long long blocks,
+                                  long long height, long long width, long long count, long long bits,
+                                  long long x_step, long long ids_step) {
+    long long item = blockIdx.x / (unsigned)blocks;
+    const int* ids = all_ids + item * ids_step;
+    int *sums = scratch + item * (5 * count + (1 << bits)), *places = sums + 5 * count;
     auto home = [&](int id) { return (unsigned)id * 2654435761u >> (32 - bits); };
     auto next = [&](unsigned slot) { return (slot + 1) & ((1u << bits) - 1); };
     auto sums_of = [&](int id) {
         unsigned slot = home(id);
         while (places[slot] && ids[places[slot] - 1] != id) slot = next(slot);
-        return places[slot] ? sums + (item * count + places[slot] - 1) * 5 : nullptr;
-    };
-""".replace("SEGMENT", str(_STATS_SEGMENT))
+        return places[slot] ? sums + (places[slot] - 1) * 5LL : nullptr;
+    };"""
 
-_STATS_INSERT = """
-    int place = thread % count;
-    for (unsigned slot = home(ids[place]);; slot = next(slot)) {
-        int holder = atomicCAS(places + slot, 0, place + 1);
-        if (holder == 0 || ids[holder - 1] == ids[place]) return;
-    }
-}"""
+_STATS_INSERT = f"""{_STATS_PROLOGUE}
+    for (long long at = threadIdx.x; at < 5 * count + (1 << bits); at += blockDim.x) sums[at] = 0;
+    __syncthreads();
+    for (int place = threadIdx.x; place < count; place += blockDim.x)
+        for (unsigned slot = home(ids[place]);; slot = next(slot)) {{
+            int holder = atomicCAS(places + slot, 0, place + 1);
+            if (holder == 0 || ids[holder - 1] == ids[place]) break;
+        }}
+}}"""
 
 # Every bound is kept as a maximum, so that all start from zero.
-_STATS_SCAN = f"""
-    int y = thread / segments % height, start = thread % segments * {_STATS_SEGMENT};
-    int stop = min(start + {_STATS_SEGMENT}, width);
-    const int* row = x + (item % x_items * height + y) * width;
+_STATS_SCAN = f"""{_STATS_PROLOGUE}
+    unsigned segments = (width + {_STATS_SEGMENT - 1}) / {_STATS_SEGMENT};
+    unsigned segment = (blockIdx.x - item * blocks) * blockDim.x + threadIdx.x;
+    int y = segment / segments, start = segment % segments * {_STATS_SEGMENT};
+    if (y >= height) return;
+    int stop = min(start + {_STATS_SEGMENT}, (int)width), to_bottom = height - y;
+    const int* row = x + item * x_step + y * width;
     for (int end = start + 1; end <= stop; ++end) {{
         if (end < stop && row[end] == row[start]) continue;
         if (int* sum = sums_of(row[start])) {{
+            int to_right = width - start;
             atomicAdd(sum, end - start);
-            if (sum[1] < width - start) atomicMax(sum + 1, width - start);
-            if (sum[2] < height - y) atomicMax(sum + 2, height - y);
+            if (sum[1] < to_right) atomicMax(sum + 1, to_right);
+            if (sum[2] < to_bottom) atomicMax(sum + 2, to_bottom);
             if (sum[3] < end) atomicMax(sum + 3, end);
             if (sum[4] < y + 1) atomicMax(sum + 4, y + 1);
         }}
@@ -314,28 +316,25 @@ _STATS_SCAN = f"""
     }}
 }}"""
 
-_STATS_FINISH = """
-    const int* sum = sums_of(ids[thread % count]);
-    int left = sum[0] ? width - sum[1] : 0, top = sum[0] ? height - sum[2] : 0;
-    int* stats = out + thread * 5;
-    stats[0] = sum[0], stats[1] = left, stats[2] = top, stats[3] = sum[3] - left, stats[4] = sum[4] - top;
-}"""
-
-_STATS_SOURCES = (
-    _STATS_PROLOGUE.replace("PER_ITEM", "count") + _STATS_INSERT,
-    _STATS_PROLOGUE.replace("PER_ITEM", "(long long)height * segments") + _STATS_SCAN,
-    _STATS_PROLOGUE.replace("PER_ITEM", "count") + _STATS_FINISH,
-)
+_STATS_FINISH = f"""{_STATS_PROLOGUE}
+    for (int place = threadIdx.x; place < count; place += blockDim.x) {{
+        const int* sum = sums_of(ids[place]);
+        int left = sum[0] ? width - sum[1] : 0, top = sum[0] ? height - sum[2] : 0;
+        int* stats = out + (item * count + place) * 5;
+        stats[0] = sum[0], stats[1] = left, stats[2] = top, stats[3] = sum[3] - left, stats[4] = sum[4] - top;
+    }}
+}}"""
 
 
 def id_stats(device: Device, out: DeviceArray, x: DeviceArray, ids: DeviceArray) -> None:
     """Run `id_stats` in three launches: index the ids, scan the pixels, and turn the maxima into boxes."""
     (items, count, _), (height, width) = out.shape, x.shape[1:]
     bits = (4 * count - 1).bit_length()
-    sums, tables = device.arrays.zeros_like(out), device.arrays.zeros(items << bits, np.int32)
-    arguments = out, sums, tables, x, ids, *map(np.int32, (height, width, count, bits, len(x), len(ids)))
-    for source, per_item in zip(_STATS_SOURCES, (count, height * ceil_div(width, _STATS_SEGMENT), count), strict=True):
-        launch(source, items * per_item, (np.int64(items * per_item), *arguments))
+    scratch = device.empty((items, 5 * count + (1 << bits)), out.dtype)
+    sizes = height, width, count, bits, item_step(x, height * width), item_step(ids, count)
+    scanning = ceil_div(height * ceil_div(width, _STATS_SEGMENT), BLOCK)
+    for source, blocks in (_STATS_INSERT, 1), (_STATS_SCAN, scanning), (_STATS_FINISH, 1):
+        launch(source, items * blocks * BLOCK, (out, scratch, x, ids, blocks, *sizes))
 
 
 KERNELS = by_name(ranking, suppress, non_zero_counts, non_zero_indices, scatter, id_stats)

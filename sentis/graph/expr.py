@@ -91,11 +91,12 @@ class Expr:
         quotient = _sum(*exact, (offset // divisor, 1))
         rest = self - quotient * divisor
         if rest.low // divisor == rest.high // divisor:
-            return quotient + rest.low // divisor
+            return _within(quotient + rest.low // divisor, self.low // divisor, self.high // divisor)
         if rest.low < 0:
             quotient, rest = constant(0, Type.INDEX), self
         bounds = rest.low // divisor, rest.high // divisor
-        return quotient + make("div", Type.INDEX, (rest, constant(divisor, Type.INDEX)), bounds=bounds)
+        quotient += make("div", Type.INDEX, (rest, constant(divisor, Type.INDEX)), bounds=bounds)
+        return _within(quotient, self.low // divisor, self.high // divisor)
 
     def __mod__(self, divisor: int) -> "Expr":
         quotient = self // divisor
@@ -157,6 +158,8 @@ class Expr:
             return where(self >= 2.0**31, INT_MAX, make("convert", type, (in_range,)))
         if self.op == "constant":
             return constant(self.detail, type)
+        if self.op == "convert" and self.type is Type.INDEX and self.args[0].type is type is Type.INT:
+            return self.args[0]
         return make("convert", type, (self,))
 
 
@@ -244,6 +247,13 @@ def _sum(*scaled: tuple[Value, int]) -> Expr:
     return make("sum", Type.INDEX, tuple(multiples), detail, (max(lows), min(highs)))
 
 
+def _within(index: Expr, low: int, high: int) -> Expr:
+    """Narrow the bounds of a sum. Its terms alone do not show, for one, that x - 4 * (x // 4) is a remainder."""
+    if index.op != "sum" or (low <= index.low and index.high <= high):
+        return index
+    return make("sum", Type.INDEX, index.args, index.detail, (max(low, index.low), min(high, index.high)))
+
+
 def _span(scaled: Iterable[tuple[Value, int]]) -> tuple[int, int]:
     """Return the lowest and the highest value of a sum of (index, factor) pairs."""
     low = high = 0
@@ -306,7 +316,10 @@ def maximum(left: Value, right: Value) -> Expr:
 
 
 def to_index(rounded: Expr, low: int, high: int) -> Expr:
-    """Convert a rounded Float to an index, clamped to the bounds. NaN gives `low`."""
+    """Convert an Int or a rounded Float to an index, clamped to the bounds. NaN gives `low`."""
+    if rounded.type is Type.INT:
+        held = minimum(maximum(rounded, low), parameter(min(high, INT_MAX), Type.INT))
+        return make("convert", Type.INDEX, (held,), bounds=(low, high))
     # Past 2^24 a bound may round outward as a Float, so there the clamp is repeated on the index.
     if max(-low, high) > 2**24:
         return clamp(rounded.to(Type.INT).to(Type.INDEX), low, high)

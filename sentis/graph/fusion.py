@@ -1,28 +1,30 @@
 """Fusion: choosing which tensors of a graph get memory, and folding all others into their readers."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from gtpipe.errors import ArgumentError
 from gtpipe.sentis.enums import DataType
-from gtpipe.sentis.graph.expr import Expr, Index, Type, make, variable, walk
+from gtpipe.sentis.graph.expr import Expr, Index, Type, constant, make, replace, variable, walk
 from gtpipe.sentis.graph.kernel import UNROLLED_AXIS, Buffer, Kernel, OwnKernel, map_kernel
 from gtpipe.sentis.graph.tracing import Call, Constant, Symbol, ancestors
 from gtpipe.sentis.interface import Ops
-from gtpipe.sentis.ops.declaration import Op, operands_of, parts, replace_operands
+from gtpipe.sentis.ops.declaration import Op, Operand, operands_of, parts, replace_operands
 from gtpipe.sentis.storage import HostArray
 from gtpipe.sentis.symbolic import SymbolicTensorShape, conflict
 from gtpipe.sentis.tensor import Tensor
 
 # Writing an element and reading it back costs about as much as this many scalar operations.
 _MEMORY_COST = 24
+# A single value, row or column that costs no more than this is not worth a kernel of its own.
+_CHEAP_LINE = 8
 # Bounds on one kernel's source, and on the recursion that builds it.
 _MOST_READS = 32
-_MOST_DEPTH = 40
+_MOST_DEPTH = 60
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Schedule:
     kernels: Sequence[Kernel]
 
 
-class _Node(Symbol):
+class _Node(Operand):
     """A symbol whose shape is known. It gets either a buffer, or its formula folded into its readers."""
 
     operands: Sequence["_Node"] = ()
@@ -87,7 +89,7 @@ class _Fuser(Ops):
             if any(map(conflict, symbol.shape, node.shape)):
                 raise ArgumentError(f"{symbol.op.name}: An empty axis makes the result {node!r}, not {symbol!r}.")
         self.outputs = [known[symbol] for symbol in outputs]
-        self.nodes = cast(list[_Node], ancestors(self.outputs))
+        self.nodes = list(ancestors(self.outputs))
 
     def _stored(self, symbol: Symbol, buffer: Buffer) -> _Node:
         node = _Node(symbol.data_type, SymbolicTensorShape(buffer.sizes), self._read)
@@ -101,7 +103,7 @@ class _Fuser(Ops):
 
     def _apply(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         given = {
-            name: replace_operands(value, lambda tensor: self._constant(Constant(tensor)), Tensor)
+            name: replace_operands(replace_operands(value, Constant, Tensor), self._constant, Constant)
             for name, value in op.bind(args, kwargs).items()
         }
         arguments, result = op.infer(given, self)
@@ -142,6 +144,8 @@ class _Fuser(Ops):
             if node.op and not node.formula:
                 for stored in (node, *node.operands):
                     stored.store()
+            elif node.op and node.op.is_stored:
+                node.store()
         costs = self._costs()
         # For each node, the places that kernels read it at: (the kernel's index, its size, the index read).
         reads: dict[_Node, dict[tuple[Index, int, Index], None]] = {node: {} for node in self.nodes}
@@ -149,10 +153,8 @@ class _Fuser(Ops):
         for node in reversed(self.nodes):
             if not node.formula or not node.length:
                 continue
-            evaluations = sum(
-                _evaluations(make("read", node.type, at, node), loops, size) for loops, size, at in reads[node]
-            )
-            wasted = (evaluations - node.length) * costs[node]
+            is_cheap_line = node.length in (1, *node.sizes) and costs[node] <= _CHEAP_LINE
+            wasted = 0 if is_cheap_line else (_evaluations(node, reads[node]) - node.length) * costs[node]
             too_big = len(reads[node]) > _MOST_READS or depths[node] > _MOST_DEPTH
             if too_big or wasted > _MEMORY_COST * node.length:
                 node.store()
@@ -186,11 +188,16 @@ def _repeats(expr: Expr, loops: Index) -> int:
     return math.prod(counter.detail for counter in expr.variables.difference(loops))
 
 
-def _evaluations(read: Expr, loops: Index, size: int) -> float:
-    """Count how often a kernel of that size computes `read`. The unrolled channels of a pixel can share it."""
-    short = [counter for counter in loops if 1 < counter.detail <= UNROLLED_AXIS]
-    sharers = short[-1].detail if short and short[-1] not in read.variables else 1
-    return size * _repeats(read, loops) / sharers
+def _evaluations(node: _Node, reads: Iterable[tuple[Index, int, Index]]) -> float:
+    """Count how often kernels compute an element of `node`. The unrolled channels of a pixel share what they read."""
+    counts: dict[tuple[Index, Expr], float] = {}
+    for loops, size, at in reads:
+        read = make("read", node.type, at, node)
+        short = [counter for counter in loops if 1 < counter.detail <= UNROLLED_AXIS][-1:]
+        unrolled = [{axis: constant(channel, Type.INDEX)} for axis in short for channel in range(axis.detail)] or [{}]
+        for channel in unrolled:
+            counts[loops, replace([read], channel)[0]] = size * _repeats(read, loops) / len(unrolled)
+    return sum(counts.values())
 
 
 def fuse(inputs: Mapping[Symbol, Buffer], outputs: Sequence[tuple[Symbol, np.dtype[Any]]]) -> Schedule:

@@ -11,7 +11,7 @@ from gtpipe.sentis.graph.kernel import Buffer, MapKernel
 # Larger integers, which are sizes and strides, are passed at launch: one kernel then serves all sizes.
 _LARGEST_LITERAL = 8
 
-# The primitives that Python and C write alike.
+# The primitives that are operators in C.
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "lt": "<", "le": "<=", "eq": "=="}
 _COMMON_TEMPLATES = {"neg": "-{0}", **{name: f"{{0}} {sign} {{1}}" for name, sign in _OPERATORS.items()}}
 
@@ -62,6 +62,10 @@ class Printer(ABC):
     def loop(self, counter: str, extent: str, body: Sequence[str]) -> list[str]:
         """Print a loop over range(extent)."""
 
+    def accumulator(self, name: str, start: str, type: Type) -> tuple[str, str]:
+        """Print a new variable that is assigned to again. Return that statement, and the source that reads it."""
+        return self.assignment(name, start, type), name
+
     def stores(self) -> list[str]:
         """Print all that the stores need, and return the stores."""
         return [self.store(self.name(offset), self.name(value)) for offset, value in self.kernel.stores]
@@ -95,16 +99,16 @@ class Printer(ABC):
         args = [self.names[arg] for arg in expr.args]
         if expr.op == "load":
             text = self.load(expr.detail, args[0], expr.type)
-        elif expr.op == "word":
-            text = self.templates["word"].format(self.buffers[expr.detail], *args)
         elif expr.op == "library":
             text = self.templates["library"].format(args[0], args[1], expr.detail, ", ".join(args[2:]))
         elif expr.op == "convert":
             text = self.templates["convert"].format(args[0], self.types[expr.type])
         else:
-            own = self.templates.get((expr.op, expr.args[-1].type)) or self.templates.get(expr.op)
-            text = (own or _COMMON_TEMPLATES[expr.op]).format(*args)
+            text = self._operation(expr.op, expr.args[-1].type, *args)
         return self.assign(text, expr.type, self.depth(expr))
+
+    def _operation(self, op: str, type: Type, *args: str) -> str:
+        return (self.templates.get((op, type)) or self.templates.get(op) or _COMMON_TEMPLATES[op]).format(*args)
 
     def assign(self, text: str, type: Type, depth: int) -> str:
         """Return the variable that holds `text` in the loop at `depth`, printing its assignment the first time."""
@@ -126,24 +130,28 @@ class Printer(ABC):
         multiples, offset = terms(expr)
         total, depth = "", 0
         for atom in sorted((atom for atom in multiples if atom not in self.merged), key=self.depth):
-            term = self.names[atom] + ("" if multiples[atom] == 1 else f" * {self.number(multiples[atom])}")
-            depth = self.depth(atom)
-            total = self.assign(f"{total} + {term}" if total else term, Type.INDEX, depth)
-        return self.assign(f"{total} + {self.number(offset)}", Type.INDEX, depth) if offset else total
+            term, depth = self.names[atom], self.depth(atom)
+            if multiples[atom] != 1:
+                term = self._operation("mul", Type.INDEX, term, self.number(multiples[atom]))
+            total = self.assign(self._operation("add", Type.INDEX, total, term) if total else term, Type.INDEX, depth)
+        if offset:
+            total = self.assign(self._operation("add", Type.INDEX, total, self.number(offset)), Type.INDEX, depth)
+        return total
 
     def _fold(self, expr: Expr) -> str:
-        """Print a fold as a loop of its own, and return the variable that holds its total."""
+        """Print a fold as a loop of its own, and return the source that reads its total."""
         counter, total, start, body, length = expr.args
         self.blocks.append([])
         inner = self.depths[counter] = len(self.blocks) - 1
-        self.names[counter], self.names[total] = f"k{inner}", f"t{inner}"
+        declaration, reading = self.accumulator(f"t{inner}", self.names[start], start.type)
+        self.names[counter], self.names[total] = f"k{inner}", reading
         update = [self.assignment(f"t{inner}", self.name(body), None)]
         if expr.detail:
-            update.insert(0, self.templates["break_if_equal"].format(f"t{inner}", self.name(body)))
+            update.insert(0, self.templates["break_if_equal"].format(reading, self.name(body)))
         del self.depths[counter]
         self.names = {expr: name for expr, name in self.names.items() if counter not in expr.variables}
         self.blocks[self.depth(expr)] += [
-            self.assignment(f"t{inner}", self.names[start], start.type),
+            declaration,
             *self.loop(f"k{inner}", self.names[length], [*self.blocks[inner], *update]),
         ]
-        return f"t{inner}"
+        return reading

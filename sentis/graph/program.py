@@ -1,12 +1,12 @@
 """A traced graph, ready to run over batches on one device."""
 
 import functools
-import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from gtpipe._jit import once
 from gtpipe.errors import ArgumentError
 from gtpipe.sentis.device import Device, DeviceArray
 from gtpipe.sentis.graph.fusion import Schedule, fuse
@@ -24,7 +24,7 @@ class Executable:
     def __init__(self, schedule: Schedule, device: Device) -> None:
         self.schedule = schedule
         self._device = device
-        self._constants = {buffer: device.upload(values) for buffer, values in schedule.constants.items()}
+        self._constants = {buffer: device.upload_constant(values) for buffer, values in schedule.constants.items()}
         self._given = [(buffer, buffer.length, buffer.dtype) for buffer in (*schedule.inputs, *schedule.outputs)]
         known = {*schedule.inputs, *schedule.outputs, *schedule.constants}
         last_reader = {buffer: kernel for kernel in schedule.kernels for buffer in kernel.inputs if buffer not in known}
@@ -40,9 +40,19 @@ class Executable:
         """Allocate the outputs of `count` items."""
         return [self._device.empty((count, *buffer.sizes), buffer.dtype) for buffer in self.schedule.outputs]
 
-    def run(self, count: int, inputs: Sequence[DeviceArray], outputs: Sequence[DeviceArray]) -> None:
-        """Compute `count` items, each as if it were alone. The arrays hold the items one after another."""
-        arrays = self._constants.copy()
+    def run(
+        self,
+        count: int,
+        inputs: Sequence[DeviceArray],
+        outputs: Sequence[DeviceArray],
+        kernels: slice = slice(None),
+        earlier: dict[Buffer, DeviceArray] | None = None,
+    ) -> None:
+        """Compute `count` items, each as if it were alone. The arrays hold the items one after another.
+
+        With `kernels`, only those run. `earlier` then holds the arrays that live from one such call to the next.
+        """
+        arrays = self._constants.copy() if earlier is None else earlier
         for (buffer, length, dtype), array in zip(self._given, (*inputs, *outputs), strict=True):
             # Kernels see only addresses, so this is what keeps them in bounds.
             if array.size != count * length or array.dtype != dtype or not array.flags.c_contiguous:
@@ -50,12 +60,19 @@ class Executable:
                     f"A kernel needs {count} x {buffer.sizes} contiguous {dtype}, not {array.shape} of {array.dtype}."
                 )
             arrays[buffer] = array
-        for new, launch, finished in self._steps if count else ():
+        for new, launch, finished in self._steps[kernels] if count else ():
             for buffer in new:
                 arrays[buffer] = self._device.empty((count, *buffer.sizes), buffer.dtype)
             launch(count, arrays)
             for buffer in finished:
                 del arrays[buffer]
+
+    def run_in_steps(self, count: int, inputs: Sequence[DeviceArray], outputs: Sequence[DeviceArray]) -> Iterator[None]:
+        """Do what `run` does, and yield after each kernel."""
+        arrays = self._constants.copy()
+        for at in range(len(self._steps)):
+            self.run(count, inputs, outputs, slice(at, at + 1), arrays)
+            yield
 
 
 class Program:
@@ -68,10 +85,8 @@ class Program:
             }
             return Executable(fuse(buffers, outputs), device)
 
-        self._build = functools.lru_cache(maxsize=64)(build)
-        self._building = threading.Lock()
+        self._builders = functools.lru_cache(maxsize=64)(lambda shapes: once(lambda: build(shapes)))
 
     def for_shapes(self, shapes: Shapes) -> Executable:
         """Return the kernels for items whose inputs have these shapes. Raises if the ops do not accept them."""
-        with self._building:
-            return self._build(shapes)
+        return self._builders(shapes)()

@@ -138,6 +138,8 @@ class Op:
     """Every value of the result is a value of the first operand."""
     channels_first: bool = False
     """The first operand is (N, C, spatial axes...)."""
+    is_stored: bool = False
+    """Its result is never folded into its readers."""
 
     @cached_property
     def composite(self) -> bool:
@@ -156,6 +158,10 @@ class Op:
         """The rule of each parameter that takes tensors."""
         rules = {name: _tensor_rule(each.annotation) for name, each in self.signature.parameters.items()}
         return {name: rule for name, rule in rules.items() if rule}
+
+    def takes_list(self, name: str) -> bool:
+        """Whether a parameter takes a list."""
+        return any(get_origin(choice) is Sequence for choice in choices(self.signature.parameters[name].annotation))
 
     @property
     def family(self) -> str:

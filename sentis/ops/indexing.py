@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from gtpipe.sentis.enums import DataType
-from gtpipe.sentis.graph.expr import Expr, Index, Type, clamp, parameter, where
+from gtpipe.sentis.graph.expr import INT_MAX, Expr, Index, Type, clamp, parameter, to_index, where
 from gtpipe.sentis.ops.creation import require_int32
 from gtpipe.sentis.ops.declaration import Ints, Numbers, Result, op, require
 from gtpipe.sentis.ops.movement import replaced
@@ -21,6 +21,8 @@ def _from_the_end(index: Expr, size: int) -> Expr:
 
 def position(index: Expr, size: int) -> Expr:
     """Turn an index value into a place on an axis. A negative one counts from the end, and then it is clamped."""
+    if size <= INT_MAX:  # in 32 bits, which vectorises better
+        return to_index(where(index < 0, index + parameter(size, Type.INT), index), 0, size - 1)
     return clamp(_from_the_end(index, size), 0, size - 1)
 
 

@@ -190,7 +190,7 @@ def global_average_pool(ops: Builder, x: Floats) -> Any:
 
 def _cum_sum_numpy(x: HostArray, axis: int, reverse: bool, exclusive: bool) -> HostArray:
     lines = np.moveaxis(x, axis, 0)[:: -1 if reverse else 1]
-    sums = np.cumulative_sum(lines, axis=0, dtype=f"{x.dtype.kind}8", include_initial=True)
+    sums = np.cumsum(np.insert(lines, 0, 0, axis=0), axis=0, dtype=f"{x.dtype.kind}8")
     return np.moveaxis((sums[:-1] if exclusive else sums[1:])[:: -1 if reverse else 1], 0, axis).astype(x.dtype)
 
 

@@ -6,7 +6,9 @@ import shutil
 
 import pytest
 from playwright.sync_api import sync_playwright
+from predicting import exact_results
 from scenes import ODD_LABELS, stripes, written
+from small_runs import write_solo
 
 import gtpipe
 
@@ -91,7 +93,36 @@ def test_names_stay_text(visit, tmp_path):
         assert shown(page) == [0]
 
 
+def test_a_comparison_shows_percentages_and_its_names_stay_text(visit, tmp_path):
+    def edit(frame):
+        metric = {"@type": "type.unity.com/unity.solo.GenericMetric", "sensorId": ""}
+        frame.metrics += [metric | {"id": "sky", "value": f"<u>{frame.number}"}, metric | {"id": "fog", "value": "<i>"}]
+
+    run, labels = write_solo(tmp_path / "run", ["boxes"], edit=edit), {1: "crate", 2: "<u>", 3: "cone", 4: "cat"}
+    other = written(tmp_path / "<i>real", [stripes(labels)], labels)
+    with visit(gtpipe.report(run, tmp_path / "report.html", against=other), 360) as page:
+        assert page.locator("#classes tbody tr:has-text('crate') td").all_inner_texts()[1:] == ["50.0 %", "25.0 %"]
+        assert page.locator("#samples h3").all_inner_texts() == ["run", "<i>real"]
+        assert page.locator("#randomizers tbody th").all_inner_texts() == ["<u>0", "<u>1", "<u>2"]
+        assert page.locator("#colors figure:visible").count() == 4 and not page.locator("i, u").count()
+        assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+
 def test_data_without_labels_has_a_clean_page(visit, tmp_path):
     data = gtpipe.write(tmp_path / "data", [{"x": 1}]).destination
     with visit(gtpipe.report(data, tmp_path / "report.html")) as page:
         assert "no labelled objects" in page.inner_text("#classes")
+
+
+def test_predictions_are_drawn_beside_the_truth_and_their_names_stay_text(visit, tmp_path):
+    run = write_solo(tmp_path / "run", ["boxes"], sequences=12, labels={"crate": 1, "cone": 2, "<u>": 3})
+    results = exact_results(gtpipe.open(run))
+    results = [each | {"category_id": 3} if each["category_id"] == 2 else each for each in results]
+    report = gtpipe.report(run, tmp_path / "report.html", predictions=results, classes=["crate", "cone", "<u>"])
+    with visit(report, 360) as page:
+        assert "class = 'cone'" in page.inner_text("#predictions") and not page.locator("u").count()
+        assert page.locator(".matrix tbody tr:has-text('cone') td").all_inner_texts() == ["", "", "12", ""]
+        true, predicted = page.locator(".worst figure").first.locator(".stack").all()
+        assert true.locator("rect title").all_text_contents() == ["cone", "crate"]
+        assert predicted.locator("rect title").all_text_contents() == ["0.90 <u>", "0.90 crate"]
+        assert page.evaluate("document.documentElement.scrollWidth") <= 360

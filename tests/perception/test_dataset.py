@@ -1,7 +1,11 @@
 import pickle
 
+import numpy as np
+import pyarrow as pa
 import pytest
+from pyarrow import feather
 
+import gtpipe
 from gtpipe.errors import ArgumentTypeError, DataError, GtpipeWarning, OutOfRangeError, UnknownColumnError
 from gtpipe.perception import Tensor
 from gtpipe.perception.dataset import open as open_dataset
@@ -106,3 +110,22 @@ def test_objects_keeps_clashing_fields_and_repeated_ids_apart(solo_run):
         if o["instance_id"] == first["instanceId"]
     ]
     assert found == [(-1, "other", first["labelName"]), (-2, "other", None)]
+
+
+@pytest.mark.parametrize("name", ["plain", "packed", "x.npy", "x.npz", "x.arrow"])
+def test_a_tensor_of_a_row_or_a_batch_can_be_changed_and_the_dataset_stays(tmp_path, name):
+    values, path = np.arange(24, dtype=np.float32).reshape(2, 3, 4), tmp_path / name
+    if name == "x.arrow":
+        feather.write_feather(
+            pa.table({"x": pa.FixedShapeTensorArray.from_numpy_ndarray(values)}), path, "uncompressed"
+        )
+    elif name == "x.npz":
+        np.savez(path, x=values)
+    elif name == "x.npy":
+        np.save(path, values)
+    else:
+        gtpipe.write(path, [{"x": each} for each in values], layout=name)
+    dataset = gtpipe.open(path)
+    for tensor in dataset[0]["x"], *(batch["x"] for batch in gtpipe.batches(dataset, batch_size=1, backend="cpu")):
+        tensor.numpy()[...] = -1  # PyTorch would write without asking, and crash on a read-only mapping
+    assert np.array_equal([row["x"] for row in dataset], values)

@@ -19,6 +19,8 @@ def _no_real_account():
         for name in list(os.environ):
             if name.upper().startswith(("AWS_", "GOOGLE_", "AZURE_")) or name.upper().endswith("_PROXY"):
                 patch.delenv(name)
+        for name in "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE":  # in place of those in ~/.aws
+            patch.setenv(name, os.devnull)
         yield
 
 

@@ -15,6 +15,7 @@ import pytest
 from legacy_writer import LegacyRun
 from outputs import exported
 from rows import rows_of
+from scenes import holed_video
 from typer.testing import CliRunner
 
 import gtpipe
@@ -73,6 +74,13 @@ def test_every_export(s3, stored, bucket, tmp_path, to):
     assert (result.bytes_written, result.notes) == (local.bytes_written, local.notes)
     if to in ("solo", "npz"):
         assert rows_of(f"{bucket}/out/train") == rows_of(local.destination / "train")
+
+
+def test_files_that_an_export_renames_at_its_end(s3, bucket, tmp_path):
+    data = holed_video(tmp_path / "data", [3, 35])
+    local = gtpipe.convert(data, tmp_path / "local", to="mot").destination
+    gtpipe.convert(data, bucket, to="mot")
+    assert exported(s3.download(bucket, tmp_path / "copy")) == exported(local)
 
 
 def test_a_file_too_large_for_the_store_to_copy(s3, stored, bucket, tmp_path, proxy, monkeypatch):
@@ -161,7 +169,7 @@ def test_more_than_a_thousand_leftovers_are_told_from_a_users_file_and_removed(s
 @pytest.mark.parametrize("second", ["arrow", "npz"])
 def test_overwrite(s3, bucket, tmp_path, first, second):
     gtpipe.write(bucket, ({"n": np.int32([n])} for n in range(3)), to=first)
-    with pytest.raises(DestinationExistsError, match="--overwrite"):
+    with pytest.raises(DestinationExistsError, match="`overwrite=True`"):
         gtpipe.write(bucket, [{"n": 1}], to=second)
     with pytest.raises(UsageError, match="holds the source"):
         gtpipe.convert(bucket, bucket, overwrite=True)

@@ -14,6 +14,7 @@ from clusters import ray
 from outputs import exported
 from ray_runs import CAPTURES, STEPS, cli, connected
 from rows import rows_of
+from scenes import holed_video
 
 import gtpipe
 from gtpipe.errors import ArgumentError, BackendError, ClusterError, DataError, PipelineError
@@ -53,6 +54,16 @@ class TestInAProgramThatUsesRay:
         done = [done for doing, done, total in told if (doing, total) == ("Writing", CAPTURES)]
         assert done == sorted(set(done)) and len(done) == 6 and done[-1] == CAPTURES
 
+    def test_partners_and_photos_are_those_of_a_local_run(self, address, long_run, sample, tmp_path):
+        steps = [{"use": "background", "source": sample}, {"use": "mosaic", "width": 32, "height": 32}]
+        pipeline, options = (
+            {"keep": ["rgb", "boxes2d"], "step": steps},
+            {"backend": "cpu", "split": "train=0.7,val=0.3"},
+        )
+        here = gtpipe.process(long_run, tmp_path / "here", pipeline, **options)
+        there = gtpipe.process(long_run, tmp_path / "there", pipeline, ray_address=address, **options)
+        assert rows_of(there.destination) == rows_of(here.destination)
+
     @pytest.mark.parametrize("to", FORMATS)
     def test_every_export_has_the_bytes_of_a_local_one(self, address, to, sample, tmp_path):
         options = {"to": to, "split": "train=0.5,val=0.5", "upright": to == "kitti"}
@@ -64,10 +75,16 @@ class TestInAProgramThatUsesRay:
         assert (results[1].warnings, results[1].notes[1:]) == (results[0].warnings, results[0].notes)
         assert sorted(path.name for path in tmp_path.iterdir()) == ["here", "there"]
 
+    def test_files_that_an_export_renames_at_its_end(self, address, tmp_path):
+        data = holed_video(tmp_path / "data", [3, 35])
+        for name, where in ("here", None), ("there", address):
+            gtpipe.convert(data, tmp_path / name, to="mot", ray_address=where)
+        assert exported(tmp_path / "there") == exported(tmp_path / "here")
+
     def test_damage_stops_the_run_or_is_skipped(self, address, long_run, tmp_path):
         run = shutil.copytree(long_run, tmp_path / "solo")
         (run / "sequence.9" / "step1.camera.png").write_bytes(b"no image")
-        with pytest.raises(DataError, match=r"^\S*sequence\.9.step1\.camera\.png: .*--on-error skip\.$"):
+        with pytest.raises(DataError, match=r"^\S*sequence\.9.step1\.camera\.png: .*`on_error='skip'`\.$"):
             gtpipe.convert(run, tmp_path / "out", ray_address=address)
         assert not (tmp_path / "out").exists()
         result = gtpipe.convert(run, tmp_path / "out", on_error="skip", ray_address=address)
@@ -75,7 +92,7 @@ class TestInAProgramThatUsesRay:
 
     def test_strict_holds_on_the_workers(self, address, tmp_path):
         gtpipe.write(tmp_path / "data", [{"rgb": np.zeros((2, 2, 3), "u1")}, {"rgb": None}], kinds={"rgb": "rgb"})
-        with pytest.raises(DataError, match=r"no image.*--strict"):
+        with pytest.raises(DataError, match=r"no image.*`strict=True`"):
             gtpipe.convert(tmp_path / "data", tmp_path / "out", to="images", strict=True, ray_address=address)
 
     def test_a_run_that_was_begun_here_resumes_there(self, address, numbers, tmp_path):
@@ -159,7 +176,7 @@ class TestInAProgramThatUsesRay:
         assert gtpipe.convert("x.npy", "out", ray_address=address).written == CAPTURES
 
     def test_what_the_cluster_does_not_have(self, address, numbers, tmp_path):
-        with pytest.raises(BackendError, match=r"no GPU in the Ray cluster.*--backend cpu"):
+        with pytest.raises(BackendError, match=r"no GPU in the Ray cluster.*`backend='cpu'`"):
             gtpipe.process(numbers, tmp_path / "out", None, backend="gpu", ray_address=address)
         with pytest.raises(ArgumentError, match="more than 1"):
             gtpipe.convert(numbers, tmp_path / "out", workers=2, ray_address=address)
@@ -186,12 +203,12 @@ class TestInAProgramThatUsesRay:
         steps = [{"use": OnTheCpuInstead(), "input": "x"}]
         with cluster.one_more_node(num_cpus=2, num_gpus=1):  # only a number: no GPU is behind it
             result = gtpipe.process(numbers, tmp_path / "out", steps, backend="gpu", ray_address=address)
-            with pytest.raises(BackendError, match=r"The Ray worker on .*--backend cpu"):
+            with pytest.raises(BackendError, match=r"The Ray worker on .*`backend='cpu'`"):
                 gtpipe.process(numbers, tmp_path / "none", None, backend="gpu", ray_address=address)
             chosen = gtpipe.process(numbers, tmp_path / "none", None, dry_run=True, ray_address=address)
         assert json.loads((tmp_path / "asked.json").read_text()) == {"CPU": 2, "GPU": 1}
         assert result.backend == "gpu" and np.array_equal(values(result.destination), -np.load(numbers))
-        assert chosen.backend == "cpu" and "gpu extra" in chosen.notes[0]
+        assert chosen.backend == "cpu" and "gpu-cu12 extra" in chosen.notes[0]
 
 
 def test_a_step_of_the_main_script_and_a_connection_of_gtpipes_own(cluster, numbers, tmp_path):
@@ -231,6 +248,12 @@ def test_an_address_where_there_is_no_cluster(numbers, tmp_path):
         ended = cli("convert", numbers, tmp_path / "out", "--ray-address", address)
     (line,) = ended.stderr.splitlines()
     assert ended.returncode == 1 and f"No Ray cluster answers at '{address}'" in line and "refused" in line
+
+
+def test_a_port_that_is_another_programs(cluster, lasting_proxy, numbers, tmp_path):
+    address = lasting_proxy.endpoint.removeprefix("http://")  # a web server, as Ray's dashboard is
+    ended = cli("convert", numbers, tmp_path / "out", "--ray-address", address)  # which gives up after two minutes
+    assert ended.returncode == 1 and "Check that the port is the head's" in ended.stderr.splitlines()[-1]
 
 
 def test_a_driver_on_no_machine_of_the_cluster(cluster, numbers, tmp_path, monkeypatch):

@@ -13,6 +13,7 @@ from gtpipe.sentis.enums import DataType
 from gtpipe.sentis.graph.expr import variable
 from gtpipe.sentis.graph.program import Program
 from gtpipe.sentis.graph.tracing import Input, TracingOps
+from gtpipe.sentis.ops.declaration import Operand
 
 
 @pytest.mark.parametrize("array", [np.zeros(5, "f4"), np.zeros(6, "i4"), np.zeros(12, "f4")[::2]])
@@ -26,7 +27,7 @@ def test_a_program_refuses_an_array_that_its_kernels_would_misread(array):
 @pytest.mark.parametrize("index", [variable(4), variable(3) - 1])
 def test_an_op_cannot_read_where_it_is_not_provably_in_bounds(index):
     with pytest.raises(IndexError, match="could lie outside"):
-        Input(DataType.FLOAT, [3])[[index]]
+        Operand.__getitem__(Input(DataType.FLOAT, [3]), [index])  # as a formula indexes its operands
 
 
 def test_no_guard_is_an_assert():

@@ -53,6 +53,10 @@ def test_products(ops):
     check(ops, "mat_mul", floats(400, 1100), floats(1100, 70))
     check(ops, "mat_mul", floats(2, 50, 40, 3), floats(3, 4))
     check(ops, "conv", floats(1, 130, 9, 70), floats(20, 130, 3, 3), floats(20), 1, [1, 1], [1] * 4, [1, 1], "relu")
+    for side in (7, 9, 14):  # short lines, and a last tile of 49, 17 or 4 columns
+        check(
+            ops, "conv", floats(1, 4, side, side), floats(200, 4, 3, 3), floats(200), 1, [1, 1], [1] * 4, [1, 1], "none"
+        )
     for step in (2, 3):
         check(ops, "conv", floats(2, 3, 31, 301), floats(9, 3, 3, 5), None, 1, [step] * 2, [2] * 4, [1, 2], "none")
     check(ops, "conv_transpose", floats(2, 5, 40, 70), floats(5, 9, 4, 4), floats(9), [2, 2], [1] * 4, [1, 0], "relu")

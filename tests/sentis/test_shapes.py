@@ -197,3 +197,7 @@ def test_compatible_shapes():
     assert [shape.is_compatible(other) for other in others] == [True, True, False, False]
     with pytest.raises(ArgumentError, match="do not broadcast"):
         SymbolicTensorShape(2).broadcast(SymbolicTensorShape(3))
+
+
+def test_the_unknown_dim_has_a_name():
+    assert str(SymbolicTensorShape(2, SymbolicTensorDim.UNKNOWN)) == "(2, ?)"

@@ -188,3 +188,9 @@ def test_a_tensor_that_needs_gradients_is_refused():
     torch = pytest.importorskip("torch")
     with pytest.raises(ArgumentError, match="detach"):
         TensorFloat.from_dlpack(torch.zeros(2, requires_grad=True))
+
+
+def test_dlpack_gets_a_copy_of_a_read_only_array():
+    array = np.frombuffer(np.float32([1, 2]).tobytes(), np.float32)
+    taken = np.from_dlpack(TensorFloat.from_numpy(array))
+    assert taken.tolist() == [1, 2] and not np.shares_memory(taken, array)

@@ -5,7 +5,6 @@ import math
 import numpy as np
 
 from gtpipe.errors import ArgumentError
-from gtpipe.perception.codecs.colors import IGNORED
 from gtpipe.perception.codecs.encoders import encode_png
 from gtpipe.perception.exporters.common.trainer_format import Frame
 from gtpipe.perception.labels.camera import Camera
@@ -14,9 +13,10 @@ from gtpipe.perception.labels.id_maps import relabelled
 from gtpipe.perception.labels.masks import BlankMasks, InstanceMaskColumns, class_map
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
+from gtpipe.perception.model.kinds import IGNORED
 from gtpipe.perception.model.schema import Column
 
-_LEVELS = np.iinfo(np.uint16).max
+_LEVELS = np.iinfo(np.uint16).max - 1  # readers of BOP take the highest for empty space
 
 
 class Depths:
@@ -36,7 +36,10 @@ class Depths:
             return None
         values = frame.read(column.name).astype(np.float32)
         values[~((values > 0) & np.isfinite(values))] = 0
-        return values if column.kind == kinds.DEPTH else camera.depth_from_range(*_rays(camera, values), values)
+        if column.kind == kinds.DEPTH:
+            return values
+        depth = camera.depth_from_range(*_rays(camera, values), values)
+        return np.nan_to_num(depth) if camera.is_distorted else depth
 
     def points(self, frame: Frame) -> Array | None:
         """The (H, W, 3) points, which are all 0 where there is no surface."""
@@ -44,7 +47,7 @@ class Depths:
         if not camera.has_rays or (depth := self.of(frame)) is None:
             return None
         points = camera.unproject(*_rays(camera, depth), depth)
-        if camera.is_orthographic:
+        if camera.is_orthographic or camera.is_distorted:
             points[depth == 0] = 0
         return points
 
@@ -60,7 +63,7 @@ class Depths:
             if not may_coarsen:
                 raise ArgumentError(
                     f"{frame}: its depth reaches {farthest:g} m, and a PNG of {scale:g} mm a level ends at "
-                    f"{_LEVELS * scale / 1000:g} m. Give --depth-scale {fitting} or more, or clip the depth in a step."
+                    f"{_LEVELS * scale / 1000:g} m. Give `depth_scale={fitting}` or more, or clip the depth in a step."
                 )
             frame.losses[f"Captures with a depth_scale above {scale:g}, so that their farthest surface fits"] += 1
             scale = float(fitting)
@@ -71,8 +74,8 @@ class Depths:
 
 
 def _rays(camera: Camera, image: Array) -> tuple[Array, Array]:
-    height, width = image.shape
-    return camera.pixel_rays(0, width).astype(np.float32), camera.pixel_rays(1, height).astype(np.float32)[:, None]
+    x, y = camera.image_rays(*image.shape)
+    return x.astype(np.float32), y.astype(np.float32)
 
 
 class ClassMasks:

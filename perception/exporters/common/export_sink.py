@@ -33,12 +33,15 @@ _NAME_LOCKS = [threading.Lock() for _ in range(64)]
 
 
 class ExportSink(Sink):
-    """Writes one export. Each shard has a log with a line for each capture: its files, and the exporter's record."""
+    """Writes one export.
+
+    Each shard has a log with a line for each capture: its files and its record as JSON, a tab, and its attachment.
+    """
 
     def __init__(self, path: Location, schema: Schema, exporter: Exporter, *, overwrite: bool, job: str | None) -> None:
         super().__init__(schema, Transaction(path, _shard_files, overwrite=overwrite, job=job, is_export=True))
         self._destination, self._shared_folder = self._transaction.destination, self._transaction.shared_folder
-        self._exporter, self.notes = exporter, exporter.notes
+        self._exporter, self.notes, self.seldom_read = exporter, exporter.notes, exporter.seldom_read
         self._is_copy = False
 
     def __getstate__(self) -> dict[str, Any]:
@@ -81,20 +84,29 @@ class ExportSink(Sink):
     def _export(self, stage: "_Stage", batch: Captures, row: int) -> bytes | DataError:
         """Stage a capture's files, and return its line of the log."""
         try:
-            files, record, classes = self._exporter.export(Row(self._schema, batch, row))
+            files, record, classes, attachment = self._exporter.export(Row(self._schema, batch, row))
         except DataError as error:
             return error
         stage.classes.update(classes)
         written = [stage.write(name, content) for name, content in files.items()]
-        return json.dumps([written, record]).encode() + b"\n"
+        return b"%b\t%b\n" % (json.dumps([written, record]).encode(), attachment)
 
     def _finish(self, shards: Sequence[ShardRecord], folder: str) -> Iterator[StoredFile]:
         """Yield the captures' files, and then those that are about all captures, which are written into `folder`."""
 
-        def records() -> Iterator[Any]:
-            return (record for shard in shards for _, record in _log(self._storage, shard))
+        def records() -> Iterator[tuple[Any, bytes]]:
+            return ((record, attachment) for shard in shards for _, record, attachment in _log(self._storage, shard))
 
-        of_captures = (file for shard in shards for file in _logged_files(self._storage, shard))
+        def placed(file: StoredFile) -> StoredFile:
+            if not (name := self._exporter.renamed.get(names.exported_name(file.name))):
+                return file
+            moved = self._storage.write(_staged(folder, name), [self._storage.read(file.name)])
+            if self._storage.is_local:  # in a bucket, another writer may be using the shard
+                self._storage.delete(file.name, or_raise=True)
+            return moved
+
+        self._exporter.renamed = self._exporter.new_names(records)
+        of_captures = (placed(file) for shard in shards for file in _logged_files(self._storage, shard))
         of_all = (self._storage.write(_staged(folder, name), parts) for name, parts in self._exporter.finish(records))
         for file in itertools.chain(of_captures, of_all):
             self.bytes_written += file.size
@@ -156,13 +168,17 @@ def _staged(folder: str, name: str) -> str:
     return f"{folder}/{name}"
 
 
-def _log(storage: Storage, shard: ShardRecord) -> Iterator[Any]:
+def _log(storage: Storage, shard: ShardRecord) -> Iterator[tuple[Any, Any, bytes]]:
+    """Yield each capture's files, record and attachment."""
     with storage.open(StoredFile(*shard.details)) as lines:
-        yield from map(parse_json, lines)
+        for line in lines:
+            tab = line.index(b"\t")
+            files, record = parse_json(line[:tab])
+            yield files, record, line[tab + 1 : -1]
 
 
 def _logged_files(storage: Storage, shard: ShardRecord) -> Iterator[StoredFile]:
-    return (StoredFile(*file) for files, _ in _log(storage, shard) for file in files)
+    return (StoredFile(*file) for files, _, _ in _log(storage, shard) for file in files)
 
 
 def _shard_files(storage: Storage, shard: ShardRecord) -> Iterator[StoredFile]:

@@ -22,8 +22,8 @@ from gtpipe.perception.views.splits import PART_KEY, SPLIT, TRAIN, asked_for, sp
 
 File = tuple[str, Iterable[bytes]]
 """A path from the destination, with `/`, and the parts of the file's content."""
-Records = Callable[[], Iterator[Any]]
-"""Each call streams the `Piece.record` of every exported capture, in row order."""
+Records = Callable[[], Iterator[tuple[Any, bytes]]]
+"""Each call streams the `Piece.record` and the `Piece.attachment` of every exported capture, in row order."""
 
 
 @dataclass(frozen=True)
@@ -94,6 +94,8 @@ class Piece(NamedTuple):
     """JSON for `finish`."""
     classes: Sequence[tuple[str, str]] = ()
     """The split with the class of each object written. A mask may have given classes that no list has."""
+    attachment: bytes = b""
+    """A long text for `finish`, without a line break. Unlike the record, it is not parsed on the way."""
 
 
 class Exporter(ABC):
@@ -106,10 +108,16 @@ class Exporter(ABC):
     """The fields of ExportOptions that mean something to it."""
     lays_out_splits = False
     """Whether it places each split itself. Otherwise it is run once for each, in a folder of that name."""
+    is_2d = False
+    """Whether it needs only images and 2D labels, which a reader can keep from its scan."""
     default_split: str | None = None
     """The shares for a source that has no splits, if the format's trainers need some."""
     skipped: Sequence[Skipped] = ()
     """The captures that were left out. It is set before `finish`."""
+    renamed: Mapping[str, str] = {}
+    """What `new_names` gave. It is set before `finish`."""
+    seldom_read: Sequence[str] = ()
+    """The tensor columns whose values `export` needs for few captures. Steps compute them only for those."""
 
     def __init__(self, export: Export) -> None:
         self.schema = export.schema
@@ -122,6 +130,13 @@ class Exporter(ABC):
     @abstractmethod
     def export(self, capture: Row) -> Piece:
         """Turn one capture into files. It is called on several threads. A DataError skips the row or stops."""
+
+    def new_names(self, records: Records) -> Mapping[str, str]:
+        """New paths for captures' files whose names depend on which captures were skipped.
+
+        The files move in row order, so one may take the path that an earlier one has left.
+        """
+        return {}
 
     @abstractmethod
     def finish(self, records: Records) -> Iterable[File]:
@@ -154,16 +169,16 @@ class PerSplit(Exporter):
 
     def export(self, capture: Row) -> Piece:
         split = capture[SPLIT] or TRAIN
-        files, record, _ = self._of(split).export(capture.select(self._part.schema))
+        files, record, _, attachment = self._of(split).export(capture.select(self._part.schema))
         folder = self._part.folder_of(split)
-        return Piece({f"{folder}/{name}": content for name, content in files.items()}, [split, record])
+        return Piece({f"{folder}/{name}": content for name, content in files.items()}, [split, record], (), attachment)
 
     def finish(self, records: Records) -> Iterable[File]:
-        def records_of(split: str) -> Iterator[Any]:
-            return (record for own, record in records() if own == split)
+        def records_of(split: str) -> Iterator[tuple[Any, bytes]]:
+            return ((record, attachment) for (own, record), attachment in records() if own == split)
 
         columns = {SPLIT}
-        for split in dict.fromkeys(split for split, _ in records()):
+        for split in dict.fromkeys(split for (split, _), _ in records()):
             exporter = self._of(split)
             for name, parts in exporter.finish(functools.partial(records_of, split)):
                 yield f"{self._part.folder_of(split)}/{name}", parts

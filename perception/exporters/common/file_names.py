@@ -1,19 +1,18 @@
 """Names for an export's files that are valid on every system, and distinct even where letter case is ignored."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import xxhash
 
 from gtpipe.perception.model.provenance import Provenance
 from gtpipe.perception.model.schema import KEYS
+from gtpipe.perception.store.names import WINDOWS_DEVICE
 from gtpipe.perception.views.scenes import run_digests
 
 # What some system refuses in a name, or takes for more than a name.
-_UNSAFE = re.compile(
-    r'[\x00-\x1f\x7f<>:"/\\|?*\ud800-\udfff]|[. ]\Z|\A[. ]|\A(?i:con|prn|aux|nul|com\d|lpt\d)(?=\.|\Z)'
-)
+_UNSAFE = re.compile(rf'[\x00-\x1f\x7f<>:"/\\|?*\ud800-\udfff]|[. ]\Z|\A[. ]|\A{WINDOWS_DEVICE.pattern}')
 _MAX_NAME_BYTES = 255
 _MAX_PART_BYTES = 64
 # Lists of names are split at spaces, and some trainers cannot open a path that is not ASCII.
@@ -32,6 +31,16 @@ class CaptureNames:
         run, sequence, step, sensor = (key[name] for name in KEYS)
         further = (str(value) for name, value in key.items() if name not in KEYS)
         parts = _plain(run), f"{sequence:06}", f"{step:03}", _plain(sensor), *further
+        return self._joined(parts, run, sensor)
+
+    def of_sequence(self, run: str, sequence: int, sensor: str = "") -> str:
+        """The name for a sequence, or for one camera's part of it."""
+        return self._joined([_plain(run), f"{sequence:06}", _plain(sensor)], run, sensor)
+
+    def of_run(self, run: str) -> str:
+        return self._joined([_plain(run)], run, "")
+
+    def _joined(self, parts: Iterable[str], run: str, sensor: str) -> str:
         return "-".join([*filter(None, parts), short_hash(self._digests.get(run, ""), run, sensor)])
 
 

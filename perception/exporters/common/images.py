@@ -6,9 +6,10 @@ import zlib
 
 import numpy as np
 from PIL import Image
-from PIL.JpegImagePlugin import JpegImageFile
 
+from gtpipe.perception.codecs import packing
 from gtpipe.perception.codecs.encoders import encode_image_png
+from gtpipe.perception.codecs.photos import check_jpeg, is_jpeg, suits_trainers
 from gtpipe.perception.codecs.png_files import GREY, as_rgb_png, png_file
 from gtpipe.perception.io.limits import MAX_IMAGE_BYTES
 from gtpipe.perception.io.source_files import read_bytes, reading
@@ -18,26 +19,29 @@ from gtpipe.perception.model.tensor_column import LazyTensor
 PNG, JPEG = ".png", ".jpg"
 
 _JPEG_QUALITY = 95
-_JPEG_START = b"\xff\xd8\xff"
 _ADLER_MODULUS = 65521
 _ZLIB_START, _LAST_BLOCK = b"\x78\x01", b"\x03\x00"
 
 
-def image_file(image: LazyTensor, suffix: str | None) -> tuple[str, bytes]:
-    """The suffix and the content of an image's file: the source's own, if that has three channels and is unchanged.
+def image_file(image: LazyTensor, suffix: str | None, applies_exif: bool = False) -> tuple[str, bytes]:
+    """The suffix and the content of an image's file: the source's own, if trainers read that as gtpipe does.
 
-    Without `suffix`, a colour JPEG stays one, and all else is PNG.
+    Without `suffix`, a JPEG stays one, and all else is PNG. `applies_exif` says that all the format's trainers turn an
+    image as its EXIF says. Otherwise one that needs turning is written upright.
     """
-    if image.path is not None and image.shape[2:] == (3,):
+    size, content = (image.shape[0], image.shape[1]), b""
+    if (packed := image.packed_bytes()) and packed.packing == packing.JPEG:
+        content = packed.read()[0].tobytes()
+    elif image.path is not None and image.shape[2:] == (3,):
         with reading(image.path):
             content = read_bytes(image.path, MAX_IMAGE_BYTES)
-        if suffix != JPEG and (png := as_rgb_png(content, image.shape[0], image.shape[1])):
-            return PNG, png
-        # Some trainers rotate an image as its EXIF says, away from its labels.
-        if suffix != PNG and content.startswith(_JPEG_START) and b"Exif\0" not in content:
-            image.read()  # a JPEG has no checksum
-            if JpegImageFile(io.BytesIO(content)).mode == "RGB":
-                return JPEG, content
+            if is_jpeg(content):
+                check_jpeg(content, size)
+    if suffix != PNG and is_jpeg(content) and suits_trainers(content, size, applies_exif):
+        return JPEG, content
+    has_exif = content.find(b"eXIf", 0, content.find(b"IDAT")) >= 0
+    if suffix != JPEG and content and not has_exif and (png := as_rgb_png(content, *size)):
+        return PNG, png
     if suffix != JPEG:
         return PNG, encode_image_png(image.read())
     encoded = io.BytesIO()

@@ -2,12 +2,15 @@
 
 import bisect
 import itertools
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 
 from gtpipe.perception.model.packed_ints import PackedInts
+from gtpipe.perception.model.schema import KEYS
+from gtpipe.perception.views.splits import splits_of
 
 
 def image_id(row: int, part: int | None = None) -> int:
@@ -40,3 +43,21 @@ class Numbering:
     def _key(self, number: int) -> tuple[Any, ...]:
         values = zip(self._columns, self._is_string, strict=True)
         return tuple(self._strings[column[number]] if is_string else column[number] for column, is_string in values)
+
+
+class FrameNumbers:
+    """Numbers the rows of each camera in each sequence and split, from 1. `keys` streams all rows, in order."""
+
+    def __init__(self, keys: Callable[[], Iterable[pa.Table]]) -> None:
+        self._rows, self._numbers = Numbering(keys(), KEYS), PackedInts()
+        rows = (row for table in keys() for row in zip(table.to_pylist(), splits_of(table).to_pylist(), strict=True))
+        for _, sequence in itertools.groupby(rows, lambda row: (row[0]["run"], row[0]["sequence"])):
+            counts = Counter[tuple[str, str]]()
+            for key, split in sequence:
+                counts[key["sensor"], split] += 1
+                self._numbers.append(counts[key["sensor"], split])
+
+    def of(self, key: Mapping[str, Any]) -> int:
+        row = self._rows.get(tuple(key[name] for name in KEYS))
+        assert row is not None
+        return self._numbers[row]

@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gtpipe.perception.exporters.common.cameras import distortion_error
 from gtpipe.perception.exporters.common.exporter import Unusable
 from gtpipe.perception.exporters.common.trainer_format import Frame
 from gtpipe.perception.labels.axes import OPENCV, UNITY, Axes
 from gtpipe.perception.labels.boxes import UNCLASSED, Box, Detection, Search, find_boxes, object_fault
-from gtpipe.perception.labels.camera import PERSPECTIVE, Camera
+from gtpipe.perception.labels.camera import Camera
 from gtpipe.perception.labels.classes import JoinedClasses, own_classes
 from gtpipe.perception.labels.column_choice import ColumnChooser, RunLabelers
 from gtpipe.perception.labels.geometry import rotation_matrix
@@ -54,7 +55,9 @@ class Poses:
     def camera(self, frame: Frame) -> Camera:
         """The capture's camera. Raises unless it is a perspective one with intrinsics."""
         camera = Camera.of(frame[self._camera], Axes.of(self._camera))
-        if not (camera.has_rays and camera["projection"] == PERSPECTIVE):
+        if camera.is_distorted:
+            raise distortion_error(frame, "KITTI and BOP hold only a pinhole")
+        if not camera.has_rays or camera.is_orthographic:
             projection = camera["projection"].item() or "unknown"
             raise Unusable(f"its camera is {projection}, and the format needs a pinhole's intrinsics")
         return camera
@@ -110,8 +113,3 @@ class Poses:
                     placement = centres[at] * signs, axes[at], np.abs(sizes[at])
                     poses.append(Pose(id_, number, *placement, boxes.get(id_), is_hidden, shares))
         return poses
-
-
-def camera_matrix(camera: Camera) -> Array:
-    """OpenCV's matrix K, in which a pixel's centre is an integer."""
-    return np.array([[camera["fx"], 0, camera["cx"] - 0.5], [0, camera["fy"], camera["cy"] - 0.5], [0, 0, 1]])

@@ -27,10 +27,11 @@ from gtpipe.perception.labels.objects import Objects
 from gtpipe.perception.model import kinds, links
 from gtpipe.perception.model.captures import Key
 from gtpipe.perception.model.element_type import Array
+from gtpipe.perception.model.packed_ints import PackedInts
+from gtpipe.perception.model.provenance import OUTLINES_KEY, outlines
 from gtpipe.perception.model.schema import KEYS, Column
+from gtpipe.perception.store.names import EXPORT_SOURCES, EXPORT_SUMMARY
 from gtpipe.perception.views.splits import SPLIT, TRAIN, has_splits
-
-SUMMARY, SOURCES = "export.json", "sources.jsonl"
 
 
 class Frame:
@@ -42,6 +43,8 @@ class Frame:
     def __init__(self, row: Row, key: Mapping[str, Any], stem: str, split: str) -> None:
         self.row, self.key, self.stem, self.split = row, key, stem, split
         self.files: dict[str, bytes] = {}
+        self.attachment = b""
+        """As for a `Piece`."""
         self.losses: Counter[str] = Counter()
         """How often each kind of loss occurred, by its description."""
         self.instance_ids: Sequence[int | None] | None = None
@@ -132,7 +135,7 @@ class Frame:
 
     def checked(self, blank_masks: BlankMasks, ids: Array, labelers: Sequence[Column]) -> Array:
         """A map of the capture's ids. Raises if it is blank, though other labels show an object that it would paint."""
-        if not ids.any() and (fault := blank_masks.fault(self.records, 0, ids, labelers)):
+        if blank_masks.is_blank(ids) and (fault := blank_masks.fault(self.records, 0, ids, labelers)):
             raise Unusable(fault)
         return ids
 
@@ -163,6 +166,10 @@ class Written(NamedTuple):
     losses: Mapping[str, int]
     details: Any
     """What the format's `write` returned for it."""
+    attachment: bytes
+
+    def __str__(self) -> str:
+        return str(Key(*(self.key[name] for name in KEYS)))
 
 
 Captured = Callable[[], Iterator[Written]]
@@ -174,13 +181,15 @@ class TrainerFormat(Exporter):
 
     takes: Sequence[str] = "pick", "jpeg"
     lays_out_splits = True
+    applies_exif = False
+    """Whether all its trainers turn an image as its EXIF says."""
 
     def __init__(self, export: Export) -> None:
         super().__init__(export)
         self._export, self.options = export, export.options
-        self._flag = f"--to {export.format}"
+        self.flag = f"`to={export.format!r}`"
         self.chooser = ColumnChooser(
-            export.schema, self.options.pick, self._flag, provenance=export.provenance, is_sound=export.is_sound
+            export.schema, self.options.pick, self.flag, provenance=export.provenance, is_sound=export.is_sound
         )
         self.facts: dict[str, Any] = {}
         """For the summary: the classes, units and axes."""
@@ -190,16 +199,17 @@ class TrainerFormat(Exporter):
         self._has_objects = False
         self._keys = [column.name for column in export.schema.of_kind(*kinds.KEYS)]
         self._split = self.chooser.use(SPLIT if has_splits(export.schema) else None)
-        self._capture_names = CaptureNames(export.provenance)
+        self.names = CaptureNames(export.provenance)
         self._image: Column | None = None
-        self._camera: Column | None = None
+        self.camera: Column | None = None
+        """The image's, if it is known. It is set by `choose_image`."""
         self.prepare(export)
         self.chooser.check_picks_are_used()
         kept = {*self._keys, *self.chooser.used}
         self.schema = export.schema.select(name for name in export.schema if name in kept)
         self.reads = [name for name in export.schema if name in kept | self.chooser.consulted]
         if lost := [name for name in export.schema.confirmed() if name not in kept]:
-            self.notes.append(f"{self._flag} does not carry these columns: {', '.join(lost)}.")
+            self.notes.append(f"{self.flag} does not carry these columns: {', '.join(lost)}.")
 
     @abstractmethod
     def prepare(self, export: Export) -> None:
@@ -213,6 +223,11 @@ class TrainerFormat(Exporter):
         """Give the files that are about all the captures."""
         return ()
 
+    def refuse_parts(self, why: str) -> None:
+        """Raise if the rows are parts of frames, as after `crop_objects`."""
+        if len(self._keys) > len(KEYS):
+            raise ArgumentError(f"{why}, but '{self._keys[-1]}' tells parts apart. Use `to='bop'` or `to='coco'`.")
+
     def choose_image(self) -> Column:
         """Choose the image's column. Call it first, since the other columns are those of its camera."""
         self._image = self.chooser.best(kinds.RGB, kinds.IMAGE)
@@ -223,7 +238,7 @@ class TrainerFormat(Exporter):
             )
         with contextlib.suppress(ArgumentError):  # it only checks the image's size
             camera = links.camera_of(self._image, self._export.schema.values())
-            self._camera = self.chooser.use(camera.name if camera else None)
+            self.camera = self.chooser.use(camera.name if camera else None)
         return self._image
 
     def add_image(self, frame: Frame, path: str, suffix: str | None = None) -> str:
@@ -232,9 +247,9 @@ class TrainerFormat(Exporter):
         if (image := frame.row.undecoded(self._image.name)) is None:
             raise Unusable("it has no image")
         frame.check_size("its image", image.shape[:2])
-        if (camera := frame[self._camera]) and camera["width"] and camera["height"]:
+        if (camera := frame[self.camera]) and camera["width"] and camera["height"]:
             frame.check_size("the frame that its labels refer to", (camera["height"], camera["width"]))
-        suffix, content = image_file(image, JPEG if self.options.jpeg else suffix)
+        suffix, content = image_file(image, JPEG if self.options.jpeg else suffix, self.applies_exif)
         frame.files[path + suffix] = content
         return path.rpartition("/")[2] + suffix
 
@@ -246,41 +261,55 @@ class TrainerFormat(Exporter):
     def export(self, capture: Row) -> Piece:
         key = {name: capture[name] for name in self._keys}
         split = (capture[SPLIT] if self._split else None) or TRAIN
-        frame = Frame(capture, key, self._capture_names.of(key), self._export.folder_of(split))
+        frame = Frame(capture, key, self.names.of(key), self._export.folder_of(split))
         details = self.write(frame)
         record = next(iter(frame.files)), frame.split, frame.key, frame.instance_ids, +frame.losses, details
-        return Piece(frame.files, record, [(split, name) for name in frame.classes if self._split])
+        return Piece(frame.files, record, [(split, name) for name in frame.classes if self._split], frame.attachment)
 
     def finish(self, records: Records) -> Iterable[File]:
-        def captured() -> Iterator[Written]:
-            return _numbered(records(), self._export)
+        numbers = PackedInts()
 
-        yield SOURCES, map(self._source_line, captured())
+        def numbered() -> Iterator[Written]:
+            for each in _numbered(records(), self._export):
+                numbers.append(each.number)
+                yield each
+
+        def captured() -> Iterator[Written]:
+            return (
+                Written._make([number, *record, text])
+                for number, (record, text) in zip(numbers, records(), strict=True)
+            )
+
+        yield EXPORT_SOURCES, map(self._source_line, numbered())
         self._check_some_object_is_left()
         yield from self.conclude(captured)
-        self.notes += [f"{fate}: {count:,}." for fate, count in self.losses.items()]
+        self.notes += [f"{fate}: {count:,}." for fate, count in self.losses.items() if count]
         summary = {"format": self._export.format, "gtpipe": __version__, "splits": self.counts, **self.facts}
+        # With its scenes, an export that is read again is split as its source is.
+        summary["scenes"] = [record for record in self._export.provenance if "scenes" in record]
+        if applied := outlines(self._export.provenance):
+            summary[OUTLINES_KEY] = applied
         summary |= {"notes": self.notes, "skipped": [each._asdict() for each in self.skipped]}
-        yield SUMMARY, [json.dumps(summary, indent=1).encode()]
+        yield EXPORT_SUMMARY, [json.dumps(summary, indent=1).encode()]
 
     def _check_some_object_is_left(self) -> None:
         causes = [f"{fate}: {self.losses[fate]:,}" for fate in (UNCLASSED, UNBOXED) if self.losses[fate]]
         causes += [f"{what}: {why}" for what, why in self.skipped if why.startswith(OBJECT_FAULT)]
         if causes and not self._has_objects:
             raise DataError(
-                f"{self._flag} would lose every object. {causes[0]}. "
-                "Check the labelers' classes with `gtpipe info`, or choose other labels with --pick or 'keep'."
+                f"{self.flag} would lose every object. {causes[0]}. "
+                "Check the labelers' classes with `gtpipe info`, or choose other labels with `pick=` or 'keep'."
             )
 
     def _source_line(self, each: Written) -> bytes:
         self.counts[each.split] += 1
         self.losses.update(each.losses)
         self._has_objects |= bool(each.instance_ids)
-        line = {"id": each.number, "file": each.file, "split": each.split, **each.key}
+        line = {"id": each.number, "file": self.renamed.get(each.file, each.file), "split": each.split, **each.key}
         return json.dumps(line | {"instance_ids": each.instance_ids}).encode() + b"\n"
 
 
-def _numbered(records: Iterable[Any], export: Export) -> Iterator[Written]:
+def _numbered(records: Iterable[tuple[Any, bytes]], export: Export) -> Iterator[Written]:
     """Give each record its image id, by finding its row among the source's keys.
 
     Both are in row order. The records may lack some rows, or have several parts of one.
@@ -288,8 +317,8 @@ def _numbered(records: Iterable[Any], export: Export) -> Iterator[Written]:
     keys = (key for table in export.keys() for key in table.to_pylist())  # noqa: SIM118 - no dict
     rows = enumerate(keys) if export.rows is None else zip(map(int, export.rows), keys, strict=True)
     row, source_key = -1, dict[str, Any]()
-    for record in records:
-        each = Written(0, *record)
+    for record, attachment in records:
+        each = Written._make([0, *record, attachment])
         while row < 0 or any(source_key.get(name, value) != value for name, value in each.key.items()):
             row, source_key = next(rows)
         yield each._replace(number=image_id(row, *(each.key[name] for name in each.key.keys() - source_key.keys())))

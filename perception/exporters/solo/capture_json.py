@@ -7,19 +7,24 @@ from typing import Any
 import numpy as np
 
 from gtpipe.errors import DataError
-from gtpipe.perception.codecs.colors import IGNORED, spare_colors
+from gtpipe.perception.codecs.colors import spare_colors
 from gtpipe.perception.codecs.encoders import encode_png
 from gtpipe.perception.dataset import Row
+from gtpipe.perception.exporters.common.cameras import distortion_error
 from gtpipe.perception.exporters.solo.capture_files import CaptureFiles, float_file, image_file, mask_file
 from gtpipe.perception.exporters.solo.object_json import as_solo, object_info
 from gtpipe.perception.exporters.solo.origins import Origins
 from gtpipe.perception.io.json_fields import JsonObject
 from gtpipe.perception.labels import camera as optics
 from gtpipe.perception.labels.id_maps import regions
+from gtpipe.perception.labels.masks import with_one_ignored_id
 from gtpipe.perception.model import kinds
+from gtpipe.perception.model.captures import Key
 from gtpipe.perception.model.column_names import ALPHA, CAMERA, EXTRAS, HIERARCHY, METRICS, RGB, is_custom_name
 from gtpipe.perception.model.element_type import Array
-from gtpipe.perception.model.schema import Column
+from gtpipe.perception.model.kinds import IGNORED
+from gtpipe.perception.model.provenance import CONVERTED_KEY
+from gtpipe.perception.model.schema import KEYS, Column
 from gtpipe.perception.readers.solo import definitions, record_types
 from gtpipe.perception.readers.solo.extras import restored
 from gtpipe.perception.readers.solo.hierarchy import with_relatives
@@ -58,6 +63,8 @@ class CaptureJson:
         extras, rests = self._role(EXTRAS), self._role(METRICS)
         if type(extras) is not dict or "@capture" not in extras:
             extras = {"@capture": {}}
+            if self._origin.other_format:
+                extras[CONVERTED_KEY] = self._origin.other_format
         order = extras.get("@order", {})
         capture = self._capture(extras["@capture"])
         metrics = [self._metric(rest) for rest in rests] if type(rests) is list else []
@@ -112,6 +119,8 @@ class CaptureJson:
     def _capture(self, rest: JsonObject) -> JsonObject:
         """The camera's record with its annotations. Here and below, `rest` is what no column holds of a record."""
         sensor, camera, rgb = self._row["sensor"], self._role(CAMERA), self._role(RGB)
+        if optics.Camera.of(camera).is_distorted:
+            raise distortion_error(Key(*(self._row[name] for name in KEYS)), "SOLO has no place for it")
         has_pose = camera is not None and None not in (camera["position"], camera["rotation"])
         if not has_pose or camera["projection"] not in optics.UNITY_NAMES:
             raise DataError("SOLO needs its camera's pose and projection, and it has none. Leave that capture out.")
@@ -253,6 +262,7 @@ class CaptureJson:
             self._fill_objects(record, rest, record_types.INSTANCE_MASK, column.name, objects)
             colors = {each["instance_id"]: each["color"] for each in objects}
         elif column.kind == kinds.SEMANTIC:
+            values = None if values is None else with_one_ignored_id(column, values)
             colors = self._fill_classes(record, column, values)
         if values is None:
             if not self._is_verbatim:
@@ -274,12 +284,20 @@ class CaptureJson:
         objects = self._row[mask.objects] if mask.objects in self._labelers and mask.objects else None
         if objects is not None:
             self._filled.add(str(mask.objects))
+            objects = [*objects, *self._shared_regions(objects, ids)]
         else:
             boxes = {box["instance_id"]: box for box in self._all_objects(kinds.BOXES2D)}
             shown = [] if ids is None else [id_ for id_ in regions(ids).ids.tolist() if id_ > 0]
             objects = [{"instance_id": id_, "label_id": None, "label": None} | boxes.get(id_, {}) for id_ in shown]
         spares = spare_colors({tuple(each["color"]) for each in objects if each.get("color")})
         return [each | {"color": each.get("color") or list(next(spares))} for each in objects]
+
+    def _shared_regions(self, objects: list[JsonObject], ids: Array | None) -> list[JsonObject]:
+        """Entries without a class for the pixels that objects share, which are a child of each and in no list."""
+        children = {child for each in self._role(HIERARCHY) or () for child in each["children"] or ()}
+        unlisted = children - {each["instance_id"] for each in objects}
+        painted = regions(ids).ids.tolist() if unlisted and ids is not None else ()
+        return [{"instance_id": id_, "label_id": None, "label": None} for id_ in painted if id_ in unlisted and id_ > 0]
 
     def _fill_classes(self, record: JsonObject, column: Column, ids: Array | None) -> dict[int, list[int]]:
         """List a semantic mask's classes in its record, and return each class id's colour in this frame."""

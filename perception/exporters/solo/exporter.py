@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from gtpipe.errors import DataError
+from gtpipe.errors import DataError, GtpipeError
 from gtpipe.perception.dataset import Row
 from gtpipe.perception.exporters.common.exporter import Export, Exporter, File, Piece, Records
 from gtpipe.perception.exporters.solo.capture_files import CaptureFiles, twin_sensors
@@ -19,7 +19,15 @@ from gtpipe.perception.model import kinds
 from gtpipe.perception.model.provenance import PIPELINES_KEY
 from gtpipe.perception.model.schema import Column
 from gtpipe.perception.readers.solo import record_types
-from gtpipe.perception.readers.solo.definitions import ANNOTATIONS, METADATA, METRICS, MIRRORED_KEY, SENSORS, list_key
+from gtpipe.perception.readers.solo.definitions import (
+    ANNOTATIONS,
+    APPROXIMATE_KEY,
+    METADATA,
+    METRICS,
+    MIRRORED_KEY,
+    SENSORS,
+    list_key,
+)
 from gtpipe.perception.readers.solo.layout import FrameFile
 from gtpipe.perception.views.scenes import SCENES_KEY, Scenes
 from gtpipe.perception.views.splits import PART_KEY
@@ -46,7 +54,7 @@ class Solo(Exporter):
         try:
             files = CaptureFiles(capture, self._origins, self._twin_sensors)
             part = CaptureJson(capture, self._origins, files).part()
-        except DataError:
+        except GtpipeError:
             raise
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise DataError(
@@ -58,7 +66,8 @@ class Solo(Exporter):
         used: dict[str, Used] = defaultdict(dict)
         lost: Counter[str] = Counter()
         steps: dict[int, list[int]] = defaultdict(list)
-        for count, (key, group) in enumerate(itertools.groupby(records(), lambda part: part["key"])):
+        logged = (record for record, _ in records())
+        for count, (key, group) in enumerate(itertools.groupby(logged, lambda part: part["key"])):
             parts = list(group)
             frame = _frame(parts) if self._origins.is_verbatim else {"frame": count} | _frame(parts)
             frames: list[Any] = [[*key, frame], *(other for part in parts for other in part["frames"])]
@@ -178,11 +187,15 @@ def _entries(name: str, sources: list[JsonObject], used: Used, origins: Origins)
 
 def _described(entry: JsonObject, column: Column) -> JsonObject:
     """A definition with the classes, the template and the details of the column that it fills."""
-    entry = {key: value for key, value in entry.items() if key not in ("spec", TABLE_KEY, MIRRORED_KEY)}
+    entry = {
+        key: value for key, value in entry.items() if key not in ("spec", TABLE_KEY, MIRRORED_KEY, APPROXIMATE_KEY)
+    }
     if entry["@type"] in (*record_types.DEFINED_WITH_LABELS, _OBJECT_INFO):
         entry["spec"] = [{"label_id": id_, "label_name": label} for id_, label in column.labels.items()]
     if column.kind == kinds.KEYPOINTS:
         entry["template"] = column.details.get("template")
     if column.details.get("mirrored"):
         entry[MIRRORED_KEY] = True
+    if column.kind == kinds.INSTANCE and column.details.get(kinds.APPROXIMATE):
+        entry[APPROXIMATE_KEY] = True
     return entry | stated_table(column)

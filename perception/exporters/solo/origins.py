@@ -26,6 +26,8 @@ class Origin:
 
     definitions: Definitions = field(default_factory=Definitions)
     is_solo: bool = False
+    other_format: str | None = None
+    """The run's format, if that is not one of Unity's."""
     renamed: Sequence[str] = ()
     """Columns that a merge made because this run's labeler clashed with another's."""
 
@@ -88,7 +90,7 @@ def _roles(schema: Schema) -> dict[str, str]:
         )
     if len(keys := schema.of_kind(*kinds.KEYS)) > len(KEYS):
         raise ArgumentError(
-            f"SOLO has one image for a camera and step, but '{keys[-1].name}' tells several apart. Use --to npz."
+            f"SOLO has one image for a camera and step, but '{keys[-1].name}' tells several apart. Use `to='npz'`."
         )
     if CAMERA not in roles:
         raise ArgumentError("SOLO needs each capture's camera, and there is no such column. Name it in 'keep'.")
@@ -119,6 +121,8 @@ def _origins(provenance: Provenance) -> Mapping[str, Origin]:
             for name in files.keys() & TOP_FILES:
                 with contextlib.suppress(Damage):
                     origin.definitions.take(name, files[name])
+        elif "run" in record and "format" in record:
+            origins[str(record["run"])].other_format = record["format"]
         for run, fit in record.get("merged", {}).items():
             origins[run].renamed = [*origins[run].renamed, *fit["renamed"].values()]
     return origins

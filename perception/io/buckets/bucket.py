@@ -10,8 +10,18 @@ from collections.abc import Iterator, Sequence
 from typing import IO, Any, NamedTuple
 
 from gtpipe.errors import StorageError
+from gtpipe.perception.io.buckets import aws_profiles
+from gtpipe.perception.io.buckets.aws_profiles import is_set
 from gtpipe.perception.io.buckets.forked import requests_to
-from gtpipe.perception.io.buckets.requests import PAGE, WRITES, Failure, Requests, as_stat, stats_by_key
+from gtpipe.perception.io.buckets.requests import (
+    CONTAINER_SERVICES,
+    PAGE,
+    WRITES,
+    Failure,
+    Requests,
+    as_stat,
+    stats_by_key,
+)
 from gtpipe.perception.io.storage import Stat
 
 # For how long obstore tries again. A wrong address should be reported soon, but a long job should outlast an outage.
@@ -33,19 +43,11 @@ class _Variables(NamedTuple):
 
 
 STORES = {
-    "s3": _Variables(
-        "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY", ["AWS_ENDPOINT_URL", "AWS_ENDPOINT", "AWS_ENDPOINT_URL_S3"]
-    ),
+    "s3": _Variables("AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE", aws_profiles.ENDPOINTS),
     "gs": _Variables("GOOGLE_APPLICATION_CREDENTIALS", ["GOOGLE_BASE_URL"]),
     "az": _Variables("AZURE_STORAGE_ACCOUNT_NAME and AZURE_STORAGE_ACCOUNT_KEY", ["AZURE_STORAGE_ENDPOINT"]),
 }
-_S3_CREDENTIALS = "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"
-_S3_OTHER_WAYS_IN = (
-    "AWS_SKIP_SIGNATURE",
-    "AWS_WEB_IDENTITY_TOKEN_FILE",
-    "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
-    "AWS_CONTAINER_CREDENTIALS_FULL_URI",
-)
+_S3_WAYS_IN = *aws_profiles.KEYS, "AWS_SKIP_SIGNATURE", "AWS_WEB_IDENTITY_TOKEN_FILE", *CONTAINER_SERVICES
 
 
 class BucketError(StorageError):
@@ -167,7 +169,8 @@ class Bucket:
 
     def _make(self, method: str, *arguments: Any, **options: Any) -> Any:
         """Make a request. Raises Failure."""
-        seconds = _RETRY_SECONDS if self._has_answered else _RETRY_SECONDS_AT_FIRST
+        had_answered = self._has_answered
+        seconds = _RETRY_SECONDS if had_answered else _RETRY_SECONDS_AT_FIRST
         client = os.getpid(), seconds
         if client not in self._requests:
             self._check_settings()
@@ -186,12 +189,15 @@ class Bucket:
                 # obstore gives up at once when the connection drops within the answer to anything but a download.
                 if time.monotonic() > deadline or repeats == _REPEATS:
                     self._has_answered = False  # or each request that is waiting would take as long
+                    if failure.of_credentials and failure.status is None and not had_answered:
+                        raise Failure(code="no credentials") from None  # as on any machine outside a cloud
                     raise
                 repeats += 1
 
     def _check_settings(self) -> None:
         """Refuse the settings that obstore would answer with a crash, or with a long wait."""
-        if not importlib.util.find_spec("obstore"):
+        needed = ["obstore", "boto3"] if self.scheme == "s3" and aws_profiles.uses_profile() else ["obstore"]
+        if not all(map(importlib.util.find_spec, needed)):
             raise BucketError(
                 f"{self.url()} is in an object store. "
                 "Install the cloud extra from your clone of gtpipe: pip install '.[cloud]'"
@@ -201,30 +207,36 @@ class Bucket:
                 raise BucketError(f"{name} must be an address that starts with https:// or http://, with no spaces.")
         if self.scheme != "s3":
             return
-        for name in (*_S3_CREDENTIALS, "AWS_REGION", "AWS_DEFAULT_REGION"):
+        for name in (*aws_profiles.KEYS, "AWS_REGION", "AWS_DEFAULT_REGION"):
             if re.search(r"[^!-~]", os.environ.get(name, "")):
                 raise BucketError(f"{name} holds a space, a line end or an unusual character. Set it again.")
-        if _is_set("AWS_EC2_METADATA_DISABLED") and not any(map(_is_set, _S3_CREDENTIALS + _S3_OTHER_WAYS_IN)):
+        if is_set("AWS_EC2_METADATA_DISABLED") and not (any(map(is_set, _S3_WAYS_IN)) or aws_profiles.uses_profile()):
             raise self._error(Failure(code="no credentials"), "get", "")
 
     def _error(self, failure: Failure, method: str, key: str) -> OSError:
         variables, status, code = STORES[self.scheme], failure.status, failure.code
         needs_no_object = method in ("list", "list_with_delimiter", "put", "create")
-        if status == 404 and not (needs_no_object or code in ("NoSuchBucket", "ContainerNotFound")):
+        lacks_more = needs_no_object or failure.of_credentials or code in ("NoSuchBucket", "ContainerNotFound")
+        if status == 404 and not lacks_more:
             return FileNotFoundError(errno.ENOENT, "No such object", self.url(key))
         hosts = [match["host"] for name in variables.endpoints if (match := _ENDPOINT.match(os.getenv(name, "")))]
         server, answer = hosts[-1] if hosts else "the store", f"{status} {code}".strip()
-        if status == 404:
-            cause = f"{server} has no bucket '{self.name}'. Check the name, or create the bucket"
-        elif code == "no credentials":
+        if failure.of_credentials and _is_transient(failure):
+            failed = f"answered {answer}" if status else "cannot be reached"
+            cause = f"the service that gives the credentials {failed}. Run the same command again later"
+        elif failure.of_credentials or code == "no credentials":
             cause = f"no credentials were found. Set {variables.credentials}"
+        elif code == "profile":
+            cause = "the AWS profile gave no credentials. Check AWS_PROFILE, or sign in again, as with `aws sso login`"
+        elif status == 404:
+            cause = f"{server} has no bucket '{self.name}'. Check the name, or create the bucket"
         elif code == "settings":
             cause = f"the settings in the environment are incomplete or wrong. Check {variables.credentials}"
         elif code == "bad name":
             cause = "a name there has '//', a part that is '.' or '..', or a control character. Rename that object"
         elif code == "certificate":
             cause = f"the certificate of {server} is not trusted. Name its authority's file in SSL_CERT_FILE"
-        elif status in (301, 307) or code == "AuthorizationHeaderMalformed":
+        elif status in (301, 307) or code in ("region", "AuthorizationHeaderMalformed"):
             cause = "the bucket is in another region. Set AWS_REGION to its own"
         elif status in (401, 403) or "Token" in code:
             cause = f"{server} refused the credentials ({answer}). Check {variables.credentials}, and what they may do"
@@ -249,10 +261,6 @@ def _is_transient(failure: Failure) -> bool:
     is_server_error = failure.status >= 500 and failure.status != 501
     # A timeout, a conditional put that met another, and too many requests.
     return is_server_error or failure.status in (408, 409, 429) or "Timeout" in failure.code
-
-
-def _is_set(variable: str) -> bool:
-    return os.environ.get(variable, "").casefold() not in ("", "false", "0")
 
 
 def _below(key: str, found: dict[str, Stat]) -> dict[str, Stat]:

@@ -2,11 +2,13 @@
 
 import functools
 import itertools
+import os
 import re
 from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Any
 
+from gtpipe.perception.io.buckets import aws_profiles
 from gtpipe.perception.io.storage import Stat
 
 PAGE = 1000
@@ -20,19 +22,25 @@ _READ_TIMEOUT, _WRITE_TIMEOUT = 10, 600
 # obstore gives the cause only as text. That repeats the object's name, which may hold any words.
 _STATUS = re.compile(r"non-2xx status code: (\d{3})")
 _CODE = re.compile(r"<Code>([A-Za-z]{1,60})</Code>")
-_ASKS_FOR_A_ROLE = re.compile(r"/latest/api/token|/computeMetadata/v1/|/metadata/identity/oauth2/token")
+_REQUESTED = re.compile(r"Error performing [A-Z]+ (https?://[^/\s]+(/\S*)?)")
+_ASKS_FOR_A_TOKEN = re.compile(r"Generic \w+ error: Error performing token request")
+_ASKS_FOR_A_ROLE = re.compile(r"/latest/api/token$|/latest/meta-data/iam/|/?\?Action=AssumeRole")
+CONTAINER_SERVICES = "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI", "AWS_CONTAINER_CREDENTIALS_FULL_URI"
 _CAUSES_WITHOUT_A_STATUS = {
     "bad name": re.compile(r"Could not parse path|invalid path", re.IGNORECASE),
     "certificate": re.compile(r"InvalidCertificate"),
+    "region": re.compile(r"Received redirect without LOCATION"),
+    "profile": re.compile(aws_profiles.NO_KEYS),
 }
 
 
 class Failure(Exception):
     """All that is kept of obstore's error, whose text can hold credentials and signed URLs."""
 
-    def __init__(self, status: int | None = None, code: str = "") -> None:
-        super().__init__(status, code)
-        self.status, self.code = status, code
+    def __init__(self, status: int | None = None, code: str = "", of_credentials: bool = False) -> None:
+        """With `of_credentials`, what failed is not the store but the service that gives the credentials."""
+        super().__init__(status, code, of_credentials)
+        self.status, self.code, self.of_credentials = status, code, of_credentials
 
 
 class Requests:
@@ -73,11 +81,13 @@ def _new_store(scheme: str, bucket: str, retry_seconds: float, timeout: int) -> 
         "retry_timeout": timedelta(seconds=retry_seconds),
         "backoff": {"init_backoff": timedelta(seconds=0.05), "max_backoff": timedelta(seconds=4)},
     }
+    uses_profile = scheme == "s3" and aws_profiles.uses_profile()
     try:
-        return store_types[scheme](bucket, client_options=options, retry_config=retries)
+        from_profile = aws_profiles.store_options() if uses_profile else {}
+        return store_types[scheme](bucket, client_options=options, retry_config=retries, **from_profile)
     except Exception:
         pass
-    raise Failure(code="settings")  # outside the handler, as in `make`
+    raise Failure(code="profile" if uses_profile else "settings")  # outside the handler, as in `make`
 
 
 def stats_by_key(objects: Iterable[Any]) -> dict[str, Stat]:
@@ -94,11 +104,19 @@ def _failure(error: BaseException) -> Failure:
     text, error_type = str(error), type(error).__name__
     if error_type == "PanicException":
         return Failure(code="settings")
-    if _ASKS_FOR_A_ROLE.search(text):
-        return Failure(code="no credentials")
     status, code = _STATUS.search(text), _CODE.search(text)
     for cause, pattern in _CAUSES_WITHOUT_A_STATUS.items():
         if not status and pattern.search(text):
             return Failure(code=cause)
     implied_status = {"FileNotFoundError": 404, "AlreadyExistsError": 412}.get(error_type)
-    return Failure(int(status[1]) if status else implied_status, code[1] if code else "")
+    return Failure(int(status[1]) if status else implied_status, code[1] if code else "", _asked_for_credentials(text))
+
+
+def _asked_for_credentials(text: str) -> bool:
+    """Whether an error is that of a request for credentials, whose 404 says nothing about the bucket."""
+    if _ASKS_FOR_A_TOKEN.match(text):
+        return True
+    if not (requested := _REQUESTED.search(text)):
+        return False
+    url, path = requested.groups("")
+    return bool(_ASKS_FOR_A_ROLE.match(path)) or any(os.environ.get(name) in (url, path) for name in CONTAINER_SERVICES)

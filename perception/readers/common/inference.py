@@ -24,11 +24,11 @@ from gtpipe.perception.views.declarations import Kinds, as_kind, parse_kind
 
 _WIDENED = {"int8": "i4", "int16": "i4", "float16": "f4"}
 _SCALAR_KINDS = {bool: kinds.FLAG, int: kinds.INTEGER, float: kinds.NUMBER, str: kinds.TEXT}
-# A name says what a column is, if the values fit. Normals and positions are left out: they have conventions.
+# A name says what a column is, if the values fit. Vectors are left out: they have conventions.
 _KINDS_BY_NAME = {
     name: kind
     for name, kind in kinds.KINDS.items()
-    if kind in (kinds.RGB, kinds.ALPHA) or (kind.is_label and kind not in (kinds.NORMAL, kinds.POSITION))
+    if kind in (kinds.RGB, kinds.ALPHA) or (kind.is_label and not kind.channels)
 }
 _VECTOR_LENGTHS = {"translation": 3, "size": 3, "position": 3, "rotation": 4, "color": 4}
 _REFUSALS = pa.ArrowException, TypeError, ValueError, OverflowError

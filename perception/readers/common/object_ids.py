@@ -32,7 +32,7 @@ def complete_ids(inference: Inference, columns: Columns, tables: LabelTables) ->
     if _give_label_ids(own, tables):
         inference.notes.append(
             "Labels without an id were numbered in the order of their names. "
-            "To get the same numbers for other data, give 'labels', or export with --classes."
+            "To get the same numbers for other data, give 'labels', or export with `classes=`."
         )
 
 

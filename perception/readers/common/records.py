@@ -15,6 +15,7 @@ from gtpipe.perception.model import kinds
 from gtpipe.perception.model.captures import Captures, Key, Source
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.location import Location
+from gtpipe.perception.model.provenance import BY_PLACE_KEY
 from gtpipe.perception.model.schema import KEY_COLUMNS, KEYS, Column, Schema, match_name
 from gtpipe.perception.model.tensor_column import LazyTensor, TensorColumn
 from gtpipe.perception.readers.common.inference import Inference, TypedTensor, scalar
@@ -47,12 +48,12 @@ class RecordSource(Source):
         files: Sequence[Location] = (),
     ) -> None:
         self.format, self._run, self._files = format, run, files
-        self.provenance = [{"format": format, "run": run}]
         listed = list(rows)
         names, count = dict.fromkeys(itertools.chain.from_iterable(listed)), len(listed)
         if len(names) > MAX_COLUMNS:
             raise DataError(f"{run} has more than {MAX_COLUMNS:,} columns. Give rows the same names.")
         values = {name: [row.get(name) for row in listed] for name in names}
+        self.provenance = [{"format": format, "run": run, **({} if "sequence" in values else {BY_PLACE_KEY: True})}]
         declared = by_column_name(declared or {}, [*KEYS, *values])
         inference = Inference(run, declared)
         defaults: dict[str, list[Any]] = {"run": [run] * count, "step": [0] * count, "sensor": [""] * count}

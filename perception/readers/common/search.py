@@ -48,18 +48,24 @@ def _sources_of(path: Location) -> list[Found]:
         if not here and is_store(path):  # an unfinished one, of which opening says what to do
             return [Found(reader_named("dataset"), path)]
         below = dict(_sources_below(path)) if is_folder(path) else {}
-    inside = [found for found, is_taken in below.items() if is_taken]
+    users = [found for found, is_gtpipes in below.items() if not is_gtpipes]
+    inside = [found for found in users if found.reader.scope in (Scope.FOLDER, Scope.SHARED)]
     if _is_scope(here, Scope.SHARED):
         return list(dict.fromkeys([*here, *inside]))
     if not (inside or here):
-        raise _no_dataset(path, list(below))
+        if len(sole := _outermost(users)) == 1 and _is_scope(sole, Scope.SOLE):
+            return sole
+        with storage_errors(path):
+            if not below and (last := _sources_at(path, is_last=True)):
+                return last
+        raise _no_dataset(path, _outermost(list(below)))
     return sorted(inside, key=lambda found: found.path.parts) or here
 
 
-def _sources_at(path: Location) -> list[Found]:
+def _sources_at(path: Location, is_last: bool = False) -> list[Found]:
     """Return what the first reader that recognises `path` finds there."""
     for reader in readers():
-        if paths := reader.find(path):
+        if (reader.scope is Scope.LAST) == is_last and (paths := reader.find(path)):
             return [Found(reader, each) for each in paths]
     return []
 
@@ -72,8 +78,14 @@ def _is_scope(found: Sequence[Found], scope: Scope) -> bool:
     return bool(found) and found[0].reader.scope is scope
 
 
+def _outermost(found: Sequence[Found]) -> list[Found]:
+    """Leave out the sources that lie in another, as a dataset's folder of annotations does."""
+    paths = {each.path.parts for each in found}
+    return [each for each in found if paths.isdisjoint(each.path.parts[:end] for end in range(len(each.path.parts)))]
+
+
 def _sources_below(top: Location) -> Iterator[tuple[Found, bool]]:
-    """Yield each source below a folder, breadth first, and whether giving the folder stands for it."""
+    """Yield each source below a folder, breadth first, and whether gtpipe made it."""
     level, searched = [top], 0
     for _ in range(_MAX_DEPTH):
         children = [child for folder in level for child in _subfolders(folder)]
@@ -84,7 +96,7 @@ def _sources_below(top: Location) -> Iterator[tuple[Found, bool]]:
             is_gtpipes = not obvious and (is_file(child / names.EXPORT_LIST) or is_store(child))
             here = obvious or _sources_at(child)
             for found in here:
-                yield found, not is_gtpipes and found.reader.scope is not Scope.LOOSE
+                yield found, is_gtpipes
             if not (is_gtpipes or _is_scope(here, Scope.FOLDER)):
                 level.append(child)
 

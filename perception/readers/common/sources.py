@@ -6,14 +6,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from gtpipe.errors import ArgumentError, GtpipeWarning
-from gtpipe.perception.io.locations import as_locations, real
+from gtpipe.errors import ArgumentError, GtpipeWarning, MissingPathError
+from gtpipe.perception.io.locations import absolute, as_location, as_locations, is_folder, real
 from gtpipe.perception.io.source_files import storage_errors
 from gtpipe.perception.model.captures import Progress, Source
 from gtpipe.perception.model.distributed_map import distributed_map, parallelises_across
+from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.kinds import CAMERA, HIERARCHY, INSTANCE, INSTANCES, OCCLUSION, RGB
 from gtpipe.perception.model.location import Location
 from gtpipe.perception.model.schema import Schema
@@ -33,29 +35,40 @@ _Part = Found | Subset
 _CONSULTED = RGB, CAMERA, INSTANCE, INSTANCES, HIERARCHY, OCCLUSION
 
 
+class _Item(NamedTuple):
+    """One path or dataset that the user gave. A folder may be several parts, and datasets may share one."""
+
+    parts: Sequence[int]
+    subset: Subset | None
+
+
 class Sources:
     """The sources that a user gave: found, but not yet read. Iterating gives each of them on its own."""
 
-    def __init__(self, parts: Sequence[_Part]) -> None:
-        self._parts = parts
+    def __init__(self, parts: Sequence[_Part], items: Sequence[_Item] = (), images: Location | None = None) -> None:
+        self._parts, self._items, self._images = parts, items, images
+        self._merge: MergedSource | None = None
 
     @classmethod
-    def find(cls, given: Sequence[object]) -> "Sources":
+    def find(cls, given: Sequence[object], images: object = None) -> "Sources":
         """Look up the paths among `given`, whose other items are subsets. Raises if a capture would come twice."""
         if not given:
             raise ArgumentError("'src' is an empty list. Give at least one path.")
         found = iter(search(as_locations((each for each in given if not isinstance(each, Subset)), "src")))
         parts: list[_Part] = []
+        items = []
         for each in given:
             if isinstance(each, Subset):
-                _add_subset(parts, each)
+                items.append(_Item([_add_subset(parts, each)], each))
             else:
-                parts += next(found)
+                own = next(found)
+                items.append(_Item(range(len(parts), len(parts) + len(own)), None))
+                parts += own
         _check_distinct(parts)
-        return cls(parts)
+        return cls(parts, items, None if images is None else _image_folder(images, parts))
 
     def __iter__(self) -> Iterator["Sources"]:
-        return (Sources([part]) for part in self._parts)
+        return (Sources([part], images=self._images) for part in self._parts)
 
     @property
     def paths(self) -> list[Location]:
@@ -76,6 +89,7 @@ class Sources:
         kinds: Kinds | None = None,
         assign_splits: bool = True,
         warn: bool = False,
+        cache_folder: Path | None = None,
     ) -> Subset:
         """Open the sources as one.
 
@@ -85,8 +99,9 @@ class Sources:
             assign_splits: in a merge of sources with and without splits, give the rows of the latter theirs.
                 A caller that has the user's split options turns this off, and calls `with_splits` itself.
             warn: issue a GtpipeWarning for what was skipped or worked around, unless all was open already.
+            cache_folder: as for `ReadOptions`.
         """
-        declared, options = parse_declarations(tensors), ReadOptions(skip_damaged, progress)
+        declared, options = parse_declarations(tensors), ReadOptions(skip_damaged, progress, self._images, cache_folder)
         is_merge = len(self._parts) > 1
         subset = self._merged(options) if is_merge else _opened(options, self._parts[0])
         source = with_kinds(WithTensors(subset.whole, declared) if declared else subset.whole, kinds)
@@ -98,7 +113,18 @@ class Sources:
             return replace(subset, whole=source)
         return Subset(source, subset.rows, (*subset.columns, *(column.name for column in declared.values())))
 
+    def places_in(self, opened: Subset) -> list[Array]:
+        """For each item that was given, where its rows are among those that `open` has returned, in its own order."""
+        if len(self._items) == 1:
+            return [np.arange(len(opened))]
+        found, chosen = [], opened.row_array()
+        for parts, subset in self._items:
+            rows = self._merge.rows_from(parts) if self._merge else np.arange(len(opened.whole))
+            found.append(np.searchsorted(chosen, rows if subset is None else rows[subset.row_array()]))
+        return found
+
     def _merged(self, options: ReadOptions) -> Subset:
+        """Merge the whole sources and then choose rows, so that no key or split depends on which are chosen."""
         if parallelises_across(len(self._parts)):
             subsets = []
             for subset in distributed_map(partial(_opened_for_a_merge, options._replace(progress=None)), self._parts):
@@ -108,13 +134,29 @@ class Sources:
             subsets = [_opened_for_a_merge(options, part) for part in self._parts]
         titles = [next(iter(_paths(part)), Path("dataset")) for part in self._parts]
         merged = MergedSource([(title, subset.whole) for title, subset in zip(titles, subsets, strict=True)])
-        merged.roots = self.roots
+        merged.roots, self._merge = self.roots, merged
+        rows = _chosen_rows(merged, subsets)
         if all(subset.columns is None for subset in subsets):
-            return Subset.of(merged)
+            return Subset(merged, rows)
         # A column is shown if any source shows it. One that the merge has renamed is in neither set.
         shown = {name for subset in subsets for name in subset.offered}
         hidden = {name for subset in subsets for name in subset.whole.schema} - shown
-        return Subset(merged, range(len(merged)), tuple(name for name in merged.schema if name not in hidden))
+        return Subset(merged, rows, tuple(name for name in merged.schema if name not in hidden))
+
+
+def _image_folder(images: object, parts: Sequence[_Part]) -> Location:
+    """Check the argument `images`."""
+    folder, (part, *others) = as_location(images, "images"), parts
+    if others:
+        raise ArgumentError(
+            "`images=` is for one source, since several may name their images alike. Convert each on its own, and "
+            "merge the results."
+        )
+    if not (isinstance(part, Found) and part.reader.takes_images):
+        raise ArgumentError("`images=` is for the path of a Unity run, or of COCO or VOC labels. Leave it out.")
+    if not is_folder(folder):
+        raise MissingPathError(f"`images=` names {folder}, but there is no such folder.")
+    return absolute(folder)
 
 
 def _paths(part: _Part) -> Sequence[Location]:
@@ -125,15 +167,16 @@ def _roots(part: _Part) -> Sequence[Location]:
     return [part.reader.root_of(part.path)] if isinstance(part, Found) else part.whole.roots
 
 
-def _add_subset(parts: list[_Part], new: Subset) -> None:
-    """Add a subset. Different rows of one source, such as two of its splits, are joined and keep their keys."""
+def _add_subset(parts: list[_Part], new: Subset) -> int:
+    """Add a subset, and return its place. Different rows of one source, such as two of its splits, are joined."""
     for at, old in enumerate(parts):
         if isinstance(old, Subset) and _identity(old) == _identity(new):
             rows = np.union1d(old.row_array(), new.row_array())
             if len(rows) == len(old) + len(new):
                 parts[at] = replace(old, rows=rows)
-                return
+                return at
     parts.append(new)
+    return len(parts) - 1
 
 
 def _identity(subset: Subset) -> object:
@@ -166,16 +209,26 @@ def _opened(options: ReadOptions, part: _Part) -> Subset:
 
 
 def _opened_for_a_merge(options: ReadOptions, part: _Part) -> Subset:
-    """Open a part with only its chosen rows, and only the columns that were chosen or that steps consult.
+    """Open a part with only the columns that were chosen or that steps consult.
 
     Its scenes are recorded now, so that the merge cannot change them.
     """
     subset = _opened(options, part)
-    record_scenes(subset.source)
-    source = copy.copy(without_null_splits(subset.source))
+    source = copy.copy(subset.whole)
+    record_scenes(source)
+    source = without_null_splits(source)
     if subset.columns is not None:
         source.schema = Schema([*subset.with_split_column().offered.values(), *source.schema.of_kind(*_CONSULTED)])
-    return Subset(source, range(len(source)), subset.columns)
+    return replace(subset, whole=source)
+
+
+def _chosen_rows(merged: MergedSource, subsets: Sequence[Subset]) -> range | Array:
+    """The rows of the merge of their whole sources that these subsets have, in key order."""
+    is_chosen = np.ones(len(merged), bool)
+    for at, subset in enumerate(subsets):
+        if subset.source_rows is not None:
+            is_chosen[np.delete(merged.rows_from([at]), subset.source_rows)] = False
+    return range(len(merged)) if is_chosen.all() else np.flatnonzero(is_chosen)
 
 
 def _warn(source: Source) -> None:

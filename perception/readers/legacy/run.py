@@ -44,6 +44,7 @@ class LegacyReader(Reader):
     """A run in the format that Perception wrote before SOLO."""
 
     looks_for = "a legacy run (Dataset*/captures_*.json)"
+    takes_images = True
     scope = Scope.SHARED
 
     def find(self, path: Location) -> list[Location]:

@@ -15,7 +15,7 @@ from gtpipe.perception.model.element_type import ElementType
 from gtpipe.perception.model.kinds import Kind
 from gtpipe.perception.model.schema import Column, LabelTable, Schema
 from gtpipe.perception.readers.solo import custom_images
-from gtpipe.perception.readers.solo.definitions import METADATA
+from gtpipe.perception.readers.solo.definitions import APPROXIMATE_KEY, METADATA
 from gtpipe.perception.readers.solo.frames import LabelerKey
 from gtpipe.perception.readers.solo.hierarchy import is_tight
 from gtpipe.perception.readers.solo.label_tables import LabelTables, Table
@@ -139,6 +139,8 @@ def _columns(group: list[_Member], suffix: str, scan: Scan, tables: LabelTables)
         details["template"] = group[0].template
     if kinds.BOXES3D in seen.kinds and any(scan.definitions.may_be_mirrored(member.id) for member in group):
         details["mirrored"] = True
+    if any(scan.definitions.has_flag(member.id, APPROXIMATE_KEY) for member in group):
+        details[kinds.APPROXIMATE] = True
     if kinds.SEMANTIC in seen.kinds:
         palette = details["palette"] = {}
         for name, color in sorted(seen.classes):

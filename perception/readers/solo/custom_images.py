@@ -39,9 +39,9 @@ def images_with_columns(frame: Frame, camera: CameraCapture) -> dict[str, Node]:
             continue
         name, size = path_inside(frame.folder, filename), frame.image_size(camera.node)
         if filename and size and frame.has_file(name):
-            with (frame.root / name).open("rb") as file:
+            with frame.locate(name).open("rb") as file:
                 is_rgba = file.read(_PNG_FORM.stop)[_PNG_FORM] == _PNG_RGBA
-            if is_rgba and png_size(frame.root / name) == size:
+            if is_rgba and png_size(frame.locate(name)) == size:
                 found.setdefault(record_id, annotation)
     return found
 
@@ -66,7 +66,7 @@ def _size_of_file(frame: Frame, record: JsonObject) -> Size | None:
     """Return the size in a file's header, or else as stated, since a raw image has no header. None for no image."""
     if frame.has_file(name := path_inside(frame.folder, record["filename"])):
         with contextlib.suppress(Damage):
-            return header_size(frame.root / name)
+            return header_size(frame.locate(name))
         with contextlib.suppress(Damage):
             return stated_size(Node(record))
     return None

@@ -16,6 +16,8 @@ SENSORS, ANNOTATIONS, METRICS = (f"{what}_definitions.json" for what in ("sensor
 TOP_FILES = (METADATA, SENSORS, ANNOTATIONS, METRICS)
 MIRRORED_KEY = "gtpipeMirrored"
 """In the definition of 3D boxes that gtpipe wrote after a flip."""
+APPROXIMATE_KEY = "gtpipeApproximate"
+"""In the definition of an instance mask that gtpipe wrote, and that may lie a pixel off the image."""
 
 _OBJECT_INFO = record_types.NAMESPACE + record_types.OBJECT_INFO.name
 _FLIPS = "flip", "random_flip"
@@ -71,11 +73,15 @@ class Definitions:
             }
         self.files[name] = top.fields
 
+    def has_flag(self, record_id: str, key: str) -> bool:
+        """Whether an annotation's definition has this field set to true."""
+        entries = self.files.get(ANNOTATIONS, {}).get(list_key(ANNOTATIONS)) or ()
+        return any(entry["id"] == record_id and entry.get(key) is True for entry in entries)
+
     def may_be_mirrored(self, record_id: str) -> bool:
         """Whether gtpipe wrote these 3D boxes after a flip, so that they may be no poses of their models."""
         if self.states_scenes:
-            entries = self.files.get(ANNOTATIONS, {}).get(list_key(ANNOTATIONS)) or ()
-            return any(entry["id"] == record_id and entry.get(MIRRORED_KEY) is True for entry in entries)
+            return self.has_flag(record_id, MIRRORED_KEY)
         # An older export only lists the steps that were applied.
         steps = (each["step"] for each in pipelines([{"files": self.files}]) if type(each.get("step")) is list)
         return any(type(step) is dict and step.get("use") in _FLIPS for step in chain.from_iterable(steps))

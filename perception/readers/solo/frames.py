@@ -2,6 +2,7 @@
 
 from collections.abc import Container
 from functools import cached_property
+from typing import Any
 
 from gtpipe.perception.codecs.decoders import Size, checked_size, header_size, png_size
 from gtpipe.perception.io.json_fields import NATURAL, TEXT, Node, Objects, vector
@@ -9,8 +10,9 @@ from gtpipe.perception.io.locations import is_file, lies_within
 from gtpipe.perception.io.source_files import Damage, path_inside, reading
 from gtpipe.perception.model.location import Location
 from gtpipe.perception.readers.solo import record_types
+from gtpipe.perception.readers.solo.hierarchy import Hierarchy
 from gtpipe.perception.readers.solo.layout import FrameFile
-from gtpipe.perception.readers.solo.record_types import FieldValues, RecordType
+from gtpipe.perception.readers.solo.record_types import Field, FieldValues, RecordType
 from gtpipe.perception.readers.solo.runs import Run
 from gtpipe.perception.views.side_files import member_name, naming_files
 
@@ -29,18 +31,25 @@ class Record:
         self.node, self.type = node, record_type
         self.id: str = node.required("id", TEXT)
         self.objects = node.objects(record_type.list_key) if record_type.fields else Objects([], node.place)
-        self._values: FieldValues | None = None
+        self.known_values: FieldValues | None = None
+        self._checked: dict[Field, list[Any]] = {}
 
     @property
     def key(self) -> LabelerKey:
         """The labeler that wrote it."""
         return self.type.kinds[0].name, self.id
 
+    def field(self, declared: Field) -> list[Any]:
+        """Return one checked field of its objects."""
+        if declared not in self._checked:
+            self._checked[declared] = declared.values(self.objects)
+        return self._checked[declared]
+
     def values(self) -> FieldValues:
-        """Return the checked fields of its objects."""
-        if self._values is None:
-            self._values = record_types.read_fields(self.objects, self.type.fields)
-        return self._values
+        """Return all checked fields of its objects."""
+        if self.known_values is None:
+            self.known_values = record_types.named({each: self.field(each) for each in self.type.fields})
+        return self.known_values
 
 
 class CameraCapture:
@@ -67,6 +76,16 @@ class CameraCapture:
     def of_type(self, record_type: RecordType) -> list[Record]:
         """Return the capture's records of one type."""
         return [record for record in self.records if record.type is record_type]
+
+    @cached_property
+    def hierarchy(self) -> Hierarchy:
+        """Its objects' parents and children."""
+        return Hierarchy([record.objects for record in self.of_type(record_types.OBJECT_INFO)])
+
+    @cached_property
+    def children(self) -> list[tuple[int, list[int]]] | None:
+        """The value of its `hierarchy` column."""
+        return list(self.hierarchy.children.items()) if self.hierarchy.is_known else None
 
     def _give_ids(self) -> int:
         """Give an id to each object that has none, and count them.
@@ -100,11 +119,15 @@ class CameraCapture:
 class Frame:
     """A frame's parsed JSON. Making one raises Damage, as does everything that takes values from it."""
 
-    def __init__(self, run: Run, file: FrameFile, missing_files: int | None = None) -> None:
-        """`missing_files` is `bits_of` the files that the scan did not find, or None during the scan."""
+    def __init__(self, run: Run, file: FrameFile, missing_files: int | None = None, parsed: Any = None) -> None:
+        """`missing_files` is `bits_of` the files that the scan did not find, or None during the scan.
+
+        `parsed` stands in for the file's JSON.
+        """
         self._missing_files = missing_files
         self.root, self.file, self.folder = run.root, file, run.folder_of(file)
-        self.node, self._own_path = Node(run.read(file)), run.path_of(file)
+        self.locate = run.locate
+        self.node, self._own_path = Node(parsed or run.read(file)), run.path_of(file)
         self._side_files: dict[Node, str | None] = {}
         self._sizes: dict[Node, Size | None] = {}
         if not self.node.fields.keys() & {"captures", "metrics", "step"}:
@@ -148,7 +171,7 @@ class Frame:
         """Whether a file exists, or did during the scan: reading one that has gone must fail, not give a null."""
         missing = self._missing_files
         was_found = missing == 0 or (missing is not None and not missing & self.bits_of([name]))
-        return was_found or is_file(self.root / name)
+        return was_found or is_file(self.locate(name))
 
     def custom_files(self, camera: CameraCapture | None) -> dict[str, str]:
         """Return the files that a camera's custom annotations name, or with None those of the frame's other records.
@@ -191,15 +214,15 @@ class Frame:
         """
         size, frame_size = self.image_size(annotation), self.image_size(camera.node)
         if frame_size and size != frame_size and (name := self.side_file(annotation)):
-            return frame_size if png_size(self.root / name) == frame_size else size
+            return frame_size if png_size(self.locate(name)) == frame_size else size
         return size
 
     def _header_size(self, node: Node) -> Size | None:
         name = self.side_file(node)
         if not (name and self.has_file(name)):
             return None
-        with reading(self.root / name):
-            return header_size(self.root / name)
+        with reading(path := self.locate(name)):
+            return header_size(path)
 
 
 def stated_size(node: Node) -> Size | None:

@@ -6,10 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from enum import IntEnum
 from typing import Any
 
-from gtpipe.perception.io.json_fields import INTEGER, NATURAL, JsonObject, list_of
+from gtpipe.perception.io.json_fields import INTEGER, NATURAL, JsonObject, Objects, list_of
 from gtpipe.perception.model.provenance import PIPELINES_KEY
-from gtpipe.perception.readers.solo import record_types
-from gtpipe.perception.readers.solo.frames import CameraCapture, Record
 from gtpipe.perception.readers.solo.record_types import INSTANCE_ID
 
 CHILDREN, PARENT = "childrenInstanceIds", "parentInstanceId"
@@ -32,12 +30,10 @@ class Tightness(IntEnum):
 class Hierarchy:
     """The parents and children that one capture's object info lists. Making one raises Damage."""
 
-    def __init__(self, camera: CameraCapture) -> None:
-        self._camera = camera
+    def __init__(self, infos: Sequence[Objects]) -> None:
         self._described: set[int] = set()
         children: dict[int, set[int]] = defaultdict(set)
-        infos = camera.of_type(record_types.OBJECT_INFO)
-        for objects in (info.objects for info in infos):
+        for objects in infos:
             lists, parents = objects.optional(CHILDREN, _IDS), objects.optional(PARENT, INTEGER)
             for instance_id, own, parent in zip(INSTANCE_ID.values(objects), lists, parents, strict=True):
                 if own is not None:
@@ -48,14 +44,13 @@ class Hierarchy:
                     children[parent].add(instance_id)
         self.children = {parent: sorted(each) for parent, each in sorted(children.items())}
         """The ids of the children of each object that has any."""
-        is_empty = bool(infos) and not any(info.objects.items for info in infos)
+        is_empty = bool(infos) and not any(objects.items for objects in infos)
         self.is_known = bool(self._described or self.children) or is_empty
 
-    def tightness(self, boxes: Record) -> Tightness:
-        """Return what this capture shows about whether these 2D boxes are tight."""
-        ids = set(INSTANCE_ID.values(boxes.objects))
-        masks = self._camera.of_type(record_types.INSTANCE_MASK)
-        if not all(ids.issubset(INSTANCE_ID.values(mask.objects)) for mask in masks):
+    def tightness(self, boxed: Iterable[int], masks: Iterable[Iterable[int]]) -> Tightness:
+        """Return what shows that the boxes of these ids are tight, given the ids that each instance mask lists."""
+        ids = set(boxed)
+        if not all(map(ids.issubset, masks)):
             return Tightness.NOTHING
         if ids <= self._described:
             return Tightness.OBJECT_INFO

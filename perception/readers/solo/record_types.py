@@ -32,7 +32,7 @@ FieldValues = dict[str, list[Any]]
 """For each field of a column's records, its value for each object."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Field:
     """A key of an object in SOLO, and the field it fills: or several, one for each element of a vector."""
 
@@ -73,6 +73,7 @@ class RecordType:
 INSTANCE_ID = Field("instanceId", "instance_id", NATURAL)
 LABEL_ID = Field("labelId", "label_id", INTEGER)
 LABEL_NAME = Field("labelName", "label", TEXT)
+OPTIONAL_ID, OPTIONAL_NAME = (replace(each, is_optional=True) for each in (LABEL_ID, LABEL_NAME))
 INSTANCE_COLOR = Field("color", "color", COLOR)
 CLASS_COLOR = Field("pixelValue", "color", COLOR)
 VISIBLE_PIXELS = Field("visiblePixels", "visible_pixels", NATURAL)
@@ -124,7 +125,7 @@ INSTANCE_MASK = RecordType(
     objects=kinds.INSTANCES,
     list_key="instances",
     # The legacy format lists no labels here.
-    fields=(INSTANCE_ID, *(replace(each, is_optional=True) for each in (LABEL_ID, LABEL_NAME)), INSTANCE_COLOR),
+    fields=(INSTANCE_ID, OPTIONAL_ID, OPTIONAL_NAME, INSTANCE_COLOR),
 )
 SEMANTIC_MASK = RecordType(
     "SemanticSegmentationAnnotation",
@@ -196,9 +197,13 @@ def metric_type(metric: Node) -> RecordType | None:
 
 def read_fields(objects: Objects, fields: tuple[Field, ...]) -> FieldValues:
     """Return the checked values of these fields of a list of objects."""
+    return named({declared: declared.values(objects) for declared in fields})
+
+
+def named(checked: Mapping[Field, list[Any]]) -> FieldValues:
+    """Return the values of some fields under the names that they have in a column."""
     found: FieldValues = {}
-    for declared in fields:
-        values = declared.values(objects)
+    for declared, values in checked.items():
         if isinstance(declared.into, str):
             found[declared.into] = values
         else:

@@ -66,11 +66,21 @@ class Run(ABC):
 
     format: str
 
+    images: Location | None = None
+    """The folder to which its owner has moved files."""
+
     def __init__(self, root: Location) -> None:
         # Not resolved: a run is called what its user calls it, even through a link.
         self.root = absolute(root)
         """No file name may lead outside it."""
         self.name = self.root.name
+
+    def locate(self, name: str) -> Location:
+        """Return where a file is that a frame names: in the run, or else in `images`, with its folders or without."""
+        if self.images is None:
+            return self.root / name
+        places = self.root / name, self.images / name, self.images / name.rpartition("/")[2]
+        return next(filter(is_file, places), places[0])
 
     @abstractmethod
     def survey(self, survey: Survey) -> FrameFiles:

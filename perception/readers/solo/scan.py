@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any
 
+from gtpipe.errors import ArgumentError
 from gtpipe.perception.codecs.decoders import Size
-from gtpipe.perception.io.json_fields import INTEGER, TEXT
 from gtpipe.perception.io.locations import files_in, is_file, read_each
 from gtpipe.perception.io.source_files import DamagedFileError, reading, storage_errors
 from gtpipe.perception.model.distributed_map import chunks, distributed_map
@@ -17,9 +17,17 @@ from gtpipe.perception.readers.base import ReadOptions
 from gtpipe.perception.readers.solo import record_types
 from gtpipe.perception.readers.solo.custom_images import images_left_in_files, images_with_columns
 from gtpipe.perception.readers.solo.frames import CameraCapture, Frame, LabelerKey, Record
-from gtpipe.perception.readers.solo.hierarchy import Hierarchy, Tightness
+from gtpipe.perception.readers.solo.hierarchy import Tightness
+from gtpipe.perception.readers.solo.label_cache import LabelCache, entry_of, has_room
 from gtpipe.perception.readers.solo.layout import FrameFile, FrameFiles
-from gtpipe.perception.readers.solo.record_types import CLASS_COLOR, LABEL_ID, LABEL_NAME, NAME_OR_NULL, UNMATCHED
+from gtpipe.perception.readers.solo.record_types import (
+    CLASS_COLOR,
+    INSTANCE_ID,
+    LABEL_ID,
+    LABEL_NAME,
+    NAME_OR_NULL,
+    UNMATCHED,
+)
 from gtpipe.perception.readers.solo.runs import ORIGIN, Run, Survey
 
 _FRAMES_AT_ONCE = 256
@@ -92,11 +100,12 @@ class Summary:
 
 def _summarise(frame: Frame, camera: CameraCapture) -> Summary:
     """Return what one capture shows. Raises Damage."""
-    has_image, hierarchy = frame.side_file(camera.node), Hierarchy(camera)
+    has_image, hierarchy = frame.side_file(camera.node), camera.hierarchy
     is_renumbered, counts = ORIGIN in frame.node.fields, camera.of_type(record_types.OBJECT_COUNT)
     labelers = {key: _labeler(frame, camera, record) for key, record in camera.labelers.items()}
     for boxes in camera.of_type(record_types.BOXES2D):
-        tightness = hierarchy.tightness(boxes)
+        masks = (mask.field(INSTANCE_ID) for mask in camera.of_type(record_types.INSTANCE_MASK))
+        tightness = hierarchy.tightness(boxes.field(INSTANCE_ID), masks)
         # A merged export states only the version of its first run.
         labelers[boxes.key].tightness = Tightness.NOTHING if is_renumbered else tightness
     images = images_with_columns(frame, camera)
@@ -114,19 +123,19 @@ def _summarise(frame: Frame, camera: CameraCapture) -> Summary:
 
 
 def _labeler(frame: Frame, camera: CameraCapture, record: Record) -> Labeler:
-    labeler, objects = Labeler(record.type.kinds), record.objects
+    labeler = Labeler(record.type.kinds)
     if record.type.image and record.node.fields.get("filename"):
         labeler.sizes.add(frame.annotation_size(camera, record.node))
     labels = set()
     if record.type is record_types.SEMANTIC_MASK:
-        labeler.classes.update(zip(LABEL_NAME.values(objects), map(tuple, CLASS_COLOR.values(objects)), strict=True))
+        labeler.classes.update(zip(record.field(LABEL_NAME), map(tuple, record.field(CLASS_COLOR)), strict=True))
     elif record.type is record_types.INSTANCE_MASK:
-        labels = set(zip(objects.optional(LABEL_ID.key, INTEGER), objects.optional(LABEL_NAME.key, TEXT), strict=True))
+        labels = set(zip(record.field(record_types.OPTIONAL_ID), record.field(record_types.OPTIONAL_NAME), strict=True))
     elif NAME_OR_NULL in record.type.fields:
         listed = _labels(record)
         labeler.unmatched, labels = listed.count(UNMATCHED), set(listed) - {UNMATCHED}
     elif LABEL_ID in record.type.fields:
-        labeler.unnamed_ids.update(LABEL_ID.values(objects))
+        labeler.unnamed_ids.update(record.field(LABEL_ID))
     labeler.labels.update(label for label in labels if None not in label)
     labeler.unnamed_ids.update(id_ for id_, name in labels if name is None and id_ is not None)
     return labeler
@@ -134,12 +143,12 @@ def _labeler(frame: Frame, camera: CameraCapture, record: Record) -> Labeler:
 
 def _labels(record: Record) -> list[tuple[Any, Any]]:
     """Return each object's label id and name. The name may be None."""
-    return list(zip(LABEL_ID.values(record.objects), NAME_OR_NULL.values(record.objects), strict=True))
+    return list(zip(record.field(LABEL_ID), record.field(NAME_OR_NULL), strict=True))
 
 
 def _capture_warnings(frame: Frame, camera: CameraCapture) -> Iterator[str]:
     """Yield what reading the capture has to work around. Raises Damage."""
-    colors = (record_types.INSTANCE_COLOR.values(mask.objects) for mask in camera.of_type(record_types.INSTANCE_MASK))
+    colors = (mask.field(record_types.INSTANCE_COLOR) for mask in camera.of_type(record_types.INSTANCE_MASK))
     if any(len(set(map(tuple, listed))) < len(listed) for listed in colors):
         yield "objects share a mask colour, and the lowest id gets the pixels"
     images = (each.node for each in camera.labelers.values() if each.type.image and each.node.fields.get("filename"))
@@ -155,6 +164,7 @@ class Scan(Survey):
         self.summary = Summary()
         self.frames = FrameFiles()
         """The frames that could be read."""
+        self.cache = LabelCache()
         self.counted, self.stated, self.missing_files = PackedInts(), PackedInts(), PackedInts()
         """For each frame, its `Iteration`, and the files that it lacks, as `Frame.bits_of` gives them."""
         self.row_frames, self.row_sensors = PackedInts(), PackedInts()
@@ -164,6 +174,17 @@ class Scan(Survey):
         """Each camera's first and last image on disk."""
         self.folders: set[str] = set()
         """Those of skipped frames, and those besides their own that frames name a file in."""
+        self.unfoldered: dict[str, str] = {}
+        """The paths of the files that were found in the folder of moved images by their names alone, by name."""
+
+    def claim(self, path: str) -> None:
+        """Note such a file. Raises if it could as well be another frame's."""
+        name = path.rpartition("/")[2]
+        if (other := self.unfoldered.setdefault(name, path)) != path:
+            raise ArgumentError(
+                f"{name} in {self.options.images} could be {other} or {path}, and gtpipe does not guess. "
+                "Put each image in a folder with the name of the one that it came from."
+            )
 
     def absorb(self, later: "Scan") -> None:
         """Add the frames that follow these."""
@@ -172,6 +193,7 @@ class Scan(Survey):
         self.row_sensors.extend(sensors[sensor] for sensor in later.row_sensors)
         self.row_frames.extend(first_frame + frame for frame in later.row_frames)
         self.frames.extend(later.frames)
+        self.cache.absorb(later.cache)
         self.counted.extend(later.counted)
         self.stated.extend(later.stated)
         self.missing_files.extend(later.missing_files)
@@ -180,6 +202,8 @@ class Scan(Survey):
             self.sample_images[sensor] = known[:1] + known[1:][-1:]
         self.summary.absorb(later.summary)
         self.folders |= later.folders
+        for path in later.unfoldered.values():
+            self.claim(path)
         self.warnings.absorb(later.warnings)
         self.skipped += later.skipped
 
@@ -230,13 +254,19 @@ class _ChunkScan(Scan):
         self.count, self.ended_cleanly = len(files), may_be_cut is None
         # One listing a folder is far cheaper than a question for each file, above all over a network.
         listing = lru_cache(1)(lambda folder: {f"{folder}/{name}" for name in files_in(run.root / folder)})
+        entries, caches = [], options.cache_folder and has_room(options.cache_folder)
         for file, parsed in zip(files, read_each(run.root, partial(_parse, run), files), strict=True):
             with self.attempt(run.path_of(file), is_last=file == may_be_cut):
                 if isinstance(parsed, DamagedFileError):
                     self.folders.add(run.folder_of(file))
                     raise parsed
                 unlisted = (name for name in parsed.named_files if name not in listing(parsed.frame.folder))
-                self._add(run, parsed, [name for name in unlisted if not is_file(run.root / name)])
+                places = {name: run.locate(name) for name in unlisted}
+                for name in (name for name, place in places.items() if run.images and place.parent == run.images):
+                    self.claim(name)
+                self._add(run, parsed, [name for name, place in places.items() if not is_file(place)])
+                entries.append(entry_of(parsed.frame) if caches else b"")
+        self.cache = LabelCache(options.cache_folder, entries)
 
     def _add(self, run: Run, parsed: _Parsed, missing: list[str]) -> None:
         frame, file = parsed.frame, parsed.frame.file

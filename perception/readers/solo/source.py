@@ -1,5 +1,6 @@
 """The reader of SOLO runs, and the source that it and the legacy reader open."""
 
+import contextlib
 import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
@@ -19,7 +20,7 @@ from gtpipe.perception.model.location import Location
 from gtpipe.perception.model.schema import KEYS, Schema
 from gtpipe.perception.model.tensor_column import LazyTensor, TensorColumn
 from gtpipe.perception.readers.base import Reader, ReadOptions
-from gtpipe.perception.readers.solo import extras, iterations
+from gtpipe.perception.readers.solo import extras, iterations, label_cache
 from gtpipe.perception.readers.solo.columns import plan_columns
 from gtpipe.perception.readers.solo.definitions import METADATA
 from gtpipe.perception.readers.solo.frames import Frame
@@ -38,6 +39,7 @@ class SoloReader(Reader):
     """A SOLO run, or one of its sequences."""
 
     looks_for = "a SOLO run (sequence.*/step*.frame_data.json)"
+    takes_images = True
 
     def find(self, path: Location) -> list[Location]:
         return [path] if is_solo(path) else []
@@ -53,22 +55,23 @@ class SoloReader(Reader):
 
 
 class RunSource(Source):
-    """A SOLO or legacy run. Opening keeps a few numbers of each frame's JSON, and `read` parses it again."""
+    """A SOLO or legacy run. Opening keeps a few numbers of each frame. `read` parses it again unless it is cached."""
 
     def __init__(self, run: Run, options: ReadOptions) -> None:
         self.format, self._run, self._name = run.format, run, printable(run.name)
+        run.images = options.images
         scan = scan_run(run, options)
         if not scan.row_frames:
             damage = f" {scan.skipped[0].what}: {scan.skipped[0].reason}." if scan.skipped else ""
             raise DataError(f"{run.root} has no frame with a camera capture that can be read.{damage}")
         self._definitions, self._frames, self._missing_files = scan.definitions, scan.frames, scan.missing_files
         self._row_frames, self._row_sensors, self._sensors = scan.row_frames, scan.row_sensors, list(scan.sensors)
-        self._folders = sorted(scan.folders)
+        self._folders, self._cache = sorted(scan.folders), scan.cache
 
         tables = LabelTables(scan)
         self.schema, self._targets = plan_columns(scan, tables)
         samples = itertools.chain.from_iterable(scan.sample_images.values())
-        if ALPHA in self.schema and not any(shows_transparency(run.root / name, size) for name, size in samples):
+        if ALPHA in self.schema and not any(shows_transparency(run.locate(name), size) for name, size in samples):
             self.schema = Schema([*self.schema.values(), dataclasses.replace(self.schema[ALPHA], provisional=True)])
         self.notes = [f"{self._name}: {note}" for note in _notes(scan.summary, tables)]
         self.warnings = [printable(warning) for warning in scan.warnings.messages(self._name)]
@@ -98,6 +101,9 @@ class RunSource(Source):
         own = (folder for folder, _ in itertools.groupby(map(self._run.folder_of, self._frames)))
         folders = chunks(itertools.chain(own, self._folders), len(self._frames), _FOLDERS_AT_ONCE)
         total = sum(distributed_map(partial(_summed_hashes, self._run.root), folders))
+        if images := self._run.images:
+            moved = (images / name for name in (*map(self._run.folder_of, self._frames), *self._folders))
+            total += int(fingerprint_of([images, *dict.fromkeys(moved)]), 16)
         return f"{fingerprint_of(self._run.top_files())} {total}"
 
     def _provenance_record(self, scan: Scan) -> dict[str, Any]:
@@ -118,6 +124,9 @@ class RunSource(Source):
     def _frame(self, index: int) -> Frame:
         return Frame(self._run, self._frames[index], self._missing_files[index])
 
+    def _cached_frame(self, index: int) -> Frame | None:
+        return self._cache.frame(index, self._run, self._frames[index], self._missing_files[index])
+
     def _key(self, row: int) -> dict[str, Any]:
         file = self._frames[self._frame_of(row)]
         return Key(self._name, file.sequence, file.step, self._sensors[self._row_sensors[row]])._asdict()
@@ -126,6 +135,9 @@ class RunSource(Source):
         """Return the values of some rows of one frame."""
         index = self._row_frames[rows[0]]
         with reading(self._run.path_of(self._frames[index])):
+            if label_cache.has_columns(schema) and (cached := self._cached_frame(index)):
+                with contextlib.suppress(Damage):  # only the file itself can say where in it that is
+                    return [self._values(cached, row, schema) for row in rows]
             frame = self._frame(index)
             return [self._values(frame, row, schema) for row in rows]
 
@@ -172,7 +184,7 @@ def _archive(row: Row, carried: Sequence[Frame]) -> LazyTensor | None:
     """Return the value of `files`: those of the row's camera, and those of no camera in the `carried` frames."""
     in_columns = set(map(row.frame.side_file, row.custom_columns))
     paths = {
-        name: frame.root / path
+        name: frame.locate(path)
         for frame, camera in [(row.frame, row.camera), *((frame, None) for frame in carried)]
         for name, path in frame.custom_files(camera).items()
         if path not in in_columns and frame.has_file(path)
@@ -185,7 +197,7 @@ def _notes(summary: Summary, tables: LabelTables) -> Iterator[str]:
         more = f" and {len(names) - 1:,} more" if len(names) > 1 else ""
         yield (
             f"no label table has the semantic class '{names[0]}'{more}. Such classes are numbered by the names seen, "
-            "so another run may number them otherwise. Fix the numbers with --classes."
+            "so another run may number them otherwise. Fix the numbers with `classes=`."
         )
     if unmatched := sum(labeler.unmatched for labeler in summary.labelers.values()):
         yield f"{unmatched:,} boxes have a null label name, so they are of no class."

@@ -16,7 +16,6 @@ from gtpipe.perception.model.tensor_column import LazyTensor
 from gtpipe.perception.readers.solo import custom_images, record_types
 from gtpipe.perception.readers.solo.columns import Target
 from gtpipe.perception.readers.solo.frames import CameraCapture, Frame, LabelerKey, Record
-from gtpipe.perception.readers.solo.hierarchy import Hierarchy
 from gtpipe.perception.readers.solo.runs import CHANGED
 
 _MATRIX = vector(9, NUMBER)
@@ -38,8 +37,8 @@ class Row:
         found = self._camera_images(wanted)
         if CAMERA in wanted:
             found[CAMERA] = self._camera_record()
-        if HIERARCHY in wanted and (hierarchy := Hierarchy(self.camera)).is_known:
-            found[HIERARCHY] = list(hierarchy.children.items())
+        if HIERARCHY in wanted:
+            found[HIERARCHY] = self.camera.children
         if any(map(is_custom_name, wanted)):
             found |= self._custom_images(wanted)
         for record, target in self.targets.items():
@@ -53,7 +52,7 @@ class Row:
     def image_path(self, node: Node) -> Location | None:
         """Return the image that a record names. None if it names none, or that was missing when the run was opened."""
         name = self.frame.side_file(node)
-        return self.frame.root / name if name and self.frame.has_file(name) else None
+        return self.frame.locate(name) if name and self.frame.has_file(name) else None
 
     @cached_property
     def custom_columns(self) -> dict[Node, Column]:

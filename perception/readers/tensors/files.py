@@ -133,7 +133,7 @@ class _Files:
             if not self._is_folder and len(lengths) > 1:
                 self._notes.append(f"The arrays of {file.name} differ in their first length, so they are one row.")
             return [({_FILE_COLUMN: printable(file.name)} if self._is_folder else {}) | row] if row else []
-        columns = [array.as_rows() for array in arrays.values()]
+        columns = [array.as_rows(self._cache) for array in arrays.values()]
         return [dict(zip(arrays, row, strict=True)) for row in zip(*columns, strict=True)]
 
     def _exported_row(self, values: dict[str, Any]) -> dict[str, Any]:

@@ -2,21 +2,20 @@
 
 import contextlib
 import math
-import shutil
-import tempfile
 import threading
 import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterator
 from functools import partial
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy
 
 from gtpipe.errors import DataError
 from gtpipe.perception.io.cache import ByteCache
+from gtpipe.perception.io.disk import mapped
 from gtpipe.perception.io.limits import MAX_JSON_BYTES
 from gtpipe.perception.io.locations import local_path, size_of
 from gtpipe.perception.io.source_files import Damage, printable, reading
@@ -64,13 +63,12 @@ class StoredArray(NamedTuple):
         """Return the whole array as one row's value."""
         return self._strings() if self.dtype.kind in "US" else TypedTensor(self.dtype, self.shape, self.load)
 
-    def as_rows(self) -> list[Any]:
+    def as_rows(self, cache: ByteCache) -> list[Any]:
         """Return a value for each index of the first axis."""
         check_row_count(self.shape[0])
         if self.dtype.kind in "US":
             return list(self._strings())
         checked_type(self.dtype, self.shape[1:])
-        cache = ByteCache(1)
         return [TypedTensor(self.dtype, self.shape[1:], self._row, cache, row) for row in range(self.shape[0])]
 
     def load(self) -> Array:
@@ -89,17 +87,16 @@ class StoredArray(NamedTuple):
             return (np.char.decode(self.load()) if self.dtype.kind == "S" else self.load()).tolist()
 
     def _row(self, cache: ByteCache, row: int) -> Array:
-        return np.array(cache.get(None, self._map).values[row])
+        return np.array(cache.get((self.path, self.member), partial(self._map, cache)).values[row])
 
-    def _map(self) -> _Mapped:
+    def _map(self, cache: ByteCache) -> _Mapped:
         """Map the array. One in a bucket or an archive goes to a temporary file first, which also checks a CRC."""
-        with self._opened() as file, contextlib.ExitStack() as stack:
-            if self.member is not None or local_path(self.path) is None:
-                copy = stack.enter_context(tempfile.TemporaryFile())
-                shutil.copyfileobj(file, copy)
-                copy.flush()
-                file = copy
-            return _Mapped(np.memmap(file, self.dtype, "r", self.offset, self.shape, "F" if self.is_fortran else "C"))
+        local = local_path(self.path) if self.member is None else None
+        with self._opened() as file:
+            size = self.offset + math.prod(self.shape) * self.dtype.itemsize
+            content = mapped(local) if local else cache.spill(file, size)
+            order: Literal["C", "F"] = "F" if self.is_fortran else "C"
+            return _Mapped(np.ndarray(self.shape, self.dtype, content, self.offset, order=order))
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[Any]:

@@ -131,7 +131,7 @@ def _with_template(source: Source, column: Column, joints: Sequence[str]) -> Col
     name = column.name
     if column.kind != kinds.KEYPOINTS:
         raise ArgumentError(
-            f"'joints' has '{name}', which is of kind {column.kind}. Declare kinds={{{name!r}: 'keypoints'}}."
+            f"'joints' has '{name}', which is of kind {column.kind}. Declare `kinds={{{name!r}: 'keypoints'}}`."
         )
     if len(set(joints)) < len(joints):
         raise ArgumentError(f"'joints' gives two joints of '{name}' one name. Give each its own.")

@@ -1,152 +1,117 @@
-"""Planning and allocating GPU memory under a cap. Results are not limited, since users may hold them."""
+"""The pools of a GPU's memory, and lending their blocks to users."""
 
-import contextlib
-import functools
 import weakref
-from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from gtpipe.errors import BackendError
+from gtpipe.pipelines.backends.cuda.budget import Budget
 from gtpipe.sentis.device import DeviceArray
 
-# Shares of the cap. The first is for small arrays and the kernels' code.
-_SET_ASIDE = 0.04
-# What results get if they can be made to fit it, and the most that they may have.
-_USUAL_RESULTS, _MOST_RESULTS = 0.51, 0.81
-# The most of the room that the streams' upload buffers may take, since they keep it.
-_MOST_BUFFERS = 0.4
-# Groups differ a little in their stored size, and pinning memory anew takes longer than decoding a group.
-_BUFFER_SLACK = 1.0625
 # Smaller arrays have a pool of their own, or they would split the large blocks.
 _SMALL_BYTES = 1 << 20
 # DLPack's number for the default stream.
 _DEFAULT_STREAM = 1
 
-_Returned = deque[tuple[list[Any], DeviceArray]]
-"""Arrays that the user has let go of, each with the events after which its memory is free."""
+
+class _Lease:
+    """Lives for as long as the user has a view of one block."""
+
+    def __init__(self, cuda: Any, index: int) -> None:
+        self._cuda, self._index = cuda, index
+        self.streams: dict[int, object] = {_DEFAULT_STREAM: None}
+
+    def note(self, stream: int | None) -> None:
+        """Note a stream that a view is handed to."""
+        if stream and stream > 0:
+            self.streams[stream] = self._cuda.get_current_stream(self._index)  # if it is CuPy's, this keeps it alive
 
 
 class GPUMemory:
-    """Divides the cap between results, an upload buffer for each stream, and the work in between."""
+    """Has one pool for results, and one for the work between an upload and its results."""
 
-    def __init__(self, arrays: Any, index: int, cap: int) -> None:
-        self._arrays, self._cuda, self._index, self._cap = arrays, arrays.cuda, index, cap
-        self._room = int(cap * (1 - _SET_ASIDE))
-        """For what is uploaded, and for the work between that and the results."""
-        self.stream_count, self.buffer_size = 1, 0
-        self._caution = 1.0
-        self._returned: _Returned = deque()
-        self.release()
+    def __init__(self, arrays: Any, index: int) -> None:
+        self._arrays, self._cuda, self._index = arrays, arrays.cuda, index
+        self._leases = weakref.WeakValueDictionary[int, _Lease]()
+        self._small, self._work, self._results = (self._cuda.MemoryPool() for _ in range(3))
+        self._returned: dict[tuple[Any, ...], DeviceArray] = {}
+        """Arrays that the user has let go of, oldest first, each under the events after which its memory is free."""
+        self._planned_for: Budget | None = None
+        self._is_released = False
+        """Whether nothing was allocated since `release`, so that nothing should be kept."""
 
-    def rows_fitting(self, row_bytes: int) -> int:
-        """Count the results that there usually is room for."""
-        return int(self._cap * _USUAL_RESULTS / max(row_bytes, 1))
+    def held(self) -> int:
+        """Count the bytes that the pools have taken from the driver."""
+        return int(self._small.total_bytes() + self._work.total_bytes() + self._results.total_bytes())
 
-    def plan_for(self, results: int, is_exact: bool) -> None:
-        """Set aside that many bytes for results."""
-        if is_exact and results > self._cap * _MOST_RESULTS:
-            raise self.exhausted()
-        self._room = int(self._cap * (1 - _SET_ASIDE) - min(results, self._cap * _MOST_RESULTS))
+    def plan_for(self, budget: Budget) -> None:
+        """Keep the pools for a job like the last. Another job's blocks would only add to those of this one."""
+        if budget != self._planned_for:
+            self._planned_for = budget
+            self.release()
 
-    def has_room_for(self, work: float, sent: float = 0) -> bool:
-        """Say whether that many bytes of work fit, if each stream uploads `sent` bytes at a time."""
-        buffers_fit = self.stream_count * sent * _BUFFER_SLACK <= _MOST_BUFFERS * self._room
-        return buffers_fit and work * self._caution <= self._work_room(sent)
+    def allocate_result(self, size: int, budget: Budget) -> Any:
+        """Allocate as a CuPy allocator does. Idle blocks of the wrong size are freed if they break the plan."""
+        self._is_released = False
+        if size < _SMALL_BYTES:
+            return self._small.malloc(size)
+        pool = self._results
+        before = pool.total_bytes()
+        # Where results exceed the plan, as with two loaders at once, the idle blocks will be needed again.
+        may_trim = pool.used_bytes() + size <= budget.results < before + size
+        if may_trim and pool.free_bytes() < size:  # no idle block can serve
+            pool.free_all_blocks()
+        block = pool.malloc(size)
+        if may_trim and pool.total_bytes() > before:
+            pool.free_all_blocks()
+        return block
 
-    def distrust_estimates(self) -> None:
-        """Ask for more room from here on, after work that should have fitted did not."""
-        self._caution *= 1.5
-
-    def grow_buffers(self, size: int) -> None:
-        """Plan for upload buffers of at least that size."""
-        if self._work_room(size) < 0:
-            raise MemoryError
-        self.buffer_size = int(size * _BUFFER_SLACK)
-
-    def trim_work(self, stream: Any) -> None:
-        """Free the work's memory if the buffers no longer leave room for it."""
-        if self.work.total_bytes() > self._work_room():
-            self.work.free_all_blocks(stream)
-
-    def exhausted(self) -> BackendError:
-        return BackendError(
-            f"The work does not fit in the GPU's free memory, or in the {self._cap / 1e9:g} GB that 'gpu_memory' "
-            "allows. Lower 'batch_size' or the size of the frames, hold fewer batches, or change 'gpu_memory'."
-        )
-
-    def for_results(self) -> Any:
-        """Return a block in which CuPy allocates from the results' pool."""
-
-        def allocate(size: int) -> Any:
-            # Pools keep blocks by stream. A result is idle by the time it is freed, so any stream may have its block.
-            with self._cuda.Stream.null:
-                return self.results.malloc(size)
-
-        return self._allocating(allocate)
-
-    def for_work(self) -> Any:
-        """Return a block in which CuPy allocates from the work's pool."""
-        return self._allocating(self.work.malloc)
-
-    def reserve_work(self, wanted: float) -> int:
-        """Take one block, from which the pool then cuts all that the work needs. Returns its size."""
-        most = max(self._work_room(), 1024)  # a limit of 0 would be none
-        size, held = min(int(wanted * 1.1), most - 512), self.work.total_bytes()
-        if held > most or held < min(wanted, 0.97 * size):
-            self.work.free_all_blocks()
-            self.work.set_limit(most)
-            self.work.malloc(size)
-            return size
-        self.work.set_limit(most)
-        return int(held)
-
-    def unpooled(self, size: int) -> DeviceArray:
-        """Allocate bytes that go back to the driver as soon as nobody holds them."""
-        return self._arrays.ndarray(size, "u1", self._cuda.MemoryPointer(self._cuda.Memory(size), 0))
+    def for_work(self, needed: int, room: int) -> Any:
+        """Return a block in which CuPy cuts its arrays from one piece of at least `needed` bytes."""
+        small, work, self._is_released = self._small, self._work, False
+        if work.total_bytes() < needed:
+            work.free_all_blocks()
+            work.malloc(max(needed, min(2 * needed, room)))  # groups differ, and each growth stalls the GPU
+        return self._cuda.using_allocator(lambda size: (small if size < _SMALL_BYTES else work).malloc(size))
 
     def lend(self, array: DeviceArray) -> tuple[DeviceArray, Callable[[int | None], None]]:
         """Return a view for the user, and a function that notes each stream that it is handed to.
 
-        When the last view goes, the memory waits for all that was queued on those streams before it is used again.
+        When the last view of a block goes, it waits for all that was queued on those streams before it is used again.
         """
-        streams: dict[int, object] = {_DEFAULT_STREAM: None}
-
-        def note(stream: int | None) -> None:
-            if stream and stream > 0:
-                streams[stream] = self._cuda.get_current_stream(self._index)  # if it is CuPy's, this keeps it alive
-
         if not array.size:
-            return array, note
-        lease = functools.partial(note)
-        weakref.finalize(lease, self._give_back, array, streams, self._returned).atexit = False
+            return array, lambda stream: None
+        block = array.data.mem.ptr
+        if (lease := self._leases.get(block)) is None:
+            lease = self._leases[block] = _Lease(self._cuda, self._index)
+            weakref.finalize(lease, self._give_back, [array], lease.streams).atexit = False
         memory = self._cuda.UnownedMemory(array.data.ptr, array.nbytes, lease, self._index)
-        return self._arrays.ndarray(array.shape, array.dtype, self._cuda.MemoryPointer(memory, 0)), note
+        return self._arrays.ndarray(array.shape, array.dtype, self._cuda.MemoryPointer(memory, 0)), lease.note
 
-    def take_back(self) -> None:
-        """Wait until what the user has let go of is free."""
-        with contextlib.suppress(IndexError):
-            while True:
-                events, _array = self._returned.popleft()
-                for event in events:
-                    event.synchronize()
+    def take_back(self, most: int, wait_for: Callable[[Any], None]) -> None:
+        """Free what the user's streams are done with, and wait for them while results take more than `most` bytes."""
+        while returned := list(self._returned):
+            pending = [event for event in returned[0] if not event.done]
+            if pending and self._results.used_bytes() <= most:
+                return
+            # It stays listed meanwhile, or another thread would find nothing to wait for, and allocate more.
+            for event in pending:
+                wait_for(event)
+            self._returned.pop(returned[0], None)
 
     def release(self) -> None:
-        """Start with empty pools. The old ones' blocks go back to the driver, each as soon as nobody holds it."""
-        self.small, self.work, self.results = (self._cuda.MemoryPool() for _ in range(3))
-        self._returned.clear()
-        self._returned = deque()
+        """Give the driver every block that nobody holds, and each that is lent once it comes back."""
+        self._is_released = False
+        self.take_back(0, lambda event: event.synchronize())
+        for pool in self._small, self._work, self._results:
+            pool.free_all_blocks()
+        self._is_released = True
 
-    def _work_room(self, sent: float = 0) -> int:
-        return int(self._room - self.stream_count * max(self.buffer_size, sent * _BUFFER_SLACK))
-
-    def _give_back(self, array: DeviceArray, streams: Mapping[int, object], returned: _Returned) -> None:
-        if returned is self._returned:  # or else the driver gets it, and waits for every stream itself
-            with self._cuda.Device(self._index):
-                events = [self._cuda.Event(block=True, disable_timing=True) for _ in streams]
-                for event, stream in zip(events, streams, strict=True):
-                    self._cuda.runtime.eventRecord(event.ptr, stream)
-            returned.append((events, array))
-
-    def _allocating(self, large: Callable[[int], Any]) -> Any:
-        return self._cuda.using_allocator(lambda size: self.small.malloc(size) if size < _SMALL_BYTES else large(size))
+    def _give_back(self, holder: list[DeviceArray], streams: Mapping[int, object]) -> None:
+        """The array comes in a list, so that the finalizer's arguments do not keep it alive."""
+        with self._cuda.Device(self._index):
+            events = tuple(self._cuda.Event(block=True, disable_timing=True) for _ in streams)
+            for event, stream in zip(events, streams, strict=True):
+                self._cuda.runtime.eventRecord(event.ptr, stream)
+        self._returned[events] = holder.pop()
+        if self._is_released:
+            self.release()

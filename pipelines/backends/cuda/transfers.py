@@ -1,194 +1,229 @@
-"""How tensors reach the GPU: packed where it can decode them, and otherwise decoded by the CPU."""
+"""How a kernel's inputs reach the GPU in one upload: tiled cells as they are stored, and all else as plain arrays."""
 
+import bisect
 import functools
-import itertools
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
-from gtpipe.perception.codecs.bands import FILTER, LENGTH, OFFSET, Packing
+from gtpipe._integers import ceil_div
+from gtpipe.perception.codecs.packing import BOTTOM, LEFT, LENGTH, OFFSET, RIGHT, TOP
 from gtpipe.perception.model.element_type import Array
-from gtpipe.perception.model.tensor_column import Piece
-from gtpipe.perception.store.packed_column import PackedColumn
-from gtpipe.pipelines.backends.cuda import gpu_bands, nvcomp
+from gtpipe.perception.model.tensor_column import TensorColumn
+from gtpipe.perception.store.packed_column import TiledColumn
+from gtpipe.pipelines.backends.cuda import tile_kernels
+from gtpipe.pipelines.backends.cuda.device import CUDADevice
 from gtpipe.pipelines.runtime.backend import Unread
 from gtpipe.pipelines.runtime.threads import task_slices
+from gtpipe.pipelines.trace.stacks import StackedColumn
 from gtpipe.sentis.device import DeviceArray
 
+Input = Unread | Array | DeviceArray
+"""Tensors that are yet to be read, or an array on the host or on the device. It has a row for each capture."""
 _Task = Callable[[], object]
 
-_ALIGNMENT = 256
+_ALIGNMENT = 32
+_BYTE = np.dtype(np.uint8)
+# Each task takes the GIL twice, so it should read this many bytes. Finding a cell takes as long as reading that many.
+_TASK_BYTES, _FINDING_BYTES = 14 << 20, 32 << 10
+
+
+class _Layout:
+    """Hands out places in an upload."""
+
+    def __init__(self) -> None:
+        self.size = 0
+
+    def add(self, size: int) -> int:
+        start, self.size = self.size, self.size + size + -size % _ALIGNMENT
+        return start
 
 
 class Transfer:
-    """Columns that are uploaded as one. Each is sent in one or more parts, and becomes one array."""
+    """Inputs that are uploaded together. Its methods are called in the order in which they stand here."""
 
-    def __init__(self, columns: Sequence[Unread]) -> None:
-        self.columns = list(map(_Column, columns))
-        self._parts = [part for column in self.columns for part in column.parts]
-        self.packed = [part for part in self._parts if isinstance(part, _Packed)]
-        sizes = (part.sent + -part.sent % _ALIGNMENT for part in self._parts)
-        *self._starts, self.sent = itertools.accumulate(sizes, initial=0)
+    def __init__(self, device: CUDADevice, inputs: Sequence[Input]) -> None:
+        self._device, layout = device, _Layout()
+        self._inputs = [_sent_form(device, each, layout) for each in inputs]
+        self.size = layout.size
+        self.decoded_row_bytes = sum(each.decoded_row_bytes for each in self._inputs)
+        """The memory that `arrays` allocates for each row."""
 
-    def read(self, staged: Array, uploaded: DeviceArray, threads: int) -> list[_Task]:
-        """Read into `staged` all that needs no GIL, on that many threads. Returns tasks that read the rest.
+    def reads(self, threads: int) -> list[_Task]:
+        """Fill pinned memory with what is at hand. Returns tasks for that many threads, which read the rest."""
+        self._staged = self._device.staging((self.size,), _BYTE)
+        return [task for each in self._inputs for task in each.stage(self._staged, threads)]
 
-        `staged` and `uploaded` are the `sent` bytes on the host and on the device.
-        """
-        tasks: list[_Task] = []
-        for part, start in zip(self._parts, self._starts, strict=True):
-            place = slice(start, start + part.sent)
-            tasks += part.read(staged[place], uploaded[place], threads)
-        return tasks
+    def upload(self) -> DeviceArray:
+        """Queue the copy to the device. This object must live until that is done."""
+        sent = self._device.empty((self.size,), _BYTE)
+        if self.size:
+            sent.set(self._staged)
+        return sent
 
-    def arrays(self, room: int) -> list[DeviceArray]:
-        """Queue the decoding, within that many bytes if it can, and return each column's array."""
-        arrays = {}
-        # What is packed least takes longest, and as long again for each call that a lack of room adds.
-        for part in sorted(self._parts, key=lambda each: -each.sent):
-            arrays[part] = part.array(room)
-            room -= part.decoded
-        return [column.array(arrays) for column in self.columns]
-
-
-class _Column:
-    """One column's parts. Packed tensors that lie among nulls, are shared or are cut in several ways are copied."""
-
-    def __init__(self, unread: Unread) -> None:
-        self._unread, tensors = unread, unread.tensors
-        self._copies: list[tuple[int, _Packed, int]] = []
-        """For each row that is copied: the row, its part, and its row in that part's array."""
-        pieces = tensors.pieces(PackedColumn) if tensors.consists_of(PackedColumn) else []
-        self.parts: list[_Packed | _Decoded]
-        if not pieces or not all(_can_unpack(piece.tensors) for piece in pieces):
-            self.parts = [_Decoded(unread)]
-        elif isinstance(tensors, PackedColumn):
-            self.parts = [_Packed(tensors)]
-        else:
-            self.parts = list(map(self._copied_part, pieces))
-        copied = len(tensors) * unread.row_bytes if self._copies else 0
-        self.decoded = copied + sum(part.decoded for part in self.parts)
-        """The bytes of work memory that decoding takes, without nvCOMP's scratch."""
-
-    def array(self, parts: Mapping["_Packed | _Decoded", DeviceArray]) -> DeviceArray:
-        """Make the column's array from those of the parts."""
-        if not self._copies:
-            return parts[self.parts[0]]
-        tensors, shape, dtype = self._unread
-        array = nvcomp.cupy().empty((len(tensors), *shape), dtype)
-        for row, part, source in self._copies:
-            array[row] = parts[part][source]
-        for row in np.flatnonzero(tensors.is_null()).tolist():
-            array[row] = 0
-        return array
-
-    def _copied_part(self, piece: Piece[PackedColumn]) -> "_Packed":
-        """Make a part that has each of the piece's cells once, and note which rows get them."""
-        rows, tensors = piece
-        cells = list(zip(tensors.homes, tensors.table[:, OFFSET].tolist(), tensors.renumberings, strict=True))
-        distinct = {cell: at for at, cell in enumerate(cells)}
-        places = {cell: at for at, cell in enumerate(distinct)}
-        part = _Packed(tensors.take(list(distinct.values())))
-        self._copies += [(row, part, places[cell]) for row, cell in zip(rows, cells, strict=True)]
-        return part
-
-
-class _Decoded:
-    """Tensors that the CPU decodes straight into the pinned buffer."""
-
-    def __init__(self, unread: Unread) -> None:
-        self._unread, self.sent, self.decoded = unread, len(unread.tensors) * unread.row_bytes, 0
-
-    def read(self, staged: Array, uploaded: DeviceArray, threads: int) -> Sequence[_Task]:
-        tensors, shape, dtype = self._unread
-        self._array = nvcomp.cupy().ndarray((len(tensors), *shape), dtype, uploaded.data)
-        out: Array = np.ndarray(self._array.shape, dtype, staged)
-        parts = task_slices(len(tensors), self._unread.row_bytes)
-        return [functools.partial(tensors[rows].read_into, out[rows]) for rows in parts]
-
-    def array(self, room: int) -> DeviceArray:
-        return self._array
-
-
-class _Packed:
-    """Packed tensors that nvCOMP decodes. Its methods are called in the order in which they stand here.
-
-    The upload has the cells, four numbers a band for nvCOMP, the words that renumber ids, room for two numbers a band
-    from nvCOMP, and the filters.
-    """
-
-    def __init__(self, tensors: PackedColumn) -> None:
-        self._tensors, self._words = tensors, _renumbering_words(tensors)
-        self._cut = cut = gpu_bands.Cut.of(tensors.size, Packing(0, tensors.row_size, tensors.band_size))
-        self._bands, ends = len(tensors) * cut.bands, np.cumsum(gpu_bands.aligned(tensors.table[:, LENGTH]))
-        self._starts, self._wanted = np.append(0, ends[:-1]), cut.lengths(len(tensors))
-        sizes = 4 * 8 * self._bands, len(self._words), (8 + 4) * self._bands, len(tensors)
-        bounds = itertools.pairwise(itertools.accumulate(sizes, initial=int(ends[-1])))
-        self._table, self._renumbering, self._outcome, self._filters = itertools.starmap(slice, bounds)
-        self.sent, self.decoded = self._filters.stop, self._bands * cut.stride
-
-    def read(self, staged: Array, uploaded: DeviceArray, threads: int) -> Sequence[_Task]:
-        self._staged, self._uploaded = staged, uploaded
-        return self._tensors.read_packed(self._starts, staged, threads)
-
-    def describe(self) -> None:
-        """Add what decoding needs to know to the cells that were read."""
-        staged, table = self._staged, self._staged[self._table].view(np.int64).reshape(4, -1)
-        table[3], staged[self._renumbering] = self._wanted, self._words
-        staged[self._filters] = self._tensors.table[:, FILTER]
-        row = gpu_bands.list_bands(staged, self._starts, self._tensors.table, self._uploaded.data.ptr, table)
-        if row >= 0:
-            raise self._tensors.undecodable(row)
-
-    def array(self, room: int) -> DeviceArray:
-        tensors, cut, size, empty = self._tensors, self._cut, self.decoded, nvcomp.cupy().empty
-        is_filtered = bool(tensors.table[:, FILTER].any())
-        is_moved = is_filtered or cut.bands * cut.stride != cut.size
-        step, scratch_size = nvcomp.bands_at_once(self._bands, cut.band_size, room - size)
-        # What stays comes first in memory, so that what goes leaves one gap. Moved bytes take the scratch's place.
-        if is_moved:
-            scratch, bands = empty(max(scratch_size, size), np.uint8), empty(size, np.uint8)
-        else:
-            bands, scratch = empty(size, np.uint8), empty(scratch_size, np.uint8)
-        table = self._uploaded[self._table].view(np.int64).reshape(4, -1)
-        gpu_bands.aim(table[2], bands, cut.stride)
-        nvcomp.decompress(table, step, scratch, self._uploaded[self._outcome])
-        del scratch
-        plain = empty(len(tensors) * cut.size, np.uint8) if is_moved else bands
-        if is_moved:
-            cut.run_filter(gpu_bands.UNDO, plain, bands, self._uploaded[self._filters], not is_filtered)
-        array = plain.view(tensors.dtype).reshape(len(tensors), *tensors.shape)
-        if len(self._words):
-            gpu_bands.renumber(array, self._uploaded[self._renumbering])
-        return array
-
-    def fetch_status(self) -> None:
-        """Queue the download of how the decoding and the renumbering went."""
-        status = slice(self._renumbering.start, self._outcome.stop)
-        self._uploaded[status].get(out=self._staged[status], blocking=False)
+    def arrays(self, sent: DeviceArray, rows: slice) -> list[DeviceArray]:
+        """Queue the decoding of some rows, and return them for each input."""
+        return [each.array(sent, rows) for each in self._inputs]
 
     def check(self) -> None:
-        """Raise if a tensor is damaged, or holds an id that is refused."""
-        outcome = self._staged[self._outcome]
-        if outcome.tobytes() != self._wanted.tobytes() + bytes(4 * self._bands):
-            lengths, statuses = outcome[: 8 * self._bands].view(np.int64), outcome[8 * self._bands :].view(np.int32)
-            is_bad = (lengths != self._wanted) | (statuses != 0)
-            raise self._tensors.undecodable(int(is_bad.argmax()) // self._cut.bands)
-        is_refused = self._staged[self._renumbering].view(np.uint64)[2 : 3 * len(self._tensors) : 3]
-        for tensor in filter(None, (self._tensors[row] for row in is_refused.nonzero()[0].tolist())):
-            tensor.read()  # the CPU raises the error that names the id
+        """Once the GPU is done, raise if a tensor was damaged or held an id that is refused."""
+        for each in self._inputs:
+            each.check()
 
 
-def _can_unpack(tensors: PackedColumn) -> bool:
-    return tensors.size > 0 and tensors.band_size < 1 << 24 and nvcomp.library() is not None
+class _OnDevice:
+    """An input that need not be sent, and the base of those that are."""
+
+    decoded_row_bytes = 0
+
+    def __init__(self, array: DeviceArray) -> None:
+        self._array = array
+
+    def stage(self, staged: Array, threads: int) -> Sequence[_Task]:
+        return ()
+
+    def array(self, sent: DeviceArray, rows: slice) -> DeviceArray:
+        return self._array[rows]
+
+    def check(self) -> None:
+        pass
 
 
-def _renumbering_words(tensors: PackedColumn) -> Array:
-    """Return the bytes that `gpu_bands.renumber` takes, or none if no id changes."""
-    tables = {each: each.table(tensors.dtype).reshape(-1) for each in set(tensors.renumberings) if each}
-    if not tables:
-        return np.empty(0, np.uint8)
-    bounds = itertools.pairwise(itertools.accumulate(map(len, tables.values()), initial=3 * len(tensors)))
-    places = {each: (start, end, 0) for each, (start, end) in zip(tables, bounds, strict=True)}
-    rows = np.array([places[each] if each else (0, 0, 0) for each in tensors.renumberings], np.uint64)
-    return np.concatenate([rows.reshape(-1), *tables.values()]).view(np.uint8)
+class _Plain(_OnDevice):
+    """A host array, or tensors that the CPU decodes straight into the pinned memory."""
+
+    def __init__(self, device: CUDADevice, values: Unread | Array, layout: _Layout) -> None:
+        self._device, self._values, self._dtype = device, values, values.dtype
+        self._shape = (len(values.tensors), *values.shape) if isinstance(values, Unread) else values.shape
+        self._row_bytes = math.prod(self._shape[1:]) * self._dtype.itemsize
+        self._start = layout.add(self._shape[0] * self._row_bytes)
+
+    def stage(self, staged: Array, threads: int) -> Sequence[_Task]:
+        out, values = _view(staged, self._start, self._shape, self._dtype), self._values
+        if not isinstance(values, Unread):
+            out[...] = values
+            return ()
+        parts = task_slices(len(out), self._row_bytes, threads)
+        return [functools.partial(values.tensors[rows].read_into, out[rows]) for rows in parts]
+
+    def array(self, sent: DeviceArray, rows: slice) -> DeviceArray:
+        start = sent.data + (self._start + rows.start * self._row_bytes)
+        return self._device.arrays.ndarray((rows.stop - rows.start, *self._shape[1:]), self._dtype, start)
+
+
+class _Tiled(_OnDevice):
+    """Tiled cells, which the GPU decodes, perhaps with nulls between them."""
+
+    def __init__(self, device: CUDADevice, unread: Unread, layout: _Layout) -> None:
+        self._device, self._unread, self.decoded_row_bytes = device, unread, unread.row_bytes
+        tensors = unread.tensors
+        may_repeat = not isinstance(tensors, TiledColumn)
+        self._pieces = [_Cells(each, rows, may_repeat, layout) for rows, each in tensors.pieces(TiledColumn)]
+
+    def stage(self, staged: Array, threads: int) -> Sequence[_Task]:
+        return [task for piece in self._pieces for task in piece.stage(staged, threads)]
+
+    def array(self, sent: DeviceArray, rows: slice) -> DeviceArray:
+        tensors, shape, dtype = self._unread
+        array = self._device.empty((rows.stop - rows.start, *shape), dtype)
+        if tensors.has_nulls:
+            array.data.memset_async(0, array.nbytes)
+        for piece in self._pieces:
+            piece.decode(sent.data.ptr, rows, array)
+        return array
+
+    def check(self) -> None:
+        for piece in self._pieces:
+            piece.check()
+
+
+class _Stacked(_Tiled):
+    """Several tiled cells for each capture, which are decoded one after another."""
+
+    def __init__(self, device: CUDADevice, unread: Unread, flat: TensorColumn, layout: _Layout) -> None:
+        super().__init__(device, Unread(flat, unread.shape[1:], unread.dtype), layout)
+        self._shape, self.decoded_row_bytes = unread.shape, unread.row_bytes
+
+    def array(self, sent: DeviceArray, rows: slice) -> DeviceArray:
+        count = self._shape[0]
+        return super().array(sent, slice(rows.start * count, rows.stop * count)).reshape(-1, *self._shape)
+
+
+class _Cells:
+    """Cells of one grid, which become the `targets` rows of an array."""
+
+    def __init__(self, tensors: TiledColumn, targets: Sequence[int], may_repeat: bool, layout: _Layout) -> None:
+        if may_repeat:
+            order = np.argsort(targets).tolist()
+            tensors, targets = tensors.take(order), sorted(targets)
+        self._tensors, self._targets = tensors, targets
+        self._read, read_as = _distinct(tensors) if may_repeat else (tensors, slice(None))
+        lengths = self._read.table[:, LENGTH]
+        ends = np.cumsum(lengths + -lengths % _ALIGNMENT)
+        self._size = int(ends[-1])
+        self._starts = layout.add(self._size) + np.concatenate([[0], ends[:-1]])
+
+        self._jobs = jobs = np.zeros((len(tensors), tile_kernels.JOB_FIELDS), np.int64)
+        jobs[:, tile_kernels.CELL], jobs[:, tile_kernels.CELL_LENGTH] = self._starts[read_as], lengths[read_as]
+        jobs[:, tile_kernels.TARGET] = targets
+        jobs[:, tile_kernels.TOP : tile_kernels.RIGHT + 1] = tensors.table[:, TOP : RIGHT + 1]
+        self._tables = [(layout.add(jobs.nbytes), jobs)]
+        for renumbering in set(tensors.renumberings):
+            if renumbering:
+                pairs, rows = renumbering.table(tensors.dtype), [each is renumbering for each in tensors.renumberings]
+                self._tables.append((start := layout.add(pairs.nbytes), pairs))
+                jobs[rows, tile_kernels.PAIRS :] = start, len(pairs)
+        self._flags_start = layout.add(len(tensors) * 2 * 4)
+
+    def stage(self, staged: Array, threads: int) -> Sequence[_Task]:
+        for start, table in self._tables:
+            _view(staged, start, table.shape, table.dtype)[...] = table
+        # A kernel can write to pinned memory, so the flags need no download.
+        self._flags = _view(staged, self._flags_start, (len(self._jobs), 2), np.dtype(np.int32))
+        self._flags[...], self._flags_address = 0, self._flags.ctypes.data
+        count = len(self._read)
+        step = ceil_div(count, min(ceil_div(self._size + count * _FINDING_BYTES, _TASK_BYTES), threads))
+        read, rows = self._read.reader(self._starts, staged), range(count)
+        return [functools.partial(read, rows[start : start + step]) for start in rows[::step]]
+
+    def decode(self, sent: int, rows: slice, array: DeviceArray) -> None:
+        """Queue the decoding of the cells whose targets are among `rows`, which `array` holds."""
+        first, end = bisect.bisect_left(self._targets, rows.start), bisect.bisect_left(self._targets, rows.stop)
+        jobs = sent + self._tables[0][0] + first * self._jobs.strides[0]
+        flags = self._flags_address + first * self._flags.strides[0]
+        tile_kernels.decode(array, rows.start, self._tensors.grid, sent, jobs, flags, end - first)
+
+    def check(self) -> None:
+        if not self._flags.any():
+            return
+        for row in np.flatnonzero(self._flags.any(axis=1)).tolist():
+            if self._flags[row, tile_kernels.DAMAGED]:
+                raise self._tensors.undecodable(row)
+            if tensor := self._tensors[row]:
+                tensor.read()  # the CPU raises the error that names the id
+
+
+def _sent_form(device: CUDADevice, values: Input, layout: _Layout) -> _OnDevice:
+    if isinstance(values, Unread):
+        if isinstance(values.tensors, StackedColumn) and values.tensors.flat.consists_of(TiledColumn):
+            return _Stacked(device, values, values.tensors.flat, layout)
+        is_tiled = values.tensors.consists_of(TiledColumn)
+        return _Tiled(device, values, layout) if is_tiled else _Plain(device, values, layout)
+    return _Plain(device, values, layout) if isinstance(values, np.ndarray) else _OnDevice(values)
+
+
+def _distinct(tensors: TiledColumn) -> tuple[TiledColumn, Array]:
+    """Return each cell once, with bounds that hold those of all its rows, and each row's place among them."""
+    cells = list(zip(tensors.homes, tensors.table[:, OFFSET].tolist(), strict=True))
+    rows = {cell: row for row, cell in enumerate(cells)}
+    numbers = {cell: number for number, cell in enumerate(rows)}
+    distinct, places = tensors.take(list(rows.values())), np.array([numbers[cell] for cell in cells])
+    for side, widen in (TOP, np.minimum), (BOTTOM, np.maximum), (LEFT, np.minimum), (RIGHT, np.maximum):
+        widen.at(distinct.table[:, side], places, tensors.table[:, side])
+    return distinct, places
+
+
+def _view(staged: Array, start: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    return np.ndarray(shape, dtype, staged, start)

@@ -13,12 +13,12 @@ from gtpipe.perception.display.view import View, color_of
 from gtpipe.pipelines.inspect.report.charts import Json, Statistics, short
 from gtpipe.pipelines.inspect.validation import Finding
 
-_SIDE = 640
+SIDE = 640
 _GOLDEN_RATIO = 0.618034
 _MOST_OF_A_CHECK = 6
 _MOST_SEARCHED = 2000
-_MOST_OBJECTS = 200
-_MOST_JOINTS = 2000
+MOST_OBJECTS = 200
+MOST_JOINTS = 2000
 
 
 def spread(count: int, most: int) -> list[int]:
@@ -51,22 +51,23 @@ def _in_turn(*queues: Iterable[int]) -> list[int]:
 
 def layers(view: View) -> Json:
     """A capture's images and shapes, which the page draws over each other."""
-    images = {"picture": view.image, "depth": view.depth(), "normals": view.normals(), "masks": view.masks()}
-    skeletons = list(itertools.islice(view.skeletons(), _MOST_OBJECTS))
+    images = {"image": view.image, "depth": view.depth(), "normals": view.normals()}
+    images |= {"flow": view.flow(), "masks": view.masks()}
+    skeletons = list(itertools.islice(view.skeletons(), MOST_OBJECTS))
     return {
         "size": view.size,
-        "classes": list(map(short, sorted(view.classes())[:_MOST_OBJECTS])),
+        "classes": list(map(short, sorted(view.classes())[:MOST_OBJECTS])),
         "images": {
-            name: data_address(Image.fromarray(pixels), _SIDE, is_flat=name == "masks")
+            name: data_address(Image.fromarray(pixels), SIDE, is_flat=name == "masks")
             for name, pixels in images.items()
             if pixels is not None
         },
         "boxes": [
-            [_color(box.instance_id), short(box.name), *_rounded(box[2:])] for box in view.boxes()[:_MOST_OBJECTS]
+            [_color(box.instance_id), short(box.name), *_rounded(box[2:])] for box in view.boxes()[:MOST_OBJECTS]
         ],
-        "edges": [[_color(id_), _path(lines)] for id_, lines in itertools.islice(view.edges(), _MOST_OBJECTS)],
-        "bones": _path([line for lines, _ in skeletons for line in lines][:_MOST_JOINTS]),
-        "joints": [_rounded(joint) for _, joints in skeletons for joint in joints][:_MOST_JOINTS],
+        "edges": [[_color(id_), _path(lines)] for id_, lines in itertools.islice(view.edges(), MOST_OBJECTS)],
+        "bones": _path([line for lines, _ in skeletons for line in lines][:MOST_JOINTS]),
+        "joints": [_rounded(joint) for _, joints in skeletons for joint in joints][:MOST_JOINTS],
     }
 
 

@@ -4,8 +4,9 @@ const data = JSON.parse(document.getElementById("content").textContent);
 const COLORS = ["#3b82d6", "#e8863a", "#3aa57c", "#b565c9", "#d1495b", "#8a8f3c", "#40b4c9", "#8b7565"];
 const LAYERS = {
   masks: "Masks", boxes2d: "2D boxes", names: "Names", boxes3d: "3D boxes",
-  keypoints: "Keypoints", depth: "Depth", normals: "Normals",
+  keypoints: "Keypoints", depth: "Depth", normals: "Normals", flow: "Flow",
 };
+const FIGURES = { ap: "AP", ap50: "AP50", ap75: "AP75", ar: "AR", miou: "mIoU", background_iou: "background IoU", abs_rel: "AbsRel", delta1: "δ1", rmse: "RMSE" };
 const FIRST_CLASSES = 25;
 const MOST_NAMES = 20;
 const byId = (id) => document.getElementById(id);
@@ -28,12 +29,15 @@ const quiet = (...text) => html("p", { class: "quiet" }, ...text);
 function showTotals() {
   document.title = byId("title").textContent = data.title;
   const steps = data.pipeline === null ? "" : ` Before → after the pipeline: ${data.pipeline || "no steps"}.`;
-  byId("subtitle").textContent = `A dataset report by gtpipe ${data.version}.${steps}`;
-  const tile = (name, values) =>
-    html("div", { class: "card" }, html("b", {}, values.map(number).join(" → ")), html("span", { class: "quiet" }, name));
+  const against = data.against ? ` Compared with: ${data.totals.at(-1).name}.` : "";
+  const leftOut = data.against?.leftOut ? ` ${counted(data.against.leftOut, "damaged part")} of that could not be counted.` : "";
+  byId("subtitle").textContent = `A dataset report by gtpipe ${data.version}.${steps}${against}${leftOut}`;
+  const joined = (texts) => (data.against ? `${texts.slice(0, -1).join(" → ")} vs ${texts.at(-1)}` : texts.join(" → "));
+  const tile = (name, values) => html("div", { class: "card" },
+    html("b", {}, joined(values.map((value) => (value === null ? "?" : number(value))))), html("span", { class: "quiet" }, name));
   for (const name of ["captures", "objects", "classes", "empty captures"]) {
     const values = data.totals.map((side) => side[name]);
-    if (values[0] !== null) byId("totals").append(tile(name, values.map((value) => value ?? 0)));
+    if (values.some((value) => value !== null)) byId("totals").append(tile(name, values));
   }
   for (const [split] of data.totals[0].splits) {
     byId("totals").append(tile(`in ${split}`, data.totals.map((side) => new Map(side.splits).get(split) ?? 0)));
@@ -62,18 +66,27 @@ function showFindings() {
   }
 }
 
-function barTable(labels, series, more = []) {
-  const most = Math.max(1, ...series.flatMap((each) => each.values));
+// Sources of different sizes are compared in percent.
+function barTable(labels, series, more = [], inPercent = Boolean(data.against)) {
+  const isShare = (each) => inPercent && each.total > 0;
+  const length = (each, row) => (isShare(each) ? (100 * each.values[row]) / each.total : each.values[row]);
+  const percent = (share) => (share > 0 && share < 0.05 ? "<0.1 %" : `${share.toFixed(share ? 1 : 0)} %`);
+  const cell = (each, row) =>
+    isShare(each) ? html("td", { title: number(each.values[row]) }, percent(length(each, row))) : html("td", {}, number(each.values[row]));
+  const most = Math.max(...series.flatMap((each) => labels.map((_, row) => length(each, row)))) || 1;
   const bar = (value, color) => html("div", { style: `width:${(100 * value) / most}%;min-width:${value && 1}px;background:${color}` });
+  // A side keeps its colour in a chart that another side has nothing for.
+  const sides = data.totals.map((side) => side.name);
+  const colorOf = (each, at) => COLORS[series.every(({ name }) => sides.includes(name)) ? sides.indexOf(each.name) : at];
   const swatch = (color) => series.length > 1 && html("span", { class: "swatch", style: `background:${color}` });
   return html("div", { class: "scrolls" }, html("table", {},
     html("thead", {}, html("tr", {}, html("td", {}), html("td", {}),
-      series.map((each, at) => html("th", {}, swatch(COLORS[at]), each.name)),
+      series.map((each, at) => html("th", {}, swatch(colorOf(each, at)), each.name)),
       more.map((each) => html("th", {}, each.name)))),
     html("tbody", {}, labels.map((label, row) => html("tr", {},
       html("th", { scope: "row" }, label),
-      html("td", { class: "bars" }, series.map((each, at) => bar(each.values[row], COLORS[at]))),
-      series.map((each) => html("td", {}, number(each.values[row]))),
+      html("td", { class: "bars" }, series.map((each, at) => bar(length(each, row), colorOf(each, at)))),
+      series.map((each) => cell(each, row)),
       more.map((each) => html("td", { class: each.values[row] ? "" : "error" }, number(each.values[row]))))))));
 }
 
@@ -92,8 +105,14 @@ function showClasses() {
       quiet(unused.join(", "), unusedCount > unused.length && ", …"))));
 }
 
+const card = (title, about, body) => html("figure", { class: "card" }, html("h3", {}, title), quiet(about), body);
+const chart = ({ title, about, labels, series }, inPercent) => card(title, about, barTable(labels, series, [], inPercent));
+
+function showSection(id, ...parts) {
+  filled(byId(id), {}, parts).hidden = document.querySelector(`nav [href="#${id}"]`).hidden = false;
+}
+
 function showCharts() {
-  const card = (title, about, body) => html("figure", { class: "card" }, html("h3", {}, title), quiet(about), body);
   const heat = (rows) => {
     const most = Math.max(...rows.flat());
     const cells = rows.flat().map((count) => html("div", { style: `opacity:${count / most}`, title: counted(count, "object") }));
@@ -102,9 +121,85 @@ function showCharts() {
   const [drawn, lacking] = [true, false].map((has) => data.histograms.filter((each) => each.series.length > 0 === has));
   byId("charts").append(
     html("div", { class: "charts" },
-      drawn.map(({ title, about, labels, series }) => card(title, about, barTable(labels, series))),
+      drawn.map((each) => chart(each))),
+    html("div", { class: "charts" },
       data.positions.map(({ name, rows }) => card(`Positions: ${name}`, "The centres of the 2D boxes, over the frame.", heat(rows)))),
     quiet(lacking.length && `The data has nothing for: ${lacking.map((each) => each.title.toLowerCase()).join(", ")}.`));
+}
+
+function showComparison() {
+  const colors = data.against.colors.filter((each) => each.series.length);
+  showSection("colors", colors.length ? html("div", { class: "charts" }, colors.map((each) => chart(each))) : quiet("There are no images."));
+  for (const { name, views } of data.against.samples.filter((each) => each.views.length)) {
+    byId("samples").append(html("figure", { class: "card" },
+      html("h3", {}, name), html("div", { class: "views" }, views.map((view) => drawView(view, name)))));
+  }
+}
+
+function showRandomizers() {
+  const { problem, charts = [], constant = [], leftOut } = data.randomizers;
+  if (!(problem || charts.length || constant.length)) return;
+  showSection("randomizers",
+    quiet(problem ? `The metrics could not be read. ${problem}` : "The values that the run reported as metrics."),
+    html("div", { class: "charts" }, charts.map((each) => chart(each, false))),
+    constant.length && html("details", {},
+      html("summary", { class: "quiet" }, `Values that never change: ${number(constant.length)}`),
+      html("ul", {}, constant.map(([name, value]) => html("li", {}, `${name}: ${value}`)))),
+    leftOut && quiet(`${number(leftOut)} more are left out. “Dataset.metadata()” has all.`));
+}
+
+const fixed = (value, digits = 3) => (value === null ? "–" : value.toFixed(digits));
+const figureName = (name) => FIGURES[name] ?? name.replace("ap_", "AP ").replace("_", " ");
+const table = (attributes, headings, rows) => html("div", { class: "scrolls" }, html("table", attributes,
+  html("thead", {}, html("tr", {}, headings.map((text) => html("th", {}, text)))),
+  html("tbody", {}, rows.map(([name, ...cells]) => html("tr", {}, html("th", { scope: "row", title: [name].flat()[0] }, name),
+    cells.map((cell) => (cell instanceof Element ? cell : html("td", {}, cell))))))));
+
+function bucketChart({ title, buckets, leftOut }, metric, items) {
+  const most = metric === "abs_rel" ? Math.max(...buckets.map((each) => each.abs_rel_high ?? each.abs_rel)) || 1 : 1;
+  const percent = (value) => `${(100 * value) / most}%`;
+  const ends = (each, name) => [each[`${name}_low`], each[`${name}_high`]];
+  const bar = (each, [low, high]) => html("td", { class: "bars" },
+    html("div", { class: "share", style: `width:${percent(each[metric])}` }),
+    low !== null && html("div", { class: "interval", style: `left:${percent(low)};width:${percent(high - low)}` }));
+  const cell = (each, name) => html("td", { title: ends(each, name).map((end) => fixed(end, 2)).join(" to ") }, fixed(each[name], 2));
+  const figures = [metric, "ap"].filter((name) => buckets.some((each) => name in each));
+  const about = `Lines are 95 % intervals.${leftOut ? ` These are the worst, and ${number(leftOut)} more are left out.` : ""}`;
+  return card(`By ${title}`, about, table({}, ["", "", ...figures.map(figureName), items], buckets.map((each) =>
+    [each.bucket, bar(each, ends(each, metric)), ...figures.map((name) => cell(each, name)), number(each[items])])));
+}
+
+function confusionMatrix({ labels, rows }, unit) {
+  const cells = (counts, own) => {
+    const total = counts.reduce((sum, count) => sum + count, 0) || 1;
+    const tint = (count, at) => `background:color-mix(in srgb, var(${at === own ? "--accent" : "--error"}) ${(55 * count) / total}%, transparent)`;
+    return counts.map((count, at) => html("td", { style: tint(count, at) }, count ? number(count) : ""));
+  };
+  return card("Confusion of classes", `${unit} by their true class (rows) and their predicted class (columns).`,
+    table({ class: "matrix" }, ["", ...labels.map((label) => html("span", { title: label }, label))], rows.map((counts, at) => [labels[at], ...cells(counts, at)])));
+}
+
+function showEvaluation() {
+  const { summary: { task, captures, objects, predictions, iou, min_score, ...figures }, metric, notes, causes, charts, confusion, worst } = data.evaluation;
+  const items = objects === undefined ? "captures" : "objects";
+  const counts = [counted(captures, "capture"), objects && counted(objects, "object"), predictions && counted(predictions, "prediction")];
+  const found = iou ? ` An object is found at an ${task === "keypoints" ? "OKS" : "IoU"} of ${iou}, by a score from ${fixed(min_score)}.` : "";
+  const tile = ([name, value]) => value !== null && html("div", { class: "card" }, html("b", {}, fixed(value)), html("span", { class: "quiet" }, figureName(name)));
+  const cause = (each) => [[each.condition, each.alike.length && quiet(`Nearly the same: ${each.alike.join("; ")}`)],
+    number(each.count), fixed(each.inside), fixed(each.outside)];
+  const sides = ({ backdrop, sides, title }) => sides.map((side) => drawView({ ...backdrop, ...side, images: { ...backdrop.images, ...side.images } }, title));
+  showSection("predictions",
+    quiet(`Scored ${task}: ${counts.filter(Boolean).join(", ")}.${found} ${notes.join(" ")}`),
+    html("div", { class: "figures" }, Object.entries(figures).map(tile)),
+    causes.length
+      ? card("What best explains the misses", "", table({}, ["", items, figureName(metric), "elsewhere"], causes.map(cause)))
+      : html("p", { class: "card" }, "No field explains the misses beyond chance."),
+    html("div", { class: "charts" }, charts.map((each) => bucketChart(each, metric, items))),
+    confusion && confusionMatrix(confusion, iou ? "Objects" : "Pixels"),
+    worst.length && [html("h3", {}, "The worst captures"), quiet(iou && "Green is right, red was missed, and orange is a false prediction.")],
+    html("div", { class: "charts worst" }, worst.map((each) => html("figure", { class: "card" },
+      html("div", { class: "views" }, sides(each)),
+      html("figcaption", { class: "quiet" }, `Row ${number(each.row)}: ${each.title}. ${each.why}.`)))));
 }
 
 function drawView(view, title) {
@@ -144,7 +239,7 @@ const classesOf = (frame) => frame.views.flatMap((view) => view.classes ?? []);
 
 function refresh() {
   for (const input of byId("layers").elements) {
-    for (const each of byId("frames").querySelectorAll(`[data-layer=${input.name}]`)) each.toggleAttribute("hidden", !input.checked);
+    for (const each of byId("gallery").querySelectorAll(`[data-layer=${input.name}]`)) each.toggleAttribute("hidden", !input.checked);
   }
   const [name, check] = [byId("by-class").value, byId("by-finding").value];
   const fits = data.frames.map((frame) => (!name || classesOf(frame).includes(name)) && (!check || frame.checks.includes(check)));
@@ -168,7 +263,7 @@ function showGallery() {
   byId("frames").append(...data.frames.map(drawFrame));
   for (const [name, text] of Object.entries(LAYERS)) {
     const input = html("input", { type: "checkbox", name });
-    input.disabled = !byId("frames").querySelector(`[data-layer=${name}]`);
+    input.disabled = !byId("gallery").querySelector(`[data-layer=${name}]`);
     input.checked = !input.disabled && ["masks", "boxes2d", "keypoints"].includes(name);
     byId("layers").append(html("label", {}, input, text));
   }
@@ -180,7 +275,10 @@ function showGallery() {
 }
 
 showTotals();
+if (data.evaluation) showEvaluation();
 showFindings();
 showClasses();
 showCharts();
+if (data.against) showComparison();
+showRandomizers();
 showGallery();

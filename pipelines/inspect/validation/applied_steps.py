@@ -7,7 +7,7 @@ import numpy as np
 
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
-from gtpipe.perception.model.provenance import pipelines
+from gtpipe.perception.model.provenance import PASTING_STEPS, drawn_runs, recorded_steps
 from gtpipe.perception.model.schema import Column
 from gtpipe.pipelines.steps import STEPS
 from gtpipe.pipelines.steps.geometric import Geometric
@@ -15,10 +15,12 @@ from gtpipe.pipelines.steps.geometric import Geometric
 # Any other geometric step, such as a new one, is taken to scale and to rotate.
 _KEEPING_PIXELS = {"crop", "center_crop", "random_crop", "pad", "flip", "random_flip", "rotate90"}
 _ONLY_SCALING = {"resize", "letterbox", "crop_objects", "random_resized_crop"}
+_DEGRADING = {"gaussian_blur", "noise", "jpeg", "motion_blur", "fog", "defocus", "random_erasing"}
 _KEEPING_OBJECTS = {
-    *("color_jitter", "depth_noise", "gaussian_blur", "grayscale", "noise", "normalize", "colorize"),
+    *_DEGRADING - {"random_erasing"},
+    *("color_jitter", "depth_noise", "gamma", "grayscale", "normalize", "colorize"),
     *("planar_depth", "range", "points", "disparity", "normals", "normals_from_depth", "axes", "project_boxes3d"),
-    *("filter_frames", "drop", "classes"),
+    *("filter_frames", "drop", "classes", "one_of"),
 }
 # Gaussian noise exceeds this many standard deviations in 6 of 100,000 pixels.
 _DEVIATIONS = 4
@@ -28,11 +30,11 @@ class AppliedSteps:
     """The steps in a source's provenance. In a merged dataset, what was done to one part is allowed for in all."""
 
     def __init__(self, provenance: Sequence[Mapping[str, Any]]) -> None:
-        listed = (each.get("step") for each in pipelines(provenance))
-        self._steps = [step for steps in listed if type(steps) is list for step in steps if type(step) is dict]
+        self._steps = recorded_steps(provenance)
         names = {str(step.get("use")) for step in self._steps}
         self.is_merged = any("merged" in record for record in provenance)
         """Whether the label tables may be those of several runs together, and not each labeler's own."""
+        self.drawn_runs = drawn_runs(provenance)
         self.is_processed = bool(names - _KEEPING_OBJECTS)
         """Whether objects may have been moved or removed."""
         self.removes_objects = "filter_objects" in names or any(s.get("drop") or s.get("alone") for s in self._steps)
@@ -42,9 +44,11 @@ class AppliedSteps:
         self.is_scaled = bool(scaling)
         self.is_rotated = bool(scaling - _ONLY_SCALING)
         """Whether 2D boxes may be those around rotated boxes."""
+        self.adds_edges = bool(names & {"random_erasing", *PASTING_STEPS})
+        """Whether a mask may have outlines that were not rendered."""
         self.has_row_per_object = "crop_objects" in names
         self.has_depth_noise = "depth_noise" in names
-        self.is_degraded = bool(names & {"gaussian_blur", "noise"} or names - STEPS.keys() - _KEEPING_OBJECTS)
+        self.is_degraded = bool(names & _DEGRADING or names - STEPS.keys() - _KEEPING_OBJECTS)
         """Whether an image may have lost its edges."""
         self._left: set[str] = set()
         self._recomputed: set[str] = set()

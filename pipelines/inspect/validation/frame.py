@@ -19,6 +19,7 @@ from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.image_values import NORMALIZED, is_colorized
 from gtpipe.perception.model.kinds import Kind
 from gtpipe.perception.model.links import UNKNOWN, camera_of, mask_of
+from gtpipe.perception.model.provenance import CONVERTED_KEY
 from gtpipe.perception.model.schema import Column, Schema
 from gtpipe.perception.model.values import python_value
 from gtpipe.pipelines.inspect.validation.applied_steps import AppliedSteps
@@ -152,7 +153,9 @@ class Frame:
         self.capture, self.applied = capture, capture.applied
         camera = capture.schema[view] if view else None
         camera = None if camera and self.applied.set_apart(camera) else camera
-        self.is_unitys = bool(capture.unity_record)
+        self.is_unitys = bool(capture.unity_record) and CONVERTED_KEY not in capture.values[EXTRAS]
+        self.is_drawn = capture.key.run in self.applied.drawn_runs
+        """Whether its labels may have been drawn by hand."""
         self.is_as_rendered = self.is_unitys and not self.applied.is_processed
         record: JsonObject = (camera and capture.values.get(camera.name)) or {}
         self.camera_record, self.camera = record, Camera.of(record, Axes.of(camera)) if camera else Camera.of(None)
@@ -213,6 +216,15 @@ class Frame:
         """The object's descendants, as far as they are known."""
         return self.capture.descendants.get(instance_id, [])
 
+    def extent(self, mask: Mask, instance_id: int) -> Array | None:
+        """The edges of an object's pixels, with those that it shares: its children that are no objects of a class."""
+        if self.is_unitys or not self.children(instance_id):
+            return mask.extents.get(instance_id)
+        named = [each.names for each in self._lists]
+        shared = (child for child in self.children(instance_id) if not any(child in names for names in named))
+        parts = [mask.extents[each] for each in (instance_id, *shared) if each in mask.extents]
+        return np.concatenate([np.min(parts, axis=0)[:2], np.max(parts, axis=0)[2:]]) if parts else None
+
     def may_have_children(self, boxes: ObjectList, instance_id: int) -> bool:
         """Whether the object's 2D box may take in other objects."""
         return bool(self.children(instance_id)) if self.capture.descendants else not boxes.column.tight
@@ -244,4 +256,8 @@ class Frame:
             return 1.0
         lefts, tops = self.outlined[0].boundaries
         lines = np.unique(lefts % self.size[0]), np.unique(tops // self.size[0])
-        return float(max((np.diff(each).min() + 1 for each in lines if len(each) > 1), default=1))
+        # What is erased or pasted has edges of its own, between those of the rendered pixels.
+        typical = np.median if self.applied.adds_edges else np.min
+        gaps = [float(typical(np.diff(each))) + 1 for each in lines if len(each) > 1]
+        # The crop of a tiny object may show too few edges to tell, with one rendered pixel filling most of it.
+        return max(gaps, default=float(max(self.size)) if self.applied.has_row_per_object else 1.0)

@@ -12,6 +12,7 @@ from gtpipe.perception.labels.camera import Camera
 from gtpipe.perception.labels.classes import covered_classes
 from gtpipe.perception.labels.geometry import rotation_matrix
 from gtpipe.perception.labels.id_maps import regions
+from gtpipe.perception.labels.masks import with_one_ignored_id
 from gtpipe.perception.labels.objects import VISIBLE, Objects
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
@@ -79,6 +80,7 @@ class Mask:
     """An instance or semantic mask, with the extent and the pixel count of each id."""
 
     def __init__(self, column: Column, ids: Array) -> None:
+        ids = with_one_ignored_id(column, ids)
         self.column, self.ids, self.regions = column, ids, regions(ids)
         found = self.regions.ids.tolist()
         self.extents: dict[int, Array] = dict(zip(found, self.regions.extents, strict=True))
@@ -111,10 +113,11 @@ class Boxes3D(ObjectList):
         self.is_whole = np.isfinite(np.hstack(poses)).all(axis=1)
         self.centres, self.halves = camera.seen(translations, axes), np.abs(sizes) / 2
         self._rotations = rotation_matrix(rotations) * axes.signs_to(OPENCV)[:, None]
-        u, v, is_in_front = camera.project(objects.corners(axes))
-        self.corners = np.where(np.reshape(is_in_front.all(axis=1), (-1, 1, 1)), np.stack([u, v], axis=2), np.nan)
+        u, v, is_in_front = camera.project(camera.outline(objects.corners(axes)))
+        outlines = np.where(np.reshape(is_in_front.all(axis=1), (-1, 1, 1)), np.stack([u, v], axis=2), np.nan)
+        self.corners = outlines[:, :8]
         """(N, 8, 2) in the image. NaN for a box that reaches behind the camera."""
-        self.edges = np.hstack([self.corners.min(axis=1), self.corners.max(axis=1)])
+        self.edges = np.hstack([outlines.min(axis=1), outlines.max(axis=1)])
 
     def samples_of(self, mask: Mask) -> tuple[Array, Array, Array]:
         """The row and column of the mask's sampled pixels that have a box, and the place of that box."""
@@ -130,7 +133,7 @@ class Boxes3D(ObjectList):
 
     def are_hit(self, owners: Array, u: Array, v: Array, margins: Array) -> Array:
         """Whether the ray through each place in the image meets its box, enlarged by that box's margin."""
-        x, y = rays(self._camera, u, v)
+        x, y = self._camera.rays(u, v)
         near, far = (self._camera.unproject(x, y, np.array(depth)) for depth in (0.0, 1.0))
         start, along = self._in_box_axes(owners, near - self.centres[owners]), self._in_box_axes(owners, far - near)
         halves = (self.halves + margins[:, None])[owners]
@@ -160,14 +163,9 @@ class Surface(NamedTuple):
         values = self.values[rows, columns].astype(float)
         if self.column.kind == kinds.POSITION:
             return self.camera.seen(values, Axes.of(self.column))
-        x, y = rays(self.camera, columns + 0.5, rows + 0.5)
+        x, y = self.camera.rays(columns + 0.5, rows + 0.5)
         depths = self.camera.depth_from_range(x, y, values) if self.column.kind == kinds.RANGE else values
         return self.camera.unproject(x, y, depths)
-
-
-def rays(camera: Camera, u: Array, v: Array) -> tuple[Array, Array]:
-    """The x and y at a depth of 1 of these places in the image, which need not be the centres of pixels."""
-    return (u - camera["cx"]) / camera["fx"], (v - camera["cy"]) / camera["fy"]
 
 
 def channels_last(column: Column, values: Array) -> Array:

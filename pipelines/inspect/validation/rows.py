@@ -24,8 +24,10 @@ from gtpipe.pipelines.runtime.resources import captures_at_once
 from gtpipe.pipelines.runtime.runner import bytes_per_capture
 from gtpipe.pipelines.runtime.threads import ThreadPool
 
-# A task reads the neighbours before its first rows once more, so it should not be shorter.
+# A task reads the neighbours before its first rows once more, so it should not be shorter. Only the last tasks are,
+# so that the workers end together.
 _ROWS_A_TASK = 24
+_FEWEST_ROWS_A_TASK = 4
 _KEYS_AT_ONCE = 1024
 
 
@@ -60,7 +62,7 @@ class RowChecker:
         count, row_bytes, done = len(self.source), bytes_per_capture(self.source.schema), 0
         if processes.start_for(count, row_bytes, ceil_div(count, _ROWS_A_TASK)):
             places = self._places()
-            tasks = iter(lambda: list(itertools.islice(places, _ROWS_A_TASK)), [])
+            tasks = (list(itertools.islice(places, size)) for size in _task_sizes(count, processes.workers))
             try:
                 for results in processes.map(self._check_task, tasks):
                     yield from results
@@ -124,6 +126,12 @@ class RowChecker:
         facts, images = list(map(facts_of, frames)), [each for frame in frames for each in hashes_of(frame)]
         checked = Checked(capture.key, row, capture.findings, capture.checked, facts, images)
         return checked, Seen(capture.key, row, capture.alignments)
+
+
+def _task_sizes(rows: int, workers: int) -> Iterator[int]:
+    while rows > 0:
+        yield (size := min(max(rows // workers, _FEWEST_ROWS_A_TASK), _ROWS_A_TASK))
+        rows -= size
 
 
 def _run_checks(checks: Iterable[Check], subject: Capture | Frame, capture: Capture) -> None:

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gtpipe.perception.codecs.colors import IGNORED
 from gtpipe.perception.labels.classes import covered_classes
 from gtpipe.perception.model import kinds
+from gtpipe.perception.model.kinds import IGNORED
 from gtpipe.perception.model.schema import Column, Schema
 from gtpipe.pipelines.inspect.validation.applied_steps import AppliedSteps
 from gtpipe.pipelines.inspect.validation.checks.lists import LABELLED
@@ -58,6 +58,7 @@ def _is_excused(frame: Frame, objects: ObjectList, id_: int) -> bool:
     """Whether a list may lack this object although its labeler covers the class."""
     return (
         (objects.column.kind == kinds.KEYPOINTS and bool(objects.ids))  # all its joints may be hidden
+        or (objects.column.kind in (kinds.INSTANCES, kinds.KEYPOINTS) and frame.is_drawn)
         or (objects.column.kind == kinds.INSTANCES and frame.applied.is_processed)
         or frame.is_wrong(id_, *frame.masks_of(objects.column))
         or any(id_ in frame.children(parent) for parent in frame.capture.descendants.keys() & objects.places.keys())

@@ -9,11 +9,14 @@ import numpy as np
 
 from gtpipe.errors import DataError, StorageError
 from gtpipe.perception.dataset import SourceLike, find_sources
+from gtpipe.perception.io.locations import PathLike
 from gtpipe.perception.io.relative_paths import RelativePaths
 from gtpipe.perception.model.captures import Progress, Source
 from gtpipe.perception.model.location import Location
 from gtpipe.perception.readers.common.sources import Sources
 from gtpipe.perception.store import StoreSource
+from gtpipe.perception.views.subset import Subset
+from gtpipe.perception.views.where import matching
 from gtpipe.pipelines.inspect.validation.applied_steps import AppliedSteps
 from gtpipe.pipelines.inspect.validation.checks import NEEDS
 from gtpipe.pipelines.inspect.validation.checks.masks import palettes
@@ -30,7 +33,14 @@ from gtpipe.pipelines.runtime.threads import ThreadPool
 _ROWS_BETWEEN_REPORTS = 64
 
 
-def validate(src: SourceLike, *, workers: int | None = None, progress: Progress | None = None) -> Validation:
+def validate(
+    src: SourceLike,
+    *,
+    where: str | None = None,
+    workers: int | None = None,
+    progress: Progress | None = None,
+    images: PathLike | None = None,
+) -> Validation:
     """Read every file of a source, and check its labels against each other and against its images.
 
     A damaged file is a finding, and raises nothing. A check that could not be made has not passed: the result's
@@ -39,8 +49,10 @@ def validate(src: SourceLike, *, workers: int | None = None, progress: Progress 
     Args:
         src: A path or URL, a `Dataset`, or a list of these. Each is checked on its own, and images are compared
             across all. Of a `Dataset`, the chosen rows are checked, with all the columns of its source.
+        where: An SQL condition, as for `Dataset.where`. Only the captures for which it is true are checked.
         workers: The number of processes, or of threads for a small source. By default, one for each core.
         progress: Called with what is being done, how many items are done, and how many there are.
+        images: The folder that the images were moved to, for a Unity run or for COCO or VOC labels.
 
     Returns:
         The findings and the coverage. Its `ok` is true if there is no error.
@@ -50,22 +62,28 @@ def validate(src: SourceLike, *, workers: int | None = None, progress: Progress 
         DataError: A path holds nothing that gtpipe can read.
         StorageError: A bucket cannot be reached.
     """
-    sources, workers = find_sources(src), worker_count(workers)
+    sources, workers = find_sources(src, images), worker_count(workers)
     processes = ProcessPool(workers)
     with processes.lent():
-        return validate_on(sources, processes, workers, progress)
+        return validate_on(sources, processes, workers, progress, where)
 
 
-def validate_on(sources: Sources, processes: ProcessPool, workers: int, progress: Progress | None) -> Validation:
+def validate_on(
+    sources: Sources, processes: ProcessPool, workers: int, progress: Progress | None, where: str | None = None
+) -> Validation:
     """`validate`, with a pool that the caller stops."""
     validator = _Validator(sources.roots, processes, workers, progress)
-    for each in sources:
-        try:
-            source = each.open(skip_damaged=True, progress=progress, assign_splits=False).source
-        except (DataError, StorageError) as error:
-            validator.add([damage(error)])
-        else:
-            validator.check(source)
+
+    def opened() -> Iterator[Subset]:
+        for each in sources:
+            try:
+                yield each.open(skip_damaged=True, progress=progress, assign_splits=False)
+            except (DataError, StorageError) as error:
+                validator.add([damage(error)])
+
+    # A condition is tested on all the sources together, since it may name a column that only some have.
+    for subset in opened() if where is None else matching(list(opened()), where):
+        validator.check(subset.source)
     return validator.result()
 
 

@@ -1,132 +1,67 @@
-"""A user's function as a step. It is called once, and the ops that it calls are recorded and replayed."""
+"""What the steps that call a user's function share: finding the function, and reporting its errors."""
 
-import copy
 import importlib
-import itertools
+import inspect
+import multiprocessing.reduction
+import pickle
 import runpy
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gtpipe.errors import PipelineError, UsageError, suggest
-from gtpipe.perception.model.schema import match_name
-from gtpipe.pipelines.steps.custom.frozen_draws import draws_in_python
-from gtpipe.pipelines.steps.custom.tensor_step import COMMON_SETTINGS, TensorStep, entering_type, names_in
-from gtpipe.pipelines.trace import Flow
-from gtpipe.pipelines.trace.flow import SeededOps
-from gtpipe.sentis.enums import DataType
-from gtpipe.sentis.graph.tracing import Constant, Input, RaggedSymbol, Symbol, TracingOps
-from gtpipe.sentis.ops.declaration import Op, replace_operands
-from gtpipe.sentis.tensor import Tensor
+from gtpipe.errors import GtpipeError, PipelineError, UsageError, suggest
+from gtpipe.pipelines.steps.custom.tensor_step import COMMON_SETTINGS, TensorStep, spelt
+from gtpipe.sentis.symbolic import SymbolicTensorDim
 
-
-@dataclass(frozen=True)
-class _Slot:
-    """Stands for a symbol, by its position among the function's inputs and the results of its calls."""
-
-    position: int
-
-
-@dataclass(frozen=True)
-class Recording:
-    """Each call's op and arguments, and what the function returned. It can be pickled."""
-
-    calls: Sequence[tuple[str, Mapping[str, Any]]]
-    results: Any
-
-    def replay(self, ops: TracingOps, inputs: Sequence[Symbol]) -> Any:
-        """Make the same calls on other inputs, and return what the function would."""
-        symbols = list(inputs)
-
-        def filled(value: Any) -> Any:
-            return replace_operands(value, lambda slot: symbols[slot.position], _Slot)
-
-        for op, arguments in self.calls:
-            symbols += _symbols_in(getattr(ops, op)(**{name: filled(value) for name, value in arguments.items()}))
-        return filled(self.results)
-
-
-class RecordingOps(SeededOps):
-    """The `ops` that a user's function is called with."""
-
-    def __init__(self, inputs: Sequence[Symbol]) -> None:
-        super().__init__(lambda: Input(DataType.INT, ()))
-        self._slots = {symbol: _Slot(position) for position, symbol in enumerate(inputs)}
-        self._positions = itertools.count(len(inputs))
-        self._calls: list[tuple[str, Mapping[str, Any]]] = []
-
-    def recording(self, results: Any) -> Recording:
-        """The calls so far, with these as the function's results."""
-        return Recording(self._calls, replace_operands(results, self._slot, Symbol))
-
-    def _apply(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        result = super()._apply(op, args, kwargs)
-        self._calls.append((op.name, {name: self._frozen(value) for name, value in op.bind(args, kwargs).items()}))
-        self._slots |= {symbol: _Slot(next(self._positions)) for symbol in _symbols_in(result)}
-        return result
-
-    def _frozen(self, argument: Any) -> Any:
-        """A copy of an argument that the caller cannot change later."""
-        return copy.deepcopy(replace_operands(replace_operands(argument, self._slot, Symbol), Constant, Tensor))
-
-    def _slot(self, symbol: Symbol) -> _Slot:
-        if symbol not in self._slots:
-            raise PipelineError("It uses a tensor of another call. Pass that as a column, through 'input'.")
-        return self._slots[symbol]
-
-
-def _symbols_in(result: Symbol | list[Symbol]) -> list[Symbol]:
-    if isinstance(result, RaggedSymbol):
-        return [result, result.padded, result.count]
-    return result if isinstance(result, list) else [result]
+_LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
+_BY_CHANCE = "To change only some captures, put the step in a 'one_of' that has the 'probability'."
 
 
 class FunctionStep(TensorStep):
-    """Calls `function(ops, *input columns, **other settings)` once, and fuses its ops like a built-in step's."""
+    """A step that calls a user's function, with the input columns and the settings that are not its own."""
 
-    def __init__(self, function: Callable[..., Any], table: Mapping[str, Any]) -> None:
-        table = {match_name(str(key), list(COMMON_SETTINGS)) or key: value for key, value in table.items()}
-        super().__init__(getattr(function, "__name__", type(function).__name__), table)
+    def __init__(self, function: Callable[..., Any], table: Mapping[str, Any], settings: Iterable[str] = ()) -> None:
+        super().__init__(getattr(function, "__name__", type(function).__name__), spelt(table, COMMON_SETTINGS))
         self.function = function
-        self._recordings: dict[tuple[str, ...], Recording] = {}
+        self._refuse_unknown_arguments([*COMMON_SETTINGS, "numpy", *settings])
 
-    def apply(self, flow: Flow) -> None:
-        entries = [flow.entry(name) for name in names_in("input", self._table.get("input"))]
-        symbols = [flow.symbol(entry, entering_type(entry.column)) for entry in entries]
-        # Plans are traced again for captures that lack a column, when the function's variables may have changed.
-        types = tuple(f"{symbol.data_type} {symbol.shape}" for symbol in symbols)
-        if types not in self._recordings:
-            self._recordings[types] = self._record(symbols)
-        results = self._recordings[types].replay(flow.ops, symbols)
-        self._write(flow, results, dict(zip(symbols, entries, strict=True)))
+    def _refuse_unknown_arguments(self, settings: Iterable[str]) -> None:
+        try:
+            parameters = inspect.signature(self.function, follow_wrapped=False).parameters
+        except (TypeError, ValueError):  # compiled code, such as OpenCV's
+            return
+        if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+            return
+        for key in self._arguments:
+            if key not in parameters:
+                hint = _BY_CHANCE if key == "probability" else suggest(str(key), [*parameters, *settings])
+                raise PipelineError(f"'{key}' is neither a setting of the step nor a parameter of its function. {hint}")
 
-    def _record(self, symbols: Sequence[Symbol]) -> Recording:
-        """Call the function and record its ops. Raises if it draws a random number in Python."""
-        recordings = []
+    def __init_subclass__(cls) -> None:
+        multiprocessing.reduction.register(cls, _sent_by_value)
 
-        def call() -> None:
-            ops = RecordingOps(symbols)
-            recordings.append(ops.recording(self.function(ops, *symbols, **self._arguments)))
 
-        with _users_code():
-            # It must draw twice, since an import on its first call, or another thread, may draw once.
-            draws = draws_in_python(call) and draws_in_python(call)
-        if draws:
-            raise PipelineError(
-                "It draws a random number in Python. The function is traced, not run for each capture, so all captures "
-                "would get the same. Draw with ops.random_uniform([], low, high, None), ops.random_normal or "
-                "ops.bernoulli, and choose with ops.where."
-            )
-        return recordings[-1]
+def _sent_by_value(step: FunctionStep) -> tuple[Any, ...]:
+    """How a step reaches a process that is spawned, such as a DataLoader's worker. Plain pickle refuses lambdas."""
+    import cloudpickle
+
+    return pickle.loads, (cloudpickle.dumps(step),)
+
+
+def is_installed(file: str) -> bool:
+    """Whether a Python file belongs to a library, and not to the user."""
+    return not _LIBRARY_FOLDERS.isdisjoint(Path(file).parts)
 
 
 @contextmanager
-def _users_code() -> Iterator[None]:
-    """Report an exception with the last line of the user's code that it passed through."""
+def users_code(raised: type[GtpipeError], hint: str = "") -> Iterator[None]:
+    """Report an exception as `raised`, with the last line of the user's code that it passed through.
+
+    The `hint` follows an error that a wrong sort of argument may have caused.
+    """
     try:
         yield
     except Exception as error:
@@ -135,9 +70,14 @@ def _users_code() -> Iterator[None]:
             for frame, line in traceback.walk_tb(error.__traceback__)
             if frame.f_globals.get("__name__", "").partition(".")[0] not in ("gtpipe", *sys.stdlib_module_names)
         ]
-        place = "{}, line {}: ".format(*frames[-1]) if frames else ""
+        own = [each for each in frames if not is_installed(each[0])] or frames
+        place = "{}, line {}: ".format(*own[-1]) if own else ""
         cause = str(error) if isinstance(error, UsageError) else f"{type(error).__name__}: {error}"
-        raise PipelineError(place + cause) from error
+        if isinstance(error, TypeError) and SymbolicTensorDim.__name__ in cause:
+            cause += ". A traced tensor's `shape` is symbolic; `sizes` has its lengths as integers."
+        elif hint and not isinstance(error, UsageError | AttributeError | NameError | LookupError):
+            cause = f"{cause.rstrip().rstrip('.')}. {hint}"
+        raise raised(place + cause) from error
 
 
 def import_function(reference: str, folder: Path) -> Callable[..., Any]:
@@ -146,7 +86,7 @@ def import_function(reference: str, folder: Path) -> Callable[..., Any]:
     path = folder / where.replace("\\", "/")
     if path.suffix.casefold() == ".py" and not path.is_file():
         raise PipelineError(f"{path} does not exist.")
-    with _users_code():
+    with users_code(PipelineError):
         if path.suffix.casefold() == ".py":
             names = runpy.run_path(str(path), run_name=path.stem)
         else:

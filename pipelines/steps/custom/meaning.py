@@ -144,19 +144,27 @@ def full_scale_of(result: Symbol, images: Mapping[Symbol, float | None], others:
     return next(fitting, None) if low >= -_MOST_UNDERSHOOT * high else None
 
 
+def _is_marker(symbol: Symbol) -> bool:
+    """Whether it holds only NaN and infinities, which mark values and are no shade."""
+    if isinstance(symbol, Call) and symbol.op.name == "where":
+        return all(map(_is_marker, _value_operands(symbol)))
+    return isinstance(symbol, Constant) and not np.isfinite(symbol.values).any()
+
+
 def _shades(symbol: Symbol, shades: Mapping[Symbol, Array]) -> Array | float:
     """The symbol's typical value where the images are black, grey and white. NaN if there is no telling."""
     if (values := _constant(symbol)) is not None and values.size:
         return float(values.mean())
     if not isinstance(symbol, Call):
-        return np.nan
+        return 1.0  # a capture's single value, which is taken for a gain
     name, given, operands = symbol.op.name, symbol.arguments, [shades[each] for each in symbol.operands]
     if name in _TESTS:
         return 0.5
     if name.startswith("random_"):
         return float(given["mean"] if "mean" in given else (given["low"] + given["high"]) / 2)
     if name in ("where", "concat"):
-        return np.asarray(np.max([shades[each] for each in _value_operands(symbol)], axis=0))
+        finite = [shades[each] for each in _value_operands(symbol) if not _is_marker(each)]
+        return np.asarray(np.max(finite, axis=0)) if finite else np.nan
     if name in _KEEPING_LEVELS:
         return operands[0]
     if name == "scale_bias":

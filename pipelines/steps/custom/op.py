@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from types import NoneType
-from typing import Any, get_args, get_origin
+from typing import Any, get_args
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from gtpipe.errors import PipelineError
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column
+from gtpipe.pipelines.steps.custom.single_values import single_value
 from gtpipe.pipelines.steps.custom.tensor_step import COMMON_SETTINGS, TensorStep, entering_type, names_in
 from gtpipe.pipelines.steps.declaration import known_settings
 from gtpipe.pipelines.trace import Entry, Flow, bridge
@@ -29,9 +30,9 @@ class OpStep(TensorStep):
         if "input" in self._table:
             free = [key for key in operands if key not in self._arguments]
             names = names_in("input", self._table["input"])
-            if not free or (len(names) > len(free) and not self._takes_list(free[0])):
+            if not free or (len(names) > len(free) and not op.takes_list(free[0])):
                 raise PipelineError(f"'input' names more columns than its operands, which are {operands}, can take.")
-            self._arguments |= {free[0]: names} if self._takes_list(free[0]) else dict(zip(free, names, strict=False))
+            self._arguments |= {free[0]: names} if op.takes_list(free[0]) else dict(zip(free, names, strict=False))
         for key, parameter in op.signature.parameters.items():
             if key not in self._arguments and parameter.default is parameter.empty:
                 if NoneType not in get_args(parameter.annotation):
@@ -44,13 +45,10 @@ class OpStep(TensorStep):
     def __reduce__(self) -> tuple[Any, ...]:
         return OpStep, (self.name, self._table)
 
-    def _takes_list(self, key: str) -> bool:
-        return any(get_origin(choice) is Sequence for choice in choices(self._op.signature.parameters[key].annotation))
-
     def apply(self, flow: Flow) -> None:
         op, arguments = self._op, dict(self._arguments)
         listed = {
-            key: list(value) if self._takes_list(key) and isinstance(value, list | tuple) else [value]
+            key: list(value) if op.takes_list(key) and isinstance(value, list | tuple) else [value]
             for key, value in self._operands.items()
         }
         either = self._shared_type(flow, [item for key in listed if self._is_either(key) for item in listed[key]])
@@ -58,7 +56,7 @@ class OpStep(TensorStep):
         for key, items in listed.items():
             data_type = either if self._is_either(key) else op.tensor_parameters[key].data_types[0]
             operands = [self._operand(flow, key, item, data_type, inputs) for item in items]
-            arguments[key] = operands if self._takes_list(key) else operands[0]
+            arguments[key] = operands if op.takes_list(key) else operands[0]
         first_value = next(iter(self._operands.values()), None)
         first = flow.column(first_value) if isinstance(first_value, str) else None
         if op.channels_first and first:
@@ -74,7 +72,7 @@ class OpStep(TensorStep):
     def _shared_type(self, flow: Flow, items: Sequence[Any]) -> DataType:
         """The data type of the operands that may be Float or Int: the columns decide, or else the constants."""
         if columns := [flow.column(item) for item in items if isinstance(item, str)]:
-            types = {entering_type(column) for column in columns}
+            types = {entering_type(each) for each in [each for each in columns if each.is_tensor] or columns}
             return DataType.INT if DataType.INT in types else DataType.FLOAT
         return DataType.INT if all(_array(item).dtype.kind != "f" for item in items) else DataType.FLOAT
 
@@ -85,6 +83,9 @@ class OpStep(TensorStep):
                 return item
             return flow.constant(_array(item), data_type)
         entry = flow.entry(item)
+        if not entry.column.is_tensor:
+            value = single_value(flow, entry.column)
+            return value.astype(data_type) if data_type is DataType.FLOAT else value
         may_widen = entry.column.element_type in bridge.NARROW_TYPES and entry.column.kind not in kinds.IDS
         symbol = flow.symbol(entry, data_type if may_widen else None)
         if symbol.data_type is not data_type:

@@ -21,7 +21,7 @@ from gtpipe.sentis.graph.tracing import Symbol, ancestors
 
 Inputs = Mapping[Symbol, Entry]
 
-_VECTORS = kinds.NORMAL, kinds.POSITION
+_VECTORS = kinds.NORMAL, kinds.POSITION, kinds.FLOW, kinds.SCENE_FLOW
 # Metres. No scene reaches a clip this far away.
 _BEYOND_ANY_SCENE = 1e6
 
@@ -133,8 +133,9 @@ class Result:
         is_float = result.data_type is DataType.FLOAT
         if old.kind in kinds.IMAGES and (is_float or (not is_test(result) and self._white() == BYTE_SCALE)):
             return dataclasses.replace(plain, kind=kinds.IMAGE)
-        # With axes, it is made of parts of vectors, and no step may mirror or rotate it.
-        return dataclasses.replace(plain, kind=kinds.MAP, axes=old.axes)
+        # With axes, it is made of parts of vectors, and no step may mirror or rotate it. In pixels, none may scale it.
+        units = old.units if old.units == kinds.FLOW.units else None
+        return dataclasses.replace(plain, kind=kinds.MAP, axes=old.axes, units=units)
 
     def _is_like(self, source: Entry) -> bool:
         """Whether what the source says of its values is true of the result's."""
@@ -164,9 +165,9 @@ def _places(flow: Flow, entry: Entry) -> Places:
 
 
 def _is_displaced(flow: Flow, entry: Entry) -> bool:
-    if entry.size or not isinstance(entry.value, Symbol) or entry.value.rank < 2:
+    if entry.size or entry.column.rank < 2:
         return False
-    return not flow.state.displaced.keys().isdisjoint(ancestors([entry.value]))
+    return not flow.state.displaced.keys().isdisjoint(ancestors([flow.symbol(entry)]))
 
 
 def _is_behind(flow: Flow, entry: Entry, result: Symbol) -> bool:

@@ -2,20 +2,22 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from gtpipe._arguments import coerce
+from gtpipe._arguments import coerce, describe
 from gtpipe.errors import PipelineError, suggest
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import ElementType
 from gtpipe.perception.model.links import share_a_camera
 from gtpipe.perception.model.schema import Column, match_name
 from gtpipe.pipelines.steps.custom.results import Claims, Inputs, Outcome, Result
+from gtpipe.pipelines.steps.custom.single_values import VALUE_TYPES
 from gtpipe.pipelines.steps.declaration import Step, plain
 from gtpipe.pipelines.trace import GROUP, Flow, Host, bridge
 from gtpipe.pipelines.trace.flow import LABELS
 from gtpipe.pipelines.trace.host import trimmed
+from gtpipe.pipelines.trace.rng import SAME_FOR_HELP, SameFor
 from gtpipe.pipelines.transforms.lineage import outdate
 from gtpipe.sentis.enums import DataType
 from gtpipe.sentis.graph.tracing import RaggedSymbol, Symbol
@@ -26,6 +28,7 @@ COMMON_SETTINGS = {
     "kind": ("a string", "What the result means, such as image, map or depth. This decides how steps move it."),
     "aligned": ("true or false", "Promise that each pixel stays in its place, where the ops cannot show it."),
     "full_scale": ("a number", "The value of white in the result, where the ops cannot show it."),
+    "same_for": (describe(SameFor), SAME_FOR_HELP),
 }
 """What each takes, and its help."""
 
@@ -41,8 +44,23 @@ def names_in(key: str, value: Any) -> tuple[str, ...]:
     return (names,) if isinstance(names, str) else names or ()
 
 
+def spelt(table: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
+    """The table with the known settings spelt properly. The others are a function's own, and stay as they are."""
+    return {match_name(str(key), known) or key: value for key, value in table.items()}
+
+
+def checked_white(value: Any) -> float | None:
+    """The value of a setting `full_scale`."""
+    white: float | None = coerce("full_scale", value, float | None)
+    if white is not None and not 0 < white < math.inf:
+        raise PipelineError(f"'full_scale' must be a number above 0, such as 1 or 255, not {white}.")
+    return white
+
+
 def entering_type(column: Column) -> DataType:
     """The type in which an op gets a column. Bytes enter as Float, so that dividing by 255 gives no zeros."""
+    if column.kind in VALUE_TYPES:
+        return VALUE_TYPES[column.kind]
     if column.element_type in bridge.NARROW_TYPES and column.kind not in kinds.IDS:
         return DataType.FLOAT
     return bridge.data_type_of(column.element_type or ElementType.FLOAT)
@@ -55,9 +73,8 @@ class TensorStep(Step):
         self.name, self._table = name, table
         self._arguments = {key: value for key, value in table.items() if key not in COMMON_SETTINGS}
         self._outputs = names_in("output", table.get("output"))
-        white = coerce("full_scale", table.get("full_scale"), float | None)
-        if white is not None and not 0 < white < math.inf:
-            raise PipelineError(f"'full_scale' must be a number above 0, such as 1 or 255, not {white}.")
+        self.same_for = coerce("same_for", table.get("same_for"), SameFor | None)
+        white = checked_white(table.get("full_scale"))
         is_aligned = coerce("aligned", table.get("aligned", False), bool)
         self._claims = Claims(_kind_named(table.get("kind")), is_aligned, white)
 
@@ -98,17 +115,19 @@ class TensorStep(Step):
                     f"fits the labels is kept. {_REMEDY} If the result is no image, set kind = 'tensor'."
                 )
                 flow.state.displaced[entry.value] = message if is_image else None
-            if not is_new_frame:
-                continue
-            flow.state.size = None
-            for other in flow:
-                is_placed = other.dims or other.kind in LABELS
-                if is_placed and other.name not in names and share_a_camera(other, moved):
-                    flow.invalidate(
-                        other.name,
-                        f"{fault}, and '{other.name}' does not follow. {_REMEDY} "
-                        f"Or leave out '{other.name}' with 'keep', or write the result to a new column with no 'kind'.",
-                    )
+            if is_new_frame:
+                remedy = " Or leave out '{name}' with 'keep', or write the result to a new column with no 'kind'."
+                leave_labels_behind(flow, moved, names, _REMEDY + remedy)
+
+
+def leave_labels_behind(flow: Flow, moved: Column, written: Collection[str], remedy: str) -> None:
+    """Invalidate all in the frame of `moved` that the step has not written. `remedy` may hold `{name}`."""
+    flow.state.size = None
+    for other in flow:
+        is_placed = other.dims or other.kind in LABELS
+        if is_placed and other.name not in written and share_a_camera(other, moved):
+            fault = f"may move the pixels of '{moved.name}', and '{other.name}' does not follow."
+            flow.invalidate(other.name, f"{fault} {remedy.format(name=other.name)}")
 
 
 def _kind_named(value: Any) -> kinds.Kind | None:

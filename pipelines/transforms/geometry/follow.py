@@ -10,14 +10,18 @@ import pyarrow as pa
 from gtpipe.errors import PipelineError
 from gtpipe.perception.labels.axes import Axes
 from gtpipe.perception.labels.camera import Camera
-from gtpipe.perception.labels.objects import Objects, first_places, owners_and_ids
+from gtpipe.perception.labels.keys import first_places, owners_and_ids
+from gtpipe.perception.labels.objects import Objects
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column
 from gtpipe.pipelines.trace import Entry, Flow, Host
+from gtpipe.pipelines.trace.host import ObjectLists
+from gtpipe.pipelines.transforms.geometry.reprojection import Reprojection
+from gtpipe.pipelines.transforms.geometry.reprojection_rules import REPROJECTION_RULES
 from gtpipe.pipelines.transforms.geometry.rules import RULES
 from gtpipe.pipelines.transforms.geometry.warp import Warp, in_any, in_rows
-from gtpipe.pipelines.transforms.geometry.warp_chain import WarpChain, without
+from gtpipe.pipelines.transforms.geometry.warp_chain import WarpChain, Without
 from gtpipe.pipelines.transforms.mask_statistics import MaskStatistics, TracedMask, recounted, tightened
 from gtpipe.pipelines.transforms.views import ObjectGroup, View, object_groups, views
 
@@ -50,16 +54,18 @@ def follow(flow: Flow, warps: Sequence[tuple[View, Warp]], left: Collection[str]
                     _leave(flow, flow.entries[name], view, left)
             for group in own_groups:
                 _measure_objects(flow, group, warp, before)
+    if any(isinstance(warp, Reprojection) for _, warp in warps):
+        WarpChain.end_for_pixels(flow)
 
 
 def _move(flow: Flow, chain: WarpChain, warp: Warp) -> None:
-    column = chain.column
+    column, rules = chain.column, REPROJECTION_RULES if isinstance(warp, Reprojection) else RULES
     try:
-        if column.kind not in RULES:
+        if column.kind not in rules:
             leaving = "" if column.kind.is_label else " name it in this step's 'leave',"
             remedy = f"Make it after this step,{leaving} or leave it out with 'keep'."
             raise PipelineError(f"A column of kind {column.kind} has no rule for that. {remedy}")
-        flow.entries[column.name] = RULES[column.kind](flow, chain, warp)
+        flow.entries[column.name] = rules[column.kind](flow, chain, warp)
     except PipelineError as error:
         if not warp.is_idle:
             flow.invalidate(column.name, f"cannot move '{column.name}'. {error}")
@@ -81,47 +87,48 @@ def _leave(flow: Flow, entry: Entry, view: View, left: Collection[str]) -> None:
 
 
 def _from_mask(found: MaskStatistics) -> Evidence:
-    if found.stats is None:
+    if found.padded is None:
         return np.empty(0, np.int64), np.empty(0, bool)
-    return found.objects.keys, found.stats[:, 0] > 0
+    return found.objects.keys, found.counts > 0
 
 
-def _from_boxes(lists: pa.ListArray) -> Evidence:
-    boxes = Objects.of(lists)
+def _from_boxes(boxes: Objects) -> Evidence:
     return boxes.keys, (boxes["width"] > 0) & (boxes["height"] > 0)
 
 
-def _from_keypoints(lists: pa.ListArray) -> Evidence:
-    objects = Objects.of(lists)
+def _from_keypoints(objects: Objects) -> Evidence:
     points = objects.inner("points")
-    return objects.keys, np.bincount(points.owners, points["state"] > 0, len(objects.owners)) > 0
+    return objects.keys, np.bincount(points.owners, points["state"] > 0, objects.count) > 0
 
 
-def _from_boxes3d(lists: pa.ListArray, cameras: pa.StructArray, axes: Axes) -> Evidence:
-    """Judge by 3D boxes. One has left only if all its corners lie beyond one edge."""
-    boxes = Objects.of(lists)
+def _from_boxes3d(boxes: Objects, cameras: pa.StructArray, axes: Axes) -> Evidence:
+    """Judge by 3D boxes. One has left only if all of it lies beyond one edge, or beyond the lens's reach."""
     camera = Camera.of_batch(cameras.take(boxes.owners))
-    u, v, in_front = camera.project(boxes.corners(axes))
-    beyond = np.array([u <= 0, v <= 0, u >= camera["width"], v >= camera["height"]]) & in_front
-    return boxes.keys, np.asarray(~beyond.all(axis=2).any(axis=0))
+    outlines = camera.outline(boxes.corners(axes))
+    u, v, _ = camera.project(outlines)
+    is_beyond = np.array([u <= 0, v <= 0, u >= camera["width"], v >= camera["height"]]).all(axis=2).any(axis=0)
+    if camera.is_distorted.any():
+        is_beyond |= camera.is_out_of_reach(outlines)
+    return boxes.keys, np.asarray(~(is_beyond & (outlines[..., 2] > 0).all(axis=1)))
 
 
-_EVIDENCE = {kinds.BOXES2D: _from_boxes, kinds.KEYPOINTS: _from_keypoints}
+_EVIDENCE = {kinds.BOXES2D: _from_boxes, kinds.CROWDS: _from_boxes, kinds.KEYPOINTS: _from_keypoints}
 
 
 def _gone(rows: Array, *evidence: Evidence) -> Array:
     """The keys of the objects that left these rows, each judged by the first evidence that knows it."""
     if not evidence:
         return np.empty(0, np.int64)
-    keys, is_inside = (np.concatenate(part) for part in zip(*evidence, strict=True))
-    outside = np.flatnonzero(~is_inside)
-    gone: Array = keys[outside[first_places(keys, keys[outside]) == outside]]
+    keys, is_inside = map(np.concatenate, zip(*evidence, strict=True)) if evidence[1:] else evidence[0]
+    outside = (~is_inside).nonzero()[0]
+    suspects = keys.take(outside)
+    gone: Array = suspects.compress(first_places(keys, suspects) == outside)
     return gone if rows.all() else gone[rows[owners_and_ids(gone)[0]]]
 
 
-def _measured(lists: pa.ListArray, found: MaskStatistics, rows: Array, update: Callable[..., Objects]) -> pa.ListArray:
-    objects = Objects.of(lists)
-    return in_rows(rows, update(objects, found.of(objects)).to_arrow(), lists)
+def _measured(objects: Objects, found: MaskStatistics, rows: Array, update: Callable[..., Objects]) -> Objects:
+    measured: Objects = in_rows(rows, update(objects, found.of(objects)), objects)
+    return measured
 
 
 def _measure_objects(flow: Flow, group: ObjectGroup, warp: Warp, before: Mapping[str, Entry]) -> None:
@@ -141,7 +148,7 @@ def _measure_objects(flow: Flow, group: ObjectGroup, warp: Warp, before: Mapping
         _measure_on_mask(TracedMask(flow, mask), lists, departures)
     elif departures:
         for column in (chain.column for chain in lists):
-            flow.change_records(column.name, without, *departures)
+            flow.amend(column.name, value=Without(flow.records(column.name), *departures))
             flow.redeclare(column.name, tight=column.tight and warp.is_idle)
 
 
@@ -155,21 +162,22 @@ def _measure_on_mask(mask: TracedMask, lists: Sequence[WarpChain], departures: S
         name, value = chain.column.name, chain.unmeasured
         if name in found and chain.crops:
             rows = in_any([each.moves for each in chain.crops])
-            value = Host(_measured, value, found[name], rows, update=tightened)
+            value = ObjectLists(Host(_measured, value.as_objects, found[name], rows, update=tightened))
         changes = [each.recounts for each in chain.warps if each.traits.recounts]
         if changes and name == mask.column.objects and chain.column.kind == kinds.INSTANCES:
-            value = Host(_measured, value, mask.measure_alone(), in_any(changes), update=recounted)
+            rows = in_any(changes)
+            value = ObjectLists(Host(_measured, value.as_objects, mask.measure_alone(), rows, update=recounted))
         if chain.crops:
-            value = Host(without, value, gone(chain.crops))
+            value = Without(value, gone(chain.crops))
         mask.flow.entries[name] = chain.measured(value)
 
 
 def _departures(flow: Flow, lists: Sequence[Entry], mask: Column | None, camera: Entry | None, warp: Warp) -> Host:
     """The keys of the objects that have left the frame, as far as the lists can tell."""
     flat = [entry for kind in _EVIDENCE for entry in lists if entry.column.kind == kind]
-    evidence = [Host(_EVIDENCE[entry.column.kind], entry.value) for entry in flat]
-    solid = [entry for entry in lists if entry.column.kind == kinds.BOXES3D]
+    evidence = [Host(_EVIDENCE[entry.column.kind], flow.objects(entry.column.name)) for entry in flat]
+    solid = [entry.column for entry in lists if entry.column.kind == kinds.BOXES3D]
     judges = [*(entry.column for entry in flat), *([mask] if mask else [])]
     if camera and solid and all(flow.lacks(column.name) for column in judges):
-        evidence += [Host(_from_boxes3d, each.value, camera.value, axes=Axes.of(each.column)) for each in solid]
+        evidence += [Host(_from_boxes3d, flow.objects(each.name), camera.value, axes=Axes.of(each)) for each in solid]
     return Host(_gone, warp.moves, *evidence)

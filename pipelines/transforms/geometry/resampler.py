@@ -1,182 +1,197 @@
 """Resampling a column of pixels once, through any number of warps."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from gtpipe.errors import DataError
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
-from gtpipe.pipelines.trace import Expression, Flow, Host
+from gtpipe.perception.model.schema import Column
+from gtpipe.pipelines.trace import Flow, Host, Size, Symbol, fed
+from gtpipe.pipelines.trace.bridge import WIDE_TYPES
 from gtpipe.pipelines.trace.host import SourceColumn
-from gtpipe.pipelines.transforms.geometry.warp import Warp, extent, product, scalings
+from gtpipe.pipelines.transforms.geometry.warp import Warp, extent
 from gtpipe.pipelines.transforms.geometry.warp_chain import WarpChain
 from gtpipe.sentis.enums import DataType
+from gtpipe.sentis.ops.warps import (
+    FARTHEST,
+    MATRIX_SHAPE,
+    fill_outside,
+    fixed_point,
+    warp_antialiased,
+    warp_bilinear,
+    warp_nearest,
+    warp_quadrants,
+)
 
 X, Y = 0, 1
-# A centre that falls on a pixel's edge belongs to the next pixel, also when rounding puts it a hair short.
-_TIE = 1e-7
-
-
-def _to_source(own: Array | None, frame: Array, *mappings: Array) -> Array | None:
-    """From the coordinates after all the mappings to a column's own. It covers the frame, whatever its size."""
-    return None if own is None else scalings(own / frame) @ np.linalg.inv(product(*mappings))
-
-
-def _rows_needed(to_source: Array | None, new: Array, own: Array) -> Array | None:
-    """For each capture, the first source row that may be sampled and the end."""
-    if to_source is None:
-        return None
-    top, bottom = (np.clip(bound[:, Y], 0, own[:, Y]) for bound in extent(to_source, new))
-    reach = np.abs(to_source[:, Y, :2]).sum(axis=1) + 2
-    return np.stack([top - reach, np.ceil(bottom + reach)], axis=1).clip(0, own[:, Y:]).astype(int)
-
-
-def _fraction(values: Array) -> Array:
-    return np.asarray(values - np.floor(values))  # ten times as fast as modf
-
-
-def _lerp(a: Expression, b: Expression, weight: Expression) -> Expression:
-    return a + (b - a) * weight
 
 
 class Resampler:
-    """Samples a column through its chain's warps and one more. Tables come from the host, in float64."""
+    """Samples a column through its chain's warps and one more. The kernels get only matrices from the host."""
 
     def __init__(self, flow: Flow, chain: WarpChain, warp: Warp) -> None:
         source, warps = chain.source, (*chain.warps, warp)
         assert source.size
         self.flow, self.column, self.warps = flow, source.column, warps
-        self._sizes, dims = source.size.values, source.column.dims
-        self._new_sizes, self._lengths = warp.new.values, (warp.new.width, warp.new.height)
-        self._axes, self._rank = (dims.index(kinds.WIDTH), dims.index(kinds.HEIGHT)), len(dims)
-        self._transposes = sum(each.traits.transposes for each in warps) % 2 == 1
+        self._new, dims, sizes = warp.new, source.column.dims, source.size.values
+        self._axes = dims.index(kinds.WIDTH), dims.index(kinds.HEIGHT)
         self._is_aligned = all(each.traits.is_aligned for each in warps)
-        self._to_source = Host(_to_source, self._sizes, warps[0].old.values, *(each.matrices for each in warps))
-        if (warp.traits.crops or chain.crops) and dims[0] == kinds.HEIGHT and isinstance(source.value, SourceColumn):
-            # Only the rows that the crop needs are decoded.
-            rows = Host(_rows_needed, self._to_source, warp.new.values, self._sizes)
-            source = dataclasses.replace(source, value=SourceColumn(source.value.name, rows))
+        self._transposes = self._is_aligned and not _is_diagonal(warps)
+        self.to_source = Host(_to_column, _undoing(flow, warps), warps[0].old.values, sizes)
+        """(N, 2, 3): from the result's coordinates to the column's. None where the column is null."""
+        crops, starts_with_plane = warp.traits.crops or chain.crops, dims[:2] == (kinds.HEIGHT, kinds.WIDTH)
+        if crops and starts_with_plane and isinstance(source.value, SourceColumn):
+            # Only the part that the crop needs is decoded.
+            bounds = Host(_bounds, self.to_source, warp.new.values, sizes)
+            source = dataclasses.replace(source, value=SourceColumn(source.value.name, bounds))
         self._source = source
 
-    def nearest(self, data_type: DataType | None = None) -> Expression:
+    def nearest(self, data_type: DataType | None = None) -> Symbol:
         """Take the source pixel under each centre, so that no id or depth is mixed across an edge."""
-        x = self._read(data_type)
-        if not self._is_aligned:
-            return self._pick(x, *(self._coordinate(self._to_source, axis).op("floor") for axis in (X, Y)))
-        for axis in (Y, X):
-            indices = self._table(axis, lambda at, *_: np.maximum(at + _TIE, 0), DataType.INT)
-            x = x.op("gather", indices, self._axes[axis])
-        return x
+        matrix = self._matrix(interpolates=False)
+        return self._read(data_type).apply(
+            warp_nearest, matrix, grid_of(self.flow, self._new), self._axes, self._is_aligned
+        )
 
-    def bilinear(self) -> Expression:
+    def bilinear(self) -> Symbol:
         """Interpolate between the four pixels around each centre, or more with antialiasing. Integers are rounded."""
         if all(warp.traits.whole_pixels for warp in self.warps):
             return self.nearest()
-        x = self._read(DataType.FLOAT)
-        if self._is_aligned:
-            interpolate = self._filtered if any(warp.traits.antialias for warp in self.warps) else self._linear
-            x = interpolate(interpolate(x, Y), X)
+        x, matrix, grid = self._read(DataType.FLOAT), self._matrix(interpolates=True), grid_of(self.flow, self._new)
+        if self._is_aligned and any(warp.traits.antialias for warp in self.warps):
+            taps = _lengths(Host(_tap_counts, self.to_source), self._new)
+            for side in (Y, X):
+                x = x.apply(warp_antialiased, matrix, grid, taps, self._axes, side)
         else:
-            u, v = (self._coordinate(self._to_source, axis).op("sub", 0.5) for axis in (X, Y))
-            left, top = u.op("floor"), v.op("floor")
-            upper, lower = (
-                _lerp(self._pick(x, left, row), self._pick(x, left.op("add", 1.0), row), u - left)
-                for row in (top, top.op("add", 1.0))
-            )
-            x = _lerp(upper, lower, v - top)
-        assert self.column.element_type
-        return x if self.column.element_type.dtype.kind == "f" else x.op("add", 0.5).op("floor")
+            x = x.apply(warp_bilinear, matrix, grid, self._axes, self._is_aligned)
+        return rounded_for(self.column, x)
 
-    def padded(self, x: Expression, fill: Callable[[Warp], Array | float]) -> Expression:
+    @staticmethod
+    def quadrants(four: Sequence["Resampler"], centre: Symbol, interpolates: bool) -> Symbol | None:
+        """Sample each of four columns in its own quadrant only. None unless all are stored, and sampled alike."""
+        first, column = four[0], four[0].column
+        stored = [each._source.value for each in four if isinstance(each._source.value, SourceColumn)]
+        is_plain = all(_is_diagonal(each.warps) and not any(w.traits.antialias for w in each.warps) for each in four)
+        if len(stored) < len(four) or not is_plain or first._axes != (1, 0) or column.element_type in WIDE_TYPES:
+            return None
+        x = first.flow.stacked(column, stored)
+        matrices = [each._matrix(interpolates) for each in four]
+        x = (x.astype(float) if interpolates else x).apply(
+            warp_quadrants, matrices, centre, grid_of(first.flow, first._new), interpolates
+        )
+        return rounded_for(column, x) if interpolates else x
+
+    def padded(self, x: Symbol, fill: Callable[[Warp], Array | float]) -> Symbol:
         """`x` with a warp's fill wherever that warp reached outside the frame before it."""
         for at, warp in enumerate(self.warps):
             if warp.traits.pads:
-                later = (each.matrices for each in self.warps[at:])
-                to_unit = Host(functools.partial(_to_source, np.ones(2)), warp.old.values, *later)
-                u, v = (self._coordinate(to_unit, axis) for axis in (X, Y))
-                x = x.where((u.min(v) >= 0) & (u.max(v) < 1), fill(warp))
+                later = self.warps[at:]
+                matrix, size = _frame_before(self.flow, later)
+                x = x.apply(fill_outside, x.like(fill(warp)), matrix, size, self._axes, _is_diagonal(later))
         return x
 
-    def _read(self, data_type: DataType | None) -> Expression:
+    def _read(self, data_type: DataType | None) -> Symbol:
         """The source's values, transposed if aligned warps make its rows columns."""
-        x = Expression(self.flow, self.flow.symbol(self._source, data_type))
+        x = self.flow.symbol(self._source, data_type)
         swapped = dict(zip(self._axes, self._axes[::-1], strict=True))
-        order = [swapped.get(at, at) for at in range(self._rank)]
-        return x.op("transpose", order) if self._is_aligned and self._transposes else x
+        return x.transpose([swapped.get(at, at) for at in range(x.rank)]) if self._transposes else x
 
-    def _along(self, table: Expression, axis: int) -> Expression:
-        """A table for one axis, shaped to broadcast against the column."""
-        return table.op("unsqueeze", [at for at in range(self._rank) if at != self._axes[axis]])
+    def _matrix(self, interpolates: bool) -> Symbol:
+        """The matrix from the result to what `_read` gives."""
+        to_read = self.to_source
+        if self._transposes:
+            to_read = Host(lambda each: None if each is None else each[:, ::-1], to_read)
+        return _fed_matrix(self.flow, to_read, self._new.values, interpolates)
 
-    def _over_centres(self, axis: int, function: Callable[..., Array], *operands: Host) -> Host:
-        """`function(the centres along an axis of the result, *operands)`. Captures that are alike share a row."""
 
-        def table(sizes: Array, *values: Any) -> Array | None:
-            length = common_length(sizes, axis)
-            if values[0] is None:
-                return None
-            rows = 1 if (values[0] == values[0][0]).all() else len(sizes)
-            distinct = function(np.arange(length) + 0.5, *(each[:rows] for each in values))
-            return np.broadcast_to(distinct, (len(sizes), *distinct.shape[1:]))
+def grid_of(flow: Flow, size: Size) -> Symbol:
+    """A tensor whose shape tells the ops the size of the result."""
+    if size.width is None or size.height is None:
+        return _lengths(Host(lambda sizes: sizes[0], size.values), size, size.width, size.height)
+    grid: Symbol = flow.ops.constant_of_shape([size.width, size.height], 0)
+    return grid
 
-        return Host(table, self._new_sizes, *operands)
 
-    def _table(self, axis: int, function: Callable[..., Array], data_type: DataType, taps: bool = False) -> Expression:
-        """For aligned warps: `function(source coordinates, source pixels a step, source length)`."""
-        source_axis, length = 1 - axis if self._transposes else axis, self._lengths[axis]
+def _lengths(lengths: Host, size: Size, across: int | None = None, down: int | None = None) -> Symbol:
+    """Pass two lengths that the plan may not know, as the shape of an empty tensor."""
 
-        def table(centres: Array, mappings: Array, sizes: Array) -> Array:
-            step, start = mappings[:, source_axis, axis, None], mappings[:, source_axis, 2, None]
-            return function(centres * step + start, np.abs(step), sizes[0, source_axis])
+    def empty(both: Array | None, sizes: Array) -> Array | None:
+        return None if both is None else np.empty((len(sizes), *both.astype(int), 0), np.int32)
 
-        values = self._over_centres(axis, table, self._to_source, self._sizes)
-        return Expression.fed(self.flow, values, [None, length] if taps else [length], data_type)
+    return fed(Host(empty, lengths, size.values), [across, down, 0], DataType.INT)
 
-    def _coordinate(self, mappings: Host, source_axis: int) -> Expression:
-        """One coordinate of where each centre comes from: a term for its column plus one for its row."""
 
-        def term(axis: int, function: Callable[[Array, Array], Array]) -> Expression:
-            values = self._over_centres(axis, lambda at, each: function(at, each[:, source_axis, :, None]), mappings)
-            return self._along(Expression.fed(self.flow, values, [self._lengths[axis]]), axis)
+def rounded_for(column: Column, x: Symbol) -> Symbol:
+    """Interpolated values, rounded if the column holds integers."""
+    assert column.element_type
+    return x if column.element_type.dtype.kind == "f" else x.apply("add", 0.5).floor()
 
-        return term(X, lambda x, row: x * row[:, X]) + term(Y, lambda y, row: y * row[:, Y] + row[:, 2])
 
-    def _pick(self, x: Expression, columns: Expression, rows: Expression) -> Expression:
-        """`x` at integer coordinates, which are clamped into it."""
-        order = [*self._axes[::-1], *(at for at in range(self._rank) if at not in self._axes)]
-        planes = (each.op("transpose", order).op("squeeze", range(2, self._rank)) for each in (rows, columns))
-        indices = Expression.stack([plane.op("relu").op("cast", DataType.INT) for plane in planes], 2)
-        return x.op("transpose", order).op("gather_nd", indices, 0).op("transpose", np.argsort(order))
+def _is_diagonal(warps: Sequence[Warp]) -> bool:
+    """Whether after these warps x depends only on x, and y only on y."""
+    return all(each.traits.is_aligned for each in warps) and sum(each.traits.transposes for each in warps) % 2 == 0
 
-    def _linear(self, x: Expression, axis: int) -> Expression:
-        first = self._table(axis, lambda at, *_: np.maximum(at - 0.5, 0), DataType.INT)
-        weight = self._table(axis, lambda at, *_: _fraction(np.maximum(at - 0.5, 0)), DataType.FLOAT)
-        second = self._table(axis, lambda at, *_: np.maximum(at - 0.5, 0) + 1, DataType.INT)
-        near, far = (x.op("gather", index, self._axes[axis]) for index in (first, second))
-        return _lerp(near, far, self._along(weight, axis))
 
-    def _filtered(self, x: Expression, axis: int) -> Expression:
-        """A triangle filter as wide as the reduction, as in Pillow and torchvision."""
+def _undoing(flow: Flow, warps: Sequence[Warp]) -> Host:
+    """(N, 3, 3): from the coordinates after these warps to those before. All columns share it."""
+    if len(warps) == 1:
+        return flow.once((_undoing, *warps), lambda: Host(_inverted, warps[0].matrices))
+    first, rest = _undoing(flow, warps[:1]), _undoing(flow, warps[1:])
+    return flow.once((_undoing, *warps), lambda: Host(np.matmul, first, rest))
 
-        def taps(at: Array, step: Array, length: float) -> Array:
-            reach = np.maximum(step, 1)
-            first = np.floor(np.clip(at, 0, length) - reach + 0.5)
-            return np.asarray(first[:, None] + np.arange(np.ceil(2 * reach.max()))[:, None])
 
-        def weights(at: Array, step: Array, length: float) -> Array:
-            pixels, at = taps(at, step, length), np.clip(at, 0, length)
-            shares = np.maximum(1 - np.abs(pixels + 0.5 - at[:, None]) / np.maximum(step, 1)[..., None], 0)
-            shares *= (pixels >= 0) & (pixels < length)
-            return np.asarray(shares / shares.sum(axis=1, keepdims=True))
+def _inverted(mappings: Array) -> Array:
+    """Invert affine matrices, five times as fast as `np.linalg.inv`."""
+    (a, b, x), (c, d, y) = mappings[:, :2].transpose(1, 2, 0)
+    inverse = np.zeros_like(mappings, float, order="C")
+    inverse[:, :2] = (np.array([[d, -b, b * y - d * x], [-c, a, c * x - a * y]]) / (a * d - b * c)).transpose(2, 0, 1)
+    inverse[:, 2, 2] = 1
+    return inverse
 
-        at = self._axes[axis]
-        indices = self._table(axis, lambda *args: np.maximum(taps(*args), 0), DataType.INT, taps=True)
-        shares = self._table(axis, weights, DataType.FLOAT, taps=True).op("unsqueeze", range(2, self._rank - at + 1))
-        return (x.op("gather", indices, at) * shares).op("reduce_sum", [at], False)
+
+def _to_column(to_frame: Array, frame: Array, own: Array | None) -> Array | None:
+    """(N, 2, 3): on from a frame's coordinates to a column's own. It covers the frame, whatever its size."""
+    return None if own is None else to_frame[:, :2] * (own / frame)[..., None]
+
+
+def _frame_before(flow: Flow, warps: Sequence[Warp]) -> tuple[Symbol, Symbol]:
+    """The matrix to the frame before these warps, and that frame's size. All columns share them."""
+
+    def make() -> tuple[Symbol, Symbol]:
+        matrix = _fed_matrix(flow, _undoing(flow, warps), warps[-1].new.values, interpolates=False)
+        return matrix, fed(warps[0].old.values, [2], DataType.INT)
+
+    return flow.once((_frame_before, *warps), make)
+
+
+def _fed_matrix(flow: Flow, mappings: Host, new_sizes: Host, interpolates: bool) -> Symbol:
+    def encoded(each: Array | None, sizes: Array) -> Array | None:
+        width, height = common_length(sizes, X), common_length(sizes, Y)
+        if each is None:
+            return None
+        if not (np.abs(each[:, :2]).max(axis=0) @ (width, height, 1)).max() < FARTHEST:
+            raise DataError("The steps shrink or shift the frame by over a billion pixels. Use milder settings.")
+        return fixed_point(each[:, :2], interpolates)
+
+    return fed(Host(encoded, mappings, new_sizes), MATRIX_SHAPE, DataType.INT)
+
+
+def _tap_counts(to_source: Array | None) -> Array | None:
+    """The most pixels that the antialiasing filter covers, across and down."""
+    return None if to_source is None else np.ceil(2 * np.abs(to_source[..., :2]).max(axis=(0, 1), initial=1))
+
+
+def _bounds(to_source: Array | None, new: Array, own: Array) -> Array | None:
+    """For each capture, the top, bottom, left and right of the source pixels that may be sampled."""
+    if to_source is None:
+        return None
+    low, high = extent(to_source, new)
+    reach = np.abs(to_source[..., 0]) + np.abs(to_source[..., 1]) + 2
+    first, end = np.maximum(np.minimum(low, own) - reach, 0), np.minimum(np.ceil(np.maximum(high, 0) + reach), own)
+    return np.stack([first[:, Y], end[:, Y], first[:, X], end[:, X]], axis=1).astype(int)
 
 
 def common_length(sizes: Array, axis: int) -> float:

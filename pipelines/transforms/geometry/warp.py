@@ -7,6 +7,7 @@ height, and mappings (N, 3, 3) matrices, for N captures.
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -15,15 +16,18 @@ import pyarrow.compute as pc
 
 from gtpipe.errors import DataError, PipelineError
 from gtpipe.perception.labels.axes import OPENCV, Axes
+from gtpipe.perception.labels.objects import Objects
 from gtpipe.perception.labels.records import numbers
 from gtpipe.perception.model.element_type import Array
 from gtpipe.pipelines.trace import Host, Size
 
+_Records = TypeVar("_Records", Objects, pa.Array)
 # How far a rotated camera may be from the warp, at the edge of the frame, in pixels. It allows for a
 # resize that kept the proportions but for rounding.
 _PINHOLE_TOLERANCE = 0.5
 # Less than this many pixels is rounding, as in a rotation by 360 degrees.
 _NO_DISTANCE = 1e-9
+_IDENTITY = np.eye(3)
 NO_PINHOLE = (
     "No pinhole camera can follow a shear, or a rotation of pixels that are not square. Rotate before "
     "stretching, or use 'keep' to leave out the camera and the 3D columns."
@@ -94,11 +98,18 @@ class Warp:
     """Why no capture has `rotations`, if the plan knows that."""
     is_idle: bool = False
     """It changes no frame of the size that the plan expects."""
+    mask_fill: int = 0
+    """The id of padding in semantic masks."""
 
     def require_pinhole(self) -> None:
         """Raise PipelineError if no camera can follow the warp, so that no 3D column can."""
         if self.why_no_pinhole:
             raise PipelineError(self.why_no_pinhole)
+
+    @property
+    def in_plane(self) -> Host:
+        """(N, 3, 3): affine matrices that turn or mirror the image as the warp does."""
+        return self.matrices
 
     @functools.cached_property
     def rotations(self) -> Host:
@@ -125,13 +136,14 @@ class Warp:
 
 def moves(mappings: Array, old: Array, new: Array) -> Array:
     """For each capture, whether its mapping or its size changes anything."""
-    return np.asarray((np.abs(mappings - np.eye(3)) > _NO_DISTANCE).any(axis=(1, 2)) | (old != new).any(axis=1))
+    return np.asarray((np.abs(mappings - _IDENTITY) > _NO_DISTANCE).any(axis=(1, 2)) | (old != new).any(axis=1))
 
 
 def extent(mappings: Array, sizes: Array) -> tuple[Array, Array]:
     """The lowest and the highest x and y to which each mapping takes a frame of its size."""
     spans, start = mappings[:, :2, :2] * sizes[:, None, :], mappings[:, :2, 2]
-    return start + np.minimum(spans, 0).sum(axis=2), start + np.maximum(spans, 0).sum(axis=2)
+    down, up = np.minimum(spans, 0), np.maximum(spans, 0)
+    return start + (down[..., 0] + down[..., 1]), start + (up[..., 0] + up[..., 1])
 
 
 def _cuts(mappings: Array, old: Array, new: Array) -> Array:
@@ -155,24 +167,26 @@ def in_any(flags: Sequence[Host]) -> Host:
     return flags[0] if len(flags) == 1 else Host(lambda *each: np.any(each, axis=0), *flags)
 
 
-def in_rows(rows: Array, new: pa.Array, old: pa.Array) -> pa.Array:
+def in_rows(rows: Array, new: _Records, old: _Records) -> _Records:
     """`new` in the rows that are flagged, and `old` in the others."""
     if rows.all():
         return new
+    if isinstance(new, Objects):
+        return Objects.of(in_rows(rows, new.to_arrow(), old.to_arrow())) if rows.any() else old
     return pc.if_else(pa.array(rows), new, old) if rows.any() else old
 
 
 def matrices(linear: npt.ArrayLike, shift: npt.ArrayLike) -> Array:
     """Mappings from (N, 2, 2) linear parts and (N, 2) shifts; either may be one for all."""
     linear, shift = np.asarray(linear), np.asarray(shift)
-    result = np.tile(np.eye(3), (*np.broadcast_shapes(linear.shape[:-2], shift.shape[:-1], (1,)), 1, 1))
+    result = _IDENTITY[None].repeat(np.broadcast(linear[..., 0, 0], shift[..., 0]).size, axis=0)
     result[:, :2, :2], result[:, :2, 2] = linear, shift
     return result
 
 
 def scalings(scale: Array, shift: npt.ArrayLike = (0, 0)) -> Array:
     """Mappings that scale x and y, and then shift."""
-    return matrices(scale[..., None] * np.eye(2), shift)
+    return matrices(scale[..., None] * _IDENTITY[:2, :2], shift)
 
 
 def about_centres(linear: npt.ArrayLike, old: Array, new: Array) -> Array:
@@ -189,7 +203,7 @@ def moved(mappings: Array, x: Array, y: Array) -> tuple[Array, Array]:
 
 def stretched(mappings: Array, cameras: pa.StructArray) -> Array:
     """The linear part of each mapping times its camera's focal lengths."""
-    focal_lengths = np.stack([numbers(cameras, "fx"), numbers(cameras, "fy")], axis=1)
+    focal_lengths = np.array([numbers(cameras, "fx"), numbers(cameras, "fy")]).T
     return np.asarray(mappings[:, :2, :2] * focal_lengths[:, None, :])
 
 
@@ -220,7 +234,7 @@ def is_mirror(linear: Array) -> Array:
 
 def in_axes(rotations: Array, axes: Axes) -> Array:
     """(N, 3, 3): what the camera's rotations do to vectors in those axes. A mirror negates the world's x."""
-    result = np.tile(np.eye(3), (len(rotations), 1, 1))
+    result = _IDENTITY[None].repeat(len(rotations), axis=0)
     if axes.is_world:
         result[is_mirror(rotations), 0, 0] = -1
     else:

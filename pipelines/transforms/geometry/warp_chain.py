@@ -16,12 +16,10 @@ import functools
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 
-import pyarrow as pa
-
 from gtpipe.perception.labels.objects import Objects
 from gtpipe.perception.model import kinds
-from gtpipe.perception.model.element_type import Array
 from gtpipe.pipelines.trace import Entry, Flow, Host
+from gtpipe.pipelines.trace.host import ObjectLists
 from gtpipe.pipelines.transforms.geometry.warp import Warp
 from gtpipe.pipelines.transforms.views import View
 from gtpipe.sentis.graph.tracing import Symbol
@@ -66,6 +64,12 @@ class WarpChain(Entry):
         evidence = frozenset(each.value for each in chains.values() if each.warps and each.column.kind in _EVIDENCE)
         flow.entries |= {name: replace(chain, evidence=evidence) for name, chain in chains.items()}
 
+    @staticmethod
+    def end_for_pixels(flow: Flow) -> None:
+        """Make the next step resample the present pixels, after a warp that no matrix can take in."""
+        chains = _chains(flow).items()
+        flow.entries |= {name: replace(chain, warps=(), start=None) for name, chain in chains if chain.size}
+
     @property
     def crops(self) -> tuple[Warp, ...]:
         """The warps that may cut off a part of the frame."""
@@ -75,7 +79,8 @@ class WarpChain(Entry):
     def source(self) -> Entry:
         """The values before the warps, under the column's present name and labels."""
         start = self.start or self
-        return Entry(replace(self.column, shape=start.column.shape), start.value, start.size)
+        column = replace(self.column, shape=start.column.shape, element_type=start.column.element_type)
+        return Entry(column, start.value, start.size)
 
     @property
     def unmeasured(self) -> Host:
@@ -85,29 +90,35 @@ class WarpChain(Entry):
 
     @property
     def objects(self) -> Host:
-        """The ids and labels of `unmeasured`, at no cost for moving or measuring. Other fields may be outdated."""
-        return self.unmeasured.before if isinstance(self.unmeasured, _Moved) else self.unmeasured
+        """The `Objects` of `unmeasured`, at no cost for moving or measuring. Only ids and labels are up to date."""
+        return (self.unmeasured.before if isinstance(self.unmeasured, _Moved) else self.unmeasured).as_objects
 
     @property
     def remaining_objects(self) -> Host:
-        """The ids and labels of just the objects that the column has, at no cost for moving them."""
+        """As `objects`, but just those that the column has."""
         assert isinstance(self.value, Host)
-        return _unmoved(self.value)
+        return _unmoved(self.value).as_objects
 
     def lazily_moved(self) -> tuple[Host, ...]:
-        """The records; or, if moving them is all that is left to do, the unmoved ones and a function that does it."""
+        """The `Objects`; or, if moving them is all that is left to do, the unmoved ones and a function that does it."""
         assert isinstance(self.value, Host)
-        if not isinstance(moved := self.value, _Moved):
-            return (self.value,)
-        return moved.before, Host(lambda *values: functools.partial(moved.function, *values), *moved.operands)
+        moved = self.value.as_objects
+        if not isinstance(self.value, _Moved):
+            return (moved,)
+        return self.value.before.as_objects, Host(
+            lambda *values: functools.partial(moved.function, *values), *moved.operands
+        )
 
     def extended(self, warp: Warp, moved: Entry) -> "WarpChain":
         """The chain after one more warp, which has made `moved` of it."""
         value = moved.value
-        if isinstance(value, Host):
-            value = value if value is self.unmeasured else _Moved(value, self.objects)
+        if isinstance(value, ObjectLists) and value is not self.unmeasured:
+            value = _Moved(value, self.unmeasured)
         warps, start = (*self.warps, warp), self.start or self
-        return WarpChain(moved.column, value, moved.size, families=self.families, warps=warps, start=start)
+        size, history = moved.size, self.size.warps if self.size else None
+        if size and history is not None:
+            size = replace(size, warps=(*history, warp))
+        return WarpChain(moved.column, value, size, families=self.families, warps=warps, start=start)
 
     def measured(self, lists: Host) -> "WarpChain":
         """The chain with its lists as measured on the mask. The next warp starts from the unmeasured ones."""
@@ -118,24 +129,26 @@ Rule = Callable[[Flow, WarpChain, Warp], Entry]
 """Gives a column after one more warp. Raises PipelineError if the column cannot follow."""
 
 
-class _Moved(Host):
-    """Records after a warp. `before` has the same objects and labels, in the same order."""
+class _Moved(ObjectLists):
+    """Lists after a warp. `before` has the same objects and labels, in the same order, and was not moved."""
 
-    def __init__(self, moved: Host, before: Host) -> None:
-        super().__init__(moved.function, *moved.operands)
-        self.before = before
+    def __init__(self, moved: ObjectLists, earlier: Host) -> None:
+        super().__init__(moved.as_objects)
+        self.before: Host = earlier.before if isinstance(earlier, _Moved) else earlier
 
 
-def without(lists: pa.ListArray, gone: Array) -> pa.ListArray:
-    """Remove the objects with these keys. `WarpChain.remaining_objects` recognises this function in the graph."""
-    return Objects.of(lists).without(gone).to_arrow()
+class Without(ObjectLists):
+    """Lists less the objects that have the keys `gone`."""
+
+    def __init__(self, lists: Host, gone: Host) -> None:
+        super().__init__(Host(Objects.without, lists.as_objects, gone))
+        self.lists, self.gone = lists, gone
 
 
 def _unmoved(lists: Host) -> Host:
-    if lists.function is without:
-        earlier, gone = lists.operands
-        assert isinstance(earlier, Host)
-        return Host(without, _unmoved(earlier), gone)
+    if isinstance(lists, Without):
+        earlier = _unmoved(lists.lists)
+        return lists if earlier is lists.lists else Without(earlier, lists.gone)
     return _unmoved(lists.before) if isinstance(lists, _Moved) else lists
 
 

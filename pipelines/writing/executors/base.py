@@ -22,6 +22,8 @@ class Executor(ABC):
 
     backend: str
     """"cpu" or "gpu". It must be set once `running` is entered."""
+    is_local = True
+    """Whether all its workers are on this machine."""
     notes: Sequence[str] = ()
     """What to tell the user about where the work ran."""
 

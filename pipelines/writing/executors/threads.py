@@ -20,4 +20,7 @@ class ThreadExecutor(Executor):
     def write(self, shards: Shards, sink: Sink, tracker: Tracker) -> None:
         writer = ShardWriter(shards, sink, self._backend, self._workers)
         tracker.add_rows(0)  # shows the progress bar while kernels compile
-        writer.write(tracker.pending, tracker.add_rows, tracker.add_shard)
+        try:
+            writer.write(tracker.pending, tracker.add_rows, tracker.add_shard)
+        finally:
+            self._backend.release()

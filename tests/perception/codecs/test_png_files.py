@@ -1,4 +1,4 @@
-"""Dropping and testing alpha on a PNG's filtered lines, against Pillow."""
+"""Decoding a PNG's filtered lines, and dropping and testing their alpha, against Pillow."""
 
 import hashlib
 import io
@@ -12,6 +12,7 @@ from PIL import Image
 
 from gtpipe.perception.codecs import decoders
 from gtpipe.perception.codecs.png_files import RGBA, are_opaque, as_rgb_png, png_file, rgba_lines
+from gtpipe.perception.codecs.png_pixels import rgba_pixels
 from gtpipe.perception.io.source_files import Damage
 
 LARGE = 259, 263
@@ -39,6 +40,7 @@ def test_png_lines_of_every_filter_give_pillows_pixels(size, changes):
     for seed in range(5):
         content = png_of(random_lines(size, changes, seed))
         np.testing.assert_array_equal(by_pillow(as_rgb_png(content, *size)), by_pillow(content)[..., :3])
+        np.testing.assert_array_equal(rgba_pixels(content, *size), by_pillow(content))
 
 
 def test_opacity_is_seen_in_lines_of_every_filter():

@@ -68,6 +68,17 @@ def test_kitti_boxes_reproject_onto_the_masks(axes, tmp_path):
     np.testing.assert_allclose(values[:3] + values[7:], [0, 3, -1.77, 1.5, 1.8, 4, 2, 1.6, 10, -1.57], atol=0.005)
 
 
+def test_kitti_has_its_test_split_under_testing(tmp_path):
+    rows = [
+        row | {"split": split} for row, split in zip(upright_scene([0, 1, 2]), ["train", "val", "test"], strict=True)
+    ]
+    out = gtpipe.convert(written(tmp_path / "data", rows, {3: "Car"}), tmp_path / "out", to="kitti").destination
+    for folder, stems in {"training": ["000000", "000001"], "testing": ["000002"]}.items():
+        for kind in ("image_2", "calib", "label_2"):
+            assert sorted(file.stem for file in (out / folder / kind).iterdir()) == stems
+    assert (out / "ImageSets/test.txt").read_text() == "000002\n"
+
+
 def test_kitti_counts_an_unseen_object_once(tmp_path):
     [row] = upright_scene([0])
     row["boxes2d"][0]["x"], row["instance"][:] = 400.0, 0
@@ -77,7 +88,7 @@ def test_kitti_counts_an_unseen_object_once(tmp_path):
 
 
 def test_kitti_takes_tilted_boxes_only_on_request_and_writes_lidar(sample, tmp_path):
-    with pytest.raises(UsageError, match=r"leans.*--upright"):
+    with pytest.raises(UsageError, match=r"leans.*`upright=True`"):
         gtpipe.convert(sample, tmp_path / "out", to="kitti", on_error="skip")
     out = gtpipe.convert(sample, tmp_path / "out", to="kitti", lidar=True, upright=True).destination
     for line, source in paired(out, sample):
@@ -199,7 +210,7 @@ def test_no_surface_is_written_as_none_and_ignored_pixels_stay_apart(tmp_path):
     row = stripes(labels := {4: "a", 9: "b"}) | {"depth": np.full((24, 32), 65.5, np.float32)}
     row["depth"][0, :5], row["instance"][0, 0] = [100, 1e-4, np.inf, np.nan, -1], -1
     data, out = written(tmp_path / "data", [row], labels), tmp_path / "out"
-    with pytest.raises(UsageError, match=r"reaches 100 m.*--depth-scale 2 "):
+    with pytest.raises(UsageError, match=r"reaches 100 m.*`depth_scale=2`"):
         gtpipe.convert(data, out, to="images", on_error="skip")
     gtpipe.convert(data, out, to="images", depth_scale=2)
     classes, depth = (np.asarray(Image.open(*out.glob(f"{folder}/train/*"))) for folder in ("masks", "depth"))
@@ -220,7 +231,7 @@ def test_bop_gives_each_image_a_depth_scale_that_fits(tmp_path):
         np.testing.assert_allclose(
             np.asarray(Image.open(scene / f"depth/{image:06}.png"), int) * scale, far * 1000, atol=7
         )
-    with pytest.raises(UsageError, match="--depth-scale 14"):
+    with pytest.raises(UsageError, match="`depth_scale=14"):
         gtpipe.convert(data, tmp_path / "fixed", to="bop", depth_scale=1)
 
 

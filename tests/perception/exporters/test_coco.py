@@ -144,3 +144,11 @@ def test_panoptic_segments_are_the_objects_and_the_stuff(tmp_path):
     for each, (category, pixels) in zip(annotation["segments_info"], expected, strict=True):
         np.testing.assert_array_equal(segments == each["id"], pixels)
         assert (each["category_id"], each["area"], *each["bbox"]) == (category, pixels.sum(), *extents(pixels * 1)[1])
+
+
+def test_a_panoptic_frame_may_be_one_pixel(tmp_path):
+    data = written(tmp_path / "data", [capture(np.ones((1, 1), int), {1: 1}, {1: "dot"})], {1: "dot"})
+    out = gtpipe.convert(data, tmp_path / "out", to="coco-panoptic").destination / "annotations"
+    [annotation] = json.loads((out / "panoptic_train.json").read_text())["annotations"]
+    [segment], pixels = annotation["segments_info"], Image.open(out / "panoptic_train" / annotation["file_name"])
+    assert (segment["area"], segment["id"]) == (1, int.from_bytes(pixels.tobytes(), "little"))

@@ -17,7 +17,7 @@ from scenes import ODD_LABELS, capture, paired, sources, stripes, summary, writt
 import gtpipe
 from gtpipe.errors import DataError, UsageError
 
-FORMATS = "coco coco-panoptic yolo yolo-seg yolo-pose yolo-obb voc kitti bop ply images".split()  # noqa: SIM905
+FORMATS = "coco coco-panoptic yolo yolo-seg yolo-pose yolo-obb voc kitti bop ply images mot nerfstudio".split()  # noqa: SIM905
 IMAGE = "sequence.1/step0.camera.png"
 
 
@@ -113,7 +113,7 @@ def test_a_missing_image_is_skipped_and_listed(run, tmp_path):
         {"what": "solo, sequence 1, step 0, sensor 'camera'", "reason": "it has no image"}
     ]
     data = gtpipe.convert(run, tmp_path / "data").destination
-    with pytest.raises(DataError, match=r"no image.*--strict"):
+    with pytest.raises(DataError, match=r"no image.*`strict=True`"):
         gtpipe.convert(data, tmp_path / "strict", to="yolo", strict=True)
 
 
@@ -141,7 +141,7 @@ def test_the_user_picks_between_two_label_columns(tmp_path):
     row = stripes(labels := {1: "a", 5: "b"})
     others = [box | {"x": 20.0} for box in row["boxes2d"]]
     data = written(tmp_path / "data", [row | {"boxes2d_other": others}], labels)
-    with pytest.raises(UsageError, match=r"boxes2d_other.* --pick"):
+    with pytest.raises(UsageError, match=r"boxes2d_other.* `pick=`"):
         gtpipe.convert(data, tmp_path / "out", to="coco")
     gtpipe.convert(data, tmp_path / "out", to="coco", pick=" Boxes2D_other")
     assert [each["bbox"][0] for each in annotations(tmp_path / "out")] == [20, 20]
@@ -153,7 +153,7 @@ def test_the_user_picks_between_two_label_columns(tmp_path):
         ({"to": "coco", "pick": "boxes"}, "Did you mean 'boxes"),
         ({"to": "yolo", "pick": "depth"}, "no use for 'depth'"),
         ({"to": "yolo", "masks": "rle"}, "It is for: coco"),
-        ({"jpeg": True}, "means nothing to --to arrow"),
+        ({"jpeg": True}, "means nothing to `to='arrow'`"),
         ({"to": "bop", "depth_scale": 0}, "above 0"),
         ({"to": "coco", "masks": "polygon"}, "Did you mean 'polygons'"),
         ({"to": "coco", "pipeline": [{"use": "normalize"}]}, "before 'normalize'"),

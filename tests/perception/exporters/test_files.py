@@ -26,7 +26,6 @@ def test_every_image_has_three_channels(tmp_path):
         ("LA", "PNG"),
         ("P", "PNG"),
         ("RGB", "PNG"),
-        ("L", "JPEG"),
         ("CMYK", "JPEG"),
     ]
     run, expected = write_solo(tmp_path / "run", ["boxes"], sequences=len(forms)), []

@@ -187,7 +187,7 @@ def test_coco_skips_a_frame_that_lacks_the_mask_of_its_run_unless_it_writes_boxe
     assert exported(run, tmp_path / "out", "coco") == {("run", 0): drawn(crate_and_cone)}
     assert [filled(each).any() for each in coco_in(tmp_path / "out")["annotations"]] == [True, True]
     [skipped] = summary(tmp_path / "out")["skipped"]
-    assert "sequence 1" in skipped["what"] and "--masks none" in skipped["reason"]
+    assert "sequence 1" in skipped["what"] and "`masks='none'`" in skipped["reason"]
     boxes = exported(run, tmp_path / "boxes", "coco", masks="none")
     assert list(boxes.values()) == [drawn(crate_and_cone, n) for n in range(2)]
 
@@ -299,8 +299,22 @@ def test_merged_runs_give_the_objects_that_they_give_alone(to, tmp_path):
         for seed, labeler in enumerate(["semantic", "boxes", "keypoints", "instance"])
     ]
     alone = {key: own for run in runs for key, own in exported(run, tmp_path / f"{run.name}_out", to).items()}
-    assert all(alone.values()) and exported(runs, tmp_path / "merged", to) == alone
-    assert exported(gtpipe.convert(runs, tmp_path / "data").destination, tmp_path / "stored", to) == alone
+    options = {"masks": "none"} if to == "coco" else {}
+    assert all(alone.values()) and exported(runs, tmp_path / "merged", to, **options) == alone
+    assert exported(gtpipe.convert(runs, tmp_path / "data").destination, tmp_path / "stored", to, **options) == alone
+
+
+def test_coco_needs_a_choice_for_a_merge_of_runs_with_and_without_masks(tmp_path):
+    boxes, masked, semantic = (
+        write_solo(tmp_path / name, labelers, sequences=1, seed=len(name))
+        for name, labelers in {"boxes": ["boxes"], "masked": ["boxes", "instance"], "semantic": ["semantic"]}.items()
+    )
+    with pytest.raises(gtpipe.UsageError, match=r"'boxes' has no masks.*masks='none'"):
+        gtpipe.convert([boxes, masked], tmp_path / "out", to="coco")
+    assert not (tmp_path / "out").exists()
+    for runs, masks, expected in ([boxes, masked], "polygons", 2), ([masked, semantic], None, 4):
+        out = gtpipe.convert(runs, tmp_path / f"out{expected}", to="coco", masks=masks).destination
+        assert [bool(each["segmentation"]) for each in coco_in(out)["annotations"]] == [True] * expected
 
 
 def test_merged_runs_give_the_class_masks_that_they_give_alone(tmp_path):
@@ -355,7 +369,7 @@ def test_labels_are_those_of_the_picked_images_camera(tmp_path):
         both |= {f"rgb_{side}": row["rgb"], f"boxes2d_{side}": [row["boxes2d"][0] | {"x": x}]}
         both[f"camera_{side}"] = row["camera"] | {"cx": x}
     data = written(tmp_path / "data", [both], labels)
-    with pytest.raises(UsageError, match="--pick among"):
+    with pytest.raises(UsageError, match="`pick=` among"):
         gtpipe.convert(data, tmp_path / "out", to="coco")
     for side, x in sides.items():
         coco = coco_in(gtpipe.convert(data, tmp_path / side, to="coco", pick=f"rgb_{side}").destination)

@@ -1,10 +1,15 @@
 """YOLO exports, against OpenCV's geometry. tests/consumers has Ultralytics itself."""
 
+import json
+import subprocess
+import sys
+
 import cv2
 import numpy as np
 import pytest
 import yaml
 from scenes import ODD_LABELS, by_id, capture, paired, stripes, written
+from small_runs import write_solo
 
 import gtpipe
 
@@ -104,3 +109,16 @@ def test_the_cache_that_ultralytics_leaves_does_not_block_overwriting(sample, tm
     (out / "labels/train.cache").write_bytes(b"stale")
     gtpipe.convert(sample, out, to="yolo", overwrite=True)
     assert not (out / "labels/train.cache").exists()
+
+
+def test_boxes_of_a_run_decode_no_pixel_and_load_no_numba(tmp_path):
+    run = write_solo(tmp_path / "run", ["boxes", "instance", "semantic"], sequences=3)
+    # Unity states this. Without it, one image is decoded to tell the run from other renders.
+    metadata = json.loads((run / "metadata.json").read_bytes()) | {"simulationStartTime": "1/2/2023 4:05:06 PM"}
+    (run / "metadata.json").write_text(json.dumps(metadata))
+    code = """
+import sys, gtpipe, imagecodecs
+imagecodecs.png_decode = None
+print(gtpipe.convert(sys.argv[1], sys.argv[2], to="yolo").written, "numba" in sys.modules)
+"""
+    assert subprocess.check_output([sys.executable, "-c", code, run, tmp_path / "out"]).split() == [b"3", b"False"]

@@ -12,7 +12,8 @@ from rows import extents
 from gtpipe.perception.labels.axes import OPENCV, OPENGL, UNITY, Axes, Convention, Space
 from gtpipe.perception.labels.camera import Camera
 from gtpipe.perception.labels.id_maps import regions
-from gtpipe.perception.labels.objects import first_places, object_keys, owners_and_ids
+from gtpipe.perception.labels.keys import difference, distinct, first_places, intersection, object_keys, owners_and_ids
+from gtpipe.perception.labels.objects import Objects
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.schema import Column
 
@@ -29,6 +30,34 @@ WORLD = Axes(Convention.UNITY, Space.WORLD)
 def test_an_object_is_found_where_it_first_stands(listed, wanted):
     keys = (object_keys(*np.array(pairs, np.int64).reshape(-1, 2).T) for pairs in (listed, wanted))
     assert first_places(*keys).tolist() == [listed.index(each) if each in listed else -1 for each in wanted]
+
+
+@given(small | any_size, small | any_size)
+def test_keys_are_compared_as_their_pairs_are(some, others):
+    keys, other_keys = (object_keys(*np.array(pairs, np.int64).reshape(-1, 2).T) for pairs in (some, others))
+    results = difference(keys, other_keys), intersection(keys, other_keys), distinct(keys)
+    assert [list(zip(*owners_and_ids(each), strict=True)) for each in results] == [
+        [each for each in some if each not in others],
+        [each for each in some if each in others],
+        list(dict.fromkeys(some)),
+    ]
+
+
+@given(
+    st.lists(st.lists(st.tuples(st.integers(0, 5), st.none() | st.floats(0, 9)), max_size=4), min_size=1, max_size=3),
+    st.lists(st.sampled_from(["shift", 0, 1, 2]), max_size=4),
+)
+def test_changes_that_wait_give_what_they_would_one_by_one(lists, changes):
+    objects = Objects.of(pa.array(lists, pa.list_(pa.struct({"instance_id": pa.int32(), "x": pa.float64()}))))
+    for change in changes:
+        if change == "shift":
+            objects = objects.with_fields(x=objects["x"] + 1)
+            lists = [[(id, None if x is None else x + 1) for id, x in own] for own in lists]
+        else:
+            objects = objects.take(objects.ids != change)
+            lists = [[(id, x) for id, x in own if id != change] for own in lists]
+    np.testing.assert_array_equal(objects["x"], np.array([x for own in lists for _, x in own], float))
+    assert [[tuple(each.values()) for each in own] for own in objects.to_arrow().to_pylist()] == lists
 
 
 @given(st.integers(0, 100_000), st.integers(-(2**31), 2**31 - 1))
@@ -62,7 +91,7 @@ def test_points_project_as_in_opencv_for_one_camera_and_for_a_batch():
 @pytest.mark.parametrize(("projection", "point"), [("perspective", (6, 8, 4)), ("orthographic", (1.5, 2, 4))])
 def test_range_unprojects_to_the_point_at_that_distance(projection, point):
     camera = Camera.of(RECORD | {"projection": projection, "cx": 1.5, "cy": 1.5})
-    x, y = camera.pixel_rays(0, 8)[7], camera.pixel_rays(1, 6)[5]
+    x, y = (each.ravel()[-1] for each in camera.image_rays(6, 8))
     assert np.allclose(camera.unproject(x, y, camera.depth_from_range(x, y, np.linalg.norm(point))), point)
 
 

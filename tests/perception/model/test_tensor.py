@@ -96,3 +96,14 @@ def test_builder_round_trips_and_stores_a_matrix_by_columns():
     tensor = TensorBuilder.to_tensor(matrix)
     assert struct.unpack("<9f", tensor.buffer) == (1, 4, 7, 2, 5, 8, 3, 6, 9)
     assert TensorBuilder.to_float3x3(tensor).tolist() == matrix
+
+
+def test_element_types_are_named_as_in_unity():
+    assert Tensor(Tensor.ElementType.FLOAT, [2]).numpy().dtype == np.float32
+
+
+def test_dlpack_shares_a_buffer_unless_it_is_read_only():
+    for buffer, is_shared in (bytearray(b"abcd"), True), (b"abcd", False):
+        tensor = Tensor("Byte", [4], buffer)
+        taken = np.from_dlpack(tensor)
+        assert taken.tobytes() == b"abcd" and np.shares_memory(taken, tensor.numpy()) == is_shared

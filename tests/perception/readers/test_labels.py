@@ -59,7 +59,7 @@ def test_a_class_that_no_table_has_goes_last_with_a_note(tmp_path):
     source = open_source(run)
     assert source.schema["semantic"].labels == {3: "cone", 7: "truck", 8: "crate"}
     [note] = source.notes
-    assert "'crate'" in note and "--classes" in note
+    assert "'crate'" in note and "`classes=`" in note
 
 
 def test_a_class_with_the_id_0_is_not_background(tmp_path):
@@ -84,7 +84,7 @@ def test_a_run_that_declares_nothing_is_numbered_by_the_names_seen(tmp_path):
     source = open_source(write_solo(tmp_path, ["semantic"]))
     assert source.schema["semantic"].labels == {1: "cone", 2: "crate"}
     assert source.schema["semantic"].label_table is LabelTable.SEEN
-    assert "--classes" in source.notes[0]
+    assert "`classes=`" in source.notes[0]
 
 
 def test_a_killed_run_keeps_unitys_ids_and_says_that_it_has_only_seen_them(tmp_path):

@@ -86,7 +86,7 @@ def test_the_whole_records_of_a_cut_off_chunk_are_kept(legacy, was_killed):
     chunk = legacy.save() / "Dataset1f/captures_001.json"
     chunk.write_bytes(chunk.read_bytes()[:-500])
     if not was_killed:
-        with pytest.raises(DataError, match=r"captures_001.json.*cut off.*--on-error skip"):
+        with pytest.raises(DataError, match=r"captures_001.json.*cut off.*`on_error='skip'`"):
             gtpipe.open(legacy.root)
     with pytest.warns(GtpipeWarning, match="captures_001.json"):
         assert len(gtpipe.open(legacy.root, on_error="stop" if was_killed else "skip")) == 4

@@ -82,7 +82,7 @@ def test_a_killed_run_may_end_in_a_cut_off_file(run, size):
     with pytest.warns(GtpipeWarning, match="stopped in the middle.*step1"):
         assert len(gtpipe.open(run)) == 6
     other.write_bytes(other.read_bytes()[:size])
-    with pytest.raises(DataError, match="--on-error skip"):
+    with pytest.raises(DataError, match="`on_error='skip'`"):
         gtpipe.open(run)
 
 

@@ -39,7 +39,7 @@ def read_all(root, **options):
 )
 def test_a_damaged_frame_stops_the_scan_or_is_skipped(solo_run, content, cause):
     solo_run.path.write_bytes(content)
-    with pytest.raises(DataError, match=f"step0.frame_data.json: .*{cause}.*--on-error skip"):
+    with pytest.raises(DataError, match=f"step0.frame_data.json: .*{cause}.*`on_error='skip'`"):
         open_source(solo_run.root)
     source = open_source(solo_run.root, skip_damaged=True)
     assert [skipped.what for skipped in source.skipped] == ["sequence.0/step0.frame_data.json"]

@@ -199,7 +199,7 @@ def test_a_cut_off_image_is_one_error_and_nothing_printed(solo_run, capfd, colum
     for length in (0, 3, 20, 200, 340, len(whole) // 2, len(whole) - 30):
         path.write_bytes(whole[:length])
         found = cell(solo_run.root, column)
-        with pytest.raises(DataError, match="--on-error skip") as error:
+        with pytest.raises(DataError, match="`on_error='skip'`") as error:
             found.read()
         assert str(path) in str(error.value)
     assert capfd.readouterr() == ("", "")

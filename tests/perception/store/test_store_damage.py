@@ -8,7 +8,8 @@ import pytest
 import xxhash
 
 from gtpipe.errors import DataError
-from gtpipe.perception.codecs.bands import Packing, pack
+from gtpipe.perception.codecs.bands import pack
+from gtpipe.perception.codecs.packing import Packing
 from gtpipe.perception.io.locations import storage_at
 from gtpipe.perception.io.storage import StoredFile
 from gtpipe.perception.store import StoreSource, StoreWriter
@@ -79,9 +80,9 @@ def test_a_damaged_cell_is_neither_read_into_an_array_nor_copied(kit, tmp_path, 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda fields: fields.update(format_version=2), "format version 2.*Upgrade"),
+        (lambda fields: fields.update(format_version=3), "format version 3.*Upgrade"),
         (lambda fields: fields.update(codec="lz9"), "codec 'lz9'.*Upgrade"),
-        (lambda fields: fields["columns"][-1].update(kind="flow"), "kind 'flow'.*Upgrade"),
+        (lambda fields: fields["columns"][-1].update(kind="radar"), "kind 'radar'.*Upgrade"),
         (lambda fields: fields["columns"][-1].update(stored_name="../t"), "cannot name a file"),
         (lambda fields: fields["shards"][0].update(name="../../x"), "cannot name a file"),
         (lambda fields: fields["shards"][0].update(rows=4), "3 rows, not 4"),
@@ -146,6 +147,10 @@ def forge(kit, tmp_path):
         ((12,), Packing(1, 5, 10)),
         ((12,), Packing(2, 4, 12)),
         ((12,), Packing(3, 6, 12)),
+        ((12,), Packing(5, 0, 0)),
+        ((12,), Packing(5, 12, 384)),
+        ((0,), Packing(5, 1, 32)),
+        ((2**15, 2**15), Packing(5, 2**15, 2**20)),
     ],
 )
 def test_an_impossible_claim_is_refused_before_anything_is_allocated(forge, shape, packing):

@@ -9,7 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
+import tile_twin
+from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest, xxh64_intdigest
 
 DTYPES = {
     **{"Byte": "u1", "Char": "<u2", "Bool": "?", "Int": "<i4"},
@@ -42,6 +43,17 @@ def unpack(cell, index, size):
     return b"".join(bands)
 
 
+def untile(cell, index, dtype):
+    channels = index["filter"] - 4
+    width = index["row_size"] // (channels * dtype.itemsize)
+    shape = math.prod(index["shape"]) // (width * channels), width, channels
+    table = cell[: 16 * len(tile_twin.places(shape))]
+    assert xxh64_intdigest(cell[: tile_twin.aligned(len(table))]) == index["checksum"]
+    for start, length, checksum in struct.iter_unpack("<IIQ", table):
+        assert xxh64_intdigest(cell[start : start + length]) == checksum
+    return tile_twin.decode(cell, shape, dtype).reshape(index["shape"])
+
+
 def read_file(path, about):
     content = path.read_bytes()
     assert (len(content), xxh3_64_hexdigest(content)) == (about["size"], about["checksum"])
@@ -66,8 +78,10 @@ def read_tensor(path, manifest, shard, column, index):
     stored, dtype = column["stored_name"], np.dtype(DTYPES[column["element_type"]])
     content = read_file(path / "tensors" / stored / f"{shard['name']}.arrow", shard["tensors"][stored])
     cell = content[index["offset"] :][: index["length"]]
+    if index["filter"] > 4:
+        return untile(cell, index, dtype)
     assert xxh3_64_intdigest(cell) == index["checksum"]
-    if manifest["codec"] == "zstd_bands":
+    if manifest["codec"] != "raw":
         cell = unpack(cell, index, math.prod(index["shape"]) * dtype.itemsize)
     return np.frombuffer(cell, dtype).reshape(index["shape"])
 
@@ -76,7 +90,7 @@ def read_dataset(path):
     content = max(file for file in path.glob("manifest/*.json") if file.stat().st_size).read_bytes()
     manifest = json.loads(content)
     assert manifest["checksum"] == xxh3_64_hexdigest(content.partition(b"\n")[2])
-    assert manifest["format_version"] == 1
+    assert manifest["format_version"] == 2
     values = {column["name"]: [] for column in manifest["columns"]}
     for shard in manifest["shards"]:
         fields = read_captures(path / "captures" / f"{shard['name']}.parquet", shard["captures"])
@@ -108,8 +122,8 @@ def test_a_stranger_reads_every_filter_and_element_type(kit, tmp_path, layout, i
     assert stored["sequence"] == [0, 1, 2]
     for name in arrays:
         assert kit.bits(stored[name]) == kit.bits(values[name])
-    if layout.value == "packed":
-        assert {arrow_table(tmp_path, name)["filter"][1].as_py() for name in images} == {0, 1, 2, 3, 4}
+    if filters := {"packed": {0, 5, 7}, "compact": {0, 1, 2, 3, 4}}.get(layout.value):
+        assert {arrow_table(tmp_path, name)["filter"][1].as_py() for name in images} == filters
 
 
 def test_a_packed_arrow_file_describes_itself(kit, tmp_path):

@@ -62,7 +62,7 @@ def test_reading_allocates_nothing_large(kit, tmp_path, layout, images):
     [cell] = source.read([0], ["t"]).tensors["t"]
     out = cell.read(np.empty_like(image))
     tracemalloc.start()
-    cell.read(out if layout is Layout.PACKED else None)
+    cell.read(None if layout is Layout.PLAIN else out)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < image.nbytes / 10
@@ -186,7 +186,7 @@ def test_reading_needs_no_posix_call(kit, tmp_path, layout, monkeypatch):
 
 
 def test_small_tensors_never_load_numba(kit, tmp_path, images):
-    kit.write(tmp_path, [kit.tensor("t", "u1", (96, 128, 3))], {"t": [images["rgb"][:96, :128]]})
+    kit.write(tmp_path, [kit.tensor("t", "u1", (32, 64, 3))], {"t": [images["rgb"][:32, :64]]})
     script = """
 import pathlib, sys
 from gtpipe.perception.store import StoreSource

@@ -1,5 +1,6 @@
 import errno
 import os
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -99,17 +100,19 @@ def test_an_interrupt_just_after_the_commit_does_not_undo_it(tmp_path, schema, w
 
 def test_a_killed_run_is_no_dataset_and_can_be_run_again(kit, tmp_path, schema, write_shard):
     assert not is_store(tmp_path)
-    write_shard(StoreWriter(tmp_path, schema).__enter__(), [1])
-    assert is_store(tmp_path)
+    with StoreWriter(tmp_path / "running", schema) as writer:
+        write_shard(writer, [1])
+        killed = shutil.copytree(tmp_path / "running", tmp_path / "killed")  # the same files, and nobody holds the lock
+    assert is_store(killed)
     with pytest.raises(DataError, match=r"never finished.*again"):
-        StoreSource(tmp_path)
-    assert len(kit.small(tmp_path)) == 3
-    assert len(files_in(tmp_path)) == 3
+        StoreSource(killed)
+    assert len(kit.small(killed)) == 3
+    assert len(files_in(killed)) == 3
 
 
 def test_overwriting_keeps_the_old_dataset_until_the_new_one_is_whole(kit, tmp_path, schema, write_shard):
     old, old_files = kit.contents(kit.small(tmp_path)), files_in(tmp_path)
-    with pytest.raises(DestinationExistsError, match="--overwrite"):
+    with pytest.raises(DestinationExistsError, match="`overwrite=True`"):
         StoreWriter(tmp_path, schema)
     with StoreWriter(tmp_path, schema, overwrite=True) as writer:
         write_shard(writer, [1])

@@ -117,13 +117,13 @@ def test_stored_splits_stay_and_new_scenes_get_the_stored_shares(run, tmp_path, 
 
     again = gtpipe.convert([data, new], tmp_path / "again", split=USUAL, split_seed=1)
     assert stored.items() <= splits_by_key(again.destination, "run", "sequence").items()
-    assert any("--resplit" in note for note in again.notes)
+    assert any("`resplit=True`" in note for note in again.notes)
     moved = splits_by_key(convert(data, split=USUAL, resplit=True), "run", "sequence")
     assert Counter(moved.values()) == {"train": 16, "val": 4}
 
 
 def test_a_split_that_only_moving_scenes_could_fill_needs_resplit(run, convert):
-    with pytest.raises(UsageError, match=r"'test' would be empty.*--resplit"):
+    with pytest.raises(UsageError, match=r"'test' would be empty.*`resplit=True`"):
         convert(convert(run, split=USUAL), split=THREE)
 
 
@@ -131,7 +131,7 @@ def test_sources_that_store_a_scene_in_two_splits_need_resplit(run, convert):
     both = [convert(run, split=USUAL, split_seed=seed) for seed in (0, 1)]
     assert splits_by_key(both[0], "sequence") != splits_by_key(both[1], "sequence")
     for attempt in (lambda: convert(both), lambda: gtpipe.open(both, split="train")):
-        with pytest.raises(UsageError, match=r"stored in two splits.*--resplit"):
+        with pytest.raises(UsageError, match=r"stored in two splits.*`resplit=True`"):
             attempt()
     assert len(splits_by_key(convert(both, resplit=True), "sequence")) == 20
 
@@ -172,7 +172,7 @@ def test_no_split_is_emptied_by_skipped_or_filtered_captures(run, tmp_path, conv
 
 def test_one_sequence_is_split_by_time_or_not_at_all(tmp_path, convert):
     run = write_solo(tmp_path / "solo", ["boxes"], sequences=1, steps=20, cameras=("left", "right"))
-    with pytest.raises(UsageError, match="--split-by time"):
+    with pytest.raises(UsageError, match="`split_by='time'`"):
         gtpipe.convert(run, tmp_path / "out", split=USUAL)
     assert not (tmp_path / "out").exists()
     data = convert(run, split="val=0.2,train=0.8", split_by="time")

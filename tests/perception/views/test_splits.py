@@ -4,8 +4,10 @@ from collections import Counter
 
 import duckdb
 import pytest
+from photo_sets import photo
 from rows import rows_of
 from scenes import stripes, written
+from small_runs import write_solo
 
 import gtpipe
 from gtpipe.errors import DataError, UsageError
@@ -85,7 +87,7 @@ def test_a_dataset_remembers_its_split(sample, tmp_path):
 
 def test_without_a_split_all_is_train(sample, tmp_path):
     assert len(gtpipe.open(sample, split="train")) == 8
-    with pytest.raises(UsageError, match="--split"):
+    with pytest.raises(UsageError, match="`split="):
         gtpipe.open(sample, split="val")
     data = gtpipe.convert(sample, tmp_path / "data", split=HALVES).destination
     assert len(gtpipe.open([sample, data], split="train")) == 8
@@ -99,7 +101,7 @@ def test_a_missing_class_is_warned_of(tmp_path):
         assert len(gtpipe.convert(data, tmp_path / "out", split=HALVES).warnings) == 1
     by_default = gtpipe.convert(data, tmp_path / "yolo", to="yolo", strict=True)
     assert by_default.splits == {"train": 8, "val": 2} and any("of: rare" in note for note in by_default.notes)
-    with pytest.raises(DataError, match="--strict"):
+    with pytest.raises(DataError, match="`strict=True`"):
         gtpipe.convert(data, tmp_path / "strict", split=HALVES, strict=True)
     assert not (tmp_path / "strict").exists()
 
@@ -115,3 +117,34 @@ def test_other_formats_get_a_folder_for_each_split(to, sample, tmp_path):
         if to == "solo":
             frame = json.loads((out / name / "sequence.0/step0.frame_data.json").read_text())
             assert frame["origin"]["sequence"] == expected[0]["sequence"]
+
+
+def test_the_splits_of_photos_do_not_divide_renders_nor_theirs_photos(tmp_path):
+    def tally(src, **options):
+        rows = gtpipe.open(src, **options).metadata().to_pylist()
+        return Counter((row["run"].partition("/")[0], row["split"]) for row in rows)
+
+    # The photos have the numbers of the run's iterations.
+    for number in range(10):
+        photo(tmp_path / "real" / ("val" if number % 2 else "train") / f"{number}.jpg")
+        photo(tmp_path / "loose" / f"{number}.jpg")
+    real, loose, run = tmp_path / "real", tmp_path / "loose", write_solo(tmp_path / "run", ["boxes"], sequences=10)
+    expected = {("run", "train"): 10, ("real", "train"): 5, ("real", "val"): 5}
+    assert tally([run, real]) == expected
+    assert tally(gtpipe.convert([run, real], tmp_path / "both").destination) == expected
+    assert tally(gtpipe.convert([run, real], tmp_path / "asked", split=HALVES).destination)["run", "val"] == 5
+    later = write_solo(tmp_path / "later", ["boxes"], sequences=10, first_sequence=10)
+    gtpipe.convert(later, tmp_path / "both", append=True)
+    assert tally(tmp_path / "both") == expected | {("later", "train"): 10}
+    # Copies of the photos still go where those are.
+    assert tally([run, loose, real], split="val") == {("real", "val"): 5, ("loose", "val"): 5}
+
+    stored = gtpipe.convert(loose, tmp_path / "stored", split=HALVES).destination
+    [batch] = gtpipe.batches([run, gtpipe.open(stored, split="train")], columns="split", shares=[0.8, 0.2])
+    assert Counter(batch["run"]) == {"run": 12, "loose": 3}
+
+    rendered = gtpipe.convert(run, tmp_path / "rendered", split=HALVES).destination
+    assert tally([rendered, loose]) == {("run", "train"): 5, ("run", "val"): 5, ("loose", "train"): 10}
+    # An export is read as photos are, but may show a run's scenes.
+    export = gtpipe.convert(rendered, tmp_path / "export", to="coco").destination
+    assert tally([export, later])["later", "val"] == 5

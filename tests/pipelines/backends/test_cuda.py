@@ -1,10 +1,10 @@
 """Packing and unpacking on the GPU, and its manners towards a trainer."""
 
 import functools
+import gc
 import multiprocessing
 import shutil
 import sys
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,22 +12,20 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import xxhash
-import zstandard
-from nvrtc_device import compile_cuda
-from rows import rows_in, rows_of
+from rows import rows_of
 from stepping import run, step
 
 import gtpipe
 from gtpipe.errors import BackendError, DataError
-from gtpipe.perception.codecs import bands, bulk_read, native
-from gtpipe.perception.codecs.filters import Filter
+from gtpipe.perception.codecs import tiles
 from gtpipe.perception.dataset import find_sources
-from gtpipe.perception.store import packed_column
+from gtpipe.perception.model.captures import ParallelMap
 from gtpipe.perception.store.packed_column import PackedColumn
-from gtpipe.pipelines.backends.cuda import gpu_bands, nvcomp
-from gtpipe.pipelines.backends.cuda.device import pin
-from gtpipe.pipelines.backends.cuda.packer import PackedResults
+from gtpipe.pipelines.backends.cuda import backend as cuda_backend
+from gtpipe.pipelines.backends.cuda.budget import Budget, even_parts
+from gtpipe.pipelines.backends.cuda.device import open_device
+from gtpipe.pipelines.runtime.backend import Unread
+from gtpipe.sentis.gpu.runtime import cupy
 
 RANDOM = np.random.default_rng(0)
 BIG = [step("resize", width=1024, height=768), step("normalize", output="image")]
@@ -37,20 +35,15 @@ BIG = [step("resize", width=1024, height=768), step("normalize", output="image")
 def gpu(backend):
     if backend != "gpu":
         pytest.skip("needs a GPU")
-    assert nvcomp.library(), "Install the 'gpu' extra."
     return backend
 
 
 @pytest.fixture
 def on_cpu(monkeypatch):
-    """The calls of the CPU's codec, on whole tensors."""
+    """The calls of the CPU's tile codec."""
     calls = []
-    compiled = bulk_read.unpack
-    monkeypatch.setattr(
-        bulk_read, "unpack", lambda *given: calls.extend(["compiled"] * len(given[0])) or compiled(*given)
-    )
-    for own in (bands.pack, bands.unpack):
-        monkeypatch.setattr(bands, own.__name__, lambda *given, own=own: calls.append(own.__name__) or own(*given))
+    for own in (tiles.encode, tiles.decode_cells):
+        monkeypatch.setattr(tiles, own.__name__, lambda *given, own=own: calls.append(own.__name__) or own(*given))
     return calls
 
 
@@ -64,13 +57,13 @@ def smooth(shape, dtype, order):
 
 
 def tensors(row):
-    """Every element type and filter, with odd lengths and a short last band."""
+    """Every element type, tiled or not, with odd lengths."""
     grey = smooth((301, 333), np.uint8, 1)
     return {
         "rgb": np.dstack([grey, grey + 1, grey]) if row else RANDOM.integers(0, 2, (301, 333, 3), np.uint8) * 255,
         "grey": grey,
         "rgb in words": np.dstack([grey, grey + 1, grey - row])[:, :332].copy(),
-        "grey in words": grey[:, :332].copy(),
+        "planes": np.stack([grey, grey + 1, grey]),
         "floats": smooth((211, 157), np.float32, 2 - row % 3) if row < 2 else np.full((211, 157), np.nan, np.float32),
         "flags": RANDOM.random((70, 1501)) < 0.1,
         "ids": smooth((200, 301), np.int32, 0),
@@ -91,81 +84,50 @@ def tensors_of(src, rows, name):
     return find_sources(src).open().source.read(rows, [name]).tensors[name]
 
 
-def entries_of(tensors):
-    return [each.entry(row) for _, each in tensors.pieces(PackedColumn) for row in range(len(each))]
+def cells_of(src, name):
+    tensors = tensors_of(src, range(len(gtpipe.open(src))), name)
+    return [
+        (content.tobytes(), checksum)
+        for content, checksum in (tensors.packed_bytes(row).read() for row in range(len(tensors)))
+    ]
 
 
-def filters_in(path):
-    source = find_sources(path).open().source
-    columns = source.read(range(len(source)), list(source.schema)).tensors.values()
-    return {entry.packing.filter for tensors in columns for entry in entries_of(tensors)}
-
-
-@pytest.mark.parametrize("threads", [1, 3, 20])
-@pytest.mark.parametrize("is_compiled", [sys.platform == "linux", False])
-def test_cells_read_in_bulk_are_the_cells_or_the_same_error(stored, tmp_path, monkeypatch, threads, is_compiled):
-    monkeypatch.setattr(packed_column, "_SHARE_BYTES", 1)
-    if not is_compiled:
-        monkeypatch.setattr(native, "addresses", lambda: None)
-    cells = tensors_of(shutil.copytree(stored, tmp_path / "données"), range(8), "rgb")
-    *starts, size = np.cumsum([0, *(entry.length for entry in entries_of(cells))]).tolist()
-    expected = b"".join(cells.packed_bytes(row).read()[0].tobytes() for row in range(8))
-    out = np.zeros(size, np.uint8)
-
-    def read():
-        return [task() for task in cells.read_packed(np.array(starts), out, threads)]
-
-    assert bool(read()) != is_compiled and out.tobytes() == expected
-    with next(tmp_path.glob("*/tensors/rgb/*")).open("r+b") as file:
-        file.seek(cells.entry(3).offset + 20)
-        file.write(b"wrong")
-    with pytest.raises(DataError, match=f"byte {cells.entry(3).offset:,} does not match its checksum"):
-        read()
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="the compiled reader is for Linux")
-def test_compiled_code_unpacks_every_element_type_and_filter(varied, on_cpu):
+def test_every_element_type_is_unpacked_bit_for_bit(varied, gpu, on_cpu):
     path, rows = varied
-    names = [name for name, value in rows[1].items() if value is not None and value.nbytes > 1 << 16]
-    (batch,) = gtpipe.batches(path, columns=names, shuffle=False)
-    assert len(names) == 11 and on_cpu == ["compiled"] * 33
-    assert all(batch[name].numpy().tobytes() == b"".join(row[name].tobytes() for row in rows) for name in names)
-
-
-def test_the_gpu_is_told_where_each_band_is_unless_the_bands_do_not_fill_their_cell(varied):
-    path, rows = varied
-    cells = tensors_of(path, range(3), "ids")
-    staged = np.concatenate([np.zeros(1, np.uint8), *(cells.packed_bytes(row).read()[0] for row in range(3))])
-    starts = np.cumsum([1, *(entry.length for entry in entries_of(cells[:2]))])
-    table = np.zeros((2, 3 * -(-cells.size // cells.band_size)), np.int64)
-    assert gpu_bands.list_bands(staged, starts, cells.table, 1000, table) == -1
-    decoded = (zstandard.decompress(staged[place - 1000 :][:length].tobytes()) for place, length in table.T)
-    assert b"".join(decoded) == b"".join(row["ids"].tobytes() for row in rows)
-    staged[starts[1] + 3] = 255
-    assert gpu_bands.list_bands(staged, starts, cells.table, 1000, table) == 1
-
-
-def test_the_kernels_compile():
-    for source in gpu_bands.SOURCES:
-        compile_cuda(source)
-
-
-def test_every_element_type_and_filter_is_unpacked_bit_for_bit(varied, backend, on_cpu):
-    path, rows = varied
-    assert filters_in(path) == set(Filter)
-    for written, read in zip(rows, run(path, backend=backend, missing="zeros"), strict=True):
+    for written, read in zip(rows, run(path, backend=gpu, missing="zeros"), strict=True):
         for name, value in written.items():
             assert read[name] is None if value is None else read[name].tobytes() == value.tobytes(), name
-    assert len(on_cpu) == (3 if backend == "gpu" else 41)  # the empty ones
+    assert not on_cpu
 
 
-def test_cells_that_are_cut_in_several_ways_are_unpacked_there_too(stored, backend, on_cpu):
+def test_zstd_cells_and_tiled_ones_come_in_one_batch(stored, backend):
     data = gtpipe.open([Path(__file__).parents[2] / "golden" / "packed", stored], columns=["rgb"])
-    assert len({entry.packing.band_size for entry in entries_of(tensors_of(data, range(10), "rgb"))}) == 2
+    assert len(tensors_of(data, range(10), "rgb").pieces(PackedColumn)) == 2
     expected = np.stack([row["rgb"].numpy() for row in data])
-    on_cpu.clear()
     (batch,) = gtpipe.batches(data, [step("flip")], backend=backend)
-    assert np.array_equal(batch["rgb"].numpy(), expected[:, :, ::-1]) and bool(on_cpu) == (backend == "cpu")
+    assert np.array_equal(batch["rgb"].numpy(), expected[:, :, ::-1])
+
+
+@pytest.mark.parametrize("most_uploaded", [1, 300_000, 10**9])
+def test_crops_of_a_frame_are_right_however_the_work_is_cut(gpu, on_cpu, tmp_path, monkeypatch, most_uploaded):
+    monkeypatch.setattr(cuda_backend, "_MOST_UPLOAD_BYTES", most_uploaded)
+    frames = [{"rgb": RANDOM.integers(0, 2 + 50 * row, (100, 600, 3), np.uint8)} for row in range(5)]
+    gtpipe.write(tmp_path / "data", frames, kinds={"rgb": "rgb"})
+    data, steps = gtpipe.open(tmp_path / "data"), [step("random_crop", width=40, height=20)]
+    tensors = tensors_of(data, range(5), "rgb").repeated([0, 3, 0, 0, 4, 3])
+    bounds = np.array(
+        [[0, 9, 0, 9], [60, 70, 250, 260], [90, 100, 590, 600], [40, 41, 300, 301], [0, 100, 0, 600], [0, 1, 0, 1]]
+    )
+    on_cpu.clear()
+    backend = cuda_backend.CUDABackend(None, 1_200_000)
+    with backend.stream():
+        found = backend.read(Unread(tensors.cropped(bounds), (100, 600, 3), np.dtype("u1")), ParallelMap()).get()
+    for image, row, (top, bottom, left, right) in zip(found, [0, 3, 0, 0, 4, 3], bounds, strict=True):
+        assert np.array_equal(image[top:bottom, left:right], frames[row]["rgb"][top:bottom, left:right])
+    (ours,) = gtpipe.batches(data, steps, backend=gpu, epoch=0)
+    assert not on_cpu
+    (expected,) = gtpipe.batches(data, steps, epoch=0)
+    assert np.array_equal(ours["rgb"].numpy(), expected["rgb"].numpy())
 
 
 @pytest.mark.parametrize("dtype", ["u1", "u2", "i4", "i8"])
@@ -184,10 +146,7 @@ def test_a_shuffled_merge_is_unpacked_and_renumbered_there(backend, on_cpu, tmp_
     rows = run([tmp_path / name for name in tables], size=9, shuffle=True, backend=backend)
     rows.sort(key=lambda row: (row["run"], row["sequence"]))
     assert [None if row["ids"] is None else row["ids"].tobytes() for row in rows] == expected
-    if backend == "gpu":
-        assert not on_cpu
-    elif sys.platform == "linux" and not has_nulls:
-        assert on_cpu == ["compiled"] * 9
+    assert not on_cpu or backend == "cpu"
 
 
 def test_an_unnamed_id_that_a_merge_gives_to_a_label_is_refused_there(backend, tmp_path):
@@ -199,47 +158,14 @@ def test_an_unnamed_id_that_a_merge_gives_to_a_label_is_refused_there(backend, t
         run([tmp_path / "a", tmp_path / "b"], backend=backend)
 
 
-@pytest.mark.parametrize("is_compiled", [sys.platform == "linux", False])
-def test_cells_that_the_gpu_packed_get_their_checksums(is_compiled, monkeypatch):
-    grey = smooth((301, 333), np.uint8, 1)
-    (first, packing), (second, _) = bands.pack(grey, ()), bands.pack(grey[::-1].copy(), ())
-    stored, bounds = np.concatenate([first, second]), np.cumsum([0, len(first), len(second)])
-    for start in bounds[:-1]:
-        stored[start:][:24].view(bands.TABLE_ENTRY)["checksum"] = 0
-    if not is_compiled:
-        monkeypatch.setattr(native, "addresses", lambda: None)
-    results = PackedResults(stored, bounds, grey.shape, grey.dtype, packing)
-    for row, cell in enumerate([first, second]):
-        content, checksum = results.packed_bytes(row).read()
-        assert content.tobytes() == cell.tobytes() and checksum == xxhash.xxh3_64_intdigest(cell.data)
-    assert np.array_equal(results[0].read(), grey)
-    assert results[1:].packed_bytes(0).read()[1] == checksum and np.array_equal(results[1:][0].read(), grey[::-1])
-
-
-def test_what_the_gpu_packs_the_cpu_reads(varied, gpu, on_cpu, tmp_path):
-    _, rows = varied
-    names, seen = ["rgb", "grey", "floats", "flags", "ids", "uint16", "single"], set()
+@pytest.mark.parametrize("gpu_memory", [None, 0.009])
+def test_the_gpu_packs_the_same_bytes_as_the_cpu(varied, gpu, on_cpu, tmp_path, gpu_memory):
+    path, _ = varied
+    names = ["rgb", "grey", "planes", "floats", "flags", "ids", "uint16", "single"]
     pipeline = {"keep": names, "step": [step("ops.copy", input=name) for name in names]}
-    for first in range(3):
-        gtpipe.write(source := tmp_path / f"in{first}", [rows[first], *rows])
-        on_cpu.clear()
-        gtpipe.process(source, out := tmp_path / f"out{first}", pipeline, backend=gpu)
-        assert not on_cpu
-        seen |= filters_in(out)
-        assert gtpipe.validate(out).ok
-        for written, read in zip([rows[first], *rows], gtpipe.open(out), strict=True):
-            assert all(read[name].numpy().tobytes() == written[name].tobytes() for name in names)
-    assert seen == set(Filter)
-
-
-def test_without_nvcomp_the_cpu_decodes_and_says_so_once(stored, feed, gpu, on_cpu, monkeypatch):
-    expected = rows_in(gtpipe.batches(stored, feed, 8, backend=gpu))
-    assert not on_cpu
-    monkeypatch.setitem(sys.modules, "nvidia.libnvcomp", None)
-    monkeypatch.setattr(nvcomp, "library", functools.cache(nvcomp.library.__wrapped__))
-    with pytest.warns(gtpipe.GtpipeWarning, match="nvCOMP") as warned:
-        assert rows_in(gtpipe.batches(stored, feed, 2, backend=gpu)) == expected
-    assert len(warned) == 1 and len(on_cpu) >= 16
+    gtpipe.process(path, tmp_path / "out", pipeline, backend=gpu, gpu_memory=gpu_memory)
+    assert on_cpu == ["decode_cells"] * 3  # the images that are fingerprinted for a later append
+    assert all(cells_of(tmp_path / "out", name) == cells_of(path, name) for name in names)
 
 
 def error_of(path, backend):
@@ -252,7 +178,7 @@ def error_of(path, backend):
     return str(raised.value)
 
 
-def test_a_damaged_band_is_the_same_error_as_on_the_cpu(stored, backend, tmp_path):
+def test_a_damaged_cell_is_the_same_error_as_on_the_cpu(stored, backend, tmp_path):
     file = next(shutil.copytree(stored, tmp_path / "data").glob("tensors/rgb/*"))
     content = bytearray(file.read_bytes())
     content[len(content) // 2] ^= 1
@@ -260,10 +186,13 @@ def test_a_damaged_band_is_the_same_error_as_on_the_cpu(stored, backend, tmp_pat
     assert "checksum" in error_of(tmp_path / "data", backend)
 
 
-def test_a_band_that_was_written_short_is_the_same_error_too(sample, backend, monkeypatch, tmp_path):
+def test_a_forged_tile_with_a_right_checksum_is_the_same_error_too(sample, backend, monkeypatch, tmp_path):
+    def add_checksums(stored, bounds, grid, own=tiles.add_checksums):
+        stored[bounds[0] + grid.table_size + 1] = 9  # a width
+        return own(stored, bounds, grid)
+
     with monkeypatch.context() as patch:
-        patch.setattr(native, "addresses", lambda: None)
-        patch.setattr(bands, "apply_filter", lambda which, data, *_: data[:-3])
+        patch.setattr(tiles, "add_checksums", add_checksums)
         gtpipe.process(sample, tmp_path / "data", {"keep": ["rgb"]}, backend="cpu")
     assert "does not decompress" in error_of(tmp_path / "data", backend)
 
@@ -280,60 +209,80 @@ def test_a_batch_outlives_the_kernels_that_a_trainer_queued_on_its_own_stream(st
         assert [float(each) for each in sums] == pytest.approx(expected, rel=1e-6)
 
 
-def pools(feed):
-    memory = feed._backend.memory
-    return memory.small, memory.work, memory.results
+@pytest.fixture
+def memory(gpu):
+    """The GPU's pools, empty."""
+    gc.collect()  # earlier tests' batches
+    open_device(None).release()
+    return open_device(None).memory
 
 
-def held(feed):
-    buffers = [len(stream.buffers[1]) for stream in feed._backend.streams._streams if stream.buffers]
-    return sum(pool.total_bytes() for pool in pools(feed)) + sum(buffers)
-
-
-def test_memory_stays_under_the_cap_and_is_freed_on_leaving_early(stored, gpu, tmp_path):
+def test_memory_stays_under_the_cap_and_is_freed_on_leaving_early(stored, gpu, memory, tmp_path):
     gtpipe.process(stored, tmp_path / "big", {"keep": ["rgb"], "step": BIG[:1]}, backend=gpu)
-    threads = set(threading.enumerate())
-    feed = gtpipe.batches(tmp_path / "big", BIG[1:], 1, backend=gpu, columns="image", gpu_memory=0.09)
-    assert 20e6 < max(held(feed) for _ in range(5) for batch in feed) <= 90e6
-    old = pools(feed)
-    for batch in feed:
+    feed = functools.partial(
+        gtpipe.batches, tmp_path / "big", BIG[1:], 1, backend=gpu, columns="image", gpu_memory=0.09
+    )
+    assert 20e6 < max(memory.held() for _ in range(5) for batch in feed()) <= 90e6
+    gc.collect()
+    assert memory.held() > 20e6  # for the next loader
+    for batch in feed():
         del batch
         break
-    # The test alone now holds these pools, and nothing holds their blocks.
-    assert not set(old) & set(pools(feed)) and sum(pool.used_bytes() for pool in old) < 1e6
-    assert held(feed) == 0 and not set(threading.enumerate()) - threads
+    assert memory.held() < 1e6  # the kernels' constants
 
 
-def test_a_column_that_two_stages_read_is_not_kept_between_them(stored, gpu, tmp_path):
+def test_what_one_pipeline_leaves_does_not_add_to_the_next(stored, gpu, memory, tmp_path):
+    gtpipe.process(stored, tmp_path / "big", {"keep": ["rgb"], "step": BIG[:1]}, backend=gpu)
+    # The first needs its memory for results, and the second for decoding.
+    for steps in BIG[1:], [step("resize", width=8), *BIG[1:]]:
+        loader = gtpipe.batches(tmp_path / "big", steps, 2, backend=gpu, columns="image", gpu_memory=0.07)
+        assert max(memory.held() for _ in loader) <= 70e6
+
+
+def test_a_column_that_two_stages_read_is_not_kept_between_them(stored, gpu, memory, tmp_path):
     gtpipe.process(stored, tmp_path / "big", BIG[:1], layout="plain", backend="cpu")
     steps = [step("filter_objects", min_pixels=2000), step("resize", width=32)]
     on_gpu, on_cpu = (gtpipe.batches(tmp_path / "big", steps, 8, backend=b, columns="instance") for b in (gpu, "cpu"))
     (ours,), (expected,) = on_gpu, on_cpu
     assert np.array_equal(ours["instance"].numpy(), expected["instance"].numpy())
-    assert on_gpu._backend.memory.results.total_bytes() < 1e6  # the masks take 25 MB
+    assert memory._results.total_bytes() < 1e6  # the masks take 25 MB
 
 
-def test_ctrl_c_while_a_stream_waits_for_its_turn_is_only_that(stored, gpu):
-    streams = gtpipe.batches(stored, backend=gpu)._backend.streams
-    turn, interrupts = streams._turn, [KeyboardInterrupt]
+def test_ctrl_c_while_a_thread_waits_for_its_turn_is_only_that(gpu):
+    turns = cuda_backend.CUDABackend(None, None)._turns
+    turn, interrupts = turns._turn, [KeyboardInterrupt]
 
     def acquire():
         if interrupts:
             raise interrupts.pop()
         turn.acquire()
 
-    with pytest.raises(KeyboardInterrupt), streams.use(), streams.waiting():
-        streams._turn = SimpleNamespace(acquire=acquire, release=turn.release)
+    with pytest.raises(KeyboardInterrupt), turns.take(), turns.waiting():
+        turns._turn = SimpleNamespace(acquire=acquire, release=turn.release)
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(turn.acquire, timeout=5).result()
 
 
 def test_too_little_memory_says_what_to_lower(stored, gpu, tmp_path):
-    with pytest.raises(BackendError, match=r"0.1 GB.*Lower 'batch_size'"):
+    with pytest.raises(BackendError, match=r"0.1 GB.*smaller batches"):
         gtpipe.batches(stored, BIG, 64, backend=gpu, gpu_memory=0.1)
     gtpipe.process(stored, tmp_path / "big", {"keep": ["rgb"], "step": BIG[:1]}, backend=gpu)
     with pytest.raises(BackendError, match="gpu_memory"):
         run(tmp_path / "big", step("resize", width=8), backend=gpu, gpu_memory=0.003)
+
+
+def test_only_the_default_cap_gives_way_to_large_batches():
+    usual, large = (Budget.of(None).with_results(size, is_exact=True) for size in (10**9, 5 * 10**9))
+    assert usual.results + usual.work <= usual.cap == 1.5e9
+    assert large.results == 5e9 and large.work > 2e8 and large.results + large.work <= large.cap
+    with pytest.raises(BackendError, match=r"1\.5 GB"):
+        Budget.of(1_500_000_000).with_results(5 * 10**9, is_exact=True)
+
+
+def test_rows_are_cut_into_even_parts_that_fit():
+    assert even_parts(10, 3, 27) == [slice(0, 5), slice(5, 10)]
+    assert even_parts(10, 3, 30) == [slice(0, 10)]
+    assert even_parts(2, 3, -1) == [slice(0, 1), slice(1, 2)]
 
 
 def test_choosing_the_gpu(stored, feed, gpu, tmp_path):
@@ -346,14 +295,12 @@ def test_choosing_the_gpu(stored, feed, gpu, tmp_path):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
 def test_the_gpu_sees_what_is_written_to_pinned_memory_after_a_fork(gpu):
-    cupy = nvcomp.cupy()
-    host = np.frombuffer(pin(cupy.cuda, 5_000_000), np.uint8)
-    assert len(host) == 5_000_000 and cupy.cuda.runtime.pointerGetAttributes(host.ctypes.data).type == 1  # pinned
+    host = open_device(None).staging((5_000_000,), np.dtype(np.uint8))
     worker = multiprocessing.get_context("fork").Process(target=time.sleep, args=(60,))
     worker.start()
     try:
         host[:] = 7
-        assert int(cupy.asarray(host).sum()) == 35_000_000
+        assert int(cupy().asarray(host).sum()) == 35_000_000
     finally:
         worker.kill()
         worker.join()

@@ -38,7 +38,7 @@ def test_the_charts_count_what_the_data_holds(sample, tmp_path):
     grid = np.array(content["positions"][0]["rows"])
     assert grid[:, :8].sum() == sum(b["x"] + b["width"] / 2 < 96 for b in boxes) and grid.sum() == len(boxes)
     assert [frame["row"] for frame in content["frames"]] == list(range(8))
-    assert set(content["frames"][0]["views"][0]["images"]) == {"picture", "masks", "depth", "normals"}
+    assert set(content["frames"][0]["views"][0]["images"]) == {"image", "masks", "depth", "normals"}
 
 
 def test_a_pipeline_shows_before_and_after(stored, tmp_path):
@@ -90,7 +90,7 @@ def test_only_a_report_is_replaced_without_overwrite(tmp_path):
     data, out = written(tmp_path / "data", [stripes({1: "a"})], {1: "a"}), tmp_path / "new" / "Report.HTML"
     assert [CliRunner().invoke(app, ["report", str(data), str(out)]).exit_code for _ in range(2)] == [0, 0]
     out.write_text("mine")
-    with pytest.raises(UsageError, match=r"is no report.* add --overwrite"):
+    with pytest.raises(UsageError, match=r"is no report.* add `overwrite=True`"):
         gtpipe.report(data, out)
     with pytest.raises(UsageError, match=r"end in \.html"):
         gtpipe.report(data, tmp_path / "report.pdf")

@@ -159,6 +159,20 @@ def test_what_a_resize_does_to_small_objects_is_no_error(stored, tmp_path):
     assert found(tmp_path / "small") == []
 
 
+@pytest.mark.slow
+def test_erased_crops_of_tiny_objects_are_no_error(stored, tmp_path):
+    steps = [
+        {"use": "resize", "width": 32, "height": 24},
+        {"use": "random_erasing", "count": 2},
+        {"use": "crop_objects", "width": 48, "height": 48, "jitter": 0.2},
+        {"use": "random_erasing"},
+    ]
+    gtpipe.process(
+        stored, tmp_path / "crops", {"step": steps, "keep": ["instance", "boxes3d", "camera"]}, backend="cpu"
+    )
+    assert found(tmp_path / "crops") == []
+
+
 def test_regions_are_what_numpy_finds():
     ids = np.random.default_rng(0).integers(0, 200, (9, 8), "i4").repeat(2, axis=1)
     own = regions(ids)

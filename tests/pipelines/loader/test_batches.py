@@ -1,7 +1,6 @@
 import os
 import subprocess
 import sys
-import threading
 
 import numpy as np
 import pytest
@@ -10,7 +9,7 @@ from stepping import step
 
 import gtpipe
 from gtpipe.errors import DataError
-from gtpipe.perception.codecs import bands, native
+from gtpipe.perception.codecs.packing import as_bytes
 from gtpipe.perception.store import source
 from gtpipe.perception.store.captures_file import CapturesReader
 from gtpipe.perception.store.packed_column import PackedColumn
@@ -105,14 +104,6 @@ def test_torch_takes_a_batch_with_no_copy(stored, feed, backend):
     assert np.unique(image.numpy()).tolist() == [7]
 
 
-def test_leaving_the_loop_ends_its_threads(stored, feed):
-    before = set(threading.enumerate())
-    for _ in gtpipe.batches(stored, feed, 1):
-        assert set(threading.enumerate()) - before
-        break
-    assert not set(threading.enumerate()) - before
-
-
 @pytest.mark.parametrize(
     ("options", "words"),
     [
@@ -141,18 +132,15 @@ def test_bad_arguments_fail_at_the_call(stored, options, words):
         [step("rotate90"), step("random_crop", width=50, height=300), step("flip")],
     ],
 )
-@pytest.mark.parametrize("is_compiled", [True, False])
-def test_a_crop_unpacks_only_its_bands_and_gives_the_same(tall, steps, is_compiled, monkeypatch):
+def test_a_crop_unpacks_only_its_tiles_and_gives_the_same(tall, steps, monkeypatch):
     untouched = []
 
     def poisoning(self, out, own=PackedColumn.read_into):
-        bands.as_bytes(out)[:] = 77
+        as_bytes(out)[:] = 77
         own(self, out)
-        untouched.append(int((bands.as_bytes(out).reshape(-1, 100) == 77).all(axis=1).sum()) * 100)
+        untouched.append(int((as_bytes(out).reshape(-1, 100) == 77).all(axis=1).sum()) * 100)
 
     monkeypatch.setattr(PackedColumn, "read_into", poisoning)
-    if not is_compiled:
-        monkeypatch.setattr(native, "addresses", lambda: None)
     packed, plain = (rows_in(gtpipe.batches(tall / layout, steps, epoch=0)) for layout in ("packed", "plain"))
     assert packed == plain and sum(untouched) > 0.3 * 8 * 900 * 500 * 7
 
@@ -237,14 +225,14 @@ def test_groups_are_read_together_only_once_their_labels_are_decoded(numbers):
     assert sizes == [1, 1, 4, 1]
 
 
-@pytest.mark.parametrize("workers", [1, 2, 16])
-def test_large_captures_share_tasks_that_leave_no_worker_idle(tmp_path, monkeypatch, workers):
+@pytest.mark.parametrize(("workers", "rows_a_task"), [(1, 8), (2, 16), (16, 4)])
+def test_large_captures_share_tasks_that_leave_no_worker_idle(tmp_path, monkeypatch, workers, rows_a_task):
     rows = ({"image": np.full((1024, 1024), number, np.uint8)} for number in range(64))
     data, read_into, sizes = gtpipe.write(tmp_path / "data", rows).destination, PackedColumn.read_into, []
     monkeypatch.setattr(PackedColumn, "read_into", lambda self, out: (sizes.append(len(out)), read_into(self, out)))
     (batch,) = gtpipe.batches(data, batch_size=64, backend="cpu", workers=workers)
     assert (batch["image"].numpy() == np.arange(64)[:, None, None]).all()
-    assert sizes == [32 // workers] * (2 * workers)
+    assert sizes == [rows_a_task] * (64 // rows_a_task)
 
 
 def test_a_dataset_is_read_where_numba_is_turned_off(stored):

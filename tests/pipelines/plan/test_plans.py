@@ -45,7 +45,7 @@ def test_geometric_steps_pass_over_rows_with_no_image(gappy, tmp_path):
     assert not gtpipe.process(gappy, tmp_path / "filtered", filtered, backend="cpu").skipped
 
     stored = gtpipe.convert(gappy, tmp_path / "stored").destination
-    with pytest.raises(DataError, match=r"step 1.*no image.*--strict"):
+    with pytest.raises(DataError, match=r"step 1.*no image.*`strict=True`"):
         gtpipe.process(stored, tmp_path / "strict", [HALF], backend="cpu", strict=True)
     with pytest.warns(GtpipeWarning, match="no frame size: 2"):
         assert [row["step"] for row in run(stored, HALF, columns="boxes2d")] == [0, 2, 4]
@@ -137,3 +137,14 @@ def test_each_column_uses_its_own_camera(tmp_path):
 def test_a_column_that_could_have_either_camera_is_refused(tmp_path):
     with pytest.raises(gtpipe.errors.UsageError, match="which of first, second"):
         run(two_cameras(tmp_path / "rig"), step("points", input="wide"))
+
+
+def test_a_step_that_needs_what_an_earlier_one_left_wrong_names_that_step(sample):
+    def top_rows(ops, x):
+        return ops.slice(x, [0], [10], [0])
+
+    turned = {"keep": "boxes3d", "step": [step("resize", width=64, leave="camera"), step("affine", angle=10)]}
+    with pytest.raises(PipelineError, match=r"only with its camera\. Step 1 \(resize\) leaves 'camera' as it is"):
+        gtpipe.batches(sample, turned)
+    with pytest.raises(PipelineError, match=r"size of the frame\. Step 1 \(top_rows\) may move the pixels of 'rgb'"):
+        gtpipe.batches(sample, [step(top_rows, input="rgb", output="rgb"), HALF])

@@ -1,16 +1,20 @@
-"""Counting the rows that a plan gives."""
+"""Counting the rows that a plan gives, and computing only what is read."""
 
 import numpy as np
 import pytest
+from scenes import sources, stripes, written
 from stepping import step
 
 import gtpipe
 from gtpipe.errors import DataError
+from gtpipe.perception.model.captures import ParallelMap
 from gtpipe.perception.store import StoreSource
-from gtpipe.pipelines.backends.cpu import serial_runner
+from gtpipe.pipelines.backends.cpu import CPUBackend, serial_runner
 from gtpipe.pipelines.plan.pipeline import load_pipeline
 from gtpipe.pipelines.plan.plan import Plan
+from gtpipe.pipelines.runtime.runner import Runner
 from gtpipe.pipelines.runtime.threads import ThreadPool
+from gtpipe.sentis.graph.program import Executable
 
 IMAGE = np.zeros((8, 8, 3), np.uint8)
 FILTERS = [step("filter_objects", min_pixels=1), step("filter_frames", min_objects=1)]
@@ -52,3 +56,33 @@ def test_an_error_that_only_reading_a_result_shows_names_its_capture(tmp_path, i
     load = pytest.importorskip("gtpipe.torch").Dataset if is_torch else gtpipe.batches
     with pytest.raises(DataError, match=r"sequence 2, step 0, .*outside 0 to 255"):
         list(load(data, [step("cast", input="wide", to="byte")]))
+
+
+@pytest.fixture
+def kernel_runs(monkeypatch):
+    """The number of captures in each run of a program."""
+    counts, run = [], Executable.run
+    monkeypatch.setattr(Executable, "run", lambda self, count, *rest: (counts.append(count), run(self, count, *rest)))
+    return counts
+
+
+def test_a_seldom_read_tensor_is_computed_when_it_is_read(tmp_path, kernel_runs):
+    labels = {1: "a", 2: "b"}
+    captures = [stripes(labels), stripes({2: "b", 1: "a"}), stripes(labels) | {"instance": None}]
+    source = StoreSource(written(tmp_path / "data", captures, labels))
+    plan = Plan(load_pipeline([step("filter_objects", exclude="b")]), source.schema)
+    masks = (
+        Runner(source, plan, CPUBackend(), ParallelMap(), seldom_read=["instance"]).run([0, 1, 2]).tensors["instance"]
+    )
+    assert (kernel_runs, masks[2], masks[1].shape) == ([], None, captures[1]["instance"].shape)
+    for row, kept in enumerate([1, 2]):
+        np.testing.assert_array_equal(masks[row].read(), (captures[row]["instance"] == kept) * kept)
+    assert kernel_runs == [1, 1]
+
+
+@pytest.mark.parametrize("options", [{"to": "yolo"}, {"to": "coco", "masks": "none"}])
+def test_an_export_of_filtered_boxes_rewrites_no_mask(tmp_path, kernel_runs, options):
+    labels = {1: "a", 2: "b"}
+    data = written(tmp_path / "data", [stripes(labels)] * 2, labels)
+    gtpipe.process(data, tmp_path / "out", [step("filter_objects", exclude="b")], split="train=1", **options)
+    assert ([each["instance_ids"] for each in sources(tmp_path / "out")], kernel_runs) == ([[1], [1]], [])

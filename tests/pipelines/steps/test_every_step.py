@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from law_steps import busy
+from law_backend import use_references
+from law_steps import PHOTOS, busy
 from nvrtc_device import NvrtcDevice
 from stepping import run, step
 
@@ -18,6 +19,7 @@ from gtpipe.pipelines.steps import STEPS
 
 ROOT = Path(__file__).resolve().parents[3]
 SIZE = {"width": 60, "height": 50}
+NOT_JOINED = ["camera", "boxes3d", "normal", "position", "range", "semantic"]
 CHAINS = {
     "windows": [
         step("pad", left=5),
@@ -28,7 +30,13 @@ CHAINS = {
         step("random_flip"),
         step("random_resized_crop", **SIZE, antialias=True),
     ],
-    "rotations": [step("flip"), step("affine", angle=10), step("random_affine", angle=20), step("letterbox", **SIZE)],
+    "rotations": [
+        step("flip"),
+        step("affine", angle=10),
+        step("one_of", steps=[step("random_affine", angle=20, probability=0.8), step("rotate90", turns=2)]),
+        step("letterbox", **SIZE),
+    ],
+    "cameras": [step("level_camera"), step("to_camera", distortion=[-0.2, 0.05, 0.01, 0, 0], mask_fill=-1)],
     "objects": [step("filter_frames", sensors="camera"), step("crop_objects", **SIZE, alone=True), step("noise")],
     "3d": [
         step("axes", to="opencv"),
@@ -44,6 +52,17 @@ CHAINS = {
         step("rename", input="masks", output="planes"),
         step("drop", input="normal"),
     ],
+    "appearance": [
+        step("crop", width=98, height=77),
+        step("pad", left=3),
+        *(
+            step(name, input="rgb", output=name, probability=0.8, **({"visibility": 40} if name == "fog" else {}))
+            for name in ("fog", "gamma", "defocus", "motion_blur", "jpeg")
+        ),
+        step("random_erasing", input="rgb"),
+    ],
+    "mosaic": [step("drop", input=NOT_JOINED), step("mosaic", **SIZE)],
+    "pasting": [step("drop", input=NOT_JOINED), step("background", **PHOTOS), step("copy_paste")],
     "photometric": [
         step("color_jitter", brightness=0.3, contrast=0.3, saturation=0.3, hue=0.1),
         step("gaussian_blur", sigma=[0.3, 1], probability=0.7),
@@ -53,10 +72,13 @@ CHAINS = {
         step("normalize", output="image"),
         step("cast", input="semantic", to="byte"),
     ],
+    "models": busy(random.Random(0), ["model", "detections"]),
 }
 # Any other step is a chain of its own, with the laws' settings. `coco_keypoints` needs people, and has no kernel.
-COVERED = {"coco_keypoints", *(each["use"] for chain in CHAINS.values() for each in chain)}
+COVERED = {"coco_keypoints", "random_affine", *(each["use"] for chain in CHAINS.values() for each in chain)}
 CHAINS |= {name: busy(random.Random(0), [name]) for name in STEPS if name not in COVERED}
+# Its kernels take 15 s to compile.
+NAMES = [pytest.param(name, marks=[pytest.mark.slow] * (name == "appearance")) for name in CHAINS]
 
 
 def assert_same(rows, expected, tolerance):
@@ -70,7 +92,7 @@ def assert_same(rows, expected, tolerance):
                 assert row[name] == value, name
 
 
-@pytest.mark.parametrize("name", CHAINS)
+@pytest.mark.parametrize("name", NAMES)
 def test_results_depend_on_neither_backend_nor_batch_size_nor_workers_nor_sink(stored, backend, name, tmp_path):
     expected = run(stored, *CHAINS[name], size=8, workers=1, seed=3)
     rows = run(stored, *CHAINS[name], size=3, workers=3, seed=3, backend=backend)
@@ -79,7 +101,18 @@ def test_results_depend_on_neither_backend_nor_batch_size_nor_workers_nor_sink(s
     assert_same(run(tmp_path / "out"), rows, 0)
 
 
-@pytest.mark.parametrize("name", CHAINS)
+@pytest.mark.slow
+def test_the_kernels_of_blurs_and_jpeg_agree_with_their_references(stored, backend, monkeypatch, tmp_path):
+    rows = run(stored, *CHAINS["appearance"], backend=backend)
+    use_references(monkeypatch)
+    expected = gtpipe.process(stored, tmp_path / "out", CHAINS["appearance"], backend="cpu", workers=1).destination
+    for row, wanted in zip(rows, gtpipe.open(expected), strict=True):
+        for name in ("rgb", "fog", "gamma", "defocus", "motion_blur", "jpeg"):
+            errors = np.abs(row[name].astype(int) - wanted[name].numpy())
+            assert errors.mean() < 0.02 and (errors.max() <= 1 or name == "jpeg"), name
+
+
+@pytest.mark.parametrize("name", NAMES)
 def test_groups_that_are_read_together_give_the_same(stored, backend, name, monkeypatch):
     expected = run(stored, *CHAINS[name], size=8, seed=3, shuffle=True, backend=backend)
     monkeypatch.setattr(batches_module.Batches, "_group_size", property(lambda _: 3, lambda *_: None), raising=False)
@@ -87,7 +120,8 @@ def test_groups_that_are_read_together_give_the_same(stored, backend, name, monk
     assert_same(run(stored, *CHAINS[name], size=3, seed=3, shuffle=True, backend=backend), expected, 0)
 
 
-@pytest.mark.parametrize("name", CHAINS)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NAMES)
 def test_the_cuda_kernels_compile(stored, name, monkeypatch):
     device = NvrtcDevice()
     monkeypatch.setattr(batches_module, "_cpu_backend", lambda: CPUBackend(device))
@@ -128,6 +162,7 @@ def test_a_step_that_cannot_work_fails_in_the_plan(stored, steps, words):
     ("name", "column", "shape"),
     [
         ("detection", "image", (3, 640, 640)),
+        ("mosaic", "image", (3, 640, 640)),
         ("segmentation", "semantic", (512, 512)),
         ("keypoints", "heatmaps", (8, 64, 48)),
         ("monocular_depth", "depth", (384, 512)),

@@ -1,6 +1,11 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from rows import boxes_by_id, extents
+from scenes import written
+from small_runs import write_solo
 from stepping import by_id, edited, run, step
 
 import gtpipe
@@ -193,3 +198,29 @@ def test_coco_keypoints_takes_unitys_joints_in_cocos_order(real_data):
 def test_boxes_come_from_the_mask_where_there_is_no_box_labeler(stored):
     for old, new in zip(run(stored), run(stored, step("drop", input="boxes2d"), step("boxes_from_mask")), strict=True):
         assert by_id(new["boxes2d"]) == by_id(old["boxes2d"])
+
+
+def test_ids_of_any_size_and_spacing_are_looked_up(tmp_path):
+    scattered = np.random.default_rng(0).integers(1, 2**31, 300).tolist()
+    listed = [[1, 2, 2**31 - 1, 255, 256, 257], list(range(512, 512 * 200, 512)), scattered, []]
+    captures, expected = [], []
+    for ids in listed:
+        # Each is followed by an id that is not listed, and would share its slot in a table of 512 or 1,024.
+        painted = np.resize([0, -7, *ids, *((id ^ 1 << 29) or 9 for id in ids)], (32, 32))
+        objects = [{"instance_id": id, "label_id": 1 + id % 3} for id in ids]
+        captures.append({"instance": painted.astype(np.int32), "instances": objects})
+        expected.append(np.where(np.isin(painted, ids), 1 + painted % 3, np.where(painted > 0, -1, painted)))
+    source = written(tmp_path / "data", captures, {1: "a", 2: "b", 3: "c"})
+    rows = run(source, step("semantic_from_instance"), columns="semantic")
+    np.testing.assert_array_equal([row["semantic"] for row in rows], expected)
+
+
+def test_filtering_boxes_loads_no_numba(tmp_path):
+    source = write_solo(tmp_path / "run", ["boxes"])
+    code = (
+        "import sys, gtpipe\n"
+        "steps = [{'use': 'filter_objects', 'min_width': 15, 'classes': ['crate', 'cone']}]\n"
+        "boxes = next(gtpipe.batches(sys.argv[1], steps, columns='boxes2d'))['boxes2d']\n"
+        "print(*map(len, boxes), 'numba' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code, source], text=True).strip() == "1 1 1 False"

@@ -166,7 +166,7 @@ def test_a_function_in_a_file_beside_the_pipeline(frames, backend, folder):
         ({"use": "mine.py:faulty", "input": "depth"}, r"mine.py, line 6: add: .*one data type"),
         ({"use": "mine.py:forgetful", "input": "depth"}, "must return what `ops` gave it, not None"),
         ({"use": "mine.py:spred", "input": "depth"}, "Did you mean 'spread'"),
-        ({"use": "mine.py:spread", "input": "depth", "scal": 2}, "unexpected keyword argument 'scal'"),
+        ({"use": "mine.py:spread", "input": "depth", "scal": 2}, "'scal' is neither.*Did you mean 'scale'"),
         ({"use": "yours.py:spread", "input": "depth"}, "yours.py does not exist"),
         ({"use": "no_such_module:spread", "input": "depth"}, "No module named 'no_such_module'"),
     ],

@@ -67,11 +67,13 @@ def assert_keypoints_are_projections(row):
     for person in row["keypoints"]:
         box = boxes[person["instance_id"]]
         for point in person["points"]:
-            if not point["state"]:
-                assert (point["x"], point["y"], point["position"]) == (0, 0, [0, 0, 0])
-                continue
-            assert 0 <= point["x"] < row["camera"]["width"] and 0 <= point["y"] < row["camera"]["height"]
-            assert projected(point["position"], row["camera"]) == pytest.approx([point["x"], point["y"]], abs=0.01)
+            if point["state"]:
+                assert 0 <= point["x"] < row["camera"]["width"] and 0 <= point["y"] < row["camera"]["height"]
+                assert projected(point["position"], row["camera"]) == pytest.approx([point["x"], point["y"]], abs=0.01)
+            else:
+                assert (point["x"], point["y"]) == (0, 0)
+                if not any(point["position"]):  # the renderer did not see it; one that a step cut off keeps its place
+                    continue
             # The joints are the box's corners, the first four on its left: a flip must have swapped them.
             local = np.subtract(point["position"], box["translation"]) @ rotation(box["rotation"])
             assert np.abs(local) == pytest.approx(np.divide(box["size"], 2), abs=1e-3)

@@ -36,7 +36,7 @@ def test_a_split_that_the_source_lacks_is_no_fault(run, to, tmp_path):
 
 def test_a_stored_split_that_filters_empty_is_a_fault(train_only_objects, tmp_path):
     data = gtpipe.convert(train_only_objects, tmp_path / "data", split=USUAL).destination
-    with pytest.raises(DataError, match=r"'val' is empty.*--strict"):
+    with pytest.raises(DataError, match=r"'val' is empty.*`strict=True`"):
         gtpipe.process(data, tmp_path / "out", WITH_OBJECTS, strict=True)
 
 

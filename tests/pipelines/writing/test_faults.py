@@ -79,7 +79,7 @@ def test_a_kill_leaves_the_old_dataset_or_none_and_the_same_command_resumes(sour
     new, seeded = rows_of(source), random.Random(f"{to}{has_old}")
     commit = ["os.link:1", "os.remove:2"] if to == "arrow" else ["os.rename:1", "os.rename:2"][: 1 + has_old]
     resumed = []
-    for moment in (*map(str, seeded.sample(range(1, 30 if to == "arrow" else 250), 3)), *commit):
+    for moment in (*map(str, seeded.sample(range(1, 30 if to == "arrow" else ROWS), 3)), *commit):
         shutil.rmtree(dst, ignore_errors=True)
         old = rows_of(gtpipe.write(dst, [{"old": 1}], to=to).destination) if has_old else None
         assert signalled(signal.SIGKILL, moment, source, dst, "--to", to, "--overwrite").returncode == -signal.SIGKILL
@@ -186,7 +186,7 @@ def test_of_two_writers_one_wins_and_the_other_is_told(source, dst, to):
 @pytest.mark.parametrize("old", ["arrow", "npz"])
 def test_overwrite_replaces_only_what_gtpipe_wrote(source, dst, to, old):
     gtpipe.write(dst, [{"old": 1}], to=old)
-    with pytest.raises(DestinationExistsError, match="--overwrite"):
+    with pytest.raises(DestinationExistsError, match="`overwrite=True`"):
         gtpipe.convert(source, dst, to=to)
     with pytest.raises(ArgumentError, match="holds the source"):
         gtpipe.convert(dst, dst, to=to, overwrite=True)
@@ -213,6 +213,6 @@ def test_a_file_put_there_during_an_export_is_not_lost(source, dst):
 @pytest.mark.parametrize("pattern", ["captures/*", "tensors/x/*"])
 def test_the_whole_captures_of_a_damaged_dataset_can_be_saved(source, dst, tmp_path, pattern):
     file = min(gtpipe.convert(source, tmp_path / "damaged").destination.glob(pattern))
-    file.write_bytes(file.read_bytes()[:-1])
+    file.write_bytes(file.read_bytes()[:20])
     assert len(gtpipe.convert(tmp_path / "damaged", dst, on_error="skip").skipped) == 32
     assert rows_of(dst) == rows_of(source)[32:]

@@ -13,7 +13,8 @@ import gtpipe
 from gtpipe.cli.commands import app
 
 OF_ALL = "to split split_seed split_by resplit classes layout overwrite workers progress"
-OF_CONVERT = f"{OF_ALL} pick masks jpeg depth_scale lidar upright on_error strict tensors kinds ray_address"
+OF_CONVERT = f"{OF_ALL} pick masks jpeg depth_scale lidar upright on_error strict tensors kinds images ray_address"
+OF_CONVERT += " where append"
 DOCUMENTED = {
     "convert": ("src dst", OF_CONVERT),
     "process": ("src dst pipeline", f"{OF_CONVERT} backend device gpu_memory dry_run seed"),

@@ -91,6 +91,19 @@ def contents(folder):
     return {re.sub(r"-[0-9a-f]{16}", "", name): files[name] for name in files if not name.startswith("manifest")}
 
 
+@pytest.mark.slow
+def test_partners_and_photos_come_from_all_shards_on_processes_too(on_processes, tmp_path):
+    rows = ({"rgb": np.full((4, 4, 3), at, np.uint8), "mask": np.eye(4, dtype="i4")} for at in range(100))
+    data = gtpipe.write(tmp_path / "data", rows, kinds={"rgb": "rgb", "mask": "semantic"}).destination
+    steps = [
+        {"use": "background", "source": data},
+        {"use": "mosaic", "width": 8, "height": 8, "scale": 0.5, "center": 0.5},
+    ]
+    here, there = (gtpipe.process(data, tmp_path / str(count), steps, backend="cpu", workers=count) for count in (1, 2))
+    assert rows_of(there.destination) == rows_of(here.destination) and not there.notes
+    assert max(row["rgb"].numpy()[7, 7, 0] for row in gtpipe.open(there.destination)[:25]) > 50
+
+
 def test_a_small_job_starts_no_process(source, sample, tmp_path, started):
     gtpipe.convert(source, tmp_path / "tensors", workers=4)
     gtpipe.convert(sample, tmp_path / "run", workers=4)

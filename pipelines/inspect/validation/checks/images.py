@@ -31,7 +31,8 @@ _Test = tuple[Alignment, Iterator[Problem]]
 
 def image_edges(frame: Frame) -> Results:
     """An image's edges follow the mask or else the depth and, without an instance mask, the boxes."""
-    for column, pixels in frame.images if frame.is_one_view else ():
+    # The tests are made for a renderer's exact outlines, and fail on sound labels that were drawn on photos.
+    for column, pixels in frame.images if frame.is_one_view and not frame.is_drawn else ():
         if (column.name, None) in frame.capture.wrong:
             continue
         edges, tests = Edges(pixels), []

@@ -55,7 +55,8 @@ def on_objects(frame: Frame) -> Results:
                 # One joint that lies in its 3D box may be seen through a gap that is too narrow to get a pixel.
                 is_excused = is_off.sum() == 1 and any(not is_outside[is_off].any() for _, is_outside in solids)
                 if is_off.any() and not is_excused:
-                    yield Problem(f"Its keypoints {joints.indices[is_off].tolist()} {how}.", objects.column, id_)
+                    message = f"Its keypoints {joints.indices[is_off].tolist()} {how}."
+                    yield Problem(message, objects.column, id_, is_note=frame.is_drawn)
                     break
 
 

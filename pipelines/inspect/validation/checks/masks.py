@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from gtpipe.perception.codecs.colors import BACKGROUND, IGNORED, is_instance_color, unlisted_color
+from gtpipe.perception.codecs.colors import BACKGROUND, is_instance_color, unlisted_color
 from gtpipe.perception.labels.classes import covered_classes
 from gtpipe.perception.labels.id_maps import regions
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
+from gtpipe.perception.model.kinds import IGNORED
 from gtpipe.perception.model.schema import Schema
 from gtpipe.pipelines.inspect.validation.findings import CHECKED, Finding, Problem, Results, box_text
 from gtpipe.pipelines.inspect.validation.frame import Frame
@@ -18,6 +19,8 @@ from gtpipe.pipelines.inspect.validation.labels import Mask, ObjectList, reaches
 
 # In pixels. Unity's boxes are exact; a step moves a box exactly, but a mask to the nearest pixel.
 _EXACT, _AFTER_STEPS = 0.01, 1.01
+# How far a drawn mask may pass its box: this share of its size, and this many pixels.
+_DRAWN_SLACK, _DRAWN_PIXELS = 0.1, 2
 _MOST_COLORS = 10
 # The two masks are rendered apart, so they may differ in a few pixels.
 _MOST_DIFFERENT, FEWEST_DIFFERENT = 0.002, 4
@@ -64,7 +67,7 @@ def unpainted_objects(frame: Frame) -> Results:
     for mask, objects in _listed_masks(frame):
         yield CHECKED
         for id_ in sorted(objects.places.keys() - mask.counts.keys()):
-            if not frame.is_wrong(id_, mask):
+            if frame.extent(mask, id_) is None and not frame.is_wrong(id_, mask):
                 yield Problem("It is listed, but has no pixels.", mask.column, id_, frame.applied.is_processed)
 
 
@@ -72,9 +75,13 @@ def unlisted_colors(frame: Frame) -> Results:
     """A mask paints nothing that it does not list."""
     for mask in frame.instance_masks:
         yield from _unknown_colors(frame, mask)
+    crowds = frame.capture.held(frame.capture.schema.of_kind(kinds.CROWDS))
+    no_objects = {each["instance_id"] for _, own in crowds for each in own}
+    if not frame.is_unitys:  # the pixels that objects share
+        no_objects.update(*frame.capture.descendants.values())
     for mask, objects in _listed_masks(frame):
         for id_, count in mask.counts.items():
-            if id_ > 0 and id_ not in objects.places:
+            if id_ > 0 and id_ not in objects.places and id_ not in no_objects:
                 message = f"It has {count:,} pixels, but is not listed."
                 yield Problem(message, mask.column, id_, frame.applied.is_processed)
     for mask in frame.semantic_masks:
@@ -119,10 +126,22 @@ def boxes_fit(frame: Frame) -> Results:
         if masks:
             yield CHECKED
         for id_, edges in zip(boxes.ids, boxes.edges, strict=True):
+            if frame.is_drawn:
+                yield from (problem for mask in masks for problem in _drawn_misfit(frame, boxes, id_, edges, mask))
+                continue
             showing = (mask for mask in masks if should_show(mask, id_, boxes.names.get(id_)))
             problems = [_misfit(frame, boxes, id_, edges, mask, listed.get(mask, ())) for mask in showing]
             if problems and all(problems):
                 yield problems[0]
+
+
+def _drawn_misfit(frame: Frame, boxes: ObjectList, id_: int, edges: Array, mask: Mask) -> Iterator[Problem]:
+    """A box that was drawn apart from its mask may be loose, but must hold most of it."""
+    if (own := frame.extent(mask, id_)) is not None:
+        slack = np.tile(_DRAWN_SLACK * (own[2:] - own[:2]), 2) + _DRAWN_PIXELS * frame.pixel_scale
+        if ((edges - own) * [1, 1, -1, -1] > slack).any():
+            message = f"Its box is {box_text(edges)}, but its pixels in '{mask.column.name}' span {box_text(own)}."
+            yield Problem(message, boxes.column, id_)
 
 
 def _misfit(
@@ -130,7 +149,7 @@ def _misfit(
 ) -> Problem | None:
     """Say how a box differs from its pixels in one mask. A larger one is only noted where that can be explained."""
     tolerance = _AFTER_STEPS if frame.applied.is_processed else _EXACT
-    own = mask.extents.get(id_)
+    own = frame.extent(mask, id_)
     is_own_edge = np.zeros(4, bool) if own is None else np.abs(edges - own) <= tolerance
     if is_own_edge.all():
         return None

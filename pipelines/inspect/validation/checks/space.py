@@ -11,7 +11,7 @@ from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
 from gtpipe.pipelines.inspect.validation.findings import CHECKED, Problem, Results, box_text
 from gtpipe.pipelines.inspect.validation.frame import Frame
-from gtpipe.pipelines.inspect.validation.labels import Boxes3D, Mask, ObjectList, Surface, rays, reaches_all_sides
+from gtpipe.pipelines.inspect.validation.labels import Boxes3D, Mask, ObjectList, Surface, reaches_all_sides
 
 # A point may lie outside its box by this many pixels' widths, and by this share of its distance for half floats.
 _PIXELS_OF_SLACK, _ROUNDING = 1.5, 0.002
@@ -100,7 +100,8 @@ def boxes_in_view(frame: Frame) -> Results:
         for mask in masks:
             yield CHECKED
             rows, columns, owners = boxes.samples_of(mask)
-            slack = _PIXELS_OF_SLACK * frame.pixel_scale if frame.applied.is_scaled else _PIXELS_BESIDE
+            is_rough = frame.applied.is_scaled or mask.column.details.get(kinds.APPROXIMATE)
+            slack = _PIXELS_OF_SLACK * frame.pixel_scale if is_rough else _PIXELS_BESIDE
             margins = slack * frame.camera.pixel_width(boxes.centres[:, 2])
             is_inside = boxes.are_hit(owners, columns + 0.5, rows + 0.5, margins)
             how = f"in '{mask.column.name}' lie beside the projection of its 3D box"
@@ -154,7 +155,7 @@ def surfaces_agree(frame: Frame) -> Results:
     for surface in (each for each in frame.surfaces if each.column.kind == kinds.POSITION):
         yield CHECKED
         points = surface.points(rows, columns)
-        on_rays = frame.camera.unproject(*rays(frame.camera, columns + 0.5, rows + 0.5), points[:, 2])
+        on_rays = frame.camera.unproject(*frame.camera.rays(columns + 0.5, rows + 0.5), points[:, 2])
         is_off = np.abs(on_rays - points).max(axis=1) > _tolerance(frame, points)
         # A step that enlarges the frame repeats each point over many pixels.
         if not frame.applied.is_scaled and (share := _share(is_off[surface.is_at(rows, columns)])):

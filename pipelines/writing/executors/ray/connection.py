@@ -15,6 +15,7 @@ from gtpipe.errors import ArgumentError, ClusterError
 
 _AUTO = "auto"
 _PATIENCE_SECONDS = 5
+_TRIES = "RAY_gcs_server_port_wait_time_s"  # despite its name, how often a driver tries to connect
 _WHICH = "Give the address that `ray start --head` printed, such as 10.0.0.5:6379, or 'auto' on one of its machines."
 
 _joining = threading.Lock()
@@ -35,7 +36,7 @@ def import_ray() -> Any:
         return importlib.import_module("ray")
     except ImportError:
         raise ClusterError(
-            "--ray-address needs Ray. Install the ray extra from your clone of gtpipe: pip install '.[ray]'"
+            "`ray_address=` needs Ray. Install the ray extra from your clone of gtpipe: pip install '.[ray]'"
         ) from None
 
 
@@ -100,12 +101,19 @@ def _connect(ray: Any, address: str) -> None:
         except (OSError, UnicodeError) as error:
             cause = getattr(error, "strerror", None) or str(error)
             raise ClusterError(f"No Ray cluster answers at '{address}': {cause}. {_WHICH}") from None
+    # Another program may listen at the port, and Ray would try it 20 times, for most of a minute each.
+    added = {} if _TRIES in os.environ or not place else {_TRIES: "1"}
+    os.environ.update(added)
     try:
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     except Exception as error:
         ray.shutdown()
         cause = " ".join(str(error.__cause__ or error).split()).rstrip(".")
         raise ClusterError(
-            f"Cannot join the Ray cluster at '{address}': {cause}. Run gtpipe on one of its machines, or add this one "
+            f"Cannot join the Ray cluster at '{address}': {cause}. Check that the port is the head's, usually 6379. "
+            "Run gtpipe on one of the cluster's machines, or add this one "
             f"with: ray start --address={address if place else 'HOST:PORT'} --num-cpus=0"
         ) from error
+    finally:
+        for name in added:
+            del os.environ[name]

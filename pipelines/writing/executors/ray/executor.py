@@ -13,7 +13,6 @@ import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -28,7 +27,7 @@ from gtpipe.perception.store.transaction import check_may_write
 from gtpipe.pipelines.backends.choice import check_backend, create_backend
 from gtpipe.pipelines.plan.pipeline import Pipeline
 from gtpipe.pipelines.runtime.resources import worker_count
-from gtpipe.pipelines.steps import FunctionStep
+from gtpipe.pipelines.steps.custom.function import FunctionStep, is_installed
 from gtpipe.pipelines.writing.executors.base import Executor
 from gtpipe.pipelines.writing.executors.ray import connection
 from gtpipe.pipelines.writing.executors.ray.connection import Node
@@ -45,6 +44,8 @@ _FEWEST_TASKS_PER_GPU = 4
 class RayExecutor(Executor):
     """Runs on the cluster at `ray_address`. The backend is chosen once the cluster's nodes are known."""
 
+    is_local = False
+
     @classmethod
     def accepts(cls, options: ProcessOptions) -> bool:
         return options.ray_address is not None
@@ -56,7 +57,7 @@ class RayExecutor(Executor):
         self._address = connection.checked_address(options.ray_address)
         self._gpu_memory = options.gpu_memory
         self._workers = None if options.workers is None else worker_count(options.workers)
-        self._functions = [step for step in pipeline.steps if isinstance(step, FunctionStep)]
+        self._functions = [step for step in pipeline.all_steps if isinstance(step, FunctionStep)]
         self._modules = list(_users_modules(self._functions))
         self._open_maps: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
         # Cached, so that a warning of many tasks is issued once.
@@ -119,7 +120,7 @@ class RayExecutor(Executor):
             raise ClusterError(f"There is no CPU in {cluster}. Start a worker node, or keep one from scaling down.")
         with_gpus = [node for node in nodes if node.gpus]
         if self._asked == "gpu" and not with_gpus:
-            raise BackendError(f"There is no GPU in {cluster}. Start a node that has one, or use --backend cpu.")
+            raise BackendError(f"There is no GPU in {cluster}. Start a node that has one, or use `backend='cpu'`.")
         reason = self._why_not_gpus(nodes, with_gpus) if self._asked == "auto" and with_gpus else ""
         if with_gpus and self._asked != "cpu" and not reason:
             self.backend, nodes = "gpu", with_gpus
@@ -141,7 +142,7 @@ class RayExecutor(Executor):
         if 2 * sum(node.cpus for node in with_gpus) < sum(node.cpus for node in nodes):
             return " Its GPUs were left alone, since most of its cores are on machines that have none."
         if not all(self._on_each(with_gpus, _has_cupy)):
-            return " Its GPUs were left alone, since not all their machines have gtpipe's gpu extra."
+            return " Its GPUs were left alone, since not all their machines have gtpipe's gpu or gpu-cu12 extra."
         return ""
 
     def _slots(self) -> int:
@@ -174,7 +175,7 @@ class _ShardTask:
     shards: Shards
     sink: Sink
     backend: str
-    gpu_memory: float
+    gpu_memory: float | None
     threads: int
 
     @functools.cached_property
@@ -200,8 +201,7 @@ def _users_modules(steps: Iterable[FunctionStep]) -> Iterator[ModuleType]:
     """
     for step in steps:
         module = inspect.getmodule(getattr(step.function, "func", step.function))
-        folders = Path(getattr(module, "__file__", None) or "").parts
-        if module and not {"site-packages", "dist-packages"}.intersection(folders):
+        if module and not is_installed(getattr(module, "__file__", None) or ""):
             yield module
 
 

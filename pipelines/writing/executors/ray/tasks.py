@@ -95,7 +95,7 @@ def _result(ray: Any, task: Any, warn: Callable[[str], None]) -> Any:
         raise
     except ray.exceptions.RayError as error:
         cause = str(error).strip().partition("\n")[0].rstrip(".")
-        remedy = "Give each task more memory with a higher --workers, or see Ray's logs."
+        remedy = "Give each task more memory with a higher `workers=`, or see Ray's logs."
         raise ClusterError(f"Ray gave up on a task: {cause}. {remedy}") from error
     if isinstance(outcome, str):
         raise ClusterError(f"{outcome} Install gtpipe {__version__} on every machine of the cluster.")

@@ -1,0 +1,1 @@
+"""Photos, and the formats in which people label them: COCO, YOLO and Pascal VOC."""

@@ -1,0 +1,1 @@
+"""Readers of other renderers' output: NVIDIA Replicator, BlenderProc, BOP and Kubric."""

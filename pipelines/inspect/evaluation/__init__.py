@@ -1,0 +1,1 @@
+"""Scoring a model's predictions against the ground truth, and finding what its misses have in common."""

@@ -1,0 +1,1 @@
+"""Reading ONNX models, and running them through `Ops`. Nothing here holds a kernel."""
