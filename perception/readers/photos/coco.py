@@ -43,7 +43,6 @@ _SAMPLED_NAMES = 20
 _NO_BOX = (np.nan,) * 4
 _JOINED_AT_ONCE = 10_000
 _LEFT_OUT, _NO_IMAGE, _UNMATCHED = -1, -2, -3
-_ORDER = {"train": 0, "val": 1, "test": 2, None: 3}
 
 
 class _Image(msgspec.Struct, gc=False):
@@ -107,7 +106,7 @@ class CocoReader(Reader):
             survey.notes.append(f"only the files of instances were read. To read {others[0]}, give it as the source.")
         survey.files += chosen
         reading_all = _Files(survey)
-        for file in sorted(chosen, key=lambda file: _ORDER[_split_of(file)]):
+        for file in sorted(chosen, key=lambda file: (*files.USUAL_SPLITS, None).index(_split_of(file))):
             with reading(file):
                 reading_all.add(file)
         return reading_all.source()

@@ -10,11 +10,15 @@ from functools import cached_property
 from gtpipe.perception.io.locations import files_in, folders_in, is_file, is_folder, may_enter, names_in, real
 from gtpipe.perception.io.source_files import is_litter
 from gtpipe.perception.model.location import Location
+from gtpipe.perception.store.names import EXPORT_LIST
 
 IMAGE_SUFFIXES = ".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff"
-SPLITS = {"train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val"} | {
-    "test": "test",
-    "testing": "test",
+USUAL_SPLITS = "train", "val", "test"
+"""An image that is listed for two stays in the first."""
+SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
 }
 """The usual name of a split, by the words that stand for it."""
 
@@ -75,9 +79,11 @@ def _folded(name: str) -> str:
 class _Listing:
     def __init__(self, folder: Location) -> None:
         self.path, self.folders, self.files = folder, set[str](), set[str]()
-        if is_folder(folder):
+        names = set(names_in(folder)) if is_folder(folder) else set()
+        self.is_export = EXPORT_LIST in names
+        if names:
             self.folders, self.files = set(subfolders(folder)), set(files_in(folder))
-            links = set(names_in(folder)) - self.files - self.folders
+            links = names - self.files - self.folders
             self.files = {name for name in self.files if not is_litter(name)}
             self.files |= {name for name in links if not is_litter(name) and is_file(folder / name)}
 
@@ -135,11 +141,14 @@ class Folders:
         return [posixpath.join(folder, name) for name in sorted(self._listing(top, folder).files)]
 
     def walk(self, top: Location, folder: str = "") -> Iterator[str]:
-        """Yield the paths of the files in a folder, at any depth. A folder that links lead to again is passed over."""
-        waiting, seen = [folder], set()
+        """Yield the paths of the files in a folder, at any depth.
+
+        A folder that links lead to again is passed over, and so is an export that gtpipe wrote inside.
+        """
+        start, waiting, seen = folder, [folder], set()
         while waiting:
             listing = self._listing(top, folder := waiting.pop())
-            if real(listing.path) not in seen:
+            if real(listing.path) not in seen and (folder == start or not listing.is_export):
                 seen.add(real(listing.path))
                 yield from self.files(top, folder)
                 waiting += [posixpath.join(folder, name) for name in sorted(listing.folders, reverse=True)]

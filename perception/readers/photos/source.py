@@ -19,6 +19,7 @@ from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.provenance import OUTLINES_KEY
 from gtpipe.perception.model.schema import KEYS, Column, Schema
 from gtpipe.perception.model.tensor_column import TensorColumn
+from gtpipe.perception.readers.photos.files import USUAL_SPLITS
 from gtpipe.perception.readers.photos.keys import key_of
 from gtpipe.perception.readers.photos.survey import Photo, Survey
 from gtpipe.perception.views.splits import ANYTHING, PHOTOS, SHOWS_KEY, SPLIT, TRAIN
@@ -100,7 +101,9 @@ def _keys_and_splits(survey: Survey, photos: Sequence[Photo]) -> tuple[pa.Table,
     for photo in photos:
         split = photo.split or survey.split
         if line := survey.export.of(photo.name):
-            key, split = (line.run, line.sequence, line.step, line.sensor), line.split
+            key = line.run, line.sequence, line.step, line.sensor
+            # The layout says if a photo was moved since, but cannot say that its split has a name such as `dev`.
+            split = split if split and line.split in USUAL_SPLITS else line.split
         else:
             key = runs(split), *key_of(photo.name), ""
         # Only an image that is listed twice, or under names that differ just in letter case, finds its key taken.

@@ -190,6 +190,12 @@ class _Dataset:
         survey, names = self._survey, self._settings.names
         splits = self._stated_images() if follows_settings else {}
         splits = splits or {(survey.root, name): files.split_of_path(name) for name in self._images_here()}
+        if follows_settings and survey.export.summary:  # data.yaml has no place for other splits than the usual three
+            lines = ((name, survey.export.of(name)) for name in self._images_here())
+            others = {
+                (survey.root, name): line.split for name, line in lines if line and line.split not in files.SPLITS
+            }
+            splits = others | splits
         labels = {image: self._label_file(*image) for image in splits}
         self._check_label_files(labels)
         # A missing file means no objects. But if a split has none, it was not labelled, or its folder was lost.
@@ -243,7 +249,7 @@ class _Dataset:
                     first = splits.setdefault(image, split)
                     if first != split:
                         self._survey.warnings.add(IN_TWO_SPLITS, image[1])
-                        splits[image] = min(str(first), split, key=["train", "val", "test"].index)
+                        splits[image] = min(str(first), split, key=files.USUAL_SPLITS.index)
         return splits
 
     def _images_at(self, typed: str) -> list[_Image] | None:

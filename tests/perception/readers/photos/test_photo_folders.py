@@ -136,3 +136,30 @@ def test_every_command_takes_labelled_photos_of_two_sizes(tmp_path):
     assert gtpipe.validate(file, workers=1).ok
     assert Image.open(gtpipe.preview(file, tmp_path / "preview.png", row=1)).format == "PNG"
     assert "cat" in gtpipe.report(file, tmp_path / "report.html", workers=1).read_text("utf-8")
+
+
+@pytest.mark.parametrize("to", ["coco", "yolo"])
+def test_an_export_inside_its_source_is_no_part_of_it(tmp_path, to):
+    photo(tmp_path / "a.jpg"), write(tmp_path / "a.txt", "0 0.5 0.5 0.5 0.25"), write(tmp_path / "classes.txt", "cat")
+    gtpipe.process(tmp_path, tmp_path / "out", [{"use": "flip"}], to=to, backend="cpu")
+    [row] = gtpipe.open(tmp_path)
+    assert (row["file"], box_of(row["boxes2d"][0])) == ("a.jpg", [15, 15, 30, 10])
+
+
+@pytest.mark.parametrize("to", ["coco", "yolo", "voc"])
+def test_an_export_reads_back_with_a_split_that_trainers_do_not_know(tmp_path, to):
+    source = coco(tmp_path / "source", [[{"bbox": [at, 1, 5, 5]}] for at in range(4)])
+    gtpipe.convert(source, tmp_path / "out", to=to, split="train=0.5,val=0.25,night=0.25")
+    back = gtpipe.open(tmp_path / "out")
+    assert sorted(row["split"] for row in back) == ["night", "train", "train", "val"]
+    assert [row["boxes2d"][0]["x"] for row in back] == [0, 1, 2, 3]
+
+
+def test_a_photo_that_was_moved_in_an_export_is_in_its_new_split(tmp_path):
+    source = coco(tmp_path / "source", [[{"bbox": [at, 1, 5, 5]}] for at in range(4)])
+    out = gtpipe.convert(source, tmp_path / "out", to="yolo", split="train=0.5,val=0.5").destination
+    for file in (min(out.glob(f"{folder}/train/*")) for folder in ("images", "labels")):
+        file.rename(file.parent.with_name("val") / file.name)
+    assert {row["file"]: row["split"] for row in gtpipe.open(out)} == {
+        file.relative_to(out).as_posix(): file.parent.name for file in out.glob("images/*/*")
+    }
