@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 from gtpipe.errors import DataError
 from gtpipe.perception.codecs.decoders import Size, checked_size
 from gtpipe.perception.io.limits import MAX_JOINTS, MAX_JSON_BYTES
-from gtpipe.perception.io.locations import absolute, is_file, is_folder
+from gtpipe.perception.io.locations import absolute, is_file, is_folder, size_of
 from gtpipe.perception.io.source_files import Damage, DamagedFileError, read_bytes, read_json, reading
 from gtpipe.perception.labels import run_lengths
 from gtpipe.perception.labels.objects import BOX_FIELDS
@@ -87,7 +87,7 @@ _keypoints = msgspec.json.Decoder(list[float | list[float]], strict=False).decod
 
 
 class CocoReader(Reader):
-    """A COCO file, or a folder that has some: itself, in `annotations`, or in a folder for each split."""
+    """A COCO file, or a folder that has some, perhaps in `annotations` or in a folder for each split."""
 
     looks_for = "a COCO file (JSON with images and categories)"
     scope = Scope.SOLE
@@ -99,7 +99,7 @@ class CocoReader(Reader):
     def open(self, path: Location, options: ReadOptions) -> Source:
         path = absolute(path)
         folder, found = path if is_folder(path) else path.parent, _label_files(path)
-        survey = Survey(folder.parent if folder.name.casefold() == _ANNOTATIONS else folder, options)
+        survey = Survey(_dataset_folder(folder), options)
         # COCO's own download labels the same images again, in files for other tasks.
         chosen = [file for file in found if file.name.casefold().startswith("instances")] or found
         if others := [file.name for file in found if file not in chosen]:
@@ -115,12 +115,8 @@ class CocoReader(Reader):
 def _label_files(path: Location) -> list[Location]:
     if not is_folder(path):
         return [path] if path.suffix.casefold() == ".json" and _is_coco(path) else []
-    inside = files.subfolders(path)
-    holders = [
-        path,
-        *files.named(path, inside, _ANNOTATIONS),
-        *(path / each for each in inside if files.split_of_folder(each)),
-    ]
+    parts = [path, *(path / name for name in files.subfolders(path) if files.split_of_folder(name))]
+    holders = (each for part in parts for each in (part, *files.named(part, files.subfolders(part), _ANNOTATIONS)))
     found: list[Location] = []
     for folder in holders:
         names = files.with_suffix(folder, ".json")
@@ -134,12 +130,18 @@ def _is_coco(file: Location) -> bool:
     if not is_file(file) or _USUAL_NAME.fullmatch(file.name):
         return is_file(file)
     start = files.start_of(file)
+    if b'"images"' not in start and size_of(file) <= files.SNIFFED_BYTES:  # Label Studio lists YOLO's classes so
+        return False
     return bool(_TOP_KEY.search(start) and _INNER_KEY.search(start)) and not file.name.startswith("captions")
 
 
 def _split_of(file: Location) -> str | None:
     words = {files.SPLITS[word] for word in re.findall("[a-z]+", file.stem.casefold()) if word in files.SPLITS}
-    return words.pop() if len(words) == 1 else files.split_of_folder(file.parent.name)
+    return words.pop() if len(words) == 1 else files.split_of_folder(_dataset_folder(file.parent).name)
+
+
+def _dataset_folder(folder: Location) -> Location:
+    return folder.parent if folder.name.casefold() == _ANNOTATIONS else folder
 
 
 def _parsed(file: Location) -> _Document:
@@ -237,13 +239,13 @@ class _Files:
             if (image.width and image.height) if name is None else self._claim(file, folder, name, image.file_name):
                 wanted.append((image, name))
 
-        def size_of(found: tuple[_Image, str | None]) -> Size:
+        def image_size(found: tuple[_Image, str | None]) -> Size:
             image, name = found
             if image.width and image.height:
                 return checked_size((image.height, image.width), image.file_name)
             return survey.size_of(folder / str(name))
 
-        for (image, name), size in survey.read_all(size_of, wanted):
+        for (image, name), size in survey.read_all(image_size, wanted):
             places[image.id] = len(self._photos)
             shown = name or image.file_name.replace("\\", "/").rpartition("/")[2]
             self._photos.append(Photo(folder if name else None, shown, size, split, labels))
@@ -276,9 +278,14 @@ class _Files:
         top = survey.options.images or survey.root
         # As in instances_train2017.json, person_keypoints_val.json or valid/_annotations.coco.json.
         words = file.stem.split("_")
-        parts = ["_".join(words[start:]) for start in range(len(words))] + [file.parent.name] * bool(_split_of(file))
+        parts = ["_".join(words[start:]) for start in range(len(words))]
+        own = _dataset_folder(file.parent)
+        parts += [own.name] * bool(_split_of(file))
         parts += [each for each in files.subfolders(top) if files.split_of_folder(each) == (_split_of(file) or "")]
-        paths = [path for part in parts if part for path in (part, f"images/{part}", f"{part}/images")]
+        paths = [path for part in parts if part for path in (part, f"images/{part}", f"{part}/images", f"{part}/data")]
+        paths += [
+            f"{own.name}/images/{part}" for part in parts if own != survey.root
+        ]  # an export of CVAT for each split
         found = [survey.folders.find(top, path) for path in (*paths, "images", "data", "JPEGImages")]
         folders = [top / path for path in dict.fromkeys(filter(None, found))] + [top]
         folders += [] if survey.options.images else [file.parent]

@@ -13,6 +13,7 @@ from gtpipe.perception.model.location import Location
 from gtpipe.perception.store.names import EXPORT_LIST
 
 IMAGE_SUFFIXES = ".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff"
+IMAGE_FOLDERS, LABEL_FOLDERS = ("jpegimages", "images"), ("annotations", "labels")
 USUAL_SPLITS = "train", "val", "test"
 """An image that is listed for two stays in the first."""
 SPLITS = {
@@ -23,7 +24,7 @@ SPLITS = {
 """The usual name of a split, by the words that stand for it."""
 
 _SPLIT_FOLDER = re.compile(rf"(?:obj_)?({'|'.join(SPLITS)})(?:[-_ ]?(?:\d+|dev|set|images|data))*", re.IGNORECASE)
-_SNIFFED_BYTES = 64 * 1024
+SNIFFED_BYTES = 64 * 1024
 
 
 def is_image(name: str) -> bool:
@@ -54,7 +55,7 @@ def tails(typed: str) -> Iterator[str]:
 def start_of(path: Location) -> bytes:
     """The first bytes of a file, to tell its format by. Those of UTF-16 lose their zeros."""
     with path.open("rb") as file:
-        return file.read(_SNIFFED_BYTES).replace(b"\0", b"")
+        return file.read(SNIFFED_BYTES).replace(b"\0", b"")
 
 
 def named(folder: Location, names: Iterable[str], *wanted: str) -> list[Location]:

@@ -25,7 +25,6 @@ _LABEL_IMAGE = re.compile(
     r"|gtfine|labelids|(^|/)(sequence\.\d+/|step\d+\.|rgb[0-9a-f-]{36}/)",
     re.IGNORECASE,
 )
-_LABEL_FOLDERS = "labels", "annotations"
 
 
 class PhotoFolderReader(Reader):
@@ -51,9 +50,12 @@ class PhotoFolderReader(Reader):
             )
         for name in filter(_UNREAD.search, names):
             survey.warnings.add("photos in a format that is not read were left out. Save them as JPEG", name)
-        if root.name.casefold() in ("images", "jpegimages"):
-            for labels in files.named(root.parent, files.subfolders(root.parent), *_LABEL_FOLDERS):
-                survey.warnings.add("the labels beside it were not read. For those, give the folder above", labels.name)
+        images = root.parent if survey.split else root
+        if images.name.casefold() in files.IMAGE_FOLDERS:
+            for labels in files.named(images.parent, files.subfolders(images.parent), *files.LABEL_FOLDERS):
+                survey.warnings.add(
+                    f"its labels were not read. For those, give the folder above {images.name}", labels.name
+                )
         found = survey.read_all(lambda name: survey.size_of(root / name), list(filter(files.is_image, names)))
         photos = [Photo(root, name, size, files.split_of_path(name)) for name, size in found]
         folders = [_own_folder(photo.name) for photo in photos]

@@ -13,12 +13,11 @@ from gtpipe.perception.io.limits import MAX_JSON_BYTES
 from gtpipe.perception.io.locations import is_file
 from gtpipe.perception.io.source_files import Damage, read_bytes, read_json, reading
 from gtpipe.perception.model.location import Location
-from gtpipe.perception.readers.photos.files import SPLITS, split_of_folder, stem_of
+from gtpipe.perception.readers.photos.files import IMAGE_FOLDERS, SPLITS, split_of_folder, stem_of
 from gtpipe.perception.store.names import EXPORT_SOURCES, EXPORT_SUMMARY
 
 # Roboflow names each copy of `a.jpg` as `a_jpg.rf.<hash>.jpg`.
 _COPY = re.compile(r"(_(jpe?g|png))?\.rf\.[0-9a-f]+$")
-_IMAGE_FOLDERS = "images", "jpegimages"
 _NUMBERS = 10**6
 # Keeps a sequence below 2**53, which JSON's readers hold exactly.
 _PREFIXES = 9 * 10**9
@@ -52,7 +51,7 @@ def _hashed(text: str, most: int) -> int:
 @functools.lru_cache(1024)
 def _folders(folder: str) -> tuple[str, str]:
     """The folders that say nothing of the layout, and those of splits whose names say more, such as `train2017`."""
-    parts = [part for part in folder.split("/") if part and part not in _IMAGE_FOLDERS and part not in SPLITS]
+    parts = [part for part in folder.split("/") if part and part not in IMAGE_FOLDERS and part not in SPLITS]
     own = "".join(f"{part}/" for part in parts if not split_of_folder(part))
     return own, "".join(f"{part}/" for part in parts if split_of_folder(part))
 

@@ -38,6 +38,7 @@ _MOST_SNIFFED = 16
 _IMAGES, _LABELS = "images", "labels"
 _ABOVE_IMAGES = re.compile(rf"(.*/|){_IMAGES}(/|$)", re.IGNORECASE)
 _NO_LABELS = re.compile(rf"(.*classes|labels|(readme|licen[cs]e).*|({'|'.join(files.SPLITS)})(\d{{4}})?)\.txt", re.I)
+_MISSING_LISTED = "listed images are missing, and were left out"
 _BOX, _LEAST_POLYGON = 4, 6
 # A fraction may pass the image's edge a little. One beyond these is in pixels.
 LOWEST_FRACTION, HIGHEST_FRACTION = -1, 2
@@ -59,12 +60,13 @@ class YoloReader(Reader):
         parts = [path, *(path / name for name in inside if files.split_of_folder(name))]
         if any(map(_has_labels, parts)):
             return [path]
-        # Text files beside images may be captions, unless something names classes.
         settings = _settings_in(path)
-        holders = (path, *(path / name for name in inside[:_MOST_SNIFFED]))
-        if (settings or files.with_suffix(path, *_CLASS_LISTS)) and any(map(_has_labels_beside, holders)):
+        holders = [path, *(path / name for name in inside[:_MOST_SNIFFED])]
+        if settings and (any(map(_has_labels, holders)) or any(map(_has_images, parts))):
             return [path]
-        return [path] if settings and any(files.named(each, files.subfolders(each), _IMAGES) for each in parts) else []
+        # Text files beside images may be captions, unless something names classes.
+        names_classes = settings or any(files.with_suffix(each, *_CLASS_LISTS) for each in parts)
+        return [path] if names_classes and any(map(_has_labels_beside, holders)) else []
 
     def open(self, path: Location, options: ReadOptions) -> Source:
         path = absolute(path)
@@ -93,18 +95,46 @@ def _settings_in(folder: Location) -> list[Location]:
     return usual or list(filter(_is_settings, (folder / name for name in names[:_MOST_SNIFFED])))
 
 
+def _has_images(folder: Location) -> bool:
+    return bool(files.named(folder, files.subfolders(folder), _IMAGES))
+
+
 def _has_labels(folder: Location) -> bool:
-    """Whether `images` has `labels` beside it, with text files in that or just below."""
-    inside = files.subfolders(folder)
-    labels = files.named(folder, inside, _LABELS) if files.named(folder, inside, _IMAGES) else []
+    """Whether `images` has `labels` beside it, with label files in that or just below."""
+    labels = files.named(folder, files.subfolders(folder), _LABELS) if _has_images(folder) else []
     holders = (each for top in labels for each in (top, *(top / name for name in files.subfolders(top))))
-    return any(files.with_suffix(each, ".txt") for each in holders)
+    return any(is_label_file(name) for each in holders for name in files.with_suffix(each, ".txt"))
 
 
 def _has_labels_beside(folder: Location) -> bool:
     images, texts = (files.with_suffix(folder, *suffixes) for suffixes in (files.IMAGE_SUFFIXES, [".txt"]))
     stems = {stem.casefold() for name in images for stem in (name, files.stem_of(name))}
     return not stems.isdisjoint(files.stem_of(name).casefold() for name in texts)
+
+
+def _listed_classes(survey: Survey) -> list[str]:
+    """The names in the dataset's list of classes, or else in those that LabelImg and Roboflow put in each folder."""
+    root, folders = survey.root, survey.folders
+
+    def list_in(folder: str) -> str | None:
+        return next((name for name in folders.files(root, folder) if name.casefold().endswith(_CLASS_LISTS)), None)
+
+    def read(name: str) -> list[str]:
+        with reading(root / name):
+            return [class_name(line) for line in read_text(root / name).splitlines() if line.strip()]
+
+    if own := list_in("") or list_in(folders.find(root, _LABELS) or ""):
+        return read(own)
+    labelled = {posixpath.dirname(name) for name in folders.walk(root) if is_label_file(posixpath.basename(name))}
+    lists = {name: read(name) for name in filter(None, map(list_in, sorted(labelled)))}
+    longest = max(lists, key=lambda name: len(lists[name]), default="")
+    for name, names in lists.items():
+        if names != lists[longest][: len(names)]:
+            raise DataError(
+                f"{root / name} and {root / longest} number the classes differently. Make each folder a dataset of its "
+                "own, and give them as several sources, which are matched by the classes' names."
+            )
+    return lists.get(longest, [])
 
 
 class _Settings:
@@ -119,17 +149,8 @@ class _Settings:
             survey.files.append(file)
             with reading(file):
                 self._take(parse_yaml(read_text(file)), survey)
-        elif listed := self._class_list(survey):
-            with reading(listed):
-                self.names = dict(
-                    enumerate(class_name(line) for line in read_text(listed).splitlines() if line.strip())
-                )
-
-    @staticmethod
-    def _class_list(survey: Survey) -> Location | None:
-        folders = "", survey.folders.find(survey.root, _LABELS) or ""
-        names = (name for folder in folders for name in survey.folders.files(survey.root, folder))
-        return next((survey.root / name for name in names if name.casefold().endswith(_CLASS_LISTS)), None)
+        else:
+            self.names = dict(enumerate(_listed_classes(survey)))
 
     def _take(self, fields: Any, survey: Survey) -> None:
         if not isinstance(fields, dict):
@@ -189,7 +210,11 @@ class _Dataset:
     def source(self, follows_settings: bool) -> Source:
         survey, names = self._survey, self._settings.names
         splits = self._stated_images() if follows_settings else {}
-        splits = splits or {(survey.root, name): files.split_of_path(name) for name in self._images_here()}
+        if not splits:
+            listed = self._listed_splits()
+            splits = {
+                (survey.root, name): listed.get(name) or files.split_of_path(name) for name in self._images_here()
+            }
         if follows_settings and survey.export.summary:  # data.yaml has no place for other splits than the usual three
             lines = ((name, survey.export.of(name)) for name in self._images_here())
             others = {
@@ -226,20 +251,44 @@ class _Dataset:
         label_table = LabelTable.PINNED if names else LabelTable.SEEN
         return _YoloSource(survey, photos, table, classes, label_table, self._settings.template)
 
-    def _images_here(self) -> Iterator[str]:
-        """The images below the root. Where some are in a folder called `images`, others are a trainer's plots."""
-        found = list(filter(files.is_image, self._folders.walk(self._survey.root)))
-        return iter([name for name in found if _IMAGES in name.casefold().split("/")] or found)
+    def _images_here(self) -> list[str]:
+        """The images below the root. Beside a folder called `images`, those without labels are a trainer's plots."""
+        root = self._survey.root
+        found = list(filter(files.is_image, self._folders.walk(root)))
+        if not (others := [name for name in found if _IMAGES not in name.casefold().split("/")]) or others == found:
+            return found
+        labelled = {posixpath.dirname(name) for name in others if self._label_file(root, name)}
+        plots = {name for name in others if posixpath.dirname(name) not in labelled}
+        return [name for name in found if name not in plots]
+
+    def _listed_splits(self) -> dict[str, str]:
+        """The split of each image in Darknet's lists, such as `train.txt`."""
+        root, splits = self._survey.root, dict[str, str]()
+        for word, split in files.SPLITS.items():
+            listing = self._folders.find(root, f"{word}.txt")
+            for line in self._lines(root / listing) if listing and not self._folders.find_image(root, word) else ():
+                if not (name := self._by_last_folders(root, line)):
+                    self._survey.warnings.add(_MISSING_LISTED, posixpath.basename(line))
+                elif splits.setdefault(name, split) != split:
+                    self._survey.warnings.add(IN_TWO_SPLITS, name)
+        return splits
+
+    def _lines(self, listing: Location) -> list[str]:
+        self._survey.files.append(listing)
+        with reading(listing):
+            lines = read_text(listing, MAX_JSON_BYTES).replace("\\", "/").splitlines()
+        return list(filter(None, map(str.strip, lines)))
 
     def _stated_images(self) -> dict[_Image, str | None]:
         """The split of each image, as the settings say. A path that leads nowhere falls back on the folders here."""
         splits: dict[_Image, str | None] = {}
         for key, entries in self._settings.fields.items():
-            for typed in (entries if isinstance(entries, list) else [entries]) if key in files.SPLITS else ():
+            if not (split := files.SPLITS.get(key.casefold())):
+                continue
+            for typed in entries if isinstance(entries, list) else [entries]:
                 if not isinstance(typed, str) or typed in ("", "null", "~"):
                     continue
-                split, images = files.SPLITS[key], self._images_at(typed)
-                if images is None:
+                if (images := self._images_at(typed)) is None:
                     images = [
                         (self._survey.root, each) for each in self._images_here() if files.split_of_path(each) == split
                     ]
@@ -260,15 +309,12 @@ class _Dataset:
         top, path = place
         if is_folder(top / path):
             return [(top, name) for name in self._folders.walk(top, path) if files.is_image(name)]
-        self._survey.files.append(top / path)
-        with reading(top / path):
-            lines = list(filter(None, map(str.strip, read_text(top / path, MAX_JSON_BYTES).splitlines())))
         images = []
-        for line in lines:
+        for line in self._lines(top / path):
             if (image := self._located(line, posixpath.dirname(path), top)) and files.is_image(image[1]):
                 images.append(image)
             else:
-                self._survey.warnings.add("listed images are missing, and were left out", posixpath.basename(line))
+                self._survey.warnings.add(_MISSING_LISTED, posixpath.basename(line))
         return images
 
     def _located(self, typed: str, base: str, top: Location | None = None) -> _Image | None:
@@ -282,11 +328,15 @@ class _Dataset:
             # Outside the root, the labels are beside the nearest folder called `images`.
             start = max((at for at, part in enumerate(path.parts) if part == _IMAGES), default=len(path.parts) - 1)
             return Path(*path.parts[:start]), "/".join(path.parts[start:])
-        # Without the folder of its split, the rest of a path would be another split's.
-        split = files.split_of_path("/".join(whole.split("/")[-3:]) + "/")
-        fitting = (tail for tail in files.tails(whole) if split in (None, *map(files.split_of_folder, tail.split("/"))))
-        found = next(filter(None, (self._folders.find(top, tail) for tail in fitting)), None)
+        found = self._by_last_folders(top, whole)
         return (top, found) if found else None
+
+    def _by_last_folders(self, top: Location, path: str) -> str | None:
+        """Find the longest end of a path that is there."""
+        # Without the folder of its split, the rest of a path would be another split's.
+        split = files.split_of_path("/".join(path.split("/")[-3:]) + "/")
+        fitting = (tail for tail in files.tails(path) if split in (None, *map(files.split_of_folder, tail.split("/"))))
+        return next(filter(None, (self._folders.find(top, tail) for tail in fitting)), None)
 
     def _label_file(self, top: Location, image: str) -> str | None:
         """Find `a.txt` for `a.jpg`, or else what scripts and editors make of that name."""
@@ -335,6 +385,8 @@ class _Dataset:
         if not (is_polygon or len(values) in (_BOX, _BOX + joints * depth)):
             other = f"{_BOX + joints * depth} with its keypoints" if joints else "a polygon an even number from 6 on"
             raise Damage(f"has {len(values)} numbers after the class, but a box has 4, and {other}")
+        if is_polygon and VISIBLE in values[_BOX + 2 :: 3]:
+            raise Damage("has the states of keypoints, but no data.yaml gives their 'kpt_shape'")
         if not all(LOWEST_FRACTION <= each <= HIGHEST_FRACTION for each in (values if is_polygon else values[:_BOX])):
             raise Damage("has a number that is no fraction of the image's width or height")
         if is_polygon:

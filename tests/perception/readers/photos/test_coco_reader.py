@@ -7,6 +7,7 @@ import shutil
 import numpy as np
 import pytest
 from photo_sets import CATEGORIES, HEIGHT, WIDTH, box_of, by_gtpipe, by_pycocotools, coco, photo, rectangle, write
+from PIL import Image
 
 import gtpipe
 from gtpipe.errors import DataError
@@ -260,3 +261,22 @@ def test_one_file_is_not_taken_for_two_images(tmp_path):
 def test_damage_names_the_file_and_the_cause(tmp_path, fields, cause):
     with pytest.raises(DataError, match=f"instances.json: .*{cause}"):
         dict(gtpipe.open(coco(tmp_path, [[rectangle(0, 0, 5, 5) | fields]], categories=CATEGORIES))[0])
+
+
+@pytest.mark.parametrize(
+    ("file", "images"),
+    [
+        ("labels.json", "data"),
+        ("annotations/a.json", "images"),
+        ("annotations/instances_default.json", "images/default"),
+    ],
+)
+def test_a_whole_dataset_for_each_split(tmp_path, file, images):
+    stored = {}
+    for split, folder, width in ("train", "train", 5), ("val", "validation", 9):
+        coco(tmp_path / folder, [[{"bbox": [1, 1, width, 5]}]], names=["a.png"], file=file)
+        image = Image.new("RGB", (WIDTH, HEIGHT), (width,) * 3)
+        image.save(write(tmp_path / folder / images / "a.png", b""))
+        stored[split] = width, width
+    rows = gtpipe.open(tmp_path)
+    assert {row["split"]: (row["boxes2d"][0]["width"], row["rgb"].numpy().max()) for row in rows} == stored

@@ -106,6 +106,7 @@ def test_joints_swap_as_flip_idx_says_and_else_a_flip_stops(tmp_path):
         "train: train.txt\nval: images/val\nnames: [cat, no]",
         "train: images/train\nval: images\nnames: [cat, no]",
         "names: [cat, no]",
+        "Train: train.txt\nValidation: images/val\nnames: [cat, no]",
         "train: images/train\rval: images/val\rnames: [cat, ' no ']\r",
     ],
 )
@@ -126,6 +127,58 @@ def test_darknet_has_its_labels_beside_the_images(tmp_path):
     assert [(each["label"], box_of(each)) for each in row["boxes2d"]] == [EXPECTED[0][1:]]
 
 
+NAMES = "cat\nno\n"
+LAYOUTS = {
+    "Darknet": (
+        ["obj/a.jpg obj/a.txt", "obj/b.jpg obj/b.txt"],
+        {"obj.names": NAMES, "train.txt": "data/obj/a.jpg\n", "valid.txt": "C:\\darknet\\data\\obj\\b.jpg\r\n"},
+    ),
+    "Roboflow's Darknet": (
+        ["train/a.jpg train/a.txt", "valid/b.jpg valid/b.txt"],
+        {"train/_darknet.labels": NAMES, "valid/_darknet.labels": NAMES, "README.roboflow.txt": "Pets"},
+    ),
+    "LabelImg": (
+        ["images/train/a.jpg labels/train/a.txt", "images/val/b.jpg labels/val/b.txt"],
+        {"labels/train/classes.txt": NAMES, "labels/val/classes.txt": NAMES + "dog"},
+    ),
+    "Label Studio": (
+        ["images/train/a.jpg labels/train/a.txt", "images/val/b.jpg labels/val/b.txt"],
+        {"classes.txt": NAMES, "notes.json": '{"categories": [{"id": 0, "name": "cat"}, {"id": 1, "name": "no"}]}'},
+    ),
+    "CVAT's subsets": (
+        ["images/one/a.jpg labels/one/a.txt", "images/two/b.jpg labels/two/b.txt"],
+        {"data.yaml": "Train: images/one\nValidation: images/two\nnames: [cat, no]"},
+    ),
+    "batches": (
+        ["may/images/a.jpg may/labels/a.txt", "june/images/b.jpg june/labels/b.txt"],
+        {"data.yaml": "train: [may/images]\nval: june/images\nnames: [cat, no]"},
+    ),
+    "two layouts": (["train/images/a.jpg train/labels/a.txt", "val/b.jpg val/b.txt"], {"classes.txt": NAMES}),
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("pairs", "others"), LAYOUTS.values(), ids=LAYOUTS)
+def test_the_layouts_of_other_tools(tmp_path, pairs, others):
+    for image, labels in map(str.split, pairs):
+        photo(tmp_path / image), write(tmp_path / labels, BOX)
+    for name, text in others.items():
+        write(tmp_path / name, text)
+    assert objects_in(tmp_path) == EXPECTED
+
+
+def test_lists_of_classes_that_disagree_are_an_error(tmp_path):
+    yolo(tmp_path).unlink()
+    write(tmp_path / "labels/train/classes.txt", NAMES), write(tmp_path / "labels/val/classes.txt", "no\ncat")
+    with pytest.raises(DataError, match="number the classes differently"):
+        gtpipe.open(tmp_path)
+
+
+def test_the_images_of_one_split_are_not_silently_unlabelled(tmp_path):
+    with pytest.warns(gtpipe.GtpipeWarning, match="give the folder above images: labels"):
+        gtpipe.open(yolo(tmp_path).with_name("images") / "val")
+
+
 def test_a_missing_label_file_is_no_objects_but_a_missing_folder_is_unknown(tmp_path):
     yolo(tmp_path), photo(tmp_path / "images/train/train_2.jpg"), photo(tmp_path / "images/train/train_3.jpg")
     write(tmp_path / "labels/train/train_3.txt", "")
@@ -141,6 +194,7 @@ def test_a_missing_label_file_is_no_objects_but_a_missing_folder_is_unknown(tmp_
         ("1 0,5 0,5 0,5 0,25", "line 1 is not numbers"),
         (BOX + "2 0.5 0.5 0.1 0.1", "line 2 has the class 2"),
         ("1 0.5 0.5 0.1 0.1 0.9", "line 1 has 5 numbers"),
+        ("1 0.5 0.5 0.5 0.5 0.4 0.4 2 0.6 0.6 1", "line 1 has the states of keypoints"),
         ("1 30 20 10 10", "no fraction"),
         ("1 nan 0.5 0.1 0.1", "no fraction"),
     ],
