@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from gtpipe.perception.codecs.decoders import Size
 from gtpipe.perception.io.source_files import Damage, reading
+from gtpipe.perception.labels import run_lengths
 from gtpipe.perception.labels.objects import BOX_FIELDS, VISIBLE, Objects
 from gtpipe.perception.labels.overlaps import Overlay
 from gtpipe.perception.model import kinds
@@ -93,8 +94,8 @@ class LabelledPhotos(PhotoSource):
         return in_table
 
     def _edges(self, shape: bytes, size: Size) -> Array:
-        """An object's mask, as `run_lengths` gives it. Raises Damage."""
-        raise NotImplementedError
+        """An object's mask, as `run_lengths` gives it: by default from the doubles of a polygon. Raises Damage."""
+        return run_lengths.of_centres_in(np.frombuffer(shape).reshape(-1, 2), size)
 
     def _points(self, joints: bytes, label_id: int) -> Array:
         """An object's x, y and state for each joint of the template. Raises Damage."""

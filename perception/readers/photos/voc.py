@@ -1,9 +1,11 @@
 """The reader of Pascal VOC: boxes in XML, lists of splits, and masks of palette indices."""
 
+import functools
+import itertools
 import math
 import posixpath
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 from xml.etree.ElementTree import Element
 
@@ -29,10 +31,8 @@ from gtpipe.perception.readers.photos import files
 from gtpipe.perception.readers.photos.labelled import OBJECT_FIELDS, LabelledPhotos, as_kind
 from gtpipe.perception.readers.photos.survey import IN_TWO_SPLITS, MISSING_IMAGES, SWAPPED_CORNERS, Photo, Survey
 
-_ANNOTATIONS = "annotations"
 _ROOT_TAG = re.compile(rb"<annotation[\s>]")
 _SNIFFED = 3
-_IMAGE_FOLDERS = "JPEGImages", "images"
 _MASK_FOLDERS = {kinds.INSTANCE: "SegmentationObject", kinds.SEMANTIC: "SegmentationClass"}
 _CLASS_LISTS = "labelmap.txt", "class_names.txt", "classes.txt", "labels.txt"
 _NO_CLASSES = "background", "_background_", "__background__", "__ignore__"
@@ -49,6 +49,7 @@ _CHALLENGE_CLASSES = (
 class _Object(NamedTuple):
     name: str
     corners: list[float]
+    polygon: list[tuple[float, float]]
     attributes: tuple[Any, ...]
 
 
@@ -59,6 +60,23 @@ class _Annotation(NamedTuple):
     parts: int
 
 
+class _Folder(NamedTuple):
+    """A folder of XML files: `holder/below`, where the holder is `part` or its `Annotations`."""
+
+    part: str
+    """The folder of a split, or "" for the root."""
+    holder: str
+    below: str
+
+
+class _Row(NamedTuple):
+    photo: Photo
+    part: str
+    stem: str
+    """What lists and masks call it by."""
+    annotation: _Annotation | None
+
+
 class VocReader(Reader):
     """A folder with XML files: in `Annotations`, beside the images, or in a folder for each split."""
 
@@ -67,21 +85,34 @@ class VocReader(Reader):
     takes_images = True
 
     def find(self, path: Location) -> list[Location]:
-        return [path] if is_folder(path) and any(_label_folders(path)) else []
+        return [path] if is_folder(path) and any(_holders(path)) else []
 
     def open(self, path: Location, options: ReadOptions) -> Source:
         path = absolute(path)
-        return _Dataset(Survey(path.parent if path.name.casefold() == _ANNOTATIONS else path, options)).source()
+        return _Dataset(Survey(path.parent if path.name.casefold() in files.LABEL_FOLDERS else path, options)).source()
 
 
-def _label_folders(root: Location) -> Iterator[str]:
-    """Yield the paths, each ending in a slash, of the folders that hold annotations."""
+def _holders(root: Location) -> Iterator[_Folder]:
+    """Yield the topmost folders of annotations."""
     for part in ("", *filter(files.split_of_folder, files.subfolders(root))):
-        own = [name for name in files.subfolders(root / part) if name.casefold() == _ANNOTATIONS]
-        for folder in (part, *(posixpath.join(part, name) for name in own)):
-            sample = (root / folder / name for name in files.with_suffix(root / folder, ".xml")[:_SNIFFED])
-            if any(is_file(file) and _ROOT_TAG.search(files.start_of(file)) for file in sample):
-                yield f"{folder}/"
+        if _are_annotations(root / part, files.with_suffix(root / part, ".xml")):
+            yield _Folder(part, part, "")
+        for folder in files.named(root / part, files.subfolders(root / part), *files.LABEL_FOLDERS):
+            if _are_annotations(folder, filter(_is_xml, files.Folders().walk(folder))):
+                yield _Folder(part, _joined(part, folder.name), "")
+
+
+def _are_annotations(folder: Location, xmls: Iterable[str]) -> bool:
+    sample = (folder / name for name in itertools.islice(xmls, _SNIFFED))
+    return any(is_file(file) and _ROOT_TAG.search(files.start_of(file)) for file in sample)
+
+
+def _is_xml(name: str) -> bool:
+    return name.casefold().endswith(".xml")
+
+
+def _joined(*paths: str) -> str:
+    return "/".join(filter(None, paths))
 
 
 def _annotation(file: Location) -> _Annotation:
@@ -100,10 +131,13 @@ def _object(element: Element, place: int) -> _Object:
         if not (name := class_name(_text(element, "name"))):
             raise Damage("has no <name>")
         corners = [_number(element, f"bndbox/{corner}") for corner in _CORNERS]
+        # Roboflow's addition to the format.
+        vertices = range(1, sum(each.tag.startswith("x") for each in element.findall("polygon/*")) + 1)
+        polygon = [(_number(element, f"polygon/x{at}"), _number(element, f"polygon/y{at}")) for at in vertices]
     except Damage as damage:
         raise Damage(f"its object {place}: {damage}") from None
     flags = ({"0": False, "1": True, "false": False, "true": True}.get(_text(element, f).casefold()) for f in _FLAGS)
-    return _Object(name, corners, (*flags, _text(element, "pose") or None))
+    return _Object(name, corners, polygon if len(polygon) > 2 else [], (*flags, _text(element, "pose") or None))
 
 
 def _text(element: Element, path: str) -> str:
@@ -127,18 +161,13 @@ class _Dataset:
         self._top = survey.options.images or survey.root
 
     def source(self) -> Source:
-        survey, listed = self._survey, self._listed_splits()
-        photos, annotations = list[Photo](), list[list[_Object]]()
-        stems, parts = list[str](), 0
-        for folder in (each.rstrip("/") for each in _label_folders(self._root)):
-            for photo, stem, annotation in self._photos_of(folder):
-                photos.append(photo._replace(split=listed.get(stem.casefold()) or files.split_of_path(f"{folder}/")))
-                annotations.append(annotation.objects if annotation else [])
-                stems.append(stem)
-                parts += annotation.parts if annotation else 0
-        if parts:
+        survey, rows = self._survey, list(self._rows())
+        listed = self._listed_splits({row.stem.casefold() for row in rows})
+        photos = [row.photo._replace(split=listed.get(row.stem.casefold(), row.photo.split)) for row in rows]
+        annotations = [row.annotation.objects if row.annotation else [] for row in rows]
+        if parts := sum(row.annotation.parts for row in rows if row.annotation):
             survey.notes.append(f"{parts:,} boxes of parts, such as a person's head, were left out.")
-        masks = {kind: self._masks(folder, stems) for kind, folder in _MASK_FOLDERS.items()}
+        masks = {kind: self._masks(folder, rows) for kind, folder in _MASK_FOLDERS.items()}
         masks = {kind: found for kind, found in masks.items() if any(found)}
         seen = sorted({each.name for own in annotations for each in own})
         labels, label_table = self._stated_classes(seen, kinds.SEMANTIC in masks), LabelTable.PINNED
@@ -149,61 +178,66 @@ class _Dataset:
                 problem = "nothing names the indices of SegmentationClass, so it was left out"
                 survey.warnings.add(problem, f"looked for {_CLASS_LISTS[0]}")
         labels |= dict(enumerate((name for name in seen if name not in labels.values()), max(labels, default=0) + 1))
-        source = _VocSource(survey, photos, self._table(photos, annotations, labels), labels, label_table)
+        table = self._table(photos, annotations, labels, with_polygons=kinds.INSTANCE not in masks)
+        source = _VocSource(survey, photos, table, labels, label_table)
         source.add_masks(masks)
         return source
 
-    def _photos_of(self, folder: str) -> Iterator[tuple[Photo, str, _Annotation | None]]:
-        """Yield the photos of one folder of XML files, each with the stem that lists and masks call it by."""
-        survey, find = self._survey, self._folders.find_image
-        images = self._image_folder(folder)
-        xmls = [name for name in self._folders.files(self._root, folder) if name.casefold().endswith(".xml")]
-        namesakes = {xml: find(self._top, posixpath.join(images, _stem(xml))) for xml in xmls}
-        taken = set(namesakes.values())
+    def _label_folders(self) -> dict[str, _Folder]:
+        """The folder of each XML file."""
+        found = {}
+        for top in _holders(self._root):
+            xmls = filter(_is_xml, self._folders.walk(self._root, top.holder))
+            for path, own in itertools.groupby(xmls, posixpath.dirname):
+                if _are_annotations(self._root, names := list(own)) or top.holder != top.part:
+                    found |= dict.fromkeys(names, top._replace(below=path.removeprefix(top.holder).lstrip("/")))
+        return found
+
+    def _rows(self) -> Iterator[_Row]:
+        survey, find, folders = self._survey, self._folders.find_image, self._label_folders()
+        images = {folder: self._image_folder(folder) for folder in dict.fromkeys(folders.values())}
+        namesakes = {xml: find(self._top, _joined(images[folder], _stem(xml))) for xml, folder in folders.items()}
         # Of `a.xml` and `a.jpg.xml`, the one with the usual name counts.
-        owners = {namesakes[xml]: xml for xml in sorted(xmls, key=len, reverse=True)}
-        for xml in (spare := {xml: None for xml in xmls if namesakes[xml] and owners[namesakes[xml]] != xml}):
+        owners = {namesakes[xml]: xml for xml in sorted(folders, key=len, reverse=True)}
+        for xml in (spare := {xml: None for xml, name in namesakes.items() if name and owners[name] != xml}):
             survey.warnings.add("XML files were left out, since their images have another", xml)
-        xmls = [xml for xml in xmls if xml not in spare]
-        for path in self._folders.walk(self._root, folder) if folder.casefold().endswith(_ANNOTATIONS) else ():
-            if path.casefold().endswith(".xml") and path not in namesakes:
-                survey.warnings.add("XML files in subfolders were left out", path)
 
         def read(xml: str) -> tuple[_Annotation, str | None, Size | None]:
             annotation = _annotation(self._root / xml)
-            stated = find(self._top, posixpath.join(images, annotation.filename.replace("\\", "/").rpartition("/")[2]))
+            filename = annotation.filename.replace("\\", "/").rpartition("/")[2]
+            stated = find(self._top, posixpath.join(images[folders[xml]], filename))
             # <filename> goes stale when files are renamed, so it counts only where the XML's own name finds nothing.
-            name = namesakes[xml] or (None if stated in taken else stated)
+            name = namesakes[xml] or (None if stated in owners else stated)
             return annotation, name, annotation.size or (survey.size_of(self._top / name) if name else None)
 
-        used = set(taken)
-        for xml, (annotation, name, size) in survey.read_all(read, xmls):
+        used = set(owners)
+        for xml, (annotation, name, size) in survey.read_all(read, [xml for xml in folders if xml not in spare]):
+            stem, split = _joined(folders[xml].below, _without_image_suffix(_stem(xml))), files.split_of_path(xml)
             if name is None or (name in used and name != namesakes[xml]):
                 name = None
-                survey.warnings.add(MISSING_IMAGES, f"looked for {_stem(xml)}")
+                survey.warnings.add(MISSING_IMAGES, f"looked for {stem}")
             used.add(name)
-            stem = files.stem_of(_stem(xml)) if files.is_image(_stem(xml)) else _stem(xml)
             if size:
-                photo = Photo(self._top if name else None, name or f"{stem}.jpg", size, None, self._root / xml)
-                yield photo, stem, annotation
-        others = [name for name in self._folders.files(self._top, images) if files.is_image(name) and name not in used]
+                photo = Photo(self._top if name else None, name or f"{stem}.jpg", size, split, self._root / xml)
+                yield _Row(photo, folders[xml].part, stem, annotation)
+        beside = {name: folder for folder, path in images.items() for name in self._folders.files(self._top, path)}
+        others = [name for name in beside if files.is_image(name) and name not in used]
         for name, size in survey.read_all(lambda name: survey.size_of(self._top / name), others):
             survey.warnings.add("images have no XML file, so their objects are unknown", name)
-            yield Photo(self._top, name, size, None), _stem(name), None
+            part, _, below = beside[name]
+            photo = Photo(self._top, name, size, files.split_of_path(f"{part}/{name}"))
+            yield _Row(photo, part, _joined(below, _stem(name)), None)
 
-    def _image_folder(self, labels: str) -> str:
-        above, _, own = labels.rpartition("/")
-        part = above if own.casefold() == _ANNOTATIONS else labels
-        paths = [posixpath.join(part, name) for name in _IMAGE_FOLDERS] + [labels, part]
-        found = (self._folders.find(self._top, path) if path else "" for path in paths)
-        holding = (
-            each
-            for each in found
-            if each is not None and any(map(files.is_image, self._folders.files(self._top, each)))
-        )
-        return next(holding, "")
+    def _image_folder(self, labels: _Folder) -> str:
+        """The first of the usual places that has images. The subfolders of the XML files are those of the images."""
+        tops = [*(_joined(labels.part, name) for name in files.IMAGE_FOLDERS), labels.holder, labels.part]
+        paths = [_joined(top, labels.below) for top in tops] + (tops if files.split_of_folder(labels.below) else [])
+        for found in (self._folders.find(self._top, path) if path else "" for path in paths):
+            if found is not None and any(map(files.is_image, self._folders.files(self._top, found))):
+                return found
+        return labels.below
 
-    def _listed_splits(self) -> dict[str, str]:
+    def _listed_splits(self, stems: Container[str]) -> dict[str, str]:
         """The split of each stem in the lists of ImageSets. `trainval` counts for those that no other list has."""
         splits: dict[str, str] = {}
         paths = (self._folders.find(self._root, path) for path in ("ImageSets/Main", "ImageSets/Segmentation"))
@@ -212,19 +246,20 @@ class _Dataset:
             if name := self._folders.find(self._root, f"{folder}/{word}.txt"):
                 with reading(self._root / name):
                     lines = read_text(self._root / name, MAX_JSON_BYTES).casefold().splitlines()
-                for line in filter(None, map(str.strip, lines)):
-                    stem = line.replace("\\", "/").rpartition("/")[2]
-                    stem = files.stem_of(stem) if files.is_image(stem) else stem
-                    if splits.setdefault(stem, split) != split and word != "trainval":
+                for line in map(str.strip, lines):
+                    stem = next((tail for tail in files.tails(_without_image_suffix(line)) if tail in stems), None)
+                    if stem and splits.setdefault(stem, split) != split and word != "trainval":
                         self._survey.warnings.add(IN_TWO_SPLITS, stem)
         return splits
 
-    def _masks(self, folder: str, stems: Sequence[str]) -> list[Location | None]:
-        names = [self._folders.find(self._root, f"{folder}/{stem}.png") for stem in stems]
-        spelled = self._folders.find(self._root, folder)
-        for name in sorted(set(self._folders.files(self._root, spelled)).difference(names)) if spelled else ():
-            if files.is_image(name):
-                self._survey.warnings.add("masks are not PNG or have no image, and were left out", name)
+    def _masks(self, folder: str, rows: Sequence[_Row]) -> list[Location | None]:
+        """Each row's file in a folder of masks: that of its split, or else the root's."""
+        find = functools.partial(self._folders.find, self._root)
+        tops = {part: find(_joined(part, folder)) or find(folder) for part in {row.part for row in rows}}
+        names = [find(f"{top}/{row.stem}.png") if (top := tops[row.part]) else None for row in rows]
+        present = {name for top in tops.values() if top for name in self._folders.walk(self._root, top)}
+        for name in sorted(filter(files.is_image, present.difference(names))):
+            self._survey.warnings.add("masks are not PNG or have no image, and were left out", name)
         return [self._root / name if name else None for name in names]
 
     def _stated_classes(self, seen: Sequence[str], has_class_masks: bool) -> dict[int, str]:
@@ -244,7 +279,11 @@ class _Dataset:
         return dict(enumerate(_CHALLENGE_CLASSES, 1)) if is_challenge else {}
 
     def _table(
-        self, photos: Sequence[Photo], annotations: Sequence[list[_Object]], labels: Mapping[int, str]
+        self,
+        photos: Sequence[Photo],
+        annotations: Sequence[list[_Object]],
+        labels: Mapping[int, str],
+        with_polygons: bool,
     ) -> pa.Table:
         ids = {name: id_ for id_, name in labels.items()}
         objects = [(place, each) for place, own in enumerate(annotations) for each in own]
@@ -253,22 +292,28 @@ class _Dataset:
             self._survey.warnings.add(SWAPPED_CORNERS, photos[objects[at][0]].name)
         low, high = np.minimum(low, high), np.maximum(low, high)
         if not (low == 0).any():
-            low = low - 1
+            low, to_centre = low - 1, -0.5
         else:
             # Where a maximum reaches the image's size, the numbers are the pixels' edges.
             is_inclusive = (high < np.reshape([photos[place].size[::-1] for place, _ in objects], (-1, 2))).all()
-            high = high + is_inclusive
+            high, to_centre = high + is_inclusive, is_inclusive / 2
             self._survey.notes.append("a box has a minimum of 0, so all pixels were taken to count from 0, not from 1.")
         boxes = np.hstack([low, high - low]).tolist()
+        polygons = (each.polygon if with_polygons else [] for _, each in objects)
+        shapes = (np.add(polygon, to_centre).tobytes() if polygon else None for polygon in polygons)
         rows = [
-            (place, ids[each.name], *box, None, None, *each.attributes)
-            for (place, each), box in zip(objects, boxes, strict=True)
+            (place, ids[each.name], *box, shape, None, *each.attributes)
+            for (place, each), box, shape in zip(objects, boxes, shapes, strict=True)
         ]
         return pa.Table.from_struct_array(pa.array(rows, pa.struct(_FIELDS)))
 
 
 def _stem(name: str) -> str:
     return files.stem_of(posixpath.basename(name))
+
+
+def _without_image_suffix(name: str) -> str:
+    return files.stem_of(name) if files.is_image(name) else name
 
 
 class _VocSource(LabelledPhotos):
@@ -281,14 +326,12 @@ class _VocSource(LabelledPhotos):
         self._add_columns([self._labelled(kinds.SEMANTIC)] if kinds.SEMANTIC in masks else [])
 
     def _labels(self, places: Array, columns: Sequence[Column]) -> dict[str, Any]:
-        painted = [column for column in columns if column.kind in (*kinds.IDS, kinds.INSTANCES)]
+        files_of = {**self._mask_files, kinds.INSTANCES: self._mask_files.get(kinds.INSTANCE, ())}
+        painted = [column for column in columns if files_of.get(column.kind)]
         values = super()._labels(places, [column for column in columns if column not in painted])
         objects = self._objects_of(places)
         for column in painted:
-            paths = [
-                self._mask_files[kinds.SEMANTIC if column.kind == kinds.SEMANTIC else kinds.INSTANCE][at]
-                for at in places
-            ]
+            paths = [files_of[column.kind][at] for at in places]
             if column.kind == kinds.INSTANCES:
                 is_null = objects.is_null | np.array([path is None for path in paths], bool)
                 listed = objects.take(~is_null[objects.owners])

@@ -15,7 +15,6 @@ from gtpipe.perception.io.limits import MAX_JOINTS, MAX_JSON_BYTES
 from gtpipe.perception.io.locations import absolute, is_file, is_folder, local_path
 from gtpipe.perception.io.source_files import Damage, reading
 from gtpipe.perception.io.text_files import parse_yaml, read_text
-from gtpipe.perception.labels import run_lengths
 from gtpipe.perception.labels.classes import MAX_CLASS_NUMBER, PLACEHOLDER
 from gtpipe.perception.labels.objects import VISIBLE
 from gtpipe.perception.labels.skeletons import PAIRS
@@ -423,9 +422,6 @@ def _points(values: tuple[float, ...], depth: int, size: Size) -> Array:
 
 class _YoloSource(LabelledPhotos):
     format = "yolo"
-
-    def _edges(self, shape: bytes, size: Size) -> Array:
-        return run_lengths.of_centres_in(np.frombuffer(shape).reshape(-1, 2), size)
 
     def _points(self, joints: bytes, label_id: int) -> Array:
         return np.frombuffer(joints).reshape(-1, 3)

@@ -37,7 +37,7 @@ def test_a_yolo_file_with_a_second_suffix_is_read(name, images, labels, tmp_path
         ("images/train/a.jpg", "labels/train/a.txt", "labels/val/b.txt"),
         ("a.jpg", "a.jpg.txt", "b.txt"),
         ("JPEGImages/a.jpg", "Annotations/a.xml", "Annotations/a.jpg.xml"),
-        ("JPEGImages/a.jpg", "Annotations/a.xml", "Annotations/more/b.xml"),
+        ("JPEGImages/a.jpg", "Annotations/a.xml", "Annotations/val/a.xml"),
         ("JPEGImages/a.jpg", "Annotations/a.xml", "SegmentationObject/b.png"),
     ],
 )

@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 from photo_sets import HEIGHT, WIDTH, box_of, photo, voc_xml, write
-from PIL import Image
+from PIL import Image, ImageDraw
 
 import gtpipe
 from gtpipe.errors import DataError
@@ -126,3 +126,47 @@ def test_damaged_xml_is_named_or_skipped(tmp_path, content, cause):
     with pytest.raises(DataError, match=f"b.xml: .*{cause}"):
         gtpipe.open(tmp_path)
     assert [(row["file"], row["boxes2d"]) for row in gtpipe.open(tmp_path, on_error="skip")] == [("a.jpg", [])]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("train", "val", "lists"),
+    [
+        ("images/train/a.png annotations/train/a.xml", "images/val/a.png annotations/val/a.xml", ""),
+        ("images/a.png Annotations/train/a.xml", "images/b.png Annotations/val/b.xml", ""),
+        ("images/a.png labels/a.xml", "images/b.png labels/b.xml", "a b"),
+        ("JPEGImages/x/y/a.png Annotations/x/y/a.xml", "JPEGImages/z/a.png Annotations/z/a.xml", "x/y/a z/a"),
+        ("a.png a.xml", "day2/a.png day2/a.xml", "a day2/a.png"),
+    ],
+)
+def test_xml_files_in_other_folders(tmp_path, train, val, lists):
+    expected = {}
+    for at, (split, (image, xml)) in enumerate({"train": train.split(), "val": val.split()}.items()):
+        photo(tmp_path / image), write(tmp_path / xml, voc_xml([(split, 1, 1, 5, 5)]))
+        if lists:
+            write(tmp_path / f"ImageSets/Main/{split}.txt", lists.split()[at])
+        expected[image] = split, split
+    write(tmp_path / "classes.txt", "train\nval"), write(tmp_path / "tools/settings.xml", "<settings/>")
+    assert {row["file"]: (row["split"], row["boxes2d"][0]["label"]) for row in gtpipe.open(tmp_path)} == expected
+
+
+def test_each_split_may_have_its_own_masks(tmp_path):
+    for split, width in ("train", 5), ("val", 9):
+        photo(tmp_path / split / "JPEGImages/a.jpg")
+        write(tmp_path / split / "Annotations/a.xml", voc_xml([("cat", 1, 1, width, 1)]))
+        mask = np.zeros((HEIGHT, WIDTH), np.uint8)
+        mask[0, :width] = 1
+        Image.fromarray(mask).save(write(tmp_path / split / "SegmentationObject/a.png", b""))
+    assert [row["instance"].numpy().sum() for row in gtpipe.open(tmp_path)] == [5, 9]
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_polygon_counts_its_pixels_as_its_box_does(tmp_path, first):
+    vertices = [(0, 4), (20, 4), (20, 24)]
+    tags = (f"<x{at}>{x + first}</x{at}><y{at}>{y + first}</y{at}>" for at, (x, y) in enumerate(vertices, 1))
+    objects = [("cat", *(first + each for each in (0, 4, 20, 24)), "<polygon>", *tags, "</polygon>")]
+    photo(tmp_path / "a.jpg"), write(tmp_path / "a.xml", voc_xml(objects))
+    ImageDraw.Draw(expected := Image.new("L", (WIDTH, HEIGHT))).polygon(vertices, 1)
+    [row] = gtpipe.open(tmp_path)
+    np.testing.assert_array_equal(row["instance"].numpy(), expected)
+    assert box_of(row["boxes2d"][0]) == [0, 4, 21, 21] and row["instances"][0]["label"] == "cat"
