@@ -27,6 +27,7 @@ from typing import Any, ClassVar, Self, dataclass_transform
 from gtpipe._arguments import coerce, describe
 from gtpipe.errors import PipelineError, UsageError, suggest
 from gtpipe.perception.model.element_type import Array
+from gtpipe.perception.model.location import Location
 from gtpipe.perception.model.schema import match_name
 from gtpipe.pipelines.trace import Flow
 from gtpipe.pipelines.trace.rng import SameFor
@@ -165,6 +166,18 @@ class Step(ABC):
     def for_samples(self, views: Sequence[str], stride: int) -> "Step":
         """The step as a loader runs it whose samples have these views, and frames that many steps apart."""
         return self
+
+    def for_classes(self) -> "Step | None":
+        """The part of the step that renames or removes whole classes, if it has one."""
+        return None
+
+    def sources(self) -> Sequence[Location]:
+        """The paths of the sources that it reads beside the job's."""
+        return ()
+
+    def fingerprint(self) -> str | None:
+        """A string that changes with whatever decides its result beside its settings. None if that cannot be known."""
+        return ""
 
     def keeps_size(self, flow: Flow) -> bool:
         """Whether it leaves the frames of this flow at their size."""

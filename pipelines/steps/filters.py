@@ -95,6 +95,10 @@ class FilterObjects(BuiltInStep, name="filter_objects"):
         if self.classes is None and not self.exclude and not self._tests_objects():
             raise PipelineError("Give a test, such as 'classes' or 'min_pixels'.")
 
+    def for_classes(self) -> "FilterObjects | None":
+        tests_classes = self.classes is not None or self.exclude
+        return FilterObjects(classes=self.classes, exclude=self.exclude) if tests_classes else None
+
     def _tests_objects(self) -> bool:
         """Whether it has a test that can tell two objects of one class apart."""
         optional = self.min_pixels, self.min_visibility, self.max_distance

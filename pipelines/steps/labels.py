@@ -84,6 +84,9 @@ class RemapLabels(BuiltInStep, name="remap_labels"):
             table = self._label_table(column) if is_renumbered else column.label_table
             _relabel(flow, flow.column(column.name), new_names, ids, table)
 
+    def for_classes(self) -> Step:
+        return self
+
     def _columns(self, flow: Flow) -> list[Column]:
         def is_labelled(column: Column) -> bool:
             return bool(column.labels) or (column.label_table is LabelTable.SEEN and _has_classes(column))
@@ -125,6 +128,9 @@ class PinClasses(Step):
     def apply(self, flow: Flow) -> None:
         for column in flow.usable(flow):
             self.pin(flow, column)
+
+    def for_classes(self) -> Step:
+        return self
 
     def pin(self, flow: Flow, column: Column) -> None:
         """Renumber one column's classes as the list says."""

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
@@ -19,6 +19,7 @@ from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.image_values import BYTE_SCALE, NORMALIZED
 from gtpipe.perception.model.links import share_a_camera
+from gtpipe.perception.model.location import Location
 from gtpipe.perception.model.schema import Column, match_name
 from gtpipe.perception.views.splits import SPLIT, has_splits
 from gtpipe.pipelines.steps.composites.columns import (
@@ -89,6 +90,12 @@ class Background(RandomStep, name="background"):
     def photos(self) -> Photos:
         assert isinstance(self.source, Photos)  # it is, once the settings are checked
         return self.source
+
+    def sources(self) -> Sequence[Location]:
+        return self.photos.paths
+
+    def fingerprint(self) -> str | None:
+        return self.photos.fingerprint()
 
     def apply(self, flow: Flow) -> None:
         has_alpha = any(each.name not in flow.state.provisional for each in flow.of_kind(kinds.ALPHA))

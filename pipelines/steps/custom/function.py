@@ -28,6 +28,9 @@ class FunctionStep(TensorStep):
         self.function = function
         self._refuse_unknown_arguments([*COMMON_SETTINGS, "numpy", *settings])
 
+    def fingerprint(self) -> None:
+        """A user's function can depend on anything."""
+
     def _refuse_unknown_arguments(self, settings: Iterable[str]) -> None:
         try:
             parameters = inspect.signature(self.function, follow_wrapped=False).parameters
