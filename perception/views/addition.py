@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import functools
-import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,14 +11,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gtpipe.errors import ArgumentError
-from gtpipe.perception.io.relative_paths import without_folders
 from gtpipe.perception.io.source_files import printable
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.captures import Captures, Key, Source, all_records
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.history import HISTORIES, Histories, merged_histories
 from gtpipe.perception.model.location import Location
-from gtpipe.perception.model.provenance import Provenance, pipelines
+from gtpipe.perception.model.provenance import Provenance
 from gtpipe.perception.model.schema import Schema
 from gtpipe.perception.store import StoreSource
 from gtpipe.perception.store.appender import Appender, Base
@@ -33,24 +31,18 @@ from gtpipe.perception.views.scenes import record_scenes
 from gtpipe.perception.views.splits import LEAK, SPLIT, SplitView, all_in_train, has_splits, without_null_splits
 from gtpipe.perception.views.splitting import SplitOptions, with_splits
 
-_OR_MERGE = "To have both in one dataset, give them as two sources and write a new one."
-# Older datasets do not record these settings, and their steps worked as with these values.
-_UNRECORDED_SETTINGS = {"probability": 1.0, "mask_fill": 0, "jitter": 0.0, "scale": 1.0, "inside": False, "sensors": []}
+OR_MERGE = "To have both in one dataset, give them as two sources and write a new one."
 
 
 class Addition:
-    """A source that is to be added to the dataset at `path`, after the pipeline that `record` describes.
+    """A source that is to be added to the dataset at `path`. Its scenes must have been recorded.
 
-    The source's scenes must have been recorded. Raises if the two have been through different steps.
+    `has_steps` says whether steps change its captures, so that they are not as the dataset has them.
     """
 
-    def __init__(self, path: Location, manifest: Manifest, source: Source, record: Mapping[str, Any]) -> None:
-        self._path, self._manifest, self._source = path, manifest, source
+    def __init__(self, path: Location, manifest: Manifest, source: Source, has_steps: bool) -> None:
+        self._path, self._manifest, self._source, self._has_steps = path, manifest, source, has_steps
         self._dataset = dataset = StoreSource(path, manifest)
-        steps = _steps(without_folders([*source.provenance, record]))
-        _check_same_steps(path, _steps(dataset.provenance), steps)
-        self._is_comparable = not steps
-        """Whether the source's captures have the content that they have in the dataset."""
         record_scenes(dataset)  # a dataset of format 1 may lack them
         self._old, self._new = Runs(dataset), Runs(source)
         self._names, self._is_new, self._is_relabelled = match_runs(self._old, self._new)
@@ -89,7 +81,7 @@ class Addition:
         old = without_null_splits(dataset) if has_splits(dataset.schema) else all_in_train(dataset)
         # In a source that is itself a merge, a null already marks a row that has no split yet.
         parts = [old, copy.copy(source if source.format == "merged" else without_null_splits(source))]
-        for part in parts if not self._is_comparable else ():
+        for part in parts if self._has_steps else ():
             part.schema = part.schema.select([SPLIT] if SPLIT in part.schema else [])
         merged = MergedSource(list(zip([self._path, next(iter(source.roots), self._path)], parts, strict=True)))
         if shares := old.schema[SPLIT].details.get("shares"):
@@ -125,10 +117,10 @@ class Addition:
         if changed := [*old_fit.joints, *old_fit.label_ids, *old_fit.renamed]:
             raise ArgumentError(
                 f"The column '{changed[0]}' of {title} has joints that {self._path} lacks, so the stored rows would "
-                f"have to be rewritten. {_OR_MERGE}"
+                f"have to be rewritten. {OR_MERGE}"
             )
         if _key_names(old) != _key_names(schema):
-            raise ArgumentError(f"The rows of {self._path} have other keys than those of {title}. {_OR_MERGE}")
+            raise ArgumentError(f"The rows of {self._path} have other keys than those of {title}. {OR_MERGE}")
         if has_splits(schema):
             merged = Schema([*merged.values(), schema[SPLIT]])
         self.notes += notes if self._added else []
@@ -178,31 +170,6 @@ def _renamed(
             yield record
         elif record["run"] in (names if SAMPLES in record else described):
             yield {**record, "run": names[record["run"]]}
-
-
-def _steps(provenance: Provenance) -> dict[str, str]:
-    """Map each pipeline that was applied, as JSON, to its steps' names. Pinning the classes does not count."""
-    lists = (each["step"] for each in pipelines(provenance) if type(each.get("step")) is list)
-    changing = ([step for step in steps if type(step) is dict and step.get("use") != "classes"] for steps in lists)
-    return {json.dumps(list(map(_stated, steps)), sort_keys=True): _uses(steps) for steps in changing if steps}
-
-
-def _stated(step: dict[str, Any]) -> dict[str, Any]:
-    return _UNRECORDED_SETTINGS | step
-
-
-def _uses(steps: list[dict[str, Any]]) -> str:
-    return ", ".join(str(step.get("use")) for step in steps)
-
-
-def _check_same_steps(path: Location, stored: Mapping[str, str], new: Mapping[str, str]) -> None:
-    if stored.keys() != new.keys():
-        old_words, new_words = (", ".join(each.values()) or "no steps" for each in (stored, new))
-        new_words = "those with other settings" if new_words == old_words else new_words
-        raise ArgumentError(
-            f"The rows of {path} went through {old_words}, but the new ones through {new_words}. "
-            f"Add them with the command and the pipeline that made the dataset. {_OR_MERGE}"
-        )
 
 
 def _key_names(schema: Schema) -> list[str]:

@@ -1,6 +1,6 @@
 """The weight of each capture: as the user gave it, or from the classes that the capture shows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
@@ -18,9 +18,6 @@ from gtpipe.pipelines.backends.cpu import serial_runner
 from gtpipe.pipelines.loader.preparing import Opened, make_plan
 from gtpipe.pipelines.plan.pipeline import Pipeline
 from gtpipe.pipelines.runtime.runner import naming_unreadable
-from gtpipe.pipelines.steps.declaration import Step
-from gtpipe.pipelines.steps.filters import FilterObjects
-from gtpipe.pipelines.steps.labels import PinClasses, RemapLabels
 
 WeightsLike = Literal["class"] | npt.ArrayLike | Sequence[npt.ArrayLike]
 
@@ -88,7 +85,7 @@ def classes_shown(opened: Opened, rows: Array, pipeline: Pipeline) -> Array:
 
     Only the steps that rename or remove whole classes are applied, so the result holds for every epoch.
     """
-    steps = Pipeline(list(_class_steps(pipeline.steps)), origin=pipeline.origin)
+    steps = Pipeline([part for step in pipeline.steps if (part := step.for_classes())], origin=pipeline.origin)
     columns = _classed_columns(make_plan(steps, opened.subset, []).offered)
     plan = make_plan(steps, opened.subset, [column.name for column in columns])
     runner, numbers, pairs = serial_runner(opened.subset.whole, plan), dict[str, int](), [np.empty((2, 0), np.int32)]
@@ -101,14 +98,6 @@ def classes_shown(opened: Opened, rows: Array, pipeline: Pipeline) -> Array:
             places, classes = found["row"].to_numpy() + start, own[pc.index_in(found["name"], names).to_numpy()]
             pairs.append(np.array([places, classes], np.int32))
     return np.concatenate(pairs, axis=1)
-
-
-def _class_steps(steps: Sequence[Step]) -> Iterator[Step]:
-    for step in steps:
-        if isinstance(step, RemapLabels | PinClasses):
-            yield step
-        elif isinstance(step, FilterObjects) and (step.classes is not None or step.exclude):
-            yield FilterObjects(classes=step.classes, exclude=step.exclude)
 
 
 def _classed_columns(schema: Schema) -> list[Column]:

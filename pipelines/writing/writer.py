@@ -29,7 +29,7 @@ from gtpipe.perception.model.provenance import Provenance
 from gtpipe.perception.model.schema import KEYS, Schema
 from gtpipe.perception.readers.base import skips_damage
 from gtpipe.perception.views.addition import Addition
-from gtpipe.perception.views.capture_samples import sample_records
+from gtpipe.perception.views.capture_samples import is_changed, sample_records
 from gtpipe.perception.views.scenes import record_scenes
 from gtpipe.perception.views.splits import SPLIT, check_no_leak, has_splits
 from gtpipe.perception.views.splitting import SplitOptions, with_splits
@@ -39,12 +39,11 @@ from gtpipe.pipelines.backends.cpu import serial_runner
 from gtpipe.pipelines.plan.describe import plan_text
 from gtpipe.pipelines.plan.pipeline import load_pipeline
 from gtpipe.pipelines.plan.plan import Plan
-from gtpipe.pipelines.steps import FunctionStep
-from gtpipe.pipelines.steps.composites import Background
 from gtpipe.pipelines.writing import balance
 from gtpipe.pipelines.writing.executors import choose_executor
 from gtpipe.pipelines.writing.options import ARROW, ProcessOptions
 from gtpipe.pipelines.writing.output import Output
+from gtpipe.pipelines.writing.same_steps import check_same_steps
 from gtpipe.pipelines.writing.shards import BECAUSE_STRICT, Shards, Tracker, Written
 
 
@@ -95,7 +94,6 @@ class Writer:
         self._started = time.perf_counter()
         self._options = options
         self._pipeline = load_pipeline(options.pipeline, options.classes)
-        self._photos = [step.photos for step in self._pipeline.all_steps if isinstance(step, Background)]
         self._executor = choose_executor(options, self._pipeline)
         self.output = Output(options)
         self._splits = SplitOptions.checked(options.split, options.split_seed, options.split_by, options.resplit)
@@ -108,6 +106,10 @@ class Writer:
         self._addition: Addition | None = None
         self._whole: Source | None = None
         """The source before the choice of rows, if only some are written."""
+        self._rows: Array | None = None
+        """The rows of `_whole` that were chosen."""
+        self._has_default_shares = False
+        """Whether the splits follow shares that the user did not give, whose flaws are no reason to fail --strict."""
         self._has_split_whole = False
         self._is_part_of_a_split = False
         """Whether the rows are only some of those that this call has split."""
@@ -118,7 +120,7 @@ class Writer:
 
         It gives the `cache_folder` to open them with.
         """
-        sources = [*sources, *(path for photos in self._photos for path in photos.paths)]
+        sources = [*sources, *(path for step in self._pipeline.all_steps for path in step.sources())]
         self.output.check_free(sources)
         caches = sources and self.output.is_2d and self._executor.is_local and not self._options.dry_run
         with temporary_folder() if caches else contextlib.nullcontext() as cache_folder, self._executor.running():
@@ -132,7 +134,9 @@ class Writer:
             return self._attempt(self._choose(subset), subset.columns, needs_every_split=False)
         whole = _with_scenes(subset.whole)
         if self.output.base:
-            self._addition = Addition(self.output.path, self.output.base, whole, self._record)
+            path, base, applied = self.output.path, self.output.base, without_folders([*whole.provenance, self._record])
+            check_same_steps(path, base.provenance, applied)
+            self._addition = Addition(path, base, whole, is_changed(applied))
             split_whole = self._addition.split_source(self._splits)
             self._choose(replace(subset, whole=split_whole))
             source = SomeRows(split_whole, self._addition.new_rows(self._rows))
@@ -153,7 +157,7 @@ class Writer:
             return subset
         whole, self._has_split_whole = _with_scenes(subset.whole), True
         self._is_part_of_a_split = bool(self._splits.shares) or not has_splits(whole.schema)
-        self._complain = self._warn if self._splits.shares or has_splits(whole.schema) else self._notes.append
+        self._has_default_shares = not (self._splits.shares or has_splits(whole.schema))
         return replace(subset, whole=with_splits(whole, self._splits, self.output.default_split))
 
     def _choose(self, subset: Subset) -> Source:
@@ -166,8 +170,7 @@ class Writer:
     def _write_every_split(self, source: Source, columns: Sequence[str] | None, split: Callable[..., Source]) -> Result:
         """Split a source so that no new split is empty, and write it."""
         splits_anew = bool(self._splits.shares or self._splits.resplit or not has_splits(source.schema))
-        # Shares that the user did not give, such as a format's default, are no reason to fail --strict.
-        self._complain = self._notes.append if splits_anew and not self._splits.shares else self._warn
+        self._has_default_shares = splits_anew and not self._splits.shares
         try:
             return self._attempt(split(source), columns, needs_every_split=splits_anew)
         except _EmptiedSplitError as error:
@@ -244,17 +247,13 @@ class Writer:
 
     def _job_name(self, shards: Shards, columns: Sequence[str] | None) -> str | None:
         """Hash all that decides the shards' content, so that a later call can resume. None if it cannot be known."""
-        # A user's function can depend on anything.
-        if self._options.dry_run or any(isinstance(step, FunctionStep) for step in self._pipeline.all_steps):
+        if self._options.dry_run:
             return None
-        fingerprints, output = (
-            [shards.source.fingerprint(), *(each.fingerprint() for each in self._photos)],
-            self.output,
-        )
-        if None in fingerprints:
+        output, of_steps = self.output, [step.fingerprint() for step in self._pipeline.all_steps]
+        if None in of_steps or (of_source := shards.source.fingerprint()) is None:
             return None
-        facts = [*fingerprints, columns, self._record, shards.size, self._executor.backend, shards.skips, shards.strict]
-        facts += [output.format, output.layout.value, repr(output.export_options)]
+        facts = [of_source, of_steps, columns, self._record, shards.size, self._executor.backend, shards.skips]
+        facts += [shards.strict, output.format, output.layout.value, repr(output.export_options)]
         facts += [self._addition.identity] if self._addition else []
         return xxhash.xxh3_128_hexdigest(json.dumps(facts).encode())
 
@@ -275,8 +274,9 @@ class Writer:
                 f"None of the chosen captures is in the split '{empty[0]}', since each has the split that it has in "
                 "the whole source. `resplit=True` would split only the chosen ones."
             )
+        complain = self._notes.append if self._has_default_shares else self._warn
         for message in balance.complaints(done.splits, shards.source):
-            self._complain(message)
+            complain(message)
 
     def _warn(self, message: str) -> None:
         """Issue a warning once, or under --strict raise it."""
