@@ -301,8 +301,8 @@ def open(
     What gtpipe works around, such as a missing image, is issued as a `GtpipeWarning`.
 
     Args:
-        src: a Perception run, a folder of runs, a gtpipe dataset or files of tensors, on a disk or in a bucket;
-            or a `Dataset`; or a list of any of these, which are merged.
+        src: a renderer's run, a folder of runs, photos and their labels, a gtpipe dataset or files of tensors, on a
+            disk or in a bucket; or a `Dataset`; or a list of any of these, which are merged.
         columns: the columns to show besides the keys, in any letter case. By default, all.
         split: take only the captures of this split, such as "val". By default, or with "all", every capture.
         on_error: "stop" at a file that is found damaged on opening, or "skip" it with a warning.
