@@ -10,7 +10,8 @@ from functools import cached_property
 from gtpipe.perception.io.locations import files_in, folders_in, is_file, is_folder, may_enter, names_in, real
 from gtpipe.perception.io.source_files import is_litter
 from gtpipe.perception.model.location import Location
-from gtpipe.perception.store.names import EXPORT_LIST
+from gtpipe.perception.store import is_store
+from gtpipe.perception.store.names import EXPORT_LIST, MANIFESTS
 
 IMAGE_SUFFIXES = ".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff"
 IMAGE_FOLDERS, LABEL_FOLDERS = ("jpegimages", "images"), ("annotations", "labels")
@@ -81,7 +82,7 @@ class _Listing:
     def __init__(self, folder: Location) -> None:
         self.path, self.folders, self.files = folder, set[str](), set[str]()
         names = set(names_in(folder)) if is_folder(folder) else set()
-        self.is_export = EXPORT_LIST in names
+        self.is_gtpipes = EXPORT_LIST in names or (MANIFESTS.rstrip("/") in names and is_store(folder))
         if names:
             self.folders, self.files = set(subfolders(folder)), set(files_in(folder))
             links = names - self.files - self.folders
@@ -144,12 +145,12 @@ class Folders:
     def walk(self, top: Location, folder: str = "") -> Iterator[str]:
         """Yield the paths of the files in a folder, at any depth.
 
-        A folder that links lead to again is passed over, and so is an export that gtpipe wrote inside.
+        A folder that links lead to again is passed over, and so is what gtpipe wrote inside.
         """
         start, waiting, seen = folder, [folder], set()
         while waiting:
             listing = self._listing(top, folder := waiting.pop())
-            if real(listing.path) not in seen and (folder == start or not listing.is_export):
+            if real(listing.path) not in seen and (folder == start or not listing.is_gtpipes):
                 seen.add(real(listing.path))
                 yield from self.files(top, folder)
                 waiting += [posixpath.join(folder, name) for name in sorted(listing.folders, reverse=True)]

@@ -185,7 +185,7 @@ class _Dataset:
 
     def _label_folders(self) -> dict[str, _Folder]:
         """The folder of each XML file."""
-        found = {}
+        found: dict[str, _Folder] = {}
         for top in _holders(self._root):
             xmls = filter(_is_xml, self._folders.walk(self._root, top.holder))
             for path, own in itertools.groupby(xmls, posixpath.dirname):
