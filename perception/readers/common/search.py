@@ -56,7 +56,7 @@ def _sources_of(path: Location) -> list[Found]:
         if len(sole := _outermost(users)) == 1 and _is_scope(sole, Scope.SOLE):
             return sole
         with storage_errors(path):
-            if not below and (last := _sources_at(path, is_last=True)):
+            if not users and (last := _sources_at(path, is_last=True)):
                 return last
         raise _no_dataset(path, _outermost(list(below)))
     return sorted(inside, key=lambda found: found.path.parts) or here

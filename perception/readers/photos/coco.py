@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import itertools
+import posixpath
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -26,7 +27,7 @@ from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.location import Location
 from gtpipe.perception.readers.base import Reader, ReadOptions, Scope
 from gtpipe.perception.readers.common.class_names import class_name
-from gtpipe.perception.readers.photos import files
+from gtpipe.perception.readers.photos import files, voc, yolo
 from gtpipe.perception.readers.photos.labelled import OBJECT_FIELDS, LabelledPhotos, numbered_joints, template_of
 from gtpipe.perception.readers.photos.survey import IN_TWO_SPLITS, MISSING_IMAGES, Photo, Survey
 
@@ -43,6 +44,10 @@ _SAMPLED_NAMES = 20
 _NO_BOX = (np.nan,) * 4
 _JOINED_AT_ONCE = 10_000
 _LEFT_OUT, _NO_IMAGE, _UNMATCHED = -1, -2, -3
+_OTHER_FORMATS = (
+    ("YOLO", yolo.YoloReader(), yolo.is_label_file, "a data.yaml"),
+    ("Pascal VOC", voc.VocReader(), voc.is_xml, "the folder of XML files"),
+)
 
 
 class _Image(msgspec.Struct, gc=False):
@@ -109,7 +114,21 @@ class CocoReader(Reader):
         for file in sorted(chosen, key=lambda file: (*files.USUAL_SPLITS, None).index(_split_of(file))):
             with reading(file):
                 reading_all.add(file)
-        return reading_all.source()
+        source = reading_all.source()
+        if is_folder(path):
+            _refuse_partial_copy(path, survey, chosen[0], len(source))
+        return source
+
+
+def _refuse_partial_copy(folder: Location, survey: Survey, file: Location, count: int) -> None:
+    """Raise if another format labels more of the folder's images. Users often convert only `val`, to score it."""
+    for name, reader, is_label_file, remedy in _OTHER_FORMATS:
+        names = map(posixpath.basename, survey.folders.walk(folder))
+        if reader.find(folder) and (labelled := sum(map(is_label_file, names))) > count:
+            raise DataError(
+                f"{folder} has {labelled:,} label files of {name}, but COCO's labels cover only {count:,} of its "
+                f"images. Give the labels that you mean as the source: {remedy}, or {file}."
+            )
 
 
 def _label_files(path: Location) -> list[Location]:
@@ -283,9 +302,8 @@ class _Files:
         parts += [own.name] * bool(_split_of(file))
         parts += [each for each in files.subfolders(top) if files.split_of_folder(each) == (_split_of(file) or "")]
         paths = [path for part in parts if part for path in (part, f"images/{part}", f"{part}/images", f"{part}/data")]
-        paths += [
-            f"{own.name}/images/{part}" for part in parts if own != survey.root
-        ]  # an export of CVAT for each split
+        if own != survey.root:  # an export of CVAT for each split
+            paths += [f"{own.name}/images/{part}" for part in parts]
         found = [survey.folders.find(top, path) for path in (*paths, "images", "data", "JPEGImages")]
         folders = [top / path for path in dict.fromkeys(filter(None, found))] + [top]
         folders += [] if survey.options.images else [file.parent]

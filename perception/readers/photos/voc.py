@@ -98,7 +98,7 @@ def _holders(root: Location) -> Iterator[_Folder]:
         if _are_annotations(root / part, files.with_suffix(root / part, ".xml")):
             yield _Folder(part, part, "")
         for folder in files.named(root / part, files.subfolders(root / part), *files.LABEL_FOLDERS):
-            if _are_annotations(folder, filter(_is_xml, files.Folders().walk(folder))):
+            if _are_annotations(folder, filter(is_xml, files.Folders().walk(folder))):
                 yield _Folder(part, _joined(part, folder.name), "")
 
 
@@ -107,7 +107,7 @@ def _are_annotations(folder: Location, xmls: Iterable[str]) -> bool:
     return any(is_file(file) and _ROOT_TAG.search(files.start_of(file)) for file in sample)
 
 
-def _is_xml(name: str) -> bool:
+def is_xml(name: str) -> bool:
     return name.casefold().endswith(".xml")
 
 
@@ -187,7 +187,7 @@ class _Dataset:
         """The folder of each XML file."""
         found: dict[str, _Folder] = {}
         for top in _holders(self._root):
-            xmls = filter(_is_xml, self._folders.walk(self._root, top.holder))
+            xmls = filter(is_xml, self._folders.walk(self._root, top.holder))
             for path, own in itertools.groupby(xmls, posixpath.dirname):
                 if _are_annotations(self._root, names := list(own)) or top.holder != top.part:
                     found |= dict.fromkeys(names, top._replace(below=path.removeprefix(top.holder).lstrip("/")))

@@ -226,7 +226,11 @@ class _Dataset:
         labelled = {splits[image] for image, name in labels.items() if name}
         for split in sorted(set(splits.values()) - labelled, key=str):
             survey.warnings.add("a split has no label file, so its objects are unknown", split or survey.name)
-        if blank := sum(not name and splits[image] in labelled for image, name in labels.items()):
+        unknown = {image for image, name in labels.items() if not name and splits[image] not in labelled}
+        for image in (image for image, name in labels.items() if not name and self._has_other_labels(*image)):
+            survey.warnings.add("images are labelled only in XML or JSON, so their objects are unknown", image[1])
+            unknown.add(image)
+        if blank := sum(not name for name in labels.values()) - len(unknown):
             survey.notes.append(f"{blank:,} images have no label file, which in YOLO means that they show no object.")
 
         def read(image: _Image) -> tuple[Size, list[tuple[Any, ...]]]:
@@ -237,7 +241,7 @@ class _Dataset:
         photos, objects = list[Photo](), list[tuple[Any, ...]]()
         for image, (size, own) in survey.read_all(read, list(splits)):
             objects += [(len(photos), *each) for each in own]
-            file = image[0] / (labels[image] or "") if splits[image] in labelled else None
+            file = None if image in unknown else image[0] / (labels[image] or "")
             photos.append(Photo(*image, size, splits[image], file))
         table = pa.Table.from_struct_array(pa.array(objects, pa.struct(OBJECT_FIELDS)))
         seen = {each[1] for each in objects}
@@ -342,6 +346,12 @@ class _Dataset:
         stems = files.stem_of(image), image, f"{files.stem_of(image)}.txt"
         paths = (path for stem in stems for path in (_mirrored(f"{stem}.txt", _IMAGES, _LABELS), f"{stem}.txt"))
         return next(filter(None, (self._folders.find(top, path) for path in paths)), None)
+
+    def _has_other_labels(self, top: Location, image: str) -> bool:
+        """Whether it has a file in another of LabelImg's formats, between which one click switches."""
+        stem = files.stem_of(image)
+        stems = stem, *(_mirrored(stem, _IMAGES, folder) for folder in files.LABEL_FOLDERS)
+        return any(self._folders.find(top, each + suffix) for each in stems for suffix in (".xml", ".json"))
 
     def _check_label_files(self, labels: dict[_Image, str | None]) -> None:
         """Warn of label files that no image has, since a renamed image would silently become background."""

@@ -67,3 +67,38 @@ def test_swapped_corners_are_put_in_order(tmp_path):
     for source in tmp_path.iterdir():
         (message,) = reported(source)
         assert boxes(source) == [[BOX, BOX]] and "corners swapped" in message and "1 more" in message
+
+
+@pytest.mark.parametrize(
+    ("folder", "suffix", "label", "own"),
+    [("labels", "txt", LINE, "data.yaml"), ("Annotations", "xml", XML, "Annotations")],
+    ids=["yolo", "voc"],
+)
+def test_a_part_that_was_converted_to_coco_does_not_stand_for_the_whole(folder, suffix, label, own, tmp_path):
+    photo(tmp_path / "images/a.jpg")
+    file = coco(tmp_path, [[]], names=["images/a.jpg"], file="instances_val.json")
+    write(tmp_path / "data.yaml", "train: images\nnames: [cat]")
+    write(tmp_path / folder / f"a.{suffix}", label)
+    assert len(gtpipe.open(tmp_path)) == 1
+    photo(tmp_path / "images/b.jpg"), write(tmp_path / folder / f"b.{suffix}", label)
+    with pytest.raises(gtpipe.DataError, match=r"has 2 label files of .* only 1 of .*instances_val"):
+        gtpipe.open(tmp_path)
+    assert boxes(tmp_path / own) == [[BOX]] * 2 and boxes(file) == [[]]
+
+
+@pytest.mark.parametrize(
+    ("images", "labels", "other"),
+    [
+        ("", "", "b.xml"),
+        ("", "", "b.json"),
+        ("images", "labels", "labels/b.xml"),
+        ("images", "labels", "Annotations/b.xml"),
+    ],
+)
+def test_an_image_that_only_another_format_labels_is_not_background_in_yolo(images, labels, other, tmp_path):
+    for name in "abc":
+        photo(tmp_path / images / f"{name}.jpg")
+    write(tmp_path / labels / "a.txt", LINE), write(tmp_path / "classes.txt", "cat")
+    write(tmp_path / other, XML if other.endswith(".xml") else "[]")
+    counts = {row["file"][-5]: row["boxes2d"] and len(row["boxes2d"]) for row in gtpipe.open(tmp_path)}
+    assert counts == {"a": 1, "b": None, "c": []}
