@@ -12,7 +12,7 @@ from gtpipe.pipelines.steps.photometric import ImageStep
 from gtpipe.pipelines.steps.values import image_for
 from gtpipe.pipelines.trace import NOTHING, Flow, Host, Size, Symbol, per_channel
 from gtpipe.pipelines.trace.expressions import uniform
-from gtpipe.pipelines.transforms.covering import Cover
+from gtpipe.pipelines.transforms.occlusion.rectangles import Rectangles
 
 _DRAWS_FOR_EACH = 4
 
@@ -54,10 +54,10 @@ class RandomErasing(ImageStep, name="random_erasing"):
             return image
         draws = flow.draws(_DRAWS_FOR_EACH * self.count)
         corners = Host(self._corners, draws, size.values, flow.pixel_size(column), flow.chosen() or NOTHING)
-        cover = Cover(flow, corners, self.count)
-        is_hidden = cover.pixels(column)
+        rectangles = Rectangles(flow, corners, self.count)
+        is_hidden = rectangles.pixels(column)
         if self.labels == "update" and flow.output_name(self.output, column.name) == column.name:
-            cover.update_labels(column, self.mask_fill)
+            rectangles.update_labels(column, self.mask_fill)
         if isinstance(self.fill, str):
             return (uniform(flow, image) * 256).floor().where(is_hidden, image)
         return image.like(per_channel(*checked_color("fill", self.fill))).where(is_hidden, image)

@@ -12,7 +12,6 @@ from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column
 from gtpipe.pipelines.steps.composites import columns
-from gtpipe.pipelines.steps.composites.occlusion import occlude
 from gtpipe.pipelines.steps.declaration import setting
 from gtpipe.pipelines.steps.filters import class_names
 from gtpipe.pipelines.steps.geometric import rounded
@@ -24,6 +23,7 @@ from gtpipe.pipelines.transforms.geometry.follow import follow
 from gtpipe.pipelines.transforms.geometry.warp import Traits, Warp, scalings
 from gtpipe.pipelines.transforms.mask_statistics import Relatives, TracedMask, relatives_of
 from gtpipe.pipelines.transforms.objects import listed_in, with_labels
+from gtpipe.pipelines.transforms.occlusion.pixels import occlude
 from gtpipe.pipelines.transforms.views import views
 from gtpipe.sentis.enums import DataType
 
@@ -79,8 +79,9 @@ class CopyPaste(RandomStep, name="copy_paste"):
         parts = Host(_part_counts, pasted, draws)
         own_new, pasted_new = columns.with_new_ids(flow, mask, [own_ids, other_ids], parts)
 
-        occlude(flow, mask, is_pasted)
-        occlude(other, mask, (other_ids != 0) & ~is_pasted, keeps_unpainted=False)
+        has_pasted = Host(lambda parts: parts > 1, parts)
+        occlude(flow, mask, is_pasted, has_pasted)
+        occlude(other, mask, (other_ids != 0) & ~is_pasted, has_pasted, keeps_unpainted=False)
         for column in (each for each in joined if columns.is_usable_in_all(flow, each.name, [other])):
             if not column.is_tensor:
                 own = Host(columns.renumbered, flow.objects(column.name), parts, number=0, kind=column.kind)

@@ -1,5 +1,7 @@
 """`background`, `copy_paste` and `mosaic`, on scenes of rectangles whose ids say which scene they come from."""
 
+import json
+
 import cv2
 import numpy as np
 import pytest
@@ -284,6 +286,32 @@ def test_the_nearer_surface_wins(pair):
     states = [[point["state"] for point in each["points"][:3]] for each in row["keypoints"]]
     assert states == [[1, 2, 2], [2, 1, 2], [2, 2, 2], [2, 2, 2]]
     assert [each["points"][0]["position"] is None for each in row["keypoints"]] == [False, True, True, True]
+
+
+@pytest.mark.parametrize("scale", [1, 2])
+def test_an_object_without_a_mask_is_judged_by_its_box(tmp_path, scale):
+    def polygon(x, y, width, height):
+        return {"segmentation": [[x, y, x + width, y, x + width, y + height, x, y + height]]}
+
+    pasted, painted = [0, 0, 20, 20], [40, 30, 8, 8]
+    hidden, touched, clear = ([0, 0, 20, 20], [5, 6, 7, 8]), ([0, 0, 21, 20], [19, 19, 9, 9]), ([20, 0, 9, 9],)
+    objects = [(1, box, {}) for box in (*hidden, *touched, *clear)]
+    objects += [(1, painted, polygon(*painted)), (2, pasted, polygon(*pasted))]
+    for number in 1, 2:
+        Image.new("RGB", (WIDTH, HEIGHT), (number, 0, 0)).save(tmp_path / f"{'ab'[number - 1]}.png")
+    content = {
+        "images": [{"id": at, "file_name": f"{name}.png", **SIZE} for at, name in enumerate("ab", 1)],
+        "annotations": [
+            {"id": at, "image_id": image, "category_id": 1, "bbox": box, **mask}
+            for at, (image, box, mask) in enumerate(objects, 1)
+        ],
+        "categories": [{"id": 1, "name": "crate"}],
+    }
+    (tmp_path / "instances.json").write_text(json.dumps(content))
+    steps = step("resize", scale=scale), step("copy_paste", share=1)
+    [row] = (each for each in run(tmp_path / "instances.json", *steps) if each["rgb"][-1, -1, 0] == 1)
+    expected = np.multiply([*touched, *clear, painted, pasted], scale)
+    np.testing.assert_array_equal(list(boxes_by_id(row["boxes2d"]).values()), expected)
 
 
 def test_a_joint_just_beside_its_object_is_hidden_with_it(tmp_path):

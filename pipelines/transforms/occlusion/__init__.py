@@ -1,0 +1,1 @@
+"""What labels become when something hides a part of the image: rectangles, or any pixels."""
