@@ -11,6 +11,7 @@ from gtpipe.errors import DataError
 from gtpipe.perception.labels.axes import OPENCV, UNITY_WORLD, Axes
 from gtpipe.perception.labels.distortion import MOST_COEFFICIENTS, Distortion
 from gtpipe.perception.labels.geometry import along_edges, rotation_matrix
+from gtpipe.perception.labels.poses import inverted
 from gtpipe.perception.labels.records import numbers, vectors
 from gtpipe.perception.model.element_type import Array
 
@@ -22,7 +23,7 @@ UNITY_NAMES = {PERSPECTIVE: "Perspective", ORTHOGRAPHIC: "Isometric", FISHEYE: "
 PROJECTIONS = {name.casefold(): ours for ours, unitys in UNITY_NAMES.items() for name in (ours, unitys)}
 """Our name for each of Unity's, in lower case."""
 
-_NUMBERS = "width", "height", "fx", "fy", "cx", "cy"
+INTRINSICS = "width", "height", "fx", "fy", "cx", "cy"
 
 
 class Camera:
@@ -41,13 +42,13 @@ class Camera:
     def of(cls, record: Mapping[str, Any] | None, axes: Axes = UNITY_WORLD) -> Self:
         """One camera, from a row's value. A null gives a camera that has no rays."""
         record = record or {}
-        fields = dict(zip(_NUMBERS, np.array([record.get(name) for name in _NUMBERS], float), strict=True))
+        fields = dict(zip(INTRINSICS, np.array([record.get(name) for name in INTRINSICS], float), strict=True))
         return cls(fields | {"projection": np.array(record.get("projection"), object)}, record, axes)
 
     @classmethod
     def of_batch(cls, records: pa.StructArray, axes: Axes = UNITY_WORLD) -> Self:
         """N cameras, from a column."""
-        return cls({name: numbers(records, name)[:, None] for name in (*_NUMBERS, "projection")}, records, axes)
+        return cls({name: numbers(records, name)[:, None] for name in (*INTRINSICS, "projection")}, records, axes)
 
     def __getitem__(self, name: str) -> Any:
         return self._fields[name]
@@ -79,7 +80,7 @@ class Camera:
     @functools.cached_property
     def has_rays(self) -> Any:
         """Whether it has a known projection, a size and intrinsics."""
-        values = np.array([self[name] for name in _NUMBERS], float)
+        values = np.array([self[name] for name in INTRINSICS], float)
         known = PERSPECTIVE, ORTHOGRAPHIC, OPENCV_BROWN, OPENCV_FISHEYE
         is_known = np.any([self["projection"] == name for name in known], axis=0)
         return is_known & np.isfinite(values).all(axis=0) & values[:4].all(axis=0)
@@ -95,13 +96,20 @@ class Camera:
         values = self._records.get(name) or ()
         return np.array(values, float) if len(values) == length else np.full(length, np.nan)
 
+    def matrices(self, in_shares: bool = False) -> Array:
+        """For N cameras, (N, 3, 3): each one's K, which gives pixels, or else shares of the frame."""
+        width, height, fx, fy, cx, cy = (self[name][:, 0] for name in INTRINSICS)
+        zero, one = np.zeros(len(fx)), np.ones(len(fx))
+        matrices = np.array([[fx, zero, cx], [zero, fy, cy], [zero, zero, one]])
+        return np.moveaxis(matrices / np.array([width, height, one])[:, None] if in_shares else matrices, -1, 0)
+
     def transform(self, old: Axes, new: Axes) -> tuple[Array, Array]:
         """The matrix and the shift that take a point from `old` to `new` axes. A direction takes only the matrix."""
         if old.space is new.space:
             return np.diag(old.signs_to(new)), np.zeros(3)
         rotation, position = self.pose
         if not new.is_world:
-            rotation, position = rotation.mT, (-rotation.mT @ position[..., None])[..., 0]
+            rotation, position = inverted(rotation, position)
         after = self.axes.signs_to(new)
         return rotation * old.signs_to(self.axes) * after[:, None], position * after
 

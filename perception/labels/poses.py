@@ -1,4 +1,4 @@
-"""Poses from right-handed renderers, as the cameras and 3D boxes of our left-handed axes."""
+"""Poses: rotations with shifts, and those of right-handed renderers as cameras and 3D boxes in our left-handed axes."""
 
 from typing import NamedTuple
 
@@ -12,6 +12,28 @@ Z_UP = [0, 2, 1]
 """Exchanging y and z turns a right-handed world or model with z up into Unity's, and back."""
 
 _ROUNDING = 1e-5
+
+
+def homogeneous(rotations: Array, shifts: Array) -> Array:
+    """The (..., 4, 4) matrices of (..., 3, 3) rotations that are followed by (..., 3) shifts."""
+    matrices = np.zeros((*shifts.shape[:-1], 4, 4))
+    matrices[..., :3, :3], matrices[..., :3, 3], matrices[..., 3, 3] = rotations, shifts, 1
+    return matrices
+
+
+def inverted(rotations: Array, shifts: Array) -> tuple[Array, Array]:
+    """The rotations and shifts that undo these, as from camera-to-world to world-to-camera."""
+    return rotations.mT, (-rotations.mT @ shifts[..., None])[..., 0]
+
+
+def with_signs(rotations: Array, signs: Array) -> Array:
+    """The same (..., 3, 3) rotations for vectors whose x, y and z are multiplied by `signs`."""
+    return np.asarray(rotations * signs * signs[:, None])
+
+
+def quaternions_with_signs(quaternions: Array, signs: Array) -> Array:
+    """As `with_signs`. A rotation's axis reverses once more where the handedness changes."""
+    return np.asarray(quaternions * [*(signs * signs.prod()), 1])
 
 
 def quaternion_of(rotation: Array) -> Array:
@@ -46,12 +68,12 @@ class Extrinsics(NamedTuple):
     @classmethod
     def from_pose(cls, rotation: npt.ArrayLike, position: npt.ArrayLike, camera: Axes) -> "Extrinsics":
         """From a camera-to-world transform."""
-        inverse = np.asarray(rotation, float).T
-        return cls.from_world(inverse, -inverse @ np.asarray(position, float), camera)
+        return cls.from_world(*inverted(np.asarray(rotation, float), np.asarray(position, float)), camera)
 
     def pose(self) -> tuple[Array, Array]:
         """The camera's position and quaternion in our world."""
-        return (-self.rotation.T @ self.shift)[Z_UP], quaternion_of(self.rotation.T[Z_UP])
+        rotation, position = inverted(self.rotation, self.shift)
+        return position[Z_UP], quaternion_of(rotation[Z_UP])
 
     def boxes(self, centres: Array, axes: Array, lengths: Array) -> tuple[Array, Array, Array]:
         """The centres, sizes and quaternions in the camera's frame of N boxes. NaN for one that is not finite.

@@ -6,11 +6,11 @@ import pyarrow as pa
 from gtpipe.errors import DataError
 from gtpipe.perception.labels.axes import Axes
 from gtpipe.perception.labels.camera import OPENCV_FISHEYE, Camera
+from gtpipe.perception.labels.poses import homogeneous, inverted
 from gtpipe.perception.labels.rigs import opencv_poses
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column
 from gtpipe.pipelines.loader.loading import key_of
-from gtpipe.pipelines.transforms.geometry import remapper
 
 
 def camera_matrices(records: pa.Table, column: Column, allows_zeros: bool) -> dict[str, Array]:
@@ -22,20 +22,14 @@ def camera_matrices(records: pa.Table, column: Column, allows_zeros: bool) -> di
             f"{key_of(records, int(has_matrix.argmin()))}: '{column.name}' is missing, orthographic or without "
             "intrinsics, so it has no matrix K. Leave such captures out, or pass missing='zeros' to take zeros."
         )
-    intrinsics = np.ascontiguousarray(remapper.camera_matrices(cameras))
+    intrinsics = np.ascontiguousarray(cameras.matrices())
     intrinsics[~has_matrix] = 0
-    rotations, positions = opencv_poses(cameras)
+    poses = opencv_poses(cameras)
     matrices = {
         "K": intrinsics,
         "distortion": cameras.distortion,
-        "camera_to_world": _rigid(rotations, positions),
-        "world_to_camera": _rigid(rotations.mT, -np.einsum("nji,nj->ni", rotations, positions)),
+        "camera_to_world": homogeneous(*poses),
+        "world_to_camera": homogeneous(*inverted(*poses)),
     }
     floats = {name: each.astype(np.float32) for name, each in matrices.items()}
     return floats | {"is_fisheye": (cameras["projection"] == OPENCV_FISHEYE)[:, 0]}
-
-
-def _rigid(rotations: Array, shifts: Array) -> Array:
-    matrices = np.tile(np.eye(4), (len(shifts), 1, 1))
-    matrices[:, :3, :3], matrices[:, :3, 3] = rotations, shifts
-    return matrices

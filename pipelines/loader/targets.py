@@ -16,6 +16,7 @@ from gtpipe.perception.labels.detections import Detector
 from gtpipe.perception.labels.geometry import rotation_matrix
 from gtpipe.perception.labels.masks import MaskReader
 from gtpipe.perception.labels.objects import Objects
+from gtpipe.perception.labels.poses import with_signs
 from gtpipe.perception.labels.skeletons import Joints
 from gtpipe.perception.model import kinds, links
 from gtpipe.perception.model.captures import Key
@@ -134,7 +135,7 @@ class TargetMaker:
             boxes, signs = Objects.of(records[column.name]), Axes.of(column).signs_to(OPENCV)
             places = boxes.find(found.keys)
             centres, sizes, quaternions = (each[places[places >= 0]] for each in boxes.poses)
-            rotations = rotation_matrix(quaternions) * np.outer(signs, signs)
+            rotations = with_signs(rotation_matrix(quaternions), signs)
             poses[places >= 0] = np.hstack([(centres * signs)[:, None], np.abs(sizes)[:, None], rotations])
         is_unknown = ~np.isfinite(poses).all(axis=(1, 2))
         if is_unknown.any() and not self._allows_zeros:

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from gtpipe.perception.labels.axes import Axes, Convention
 from gtpipe.perception.labels.objects import Objects
+from gtpipe.perception.labels.poses import quaternions_with_signs
 from gtpipe.perception.labels.records import vector_lists, vectors, with_fields
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
@@ -24,7 +25,7 @@ _CORNER_PAIRS = np.transpose(list(itertools.combinations(range(8), 2)))
 
 def _posed(records: pa.StructArray, place: str, signs: Array) -> pa.StructArray:
     """Change the axes of poses. Each object's own axes change with the others, which keeps its rotation proper."""
-    rotation = vectors(records, "rotation", 4) * [*(signs * signs.prod()), 1]
+    rotation = quaternions_with_signs(vectors(records, "rotation", 4), signs)
     return with_fields(records, rotation=rotation, **{place: vectors(records, place, 3) * signs})
 
 

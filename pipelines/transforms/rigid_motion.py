@@ -9,6 +9,7 @@ from gtpipe.perception.labels.camera import Camera
 from gtpipe.perception.labels.geometry import rotation_matrix
 from gtpipe.perception.labels.keys import first_places, is_among, object_keys, union
 from gtpipe.perception.labels.objects import Objects
+from gtpipe.perception.labels.poses import homogeneous, inverted
 from gtpipe.perception.model.element_type import Array
 
 # An object has deformed if its box or a joint is further than this share of its diagonal from where it should be.
@@ -24,7 +25,7 @@ class Listed(NamedTuple):
 
     def to_camera(self, captures: Array) -> Array:
         """(N, 4, 4): from the column's axes to those of the camera, for each of these captures."""
-        matrices = _homogeneous(*self.cameras.transform(self.axes, OPENCV))
+        matrices = homogeneous(*self.cameras.transform(self.axes, OPENCV))
         return np.asarray(np.broadcast_to(matrices, (len(self.objects.is_null), 4, 4))[captures])
 
 
@@ -52,7 +53,7 @@ class Motions(NamedTuple):
 def of_background(now: Camera, then: Camera) -> Array:
     """(N, 4, 4): the motion of what stands still in the world. NaN where a camera has no pose."""
     to_world, from_world = now.transform(OPENCV, UNITY_WORLD), then.transform(UNITY_WORLD, OPENCV)
-    return np.asarray(_homogeneous(*from_world) @ _homogeneous(*to_world))
+    return np.asarray(homogeneous(*from_world) @ homogeneous(*to_world))
 
 
 def of_boxes(now: Listed, then: Listed, ids_last: Array) -> Motions:
@@ -70,7 +71,8 @@ def of_boxes(now: Listed, then: Listed, ids_last: Array) -> Motions:
     is_known &= _at(later_classes, places, -1) == classes
     is_known &= ~is_among(boxes.keys, _repeated(boxes.keys, later.keys))
     is_known &= ids_last[boxes.owners] | ~is_among(classes, _repeated(classes, later_classes))
-    return Motions(boxes.keys, np.where(is_known[:, None, None], later_poses @ _inverted(poses), np.nan), diagonals)
+    motions = later_poses @ homogeneous(*inverted(poses[:, :3, :3], poses[:, :3, 3]))
+    return Motions(boxes.keys, np.where(is_known[:, None, None], motions, np.nan), diagonals)
 
 
 def not_rigid(now: Listed, then: Listed, motions: Motions) -> Array:
@@ -89,7 +91,7 @@ def not_rigid(now: Listed, then: Listed, motions: Motions) -> Array:
 def _placed(boxes: Listed) -> tuple[Array, Array]:
     """Each box's size, and the matrix from its own frame to the camera's."""
     centres, sizes, rotations = boxes.objects.poses
-    return sizes, boxes.to_camera(boxes.objects.owners) @ _homogeneous(rotation_matrix(rotations), centres)
+    return sizes, boxes.to_camera(boxes.objects.owners) @ homogeneous(rotation_matrix(rotations), centres)
 
 
 def _joint_positions(listed: Listed) -> Array:
@@ -113,14 +115,3 @@ def _repeated(*lists: Array) -> Array:
 def _at(values: Array, places: Array, missing: float = np.nan) -> Array:
     """The rows at these places, with `missing` for the place -1."""
     return np.asarray(np.concatenate([values, np.full((1, *values.shape[1:]), missing)])[places])
-
-
-def _homogeneous(rotations: Array, shifts: Array) -> Array:
-    matrices = np.zeros((*shifts.shape[:-1], 4, 4))
-    matrices[..., :3, :3], matrices[..., :3, 3], matrices[..., 3, 3] = rotations, shifts, 1
-    return matrices
-
-
-def _inverted(poses: Array) -> Array:
-    back = poses[:, :3, :3].mT
-    return _homogeneous(back, -(back @ poses[:, :3, 3:])[..., 0])

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gtpipe.perception.labels.camera import Camera
+from gtpipe.perception.labels.camera import INTRINSICS, Camera
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column
 from gtpipe.pipelines.trace import Flow, Host, Symbol, fed
-from gtpipe.pipelines.transforms.geometry.reprojection import INTRINSICS, CameraChange, Reprojection
+from gtpipe.pipelines.transforms.geometry.reprojection import CameraChange, Reprojection
 from gtpipe.pipelines.transforms.geometry.resampler import grid_of, rounded_for
 from gtpipe.sentis.enums import DataType
 from gtpipe.sentis.ops.grids import stored
@@ -67,14 +67,6 @@ def pixel_centres(flow: Flow, warp: Reprojection) -> tuple[Symbol, Symbol]:
     return across[None], down[:, None]
 
 
-def camera_matrices(cameras: Camera, in_shares: bool = False) -> Array:
-    """(N, 3, 3): each camera's K, which gives pixels, or else shares of the frame."""
-    width, height, fx, fy, cx, cy = (cameras[name][:, 0] for name in INTRINSICS)
-    zero, one = np.zeros(len(fx)), np.ones(len(fx))
-    matrices = np.array([[fx, zero, cx], [zero, fy, cy], [zero, zero, one]])
-    return np.moveaxis(matrices / np.array([width, height, one])[:, None] if in_shares else matrices, -1, 0)
-
-
 def _source_map(flow: Flow, warp: Reprojection) -> SourceMap:
     """Kernels compute it where they can: from the new pixels, or from one table of rays for all captures.
 
@@ -99,10 +91,8 @@ def _source_map(flow: Flow, warp: Reprojection) -> SourceMap:
 
 def _to_old_frame(change: CameraChange, from_pixels: bool) -> Array:
     """The homographies from the new cameras' rays, or from their pixels, to shares of the old frames."""
-    matrices = camera_matrices(Camera.of_batch(change.old), in_shares=True) @ change.rotations.mT
-    return np.asarray(
-        matrices @ np.linalg.inv(camera_matrices(Camera.of_batch(change.new))) if from_pixels else matrices
-    )
+    matrices = Camera.of_batch(change.old).matrices(in_shares=True) @ change.rotations.mT
+    return np.asarray(matrices @ np.linalg.inv(Camera.of_batch(change.new).matrices()) if from_pixels else matrices)
 
 
 def _maps_on_host(change: CameraChange) -> Array:

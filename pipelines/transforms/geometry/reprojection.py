@@ -12,14 +12,14 @@ import numpy as np
 import pyarrow as pa
 
 from gtpipe.perception.labels.axes import OPENCV, Axes
-from gtpipe.perception.labels.camera import Camera
+from gtpipe.perception.labels.camera import INTRINSICS, Camera
 from gtpipe.perception.labels.distortion import Distortion
 from gtpipe.perception.labels.geometry import CURVE
+from gtpipe.perception.labels.poses import with_signs
 from gtpipe.perception.model.element_type import Array
 from gtpipe.pipelines.trace import Host
 from gtpipe.pipelines.transforms.geometry.warp import Warp, matrices
 
-INTRINSICS = "width", "height", "fx", "fy", "cx", "cy"
 # Less than this is rounding: in pixels, and in the entries of a rotation.
 _NO_CHANGE = 1e-6
 _NEAREST = 1e-6
@@ -88,8 +88,7 @@ def turns(rotations: Array) -> Array:
 
 def rotations_in(rotations: Array, axes: Axes) -> Array:
     """The rotations of rays as those of vectors in the camera's space, with the convention of `axes`."""
-    signs = axes.signs_to(OPENCV)
-    return np.asarray(rotations * signs * signs[:, None])
+    return with_signs(rotations, axes.signs_to(OPENCV))
 
 
 @dataclass(frozen=True, kw_only=True)

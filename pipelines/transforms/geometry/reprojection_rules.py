@@ -14,7 +14,7 @@ from gtpipe.perception.labels.camera import Camera
 from gtpipe.perception.labels.geometry import quaternion_product
 from gtpipe.perception.labels.keys import is_among
 from gtpipe.perception.labels.objects import BOX_FIELDS, Objects
-from gtpipe.perception.labels.poses import quaternion_of
+from gtpipe.perception.labels.poses import quaternion_of, with_signs
 from gtpipe.perception.labels.records import field_of, vectors, with_fields
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
@@ -22,7 +22,7 @@ from gtpipe.perception.model.schema import Column
 from gtpipe.pipelines.trace import NOTHING, Flow, Host, Symbol, fed, minimum, stack
 from gtpipe.pipelines.transforms.geometry import pixel_rules, record_rules
 from gtpipe.pipelines.transforms.geometry.record_rules import lists_only_in, only_in, record_rule
-from gtpipe.pipelines.transforms.geometry.remapper import Remapper, camera_matrices, pixel_centres
+from gtpipe.pipelines.transforms.geometry.remapper import Remapper, pixel_centres
 from gtpipe.pipelines.transforms.geometry.reprojection import CameraChange, Reprojection, rotations_in, sizes_of
 from gtpipe.pipelines.transforms.geometry.rules import RULES, UNCHANGED, detections
 from gtpipe.pipelines.transforms.geometry.warp import Warp
@@ -67,7 +67,7 @@ def _vectors(remapper: Remapper) -> Symbol:
     if axes.is_world or not warp.traits.rotates:
         return remapper.nearest()
     signs = np.array([1, 1, -1 if column.encoding else 1])  # an encoded normal holds -z
-    matrices = Host(lambda each: rotations_in(each, axes) * signs * signs[:, None], warp.matrices)
+    matrices = Host(lambda each: with_signs(rotations_in(each, axes), signs), warp.matrices)
     x = remapper.nearest(DataType.FLOAT)
     return remapper.where_moved(pixel_rules.rotated(column, x, matrices), x)
 
@@ -107,8 +107,8 @@ def _ray_scales(change: CameraChange, moves: Array, sizes: Array | None) -> Arra
         return None
     if (old := Camera.of_batch(change.old)).is_distorted[moves].any():
         raise DataError("Its flow can follow only from a camera without distortion. Leave it out with 'keep'.")
-    to_rays = np.linalg.inv(camera_matrices(old, in_shares=True))
-    both = to_rays, camera_matrices(Camera.of_batch(change.new))
+    to_rays = np.linalg.inv(old.matrices(in_shares=True))
+    both = to_rays, Camera.of_batch(change.new).matrices()
     return np.concatenate([each[:, [[0], [1]], [[0, 2], [1, 2]]] for each in both], axis=2)
 
 
