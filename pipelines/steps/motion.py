@@ -1,7 +1,8 @@
 """The step that works out how each pixel moves between two steps of a sequence."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -19,7 +20,7 @@ from gtpipe.perception.model.provenance import (
     runs_without_lasting_ids,
     step_that_mixed_scenes,
 )
-from gtpipe.perception.model.schema import Column
+from gtpipe.perception.model.schema import Column, Schema, match_name
 from gtpipe.pipelines.steps.declaration import BuiltInStep, setting
 from gtpipe.pipelines.steps.filters import class_names
 from gtpipe.pipelines.steps.geometric import Geometric
@@ -112,7 +113,7 @@ class OpticalFlow(BuiltInStep, name="optical_flow"):
 
     def apply(self, flow: Flow) -> None:
         _check_comes_first(flow)
-        _check_history(flow.state.provenance, self.static)
+        _check_history(flow.state.provenance, flow.source, self.static)
         source = flow.as_read()
         rays, mask = Rays(source, source.pick(self.input, kinds.DEPTH, kinds.RANGE)), None
         lists = []
@@ -212,21 +213,46 @@ def _check_comes_first(flow: Flow) -> None:
             )
 
 
-def _check_history(provenance: Provenance, static: Static) -> None:
+def _check_history(provenance: Provenance, source: Schema, static: Static) -> None:
     """Raise if the steps that made the source have lost what flow is worked out from."""
     remedy = "Make the flow in that pipeline, before that step, or start from the renderer's run."
     if name := step_that_mixed_scenes(provenance):
         raise PipelineError(f"The source went through '{name}', so its captures no longer show one scene. {remedy}")
     for step in applied_steps(provenance):
-        name, pixels = str(step.get("use")), step.get("pixels", "background")
+        name, pixels = str(step.get("use")), _pixels_of_removed_objects(step, source)
         if name == "depth_noise":
             raise PipelineError(f"The source went through '{name}', so its depth is not the true one. {remedy}")
-        erases = name == "filter_objects" or (name == "remap_labels" and step.get("drop")) or step.get("alone")
-        if erases and (static is Static.UNBOXED or (static is Static.BACKGROUND and pixels == "background")):
+        if pixels and (static is Static.UNBOXED or (static is Static.BACKGROUND and pixels == "background")):
             raise PipelineError(
                 f"The source went through '{name}', so objects that move may now pass for the background. {remedy} "
                 "With static = 'none', only the remaining objects get flow."
             )
+
+
+def _pixels_of_removed_objects(step: Mapping[str, Any], source: Schema) -> str | None:
+    """What a recorded step makes of objects' pixels in the mask, as `pixels` of `filter_objects`. None if nothing."""
+    name = step.get("use")
+    if name == "filter_objects":
+        return str(step.get("pixels", "background"))
+    if name == "random_erasing" and step.get("labels") != "keep":
+        return "ignore" if step.get("mask_fill") else "background"
+    is_dropping = (name == "remap_labels" and step.get("drop")) or step.get("alone")
+    return "background" if is_dropping or (step.get("numpy") and _rewrites_objects(step, source)) else None
+
+
+def _rewrites_objects(step: Mapping[str, Any], source: Schema) -> bool:
+    """Whether a recorded NumPy step took and returned a mask or a list, and so may have taken objects out."""
+
+    def names(setting: str) -> list[str]:
+        given = step.get(setting) or []
+        listed = given if isinstance(given, list) else [given]
+        return [str(each.get("name") if isinstance(each, dict) else each) for each in listed]
+
+    # A list that was not kept is known only by its name.
+    known = {**kinds.KINDS, **{name: column.kind for name, column in source.items()}}
+    of_objects = [name for name, kind in known.items() if kind in (kinds.INSTANCE, *kinds.OBJECT_LISTS)]
+    inputs = names("input")
+    return any(match_name(name, inputs) and match_name(name, of_objects) for name in names("output") or inputs[:1])
 
 
 def _listed(objects: Objects, cameras: Camera, axes: Axes) -> Listed:

@@ -193,10 +193,23 @@ def test_it_is_refused_with_a_step_that_gives_each_capture_its_own_view(name, st
 
 
 @pytest.mark.parametrize(
+    ("erasing", "static"), [({"mask_fill": 255}, "background"), ({"labels": "keep"}, "background"), ({}, "none")]
+)
+def test_erased_parts_of_an_object_never_get_the_flow_of_the_background(erasing, static, tmp_path):
+    erased = step("random_erasing", area=0.75, ratio=4 / 3, **erasing)
+    source = processed(written(tmp_path / "data", [frame(0), frame(1)], LABELS), tmp_path, [erased])
+    row, is_plate = run(source, FLOW | {"static": static})[0], frame(0)["instance"] > 0
+    assert row["flow_valid"][is_plate].all() == ("labels" in erasing)
+    np.testing.assert_allclose(row["flow"][is_plate & row["flow_valid"], 0], 2, atol=1e-4)
+
+
+@pytest.mark.parametrize(
     ("earlier", "words"),
     [
         (step("random_flip"), "no longer show one scene"),
         (step("filter_objects", min_pixels=99), "pass for the background"),
+        (step("random_erasing"), "pass for the background"),
+        ({"use": lambda boxes: [], "numpy": True, "input": "boxes2d"}, "pass for the background"),
         (step("depth_noise"), "not the true one"),
         (step("drop", input="instance"), "static = 'all'"),
     ],
