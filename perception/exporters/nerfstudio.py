@@ -13,7 +13,12 @@ from gtpipe.perception.exporters.common.exporter import Export, File, Unusable
 from gtpipe.perception.exporters.common.trainer_format import Captured, Frame, TrainerFormat, lines
 from gtpipe.perception.labels.axes import OPENGL, Axes
 from gtpipe.perception.labels.camera import OPENCV_FISHEYE, Camera
-from gtpipe.perception.model.provenance import step_that_mixed_scenes
+from gtpipe.perception.model.provenance import (
+    COMPOSITE_STEPS,
+    applied_steps,
+    mirrors_some_captures,
+    step_that_mixed_scenes,
+)
 from gtpipe.perception.views.splits import TRAIN
 
 _PINHOLE, _FISHEYE = "OPENCV", "OPENCV_FISHEYE"
@@ -39,9 +44,13 @@ class Nerfstudio(TrainerFormat):
 
     def prepare(self, export: Export) -> None:
         if step := step_that_mixed_scenes(export.provenance):
+            remedy = "Leave it out." if step in COMPOSITE_STEPS else "Give the random step same_for = 'sequence'."
             raise ArgumentError(
-                f"{self.flag} needs views of one scene, and after '{step}' each capture shows its own. Leave it out."
+                f"{self.flag} needs views of one scene, and after '{step}' each capture shows its own. {remedy}"
             )
+        # A flip that a sequence shares still gives the sequences of a run two worlds.
+        unshared = ({**step, "same_for": None} for step in applied_steps(export.provenance))
+        self._joins_sequences = not any(map(mirrors_some_captures, unshared))
         if not (camera := self.chooser.camera_of(self.choose_image())):
             raise self.chooser.lack("the camera")
         self._posed, self._depths = camera, Depths(self.chooser)
@@ -83,11 +92,11 @@ class Nerfstudio(TrainerFormat):
                 for split in dict.fromkeys(each.split for each in own):
                     scenes[split].append(own[0].folder)
             # A camera randomizer often takes each view of one scene in a sequence of its own.
-            if len(sequences) > 1 and len({each.model for each in views}) == 1:
+            if self._joins_sequences and len(sequences) > 1 and len({each.model for each in views}) == 1:
                 yield f"{self.names.of_run(run)}.json", _transforms(list(map(_from_the_top, views)))
         for split, folders in scenes.items():
             yield f"{split}.txt", [lines(folders)]
-        if len(set().union(*scenes.values())) > 1:
+        if self._joins_sequences and len(set().union(*scenes.values())) > 1:
             self.notes.append(
                 "Each sequence is a scene, in a folder of its own. If all of a run's sequences show one scene, "
                 "give nerfstudio the run's .json file instead."

@@ -159,6 +159,17 @@ def test_nerfstudio_skips_a_capture_without_a_pose_and_refuses_random_flips(tmp_
         gtpipe.process(data, tmp_path / "flipped", [step("random_flip")], to="nerfstudio", backend="cpu")
 
 
+def test_nerfstudio_never_joins_mirrored_sequences_with_others(tmp_path):
+    def apart(row):
+        return row | {"sequence": row["step"], "camera": row["camera"] | {"position": [1, 0, 0]}}
+
+    data, flip = video(tmp_path / "data", count=8, change=apart), step("random_flip", same_for="sequence")
+    out = gtpipe.process(data, tmp_path / "out", [flip], to="nerfstudio", backend="cpu").destination
+    scenes = [read(each)["frames"] for each in out.rglob("*.json") if each.name != "export.json"]
+    places = {frozenset(each["transform_matrix"][0][3] for each in frames) for frames in scenes}
+    assert places == {frozenset([1]), frozenset([-1])}
+
+
 def test_the_cameras_of_images_suit_opencv(sample, tmp_path):
     out = gtpipe.convert(sample, tmp_path / "out", to="images").destination
     for line, source in paired(out, sample):
