@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import json
+import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -90,8 +91,8 @@ def step_help(typed: str) -> StepHelp:
 
 
 def _paragraphs(documented: object) -> str:
-    parts = (inspect.getdoc(documented) or "").split("\n\n")
-    return "\n\n".join(" ".join(part.split()) for part in parts)
+    """A docstring with a line for each paragraph, and for each item of a list."""
+    return re.sub(r"(?<!\n)\n(?!\n|- ) *", " ", inspect.getdoc(documented) or "")
 
 
 def _setting_help(name: str, annotation: object, default: object, help: str) -> SettingHelp:
