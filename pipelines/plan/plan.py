@@ -95,6 +95,7 @@ class Plan:
         wanted = self.offered if columns is None else [*keys, *(self.offered.find(name).name for name in columns)]
         self.schema = self.offered.select(wanted)
         with pipeline.blaming(None):
+            _check_sound(flow, self.schema)
             entries = [flow.entry(name) for name in self.schema]
             _check_image_fits_labels(flow, kept)
         self._check_steps_reach(flow, kept)
@@ -261,6 +262,13 @@ def _is_rewritten(old: Entry | None, new: Entry) -> bool:
     if old is None or old.value is not new.value:
         return True
     return dataclasses.replace(old.column, superseded_by=new.column.superseded_by) != new.column
+
+
+def _check_sound(flow: Flow, names: Iterable[str]) -> None:
+    """Raise if steps have left any of these columns wrong. All are named, so that one edit of 'keep' is enough."""
+    if wrong := [name for name in names if not flow.is_usable(name)]:
+        others = f" These cannot be kept either: {', '.join(map(repr, wrong[1:]))}." if wrong[1:] else ""
+        raise PipelineError(f"{flow.entries[wrong[0]].fault}{others}")
 
 
 def _check_image_fits_labels(flow: Flow, kept: Collection[str]) -> None:

@@ -12,11 +12,11 @@ import numpy as np
 from gtpipe.errors import PipelineError
 from gtpipe.perception.model import kinds, links
 from gtpipe.perception.model.element_type import Array, ElementType
-from gtpipe.perception.model.image_values import BYTE_SCALE, NORMALIZED
+from gtpipe.perception.model.image_values import BYTE_SCALE
 from gtpipe.perception.model.schema import Column
 from gtpipe.pipelines.steps.declaration import OUTPUT_HELP, Span, between, log_between, setting, span
 from gtpipe.pipelines.steps.randomness import RandomStep
-from gtpipe.pipelines.steps.values import image_for, white_of
+from gtpipe.pipelines.steps.values import image_for, require_rgb, white_of
 from gtpipe.pipelines.trace import (
     Flow,
     Host,
@@ -31,7 +31,6 @@ from gtpipe.pipelines.trace import (
     write_pixels,
 )
 from gtpipe.pipelines.trace.expressions import neighbours, normal, uniform
-from gtpipe.pipelines.transforms.geometry.pixel_rules import has_colors
 from gtpipe.pipelines.transforms.lineage import derived, outdate
 from gtpipe.sentis.enums import DataType, PadMode
 
@@ -74,9 +73,7 @@ class ImageStep(RandomStep):
             flow.state.default_images[flow.step_number] = name
 
     def _white(self, column: Column) -> float:
-        if not (has_colors(column) and column.kind in kinds.IMAGES) or column.encoding == NORMALIZED:
-            found = column.encoding or column.kind
-            raise PipelineError(f"It takes an RGB image, but '{column.name}' is {found}. Put it before 'normalize'.")
+        require_rgb(column)
         return white_of(column, "in the op or function that makes it, or in an 'ops.copy' step before this one")
 
 

@@ -25,6 +25,7 @@ from gtpipe.pipelines.trace import (
     write_pixels,
 )
 from gtpipe.pipelines.trace.expressions import to_bytes
+from gtpipe.pipelines.transforms.geometry.pixel_rules import has_colors
 from gtpipe.pipelines.transforms.lineage import derived, outdate
 from gtpipe.pipelines.transforms.rays import decoded, length_of
 from gtpipe.sentis.enums import DataType
@@ -42,6 +43,15 @@ def image_for(flow: Flow, name: str | None) -> Column:
     if name is None and not flow.of_kind(kinds.RGB) and kinds.RGB.name in flow.entries:
         name = kinds.RGB.name
     return flow.column(name) if name else flow.pick(None, kinds.RGB)
+
+
+def require_rgb(column: Column) -> None:
+    """Raise unless a column is a colour image with a scale from black to white."""
+    if column.encoding == NORMALIZED:
+        raise PipelineError(f"It takes an RGB image, but '{column.name}' is normalized. Put it before 'normalize'.")
+    if not (has_colors(column) and column.kind in kinds.IMAGES):
+        found = "does not have three channels" if column.kind in kinds.IMAGES else f"is of kind {column.kind}"
+        raise PipelineError(f"It takes an RGB image, but '{column.name}' {found}. Set 'input' to one.")
 
 
 def white_of(column: Column, how: str) -> float:

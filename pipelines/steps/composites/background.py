@@ -17,7 +17,7 @@ from gtpipe.perception.labels.classes import own_classes
 from gtpipe.perception.labels.keys import difference, owners_and_ids
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
-from gtpipe.perception.model.image_values import BYTE_SCALE, NORMALIZED
+from gtpipe.perception.model.image_values import BYTE_SCALE
 from gtpipe.perception.model.links import share_a_camera
 from gtpipe.perception.model.location import Location
 from gtpipe.perception.model.schema import Column, match_name
@@ -34,10 +34,9 @@ from gtpipe.pipelines.steps.composites.columns import (
 from gtpipe.pipelines.steps.composites.photos import Photos, SourceOfPhotos, Windows, windows_of
 from gtpipe.pipelines.steps.declaration import Span, between, setting, span
 from gtpipe.pipelines.steps.randomness import RandomStep
-from gtpipe.pipelines.steps.values import image_for, white_of
+from gtpipe.pipelines.steps.values import image_for, require_rgb, white_of
 from gtpipe.pipelines.trace import GROUP, NOTHING, Flow, Host, Symbol, fed, read_pixels
 from gtpipe.pipelines.trace.host import Fed
-from gtpipe.pipelines.transforms.geometry.pixel_rules import has_colors
 from gtpipe.pipelines.transforms.geometry.warp import scalings
 from gtpipe.pipelines.transforms.lineage import outdate
 from gtpipe.pipelines.transforms.mask_statistics import MaskStatistics, TracedMask
@@ -101,8 +100,7 @@ class Background(RandomStep, name="background"):
         has_alpha = any(each.name not in flow.state.provisional for each in flow.of_kind(kinds.ALPHA))
         masks = kinds.INSTANCE, kinds.SEMANTIC, *[kinds.ALPHA] * has_alpha
         image, mask = image_for(flow, self.input), flow.pick(self.mask, *masks, setting="mask")
-        if not (has_colors(image) and image.kind in kinds.IMAGES) or image.encoding == NORMALIZED:
-            raise PipelineError(f"It takes an RGB image, but '{image.name}' is none. Put it before 'normalize'.")
+        require_rgb(image)
         if not share_a_camera(image, mask):
             raise PipelineError(f"'{mask.name}' is not of the camera of '{image.name}'. Set 'mask' to one that is.")
         require_one_size(flow, image, mask)

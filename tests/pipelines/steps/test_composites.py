@@ -484,3 +484,19 @@ def test_what_a_composite_makes_untrue_is_refused(data, steps, column, words, mo
     monkeypatch.setattr("gtpipe.pipelines.trace.flow.MAX_PARTNERS", 5)
     with pytest.raises(PipelineError, match=words):
         run(data, *steps, columns=[column])
+
+
+def test_one_error_names_every_column_that_must_be_left_out(data):
+    with pytest.raises(PipelineError) as caught:
+        gtpipe.batches(data, [MOSAIC], split="all")
+    schema = gtpipe.open(data).schema
+    assert {name for name in schema if f"'{name}'" in str(caught.value)} == {"camera", "boxes3d", "normal"}
+
+
+@pytest.mark.parametrize(
+    ("before", "image", "words"),
+    [([step("normalize")], "rgb", "is normalized. Put it before"), ([], "depth", "Set 'input'")],
+)
+def test_only_an_rgb_image_gets_a_background(data, before, image, words):
+    with pytest.raises(PipelineError, match=words):
+        run(data, *before, step("background", source=data, input=image))
