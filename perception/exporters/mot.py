@@ -14,6 +14,7 @@ from gtpipe.perception.exporters.common.numbering import FrameNumbers
 from gtpipe.perception.exporters.common.trainer_format import Captured, Frame, TrainerFormat, Written, lines
 from gtpipe.perception.labels.boxes import Detection, object_fault
 from gtpipe.perception.labels.detections import Detector
+from gtpipe.perception.labels.tracks import is_track
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.column_names import EXTRAS
 from gtpipe.perception.model.provenance import (
@@ -22,6 +23,7 @@ from gtpipe.perception.model.provenance import (
     pasting_step,
     runs_without_lasting_ids,
 )
+from gtpipe.perception.views.splits import PHOTOS, SHOWS_KEY
 
 # MOT's other class numbers mean distractors and occluders, which its evaluation leaves out.
 _TARGET = 1
@@ -48,6 +50,11 @@ class Mot(TrainerFormat):
             raise ArgumentError(f"{self.flag} needs ids that last, and '{pasting}' gives new ones in each capture.")
         if runs := runs_without_lasting_ids(export.provenance):
             raise ArgumentError(f"{self.flag} needs ids that last, and '{min(runs)}' is BOP, which numbers each image.")
+        if runs := {str(each["run"]) for each in export.provenance if each.get(SHOWS_KEY) == PHOTOS and "run" in each}:
+            raise ArgumentError(
+                f"{self.flag} needs ids that last, and '{min(runs)}' has photos, whose objects are numbered in each "
+                "image. Export them as COCO or YOLO."
+            )
         if any(map(mirrors_some_captures, applied_steps(export.provenance))):
             raise ArgumentError(
                 f"{self.flag} needs videos, and a step mirrors only some frames of each, so its tracks would jump. "
@@ -124,9 +131,9 @@ def _stem(frame_number: int) -> str:
 
 def _tracked(frame: Frame, found: Iterable[Detection]) -> list[Detection]:
     """Each object once, since a track has one box in a frame. Raises for one that has no id."""
-    by_id: dict[int, Detection] = {}
+    by_id: dict[int | None, Detection] = {}
     for each in found:
-        if each.instance_id is None or each.instance_id < 0:
+        if not is_track(each.instance_id):
             raise Unusable(object_fault(each.instance_id, each.label, "has no id that a track could have"))
         if (first := by_id.setdefault(each.instance_id, each)) is not each:
             if first.label == each.label:

@@ -18,6 +18,7 @@ from gtpipe.perception.labels.column_choice import ColumnChooser
 from gtpipe.perception.labels.detections import BlankBoxes, check_joints
 from gtpipe.perception.labels.masks import InstanceMaskColumns
 from gtpipe.perception.labels.objects import BOX_FIELDS, VISIBLE, Objects
+from gtpipe.perception.labels.tracks import FIRST_MADE_UP_ID
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.captures import Captures
 from gtpipe.perception.model.element_type import Array
@@ -27,9 +28,6 @@ from gtpipe.pipelines.trace import Flow, Host
 from gtpipe.pipelines.trace.flow import SAME_SCALE
 from gtpipe.pipelines.trace.gaps import Gap
 from gtpipe.pipelines.transforms.views import object_groups, painted_by
-
-FIRST_MADE_UP_ID = 2**30
-"""Objects that no instance mask paints get ids that count up from here."""
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,12 @@ import pyarrow as pa
 from gtpipe.errors import DataError, PipelineError
 from gtpipe.perception.labels.objects import Objects
 from gtpipe.perception.labels.records import field_of
+from gtpipe.perception.labels.tracks import FIRST_MADE_UP_ID
 from gtpipe.perception.model import kinds, links
 from gtpipe.perception.model.element_type import Array, ElementType
 from gtpipe.perception.model.schema import Column
 from gtpipe.pipelines.trace import Entry, Flow, Host, Symbol, fed, read_pixels, write_pixels
 from gtpipe.pipelines.trace.host import ObjectLists
-from gtpipe.pipelines.transforms.missing_boxes import FIRST_MADE_UP_ID
 from gtpipe.pipelines.transforms.views import views
 from gtpipe.sentis.enums import DataType
 

@@ -108,6 +108,29 @@ def test_mot_refuses_ids_that_do_not_last(sample, tmp_path):
         gtpipe.convert(bop, tmp_path / "out", to="mot")
 
 
+def test_mot_takes_a_yolo_folder_only_if_it_lists_the_ids(tmp_path):
+    yolo = gtpipe.convert(video(tmp_path / "data"), tmp_path / "yolo", to="yolo").destination
+    [truth] = gtpipe.convert(yolo, tmp_path / "out", to="mot").destination.glob("*/*/gt/gt.txt")
+    assert table(truth)[:, :2].tolist() == [[frame, id_] for frame in (1, 2, 3, 4) for id_ in (1, 2)]
+    for name in "export.json", "sources.jsonl":
+        (yolo / name).unlink()
+    with pytest.raises(UsageError, match="ids that last"):
+        gtpipe.convert(yolo, tmp_path / "refused", to="mot")
+
+
+@pytest.mark.parametrize("steps", [[], [step("gamma", gamma=1)]])
+def test_mot_makes_no_track_of_a_region_of_the_semantic_mask(steps, tmp_path):
+    def unboxed(row):
+        semantic = np.choose(row.pop("instance"), [0, *LABELS]).astype(np.int32)
+        del row["instances"]
+        return row | {"semantic": semantic} | ({"boxes2d": []} if row["step"] == 1 else {})
+
+    data, out = video(tmp_path / "data", change=unboxed), tmp_path / "out"
+    result = gtpipe.process(data, out, steps, to="mot", backend="cpu") if steps else gtpipe.convert(data, out, to="mot")
+    [truth] = out.glob("*/*/gt/gt.txt")
+    assert result.written == 3 and set(table(truth)[:, 1]) == {1, 2}
+
+
 def assert_objects_lie_in_their_boxes(source, world):
     """`world` has each pixel's point, in the right-handed world with z up."""
     camera = source["camera"]
