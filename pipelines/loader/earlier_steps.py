@@ -11,6 +11,7 @@ from gtpipe.pipelines.loader.sample_shape import SampleShape
 from gtpipe.pipelines.steps import STEPS
 from gtpipe.pipelines.steps.affine import Flip, Rotate90
 from gtpipe.pipelines.steps.crops import CropObjects
+from gtpipe.pipelines.steps.custom.numpy_step import MOVES_AT_RANDOM
 from gtpipe.pipelines.steps.motion import OpticalFlow
 from gtpipe.pipelines.steps.randomness import RandomStep
 
@@ -61,4 +62,4 @@ def _moves_at_random(step: Mapping[str, Any]) -> bool:
     is_random = issubclass(kind, RandomStep) and not (issubclass(kind, Flip) and step.get("probability") == 1)
     # An object's crops differ from capture to capture in any case.
     moves = getattr(kind, "moves_labels", False) and kind is not CropObjects
-    return moves and bool(is_random or step.get("is_alternative"))
+    return bool(step.get(MOVES_AT_RANDOM) or (moves and (is_random or step.get("is_alternative"))))

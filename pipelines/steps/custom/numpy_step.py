@@ -29,6 +29,8 @@ from gtpipe.pipelines.transforms.lineage import outdate
 
 _OWN_SETTINGS = *DECLARING, "output", "thread_safe"
 _RNG = "rng"
+MOVES_AT_RANDOM = "moves_at_random"
+"""In a step's provenance: its function takes an `rng`, and is not `aligned`."""
 _LOCKS: dict[int, threading.RLock] = {}
 """By process, so that a forked one finds none held. All steps have the same, since they may share an object."""
 _REMEDY = (
@@ -83,6 +85,10 @@ class NumpyStep(FunctionStep):
         if place is not None and place < len(values):
             return [*values[:place], rng, *values[place:]], self._arguments
         return values, self._arguments if place is None else {**self._arguments, _RNG: rng}
+
+    def settings(self) -> dict[str, Any]:
+        moves_at_random = self._rng_place is not None and not self._claims.is_aligned
+        return super().settings() | ({MOVES_AT_RANDOM: True} if moves_at_random else {})
 
     def run(self, values: list[Any], draws: Array | None) -> Any:
         """Call the function on one capture's inputs."""

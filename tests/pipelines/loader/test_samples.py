@@ -262,6 +262,21 @@ def test_alternatives_must_share_both_the_choice_and_their_draws(rig, tmp_path, 
             gtpipe.batches(out, clip=2)
 
 
+@pytest.mark.parametrize("same_for", [None, "sequence"])
+def test_a_stored_function_that_moves_pixels_must_have_shared_its_draws(rig, tmp_path, same_for):
+    def stripe(rgb, rng):
+        return np.roll(np.pad(np.ones_like(rgb[:, :1]), [(0, 0), (0, rgb.shape[1] - 1), (0, 0)]), rng.integers(99), 1)
+
+    steps = [{"use": stripe, "numpy": True, "input": "rgb", "same_for": same_for}]
+    out = gtpipe.process(gtpipe.open(rig)[:4], tmp_path / "out", {"keep": "rgb", "step": steps}).destination
+    if same_for:
+        clips = next(gtpipe.batches(out, clip=2))["rgb"].numpy()
+        np.testing.assert_array_equal(clips[:, 0], clips[:, 1])
+    else:
+        with pytest.raises(UsageError, match="drew anew for each capture"):
+            gtpipe.batches(out, clip=2)
+
+
 @pytest.fixture(scope="module")
 def moving(tmp_path_factory):
     """A camera that goes 0.1 m to the right at each step, with the flow that a renderer would give."""
