@@ -12,7 +12,7 @@ from gtpipe.pipelines.steps.photometric import ImageStep
 from gtpipe.pipelines.steps.values import image_for
 from gtpipe.pipelines.trace import NOTHING, Flow, Host, Size, Symbol, per_channel
 from gtpipe.pipelines.trace.expressions import uniform
-from gtpipe.pipelines.transforms.occlusion.rectangles import Rectangles
+from gtpipe.pipelines.transforms.rectangle_occluder import Rectangles
 
 _DRAWS_FOR_EACH = 4
 

@@ -23,7 +23,7 @@ from gtpipe.pipelines.transforms.geometry.follow import follow
 from gtpipe.pipelines.transforms.geometry.warp import Traits, Warp, scalings
 from gtpipe.pipelines.transforms.mask_statistics import Relatives, TracedMask, relatives_of
 from gtpipe.pipelines.transforms.objects import listed_in, with_labels
-from gtpipe.pipelines.transforms.occlusion.pixels import occlude
+from gtpipe.pipelines.transforms.pixel_occluder import occlude
 from gtpipe.pipelines.transforms.views import views
 from gtpipe.sentis.enums import DataType
 

@@ -14,8 +14,8 @@ from gtpipe.perception.model.schema import Column
 from gtpipe.pipelines.trace import Flow, Host, Symbol, fed, read_pixels
 from gtpipe.pipelines.transforms.geometry.pixel_rules import holding_ignored, ignored_id
 from gtpipe.pipelines.transforms.objects import put_ids
-from gtpipe.pipelines.transforms.occlusion.visibility import Evidence, Visibility
 from gtpipe.pipelines.transforms.views import object_groups, views
+from gtpipe.pipelines.transforms.visibility import Evidence, Visibility
 from gtpipe.sentis.enums import DataType
 from gtpipe.sentis.ops.warps import pixel_numbers
 
@@ -85,4 +85,4 @@ def _is_behind(objects: Objects, corners: Array) -> Array:
     points = objects.inner("points")
     low, high = np.split(corners[objects.owners[points.owners]], 2, axis=2)
     places = np.stack([points["x"], points["y"]], axis=1)[:, None]
-    return np.asarray(((places >= low) & (places < high)).all(axis=2).any(axis=1))
+    return np.asarray(np.any(((places >= low) & (places < high)).all(axis=2), axis=1))

@@ -11,8 +11,8 @@ from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column
 from gtpipe.pipelines.trace import Flow, Host, Symbol, fed, read_pixels, write_pixels
 from gtpipe.pipelines.transforms.objects import listed_in
-from gtpipe.pipelines.transforms.occlusion.visibility import Evidence, Visibility
 from gtpipe.pipelines.transforms.views import object_groups
+from gtpipe.pipelines.transforms.visibility import Evidence, Visibility
 from gtpipe.sentis.enums import DataType
 
 _AROUND = np.array(sorted(itertools.product(range(-2, 3), repeat=2), key=lambda each: math.hypot(*each)))
