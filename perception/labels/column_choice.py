@@ -97,7 +97,7 @@ class ColumnChooser:
 
     def consult(self, kind: Kind) -> list[Column]:
         """The columns of a kind that other labels can be checked against."""
-        found = [each for each in self.beside_image(kind) if not self._is_sound or self._is_sound(each.name)]
+        found = list(filter(self.is_sound, self.beside_image(kind)))
         self.consulted.update(column.name for column in found)
         return found
 
@@ -123,6 +123,9 @@ class ColumnChooser:
         lacks, others = self.lacking.get(run or "", ()), self._lacking_classes.get(run or "", ())
         held = (column for column in columns if column.name not in lacks)
         return {name for each in held for name in covered_classes(each) if f"{each.name}:{name}" not in others}
+
+    def is_sound(self, column: Column) -> bool:
+        return not self._is_sound or self._is_sound(column.name)
 
     def is_picked(self, column: Column) -> bool:
         return column in self._picked

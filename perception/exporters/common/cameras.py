@@ -5,7 +5,7 @@ import numpy as np
 from gtpipe.errors import ArgumentError
 from gtpipe.perception.labels.axes import UNITY_WORLD, Axes
 from gtpipe.perception.labels.camera import Camera
-from gtpipe.perception.labels.poses import Z_UP
+from gtpipe.perception.labels.poses import Z_UP, homogeneous
 from gtpipe.perception.model.element_type import Array
 
 WORLD_AXES = "metres, right-handed with z up: Unity's x, z, y"
@@ -19,7 +19,7 @@ def camera_matrix(camera: Camera) -> Array:
 def camera_to_world(camera: Camera, axes: Axes) -> Array | None:
     """The 4x4 matrix from the camera's frame, in these axes, to `WORLD_AXES`. None if its pose is unknown."""
     rotation, position = camera.transform(axes, UNITY_WORLD)
-    matrix = np.vstack([np.c_[rotation, position][Z_UP], [0, 0, 0, 1]])
+    matrix = homogeneous(rotation[Z_UP], position[Z_UP])
     return matrix if np.isfinite(matrix).all() else None
 
 

@@ -238,7 +238,7 @@ class TrainerFormat(Exporter):
             )
         with contextlib.suppress(ArgumentError):  # it only checks the image's size
             camera = links.camera_of(self._image, self._export.schema.values())
-            self.camera = self.chooser.use(camera.name if camera else None)
+            self.camera = self.chooser.use(camera.name if camera and self.chooser.is_sound(camera) else None)
         return self._image
 
     def add_image(self, frame: Frame, path: str, suffix: str | None = None) -> str:

@@ -177,6 +177,14 @@ def test_captures_that_show_several_scenes_are_not_split_afterwards(tmp_path, ea
     assert gtpipe.convert(mixed, tmp_path / "out", to="yolo", split="train=1").splits == {"train": 6}
 
 
+def test_a_mosaic_exports_to_yolo_though_it_has_no_camera(tmp_path):
+    source = solo(tmp_path / "run", ["boxes"])
+    assert "camera" in gtpipe.open(source).schema
+    out = gtpipe.process(source, tmp_path / "out", [QUARTERS], to="yolo", split="train=1").destination
+    expected = [len(row["boxes2d"]) for row in run(source, QUARTERS, columns=["rgb", "boxes2d"])]
+    assert [len(row["boxes2d"]) for row in gtpipe.open(out)] == expected and min(expected) > 3
+
+
 def test_the_frames_of_a_clip_have_one_mosaic(tmp_path):
     source = solo(tmp_path / "run", ["instance"], sequences=2, steps=2)
     for batch in gtpipe.batches(source, [MOSAIC | {"center": 0.5}], 1, columns=["rgb"], clip=2, epoch=0):

@@ -172,10 +172,11 @@ def _misfit(
     name, reason = mask.column.name, ""
     found = f"'{name}' has no pixel of it" if own is None else f"its pixels in '{name}' span {box_text(own)}"
     if own is None or holds(own):
-        if frame.applied.is_processed:
-            reason = " A step moved the box exactly, and thin parts fell between the mask's pixels."
-        elif takes_in_children():
+        is_processed = frame.applied.is_processed
+        if (frame.children(id_) or not is_processed) and takes_in_children():
             reason = " It takes in its children, as Unity's boxes do."
+        elif is_processed:
+            reason = " A step moved the box exactly, and thin parts fell between the mask's pixels."
     return Problem(f"Its box is {box_text(edges)}, but {found}.{reason}", boxes.column, id_, is_note=bool(reason))
 
 
