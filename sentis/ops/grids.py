@@ -31,14 +31,15 @@ def stored(x: Numbers) -> Result:
     return Result(x.data_type, x.shape, x.__getitem__)
 
 
-def _stretched_numpy(x: HostArray, like: HostArray) -> Any:
+def stretched_numpy(x: HostArray, like: HostArray) -> Any:
+    """Do what `stretched` does."""
     rows, columns = (
         (2 * np.arange(new) + 1) * old // (2 * new) for old, new in zip(x.shape, like.shape[-2:], strict=True)
     )
-    return x[rows[:, None], columns]
+    return x.take(rows, 0).take(columns, 1)
 
 
-@internal(_stretched_numpy)
+@internal(stretched_numpy)
 def stretched(x: Numbers, like: Numbers) -> Result:
     """The plane x at the height and the width of `like`: the pixel under each centre."""
 

@@ -21,13 +21,14 @@ from gtpipe.perception.views.where import matching
 from gtpipe.pipelines.inspect.evaluation import coco_results
 from gtpipe.pipelines.inspect.evaluation.class_names import ClassNames
 from gtpipe.pipelines.inspect.evaluation.columns import FORMS, PredictedColumn
+from gtpipe.pipelines.inspect.evaluation.depth import DepthScorer
 from gtpipe.pipelines.inspect.evaluation.detection import score_objects
 from gtpipe.pipelines.inspect.evaluation.instances import Predictions
 from gtpipe.pipelines.inspect.evaluation.options import EvaluateOptions, PredictionsLike, ScoringOptions
-from gtpipe.pipelines.inspect.evaluation.pixels import DepthScorer, SemanticScorer
 from gtpipe.pipelines.inspect.evaluation.reading import Workers
 from gtpipe.pipelines.inspect.evaluation.result import Evaluation
 from gtpipe.pipelines.inspect.evaluation.scope import Scope
+from gtpipe.pipelines.inspect.evaluation.semantic import SemanticScorer
 from gtpipe.pipelines.inspect.evaluation.text_files import from_text_files, text_files_in
 from gtpipe.pipelines.runtime.resources import worker_count
 from gtpipe.pipelines.writing.options import taking

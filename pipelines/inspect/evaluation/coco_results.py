@@ -1,6 +1,7 @@
 """Reading COCO's results format, also as Ultralytics writes it in predictions.json."""
 
 import codecs
+import contextlib
 import itertools
 import json
 from collections.abc import Mapping, Sequence
@@ -15,6 +16,7 @@ from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.location import Location
 from gtpipe.perception.readers.photos.coco import edges_in
 from gtpipe.pipelines.inspect.evaluation.instances import Predictions
+from gtpipe.pipelines.inspect.evaluation.matching import packed
 from gtpipe.pipelines.inspect.evaluation.scope import Scope
 
 _NO_BOX = (np.nan,) * 4
@@ -32,7 +34,13 @@ class _Result(msgspec.Struct, gc=False):
     poly: msgspec.Raw = msgspec.Raw()
 
 
+class _Compressed(msgspec.Struct, gc=False):
+    size: tuple[int, int]
+    counts: str
+
+
 _decode = msgspec.json.Decoder(list[_Result], strict=False).decode
+_decode_compressed = msgspec.json.Decoder(_Compressed).decode
 
 
 def from_file(path: Location, scope: Scope) -> Predictions:
@@ -101,9 +109,17 @@ def _predictions(results: list[_Result], scope: Scope, place: str) -> Prediction
         # For YOLO's labels Ultralytics counts from 1 here, and older versions from 0.
         first_class=0 if scope.truth.format == "yolo" and 0 in numbers else 1,
         named=np.unique(rows),
-        edges=(lambda at, size: edges_in(bytes(segmentations[at]), size)) if has_masks else None,
+        masks=(lambda at, size: _mask(segmentations[at], size)) if has_masks else None,
         keypoints=keypoints,
     )
+
+
+def _mask(segmentation: msgspec.Raw, size: tuple[int, int]) -> dict[str, Any]:
+    """A segmentation as compressed RLE. Most are that already, and decoding them would take longer than scoring."""
+    with contextlib.suppress(msgspec.DecodeError):
+        if (mask := _decode_compressed(segmentation)).size == size:
+            return {"size": size, "counts": mask.counts}
+    return packed(edges_in(bytes(segmentation), size), size)
 
 
 def _all_or_none(have: list[bool], field: str) -> bool:

@@ -17,7 +17,7 @@ from gtpipe.perception.model.provenance import applied_steps, outline, outlines,
 from gtpipe.perception.model.schema import Column, Schema, only
 from gtpipe.perception.views.subset import Subset
 from gtpipe.pipelines.inspect.evaluation.instances import Predictions
-from gtpipe.pipelines.inspect.evaluation.reading import LABELS_ALONE, FrameSizes
+from gtpipe.pipelines.inspect.evaluation.reading import ROWS_AT_ONCE, FrameSizes
 from gtpipe.pipelines.inspect.evaluation.scope import Scope
 from gtpipe.pipelines.steps import STEPS
 
@@ -77,7 +77,7 @@ class PredictedColumn:
         objects = Objects.of(subset.records(self.source.schema.select([name]))[name])
         boxes, are_fractions = objects.boxes.astype(float).reshape(-1, 4), False
         if self.source is not truth and len(subset):
-            sizes = np.concatenate([frame.of(each) for each in subset.read(frame.columns, LABELS_ALONE)])
+            sizes = np.concatenate([frame.of(each) for each in subset.read(frame.columns, ROWS_AT_ONCE)])
             are_fractions = bool(sizes.any() and sizes[objects.owners].all())
             self.check_frame(truth, can_scale=are_fractions)
             if are_fractions:

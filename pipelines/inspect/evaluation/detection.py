@@ -12,7 +12,6 @@ import pyarrow as pa
 from gtpipe._arguments import coerce
 from gtpipe.errors import ArgumentError, DataError, GtpipeWarning
 from gtpipe.perception.io.source_files import Damage
-from gtpipe.perception.labels import run_lengths
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
 from gtpipe.pipelines.inspect.evaluation import matching, mismatch
@@ -108,7 +107,7 @@ def score_objects(
 
 
 def _task(stated: Predictions, scope: Scope, asked: str | None) -> str:
-    predicted = {KEYPOINTS: stated.keypoints is not None, MASKS: stated.edges is not None, BOXES: True}
+    predicted = {KEYPOINTS: stated.keypoints is not None, MASKS: stated.masks is not None, BOXES: True}
     if asked:
         if len(stated.rows) and not predicted[asked]:
             raise ArgumentError(f"{stated.place} has no {asked}. Leave out `task=`.")
@@ -138,20 +137,18 @@ def _in_pixels(stated: Predictions, kept: Array, task: str, captures: Array, cla
         boxes = boxes * np.tile(sizes[:, ::-1], 2)
         points = None if points is None else points * sizes[:, None, ::-1]
     lacks_box, areas, masks = np.isnan(boxes[:, 0]), boxes[:, 2] * boxes[:, 3], np.full(len(kept), None)
-    if stated.edges:
+    if stated.masks:
         for at in np.flatnonzero(lacks_box | (task == MASKS)).tolist():
-            size = int(sizes[at, 0]), int(sizes[at, 1])
             try:
-                edges = stated.edges(int(kept[at]), size)
+                masks[at] = stated.masks(int(kept[at]), tuple(sizes[at].tolist()))
+                area = matching.area_of(masks[at])
             except Damage as damage:
                 raise DataError(
                     f"{stated.place}: prediction {kept[at]} cannot be used, since {damage}. "
                     "If the model ran on an export with other sizes, give that with `export=`."
                 ) from None
-            masks[at] = matching.packed(edges, size)
             if lacks_box[at]:
-                boxes[at] = run_lengths.box_of(edges, size[0]) if len(edges) else 0
-                areas[at] = (edges[1::2] - edges[::2]).sum()
+                boxes[at], areas[at] = matching.library().mask.toBbox(masks[at]), area
     elif points is not None:
         boxes[lacks_box] = np.hstack([points.min(axis=1), np.ptp(points, axis=1)])[lacks_box]
         areas = boxes[:, 2] * boxes[:, 3]

@@ -1,6 +1,5 @@
 """Joining each scored object with all that the source knows of it and of its capture."""
 
-import contextlib
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -8,18 +7,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gtpipe.errors import ArgumentError, DataError
-from gtpipe.perception.exporters.common.dense_labels import Depths
-from gtpipe.perception.exporters.common.trainer_format import Frame
-from gtpipe.perception.labels.axes import Axes
 from gtpipe.perception.labels.boxes import NO_ID
-from gtpipe.perception.labels.camera import Camera
-from gtpipe.perception.labels.column_choice import ColumnChooser
 from gtpipe.perception.labels.keys import first_places, object_keys
-from gtpipe.perception.labels.masks import InstanceMaskColumns
 from gtpipe.perception.labels.object_table import join_objects, listed_in, object_columns
-from gtpipe.perception.labels.objects import BOX_FIELDS, Objects
-from gtpipe.perception.model import kinds, links
+from gtpipe.perception.labels.objects import BOX_FIELDS
+from gtpipe.perception.model import kinds
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import KEYS, Schema
 from gtpipe.perception.views.custom_fields import CUSTOM_HOLDERS, custom_lists
@@ -27,8 +19,9 @@ from gtpipe.perception.views.metadata import count_names, counts, metadata
 from gtpipe.perception.views.splits import SPLIT, has_splits
 from gtpipe.perception.views.subset import Subset
 from gtpipe.perception.views.where import identifier
+from gtpipe.pipelines.inspect.evaluation.distances import distances_to
 from gtpipe.pipelines.inspect.evaluation.outcomes import Outcomes
-from gtpipe.pipelines.inspect.evaluation.reading import WITH_PIXELS, Workers, frames_of
+from gtpipe.pipelines.inspect.evaluation.reading import Workers
 from gtpipe.pipelines.inspect.evaluation.scope import Scope
 
 ROW, DISTANCE = "row", "distance"
@@ -68,7 +61,7 @@ class Fields:
             ids = _source_ids(outcomes, scope)
             keys = np.where(ids == NO_ID, -(2**62), object_keys(outcomes.captures, ids))
             known = _of_objects(source, schema, keys)
-            distances = _distances(source, schema, outcomes.captures, ids, workers)
+            distances = distances_to(source, schema, outcomes.captures, ids, workers)
             if not np.isnan(distances).all():
                 known = {DISTANCE: pa.array(distances, mask=np.isnan(distances))} | _apart(known, {DISTANCE}, "object_")
             taken = {ROW, *outcomes.described, *outcomes.results}
@@ -138,51 +131,3 @@ def _of_objects(source: Subset, schema: Schema, keys: Array) -> dict[str, pa.Arr
     table = table.select([name for name in table.column_names if name not in repeated])
     table = table.take(pa.array(places, mask=places < 0))
     return {name: table[name].combine_chunks() for name in table.column_names}
-
-
-def _distances(source: Subset, schema: Schema, captures: Array, ids: Array, workers: Workers) -> Array:
-    """Metres from the camera to each object: to the centre of its 3D box, or else on average to its pixels."""
-    distances, keys = np.full(len(ids), np.nan), object_keys(captures, ids)
-    boxes = schema.of_kind(kinds.BOXES3D) if len(schema.of_kind(kinds.CAMERA)) < 2 else []
-    for column in boxes:
-        camera = links.camera_of(column, schema.values())
-        records = source.records(Schema(filter(None, [column, camera])))
-        objects = Objects.of(records[column.name]).identified()
-        centres = objects.vectors("translation", 3)
-        if Axes.of(column).is_world:
-            if camera is None:
-                continue
-            cameras = Camera.of_batch(records[camera.name].combine_chunks().take(objects.owners), Axes.of(camera))
-            centres = cameras.seen(centres[:, None], Axes.of(column))[:, 0]
-        distances = np.fmin(distances, np.append(np.linalg.norm(centres, axis=1), np.nan)[objects.find(keys)])
-    if not boxes and schema.of_kind(kinds.INSTANCE) and schema.of_kind(kinds.DEPTH, kinds.RANGE):
-        with contextlib.suppress(ArgumentError):  # several columns could serve
-            return _pixel_distances(source, schema, captures, ids, workers)
-    return distances
-
-
-def _pixel_distances(source: Subset, schema: Schema, captures: Array, ids: Array, workers: Workers) -> Array:
-    chooser = ColumnChooser(schema, (), "", provenance=source.whole.provenance)
-    depths, masks = Depths(chooser, as_points=True), InstanceMaskColumns(chooser, (), are_written=True)
-    read = schema.select(sorted(chooser.used | chooser.consulted))
-    distances, starts = np.full(len(ids), np.nan), np.searchsorted(captures, np.arange(len(source) + 1))
-
-    def measure(frame: Frame, own: Array) -> Array | float:
-        if not (len(own) and (mask := masks.of(frame.records, frame, 0))):
-            return np.nan
-        points = depths.points(frame)
-        if (metres := depths.of(frame) if points is None else np.linalg.norm(points, axis=2)) is None:
-            return np.nan
-        distinct, owners = np.unique(mask.ids[metres > 0], return_inverse=True)
-        means = np.bincount(owners, metres[metres > 0]) / np.bincount(owners)
-        return np.asarray(np.append(means, np.nan)[first_places(distinct.astype(np.int64), own)])
-
-    def fill(places: Array) -> None:
-        frames = frames_of(read, source.whole.read(source.row_array()[places].tolist(), list(read)))
-        for place, frame in zip(places, frames, strict=True):
-            own = slice(starts[place], starts[place + 1])
-            with contextlib.suppress(DataError) if workers.skips_damage else contextlib.nullcontext():
-                distances[own] = measure(frame, ids[own])
-
-    list(workers.map("Measuring distances", fill, read, len(source), WITH_PIXELS))
-    return np.where(ids == NO_ID, np.nan, distances)

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -68,7 +68,7 @@ class Predictions(NamedTuple):
     """The classes by their numbers, if the format says."""
     are_fractions: bool = False
     """Whether boxes and keypoints are in fractions of the frame's sides."""
-    edges: Callable[[int, tuple[int, int]], Array] | None = None
-    """Gives a prediction's mask in a frame of that height and width, as `run_lengths` has it. Raises Damage."""
+    masks: Callable[[int, tuple[int, int]], dict[str, Any]] | None = None
+    """Gives a prediction's mask in a frame of that height and width, as COCO's RLE. Raises Damage."""
     keypoints: Array | None = None
     """(N, joints, 2)"""

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gtpipe.errors import ArgumentError
+from gtpipe.perception.io.source_files import Damage
 from gtpipe.perception.model.element_type import Array
 from gtpipe.pipelines.inspect.evaluation.instances import BOXES, KEYPOINTS, MASKS, Instances
 
@@ -42,6 +43,14 @@ def packed(edges: Array, size: tuple[int, int]) -> dict[str, Any]:
     counts = np.diff(edges, prepend=0, append=size[0] * size[1]).tolist()
     encoded: dict[str, Any] = library().mask.frPyObjects({"size": size, "counts": counts}, *size)
     return encoded
+
+
+def area_of(mask: dict[str, Any]) -> int:
+    """The number of pixels in COCO's RLE. Raises Damage."""
+    try:
+        return int(library().mask.area(mask))
+    except ValueError as error:
+        raise Damage(f"its counts are damaged ({error})") from None
 
 
 def counted(truth: Instances) -> Array:

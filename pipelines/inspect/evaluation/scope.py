@@ -1,10 +1,9 @@
 """Which capture a prediction is for, and which captures are scored."""
 
-import contextlib
 import copy
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -29,6 +28,7 @@ from gtpipe.perception.store.names import EXPORT_SOURCES
 from gtpipe.perception.views.scenes import record_scenes, run_digests
 from gtpipe.perception.views.splits import has_splits
 from gtpipe.perception.views.subset import Subset
+from gtpipe.pipelines.inspect.evaluation.reading import Workers
 
 _IMAGE_ID = "image_id"
 _READABLE_EXPORTS = "coco", "yolo", "yolo-seg", "yolo-pose", "yolo-obb", "voc"
@@ -219,9 +219,9 @@ class Scope:
             if (is_chosen & ~(is_seen := np.isin(splits.to_numpy(), seen))).any():
                 self.notes.append(f"Only the splits that have predictions are scored: {', '.join(seen)}.")
             is_chosen &= is_seen
-        unseen = [] if saw_all or not len(named) else list(self._without_image(np.flatnonzero(is_chosen & ~is_named)))
+        unseen = [] if saw_all or not len(named) else self._without_image(np.flatnonzero(is_chosen & ~is_named))
         # A prediction for a capture without an image shows that the model had images which this copy lacks.
-        if unseen and next(self._without_image(named), None) is None:
+        if unseen and not self._without_image(named):
             self.notes.append(f"Captures with no image and no prediction, which are not scored: {len(unseen):,}.")
             is_chosen[unseen] = False
         if silent := int(np.count_nonzero(is_chosen & ~is_named)):
@@ -231,14 +231,19 @@ class Scope:
             )
         return np.flatnonzero(is_chosen)
 
-    def _without_image(self, rows: Array) -> Iterator[int]:
+    def _without_image(self, rows: Array) -> list[int]:
         """Those of these rows of the truth whose image is missing. There are none if it has no column of images."""
-        names = [column.name for column in self.truth.schema.of_kind(kinds.RGB)]
-        for row in rows.tolist() if names else ():
-            with contextlib.suppress(DataError):  # damage is dealt with when the truth is read
-                tensors = self.truth.read([row], names).tensors
-                if all(tensors[name][0] is None for name in names):
-                    yield row
+        if not (names := [column.name for column in self.truth.schema.of_kind(kinds.RGB)]):
+            return []
+
+        def missing(places: Array) -> list[int]:
+            own = rows[places].tolist()
+            tensors = self.truth.read(own, names).tensors
+            return [row for at, row in enumerate(own) if all(tensors[name][at] is None for name in names)]
+
+        # Damage is dealt with when the truth is read.
+        parts, _ = Workers(1, skips_damage=True).map("", missing, len(rows), Schema([]))
+        return [row for part in parts for row in part]
 
 
 def _opened_export(path: Location, progress: Progress | None) -> Source:

@@ -18,6 +18,7 @@ from gtpipe.perception.model.location import Location
 from gtpipe.perception.readers.photos import files
 from gtpipe.perception.readers.photos.yolo import HIGHEST_FRACTION, LOWEST_FRACTION, is_label_file
 from gtpipe.pipelines.inspect.evaluation.instances import Predictions
+from gtpipe.pipelines.inspect.evaluation.matching import packed
 from gtpipe.pipelines.inspect.evaluation.scope import Scope
 
 _BOX, _LEAST_POLYGON = 4, 6
@@ -78,7 +79,7 @@ def from_text_files(place: Location, paths: Sequence[Location], scope: Scope, jo
         polygons = [np.reshape(each, (-1, 2)) for each in shapes]
         boxes = np.array([[*each.min(axis=0), *np.ptp(each, axis=0)] for each in polygons])
         return found._replace(
-            boxes=boxes, edges=lambda at, size: run_lengths.of_centres_in(polygons[at] * size[::-1], size)
+            boxes=boxes, masks=lambda at, size: packed(run_lengths.of_centres_in(polygons[at] * size[::-1], size), size)
         )
     table = np.array(shapes, float).reshape(len(lines), _BOX + joints * depth)
     boxes = np.hstack([table[:, :2] - table[:, 2:_BOX] / 2, table[:, 2:_BOX]])

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gtpipe.errors import DataError
 from gtpipe.perception.exporters.common import rle
 from gtpipe.perception.exporters.common.trainer_format import lack_a_mask
 from gtpipe.perception.labels.boxes import Detections, crowds_in, object_fault
@@ -17,11 +16,12 @@ from gtpipe.perception.labels.skeletons import Joints
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.captures import Captures
 from gtpipe.perception.model.element_type import Array
+from gtpipe.perception.model.schema import Schema
 from gtpipe.pipelines.inspect.evaluation.instances import KEYPOINTS, MASKS, Instances
-from gtpipe.pipelines.inspect.evaluation.reading import DAMAGED, LABELS_ALONE, WITH_PIXELS, FrameSizes, Masks, Workers
+from gtpipe.pipelines.inspect.evaluation.reading import DAMAGED, FrameSizes, Workers, by_capture, detections_by_size
 from gtpipe.pipelines.inspect.evaluation.scope import Scope
 
-_Size = tuple[int, int] | None
+_NO_MASK = "has a box but no mask, so only `task='boxes'` can score it"
 
 
 def chooser_for(scope: Scope, picks: Sequence[str]) -> ColumnChooser:
@@ -60,7 +60,8 @@ class TruthReader:
         self._frame = FrameSizes(scope.schema, next(each for each in used.values() if each.kind not in kinds.KEYS))
         self._schema = scope.schema.select(sorted({*used, *chooser.consulted, *self._frame.columns}))
         self._has_parents = bool(used.of_kind(kinds.HIERARCHY))
-        self._at_once = WITH_PIXELS if self._needs_masks or used.of_kind(kinds.SEMANTIC) else LABELS_ALONE
+        masks = used.of_kind(*kinds.IDS)
+        self._decoded = Schema(each for each in masks if each.name not in self._detector.seldom_read)
 
     def numbered(self, first: int) -> dict[int, str]:
         """The classes by their numbers in an export that counts from `first`."""
@@ -69,20 +70,11 @@ class TruthReader:
     def read(self, rows: Array, workers: Workers) -> Truth:
         """Read these rows of the truth, of which there is at least one."""
 
-        def read(places: Array) -> list[Truth]:
-            try:
-                return [self._part(self._source.read(rows[places].tolist(), list(self._schema)), places)]
-            except DataError as error:
-                if not workers.skips_damage:
-                    raise
-                if len(places) > 1:
-                    return [part for place in places for part in read(place[None])]
-                damaged[int(places[0])] = error
-                return []
+        def read(places: Array) -> Truth:
+            return self._part(self._source.read(rows[places].tolist(), list(self._schema)), places)
 
-        damaged: dict[int, DataError] = {}
-        reads = workers.map("Reading the truth", read, self._schema, len(rows), self._at_once)
-        if not (parts := [part for own in reads for part in own]):
+        parts, damaged = workers.map("Reading the truth", read, len(rows), self._decoded)
+        if not parts:
             raise damaged[0]
         objects, sizes = Instances.concatenate([each.objects for each in parts]), np.zeros((len(rows), 2), np.int64)
         sizes[~np.isin(np.arange(len(rows)), list(damaged))] = np.concatenate([each.sizes for each in parts])
@@ -92,21 +84,15 @@ class TruthReader:
 
     def _part(self, captures: Captures, places: Array) -> Truth:
         sizes, parts, unknown = self._frame.of(captures), [], dict[int, str]()
-        # Boxes are cut off at one size a search, and masks are encoded for one capture at a time.
-        groups = places if self._needs_masks else sizes[:, 0] << 32 | sizes[:, 1]
-        for group in np.unique(groups):
-            own = np.flatnonzero(groups == group)
-            height, width = sizes[own[0]].tolist()
-            some = captures if len(own) == len(captures) else captures.take(own.tolist())
-            objects, reasons = self._objects(some, (height, width) if height else None)
+        for own, found in detections_by_size(self._detector, captures, sizes):
+            objects, reasons = self._objects(found), found.unknown
             objects = objects.take(~np.isin(objects.captures, list(reasons)))
             parts.append(dataclasses.replace(objects, captures=places[own][objects.captures]))
             unknown |= {int(places[own[row]]): reason for row, reason in reasons.items()}
         return Truth(Instances.concatenate(parts), sizes, unknown)
 
-    def _objects(self, captures: Captures, size: _Size) -> tuple[Instances, dict[int, str]]:
-        found = self._detector.find(captures.records, Masks(captures), size)
-        ordinary = len(found)
+    def _objects(self, found: Detections) -> Instances:
+        ordinary, size = len(found), found.search.size
         if self._crowds:
             found += crowds_in(found.search, self._crowds, size)
         classes = np.searchsorted(list(self._detector.classes.by_number), found.classes)
@@ -114,41 +100,48 @@ class TruthReader:
             found.owners,
             classes,
             np.ascontiguousarray(found.boxes),
-            self._areas(found),
+            found.boxes[:, 2] * found.boxes[:, 3],
             ids=found.ids,
             is_crowd=np.arange(len(found)) >= ordinary,
         )
         if self.joints:
             name = self.joints.column.name
-            posed = Objects.of(captures.records[name])
+            posed = Objects.of(found.search.records[name])
             for row in np.flatnonzero(posed.is_null).tolist():
                 found.unknown.setdefault(row, f"it has no '{name}'")
             objects = dataclasses.replace(objects, keypoints=self.joints.of(posed, found.keys, size))
-        return _with_masks(objects, found) if self._needs_masks else objects, found.unknown
+        if self._needs_masks:
+            return _with_masks(objects, found)
+        # Without a mask the area is the box's, as in an export, even if Unity has counted the pixels.
+        return self._with_mask_areas(objects, found) if self._detector.has_masks else objects
 
-    def _areas(self, found: Detections) -> Array:
-        """COCO's `area`: the mask's pixels, or else the box's. A mask is read only if nothing counts them."""
-        of_boxes = np.asarray(found.boxes[:, 2] * found.boxes[:, 3])
-        if not self._detector.has_masks:
-            return of_boxes  # as in an export, even if Unity has counted the pixels
-        areas = found.visible_pixels.copy()
-        is_unsure = np.isnan(areas) | self._has_parents
-        for row in np.unique(found.owners[is_unsure]).tolist():
-            own = np.flatnonzero(found.owners == row)
+    def _with_mask_areas(self, objects: Instances, found: Detections) -> Instances:
+        """Give the objects that have pixels the count of those as their area. A mask is read if nothing counts them."""
+        areas, places = found.visible_pixels.copy(), by_capture(found)
+        for row in np.unique(found.owners[np.isnan(areas) | self._has_parents]).tolist():
+            own = places[row]
             if (mask := found.mask(row)) and (mask.descendants or np.isnan(areas[own]).any()):
                 areas[own] = mask.measure(found.mask_ids[own])[0]
-            if not self._needs_masks:
-                del found.search.masks[row]  # or all the masks of a part would be held
-        return np.where(areas > 0, areas, of_boxes)
+            del found.search.masks[row]  # or all the masks of a part would be held
+        return dataclasses.replace(objects, areas=np.where(areas > 0, areas, objects.areas))
 
 
 def _with_masks(objects: Instances, found: Detections) -> Instances:
-    """One capture's objects that have pixels, with their masks. The capture is unknown if one lacks its mask."""
-    encoded: dict[int, dict[str, object]] = {}
-    if mask := found.mask(0):
-        for layer, ids in mask.layers(found.mask_ids.tolist()):
-            encoded |= {id_: {"size": layer.shape, "counts": text} for id_, (_, text) in rle.encode(layer, ids).items()}
-    for lacking in lack_a_mask(found, encoded)[:1]:
-        found.unknown.setdefault(0, object_fault(lacking.instance_id, lacking.label, "has a box but no mask"))
-    masks = np.array([encoded.get(id_) for id_ in found.mask_ids.tolist()], np.object_)
-    return dataclasses.replace(objects, masks=masks).take(masks.astype(bool))
+    """The objects that have pixels, with their masks and areas. A capture is unknown if an object lacks its mask."""
+    masks, areas = np.full(len(found), None), np.zeros(len(found))
+    for row, own in enumerate(by_capture(found)):
+        if row in found.unknown or not len(own):
+            continue
+        mask, ids, encoded = found.mask(row), found.mask_ids[own].tolist(), dict[int, tuple[int, str]]()
+        for layer, shown in mask.layers(ids) if mask else ():
+            encoded |= rle.encode(layer, shown)
+        for place, id_ in zip(own.tolist(), ids, strict=True):
+            if mask and id_ in encoded:
+                areas[place], counts = encoded[id_]
+                masks[place] = {"size": mask.ids.shape, "counts": counts}
+        if not areas[own].all():
+            # `lack_a_mask` takes the objects of one capture, and looks for its mask in the first row.
+            alone = dataclasses.replace(found.take(own), search=dataclasses.replace(found.search, masks={0: mask}))
+            for lacking in lack_a_mask(alone, encoded)[:1]:
+                found.unknown[row] = object_fault(lacking.instance_id, lacking.label, _NO_MASK)
+    return dataclasses.replace(objects, masks=masks, areas=areas).take(areas > 0)
