@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
@@ -117,7 +118,7 @@ class OnnxFile:
             ((key, value),) = attributes.items()
             if key in _PLAIN_CONSTANTS or (key == "value" and node.attribute[0].HasField("t")):
                 self._types[node.output[0]] = _PLAIN_CONSTANTS.get(key) or type_name(node.attribute[0].t.data_type)
-                self._add_constant(node.output[0], value)
+                self._add_constant(node.output[0], np.asarray(value, _PLAIN_CONSTANTS.get(key)))
                 return
             name = f"Constant with {key}"
         layer = Layer(name, tuple(node.input), tuple(node.output), attributes)

@@ -8,7 +8,7 @@ import pytest
 from nvrtc_device import NvrtcDevice
 from tiny_models import floats, parsed
 
-from gtpipe.errors import ArgumentError
+from gtpipe.errors import ArgumentError, DataError
 from gtpipe.sentis import (
     DataType,
     DeviceType,
@@ -140,6 +140,11 @@ NODES = [
         scales(0.6, 1.7) | {"r": floats(0)},
     ),
     (13, 'Resize<coordinate_transformation_mode = "asymmetric", nearest_mode = "floor">(x, , s)', scales(1 / 3, 2.2)),
+    (
+        19,
+        'Resize<coordinate_transformation_mode = "half_pixel_symmetric", nearest_mode = "floor">(x, , s)',
+        scales(1, 2.5),
+    ),
     (13, "Squeeze(x, none)", {"none": np.int64([])}),
     (11, "Softmax(x)", {}),
     (7, "Clip<min = -0.5>(x)", {}),
@@ -175,6 +180,19 @@ def test_a_node_agrees_with_onnxruntime(backend, opset, node, weights):
     found = WorkerFactory.create_worker(backend, ModelLoader.load(model)).execute(x).peek_output().numpy()
     assert found.shape == wanted.shape
     np.testing.assert_allclose(found, wanted, atol=1e-5)
+
+
+def test_an_empty_list_of_integers_stays_one():
+    model = parsed("(float[2] x) => (int64[] y) { y = Constant<value_ints = [1]>() }")
+    del model.graph.node[0].attribute[0].ints[:]
+    [constant] = ModelLoader.load(model.SerializeToString()).constants
+    assert (constant.data_type, constant.weights.shape) == (DataType.INT, (0,))
+
+
+def test_the_maximum_of_a_region_is_refused_since_unitys_is_never_negative():
+    graph = '(float[1, 1, 4, 4] x) => (float[] y) { y = RoiAlign<mode = "max">(x, rois, at) }'
+    with pytest.raises(DataError, match="RoiAlign with mode = max"):
+        loaded(graph, rois=np.float32([[0, 0, 2, 2]]), at=np.int64([0]))
 
 
 def test_a_model_compiles_for_the_gpu():

@@ -4,7 +4,7 @@ from onnx_cases import CANCELLING, DISPUTED, all_cases, check, supported_cases
 
 
 def test_every_supported_case_is_here():
-    assert (len(supported_cases()), len(all_cases())) == (1206, 2228)
+    assert (len(supported_cases()), len(all_cases())) == (1205, 2228)
 
 
 @pytest.mark.parametrize("case", supported_cases(), ids=lambda case: case.name)

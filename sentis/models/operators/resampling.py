@@ -13,9 +13,9 @@ import numpy as np
 from gtpipe.sentis.graph.expr import INT_MAX
 from gtpipe.sentis.graph.tracing import TracingOps
 from gtpipe.sentis.models.folding import Known
-from gtpipe.sentis.models.operators.declaration import operator, same_as_ops
+from gtpipe.sentis.models.operators.declaration import operator
 from gtpipe.sentis.models.operators.layout import along
-from gtpipe.sentis.ops.declaration import Builder, Floats, Numbers, Operand, require, stage
+from gtpipe.sentis.ops.declaration import Builder, Floats, Ints, Numbers, Operand, require, stage
 from gtpipe.sentis.shape import wrap_axes
 from gtpipe.sentis.storage import HostArray
 from gtpipe.sentis.symbolic import SymbolicTensorShape
@@ -52,8 +52,8 @@ def _coordinates(size: int, length: int, span: float, transform: str, roi: Seque
     half = 0 if transform == "asymmetric" or (transform == "pytorch_half_pixel" and length == 1) else 0.5
     shift = {"tf_half_pixel_for_nn": 0.5, "half_pixel_symmetric": size / 2 * (1 - length / span)}.get(transform, 0)
     # A scale is a float32. In float64, 1 over the scale 1/3 is just under 3, and `floor` would take the wrong pixel.
-    scaled = ((at + half) * size / span).astype(np.float32)
-    return scaled.astype(np.float64) - half + shift
+    scaled = ((at + half) * size / span + shift).astype(np.float32)
+    return scaled.astype(np.float64) - half
 
 
 def _taps(coordinates: HostArray, cubic_coeff: float | None, shrink: float) -> tuple[HostArray, HostArray]:
@@ -164,7 +164,21 @@ def _grid_sample(
     return ops.grid_sample(x, grid, "nearest" if mode == "nearest" else "bilinear", padding_mode, align_corners)
 
 
-same_as_ops("RoiAlign", only={"coordinate_transformation_mode": "output_half_pixel"})
+@operator("RoiAlign", only={"coordinate_transformation_mode": "output_half_pixel"})
+def _roi_align(
+    ops: Builder,
+    x: Floats,
+    rois: Floats,
+    indices: Ints,
+    *,
+    mode: Literal["avg"] = "avg",
+    output_height: int = 1,
+    output_width: int = 1,
+    sampling_ratio: int = 0,
+    spatial_scale: float = 1.0,
+) -> Any:
+    """The op's maximum is Unity's, which is never negative. ONNX's can be, so that mode is refused."""
+    return ops.roi_align(x, rois, indices, mode, output_height, output_width, sampling_ratio, spatial_scale)
 
 
 @stage
