@@ -53,21 +53,23 @@ def evaluate(options: EvaluateOptions) -> Evaluation:
         skip_damaged=workers.skips_damage, progress=options.progress, warn=True
     )
     (chosen,) = matching([opened], options.where)
-    return evaluate_on(chosen, options.predictions, options, workers)
+    return evaluate_on(chosen, options.predictions, options, workers, opened)
 
 
-def evaluate_on(chosen: Subset, predictions: PredictionsLike, options: ScoringOptions, workers: Workers) -> Evaluation:
-    """Do `evaluate` on a source that is open."""
+def evaluate_on(
+    chosen: Subset, predictions: PredictionsLike, options: ScoringOptions, workers: Workers, given: Subset | None = None
+) -> Evaluation:
+    """Do `evaluate` on a source that is open. Its results count the rows of `given`, which `chosen` is a part of."""
     options = _checked(options)
     if not len(chosen.source):  # which also refuses a row that was chosen twice
         raise ArgumentError("The source has no captures, so there is nothing to score.")
     class_names = ClassNames(options)
-    scope = Scope(chosen, options.export, workers.progress)
+    scope = Scope(chosen, chosen if given is None else given, options.export, workers.progress)
     found = _read(predictions, scope, options.column, workers)
     if options.column and not isinstance(found, PredictedColumn):
         raise ArgumentError("`column=` is for predictions that are a dataset. Leave it out.")
     if isinstance(found, PredictedColumn) and not found.column.is_tensor:
-        found = found.objects(scope.truth)
+        found = found.objects(scope.truth, are_classes_listed=options.classes is not None)
     _check_options_apply(found, options)
     if isinstance(found, Predictions):
         outcomes = score_objects(found, scope, options, class_names, workers)

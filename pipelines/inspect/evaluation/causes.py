@@ -93,7 +93,7 @@ def find_causes(outcomes: Outcomes, fields: Fields, groups: Groups) -> list[Caus
             min(explained, 1.0),
             best.p_value,
             [each.condition for each in found[1:] if _is_alike(each, best, meets)][:_MOST_ALIKE],
-            np.unique(fields.places[outcomes.captures[meets]]).tolist(),
+            np.unique(fields.rows[outcomes.captures[meets]]).tolist(),
         )
         left = left[~meets[left]]
     return list(causes.values())

@@ -52,9 +52,11 @@ class ClassNames:
             places[number] = IGNORED_CLASS if matched is None else by_name[matched]
         others = sorted({table[number] for number, place in places.items() if place == IGNORED_CLASS})
         if others and not self._ignores_others:
+            are_numbers = all(map(str.isdecimal, others))
+            match = "Name them with `classes=`" if are_numbers else "Match them with `rename='theirs=ours'`"
             raise UnknownClassError(
                 f"{where} predicts classes that the truth lacks: {_some(others)}. The truth has: {_some(truth)}. "
-                "Match them with `rename='theirs=ours'`, or leave them out with `other_classes='ignore'`."
+                f"{match}, or leave them out with `other_classes='ignore'`."
             )
         self.ignored.update(others)
         return places

@@ -1,8 +1,6 @@
 """Predictions in a dataset's column: of the source itself, or of another dataset with the same keys."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,16 +11,14 @@ from gtpipe.perception.labels.objects import Objects
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.captures import Source
 from gtpipe.perception.model.element_type import Array
-from gtpipe.perception.model.provenance import applied_steps, outline, outlines, pipelines
 from gtpipe.perception.model.schema import Column, Schema, only
 from gtpipe.perception.views.subset import Subset
+from gtpipe.pipelines.inspect.evaluation import history
 from gtpipe.pipelines.inspect.evaluation.instances import Predictions
 from gtpipe.pipelines.inspect.evaluation.reading import ROWS_AT_ONCE, FrameSizes
 from gtpipe.pipelines.inspect.evaluation.scope import Scope
-from gtpipe.pipelines.steps import STEPS
 
 _SCORED = kinds.DETECTIONS, kinds.SEMANTIC, kinds.DEPTH, kinds.RANGE, kinds.BOXES2D
-_WRITTEN = "rows"
 FORMS = "Give COCO results, a dataset, or what Ultralytics writes with save_json=True, or save_txt=True save_conf=True."
 
 
@@ -49,28 +45,19 @@ class PredictedColumn:
         """Take a column of another dataset."""
         column = _checked(other.schema.find(name)) if name else _likeliest(other.schema)
         place = f"The column '{column.name}' of {next(iter(other.whole.roots), 'the predictions')}"
+        if run := history.other_run(other.whole.provenance, scope.provenance):
+            raise ArgumentError(
+                f"{place} was made from another run called '{run}' than the source's. "
+                "Give the source that the model ran on."
+            )
         own_rows = np.unique(other.row_array())
         return cls(other.whole, column, place, own_rows, scope.rows_of_keys(other.whole, own_rows, place))
 
     def check_frame(self, truth: Source, can_scale: bool) -> None:
         """Raise if steps have moved the predictions or the truth apart, in a way that scaling does not undo."""
-        provenance = self.source.provenance
-        # What `write` stored has no history. The user made it for the truth that they give.
-        if all(each["format"] == _WRITTEN for each in provenance if "format" in each) and not outlines(provenance):
-            return
-        own, true = outlines(provenance), outlines(truth.provenance)
-        left = {outline(each)["digest"]: _not_undone(each, self.column.name) for each in pipelines(provenance)}
-        names = [name for each in own if each not in true for name in left.get(str(each.get("digest")), each["steps"])]
-        names += [name for each in true if each not in own for name in each["steps"]]
-        moves = [name for name in map(str, names) if name in STEPS and STEPS[name].moves_labels]
-        if moves := [name for name in moves if not (can_scale and name == "resize")]:
-            raise ArgumentError(
-                f"{self.place} does not lie over the truth's frames, since only one of them has been through "
-                f"'{moves[0]}'. Run the model on the truth's frames, or keep the labels in its pipeline and give "
-                "the result as the source."
-            )
+        history.check_same_frames(self.place, self.column.name, self.source.provenance, truth.provenance, can_scale)
 
-    def objects(self, truth: Source) -> Predictions:
+    def objects(self, truth: Source, are_classes_listed: bool) -> Predictions:
         """Read a column of boxes."""
         name, frame = self.column.name, FrameSizes(self.source.schema, self.column)
         subset = Subset(self.source, self.own_rows)
@@ -82,7 +69,7 @@ class PredictedColumn:
             self.check_frame(truth, can_scale=are_fractions)
             if are_fractions:
                 boxes = boxes / np.tile(sizes[objects.owners, ::-1], 2)
-        numbers, names = self._classes(objects)
+        numbers, names = self._classes(objects, are_classes_listed)
         has_scores = "score" in objects.items.type.names and objects.items.field("score").null_count < objects.count
         return Predictions(
             self.place,
@@ -97,25 +84,17 @@ class PredictedColumn:
             are_fractions=are_fractions,
         )
 
-    def _classes(self, objects: Objects) -> tuple[Array, dict[int, str]]:
+    def _classes(self, objects: Objects, are_listed: bool) -> tuple[Array, dict[int, str]]:
         """A number for each object's class, and the names of those numbers, which are unknown if any is."""
         names = objects.names(self.column)
-        if not names.null_count:
+        # For a model that names no class, the step `detections` writes the numbers as names.
+        are_numbers = self.column.labels and all(name == str(id_) for id_, name in self.column.labels.items())
+        if not (names.null_count or (are_listed and are_numbers)):
             encoded: pa.DictionaryArray = pc.dictionary_encode(names)
             return encoded.indices.to_numpy().astype(np.int64), dict(enumerate(encoded.dictionary.to_pylist()))
         if objects.items.field("label_id").null_count:
             raise DataError(f"{self.place} has an object with no class. Give each a 'label' or a 'label_id'.")
         return objects["label_id"].astype(np.int64), {}
-
-
-def _not_undone(pipeline: Mapping[str, Any], column: str) -> list[str]:
-    """The names of a recorded pipeline's steps, without those that `detections` undid for that column."""
-    names: list[str] = []
-    for step in applied_steps([{"pipeline": pipeline}]):
-        names.append(name := str(step.get("use")))
-        if name == "detections" and step.get("output", name) == column and step.get("frame", "source") == "source":
-            names = []
-    return names
 
 
 def _checked(column: Column) -> Column:

@@ -84,7 +84,7 @@ def _figures(true: Array, predicted: Array) -> tuple[float, float, float]:
         own, other = np.float64(true[at]), np.float64(predicted[at])
         if own > 0:
             count += 1
-            close += (other < _DELTA * own) & (own < _DELTA * other)
+            close += int((other < _DELTA * own) & (own < _DELTA * other))
             relative += abs(other - own) / own
             squared += (other - own) ** 2
     return relative / count, close / count, math.sqrt(squared / count)

@@ -47,9 +47,9 @@ class Fields:
 
     def __init__(self, outcomes: Outcomes, scope: Scope, workers: Workers) -> None:
         self._outcomes = outcomes
-        self.places = scope.places[outcomes.rows]
-        """For each scored capture, its row among those that the user chose."""
-        source = scope.chosen.take(self.places).with_split_column()
+        self.rows = scope.given_rows(outcomes.rows)
+        """For each scored capture, its row in the source."""
+        source = scope.chosen.take(scope.places[outcomes.rows]).with_split_column()
         schema = Schema(each for each in source.schema.values() if each.name in scope.known_columns)
         # The number of predictions goes with the misses, but is no cause of them.
         table = metadata(source).drop_columns(list(count_names(source.schema).keys() - count_names(schema).keys()))
@@ -75,7 +75,7 @@ class Fields:
         """A row for each object: its capture's row and key, the results, and then all else."""
         owners = self._outcomes.captures
         of_captures = {name: each.take(owners) for name, each in self.of_captures.items()}
-        first = {ROW: self.places[owners]} | {name: of_captures[name] for name in KEYS}
+        first = {ROW: self.rows[owners]} | {name: of_captures[name] for name in KEYS}
         first |= {name: self.of_objects[name] for name in list(self.of_objects)[:2]}
         return pa.table({**first, **self._outcomes.results, **self.of_objects, **of_captures})
 

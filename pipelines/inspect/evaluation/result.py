@@ -121,7 +121,7 @@ class Evaluation:
         false = matches.predicted.take(matches.verdicts == UNMATCHED)
         return pa.table(
             {
-                ROW: self.scope.places[self.outcomes.rows[false.captures]],
+                ROW: self.scope.given_rows(self.outcomes.rows[false.captures]),
                 CLASS: pa.array(self.outcomes.names, pa.string()).take(false.classes),
                 "score": false.scores,
                 **dict(zip(BOX_FIELDS, false.boxes.T, strict=True)),

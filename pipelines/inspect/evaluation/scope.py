@@ -15,6 +15,7 @@ from gtpipe.errors import ArgumentError, DataError
 from gtpipe.perception.dataset import find_sources
 from gtpipe.perception.exporters.common.numbering import image_id
 from gtpipe.perception.io.locations import absolute, as_location, is_file, is_folder
+from gtpipe.perception.labels.keys import first_places
 from gtpipe.perception.model import kinds
 from gtpipe.perception.model.captures import Key, Progress, Source, all_records
 from gtpipe.perception.model.column_names import FILE
@@ -59,8 +60,8 @@ class Scope:
     then adds what else is known of each object.
     """
 
-    def __init__(self, chosen: Subset, export: object, progress: Progress | None) -> None:
-        self.chosen, self.is_exported = chosen, export is not None
+    def __init__(self, chosen: Subset, given: Subset, export: object, progress: Progress | None) -> None:
+        self.chosen, self._given, self.is_exported = chosen, given, export is not None
         self.notes: list[str] = []
         places = np.full(len(chosen.whole), _NOT_CHOSEN)
         places[chosen.row_array()] = np.arange(len(chosen))
@@ -187,6 +188,10 @@ class Scope:
                 "Each row of predictions needs the run, sequence, step and sensor of its capture."
             )
         return found
+
+    def given_rows(self, rows: Array) -> Array:
+        """The numbers of these rows of the truth in the source as the user gave it, before `where` chose some."""
+        return first_places(self._given.row_array(), self.chosen.row_array()[self.places[rows]]).astype(np.int64)
 
     def key(self, row: int) -> Key:
         return self.truth.read([int(row)], []).key(0)

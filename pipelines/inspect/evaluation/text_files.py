@@ -1,9 +1,11 @@
 """Reading the text files that Ultralytics writes with `save_txt`: one for each image in which it found something."""
 
+import bisect
+import functools
 import itertools
 import posixpath
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +19,7 @@ from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.location import Location
 from gtpipe.perception.readers.photos import files
 from gtpipe.perception.readers.photos.yolo import HIGHEST_FRACTION, LOWEST_FRACTION, is_label_file
+from gtpipe.pipelines.inspect.evaluation import contours
 from gtpipe.pipelines.inspect.evaluation.instances import Predictions
 from gtpipe.pipelines.inspect.evaluation.matching import packed
 from gtpipe.pipelines.inspect.evaluation.scope import Scope
@@ -77,13 +80,26 @@ def from_text_files(place: Location, paths: Sequence[Location], scope: Scope, jo
     found = Predictions(str(place), rows, classes.astype(np.int64), scores, np.empty(0), 0, named, are_fractions=True)
     if is_polygon:
         polygons = [np.reshape(each, (-1, 2)) for each in shapes]
-        boxes = np.array([[*each.min(axis=0), *np.ptp(each, axis=0)] for each in polygons])
-        return found._replace(
-            boxes=boxes, masks=lambda at, size: packed(run_lengths.of_centres_in(polygons[at] * size[::-1], size), size)
-        )
+        masks = _masks_of(polygons, [line.file for line in lines])
+        return found._replace(boxes=np.full((len(lines), _BOX), np.nan), masks=masks)
     table = np.array(shapes, float).reshape(len(lines), _BOX + joints * depth)
     boxes = np.hstack([table[:, :2] - table[:, 2:_BOX] / 2, table[:, 2:_BOX]])
     return found._replace(boxes=boxes, keypoints=table[:, _BOX:].reshape(-1, joints, depth)[..., :2] if depth else None)
+
+
+def _masks_of(polygons: Sequence[Array], files: Sequence[int]) -> Callable[[int, tuple[int, int]], dict[str, Any]]:
+    """Make `Predictions.masks` for polygons in fractions, each from the file with that number. Those ascend."""
+
+    @functools.cache
+    def pixel_side(file: int, size: tuple[int, int]) -> float | None:
+        own = polygons[bisect.bisect_left(files, file) : bisect.bisect_right(files, file)]
+        return contours.pixel_side([each * size[::-1] for each in own], size)
+
+    def mask(at: int, size: tuple[int, int]) -> dict[str, Any]:
+        points, side = polygons[at] * size[::-1], pixel_side(files[at], size)
+        return packed(contours.filled(points, side, size) if side else run_lengths.of_centres_in(points, size), size)
+
+    return mask
 
 
 def _lines(file: int, path: Location) -> list[_Line]:

@@ -168,6 +168,30 @@ def test_miou_counts_pixels_over_all_captures(stored, tmp_path):
         gtpipe.evaluate(data, written(tmp_path / "q", [keyed(data[0]) | {"semantic": np.full((4, 4), 77, np.int32)}]))
 
 
+def test_captures_of_any_size_count_for_miou_even_if_their_objects_are_unknown(tmp_path):
+    rng, rows = np.random.default_rng(0), []
+    for at, size in enumerate([(6, 8), (5, 5), (6, 8), (5, 5)]):
+        true, guess = rng.integers(3, size=(2, *size), dtype=np.int32)
+        objects = [{"instance_id": 10 * id_, "label_id": id_} for id_ in (1, 2)]
+        rows.append({"semantic": true, "guess": guess, "instance": 10 * true, "instances": objects if at else None})
+    labels = {name: {1: "ball", 2: "cone"} for name in ("semantic", "instances")}
+    found = gtpipe.evaluate(written(tmp_path / "d", rows, kinds={"guess": "semantic"}, labels=labels), "guess")
+    true, guess = (np.concatenate([row[name].ravel() for row in rows]) for name in ("semantic", "guess"))
+    ious = [np.sum((true == id_) & (guess == id_)) / np.sum((true == id_) | (guess == id_)) for id_ in (1, 2)]
+    assert (found.summary["captures"], found.summary["miou"]) == (4, pytest.approx(np.mean(ious)))
+    accuracies = [np.mean(row["guess"][row["semantic"] == id_] == id_) for row in rows[1:] for id_ in (1, 2)]
+    assert found.objects()["accuracy"].to_pylist() == pytest.approx(accuracies)
+
+
+def test_a_capture_without_3d_boxes_has_the_distances_of_its_pixels(tmp_path):
+    box = {"instance_id": 1, "label": "ball"}
+    row = {"depth": np.float32([[2, 4, 0, 9]]), "instance": np.int32([[1, 1, 1, 0]])}
+    row["boxes2d"] = [box | {"x": 0.0, "y": 0.0, "width": 3.0, "height": 1.0}]
+    rows = [row | {"boxes3d": each} for each in ([box | {"translation": [0.0, 3.0, 4.0]}], None)]
+    data = written(tmp_path / "d", rows)
+    assert gtpipe.evaluate(data, exact_results(data)).objects()["distance"].to_pylist() == [5, 3]
+
+
 def test_depth_is_scored_where_there_is_a_surface(tmp_path):
     true = np.array([[2, 4], [0, 8]], np.float32)
     guesses = [true * 1.1, np.array([[2, 6], [5, np.nan]], np.float32), None]

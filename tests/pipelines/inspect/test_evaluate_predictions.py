@@ -4,6 +4,7 @@ import codecs
 import json
 import shutil
 
+import cv2
 import numpy as np
 import pytest
 from predicting import exact_results
@@ -139,6 +140,9 @@ def test_what_is_no_predictions_is_refused(run, tmp_path):
     mask = {"image_id": 1, "category_id": 1, "score": 1, "segmentation": {"size": [2, 2], "counts": [1, 3]}}
     with pytest.raises(DataError, match="its RLE is for 2x2"):
         gtpipe.evaluate(run, [mask])
+    mask["segmentation"] = {"size": gtpipe.open(run)[0]["instance"].numpy().shape, "counts": "0O"}
+    with pytest.raises(DataError, match="prediction 0 cannot be used, since its counts are damaged"):
+        gtpipe.evaluate(run, [mask])
 
 
 def test_predictions_that_match_nothing_get_a_warning(run):
@@ -158,6 +162,15 @@ def test_ids_count_the_whole_source_and_rows_the_selection(run):
     assert gtpipe.evaluate(data, []).summary["ap"] == 0
     with pytest.raises(ArgumentError, match="none of those was chosen"):
         gtpipe.evaluate(data, results, where="sequence = 7")
+
+
+def test_rows_are_those_of_the_source_also_with_a_condition(run):
+    data = gtpipe.open(run)[::-1]
+    stray = {"image_id": 4, "category_id": 1, "score": 1, "bbox": [50, 40, 5, 5]}
+    found = gtpipe.evaluate(data, [*exact_results(gtpipe.open(run)), stray], where="sequence < 5")
+    objects = found.objects().to_pydict()
+    assert [data[row]["sequence"] for row in objects["row"]] == objects["sequence"]
+    assert [data[row]["sequence"] for row in found.false_positives()["row"].to_pylist()] == [3]
 
 
 def test_a_models_own_numbers_are_named_by_classes(run):
@@ -217,6 +230,56 @@ def test_another_dataset_is_joined_by_key_and_scaled(run, export, tmp_path):
     for sides in (data, resized), (resized, tmp_path / "data"):
         with pytest.raises(ArgumentError, match="has been through 'resize'"):
             gtpipe.evaluate(*sides)
+
+
+def test_a_dataset_from_another_run_of_that_name_is_refused(run, tmp_path):
+    other = write_solo(tmp_path / "solo", sequences=10, scene=lambda number: crate_and_cone(number + 3), seed=5)
+    predicted = gtpipe.process(gtpipe.open(other)[4:], tmp_path / "p", {"keep": ["boxes2d"]}, backend="cpu").destination
+    with pytest.raises(ArgumentError, match="another run called 'solo'"):
+        gtpipe.evaluate(run, predicted)
+    with pytest.warns(GtpipeWarning, match="no scores"):
+        assert gtpipe.evaluate(other, predicted).summary["ap"] == pytest.approx(1)
+
+
+PAD, FLIP = {"use": "pad", "left": 8}, {"use": "random_flip"}
+
+
+@pytest.mark.filterwarnings("ignore:.*no scores")
+@pytest.mark.parametrize(
+    ("true", "predicted", "seed", "fit"),
+    [
+        ([PAD], [PAD | {"fill": 114}], 1, True),
+        ([PAD], [PAD | {"left": 9}], 0, False),
+        ([FLIP], [FLIP], 0, True),
+        ([FLIP], [FLIP], 1, False),
+    ],
+)
+def test_two_datasets_fit_if_steps_moved_them_alike(true, predicted, seed, fit, run, tmp_path):
+    sides = [
+        gtpipe.process(run, tmp_path / name, {"keep": ["boxes2d"], "step": steps}, backend="cpu", seed=own).destination
+        for name, steps, own in (("true", true, 0), ("predicted", predicted, seed))
+    ]
+    if fit:
+        assert gtpipe.evaluate(*sides).summary["ap"] == pytest.approx(1)
+    else:
+        with pytest.raises(ArgumentError, match="has moved each in its own way"):
+            gtpipe.evaluate(*sides)
+
+
+@pytest.mark.parametrize("scale", [1, 1.6, 4])
+def test_contours_give_back_the_masks_that_they_were_traced_around(scale, tmp_path):
+    """Ultralytics traces a mask at the model's resolution, and divides the pixels' numbers by its sides."""
+    small, (width, height) = np.zeros((40, 60), np.uint8), (int(60 * scale), int(40 * scale))
+    for id_, centre, axes in (1, (9, 9), (3, 2)), (2, (30, 20), (9, 4)), (3, (58, 38), (4, 5)):
+        cv2.ellipse(small, centre, axes, 30, 0, 360, id_, -1)
+    ids = np.int32(cv2.resize(small, (width, height), interpolation=cv2.INTER_NEAREST_EXACT))
+    row = {"file": "a.png", "instance": ids, "instances": [{"instance_id": id_, "label": "ball"} for id_ in (1, 2, 3)]}
+    data = gtpipe.write(tmp_path / "data", [row]).destination
+    masks = (np.uint8(small == id_) for id_ in (1, 2, 3))
+    contours = [cv2.findContours(each, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)[0][0] for each in masks]
+    lines = (" ".join(f"{value:g}" for value in (0, *(each / [60, 40]).ravel(), 0.9)) for each in contours)
+    (tmp_path / "a.txt").write_text("\n".join(lines))
+    assert gtpipe.evaluate(data, tmp_path / "a.txt").objects()["passed_iou"].to_pylist() == [0.95] * 3
 
 
 def test_a_damaged_capture_stops_or_is_left_out(run, tmp_path):
