@@ -1,7 +1,11 @@
-"""Scoring 100,000 objects: gtpipe against pycocotools and hotcoco, from files to COCO's figures."""
+"""Scoring 100,000 objects: gtpipe against pycocotools and hotcoco, from files to COCO's figures.
+
+With --pixels, it times masks, semantic masks and depth instead.
+"""
 
 import argparse
 import contextlib
+import functools
 import json
 import tempfile
 import time
@@ -9,7 +13,7 @@ from pathlib import Path
 
 import hotcoco
 import numpy as np
-from pycocotools import coco, cocoeval
+from pycocotools import coco, cocoeval, mask
 
 import gtpipe
 
@@ -52,6 +56,45 @@ def make(folder: Path, captures: int, each: int, classes: int) -> None:
     (folder / "results.json").write_text(json.dumps(results))
 
 
+def make_pixels(folder: Path, captures: int, each: int, classes: int, width: int, height: int) -> None:
+    """Write a dataset of discs, with predicted maps that are two pixels off, and the same as COCO results."""
+    rng, results, (y, x) = np.random.default_rng(0), [], np.ogrid[:height, :width]
+
+    def row(capture: int) -> dict:
+        ids, labels = np.zeros((height, width), np.int32), np.int32([0, *rng.integers(1, classes + 1, each)])
+        for id_, (across, down, radius) in enumerate(rng.uniform([0, 0, 0.03], [1, 1, 0.12], (each, 3)), 1):
+            ids[(x - across * width) ** 2 + (y - down * height) ** 2 < (radius * width) ** 2] = id_
+        moved, shown = np.asfortranarray(np.roll(ids, 2, axis=1)), np.unique(ids[ids > 0]).tolist()
+        for id_ in shown:
+            found = mask.encode((moved == id_).view(np.uint8))
+            result = {"image_id": capture + 1, "category_id": int(labels[id_]), "score": rng.random()}
+            results.append(result | {"segmentation": found | {"counts": found["counts"].decode()}})
+        return {
+            "instance": ids,
+            "instances": [{"instance_id": id_, "label_id": int(labels[id_])} for id_ in shown],
+            "semantic": labels[ids],
+            "depth": np.float32(10 - ids / each),
+            "predicted_semantic": labels[moved],
+            "predicted_depth": np.float32(10 - moved / each),
+        }
+
+    names = {number: f"class {number}" for number in range(1, classes + 1)}
+    kinds = {"predicted_semantic": "semantic", "predicted_depth": "depth"}
+    labels = {"instances": names, "semantic": names}
+    gtpipe.write(folder / "data", map(row, range(captures)), kinds=kinds, labels=labels)
+    (folder / "results.json").write_text(json.dumps(results))
+
+
+def time_pixels(folder: Path) -> None:
+    true = ["instance", "instances", "semantic", "depth"]
+    jobs = {"masks": folder / "results.json", "semantic": "predicted_semantic", "depth": "predicted_depth"}
+    for task, predictions in jobs.items():
+        data = gtpipe.open(folder / "data", columns=true if task == "masks" else [*true, predictions])
+        gtpipe.evaluate(data[:1], predictions)  # which compiles the kernels
+        found, _ = timed(f"{task}: figures", functools.partial(gtpipe.evaluate, data, predictions))
+        timed(f"{task}: then the join and the ranking of causes", lambda found=found: found.causes)
+
+
 def peer(folder: Path, reader: type, scorer: type) -> float:
     with contextlib.redirect_stdout(None):
         truth = reader(str(folder / "truth.json"))
@@ -77,9 +120,14 @@ def main() -> None:
     parser.add_argument("--objects", type=int, default=50, help="in each capture")
     parser.add_argument("--classes", type=int, default=20)
     parser.add_argument("--no-pycocotools", action="store_true", help="leave out the slow peer")
+    parser.add_argument("--pixels", type=int, nargs=2, metavar=("WIDTH", "HEIGHT"), help="the size of the masks")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
+        if options.pixels:
+            make_pixels(folder, options.captures, options.objects, options.classes, *options.pixels)
+            time_pixels(folder)
+            return
         make(folder, options.captures, options.objects, options.classes)
         print(f"{options.captures * options.objects:,} objects of {options.classes} classes")
         evaluate = gtpipe.evaluate  # imports are charged to nobody
