@@ -28,7 +28,7 @@ from gtpipe.pipelines.trace import GROUP, Entry, Flow, Group, Host, Size, Symbol
 from gtpipe.pipelines.trace.flow import LABELS
 from gtpipe.pipelines.trace.host import ObjectLists
 from gtpipe.pipelines.transforms.geometry.reprojection import Reprojection
-from gtpipe.pipelines.transforms.geometry.warp import Warp, product, scalings
+from gtpipe.pipelines.transforms.geometry.warp import Warp, extent, matrices, product, scalings
 from gtpipe.sentis.enums import DataType
 
 _Format = Literal["yolo", "yolov5", "yolo_end2end", "detr", "rt_detr"]
@@ -67,7 +67,8 @@ class Detections(BuiltInStep, name="detections"):
         "suppression, as in YOLOv10. `detr` has a last class for no object, and `rt_detr` a sigmoid for each."
     )
     input: str | Sequence[str] | None = setting(
-        "The model's output; for DETR, its logits and its boxes. By default, all that a model gave.", default=None
+        "The model's output; for DETR, its logits and its boxes. By default, a model's matrices.",
+        default=None,
     )
     output: str = setting("The column to write.", default=kinds.DETECTIONS.name)
     classes: ModelClasses = setting(CLASSES_HELP, default=None)
@@ -107,18 +108,20 @@ class Detections(BuiltInStep, name="detections"):
         if not names:
             raise PipelineError("Nothing says which classes the model has. Set 'classes'.")
         warps = _since_source(flow, seen) if self.frame == "source" else []
-        target, matrices = _way_back(flow, columns[0], seen, warps)
-        lists = Host(_listed, GROUP, *self._best(flow, found, names), matrices, target.values, names=names)
+        target, mappings = _way_back(flow, columns[0], seen, warps)
+        lists = Host(_listed, GROUP, *self._best(flow, found, names), mappings, target.values, names=names)
         column = Column.of_kind(flow.output_name(self.output), kinds.DETECTIONS, labels=names, camera=columns[0].camera)
         if warps:
             _leave_frame(flow, column)
         flow.put(Entry(column, ObjectLists(lists)), made_from=[columns[0].name])
 
     def _columns(self, flow: Flow) -> list[Column]:
-        made = [column.name for column in flow.of_kind(kinds.TENSOR) if MODEL in column.details]
-        names, count = made if self.input is None else several(self.input), 2 if "detr" in self.format else 1
+        made = [column for column in flow.of_kind(kinds.TENSOR) if MODEL in column.details]
+        # A model of masks also gives their prototypes, which have more axes.
+        tables = [column.name for column in made if len(made) == 1 or flow.tensor(column.name).rank == 2]
+        names, count = tables if self.input is None else several(self.input), 2 if "detr" in self.format else 1
         if len(names) != count:
-            there = f"A model gave {', '.join(made)}." if made else "Put a 'model' step first."
+            there = f"A model gave {', '.join(each.name for each in made)}." if made else "Put a 'model' step first."
             raise PipelineError(f"Format {self.format} takes {_SHAPES[self.format]}, which 'input' must name. {there}")
         return list(map(flow.column, names))
 
@@ -208,11 +211,11 @@ def _since_source(flow: Flow, seen: Size) -> list[Warp]:
 def _way_back(flow: Flow, column: Column, seen: Size, warps: Sequence[Warp]) -> tuple[Size, Host]:
     """The frame before these warps, and the matrices that take shares of the model's image to its pixels."""
 
-    def matrices(sizes: Array | None, *mappings: Array) -> Array | None:
+    def inverse(sizes: Array | None, *mappings: Array) -> Array | None:
         return None if sizes is None else product(scalings(sizes), *map(np.linalg.inv, mappings[::-1]))
 
     last = warps[-1].new if warps else seen if flow.lacks(column.name) else flow.frame_size(column)
-    return warps[0].old if warps else last, Host(matrices, last.values, *(warp.matrices for warp in warps))
+    return warps[0].old if warps else last, Host(inverse, last.values, *(warp.matrices for warp in warps))
 
 
 def _leave_frame(flow: Flow, detections: Column) -> None:
@@ -234,7 +237,7 @@ def _listed(
     corners: Array | None,
     scores: Array,
     labels: Array,
-    matrices: Array,
+    mappings: Array,
     sizes: Array,
     names: Mapping[int, str],
 ) -> Objects:
@@ -244,9 +247,10 @@ def _listed(
     if corners is None:
         return Objects.of(pa.nulls(count, record))
     owners, places = np.nonzero(labels >= 0)
-    points = corners[owners, places].astype(float)[:, [[0, 2, 0, 2], [1, 1, 3, 3]]]
-    points = (matrices[owners, :2, :2, None] * points[:, None]).sum(axis=2) + matrices[owners, :2, 2:]
-    low, high = (each(points, axis=2).clip(0, sizes[owners]) for each in (np.min, np.max))
+    start, end = np.hsplit(corners[owners, places].astype(float), 2)
+    # Each box is a frame of its own, which starts at its corner.
+    edges = extent(product(matrices(np.eye(2), start), mappings[owners]), end - start)
+    low, high = (each.clip(0, sizes[owners]) for each in edges)
     is_inside = (high > low).all(axis=1)
     owners, places, low, high = (each[is_inside] for each in (owners, places, low, high))
     offsets, numbers = np.searchsorted(owners, np.arange(count + 1)), pa.array(labels[owners, places], pa.int32())

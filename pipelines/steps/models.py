@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -178,13 +179,16 @@ class Model(BuiltInStep, name="model"):
         is_mask = self.kind == "semantic"
         if not flow.size_of(image):
             raise PipelineError(f"A result of kind {self.kind} needs an image as the input, not '{image.name}'.")
+        pixels = read_pixels(flow, image)
+        if image.dims[-1:] == (kinds.CHANNEL,):
+            x = x.transpose([2, 0, 1]) if x.rank == 3 and _has_channels_last(x, pixels) else x
         x = x.squeeze(0) if x.rank == 3 and x.shape[0] == 1 else x
         if x.rank != 2 and not (is_mask and x.rank == 3 and x.data_type is DataType.FLOAT):
             shapes = "(classes, H, W) or (H, W)" if is_mask else "(H, W) or (1, H, W)"
             raise PipelineError(f"A result of kind {self.kind} is {shapes}, but the model gives {x!r}.")
         is_ids = is_mask and x.data_type is DataType.INT
         x = x if is_ids else x.astype(float)
-        x = resized_like(flow.ops, x, read_pixels(flow, image), "nearest" if is_ids else "linear")
+        x = resized_like(flow.ops, x, pixels, "nearest" if is_ids else "linear")
         column = dataclasses.replace(Column.of_kind(name, kinds.KINDS[self.kind]), dims=PLANE)
         return self._mask(flow, column, x) if is_mask else (column, x)
 
@@ -213,6 +217,17 @@ class Model(BuiltInStep, name="model"):
 def _default_image(flow: Flow) -> Column:
     normalized = [column for column in flow.usable(flow) if column.encoding == NORMALIZED]
     return only(normalized, "Set 'input' to one of them.") or image_for(flow, None)
+
+
+def _has_channels_last(x: Symbol, pixels: Symbol) -> bool:
+    """Whether a result is (H, W, C). A model that takes such images, as TensorFlow's do, may give either order."""
+    first, middle, last = x.shape
+    if not (first.is_value and middle.is_value and last.is_value):
+        return last.is_value and not first.is_value
+    _, height, width = pixels.shape
+    ratio = width.value / height.value if height.is_value and width.is_value else 1
+    # The plane has the proportions of the image.
+    return abs(math.log(middle.value / first.value / ratio)) < abs(math.log(last.value / middle.value / ratio))
 
 
 def _remedy(wanted: TensorInfo, x: Symbol, column: Column) -> str:

@@ -130,6 +130,23 @@ class TestDetections:
         with pytest.raises(PipelineError, match=message):
             run(source, *detecting(path, format=format))
 
+    def test_the_prototypes_of_masks_are_passed_over(self, source, tmp_path):
+        graph = BOX_FINDER.replace(" found)", " found, float[] prototypes)").replace(
+            "green =", "prototypes = Relu(image) green ="
+        )
+        path = saved(tmp_path / "m.onnx", graph, metadata=NAMES)
+        assert boxes_of(run(source, *detecting(path), columns=["detections"])) == [[box] for box in BOXES]
+
+    def test_classes_that_have_only_numbers_are_named_when_they_are_scored(self, source, tmp_path):
+        pytest.importorskip("hotcoco")
+        steps = {"keep": ["detections"], "step": detecting(saved(tmp_path / "m.onnx", BOX_FINDER))}
+        found = gtpipe.process(source, tmp_path / "out", steps, backend="cpu").destination
+        with pytest.raises(gtpipe.DataError, match="Name them with `classes=`"):
+            gtpipe.evaluate(source, found)
+        assert gtpipe.evaluate(source, found, classes=["crate", "leaf"]).summary["classes"] == pytest.approx(
+            {"leaf": 1}
+        )
+
     def test_the_frame_may_not_move_after_the_model(self, source, finder):
         *model, detections = detecting(finder)
         crop = step("crop", x=3, y=3, width=20, height=20, leave="found")
@@ -207,6 +224,16 @@ class TestModel:
         model = step("model", path=saved(tmp_path / "m.onnx", GREEN), kind="depth")
         rows = run(source, WITH_IMAGES, model, step("rotate90"))
         np.testing.assert_array_equal(rows[0]["green"], rows[0]["rgb"][..., 1])
+
+    @pytest.mark.parametrize("node", ["Identity(x)", "Transpose<perm = [0, 3, 1, 2]>(x)"])
+    @pytest.mark.parametrize("sizes", [[(6, 8)], [(6, 8), (9, 5)]], ids=["one size", "two sizes"])
+    def test_a_model_of_images_with_the_channels_last_may_give_either_order(self, node, sizes, tmp_path):
+        images = [np.random.default_rng(0).integers(256, size=(*size, 3), dtype=np.uint8) for size in sizes]
+        source = gtpipe.write(tmp_path / "data", [{"rgb": each} for each in images]).destination
+        path = saved(tmp_path / "m.onnx", f"(float[N, H, W, 3] x) => (float[] mask) {{ mask = {node} }}")
+        batches = gtpipe.batches(source, [step("model", path=path, kind="semantic")], 1, backend="cpu")
+        for batch, image in zip(batches, images, strict=True):
+            np.testing.assert_array_equal(batch["mask"].numpy()[0], image.argmax(axis=2))
 
     def test_one_channel_becomes_a_mask(self, source, tmp_path):
         path = saved(tmp_path / "m.onnx", GREEN)
