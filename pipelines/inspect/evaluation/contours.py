@@ -26,13 +26,22 @@ def pixel_side(polygons: Sequence[Array], size: tuple[int, int]) -> float | None
     if not is_diagonal.any() or (is_straight | is_diagonal).mean() < _LEAST_TRACED:
         return None
     # Nearly every diagonal side of a contour is one pixel long. A straight one may be shorter only at the edge.
-    side = float(long[np.abs(long - long[is_diagonal].min()) < _ROUNDING].mean())
-    is_on_grid = np.abs(long / side - np.rint(long / side)) < 0.1
-    return side if _FEWEST_PIXELS <= max(size) / side <= _MOST_PIXELS and is_on_grid.mean() >= _LEAST_TRACED else None
+    count = round(max(size) / float(long[np.abs(long - long[is_diagonal].min()) < _ROUNDING].mean()))
+    return max(size) / count if _FEWEST_PIXELS <= count <= _MOST_PIXELS else None
 
 
-def filled(contour: Array, side: float, size: tuple[int, int]) -> Array:
-    """The mask, as `run_lengths` has it, of a contour that was traced on pixels with that side."""
+def filled(polygon: Array, side: float | None, size: tuple[int, int]) -> Array:
+    """A polygon's mask, as `run_lengths` has it. It is a contour if its vertices lie on pixels with that side."""
+    if side:
+        is_uncut = ((polygon > _ROUNDING) & (polygon < np.subtract(size[::-1], _ROUNDING))).all(axis=1)
+        steps = np.abs(np.diff(polygon[is_uncut], axis=0)) / side
+        # The model's pixels are only nearly square, since a letterbox rounds its sides.
+        if np.allclose(steps, np.rint(steps), rtol=0.005, atol=0.1):
+            return _of_contour(polygon, side, size)
+    return run_lengths.of_centres_in(polygon, size)
+
+
+def _of_contour(contour: Array, side: float, size: tuple[int, int]) -> Array:
     origin = contour.min(axis=0)
     cells = np.rint((contour - origin) / side)
     # With a blank row below, no run goes on into the next column.

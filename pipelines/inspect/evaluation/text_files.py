@@ -13,7 +13,6 @@ from gtpipe.perception.io.limits import MAX_JSON_BYTES
 from gtpipe.perception.io.locations import is_folder, read_each
 from gtpipe.perception.io.source_files import Damage
 from gtpipe.perception.io.text_files import read_text
-from gtpipe.perception.labels import run_lengths
 from gtpipe.perception.labels.classes import MAX_CLASS_NUMBER
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.location import Location
@@ -96,8 +95,7 @@ def _masks_of(polygons: Sequence[Array], files: Sequence[int]) -> Callable[[int,
         return contours.pixel_side([each * size[::-1] for each in own], size)
 
     def mask(at: int, size: tuple[int, int]) -> dict[str, Any]:
-        points, side = polygons[at] * size[::-1], pixel_side(files[at], size)
-        return packed(contours.filled(points, side, size) if side else run_lengths.of_centres_in(points, size), size)
+        return packed(contours.filled(polygons[at] * size[::-1], pixel_side(files[at], size), size), size)
 
     return mask
 
