@@ -400,7 +400,9 @@ class _Dataset:
             raise Damage("has a number that is no fraction of the image's width or height")
         if is_polygon:
             vertices = np.reshape([_pixels(each, size[1 - at % 2]) for at, each in enumerate(values)], (-1, 2))
-            low, high = vertices.min(axis=0), vertices.max(axis=0)
+            # An outline through its outermost pixels' centres, as exports have, is half a pixel inside the object.
+            margin = 0.5 * (vertices % 1 == 0.5).all()
+            low, high = vertices.min(axis=0) - margin, vertices.max(axis=0) + margin
             return int(number) + 1, *low.tolist(), *(high - low).tolist(), vertices.tobytes(), None
         x, y, across, down = values[:_BOX]
         left, top = _pixels(x - across / 2, width), _pixels(y - down / 2, height)

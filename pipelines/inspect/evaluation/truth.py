@@ -140,8 +140,6 @@ def _with_masks(objects: Instances, found: Detections) -> Instances:
                 areas[place], counts = encoded[id_]
                 masks[place] = {"size": mask.ids.shape, "counts": counts}
         if not areas[own].all():
-            # `lack_a_mask` takes the objects of one capture, and looks for its mask in the first row.
-            alone = dataclasses.replace(found.take(own), search=dataclasses.replace(found.search, masks={0: mask}))
-            for lacking in lack_a_mask(alone, encoded)[:1]:
+            for lacking in lack_a_mask(found.take(own), encoded, row)[:1]:
                 found.unknown[row] = object_fault(lacking.instance_id, lacking.label, _NO_MASK)
     return dataclasses.replace(objects, masks=masks, areas=areas).take(areas > 0)

@@ -54,10 +54,7 @@ def test_an_export_opens_with_its_keys_splits_classes_and_objects(tmp_path, to):
         np.testing.assert_array_equal(row["rgb"].numpy(), original["rgb"].numpy())
         for (name, box, _, mask), expected in zip(by_gtpipe(row), by_gtpipe(original), strict=True):
             assert name == expected[0]
-            if to == "yolo-obb":
-                np.testing.assert_array_equal(mask, expected[3])  # the objects are rectangles
-                continue
-            np.testing.assert_allclose(box, expected[1], atol=1 if to == "yolo-seg" else 0)
+            np.testing.assert_allclose(box, expected[1])  # also of a rotated box, since the objects are rectangles
             if mask is not None:
                 np.testing.assert_array_equal(mask, expected[3])
         if "keypoints" in row:
