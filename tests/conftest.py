@@ -1,6 +1,7 @@
 import gc
 import json
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -41,6 +42,11 @@ settings.load_profile("seeded")
 
 # Compiling kernels makes so many objects that, at the default pace, collecting them takes a fifth of the time.
 gc.set_threshold(50_000, 20, 50)
+
+
+def pytest_configure():
+    # A background job ignores Ctrl-C, and so would the commands and Ray's workers that tests interrupt.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):
