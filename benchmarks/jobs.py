@@ -45,6 +45,7 @@ COMMANDS = {
     "yolo": "convert {out} --to yolo",
     "yolo-rgb": "convert {out} --to yolo",
     "coco": "convert {out} --to coco --masks rle",
+    "coco-rgb": "convert {out} --to coco --masks rle",
     "convert": "convert {out}",
     "process": "process {out} --pipeline {resize} --backend cpu",
     "process-gpu": "process {out} --pipeline {resize} --backend gpu",
@@ -131,7 +132,7 @@ def pilot(job: str, scratch: Path) -> Cost:
 
     folder, costs = scratch / "pilots" / job, []
     for turn, count in enumerate([PILOT[0], *PILOT]):
-        rendered = scratch / ("rgb" if job == "yolo-rgb" else "rgba")
+        rendered = scratch / ("rgb" if job.endswith("-rgb") else "rgba")
         source, out = frames.repeated(rendered, folder / f"run{count}", count), folder / f"out{turn}"
         with warnings.catch_warnings(action="ignore"):
             source = frames.dataset(source) if job.startswith("process") else source
@@ -222,12 +223,13 @@ SCRIPTS: dict[str, list[tuple[str, Script]]] = {
         ("YOLO from RGBA; the script writes RGB too", functools.partial(export_peer.to_yolo, drops_alpha=True)),
     ],
     "yolo-rgb": [("YOLO from RGB; the script copies images", export_peer.to_yolo)],
-    "coco": [("COCO with RLE masks", export_peer.to_coco)],
+    "coco": [("COCO with RLE masks, from RGBA", export_peer.to_coco)],
+    "coco-rgb": [("COCO with RLE masks, from RGB", export_peer.to_coco)],
     "convert": [("convert; the script only decodes", decode_only)],
     "process": [("process, resizing every column", resize_and_write)],
     "process-gpu": [("process on the GPU, resizing every column", resize_and_write)],
 }
-CHECKS = {"yolo": check_yolo, "yolo-rgb": check_yolo, "coco": check_coco, "convert": check_dataset}
+CHECKS = {"yolo": check_yolo, "coco": check_coco}
 
 
 class Benchmark:
@@ -248,12 +250,12 @@ class Benchmark:
             sources, count = self._copies_of_a_dataset(count)
             run = self._runs["run1"].of(count // len(sources))
         else:
-            sources = [run := self._runs["run3" if job == "yolo-rgb" else "run1"].of(count)]
+            sources = [run := self._runs["run3" if job.endswith("-rgb") else "run1"].of(count)]
         seconds = timed(arguments(job, sources, out, self._scratch), out)
         files, theirs = opencv_peer.frame_files(run), self._scratch / "script"
         for _, script in SCRIPTS[job]:
             script(files[:CHECKED], theirs, self._pool)
-            CHECKS.get(job, check_dataset)(out, run if job == "convert" else theirs, count)
+            CHECKS.get(job.removesuffix("-rgb"), check_dataset)(out, run if job == "convert" else theirs, count)
             shutil.rmtree(theirs, ignore_errors=True)
         if job != "convert":  # `process` reads its dataset
             remove(out, self._pool)
