@@ -33,6 +33,11 @@ def search(paths: Sequence[Location]) -> list[list[Found]]:
     return [found or _sources_of(path) for path, found in zip(paths, obvious, strict=True)]
 
 
+def is_result(folder: Location) -> bool:
+    """Whether a folder is a dataset or an export that gtpipe wrote."""
+    return is_file(folder / names.EXPORT_LIST) or is_store(folder)
+
+
 def _sources_of(path: Location) -> list[Found]:
     """Return what `path` is, or else the sources inside it. What gtpipe made of them is passed over."""
     with storage_errors(path):
@@ -93,7 +98,7 @@ def _sources_below(top: Location) -> Iterator[tuple[Found, bool]]:
         if searched > _MAX_SEARCHED:
             raise DataError(f"{top} is not a dataset, and has too many folders to search. Give the runs themselves.")
         for child, obvious in zip(children, read_each(top, _obvious_source, children), strict=True):
-            is_gtpipes = not obvious and (is_file(child / names.EXPORT_LIST) or is_store(child))
+            is_gtpipes = not obvious and is_result(child)
             here = obvious or _sources_at(child)
             for found in here:
                 yield found, is_gtpipes

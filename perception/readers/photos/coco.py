@@ -134,7 +134,7 @@ def _refuse_partial_copy(folder: Location, survey: Survey, file: Location, count
 def _label_files(path: Location) -> list[Location]:
     if not is_folder(path):
         return [path] if path.suffix.casefold() == ".json" and _is_coco(path) else []
-    parts = [path, *(path / name for name in files.subfolders(path) if files.split_of_folder(name))]
+    parts = [path, *(path / name for name in files.split_folders(path))]
     holders = (each for part in parts for each in (part, *files.named(part, files.subfolders(part), _ANNOTATIONS)))
     found: list[Location] = []
     for folder in holders:

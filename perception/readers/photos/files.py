@@ -10,7 +10,7 @@ from functools import cached_property
 from gtpipe.perception.io.locations import files_in, folders_in, is_file, is_folder, may_enter, names_in, real
 from gtpipe.perception.io.source_files import is_litter
 from gtpipe.perception.model.location import Location
-from gtpipe.perception.store import is_store
+from gtpipe.perception.readers.common.search import is_result
 from gtpipe.perception.store.names import EXPORT_LIST, MANIFESTS
 
 IMAGE_SUFFIXES = ".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff"
@@ -73,6 +73,11 @@ def subfolders(folder: Location) -> list[str]:
     return sorted(name for name in folders_in(folder) if not is_litter(name) and may_enter(folder / name))
 
 
+def split_folders(folder: Location) -> list[str]:
+    """The subfolders that hold a split. What gtpipe wrote into one called `test` is none."""
+    return [name for name in subfolders(folder) if split_of_folder(name) and not is_result(folder / name)]
+
+
 def _folded(name: str) -> str:
     # macOS stores an accent apart from its letter.
     return unicodedata.normalize("NFC", name).casefold().strip()
@@ -82,7 +87,7 @@ class _Listing:
     def __init__(self, folder: Location) -> None:
         self.path, self.folders, self.files = folder, set[str](), set[str]()
         names = set(names_in(folder)) if is_folder(folder) else set()
-        self.is_gtpipes = EXPORT_LIST in names or (MANIFESTS.rstrip("/") in names and is_store(folder))
+        self.is_gtpipes = not names.isdisjoint((EXPORT_LIST, MANIFESTS.rstrip("/"))) and is_result(folder)
         if names:
             self.folders, self.files = set(subfolders(folder)), set(files_in(folder))
             links = names - self.files - self.folders

@@ -94,7 +94,7 @@ class VocReader(Reader):
 
 def _holders(root: Location) -> Iterator[_Folder]:
     """Yield the topmost folders of annotations."""
-    for part in ("", *filter(files.split_of_folder, files.subfolders(root))):
+    for part in ("", *files.split_folders(root)):
         if _are_annotations(root / part, files.with_suffix(root / part, ".xml")):
             yield _Folder(part, part, "")
         for folder in files.named(root / part, files.subfolders(root / part), *files.LABEL_FOLDERS):

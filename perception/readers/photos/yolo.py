@@ -55,12 +55,11 @@ class YoloReader(Reader):
     def find(self, path: Location) -> list[Location]:
         if not is_folder(path):
             return [path] if path.suffix.casefold() in _YAML and _is_settings(path) else []
-        inside = files.subfolders(path)
-        parts = [path, *(path / name for name in inside if files.split_of_folder(name))]
+        parts = [path, *(path / name for name in files.split_folders(path))]
         if any(map(_has_labels, parts)):
             return [path]
         settings = _settings_in(path)
-        holders = [path, *(path / name for name in inside[:_MOST_SNIFFED])]
+        holders = [path, *(path / name for name in files.subfolders(path)[:_MOST_SNIFFED])]
         if settings and (any(map(_has_labels, holders)) or any(map(_has_images, parts))):
             return [path]
         # Text files beside images may be captions, unless something names classes.

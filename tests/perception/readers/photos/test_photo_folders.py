@@ -138,10 +138,14 @@ def test_every_command_takes_labelled_photos_of_two_sizes(tmp_path):
     assert "cat" in gtpipe.report(file, tmp_path / "report.html", workers=1).read_text("utf-8")
 
 
-@pytest.mark.parametrize("to", ["coco", "yolo"])
-def test_an_export_inside_its_source_is_no_part_of_it(tmp_path, to):
-    photo(tmp_path / "a.jpg"), write(tmp_path / "a.txt", "0 0.5 0.5 0.5 0.25"), write(tmp_path / "classes.txt", "cat")
-    gtpipe.process(tmp_path, tmp_path / "out", [{"use": "flip"}], to=to, backend="cpu")
+@pytest.mark.parametrize(
+    ("to", "folder"), [("coco", "out"), ("yolo", "out"), ("coco", "test"), ("yolo", "test"), ("voc", "test")]
+)
+@pytest.mark.parametrize("labels", ["a.txt", "a.xml"])
+def test_an_export_inside_its_source_is_no_part_of_it(tmp_path, to, folder, labels):
+    photo(tmp_path / "a.jpg"), write(tmp_path / "classes.txt", "cat")
+    write(tmp_path / labels, "0 0.5 0.5 0.5 0.25" if labels == "a.txt" else voc_xml([("cat", 16, 16, 45, 25)]))
+    gtpipe.process(tmp_path, tmp_path / folder, [{"use": "flip"}], to=to, backend="cpu")
     [row] = gtpipe.open(tmp_path)
     assert (row["file"], box_of(row["boxes2d"][0])) == ("a.jpg", [15, 15, 30, 10])
 
