@@ -122,12 +122,19 @@ class CocoReader(Reader):
 
 def _refuse_partial_copy(folder: Location, survey: Survey, file: Location, count: int) -> None:
     """Raise if another format labels more of the folder's images. Users often convert only `val`, to score it."""
-    for name, reader, is_label_file, remedy in _OTHER_FORMATS:
-        names = map(posixpath.basename, survey.folders.walk(folder))
-        if reader.find(folder) and (labelled := sum(map(is_label_file, names))) > count:
+    for title, reader, is_label_file, remedy in _OTHER_FORMATS:
+        if not reader.find(folder):
+            continue
+        names = list(map(posixpath.basename, survey.folders.walk(folder)))
+        images = Counter(
+            each.casefold() for name in names if files.is_image(name) for each in (name, files.stem_of(name))
+        )
+        labels = Counter(files.stem_of(name).casefold() for name in names if is_label_file(name))
+        # A file counts only with an image of its own, which a note or a saved prediction lacks.
+        if (labelled := (images & labels).total()) > count:
             raise DataError(
-                f"{folder} has {labelled:,} label files of {name}, but COCO's labels cover only {count:,} of its "
-                f"images. Give the labels that you mean as the source: {remedy}, or {file}."
+                f"{folder} has {labelled:,} images with labels of {title}, but COCO's labels cover only "
+                f"{count:,}. Give the labels that you mean as the source: {remedy}, or {file}."
             )
 
 

@@ -79,9 +79,11 @@ def test_a_part_that_was_converted_to_coco_does_not_stand_for_the_whole(folder, 
     file = coco(tmp_path, [[]], names=["images/a.jpg"], file="instances_val.json")
     write(tmp_path / "data.yaml", "train: images\nnames: [cat]")
     write(tmp_path / folder / f"a.{suffix}", label)
+    for stray in f"requirements.{suffix}", f"runs/predict/labels/a.{suffix}":
+        write(tmp_path / stray, "")
     assert len(gtpipe.open(tmp_path)) == 1
     photo(tmp_path / "images/b.jpg"), write(tmp_path / folder / f"b.{suffix}", label)
-    with pytest.raises(gtpipe.DataError, match=r"has 2 label files of .* only 1 of .*instances_val"):
+    with pytest.raises(gtpipe.DataError, match=r"has 2 images with labels of .* only 1.*instances_val"):
         gtpipe.open(tmp_path)
     assert boxes(tmp_path / own) == [[BOX]] * 2 and boxes(file) == [[]]
 
