@@ -5,7 +5,8 @@ import itertools
 import math
 import posixpath
 import re
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 from xml.etree.ElementTree import Element
 
@@ -237,9 +238,13 @@ class _Dataset:
                 return found
         return labels.below
 
-    def _listed_splits(self, stems: Container[str]) -> dict[str, str]:
+    def _listed_splits(self, stems: Set[str]) -> dict[str, str]:
         """The split of each stem in the lists of ImageSets. `trainval` counts for those that no other list has."""
         splits: dict[str, str] = {}
+        # A list may leave out the subfolder of a name that only one has.
+        counts = Counter(map(posixpath.basename, stems))
+        meant = {bare: stem for stem in stems if counts[bare := posixpath.basename(stem)] == 1}
+        meant |= {stem: stem for stem in stems}
         paths = (self._folders.find(self._root, path) for path in ("ImageSets/Main", "ImageSets/Segmentation"))
         folder = next(filter(None, paths), None)
         for word, split in (files.SPLITS | {"trainval": "train"}).items() if folder else ():
@@ -247,7 +252,7 @@ class _Dataset:
                 with reading(self._root / name):
                     lines = read_text(self._root / name, MAX_JSON_BYTES).casefold().splitlines()
                 for line in map(str.strip, lines):
-                    stem = next((tail for tail in files.tails(_without_image_suffix(line)) if tail in stems), None)
+                    stem = next(filter(None, map(meant.get, files.tails(_without_image_suffix(line)))), None)
                     if stem and splits.setdefault(stem, split) != split and word != "trainval":
                         self._survey.warnings.add(IN_TWO_SPLITS, stem)
         return splits

@@ -136,6 +136,7 @@ def test_damaged_xml_is_named_or_skipped(tmp_path, content, cause):
         ("images/a.png Annotations/train/a.xml", "images/b.png Annotations/val/b.xml", ""),
         ("images/a.png labels/a.xml", "images/b.png labels/b.xml", "a b"),
         ("JPEGImages/x/y/a.png Annotations/x/y/a.xml", "JPEGImages/z/a.png Annotations/z/a.xml", "x/y/a z/a"),
+        ("JPEGImages/x/a.png Annotations/x/a.xml", "JPEGImages/z/b.png Annotations/z/b.xml", "a b"),
         ("a.png a.xml", "day2/a.png day2/a.xml", "a day2/a.png"),
     ],
 )
