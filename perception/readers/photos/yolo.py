@@ -216,7 +216,7 @@ class _Dataset:
         if follows_settings and survey.export.summary:  # data.yaml has no place for other splits than the usual three
             lines = ((name, survey.export.of(name)) for name in self._images_here())
             others = {
-                (survey.root, name): line.split for name, line in lines if line and line.split not in files.SPLITS
+                (survey.root, name): line.split for name, line in lines if line and line.split not in files.USUAL_SPLITS
             }
             splits = others | splits
         labels = {image: self._label_file(*image) for image in splits}

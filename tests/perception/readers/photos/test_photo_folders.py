@@ -151,11 +151,12 @@ def test_an_export_inside_its_source_is_no_part_of_it(tmp_path, to, folder, labe
 
 
 @pytest.mark.parametrize("to", ["coco", "yolo", "voc"])
-def test_an_export_reads_back_with_a_split_that_trainers_do_not_know(tmp_path, to):
+@pytest.mark.parametrize("other", ["night", "valid"])
+def test_an_export_reads_back_with_a_split_that_trainers_do_not_know(tmp_path, to, other):
     source = coco(tmp_path / "source", [[{"bbox": [at, 1, 5, 5]}] for at in range(4)])
-    gtpipe.convert(source, tmp_path / "out", to=to, split="train=0.5,val=0.25,night=0.25")
+    gtpipe.convert(source, tmp_path / "out", to=to, split=f"train=0.5,val=0.25,{other}=0.25")
     back = gtpipe.open(tmp_path / "out")
-    assert sorted(row["split"] for row in back) == ["night", "train", "train", "val"]
+    assert sorted(row["split"] for row in back) == sorted([other, "train", "train", "val"])
     assert [row["boxes2d"][0]["x"] for row in back] == [0, 1, 2, 3]
 
 
