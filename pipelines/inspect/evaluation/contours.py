@@ -32,7 +32,8 @@ def pixel_side(polygons: Sequence[Array], size: tuple[int, int]) -> float | None
 
 def filled(polygon: Array, side: float | None, size: tuple[int, int]) -> Array:
     """A polygon's mask, as `run_lengths` has it. It is a contour if its vertices lie on pixels with that side."""
-    if side:
+    # An export's outline goes through the centres of the frame's own pixels, however long its diagonal sides are.
+    if side and not np.allclose(polygon % 1, 0.5, atol=_ROUNDING):
         is_uncut = ((polygon > _ROUNDING) & (polygon < np.subtract(size[::-1], _ROUNDING))).all(axis=1)
         steps = np.abs(np.diff(polygon[is_uncut], axis=0)) / side
         # The model's pixels are only nearly square, since a letterbox rounds its sides.

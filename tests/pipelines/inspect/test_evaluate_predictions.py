@@ -282,11 +282,15 @@ def test_contours_give_back_the_masks_that_they_were_traced_around(scale, tmp_pa
     assert gtpipe.evaluate(data, tmp_path / "a.txt").objects()["passed_iou"].to_pylist() == [0.95] * 3
 
 
-def test_the_polygons_of_an_export_keep_their_pixels_however_small(tmp_path):
+@pytest.mark.parametrize("shape", ["dots", "diamond"])
+def test_the_polygons_of_an_export_keep_their_pixels_however_small(shape, tmp_path):
     ids = np.zeros((48, 64), np.int32)
-    cv2.circle(ids, (20, 20), 14, 1, -1)
-    ids[5, 50] = ids[7, 52] = 2
-    objects = [{"instance_id": id_, "label": "ball"} for id_ in (1, 2)]
+    if shape == "dots":
+        cv2.circle(ids, (20, 20), 14, 1, -1)
+        ids[5, 50] = ids[7, 52] = 2
+    else:  # its sides are as long as those of a contour at half the size
+        cv2.fillPoly(ids, [np.array([[20, 18], [22, 20], [20, 22], [18, 20]])], 1)
+    objects = [{"instance_id": id_, "label": "ball"} for id_ in range(1, ids.max() + 1)]
     row = {"rgb": np.zeros((48, 64, 3), np.uint8), "instance": ids, "instances": objects}
     export = gtpipe.convert(gtpipe.write(tmp_path / "data", [row]).destination, tmp_path / "yolo", to="yolo-seg")
     with pytest.warns(GtpipeWarning, match="no scores"):
