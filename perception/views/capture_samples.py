@@ -41,9 +41,14 @@ def rows_of_runs(keys: pa.Table) -> dict[str, range]:
 
 
 def is_changed(provenance: Provenance) -> bool:
-    """Whether a step has changed the captures. Pinning the classes does not count."""
+    """Whether a step has changed the captures."""
     lists = (each["step"] for each in pipelines(provenance) if type(each.get("step")) is list)
-    return any(type(step) is dict and step.get("use") != "classes" for steps in lists for step in steps)
+    return any(changes_captures(step) for steps in lists for step in steps)
+
+
+def changes_captures(step: object) -> bool:
+    """Whether a recorded step does more than pin the classes."""
+    return type(step) is dict and step.get("use") != "classes"
 
 
 def capture_tokens(source: Source, row: int) -> Tokens:

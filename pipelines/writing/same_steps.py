@@ -8,7 +8,7 @@ from gtpipe.errors import ArgumentError
 from gtpipe.perception.model.location import Location
 from gtpipe.perception.model.provenance import Provenance, pipelines
 from gtpipe.perception.views.addition import OR_MERGE
-from gtpipe.perception.views.capture_samples import is_changed
+from gtpipe.perception.views.capture_samples import changes_captures
 from gtpipe.pipelines.steps.declaration import STEPS, plain
 
 
@@ -28,7 +28,7 @@ def _applied(provenance: Provenance) -> dict[str, str]:
     """Map the steps of each pipeline that changed the captures, as JSON, to their names."""
     found = {}
     for listed in (each["step"] for each in pipelines(provenance) if type(each.get("step")) is list):
-        if steps := [_with_defaults(step) for step in listed if is_changed([{"pipeline": {"step": [step]}}])]:
+        if steps := [_with_defaults(step) for step in listed if changes_captures(step)]:
             found[json.dumps(steps, sort_keys=True)] = ", ".join(str(step.get("use")) for step in steps)
     return found
 

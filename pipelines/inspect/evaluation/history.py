@@ -15,7 +15,6 @@ _MOVING_NOTHING = "leave", "fill", "mask_fill", "antialias"
 
 def other_run(predicted: Provenance, true: Provenance) -> str | None:
     """A name that the two have for different renders. Unity calls every run `solo`, so their keys are equal."""
-
     own, others = _renders(predicted), _renders(true)
     return min((run for run in own.keys() & others.keys() if own[run] != others[run]), default=None)
 
