@@ -149,7 +149,7 @@ class Frame:
 
 
 def lack_a_mask(found: Detections, painted: Container[int], row: int = 0) -> list[Detection]:
-    """The objects, all of the capture `row`, that should have pixels, and whose `mask_id` is not among the `painted`."""
+    """The objects that should have pixels, but whose `mask_id` is not `painted`. All are of the capture `row`."""
     unpainted = [each for each in found if each.mask_id not in painted and each.visible_pixels != 0]
     return [each for each in unpainted if not found.mask(row) or min(each.box[2:]) >= SURE_TO_HAVE_A_PIXEL]
 
