@@ -135,6 +135,11 @@ class Folders:
         """The folders that were looked into."""
         return list(dict.fromkeys(each.path for each in self._listings.values() if each.files))
 
+    @property
+    def results(self) -> list[Location]:
+        """Those of them that gtpipe wrote."""
+        return [each.path for each in self._listings.values() if each.is_gtpipes]
+
     def find(self, top: Location, path: str) -> str | None:
         """The path as it is spelled on disk, if just one file or folder has it in any letter case."""
         return self._found(top, path, is_image=False)

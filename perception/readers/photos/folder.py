@@ -50,6 +50,10 @@ class PhotoFolderReader(Reader):
             )
         for name in filter(_UNREAD.search, names):
             survey.warnings.add("photos in a format that is not read were left out. Save them as JPEG", name)
+        for result in survey.folders.results:
+            if result != root:  # the photos beside it may be only its previews
+                problem = "only the photos were read. To read a dataset or an export inside, give its own folder"
+                survey.warnings.add(problem, survey.relative(result))
         images = root.parent if survey.split else root
         if images.name.casefold() in files.IMAGE_FOLDERS:
             for labels in files.named(images.parent, files.subfolders(images.parent), *files.LABEL_FOLDERS):

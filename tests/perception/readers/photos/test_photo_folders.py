@@ -174,4 +174,5 @@ def test_a_photo_that_was_moved_in_an_export_is_in_its_new_split(tmp_path):
 def test_a_result_inside_a_folder_of_photos_is_no_part_of_it(to, tmp_path):
     photo(tmp_path / "1.jpg"), photo(tmp_path / "2.jpg")
     gtpipe.convert(tmp_path, tmp_path / "result", to=to)
-    assert [row["file"] for row in gtpipe.open(tmp_path)] == ["1.jpg", "2.jpg"]
+    with pytest.warns(gtpipe.GtpipeWarning, match=r"only the photos were read.*: result\."):
+        assert [row["file"] for row in gtpipe.open(tmp_path)] == ["1.jpg", "2.jpg"]
