@@ -18,12 +18,6 @@ PIXELS = list(itertools.product(["u1", "u2", "u4"], [1, 2, 3, 4]))
 UNTOUCHED = 0x5A
 
 
-@pytest.fixture
-def gpu(backend):
-    if backend != "gpu":
-        pytest.skip("needs a GPU")
-
-
 def on_gpu(values):
     """A copy in an allocation of exactly its size, so that a sanitizer sees the first byte past it."""
     cuda = cupy().cuda
