@@ -12,7 +12,7 @@ from gtpipe.perception.model.captures import Captures, ParallelMap
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.schema import Column
 from gtpipe.perception.store.packed_column import TiledColumn
-from gtpipe.pipelines.backends.cuda.budget import Budget, even_parts
+from gtpipe.pipelines.backends.cuda.budget import Budget, even_parts, work_of_row
 from gtpipe.pipelines.backends.cuda.device import CUDADevice, open_device
 from gtpipe.pipelines.backends.cuda.packer import Packer
 from gtpipe.pipelines.backends.cuda.transfers import Input, Transfer
@@ -96,10 +96,8 @@ class CUDABackend(Backend):
         self, executable: Executable, count: int, inputs: Sequence[Unread | DeviceArray], parallel_map: ParallelMap
     ) -> list[DeviceArray]:
         schedule = executable.schedule
-        between = {kernel.output for kernel in schedule.kernels}.difference(schedule.outputs)
-        row_work = sum(buffer.length * buffer.dtype.itemsize for buffer in between)
         forms = [(buffer.sizes, buffer.dtype) for buffer in schedule.outputs]
-        return self._results(executable.run, count, inputs, forms, row_work, parallel_map)
+        return self._results(executable.run, count, inputs, forms, work_of_row(schedule), parallel_map)
 
     def to_host(self, captures: Captures, packable: Sequence[Column]) -> Captures:
         return Packer(self.device, self._turns, self._budget).to_host(captures, packable)

@@ -4,10 +4,13 @@ from typing import NamedTuple
 
 from gtpipe._integers import ceil_div
 from gtpipe.errors import BackendError
+from gtpipe.sentis.graph.fusion import Schedule
 
 _DEFAULT_CAP = 1_500_000_000
 # Shares of the cap: for small arrays and the kernels' code, and the least that is left for work.
 _SET_ASIDE, _LEAST_WORK = 0.025, 0.135
+# Freed tensors leave gaps that later ones may not fit, so work gets this many times what is in use at once.
+_WITH_GAPS = 2
 
 
 class Budget(NamedTuple):
@@ -51,6 +54,18 @@ class Budget(NamedTuple):
             f"The work does not fit in the GPU's free memory{allowed}. "
             "Use smaller batches or frames, hold fewer batches, or change `gpu_memory=`."
         )
+
+
+def work_of_row(schedule: Schedule) -> int:
+    """Count the bytes that a row needs for what kernels hand to each other. Each is freed after its last reader."""
+    between = {kernel.output for kernel in schedule.kernels}.difference(schedule.outputs)
+    sizes = {buffer: buffer.length * buffer.dtype.itemsize for buffer in between}
+    unread, in_use, most = dict(sizes), 0, 0
+    for kernel in reversed(schedule.kernels):
+        in_use += sum(unread.pop(buffer, 0) for buffer in (*kernel.inputs, kernel.output))
+        most = max(most, in_use)
+        in_use -= sizes.get(kernel.output, 0)
+    return min(_WITH_GAPS * most, sum(sizes.values()))
 
 
 def even_parts(count: int, row_bytes: float, room: float) -> list[slice]:

@@ -22,20 +22,17 @@ from gtpipe.perception.dataset import find_sources
 from gtpipe.perception.model.captures import ParallelMap
 from gtpipe.perception.store.packed_column import PackedColumn
 from gtpipe.pipelines.backends.cuda import backend as cuda_backend
-from gtpipe.pipelines.backends.cuda.budget import Budget, even_parts
+from gtpipe.pipelines.backends.cuda.budget import Budget, even_parts, work_of_row
 from gtpipe.pipelines.backends.cuda.device import open_device
 from gtpipe.pipelines.runtime.backend import Unread
+from gtpipe.sentis import DataType
 from gtpipe.sentis.gpu.runtime import cupy
+from gtpipe.sentis.graph.fusion import fuse
+from gtpipe.sentis.graph.kernel import Buffer
+from gtpipe.sentis.graph.tracing import Input, TracingOps
 
 RANDOM = np.random.default_rng(0)
 BIG = [step("resize", width=1024, height=768), step("normalize", output="image")]
-
-
-@pytest.fixture
-def gpu(backend):
-    if backend != "gpu":
-        pytest.skip("needs a GPU")
-    return backend
 
 
 @pytest.fixture
@@ -277,6 +274,23 @@ def test_only_the_default_cap_gives_way_to_large_batches():
     assert large.results == 5e9 and large.work > 2e8 and large.results + large.work <= large.cap
     with pytest.raises(BackendError, match=r"1\.5 GB"):
         Budget.of(1_500_000_000).with_results(5 * 10**9, is_exact=True)
+
+
+@pytest.mark.parametrize(("layers", "tensors"), [(1, 0), (2, 1), (4, 3), (30, 4)])
+def test_a_row_is_not_charged_for_tensors_that_were_freed(layers, tensors):
+    last = first = Input(DataType.FLOAT, (250,))
+    for _ in range(layers):
+        last = TracingOps().softmax(last, 0)
+    assert work_of_row(fuse({first: Buffer((250,), first.dtype)}, [(last, first.dtype)])) == 1000 * tensors
+
+
+def test_many_layers_fit_where_a_few_do(stored, gpu, memory):
+    def deep(ops, image):
+        return functools.reduce(lambda x, _: ops.softmax(x, 0), range(40), image)
+
+    steps = [step("resize", width=400, height=300), BIG[1], step(deep, input="image")]  # 1.44 MB a layer
+    loader = gtpipe.batches(gtpipe.open(stored)[:2], steps, 2, backend=gpu, columns="image", gpu_memory=0.03)
+    assert max(memory.held() for _ in loader) <= 30e6
 
 
 def test_rows_are_cut_into_even_parts_that_fit():
