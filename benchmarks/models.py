@@ -1,7 +1,8 @@
 """Real models: on the CPU against onnxruntime with the same threads, and on the GPU against eager float32 PyTorch.
 
 A ratio is the peer's time over ours, so above 1 is a win. Outputs are checked to agree within 1e-3.
-The checkpoints come from Hugging Face, and are exported once into --models.
+The checkpoints come from Hugging Face, and are exported once into --models. Where that cannot be reached,
+--untrained times ResNet-18 and DINOv2-small with random weights.
 """
 
 import argparse
@@ -25,6 +26,28 @@ from checkpoints import CHECKPOINTS, exported
 
 BATCHES = {"cpu": [1, 8], "gpu": [1, 32]}
 _TURNS = 3
+
+
+class Untrained(torch.nn.Module):
+    """The layers of a checkpoint, with the same random weights each time."""
+
+    NAMES = "resnet18", "dinov2-small"
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        torch.manual_seed(0)
+        if name == "resnet18":
+            from torchvision.models import resnet18
+
+            self.model = resnet18()
+        else:
+            from transformers import Dinov2Config, Dinov2Model
+
+            self.model = Dinov2Model(Dinov2Config(hidden_size=384, num_attention_heads=6, image_size=518))
+
+    def forward(self, images: torch.Tensor) -> list[torch.Tensor]:
+        result = self.model(images)
+        return [getattr(result, "last_hidden_state", result)]
 
 
 def seconds_on_cpu(*calls: Callable[[], Any]) -> list[float]:
@@ -59,14 +82,22 @@ def main() -> None:
     parser.add_argument("backend", choices=BATCHES)
     parser.add_argument("--threads", type=int, nargs="+", default=[1, torch.get_num_threads()], help="on the CPU")
     parser.add_argument("--batches", type=int, nargs="+")
-    parser.add_argument("--only", nargs="+", choices=CHECKPOINTS, default=list(CHECKPOINTS))
+    parser.add_argument("--only", nargs="+", choices=CHECKPOINTS)
+    parser.add_argument("--untrained", action="store_true", help="use random weights, and download nothing")
     parser.add_argument("--models", type=Path, default=Path("demo/models"))
     arguments = parser.parse_args()
+    names, folder = arguments.only or list(Untrained.NAMES if arguments.untrained else CHECKPOINTS), arguments.models
+    if arguments.untrained:
+        if not set(names) <= set(Untrained.NAMES):
+            parser.error(f"--untrained has only {' and '.join(Untrained.NAMES)}")
+        folder /= "untrained"
+        for name in names:
+            CHECKPOINTS[name] = CHECKPOINTS[name]._replace(load=functools.partial(Untrained, name))
     on_gpu = arguments.backend == "gpu"
     peer_name = f"torch {torch.__version__}" if on_gpu else f"onnxruntime {onnxruntime.__version__}"
     print(f"Times are in ms for a batch. The peer is {peer_name}.")
-    for name in arguments.only:
-        model = ModelLoader.load(path := exported(name, arguments.models))
+    for name in names:
+        model = ModelLoader.load(path := exported(name, folder))
         for threads in [None] if on_gpu else dict.fromkeys(arguments.threads):
             worker = WorkerFactory.create_worker(arguments.backend, model, threads=threads)
             peer = torch_peer(name) if threads is None else onnxruntime_peer(path, threads)
