@@ -153,10 +153,10 @@ class ProcessPool:
         Each worker keeps its copy of the function from item to item. After an error, the tasks that follow it go on
         until `stop`.
         """
-        import cloudpickle
+        from gtpipe.pipelines.runtime.pickling import pickled
 
         try:
-            content = cloudpickle.dumps(function)
+            content = pickled(function)
         except Exception as error:
             raise CannotSendError(error) from error
         if len(content) * self.workers * _MEMORY_A_PICKLED_BYTE > memory_limit():

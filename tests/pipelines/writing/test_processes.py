@@ -1,6 +1,7 @@
 """Worker processes: which jobs get them, that the result is the same, and that no fault leaves one behind."""
 
 import contextlib
+import importlib
 import multiprocessing
 import os
 import re
@@ -23,6 +24,7 @@ from gtpipe.errors import DataError, GtpipeWarning, WorkerError
 from gtpipe.perception.exporters.common.exporter import Exporter, Piece
 from gtpipe.perception.model.distributed_map import distributed_map
 from gtpipe.pipelines.runtime import processes
+from gtpipe.pipelines.runtime.pickling import pickled
 from gtpipe.pipelines.runtime.processes import ProcessPool
 from gtpipe.pipelines.writing.shards import Tracker
 
@@ -159,6 +161,57 @@ def test_a_lambda_is_a_step(source, dst, on_processes):
     result = gtpipe.process(source, dst, [{"use": lambda ops, x: ops.neg(x), "input": "x"}], backend="cpu", workers=2)
     assert not result.notes
     assert np.array_equal([row["x"] for row in gtpipe.open(dst)], -np.load(source))
+
+
+OWN_MODULE = """
+import threading
+GAIN = 1
+class Settings:
+    offset = 0
+def scaled(x):
+    return x * GAIN + Settings.offset
+def traced(ops, x):
+    return scaled(x)
+def failing(x):
+    raise ValueError("no")
+"""
+
+
+@pytest.fixture
+def own_module(tmp_path, monkeypatch):
+    """A module of the user's, which a worker could import too."""
+    (tmp_path / "own_steps.py").write_text(OWN_MODULE)
+    monkeypatch.syspath_prepend(tmp_path)
+    yield importlib.import_module("own_steps")
+    del sys.modules["own_steps"]
+
+
+@pytest.mark.parametrize("use", ["a NumPy function", "a traced function", "the module"])
+def test_a_step_sees_what_the_program_has_set_in_its_module(source, dst, use, own_module, on_processes):
+    def through_the_module(x):
+        own_module.GAIN = 5
+        return own_module.scaled(x)
+
+    own_module.Settings.offset = 2
+    if use == "the module":
+        step = {"use": through_the_module, "numpy": True}
+    else:
+        own_module.GAIN, own_module.unused = 5, threading.Lock()
+        step = {"use": own_module.traced} if use == "a traced function" else {"use": own_module.scaled, "numpy": True}
+    assert not gtpipe.process(source, dst, [{**step, "input": "x"}], backend="cpu", workers=2).notes
+    assert np.array_equal([row["x"] for row in gtpipe.open(dst)], np.load(source) * 5 + 2)
+
+
+def test_the_error_of_a_step_names_its_file(source, dst, own_module, on_processes):
+    steps = [{"use": own_module.failing, "numpy": True, "input": "x"}]
+    with pytest.raises(DataError, match=r"own_steps\.py, line 11"):
+        gtpipe.process(source, dst, steps, backend="cpu", workers=2)
+
+
+def test_installed_packages_are_imported_and_not_copied(own_module, tmp_path):
+    assert b"GAIN" in pickled(own_module.scaled)
+    (tmp_path / "own_steps-1.0.dist-info").mkdir()
+    assert b"GAIN" not in pickled(own_module.scaled)
 
 
 class ReopensAMissingFile:
