@@ -5,17 +5,17 @@ loaded since, as by `settings.GAIN = 5`. So they are sent as they are now, like 
 imported.
 """
 
-import functools
 import io
 import marshal
 import sys
 import threading
 from collections.abc import Callable
-from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
 import cloudpickle
+
+from gtpipe.pipelines.steps.custom.function import is_installed
 
 _NEVER_COPIED = {"gtpipe", "__main__", "__mp_main__", *sys.stdlib_module_names}
 _NAMES_OF_A_MODULE = ("__name__", "__package__", "__file__")
@@ -83,15 +83,6 @@ def pickled(function: object) -> bytes:
 
 def _own_modules() -> list[ModuleType]:
     """Return the imported modules that are neither Python's, ours, nor in a folder of installed packages."""
-    path = {Path(entry).absolute() for entry in sys.path}
-
-    @functools.cache
-    def is_installed(folder: Path) -> bool:
-        if folder.name in ("site-packages", "dist-packages"):
-            return True
-        if folder in path and any(folder.glob("*.dist-info")):  # as after `pip install --target`
-            return True
-        return folder.parent != folder and is_installed(folder.parent)
 
     def is_own(name: str, module: object) -> bool:
         # A subclass may be lazy, and import something as soon as it is looked at.
@@ -99,6 +90,6 @@ def _own_modules() -> list[ModuleType]:
             return False
         file = vars(module).get("__file__")
         is_source = isinstance(file, str) and file.endswith(".py") and vars(module).get("__name__") == name
-        return is_source and not is_installed(Path(str(file)).absolute().parent)
+        return is_source and not is_installed(str(file))
 
     return [module for name, module in sys.modules.copy().items() if is_own(name, module)]

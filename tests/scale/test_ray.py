@@ -152,9 +152,19 @@ class TestInAProgramThatUsesRay:
         gtpipe.process(numbers, tmp_path / "out", tmp_path / "steps.toml", ray_address=address, progress=progress)
         assert np.array_equal(values(tmp_path / "out"), 3 * np.load(numbers))
 
-    def test_a_step_that_cannot_reach_the_workers(self, address, numbers, tmp_path, monkeypatch):
-        (tmp_path / "my_helpers.py").write_text(STEP_FILE)
+    def test_a_step_sees_what_the_program_has_set_in_its_modules(self, address, numbers, tmp_path, monkeypatch):
+        (tmp_path / "my_settings.py").write_text("GAIN = 1")
         monkeypatch.syspath_prepend(tmp_path)
+        settings = __import__("my_settings")
+        settings.GAIN = 5
+        steps = [{"use": lambda x: x * settings.GAIN, "numpy": True, "input": "x"}]
+        gtpipe.process(numbers, tmp_path / "out", steps, ray_address=address)
+        assert np.array_equal(values(tmp_path / "out"), 5 * np.load(numbers))
+
+    def test_a_step_that_cannot_reach_the_workers(self, address, numbers, tmp_path, monkeypatch):
+        (packages := tmp_path / "site-packages").mkdir()
+        (packages / "my_helpers.py").write_text(STEP_FILE)
+        monkeypatch.syspath_prepend(packages)
         helpers, lock = __import__("my_helpers"), threading.Lock()
         for function, error, words in (
             (lambda ops, x: helpers.scaled(ops, x), ClusterError, "No module named 'my_helpers'.*py_modules"),

@@ -1,5 +1,6 @@
 """What the steps that call a user's function share: finding the function, and reporting its errors."""
 
+import functools
 import importlib
 import inspect
 import multiprocessing.reduction
@@ -56,7 +57,15 @@ def _sent_by_value(step: FunctionStep) -> tuple[Any, ...]:
 
 def is_installed(file: str) -> bool:
     """Whether a Python file belongs to a library, and not to the user."""
-    return not _LIBRARY_FOLDERS.isdisjoint(Path(file).parts)
+    return _holds_libraries(Path(file).absolute().parent)
+
+
+@functools.cache
+def _holds_libraries(folder: Path) -> bool:
+    """Whether packages were installed in this folder or one above it, perhaps with `pip install --target`."""
+    if folder.name in _LIBRARY_FOLDERS or (str(folder) in sys.path and any(folder.glob("*.dist-info"))):
+        return True
+    return folder.parent != folder and _holds_libraries(folder.parent)
 
 
 @contextmanager

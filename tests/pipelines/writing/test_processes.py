@@ -26,6 +26,7 @@ from gtpipe.perception.model.distributed_map import distributed_map
 from gtpipe.pipelines.runtime import processes
 from gtpipe.pipelines.runtime.pickling import pickled
 from gtpipe.pipelines.runtime.processes import ProcessPool
+from gtpipe.pipelines.steps.custom.function import _holds_libraries
 from gtpipe.pipelines.writing.shards import Tracker
 
 ROWS = 390  # twelve shards
@@ -211,6 +212,7 @@ def test_the_error_of_a_step_names_its_file(source, dst, own_module, on_processe
 def test_installed_packages_are_imported_and_not_copied(own_module, tmp_path):
     assert b"GAIN" in pickled(own_module.scaled)
     (tmp_path / "own_steps-1.0.dist-info").mkdir()
+    _holds_libraries.cache_clear()
     assert b"GAIN" not in pickled(own_module.scaled)
 
 

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import importlib
 import importlib.util
-import inspect
 import itertools
 import os
 import pickle
@@ -13,7 +12,6 @@ import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from types import ModuleType
 from typing import Any
 
 from gtpipe.errors import ArgumentError, BackendError, ClusterError, GtpipeError, GtpipeWarning, PipelineError
@@ -26,12 +24,13 @@ from gtpipe.perception.store.sink import Sink
 from gtpipe.perception.store.transaction import check_may_write
 from gtpipe.pipelines.backends.choice import check_backend, create_backend
 from gtpipe.pipelines.plan.pipeline import Pipeline
+from gtpipe.pipelines.runtime.pickling import pickled
 from gtpipe.pipelines.runtime.resources import worker_count
-from gtpipe.pipelines.steps.custom.function import FunctionStep, is_installed
+from gtpipe.pipelines.steps.custom.function import FunctionStep
 from gtpipe.pipelines.writing.executors.base import Executor
 from gtpipe.pipelines.writing.executors.ray import connection
 from gtpipe.pipelines.writing.executors.ray.connection import Node
-from gtpipe.pipelines.writing.executors.ray.tasks import pickled, run_tasks
+from gtpipe.pipelines.writing.executors.ray.tasks import run_tasks
 from gtpipe.pipelines.writing.options import ProcessOptions
 from gtpipe.pipelines.writing.shards import Shards, ShardWriter, Tracker
 
@@ -58,7 +57,6 @@ class RayExecutor(Executor):
         self._gpu_memory = options.gpu_memory
         self._workers = None if options.workers is None else worker_count(options.workers)
         self._functions = [step for step in pipeline.all_steps if isinstance(step, FunctionStep)]
-        self._modules = list(_users_modules(self._functions))
         self._open_maps: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
         # Cached, so that a warning of many tasks is issued once.
         self._warn = functools.cache(lambda message: warnings.warn(message, GtpipeWarning, stacklevel=2))
@@ -93,15 +91,7 @@ class RayExecutor(Executor):
             together = min(max(len(numbers) // (_FEWEST_TASKS_PER_GPU * self._slots()), 1), _MOST_SHARDS_PER_GPU_TASK)
         items = ((numbers[start : start + together], resources) for start in range(0, len(numbers), together))
         task = _ShardTask(shards, sink, self.backend, self._gpu_memory, self._threads)
-        results = run_tasks(
-            task,
-            items,
-            self._slots,
-            self._warn,
-            in_order=False,
-            carried=self._modules,
-            reuses_workers=self.backend != "gpu",
-        )
+        results = run_tasks(task, items, self._slots, self._warn, in_order=False, reuses_workers=self.backend != "gpu")
         tracker.add_rows(0)  # shows the progress bar before the first task ends
         with contextlib.closing(results):
             for record in itertools.chain.from_iterable(results):
@@ -160,7 +150,7 @@ class RayExecutor(Executor):
         """Raise unless the user's own steps can be pickled."""
         for step in self._functions:
             try:
-                pickled(step, self._modules)
+                pickled(step)
             except (pickle.PickleError, TypeError, ValueError, RuntimeError) as error:
                 raise PipelineError(
                     f"The step '{step.name}' cannot be sent to Ray's workers: {error}. "
@@ -192,17 +182,6 @@ class _ShardTask:
         records: list[ShardRecord] = []
         self._writer.write(numbers, lambda rows: None, records.append)
         return records
-
-
-def _users_modules(steps: Iterable[FunctionStep]) -> Iterator[ModuleType]:
-    """Yield the modules that define a step and are not installed, so that workers may lack them.
-
-    Workers mostly replay what the driver recorded, but captures that lack columns can need the function itself.
-    """
-    for step in steps:
-        module = inspect.getmodule(getattr(step.function, "func", step.function))
-        if module and not is_installed(getattr(module, "__file__", None) or ""):
-            yield module
 
 
 def _cores() -> int:

@@ -1,20 +1,20 @@
 """Calling one function on many items, as Ray tasks. Ray places them and retries those whose worker dies."""
 
-import contextlib
 import itertools
 import pickle
 import secrets
 import sys
 import warnings
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from types import ModuleType
 from typing import Any, NamedTuple, TypeVar
 
 import cachetools.func
+import cloudpickle
 
 from gtpipe._version import __version__
 from gtpipe.errors import ClusterError, GtpipeError, GtpipeWarning
 from gtpipe.perception.io.buckets.bucket import BucketError
+from gtpipe.pipelines.runtime.pickling import pickled
 from gtpipe.pipelines.writing.executors.ray.connection import import_ray
 
 _Item = TypeVar("_Item")
@@ -46,19 +46,20 @@ def run_tasks(
     warn: Callable[[str], None],
     *,
     in_order: bool = True,
-    carried: Iterable[ModuleType] = (),
     reuses_workers: bool = True,
 ) -> Generator[_Result, None, None]:
     """Yield `function(item)` for each (item, Ray options). Closing the generator ends the tasks that are left.
 
     `slots` counts the tasks that can run at once, and is asked again as the cluster grows or shrinks. `warn` gets the
-    tasks' warnings. The modules in `carried` are sent along, so workers need not have them.
+    tasks' warnings.
     """
     ray, token = import_ray(), secrets.token_hex(8)
     remote = ray.remote(max_retries=_RETRIES, max_calls=0 if reuses_workers else 1)(_entry())
-    # In a list, or Ray would fetch it for every task.
-    shared = [ray.put(pickled(function, carried))]
-    submitted = (remote.options(**options).remote(__version__, token, shared, pickled(item)) for item, options in items)
+    # Tasks get bytes, since Ray would unpickle an object before the worker's version of gtpipe is checked.
+    shared = [ray.put(pickled(function))]  # in a list, or Ray would fetch it for every task
+    submitted = (
+        remote.options(**options).remote(__version__, token, shared, cloudpickle.dumps(item)) for item, options in items
+    )
     in_flight: list[Any] = []
     most_in_flight = cachetools.func.ttl_cache(ttl=_RECOUNT_SECONDS)(lambda: _TASKS_PER_SLOT * slots())
     try:
@@ -104,21 +105,6 @@ def _result(ray: Any, task: Any, warn: Callable[[str], None]) -> Any:
     if outcome.error:
         raise outcome.error
     return outcome.result
-
-
-def pickled(value: object, carried: Iterable[ModuleType] = ()) -> bytes:
-    """Pickle a value, with the code of the `carried` modules.
-
-    Tasks get bytes, since Ray would unpickle an object before the worker's version of gtpipe is checked.
-    """
-    pickler = import_ray().cloudpickle
-    with contextlib.ExitStack() as stack:
-        for module in carried:
-            if module.__name__ not in pickler.cloudpickle.list_registry_pickle_by_value():
-                pickler.register_pickle_by_value(module)
-                stack.callback(pickler.unregister_pickle_by_value, module)
-        content: bytes = pickler.dumps(value)
-    return content
 
 
 def _entry() -> Callable[..., object]:
