@@ -24,7 +24,7 @@ test: dev
 test-slow: dev
 	$(BIN)/python -m pytest -q -n auto --dist worksteal -m slow
 
-# Ultralytics, torchvision and Chromium (on PATH) read what gtpipe writes. They take several GB.
+# Ultralytics, torchvision, TrackEval and Chromium (on PATH) read what gtpipe writes. They take several GB.
 test-consumers: $(CONSUMERS)/installed
 	$(CONSUMERS)/bin/python -m pytest -q tests/consumers/test_*.py
 

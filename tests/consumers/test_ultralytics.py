@@ -93,6 +93,9 @@ def assert_reads_alike(settings, task):
         assert tuple(theirs["shape"]) == (height, width)
         assert [names[int(each)] for each in theirs["cls"][:, 0]] == [each["label"] for each in row["boxes2d"]]
         centres, sizes = np.hsplit(theirs["bboxes"] * [width, height, width, height], 2)
+        # Ultralytics boxes an outline through pixel centres, where gtpipe boxes its whole pixels.
+        for size, points in zip(sizes, theirs["segments"], strict=False):
+            size += np.allclose(points * (width, height) % 1, 0.5, atol=1e-3)
         boxes = np.reshape(list(map(box_of, row["boxes2d"])), (-1, 4))
         np.testing.assert_allclose(boxes, np.hstack([centres - sizes / 2, sizes]), atol=0.01)
         if task == "pose":
