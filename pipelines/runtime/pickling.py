@@ -62,6 +62,7 @@ def _empty_module(names: dict[str, Any]) -> ModuleType:
 
 
 def _same(module: ModuleType) -> ModuleType:
+    """Lets pickle fill a module that an earlier `_Call` has made."""
     return module
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+from pausing import pausing_after
 from rows import rows_of
 
 import gtpipe
@@ -18,21 +19,7 @@ ROOT = Path(__file__).resolve().parents[2]
 ROWS, SHARD = 96, 32
 PIPES = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
 
-# The command on two worker processes, without a `__main__` guard. It waits for input after two shards.
-PAUSING = """
-from gtpipe.cli import main
-from gtpipe.pipelines.runtime import processes
-from gtpipe.pipelines.writing import shards
-processes._FEWEST_ROWS = processes._LEAST_WORK = 0
-add_shard = shards.Tracker.add_shard
-def pausing(tracker, record):
-    add_shard(tracker, record)
-    if record.number == 1:
-        print("paused", flush=True)
-        input()
-shards.Tracker.add_shard = pausing
-main()
-"""
+PAUSING = pausing_after(shards=2)
 
 # Exports slowly and notes each capture in a folder. At the first, it presses Ctrl-C for every process of its console.
 INTERRUPTED = """

@@ -53,7 +53,7 @@ def _sources_of(path: Location) -> list[Found]:
         if not here and is_store(path):  # an unfinished one, of which opening says what to do
             return [Found(reader_named("dataset"), path)]
         below = dict(_sources_below(path)) if is_folder(path) else {}
-    users = [found for found, is_gtpipes in below.items() if not is_gtpipes]
+    users = [found for found, made_by_gtpipe in below.items() if not made_by_gtpipe]
     inside = [found for found in users if found.reader.scope in (Scope.FOLDER, Scope.SHARED)]
     if _is_scope(here, Scope.SHARED):
         return list(dict.fromkeys([*here, *inside]))
@@ -98,11 +98,11 @@ def _sources_below(top: Location) -> Iterator[tuple[Found, bool]]:
         if searched > _MAX_SEARCHED:
             raise DataError(f"{top} is not a dataset, and has too many folders to search. Give the runs themselves.")
         for child, obvious in zip(children, read_each(top, _obvious_source, children), strict=True):
-            is_gtpipes = not obvious and is_result(child)
+            made_by_gtpipe = not obvious and is_result(child)
             here = obvious or _sources_at(child)
             for found in here:
-                yield found, is_gtpipes
-            if not (is_gtpipes or _is_scope(here, Scope.FOLDER)):
+                yield found, made_by_gtpipe
+            if not (made_by_gtpipe or _is_scope(here, Scope.FOLDER)):
                 level.append(child)
 
 

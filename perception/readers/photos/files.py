@@ -87,7 +87,7 @@ class _Listing:
     def __init__(self, folder: Location) -> None:
         self.path, self.folders, self.files = folder, set[str](), set[str]()
         names = set(names_in(folder)) if is_folder(folder) else set()
-        self.is_gtpipes = not names.isdisjoint((EXPORT_LIST, MANIFESTS.rstrip("/"))) and is_result(folder)
+        self.is_result = not names.isdisjoint((EXPORT_LIST, MANIFESTS.rstrip("/"))) and is_result(folder)
         if names:
             self.folders, self.files = set(subfolders(folder)), set(files_in(folder))
             links = names - self.files - self.folders
@@ -137,8 +137,8 @@ class Folders:
 
     @property
     def results(self) -> list[Location]:
-        """Those of them that gtpipe wrote."""
-        return [each.path for each in self._listings.values() if each.is_gtpipes]
+        """The folders that were looked into and hold a dataset or an export of gtpipe's."""
+        return [each.path for each in self._listings.values() if each.is_result]
 
     def find(self, top: Location, path: str) -> str | None:
         """The path as it is spelled on disk, if just one file or folder has it in any letter case."""
@@ -160,7 +160,7 @@ class Folders:
         start, waiting, seen = folder, [folder], set()
         while waiting:
             listing = self._listing(top, folder := waiting.pop())
-            if real(listing.path) not in seen and (folder == start or not listing.is_gtpipes):
+            if real(listing.path) not in seen and (folder == start or not listing.is_result):
                 seen.add(real(listing.path))
                 yield from self.files(top, folder)
                 waiting += [posixpath.join(folder, name) for name in sorted(listing.folders, reverse=True)]

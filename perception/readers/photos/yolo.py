@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -38,9 +38,11 @@ _IMAGES, _LABELS = "images", "labels"
 _ABOVE_IMAGES = re.compile(rf"(.*/|){_IMAGES}(/|$)", re.IGNORECASE)
 _NO_LABELS = re.compile(rf"(.*classes|labels|(readme|licen[cs]e).*|({'|'.join(files.SPLITS)})(\d{{4}})?)\.txt", re.I)
 _MISSING_LISTED = "listed images are missing, and were left out"
-_BOX, _LEAST_POLYGON = 4, 6
+BOX, LEAST_POLYGON = 4, 6
+"""How many numbers follow the class on a line."""
 # A fraction may pass the image's edge a little. One beyond these is in pixels.
-LOWEST_FRACTION, HIGHEST_FRACTION = -1, 2
+_LOWEST_FRACTION, _HIGHEST_FRACTION = -1, 2
+NO_FRACTION = "has a number that is no fraction of the image's width or height"
 
 _Image = tuple[Location, str]
 """A folder, and an image's path from there."""
@@ -80,6 +82,11 @@ class YoloReader(Reader):
 def is_label_file(name: str) -> bool:
     """Whether a file could hold an image's objects, and is no list of classes or of images."""
     return name.casefold().endswith(".txt") and not _NO_LABELS.fullmatch(name)
+
+
+def are_fractions(values: Iterable[float]) -> bool:
+    """Whether coordinates are fractions of the image's sides, as YOLO's should be."""
+    return all(_LOWEST_FRACTION <= each <= _HIGHEST_FRACTION for each in values)
 
 
 def _is_settings(file: Location) -> bool:
@@ -225,11 +232,13 @@ class _Dataset:
         labelled = {splits[image] for image, name in labels.items() if name}
         for split in sorted(set(splits.values()) - labelled, key=str):
             survey.warnings.add("a split has no label file, so its objects are unknown", split or survey.name)
-        unknown = {image for image, name in labels.items() if not name and splits[image] not in labelled}
-        for image in (image for image, name in labels.items() if not name and self._has_other_labels(*image)):
-            survey.warnings.add("images are labelled only in XML or JSON, so their objects are unknown", image[1])
-            unknown.add(image)
-        if blank := sum(not name for name in labels.values()) - len(unknown):
+        without_file = [image for image, name in labels.items() if not name]
+        unknown = {image for image in without_file if splits[image] not in labelled}
+        for image in without_file:
+            if self._has_other_labels(*image):
+                survey.warnings.add("images are labelled only in XML or JSON, so their objects are unknown", image[1])
+                unknown.add(image)
+        if blank := len(without_file) - len(unknown):
             survey.notes.append(f"{blank:,} images have no label file, which in YOLO means that they show no object.")
 
         def read(image: _Image) -> tuple[Size, list[tuple[Any, ...]]]:
@@ -389,24 +398,24 @@ class _Dataset:
         (height, width), (joints, depth), names = size, self._settings.joint_shape, self._settings.names
         if not (number in names if names else number.is_integer() and 0 <= number <= MAX_CLASS_NUMBER):
             raise Damage(f"has the class {number:g}, which is not among the {len(names):,} that are named")
-        is_polygon = not joints and len(values) >= _LEAST_POLYGON and len(values) % 2 == 0
-        if not (is_polygon or len(values) in (_BOX, _BOX + joints * depth)):
-            other = f"{_BOX + joints * depth} with its keypoints" if joints else "a polygon an even number from 6 on"
+        is_polygon = not joints and len(values) >= LEAST_POLYGON and len(values) % 2 == 0
+        if not (is_polygon or len(values) in (BOX, BOX + joints * depth)):
+            other = f"{BOX + joints * depth} with its keypoints" if joints else "a polygon an even number from 6 on"
             raise Damage(f"has {len(values)} numbers after the class, but a box has 4, and {other}")
-        if is_polygon and VISIBLE in values[_BOX + 2 :: 3]:
+        if is_polygon and VISIBLE in values[BOX + 2 :: 3]:
             raise Damage("has the states of keypoints, but no data.yaml gives their 'kpt_shape'")
-        if not all(LOWEST_FRACTION <= each <= HIGHEST_FRACTION for each in (values if is_polygon else values[:_BOX])):
-            raise Damage("has a number that is no fraction of the image's width or height")
+        if not are_fractions(values if is_polygon else values[:BOX]):
+            raise Damage(NO_FRACTION)
         if is_polygon:
             vertices = np.reshape([_pixels(each, size[1 - at % 2]) for at, each in enumerate(values)], (-1, 2))
             # An outline through its outermost pixels' centres, as exports have, is half a pixel inside the object.
             margin = 0.5 * (vertices % 1 == 0.5).all()
             low, high = vertices.min(axis=0) - margin, vertices.max(axis=0) + margin
             return int(number) + 1, *low.tolist(), *(high - low).tolist(), vertices.tobytes(), None
-        x, y, across, down = values[:_BOX]
+        x, y, across, down = values[:BOX]
         left, top = _pixels(x - across / 2, width), _pixels(y - down / 2, height)
         box = left, top, _pixels(x + across / 2, width) - left, _pixels(y + down / 2, height) - top
-        return int(number) + 1, *box, None, _points(values[_BOX:], depth, size).tobytes() if values[_BOX:] else None
+        return int(number) + 1, *box, None, _points(values[BOX:], depth, size).tobytes() if values[BOX:] else None
 
 
 def _mirrored(path: str, folder: str, other: str) -> str:

@@ -17,13 +17,11 @@ from gtpipe.perception.labels.classes import MAX_CLASS_NUMBER
 from gtpipe.perception.model.element_type import Array
 from gtpipe.perception.model.location import Location
 from gtpipe.perception.readers.photos import files
-from gtpipe.perception.readers.photos.yolo import HIGHEST_FRACTION, LOWEST_FRACTION, is_label_file
+from gtpipe.perception.readers.photos.yolo import BOX, LEAST_POLYGON, NO_FRACTION, are_fractions, is_label_file
 from gtpipe.pipelines.inspect.evaluation import contours
 from gtpipe.pipelines.inspect.evaluation.instances import Predictions
 from gtpipe.pipelines.inspect.evaluation.matching import packed
 from gtpipe.pipelines.inspect.evaluation.scope import Scope
-
-_BOX, _LEAST_POLYGON = 4, 6
 
 
 class _Line(NamedTuple):
@@ -57,33 +55,30 @@ def from_text_files(place: Location, paths: Sequence[Location], scope: Scope, jo
     classes = np.array([line.class_number for line in lines])
     refuse(~((classes >= 0) & (classes <= MAX_CLASS_NUMBER) & (classes == classes.round())), "starts with no class")
     lengths = np.array([len(line.values) for line in lines], np.int64)
-    length = int(lengths[0]) if lines else _BOX + 1
+    length = int(lengths[0]) if lines else BOX + 1
     # A pose has x and y for each joint, and perhaps a confidence.
-    depth = next((each for each in (3, 2) if joints and length - _BOX - joints * each in (0, 1)), 0)
+    depth = next((each for each in (3, 2) if joints and length - BOX - joints * each in (0, 1)), 0)
     depth *= bool((lengths == length).all())
-    is_polygon = not depth and length >= _LEAST_POLYGON
+    is_polygon = not depth and length >= LEAST_POLYGON
     if is_polygon:
         has_scores = bool(length % 2)
-        refuse((lengths < _LEAST_POLYGON) | (lengths % 2 != length % 2), "is no polygon like the first line")
+        refuse((lengths < LEAST_POLYGON) | (lengths % 2 != length % 2), "is no polygon like the first line")
     else:
-        has_scores = length > _BOX + joints * depth
-        refuse((lengths != length) | (lengths < _BOX), "is not a class, a box and perhaps a score like the first line")
+        has_scores = length > BOX + joints * depth
+        refuse((lengths != length) | (lengths < BOX), "is not a class, a box and perhaps a score like the first line")
     scores = np.array([line.values[-1] for line in lines]) if has_scores else None
     shapes = [line.values[: len(line.values) - has_scores] for line in lines]
-    outlines = shapes if is_polygon else [each[:_BOX] for each in shapes]
-    refuse(
-        [not all(LOWEST_FRACTION <= value <= HIGHEST_FRACTION for value in each) for each in outlines],
-        "has a number that is no fraction of the image's width or height",
-    )
+    outlines = shapes if is_polygon else [each[:BOX] for each in shapes]
+    refuse([not are_fractions(each) for each in outlines], NO_FRACTION)
     rows = named[np.array([line.file for line in lines], np.int64)]
     found = Predictions(str(place), rows, classes.astype(np.int64), scores, np.empty(0), 0, named, are_fractions=True)
     if is_polygon:
         polygons = [np.reshape(each, (-1, 2)) for each in shapes]
         masks = _masks_of(polygons, [line.file for line in lines])
-        return found._replace(boxes=np.full((len(lines), _BOX), np.nan), masks=masks)
-    table = np.array(shapes, float).reshape(len(lines), _BOX + joints * depth)
-    boxes = np.hstack([table[:, :2] - table[:, 2:_BOX] / 2, table[:, 2:_BOX]])
-    return found._replace(boxes=boxes, keypoints=table[:, _BOX:].reshape(-1, joints, depth)[..., :2] if depth else None)
+        return found._replace(boxes=np.full((len(lines), BOX), np.nan), masks=masks)
+    table = np.array(shapes, float).reshape(len(lines), BOX + joints * depth)
+    boxes = np.hstack([table[:, :2] - table[:, 2:BOX] / 2, table[:, 2:BOX]])
+    return found._replace(boxes=boxes, keypoints=table[:, BOX:].reshape(-1, joints, depth)[..., :2] if depth else None)
 
 
 def _masks_of(polygons: Sequence[Array], files: Sequence[int]) -> Callable[[int, tuple[int, int]], dict[str, Any]]:

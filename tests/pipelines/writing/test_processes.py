@@ -16,6 +16,7 @@ import warnings
 import numpy as np
 import psutil
 import pytest
+from pausing import pausing_after
 from rows import rows_of
 
 import gtpipe
@@ -31,22 +32,7 @@ from gtpipe.pipelines.writing.shards import Tracker
 
 ROWS = 390  # twelve shards
 
-# A script without a `__main__` guard. It runs the command on processes, and waits for input after eight shards.
-PAUSING = """
-import sys
-from gtpipe.cli import main
-from gtpipe.pipelines.runtime import processes
-from gtpipe.pipelines.writing import shards
-processes._FEWEST_ROWS = processes._LEAST_WORK = 0
-add_shard = shards.Tracker.add_shard
-def pausing(tracker, record):
-    add_shard(tracker, record)
-    if record.number == 7:
-        print("paused", flush=True)
-        input()
-shards.Tracker.add_shard = pausing
-main()
-"""
+PAUSING = pausing_after(shards=8)
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs signals and limits")
 
